@@ -6,7 +6,6 @@ mod clock;
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -16,7 +15,7 @@ use lockstep_observe::Observer;
 use lockstep_wire::frames::{self, DAEMON_LIMIT, OPENING, Reader, SILENCE, within};
 use lockstep_wire::{
     Down, Hello, Key, Reply, Request, Response, SecureStream, ToAgent, ToController, Up, User,
-    Welcome,
+    Welcome, random,
 };
 use tokio::io::{ReadHalf, WriteHalf};
 use tokio::net::TcpStream;
@@ -64,7 +63,7 @@ impl Uplink {
         loop {
             let attempt = async {
                 // Thousands of agents must not all come back at once.
-                let fraction = RandomState::new().hash_one(0) as f64 / u64::MAX as f64;
+                let fraction = random() as f64 / u64::MAX as f64;
                 sleep(pause.mul_f64(0.5 + fraction / 2.0)).await;
                 self.connect().await
             };

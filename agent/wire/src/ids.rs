@@ -1,6 +1,7 @@
-//! A type for each kind of id.
+//! A type for each kind of id, and numbers to make names from.
 
 use std::fmt;
+use std::hash::{BuildHasher, RandomState};
 
 use serde::{Deserialize, Serialize};
 
@@ -18,4 +19,9 @@ impl fmt::Display for JobId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
+}
+
+/// A number that others cannot guess: each `RandomState` is keyed from the system's generator.
+pub fn random() -> u64 {
+    RandomState::new().hash_one(0)
 }

@@ -28,7 +28,7 @@ pub use description::{Description, StopWith};
 pub use detail::{Accuracy, CallSite, Flow, PeerTraffic, PhaseSeries, Traffic};
 pub use efficiency::Efficiency;
 pub use hardware::{Core, Hardware};
-pub use ids::JobId;
+pub use ids::{JobId, random};
 pub use key::{Key, SecureStream};
 pub use location::Location;
 pub use messages::{Exit, JobEnd, Launch, Plan, Plans, Slot, ToAgent, ToController, Turn};

@@ -14,6 +14,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
 use nix::libc;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::Mode;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::Semaphore;
@@ -47,6 +48,13 @@ pub fn make_directory(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o755).create(path)?;
     let mut made = missing.into_iter().filter(|it| !it.as_os_str().is_empty());
     made.try_for_each(|it| fs::set_permissions(it, Permissions::from_mode(0o755)))
+}
+
+/// Lets this process open as many files as its hard limit allows: each peer or rank takes some.
+pub fn raise_file_limit() {
+    // With the old limit, it fails only if it ever needs more.
+    let _ = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
 }
 
 /// Connects to a socket.

@@ -20,7 +20,6 @@ use lockstep_agent::daemon;
 use lockstep_sched::Policy;
 use lockstep_sched::cluster::{Cluster, MOST_SHARING, Settings};
 use lockstep_wire::{Key, socket, with_port};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::{TcpListener, UnixListener};
 use tracing::{info, warn};
 
@@ -92,9 +91,7 @@ pub fn keygen(KeygenArgs { file }: &KeygenArgs) -> Result<ExitCode> {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     daemon::log_to_stderr();
-    // Each agent takes a descriptor.
-    let _ = getrlimit(Resource::RLIMIT_NOFILE)
-        .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
+    socket::raise_file_limit();
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(serve(args))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -8,7 +8,7 @@ use anyhow::Result;
 use lockstep_agent::now;
 use lockstep_sched::cluster::{Cluster, Effect, NodeIndex, TICK};
 use lockstep_wire::{
-    Hello, JobId, Key, Reply, Request, Response, Script, ToAgent, ToController, User,
+    Hello, JobId, Key, Reply, Request, Response, Script, ToAgent, ToController, User, random,
 };
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, MissedTickBehavior, sleep_until};
@@ -17,7 +17,7 @@ use tracing::{error, info, warn};
 use super::agents::Outgoing;
 use super::choice::Chooser;
 use super::metrics::Metrics;
-use super::store::{Store, random};
+use super::store::Store;
 
 const INBOX: usize = 1024;
 /// Scheduling takes at most one part in this many of the service's time.

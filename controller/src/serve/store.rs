@@ -1,7 +1,6 @@
 //! The controller's state on disk, in SQLite. `docs/cluster.md` describes the tables.
 
 use std::fs::File;
-use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::Duration;
@@ -9,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use lockstep_place::Profile;
 use lockstep_sched::cluster::{Changes, Job, Stored};
-use lockstep_wire::{JobEnd, JobId, Script, Selection};
+use lockstep_wire::{JobEnd, JobId, Script, Selection, random};
 use rusqlite::{Connection, ErrorCode, Params, params};
 use serde::de::DeserializeOwned;
 use serde_json::to_string as json;
@@ -207,11 +206,6 @@ impl Store {
             params![unix_s - self.retention.age.as_secs_f64(), self.retention.jobs, PRUNE_BATCH],
         )?)
     }
-}
-
-/// Unpredictable, since each `RandomState` is keyed from the system's generator.
-pub fn random() -> u64 {
-    RandomState::new().hash_one(0)
 }
 
 #[cfg(test)]
