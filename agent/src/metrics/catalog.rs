@@ -1,4 +1,4 @@
-//! Every metric. `docs/agent.md` and `docs/sharing.md` describe them for users.
+//! Every metric. `docs/metrics.md` describes them for users.
 
 use super::series::{Kind, Metric, Scale};
 
@@ -83,9 +83,7 @@ catalog! {
 mod tests {
     #[test]
     fn the_manual_lists_every_metric() {
-        let manual =
-            [include_str!("../../../docs/agent.md"), include_str!("../../../docs/sharing.md")]
-                .concat();
+        let manual = include_str!("../../../docs/metrics.md");
         for metric in super::ALL {
             assert!(manual.contains(&format!("| `{}` |", metric.name)), "{}", metric.name);
         }

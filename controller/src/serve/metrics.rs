@@ -1,4 +1,4 @@
-//! The controller's metrics. `docs/cluster.md` describes them.
+//! The controller's metrics. `docs/metrics.md` describes them.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

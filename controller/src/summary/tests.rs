@@ -43,7 +43,7 @@ fn corun(jobs: Vec<JobReport>) -> String {
 #[test]
 fn the_manual_shows_what_run_prints() {
     let text = plain(&of_job(&healthy()));
-    assert!(include_str!("../../../docs/commands.md").contains(text.trim()), "{text}");
+    assert!(include_str!("../../../docs/profile.md").contains(text.trim()), "{text}");
 }
 
 #[test]
@@ -59,7 +59,7 @@ fn the_manual_shows_what_corun_prints() {
         })
     };
     let text = corun(vec![shared(1, "ocean", 1.8), shared(2, "atmosphere", 2.0)]);
-    assert!(include_str!("../../../docs/commands.md").contains(text.trim()), "{text}");
+    assert!(include_str!("../../../docs/sharing.md").contains(text.trim()), "{text}");
 }
 
 #[test]
