@@ -4,9 +4,11 @@ mod accuracy;
 mod agent;
 mod bpftrace;
 mod cluster;
+mod controller;
 mod daemon;
 mod farm;
 mod hpcc;
+mod loopback;
 mod mapping;
 mod mpi;
 mod outcome;
@@ -83,7 +85,7 @@ impl Section {
         let table = match self {
             Self::Sharing => return sharing::measure(rig, &options.selection),
             Self::Cluster => cluster::measure(rig),
-            Self::Controller => cluster::measure_controller(rig),
+            Self::Controller => controller::measure(rig),
             Self::Mapping => return mapping::measure(rig),
             Self::Farm => return farm::measure(rig),
             Self::Placement => return placement::measure(rig),

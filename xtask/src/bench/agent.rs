@@ -2,9 +2,9 @@
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::process;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
-use std::{fs, process};
 
 use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
@@ -41,11 +41,7 @@ impl Agent {
     }
 
     pub fn resident_mb(&self) -> Result<f64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.daemon.pid()))?;
-        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
-        let kib: f64 =
-            line.context("the agent has ended")?.trim_end_matches("kB").trim().parse()?;
-        Ok(kib * 1024.0 / 1e6)
+        self.daemon.megabytes("VmRSS")
     }
 
     pub fn scrape(&self) -> Result<Metrics> {

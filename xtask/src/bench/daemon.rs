@@ -32,6 +32,14 @@ impl Daemon {
         Pid::from_raw(self.child.id().cast_signed())
     }
 
+    /// One of the sizes in its `/proc/PID/status`.
+    pub fn megabytes(&self, field: &str) -> Result<f64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid()))?;
+        let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+        let kib = line.with_context(|| format!("`{}` has ended", self.name))?;
+        Ok(kib.trim_end_matches("kB").trim().parse::<f64>()? * 1024.0 / 1e6)
+    }
+
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
     }

@@ -11,7 +11,6 @@ use lockstep_wire::{
     JobTotals, Key, Needs, PROTOCOLS, Phase, Progress, RankTotals, Reply, Request, Response,
     Script, SecureStream, Submission, Time, ToAgent, ToController, Up, Welcome, socket,
 };
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::time::ClockId;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
@@ -36,8 +35,7 @@ pub struct Crowd {
 
 impl Crowd {
     pub fn new(directory: &Path, address: &str) -> Result<Self> {
-        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+        lockstep_wire::socket::raise_file_limit();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let (handle, (running, ended)) = (runtime.handle().clone(), oneshot::channel());
         std::thread::spawn(move || runtime.block_on(ended));
