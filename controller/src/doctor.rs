@@ -1,12 +1,13 @@
 //! `lockstep doctor`: tries each thing that Lockstep needs, and says how to fix what fails.
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use lockstep_agent::freezer::{FreezerKind, Trial, try_cpuset, try_freezer};
 use lockstep_observe::{Diagnosis, diagnose};
 use serde::Serialize;
+
+use crate::terminal::{print, printable};
 
 const CGROUP_FIX: &str = "run as root with /sys/fs/cgroup mounted writable, or in a delegated \
                           cgroup: systemd-run --user --scope -p Delegate=yes lockstep ...";
@@ -41,10 +42,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let report = Report::new(diagnose(), try_freezer, try_cpuset());
     let text =
         if args.json { serde_json::to_string_pretty(&report)? + "\n" } else { report.text() };
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(if report.route.is_some() { ExitCode::SUCCESS } else { ExitCode::FAILURE }),
-    }
+    print(&text)?;
+    Ok(if report.route.is_some() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 impl Report {
@@ -71,7 +70,7 @@ impl Report {
         let width = self.checks.iter().map(|check| check.name.len()).max().unwrap_or(0);
         // Details quote paths, which can hold anything.
         let row = |mark: &str, name: &str, text: &str| {
-            format!("{mark:3} {name:width$}  {}\n", text.replace(char::is_control, " "))
+            format!("{mark:3} {name:width$}  {}\n", printable(text))
         };
         let mut text = String::new();
         for check in &self.checks {
@@ -126,7 +125,7 @@ mod tests {
     #[test]
     fn a_failure_is_followed_by_its_fix() {
         let expected = "\
-NO  bpf      not  permitted
+NO  bpf      not? permitted
              fix: use sudo
 ok  freezer  v2: no; v1: froze
 ok  cpuset   confined

@@ -120,8 +120,13 @@ impl Controller {
                 self.outcome.failed.insert(job, exit_code);
             }
             ToController::Warning(text) => say(text),
-            // The rest is for a cluster.
-            _ => {}
+            // These are for a cluster.
+            ToController::Holding(_)
+            | ToController::Prepared(..)
+            | ToController::Refused(..)
+            | ToController::Begun(_)
+            | ToController::Concluded(_)
+            | ToController::Beat(_) => {}
         }
     }
 

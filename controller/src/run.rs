@@ -1,7 +1,6 @@
 //! `lockstep run` and `lockstep corun`. The first is the second with one job and no freezer.
 
 use std::ffi::OsString;
-use std::io::Write;
 use std::net::TcpListener;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -16,7 +15,7 @@ use crate::describe::Describing;
 use crate::interrupt::Interrupts;
 use crate::options::{self, Observing};
 use crate::report::{Destination, JobCommand, JobReport, Report, Sharing};
-use crate::terminal::{say, show};
+use crate::terminal::{print, say, show};
 use crate::{OWN_FAILURE, local, summary};
 
 pub const RUN_EXAMPLES: &str = "\
@@ -157,11 +156,7 @@ fn execute(batch: &Batch, observing: &Observing) -> Result<ExitCode> {
 }
 
 fn listen(address: &str) -> Result<TcpListener> {
-    let listener = TcpListener::bind(address).with_context(|| {
-        format!(
-            "--metrics needs a free port of this machine, such as 127.0.0.1:9464, not {address:?}"
-        )
-    })?;
+    let listener = lockstep_agent::daemon::listen("--metrics", address)?;
     say(format_args!("serving metrics on http://{}/metrics", listener.local_addr()?));
     Ok(listener)
 }
@@ -180,5 +175,5 @@ fn deliver(report: &Report, files: &[Destination], observing: &Observing, batch:
 }
 
 fn print_json(report: &Report) -> Result<()> {
-    Ok(writeln!(std::io::stdout(), "{}", serde_json::to_string(report)?)?)
+    Ok(print(&(serde_json::to_string(report)? + "\n"))?)
 }

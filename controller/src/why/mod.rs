@@ -21,8 +21,8 @@ use crate::terminal;
 
 pub const EXAMPLES: &str = "\
 Examples:
-  lockstep why 42              a job that `lockstep top` lists
-  lockstep why --pid 31337     the job of this rank or mpirun; needs no daemon";
+  lockstep why 42             # a job that `lockstep top` lists
+  lockstep why --pid 31337    # the job of this rank or mpirun; needs no daemon";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -129,7 +129,10 @@ fn roster_around(pid: u32) -> Result<Roster> {
         }
         _ => anyhow!("cannot read process {pid}: {error}"),
     })?;
-    ensure!(!roster.ranks().is_empty(), "process {pid} has no MPI library, nor has any below it");
+    ensure!(
+        !roster.ranks().is_empty(),
+        "process {pid} has no MPI library, nor has any below it; if it is only starting, ask again"
+    );
     Ok(roster)
 }
 
