@@ -312,6 +312,12 @@ impl<'rig> Cluster<'rig> {
         self.in_network(HEAD, || Metrics::scrape(CONTROLLER_METRICS))
     }
 
+    /// The metrics of a host's agent.
+    pub fn agent_metrics(&self, host: usize) -> Result<Metrics> {
+        let address = self.daemon(host)?.address_after("serving metrics on http://")?;
+        self.in_network(host, || Metrics::scrape(&address))
+    }
+
     /// Stops the daemons, and checks that they and their jobs have left nothing behind.
     pub fn shut_down(mut self) -> Result<()> {
         for host in (0..=self.layout.hosts).rev() {

@@ -29,6 +29,12 @@ impl Record {
         self.log("err")
     }
 
+    pub(crate) fn remove_logs(&self) {
+        for stream in ["out", "err"] {
+            let _ = fs::remove_file(self.logs.with_extension(stream));
+        }
+    }
+
     pub(crate) fn excerpt(&self) -> String {
         let mut text = format!("[{}] $ {}\n", self.pid, self.command);
         for stream in ["out", "err"] {
@@ -93,11 +99,15 @@ impl<'rig> Process<'rig> {
             if let Some(status) = self.child.try_wait()? {
                 return Ok(Err(anyhow::anyhow!("the server ended with {status}")));
             }
-            let log = self.stderr();
-            let rest = log.split_once(&format!("{marker}127.0.0.1:")).context("not listening")?.1;
-            let (port, _) = rest.split_once(|c: char| !c.is_ascii_digit()).context("no port")?;
-            Ok(Ok(format!("127.0.0.1:{port}")))
+            self.address_after(marker).map(Ok)
         })?
+    }
+
+    pub(crate) fn address_after(&self, marker: &str) -> Result<String> {
+        let log = self.stderr();
+        let rest = log.split_once(&format!("{marker}127.0.0.1:")).context("not listening")?.1;
+        let (port, _) = rest.split_once(|c: char| !c.is_ascii_digit()).context("no port")?;
+        Ok(format!("127.0.0.1:{port}"))
     }
 
     /// Waits for it to end.

@@ -25,6 +25,7 @@ pub struct JobReport {
     pub world_size: Option<u32>,
     pub wall_s: f64,
     pub probe: Option<String>,
+    pub exact: bool,
     pub overhead: Option<f64>,
     pub efficiency: Option<Efficiency>,
     pub ranks: Vec<Rank>,
@@ -170,10 +171,18 @@ impl JobReport {
 
     /// Checks that nothing marked as exact is false. Estimates may be anything.
     pub fn ensure_honest(&self, ledgers: &[Ledger]) -> Result<()> {
-        for (rank, ledger) in self.beside(ledgers)? {
-            rank.compare(ledger, |call| call.map_or(rank.exact, |call| call.exact))?;
-        }
-        Ok(())
+        self.beside(ledgers)?.into_iter().try_for_each(|(rank, ledger)| rank.ensure_honest(ledger))
+    }
+
+    /// The same where an agent may have restarted, so that ranks are missing or found late.
+    pub fn ensure_honest_despite_gaps(&self, ledgers: &[Ledger]) -> Result<()> {
+        let is_whole = self.ranks.len() == ledgers.len() && self.ranks.iter().all(|it| it.exact);
+        ensure!(is_whole || !self.exact, "the job is marked as exact: {self:?}");
+        ensure!(self.ranks.is_sorted_by(|a, b| a.rank < b.rank), "a rank is listed twice");
+        self.ranks.iter().try_for_each(|rank| {
+            let ledger = ledgers.get(rank.rank as usize).context("a rank was made up")?;
+            rank.ensure_honest(ledger)
+        })
     }
 
     fn check_sense(&self) -> Result<()> {
@@ -220,6 +229,10 @@ impl Rank {
     /// Checks that the functions, counts and sizes are those of the ledger.
     pub fn ensure_counts(&self, ledger: &Ledger) -> Result<()> {
         self.compare(ledger, |_| true)
+    }
+
+    fn ensure_honest(&self, ledger: &Ledger) -> Result<()> {
+        self.compare(ledger, |call| call.map_or(self.exact, |call| call.exact))
     }
 
     fn compare(&self, ledger: &Ledger, matters: impl Fn(Option<&Call>) -> bool) -> Result<()> {

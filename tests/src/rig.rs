@@ -3,6 +3,7 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -22,8 +23,10 @@ const DEADLINE: Duration = Duration::from_secs(360);
 /// One test's surroundings. Dropping it ends every process that the test started.
 pub struct Rig {
     dir: TempDir,
-    deadline: Instant,
+    deadline: Mutex<Instant>,
     started: Mutex<Vec<Record>>,
+    /// How many commands have had logs.
+    logs: AtomicUsize,
 }
 
 fn stretched(time: Duration) -> Duration {
@@ -43,7 +46,8 @@ impl Rig {
         nix::sys::prctl::set_child_subreaper(true)?;
         let dir = TempDir::with_prefix("lockstep-")?;
         fs::create_dir(dir.path().join("logs"))?;
-        Ok(Self { dir, deadline: Instant::now() + stretched(DEADLINE), started: Mutex::default() })
+        let deadline = Mutex::new(Instant::now() + stretched(DEADLINE));
+        Ok(Self { dir, deadline, started: Mutex::default(), logs: AtomicUsize::new(0) })
     }
 
     /// A path in the scratch directory, which is every command's working directory.
@@ -65,7 +69,7 @@ impl Rig {
     /// Starts a command in a session of its own.
     pub fn spawn(&self, command: &Cmd) -> Result<Process<'_>> {
         let mut started = self.started();
-        let logs = self.path(format!("logs/{}", started.len()));
+        let logs = self.path(format!("logs/{}", self.logs.fetch_add(1, Ordering::Relaxed)));
         let process = Process::start(self, command, logs)?;
         started.push(process.record.clone());
         Ok(process)
@@ -79,7 +83,7 @@ impl Rig {
     /// Tries until `attempt` succeeds. Gives its last error if it never does.
     pub fn eventually<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         let began = Instant::now();
-        let deadline = self.deadline.min(began + patience());
+        let deadline = lock(&self.deadline).min(began + patience());
         loop {
             match attempt() {
                 Err(_) if Instant::now() < deadline && !interrupted() => {
@@ -110,6 +114,20 @@ impl Rig {
         })
     }
 
+    /// For a test of any length: renews the deadline, collects orphans, and forgets the commands
+    /// that have left nothing behind, whose process ids will be used again.
+    pub fn start_afresh(&self) -> Result<()> {
+        self.ensure_nothing_panicked()?;
+        *lock(&self.deadline) = Instant::now() + stretched(DEADLINE);
+        reap_all();
+        let living = host::descendants();
+        let is_over = |record: &mut Record| {
+            !living.contains(&record.pid) && host::cgroups_made_by(record.pid).next().is_none()
+        };
+        self.started().extract_if(.., is_over).for_each(|record| record.remove_logs());
+        Ok(())
+    }
+
     pub(crate) fn ensure_nothing_panicked(&self) -> Result<()> {
         for record in self.started().iter() {
             ensure!(!record.stderr().contains("panicked at"), "panic in {}", record.command);
@@ -126,13 +144,18 @@ impl Rig {
         last.chain(running).collect()
     }
 
-    fn cgroups(&self) -> Vec<PathBuf> {
+    /// The topmost cgroups that the test's commands have made.
+    pub fn cgroups(&self) -> Vec<PathBuf> {
         self.started().iter().flat_map(|record| host::cgroups_made_by(record.pid)).collect()
     }
 
     fn started(&self) -> MutexGuard<'_, Vec<Record>> {
-        self.started.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.started)
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Drop for Rig {

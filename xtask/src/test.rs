@@ -1,5 +1,6 @@
 //! `cargo xtask test`.
 
+use std::panic::resume_unwind;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -19,8 +20,17 @@ const PREFIXES: [(&str, &[&str]); 3] =
     [("openmpi5", &["openmpi=5", "mpi4py"]), ("mpich5", &["mpich=5"]), ("intel", &["impi_rt"])];
 
 /// The topics that wait for timeouts and daemons, and mind no company. The longest come first.
-const WAITING: [&str; 7] =
-    ["faults::", "operations::", "cluster::", "pilot::", "queue::", "slurm::", "placement::"];
+const WAITING: &[&str] = &[
+    "faults::",
+    "operations::",
+    "cluster::",
+    "pilot::",
+    "manual::",
+    "queue::",
+    "slurm::",
+    "soak::",
+    "placement::",
+];
 const LANES: usize = 3;
 
 /// Runs every test whose name passes `filter`, which can also hold the test harness's flags.
@@ -95,13 +105,18 @@ impl EndToEnd {
         if apt::is_present() {
             search_path.extend(fetch_slurm()?);
         }
-        let prefixes = fetch_mpi_prefixes()?;
-        if let Err(error) = fetch_perfetto() {
-            eprintln!("warning: the tests of timelines are reported as ignored: {error:#}");
-        }
 
+        // Unlike apt, these downloads cannot change the compiler in the middle of the build.
+        let downloads = std::thread::spawn(|| {
+            if let Err(error) = fetch_perfetto() {
+                eprintln!("warning: the tests of timelines are reported as ignored: {error:#}");
+            }
+            fetch_mpi_prefixes()
+        });
         step("Building");
-        let built = build(&["--workspace", "--all-targets"])?;
+        let built = build(&["--workspace", "--all-targets"]);
+        let prefixes = downloads.join().unwrap_or_else(|panic| resume_unwind(panic))?;
+        let built = built?;
         // The tests keep programs here. If root made it, `cargo clean` could not empty it.
         fs::create_dir_all(built.products()?.join("test-programs"))?;
         Ok(Self { built, prefixes, search_path })

@@ -1,0 +1,227 @@
+//! The jobs of a soak: what may be done to each, and what must then be true of it.
+
+use std::fmt::{self, Display};
+
+use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
+use lockstep_tests::cluster::{HEAD, USERS};
+use lockstep_tests::{Cluster, Mpi, Output, Process, Rig, cmd};
+
+const RANKS: usize = 2;
+/// A plan is a lease of 3 s.
+const LONGEST_FREEZE_S: f64 = 5.0;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    /// A shell script with no ranks, which exits with this code.
+    Script(u8),
+    /// Sleeps between calls, until it is released.
+    Heartbeat,
+    /// Passes messages, and exits with 0 or 3.
+    Ring { fails: bool },
+    /// One rank is killed while the other waits for it.
+    Crash,
+    /// One rank computes and one waits, which invites parking.
+    Skewed,
+    /// A heartbeat that a plain `mpirun` starts, on this host.
+    Outsider(usize),
+}
+
+/// Each program, built for each of [`Mpi::BOTH`].
+pub struct Programs {
+    heartbeat: Vec<String>,
+    ring: Vec<String>,
+    steps: Vec<String>,
+    /// What `steps` computes without Lockstep.
+    result: f64,
+}
+
+impl Programs {
+    pub fn build(rig: &Rig) -> Result<Self> {
+        let build = |source| -> Result<Vec<_>> {
+            Mpi::BOTH.iter().map(|mpi| mpi.compile(rig, source, &[])).collect()
+        };
+        let alone = rig.job(Mpi::Mpich, "steps.c")?.arg("skewed");
+        rig.run(&alone.command())?.succeeded()?;
+        Ok(Self {
+            heartbeat: build("heartbeat.c")?,
+            ring: build("ring.c")?,
+            steps: build("steps.c")?,
+            result: alone.ledgers()?[0].fact("result")?,
+        })
+    }
+
+    /// Starts a random job as a random user.
+    pub fn start<'rig>(
+        &self,
+        rig: &'rig Rig,
+        cluster: &Cluster,
+        name: String,
+        dice: &mut Rng,
+    ) -> Result<Ticket<'rig>> {
+        let kind = match dice.u8(..12) {
+            0..3 => Kind::Script(dice.u8(..3)),
+            3..5 => Kind::Heartbeat,
+            5..9 => Kind::Ring { fails: dice.u8(..4) == 0 },
+            9 => Kind::Crash,
+            10 => Kind::Skewed,
+            _ => Kind::Outsider(dice.usize(1..=2)),
+        };
+        let (user, mpi) = ([0, USERS[0], USERS[1]][dice.usize(..3)], dice.usize(..2));
+        let submit = |flags: &[&str], command: &[&str]| {
+            cluster.submit(user, &name, flags, command).map(Handle::Queued)
+        };
+        let launch = |command: &[&str]| submit(&["-n", &RANKS.to_string()], command);
+        let handle = match kind {
+            Kind::Script(code) => {
+                let script = format!("id -u >>$JOB.runs; sleep 0.{}; exit {code}", dice.u8(..10));
+                submit(&["-N", &dice.u8(1..=2).to_string()], &["sh", "-c", &script])?
+            }
+            Kind::Heartbeat => launch(&[&self.heartbeat[mpi]])?,
+            Kind::Ring { fails } => {
+                launch(&[&self.ring[mpi], if fails { "fail" } else { "long" }])?
+            }
+            Kind::Crash => launch(&[&self.ring[mpi], "kill"])?,
+            Kind::Skewed => launch(&[&self.steps[mpi], "skewed"])?,
+            Kind::Outsider(host) => {
+                let job = rig.job(Mpi::Mpich, "heartbeat.c")?.named(&name).command();
+                let pinned = cmd!["taskset", "-c", cluster.cpu_of(host)?].running(&job);
+                let pinned = pinned.env("UCX_TLS", "posix,self");
+                Handle::Plain(rig.spawn(&cluster.on(host, &cluster.as_user(user, &pinned)))?)
+            }
+        };
+        Ok(Ticket { name, kind, user, handle, suspension: None, was_cancelled: false })
+    }
+}
+
+enum Handle<'rig> {
+    /// The job's id.
+    Queued(String),
+    Plain(Process<'rig>),
+}
+
+/// A job, and what has been done to it.
+pub struct Ticket<'rig> {
+    pub name: String,
+    kind: Kind,
+    user: u32,
+    handle: Handle<'rig>,
+    /// Once it has been suspended, whether it still is.
+    suspension: Option<bool>,
+    was_cancelled: bool,
+}
+
+pub struct Outcome {
+    pub was_cancelled: bool,
+    pub exact_ranks: usize,
+}
+
+impl Display for Ticket<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, kind, user, suspension, was_cancelled, .. } = self;
+        write!(out, "{name}: {kind:?} of uid {user}, {suspension:?}, cancelled: {was_cancelled}")
+    }
+}
+
+impl Ticket<'_> {
+    /// Runs a command on the job as its owner, and says whether it was accepted. A refusal is no
+    /// fault, since the job may be in any state by then.
+    fn ask(&self, rig: &Rig, cluster: &Cluster, words: &[&str]) -> Result<bool> {
+        let Handle::Queued(id) = &self.handle else { return Ok(false) };
+        let output = rig.run(&cluster.command(HEAD, self.user, &[words, &[id]].concat()))?;
+        Ok(output.code() == 0 || output.failed().map(|_| false)?)
+    }
+
+    pub fn cancel(&mut self, rig: &Rig, cluster: &Cluster) -> Result<()> {
+        self.was_cancelled |= self.ask(rig, cluster, &["cancel"])?;
+        Ok(())
+    }
+
+    pub fn suspend_or_resume(&mut self, rig: &Rig, cluster: &Cluster) -> Result<()> {
+        let is_suspended = self.suspension == Some(true);
+        if self.ask(rig, cluster, &[if is_suspended { "resume" } else { "suspend" }])? {
+            self.suspension = Some(!is_suspended);
+        }
+        Ok(())
+    }
+
+    pub fn look(&self, rig: &Rig, cluster: &Cluster, dice: &mut Rng) -> Result<()> {
+        let looks: [&[&str]; 4] = [&["why", "--watch", "0.5"], &["top"], &["report"], &["logs"]];
+        self.ask(rig, cluster, looks[dice.usize(..looks.len())]).map(drop)
+    }
+
+    pub fn let_finish(&mut self, cluster: &Cluster) -> Result<()> {
+        if let (Some(true), Handle::Queued(id)) = (self.suspension, &self.handle) {
+            // It may have ended just as it was suspended.
+            cluster.run(&["resume", id])?;
+        }
+        cluster.release(&self.name)
+    }
+
+    /// Waits for the job, and holds all that is said of it against what it did.
+    pub fn check(self, rig: &Rig, cluster: &Cluster, programs: &Programs) -> Result<Outcome> {
+        let id = match self.handle {
+            Handle::Queued(ref id) => id,
+            Handle::Plain(mpirun) => {
+                mpirun.wait()?.succeeded()?;
+                return Ok(Outcome { was_cancelled: false, exact_ranks: 0 });
+            }
+        };
+        let waited = cluster.run(&["wait", id])?;
+        let job = cluster.job(id)?;
+        let was_cancelled = job["state"] == "cancelled";
+        ensure!(job["uid"] == self.user && (self.was_cancelled || !was_cancelled), "{job}");
+        if let Kind::Script(_) = self.kind {
+            let runs = rig.read(&format!("{}.runs", self.name)).unwrap_or_default();
+            let ran_once = runs == format!("{}\n", self.user);
+            ensure!(ran_once || was_cancelled && runs.is_empty(), "it ran as {runs:?}: {job}");
+        }
+        if was_cancelled {
+            waited.failed()?;
+            // Reading a report checks that it makes sense.
+            if !job["started_at"].is_null() {
+                cluster.report(id)?;
+            }
+            return Ok(Outcome { was_cancelled, exact_ranks: 0 });
+        }
+        let exact_ranks = self.check_results(waited, cluster, id, programs).with_context(|| {
+            format!("{job}\n{}", rig.read(&format!("lockstep-{id}.out")).unwrap_or_default())
+        })?;
+        Ok(Outcome { was_cancelled, exact_ranks })
+    }
+
+    fn check_results(
+        &self,
+        waited: Output,
+        cluster: &Cluster,
+        id: &str,
+        programs: &Programs,
+    ) -> Result<usize> {
+        let code = match self.kind {
+            Kind::Script(code) => waited.exited(code.into())?,
+            Kind::Ring { fails: true } => waited.exited(3)?,
+            // Each launcher has its own code for it.
+            Kind::Crash => waited.failed()?,
+            _ => waited.succeeded()?,
+        }
+        .code();
+        let report = cluster.report(id)?;
+        ensure!(report.exit_code == code, "the report has the exit code {}", report.exit_code);
+        if let Kind::Script(_) = self.kind {
+            ensure!(report.ranks.is_empty(), "a script has ranks");
+            return Ok(0);
+        }
+        let ledgers = cluster.ledgers(&self.name, RANKS, "ledger")?;
+        for ledger in &ledgers {
+            match self.kind {
+                Kind::Skewed => ensure!(ledger.fact("result")? == programs.result),
+                Kind::Heartbeat if self.suspension.is_none() => {
+                    ensure!(ledger.fact("longest_gap_s")? <= LONGEST_FREEZE_S);
+                }
+                _ => {}
+            }
+        }
+        report.ensure_honest_despite_gaps(&ledgers)?;
+        Ok(report.ranks.iter().filter(|rank| rank.exact).count())
+    }
+}

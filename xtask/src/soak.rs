@@ -1,0 +1,26 @@
+//! `cargo xtask soak`: the end-to-end test of random rounds, for much longer.
+
+use anyhow::{Result, ensure};
+
+use crate::root;
+use crate::shell::{Run, step};
+use crate::test::EndToEnd;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// For how long; growth is judged from 15 up
+    #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+    minutes: u32,
+    /// Chooses the jobs and the faults
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let mut test = EndToEnd::prepare()?.command(&["soak::rounds".into()])?;
+    ensure!(root::is_available("to probe and freeze the jobs"), "the soak needs root");
+    step(format!("Soaking for {} minutes, with the seed {}", options.minutes, options.seed));
+    test.env("LOCKSTEP_TEST_SOAK_MINUTES", options.minutes.to_string());
+    test.env("LOCKSTEP_TEST_SOAK_SEED", options.seed.to_string());
+    root::elevate(test).run()
+}
