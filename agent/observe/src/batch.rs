@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use procfs::process::{MountInfo, Process};
+use procfs::process::MountInfo;
 
 use crate::identity::Environment;
 
@@ -44,10 +44,7 @@ impl<'a> BatchId<'a> {
 
 /// The file that reads 1 while Slurm has suspended a process in these cgroups.
 pub(crate) fn suspension_flag(cgroups: &str) -> Option<PathBuf> {
-    static MOUNTS: LazyLock<Vec<MountInfo>> = LazyLock::new(|| {
-        let mounts = Process::myself().and_then(|own| own.mountinfo());
-        mounts.into_iter().flatten().filter(|mount| mount.fs_type.starts_with("cgroup")).collect()
-    });
+    static MOUNTS: LazyLock<Vec<MountInfo>> = LazyLock::new(crate::os::cgroup_mounts);
     let (is_v2, flag) = flag_in_hierarchy(cgroups)?;
     let is_right = |mount: &&MountInfo| match is_v2 {
         true => mount.fs_type == "cgroup2",
@@ -140,6 +137,7 @@ mod tests {
     fn without_cgroups_the_environment_speaks() {
         assert_eq!(name("0::/", "SLURM_JOB_ID=7 SLURM_STEP_ID=3").as_deref(), Some("7.3"));
         assert_eq!(name("0::/", "PBS_JOBID=9[1].head").as_deref(), Some("9[1].head."));
+        assert_eq!(name("0::/", "FLUX_JOB_ID=ƒ2bM5").as_deref(), Some("ƒ2bM5."));
         assert_eq!(name("0::/", "PBS_JOBID=a\"b"), None);
     }
 

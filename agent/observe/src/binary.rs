@@ -13,8 +13,8 @@ use std::os::unix::fs::MetadataExt;
 use lockstep_wire::Location;
 
 pub(crate) use self::names::Names;
-use crate::elf::Image;
-use crate::survey::Mapping;
+use crate::elf::{Image, open_regular};
+use crate::mapping::Mapping;
 
 /// A program or library as one process maps it. It stays readable after the process has gone.
 #[derive(Debug)]
@@ -54,19 +54,14 @@ impl Binary {
 /// Only root may follow the link to a mapped file. Others take its name, if that is still the file.
 fn open_mapped(pid: u32, mapping: &Mapping) -> io::Result<File> {
     let link = mapping.path(pid);
-    let (path, metadata) = match fs::metadata(&link) {
+    match open_regular(&link) {
         Err(error) if error.raw_os_error() == Some(libc::EPERM) => {
-            let path = fs::read_link(link)?;
-            let metadata = fs::metadata(&path)?;
-            if metadata.ino() != mapping.file.1 {
-                return Err(io::ErrorKind::NotFound.into());
-            }
-            (path, metadata)
+            let file = open_regular(&fs::read_link(link)?)?;
+            let is_same = file.metadata()?.ino() == mapping.file.1;
+            if is_same { Ok(file) } else { Err(io::ErrorKind::NotFound.into()) }
         }
-        metadata => (link, metadata?),
-    };
-    // Opening a device can have effects.
-    if metadata.is_file() { File::open(path) } else { Err(io::ErrorKind::InvalidData.into()) }
+        opened => opened,
+    }
 }
 
 #[cfg(test)]

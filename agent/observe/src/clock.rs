@@ -65,6 +65,8 @@ impl Source {
 #[derive(Default)]
 struct State {
     stopped_at: Option<u64>,
+    /// The calls that it had begun when its freeze was seen to have taken effect.
+    calls_when_still: Option<u64>,
     frozen_ns: u64,
     disturbed: bool,
     /// On the rank's clock, so that a slice's end does not count twice.
@@ -121,6 +123,12 @@ impl RankClock {
         self.0.1.lock().stopped_at.get_or_insert_with(|| self.source().time());
     }
 
+    /// Call when the freeze is seen to have taken effect. If the rank goes on calling all the same,
+    /// something has thawed it or moved it to another cgroup, and its figures become inexact.
+    pub fn confirm_stop(&self) {
+        self.0.1.lock().calls_when_still = Some(self.source().block().calls.get());
+    }
+
     /// Call just before thawing the rank. Does nothing if the clock is running.
     pub fn resume(&self) {
         self.restart(None);
@@ -134,8 +142,11 @@ impl RankClock {
     fn restart(&self, ago: Option<Duration>) {
         let mut state = self.0.1.lock();
         let Some(stopped_at) = state.stopped_at.take() else { return };
-        state.disturbed |= ago.is_some();
         let block = self.source().block();
+        // A signal stops threads one by one, so each may finish beginning a call.
+        let has_run = |calls| block.calls.get().saturating_sub(calls) > block.threads.get();
+        let has_run = state.calls_when_still.take().is_some_and(has_run);
+        state.disturbed |= ago.is_some() || has_run;
         if block.finished_at.get() == 0 {
             let thawed_at =
                 self.source().time().saturating_sub(ago.unwrap_or_default().as_nanos() as u64);
@@ -208,6 +219,22 @@ impl fmt::Debug for RankClock {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_rank_that_calls_while_it_should_be_frozen_is_not_exact() {
+        let segment = crate::shim::map_segment(crate::fuzz::segment_file().into()).unwrap();
+        segment.rank.threads.set(1);
+        let clock = RankClock::new(Source::Shim(segment));
+        let is_disturbed_by = |before, after| {
+            clock.stop();
+            clock.source().block().calls.add(before);
+            clock.confirm_stop();
+            clock.source().block().calls.add(after);
+            clock.resume();
+            clock.moment().disturbed
+        };
+        assert_eq!([is_disturbed_by(50, 1), is_disturbed_by(0, 2)], [false, true]);
+    }
 
     #[test]
     fn a_time_namespace_can_be_ahead_or_behind() {

@@ -5,16 +5,14 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::io::IoSliceMut;
 use std::ops::Range;
 use std::sync::atomic::{Ordering, fence};
 
 use lockstep_abi::communicator::{Layout, Member, Shape, halves};
 use lockstep_abi::{MpiAbi, Word};
-use nix::sys::uio::{RemoteIoVec, process_vm_readv};
-use nix::unistd::Pid;
 
 use crate::elf::{Image, Section};
+use crate::remote;
 
 const PAGE: u64 = 4096;
 /// The most of a process that one [`Communicators`] reads.
@@ -227,13 +225,13 @@ fn is_place(rank: u32, size: u32) -> bool {
 
 /// Another process's memory, a page at a time.
 struct Memory {
-    pid: Pid,
+    pid: u32,
     pages: RefCell<HashMap<u64, Option<Vec<u8>>>>,
 }
 
 impl Memory {
     fn of(pid: u32) -> Self {
-        Self { pid: Pid::from_raw(pid.cast_signed()), pages: RefCell::default() }
+        Self { pid, pages: RefCell::default() }
     }
 
     fn with_page<T>(&self, page: u64, look: impl FnOnce(&[u8]) -> T) -> Option<T> {
@@ -244,9 +242,7 @@ impl Memory {
         }
         let copy = pages.entry(page).or_insert_with(|| {
             let mut copy = vec![0; PAGE as usize];
-            let remote = [RemoteIoVec { base: page as usize, len: copy.len() }];
-            process_vm_readv(self.pid, &mut [IoSliceMut::new(&mut copy)], &remote).ok()?;
-            Some(copy)
+            (remote::read(self.pid, page, &mut copy) == copy.len()).then_some(copy)
         });
         copy.as_deref().map(look)
     }

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use bytes::{Buf, TryGetError};
 use perf_event_open_sys::bindings as sys;
 
+use crate::mapping::is_mpi_plugin;
 use crate::perf::{Ring, Subject};
-use crate::survey::is_mpi_plugin;
 
 const RING_BYTES: usize = 128 << 10;
 /// A file can be rewritten in place, so it is looked at again after this long.

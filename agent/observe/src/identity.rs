@@ -13,6 +13,7 @@ use std::time::Duration;
 use procfs::process::{Process, Stat};
 
 use crate::batch::{self, BatchId};
+use crate::os;
 
 /// Names the `lockstep` command that launched a process, and the job.
 pub(crate) const JOB_VARIABLE: &str = "LOCKSTEP_JOB";
@@ -94,6 +95,15 @@ impl Environment {
         let number = |name| self.get(name)?.parse().ok();
         LAUNCHERS.iter().find_map(|&(rank, size)| Some((rank, number(rank)?, number(size))))
     }
+
+    /// Whether an ancestor with this environment has handed down the rank's, as a wrapper script
+    /// does. A launcher's daemon can have the same number in a smaller world, if `srun` started it.
+    fn is_wrapper_of(&self, rank: &Self) -> bool {
+        let variables = rank.rank().and_then(|(name, ..)| LAUNCHERS.iter().find(|it| it.0 == name));
+        variables.is_some_and(|&(number, size)| {
+            (self.get(number), self.get(size)) == (rank.get(number), rank.get(size))
+        })
+    }
 }
 
 /// A process, told from any other that has had its id.
@@ -138,14 +148,11 @@ impl Identity {
     pub fn of(lineage: &[Incarnation], environment: &Environment) -> Option<Self> {
         let own = *lineage.first()?;
         let process = Process::new(own.pid.cast_signed()).ok()?;
-        let status = process.status().ok()?;
+        process.stat().ok().filter(|stat| stat.starttime == own.started)?;
+        let status = os::status(own.pid)?;
         let rank = environment.rank();
-        // Wrapper scripts between the launcher and the rank have the rank's variable too.
-        let launcher = rank.and_then(|(name, ..)| {
-            lineage[1..]
-                .iter()
-                .find(|ancestor| Environment::of(ancestor.pid).get(name) != environment.get(name))
-        });
+        let is_launcher = |it: &&Incarnation| !Environment::of(it.pid).is_wrapper_of(environment);
+        let launcher = rank.and_then(|_| lineage[1..].iter().find(is_launcher));
         let launcher = launcher.copied().unwrap_or(own);
         let path = process.exe().ok();
         let program =
@@ -186,6 +193,33 @@ mod tests {
             b"SLURM_PROCID=0\0PMI_RANK=1\0PMI_SIZE=2\0SLURM_JOB_ID=7\0SLURM_STEP_ID=3\0",
         );
         assert_eq!(environment.rank(), Some(("PMI_RANK", 1, Some(2))));
+    }
+
+    fn environment(variables: &str) -> Environment {
+        Environment::parse(variables.replace(' ', "\0").as_bytes())
+    }
+
+    #[test]
+    fn every_launcher_gives_its_rank_and_size() {
+        for (variables, size) in [
+            ("OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=8 PMIX_RANK=3", Some(8)),
+            ("PMI_RANK=3 PMI_SIZE=8 MPI_LOCALRANKID=1", Some(8)),
+            ("PMI_ID=3 PMI_PORT=n1:7000", None),
+            ("PALS_RANKID=3 PALS_APID=a", None),
+            ("SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=8", Some(8)),
+            ("PMIX_RANK=3 SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=8", Some(8)),
+            ("FLUX_TASK_RANK=3 FLUX_JOB_SIZE=8 SLURM_PROCID=0", Some(8)),
+        ] {
+            let found = environment(variables).rank().map(|(_, rank, size)| (rank, size));
+            assert_eq!(found, Some((3, size)), "{variables}");
+        }
+    }
+
+    #[test]
+    fn a_daemon_with_the_ranks_number_is_not_its_wrapper() {
+        let ancestors = ["PMI_RANK=0 PMI_SIZE=8", "PMI_RANK=0 PMI_SIZE=2", ""].map(environment);
+        let rank = environment("PMI_RANK=0 PMI_SIZE=8");
+        assert_eq!(ancestors.map(|it| it.is_wrapper_of(&rank)), [true, false, false]);
     }
 
     #[test]

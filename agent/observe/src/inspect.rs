@@ -9,6 +9,7 @@ mod dataflow;
 mod events;
 mod freezer;
 mod place;
+mod rehearsal;
 mod roster;
 mod space;
 mod subject;
@@ -25,10 +26,12 @@ use lockstep_wire::Location;
 use lockstep_wire::look::{Look, RankLook, Stance};
 
 pub(crate) use self::books::{Books, Pulse};
+pub(crate) use self::rehearsal::rehearse;
 pub(crate) use self::roster::Member;
 pub use self::roster::Roster;
 use self::space::Code;
 use self::subject::Subject;
+use crate::os;
 
 const TICK: Duration = Duration::from_millis(50);
 /// A look goes on for up to this long, for ranks that get little time on a core.
@@ -43,7 +46,7 @@ impl Roster {
 
     /// The same, naming at most so many frames of each rank.
     pub(crate) fn watch(&self, duration: Duration, frames: usize) -> Look {
-        let (files, mounts) = (Rc::default(), freezer::mounts());
+        let (files, mounts) = (Rc::default(), os::cgroup_mounts());
         let (mut subjects, mut ranks) = (Vec::new(), self.settled.clone());
         for member in &self.members {
             match Subject::open(member, &files, &mounts) {

@@ -1,14 +1,13 @@
 //! Groups processes into jobs, and keeps the totals of those that have gone. Pure.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::Arc;
 
-use lockstep_wire::{JobTotals, RankTotals, Route, Unobserved};
+use lockstep_wire::{JobId, JobTotals, RankTotals, Route, Unobserved};
 
 use crate::api::JobView;
 use crate::identity::{Identity, Incarnation};
 use crate::ownership::Origin;
-use lockstep_wire::JobId;
 
 /// The cause for a process that was started as a rank and never seen to be one.
 pub(crate) const NO_CALLS: &str = "no_calls";
@@ -18,7 +17,8 @@ const LINGER_NS: u64 = 500_000_000;
 const MAX_ENDED: usize = 1024;
 /// How many ended jobs can still be asked about.
 const MAX_RECENT: usize = 256;
-/// The most ranks, and the most unobserved processes, that one job remembers.
+/// The most ranks, and the most unobserved processes, that one job remembers. The recent jobs
+/// together have no more, unless one has, and those that wait no more than four times that.
 const MAX_REMEMBERED: usize = 16_384;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -78,22 +78,15 @@ impl Jobs {
     }
 
     pub fn join(&mut self, origin: Origin, identity: &Identity) -> JobKey {
-        let (key, mut id) = match origin {
-            Origin::Launched(job) => (JobKey::Launched(job), job.to_string()),
-            Origin::Found => {
-                (JobKey::Found(identity.uid, identity.launcher), identity.job_name.clone())
-            }
+        let key = match origin {
+            Origin::Launched(job) => JobKey::Launched(job),
+            Origin::Found => JobKey::Found(identity.uid, identity.launcher),
         };
-        if !self.live.contains_key(&key) {
-            // A batch system's id comes from the environment, so any user can claim it.
-            let name = id.clone();
-            for nth in 2.. {
-                if !self.recent_ids.contains(&id) && self.live.values().all(|job| job.id != id) {
-                    break;
-                }
-                id = format!("{name}+{nth}");
-            }
-        }
+        let id = match key {
+            _ if self.live.contains_key(&key) => String::new(),
+            JobKey::Launched(job) => self.unused_id(&job.to_string()),
+            JobKey::Found(..) => self.unused_id(&identity.job_name),
+        };
         let job = self.live.entry(key).or_insert_with(|| Job {
             id,
             launched: if let JobKey::Launched(job) = key { Some(job) } else { None },
@@ -105,6 +98,14 @@ impl Jobs {
         });
         job.processes += 1;
         key
+    }
+
+    /// A batch script can launch many times, and any user can put a batch id in the environment.
+    fn unused_id(&self, name: &str) -> String {
+        let all = self.recent_ids.iter().chain(self.live.values().map(|job| &job.id));
+        let taken: HashSet<&String> = all.filter(|id| id.starts_with(name)).collect();
+        let mut ids = std::iter::once(name.to_owned()).chain((2..).map(|n| format!("{name}+{n}")));
+        ids.find(|id| !taken.contains(id)).unwrap_or_default()
     }
 
     pub fn leave(
@@ -161,9 +162,8 @@ impl Jobs {
             self.ended.push_back(view);
             self.recent_ids.push_back(job.id.clone());
         }
-        self.recent.drain(..self.recent.len().saturating_sub(MAX_RECENT));
-        self.forgotten +=
-            self.ended.drain(..self.ended.len().saturating_sub(MAX_ENDED)).count() as u64;
+        trim(&mut self.recent, MAX_RECENT, MAX_REMEMBERED);
+        self.forgotten += trim(&mut self.ended, MAX_ENDED, 4 * MAX_REMEMBERED) as u64;
         self.recent_ids.drain(..self.recent_ids.len().saturating_sub(4 * MAX_ENDED));
     }
 
@@ -219,6 +219,17 @@ impl Jobs {
         }
         sorted(job.totals)
     }
+}
+
+/// Drops the oldest jobs until the rest are within both limits, or one is left. Says how many went.
+fn trim(jobs: &mut VecDeque<JobView>, most_jobs: usize, most_processes: usize) -> usize {
+    let mut processes = 0;
+    let fitting = jobs.iter().rev().take(most_jobs).take_while(|job| {
+        processes += job.totals.ranks.len() + job.totals.unobserved.len();
+        processes <= most_processes
+    });
+    let excess = jobs.len().saturating_sub(fitting.count().max(1));
+    jobs.drain(..excess).count()
 }
 
 fn add(
@@ -309,6 +320,24 @@ mod tests {
             names.extend(jobs.take_ended().map(|job| (job.id, job.ended)));
         }
         assert_eq!(names, [("7.0".into(), true), ("7.0+2".into(), true)]);
+    }
+
+    #[test]
+    fn ended_jobs_are_kept_by_their_size_as_well_as_their_number() {
+        let mut jobs = Jobs::new("n1".into());
+        let mut kept_after = |launches: u32, ranks: usize| {
+            for identity in (0..launches).map(|launcher| identity(1000, launcher)) {
+                for _ in 0..ranks {
+                    let key = jobs.join(Origin::Found, &identity);
+                    jobs.leave(key, &identity, rank(), 0);
+                }
+                jobs.expire(LINGER_NS);
+            }
+            jobs.recent().len()
+        };
+        assert_eq!(kept_after(300, 2), MAX_RECENT);
+        assert_eq!(kept_after(5, MAX_REMEMBERED / 4), 4);
+        assert!(jobs.is_empty());
     }
 
     #[test]

@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use lockstep_abi::shim::SOCKET_VARIABLE;
 use lockstep_wire::{JobId, JobTotals, Route};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::sync::mpsc;
 
 use crate::api::{Budget, Config, JobView, Notice, RouteChoice, Scope, Snapshot, StartError};
@@ -23,7 +22,8 @@ use crate::watcher::{Inputs, Message, Watcher};
 use crate::{diagnosis, discovery, priority};
 
 const INBOX_MESSAGES: usize = 1024;
-const MAX_WORKERS: usize = 256;
+/// A dead file server holds up to two dozen for each user. Probes must still come and go.
+const MAX_WORKERS: usize = 512;
 
 /// Observes on threads of its own until dropped.
 pub struct Observer {
@@ -46,8 +46,7 @@ impl Observer {
         config: Config,
         notify: impl Fn(Notice) + Send + 'static,
     ) -> Result<Self, StartError> {
-        let _ = getrlimit(Resource::RLIMIT_NOFILE)
-            .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
+        lockstep_wire::socket::raise_file_limit();
         let mut fallback_reason = None;
         let (probes, mappings) =
             match (config.route != RouteChoice::Pmpi).then(|| start_ebpf(config.traces)) {

@@ -4,9 +4,8 @@
 //! that is taken, and one for each `lockstep` command that observes its own descendants. The
 //! kernel drops a lock with its holder, so nothing is left to clean up.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
-use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::sync::Arc;
 
@@ -36,6 +35,8 @@ pub(crate) struct Ownership {
     scope: Scope,
     /// Starts the value of [`JOB_VARIABLE`]. Other users cannot read or guess it.
     token: String,
+    /// Those that have been marked or followed, and not forgotten.
+    jobs: Mutex<HashSet<JobId>>,
     first_processes: Mutex<HashMap<u32, JobId>>,
     /// Missing without root, where ranks come to us by themselves.
     locks: Option<File>,
@@ -87,8 +88,9 @@ impl Ownership {
                 .mode(0o600)
                 .open(format!("{DIRECTORY}/owners"))
         });
-        let token = format!("{pid}:{:016x}:", RandomState::new().hash_one(pid));
-        let ownership = Self { scope, token, first_processes: Mutex::default(), locks: locks.ok() };
+        let token = format!("{pid}:{:016x}:", lockstep_wire::random());
+        let (jobs, first_processes) = Default::default();
+        let ownership = Self { scope, token, jobs, first_processes, locks: locks.ok() };
         match &ownership.scope {
             Scope::Launched => _ = ownership.lock(COMMANDS + i64::from(pid), libc::F_WRLCK),
             Scope::Node { inherited, .. } => {
@@ -125,15 +127,23 @@ impl Ownership {
 
     /// The value of [`JOB_VARIABLE`] for a job.
     pub fn mark(&self, job: JobId) -> String {
+        self.jobs.lock().insert(job);
         format!("{}{job}", self.token)
     }
 
     pub fn follow(&self, job: JobId, pid: u32) {
+        self.jobs.lock().insert(job);
         self.first_processes.lock().insert(pid, job);
     }
 
     pub fn forget(&self, job: JobId) {
+        self.jobs.lock().remove(&job);
         self.first_processes.lock().retain(|_, id| *id != job);
+    }
+
+    /// Whether this is a launched job that has been forgotten since. A survey can outlast its job.
+    pub fn is_over(&self, origin: Origin) -> bool {
+        matches!(origin, Origin::Launched(job) if !self.jobs.lock().contains(&job))
     }
 
     pub fn claim(self: &Arc<Self>, pid: u32) -> Option<Claim> {
@@ -191,4 +201,21 @@ fn runs_within(pid: u32, cpus: &[usize]) -> bool {
     sched_getaffinity(Pid::from_raw(pid.cast_signed())).is_ok_and(|allowed| {
         (0..CpuSet::count()).all(|cpu| allowed.is_set(cpu) != Ok(true) || cpus.contains(&cpu))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_that_outlives_its_job_does_not_start_it_again() {
+        let (jobs, first_processes) = Default::default();
+        let (scope, token) = (Scope::Launched, "1:secret:".into());
+        let ownership = Ownership { scope, token, jobs, first_processes, locks: None };
+        let mark = format!("{JOB_VARIABLE}={}", ownership.mark(JobId(7)));
+        let origin = ownership.origin(&[], &Environment::parse(mark.as_bytes())).unwrap();
+        assert!(origin == Origin::Launched(JobId(7)) && !ownership.is_over(origin));
+        ownership.forget(JobId(7));
+        assert!(ownership.is_over(origin) && !ownership.is_over(Origin::Found));
+    }
 }

@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Buf;
 use memmap2::{MmapOptions, MmapRaw};
-use perf_event_open_sys::bindings::{PERF_FLAG_FD_CLOEXEC, perf_event_attr, perf_event_mmap_page};
+use perf_event_open_sys::bindings::{
+    self as sys, PERF_FLAG_FD_CLOEXEC, perf_event_attr, perf_event_mmap_page,
+};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Subject {
@@ -33,6 +35,35 @@ pub(crate) fn open(mut attributes: perf_event_attr, subject: Subject) -> io::Res
     };
     // SAFETY: a new descriptor has no other owner.
     if fd < 0 { Err(io::Error::last_os_error()) } else { Ok(unsafe { OwnedFd::from_raw_fd(fd) }) }
+}
+
+/// An event that copies registers and the top of the user stack, after each period on a CPU.
+/// `registers` has a bit for each, by their numbers in `asm/perf_regs.h`.
+pub(crate) fn stack_samples(period_ns: u64, registers: u64, stack_bytes: usize) -> perf_event_attr {
+    let mut attributes = perf_event_attr {
+        type_: sys::PERF_TYPE_SOFTWARE,
+        config: sys::PERF_COUNT_SW_CPU_CLOCK.into(),
+        sample_type: u64::from(sys::PERF_SAMPLE_REGS_USER | sys::PERF_SAMPLE_STACK_USER),
+        sample_regs_user: registers,
+        sample_stack_user: stack_bytes as u32,
+        ..Default::default()
+    };
+    attributes.__bindgen_anon_1.sample_period = period_ns;
+    attributes
+}
+
+/// The registers, lowest number first, and the stack in a record of [`stack_samples`]. `None` for
+/// a thread with no user state, as at its exit. The layout is in `perf_event_open(2)`.
+pub(crate) fn parse_sample(
+    mut body: &[u8],
+    registers: u64,
+) -> Option<(impl Iterator<Item = u64>, &[u8])> {
+    body.try_get_u64_ne().ok().filter(|&abi| abi == u64::from(sys::PERF_SAMPLE_REGS_ABI_64))?;
+    let (words, mut rest) = body.split_at_checked(8 * registers.count_ones() as usize)?;
+    let room = rest.try_get_u64_ne().ok()?;
+    let (copy, mut rest) = rest.split_at_checked(room as usize)?;
+    let stack = copy.get(..rest.try_get_u64_ne().ok()? as usize)?;
+    Some((words.as_chunks::<8>().0.iter().map(|&word| u64::from_ne_bytes(word)), stack))
 }
 
 /// An event with the buffer that the kernel writes its records into.

@@ -14,7 +14,7 @@ use tokio::task::{JoinError, spawn_blocking};
 use crate::clock;
 
 /// How long one piece of a user's work keeps the priority.
-const LONGEST_URGENCY: Duration = Duration::from_millis(300);
+pub(crate) const LONGEST_URGENCY: Duration = Duration::from_millis(300);
 /// All such work together gets it for one part in this many of one core.
 const PRICE: u64 = 10;
 /// The most time whose share can be saved for the start of a large job.
@@ -23,15 +23,30 @@ const DEPTH_NS: u64 = 60_000_000_000;
 /// The time up to which that share is used.
 static PAID_UNTIL: AtomicU64 = AtomicU64::new(0);
 
-fn set_policy(thread: Pid, policy: i32) {
-    let parameters = libc::sched_param { sched_priority: i32::from(policy == libc::SCHED_FIFO) };
+/// A switch of jobs comes before all that the observer does, which has the lowest priority.
+const SWITCH_PRIORITY: i32 = 10;
+
+fn set_policy(thread: Pid, policy: i32, sched_priority: i32) {
+    let parameters = libc::sched_param { sched_priority };
     // SAFETY: the parameters outlive the call, which changes one thread of ours.
     unsafe { libc::sched_setscheduler(thread.as_raw(), policy, &raw const parameters) };
 }
 
 /// Runs the calling thread, and those that it starts, ahead of every ordinary one.
 pub(crate) fn raise() {
-    set_policy(gettid(), libc::SCHED_FIFO);
+    set_policy(gettid(), libc::SCHED_FIFO, 1);
+}
+
+fn lower(thread: Pid) {
+    set_policy(thread, libc::SCHED_OTHER, 0);
+}
+
+/// Makes the calling thread wake on time, ahead of ranks and, if allowed, of the observer.
+pub fn become_punctual() {
+    let _ = nix::sys::prctl::set_timerslack(1);
+    for priority in [1, SWITCH_PRIORITY] {
+        set_policy(gettid(), libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK, priority);
+    }
 }
 
 /// Does work that nobody races, on a worker that waits its turn like any other thread.
@@ -39,7 +54,7 @@ pub(crate) async fn idly<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, JoinError> {
     spawn_blocking(move || {
-        set_policy(gettid(), libc::SCHED_OTHER);
+        lower(gettid());
         let result = work();
         raise();
         result
@@ -59,7 +74,7 @@ pub(crate) async fn race<T: Send + 'static>(
         *own.lock() = Some(gettid());
         let is_urgent = PAID_UNTIL.fetch_max(now.saturating_sub(DEPTH_NS), Relaxed) <= now;
         if !is_urgent {
-            set_policy(gettid(), libc::SCHED_OTHER);
+            lower(gettid());
         }
         let result = work();
         *own.lock() = None;
@@ -73,9 +88,7 @@ pub(crate) async fn race<T: Send + 'static>(
     loop {
         match tokio::time::timeout(LONGEST_URGENCY, &mut task).await {
             Ok(result) => return result,
-            Err(_) => {
-                worker.lock().iter().for_each(|&thread| set_policy(thread, libc::SCHED_OTHER))
-            }
+            Err(_) => worker.lock().iter().copied().for_each(lower),
         }
     }
 }

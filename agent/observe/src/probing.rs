@@ -2,6 +2,7 @@
 //!
 //! Slow work is handed back as tasks, so that the watcher can run it on another thread.
 
+mod ration;
 mod windows;
 
 use std::io;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use lockstep_abi::probe::RankSlot;
 use lockstep_abi::{Function, FunctionSet, Word};
 
+use self::ration::Ration;
 use self::windows::OpenWindow;
 use crate::account::{Coverage, Place};
 use crate::api::Budget;
@@ -18,13 +20,12 @@ use crate::bpf::{Link, LinkKind, Linker, Probes, Target};
 use crate::clock::Source;
 use crate::elf::Plan;
 use crate::governor::{ALLOWANCE, DEPTH_NS, Governor, Spending};
+use crate::mapping::Mapping;
 use crate::rank::Rank;
 use crate::sampler::Sampler;
 use crate::stacks::{Stacks, Tables};
-use crate::survey::{Found, Mapping};
+use crate::survey::Found;
 
-/// With classic probes, a process that can call more functions than this gets the short list.
-const MOST_CLASSIC_FUNCTIONS: usize = 64;
 /// Gaps at the start of a window that are left out, while caches and the agent settle.
 const WARM_UP_GAPS: u64 = 16;
 /// Hits between two alarms. The functions that stay must not wake us at each call while in debt.
@@ -53,6 +54,7 @@ pub(crate) struct Probing {
     governor: Option<Governor>,
     /// For all that the process can call.
     plans: Vec<Arc<Plan>>,
+    ration: Ration,
     probeable: FunctionSet,
     /// What the process can call and gets no probes.
     unprobed: FunctionSet,
@@ -106,6 +108,7 @@ impl Probing {
             budget,
             governor,
             plans: Vec::new(),
+            ration: Ration::new(probes.linker.kind),
             probeable: FunctionSet::default(),
             unprobed: FunctionSet::default(),
             links: Some(Vec::new()),
@@ -135,10 +138,9 @@ impl Probing {
     pub fn widen(&mut self, functions: FunctionSet, plans: Vec<Arc<Plan>>, callers: &[Range<u64>]) {
         self.slot().callers.iter().zip(callers).for_each(|(span, caller)| span.set(caller));
         let known = self.probeable | self.unprobed;
-        let is_short = self.linker.kind == LinkKind::Classic
-            && (known | functions).iter().count() > MOST_CLASSIC_FUNCTIONS;
+        let callable = (known | functions).iter().count();
         for plan in plans.into_iter().filter(|plan| !known.contains(plan.function)) {
-            if !is_short || plan.function.is_common() {
+            if self.ration.grants(&plan, callable) {
                 self.probeable.insert(plan.function);
             }
             self.plans.push(plan);

@@ -4,6 +4,7 @@ use lockstep_wire::Unobserved;
 use tokio::task::AbortHandle;
 
 use crate::api::Stage;
+use crate::clock::Source;
 use crate::detail::Unnamed;
 use crate::identity::Identity;
 use crate::jobs::{Contribution, JobKey, NO_CALLS};
@@ -40,11 +41,13 @@ impl Process {
         self.rank.as_ref().is_ok_and(Rank::is_running)
     }
 
+    pub fn is_refused_as(&self, cause: &str) -> bool {
+        self.rank.as_ref().is_err_and(|refusal| refusal.cause == cause)
+    }
+
     /// Whether it was refused over its files, which a later survey may find readable.
     pub fn may_be_retried(&self) -> bool {
-        self.rank
-            .as_ref()
-            .is_err_and(|refusal| ["stalled", "unreadable", "stripped"].contains(&refusal.cause))
+        ["stalled", "unreadable", "stripped"].iter().any(|cause| self.is_refused_as(cause))
     }
 
     pub fn stage(&self) -> Stage {
@@ -64,6 +67,9 @@ impl Process {
 
     /// What it leaves to its job. Its call sites are noted in `unnamed`.
     pub fn last_contribution(&mut self, unnamed: &mut Unnamed) -> Contribution {
+        if let Ok(Source::Probes(lease)) = self.rank.as_ref().map(|rank| rank.clock.source()) {
+            lease.admit_lost_threads();
+        }
         self.contribute(Some(unnamed))
     }
 

@@ -4,21 +4,20 @@
 //! scheduler's statistics give the time asleep, and a look at the sleeping thread says where.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::io::{self, IoSliceMut};
+use std::io;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use bytes::{Buf, TryGetError};
+use bytes::Buf;
 use lockstep_abi::Caller;
-use nix::sys::uio::{RemoteIoVec, process_vm_readv};
-use nix::unistd::{Pid, gettid};
+use nix::unistd::gettid;
 use perf_event_open_sys::bindings as sys;
 
 use crate::account::{Place, Profile, Sampled};
 use crate::clock::monotonic;
 use crate::governor::SAMPLER_SHARE;
-use crate::perf::{Ring, Subject};
+use crate::perf::{self, Ring, Subject};
+use crate::remote::{self, Rest};
 use crate::stacks::{Registers, Stacks};
 use crate::statistics::{Scheduling, Statistics};
 
@@ -33,16 +32,8 @@ const LONGEST_PERIOD_NS: u64 = 47_123_399;
 const REGISTERS: u64 = if cfg!(target_arch = "aarch64") { 0b1111 << 29 } else { 0b111 << 6 };
 
 /// Opens a CPU-clock event that copies the user stack, also when the thread is in the kernel.
-pub(crate) fn open_event(tid: u32, period_ns: u64) -> io::Result<Ring> {
-    let mut attributes = sys::perf_event_attr {
-        type_: sys::PERF_TYPE_SOFTWARE,
-        config: sys::PERF_COUNT_SW_CPU_CLOCK.into(),
-        sample_type: u64::from(sys::PERF_SAMPLE_REGS_USER | sys::PERF_SAMPLE_STACK_USER),
-        sample_regs_user: REGISTERS,
-        sample_stack_user: STACK_BYTES as u32,
-        ..Default::default()
-    };
-    attributes.__bindgen_anon_1.sample_period = period_ns;
+fn open_event(tid: u32, period_ns: u64) -> io::Result<Ring> {
+    let mut attributes = perf::stack_samples(period_ns, REGISTERS, STACK_BYTES);
     // Nobody waits on the ring, and a wake-up would cost the rank another interrupt.
     attributes.set_watermark(1);
     attributes.__bindgen_anon_2.wakeup_watermark = RING_BYTES as u32;
@@ -130,7 +121,7 @@ impl Sampler {
         thread.samples.drain(|kind, _, mut body| {
             if kind == sys::PERF_RECORD_LOST {
                 self.lost += body.try_get_u64_ne().and_then(|_| body.try_get_u64_ne()).unwrap_or(1);
-            } else if let (sys::PERF_RECORD_SAMPLE, Ok(Some((registers, stack)))) =
+            } else if let (sys::PERF_RECORD_SAMPLE, Some((registers, stack))) =
                 (kind, parse_sample(body))
             {
                 let caller;
@@ -186,24 +177,10 @@ impl Thread {
 
     /// Notes where it sleeps, and returns the site of the call if it is in one.
     fn look_while_asleep(&mut self, pid: u32, stacks: &mut Stacks) -> Option<Caller> {
-        // A system call's number and arguments, then the stack and instruction pointers. A thread
-        // that we froze outside a system call has -1 for the number.
-        let line = fs::read_to_string(format!("/proc/{pid}/task/{}/syscall", self.tid))
-            .ok()
-            .filter(|line| !line.starts_with('-'))?;
-        let mut words = line
-            .split_whitespace()
-            .rev()
-            .map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
-        let (instruction, stack) = (words.next()??, words.next()??);
+        let Rest { instruction, stack, .. } =
+            Rest::of(pid, self.tid).filter(Rest::is_in_system_call)?;
         let mut copy = [0; STACK_BYTES];
-        let remote = [RemoteIoVec { base: stack as usize, len: STACK_BYTES }];
-        let length = process_vm_readv(
-            Pid::from_raw(pid.cast_signed()),
-            &mut [IoSliceMut::new(&mut copy)],
-            &remote,
-        )
-        .ok()?;
+        let length = Some(remote::read(pid, stack, &mut copy)).filter(|&length| length > 0)?;
         let caller;
         (self.last_place, caller) =
             stacks.place(Registers { instruction, stack, frame: 0, link: 0 }, &copy[..length]);
@@ -213,16 +190,10 @@ impl Thread {
     }
 }
 
-/// The layout is in `perf_event_open(2)`. `None` for a thread with no user state, as at its exit.
-fn parse_sample(mut body: &[u8]) -> Result<Option<(Registers, &[u8])>, TryGetError> {
-    if body.try_get_u64_ne()? != u64::from(sys::PERF_SAMPLE_REGS_ABI_64) {
-        return Ok(None);
-    }
-    let frame = body.try_get_u64_ne()?;
-    let link = if cfg!(target_arch = "aarch64") { body.try_get_u64_ne()? } else { 0 };
-    let (stack, instruction, room) =
-        (body.try_get_u64_ne()?, body.try_get_u64_ne()?, body.try_get_u64_ne()?);
-    let Some((copy, mut rest)) = body.split_at_checked(room as usize) else { return Ok(None) };
-    let copied = copy.get(..rest.try_get_u64_ne()? as usize);
-    Ok(copied.map(|copy| (Registers { instruction, stack, frame, link }, copy)))
+fn parse_sample(body: &[u8]) -> Option<(Registers, &[u8])> {
+    let (mut words, copy) = perf::parse_sample(body, REGISTERS)?;
+    let frame = words.next()?;
+    let link = if cfg!(target_arch = "aarch64") { words.next()? } else { 0 };
+    let (stack, instruction) = (words.next()?, words.next()?);
+    Some((Registers { instruction, stack, frame, link }, copy))
 }

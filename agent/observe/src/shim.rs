@@ -69,7 +69,11 @@ impl Listener {
         // SAFETY: a new descriptor has no other owner.
         let socket = unsafe { OwnedFd::from_raw_fd(fd) };
         let peer = socket::getsockopt(&socket, sockopt::PeerCredentials)?;
-        Ok(Connection { pid: peer.pid().cast_unsigned(), socket: readable(socket)? })
+        Ok(Connection {
+            pid: peer.pid().cast_unsigned(),
+            uid: peer.uid(),
+            socket: readable(socket)?,
+        })
     }
 }
 
@@ -94,6 +98,7 @@ impl Drop for Listener {
 
 pub(crate) struct Connection {
     pub pid: u32,
+    pub uid: u32,
     socket: AsyncFd<OwnedFd>,
 }
 
@@ -141,5 +146,30 @@ pub(crate) fn map_segment(memory: OwnedFd) -> Result<Shared<Segment>, Refusal> {
         Some(Ok(segment)) if segment.version.get() == VERSION => Ok(segment),
         Some(Err(error)) => Err(refusal(&format!("sent memory that cannot be mapped: {error}"))),
         _ => Err(refusal("is from another version of Lockstep")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::FileExt;
+
+    use super::*;
+    use crate::fuzz::segment_file;
+
+    #[test]
+    fn memory_that_could_fault_is_refused() {
+        let refusal = |file: File| map_segment(file.into()).err().map(|refusal| refusal.reason);
+        assert_eq!(refusal(segment_file()), None);
+
+        let (unsealed, longer, newer) =
+            (tempfile::tempfile().unwrap(), segment_file(), segment_file());
+        unsealed.write_all_at(&VERSION.to_ne_bytes(), 0).unwrap();
+        unsealed.set_len(size_of::<Segment>() as u64).unwrap();
+        longer.set_len(size_of::<Segment>() as u64 + 8).unwrap();
+        newer.write_all_at(&(VERSION + 1).to_ne_bytes(), 0).unwrap();
+        assert!(refusal(unsealed).unwrap().ends_with("not sealed"));
+        for file in [longer, newer] {
+            assert!(refusal(file).unwrap().contains("another version"));
+        }
     }
 }

@@ -3,30 +3,28 @@
 //! A waiting rank is mostly in a transport library, libc or the kernel, so the instruction pointer
 //! says little. Unwinding by `.eh_frame` needs no frame pointers and no list of such libraries.
 
-use std::collections::HashMap;
+mod tables;
+
+use std::collections::HashSet;
 use std::fs::File;
-use std::ops::{Deref, Range};
-use std::sync::{Arc, Weak};
+use std::ops::Range;
+use std::sync::Arc;
 
-use framehop::{
-    CacheNative, ExplicitModuleSectionInfo, MayAllocateDuringUnwind, Module, UnwindRegsNative,
-    Unwinder, UnwinderNative,
-};
+use framehop::{CacheNative, MayAllocateDuringUnwind, UnwindRegsNative, Unwinder, UnwinderNative};
 use lockstep_abi::{Caller, Function};
-use parking_lot::Mutex;
 
+pub(crate) use self::tables::Tables;
+use self::tables::{Table, Unwinding};
 use crate::account::Place;
-use crate::elf::{Image, Plan, Section};
-use crate::survey::{Mapping, is_mpi_plugin};
+use crate::elf::{Image, Plan, open_regular};
+use crate::mapping::{Mapping, is_transport};
+use crate::remote::ADDRESS_BITS;
 
 const MAX_FRAMES: usize = 64;
-/// Larger unwind tables are left out. Frames in their code are unwound by the frame pointer.
-const MAX_TABLE_BYTES: u64 = 16 << 20;
 /// The most that is read for one process.
 const MAX_TOTAL_BYTES: u64 = 128 << 20;
-/// Code that runs only on MPI's behalf. It decides when the stack's copy ends before libmpi.
-const TRANSPORTS: [&str; 7] =
-    ["libopen-pal", "libpmix", "libucp", "libuct", "libucs", "libfabric", "libpsm"];
+/// How many addresses are remembered as harmless.
+const MAX_CHECKED: usize = 1 << 14;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Registers {
@@ -37,43 +35,19 @@ pub(crate) struct Registers {
     pub link: u64,
 }
 
-/// Not an `Arc<[u8]>`, which would need a second copy of what was read.
-#[derive(Clone, Default)]
-struct Table(Arc<Vec<u8>>);
-
-impl Deref for Table {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
-/// Unwind tables by file and offset, shared by all ranks that are being sampled.
-#[derive(Default)]
-pub(crate) struct Tables(Mutex<HashMap<TableKey, Weak<Vec<u8>>>>);
-
-type TableKey = (((i32, i32), u64), u64, u64);
-
-impl Tables {
-    fn read(&self, mapping: &Mapping, image: &Image, section: &Section) -> Option<Table> {
-        let key = (mapping.file, section.offset, section.size);
-        if let Some(table) = self.0.lock().get(&key).and_then(Weak::upgrade) {
-            return Some(Table(table));
-        }
-        let table = Arc::new(image.read(section).ok()?);
-        let mut tables = self.0.lock();
-        tables.retain(|_, table| table.strong_count() > 0);
-        tables.insert(key, Arc::downgrade(&table));
-        Some(Table(table))
-    }
+struct Code {
+    /// It decides when the stack's copy ends before libmpi.
+    is_mpi: bool,
+    unwinding: Option<Unwinding>,
 }
 
 pub(crate) struct Stacks {
     unwinder: UnwinderNative<Table, MayAllocateDuringUnwind>,
     cache: CacheNative<MayAllocateDuringUnwind>,
-    /// Every executable mapping, and whether it is MPI's.
-    code: Vec<(Range<u64>, bool)>,
+    /// Every executable mapping.
+    code: Vec<(Range<u64>, Code)>,
+    /// Addresses from which the unwinder may go on.
+    checked: HashSet<u64>,
     /// In order of address.
     functions: Vec<(Range<u64>, Function)>,
     /// Whether a thread has been seen in code that was mapped after these tables were read.
@@ -89,19 +63,31 @@ impl Stacks {
         library: Range<u64>,
         tables: &Tables,
     ) -> Self {
-        let mut unwinder = UnwinderNative::new();
-        let mappings = Mapping::all(pid).unwrap_or_default();
+        let open = |mapping: &Mapping| open_regular(&mapping.path(pid)).ok();
+        Self::new(Mapping::all(pid).unwrap_or_default(), open, plans, bias, library, tables)
+    }
+
+    pub fn new(
+        mappings: Vec<Mapping>,
+        open: impl Fn(&Mapping) -> Option<File>,
+        plans: &[Arc<Plan>],
+        bias: u64,
+        library: Range<u64>,
+        tables: &Tables,
+    ) -> Self {
+        let (mut unwinder, mut code) = (UnwinderNative::new(), Vec::new());
         let mut room = MAX_TOTAL_BYTES;
-        for mapping in mappings.iter().filter(|mapping| !mapping.name.is_empty()) {
-            if let Some(module) = module(pid, mapping, tables, &mut room) {
-                unwinder.add_module(module);
+        for mapping in mappings {
+            let file = (!mapping.name.is_empty()).then(|| open(&mapping)).flatten();
+            let unwinding = file.and_then(|file| {
+                Unwinding::read(&Image::parse(&file).ok()?, &mapping, tables, &mut room)
+            });
+            if let Some(unwinding) = &unwinding {
+                unwinder.add_module(unwinding.module(mapping.addresses.clone()));
             }
+            let is_mpi = library.contains(&mapping.addresses.start) || is_transport(&mapping.name);
+            code.push((mapping.addresses, Code { is_mpi, unwinding }));
         }
-        let is_mpi = |mapping: &Mapping| {
-            library.contains(&mapping.addresses.start)
-                || is_mpi_plugin(mapping.name.as_bytes())
-                || TRANSPORTS.iter().any(|name| mapping.name.starts_with(name))
-        };
         let moved =
             |piece: &Range<u64>| piece.start.wrapping_add(bias)..piece.end.wrapping_add(bias);
         let mut functions: Vec<_> = plans
@@ -119,10 +105,8 @@ impl Stacks {
         Self {
             unwinder,
             cache: CacheNative::new(),
-            code: mappings
-                .iter()
-                .map(|mapping| (mapping.addresses.clone(), is_mpi(mapping)))
-                .collect(),
+            code,
+            checked: HashSet::new(),
             functions: functions
                 .into_iter()
                 .map(|(_, piece, function)| (piece, function))
@@ -136,10 +120,10 @@ impl Stacks {
         let mut read = |address: u64| {
             let rest =
                 stack.get(address.checked_sub(registers.stack).ok_or(())? as usize..).ok_or(())?;
-            rest.first_chunk().map(|&word| u64::from_ne_bytes(word)).ok_or(())
+            rest.first_chunk().map(|&word| u64::from_ne_bytes(word) & ADDRESS_BITS).ok_or(())
         };
         let Registers { instruction, stack: stack_pointer, frame, link } = registers;
-        let first = if cfg!(target_arch = "aarch64") { link } else { instruction };
+        let first = if cfg!(target_arch = "aarch64") { link & ADDRESS_BITS } else { instruction };
         let start = UnwindRegsNative::new(first, stack_pointer, frame);
         self.is_stale |= find(&self.code, instruction).is_none();
 
@@ -148,45 +132,77 @@ impl Stacks {
         for _ in 0..MAX_FRAMES {
             let Ok(Some(frame)) = frames.next() else { break };
             let address = frame.address_for_lookup();
-            let Some(is_mpi) = find(&self.code, address) else { break };
+            let Some(code) = find(&self.code, address) else { break };
             match find(&self.functions, address) {
-                Some(function) => (call, caller) = (Some(function), None),
+                Some(&function) => (call, caller) = (Some(function), None),
                 None => {
                     let address = frame.address();
                     caller = caller.or(call.map(|function| Caller { function, address }));
                 }
             }
-            ends_in_mpi = is_mpi;
+            ends_in_mpi = code.is_mpi;
+            if !self.checked.contains(&address) {
+                if !code.unwinding.as_ref().is_none_or(|it| it.is_harmless(address)) {
+                    break;
+                } else if self.checked.len() >= MAX_CHECKED {
+                    self.checked.clear();
+                }
+                self.checked.insert(address);
+            }
         }
         let elsewhere = if ends_in_mpi { Place::Library } else { Place::Program };
         (call.map_or(elsewhere, Place::Call), caller)
     }
 }
 
-fn find<T: Copy>(ranges: &[(Range<u64>, T)], address: u64) -> Option<T> {
+fn find<T>(ranges: &[(Range<u64>, T)], address: u64) -> Option<&T> {
     let (range, value) =
         ranges.get(ranges.partition_point(|(range, _)| range.start <= address).checked_sub(1)?)?;
-    range.contains(&address).then_some(*value)
+    range.contains(&address).then_some(value)
 }
 
-fn module(pid: u32, mapping: &Mapping, tables: &Tables, room: &mut u64) -> Option<Module<Table>> {
-    let path = mapping.path(pid);
-    let file = path.is_file().then(|| File::open(path).ok())??;
-    let image = Image::parse(&file).ok()?;
-    let mut table = |name| {
-        let section = image.section(name).filter(|section| section.size <= MAX_TABLE_BYTES)?;
-        *room = room.checked_sub(section.size)?;
-        Some((section.addresses(), tables.read(mapping, &image, section)?))
-    };
-    let (eh_frame_svma, eh_frame) = table(".eh_frame")?;
-    let (eh_frame_hdr_svma, eh_frame_hdr) = table(".eh_frame_hdr").unzip();
-    let sections = ExplicitModuleSectionInfo {
-        eh_frame_svma: Some(eh_frame_svma),
-        eh_frame: Some(eh_frame),
-        eh_frame_hdr_svma,
-        eh_frame_hdr,
-        ..Default::default()
-    };
-    let bias = image.load_bias(&mapping.addresses, mapping.offset)?;
-    Some(Module::new(String::new(), mapping.addresses.clone(), bias, sections))
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    use super::*;
+    use crate::binary::Names;
+    use crate::elf::Object;
+    use crate::elf::tests::{assemble, function};
+
+    /// Where a thread is whose function `inner`, with these unwind rules, was called by `MPI_Send`.
+    fn place_under(rules: &str, kind: &str) -> Place {
+        let text = function("PMPI_Init", "ret")
+            + &function("PMPI_Send", "call *%rax; ret")
+            + &function("inner", &format!("nop; {rules}; nop; ret"));
+        let sized =
+            ["PMPI_Send", "inner"].map(|it| format!(".type {it}, @function; .size {it}, 3\n"));
+        let file = assemble(&(text + &sized.concat()), kind);
+        let (image, mapping) = (Image::parse(&file).unwrap(), Mapping::whole(&file).unwrap());
+        let bias = image.load_bias(&mapping.addresses, 0).unwrap();
+        let library = Object::read(&image).unwrap().library.unwrap();
+        let plans = library.plan(&file, library.functions()).unwrap();
+        let open = |_: &Mapping| file.try_clone().ok();
+        let mut stacks = Stacks::new(vec![mapping], open, &plans, bias, 0..0, &Tables::default());
+
+        let address = |name| Names::read(&image).address_of(name).unwrap().wrapping_add(bias);
+        let registers =
+            Registers { instruction: address("inner") + 1, stack: 4096, frame: 0, link: 0 };
+        stacks.place(registers, &(address("PMPI_Send") + 2).to_ne_bytes()).0
+    }
+
+    #[test]
+    fn a_caller_is_found_with_or_without_an_index_in_the_file() {
+        let send = Place::Call(Function::from_stem("Send").unwrap());
+        // The second says by an expression that the frame is at `rsp + 8`.
+        for rules in ["", ".cfi_escape 0x0f, 2, 0x77, 8"] {
+            assert_eq!(["-shared", "-static"].map(|kind| place_under(rules, kind)), [send; 2]);
+        }
+    }
+
+    #[test]
+    fn an_unwind_rule_that_loops_is_not_run() {
+        let skip_to_itself = ".cfi_escape 0x0f, 3, 0x2f, 0xfd, 0xff";
+        for kind in ["-shared", "-static"] {
+            assert_eq!(place_under(skip_to_itself, kind), Place::Program);
+        }
+    }
 }

@@ -4,66 +4,22 @@ use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use lockstep_abi::{Function, FunctionSet, shim};
-use procfs::process::{MMPermissions, MMapPath, Process};
 
 use crate::discovery::FileId;
-use crate::elf::{Catalog, Image, Library, Object, Plan, landings, reachable_functions};
-use crate::identity::{Environment, Identity, OPT_OUT_VARIABLE, lineage};
+use crate::elf::{
+    Catalog, Image, Library, Object, Plan, landings, open_regular, reachable_functions,
+};
+use crate::identity::{Environment, Identity, Incarnation, OPT_OUT_VARIABLE, lineage};
+use crate::mapping::{Mapping, is_mpi_plugin, mapped_file};
 use crate::ownership::{Origin, Ownership};
 
-/// The most executable mappings of one process that are looked at.
-const MAX_MAPPINGS: usize = 4096;
 const ATTEMPTS: usize = 5;
-
-/// Code in a process.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Mapping {
-    pub addresses: Range<u64>,
-    pub offset: u64,
-    /// The file's base name. Empty for code with no file.
-    pub name: String,
-    /// The device and inode.
-    pub file: ((i32, i32), u64),
-}
-
-impl Mapping {
-    pub fn all(pid: u32) -> io::Result<Vec<Self>> {
-        let maps = Process::new(pid.cast_signed())
-            .and_then(|process| process.maps())
-            .map_err(io::Error::other)?;
-        let code = maps.into_iter().filter(|map| map.perms.contains(MMPermissions::EXECUTE));
-        let mappings = code.take(MAX_MAPPINGS).map(|map| Self {
-            addresses: map.address.0..map.address.1,
-            offset: map.offset,
-            name: match &map.pathname {
-                MMapPath::Path(path) => {
-                    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
-                }
-                _ => String::new(),
-            },
-            file: (map.dev, map.inode),
-        });
-        Ok(mappings.collect())
-    }
-
-    pub fn path(&self, pid: u32) -> PathBuf {
-        mapped_file(pid, &self.addresses)
-    }
-}
-
-/// Opens what is really mapped, in any namespace and whatever now has its name.
-fn mapped_file(pid: u32, addresses: &Range<u64>) -> PathBuf {
-    format!("/proc/{pid}/map_files/{:x}-{:x}", addresses.start, addresses.end).into()
-}
-
-/// Open MPI's plug-ins import MPI functions, but call them only inside other MPI calls.
-pub(crate) fn is_mpi_plugin(name: &[u8]) -> bool {
-    name.starts_with(b"mca_") || name.starts_with(b"libmca_")
-}
+/// The most files of one process that get probes where calls return to. Each stays open.
+const MAX_CALLERS: usize = 32;
 
 /// Why a process cannot be observed.
 #[derive(Clone, Debug)]
@@ -102,10 +58,14 @@ pub(crate) struct Subject {
 
 impl Subject {
     pub fn of(pid: u32, ownership: &Ownership) -> Option<Self> {
-        let (lineage, environment) = (lineage(pid), Environment::of(pid));
+        Self::with_lineage(&lineage(pid), ownership)
+    }
+
+    fn with_lineage(lineage: &[Incarnation], ownership: &Ownership) -> Option<Self> {
+        let environment = Environment::of(lineage.first()?.pid);
         Some(Self {
-            origin: ownership.origin(&lineage, &environment)?,
-            identity: Identity::of(&lineage, &environment)?,
+            origin: ownership.origin(lineage, &environment)?,
+            identity: Identity::of(lineage, &environment)?,
             opts_out: environment.opts_out(),
         })
     }
@@ -138,11 +98,9 @@ pub(crate) fn survey(
     ownership: &Ownership,
 ) -> Survey {
     // Ownership comes first: the files of a process that is not ours are not even opened.
-    if !request.is_ours {
-        let lineage = lineage(pid);
-        if ownership.origin(&lineage, &Environment::of(pid)).is_none() {
-            return Survey { strangers: ownership.strangers(&lineage), ..Survey::default() };
-        }
+    let lineage = lineage(pid);
+    if !request.is_ours && ownership.origin(&lineage, &Environment::of(pid)).is_none() {
+        return Survey { strangers: ownership.strangers(&lineage), ..Survey::default() };
     }
     let (mut survey, mut is_whole) = (Survey::default(), request.is_whole);
     for (addresses, file) in &request.mappings {
@@ -153,17 +111,16 @@ pub(crate) fn survey(
             survey.unrelated.push(*file);
         }
     }
-    survey.result = is_whole.then(|| survey_all(pid, catalog, ownership)).flatten();
+    survey.result = is_whole.then(|| survey_all(&lineage, catalog, ownership)).flatten();
     survey
 }
 
 fn survey_all(
-    pid: u32,
+    lineage: &[Incarnation],
     catalog: &Catalog,
     ownership: &Ownership,
 ) -> Option<(Subject, Result<Found, Refusal>)> {
-    let subject = Subject::of(pid, ownership)?;
-    let mut verdict = None;
+    let (pid, mut result) = (lineage.first()?.pid, None);
     // The loader maps a whole file and then replaces parts of it, so a mapping can go as we look.
     for _ in 0..ATTEMPTS {
         let mappings = Mapping::all(pid).ok()?;
@@ -176,12 +133,14 @@ fn survey_all(
             .filter(|mapping| !mapping.name.is_empty() && !is_mpi_plugin(mapping.name.as_bytes()));
         let objects: Vec<_> =
             files.map(|mapping| (mapping, catalog.look_up(&mapping.path(pid)))).collect();
-        verdict = judge(pid, &subject, &objects);
-        if objects.iter().all(|(_, object)| object.is_ok()) && !matches!(verdict, Some(Err(_))) {
+        // After the mappings, or an `exec` in between would give a rank its wrapper's environment.
+        let subject = Subject::with_lineage(lineage, ownership)?;
+        result = judge(pid, &subject, &objects).map(|verdict| (subject, verdict));
+        if objects.iter().all(|(_, it)| it.is_ok()) && !matches!(result, Some((_, Err(_)))) {
             break;
         }
     }
-    verdict.map(|verdict| (subject, verdict))
+    result
 }
 
 fn judge(
@@ -214,12 +173,15 @@ fn judge(
         Function::all().collect()
     };
     let functions = reachable & library.functions();
-    let found = File::open(mapping.path(pid)).and_then(|file| {
+    let found = open_regular(&mapping.path(pid)).and_then(|file| {
         let mut plans = library.plan(&file, functions)?;
         let callers = || readable().filter(|(_, object)| object.is_caller());
-        for (mapping, object) in callers() {
+        let handing_off = plans.iter().filter(|plan| plan.hands_off).map(|plan| plan.function);
+        let handing_off: FunctionSet = handing_off.collect();
+        let wanted = callers().map(|(mapping, object)| (mapping, object.imports & handing_off));
+        for (mapping, functions) in wanted.filter(|(_, it)| !it.is_empty()).take(MAX_CALLERS) {
             // Without them, the calls that need them are counted and marked as not timed.
-            let _ = add_landings(&mut plans, object.imports, &mapping.path(pid));
+            let _ = add_landings(&mut plans, functions, &mapping.path(pid));
         }
         let callers = callers().map(|(mapping, _)| mapping.addresses.clone()).collect();
         let bias = Image::parse(&file)?
@@ -240,13 +202,8 @@ fn judge(
     }))
 }
 
-fn add_landings(plans: &mut [Arc<Plan>], imports: FunctionSet, caller: &Path) -> io::Result<()> {
-    let functions =
-        imports & plans.iter().filter(|plan| plan.hands_off).map(|plan| plan.function).collect();
-    if functions.is_empty() {
-        return Ok(());
-    }
-    let file = Arc::new(File::open(caller)?);
+fn add_landings(plans: &mut [Arc<Plan>], functions: FunctionSet, caller: &Path) -> io::Result<()> {
+    let file = Arc::new(open_regular(caller)?);
     for (function, offset, site) in landings(&Image::parse(&file)?, functions)? {
         for plan in plans.iter_mut().filter(|plan| plan.function == function) {
             Arc::make_mut(plan).land_at((Arc::clone(&file), offset, site));

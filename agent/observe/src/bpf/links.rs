@@ -1,9 +1,11 @@
 //! Attaches probes to one process, and brings its links to a wanted set of functions.
 
+use std::collections::BTreeSet;
 use std::ffi::{CStr, CString};
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
 
@@ -14,6 +16,9 @@ use perf_event_open_sys::bindings::perf_event_attr;
 use super::{RankLease, sys};
 use crate::elf::Plan;
 use crate::perf;
+
+/// No system has smaller pages.
+const PAGE_BYTES: u64 = 4096;
 
 /// How probes are attached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,12 +109,17 @@ impl Linker {
 
     pub(super) fn attach(self: &Arc<Self>, target: &Target, plans: &[&Plan]) -> io::Result<Link> {
         let generation = target.generation.fetch_add(1, Relaxed);
-        let mut sites = Vec::new();
+        let (mut sites, mut pages) = (Vec::new(), BTreeSet::new());
         for plan in plans {
             let own = plan.sites.iter().map(|&(offset, site)| (&target.file, offset, site));
             for (file, offset, site) in own
                 .chain(plan.landings.iter().map(|(file, offset, site)| (&**file, *offset, *site)))
             {
+                // A dead file server must stall us here. In the kernel's attach we would hold locks
+                // that every other user of probes needs.
+                if pages.insert((file.as_raw_fd(), offset / PAGE_BYTES)) {
+                    file.read_exact_at(&mut [0], offset)?;
+                }
                 let cookie =
                     Cookie::new(target.lease.index, generation, plan.function, plan.forwards, site);
                 let order = (file.as_raw_fd() == target.file.as_raw_fd(), file.as_raw_fd());

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use aya::maps::{HashMap, MapData, Queue};
@@ -55,8 +56,8 @@ impl Slots {
         let &index = free.front().ok_or(io::Error::other("every slot for a rank is in use"))?;
         let slot = Shared::map(self.ranks.fd().as_fd(), index)?;
         free.pop_front();
-        let lease =
-            Arc::new(RankLease { index, slot, threads: Mutex::default(), slots: Arc::clone(self) });
+        let (threads, adopted) = Default::default();
+        let lease = Arc::new(RankLease { index, slot, threads, adopted, slots: Arc::clone(self) });
         self.leases.lock().insert(index, Arc::downgrade(&lease));
         Ok(lease)
     }
@@ -70,6 +71,7 @@ impl Slots {
         let rank = self.leases.lock().get(&event.rank).and_then(Weak::upgrade);
         if let Some(rank) = rank {
             rank.threads.lock().push(thread);
+            rank.adopted.fetch_add(1, Relaxed);
         }
         Ok(())
     }
@@ -80,12 +82,22 @@ pub(crate) struct RankLease {
     pub index: u32,
     pub slot: Shared<RankSlot>,
     pub threads: Mutex<Vec<ThreadLease>>,
+    /// How many threads have ever been in `threads`.
+    adopted: AtomicU64,
     slots: Arc<Slots>,
 }
 
 impl RankLease {
     pub fn bells(&self) -> &Bells {
         &self.slots.bells
+    }
+
+    /// Marks the rank as incomplete if a thread's start was lost, so that its calls were never
+    /// read. Call it once the last events have been taken.
+    pub fn admit_lost_threads(&self) {
+        if self.adopted.load(Relaxed) < self.slot.block.threads.get() {
+            self.slot.block.unrecorded.add_shared(1);
+        }
     }
 }
 

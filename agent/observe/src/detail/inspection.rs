@@ -14,7 +14,7 @@ use crate::binary::Binary;
 use crate::bpf::RankLease;
 use crate::clock::{Source, monotonic};
 use crate::communicators::{Communicators, Landmarks};
-use crate::survey::Mapping;
+use crate::mapping::Mapping;
 
 /// The most files that are held open for one rank.
 const MAX_BINARIES: usize = 8;
@@ -191,7 +191,7 @@ fn open(
     let program = program.flatten().and_then(|path| Some(path.file_name()?.to_owned()));
     let is_wanted = |mapping: &Mapping| {
         addresses.range(mapping.addresses.clone()).next().is_some()
-            || program.as_ref().is_some_and(|name| *name == *mapping.name)
+            || program.as_ref().is_some_and(|name| name.to_string_lossy() == mapping.name)
     };
     let mappings = Mapping::all(pid).unwrap_or_default().into_iter().filter(is_wanted);
     let open = |mapping| Binary::open(pid, &mapping).ok().map(|it| (mapping, Arc::new(it)));

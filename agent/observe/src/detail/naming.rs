@@ -9,7 +9,7 @@ use std::sync::Arc;
 use lockstep_wire::{Location, RankTotals};
 
 use crate::binary::Binary;
-use crate::survey::Mapping;
+use crate::mapping::{Inode, Mapping};
 
 /// The most files that are held open for one job.
 const MAX_FILES: usize = 64;
@@ -22,8 +22,8 @@ struct Wanted {
     offsets: BTreeSet<u64>,
 }
 
-/// A device and an inode, and the name by which they are mapped.
-type FileKey = (((i32, i32), u64), String);
+/// A file, and the name by which it is mapped.
+type FileKey = (Inode, String);
 
 /// The sites of ranks that have ended.
 #[derive(Default)]

@@ -1,36 +1,25 @@
 //! Remembers files, so that a thousand ranks cost one reading of each.
 
 use std::collections::HashMap;
-use std::fs::{self, File, Metadata};
-use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::{fs, io};
 
 use parking_lot::Mutex;
 
-use super::{Image, Object};
+use super::image::Stamp;
+use super::{Image, Object, open_regular};
 
 /// When either is passed the catalog starts afresh.
 const MAX_FILES: usize = 8192;
 const MAX_LIBRARIES: usize = 32;
-
-/// Inode numbers are used again and repeat between overlays, so the size and change time count too.
-#[derive(PartialEq, Eq, Hash)]
-struct Key([u64; 3], [i64; 2]);
-
-impl Key {
-    fn of(file: &Metadata) -> Self {
-        Self([file.dev(), file.ino(), file.size()], [file.ctime(), file.ctime_nsec()])
-    }
-}
 
 /// Locked while its file is read, so that a stalled file holds up only those who need it.
 type Entry = Arc<Mutex<Option<Arc<Object>>>>;
 
 #[derive(Default)]
 pub(crate) struct Catalog {
-    entries: Mutex<HashMap<Key, Entry>>,
+    entries: Mutex<HashMap<Stamp, Entry>>,
     libraries: Mutex<usize>,
 }
 
@@ -38,7 +27,6 @@ impl Catalog {
     /// What the file is. Anything but an ELF file of this machine is an object with nothing in it.
     pub fn look_up(&self, path: &Path) -> io::Result<Arc<Object>> {
         let metadata = fs::metadata(path)?;
-        // Opening a device can have effects.
         if !metadata.is_file() {
             return Ok(Arc::default());
         }
@@ -49,14 +37,14 @@ impl Catalog {
                 entries.clear();
                 *libraries = 0;
             }
-            Arc::clone(entries.entry(Key::of(&metadata)).or_default())
+            Arc::clone(entries.entry(Stamp::of(&metadata)).or_default())
         };
         let mut entry = entry.lock();
         if let Some(object) = &*entry {
             return Ok(Arc::clone(object));
         }
-        let file = File::open(path)?;
-        if Key::of(&file.metadata()?) != Key::of(&metadata) {
+        let file = open_regular(path)?;
+        if Stamp::of(&file.metadata()?) != Stamp::of(&metadata) {
             return Err(io::ErrorKind::NotFound.into());
         }
         let object = match Image::parse(&file) {

@@ -1,56 +1,116 @@
 //! Function bounds and frame addresses from `.eh_frame`, which stripping leaves in place.
 
+use std::cell::Cell;
+use std::io;
 use std::ops::Range;
 
 use gimli::{
-    BaseAddresses, CfaRule, CieOrFde, EhFrame, EndianSlice, FrameDescriptionEntry, LittleEndian,
-    UnwindContext, UnwindSection,
+    BaseAddresses, CfaRule, CieOrFde, EhFrame, EhFrameOffset, EndianSlice, FrameDescriptionEntry,
+    LittleEndian, UnwindContext, UnwindSection, UnwindTableRow, Vendor,
 };
 use lockstep_abi::probe::Frame;
 
+use super::Image;
 use super::code::{FRAME_POINTER, STACK_POINTER};
+
+/// The most functions of one file that are known.
+const MAX_FUNCTIONS: usize = 1 << 21;
+/// The part that entries share is read again for each. Compilers write a few dozen bytes.
+const MAX_SHARED_BYTES: u32 = 256;
+/// Finding a row runs its entry from the start. This much of that is done for one purpose.
+const MAX_TOTAL_BYTES: usize = 64 << 20;
 
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
 
-pub(super) struct Frames<'a> {
-    section: EhFrame<Slice<'a>>,
-    bases: BaseAddresses,
-    /// In order of address.
-    entries: Vec<FrameDescriptionEntry<Slice<'a>>>,
+/// The bytes of an `.eh_frame`, whose entries are read in a time that their contents cannot raise.
+pub(crate) struct Entries<'a> {
+    bytes: &'a [u8],
+    pub section: EhFrame<Slice<'a>>,
+    pub bases: BaseAddresses,
 }
 
-impl<'a> Frames<'a> {
-    /// Reads as much of the section as is well formed.
-    pub fn parse(bytes: &'a [u8], address: u64) -> Self {
-        let section = EhFrame::new(bytes, LittleEndian);
-        let bases = BaseAddresses::default().set_eh_frame(address);
-        let mut entries = Vec::new();
-        let mut reader = section.entries(&bases);
-        while let Ok(Some(entry)) = reader.next() {
-            if let CieOrFde::Fde(partial) = entry {
-                entries.extend(partial.parse(EhFrame::cie_from_offset));
-            }
+impl<'a> Entries<'a> {
+    pub fn new(bytes: &'a [u8], address: u64) -> Self {
+        let mut section = EhFrame::new(bytes, LittleEndian);
+        if cfg!(target_arch = "aarch64") {
+            // Code with signed return addresses has an instruction of its own here.
+            section.set_vendor(Vendor::AArch64);
         }
-        entries.sort_by_key(FrameDescriptionEntry::initial_address);
-        Self { section, bases, entries }
+        Self { bytes, section, bases: BaseAddresses::default().set_eh_frame(address) }
     }
 
-    fn entry(&self, address: u64) -> Option<&FrameDescriptionEntry<Slice<'a>>> {
-        let after = self.entries.partition_point(|entry| entry.initial_address() <= address);
-        self.entries.get(after.checked_sub(1)?).filter(|entry| entry.contains(address))
+    pub fn at(&self, offset: usize) -> Option<FrameDescriptionEntry<Slice<'a>>> {
+        let own = self.section.partial_fde_from_offset(&self.bases, EhFrameOffset(offset)).ok()?;
+        let shared_bytes =
+            u32::from_le_bytes(*self.bytes.get(own.cie_offset().0..)?.first_chunk()?);
+        (shared_bytes <= MAX_SHARED_BYTES).then(|| own.parse(EhFrame::cie_from_offset).ok())?
+    }
+
+    /// Each function's addresses and the offset of its entry, in order of address, as far as the
+    /// section is well formed.
+    pub fn index(&self) -> Vec<(Range<u64>, usize)> {
+        let (mut index, mut reader) = (Vec::new(), self.section.entries(&self.bases));
+        while index.len() < MAX_FUNCTIONS
+            && let Ok(Some(entry)) = reader.next()
+        {
+            if let CieOrFde::Fde(partial) = entry
+                && let Some(entry) = self.at(partial.offset())
+            {
+                index.push((entry.initial_address()..entry.end_address(), partial.offset()));
+            }
+        }
+        index.sort_by_key(|(addresses, _)| addresses.start);
+        index
+    }
+}
+
+/// A file's unwind table, by address.
+#[derive(Default)]
+pub(crate) struct Frames {
+    bytes: Vec<u8>,
+    address: u64,
+    index: Vec<(Range<u64>, usize)>,
+    room: Cell<usize>,
+}
+
+impl Frames {
+    pub fn read(image: &Image) -> io::Result<Self> {
+        let section =
+            image.section(".eh_frame").ok_or(io::Error::other("it has no unwind table"))?;
+        let (bytes, address) = (image.read(section)?, section.address);
+        let index = Entries::new(&bytes, address).index();
+        Ok(Self { bytes, address, index, room: Cell::new(MAX_TOTAL_BYTES) })
+    }
+
+    pub fn functions(&self) -> impl Iterator<Item = Range<u64>> {
+        self.index.iter().map(|(addresses, _)| addresses.clone())
+    }
+
+    fn find(&self, address: u64) -> Option<&(Range<u64>, usize)> {
+        let after = self.index.partition_point(|(addresses, _)| addresses.start <= address);
+        self.index.get(after.checked_sub(1)?).filter(|(addresses, _)| addresses.contains(&address))
     }
 
     /// The function, or the separate cold part of one, that holds this address.
     pub fn bounds(&self, address: u64) -> Option<Range<u64>> {
-        self.entry(address).map(|entry| entry.initial_address()..entry.end_address())
+        self.find(address).map(|(addresses, _)| addresses.clone())
+    }
+
+    /// The rules that hold just before the instruction at this address.
+    pub fn row(&self, address: u64) -> Option<UnwindTableRow<usize>> {
+        let entries = Entries::new(&self.bytes, self.address);
+        let entry = entries.at(self.find(address)?.1)?;
+        self.room.set(self.room.get().checked_sub(entry.entry_len() + entry.cie().entry_len())?);
+        let mut context = UnwindContext::new();
+        let row =
+            entry.unwind_info_for_address(&entries.section, &entries.bases, &mut context, address);
+        row.ok().cloned()
     }
 
     /// How to find the call's frame just before the instruction at this address.
-    pub fn frame(&self, address: u64) -> Option<Frame> {
-        let mut context = UnwindContext::new();
-        let entry = self.entry(address)?;
-        let row = entry.unwind_info_for_address(&self.section, &self.bases, &mut context, address);
-        let &CfaRule::RegisterAndOffset { register, offset } = row.ok()?.cfa() else { return None };
+    pub(super) fn frame(&self, address: u64) -> Option<Frame> {
+        let row = self.row(address)?;
+        let &CfaRule::RegisterAndOffset { register, offset } = row.cfa() else { return None };
         let known = [STACK_POINTER, FRAME_POINTER].contains(&register) && offset % 8 == 0;
         let offset = u16::try_from(offset / 8).ok().filter(|_| known)?;
         Some(Frame { from_frame_pointer: register == FRAME_POINTER, offset })

@@ -1,9 +1,12 @@
 //! The headers of a 64-bit ELF file, and reads by virtual address.
 
-use std::fs::File;
+use std::collections::BTreeMap;
+use std::fs::{File, Metadata};
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::Path;
 
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
 use object::{LittleEndian as LE, ReadCache, ReadRef, SectionIndex, elf};
@@ -12,6 +15,8 @@ use object::{LittleEndian as LE, ReadCache, ReadRef, SectionIndex, elf};
 const MAX_SECTION_BYTES: u64 = 256 << 20;
 /// The most sections or segments in a file.
 const MAX_HEADERS: usize = 1 << 16;
+/// The most loaded segments that are looked at. Linkers make a handful.
+const MAX_SEGMENTS: usize = 256;
 
 const NATIVE_MACHINE: u16 =
     if cfg!(target_arch = "aarch64") { elf::EM_AARCH64 } else { elf::EM_X86_64 };
@@ -30,13 +35,40 @@ impl Section {
     }
 }
 
+/// Tells a file from any other, and from what it was. Inode numbers are used again and repeat
+/// between overlays, so the size and the change time count too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Stamp {
+    inode: (u64, u64),
+    size: u64,
+    changed: (i64, i64),
+}
+
+impl Stamp {
+    pub fn of(file: &Metadata) -> Self {
+        let changed = (file.ctime(), file.ctime_nsec());
+        Self { inode: (file.dev(), file.ino()), size: file.size(), changed }
+    }
+}
+
+/// Opens a regular file only. Opening a device can have effects, and a user can put one at the path
+/// between a check and the opening.
+pub(crate) fn open_regular(path: &Path) -> io::Result<File> {
+    let handle = File::options().read(true).custom_flags(libc::O_PATH).open(path)?;
+    if !handle.metadata()?.is_file() {
+        return Err(invalid("it is not a regular file"));
+    }
+    File::open(format!("/proc/self/fd/{}", handle.as_raw_fd()))
+}
+
 pub(crate) struct Image<'a> {
     file: &'a File,
+    pub(super) stamp: Stamp,
     /// Whether it is a program and not a library.
     pub is_program: bool,
     /// Each loaded segment, and whether it is executable.
     segments: Vec<(Section, bool)>,
-    sections: Vec<(Vec<u8>, Section)>,
+    sections: BTreeMap<Vec<u8>, Section>,
 }
 
 fn invalid(cause: impl ToString) -> io::Error {
@@ -88,15 +120,17 @@ impl<'a> Image<'a> {
         });
         Ok(Self {
             file,
+            stamp: Stamp::of(&file.metadata()?),
             is_program: header.e_type(LE) == elf::ET_EXEC
                 || programs.iter().any(|p| p.p_type(LE) == elf::PT_INTERP),
-            segments: segments.collect(),
-            sections: sections.collect(),
+            segments: segments.take(MAX_SEGMENTS).collect(),
+            // Of two with one name, the first stays.
+            sections: sections.rev().collect(),
         })
     }
 
     pub fn section(&self, name: &str) -> Option<&Section> {
-        self.sections.iter().find(|(n, _)| n == name.as_bytes()).map(|(_, section)| section)
+        self.sections.get(name.as_bytes())
     }
 
     pub fn read(&self, section: &Section) -> io::Result<Vec<u8>> {
@@ -105,6 +139,9 @@ impl<'a> Image<'a> {
                 "a section is larger than {} MiB",
                 MAX_SECTION_BYTES >> 20
             )));
+        }
+        if section.offset.saturating_add(section.size) > self.stamp.size {
+            return Err(invalid("a section reaches past the end of the file"));
         }
         let mut bytes = vec![0; section.size as usize];
         self.file.read_exact_at(&mut bytes, section.offset)?;

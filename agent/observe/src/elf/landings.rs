@@ -14,6 +14,7 @@ use object::{LittleEndian as LE, elf};
 use super::Image;
 use super::code::Flow;
 use super::sites::Code;
+use super::symbols::name_of_interest;
 use super::text::{STUB_SECTIONS, Text};
 
 const CALL: &[u8] = &[0xe8];
@@ -21,7 +22,7 @@ const CALL_THROUGH_SLOT: &[u8] = &[0xff, 0x15];
 const JUMP_THROUGH_SLOT: &[u8] = &[0xff, 0x25];
 /// A stub's jump can come after `endbr64` and a `bnd` prefix.
 const LONGEST_STUB_PREFIX: u64 = 5;
-/// The most calls in one file that are probed.
+/// The most calls in one file that are probed, and the most slots and stubs that they go through.
 const MAX_LANDINGS: usize = 256;
 
 /// The return has popped the address, so the stack pointer is the frame.
@@ -52,26 +53,17 @@ pub(crate) fn landings(
         let found = references(image, ".text", opcode, |target| targets.contains_key(&target))?;
         calls.extend(found.into_iter().map(|(address, target)| (address, targets[&target])));
     }
-    Text::with(image, |text| {
-        let landing = |(address, function): (u64, Function)| {
-            // The bytes may only look like a call, so the function around them is decoded.
-            let (_, instructions) = text.piece(address)?;
-            let pair = instructions.windows(2).find(|pair| pair[0].address == address)?;
-            let next = pair[1];
-            let site = Site {
-                role: Role::Exit,
-                frame: AFTER_RETURN,
-                condition: None,
-                stepped: !next.emulated,
-            };
-            (pair[0].flow == Flow::Call && next.probeable).then_some((
-                function,
-                image.offset_of(next.address)?,
-                site,
-            ))
-        };
-        calls.into_iter().take(MAX_LANDINGS).filter_map(landing).collect()
-    })
+    let text = Text::read(image)?;
+    let landing = |(address, function): (u64, Function)| {
+        // The bytes may only look like a call, so the function around them is decoded.
+        let (_, instructions) = text.piece(address)?;
+        let pair = instructions.windows(2).find(|pair| pair[0].address == address)?;
+        let next = Some(pair[1]).filter(|next| pair[0].flow == Flow::Call && next.probeable)?;
+        let stepped = !next.emulated;
+        let site = Site { role: Role::Exit, frame: AFTER_RETURN, condition: None, stepped };
+        Some((function, image.offset_of(next.address)?, site))
+    };
+    Ok(calls.into_iter().take(MAX_LANDINGS).filter_map(landing).collect())
 }
 
 /// The addresses at which the loader stores these functions' addresses.
@@ -79,21 +71,17 @@ fn import_slots(image: &Image, functions: FunctionSet) -> io::Result<BTreeMap<u6
     let (symbols, names) = (image.read_named(".dynsym")?, image.read_named(".dynstr")?);
     let symbols = slice_from_all_bytes::<elf::Sym64<LE>>(&symbols).unwrap_or_default();
     let slot = |relocation: &elf::Rela64<LE>| {
-        let name = names
-            .get(symbols.get(relocation.r_sym(LE, false) as usize)?.st_name.get(LE) as usize..)?;
-        let stem = name.strip_prefix(b"P").unwrap_or(name).strip_prefix(b"MPI_")?;
-        let function =
-            Function::from_stem(std::ffi::CStr::from_bytes_until_nul(stem).ok()?.to_str().ok()?)?;
+        let symbol = symbols.get(relocation.r_sym(LE, false) as usize)?;
+        let name = name_of_interest(names.get(symbol.st_name.get(LE) as usize..)?)?;
+        let stem = name.strip_prefix('P').unwrap_or(name).strip_prefix("MPI_")?;
+        let function = Function::from_stem(stem)?;
         functions.contains(function).then_some((relocation.r_offset.get(LE), function))
     };
     let mut slots = BTreeMap::new();
     for table in [".rela.plt", ".rela.dyn"] {
-        slots.extend(
-            slice_from_all_bytes(&image.read_named(table)?)
-                .unwrap_or_default()
-                .iter()
-                .filter_map(slot),
-        );
+        let bytes = image.read_named(table)?;
+        let relocations = slice_from_all_bytes(&bytes).unwrap_or_default();
+        slots.extend(relocations.iter().filter_map(slot).take(MAX_LANDINGS));
     }
     Ok(slots)
 }
@@ -114,5 +102,5 @@ fn references(
             address.wrapping_add(opcode.len() as u64 + 4).wrapping_add_signed(distance.into());
         wanted(target).then_some((address, target))
     };
-    Ok(memchr::memmem::find_iter(&bytes, opcode).filter_map(reference).collect())
+    Ok(memchr::memmem::find_iter(&bytes, opcode).filter_map(reference).take(MAX_LANDINGS).collect())
 }

@@ -10,13 +10,11 @@ use lockstep_abi::probe::{Role, Site};
 use lockstep_abi::{Function, FunctionSet, MpiAbi};
 use parking_lot::Mutex;
 
+use super::image::Stamp;
 use super::symbols::Symbols;
 use super::text::Text;
 use super::{Image, sites};
 use crate::communicators::Landmarks;
-
-/// The most probes on one function.
-const MAX_SITES: usize = 256;
 
 /// How to probe one function.
 #[derive(Clone, Debug)]
@@ -48,6 +46,7 @@ impl Plan {
 
 #[derive(Debug)]
 pub(crate) struct Library {
+    stamp: Stamp,
     pub landmarks: Landmarks,
     /// Whether calls from its own code are always made inside another MPI call.
     pub holds_only_mpi: bool,
@@ -74,6 +73,7 @@ impl Library {
             },
         );
         Self {
+            stamp: image.stamp,
             landmarks: Landmarks::find(abi, image, address),
             holds_only_mpi: !image.is_program
                 && address("mpi_init_").is_none()
@@ -88,10 +88,12 @@ impl Library {
     }
 
     /// The plans of those of the functions that can be probed.
-    ///
-    /// This reads each page that will get a probe. A stalled file server then stalls the caller
-    /// here, and not inside the kernel's attach, where it would hold locks that others need.
     pub fn plan(&self, file: &File, functions: FunctionSet) -> io::Result<Vec<Arc<Plan>>> {
+        // A process can map another file in the library's place. Plans made from that would break
+        // instructions in every job that shares the library.
+        if Stamp::of(&file.metadata()?) != self.stamp {
+            return Err(io::Error::other("it changed while it was read"));
+        }
         let mut plans = self.plans.lock();
         let is_missing = |&(function, _): &(&Function, &u64)| {
             functions.contains(*function) && !plans.contains_key(function)
@@ -99,19 +101,16 @@ impl Library {
         let missing: Vec<_> = self.starts.iter().filter(is_missing).collect();
         if !missing.is_empty() {
             let image = Image::parse(file)?;
-            Text::with(&image, |text| {
-                plans.extend(
-                    missing
-                        .into_iter()
-                        .map(|(&f, &start)| (f, self.plan_one(text, f, start).map(Arc::new))),
-                );
-            })?;
+            let text = Text::read(&image)?;
+            for (&function, &start) in missing {
+                plans.insert(function, self.plan_one(&text, function, start).map(Arc::new));
+            }
         }
         Ok(functions.iter().filter_map(|function| plans.get(&function)?.clone()).collect())
     }
 
     fn plan_one(&self, text: &Text, function: Function, start: u64) -> Option<Plan> {
-        let choice = sites::choose(text, start).filter(|choice| choice.sites.len() <= MAX_SITES)?;
+        let choice = sites::choose(text, start)?;
         let sites = choice
             .sites
             .iter()

@@ -11,10 +11,13 @@ mod landings;
 mod library;
 mod sites;
 mod symbols;
+#[cfg(all(test, target_arch = "x86_64"))]
+pub(crate) mod tests;
 mod text;
 
 pub(crate) use catalog::Catalog;
-pub(crate) use image::{Image, Section};
+pub(crate) use frames::{Entries, Frames};
+pub(crate) use image::{Image, Section, open_regular};
 pub(crate) use landings::landings;
 pub(crate) use library::{Library, Plan};
 pub(crate) use symbols::{Object, reachable_functions};

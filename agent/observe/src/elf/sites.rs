@@ -13,6 +13,10 @@ use super::code::{BARE_FRAME, Flow, Instruction};
 
 /// The most pieces of code that one function is followed into: its cold part and its tail calls.
 const MAX_PIECES: usize = 12;
+/// With this many instructions, it is followed no further.
+const MAX_INSTRUCTIONS: usize = 1 << 18;
+/// The most probes on one function.
+const MAX_SITES: usize = 256;
 /// The most probes that may stand in for one `ret`.
 const MAX_STAND_INS: usize = 8;
 /// The most of those on conditional jumps, which trap whether or not the call is ending.
@@ -45,6 +49,9 @@ pub(super) fn choose(code: &impl Code, start: u64) -> Option<Choice> {
     let mut sites = BTreeSet::new();
     let mut hands_off = false;
     for (index, op) in body.instructions.iter().enumerate() {
+        if sites.len() >= MAX_SITES {
+            return None;
+        }
         let escape = match op.flow {
             Flow::Return => {
                 let stand_ins = (!op.emulated).then(|| body.stand_ins(index, entry)).flatten();
@@ -86,17 +93,22 @@ struct Body<'a, C> {
     instructions: Vec<Instruction>,
     /// Each jump's target and index, in order of target.
     jumps: Vec<(u64, usize)>,
+    /// Whether it has a jump through a table, which can lead anywhere.
+    has_table: bool,
 }
 
 impl<'a, C: Code> Body<'a, C> {
     fn follow(code: &'a C, start: u64) -> Option<Self> {
         let (bounds, instructions) = code.piece(start)?;
-        let mut body = Self { code, pieces: vec![bounds], instructions, jumps: Vec::new() };
+        let (pieces, jumps) = (vec![bounds], Vec::new());
+        let mut body = Self { code, pieces, instructions, jumps, has_table: false };
         let mut index = 0;
         while let Some(op) = body.instructions.get(index) {
             if let Flow::Jump(target) | Flow::Branch(target, _) = op.flow {
                 body.jumps.push((target, index));
-                let is_new = !body.holds(target) && body.pieces.len() < MAX_PIECES;
+                let is_new = !body.holds(target)
+                    && body.pieces.len() < MAX_PIECES
+                    && body.instructions.len() < MAX_INSTRUCTIONS;
                 if let Some((bounds, instructions)) = is_new.then(|| code.piece(target)).flatten() {
                     body.pieces.push(bounds);
                     body.instructions.extend(instructions);
@@ -105,6 +117,7 @@ impl<'a, C: Code> Body<'a, C> {
             index += 1;
         }
         body.jumps.sort_unstable();
+        body.has_table = body.instructions.iter().any(|op| op.flow == Flow::IndirectJump);
         Some(body)
     }
 
@@ -139,9 +152,6 @@ impl<'a, C: Code> Body<'a, C> {
 
     /// Probes of which every path to this `ret` passes one, with no call or choice left to make.
     fn stand_ins(&self, ret: usize, entry: u64) -> Option<Vec<(u64, Site)>> {
-        // A jump table can lead anywhere. A call that it takes past these probes goes unseen, so
-        // with one in the body only the stretch after a branch is trusted, where no label is known.
-        let has_table = self.instructions.iter().any(|op| op.flow == Flow::IndirectJump);
         let mut sites = Vec::new();
         let mut index = ret;
         loop {
@@ -175,7 +185,9 @@ impl<'a, C: Code> Body<'a, C> {
             }
         }
         let conditional = sites.iter().filter(|(_, site)| site.condition.is_some()).count();
-        let most = if has_table { conditional.min(1) } else { MAX_STAND_INS };
+        // A call that a table takes past these probes goes unseen, so with one in the body only the
+        // stretch after a branch is trusted, where no label is known.
+        let most = if self.has_table { conditional.min(1) } else { MAX_STAND_INS };
         let usable = (1..=most).contains(&sites.len())
             && conditional <= MAX_CONDITIONAL
             && sites.iter().all(|&(address, _)| address != entry);

@@ -11,6 +11,8 @@ use super::{Image, Library};
 
 /// A program smaller than this cannot hold an MPI library.
 const SMALLEST_STATIC_MPI: u64 = 1 << 20;
+/// The most symbols of one file that look like MPI's.
+const MAX_SYMBOLS: usize = 1 << 19;
 
 /// One mapped file.
 #[derive(Debug, Default)]
@@ -46,7 +48,9 @@ impl Symbols {
         for entry in entries {
             let rest = strings.get(entry.st_name.get(LE) as usize..).unwrap_or_default();
             let Some(name) = name_of_interest(rest) else { continue };
-            if entry.st_shndx.get(LE) == elf::SHN_UNDEF {
+            if symbols.defined.len() + symbols.imported.len() >= MAX_SYMBOLS {
+                return Err(io::Error::other(format!("it has over {MAX_SYMBOLS} MPI symbols")));
+            } else if entry.st_shndx.get(LE) == elf::SHN_UNDEF {
                 symbols.imported.push(name.to_owned());
             } else {
                 symbols.defined.insert(name.to_owned(), entry.st_value.get(LE));
@@ -61,7 +65,8 @@ impl Symbols {
     }
 }
 
-fn name_of_interest(strings: &[u8]) -> Option<&str> {
+/// The name at the start of `strings`, if it may be MPI's or the loader's.
+pub(super) fn name_of_interest(strings: &[u8]) -> Option<&str> {
     const PREFIXES: [&[u8]; 7] =
         [b"MPI", b"PMPI", b"mpi", b"pmpi", b"ompi_mpi_", b"dlopen", b"dlsym"];
     const LONGEST: usize = 64;
@@ -73,7 +78,7 @@ fn name_of_interest(strings: &[u8]) -> Option<&str> {
 }
 
 impl Object {
-    pub(super) fn read(image: &Image) -> io::Result<Self> {
+    pub fn read(image: &Image) -> io::Result<Self> {
         let dynamic = Symbols::read(image, ".dynsym", ".dynstr")?.unwrap_or_default();
         let mut object = Self {
             imports: dynamic.imported.iter().flat_map(|name| functions_behind(name)).collect(),

@@ -16,23 +16,18 @@ pub(super) const STUB_SECTIONS: [&str; 4] = [".plt", ".plt.got", ".plt.sec", ".i
 /// The largest function that is decoded, and the most code for one purpose.
 const MAX_FUNCTION_BYTES: u64 = 1 << 20;
 const MAX_TOTAL_BYTES: u64 = 64 << 20;
+/// What a read counts for at least, however short.
+const LEAST_BYTES: u64 = 256;
 
 pub(super) struct Text<'a> {
     pub image: &'a Image<'a>,
-    frames: Frames<'a>,
+    frames: Frames,
     room: Cell<u64>,
 }
 
-impl Text<'_> {
-    pub fn with<T>(image: &Image, work: impl FnOnce(&Text) -> T) -> io::Result<T> {
-        let section =
-            image.section(".eh_frame").ok_or(io::Error::other("it has no unwind table"))?;
-        let bytes = image.read(section)?;
-        Ok(work(&Text {
-            image,
-            frames: Frames::parse(&bytes, section.address),
-            room: Cell::new(MAX_TOTAL_BYTES),
-        }))
+impl<'a> Text<'a> {
+    pub fn read(image: &'a Image<'a>) -> io::Result<Self> {
+        Ok(Self { image, frames: Frames::read(image)?, room: Cell::new(MAX_TOTAL_BYTES) })
     }
 }
 
@@ -45,7 +40,7 @@ impl Code for Text<'_> {
         let bounds = self.frames.bounds(address)?;
         let size =
             bounds.end.checked_sub(bounds.start).filter(|&size| size <= MAX_FUNCTION_BYTES)?;
-        self.room.set(self.room.get().checked_sub(size)?);
+        self.room.set(self.room.get().checked_sub(size.max(LEAST_BYTES))?);
         let instructions = code::decode(&self.image.read_code(&bounds)?, bounds.start)?;
         instructions.iter().any(|op| op.address == address).then_some((bounds, instructions))
     }

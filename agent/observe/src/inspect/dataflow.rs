@@ -24,6 +24,8 @@ use super::unwind::Frame;
 /// The most instructions that are followed in one function, and the most functions.
 const MAX_STEPS: usize = 400_000;
 const MAX_DEPTH: usize = 5;
+/// The most places in one function that jumps lead to. What is known at each is kept.
+const MAX_TARGETS: usize = 1 << 15;
 const MAX_CASES: u64 = 1024;
 const LONGEST_INSTRUCTION: u64 = 15;
 
@@ -183,6 +185,10 @@ impl<'a, M: Memory> Walk<'a, M> {
                 state.apply(&instruction, &mut factory);
                 let joins = goes_on && states.contains_key(&address);
                 targets.extend(joins.then_some(address));
+                self.steps += targets.len() / 2;
+                if states.len() > MAX_TARGETS {
+                    return None;
+                }
                 for target in targets {
                     let has_changed =
                         states.get_mut(&target).is_none_or(|known| known.meet(&state));

@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 
-use bytes::Buf;
 use perf_event_open_sys::{bindings as sys, ioctls};
 
 use super::unwind::Registers;
@@ -36,15 +35,7 @@ pub(super) struct Samples(Ring);
 
 impl Samples {
     pub fn open(tid: u32) -> io::Result<Self> {
-        let mut attributes = sys::perf_event_attr {
-            type_: sys::PERF_TYPE_SOFTWARE,
-            config: sys::PERF_COUNT_SW_CPU_CLOCK.into(),
-            sample_type: u64::from(sys::PERF_SAMPLE_REGS_USER | sys::PERF_SAMPLE_STACK_USER),
-            sample_regs_user: SAMPLED,
-            sample_stack_user: STACK_BYTES as u32,
-            ..Default::default()
-        };
-        attributes.__bindgen_anon_1.sample_period = PERIOD_NS;
+        let mut attributes = perf::stack_samples(PERIOD_NS, SAMPLED, STACK_BYTES);
         let open = |attributes| Ring::open(attributes, Subject::Thread(tid), RING_BYTES).map(Self);
         open(attributes).or_else(|_| {
             // An ordinary user may sample only what falls outside the kernel.
@@ -65,20 +56,16 @@ impl Samples {
     }
 }
 
-/// The layout is in `perf_event_open(2)`.
-fn parse(mut body: &[u8]) -> Option<(u64, Registers, &[u8])> {
-    let mut word = || body.try_get_u64_ne().ok();
-    word().filter(|&abi| abi == u64::from(sys::PERF_SAMPLE_REGS_ABI_64))?;
+fn parse(body: &[u8]) -> Option<(u64, Registers, &[u8])> {
+    let (words, stack) = perf::parse_sample(body, SAMPLED)?;
     let (mut instruction, mut registers) = (0, Registers::default());
-    for number in (0..64).filter(|number| SAMPLED >> number & 1 == 1) {
+    for (number, word) in (0..64).filter(|number| SAMPLED >> number & 1 == 1).zip(words) {
         match dwarf_number(number) {
-            Some(register) => registers[register] = Some(word()?),
-            None => instruction = word()?,
+            Some(register) => registers[register] = Some(word),
+            None => instruction = word,
         }
     }
-    let room = word()? as usize;
-    let (copy, mut rest) = body.split_at_checked(room)?;
-    Some((instruction, registers, copy.get(..rest.try_get_u64_ne().ok()? as usize)?))
+    Some((instruction, registers, stack))
 }
 
 /// Tells whether a thread reaches an instruction, by a debug register of the processor's.

@@ -13,10 +13,6 @@ pub(super) struct Freezer {
     pub is_ours: bool,
 }
 
-pub(super) fn mounts() -> Vec<MountInfo> {
-    Process::myself().and_then(|myself| myself.mountinfo()).map(|all| all.0).unwrap_or_default()
-}
-
 impl Freezer {
     /// One for each version of cgroups that is mounted.
     pub fn all(pid: u32, mounts: &[MountInfo]) -> Vec<Self> {

@@ -2,24 +2,21 @@
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
-use std::fs;
-use std::io::{self, IoSliceMut};
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
+use std::{fs, io};
 
 use lockstep_abi::shim;
-use nix::sys::uio::{RemoteIoVec, process_vm_readv};
-use nix::unistd::Pid;
 
 use super::unwind::UnwindTable;
 use crate::binary::{Binary, Names};
 use crate::elf::Image;
-use crate::survey::{Mapping, is_mpi_plugin};
+use crate::mapping::{Inode, Mapping, is_transport};
+use crate::remote;
 
 /// The most that one look keeps of all files' tables.
 const MAX_TABLE_BYTES: u64 = 512 << 20;
-const TABLES: [&str; 6] =
-    [".eh_frame", ".eh_frame_hdr", ".symtab", ".strtab", ".dynsym", ".dynstr"];
+const TABLES: [&str; 5] = [".eh_frame", ".symtab", ".strtab", ".dynsym", ".dynstr"];
 pub(super) const PAGE_BYTES: u64 = 4096;
 
 /// A file's tables, which all ranks that map it share.
@@ -30,7 +27,7 @@ pub(super) struct Code {
     pub unwind: UnwindTable,
 }
 
-type FileKey = (String, ((i32, i32), u64), u64);
+type FileKey = (String, Inode, u64);
 
 /// The files that a look has read.
 #[derive(Default)]
@@ -132,16 +129,9 @@ impl Space {
             })
     }
 
-    /// Fills as much of `buffer` as the process has at the address, and says how much that is.
-    pub fn read(&self, address: u64, buffer: &mut [u8]) -> usize {
-        let remote = [RemoteIoVec { base: address as usize, len: buffer.len() }];
-        let pid = Pid::from_raw(self.pid.cast_signed());
-        process_vm_readv(pid, &mut [IoSliceMut::new(buffer)], &remote).unwrap_or(0)
-    }
-
     pub fn word(&self, address: u64) -> Option<u64> {
         let mut word = [0; 8];
-        (self.read(address, &mut word) == word.len()).then(|| u64::from_ne_bytes(word))
+        (remote::read(self.pid, address, &mut word) == word.len()).then(|| u64::from_ne_bytes(word))
     }
 
     /// Up to `length` bytes of code. They come from the file, since probes have changed the memory.
@@ -157,16 +147,6 @@ impl Space {
 
 /// Whether a file's code runs only on MPI's behalf.
 pub(super) fn serves_mpi(file_name: &str) -> bool {
-    const PREFIXES: [&str; 9] = [
-        "libmpi",
-        "libopen-",
-        "libpmix",
-        "libucp",
-        "libuct",
-        "libucs",
-        "libfabric",
-        "libpsm",
-        shim::FILE_NAME,
-    ];
-    is_mpi_plugin(file_name.as_bytes()) || PREFIXES.iter().any(|it| file_name.starts_with(it))
+    is_transport(file_name)
+        || ["libmpi", shim::FILE_NAME].iter().any(|it| file_name.starts_with(it))
 }

@@ -9,6 +9,7 @@ use super::events::{PERIOD_NS, STACK_BYTES, Samples, Tripwire};
 use super::place::{Call, Place};
 use super::space::Space;
 use super::unwind::{Registers, STACK_POINTER, Stack, unwind};
+use crate::remote::{self, Rest};
 
 /// How many stacks are kept. A sample in a function's own loop hides that function's frame.
 const KEPT_STACKS: usize = 8;
@@ -68,13 +69,9 @@ impl Thread {
         }
     }
 
-    fn read(&self, pid: u32, file: &str) -> Option<String> {
-        let bytes = fs::read(format!("/proc/{pid}/task/{}/{file}", self.tid)).ok()?;
-        Some(String::from_utf8_lossy(&bytes).into_owned())
-    }
-
     pub fn read_state(&mut self, pid: u32) {
-        let stat = self.read(pid, "stat").unwrap_or_default();
+        let stat = fs::read(format!("/proc/{pid}/task/{}/stat", self.tid)).unwrap_or_default();
+        let stat = String::from_utf8_lossy(&stat);
         self.state = match stat.rsplit_once(") ").and_then(|(_, rest)| rest.chars().next()) {
             Some('R') => State::Running,
             Some('D') => State::InIo,
@@ -115,18 +112,14 @@ impl Thread {
     }
 
     fn stack_at_rest(&self, space: &Space) -> Option<Stack> {
-        // A system call's number and arguments, then the stack and instruction pointers.
-        let line = self.read(space.pid, "syscall")?;
-        let number = |word: &str| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok();
-        let mut words = line.split_whitespace().rev().map(number);
-        let (instruction, stack_pointer) = (words.next()??, words.next()??);
+        let rest = Rest::of(space.pid, self.tid)?;
         let mut copy = [0; STACK_BYTES];
-        let length = space.read(stack_pointer, &mut copy);
+        let length = remote::read(space.pid, rest.stack, &mut copy);
         // It may have woken while its stack was copied.
-        self.read(space.pid, "syscall").filter(|again| *again == line)?;
+        Rest::of(space.pid, self.tid).filter(|again| *again == rest)?;
         let mut registers = Registers::default();
-        registers[STACK_POINTER] = Some(stack_pointer);
-        Some(unwind(space, instruction, registers, &copy[..length]))
+        registers[STACK_POINTER] = Some(rest.stack);
+        Some(unwind(space, rest.instruction, registers, &copy[..length]))
     }
 
     fn record(&mut self, space: &Space, stack: Stack, seconds: f64) {

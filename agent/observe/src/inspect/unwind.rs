@@ -7,13 +7,11 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ops::Range;
 
-use gimli::{
-    BaseAddresses, CfaRule, EhFrame, EhFrameHdr, EndianSlice, FrameDescriptionEntry, LittleEndian,
-    RegisterRule, UnwindContext, UnwindSection,
-};
+use gimli::{CfaRule, RegisterRule};
 
 use super::space::Space;
-use crate::elf::Image;
+use crate::elf::{Frames, Image};
+use crate::remote::ADDRESS_BITS;
 
 const MAX_FRAMES: usize = 96;
 const ARM: bool = cfg!(target_arch = "aarch64");
@@ -49,7 +47,7 @@ pub(super) struct Stack {
 
 /// How to get from a frame to its caller's.
 #[derive(Clone)]
-struct Step {
+pub(super) struct Step {
     /// The register and offset that give the caller's stack pointer.
     base: (usize, i64),
     /// Registers, with their offsets from there.
@@ -57,54 +55,27 @@ struct Step {
     is_outermost: bool,
 }
 
-#[derive(Default)]
 pub(super) struct UnwindTable {
-    entries: Vec<u8>,
-    index: Vec<u8>,
-    bases: BaseAddresses,
+    frames: Frames,
     steps: RefCell<HashMap<u64, Option<Step>>>,
 }
 
 impl UnwindTable {
     pub fn read(image: &Image) -> Self {
-        let address = |name| image.section(name).map_or(0, |section| section.address);
-        Self {
-            entries: image.read_named(".eh_frame").unwrap_or_default(),
-            index: image.read_named(".eh_frame_hdr").unwrap_or_default(),
-            bases: BaseAddresses::default()
-                .set_eh_frame(address(".eh_frame"))
-                .set_eh_frame_hdr(address(".eh_frame_hdr")),
-            steps: RefCell::default(),
-        }
-    }
-
-    fn entry(&self, address: u64) -> Option<FrameDescriptionEntry<EndianSlice<'_, LittleEndian>>> {
-        let section = EhFrame::new(&self.entries, LittleEndian);
-        let index = EhFrameHdr::new(&self.index, LittleEndian).parse(&self.bases, 8).ok();
-        match index.as_ref().and_then(|index| index.table()) {
-            Some(it) => {
-                it.fde_for_address(&section, &self.bases, address, EhFrame::cie_from_offset)
-            }
-            None => section.fde_for_address(&self.bases, address, EhFrame::cie_from_offset),
-        }
-        .ok()
+        Self { frames: Frames::read(image).unwrap_or_default(), steps: RefCell::default() }
     }
 
     /// The function, or the separate part of one, that holds an address in the file.
     pub fn bounds(&self, address: u64) -> Option<Range<u64>> {
-        self.entry(address).map(|entry| entry.initial_address()..entry.end_address())
+        self.frames.bounds(address)
     }
 
-    fn step(&self, address: u64) -> Option<Step> {
+    pub fn step(&self, address: u64) -> Option<Step> {
         self.steps.borrow_mut().entry(address).or_insert_with(|| self.work_out(address)).clone()
     }
 
     fn work_out(&self, address: u64) -> Option<Step> {
-        let (section, mut context) =
-            (EhFrame::new(&self.entries, LittleEndian), UnwindContext::new());
-        let entry = self.entry(address)?;
-        let row =
-            entry.unwind_info_for_address(&section, &self.bases, &mut context, address).ok()?;
+        let row = self.frames.row(address)?;
         let &CfaRule::RegisterAndOffset { register, offset } = row.cfa() else { return None };
         let mut step =
             Step { base: (register.0.into(), offset), saved: vec![], is_outermost: false };
@@ -170,7 +141,7 @@ impl Step {
             }
         }
         registers[STACK_POINTER] = Some(top);
-        let resume = registers[RETURN_ADDRESS].take()?;
+        let resume = registers[RETURN_ADDRESS].take()? & ADDRESS_BITS;
         Some(Frame { resume, inside: resume.checked_sub(1)?, registers })
     }
 }

@@ -2,12 +2,15 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::os::unix::fs::MetadataExt;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use lockstep_abi::shim::Segment;
+use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 use super::{Message, Watcher, inputs};
 use crate::clock::Source;
@@ -17,17 +20,45 @@ use crate::memory::Shared;
 use crate::priority;
 use crate::probing::Probing;
 use crate::process::Process;
+use crate::quota::Quota;
 use crate::rank::Rank;
 use crate::survey::{Found, Refusal, Request, Subject, Survey, survey};
 
-/// How many processes are surveyed at once, not counting those that have stalled.
-pub(super) const MAX_SURVEYS: usize = 8;
+/// How many processes are surveyed at once, not counting those that are slow.
+const MAX_SURVEYS: usize = 8;
+/// The most workers that find out whose surveys have stalled, for one user.
+const MAX_INQUIRIES: usize = 4;
 const SURVEY_DEADLINE: Duration = Duration::from_secs(10);
 /// The most mappings that wait for one process's next survey.
 const MAX_TRIGGERS: usize = 256;
 const MAX_STRANGERS: usize = 1 << 16;
 /// The most processes at once where no BPF map sets the limit.
 const DEFAULT_CAPACITY: usize = 4096;
+
+/// Who may survey now.
+#[derive(Clone)]
+pub(super) struct Surveyors {
+    turns: Arc<Semaphore>,
+    inquiries: Quota,
+}
+
+impl Surveyors {
+    pub fn new() -> Self {
+        Self { turns: Arc::new(Semaphore::new(MAX_SURVEYS)), inquiries: Quota::new(MAX_INQUIRIES) }
+    }
+
+    /// A slow survey gives up its turn, or a dead file server would hold up other users' ranks.
+    async fn run(&self, work: impl FnOnce() -> Survey + Send + 'static) -> Survey {
+        let turn = self.turns.acquire().await;
+        let mut work = pin!(priority::race(work));
+        let quick = timeout(priority::LONGEST_URGENCY, &mut work).await;
+        drop(turn);
+        match quick {
+            Ok(survey) => survey.unwrap_or_default(),
+            Err(_) => work.await.unwrap_or_default(),
+        }
+    }
+}
 
 impl Watcher {
     /// Looks at every process, as at the start and after mapping records were lost.
@@ -103,25 +134,26 @@ impl Watcher {
         };
         request.is_ours = self.processes.contains_key(&pid);
         let (catalog, ownership) = (Arc::clone(&self.catalog), Arc::clone(&self.ownership));
-        let (surveyors, outbox) = (Arc::clone(&self.surveyors), self.outbox.clone());
+        let (surveyors, readers) = (self.surveyors.clone(), self.readers.clone());
+        let uid = std::fs::metadata(format!("/proc/{pid}")).map_or(0, |process| process.uid());
+        let outbox = self.outbox.clone();
         tokio::spawn(async move {
-            let permit = surveyors.acquire().await;
             let owner = Arc::clone(&ownership);
-            let mut work = pin!(priority::race(move || survey(pid, &request, &catalog, &owner)));
-            let outcome = tokio::time::timeout(SURVEY_DEADLINE, &mut work).await;
-            drop(permit);
-            let survey = match outcome {
-                Ok(survey) => survey,
-                Err(_) => {
-                    if let Ok(Some(subject)) =
-                        spawn_blocking(move || Subject::of(pid, &ownership)).await
-                    {
-                        drop(outbox.send(Message::Stalled(pid, subject)).await);
-                    }
-                    work.await
+            let work = move || survey(pid, &request, &catalog, &owner);
+            let mut work = pin!(async { surveyors.run(readers.admit(uid, work).await).await });
+            let report_stall = async {
+                tokio::time::sleep(SURVEY_DEADLINE).await;
+                let identify = move || Subject::of(pid, &ownership);
+                let identify = surveyors.inquiries.admit(uid, identify).await;
+                if let Ok(Some(subject)) = spawn_blocking(identify).await {
+                    drop(outbox.send(Message::Stalled(pid, subject)).await);
                 }
             };
-            drop(outbox.send(Message::Surveyed(pid, survey.unwrap_or_default())).await);
+            let survey = tokio::select! {
+                survey = &mut work => survey,
+                () = report_stall => work.await,
+            };
+            drop(outbox.send(Message::Surveyed(pid, survey)).await);
         });
     }
 
@@ -150,7 +182,7 @@ impl Watcher {
                 probing.widen(found.functions, found.plans, &found.callers);
                 self.update(pid, |_| {});
             }
-            (Err(_), Some(_)) => {}
+            (Err(_), Some(process)) if !process.is_refused_as("stalled") => {}
             (Ok(_), Some(process)) if !is_probed && !process.may_be_retried() => {}
             (verdict, _) => self.admit(pid, subject, |watcher| watcher.probe(pid, verdict?)),
         }
@@ -182,6 +214,9 @@ impl Watcher {
         subject: Subject,
         observe: impl FnOnce(&Self) -> Result<(Rank, Option<Probing>), Refusal>,
     ) {
+        if self.ownership.is_over(subject.origin) {
+            return;
+        }
         if let Some(earlier) = self.processes.get_mut(&pid).filter(|process| process.rank.is_err())
         {
             earlier.is_superseded = true;

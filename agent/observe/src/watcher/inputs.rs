@@ -1,26 +1,29 @@
 //! Small tasks that wait on descriptors and tell the watcher.
 
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::Semaphore;
 use tokio::sync::mpsc::Sender;
 use tokio::task::{AbortHandle, spawn_blocking};
 
 use super::{Message, ProcessId};
-use crate::discovery;
 use crate::ownership::Ownership;
 use crate::perf::Ring;
+use crate::quota::Quota;
 use crate::readable::readable;
 use crate::shim::{Connection, Listener, map_segment};
 use crate::survey::Subject;
+use crate::{discovery, os};
 
-/// The most connections that have yet to send their segment, and how long each may take.
-const MAX_GREETINGS: usize = 64;
+/// The most connections that one user has open. Further ones are closed at once.
+const MAX_CONNECTIONS: usize = 4096;
+/// The most workers that look at the processes behind one user's connections.
+const MAX_GREETERS: usize = 4;
+/// How long a connection may take to send its segment.
 const GREETING_DEADLINE: Duration = Duration::from_secs(2);
 /// A rank says that it has started and that it has finished. More is not listened to.
 const MAX_CHANGES: usize = 4;
@@ -63,18 +66,19 @@ async fn forward<T: AsRawFd>(
 }
 
 async fn accept(listener: AsyncFd<Listener>, ownership: Arc<Ownership>, outbox: Sender<Message>) {
-    let greetings = Arc::new(Semaphore::new(MAX_GREETINGS));
-    while let Ok(permit) = Arc::clone(&greetings).acquire_owned().await {
+    let (connections, greeters) = (Quota::new(MAX_CONNECTIONS), Quota::new(MAX_GREETERS));
+    loop {
         let Ok(connection) = listener.async_io(Interest::READABLE, Listener::accept).await else {
             // Out of descriptors, most likely. Ranks wait in the backlog and lose nothing.
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let (ownership, outbox) = (Arc::clone(&ownership), outbox.clone());
+        let Some(permit) = connections.take(connection.uid) else { continue };
+        let (ownership, outbox, greeters) =
+            (Arc::clone(&ownership), outbox.clone(), greeters.clone());
         tokio::spawn(async move {
-            let greeting = greet(&connection, ownership).await;
-            drop(permit);
-            let Some(message) = greeting else { return };
+            let _held = permit;
+            let Some(message) = greet(&connection, ownership, &greeters).await else { return };
             drop(outbox.send(message).await);
             for _ in 0..MAX_CHANGES {
                 let Ok(_) = connection.receive().await else { break };
@@ -84,24 +88,25 @@ async fn accept(listener: AsyncFd<Listener>, ownership: Arc<Ownership>, outbox: 
     }
 }
 
-async fn greet(connection: &Connection, ownership: Arc<Ownership>) -> Option<Message> {
+async fn greet(
+    connection: &Connection,
+    ownership: Arc<Ownership>,
+    greeters: &Quota,
+) -> Option<Message> {
     let memory =
         tokio::time::timeout(GREETING_DEADLINE, connection.receive()).await.ok()?.ok()??;
-    let pid = connection.pid;
-    let admit =
-        move || Some(Message::Connected(pid, Subject::of(pid, &ownership)?, map_segment(memory)));
-    spawn_blocking(admit).await.ok()?
+    let (pid, uid) = (connection.pid, connection.uid);
+    let admit = move || {
+        // A child can keep the connection until another user's process has the id that made it.
+        let subject = Subject::of(pid, &ownership).filter(|it| it.identity.uid == uid)?;
+        Some(Message::Connected(pid, subject, map_segment(memory)))
+    };
+    spawn_blocking(greeters.admit(uid, admit).await).await.ok()?
 }
 
 /// Fails if the process has already gone.
 pub(super) fn watch_exit(id: ProcessId, outbox: Sender<Message>) -> io::Result<AbortHandle> {
-    // SAFETY: the call takes no address.
-    let fd = unsafe { libc::syscall(libc::SYS_pidfd_open, id.0, 0) };
-    if fd < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: a new descriptor has no other owner.
-    let process = readable(unsafe { OwnedFd::from_raw_fd(fd as RawFd) })?;
+    let process = readable(os::open_pidfd(id.0)?)?;
     let watch = async move {
         drop(process.readable().await);
         drop(outbox.send(Message::Exited(id)).await);

@@ -16,10 +16,11 @@ use lockstep_abi::shim::Segment;
 use lockstep_wire::look::Look;
 use lockstep_wire::{JobId, JobTotals};
 use nix::time::ClockId;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
+use self::admission::Surveyors;
 pub(crate) use self::inputs::Inputs;
 use self::naming::Naming;
 use self::stalls::Stalls;
@@ -34,11 +35,15 @@ use crate::memory::Shared;
 use crate::ownership::Ownership;
 use crate::probing::Relinked;
 use crate::process::Process;
+use crate::quota::Quota;
 use crate::rank::Rank;
 use crate::sampler::Sampler;
 use crate::stacks::Tables;
 use crate::survey::{Refusal, Request, Subject, Survey};
 use crate::{clock, priority};
+
+/// The most workers that read one user's files and memory. Each can be stuck there for good.
+const MAX_READERS: usize = 16;
 
 /// A process id and [`Process::serial`].
 type ProcessId = (u32, u64);
@@ -81,7 +86,8 @@ pub(crate) struct Watcher {
     strangers: HashSet<u32>,
     /// Processes under survey, with the request for another if one has come meanwhile.
     surveys: HashMap<u32, Option<Request>>,
-    surveyors: Arc<Semaphore>,
+    surveyors: Surveyors,
+    readers: Quota,
     processes: BTreeMap<u32, Process>,
     serial: u64,
     jobs: Jobs,
@@ -114,7 +120,8 @@ impl Watcher {
             unrelated: Unrelated::default(),
             strangers: HashSet::new(),
             surveys: HashMap::new(),
-            surveyors: Arc::new(Semaphore::new(admission::MAX_SURVEYS)),
+            surveyors: Surveyors::new(),
+            readers: Quota::new(MAX_READERS),
             processes: BTreeMap::new(),
             serial: 0,
             jobs: Jobs::new(config.host),
@@ -243,15 +250,16 @@ impl Watcher {
     fn update(&mut self, pid: u32, change: impl FnOnce(&mut Process)) {
         let Some(process) = self.processes.get_mut(&pid) else { return };
         change(process);
-        let id = (pid, process.serial);
+        let (id, uid) = ((pid, process.serial), process.identity.uid);
         if let Some((probing, rank)) = process.probed() {
             if let Some(task) = probing.relink(rank) {
                 let outbox = self.outbox.clone();
                 spawn_blocking(move || drop(outbox.blocking_send(Message::Relinked(id, task()))));
             }
             if let Some(task) = probing.sample(rank, &self.tables) {
-                let outbox = self.outbox.clone();
+                let (readers, outbox) = (self.readers.clone(), self.outbox.clone());
                 tokio::spawn(async move {
+                    let task = readers.admit(uid, task).await;
                     let sampler =
                         priority::race(task).await.unwrap_or_else(|panic| Err(panic.into()));
                     drop(outbox.send(Message::Sampling(id, sampler)).await);
@@ -261,9 +269,9 @@ impl Watcher {
                 rank.sampler.as_mut().map_or(0, |sampler| std::mem::take(&mut sampler.lost));
         }
         if let Some(task) = process.rank.as_mut().ok().and_then(Rank::inspect) {
-            let outbox = self.outbox.clone();
+            let (readers, outbox) = (self.readers.clone(), self.outbox.clone());
             tokio::spawn(async move {
-                if let Ok(inspected) = priority::race(task).await {
+                if let Ok(inspected) = priority::race(readers.admit(uid, task).await).await {
                     drop(outbox.send(Message::Inspected(id, inspected)).await);
                 }
             });
@@ -295,7 +303,7 @@ impl Watcher {
         let contribution =
             process.last_contribution(&mut self.naming.entry(process.job).or_default().unnamed);
         self.jobs.leave(process.job, &process.identity, contribution, clock::monotonic());
-        self.name_sites(process.job);
+        self.name_sites(process.job, process.identity.uid);
         close(process.probing.as_mut().map(|probing| probing.take_links()).unwrap_or_default());
         if let Some(job) = self.jobs.launched(process.job) {
             (self.notify)(Notice { job, pid, stage: Stage::Gone });
@@ -305,7 +313,7 @@ impl Watcher {
     /// Divides our processor time since the last call between the ranks that ran all through it.
     fn charge_jobs(&mut self) {
         let used = clock::read(ClockId::CLOCK_PROCESS_CPUTIME_ID);
-        let cpu_s = (used - std::mem::replace(&mut self.charged_ns, used)) as f64 / 1e9;
+        let cpu_s = used.saturating_sub(std::mem::replace(&mut self.charged_ns, used)) as f64 / 1e9;
         let payers = self.processes.values().filter(|process| process.was_running).count();
         for process in self.processes.values_mut() {
             if process.was_running {

@@ -24,8 +24,8 @@ pub(super) struct Naming {
 }
 
 impl Watcher {
-    /// Call when a process has left the job.
-    pub(super) fn name_sites(&mut self, job: JobKey) {
+    /// Call when a process of this user has left the job.
+    pub(super) fn name_sites(&mut self, job: JobKey, uid: u32) {
         // Not as each rank exits, or a thousand ranks would read one file a thousand times.
         let members = self.processes.values().filter(|process| process.job == job);
         if members.flat_map(|process| &process.rank).any(Rank::has_started) {
@@ -38,9 +38,10 @@ impl Watcher {
         }
         naming.tasks += 1;
         self.jobs.hold(job);
-        let outbox = self.outbox.clone();
+        let (readers, outbox) = (self.readers.clone(), self.outbox.clone());
         tokio::spawn(async move {
-            let named = tokio::time::timeout(DEADLINE, priority::idly(|| unnamed.read())).await;
+            let read = async { priority::idly(readers.admit(uid, || unnamed.read()).await).await };
+            let named = tokio::time::timeout(DEADLINE, read).await;
             let named = named.ok().and_then(Result::ok).unwrap_or_default();
             drop(outbox.send(Message::Named(job, named)).await);
         });

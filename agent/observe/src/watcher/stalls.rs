@@ -203,7 +203,7 @@ impl Watcher {
                 worlds.len() - 1
             });
             let member = Member::new(process.pid, identity, index as u32, record.host);
-            let opts_out = process.rank.as_ref().is_err_and(|refusal| refusal.cause == "opted_out");
+            let opts_out = process.is_refused_as("opted_out");
             roster.admit(Member { books: self.stalls.books(process), ..member }, opts_out);
             roster.program.get_or_insert_with(|| identity.program.clone());
         }

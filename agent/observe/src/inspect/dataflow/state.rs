@@ -11,6 +11,8 @@ use crate::inspect::unwind::{Frame, PRESERVED, STACK_POINTER};
 
 /// The most arguments that are followed.
 pub(crate) const ARGUMENTS: usize = 12;
+/// The most copies of them in memory that are followed.
+const MAX_CELLS: usize = 128;
 /// The DWARF numbers of the registers that take the first arguments. The rest are on the stack.
 const IN_REGISTERS: [usize; 6] = [5, 4, 1, 2, 8, 9];
 
@@ -245,6 +247,9 @@ impl State {
         let written = effects.used_registers().iter().filter(|used| is_write(used.access()));
         written.filter_map(|used| number(used.register())).for_each(|it| self.forget(it));
         self.cells.extend(carried);
+        while self.cells.len() > MAX_CELLS {
+            self.cells.pop_last();
+        }
         if let Some((register, (Base::Stack, offset))) = aim {
             self.registers[register] = Some(Value::Local(offset));
         } else if let Some(register) = number(it.op0_register()).filter(|_| !is_pushed)

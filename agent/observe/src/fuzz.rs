@@ -1,0 +1,133 @@
+//! Ways in for a fuzzer, to the code that reads what users control. Any panic is a fault.
+
+use std::fs::File;
+use std::mem::offset_of;
+use std::os::unix::fs::FileExt;
+
+use lockstep_abi::shim::{Segment, VERSION};
+use lockstep_abi::{Function, SpanRing, ThreadBlock};
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+use crate::binary::Binary;
+use crate::clock::Source;
+use crate::detail::{Tracer, Unnamed};
+use crate::elf::{Frames, Image, Object, landings};
+use crate::identity::{Environment, Identity, lineage};
+use crate::mapping::Mapping;
+use crate::rank::Rank;
+use crate::stacks::{Registers, Stacks, Tables};
+use crate::{inspect, shim};
+
+/// How many of a file's functions a thread is supposed to be in.
+const FUNCTIONS: usize = 32;
+/// The rank is read after so many writes, and at most so many times.
+const WRITES_A_READING: usize = 16;
+const READINGS: usize = 64;
+
+fn memory_file(bytes: &[u8]) -> File {
+    let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
+    let file = File::from(memfd_create(c"fuzz", flags).expect("a descriptor is free"));
+    file.write_all_at(bytes, 0).expect("memory is free");
+    file
+}
+
+/// Does all that an agent does with a file that a process maps.
+pub fn elf(bytes: &[u8]) {
+    let file = memory_file(bytes);
+    let (Ok(image), Ok(mapping)) = (Image::parse(&file), Mapping::whole(&file)) else { return };
+    let all = Function::all().collect();
+    let library = Object::read(&image).ok().and_then(|object| object.library);
+    let plans = library.and_then(|library| library.plan(&file, all).ok()).unwrap_or_default();
+    drop(landings(&image, all));
+
+    let frames = Frames::read(&image).unwrap_or_default();
+    let functions: Vec<_> = frames.functions().take(FUNCTIONS).collect();
+    inspect::rehearse(&image, &functions);
+
+    let bias = image.load_bias(&mapping.addresses, mapping.offset).unwrap_or(0);
+    let places = functions.iter().flat_map(|it| [it.start, it.start.midpoint(it.end)]);
+    let addresses: Vec<u64> = places.map(|address| address.wrapping_add(bias)).collect();
+    let stack: Vec<u8> = addresses.iter().flat_map(|address| address.to_ne_bytes()).collect();
+    let open = |_: &Mapping| file.try_clone().ok();
+    let mut stacks =
+        Stacks::new(vec![mapping.clone()], open, &plans, bias, 0..0, &Tables::default());
+    for &instruction in &addresses {
+        let registers =
+            Registers { instruction, stack: 1 << 44, frame: 1 << 44, link: instruction };
+        stacks.place(registers, &stack);
+    }
+    let binary = Binary { file, name: mapping.name, addresses: mapping.addresses, bias };
+    assert_eq!(binary.locate(&addresses).len(), addresses.len());
+}
+
+/// A segment as the PMPI library sends it.
+pub(crate) fn segment_file() -> File {
+    let file = memory_file(&VERSION.to_ne_bytes());
+    file.set_len(size_of::<Segment>() as u64).expect("memory is free");
+    fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK)).expect("it allows seals");
+    file
+}
+
+/// The offset of the word that a number picks. Its top bits say in which part of the segment.
+fn word_offset(pick: u32) -> u64 {
+    let (start, length) = match pick >> 30 {
+        0 => (0, offset_of!(Segment, threads)),
+        1 => (offset_of!(Segment, threads), 2 * size_of::<ThreadBlock>()),
+        2 => (offset_of!(Segment, spans), size_of::<SpanRing>()),
+        _ => (0, size_of::<Segment>()),
+    };
+    (start + (pick & !(3 << 30)) as usize * 8 % length) as u64
+}
+
+/// Reads and reports a rank whose job scribbles on its segment. Each 12 bytes are one write: a
+/// little-endian `u32` that picks a word, and the word.
+pub fn shim_memory(script: &[u8]) {
+    let (file, pid) = (segment_file(), std::process::id());
+    let sent = file.try_clone().expect("a descriptor is free");
+    let segment = shim::map_segment(sent.into()).expect("the segment is sound");
+    segment.rank.threads.set(2);
+    segment.rank.start(1);
+    let mut rank = Rank::new(pid, Source::Shim(segment));
+    rank.tracer = Some(Tracer::start(&rank.clock, None));
+    for writes in script.as_chunks::<12>().0.chunks(WRITES_A_READING).take(READINGS) {
+        rank.clock.stop();
+        for [a, b, c, d, word @ ..] in writes {
+            let offset = word_offset(u32::from_le_bytes([*a, *b, *c, *d]));
+            file.write_all_at(word, offset).expect("the word is in the file");
+        }
+        rank.clock.resume();
+        rank.advance();
+        let totals = rank.totals(false);
+        assert!(totals.parked_s <= totals.mpi_s && totals.mpi_s <= totals.wall_s, "{totals:?}");
+    }
+    if let Some(inspected) = rank.inspect().map(|task| task()) {
+        rank.inspection.on_inspected(inspected);
+    }
+    rank.advance();
+    rank.settle();
+    let identity = Identity::of(&lineage(pid)[..1], &Environment::default()).expect("we exist");
+    let totals = rank.final_totals(&identity, &mut Unnamed::default());
+    assert!(totals.overhead_s <= totals.wall_s, "{totals:?}");
+    assert!(totals.call_sites.iter().all(|site| site.time_s.is_finite()), "{totals:?}");
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 60, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn no_words_in_a_segment_make_its_report_absurd(
+            writes in prop::collection::vec((any::<u32>(), prop_oneof![0..4_u64, u64::MAX - 4.., any::<u64>()]), 0..100),
+        ) {
+            let bytes = |(pick, word): &(u32, u64)| [&pick.to_le_bytes()[..], &word.to_le_bytes()].concat();
+            shim_memory(&writes.iter().flat_map(bytes).collect::<Vec<_>>());
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! What a look does with a file's tables and code, done with no process, for a fuzzer.
+
+use std::ops::Range;
+
+use super::dataflow::{self, Memory};
+use super::unwind::{Frame, UnwindTable};
+use crate::elf::Image;
+
+/// A process that consists of one function of a file.
+struct Lone<'a>(&'a Image<'a>, &'a Range<u64>);
+
+impl Memory for Lone<'_> {
+    fn instruction_bytes(&self, address: u64, length: u64) -> Option<Vec<u8>> {
+        self.0.read_code(&(address..address.checked_add(length)?.min(self.1.end)))
+    }
+
+    fn word(&self, address: u64) -> Option<u64> {
+        self.0.read_word(address)
+    }
+
+    fn is_one_piece(&self, _: u64, second: u64) -> bool {
+        self.1.contains(&second)
+    }
+}
+
+pub(crate) fn rehearse(image: &Image, functions: &[Range<u64>]) {
+    let table = UnwindTable::read(image);
+    for function in functions {
+        let (memory, inside) = (Lone(image, function), function.start.midpoint(function.end));
+        table.step(inside);
+        dataflow::callee(&memory, inside);
+        let frame = Frame { resume: inside, inside, registers: [Some(function.start); 32] };
+        dataflow::arguments(&memory, function.start, &[frame], 0b10_0100, 0xfff);
+    }
+}

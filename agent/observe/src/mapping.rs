@@ -1,0 +1,95 @@
+//! The code that a process maps.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::ops::Range;
+use std::path::PathBuf;
+
+/// The most executable mappings of one process that are looked at.
+const MAX_MAPPINGS: usize = 4096;
+
+/// A device's major and minor numbers, and an inode's.
+pub(crate) type Inode = ((u32, u32), u64);
+
+/// Code in a process.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Mapping {
+    pub addresses: Range<u64>,
+    pub offset: u64,
+    /// The file's base name. Empty for code with no file.
+    pub name: String,
+    pub file: Inode,
+}
+
+impl Mapping {
+    /// In order of address.
+    pub fn all(pid: u32) -> io::Result<Vec<Self>> {
+        // `procfs` gives up on the whole list if one path in it is not UTF-8.
+        let lines = BufReader::new(File::open(format!("/proc/{pid}/maps"))?).split(b'\n');
+        let parse = |line: Vec<u8>| Self::parse(&String::from_utf8_lossy(&line));
+        lines.filter_map(|line| line.map(parse).transpose()).take(MAX_MAPPINGS).collect()
+    }
+
+    /// `None` unless it is executable. The format is in `proc_pid_maps(5)`.
+    fn parse(line: &str) -> Option<Self> {
+        let number = |text| u64::from_str_radix(text, 16).ok();
+        let mut fields = line.splitn(6, ' ');
+        let (start, end) = fields.next()?.split_once('-')?;
+        fields.next().filter(|access| access.contains('x'))?;
+        let offset = number(fields.next()?)?;
+        let (major, minor) = fields.next()?.split_once(':')?;
+        let inode = fields.next()?.parse().ok()?;
+        let path = fields.next().map(str::trim_start).filter(|path| path.starts_with('/'));
+        Some(Self {
+            addresses: number(start)?..number(end)?,
+            offset,
+            name: path.and_then(|path| path.rsplit('/').next()).unwrap_or_default().to_owned(),
+            file: ((number(major)? as u32, number(minor)? as u32), inode),
+        })
+    }
+
+    /// As if some process mapped all of this file.
+    pub fn whole(file: &File) -> io::Result<Self> {
+        let addresses = 1 << 40..(1 << 40) + file.metadata()?.len();
+        Ok(Self { addresses, offset: 0, name: "file".into(), file: Inode::default() })
+    }
+
+    pub fn path(&self, pid: u32) -> PathBuf {
+        mapped_file(pid, &self.addresses)
+    }
+}
+
+/// Opens what is really mapped, in any namespace and whatever now has its name.
+pub(crate) fn mapped_file(pid: u32, addresses: &Range<u64>) -> PathBuf {
+    format!("/proc/{pid}/map_files/{:x}-{:x}", addresses.start, addresses.end).into()
+}
+
+/// Open MPI's plug-ins import MPI functions, but call them only inside other MPI calls.
+pub(crate) fn is_mpi_plugin(name: &[u8]) -> bool {
+    name.starts_with(b"mca_") || name.starts_with(b"libmca_")
+}
+
+/// Whether the file is a library below MPI, whose code runs only on MPI's behalf.
+pub(crate) fn is_transport(name: &str) -> bool {
+    const PREFIXES: [&str; 7] =
+        ["libopen-", "libpmix", "libucp", "libuct", "libucs", "libfabric", "libpsm"];
+    is_mpi_plugin(name.as_bytes()) || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_code_is_listed_and_only_files_have_names() {
+        let name = |line| Mapping::parse(line).map(|mapping| mapping.name);
+        assert_eq!(name("1000-2000 rw-p 00000000 fe:01 7   /lib/libmpi.so"), None);
+        assert_eq!(name("1000-2000 r-xp 00000000 00:00 0 ").as_deref(), Some(""));
+        assert_eq!(name("1000-2000 r-xp 00000000 00:00 0   [anon:a/b]").as_deref(), Some(""));
+        assert_eq!(name("1000-2000 r-xp 00000000 00:01 3   /SYSV").as_deref(), Some("SYSV"));
+        let mapping = Mapping::parse("a000-c000 r-xp 00003000 103:1f 77   /my dir/a b (deleted)");
+        let (addresses, name) = (0xa000..0xc000, "a b (deleted)".into());
+        let expected = Mapping { addresses, offset: 0x3000, name, file: ((0x103, 0x1f), 77) };
+        assert_eq!(mapping, Some(expected));
+    }
+}

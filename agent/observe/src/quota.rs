@@ -1,0 +1,72 @@
+//! Shares of something scarce, so that no user can take what the others need.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+/// How many of a thing each user may hold at once.
+#[derive(Clone)]
+pub(crate) struct Quota {
+    each: usize,
+    /// Those who hold some or wait for one.
+    users: Arc<Mutex<HashMap<u32, Weak<Semaphore>>>>,
+}
+
+impl Quota {
+    pub fn new(each: usize) -> Self {
+        Self { each, users: Arc::default() }
+    }
+
+    fn share(&self, uid: u32) -> Arc<Semaphore> {
+        let mut users = self.users.lock();
+        users.get(&uid).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let share = Arc::new(Semaphore::new(self.each));
+            users.retain(|_, share| share.strong_count() > 0);
+            users.insert(uid, Arc::downgrade(&share));
+            share
+        })
+    }
+
+    /// One, until it is dropped. `None` if the user holds all theirs.
+    pub fn take(&self, uid: u32) -> Option<OwnedSemaphorePermit> {
+        self.share(uid).try_acquire_owned().ok()
+    }
+
+    /// Waits for one, and gives it to `work`. That keeps it while it runs, even if it never ends
+    /// and nobody waits for it any more.
+    pub async fn admit<T, F: FnOnce() -> T>(
+        &self,
+        uid: u32,
+        work: F,
+    ) -> impl FnOnce() -> T + use<T, F> {
+        let permit = self.share(uid).acquire_owned().await;
+        move || {
+            let _held = permit;
+            work()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_user_who_has_used_up_a_quota_holds_up_no_other() {
+        let quota = Quota::new(2);
+        let (held, work) = (quota.take(1000), quota.admit(1000, || 7).await);
+        assert!(held.is_some() && quota.take(1000).is_none());
+        assert!(quota.take(1001).is_some());
+        assert_eq!(work(), 7);
+        assert!(quota.take(1000).is_some());
+    }
+
+    #[test]
+    fn users_who_hold_nothing_are_forgotten() {
+        let quota = Quota::new(1);
+        (0..1000).for_each(|uid| drop(quota.take(uid)));
+        assert_eq!(quota.users.lock().len(), 1);
+    }
+}
