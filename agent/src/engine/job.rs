@@ -26,6 +26,8 @@ pub(super) struct Job {
     pub(super) warning: Warning,
     /// Whether it runs on other nodes too.
     pub(super) is_spread: bool,
+    /// Whether a freeze or a thaw of it has ever failed. That is said once.
+    pub(super) has_failed: bool,
     released: bool,
     /// What may be frozen, as of the last [`review`](Self::review).
     extent: Option<Extent>,

@@ -79,6 +79,7 @@ impl Latch {
                 let _ = self.leaf.set_frozen(true);
                 return false;
             }
+            self.stopped.iter().for_each(RankClock::confirm_stop);
         }
         true
     }

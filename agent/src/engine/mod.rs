@@ -11,14 +11,14 @@ mod parking;
 mod turns;
 mod warning;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 pub(crate) use gate::{GRACE, Part, Step};
-use lockstep_observe::Notice;
+use lockstep_observe::{Notice, os};
 use lockstep_wire::{Description, JobId, Plans, SharingTotals, Time, ToController};
 
 use self::job::Job;
@@ -99,7 +99,7 @@ impl EngineThread {
         let mailbox = Arc::new(Mailbox::new()?);
         let orders = Orders(Arc::clone(&mailbox));
         let thread = std::thread::Builder::new().name("engine".into()).spawn(move || {
-            become_punctual();
+            os::become_punctual();
             let engine = Engine {
                 report: Box::new(report),
                 jobs: BTreeMap::new(),
@@ -110,7 +110,7 @@ impl EngineThread {
                 next_switch: None,
                 last_beat: now(),
                 paused_until: Time::default(),
-                warned: BTreeSet::new(),
+                is_guarded: true,
             };
             engine.run(&mailbox);
         })?;
@@ -123,18 +123,6 @@ impl Drop for EngineThread {
         self.orders.send(Order::Stop);
         // A panic has been printed, and has thawed everything as it unwound.
         let _ = self.thread.take().map(JoinHandle::join);
-    }
-}
-
-/// Spinning ranks fill every core, so an ordinary thread would wake late. Without the right to
-/// real-time priority, switches are only less punctual.
-fn become_punctual() {
-    let _ = nix::sys::prctl::set_timerslack(1);
-    // The second, if allowed, puts a switch ahead of the observer's real-time threads.
-    for sched_priority in [1, 10] {
-        let policy = libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK;
-        // SAFETY: the parameter is valid for reading, and 0 means this thread.
-        unsafe { libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority }) };
     }
 }
 
@@ -151,7 +139,8 @@ struct Engine {
     last_beat: Time,
     /// Until then, nothing is frozen.
     paused_until: Time,
-    warned: BTreeSet<String>,
+    /// Whether the last pulse reached a guardian.
+    is_guarded: bool,
 }
 
 impl Engine {
@@ -290,12 +279,13 @@ impl Engine {
 
         let until = verdict.until().into_iter().chain(next_warning).min();
         for (id, cause) in failures {
-            self.with(id, |job| {
-                job.gate.exempt(now + BACK_OFF);
-                // If this fails too, each later pass tries again.
-                let _ = job.thaw(now).and(job.stop_parking());
-            });
-            self.warn(format!("job {id} cannot be frozen and runs freely for now: {cause}"));
+            let Some(job) = self.jobs.get_mut(&id) else { continue };
+            job.gate.exempt(now + BACK_OFF);
+            // If this fails too, each later pass tries again.
+            let _ = job.thaw(now).and(job.stop_parking());
+            if !std::mem::replace(&mut job.has_failed, true) {
+                self.warn(format!("job {id} cannot be frozen and runs freely for now: {cause}"));
+            }
         }
         until
     }
@@ -320,13 +310,16 @@ impl Engine {
         }
         if !guarded {
             self.paused_until = after + SILENCE;
-            self.warn("the guardian is gone, so jobs are no longer frozen".into());
+        }
+        if std::mem::replace(&mut self.is_guarded, guarded) && !guarded {
+            self.warn("no guardian listens, so nothing is frozen until one does".into());
+        }
+        if self.pulse.has_new_guardian() {
+            self.warn("the guardian died, and has been replaced".into());
         }
     }
 
-    fn warn(&mut self, text: String) {
-        if self.warned.insert(text.clone()) {
-            (self.report)(Report::Fact(ToController::Warning(text)));
-        }
+    fn warn(&self, text: String) {
+        (self.report)(Report::Fact(ToController::Warning(text)));
     }
 }

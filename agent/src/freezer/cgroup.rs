@@ -5,7 +5,8 @@ use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use procfs::process::{MountInfo, Process};
+use lockstep_observe::os::cgroup_mounts;
+use procfs::process::MountInfo;
 use serde::{Deserialize, Serialize};
 
 /// Which of the kernel's two cgroup freezers.
@@ -71,7 +72,7 @@ impl Hierarchy {
 
     /// Where it is mounted.
     pub(crate) fn mount_points(self) -> Vec<PathBuf> {
-        let mounts = Process::myself().and_then(|me| me.mountinfo()).into_iter().flatten();
+        let mounts = cgroup_mounts().into_iter();
         mounts.filter(|mount| self.is_at(mount)).map(|mount| mount.mount_point).collect()
     }
 
@@ -117,9 +118,8 @@ impl Cgroup {
     /// The one that a process is in.
     pub(crate) fn of(hierarchy: Hierarchy, pid: u32) -> io::Result<Self> {
         let path = hierarchy.path_of(pid)?;
-        let mounts = Process::myself().and_then(|me| me.mountinfo()).map_err(io::Error::other)?;
         // A listed mount may be hidden under a later one.
-        let dir = mounts
+        let dir = cgroup_mounts()
             .iter()
             .filter(|mount| hierarchy.is_at(mount))
             .filter_map(|mount| Some(mount.mount_point.join(path.strip_prefix(&mount.root).ok()?)))

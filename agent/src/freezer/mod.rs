@@ -15,7 +15,7 @@ mod leaf;
 mod rescue;
 mod trial;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::PathBuf;
 
@@ -116,6 +116,8 @@ pub(crate) struct Freezer {
     /// `None` when signals do the freezing.
     root: Option<(Version, Cgroup)>,
     homes: BTreeMap<JobId, Home>,
+    /// The ranks that signals stop, of which the guardian has heard.
+    signalled: BTreeSet<(JobId, u32)>,
     guardian: Guardian,
     fallback_reason: Option<String>,
 }
@@ -144,7 +146,8 @@ impl Freezer {
         let (kind, root) = kind_and_root;
         let root = root.map_err(|cause| FreezerError::Unusable { kind, cause })?;
         let fallback_reason = (root.is_none() && !refusals.is_empty()).then(|| refusals.join("; "));
-        Ok(Self { kind, root, homes: BTreeMap::new(), guardian, fallback_reason })
+        let (homes, signalled) = Default::default();
+        Ok(Self { kind, root, homes, signalled, guardian, fallback_reason })
     }
 
     pub(crate) fn kind(&self) -> FreezerKind {
@@ -206,6 +209,7 @@ impl Freezer {
         let Some((version, job)) = self.job(job) else {
             let leaf = Leaf::process(pid)?;
             self.guardian.watch(Ward::Process(pid))?;
+            self.signalled.insert((job, pid));
             return Ok(leaf);
         };
         // Whoever moved it, such as a container runtime, counts on its staying there.
@@ -223,6 +227,7 @@ impl Freezer {
         if let Some(Home::Borrowed(leaves)) = self.homes.get_mut(&job) {
             return leaves.remove(&pid).into_iter().for_each(|leaf| self.give_back(leaf));
         }
+        self.signalled.remove(&(job, pid));
         // What cannot be removed yet goes with the job.
         let _ = match self.job(job) {
             Some((_, job)) => job.child(&rank_name(pid)).dissolve_into(&job.child(LAUNCH)),
@@ -260,6 +265,9 @@ impl Freezer {
 
     /// Removes a job's cgroups. What it left running carries on in the cgroup that we started in.
     pub(crate) fn remove_job(&mut self, job: JobId) {
+        for (_, pid) in self.signalled.extract_if((job, 0)..=(job, u32::MAX), |_| true) {
+            let _ = self.guardian.forget(Ward::Process(pid));
+        }
         match (self.homes.remove(&job), &self.root, self.job(job)) {
             (Some(Home::Kept(version, job)), ..) => {
                 _ = self.guardian.forget(Ward::Kept(version, job))
