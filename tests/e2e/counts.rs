@@ -1,7 +1,8 @@
 //! `lockstep run` gives the counts and bytes that the program knows it made.
 
 use anyhow::{Result, ensure};
-use lockstep_tests::{Mpi, Rig, Route, Suite, cmd};
+use lockstep_tests::metrics::CALLS;
+use lockstep_tests::{Agent, Mpi, Rig, Route, Suite, cmd};
 
 pub fn register(suite: &mut Suite) {
     for mpi in Mpi::BOTH {
@@ -53,9 +54,25 @@ fn threads(rig: &Rig, mpi: Mpi, route: Route) -> Result<()> {
     rig.observe(route, &job.command())?.ensure_exact(&job.ledgers()?)
 }
 
+/// A thread's slot is free again once the agent has read it, so each wave waits for that.
 fn thread_churn(rig: &Rig, mpi: Mpi, route: Route) -> Result<()> {
+    // Both ranks' calls before the first wave, and in each.
+    const CALLS_A_STEP: f64 = 200.0;
+    let agent = Agent::start(rig, route)?;
     let job = rig.job(mpi, "threads.c")?.arg("churn");
-    rig.observe(route, &job.command())?.ensure_exact(&job.ledgers()?)
+    let launcher = rig.spawn(&agent.visible(job.command()))?;
+    for wave in 0..6 {
+        rig.eventually(|| {
+            let metrics = agent.metrics()?;
+            let swaps = metrics.named(CALLS).filter(|it| it.label("function") == "MPI_Sendrecv");
+            let swaps: f64 = swaps.map(|sample| sample.value).sum();
+            ensure!(swaps == CALLS_A_STEP * f64::from(wave + 1), "{swaps} before wave {wave}");
+            Ok(())
+        })?;
+        std::fs::write(rig.path(format!("wave.{wave}")), "")?;
+    }
+    launcher.wait()?.succeeded()?;
+    agent.ensure_exact(&[&job])
 }
 
 /// Four threads wait through the same second: four seconds of calls, but one of MPI time.

@@ -1,6 +1,8 @@
 //! Every kind of job is counted exactly, by each route that can reach it.
 
+use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::host::{need_program, need_root};
@@ -36,6 +38,18 @@ pub fn register(suite: &mut Suite) {
     kind(suite, "container", &Route::BOTH, |rig| contained(rig, &rig.job(Mpi::Mpich, "ring.c")?));
     for mpi in [Mpi::OpenMpi5, Mpi::Mpich5, Mpi::Mpich5Abi, Mpi::Intel] {
         kind(suite, &mpi.to_string(), &Route::BOTH, move |rig| rig.job(mpi, "families.c"));
+    }
+    for route in Route::BOTH {
+        let mut test = |name: &str, job: fn(&Rig) -> Result<Job<'_>>| {
+            let name = format!("{name}::{route}");
+            suite.test(name, move |rig| Watcher::Run(route).ensure_exact(rig, &job(rig)?));
+        };
+        test("sessions_alone", |rig| rig.job(Mpi::Mpich5, "session.c"));
+        test("fixed_addresses", |rig| {
+            let program = Mpi::OpenMpi.compile(rig, "ring.c", &["-fno-pic", "-no-pie"])?;
+            rig.job_of(Mpi::OpenMpi, cmd![program])
+        });
+        test("wrapped_and_oddly_named", wrapped_and_oddly_named);
     }
     suite.test("containers_that_share_a_layer", containers_that_share_a_layer);
     for route in Route::BOTH {
@@ -73,6 +87,13 @@ fn mpi4py(rig: &Rig) -> Result<Job<'_>> {
     let found = rig.run(&cmd![python, "-c", "import mpi4py"]).is_ok_and(|run| run.code() == 0);
     need(found, "python3-mpi4py")?;
     rig.job_of(Mpi::OpenMpi, cmd![python, rig.copy_source("exchange.py")?])
+}
+
+/// Each rank is the child of a script that has its variables, and its path is not UTF-8.
+fn wrapped_and_oddly_named(rig: &Rig) -> Result<Job<'_>> {
+    let program = Mpi::Mpich.compile(rig, "ring.c", &[])?;
+    fs::copy(program, rig.path(OsStr::from_bytes(b"caf\xe9")))?;
+    rig.job_of(Mpi::Mpich, cmd!["sh", "-c", "./caf*; exit $?"])
 }
 
 /// Copies MPICH's library into a new directory.

@@ -1,11 +1,12 @@
 /* Two ranks whose threads call MPI at once.
  *
- *   churn     also start 600 short-lived threads, more than Lockstep has room for at one time
+ *   churn     also start 600 short-lived threads, more than Lockstep has room for at one time. They
+ *             come in waves of 100, each when the test has made the file wave.NUMBER
  *   overlap   instead, all of rank 0's threads wait through the same second
  */
 #include "ledger.h"
 
-enum { THREADS = 4 };
+enum { THREADS = 4, WAVES = 6, WAVE_THREADS = 100 };
 
 static void swap(int count, int peer, int tag, MPI_Comm comm) {
     int out[THREADS] = {tag}, in[THREADS];
@@ -41,11 +42,19 @@ static void in_threads(void *(*work)(void *)) {
     for (long i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
 }
 
+static void churn(void) {
+    for (int wave = 0; wave < WAVES; wave++) {
+        char path[32];
+        snprintf(path, sizeof path, "wave.%d", wave);
+        while (access(path, F_OK) != 0) usleep(2000);
+        for (int started = 0; started < WAVE_THREADS; started += THREADS) in_threads(talk_to_self);
+    }
+}
+
 int main(int argc, char **argv) {
     begin(MPI_THREAD_MULTIPLE);
     CALL(Barrier, NO_BYTES, WORLD);
     in_threads(has_argument(argv, "overlap") ? wait_a_second : exchange);
-    if (has_argument(argv, "churn"))
-        for (int started = 0; started < 600; started += THREADS) in_threads(talk_to_self);
+    if (has_argument(argv, "churn")) churn();
     return end();
 }
