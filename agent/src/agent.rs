@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::TcpListener;
+use std::path::Path;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
@@ -70,7 +71,13 @@ pub struct Agent {
 
 impl Agent {
     /// Starts its threads.
-    pub fn start(
+    pub fn start(observe: lockstep_observe::Config, duties: Duties) -> Result<Self, StartError> {
+        Self::start_in(None, observe, duties)
+    }
+
+    /// The same, but a cluster's jobs go below this v2 cgroup, if it can be used, and not our own.
+    pub fn start_in(
+        cgroup: Option<&Path>,
         mut observe: lockstep_observe::Config,
         duties: Duties,
     ) -> Result<Self, StartError> {
@@ -82,7 +89,7 @@ impl Agent {
 
         // Unbounded, since their writers must not block; there are a few events for each process.
         let (events, inbox) = mpsc::unbounded_channel();
-        let parents = duties.hardware.is_some().then(Cgroups::find_parents);
+        let parents = duties.hardware.is_some().then(|| Cgroups::find_parents(cgroup));
         let sharing =
             duties.freezer.map(|choice| start_sharing(choice, events.clone())).transpose()?;
         let node = (duties.hardware.zip(parents)).and_then(|(hardware, parents)| {

@@ -143,18 +143,17 @@ impl Launched {
     pub(crate) fn warn(&self) {
         let StopWith::Signal(number) = self.description().stop() else { return };
         let Ok(signal) = Signal::try_from(number) else { return };
-        let mut listeners = self.running_ranks();
-        if listeners.is_empty() {
-            let others = self.leader.family().into_iter().filter(|it| !is_launcher(&it.comm));
-            listeners.extend(others.map(|stat| stat.pid.cast_unsigned()));
+        let tell = |pid: u32, process: &Pidfd| {
+            // It may have just ended.
+            let _ = catches(pid, signal).then(|| process.signal(Some(signal)));
+        };
+        let ranks = self.running_ranks();
+        for pid in &ranks {
+            self.processes[pid].1.iter().for_each(|process| tell(*pid, process));
         }
-        for pid in listeners {
-            let opened = Pidfd::open(pid).ok();
-            let process = self.processes.get(&pid).map_or(&opened, |(_, handle)| handle);
-            if let Some(process) = process.as_ref().filter(|_| catches(pid, signal)) {
-                // It may have just ended.
-                let _ = process.signal(Some(signal));
-            }
+        let others = if ranks.is_empty() { self.leader.family() } else { Vec::new() };
+        for stat in others.iter().filter(|it| !is_launcher(&it.comm)) {
+            Pidfd::of(stat).iter().for_each(|process| tell(stat.pid.cast_unsigned(), process));
         }
     }
 
@@ -169,7 +168,10 @@ impl Launched {
 
     /// Whether it has gone a grace period with no rank and no launcher. Call it often.
     pub(crate) fn is_plain(&mut self, now: Time) -> bool {
-        if self.has_ranks() || self.leader.family().iter().any(|stat| is_launcher(&stat.comm)) {
+        // Until its keeper is ready, it has no cgroup to freeze.
+        let is_early = matches!(&self.leader, Leader::Keeper(keeper) if !keeper.is_ready());
+        let has_launcher = || self.leader.family().iter().any(|stat| is_launcher(&stat.comm));
+        if is_early || self.has_ranks() || has_launcher() {
             self.last_mpi_sign = now;
         }
         self.leader.id().is_some() && now.since(self.last_mpi_sign) >= GRACE
@@ -190,7 +192,7 @@ impl Launched {
         let has_it = was_running && group == Some(getpgrp());
         let leaving = self.leaving.get_or_insert_default();
         for stat in family(leader) {
-            let Ok(process) = Pidfd::open(stat.pid.cast_unsigned()) else { continue };
+            let Ok(process) = Pidfd::of(&stat) else { continue };
             if !has_it && group.is_some_and(|group| group.as_raw() == stat.pgrp) {
                 // It may have just ended, or belong to another user.
                 let _ = process.signal(Some(signal));
@@ -204,9 +206,7 @@ impl Launched {
         if let Leader::Keeper(keeper) = &self.leader {
             return keeper.tell(Order::Kill);
         }
-        let descendants: Vec<Pidfd> = (self.leader.family().iter())
-            .filter_map(|stat| Pidfd::open(stat.pid.cast_unsigned()).ok())
-            .collect();
+        let descendants: Vec<Pidfd> = self.leader.family().iter().flat_map(Pidfd::of).collect();
         let earlier = self.leaving.take().unwrap_or_default();
         for process in descendants.iter().chain(&earlier).chain(self.ranks()) {
             let _ = process.signal(Some(Signal::SIGKILL));

@@ -1,8 +1,13 @@
 //! What both daemons do alike.
 
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::net::TcpListener;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::geteuid;
 use tokio::signal::unix::{SignalKind, signal};
 
 /// Sends the log to standard error.
@@ -10,6 +15,33 @@ pub fn log_to_stderr() {
     // Reporting a failed write to stderr, on stderr, would panic when the log's reader is gone.
     let logger = tracing_subscriber::fmt().with_writer(io::stderr).log_internal_errors(false);
     logger.with_target(false).init();
+}
+
+/// Keeps others from writing to the files and cgroups that we make, whatever mask we inherited.
+pub fn restrict_umask() {
+    let others = Mode::S_IWGRP | Mode::S_IWOTH;
+    umask(umask(others) | others);
+}
+
+/// Refuses a file, or a link to one, that belongs to a user other than root and ourselves. What a
+/// daemon finds in its state directory tells it what to run, kill and remove.
+pub fn ensure_ours(path: &Path) -> io::Result<()> {
+    let found = [fs::symlink_metadata(path), fs::metadata(path)].into_iter().flatten();
+    match found.map(|it| it.uid()).find(|uid| ![0, geteuid().as_raw()].contains(uid)) {
+        Some(uid) => Err(io::Error::other(format!("{} belongs to user {uid}", path.display()))),
+        None => Ok(()),
+    }
+}
+
+/// Tells the administrator if another user could replace what is in the state directory.
+pub fn warn_if_exposed(state_dir: &Path) {
+    let is_open = fs::metadata(state_dir).is_ok_and(|it| it.mode() & 0o002 != 0);
+    if is_open || ensure_ours(state_dir).is_err() {
+        tracing::warn!(
+            "another user can write in {}, and so can take this daemon over; give it a --state-dir of its own",
+            state_dir.display()
+        );
+    }
 }
 
 /// Tells systemd that the daemon has started, if it is waiting to hear.
@@ -31,7 +63,7 @@ pub fn stop_signal() -> io::Result<impl Future<Output = ()>> {
     })
 }
 
-/// Listens on the address that was given to `flag`.
+/// Listens on the address that was given to `flag`. It needs no runtime, and does not block.
 pub fn listen(flag: &str, address: &str) -> io::Result<TcpListener> {
     let listener = TcpListener::bind(address).map_err(|error| {
         let advice = match error.kind() {

@@ -40,6 +40,9 @@ impl Desk {
     }
 
     async fn respond(self, user: User, request: Request) -> Response {
+        if matches!(request, Request::Remove(_)) {
+            return Err("nodes are removed on the controller's own machine".into());
+        }
         let relayed = self.relay(user.clone(), request.clone()).await;
         match (request, relayed) {
             (_, Some(response @ Ok(Reply::Answers(_)))) => response,

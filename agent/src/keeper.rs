@@ -9,9 +9,11 @@
 //! A keeper is the ancestor of all the job's processes, ends them when the job ends, and holds the
 //! exit status until the controller has it on disk. It needs no daemon for any of this.
 
+mod calls;
 mod confinement;
 mod enter;
 mod environment;
+mod files;
 pub(crate) mod link;
 mod service;
 mod session;
@@ -94,3 +96,6 @@ pub(crate) struct End {
     pub(crate) wall: Duration,
     pub(crate) trouble: Option<String>,
 }
+
+#[cfg(test)]
+mod tests;

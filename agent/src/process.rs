@@ -1,9 +1,10 @@
 //! Small tools for dealing with other processes.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
+use lockstep_observe::os;
 use lockstep_wire::Exit;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -18,16 +19,24 @@ pub(crate) fn pid(id: u32) -> Pid {
     Pid::from_raw(id.cast_signed())
 }
 
+fn stat_of(pid: i32) -> Option<Stat> {
+    Process::new(pid).and_then(|process| process.stat()).ok()
+}
+
 /// A handle on a process, which never comes to mean another.
 #[derive(Debug)]
 pub(crate) struct Pidfd(OwnedFd);
 
 impl Pidfd {
     pub(crate) fn open(pid: u32) -> io::Result<Self> {
-        // SAFETY: the call takes two integers.
-        let fd = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
-        // SAFETY: the descriptor is new, and nothing else owns it.
-        Ok(Self(unsafe { OwnedFd::from_raw_fd(fd as RawFd) }))
+        os::open_pidfd(pid).map(Self)
+    }
+
+    /// The very process that `stat` was read from, and not a later one with its id.
+    pub(crate) fn of(stat: &Stat) -> io::Result<Self> {
+        let handle = Self::open(stat.pid.cast_unsigned())?;
+        let is_same = stat_of(stat.pid).is_some_and(|now| now.starttime == stat.starttime);
+        is_same.then_some(handle).ok_or_else(|| Errno::ESRCH.into())
     }
 
     /// Sends a signal; `None` only checks that we may.
@@ -78,8 +87,7 @@ pub(crate) fn reap(mut ended: impl FnMut(u32, Exit)) -> bool {
 
 /// Whether a process has exited, or has begun to.
 pub(crate) fn is_ending(pid: u32) -> bool {
-    let stat = Process::new(pid.cast_signed()).and_then(|process| process.stat());
-    stat.ok().is_none_or(|stat| stat.flags & StatFlags::PF_EXITING.bits() != 0)
+    stat_of(pid.cast_signed()).is_none_or(|stat| stat.flags & StatFlags::PF_EXITING.bits() != 0)
 }
 
 /// The processor time of all a process's threads.
@@ -97,13 +105,12 @@ pub(crate) fn family_cpu_time(family: &[Stat]) -> Duration {
 
 /// Whether a process has a handler for a signal.
 pub(crate) fn catches(process: u32, signal: Signal) -> bool {
-    let status = Process::new(process.cast_signed()).and_then(|process| process.status());
-    status.is_ok_and(|status| status.sigcgt & (1 << (signal as u32 - 1)) != 0)
+    os::status(process).is_some_and(|status| status.sigcgt & (1 << (signal as u32 - 1)) != 0)
 }
 
 /// A process and its descendants, parents first.
 pub(crate) fn family(root: u32) -> Vec<Stat> {
-    let stat = |pid: i32| Process::new(pid).and_then(|process| process.stat()).ok();
+    let root = root.cast_signed();
     // Without `CONFIG_PROC_CHILDREN`, the only way is to read every process.
     let everyone: Option<Vec<Stat>> =
         (!std::path::Path::new("/proc/thread-self/children").exists()).then(|| {
@@ -116,9 +123,11 @@ pub(crate) fn family(root: u32) -> Vec<Stat> {
         }
         let tasks = Process::new(parent).and_then(|process| process.tasks());
         let pids = tasks.into_iter().flatten().flatten().flat_map(|task| task.children()).flatten();
-        pids.filter_map(|pid| stat(pid.cast_signed())).collect()
+        // An id may have passed to a stranger meanwhile, and an orphan to the root.
+        let stats = pids.filter_map(|pid| stat_of(pid.cast_signed()));
+        stats.filter(|stat| [parent, root].contains(&stat.ppid)).collect()
     };
-    let mut family: Vec<Stat> = stat(root.cast_signed()).into_iter().collect();
+    let mut family: Vec<Stat> = stat_of(root).into_iter().collect();
     let mut next = 0;
     while let Some(parent) = family.get(next) {
         family.extend(children(parent.pid));
@@ -177,8 +186,7 @@ impl Sleeper {
 
     /// Whether it has ever been sent `signal`.
     pub fn has_received(&self, signal: Signal) -> bool {
-        let status = Process::new(self.0.as_raw()).and_then(|process| process.status());
-        status.is_ok_and(|status| status.shdpnd & (1 << (signal as u32 - 1)) != 0)
+        os::status(self.pid()).is_some_and(|status| status.shdpnd & (1 << (signal as u32 - 1)) != 0)
     }
 }
 
@@ -203,6 +211,15 @@ mod tests {
         assert!(!handle.has_exited());
         drop(sleeper);
         assert!(handle.has_exited());
+    }
+
+    #[test]
+    fn a_later_process_with_the_same_id_is_not_opened() {
+        let sleeper = Sleeper::spawn().unwrap();
+        let mut stat = stat_of(sleeper.pid().cast_signed()).unwrap();
+        assert!(Pidfd::of(&stat).is_ok());
+        stat.starttime -= 1;
+        assert_eq!(Pidfd::of(&stat).unwrap_err().raw_os_error(), Some(libc::ESRCH));
     }
 
     #[test]

@@ -1,35 +1,39 @@
 //! Obeys the controller, and does all that is too slow for the engine: launching, making cgroups
 //! and moving processes.
+//!
+//! This file has the loop, and the end of every job. A job is [`direct`], [`kept`] or [`found`];
+//! all three have [`leaves`] and are counted in a [`census`].
 
 mod census;
+mod direct;
 mod found;
 mod kept;
+mod leaves;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use lockstep_observe::Observer;
-use lockstep_wire::{
-    Exit, JobEnd, JobId, Launch, Plans, SharingTotals, Slot, Time, ToAgent, ToController,
-};
+use lockstep_wire::{Exit, JobEnd, JobId, Plans, SharingTotals, Slot, Time, ToAgent, ToController};
 use nix::sys::signal::Signal;
 use tokio::sync::mpsc::{Receiver, Sender, UnboundedReceiver, UnboundedSender};
 use tokio::sync::watch;
 use tokio::time::MissedTickBehavior;
 
 use self::census::Schedule;
-use self::kept::{BEAT, Concluded};
+use self::kept::Concluded;
 pub(crate) use self::kept::{Keeper, Node};
 use crate::child::{Launched, Leader};
-use crate::engine::{EngineThread, Order, Part, Report, Step};
+use crate::engine::{EngineThread, Order, Report, Step};
 use crate::freezer::Freezer;
 use crate::keeper::Status;
-use crate::launch::{self, LaunchError, Placement};
 use crate::now;
 
 /// How often jobs are looked at while they share cores or are ending.
 const TICK: Duration = Duration::from_millis(250);
+/// How often the controller hears of the jobs.
+const BEAT: Duration = Duration::from_secs(1);
 
 /// News from the agent's other threads.
 pub(crate) enum Event {
@@ -103,7 +107,7 @@ impl Supervisor {
             interval
         });
         let inherited = self.node.as_mut().map(|node| std::mem::take(&mut node.inherited));
-        inherited.into_iter().flatten().for_each(|contact| self.attend(contact));
+        inherited.into_iter().flatten().for_each(|contact| self.attend(contact, true));
         loop {
             let ticking =
                 self.jobs.values().any(|job| self.sharing.is_some() || job.exit.is_some());
@@ -137,14 +141,7 @@ impl Supervisor {
 
     fn obey(&mut self, order: ToAgent) {
         match order {
-            ToAgent::Launch(launch) => {
-                if let Err(LaunchError { exit_code, reason }) = self.launch(&launch) {
-                    let job = launch.job;
-                    self.observer.finish(job);
-                    self.tell_engine(Order::Retire(job));
-                    self.facts.push(ToController::LaunchFailed { job, exit_code, reason });
-                }
-            }
+            ToAgent::Launch(launch) => self.launch(&launch),
             ToAgent::Plans(plans) => self.follow_plans(plans),
             ToAgent::Prepare(grant) => self.prepare(*grant),
             ToAgent::Begin(job, peers) => self.begin(job, peers),
@@ -199,103 +196,6 @@ impl Supervisor {
             }
             Event::Engine(Report::LeafRemoved(job, part)) => self.clear_away(job, part),
             Event::Engine(Report::Retired(job, frozen)) => self.conclude(job, frozen),
-        }
-    }
-
-    fn launch(&mut self, launch: &Launch) -> Result<(), LaunchError> {
-        let job = launch.job;
-        let environment = self.observer.prepare(job);
-        self.tell_engine(Order::Admit(job));
-        let placement = match self.sharing.as_ref().map(|sharing| sharing.freezer.add_job(job)) {
-            Some(Ok(placement)) => placement,
-            Some(Err(cause)) => {
-                self.facts.push(runs_freely(job, &cause));
-                Placement::Here
-            }
-            None => Placement::Here,
-        };
-        // The waiter starts first, so that no job is launched that we could not wait for.
-        let (send_pid, pid) = std::sync::mpsc::sync_channel(1);
-        let events = self.events.clone();
-        let wait = move || {
-            let Ok(pid) = pid.recv() else { return };
-            // Only a lost `SIGCHLD` disposition fails; the job is then gone, in a way unknown.
-            let exit = launch::wait_for_exit(pid).unwrap_or(Exit::Code(u8::MAX));
-            let _ = events.send(Event::Exited(job, exit, now()));
-        };
-        std::thread::Builder::new().name(format!("job-{job}")).spawn(wait).map_err(|error| {
-            LaunchError { exit_code: 126, reason: format!("cannot start a thread: {error}") }
-        })?;
-
-        let (began, leader) = (now(), launch::spawn(launch, environment, placement)?);
-        self.observer.follow(job, leader.id());
-        let _ = send_pid.send(leader.id());
-        let described = (launch.flagged, launch.inherited);
-        self.jobs.insert(job, Launched::new(Leader::Child(leader), described, began, now()));
-        self.announce(job);
-        Ok(())
-    }
-
-    fn follow_process(&mut self, id: JobId, pid: u32, step: Option<Step>) {
-        let Some(job) = self.jobs.get_mut(&id) else { return };
-        // Moving is slow, so it is done early; but a rank's child is best left with the rank.
-        let needs_leaf = match step {
-            Some(Step::Candidate) => !job.has_ranks(),
-            Some(Step::Initializing | Step::Running) => true,
-            Some(Step::Finished) | None => false,
-        };
-        let needs_leaf = needs_leaf && !matches!(job.leader, Leader::Found { adopted: false, .. });
-        job.record(now(), pid, step);
-        if needs_leaf {
-            // Before the leaf, without which nothing is frozen.
-            self.hear(id, pid);
-        }
-        self.set_leaf(id, Part::Rest, false);
-        if needs_leaf || step.is_none() {
-            self.set_leaf(id, Part::Process(pid), needs_leaf);
-        }
-    }
-
-    fn find_plain_commands(&mut self) {
-        if self.sharing.is_some() {
-            let running = self.jobs.iter_mut().filter(|(_, job)| job.exit.is_none());
-            let verdicts: Vec<_> = running.map(|(&id, job)| (id, job.is_plain(now()))).collect();
-            verdicts.into_iter().for_each(|(id, plain)| self.set_leaf(id, Part::Rest, plain));
-        }
-    }
-
-    /// Gives the engine a leaf for `part`, or asks for it back. It is safe to repeat.
-    fn set_leaf(&mut self, id: JobId, part: Part, wanted: bool) {
-        let (Some(job), Some(Sharing { engine, freezer, .. })) =
-            (self.jobs.get_mut(&id), &mut self.sharing)
-        else {
-            return;
-        };
-        if !wanted && job.parts.remove(&part) {
-            engine.orders.send(Order::RemoveLeaf(id, part));
-        } else if wanted && job.parts.insert(part) {
-            let (pid, leaf) = match (part, job.leader.id()) {
-                (Part::Rest, Some(leader)) => (leader, freezer.add_whole(id, leader)),
-                (Part::Rest, None) => return,
-                (Part::Process(pid), _) => (pid, freezer.add_rank(id, pid)),
-            };
-            match leaf {
-                Ok(leaf) => engine.orders.send(Order::AddLeaf(id, part, leaf)),
-                Err(_) if crate::process::is_ending(pid) => {}
-                Err(cause) => self.facts.push(runs_freely(id, &format!("process {pid}: {cause}"))),
-            }
-        }
-    }
-
-    /// Removes what backed a leaf, unless the part has been given a new one since.
-    fn clear_away(&mut self, id: JobId, part: Part) {
-        if let (Some(job), Some(Sharing { freezer, .. })) = (self.jobs.get(&id), &mut self.sharing)
-            && !job.parts.contains(&part)
-        {
-            match part {
-                Part::Rest => freezer.remove_whole(job.leader.id()),
-                Part::Process(pid) => freezer.remove_rank(id, pid),
-            }
         }
     }
 

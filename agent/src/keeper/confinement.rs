@@ -1,6 +1,8 @@
 //! The cgroups that hold a job to its cores and its memory.
 
+use std::collections::BTreeSet;
 use std::io;
+use std::path::Path;
 
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
@@ -9,7 +11,7 @@ use crate::freezer::LAUNCH;
 use crate::freezer::cgroup::{Cgroup, Hierarchy, Version, members, remove_tree, thaw_children};
 use crate::process::Pidfd;
 
-/// Where the agent moves to, since a v2 cgroup with processes cannot hand out controllers.
+/// Where processes are moved to, since a v2 cgroup that has any cannot hand out controllers.
 const DAEMON: &str = "daemon";
 
 type Place = (Version, Cgroup);
@@ -25,8 +27,10 @@ pub(crate) struct Cgroups {
 
 impl Cgroups {
     /// Finds where jobs' cgroups can be made. Call it before starting any other process.
-    pub(crate) fn find_parents() -> Self {
-        let unified = delegated().ok().map(|parent| (Version::V2, parent));
+    pub(crate) fn find_parents(given: Option<&Path>) -> Self {
+        let complain = |error: &io::Error| tracing::warn!("not using --cgroup: {error}");
+        let given = given.and_then(|path| take_over(path).inspect_err(complain).ok());
+        let unified = given.or_else(|| delegated().ok()).map(|parent| (Version::V2, parent));
         let find = |controller| {
             let legacy =
                 || Cgroup::own(Hierarchy::Legacy(controller)).ok().map(|it| (Version::V1, it));
@@ -120,7 +124,11 @@ impl Cgroups {
         if let Some((version, job)) = &self.freezer {
             // From Linux 5.14, this leaves no time to fork.
             let _ = job.write("cgroup.kill", "1");
-            for process in members(job.dir()).into_iter().flat_map(Pidfd::open) {
+            let open = |pid| Some((pid, Pidfd::open(pid).ok()?));
+            let opened: Vec<_> = members(job.dir()).into_iter().filter_map(open).collect();
+            // An id may have passed to a stranger before it was opened.
+            let still: BTreeSet<u32> = members(job.dir()).into_iter().collect();
+            for (_, process) in opened.iter().filter(|(pid, _)| still.contains(pid)) {
                 let _ = process.signal(Some(Signal::SIGKILL));
             }
             thaw_children(*version, job.dir());
@@ -138,11 +146,29 @@ impl Cgroups {
 fn delegated() -> io::Result<Cgroup> {
     let own = Cgroup::own(Hierarchy::Unified)?;
     let parent = if own.dir().ends_with(DAEMON) { own.parent() } else { own };
-    let hand_out = || parent.write("cgroup.subtree_control", "+cpuset +memory");
-    let is_busy = hand_out().is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy);
-    if is_busy && parent.read("cgroup.procs")?.trim() == std::process::id().to_string() {
-        parent.child(DAEMON).create()?;
-        parent.child(DAEMON).admit(std::process::id())?;
+    hand_out(parent, |processes| processes == [std::process::id()])
+}
+
+/// The v2 cgroup that `/proc/PID/cgroup` would call `path`, once it hands out both controllers.
+fn take_over(path: &Path) -> io::Result<Cgroup> {
+    let mut root = Cgroup::own(Hierarchy::Unified)?;
+    while root.parent().dir().join("cgroup.procs").exists() {
+        root = root.parent();
     }
-    hand_out().map(|()| parent.clone())
+    hand_out(root.child(path.to_string_lossy().trim_start_matches('/')), |_| true)
+}
+
+fn hand_out(parent: Cgroup, may_move: impl Fn(&[u32]) -> bool) -> io::Result<Cgroup> {
+    let enable = || parent.write("cgroup.subtree_control", "+cpuset +memory");
+    if enable().is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy) {
+        let processes: Vec<u32> =
+            parent.read("cgroup.procs")?.lines().flat_map(str::parse).collect();
+        if may_move(&processes) {
+            let aside = parent.child(DAEMON);
+            aside.create()?;
+            // One that has ended need not move, and one that stays fails the next step.
+            processes.into_iter().filter(|&pid| pid > 0).for_each(|pid| _ = aside.admit(pid));
+        }
+    }
+    enable().map(|()| parent.clone())
 }

@@ -85,11 +85,29 @@ fn confine(Duty { grant, cgroups, .. }: &Duty) -> io::Result<()> {
     }
     // A daemon may be shielded from the out-of-memory killer, and its jobs must not be.
     let _ = std::fs::write("/proc/self/oom_score_adj", "0");
+    give_up_priority();
     for each in Signal::iterator() {
         // SAFETY: no handler is installed.
         let _ = unsafe { signal(each, SigHandler::SigDfl) };
     }
     Ok(SigSet::empty().thread_set_mask()?)
+}
+
+/// An agent may be given a high priority, and its jobs must not have it.
+fn give_up_priority() {
+    // SAFETY: the parameter is valid for reading, and 0 means this process.
+    unsafe {
+        if [libc::SCHED_FIFO, libc::SCHED_RR].contains(&libc::sched_getscheduler(0)) {
+            libc::sched_setscheduler(
+                0,
+                libc::SCHED_OTHER,
+                &libc::sched_param { sched_priority: 0 },
+            );
+        }
+        if libc::getpriority(libc::PRIO_PROCESS, 0) < 0 {
+            libc::setpriority(libc::PRIO_PROCESS, 0, 0);
+        }
+    }
 }
 
 fn become_user(user: &User) -> io::Result<()> {
@@ -99,7 +117,20 @@ fn become_user(user: &User) -> io::Result<()> {
     let groups: Vec<Gid> = user.groups.iter().copied().map(Gid::from_raw).collect();
     setgroups(&groups)?;
     setgid(Gid::from_raw(user.gid))?;
-    Ok(setuid(Uid::from_raw(user.uid))?)
+    // The agent's session keyring would open root's keys to the job, and its own to other jobs.
+    let has_own_keyring = keyctl(libc::KEYCTL_JOIN_SESSION_KEYRING, 0, 0);
+    setuid(Uid::from_raw(user.uid))?;
+    if has_own_keyring {
+        keyctl(libc::KEYCTL_LINK, libc::KEY_SPEC_USER_KEYRING, libc::KEY_SPEC_SESSION_KEYRING);
+    }
+    Ok(())
+}
+
+/// Says whether it worked. A kernel or a container may have no keyrings.
+fn keyctl(operation: u32, first: i32, second: i32) -> bool {
+    let [first, second] = [first, second].map(libc::c_long::from);
+    // SAFETY: our two operations take integers, or a null pointer.
+    unsafe { libc::syscall(libc::SYS_keyctl, operation, first, second) >= 0 }
 }
 
 fn open_logs(logs: &Logs, is_repeat: bool) -> Result<(), LaunchError> {

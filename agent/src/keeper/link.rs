@@ -19,7 +19,8 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
-use super::{Call, Cgroups, Duty, KEEPER_ARGUMENT, Order, SOCKET, Status};
+use super::{Call, Cgroups, Duty, KEEPER_ARGUMENT, Order, SOCKET, Status, files};
+use crate::daemon::ensure_ours;
 
 const JOBS: &str = "jobs";
 const RECORD: &str = "record.json";
@@ -27,6 +28,7 @@ const RECORD_VERSION: u32 = 1;
 const CLEAR_EVERY: Duration = Duration::from_millis(50);
 
 /// What the next agent needs to know of a job, and what must be cleared away if its keeper dies.
+/// That agent may be of another release, so fields are only ever added, with defaults.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Record {
     version: u32,
@@ -53,8 +55,11 @@ pub(crate) fn start(
     parents: &Cgroups,
     observer: &Observer,
 ) -> io::Result<Contact> {
+    let failed = |error: io::Error| {
+        io::Error::other(format!("cannot start a job's keeper in {}: {error}", state_dir.display()))
+    };
     let name = format!("job-{}-{:016x}", grant.job, grant.token);
-    let directory = state_dir.join(JOBS).join(&name);
+    let directory = make_jobs_directory(state_dir).map_err(failed)?.join(&name);
     let (shim_socket, preload) = observer.shim();
     let duty = Duty {
         // Short, since launchers put sockets in it.
@@ -69,10 +74,16 @@ pub(crate) fn start(
         preload: preload.map(Path::to_owned),
         grant,
     };
-    spawn(&duty).map_err(|error| {
-        let _ = fs::remove_dir_all(&directory);
-        io::Error::other(format!("cannot start a job's keeper in {}: {error}", state_dir.display()))
-    })
+    spawn(&duty).inspect_err(|_| _ = fs::remove_dir_all(&directory)).map_err(failed)
+}
+
+fn make_jobs_directory(state_dir: &Path) -> io::Result<PathBuf> {
+    let jobs = state_dir.join(JOBS);
+    socket::make_directory(&jobs)?;
+    ensure_ours(&jobs)?;
+    // Whoever could list it would learn a job's token, and could take its temporary directory first.
+    fs::set_permissions(&jobs, fs::Permissions::from_mode(0o711))?;
+    Ok(jobs)
 }
 
 fn spawn(duty: &Duty) -> io::Result<Contact> {
@@ -108,7 +119,9 @@ fn spawn(duty: &Duty) -> io::Result<Contact> {
 
 /// Finds the keepers that an earlier agent started, and clears up after those that have died.
 pub(crate) fn recover(state_dir: &Path) -> Vec<Contact> {
-    let entries = fs::read_dir(state_dir.join(JOBS)).into_iter().flatten().flatten();
+    let jobs = state_dir.join(JOBS);
+    let listing = ensure_ours(&jobs).and_then(|()| fs::read_dir(&jobs));
+    let entries = listing.into_iter().flatten().flatten();
     let find = |directory: PathBuf| {
         let record = fs::read(directory.join(RECORD))
             .ok()
@@ -120,7 +133,10 @@ pub(crate) fn recover(state_dir: &Path) -> Vec<Contact> {
                 stream,
                 opening: frames::encode(&Call::Attend).ok()?,
             }),
-            (None, Ok(_)) => None,
+            (None, Ok(_)) => {
+                tracing::warn!("cannot read the record in {directory:?}; its job is left to run");
+                None
+            }
             (record, Err(_)) => {
                 std::thread::spawn(move || clear_away(record.as_ref(), &directory));
                 None
@@ -137,7 +153,7 @@ fn clear_away(record: Option<&Record>, directory: &Path) {
             cgroups.kill();
             std::thread::sleep(CLEAR_EVERY);
         }
-        let _ = fs::remove_dir_all(scratch);
+        files::remove_scratch(scratch);
     }
     let _ = fs::remove_dir_all(directory);
 }

@@ -2,29 +2,27 @@
 
 use std::collections::HashMap;
 use std::ffi::OsString;
-use std::fs::{self, DirBuilder, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, lchown, symlink};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use lockstep_wire::frames::{self, DAEMON_LIMIT, OPENING, REQUEST_LIMIT, Reader};
+use lockstep_wire::frames::{DAEMON_LIMIT, Reader};
 use lockstep_wire::{Exit, Key, Peer};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::{geteuid, gethostname, getpgrp};
+use nix::unistd::{geteuid, getpgrp};
 use procfs::WithCurrentSystemInfo;
 use tokio::io::AsyncReadExt;
-use tokio::net::{TcpListener, UnixListener, UnixStream};
+use tokio::net::{TcpListener, UnixListener};
 use tokio::process::ChildStderr;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::{
-    Call, Duty, ENTER_ARGUMENT, End, Order, STAND_IN_NAME, Status, Ticket, environment, session,
-};
+use super::calls::{self, Line};
+use super::{Duty, ENTER_ARGUMENT, End, Order, Status, Ticket, files, session};
 use crate::process::{Pidfd, close_from, family, reap};
 
 /// How often dying processes are killed again, in case they forked.
@@ -33,6 +31,7 @@ const KILL_EVERY: Duration = Duration::from_millis(20);
 const PATROL: Duration = Duration::from_secs(1);
 /// How long processes have to end when it is the keeper that is told to terminate.
 const OWN_GRACE: Duration = Duration::from_secs(10);
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 const LONGEST_COMPLAINT: u64 = 4096;
 
 pub(super) enum Event {
@@ -40,7 +39,7 @@ pub(super) enum Event {
     /// The command has been executed, or this is why not.
     Entered(String),
     /// The process with this id wants to reach that node.
-    Ticket(u32, String, oneshot::Sender<Result<Ticket, String>>),
+    Ticket(i32, String, oneshot::Sender<Result<Ticket, String>>),
     /// A stand-in wants this shell line run.
     Session(OsString, oneshot::Sender<io::Result<(Child, oneshot::Receiver<Exit>)>>),
 }
@@ -103,15 +102,16 @@ async fn run() -> io::Result<()> {
         keeper.trouble = Some(error.to_string());
         keeper.stage = Stage::Killing;
     }
-    tokio::spawn(obey(reader, writer, keeper.events.clone(), keeper.status.subscribe()));
+    tokio::spawn(keeper.line().obey(reader, writer));
 
     while keeper.advance() {
         let pause = keeper.pause();
         tokio::select! {
             Some(event) = inbox.recv() => keeper.handle(event),
-            Ok((stream, _)) = listener.accept() => {
-                tokio::spawn(answer(stream, keeper.events.clone(), keeper.status.subscribe()));
-            }
+            accepted = listener.accept() => match accepted {
+                Ok((stream, _)) => drop(tokio::spawn(keeper.line().answer(stream))),
+                Err(_) => tokio::time::sleep(ACCEPT_BACKOFF).await,
+            },
             _ = deaths.recv() => {}
             _ = terminations.recv() => {
                 keeper.terminated_at.get_or_insert_with(Instant::now);
@@ -145,37 +145,19 @@ impl Keeper {
         })
     }
 
+    fn line(&self) -> Line {
+        let (job, uid) = (self.duty.grant.job, self.duty.grant.user.uid);
+        Line { job, uid, events: self.events.clone(), status: self.status.subscribe() }
+    }
+
     async fn prepare(&mut self) -> io::Result<()> {
-        let Duty { grant, directory, scratch, cgroups, .. } = &self.duty;
-        let failed = |what: &'static str, at: &dyn std::fmt::Debug| {
-            let at = format!("{at:?}");
-            move |error: io::Error| io::Error::other(format!("cannot {what} {at}: {error}"))
-        };
-        for (name, text) in environment::files(&grant.allocation, &gethostname()?.to_string_lossy())
-        {
-            let path = directory.join(name);
-            let written = fs::write(&path, text)
-                .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o644)));
-            written.map_err(failed("write", &path))?;
-        }
-        symlink(grant.script.lockstep.path(), directory.join(STAND_IN_NAME))
-            .map_err(failed("write in", directory))?;
-        match DirBuilder::new().mode(0o700).create(scratch) {
-            // Nodes can share a temporary directory. One of another user's would be a trap.
-            Err(_)
-                if fs::symlink_metadata(scratch)
-                    .is_ok_and(|it| it.is_dir() && [0, grant.user.uid].contains(&it.uid())) =>
-            {
-                Ok(())
-            }
-            made => made.and_then(|()| lchown(scratch, Some(grant.user.uid), None)),
-        }
-        .map_err(failed("make", scratch))?;
+        let Duty { grant, cgroups, .. } = &self.duty;
+        files::make(&self.duty)?;
         cgroups.create(&grant.cpus(), grant.memory_bytes)?;
 
-        let listener = TcpListener::bind((grant.address, 0))
-            .await
-            .map_err(failed("listen on", &grant.address))?;
+        let listener = TcpListener::bind((grant.address, 0)).await.map_err(|error| {
+            io::Error::other(format!("cannot listen on {}: {error}", grant.address))
+        })?;
         let address = listener.local_addr()?;
         tokio::spawn(session::serve(listener, Key::parse(&grant.key)?, self.events.clone()));
         self.peers.extend(
@@ -245,10 +227,10 @@ impl Keeper {
         command
     }
 
-    fn ticket(&self, pid: u32, node: &str) -> Result<Ticket, String> {
+    fn ticket(&self, pid: i32, node: &str) -> Result<Ticket, String> {
         let grant = &self.duty.grant;
-        if !family(std::process::id()).iter().any(|member| member.pid.cast_unsigned() == pid) {
-            return Err(format!("only processes of job {} can start others in it", grant.job));
+        if !family(std::process::id()).iter().any(|member| member.pid == pid) {
+            return calls::refuse(grant.job);
         }
         let peer = self.peers.iter().find(|peer| peer.node == node);
         let peer = peer.ok_or_else(|| match grant.logs {
@@ -299,8 +281,8 @@ impl Keeper {
             self.note_lack_of_memory();
         }
         // The agent clears away whatever resists.
+        files::remove_scratch(&self.duty.scratch);
         self.duty.cgroups.remove();
-        let _ = fs::remove_dir_all(&self.duty.scratch);
         let never_ran = (Exit::Signal(Signal::SIGKILL as u8), self.began.elapsed());
         let (exit, wall) = self.exit.unwrap_or(never_ran);
         let end = End { exit, wall, trouble: self.trouble.take() };
@@ -337,57 +319,18 @@ impl Keeper {
 fn signal_descendants(signal: Option<Signal>, in_group: impl Fn(i32) -> bool) {
     for member in family(std::process::id()).iter().skip(1).filter(|it| in_group(it.pgrp)) {
         // It may have just ended.
-        let _ = Pidfd::open(member.pid.cast_unsigned()).and_then(|process| process.signal(signal));
+        let _ = Pidfd::of(member).and_then(|process| process.signal(signal));
     }
 }
 
 /// Resident sizes count a shared page many times, but are cheap and so rule most jobs out first.
 fn uses_more_than(bytes: u64) -> bool {
-    let job = &family(std::process::id())[1..];
+    let all = family(std::process::id());
+    let job = all.get(1..).unwrap_or_default();
     let proportional = |pid| {
         let rollup = procfs::process::Process::new(pid).and_then(|it| it.smaps_rollup()).ok()?;
         rollup.memory_map_rollup.iter().next()?.extension.map.get("Pss").copied()
     };
     job.iter().map(|it| it.rss_bytes().get()).sum::<u64>() > bytes
         && job.iter().filter_map(|it| proportional(it.pid)).sum::<u64>() > bytes
-}
-
-async fn answer(
-    stream: UnixStream,
-    events: mpsc::Sender<Event>,
-    status: watch::Receiver<Status>,
-) -> io::Result<()> {
-    let caller = stream.peer_cred()?;
-    let (reader, mut writer) = stream.into_split();
-    let mut reader = Reader::new(reader, REQUEST_LIMIT);
-    match reader.within(OPENING).await? {
-        Call::Attend if caller.uid() == geteuid().as_raw() => {
-            obey(reader, writer, events, status).await
-        }
-        Call::Attend => Ok(()),
-        Call::Ticket(node) => {
-            let (reply, ticket) = oneshot::channel();
-            let pid = caller.pid().unwrap_or_default().cast_unsigned();
-            events.send(Event::Ticket(pid, node, reply)).await.map_err(io::Error::other)?;
-            frames::send(&mut writer, &ticket.await.map_err(io::Error::other)?).await
-        }
-    }
-}
-
-async fn obey(
-    mut orders: Reader<tokio::net::unix::OwnedReadHalf>,
-    mut agent: tokio::net::unix::OwnedWriteHalf,
-    events: mpsc::Sender<Event>,
-    mut status: watch::Receiver<Status>,
-) -> io::Result<()> {
-    status.mark_changed();
-    loop {
-        tokio::select! {
-            order = orders.next() => events.send(Event::Order(order?)).await.map_err(io::Error::other)?,
-            Ok(()) = status.changed() => {
-                let news = status.borrow_and_update().clone();
-                frames::send(&mut agent, &news).await?;
-            }
-        }
-    }
 }

@@ -6,15 +6,13 @@
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStringExt;
-use std::sync::Arc;
-use std::time::Duration;
 
-use lockstep_wire::Key;
 use lockstep_wire::frames::{OPENING, REQUEST_LIMIT, Reader, within};
+use lockstep_wire::{Handshakes, Key, SecureStream};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::process::{ChildStderr, ChildStdin, ChildStdout};
-use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio::sync::{Mutex, mpsc, oneshot};
 
 use super::service::Event;
 
@@ -29,7 +27,7 @@ pub(super) const OWN_FAILURE: u8 = 255;
 pub(super) const CHUNK: usize = 32 << 10;
 
 /// The most connections that have yet to prove that they hold the job's key.
-const MOST_STRANGERS: usize = 256;
+const MOST_STRANGERS: usize = 1024;
 
 pub(super) async fn send(
     stream: &mut (impl AsyncWrite + Unpin),
@@ -43,23 +41,17 @@ pub(super) async fn send(
 }
 
 pub(super) async fn serve(listener: TcpListener, key: Key, events: mpsc::Sender<Event>) {
-    let strangers = Arc::new(Semaphore::new(MOST_STRANGERS));
-    while let Ok(place) = Arc::clone(&strangers).acquire_owned().await {
-        match listener.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(run(stream, place, key.clone(), events.clone()))),
-            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+    let mut handshakes = Handshakes::new(listener, key, MOST_STRANGERS);
+    loop {
+        // A keeper has no log.
+        if let Ok((_, stream)) = handshakes.next().await {
+            tokio::spawn(run(stream, events.clone()));
         }
     }
 }
 
-async fn run(
-    stream: TcpStream,
-    place: OwnedSemaphorePermit,
-    key: Key,
-    events: mpsc::Sender<Event>,
-) -> io::Result<()> {
-    let (reader, mut writer) = tokio::io::split(key.accept(stream).await?);
-    drop(place);
+async fn run(stream: SecureStream, events: mpsc::Sender<Event>) -> io::Result<()> {
+    let (reader, mut writer) = tokio::io::split(stream);
     let mut reader = Reader::new(reader, REQUEST_LIMIT);
     let [COMMAND, line @ ..] = &within(OPENING, reader.bytes()).await?[..] else {
         return Err(ErrorKind::InvalidData.into());

@@ -44,7 +44,8 @@ async fn ticket(node: String) -> io::Result<Ticket> {
     let outside = || io::Error::other("it works only inside a running job");
     let own = PathBuf::from(std::env::var_os(STAND_IN_VARIABLE).ok_or_else(outside)?);
     let mut keeper = socket::connect_async(&own.with_file_name(SOCKET)).map_err(|_| outside())?;
-    frames::send(&mut keeper, &Call::Ticket(node)).await?;
+    // A keeper refuses another user without listening.
+    let _ = frames::send(&mut keeper, &Call::Ticket(node)).await;
     Reader::new(keeper, REQUEST_LIMIT).next::<Result<_, String>>().await?.map_err(io::Error::other)
 }
 

@@ -8,9 +8,8 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use lockstep_observe::{Budget, JobView, Observer, Snapshot};
-use lockstep_wire::SharingTotals;
+use lockstep_wire::{SharingTotals, user_name};
 use nix::time::ClockId;
-use nix::unistd::{Uid, User};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{sleep, timeout};
@@ -123,7 +122,7 @@ fn resident_bytes() -> Option<usize> {
 struct UserNames(BTreeMap<u32, Name>);
 
 enum Name {
-    Asked(JoinHandle<Option<String>>),
+    Asked(JoinHandle<String>),
     Known(Option<String>),
 }
 
@@ -134,14 +133,12 @@ impl UserNames {
             let mut patience = Duration::ZERO;
             let name = self.0.entry(uid).or_insert_with(|| {
                 patience = NAME_PATIENCE;
-                Name::Asked(spawn_blocking(move || {
-                    Some(User::from_uid(Uid::from_raw(uid)).ok()??.name)
-                }))
+                Name::Asked(spawn_blocking(move || user_name(uid)))
             });
             if let Name::Asked(lookup) = name
                 && let Ok(answer) = timeout(patience, lookup).await
             {
-                *name = Name::Known(answer.ok().flatten());
+                *name = Name::Known(answer.ok());
             }
         }
     }

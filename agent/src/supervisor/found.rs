@@ -114,10 +114,10 @@ fn hydra_port(rank: u32) -> Option<String> {
     let parent = |child: &Process| Process::new(child.stat().ok()?.ppid).ok();
     let rank = Process::new(rank.cast_signed()).ok()?;
     std::iter::successors(parent(&rank), parent).take(MOST_WRAPPERS).find_map(|process| {
-        let words = process
-            .cmdline()
-            .ok()
-            .filter(|it| it.first().is_some_and(|it| it.ends_with("hydra_pmi_proxy")))?;
-        words.into_iter().skip_while(|word| word != "--control-port").nth(1)
+        let line = std::fs::read(format!("/proc/{}/cmdline", process.pid)).ok()?;
+        let line = String::from_utf8_lossy(&line);
+        let mut words = line.split('\0');
+        words.next().filter(|program| program.ends_with("hydra_pmi_proxy"))?;
+        words.skip_while(|&word| word != "--control-port").nth(1).map(String::from)
     })
 }

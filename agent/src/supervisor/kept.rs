@@ -1,7 +1,6 @@
 //! Jobs that a controller has granted this node a part in, each with its keeper.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use lockstep_wire::{
     Conclusion, Exit, Grant, Hardware, Holding, JobEnd, JobId, Peer, SharingTotals, Time,
@@ -35,10 +34,16 @@ pub(crate) struct Keeper {
     pub(crate) pid: u32,
     pub(crate) orders: UnboundedSender<Order>,
     cluster: u64,
+    /// Whether an earlier agent started it.
+    is_inherited: bool,
     status: Status,
 }
 
 impl Keeper {
+    pub(crate) fn is_ready(&self) -> bool {
+        self.status.address.is_some()
+    }
+
     pub(crate) fn tell(&self, order: Order) {
         // If it has gone, that news is on its way.
         let _ = self.orders.send(order);
@@ -63,12 +68,12 @@ impl Supervisor {
             None => Err("this agent serves no cluster".into()),
         };
         match contact {
-            Ok(contact) => self.attend(contact),
+            Ok(contact) => self.attend(contact, false),
             Err(reason) => self.facts.push(ToController::Refused(job, reason)),
         }
     }
 
-    pub(super) fn attend(&mut self, contact: Contact) {
+    pub(super) fn attend(&mut self, contact: Contact, is_inherited: bool) {
         let record = contact.record.clone();
         let (job, pid, events) = (record.job, record.keeper, self.events.clone());
         self.observer.follow(job, pid);
@@ -79,7 +84,8 @@ impl Supervisor {
             self.facts.push(runs_freely(job, &cause));
         }
         let orders = contact.attend(move |status| _ = events.send(Event::Keeper(job, pid, status)));
-        let keeper = Keeper { pid, orders, cluster: record.cluster, status: Status::default() };
+        let (cluster, status) = (record.cluster, Status::default());
+        let keeper = Keeper { pid, orders, cluster, is_inherited, status };
         let described = (record.description, Default::default());
         self.jobs.insert(job, Launched::new(Leader::Keeper(keeper), described, now(), now()));
         self.announce(job);
@@ -127,6 +133,13 @@ impl Supervisor {
             });
             ranks.truncate(MOST_REPORTED);
         }
+        // Ranks that ended before we came have left no other sign of the gap.
+        if let Some(&Keeper { pid, is_inherited: true, .. }) = keeper.as_ref()
+            && !end.totals.ranks.iter().any(|rank| rank.partial)
+        {
+            let reason = "its node's agent restarted, so any earlier ranks are missing".into();
+            end.totals.unobserved.push(Unobserved { pid, cause: "restart".into(), reason });
+        }
         let (trouble, is_lost) = match keeper.as_ref().map(|keeper| &keeper.status.end) {
             Some(Some(end)) => (end.trouble.clone(), false),
             Some(None) => (Some("its keeper was killed".into()), true),
@@ -166,6 +179,3 @@ impl Supervisor {
         self.facts.extend(conclusions.map(ToController::Concluded));
     }
 }
-
-/// How often the controller hears of the jobs.
-pub(super) const BEAT: Duration = Duration::from_secs(1);

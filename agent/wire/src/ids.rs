@@ -1,4 +1,4 @@
-//! A type for each kind of id, and numbers to make names from.
+//! A type for each kind of id, and the making of names.
 
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
@@ -24,4 +24,10 @@ impl fmt::Display for JobId {
 /// A number that others cannot guess: each `RandomState` is keyed from the system's generator.
 pub fn random() -> u64 {
     RandomState::new().hash_one(0)
+}
+
+/// A user's name, or else the id. It can wait long for a directory server.
+pub fn user_name(uid: u32) -> String {
+    let user = nix::unistd::User::from_uid(uid.into()).ok().flatten();
+    user.map_or_else(|| uid.to_string(), |user| user.name)
 }

@@ -9,10 +9,10 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
-use rcgen::{CertificateParams, KeyPair, PKCS_ED25519};
+use rcgen::{CertificateParams, DnType, KeyPair, PKCS_ED25519};
 use tokio::net::TcpStream;
 use tokio_rustls::rustls::client::Resumption;
-use tokio_rustls::rustls::pki_types::{PrivateKeyDer, ServerName};
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::{self, ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
@@ -21,6 +21,8 @@ use crate::frames::{OPENING, within};
 
 const HEADER: &str = "Lockstep cluster key, format 1. Whoever holds it commands every node.\n";
 const NAME: &str = "lockstep.invalid";
+/// A peer finds the certificate that it trusts by this, so every release must have the same.
+const ISSUER: &str = "rcgen self signed cert";
 const LONGEST_FILE: u64 = 4096;
 
 /// A connection with another holder of the key.
@@ -74,7 +76,7 @@ impl Key {
 
     #[expect(deprecated, reason = "rustls's other provider takes minutes to build")]
     fn of(pair: &KeyPair) -> Result<Self, Box<dyn std::error::Error + Send + Sync>> {
-        let certificate = CertificateParams::new([NAME.into()])?.self_signed(pair)?.der().clone();
+        let certificate = certificate(pair)?;
         let mut roots = RootCertStore::empty();
         roots.add(certificate.clone())?;
         let (roots, provider) =
@@ -114,6 +116,12 @@ impl Key {
     }
 }
 
+fn certificate(pair: &KeyPair) -> Result<CertificateDer<'static>, rcgen::Error> {
+    let mut parameters = CertificateParams::new([NAME.into()])?;
+    parameters.distinguished_name.push(DnType::CommonName, ISSUER);
+    Ok(parameters.self_signed(pair)?.der().clone())
+}
+
 fn explain(error: io::Error) -> io::Error {
     match error.get_ref().and_then(|cause| cause.downcast_ref()) {
         Some(rustls::Error::InvalidCertificate(_) | rustls::Error::AlertReceived(_)) => {
@@ -125,6 +133,9 @@ fn explain(error: io::Error) -> io::Error {
 
 #[cfg(test)]
 mod tests {
+    use std::fs::{self, Permissions};
+    use std::os::unix::fs::PermissionsExt;
+
     use tokio::net::TcpListener;
 
     use super::*;
@@ -136,6 +147,19 @@ mod tests {
         let (server, client) = (Key::parse(server).unwrap(), Key::parse(client).unwrap());
         let (accepted, connected) = tokio::join!(server.accept(incoming), client.connect(outgoing));
         [accepted, connected].map(|side| side.map(drop).map_err(|error| error.to_string()))
+    }
+
+    /// No secret: it is the first test vector of RFC 8032, as the first release would store it.
+    const SAMPLE: &str = include_str!("../tests/public-test-key-1.txt");
+
+    #[tokio::test]
+    async fn a_key_of_format_1_is_read_unless_every_user_can_read_it() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, SAMPLE).unwrap();
+        assert!(Key::load(file.path()).is_ok());
+        assert_eq!(meet(SAMPLE, SAMPLE).await, [Ok(()), Ok(())]);
+        fs::set_permissions(&file, Permissions::from_mode(0o644)).unwrap();
+        assert!(Key::load(file.path()).err().unwrap().contains("chmod 600"));
     }
 
     #[tokio::test]

@@ -56,6 +56,11 @@ impl LiveJob {
         Self { local, job, uid, ended, totals, phases }
     }
 
+    /// What users call it: the controller's id, or else the agent's name.
+    pub fn name(&self) -> String {
+        self.job.map_or_else(|| self.local.clone(), |id| id.to_string())
+    }
+
     /// Its figures, with each rank's phase.
     pub fn into_totals(mut self) -> JobTotals {
         self.totals.ranks.iter_mut().zip(self.phases).for_each(|(rank, phase)| rank.phase = phase);

@@ -36,6 +36,9 @@ pub enum Request {
     Drain(Vec<String>, Option<String>),
     /// Ask the agents about the caller's jobs, or about those that go by this name.
     Ask(Option<String>, Question),
+    /// Forget nodes that have gone for good. No agent passes it on, since the first release's
+    /// controller would hang up on it.
+    Remove(Vec<String>),
 }
 
 /// What can be done to a job.

@@ -9,15 +9,16 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::os::unix::net;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
 use nix::libc;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::Mode;
+use tokio::io::AsyncReadExt;
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::frames::{self, OPENING, REQUEST_LIMIT, Reader, SILENCE, within};
 use crate::{Envelope, Request, Response, User, agree};
@@ -33,7 +34,12 @@ pub const AGENT_DIRECTORY: &str = "/run/lockstep";
 
 /// The most connections that one user may hold at once.
 const MOST_OF_A_USER: usize = 512;
-const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
+/// How many of a user's requests are worked on at once, of those that are long or can have a long
+/// reply. The others wait their turn.
+const MOST_HEAVY: usize = 8;
+/// A request of this many bytes is long.
+const LONG: usize = 256 << 10;
+pub(crate) const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
 /// A socket's address holds only 107 bytes, so it is reached through its directory's descriptor.
 fn by_short_path<T>(path: &Path, reach: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
@@ -101,49 +107,105 @@ pub fn caller(stream: &UnixStream) -> io::Result<User> {
     }
 }
 
-/// Answers requests until the future is dropped. If a caller leaves, its answer's future is dropped.
+/// Answers requests until the future is dropped. If a caller leaves, its wait is dropped.
 pub async fn serve<F: Future<Output = Response> + Send + 'static>(
     listener: UnixListener,
     answer: impl Fn(User, Request) -> F + Clone + Send + 'static,
 ) -> Infallible {
-    let mut places: HashMap<u32, Arc<Semaphore>> = HashMap::new();
+    // Each of a user's connections holds one more reference to that user's turns.
+    let mut users: HashMap<u32, Arc<Semaphore>> = HashMap::new();
     loop {
         let Ok((mut stream, _)) = listener.accept().await else {
             tokio::time::sleep(ACCEPT_BACKOFF).await;
             continue;
         };
         let Ok(user) = caller(&stream) else { continue };
-        places.retain(|_, free| free.available_permits() < MOST_OF_A_USER);
-        let free = places.entry(user.uid).or_insert_with(|| Semaphore::new(MOST_OF_A_USER).into());
-        let (place, answer) = (Arc::clone(free).try_acquire_owned(), answer.clone());
+        users.retain(|_, turns| Arc::strong_count(turns) > 1);
+        let turns = users.entry(user.uid).or_insert_with(|| Semaphore::new(MOST_HEAVY).into());
+        let turns = (Arc::strong_count(turns) <= MOST_OF_A_USER).then(|| Arc::clone(turns));
+        let answer = answer.clone();
         tokio::spawn(async move {
-            let (reader, mut writer) = stream.split();
-            let mut reader = Reader::new(reader, REQUEST_LIMIT);
-            let request = match place {
-                Ok(_) => read_request(&mut reader).await,
-                Err(_) => Err(format!("you have {MOST_OF_A_USER} requests open already")),
+            let admitted = match &turns {
+                Some(turns) => admit(&mut stream, turns).await,
+                None => Err(format!("you have {MOST_OF_A_USER} requests open already")),
             };
-            let response = match request {
-                Ok(request) => tokio::select! {
-                    response = answer(user, request) => response,
-                    _ = reader.bytes() => return,
+            let (response, _turn) = match admitted {
+                Ok((request @ Request::Wait(_), turn)) => tokio::select! {
+                    response = answer(user, request) => (response, turn),
+                    _ = stream.read_u8() => return,
                 },
-                Err(reason) => Err(reason),
+                // Leaving does not stop the work, so it must not free the turn.
+                Ok((request, turn)) => (answer(user, request).await, turn),
+                Err(reason) => (Err(reason), None),
             };
             // The caller may have gone.
-            let _ = within(SILENCE, frames::send(&mut writer, &response)).await;
+            let _ = within(SILENCE, frames::send(&mut stream, &response)).await;
         });
     }
 }
 
-async fn read_request(
-    reader: &mut Reader<impl tokio::io::AsyncRead + Unpin>,
-) -> Result<Request, String> {
-    let Envelope { protocol, request } = reader.within(OPENING).await.map_err(|error| {
-        format!(
-            "the daemon (version {}) cannot read the request: {error}",
-            env!("CARGO_PKG_VERSION")
-        )
-    })?;
-    agree(&(protocol..=protocol)).map(|_| request)
+/// Reads a request, and waits for a turn if it is heavy.
+async fn admit<'a>(
+    stream: &mut UnixStream,
+    turns: &'a Semaphore,
+) -> Result<(Request, Option<SemaphorePermit<'a>>), String> {
+    let unreadable = |error: io::Error| {
+        let version = env!("CARGO_PKG_VERSION");
+        format!("the daemon (version {version}) cannot read the request: {error}")
+    };
+    let (began, mut turn) = (Instant::now(), None);
+    let length = within(OPENING, stream.read_u32()).await.map_err(unreadable)?;
+    let patience = OPENING.saturating_sub(began.elapsed());
+    if (LONG..=REQUEST_LIMIT).contains(&(length as usize)) {
+        turn = turns.acquire().await.ok();
+    }
+    let header = length.to_be_bytes();
+    let mut reader = Reader::new(header.as_slice().chain(stream), REQUEST_LIMIT);
+    let Envelope { protocol, request } = reader.within(patience).await.map_err(unreadable)?;
+    agree(&(protocol..=protocol))?;
+    let has_long_reply = matches!(
+        request,
+        Request::Jobs(_) | Request::Results(_) | Request::Nodes | Request::Ask(..)
+    );
+    if has_long_reply && turn.is_none() {
+        turn = turns.acquire().await.ok();
+    }
+    Ok((request, turn))
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::sync::{mpsc, oneshot};
+
+    use super::*;
+    use crate::{JobId, Reply};
+
+    #[tokio::test]
+    async fn heavy_requests_take_turns_even_if_their_callers_leave() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join(AGENT);
+        let listener = UnixListener::from_std(listen(&path).unwrap()).unwrap();
+        let (begin, mut begun) = mpsc::unbounded_channel();
+        tokio::spawn(serve(listener, move |_, request| {
+            let (finish, finished) = oneshot::channel::<()>();
+            begin.send((request, finish)).unwrap();
+            async { finished.await.map(|()| Reply::Done).map_err(|error| error.to_string()) }
+        }));
+        let ask = async |request| {
+            let mut stream = connect_async(&path).unwrap();
+            frames::send(&mut stream, &Envelope { protocol: 1, request }).await.unwrap();
+        };
+        let mut held = Vec::new();
+        for _ in 0..MOST_HEAVY {
+            ask(Request::Nodes).await;
+            held.push(begun.recv().await.unwrap());
+        }
+        ask(Request::Nodes).await;
+        for id in [1, 2].map(JobId) {
+            ask(Request::Job(id)).await;
+            assert_eq!(begun.recv().await.unwrap().0, Request::Job(id));
+        }
+        held.pop();
+        assert_eq!(begun.recv().await.unwrap().0, Request::Nodes);
+    }
 }

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use lockstep_place::hostlist;
-use lockstep_wire::{JobId, JobInfo, Reply, Request, Selection};
+use lockstep_wire::{JobId, JobInfo, Reply, Request, Selection, user_name};
 use nix::unistd::{User, getuid};
 
 use super::client::{Client, unexpected};
@@ -57,12 +57,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let mut names = HashMap::new();
-    let rows = listing.jobs.iter().map(|job| {
-        let look_up = || {
-            User::from_uid(job.uid.into()).ok().flatten().map_or(job.uid.to_string(), |it| it.name)
-        };
-        row(job, names.entry(job.uid).or_insert_with(look_up))
-    });
+    let rows = (listing.jobs.iter())
+        .map(|job| row(job, names.entry(job.uid).or_insert_with(|| user_name(job.uid))));
     print(&table::render(
         ["JOB", "NAME", "USER", "STATE", "TIME", "LIMIT", "RANKS", "EFFICIENCY", "NODES (REASON)"],
         rows,

@@ -1,13 +1,19 @@
 //! `lockstep logs`. It reads the job's files itself, with its caller's rights.
+//!
+//! When root reads a user's job, that user has chosen the paths and the text.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::io::{self, ErrorKind, IsTerminal, Read, Seek, SeekFrom, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use anstream::StripStream;
 use anyhow::{Context, Result, bail};
 use lockstep_wire::{JobId, JobInfo, JobState, Request};
+use nix::unistd::geteuid;
 
 use super::client::Client;
 use super::job_id;
@@ -32,15 +38,23 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let logs = job.detail.clone().and_then(|detail| detail.logs);
     let logs = logs
         .with_context(|| format!("job {} was not submitted, so its output is not kept", job.id))?;
-    let mut sources: Vec<(&Path, u64, Box<dyn Write>)> =
-        vec![(logs.output.path(), 0, Box::new(io::stdout()))];
+    let other_user = Some(job.uid).filter(|&uid| uid != geteuid().as_raw());
+    let sink = |is_terminal: bool, stream: Box<dyn Write>| -> Box<dyn Write> {
+        if is_terminal && other_user.is_some() {
+            Box::new(StripStream::new(stream))
+        } else {
+            stream
+        }
+    };
+    let output = sink(io::stdout().is_terminal(), Box::new(io::stdout()));
+    let mut sources = vec![(logs.output.path(), 0, output)];
     if let Some(path) = logs.error.as_ref().filter(|&path| *path != logs.output) {
-        sources.push((path.path(), 0, Box::new(io::stderr())));
+        sources.push((path.path(), 0, sink(io::stderr().is_terminal(), Box::new(io::stderr()))));
     }
     loop {
         let is_last = job.state.is_final() || !args.follow;
         for (path, offset, to) in sources.iter_mut().filter(|_| has_written(&job)) {
-            match copy(path, offset, to) {
+            match open(path, other_user).and_then(|file| copy(file, offset, to)) {
                 Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::BrokenPipe => {
                     return Ok(ExitCode::SUCCESS);
@@ -71,12 +85,20 @@ fn has_written(job: &JobInfo) -> bool {
 }
 
 /// The file is opened each time, which makes NFS show what another machine has added.
-fn copy(path: &Path, offset: &mut u64, to: &mut dyn Write) -> io::Result<()> {
-    // Root may be reading a path that a user chose.
-    if !std::fs::metadata(path)?.is_file() {
-        return Err(io::Error::other("it is not an ordinary file"));
+fn open(path: &Path, owner: Option<u32>) -> io::Result<File> {
+    // It is held without being opened, since opening a pipe or a device does things.
+    let held = File::options().read(true).custom_flags(nix::libc::O_PATH).open(path)?;
+    let found = held.metadata()?;
+    if !found.is_file() {
+        Err(io::Error::other("it is not an ordinary file"))
+    } else if owner.is_some_and(|uid| uid != found.uid()) {
+        Err(io::Error::other("it does not belong to the job's user"))
+    } else {
+        File::open(format!("/proc/self/fd/{}", held.as_raw_fd()))
     }
-    let mut file = File::open(path)?;
+}
+
+fn copy(mut file: File, offset: &mut u64, to: &mut dyn Write) -> io::Result<()> {
     let length = file.metadata()?.len();
     *offset = file.seek(SeekFrom::Start(if length < *offset { 0 } else { *offset }))?;
     *offset += io::copy(&mut file.take(length - *offset), to)?;

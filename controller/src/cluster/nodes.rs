@@ -31,6 +31,9 @@ pub struct DrainArgs {
     /// Let them have jobs again
     #[arg(long, conflicts_with = "reason")]
     undo: bool,
+    /// Forget them, once their agents have stopped for good; run it on the controller's machine
+    #[arg(long, conflicts_with_all = ["reason", "undo"])]
+    remove: bool,
     #[command(flatten)]
     client: Client,
 }
@@ -74,6 +77,9 @@ fn row(node: &NodeInfo) -> [String; 6] {
 
 pub fn drain(args: &DrainArgs) -> Result<ExitCode> {
     let names = hostlist::expand(&args.nodes.join(","))?;
-    args.client.request(Request::Drain(names, (!args.undo).then(|| args.reason.clone())))?;
+    args.client.request(match args.remove {
+        true => Request::Remove(names),
+        false => Request::Drain(names, (!args.undo).then(|| args.reason.clone())),
+    })?;
     Ok(ExitCode::SUCCESS)
 }

@@ -37,18 +37,26 @@ fn of_cluster_job(
     ensure!(job.started_at.is_some(), "job {} is {}, and has not run", job.id, job.state.name());
     let mut totals: Vec<JobTotals> = parts.iter().map(|part| part.totals.clone()).collect();
     let mut notes: Vec<String> = job.reason.iter().cloned().collect();
-    if !job.state.is_final() {
+    let mut missing = 0;
+    if job.state.is_final() {
+        missing = job.nodes.len().saturating_sub(parts.len());
+        notes.extend((missing > 0).then(|| format!("{missing} of its nodes reported nothing")));
+    } else {
         notes.push(RUNNING.into());
         for (node, answer) in client.ask(Some(&job.id.to_string()), Question::Report)? {
             match answer {
                 Ok(Answer::Jobs(jobs)) => totals
                     .extend(jobs.into_iter().filter(|it| !it.ended).map(|it| it.into_totals())),
-                other => notes
-                    .push(format!("node {node} is missing: {}", other.err().unwrap_or_default())),
+                other => {
+                    let cause = other.err().unwrap_or_default();
+                    notes.push(format!("node {node} is missing: {cause}"));
+                    missing += 1;
+                }
             }
         }
     }
-    let report = of_parts(&job, &parts, totals, notes);
+    let mut report = of_parts(&job, &parts, totals, notes);
+    report.exact &= missing == 0;
     let policy = Policy::ALL.into_iter().find(|it| it.name() == policy).unwrap_or(Policy::None);
     let sharing = Sharing::new(policy, seconds(slice_s), None);
     Ok(Report::new(sharing, seconds(report.wall_s), vec![report]))

@@ -19,12 +19,12 @@ use tokio::time::{Instant, sleep, timeout};
 use super::allocation::{self, Allocation, Node, System};
 use super::{directory, node, own_program};
 use crate::cluster::client::Client;
+use crate::serve::ADDRESS_FILE;
 use crate::terminal::say;
 
 /// Names in the pilot's directory.
 pub const KEY: &str = "cluster.key";
 pub const CONFIGURATION: &str = "config";
-const ADDRESS: &str = "address";
 const CONTROLLER_LOG: &str = "controller.log";
 const AGENT_LOG: &str = "agents.log";
 
@@ -112,7 +112,7 @@ impl Daemons {
 
     /// Returns where agents find it.
     async fn start_controller(&mut self, is_alone: bool) -> Result<String> {
-        let (key, address) = (self.directory.join(KEY), self.directory.join(ADDRESS));
+        let (key, address) = (self.directory.join(KEY), self.directory.join(ADDRESS_FILE));
         // A new key shuts out whatever is left of an earlier pilot.
         for stale in [&key, &address] {
             let _ = fs::remove_file(stale);

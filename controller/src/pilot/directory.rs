@@ -5,6 +5,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use lockstep_agent::daemon::ensure_ours;
 use lockstep_config::{Settings, expand};
 
 /// Where the pilot of this batch job works, if the site allows it. Nothing is made.
@@ -45,7 +46,9 @@ fn resolved(path: &Path) -> Result<PathBuf> {
 /// Makes the directory, which is ours alone for as long as the returned file is open.
 pub fn claim(directory: &Path) -> Result<File> {
     let made = DirBuilder::new().recursive(true).mode(0o700).create(directory);
-    let lock = made.and_then(|()| File::create(directory.join("pilot.lock")));
+    // Its usual name can be guessed, and a queue that was left in it would run as us.
+    let ours = made.and_then(|()| ensure_ours(directory));
+    let lock = ours.and_then(|()| File::create(directory.join("pilot.lock")));
     let lock = lock.with_context(|| format!("cannot work in {}", directory.display()))?;
     // Other errors come from parallel file systems that are mounted without locks.
     if let Err(TryLockError::WouldBlock) = lock.try_lock() {

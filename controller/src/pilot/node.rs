@@ -3,6 +3,8 @@
 //! Input passes through `srun` and `ssh` alike, and ends however the pilot does. Signals do neither.
 
 use std::collections::HashSet;
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
@@ -10,6 +12,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use lockstep_agent::hardware;
 use lockstep_config::Choice;
+use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{Pid, getpid};
@@ -47,7 +50,9 @@ async fn attend(args: &Args) -> Result<ExitCode> {
     let cpus = cores.iter().take(args.cores.unwrap_or(usize::MAX)).flat_map(|core| &core.cpus);
     let cpus: Vec<String> = cpus.map(usize::to_string).collect();
     // Sockets belong on the node's own disk.
-    let state = tempfile::TempDir::with_prefix("lockstep-").context("cannot make a directory")?;
+    let mode = Permissions::from_mode(0o755);
+    let state = tempfile::Builder::new().prefix("lockstep-").permissions(mode).tempdir();
+    let state = state.context("cannot make a directory")?;
     // Whatever a job leaves behind stays below us, where the agent looks.
     nix::sys::prctl::set_child_subreaper(true)?;
 
@@ -78,8 +83,9 @@ async fn end_orphans() -> Result<()> {
     while began.elapsed() < 2 * STOP_PATIENCE {
         match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
             Ok(WaitStatus::StillAlive) => {}
-            Ok(_) => continue,
-            Err(_) => break,
+            Err(Errno::ECHILD) => break,
+            // A death by a real-time signal is an error to `nix`, but the child has been reaped.
+            _ => continue,
         }
         // Only children, whose ids cannot pass to others before we reap them.
         let all = procfs::process::all_processes()?.flatten().flat_map(|process| process.stat());

@@ -46,13 +46,19 @@ struct Session<'a> {
     farm: Option<JobId>,
 }
 
+impl Args {
+    fn settings(&self) -> Result<Settings> {
+        let document = |text: &String| Document {
+            name: "the pilot's settings".into(),
+            bytes: text.clone().into(),
+        };
+        let catalog = Catalog::shipped().with(self.document.iter().map(document).collect())?;
+        Ok(catalog.resolve(&Choice::default())?)
+    }
+}
+
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let document = |text: &String| Document {
-        name: "the pilot's settings".into(),
-        bytes: text.clone().into(),
-    };
-    let catalog = Catalog::shipped().with(args.document.iter().map(document).collect())?;
-    let settings = catalog.resolve(&Choice::default())?;
+    let settings = args.settings()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(fly(&args.mission, &settings));
     // A request that was given up may still be waiting for its answer.
@@ -257,5 +263,33 @@ impl Session<'_> {
             }
             sleep(POLL).await;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args as _, FromArgMatches};
+
+    use super::*;
+
+    /// A batch script can wait in Slurm's queue through an upgrade. This sample never changes.
+    #[test]
+    fn the_words_of_the_first_releases_script_are_understood() {
+        let words = [
+            "pilot-session",
+            "--document",
+            r#"{"default":"localhost","localhost":{"resource":{"description":"This machine, or the allocation that we are in","lrms":"fork"}}}"#,
+            "--document",
+            r#"{"config":{"default":"standard","standard":{}},"layout":{"default":"flat","flat":{"agent_0":{"shared":true}}},"tuning":{"default":"standard","standard":{}}}"#,
+        ];
+        let rest = "--time=3600s --margin=60s --idle=300s --dir=/data/p -- farm a b c".split(' ');
+        let command = Args::augment_args(clap::Command::new(COMMAND));
+        let matches = command.try_get_matches_from(words.into_iter().chain(rest)).unwrap();
+        let args = Args::from_arg_matches(&matches).unwrap();
+        assert_eq!((COMMAND, args.settings().unwrap().text("layout")), (words[0], Some("flat")));
+        let Mission { time, margin, idle, dir, .. } = &args.mission;
+        let seconds = [*time, Some(*margin), *idle].map(|it| it.unwrap().as_secs());
+        assert_eq!((seconds, dir.as_deref()), ([3600, 60, 300], Some("/data/p")));
+        assert_eq!(args.mission.farm().unwrap(), ["a", "b", "c"]);
     }
 }

@@ -1,6 +1,6 @@
 //! The connections of agents.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::io;
 use std::time::Duration;
@@ -8,20 +8,21 @@ use std::time::Duration;
 use lockstep_agent::now;
 use lockstep_wire::frames::{self, DAEMON_LIMIT, OPENING, Reader, SILENCE, within};
 use lockstep_wire::{
-    Answer, Down, Hello, JobId, Key, Question, SecureStream, ToAgent, Up, Welcome, agree,
+    Answer, Down, Handshakes, Hello, JobId, Key, Question, SecureStream, ToAgent, Up, Welcome,
+    agree,
 };
 use tokio::io::{ReadHalf, WriteHalf};
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{AbortHandle, JoinSet};
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, timeout_at};
 use tracing::{info, warn};
 
 use super::service::{Desk, Event, Line};
 
 /// The most orders that may wait for one agent. At one more, its connection is dropped.
 pub const OUTBOX: usize = 4096;
-/// The most connections that have yet to prove that they hold the key. One more closes the oldest.
+/// The most connections that have yet to prove that they hold the key.
 const MOST_STRANGERS: usize = 4096;
 /// The room between the reading and the writing half of a connection.
 const HANDOVER: usize = 16;
@@ -39,37 +40,21 @@ pub enum Outgoing {
 }
 
 pub async fn serve(listener: TcpListener, key: Key, desk: Desk) -> Infallible {
-    let (mut handshakes, mut strangers) = (JoinSet::new(), VecDeque::<AbortHandle>::new());
+    let mut handshakes = Handshakes::new(listener, key, MOST_STRANGERS);
     let mut quiet_until = Instant::now();
     loop {
-        let trouble = tokio::select! {
-            accepted = listener.accept() => match accepted {
-                Ok((stream, peer)) => {
-                    while strangers.front().is_some_and(|it| it.is_finished() || strangers.len() >= MOST_STRANGERS) {
-                        strangers.pop_front().inspect(|oldest| oldest.abort());
-                    }
-                    let key = key.clone();
-                    strangers.push_back(handshakes.spawn(async move { (peer, key.accept(stream).await) }));
-                    continue;
-                }
-                Err(error) => {
-                    sleep(Duration::from_millis(100)).await;
-                    format!("cannot accept a connection: {error}")
-                }
-            },
-            Some(outcome) = handshakes.join_next() => match outcome {
-                Ok((peer, Ok(stream))) => {
-                    let admitted = admit(stream, desk.clone());
-                    tokio::spawn(async move { admitted.await.inspect_err(|error| warn!("refused {peer}: {error}")) });
-                    continue;
-                }
-                Ok((peer, Err(error))) => format!("refused {peer}: {error}"),
-                Err(_) => continue,
-            },
-        };
-        if Instant::now() >= quiet_until {
-            warn!("{trouble}");
-            quiet_until = Instant::now() + COMPLAIN_EVERY;
+        match handshakes.next().await {
+            Ok((peer, stream)) => {
+                let admitted = admit(stream, desk.clone());
+                tokio::spawn(async move {
+                    admitted.await.inspect_err(|error| warn!("refused {peer}: {error}"))
+                });
+            }
+            Err(trouble) if Instant::now() >= quiet_until => {
+                warn!("{trouble}");
+                quiet_until = Instant::now() + COMPLAIN_EVERY;
+            }
+            Err(_) => {}
         }
     }
 }

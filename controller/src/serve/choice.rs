@@ -82,8 +82,7 @@ impl Chooser {
             communicating.extend(nodes.filter(|_| profile.class == Class::Comm));
         }
         if !candidates.iter().chain(&communicating).all(|&node| network.knows(node)) {
-            let names = (0..cluster.nodes().count()).map(|node| cluster.node(node).name.as_str());
-            network.fit(&names.collect::<Vec<_>>());
+            network.fit(&cluster.node_names().collect::<Vec<_>>());
         }
         // A small job that fills up a node leaves whole ones for others, whatever its leaf.
         if count == 1 && best_is_in_use {

@@ -34,7 +34,7 @@ Examples:
   lockstep serve --listen 10.0.0.1:7464 --key /etc/lockstep/key";
 
 /// Holds the address that agents can dial, for whoever asked for any port.
-const ADDRESS_FILE: &str = "address";
+pub const ADDRESS_FILE: &str = "address";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -91,6 +91,7 @@ pub fn keygen(KeygenArgs { file }: &KeygenArgs) -> Result<ExitCode> {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     daemon::log_to_stderr();
+    daemon::restrict_umask();
     socket::raise_file_limit();
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(serve(args))?;
     Ok(ExitCode::SUCCESS)
@@ -110,6 +111,7 @@ async fn serve(args: &Args) -> Result<()> {
             directory.display()
         )
     })?;
+    daemon::warn_if_exposed(directory);
     let (store, stored) =
         Store::open(directory, Retention { age: args.keep, jobs: args.keep_jobs })?;
     let settings = Settings {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use lockstep_sched::cluster::Job;
 use lockstep_wire::{
     JobId, JobInfo, LONGEST_NAME, Listing, Question, Reply, Request, Response, Results, Selection,
-    User,
+    Submission, User,
 };
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
@@ -15,6 +15,10 @@ use super::service::Service;
 
 /// The most jobs in one listing, since the service does nothing else while it is made.
 const LONGEST_LISTING: usize = 20_000;
+/// A listing ends early once its jobs take about this much memory.
+const LISTING_BYTES: usize = 32 << 20;
+/// What a name in a list takes of memory beside its text.
+const NAME_BYTES: usize = 64;
 /// How long nodes have to answer a question.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(20);
 
@@ -24,15 +28,26 @@ fn unreadable(error: anyhow::Error) -> String {
     format!("the controller cannot read its state: {error:#}")
 }
 
+/// About how many bytes a job's texts take.
+fn footprint(job: &Job) -> usize {
+    let Submission { name, command, needs, logs, .. } = &job.submission;
+    let nodes = needs.only_nodes.iter().chain(job.parts.iter().map(|part| &part.node));
+    let texts = name.len() + command.len() + logs.output.len();
+    let errors = logs.error.as_ref().map_or(0, |path| path.len());
+    texts + errors + nodes.map(|node| node.len() + NAME_BYTES).sum::<usize>()
+}
+
 impl Service {
     pub(super) fn serve(&mut self, user: User, request: Request, to: Responder) {
         let uid = user.uid;
-        let changes_state =
-            matches!(request, Request::Submit(..) | Request::Act(..) | Request::Drain(..));
+        let changes_state = matches!(
+            request,
+            Request::Submit(..) | Request::Act(..) | Request::Drain(..) | Request::Remove(_)
+        );
         let response = match request {
             Request::Submit(submission, script) => script.check().and_then(|()| {
-                let bytes =
-                    serde_json::to_vec(&(&submission, &script)).map_or(0, |json| json.len());
+                let json = serde_json::to_vec(&(&submission, &script)).unwrap_or_default();
+                let bytes = json.len() + submission.needs.only_nodes.len() * NAME_BYTES;
                 let id = self.cluster.submit(user, *submission, bytes)?;
                 self.scripts.push((id, script));
                 self.one(uid, id)
@@ -57,6 +72,7 @@ impl Service {
             Request::Drain(names, reason) => {
                 self.cluster.drain(uid, &names, reason).map(|()| Reply::Done)
             }
+            Request::Remove(names) => self.cluster.remove(uid, &names).map(|()| Reply::Done),
             Request::Ask(name, question) => return self.ask(uid, name.as_deref(), &question, to),
         };
         match response {
@@ -89,20 +105,27 @@ impl Service {
 
     fn list(&self, uid: u32, mut selection: Selection) -> Result<Listing, String> {
         selection.limit = selection.limit.min(LONGEST_LISTING);
-        if !selection.ids.is_empty() {
-            let ids = selection.ids.iter().take(selection.limit);
-            let jobs: Vec<_> = ids
-                .map(|&id| Ok(self.describe(uid, &self.find(id)?)))
-                .collect::<Result<_, String>>()?;
-            return Ok(Listing { omitted: selection.ids.len() - jobs.len(), jobs });
+        let (mut jobs, mut bytes) = (Vec::new(), 0);
+        let mut add = |job: &Job| {
+            let has_room = bytes < LISTING_BYTES;
+            if has_room {
+                bytes += footprint(job);
+                jobs.push(self.describe(uid, job));
+            }
+            has_room
+        };
+        let mut all = selection.ids.len();
+        for &id in selection.ids.iter().take(selection.limit) {
+            if !add(&self.find(id)?) {
+                break;
+            }
         }
-        let (live, mut all) = self.cluster.select(&selection);
-        let mut jobs: Vec<JobInfo> = live.into_iter().map(|job| self.describe(uid, job)).collect();
-        if selection.ended {
-            let (ended, count) =
-                self.store.ended(&selection, selection.limit - jobs.len()).map_err(unreadable)?;
-            jobs.extend(ended.iter().map(|job| self.describe(uid, job)));
-            all += count;
+        if selection.ids.is_empty() {
+            let (live, count) = self.cluster.select(&selection);
+            let room = selection.limit - live.len();
+            live.into_iter().all(&mut add);
+            let ended = selection.ended.then(|| self.store.ended(selection.uid, room, add));
+            all = count + ended.transpose().map_err(unreadable)?.unwrap_or(0);
         }
         Ok(Listing { omitted: all - jobs.len(), jobs })
     }

@@ -1,14 +1,15 @@
 //! The controller's state on disk, in SQLite. `docs/cluster.md` describes the tables.
 
-use std::fs::File;
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs::{File, Permissions};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use lockstep_agent::daemon::ensure_ours;
 use lockstep_place::Profile;
 use lockstep_sched::cluster::{Changes, Job, Stored};
-use lockstep_wire::{JobEnd, JobId, Script, Selection, random};
+use lockstep_wire::{JobEnd, JobId, Script, random};
 use rusqlite::{Connection, ErrorCode, Params, params};
 use serde::de::DeserializeOwned;
 use serde_json::to_string as json;
@@ -51,8 +52,7 @@ impl Store {
     pub fn open(directory: &Path, retention: Retention) -> Result<(Self, Stored)> {
         let path = directory.join(FILE);
         let open = || {
-            // It holds users' environments.
-            File::options().append(true).create(true).mode(0o600).open(&path)?;
+            keep_private(&path)?;
             let mut store = Self { database: Connection::open(&path)?, retention };
             store.migrate()?;
             store.load().map(|stored| (store, stored))
@@ -126,6 +126,9 @@ impl Store {
                 params![node.name, json(node)?],
             )?;
         }
+        for name in &changes.removed_nodes {
+            run("DELETE FROM nodes WHERE name = ?", params![name])?;
+        }
         for (job, script) in scripts {
             run("REPLACE INTO scripts VALUES (?, ?)", params![job.0, json(script)?])?;
         }
@@ -180,21 +183,22 @@ impl Store {
         Ok(self.read(query, params![job.user.uid, job.submission.program])?.pop())
     }
 
-    /// The jobs that ended last, and how many there are in all.
-    pub fn ended(&self, selection: &Selection, limit: usize) -> Result<(Vec<Job>, usize)> {
+    /// Hands over the jobs that ended last for as long as `wants_more`, and counts them all.
+    pub fn ended(
+        &self,
+        uid: Option<u32>,
+        limit: usize,
+        mut wants_more: impl FnMut(&Job) -> bool,
+    ) -> Result<usize> {
         const CHOSEN: &str = "FROM jobs WHERE ended_at IS NOT NULL AND (?1 IS NULL OR uid = ?1)";
-        let jobs = self.read(
-            &format!("SELECT record {CHOSEN} ORDER BY ended_at DESC LIMIT ?2"),
-            params![selection.uid, limit],
-        )?;
-        Ok((
-            jobs,
-            self.database.query_row(
-                &format!("SELECT count(*) {CHOSEN}"),
-                [selection.uid],
-                |row| row.get(0),
-            )?,
-        ))
+        let query = format!("SELECT record {CHOSEN} ORDER BY ended_at DESC LIMIT ?2");
+        let mut statement = self.database.prepare_cached(&query)?;
+        let mut rows = statement.query(params![uid, limit])?;
+        while let Some(row) = rows.next()?
+            && wants_more(&serde_json::from_str(row.get_ref(0)?.as_str()?)?)
+        {}
+        let count = format!("SELECT count(*) {CHOSEN}");
+        Ok(self.database.query_row(&count, [uid], |row| row.get(0))?)
     }
 
     /// Removes some of the ended jobs that are not to be kept.
@@ -206,6 +210,20 @@ impl Store {
             params![unix_s - self.retention.age.as_secs_f64(), self.retention.jobs, PRUNE_BATCH],
         )?)
     }
+}
+
+/// Makes the store's file if it is missing. It holds users' environments, and whoever writes it
+/// runs jobs as any user.
+fn keep_private(path: &Path) -> Result<()> {
+    for extension in ["db", "db-wal", "db-journal"] {
+        ensure_ours(&path.with_extension(extension))?;
+    }
+    let file = File::options().append(true).create(true).mode(0o600).open(path)?;
+    // As after it was restored from a copy.
+    if file.metadata()?.permissions().mode() & 0o007 != 0 {
+        file.set_permissions(Permissions::from_mode(0o600))?;
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use lockstep_wire::{Act, JobId, JobState, StopWith, Submission, User};
 
 use super::job::{Origin, Phase};
+use super::nodes::Node;
 use super::{Cluster, Job, NodeIndex, Wait};
 
 /// The most that one ordinary user's waiting jobs may take of the controller's disk and memory.
@@ -26,6 +27,11 @@ impl Cluster {
         uid == 0 || uid == self.settings.operator
     }
 
+    /// A controller needs no privilege, but one whose agents have none either is private.
+    fn serves(&self, uid: u32) -> bool {
+        [0, uid].contains(&self.settings.operator) || self.nodes.iter().any(Node::runs_as_root)
+    }
+
     /// Queues a job whose request has this many bytes. If it cannot be saved, [`retract`](Self::retract) it.
     pub fn submit(
         &mut self,
@@ -36,9 +42,9 @@ impl Cluster {
         submission.check()?;
         let (is_operator, most) = (self.is_operator(user.uid), self.settings.most_queued);
         let (own, own_bytes) = self.queued_by_user.get(&user.uid).copied().unwrap_or_default();
-        if self.settings.operator != 0 && user.uid != self.settings.operator {
+        if !self.serves(user.uid) {
             return Err(format!(
-                "permission denied: this controller runs only user {}'s jobs",
+                "permission denied: this controller runs only user {}'s jobs, until an agent joins that runs as root",
                 self.settings.operator
             ));
         } else if submission.priority > 0 && !is_operator {
@@ -107,18 +113,44 @@ impl Cluster {
         names: &[String],
         reason: Option<String>,
     ) -> Result<(), String> {
-        if !self.is_operator(uid) {
-            return Err("permission denied: only root may drain nodes".into());
-        }
-        let find = |name: &String| {
-            self.names.get(name).copied().ok_or_else(|| format!("there is no node {name:?}"))
-        };
-        for index in names.iter().map(find).collect::<Result<Vec<_>, _>>()? {
+        for index in self.operate_on(uid, "drain", names)? {
             self.nodes[index].record.drained.clone_from(&reason);
             self.unsaved.nodes.insert(index);
             self.refresh(index);
         }
         Ok(())
+    }
+
+    /// Forgets nodes that have no agent and no job, all or none. One that comes back is new.
+    pub fn remove(&mut self, uid: u32, names: &[String]) -> Result<(), String> {
+        let indexes = self.operate_on(uid, "remove", names)?;
+        for node in indexes.iter().map(|&index| &self.nodes[index]) {
+            let name = &node.record.name;
+            if node.is_connected() {
+                return Err(format!("node {name} is connected; stop its agent first"));
+            } else if let Some(job) = node.jobs.first() {
+                return Err(format!(
+                    "node {name} still has job {job}, until the node timeout gives it up"
+                ));
+            }
+        }
+        for index in indexes {
+            self.nodes[index].forget();
+            self.unsaved.nodes.insert(index);
+            self.refresh(index);
+        }
+        Ok(())
+    }
+
+    fn operate_on(&self, uid: u32, verb: &str, names: &[String]) -> Result<Vec<NodeIndex>, String> {
+        if !self.is_operator(uid) {
+            return Err(format!("permission denied: only root may {verb} nodes"));
+        }
+        let find = |name: &String| {
+            let known = self.names.get(name).copied().filter(|&it| !self.nodes[it].is_removed());
+            known.ok_or_else(|| format!("there is no node {name:?}"))
+        };
+        names.iter().map(find).collect()
     }
 
     /// Which jobs to ask each node about: all that a user may see, or those with this id or with a

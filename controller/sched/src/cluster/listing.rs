@@ -12,16 +12,19 @@ impl Cluster {
         let away = job
             .live_parts()
             .find(|part| job.phase != Phase::Over && !self.nodes[part.index].is_up());
+        let may_access = self.may_access(uid, job);
+        // Why a job failed can quote its paths.
         let reason = match (job.wait(), &job.reason) {
-            (Some(wait), Some(earlier)) => {
+            (Some(wait), Some(earlier)) if may_access => {
                 Some(format!("{}; queued again, since {earlier}", wait.explanation()))
             }
-            (Some(wait), None) => Some(wait.explanation().into()),
+            (Some(wait), _) => Some(wait.explanation().into()),
+            (None, _) if !may_access => None,
             (None, reason) => {
                 reason.clone().or(away.map(|part| format!("node {} is out of reach", part.node)))
             }
         };
-        let detail = self.may_access(uid, job).then(|| {
+        let detail = may_access.then(|| {
             let progress =
                 if job.phase == Phase::Running { job.progress() } else { Default::default() };
             JobDetail {
@@ -38,8 +41,7 @@ impl Cluster {
             name: asked.name.clone(),
             uid: job.user.uid,
             state: job.state(),
-            // Why a job failed can quote its paths.
-            reason: reason.filter(|_| detail.is_some() || job.wait().is_some()),
+            reason,
             priority: asked.priority,
             needs: asked.needs.clone(),
             time_limit_s: asked.time_limit_s,
@@ -70,7 +72,8 @@ impl Cluster {
 
     /// Every node, in the order in which they first joined.
     pub fn nodes(&self) -> impl Iterator<Item = NodeInfo> {
-        self.nodes.iter().zip(&self.rooms).map(|(node, room)| NodeInfo {
+        let known = self.nodes.iter().zip(&self.rooms).filter(|(node, _)| !node.is_removed());
+        known.map(|(node, room)| NodeInfo {
             name: node.record.name.clone(),
             state: node.state(),
             drained: node.record.drained.is_some(),

@@ -80,6 +80,8 @@ pub struct Changes<'a> {
     pub jobs: Vec<&'a Job>,
     /// New and changed nodes.
     pub nodes: Vec<&'a NodeRecord>,
+    /// The names of nodes that have been removed.
+    pub removed_nodes: Vec<&'a str>,
     /// What nodes observed, each with the job's attempt and the node's name.
     pub results: &'a [(u32, String, JobEnd)],
 }
@@ -185,10 +187,15 @@ impl Cluster {
     /// `None` if the store is up to date.
     pub fn changes(&self) -> Option<Changes<'_>> {
         let Unsaved { jobs, nodes, results, .. } = &self.unsaved;
+        let nodes_that = |are_removed| {
+            let changed = nodes.iter().map(|&node| &self.nodes[node]);
+            changed.filter(move |node| node.is_removed() == are_removed).map(|node| &node.record)
+        };
         (!jobs.is_empty() || !nodes.is_empty() || !results.is_empty()).then(|| Changes {
             last_id: self.last_id,
             jobs: jobs.iter().filter_map(|&id| self.job(id)).collect(),
-            nodes: nodes.iter().map(|&node| &self.nodes[node].record).collect(),
+            nodes: nodes_that(false).collect(),
+            removed_nodes: nodes_that(true).map(|record| record.name.as_str()).collect(),
             results,
         })
     }

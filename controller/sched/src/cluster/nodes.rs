@@ -39,6 +39,8 @@ enum Link {
     Joining(Duration),
     Up,
     Down,
+    /// It keeps its index, in case it comes back.
+    Removed,
 }
 
 pub(super) struct Node {
@@ -60,11 +62,29 @@ impl Node {
         self.link == Link::Up
     }
 
+    pub(super) fn is_connected(&self) -> bool {
+        matches!(self.link, Link::Up | Link::Joining(_))
+    }
+
+    pub(super) fn is_removed(&self) -> bool {
+        self.link == Link::Removed
+    }
+
+    /// As its agent last said.
+    pub(super) fn runs_as_root(&self) -> bool {
+        self.record.only_user.is_none() && !self.record.hardware.cores.is_empty()
+    }
+
+    pub(super) fn forget(&mut self) {
+        self.record = NodeRecord { name: self.record.name.clone(), ..NodeRecord::default() };
+        (self.link, self.rest) = (Link::Removed, None);
+    }
+
     pub(super) fn state(&self) -> NodeState {
         match self.link {
             Link::Up => NodeState::Up,
             Link::Absent(_) | Link::Joining(_) => NodeState::Unreachable,
-            Link::Down => NodeState::Down,
+            Link::Down | Link::Removed => NodeState::Down,
         }
     }
 
@@ -89,7 +109,7 @@ impl Cluster {
             self.add_node(NodeRecord { name: name.clone(), ..Default::default() })
         });
         let node = &self.nodes[index];
-        if matches!(node.link, Link::Up | Link::Joining(_)) && node.record.identity != identity {
+        if node.is_connected() && node.record.identity != identity {
             return Err(format!(
                 "another agent has joined as {name}; give this one its own --name"
             ));
@@ -121,7 +141,7 @@ impl Cluster {
         node.link = match node.link {
             Link::Up => Link::Absent(Duration::ZERO),
             Link::Joining(time) => Link::Absent(time),
-            Link::Absent(_) | Link::Down => return,
+            Link::Absent(_) | Link::Down | Link::Removed => return,
         };
         node.clock_error = None;
         self.unsaved.orders.retain(|&(node, _)| node != index);
@@ -176,6 +196,11 @@ impl Cluster {
     /// What is stored of a node.
     pub fn node(&self, index: NodeIndex) -> &NodeRecord {
         &self.nodes[index].record
+    }
+
+    /// The name at each index, with those of removed nodes.
+    pub fn node_names(&self) -> impl Iterator<Item = &str> {
+        self.nodes.iter().map(|node| node.record.name.as_str())
     }
 
     pub(super) fn add_node(&mut self, record: NodeRecord) -> NodeIndex {

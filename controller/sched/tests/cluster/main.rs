@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use lockstep_sched::cluster::Wait;
 use lockstep_wire::JobState::{Completed, Pending, Running, Timeout};
-use lockstep_wire::{Act, JobId, JobState, Needs, Submission};
+use lockstep_wire::{Act, Beat, JobId, JobState, Needs, Sighting, Submission, ToController};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use world::{MEMORY, NODE_TIMEOUT, World, job, ranks};
@@ -109,6 +109,51 @@ fn one_users_hopeless_or_huge_jobs_hold_up_nobody() {
     assert_eq!(refusal, "your part of the queue is full: 256 of your jobs wait already");
     let other = world.start(job(ranks(1), None));
     assert_eq!(world.state(other), Running);
+}
+
+#[test]
+fn adopting_spares_a_batch_systems_job_and_keeps_freezes_short() {
+    let mut world = World::new(1, 1, 2);
+    world.restart_with(|it| (it.adopts, it.slice) = (true, Duration::from_secs(5)));
+    world.connect(0);
+    world.settle();
+    let sighting = |number: u32| Sighting {
+        local: number.to_string(),
+        cores: vec![0],
+        is_batch: number == 1,
+        ..Sighting::default()
+    };
+    let beat = Beat { found: (1..=6).map(sighting).collect(), ..Beat::default() };
+    world.cluster.hear(0, ToController::Beat(beat));
+    world.settle();
+    assert_eq!([1, 2].map(|id| world.state(JobId(id))), [JobState::Observed, Running]);
+    let [plan] = &world.agents[0].plans.plans[..] else { panic!("there is no one plan") };
+    assert!(!plan.names(JobId(1)));
+    let lengths: Vec<Duration> = plan.slots.iter().map(|slot| slot.length).collect();
+    assert_eq!(lengths, [lockstep_sched::LONGEST_FREEZE / 4; 5]);
+}
+
+#[test]
+fn a_node_is_removed_only_without_its_agent_and_jobs_and_can_come_back() {
+    let mut world = World::new(2, 1, 1);
+    let remove = |world: &mut World, uid| world.cluster.remove(uid, &["n0".into()]);
+    let names = |world: &World| world.cluster.nodes().map(|it| it.name).collect::<Vec<_>>();
+    world.start(job(ranks(1), None));
+    assert!(remove(&mut world, 0).unwrap_err().contains("is connected"));
+    world.reboot(0);
+    assert!(remove(&mut world, 0).unwrap_err().contains("still has job 1"));
+    world.pass(2 * NODE_TIMEOUT);
+    assert!(remove(&mut world, 1000).unwrap_err().contains("permission denied"));
+    remove(&mut world, 0).unwrap();
+    assert_eq!(remove(&mut world, 0).unwrap_err(), "there is no node \"n0\"");
+
+    let wide = world.start(job(ranks(2), None));
+    assert_eq!((names(&world), world.job(wide).wait()), (vec!["n1".into()], Some(Wait::TooLarge)));
+    world.connect(0);
+    world.settle();
+    assert_eq!(world.state(wide), Running);
+    world.restart_controller();
+    assert_eq!(names(&world), ["n0", "n1"]);
 }
 
 #[derive(Clone, Debug)]

@@ -117,6 +117,12 @@ impl World {
     }
 
     pub fn restart_controller(&mut self) {
+        self.restart_with(|_| {});
+    }
+
+    pub fn restart_with(&mut self, change: impl FnOnce(&mut Settings)) {
+        let mut settings = self.cluster.settings().clone();
+        change(&mut settings);
         let jobs = self.jobs.values().map(|json| serde_json::from_str::<Job>(json).unwrap());
         let stored = Stored {
             cluster: CLUSTER,
@@ -124,7 +130,7 @@ impl World {
             nodes: self.nodes.values().cloned().collect(),
             jobs: jobs.filter(|job| job.ended_at().is_none()).collect(),
         };
-        self.cluster = Cluster::new(self.cluster.settings().clone(), stored).unwrap();
+        self.cluster = Cluster::new(settings, stored).unwrap();
         self.agents.iter_mut().for_each(|agent| agent.index = None);
     }
 
@@ -162,6 +168,7 @@ impl World {
                 );
                 self.nodes
                     .extend(changes.nodes.iter().map(|&node| (node.name.clone(), node.clone())));
+                changes.removed_nodes.iter().for_each(|&name| _ = self.nodes.remove(name));
             }
             self.cluster.saved();
             self.cluster.schedule(|choice| Some(choice.candidates[..choice.count].to_vec()));
@@ -262,6 +269,9 @@ impl Agent {
             }
             ToAgent::Forget(job) => {
                 self.keepers.retain(|id, it| *id != job || !matches!(it, Keeper::Ended(_)))
+            }
+            ToAgent::Track { job, adopted: schedulable, .. } => {
+                self.facts.push_back(ToController::Schedulable { job, schedulable });
             }
             ToAgent::Plans(plans) => self.plans = plans,
             other => panic!("{other:?} was not expected"),

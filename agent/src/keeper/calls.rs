@@ -1,0 +1,77 @@
+//! A keeper's socket: agents call to give orders, and the job's stand-ins to ask for tickets.
+
+use std::io;
+
+use lockstep_wire::JobId;
+use lockstep_wire::frames::{self, DAEMON_LIMIT, OPENING, Reader};
+use nix::unistd::geteuid;
+use tokio::net::UnixStream;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use super::service::Event;
+use super::{Call, Status, Ticket};
+
+/// The most bytes in a [`Call`], which names a node at most.
+const CALL_LIMIT: usize = 4096;
+
+/// What a connection needs of its keeper.
+pub(super) struct Line {
+    pub(super) job: JobId,
+    /// The job's user.
+    pub(super) uid: u32,
+    pub(super) events: mpsc::Sender<Event>,
+    pub(super) status: watch::Receiver<Status>,
+}
+
+/// The answer to a process that asks for a ticket from outside the job.
+pub(super) fn refuse(job: JobId) -> Result<Ticket, String> {
+    Err(format!("only processes of job {job} can start others in it"))
+}
+
+impl Line {
+    pub(super) async fn answer(self, stream: UnixStream) -> io::Result<()> {
+        let caller = stream.peer_cred()?;
+        let (reader, mut writer) = stream.into_split();
+        // Another user's caller could exit, and hope that a process of the job gets its id. It is
+        // not even listened to, so it holds no descriptor either.
+        if ![0, self.uid].contains(&caller.uid()) {
+            return frames::send(&mut writer, &refuse(self.job)).await;
+        }
+        let mut reader = Reader::new(reader, CALL_LIMIT);
+        match reader.within(OPENING).await? {
+            Call::Attend if caller.uid() == geteuid().as_raw() => {
+                reader.set_limit(DAEMON_LIMIT);
+                self.obey(reader, writer).await
+            }
+            Call::Attend => Ok(()),
+            Call::Ticket(node) => {
+                let (reply, ticket) = oneshot::channel();
+                self.tell(Event::Ticket(caller.pid().unwrap_or_default(), node, reply)).await?;
+                frames::send(&mut writer, &ticket.await.map_err(io::Error::other)?).await
+            }
+        }
+    }
+
+    /// Takes an agent's orders and tells it each status, until it goes.
+    pub(super) async fn obey(
+        mut self,
+        mut orders: Reader<OwnedReadHalf>,
+        mut agent: OwnedWriteHalf,
+    ) -> io::Result<()> {
+        self.status.mark_changed();
+        loop {
+            tokio::select! {
+                order = orders.next() => self.tell(Event::Order(order?)).await?,
+                Ok(()) = self.status.changed() => {
+                    let news = self.status.borrow_and_update().clone();
+                    frames::send(&mut agent, &news).await?;
+                }
+            }
+        }
+    }
+
+    async fn tell(&self, event: Event) -> io::Result<()> {
+        self.events.send(event).await.map_err(io::Error::other)
+    }
+}

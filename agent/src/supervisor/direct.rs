@@ -1,0 +1,54 @@
+//! Jobs that are the agent's own children, as those of `lockstep run` and `corun` are.
+
+use lockstep_wire::{Exit, Launch, ToController};
+
+use super::{Event, Supervisor, runs_freely};
+use crate::child::{Launched, Leader};
+use crate::engine::Order;
+use crate::launch::{self, LaunchError, Placement};
+use crate::now;
+
+impl Supervisor {
+    pub(super) fn launch(&mut self, launch: &Launch) {
+        if let Err(LaunchError { exit_code, reason }) = self.try_launch(launch) {
+            let job = launch.job;
+            self.observer.finish(job);
+            self.tell_engine(Order::Retire(job));
+            self.facts.push(ToController::LaunchFailed { job, exit_code, reason });
+        }
+    }
+
+    fn try_launch(&mut self, launch: &Launch) -> Result<(), LaunchError> {
+        let job = launch.job;
+        let environment = self.observer.prepare(job);
+        self.tell_engine(Order::Admit(job));
+        let placement = match self.sharing.as_ref().map(|sharing| sharing.freezer.add_job(job)) {
+            Some(Ok(placement)) => placement,
+            Some(Err(cause)) => {
+                self.facts.push(runs_freely(job, &cause));
+                Placement::Here
+            }
+            None => Placement::Here,
+        };
+        // The waiter starts first, so that no job is launched that we could not wait for.
+        let (send_pid, pid) = std::sync::mpsc::sync_channel(1);
+        let events = self.events.clone();
+        let wait = move || {
+            let Ok(pid) = pid.recv() else { return };
+            // Only a lost `SIGCHLD` disposition fails; the job is then gone, in a way unknown.
+            let exit = launch::wait_for_exit(pid).unwrap_or(Exit::Code(u8::MAX));
+            let _ = events.send(Event::Exited(job, exit, now()));
+        };
+        std::thread::Builder::new().name(format!("job-{job}")).spawn(wait).map_err(|error| {
+            LaunchError { exit_code: 126, reason: format!("cannot start a thread: {error}") }
+        })?;
+
+        let (began, leader) = (now(), launch::spawn(launch, environment, placement)?);
+        self.observer.follow(job, leader.id());
+        let _ = send_pid.send(leader.id());
+        let described = (launch.flagged, launch.inherited);
+        self.jobs.insert(job, Launched::new(Leader::Child(leader), described, began, now()));
+        self.announce(job);
+        Ok(())
+    }
+}
