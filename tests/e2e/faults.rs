@@ -16,6 +16,7 @@ use crate::queue::{WAIT_FOR_TEST, reason};
 
 pub fn register(suite: &mut Suite) {
     suite.test("jobs_survive_restarts", restarts);
+    suite.test("ranks_that_a_restart_lost_are_owned_up_to", lost_ranks);
     suite.test("no_freeze_outlasts_its_lease", leases);
     suite.test("a_lost_node_fails_or_requeues_its_jobs", lost_node);
     suite.test("a_full_disk_refuses_jobs_and_loses_none", full_disk);
@@ -70,6 +71,24 @@ fn restarts(rig: &Rig) -> Result<()> {
     cluster.shut_down()
 }
 
+/// The second launch is seen whole, and must not pass for the whole job.
+fn lost_ranks(rig: &Rig) -> Result<()> {
+    let program = Mpi::Mpich.compile(rig, "ring.c", &[])?;
+    let mut cluster = Cluster::start(rig, 1, &[])?;
+    let launch = format!("mpirun.mpich -n 1 {program}");
+    let script = format!("{launch}; touch between; {WAIT_FOR_TEST}; {launch}");
+    let id = cluster.submit(0, "twice", &[], &["sh", "-ec", &script])?;
+    rig.eventually(|| rig.read("between"))?;
+    cluster.end_daemon(1, Signal::SIGKILL)?;
+    cluster.start_daemon(1)?;
+    rig.until(|| Ok(cluster.daemon(1)?.stderr().contains("joined")))?;
+    cluster.release("twice")?;
+    cluster.finish(&id)?;
+    let report = cluster.report(&id)?;
+    ensure!(report.ranks.len() == 1 && !report.exact, "{report:?}");
+    cluster.shut_down()
+}
+
 /// With these slices, a rank that is seen frozen would stay so for good if nothing thawed it.
 fn leases(rig: &Rig) -> Result<()> {
     let cluster = Cluster::start(rig, 2, &["--policy", "gang", "-t", "700"])?;
@@ -121,6 +140,8 @@ fn lost_node(rig: &Rig) -> Result<()> {
     cluster.run(&["drain", "--undo", "n2"])?.succeeded()?;
     cluster.end_daemon(1, Signal::SIGKILL)?;
     cluster.run(&["wait", &doomed])?.exited(125)?.said(&["node n1 was lost"])?;
+    let note = cluster.json(&["report", &doomed])?["jobs"][0]["note"].to_string();
+    ensure!(note.contains("1 of its nodes reported nothing"), "{note}");
     ensure!(
         runs("again", 2)?[1].0 == "n2" && cluster.json(&["nodes"])?["nodes"][0]["state"] == "down"
     );

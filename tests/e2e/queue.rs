@@ -197,7 +197,7 @@ fn suspension(rig: &Rig) -> Result<()> {
     cluster.finish(&id).map(drop)
 }
 
-fn frame(json: &str) -> Vec<u8> {
+pub fn frame(json: &str) -> Vec<u8> {
     [&(json.len() as u32).to_be_bytes(), json.as_bytes()].concat()
 }
 
