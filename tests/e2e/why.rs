@@ -149,14 +149,15 @@ fn frozen(rig: &Rig, mpi: Mpi, freezer: &str) -> Result<()> {
     let corun =
         rig.lockstep("corun")?.args(["--policy", "gang", "-t", "10s", "--freezer", freezer]);
     rig.spawn(&corun.args(jobs.into_iter().collect::<Result<Vec<_>>>()?))?;
+    // On a slow start, the first thing frozen can be a job's shell, or one of its ranks alone.
     let diagnosis = rig.eventually(|| {
-        let ranks = descendants();
-        let pid = ranks.into_iter().find(|&pid| frozen_by(pid).is_some());
+        let pid = descendants().into_iter().find(|&pid| frozen_by(pid).is_some());
         let diagnosis = rig.diagnose(&why_pid(pid.context("none is frozen")?)?)?;
-        ensure!(diagnosis.verdict == "frozen" && diagnosis.worlds[0]["culprits"] == json!([0, 1]));
+        let names_both = diagnosis.worlds.first().is_some_and(|it| it["culprits"] == json!([0, 1]));
+        ensure!(diagnosis.verdict == "frozen" && names_both, "{diagnosis:?}");
         Ok(diagnosis)
     })?;
-    ensure!(diagnosis.ranks.iter().all(|rank| rank["stance"] == "frozen"));
+    ensure!(diagnosis.ranks.iter().all(|rank| rank["stance"] == "frozen"), "{diagnosis:?}");
     Ok(())
 }
 
