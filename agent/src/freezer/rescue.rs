@@ -36,11 +36,12 @@ pub fn thaw_all(under: Option<u32>) -> Vec<(Frozen, io::Result<()>)> {
     }
     let processes = procfs::process::all_processes().into_iter().flatten().flatten();
     let stopped = processes.filter_map(|it| it.stat().ok()).filter(|stat| stat.state == 'T');
-    for pid in
-        stopped.map(|stat| stat.pid.cast_unsigned()).filter(is_meant).filter(|&it| is_ours(it))
-    {
-        let outcome = Pidfd::open(pid).and_then(|process| process.signal(Some(Signal::SIGCONT)));
-        outcomes.push((Frozen::Process(pid), outcome));
+    for stat in stopped {
+        let pid = stat.pid.cast_unsigned();
+        if is_meant(&pid) && is_ours(pid) {
+            let outcome = Pidfd::of(&stat).and_then(|it| it.signal(Some(Signal::SIGCONT)));
+            outcomes.push((Frozen::Process(pid), outcome));
+        }
     }
     outcomes
 }
