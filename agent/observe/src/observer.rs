@@ -119,6 +119,8 @@ impl Observer {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .max_blocking_threads(MAX_WORKERS)
+            // Idle workers are woken in turn, so with a longer time a burst's threads never go.
+            .thread_keep_alive(Duration::from_secs(1))
             .thread_name("observe-worker")
             .build()?;
         {
