@@ -19,8 +19,8 @@ Examples:
   lockstep config
   lockstep config --site heron --variant tuning=interactive resource_campus.json";
 
-/// A longer value pushes only its own origin to the right.
-const VALUE_WIDTH: usize = 40;
+/// A longer key or value pushes only the rest of its own row to the right.
+const WIDEST_COLUMN: usize = 64;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -81,9 +81,9 @@ fn to_text(catalog: &Catalog, settings: &Settings, all: bool) -> String {
         (printable(&setting.key), printable(&value), setting.origin.clone())
     };
     let rows: Vec<_> = settings.iter().filter(|it| all || !it.value.is_null()).map(row).collect();
-    let keys = rows.iter().map(|(key, ..)| key.chars().count()).max().unwrap_or_default();
-    let widths = rows.iter().map(|(_, value, _)| value.chars().count());
-    let values = widths.max().unwrap_or_default().min(VALUE_WIDTH);
+    let width = |cell: &String| Some(cell.chars().count()).filter(|&it| it <= WIDEST_COLUMN);
+    let keys = rows.iter().filter_map(|(key, ..)| width(key)).max().unwrap_or_default();
+    let values = rows.iter().filter_map(|(_, value, _)| width(value)).max().unwrap_or_default();
 
     let (mut text, mut section) = (String::new(), None);
     for (key, value, origin) in &rows {

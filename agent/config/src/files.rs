@@ -1,9 +1,11 @@
 //! Finds and reads the documents.
 
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use crate::Error;
 
@@ -57,16 +59,20 @@ pub(crate) fn read(path: &Path) -> Result<Vec<Document>, Error> {
 }
 
 fn read_file(path: &Path) -> Result<Document, Error> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|cause| failure(path, cause))?;
-    if bytes.len() as u64 > MAX_BYTES {
-        return Err(failure(path, io::Error::other("it is larger than 1 MiB")));
+    /// A command may load its configuration twice, and a pipe would be empty the second time.
+    static PIPED: Mutex<BTreeMap<PathBuf, Document>> = Mutex::new(BTreeMap::new());
+    let mut piped = PIPED.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(document) = piped.get(path) {
+        return Ok(document.clone());
     }
-    Ok(Document { name: path.display().to_string(), bytes })
+    let text = lockstep_text::read(path, MAX_BYTES).map_err(|error| failure(path, error.cause))?;
+    let document = Document { name: path.display().to_string(), bytes: text.into() };
+    if !path.is_file() {
+        piped.insert(path.into(), document.clone());
+    }
+    Ok(document)
 }
 
-fn failure(path: &Path, cause: io::Error) -> Error {
+fn failure(path: &Path, cause: impl Display) -> Error {
     Error { place: path.display().to_string(), cause: format!("cannot read it: {cause}") }
 }

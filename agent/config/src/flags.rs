@@ -41,7 +41,8 @@ pub fn parse_from<T: Parser>(words: Vec<OsString>) -> Result<(T, Choice), Error>
     Ok((parsed.unwrap_or_else(|error| error.format(&mut command).exit()), choice))
 }
 
-fn choosing_flags() -> [Arg; 3] {
+/// `--site`, `--variant` and `--config`, which [`parse`] adds to every command.
+pub fn choosing_flags() -> [Arg; 3] {
     let flag = |name| Arg::new(name).long(name).global(true).help_heading("Configuration");
     [
         flag("site").value_name("NAME").help("Take defaults from this site"),

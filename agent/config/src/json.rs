@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::{fmt, io};
 
+use lockstep_text::{decode, lines, quote};
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
@@ -51,24 +52,37 @@ impl Node {
 
 /// A document of nothing but comments is an empty object.
 pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Node, Error> {
-    let (name, line) = (Arc::from(name), Cell::new(1));
+    let (name, line) = (Arc::<str>::from(name), Cell::new(1));
     let tree = Tree { name: &name, line: &line };
-    if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
-        return Err(tree.origin().error("the file is UTF-16; save it as UTF-8"));
+    let at = |line: usize| Origin::File { name: name.clone(), line: line.max(1) as u32 };
+    let text = without_comments(&decode(bytes).map_err(|error| at(1).error(error.cause))?);
+    let is_damaged = |(_, text): &(usize, &str)| text.contains(char::REPLACEMENT_CHARACTER);
+    if let Some((line, _)) = lines(&text).find(is_damaged) {
+        return Err(at(line).error("the line is not UTF-8 text; save the file as UTF-8"));
     }
-    let text = without_comments(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes));
-    if text.trim_ascii().is_empty() {
+    if text.trim().is_empty() {
         return Ok(Node { origin: tree.origin(), content: Content::Object(Vec::new()) });
     }
-    let mut json = serde_json::Deserializer::from_reader(Lines { rest: &text, line: &line });
-    tree.deserialize(&mut json).and_then(|node| json.end().map(|()| node)).map_err(|error| {
-        let message = error.to_string();
-        let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
-        Origin::File { name: name.clone(), line: error.line().max(1) as u32 }.error(cause)
-    })
+    let source = Lines { rest: text.as_bytes(), line: &line };
+    let mut json = serde_json::Deserializer::from_reader(source);
+    let root = tree.deserialize(&mut json).and_then(|node| json.end().map(|()| node));
+    root.map_err(|error| at(error.line()).error(explain(&error, &text)))
 }
 
-fn without_comments(bytes: &[u8]) -> Vec<u8> {
+/// The cause, with the text that the parser did not expect: it may be a curly quote or a no-break
+/// space, which look right in an editor.
+fn explain(error: &serde_json::Error, text: &str) -> String {
+    let message = error.to_string();
+    let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
+    let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
+    let found = &line[line.floor_char_boundary(error.column().saturating_sub(1))..];
+    match (cause.starts_with("expected") || cause.starts_with("key must")) && !found.is_empty() {
+        true => format!("{cause}, at {}", quote(found)),
+        false => cause.into(),
+    }
+}
+
+fn without_comments(text: &str) -> String {
     #[derive(Clone, Copy, PartialEq)]
     enum In {
         Json,
@@ -77,12 +91,12 @@ fn without_comments(bytes: &[u8]) -> Vec<u8> {
         Comment,
     }
     let mut state = In::Json;
-    let kept = bytes.iter().copied().filter(|&byte| {
-        state = match (state, byte) {
-            (In::Json, b'#') => In::Comment,
-            (In::Json, b'"') | (In::Escape, _) => In::String,
-            (In::String, b'\\') => In::Escape,
-            (In::String, b'"') | (In::Comment, b'\n' | b'\r') => In::Json,
+    let kept = text.chars().filter(|&c| {
+        state = match (state, c) {
+            (In::Json, '#') => In::Comment,
+            (In::Json, '"') | (In::Escape, _) => In::String,
+            (In::String, '\\') => In::Escape,
+            (In::String, '"') | (In::Comment, '\n') => In::Json,
             _ => state,
         };
         state != In::Comment
@@ -184,6 +198,21 @@ mod tests {
             parse("f", b"\xef\xbb\xbf# caf\xe9\r\n{\"a\": 1\r\n,\r\n\t\"b\"\r\n: 2}").unwrap();
         let origins: Vec<_> = node.members().map(|(_, node)| node.origin.to_string()).collect();
         assert_eq!(origins, ["f:2", "f:4"]);
+    }
+
+    #[test]
+    fn utf_16_and_bare_returns_keep_their_lines() {
+        let text = "\u{feff}# x\r{\r\"é\": 1}".encode_utf16().flat_map(u16::to_le_bytes);
+        let node = parse("f", &Vec::from_iter(text)).unwrap();
+        assert_eq!(node.get("é").unwrap().origin.to_string(), "f:3");
+    }
+
+    #[test]
+    fn what_only_looks_right_is_shown() {
+        let error = |bytes: &[u8]| parse("f", bytes).unwrap_err().to_string();
+        assert_eq!(error("{\n “a”: 1}".as_bytes()), "f:2: key must be a string, at \"“a”: 1}\"");
+        assert_eq!(error("{\"a\":\u{a0}1}".as_bytes()), r#"f:1: expected value, at "\u{a0}1}""#);
+        assert!(error(b"{\n\"a\": \"caf\xe9\"}").starts_with("f:2: the line is not UTF-8"));
     }
 
     #[test]

@@ -31,5 +31,5 @@ pub use endpoint::{FileSystem, JobManager, Remote};
 pub use error::{Error, Origin};
 pub use expand::{Piece, expand, pieces};
 pub use files::Document;
-pub use flags::{parse, parse_from, unbound_keys};
+pub use flags::{choosing_flags, parse, parse_from, unbound_keys};
 pub use settings::{Setting, Settings};

@@ -1,6 +1,8 @@
 //! Documents in, settings or errors out.
 
 use std::fs;
+use std::io::Write;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use clap::Parser;
@@ -162,6 +164,17 @@ fn a_huge_file_is_refused() {
     let file = tempfile::NamedTempFile::new().unwrap();
     file.as_file().set_len(1 << 40).unwrap();
     assert!(Catalog::load(&[file.path().into()]).unwrap_err().cause.contains("1 MiB"));
+}
+
+#[test]
+fn a_pipe_says_the_same_each_time_it_is_loaded() {
+    let (pipe, mut writer) = std::io::pipe().unwrap();
+    writer.write_all(br#"{"piped": {}}"#).unwrap();
+    drop(writer);
+    let files = [format!("/dev/fd/{}", pipe.as_raw_fd()).into()];
+    for _ in 0..2 {
+        assert!(Catalog::load(&files).unwrap().sites().any(|site| site == "piped"));
+    }
 }
 
 #[derive(Debug, PartialEq, Parser)]

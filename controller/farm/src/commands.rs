@@ -5,8 +5,8 @@ use std::num::IntErrorKind;
 
 use hashbrown::hash_table::Entry;
 use hashbrown::{DefaultHashBuilder, HashTable};
-use lockstep_place::text::{InputError, quote};
 use lockstep_sched::farm::TaskId;
+use lockstep_text::{InputError, quote};
 
 /// The largest commands file. Positions in it fit 32 bits.
 pub const MAX_FILE_BYTES: u64 = 1 << 30;
@@ -61,7 +61,7 @@ impl Commands {
     /// Adds the tasks in more lines of the file. A bad line is reported and left out.
     pub fn extend(&mut self, text: &str, mut report: impl FnMut(InputError)) {
         // Growing the table would visit every id again, in an order that defeats the cache.
-        let most = text.lines().count().min(text.len() / "a 1 1".len());
+        let most = text.lines().filter(|line| line.len() >= "a 1 1".len()).count();
         let rehash = |&index: &u32| self.hasher.hash_one(self.tasks[index as usize].id(&self.text));
         self.by_id.reserve(most, rehash);
         for line in text.lines() {
@@ -80,8 +80,7 @@ impl Commands {
         if line.contains(char::REPLACEMENT_CHARACTER) {
             return Err("the line is not UTF-8 text; save the file as UTF-8".into());
         }
-        // Files that were joined with `cat` have a byte order mark in the middle.
-        let mut words = line.trim_start_matches('\u{feff}').split_whitespace();
+        let mut words = line.split_whitespace();
         let Some(id) = words.next() else { return Ok(()) };
         let ranks = words.next().ok_or_else(|| format!("RANKS and COST are missing: {FORM}"))?;
         check_id(id)?;
@@ -174,8 +173,7 @@ mod tests {
 
     fn read(text: &[u8]) -> (Commands, Vec<InputError>) {
         let (mut commands, mut problems) = (Commands::default(), Vec::new());
-        commands
-            .extend(&lockstep_place::text::decode(text).unwrap(), |problem| problems.push(problem));
+        commands.extend(&lockstep_text::decode(text).unwrap(), |problem| problems.push(problem));
         (commands, problems)
     }
 

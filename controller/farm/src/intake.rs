@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Result, ensure};
-use lockstep_place::text::{self, InputError};
 use lockstep_sched::farm::Demand;
+use lockstep_text::{self as text, InputError};
 
 use crate::commands::{Commands, MAX_FILE_BYTES, Task};
 use crate::summary::counted;

@@ -111,6 +111,8 @@ pub struct Journal {
     entries: Vec<Entry>,
     /// Lines of the journal that could not be read.
     damaged: usize,
+    /// Whether a task runs again because its line in the checkpoint may be half of another id.
+    has_unended_line: bool,
 }
 
 impl Journal {
@@ -125,6 +127,7 @@ impl Journal {
             checkpoint: Log::open(outdir.join(CHECKPOINT))?,
             entries: vec![Entry { is_due: true, ..Entry::default() }; commands.len()],
             damaged: 0,
+            has_unended_line: false,
         };
         let path = outdir.join(JOURNAL);
         journal.read_records(commands).with_context(|| format!("cannot use {}", path.display()))?;
@@ -136,13 +139,7 @@ impl Journal {
         let (mut reader, mut line) = (BufReader::new(self.records.file.try_clone()?), Vec::new());
         while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
             if self.length == 0 {
-                match serde_json::from_slice(&line) {
-                    Ok(Header { schema: SCHEMA }) => {}
-                    Ok(Header { schema }) => {
-                        bail!("it has schema {schema}, and this Lockstep reads only {SCHEMA}")
-                    }
-                    Err(_) => bail!("line 1 does not start a farm's journal"),
-                }
+                check_header(&line)?;
             } else if let Ok(record) = serde_json::from_slice::<Record>(&line) {
                 if let Some(task) = commands.find(&record.id) {
                     if record.fingerprint == self.fingerprint(&commands.get(task)) {
@@ -159,9 +156,14 @@ impl Journal {
             line.clear();
         }
         // A last line without an end was being written when the farm was killed.
+        let header = serde_json::to_string(&Header { schema: SCHEMA })? + "\n";
+        line.retain(|&byte| byte != 0);
+        if self.length == 0 && !header.as_bytes().starts_with(&line) {
+            check_header(&line)?;
+        }
         self.records.file.set_len(self.length)?;
         if self.length == 0 {
-            self.append(format!("{}\n", serde_json::to_string(&Header { schema: SCHEMA })?))?;
+            self.append(header)?;
         }
         Ok(())
     }
@@ -172,7 +174,7 @@ impl Journal {
         let failed: std::collections::HashSet<&str> = failed.split_whitespace().collect();
         let (mut kept, mut adopted) = (String::new(), Vec::new());
         for line in listed.split_inclusive('\n') {
-            let (id, is_whole) = (line.trim().trim_start_matches('\u{feff}'), line.ends_with('\n'));
+            let (id, is_whole) = (line.trim(), line.ends_with('\n'));
             let Some(task) = commands.find(id) else {
                 kept.extend(is_whole.then_some(line));
                 continue;
@@ -194,6 +196,8 @@ impl Journal {
                 kept.extend([id, "\n"]);
             }
         }
+        let unended = listed.rsplit('\n').next().and_then(|id| commands.find(id.trim()));
+        self.has_unended_line = unended.is_some_and(|task| self.entries[task.0 as usize].is_due);
         self.append(adopted)?;
         if kept != listed {
             replace(&self.checkpoint.path, |file| file.write_all(kept.as_bytes()))?;
@@ -237,6 +241,11 @@ impl Journal {
             (count(|it| it.is_changed), "task", "will run again: the command has changed"),
             (count(|it| it.is_due && it.has_failed()), "task", "failed before, and will run again"),
             (self.damaged, "line", "of the journal could not be read"),
+            (
+                self.has_unended_line.into(),
+                "task",
+                "will run again: its checkpoint line has no end",
+            ),
         ];
         let notes = notes.into_iter().filter(|(count, ..)| *count > 0);
         notes.map(|(count, noun, rest)| format!("{} {rest}", counted(count, noun))).collect()
@@ -297,9 +306,21 @@ impl Journal {
     }
 }
 
+fn check_header(line: &[u8]) -> Result<()> {
+    match serde_json::from_str(&lockstep_text::decode_any(line)) {
+        Ok(Header { schema: SCHEMA }) if !line.contains(&0) => Ok(()),
+        Ok(Header { schema }) if schema != SCHEMA => {
+            bail!("it has schema {schema}, and this Lockstep reads only {SCHEMA}")
+        }
+        _ => {
+            bail!("line 1 does not start a farm's journal, which is UTF-8 and has a record a line")
+        }
+    }
+}
+
 fn read_if_present(path: &Path) -> Result<String> {
     match fs::read(path) {
-        Ok(bytes) => Ok(String::from_utf8_lossy(&bytes).into_owned()),
+        Ok(bytes) => Ok(lockstep_text::decode_any(&bytes)),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(String::new()),
         Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
     }

@@ -9,9 +9,12 @@ mod chart;
 mod check;
 mod commands;
 mod coordinator;
+#[doc(hidden)]
+pub mod fuzz;
 mod intake;
 mod journal;
 mod launcher;
+pub mod mpirun;
 mod nodefile;
 mod nodes;
 mod outdir;

@@ -1,11 +1,15 @@
 //! The list of a farm's nodes: lines of `NODE slots=N`, or a name once for each core. Pure.
 
-use lockstep_place::text::{InputError, lines, quote};
+use std::collections::HashMap;
+
+use lockstep_text::{InputError, lines, quote};
 
 use crate::protocol::Cpus;
 
 /// The most cores of one node.
 pub const MAX_SLOTS: u32 = 65_536;
+/// The most nodes. The coordinator keeps a process for each.
+const MAX_NODES: usize = 65_536;
 
 /// A node that a farm may use.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,32 +22,41 @@ pub struct Site {
     pub is_here: bool,
 }
 
-/// A name that stands once and alone means the whole node.
+/// A name that stands once and alone means the whole node. Names that differ only in case are one.
 pub fn parse(text: &str) -> Result<Vec<Site>, InputError> {
-    let mut sites: Vec<Site> = Vec::new();
+    let (mut sites, mut places) = (Vec::<Site>::new(), HashMap::new());
     for (line, text) in lines(text) {
         let problem = |cause: String| InputError::at(line, cause);
-        let mut words = text.split('#').next().unwrap_or_default().split_whitespace();
-        let Some(name) = words.next() else { continue };
-        let is_name = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
-        if name.starts_with('-') || !name.chars().all(is_name) {
-            return Err(problem(format!("{} is not a node's name", quote(name))));
-        }
-        let rest = words.collect::<String>().to_ascii_lowercase();
-        let count = rest.strip_prefix("slots=").and_then(|count| count.parse().ok());
-        let slots = count.filter(|count| (1..=MAX_SLOTS).contains(count));
-        if slots.is_none() && !rest.is_empty() {
-            let found = quote(&rest);
-            return Err(problem(format!("expected slots=N, from 1 to {MAX_SLOTS}, not {found}")));
-        }
-        match sites.iter_mut().rev().find(|site| site.name == name) {
-            Some(site) => {
-                site.slots = Some((site.slots.unwrap_or(1) + slots.unwrap_or(1)).min(MAX_SLOTS));
-            }
+        let Some((name, slots)) = parse_line(text).map_err(problem)? else { continue };
+        let place = *places.entry(name.to_ascii_lowercase()).or_insert(sites.len());
+        match sites.get_mut(place) {
+            Some(site) => site.slots = Some(site.slots.unwrap_or(1) + slots.unwrap_or(1)),
             None => sites.push(Site { name: name.into(), slots, cpus: None, is_here: false }),
+        }
+        if sites[place].slots > Some(MAX_SLOTS) {
+            return Err(problem(format!("{name} has more than {MAX_SLOTS} slots")));
+        } else if sites.len() > MAX_NODES {
+            return Err(problem(format!("the file names more than {MAX_NODES} nodes")));
         }
     }
     Ok(sites)
+}
+
+/// A name and its slots, unless the line is a comment.
+fn parse_line(line: &str) -> Result<Option<(&str, Option<u32>)>, String> {
+    let line = line.split('#').next().unwrap_or_default().trim_end();
+    let (name, rest) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
+    let is_name = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
+    if name.starts_with('-') || !name.chars().all(is_name) {
+        return Err(format!("{} is not a node's name: a line is NODE slots=N", quote(name)));
+    } else if rest.is_empty() {
+        return Ok((!name.is_empty()).then_some((name, None)));
+    }
+    let pair = rest.split_once('=').filter(|(key, _)| key.trim().eq_ignore_ascii_case("slots"));
+    match pair.and_then(|(_, count)| count.trim().parse().ok()) {
+        Some(slots @ 1..=MAX_SLOTS) => Ok(Some((name, Some(slots)))),
+        _ => Err(format!("expected slots=N, from 1 to {MAX_SLOTS}, not {}", quote(rest.trim()))),
+    }
 }
 
 #[cfg(test)]
@@ -52,14 +65,15 @@ mod tests {
 
     #[test]
     fn slots_are_given_or_counted() {
-        let sites = parse("n1 Slots = 4\r\n# spare\nn2\nn3\n\nn2\n").unwrap();
+        let sites = parse("n1 Slots = 4\r\n# spare\nn2\nn3\n\nN2\n").unwrap();
         let sites: Vec<_> = sites.iter().map(|site| (site.name.as_str(), site.slots)).collect();
         assert_eq!(sites, [("n1", Some(4)), ("n2", Some(2)), ("n3", None)]);
     }
 
     #[test]
     fn a_bad_line_is_named() {
-        for bad in ["-oProxyCommand=x", "n2;id", "n2 slots=0", "n2 slots=many", "n2 n3"] {
+        let slots = ["n2 slots=0", "n2 slots=many", "n2 slots=1 2", "n1 slots=65536"];
+        for bad in slots.into_iter().chain(["-oProxyCommand=x", "n2;id", "n2 n3"]) {
             assert_eq!(parse(&format!("n1\n{bad}")).unwrap_err().line, Some(2), "{bad}");
         }
     }

@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use lockstep_sched::farm::Core;
+use lockstep_text::shell::quote;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::nodefile::Site;
 use crate::protocol::{OfferedCore, Order, Report, Setup, send};
-use crate::shell::quote;
 use crate::{HELPER_ARGUMENT, Warn, signals};
 
 /// How long a worker may be silent, when it starts and later.

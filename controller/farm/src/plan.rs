@@ -1,7 +1,7 @@
 //! Everything that is read and checked before a farm starts.
 
 use anyhow::{Context, Result, ensure};
-use lockstep_place::text::{self, CONFIGURATION_LIMIT};
+use lockstep_text::{self as text, CONFIGURATION_LIMIT};
 
 use crate::commands::Commands;
 use crate::intake::Source;
@@ -24,7 +24,7 @@ pub struct Plan {
 /// The program, and its launcher if it needs one.
 pub fn examine(options: &Options) -> Result<(Program, Option<Launcher>)> {
     let program = Program::examine(&options.program, options.mode)?;
-    let find = || Launcher::find(options.mpirun.as_deref(), program.mpi.clone());
+    let find = || Launcher::find(options.mpirun.as_deref(), program.mpi.as_ref());
     let launcher = program.mode.uses_mpi().then(find).transpose()?;
     Ok((program, launcher))
 }

@@ -2,21 +2,21 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Result, ensure};
-use nix::unistd::{AccessFlags, access};
+use lockstep_text::shell::{is_plain, quote};
 
 use crate::Mode;
-use crate::shell::{is_plain, quote};
+use crate::mpirun::{LinkedMpi, find_program, is_executable};
 
 pub struct Program {
     pub mode: Mode,
     /// Shell text, or in split mode the library's path.
     pub text: String,
     /// The MPI library that it is linked to, if any.
-    pub mpi: Option<PathBuf>,
+    pub mpi: Option<LinkedMpi>,
 }
 
 impl Program {
@@ -33,7 +33,7 @@ impl Program {
             ensure!(is_elf(path), "split mode needs a shared library, and {given:?} is not one");
             let path = std::path::absolute(path)?;
             let text = path.to_string_lossy().into_owned();
-            return Ok(Self { mode: Mode::Split, text, mpi: linked_mpi(&path) });
+            return Ok(Self { mode: Mode::Split, text, mpi: LinkedMpi::of(&path) });
         }
 
         let (text, file) = if given.contains('/') && path.exists() {
@@ -42,7 +42,7 @@ impl Program {
             (given.into(), None)
         } else if first.contains('/') {
             (given.into(), Some(first.into()))
-        } else if let Some(found) = on_path(first).next() {
+        } else if let Some(found) = find_program(first.as_ref(), ".".as_ref()) {
             (given.into(), Some(found))
         } else if is_shell_builtin(first) {
             (given.into(), None)
@@ -55,21 +55,10 @@ impl Program {
             ensure!(is_executable(file), "cannot run {file:?}: it is not an executable file");
         }
         let file = file.filter(|file| mode.is_none_or(Mode::uses_mpi) && is_elf(file));
-        let mpi = file.as_deref().and_then(linked_mpi);
+        let mpi = file.as_deref().and_then(LinkedMpi::of);
         let usual = if mpi.is_some() { Mode::Mpi } else { Mode::Fork };
         Ok(Self { mode: mode.unwrap_or(usual), text, mpi })
     }
-}
-
-fn is_executable(path: &Path) -> bool {
-    path.is_file() && access(path, AccessFlags::X_OK).is_ok()
-}
-
-/// Every executable of this name on the `PATH`, in order.
-pub fn on_path(name: &str) -> impl Iterator<Item = PathBuf> + use<> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let places: Vec<_> = std::env::split_paths(&path).map(|place| place.join(name)).collect();
-    places.into_iter().filter(|file| is_executable(file))
 }
 
 fn is_shell_builtin(word: &str) -> bool {
@@ -85,33 +74,9 @@ fn is_elf(path: &Path) -> bool {
         && magic == *b"\x7fELF"
 }
 
-/// Asks the dynamic linker, since only it knows all the places that it searches.
-fn linked_mpi(file: &Path) -> Option<PathBuf> {
-    let mut ldd = Command::new("ldd");
-    let output = ldd.arg(file).env_remove("LD_PRELOAD").stdin(Stdio::null()).output().ok()?;
-    mpi_in(&String::from_utf8_lossy(&output.stdout))
-}
-
-fn mpi_in(ldd_output: &str) -> Option<PathBuf> {
-    ldd_output.lines().find_map(|line| {
-        let (name, place) = line.trim().split_once(" => ")?;
-        let stem = name.split_once(".so")?.0;
-        let path = place.rsplit_once(" (")?.0;
-        ["libmpi", "libmpich", "libmpi_abi"].contains(&stem).then(|| path.into())
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn the_mpi_library_is_told_from_its_bindings() {
-        let listing = "\tlibmpi_cxx.so.40 => /a/libmpi_cxx.so.40 (0x1)\n\
-                       \tlibmpich.so.12 => not found\n\
-                       \tlibmpi.so.40 => /my mpi/libmpi.so.40 (0x2)\n";
-        assert_eq!(mpi_in(listing), Some("/my mpi/libmpi.so.40".into()));
-    }
 
     #[test]
     fn a_program_that_cannot_run_is_refused() {

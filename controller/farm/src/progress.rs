@@ -95,7 +95,10 @@ impl<'a> Progress<'a> {
     pub fn begin(&mut self, counts: Counts, mode: Mode, cores: u32) {
         let (tasks, cores) = (counted(counts.total, "task"), counted(cores as usize, "core"));
         let (left, mode) = (counts.unfinished, mode.name());
-        let line = format!("{left} of {tasks} to run, in {mode} mode on {cores}");
+        let line = match left {
+            0 if counts.total > 0 => format!("nothing is left to run of {tasks}"),
+            _ => format!("{left} of {tasks} to run, in {mode} mode on {cores}"),
+        };
         self.log(format_args!("{line}"));
         if self.has_bar {
             self.warn(&line);

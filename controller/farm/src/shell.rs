@@ -3,19 +3,7 @@
 use std::ffi::OsString;
 use std::process::Command;
 
-/// Whether a shell would take this word as it stands.
-pub fn is_plain(word: &str) -> bool {
-    word.bytes().all(|byte| {
-        byte.is_ascii_alphanumeric() || !byte.is_ascii() || b"%+,-./:=@_".contains(&byte)
-    })
-}
-
-pub fn quote(word: &str) -> String {
-    match word {
-        _ if is_plain(word) && !word.is_empty() => word.into(),
-        _ => format!("'{}'", word.replace('\'', r"'\''")),
-    }
-}
+use lockstep_text::shell::is_plain;
 
 /// The ways to run `line` after the words of `prefix`, to be tried in order. A line with nothing
 /// to expand saves the start of a shell, unless it names something that only a shell can run.
@@ -37,6 +25,8 @@ pub fn commands(prefix: &[OsString], line: &str) -> impl Iterator<Item = Command
 
 #[cfg(test)]
 mod tests {
+    use lockstep_text::shell::quote;
+
     use super::*;
 
     fn outputs(prefix: &[&str], line: &str) -> Vec<String> {

@@ -88,6 +88,11 @@ pub fn check_name(name: &str) -> Result<(), HostlistError> {
 
 fn expand_term(term: &str, room: usize) -> Result<Vec<String>, HostlistError> {
     let unpaired = || HostlistError::Brackets(term.to_owned());
+    let check_size = |count: u64, length: usize| match (count > room as u64, length) {
+        (true, _) => Err(HostlistError::TooMany),
+        (false, ..=LONGEST_NAME) => Ok(()),
+        (false, _) => Err(HostlistError::Name(term.to_owned())),
+    };
     let (mut brackets, mut tail) = (Vec::new(), term);
     let (mut count, mut longest) = (1_u64, 0);
     while let Some((before, rest)) = tail.split_once('[') {
@@ -95,31 +100,36 @@ fn expand_term(term: &str, room: usize) -> Result<Vec<String>, HostlistError> {
         if before.contains(']') || inside.contains('[') {
             return Err(unpaired());
         }
-        let ranges = inside.split(',').map(Range::parse).collect::<Result<Vec<_>, _>>()?;
+        let ranges = inside.split(',').take(room + 1).map(Range::parse);
+        let ranges = ranges.collect::<Result<Vec<_>, _>>()?;
         count = count.saturating_mul(ranges.iter().map(Range::len).sum());
         longest += before.len() + ranges.iter().map(|range| range.width).max().unwrap_or(0);
+        check_size(count, longest)?;
         brackets.push((before, ranges));
         tail = after;
     }
     if tail.contains(']') {
         return Err(unpaired());
     }
-    if count > room as u64 {
-        return Err(HostlistError::TooMany);
-    }
-    if longest + tail.len() > LONGEST_NAME {
-        return Err(HostlistError::Name(term.to_owned()));
-    }
+    check_size(count, longest + tail.len())?;
 
-    let mut names = vec![String::new()];
+    // Each pass at least doubles the names, so all passes together cost twice the last.
+    let (mut names, mut fixed) = (vec![String::new()], String::new());
     for (before, ranges) in &brackets {
+        fixed.push_str(before);
         let numbers: Vec<String> = ranges.iter().flat_map(Range::numbers).collect();
+        if let [only] = &numbers[..] {
+            fixed.push_str(only);
+            continue;
+        }
+        let between: &str = &std::mem::take(&mut fixed);
         names = (names.iter())
-            .flat_map(|stem| numbers.iter().map(move |number| [stem, *before, number].concat()))
+            .flat_map(|stem| numbers.iter().map(move |number| [stem, between, number].concat()))
             .collect();
     }
+    fixed.push_str(tail);
     for name in &mut names {
-        name.push_str(tail);
+        name.push_str(&fixed);
         check_name(name)?;
     }
     Ok(names)

@@ -9,11 +9,11 @@ mod occupancy;
 mod profile;
 mod recognise;
 pub mod replay;
-pub mod text;
 pub mod topology;
 pub mod workload;
 
 pub use allocate::{Algorithm, Allocation, Allocator, LoggedJob, Request, Strategy};
+pub use lockstep_text as text;
 pub use occupancy::{Load, NodeState, Occupancy};
 pub use profile::{Class, CommentError, Pattern, Profile};
 pub use recognise::Recogniser;

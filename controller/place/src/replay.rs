@@ -118,6 +118,16 @@ impl<'a> Replay<'a> {
         replay
     }
 
+    /// How many jobs stand below one that was submitted later. They wait for it.
+    pub fn out_of_order(&self) -> usize {
+        let mut latest = f64::NEG_INFINITY;
+        let is_late = |job: &&Job| {
+            latest = latest.max(job.record.submit);
+            job.record.submit < latest
+        };
+        self.jobs.iter().filter(is_late).count()
+    }
+
     /// Runs each job for as long as the log says, and tells `started` of it.
     pub fn as_logged(
         &self,

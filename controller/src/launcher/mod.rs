@@ -4,7 +4,6 @@
 //! launcher. `pin` is what that starts for each rank, and becomes the program on the rank's cores:
 //! launchers bind as if they had the node to themselves, and each in its own way.
 
-mod detect;
 mod plan;
 
 use std::ffi::OsString;
@@ -13,13 +12,13 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
-pub use detect::find_program;
 use lockstep_agent::keeper::ALLOCATION_VARIABLE;
+pub use lockstep_farm::mpirun::find_program;
+use lockstep_farm::mpirun::{LinkedMpi, Mpirun};
 use lockstep_wire::{Allocation, Needs, NodeInfo};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::{Pid, geteuid};
 
-use self::detect::{Family, Launcher};
 use self::plan::Plan;
 use crate::map::MappingOptions;
 use crate::terminal::say;
@@ -29,6 +28,8 @@ pub const PIN: &str = "pin";
 
 const LOCAL_RANK_VARIABLES: [&str; 2] = ["OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"];
 const NOT_FOUND: u8 = 127;
+/// How many words of a command may be the MPI program, as behind `env` or `valgrind`.
+const MOST_WORDS: usize = 16;
 
 /// How `submit` is told to start ranks.
 #[derive(clap::Args)]
@@ -95,19 +96,23 @@ pub fn launch(LaunchArgs { mpirun, plan, command }: &LaunchArgs) -> Result<ExitC
         say(format_args!("cannot run {:?}: there is no such program", command[0]));
         return Ok(NOT_FOUND.into());
     }
-    let launcher = Launcher::find(mpirun.as_deref(), command)?;
-    let mut start = Command::new(&launcher.path);
-    match launcher.family {
-        Family::OpenMpi => start.args(geteuid().is_root().then_some("--allow-run-as-root")),
-        // Each node has the job's environment already, with its own paths in it.
-        Family::Hydra => start.arg("-genvnone").env("I_MPI_PIN", "0"),
+    let launcher = match mpirun {
+        Some(name) => Mpirun::named(name.as_os_str())?,
+        None => Mpirun::suiting(linked_mpi(command).as_ref())?,
     };
+    let mut start = Command::new(&launcher.path);
+    if launcher.is_hydra() {
+        // Each node has the job's environment already, with its own paths in it.
+        start.arg("-genvnone").env("I_MPI_PIN", "0");
+    } else if geteuid().is_root() {
+        start.arg("--allow-run-as-root");
+    }
     if plan.is_given() {
         plan.apply(&allocation, &launcher, command, &mut start)?;
     } else {
         // On several nodes, the job's environment names the hosts and our stand-in for ssh.
         let ranks: u32 = allocation.shares.iter().map(|share| share.ranks).sum();
-        if launcher.family == Family::OpenMpi {
+        if !launcher.is_hydra() {
             start.args(["--map-by", "slot", "--bind-to", "none"]);
             if allocation.shares.len() == 1 {
                 start.args(["--host", &format!("localhost:{ranks}")]);
@@ -117,6 +122,11 @@ pub fn launch(LaunchArgs { mpirun, plan, command }: &LaunchArgs) -> Result<ExitC
         start.args([PIN, "--"]).args(command);
     }
     Err(start.exec()).with_context(|| format!("cannot run {}", launcher.path.display()))
+}
+
+fn linked_mpi(command: &[OsString]) -> Option<LinkedMpi> {
+    let mut words = command.iter().take(MOST_WORDS);
+    words.find_map(|word| LinkedMpi::of(&find_program(word, ".".as_ref())?))
 }
 
 pub fn pin(PinArgs { seats, command }: &PinArgs) -> Result<ExitCode> {

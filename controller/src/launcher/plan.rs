@@ -8,11 +8,11 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 use lockstep_agent::keeper::LAUNCHER_VARIABLES;
+use lockstep_farm::mpirun::{Dialect, Mpirun};
 use lockstep_place::map::{self, Host, Hosts, Mapping, Program, Request};
 use lockstep_wire::{Allocation, Share};
 
 use super::PIN;
-use super::detect::{Family, Launcher};
 use crate::map::{MappingOptions, layout_of, programs};
 use crate::terminal::say;
 
@@ -44,7 +44,7 @@ impl Plan {
     pub fn apply(
         &self,
         allocation: &Allocation,
-        launcher: &Launcher,
+        launcher: &Mpirun,
         words: &[OsString],
         command: &mut Command,
     ) -> Result<()> {
@@ -58,11 +58,11 @@ impl Plan {
 
         let scratch = env::var_os("LOCKSTEP_TMPDIR").context("the job has no directory")?;
         let path = PathBuf::from(scratch).join("ranks");
-        let format = match launcher.family {
+        let format = match launcher.dialect {
             // For unbound ranks, versions 4 and 5 take the same.
-            Family::OpenMpi => map::Launcher::OpenMpi4,
-            Family::Hydra if launcher.takes_rank_map() => map::Launcher::Hydra5,
-            Family::Hydra => map::Launcher::Hydra,
+            Dialect::OpenMpi4 | Dialect::OpenMpi5 => map::Launcher::OpenMpi4,
+            Dialect::Hydra if launcher.takes_rank_map() => map::Launcher::Hydra5,
+            Dialect::Hydra => map::Launcher::Hydra,
         };
         let file = mapping.unbound().rank_file(format, &path.to_string_lossy())?;
         fs::write(&path, file.text).with_context(|| format!("cannot write {}", path.display()))?;

@@ -19,7 +19,7 @@ pub use options::MappingOptions;
 use programs::Segment;
 pub use spelling::with_two_dashes;
 
-use crate::terminal;
+use crate::{placement, terminal};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -89,6 +89,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let rules = args.mapping.rules()?;
     let (hosts, programs) = args.job()?;
     let topology = args.topology.as_deref().map(Topology::load).transpose()?;
+    if let Some((path, topology)) = args.topology.as_ref().zip(topology.as_ref()) {
+        placement::warn(path, topology);
+    }
     let measured = args.mapping.traffic()?;
     let local_host = nix::unistd::gethostname()?;
     let request = Request {

@@ -2,11 +2,14 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use lockstep_place::map::Traffic;
 use lockstep_wire::{Accuracy, PeerTraffic, RankTotals};
 
 use crate::report::{JobReport, Report};
+
+/// Several times what fits in a report. One large number in a file must not cost minutes.
+const MOST_RANKS: u32 = 1 << 20;
 
 /// What to map by, and how far to trust it.
 pub struct Measured {
@@ -40,6 +43,7 @@ impl Measured {
                 "the job ran mpirun several times; the busiest run, of {size} ranks, is used"
             ));
         }
+        ensure!(size <= MOST_RANKS, "it names {size} ranks, and the limit is {MOST_RANKS}");
 
         // Messages of unknown size are taken to be like the others.
         let sized =
@@ -131,6 +135,8 @@ mod tests {
     #[test]
     fn a_silent_job_and_an_absurd_rank_are_refused() {
         assert!(measured(vec![rank(0, 1.0)]).is_err());
-        assert!(measured(vec![sender(0, &[(u32::MAX, 8)], 0)]).is_err());
+        for absurd in [MOST_RANKS, u32::MAX] {
+            assert!(measured(vec![sender(0, &[(absurd, 8)], 0)]).is_err());
+        }
     }
 }

@@ -8,7 +8,7 @@ pub mod simulate;
 pub mod topology;
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anstyle::Style;
 use anyhow::{Context, Result, ensure};
@@ -42,15 +42,30 @@ fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
     })
 }
 
-/// Loads a topology that has nodes to give, and passes on its warnings.
-fn load(path: &Path, name: Option<&str>) -> Result<Topology> {
-    let topology = Topology::load_named(path, name)?;
-    ensure!(topology.nodes().len() > 0, "{}: the topology lists no nodes", path.display());
-    warn(path, &topology);
-    Ok(topology)
+/// The options that name a network.
+#[derive(clap::Args)]
+struct Network {
+    /// The network, in any format that `lockstep topology` reads
+    #[arg(long, value_name = "FILE")]
+    topology: PathBuf,
+    /// Which of a YAML file's topologies [default: the cluster's default]
+    #[arg(long, value_name = "NAME")]
+    topology_name: Option<String>,
 }
 
-fn warn(path: &Path, topology: &Topology) {
+impl Network {
+    /// Loads a topology that has nodes to give, and passes on its warnings.
+    fn load(&self) -> Result<Topology> {
+        let path = &self.topology;
+        let topology = Topology::load_named(path, self.topology_name.as_deref())?;
+        ensure!(topology.nodes().len() > 0, "{}: the topology lists no nodes", path.display());
+        warn(path, &topology);
+        Ok(topology)
+    }
+}
+
+/// Passes on what is odd about a topology.
+pub fn warn(path: &Path, topology: &Topology) {
     for warning in topology.warnings() {
         terminal::say(format_args!("{}: {warning}", path.display()));
     }
@@ -84,11 +99,11 @@ fn table<const N: usize>(heading: [&str; N], words: usize, rows: &[[String; N]])
     let widths: [usize; N] =
         std::array::from_fn(|at| all().map(|row| row[at].chars().count()).max().unwrap_or(0));
     let line = |row: &[String; N]| {
-        let cells =
-            row.iter().zip(widths).enumerate().map(|(at, (cell, width))| match at < words {
-                true => format!("  {cell:<width$}"),
-                false => format!("  {cell:>width$}"),
-            });
+        let cells = row.iter().zip(widths).enumerate().map(|(at, (cell, width))| {
+            // A host list can be wider than `format!` will pad.
+            let gap = " ".repeat(width - cell.chars().count());
+            if at < words { format!("  {cell}{gap}") } else { format!("  {gap}{cell}") }
+        });
         cells.collect::<String>().trim_end().to_owned()
     };
     let body: String = rows.iter().map(|row| line(row) + "\n").collect();

@@ -13,25 +13,21 @@ use lockstep_place::{
 use serde::Serialize;
 
 use super::picture::{self, Paint};
-use super::{BOLD, DIM, SCHEMA, change, table};
+use super::{BOLD, DIM, Network, SCHEMA, change, table};
 use crate::summary::figures::plural;
 use crate::terminal;
 
 pub const EXAMPLES: &str = "\
 Examples:
   lockstep place --topology topology.conf -N 64 --comment 1:2
-  lockstep place --topology topology.conf -N 64 --busy 'cn[001-040]' --comm 'cn[041-100]' --svg job.svg
+  lockstep place --topology topology.conf -N 64 --busy 'cn[01-40]' --comm 'cn[41-80]' --svg job.svg
 
 It exits 1 if the job would have to wait.";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The network, in any format that `lockstep topology` reads
-    #[arg(long, value_name = "FILE")]
-    topology: PathBuf,
-    /// Which of a YAML file's topologies [default: the cluster's default]
-    #[arg(long, value_name = "NAME")]
-    topology_name: Option<String>,
+    #[command(flatten)]
+    network: Network,
     /// How many nodes the job needs
     #[arg(short = 'N', long, value_parser = clap::value_parser!(u32).range(1..))]
     nodes: u32,
@@ -104,8 +100,8 @@ struct Alternative {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    args.svg.iter().try_for_each(|svg| super::check_output(svg, &[&args.topology]))?;
-    let topology = super::load(&args.topology, args.topology_name.as_deref())?;
+    args.svg.iter().try_for_each(|svg| super::check_output(svg, &[&args.network.topology]))?;
+    let topology = args.network.load()?;
     let mut cluster = Occupancy::idle(&topology);
     let most = cluster.largest_fit();
     ensure!(

@@ -11,23 +11,19 @@ use lockstep_place::replay::{Outcome, Replay, Rules, Times};
 use lockstep_place::{Algorithm, LoggedJob, Pattern, workload};
 use serde::Serialize;
 
-use super::{BOLD, DIM, SCHEMA, change, plot, table};
+use super::{BOLD, DIM, Network, SCHEMA, change, plot, table};
 use crate::summary::figures::{fit, plural};
 use crate::terminal;
 
 pub const EXAMPLES: &str = "\
 Examples:
   lockstep simulate --topology topology.conf --workload 2024.swf --divisor 64 --plot compare.svg
-  lockstep simulate --topology topology.conf --workload 2024.swf --algorithm search --pattern rd --json";
+  lockstep simulate --topology topology.conf --workload 2024.swf --algorithm search --pattern rd";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The network, in any format that `lockstep topology` reads
-    #[arg(long, value_name = "FILE")]
-    topology: PathBuf,
-    /// Which of a YAML file's topologies [default: the cluster's default]
-    #[arg(long, value_name = "NAME")]
-    topology_name: Option<String>,
+    #[command(flatten)]
+    network: Network,
     /// The job log: SWF, or the columns Job_name Submit Runtime Nodes Comment Perc
     #[arg(long, value_name = "FILE")]
     workload: PathBuf,
@@ -88,6 +84,7 @@ struct Json<'a> {
     scored_jobs: usize,
     skipped_unusable: usize,
     skipped_too_large: usize,
+    out_of_order: usize,
     /// A lone result is given at the top as well.
     #[serde(flatten)]
     only: Option<&'a Score>,
@@ -102,9 +99,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         "the hop and switch logs need one --algorithm"
     );
     for output in [&args.plot, &args.hop_log, &args.switch_log].into_iter().flatten() {
-        super::check_output(output, &[&args.topology, &args.workload])?;
+        super::check_output(output, &[&args.network.topology, &args.workload])?;
     }
-    let topology = super::load(&args.topology, args.topology_name.as_deref())?;
+    let topology = args.network.load()?;
     let log = workload::load(&args.workload)?;
     let (pattern, divisor, comm_share) = (args.pattern, args.divisor, args.comm_share);
     let rules = Rules { pattern, divisor, limit: args.jobs.map(NonZeroUsize::get), comm_share };
@@ -117,7 +114,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     );
 
     let scores = compare(&replay, &algorithms, args.wants_logs())?;
-    let title = format!("{} on {}", file_name(&args.workload), file_name(&args.topology));
+    let title = format!("{} on {}", file_name(&args.workload), file_name(&args.network.topology));
     let (jobs, nodes) = (plural(replay.jobs.len(), "job"), plural(topology.nodes().len(), "node"));
     let subtitle = format!("{jobs}, {nodes}, pattern {pattern}");
     if let Some(path) = &args.plot {
@@ -136,6 +133,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             scored_jobs: replay.jobs.iter().filter(|job| job.is_scored()).count(),
             skipped_unusable: replay.unusable,
             skipped_too_large: replay.too_large,
+            out_of_order: replay.out_of_order(),
             only: scores.first().filter(|_| scores.len() == 1),
             results: &scores,
         })?;
@@ -221,6 +219,12 @@ fn text(replay: &Replay, scores: &[Score]) -> String {
     );
     if replay.unusable + replay.too_large > 0 {
         text += &format!("  Skipped: {}.\n", skipped(replay));
+    }
+    if let late @ 1.. = replay.out_of_order() {
+        text += &format!(
+            "  Waits are too long: the log lists {} after a later one. Sort it by submit time.\n",
+            plural(late, "job")
+        );
     }
     text
 }

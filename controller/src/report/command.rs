@@ -3,6 +3,8 @@
 use std::ffi::OsString;
 use std::fmt;
 
+use lockstep_text::shell::quote;
+
 pub enum JobCommand {
     /// A program and its arguments.
     Words(Vec<OsString>),
@@ -50,14 +52,6 @@ impl fmt::Display for JobCommand {
             Self::Shell(line) => f.write_str(&line.to_string_lossy()),
         }
     }
-}
-
-fn quote(word: &str) -> String {
-    let is_plain = |c: char| c.is_alphanumeric() || "%+,-./:=@_".contains(c);
-    if !word.is_empty() && word.chars().all(is_plain) {
-        return word.to_owned();
-    }
-    format!("'{}'", word.replace('\'', r"'\''"))
 }
 
 #[cfg(test)]

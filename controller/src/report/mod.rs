@@ -5,10 +5,9 @@ pub mod analysis;
 mod command;
 pub mod compare;
 mod destination;
-mod html;
+pub mod html;
 mod pftrace;
 mod sharing;
-pub mod show;
 mod stored;
 
 use std::time::Duration;

@@ -1,7 +1,5 @@
 //! Reading a report back: from a file, which anything may have edited, or from the controller.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -17,40 +15,32 @@ const MAX_BYTES: u64 = 1 << 30;
 const MAX_SECONDS: f64 = 1e10;
 
 impl Report {
-    /// Reads a JSON file. Every error names it.
+    /// Reads a JSON file, or for `-` standard input. Every error names it.
     pub fn read(path: &Path) -> Result<Self> {
-        let read = || {
-            let file = File::open(path)?;
-            ensure!(file.metadata()?.len() <= MAX_BYTES, "it is larger than 1 GiB");
-            Self::from_reader(file)
-        };
-        read().with_context(|| format!("cannot read the report {}", path.display()))
+        let text = lockstep_text::read(path, MAX_BYTES).map_err(|error| anyhow!(error.cause));
+        let report = text.and_then(|text| Self::from_json(&text));
+        report.with_context(|| format!("cannot read the report {}", path.display()))
     }
 
-    pub fn from_reader(mut reader: impl Read) -> Result<Self> {
-        // The start shows what it is, and the rest may have no end.
-        let mut text = Vec::new();
-        reader.by_ref().take(4096).read_to_end(&mut text)?;
-        json_in(&text)?;
-        reader.take(MAX_BYTES).read_to_end(&mut text)?;
-        ensure!(text.len() as u64 <= MAX_BYTES, "it is larger than 1 GiB");
-        Self::from_json(&text)
-    }
-
-    pub fn from_json(text: &[u8]) -> Result<Self> {
+    pub fn from_json(text: &str) -> Result<Self> {
         #[derive(Deserialize)]
         struct Version {
             schema: u32,
         }
-        let text = json_in(text)?;
+        match text.trim_start().chars().next() {
+            Some('{') => {}
+            None => bail!("it is empty"),
+            Some('<') => bail!("it is HTML, and only a .json report can be read back"),
+            Some(_) => bail!("it is not a JSON report, which begins with {{"),
+        }
         let explain = |error: serde_json::Error| match error.is_eof() {
             true => anyhow!("it is cut short at line {}", error.line()),
             false => error.into(),
         };
-        let Version { schema } = serde_json::from_slice(text).map_err(explain)?;
+        let Version { schema } = serde_json::from_str(text).map_err(explain)?;
         ensure!(schema == SCHEMA, "it has schema {schema}, and this Lockstep reads {SCHEMA}");
 
-        let mut report: Self = serde_json::from_slice(text).map_err(explain)?;
+        let mut report: Self = serde_json::from_str(text).map_err(explain)?;
         for (position, job) in (1..).zip(&mut report.jobs) {
             job.id = if job.id == 0 { position } else { job.id };
             job.ranks.sort_by_key(|rank| (rank.world, rank.rank));
@@ -59,17 +49,6 @@ impl Report {
             report.wall_s = report.wall_s.max(job.wall_s);
         }
         Ok(report)
-    }
-}
-
-fn json_in(text: &[u8]) -> Result<&[u8]> {
-    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
-    match text.trim_ascii_start() {
-        [] if text.len() < 4096 => bail!("it is empty"),
-        [] | [b'{', ..] => Ok(text),
-        [b'<', ..] => bail!("it is HTML, and only a .json report can be read back"),
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => bail!("it is UTF-16; save it as UTF-8"),
-        _ => bail!("it is not a JSON report, which begins with {{"),
     }
 }
 
@@ -152,7 +131,7 @@ mod tests {
         "calls": {"MPI_Send": {"count": 8130, "time_s": 0.4, "bytes": 96000, "exact": true}}}]}]}"#;
 
     fn read(text: &str) -> Result<Report> {
-        Report::from_reader(text.as_bytes())
+        Report::from_json(&lockstep_text::decode(text.as_bytes())?)
     }
 
     #[test]
@@ -188,6 +167,6 @@ mod tests {
             let error = format!("{:#}", read(text).unwrap_err());
             assert!(error.contains(cause), "{error}");
         }
-        assert!(Report::from_reader(std::io::repeat(0)).is_err());
+        assert!(Report::read(Path::new("/dev/zero")).is_err());
     }
 }

@@ -66,8 +66,33 @@ fn a_directory_of_mpi_scheduler_resumes_without_its_failures() {
 }
 
 #[test]
+fn files_that_an_editor_has_saved_still_resume() {
+    let utf16 = "\u{feff}a\r\na1\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for checkpoint in [utf16, b"a\ra1\r".to_vec(), b"a\na1\n\0\0".to_vec()] {
+        let (_keep, outdir) = directory(&[(JOURNAL, &format!("\u{feff}{SAMPLE}"))]);
+        fs::write(outdir.join(CHECKPOINT), checkpoint).unwrap();
+        assert_eq!(due(&outdir, "align", TASKS).unwrap(), "b");
+    }
+}
+
+#[test]
+fn an_id_that_may_be_torn_is_not_passed_over_in_silence() {
+    let (_keep, outdir) = directory(&[(CHECKPOINT, "b\na")]);
+    let mut commands = Commands::default();
+    commands.extend(TASKS, |problem| panic!("{problem:?}"));
+    let notes = Journal::open(&outdir, "align", &commands).unwrap().notes();
+    assert_eq!(notes, ["1 task will run again: its checkpoint line has no end"]);
+}
+
+#[test]
 fn a_newer_or_foreign_journal_is_refused_and_kept() {
-    for (text, cause) in [("{\"schema\":2}\n", "schema 2"), ("notes\n", "line 1")] {
+    let one_line = SAMPLE.replace('\n', "\r");
+    for (text, cause) in [
+        ("{\"schema\":2}\n", "schema 2"),
+        ("notes\n", "line 1"),
+        ("notes", "line 1"),
+        (one_line.as_str(), "line 1"),
+    ] {
         let (_keep, outdir) = directory(&[(JOURNAL, text)]);
         assert!(format!("{:#}", due(&outdir, "align", TASKS).unwrap_err()).contains(cause));
         assert_eq!(fs::read_to_string(outdir.join(JOURNAL)).unwrap(), text);

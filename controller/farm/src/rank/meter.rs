@@ -2,7 +2,6 @@
 //! numbers of each rank, at moments of its own choosing. See [`lockstep_abi::shim`].
 
 use std::fs::File;
-use std::hash::{BuildHasher, RandomState};
 use std::io::IoSliceMut;
 use std::num::NonZeroUsize;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -43,7 +42,7 @@ pub struct Listener {
 
 impl Listener {
     pub fn open() -> nix::Result<Self> {
-        let name = format!("lockstep-farm-{:016x}", RandomState::new().hash_one(0));
+        let name = format!("lockstep-farm-{:016x}", lockstep_wire::random());
         let socket = socket::socket(AddressFamily::Unix, SockType::SeqPacket, FLAGS, None)?;
         socket::bind(socket.as_raw_fd(), &UnixAddr::new_abstract(name.as_bytes())?)?;
         socket::listen(&socket, Backlog::MAXCONN)?;

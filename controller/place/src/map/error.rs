@@ -1,6 +1,6 @@
 //! Why a job cannot be mapped.
 
-use super::{MOST_RANKS, Policy};
+use super::{MOST_CORES_IN_ALL, MOST_RANKS, Policy};
 
 /// Why a job cannot be mapped. A `program` is its name, or else its place in the job.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -57,4 +57,6 @@ pub enum MapError {
          use --bind-to none"
     )]
     UnevenBinding { first: String, second: String },
+    #[error("the hosts have {cores} cores, and binding or ppr takes at most {MOST_CORES_IN_ALL}")]
+    TooManyCores { cores: usize },
 }

@@ -12,6 +12,8 @@ use crate::text::{self, InputError, quote};
 
 /// The most different insides that the hosts of one file may have.
 const MOST_LAYOUTS: usize = 1024;
+/// The most cores in those together.
+const MOST_LAYOUT_CORES: usize = 1 << 20;
 
 /// The syntax of a host file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -246,6 +248,11 @@ impl<'a> Reader<'a> {
             let whole = self.layout.reshaped(facts.shape)?;
             let layout = facts.cpu_set.map_or(Ok(whole.clone()), |set| restrict(&whole, set))?;
             self.layouts.insert(key, layout);
+            if self.layouts.values().map(|it| it.cores().len()).sum::<usize>() > MOST_LAYOUT_CORES {
+                return Err(format!(
+                    "the file's kinds of host have more than {MOST_LAYOUT_CORES} cores in all"
+                ));
+            }
         }
         Ok(self.layouts.get(&key).cloned())
     }

@@ -164,7 +164,7 @@ impl Layout {
 /// Writes ascending numbers as `0-3,8`.
 pub fn number_list(numbers: impl IntoIterator<Item = u32>) -> String {
     let numbers: Vec<u32> = numbers.into_iter().collect();
-    let runs = numbers.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+    let runs = numbers.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
     });

@@ -40,6 +40,8 @@ use crate::Topology;
 
 /// The most ranks in a job.
 pub const MOST_RANKS: u32 = 1 << 24;
+/// The most cores of all hosts together, if the rules look inside hosts.
+const MOST_CORES_IN_ALL: usize = 1 << 24;
 
 /// One of a job's programs.
 #[derive(Clone, Debug, Default)]
@@ -105,6 +107,12 @@ impl<'hosts, 'a> Request<'hosts, 'a> {
 
     /// Maps every rank, or none.
     pub fn map(&self) -> Result<Mapping<'hosts>, MapError> {
+        let looks_inside =
+            self.rules.binding().is_some() || matches!(self.rules.map_by.policy, Policy::Per(..));
+        let cores: usize = self.hosts.iter().map(|host| host.layout.cores().len()).sum();
+        if looks_inside && cores > MOST_CORES_IN_ALL {
+            return Err(MapError::TooManyCores { cores });
+        }
         let network = Network::new(self.hosts, self.topology);
         let mut ranks = deal::deal(self, &network)?;
         binding::bind(self.hosts, self.rules, &mut ranks)?;

@@ -12,6 +12,8 @@ use crate::text::{InputError, quote};
 const MOST_LEVELS: usize = 64;
 /// The most names that a file may list, counting repeats.
 const MOST_LISTED: usize = 1 << 22;
+/// The most bytes in those names.
+const MOST_LISTED_BYTES: usize = 128 << 20;
 /// The most steps taken to find which leaves are under which switch.
 const MOST_PATHS: usize = 1 << 26;
 
@@ -48,6 +50,7 @@ pub(super) struct Draft {
     entries: Vec<Entry>,
     ids: HashMap<String, SwitchId>,
     listed: usize,
+    listed_bytes: usize,
     block_sizes: Option<Vec<usize>>,
     warnings: Vec<String>,
 }
@@ -68,6 +71,11 @@ impl Draft {
         self.listed += names.len() + 1;
         if self.listed > MOST_LISTED {
             return Err(origin.error(format!("the file lists more than {MOST_LISTED} names")));
+        }
+        self.listed_bytes += names.iter().map(String::len).sum::<usize>();
+        if self.listed_bytes > MOST_LISTED_BYTES {
+            let most = MOST_LISTED_BYTES >> 20;
+            return Err(origin.error(format!("the file's names expand to more than {most} MiB")));
         }
         if self.kind == Some(Kind::Ring) && names.len() > LONGEST_RING {
             return Err(origin.error(format!("ring {name} has more than {LONGEST_RING} nodes")));
@@ -134,6 +142,10 @@ impl Draft {
             topology
                 .warnings
                 .push(format!("on several leaves, and counted on the last only: {shared}"));
+        }
+        if let Some(odd) = topology.names.iter().find(|name| name.contains(is_mistyped)) {
+            let warning = "is taken as one node's name; write lists as n[1-4],m1";
+            topology.warnings.push(format!("{} {warning}", quote(odd)));
         }
         if matches!(kind, Kind::Ring | Kind::Torus3d) {
             let warning =
@@ -227,6 +239,11 @@ impl Draft {
         }
         Ok(())
     }
+}
+
+/// Whether a character in a node's name suggests another syntax for lists, or a wrong keyboard.
+fn is_mistyped(c: char) -> bool {
+    !c.is_ascii() || "'\"(){};".contains(c)
 }
 
 fn too_deep() -> InputError {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::Kind;
 use super::build::{Below, Draft, Origin};
-use crate::text::{InputError, quote};
+use crate::text::{CONFIGURATION_LIMIT, InputError, quote};
 
 /// The most files that one topology may include, directly or not.
 const MOST_INCLUDES: usize = 4096;
@@ -15,7 +15,7 @@ const DEEPEST_INCLUDE: usize = 16;
 pub(super) type Reader<'a> = &'a dyn Fn(&Path) -> Result<String, InputError>;
 
 pub(super) fn parse(text: &str, file: Option<&Path>, read: Reader) -> Result<Draft, InputError> {
-    let mut parser = Parser { draft: Draft::default(), read, includes: 0 };
+    let mut parser = Parser { draft: Draft::default(), read, includes: 0, bytes: text.len() };
     parser.file(text, file, 0)?;
     Ok(parser.draft)
 }
@@ -24,6 +24,8 @@ struct Parser<'a> {
     draft: Draft,
     read: Reader<'a>,
     includes: usize,
+    /// Of all files, each counted as often as it is included.
+    bytes: usize,
 }
 
 impl Parser<'_> {
@@ -45,6 +47,11 @@ impl Parser<'_> {
             let text = (self.read)(&path).map_err(|error| {
                 origin.error(format!("cannot include {}: {}", quote(name), error.cause))
             })?;
+            self.bytes += text.len();
+            if self.bytes as u64 > CONFIGURATION_LIMIT {
+                let most = CONFIGURATION_LIMIT >> 20;
+                return Err(origin.error(format!("includes form a loop, or go past {most} MiB")));
+            }
             self.file(&text, Some(&path), depth + 1)?;
         }
         Ok(())
@@ -69,6 +76,9 @@ impl Parser<'_> {
         let known = |key: &str| others.iter().chain([&first]).any(|k| k.eq_ignore_ascii_case(key));
         if let Some((key, _)) = pairs.0.iter().find(|(key, _)| !known(key)) {
             return Err(origin.error(format!("unknown key {} after {first}", quote(key))));
+        }
+        if pairs.0[1..].iter().any(|(key, _)| key.eq_ignore_ascii_case(first)) {
+            return Err(origin.error(format!("{first} stands twice: give each its own line")));
         }
         self.draft.declare(kind, &origin)?;
         let value = pairs.get(first).unwrap_or_default();

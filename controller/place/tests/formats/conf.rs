@@ -41,6 +41,7 @@ fn faults_are_named_with_their_line() {
         ("SwitchName=b Node=n2", "unknown key \"Node\""),
         ("Nodes=n2 SwitchName=b", "a line starts with SwitchName"),
         ("SwitchName=b Nodes=n2 Switches=a", "\"b\" has both"),
+        ("SwitchName=b Nodes=n2 switchname=c Nodes=n3", "SwitchName stands twice"),
         ("SwitchName=b", "\"b\" has neither"),
         ("SwitchName=a Nodes=n2", "a is already defined, on line 1"),
         ("SwitchName=b Switches=a,A", "b lists A, which is not defined"),
@@ -76,6 +77,14 @@ fn a_node_on_two_leaves_belongs_to_the_last() {
     let topology = Topology::parse("SwitchName=a Nodes=n[1-3]\nSwitchName=b Nodes=n[3-4]").unwrap();
     assert_eq!(leaves(&topology), "a:n[1-2] b:n[3-4]");
     assert_eq!(topology.warnings(), ["on several leaves, and counted on the last only: n3"]);
+}
+
+#[test]
+fn a_list_in_another_syntax_is_pointed_out() {
+    for (list, name) in [("'n[1-2]'", "'n1'"), ("n{1..4}", "n{1..4}"), ("n1;n2", "n1;n2")] {
+        let topology = Topology::parse(&format!("SwitchName=a Nodes={list}")).unwrap();
+        assert!(topology.warnings()[0].starts_with(&format!("\"{name}\" is taken as one")));
+    }
 }
 
 #[test]

@@ -12,6 +12,7 @@ fn expansions_are_slurms() {
         ("n[1,01]", "n1 n01"),
         ("a[1-2]b[3-4]", "a1b3 a1b4 a2b3 a2b4"),
         ("a[1-2]b[3]c[4,5]", "a1b3c4 a1b3c5 a2b3c4 a2b3c5"),
+        ("a[1]b[02]c[3-4]d[5]e", "a1b02c3d5e a1b02c4d5e"),
         ("a[1-2]-ib", "a1-ib a2-ib"),
         ("a[1, 2] b", "a1 a2 b"),
         ("", ""),

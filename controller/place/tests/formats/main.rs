@@ -2,6 +2,7 @@
 
 mod conf;
 mod hostlist;
+mod text;
 mod workload;
 mod yaml;
 

@@ -49,6 +49,11 @@ fn the_first_default_is_read_as_its_conf_would_be() {
 }
 
 #[test]
+fn no_break_spaces_are_spaces() {
+    assert_eq!(Topology::parse(&SITE.replace(' ', "\u{a0}")), Topology::parse(SITE));
+}
+
+#[test]
 fn every_kind_can_be_chosen_by_name_and_yaml_overrides_conf() {
     let dir = tempfile::tempdir().unwrap();
     let conf = dir.path().join("topology.conf");
@@ -75,6 +80,7 @@ fn faults_are_named_with_their_line() {
         ("flat: true", "flat: true\n  flat: true", "line 23: flat is given twice"),
         ("default: true", "default: maybe", "line 11: expected true or false"),
         ("    switches:", "\tswitches:", "line 13: "),
+        ("  cluster_default", "\tcluster_default", "line 11: the line is indented with a tab"),
     ] {
         assert_refused(&SITE.replace(old, new), message);
     }

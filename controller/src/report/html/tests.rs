@@ -11,7 +11,7 @@ use crate::report::samples::{self, rank};
 use crate::summary;
 
 /// As the first release wrote it, of a real run. It is never rewritten.
-const STORED: &[u8] = include_bytes!("../../../../tests/samples/report-1.json");
+const STORED: &str = include_str!("../../../../tests/samples/report-1.json");
 
 fn report(jobs: Vec<JobReport>) -> Report {
     Report::new(Sharing::new(Policy::None, Duration::ZERO, None), Duration::ZERO, jobs)
@@ -47,9 +47,9 @@ fn a_users_text_stays_text_wherever_it_is() {
             }
         }
     }
-    let mut stored: Value = serde_json::from_slice(STORED).unwrap();
+    let mut stored: Value = serde_json::from_str(STORED).unwrap();
     plant(&mut stored, "\"><script>\u{7}");
-    let mut report = Report::from_json(stored.to_string().as_bytes()).unwrap();
+    let mut report = Report::from_json(&stored.to_string()).unwrap();
     report.jobs.push(report.jobs[0].clone());
     let [page, comparison, texts @ ..] = every_format(&report);
     for page in [page, comparison] {
@@ -70,7 +70,7 @@ fn no_number_in_a_file_gives_a_panic_or_nonsense() {
             if key == name { *inner = to.clone() } else { set(inner, name, to, names) }
         }
     }
-    let (mut stored, mut names) = (serde_json::from_slice::<Value>(STORED).unwrap(), Vec::new());
+    let (mut stored, mut names) = (serde_json::from_str::<Value>(STORED).unwrap(), Vec::new());
     set(&mut stored, "", &Value::Null, &mut names);
     let extremes = json!([0, -1, 5e-324, 1e308, u32::MAX, u64::MAX]);
     for (name, to) in
@@ -78,7 +78,7 @@ fn no_number_in_a_file_gives_a_panic_or_nonsense() {
     {
         let mut changed = stored.clone();
         set(&mut changed, name, to, &mut Vec::new());
-        let Ok(report) = Report::from_json(changed.to_string().as_bytes()) else { continue };
+        let Ok(report) = Report::from_json(&changed.to_string()) else { continue };
         for text in every_format(&report) {
             let words = || text.split(|c: char| !c.is_ascii_alphabetic());
             assert!(words().all(|word| word != "NaN" && word != "inf"), "{name} = {to}");

@@ -3,12 +3,14 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use saphyr_parser::{Event, Parser};
+use saphyr_parser::{Event, Parser, ScanError};
 
 use crate::text::{InputError, quote};
 
 /// How deep lists and maps may nest.
 const DEEPEST: usize = 32;
+/// The most keys, values and brackets. Each takes far more memory than text.
+const MOST_EVENTS: usize = 1 << 22;
 /// The most bytes that aliases may stand for, in all.
 const MOST_ALIASED: usize = 64 << 20;
 
@@ -36,11 +38,16 @@ struct Open {
 }
 
 pub(super) fn parse(text: &str) -> Result<Value, InputError> {
+    // Text that is copied from a web page has them, and no name may.
+    let text = text.replace('\u{a0}', " ");
     let mut anchors: HashMap<usize, Value> = HashMap::new();
     let (mut open, mut document, mut aliased) = (Vec::<Open>::new(), None, 0);
-    for event in Parser::new_from_str(text) {
-        let (event, span) = event.map_err(|it| InputError::at(it.marker().line(), it.info()))?;
+    for (count, event) in Parser::new_from_str(&text).enumerate() {
+        let (event, span) = event.map_err(|error| explain(&error, &text))?;
         let line = span.start.line();
+        if count == MOST_EVENTS {
+            return Err(InputError::at(line, format!("more than {MOST_EVENTS} keys and values")));
+        }
         let (value, anchor) = match event {
             Event::Scalar(text, _, anchor, _) => {
                 let size = text.len() + 1;
@@ -83,6 +90,18 @@ pub(super) fn parse(text: &str) -> Result<Value, InputError> {
         }
     }
     document.ok_or_else(|| InputError::new("no topology is defined"))
+}
+
+/// The parser blames a tab on the line where the value before it began.
+fn explain(error: &ScanError, text: &str) -> InputError {
+    let line = error.marker().line();
+    let mut rest = (1..).zip(text.lines()).skip(line.saturating_sub(1));
+    match rest.find(|(_, text)| text.trim_start_matches(' ').starts_with('\t')) {
+        Some((line, _)) if error.info().contains("tab") => {
+            InputError::at(line, "the line is indented with a tab, and YAML needs spaces")
+        }
+        _ => InputError::at(line, error.info()),
+    }
 }
 
 impl Value {

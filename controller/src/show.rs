@@ -1,15 +1,14 @@
 //! `lockstep report`.
 
-use std::io;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
-use super::compare::Comparison;
-use super::{Destination, Report};
 use crate::cluster::client::Client;
 use crate::cluster::results;
+use crate::report::compare::Comparison;
+use crate::report::{Destination, Report};
 use crate::summary;
 use crate::terminal::print;
 
@@ -81,8 +80,6 @@ impl Args {
         };
         match source.to_str() {
             Some(word) if is_job(word) => results::fetch(&self.client, word),
-            Some("-") => Report::from_reader(io::stdin().lock())
-                .context("cannot read a report from standard input"),
             _ => Report::read(source),
         }
     }

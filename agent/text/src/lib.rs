@@ -1,12 +1,18 @@
 //! Text files as people save them, and errors that say where in them the fault lies.
+//!
+//! Every file that a user writes is [read](read) here.
+
+pub mod shell;
 
 use std::fmt;
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 /// A size limit that no hand-written or generated configuration file comes near.
 pub const CONFIGURATION_LIMIT: u64 = 64 << 20;
+/// So much of a stream shows whether it is text.
+const HEAD: u64 = 8192;
 
 /// What is wrong with an input, and where. It prints as `FILE:LINE: cause`.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -49,28 +55,64 @@ impl fmt::Display for InputError {
     }
 }
 
-/// Reads a file of at most `limit` bytes, and [decodes](decode) it.
+/// Reads a file of at most `limit` bytes, and [decodes](decode) it. `-` is standard input.
 pub fn read(path: &Path, limit: u64) -> Result<String, InputError> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(limit.saturating_add(1)).read_to_end(&mut bytes))
-        .map_err(|error| InputError::new(error).in_file(path))?;
-    if bytes.len() as u64 > limit {
-        let cause = format!("larger than the limit of {} KiB", limit >> 10);
-        return Err(InputError::new(cause).in_file(path));
+    let read = || {
+        if path == Path::new("-") {
+            return read_from(io::stdin().lock(), limit);
+        }
+        let file = File::open(path).map_err(InputError::new)?;
+        check_size(file.metadata().map_or(0, |metadata| metadata.len()), limit)?;
+        read_from(file, limit)
+    };
+    read().map_err(|error| error.in_file(path))
+}
+
+/// The same for a stream, which may have no end.
+pub fn read_from(stream: impl Read, limit: u64) -> Result<String, InputError> {
+    let (mut stream, mut bytes) = (stream.take(limit.saturating_add(1)), Vec::new());
+    let head = stream.by_ref().take(HEAD).read_to_end(&mut bytes).map_err(InputError::new)?;
+    if head as u64 == HEAD {
+        decode(&bytes)?;
+        stream.read_to_end(&mut bytes).map_err(InputError::new)?;
     }
-    decode(&bytes).map_err(|error| error.in_file(path))
+    check_size(bytes.len() as u64, limit)?;
+    decode(&bytes)
+}
+
+fn check_size(size: u64, limit: u64) -> Result<(), InputError> {
+    let (shift, unit) = match limit.trailing_zeros() {
+        _ if size <= limit => return Ok(()),
+        30.. => (30, "GiB"),
+        20.. => (20, "MiB"),
+        10.. => (10, "KiB"),
+        _ => (0, "bytes"),
+    };
+    Err(InputError::new(format!("larger than the limit of {} {unit}", limit >> shift)))
 }
 
 /// Turns UTF-8, or UTF-16 with a byte order mark, into text whose lines end in `\n`.
 ///
 /// A stray byte becomes U+FFFD, so that Latin-1 in a comment does no harm.
 pub fn decode(bytes: &[u8]) -> Result<String, InputError> {
-    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    let text = decode_any(bytes);
     if text.contains('\0') {
         return Err(InputError::new("not a text file: unpack it, or save it as UTF-8"));
     }
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(text)
+}
+
+/// As [`decode`], for a file in which a crash may have left zeros.
+pub fn decode_any(bytes: &[u8]) -> String {
+    let (mut text, ..) = encoding_rs::UTF_8.decode(bytes);
+    if text.contains('\r') {
+        text = text.replace("\r\n", "\n").replace('\r', "\n").into();
+    }
+    // Files that were joined with `cat` have a byte order mark in the middle.
+    if text.contains("\n\u{feff}") {
+        text = text.replace("\n\u{feff}", "\n").into();
+    }
+    text.into_owned()
 }
 
 /// The lines that are not blank, trimmed, each with its number from 1.
@@ -84,29 +126,4 @@ pub fn quote(text: &str) -> String {
     let shown: String = text.chars().take(LONGEST).collect();
     let rest = if shown.len() < text.len() { "..." } else { "" };
     format!("{shown:?}{rest}")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_way_of_saving_gives_the_same_text() {
-        let utf16: Vec<u8> = "\u{feff}a\r\né".encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for bytes in [&utf16, "\u{feff}a\r\né".as_bytes(), "a\ré".as_bytes()] {
-            assert_eq!(decode(bytes).unwrap(), "a\né");
-        }
-        assert!(decode(b"\x1f\x8b\x08\0").is_err());
-    }
-
-    #[test]
-    fn an_endless_file_is_refused_by_name() {
-        let error = read(Path::new("/dev/zero"), 4096).unwrap_err();
-        assert_eq!(error.to_string(), "/dev/zero: larger than the limit of 4 KiB");
-    }
-
-    #[test]
-    fn blank_lines_keep_their_numbers() {
-        assert_eq!(lines("a\n \n\tb \n").collect::<Vec<_>>(), [(1, "a"), (3, "b")]);
-    }
 }

@@ -1,0 +1,42 @@
+//! The farm's parsers, for `tests/fuzz`. Each panics if its result breaks a rule.
+
+use std::fs;
+
+use crate::commands::Commands;
+use crate::journal::Journal;
+use crate::outdir::Outdir;
+use crate::{MAX_SLOTS, nodefile};
+
+/// Every task can be found by its id, which can name a file.
+pub fn commands(text: &str) {
+    let mut commands = Commands::default();
+    commands.extend(text, drop);
+    for (index, task) in commands.since(0) {
+        assert_eq!(commands.find(task.id), Some(index));
+        assert!(!task.id.is_empty() && !task.id.contains(['/', '#']) && task.id != "..");
+    }
+}
+
+/// No name could be taken for an option of ssh.
+pub fn node_file(text: &str) {
+    for site in nodefile::parse(text).unwrap_or_default() {
+        assert!(!site.name.is_empty() && !site.name.starts_with('-'));
+        assert!(site.slots.is_none_or(|slots| (1..=MAX_SLOTS).contains(&slots)));
+    }
+}
+
+/// Resuming twice leaves the same tasks to do as resuming once.
+pub fn journal(journal: &[u8], checkpoint: &[u8]) -> anyhow::Result<()> {
+    let directory = tempfile::tempdir()?;
+    let outdir = Outdir::create(directory.path())?;
+    fs::write(outdir.join("journal.jsonl"), journal)?;
+    fs::write(outdir.join("checkpoint_commands.txt"), checkpoint)?;
+    let mut commands = Commands::default();
+    commands.extend("a 1 1 x.fa\na1 1 1 y.fa\nb 2 5 z.fa", drop);
+    let due = || {
+        let journal = Journal::open(&outdir, "align", &commands).ok()?;
+        Some(Vec::from_iter(journal.entries().iter().map(|entry| entry.is_due)))
+    };
+    assert_eq!(due(), due());
+    Ok(())
+}
