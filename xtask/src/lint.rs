@@ -11,6 +11,8 @@ const DENY_WARNINGS: [&str; 3] = ["--", "--deny", "warnings"];
 pub fn everything() -> Result<()> {
     step("Linting the workspace");
     cargo().args(["fmt", "--all", "--check"]).run()?;
+    // Clippy would have to build libFuzzer, and every dependency again.
+    cargo().args(["fmt", "--check", "--manifest-path", crate::fuzz::MANIFEST]).run()?;
     cargo()
         .args(["clippy", "--locked", "--workspace", "--all-targets"])
         .args(DENY_WARNINGS)

@@ -6,10 +6,12 @@ mod build;
 mod demo;
 mod dist;
 mod ebpf;
+mod fuzz;
 mod host;
 mod lint;
 mod root;
 mod shell;
+mod soak;
 mod test;
 mod vm;
 
@@ -32,6 +34,10 @@ enum Task {
     },
     /// Measure each promise about speed against its target
     Bench(bench::Options),
+    /// Run random jobs, cancellations and daemon kills, and look for wrong results and leaks
+    Soak(soak::Options),
+    /// Feed random input to everything that Lockstep parses
+    Fuzz(fuzz::Options),
     /// Run the end-to-end tests on an older kernel, in QEMU
     Vm(vm::Options),
     /// Make a Debian package and a tarball in target/dist
@@ -58,6 +64,8 @@ fn run() -> Result<()> {
         Task::Demo => demo::run(),
         Task::Test { filter } => test::run(&filter),
         Task::Bench(options) => bench::run(&options),
+        Task::Soak(options) => soak::run(&options),
+        Task::Fuzz(options) => fuzz::run(&options),
         Task::Vm(options) => vm::run(&options),
         Task::Dist(options) => dist::run(&options),
         Task::BuildEbpf { check: false } => ebpf::build(),

@@ -1,0 +1,134 @@
+//! What daemons and clients say. The input has a message a line, after the name of its type.
+
+use std::time::Duration;
+
+use lockstep_sched::Policy;
+use lockstep_sched::cluster::{Cluster, Effect, Job, NodeIndex, Settings, Stored};
+use lockstep_wire::look::Look;
+use lockstep_wire::verdict::Finding;
+use lockstep_wire::{
+    Answer, Down, Efficiency, Envelope, Hello, JobTotals, LiveJob, Progress, Request, Response,
+    Script, Time, ToAgent, ToController, Up, User,
+};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+fn messages(text: &str) -> impl Iterator<Item = (&str, &str)> {
+    text.lines().map(|line| line.split_once(' ').unwrap_or((line, "")))
+}
+
+/// What is read can be passed on, and is then read as the same.
+fn decode<T: Serialize + DeserializeOwned + PartialEq>(json: &str) -> Option<T> {
+    let message: T = serde_json::from_str(json).ok()?;
+    let again = serde_json::to_string(&message).expect("it is JSON");
+    assert!(serde_json::from_str::<T>(&again).is_ok_and(|again| again == message), "{again}");
+    Some(message)
+}
+
+/// Decodes messages, and works out what their receivers would.
+pub fn wire(text: &str) {
+    let (mut totals, mut looks) = (Vec::new(), Vec::new());
+    for (kind, json) in messages(text) {
+        match kind {
+            "Up" => match decode(json) {
+                Some(Up::Fact(ToController::Concluded(it))) => totals.push(it.end.totals),
+                Some(Up::Answer(_, Ok(Answer::Jobs(jobs)))) => {
+                    totals.extend(jobs.into_iter().map(LiveJob::into_totals));
+                }
+                Some(Up::Answer(_, Ok(Answer::Look(Some((_, look)))))) => looks.push(look),
+                _ => {}
+            },
+            "Down" => {
+                if let Some(Down::Order(ToAgent::Plans(plans))) = decode(json) {
+                    let [here, there] = [81, 9].map(|seconds| Time(Duration::from_secs(seconds)));
+                    for plan in plans.plans {
+                        let _ = plan.translated(here, there).turn_at(there);
+                    }
+                }
+            }
+            "Hello" => _ = decode::<Hello>(json).map(|hello| hello.check()),
+            "Envelope" => _ = decode::<Envelope>(json),
+            "Response" => _ = decode::<Response>(json),
+            _ => {}
+        }
+    }
+    let ranks: usize = totals.iter().map(|part| part.ranks.len()).sum();
+    let (all, _) = JobTotals::merge(totals);
+    assert_eq!(all.ranks.len(), ranks);
+    let _ = (Efficiency::of(&all.ranks), Progress::of(&all).efficiency(), all.overhead());
+    let _ = Finding::all(&Look::merge(looks));
+}
+
+/// Drives a controller. A second passes after each line; `Node` turns to the next connected node,
+/// and `Leave` cuts the present one off.
+pub fn cluster(text: &str) {
+    let settings = Settings {
+        policy: Policy::Adaptive,
+        slice: Duration::from_millis(100),
+        share: 2,
+        node_timeout: Duration::from_secs(3),
+        most_queued: 100,
+        adopts: true,
+        operator: 0,
+    };
+    // The ids of the stored sample of messages.
+    let stored = Stored { cluster: 99, last_id: 6, ..Stored::default() };
+    let mut cluster = Cluster::new(settings, stored).expect("the slice is sound");
+    let mut nodes: Vec<NodeIndex> = Vec::new();
+    for (second, (kind, json)) in (1..).zip(messages(text)) {
+        cluster.set_time(Time(Duration::from_secs(second)), second as f64);
+        match (kind, nodes.last().copied()) {
+            ("Hello", _) => {
+                let joined = serde_json::from_str(json).ok().and_then(|it| cluster.join(it).ok());
+                nodes.retain(|&node| Some(node) != joined);
+                nodes.extend(joined);
+            }
+            ("Node", Some(_)) => nodes.rotate_left(1),
+            ("Leave", _) => nodes.pop().into_iter().for_each(|node| cluster.leave(node)),
+            ("Up", Some(node)) => match serde_json::from_str(json) {
+                Ok(Up::Fact(fact)) => cluster.hear(node, fact),
+                Ok(Up::Ping { clock_error, .. }) => cluster.set_clock_error(node, clock_error),
+                Ok(Up::Request(_, user, request)) => serve(&mut cluster, user, *request),
+                _ => {}
+            },
+            ("Envelope", _) => {
+                if let Ok(Envelope { request, .. }) = serde_json::from_str(json) {
+                    serve(&mut cluster, User { uid: 1000, ..User::default() }, request);
+                }
+            }
+            _ => {}
+        }
+        turn(&mut cluster);
+    }
+}
+
+fn serve(cluster: &mut Cluster, user: User, request: Request) {
+    match request {
+        Request::Submit(submission, _) => _ = cluster.submit(user, *submission, 0),
+        Request::Act(job, act) => _ = cluster.act(user.uid, job, act),
+        Request::Drain(names, reason) => _ = cluster.drain(0, &names, reason),
+        Request::Jobs(selection) => _ = cluster.select(&selection),
+        _ => {}
+    }
+}
+
+/// One turn of the service. What it stores must open again, and what it lists must reach a client.
+fn turn(cluster: &mut Cluster) {
+    cluster.tick();
+    for job in cluster.changes().into_iter().flat_map(|changes| changes.jobs) {
+        let stored = serde_json::to_string(job).expect("it is JSON");
+        serde_json::from_str::<Job>(&stored).expect("a stored job opens");
+    }
+    cluster.saved();
+    cluster.schedule(|choice| Some(choice.candidates[..choice.count].to_vec()));
+    for effect in cluster.effects() {
+        if let Effect::Prepare(job) = effect {
+            cluster.grants(job, &Script::default(), 0, "");
+        }
+    }
+    for job in cluster.placed().chain(cluster.queued()) {
+        let listed = serde_json::to_string(&cluster.describe(0, job)).expect("it is JSON");
+        serde_json::from_str::<lockstep_wire::JobInfo>(&listed).expect("a client reads a listing");
+    }
+    assert!(cluster.nodes().all(|node| node.busy_cores <= node.cores));
+}
