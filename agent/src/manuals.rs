@@ -1,19 +1,31 @@
-//! Manual pages and shell completions, made from a program's own command line.
+//! What is made from a program's own command line: manual pages, shell completions, and the check
+//! by which the manual's examples are held to it.
 
+use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
 use std::{env, fs, io};
 
 use clap::Command;
 use clap_complete::Shell;
+use lockstep_config::choosing_flags;
 
 /// A program that is given this argument and a `share` directory should call [`write()`].
 pub const ARGUMENT: &str = "--write-manuals";
 
+/// A program that is given this argument first should call [`check`].
+pub const CHECK_ARGUMENT: &str = "--check-usage";
+
+/// Parses the words after the first as the program's arguments, and runs nothing.
+pub fn check(command: Command, words: impl IntoIterator<Item = OsString>) -> ExitCode {
+    command.args(choosing_flags()).get_matches_from(words);
+    ExitCode::SUCCESS
+}
+
 /// Fills the directory that the arguments name.
 pub fn write(command: Command) -> ExitCode {
     let share = env::args_os().nth(2).ok_or(io::Error::other("no directory is named"));
-    match share.and_then(|share| write_in(command, share.as_ref())) {
+    match share.and_then(|share| write_in(command.args(choosing_flags()), share.as_ref())) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("cannot write the manuals: {error}");

@@ -15,16 +15,19 @@ mod placement;
 mod report;
 mod run;
 mod serve;
+mod show;
 mod summary;
 mod terminal;
 mod top;
 mod units;
 mod why;
 
+use std::ffi::OsStr;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use lockstep_agent::keeper::{STAND_IN_NAME, stand_in};
+use lockstep_agent::manuals;
 use lockstep_wire::Act;
 
 use crate::cluster::{control, jobs, logs, nodes, submit, thaw};
@@ -32,9 +35,14 @@ use crate::cluster::{control, jobs, logs, nodes, submit, thaw};
 /// The exit code for a failure of our own, as `env` and `timeout` have it.
 const OWN_FAILURE: u8 = 125;
 
+const EXAMPLES: &str = "\
+Examples:
+  lockstep run -- mpirun -n 4 ./solver    # show where a job's time goes
+  lockstep submit --help                  # each command has examples of its own";
+
 /// See inside unmodified MPI jobs, and share cores between them
 #[derive(Parser)]
-#[command(name = "lockstep", version, max_term_width = 100)]
+#[command(name = "lockstep", version, max_term_width = 100, after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -97,6 +105,7 @@ enum Command {
     #[command(after_help = config::EXAMPLES)]
     Config(config::Args),
     /// Check what works on this machine
+    #[command(after_help = "Examples:\n  lockstep doctor\n  sudo lockstep doctor --json")]
     Doctor(doctor::Args),
     /// Run many independent tasks inside one set of cores
     #[command(after_help = farm::EXAMPLES)]
@@ -115,8 +124,8 @@ enum Command {
     #[command(name = pilot::session::COMMAND, hide = true)]
     PilotSession(pilot::session::Args),
     /// Show the report of a job again, as text, HTML or JSON, or compare two
-    #[command(after_help = report::show::EXAMPLES)]
-    Report(report::show::Args),
+    #[command(after_help = show::EXAMPLES)]
+    Report(show::Args),
     /// Show the running jobs, their ranks and their calls, live
     #[command(after_help = top::EXAMPLES)]
     Top(top::Args),
@@ -141,11 +150,14 @@ fn main() -> ExitCode {
     if let Some(code) = lockstep_farm::helper() {
         return code;
     }
-    if arguments.next().is_some_and(|word| word == lockstep_agent::manuals::ARGUMENT) {
-        return lockstep_agent::manuals::write(Cli::command());
+    let words_from =
+        |first| map::with_two_dashes(&Cli::command(), std::env::args_os().skip(first).collect());
+    match arguments.next().as_deref().and_then(OsStr::to_str) {
+        Some(manuals::ARGUMENT) => return manuals::write(Cli::command()),
+        Some(manuals::CHECK_ARGUMENT) => return manuals::check(Cli::command(), words_from(1)),
+        _ => {}
     }
-    let words = map::with_two_dashes(&Cli::command(), std::env::args_os().collect());
-    let (cli, choice) = match lockstep_config::parse_from::<Cli>(words) {
+    let (cli, choice) = match lockstep_config::parse_from::<Cli>(words_from(0)) {
         Ok(parsed) => parsed,
         Err(error) => {
             terminal::say(error);
@@ -178,7 +190,7 @@ fn main() -> ExitCode {
         Command::PilotNode(args) => pilot::node::run(&args),
         Command::PilotSession(args) => pilot::session::run(&args),
         Command::Place(args) => placement::place::run(&args),
-        Command::Report(args) => report::show::run(&args),
+        Command::Report(args) => show::run(&args),
         Command::Top(args) => top::run(args),
         Command::Why(args) => why::run(&args),
         Command::Simulate(args) => placement::simulate::run(&args),

@@ -36,9 +36,9 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 
 pub const EXAMPLES: &str = "\
 Examples:
-  lockstep top                 all your jobs; Enter opens one, q quits
-  lockstep top 42              the ranks and calls of one job
-  lockstep top | grep stalled  one table, for scripts";
+  lockstep top                   # all your jobs; Enter opens one, q quits
+  lockstep top 42                # the ranks and calls of one job
+  lockstep top | grep stalled    # one table, for scripts";
 
 #[derive(clap::Args)]
 pub struct Args {
