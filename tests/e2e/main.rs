@@ -12,8 +12,11 @@ mod degraded;
 mod detail;
 mod farm;
 mod faults;
+mod field;
 mod harmless;
+mod inputs;
 mod kinds;
+mod manual;
 mod mapping;
 mod operations;
 mod pilot;
@@ -24,8 +27,10 @@ mod run;
 mod sharing;
 mod shim;
 mod slurm;
+mod soak;
 mod timelines;
 mod top;
+mod users;
 mod why;
 
 use std::process::ExitCode;
@@ -47,6 +52,7 @@ fn main() -> ExitCode {
         .topic("shim", shim::register)
         .topic("applications", applications::register)
         .topic("degraded", degraded::register)
+        .topic("field", field::register)
         .topic("mapping", mapping::register)
         .topic("farm", farm::register)
         .topic("corun", corun::register)
@@ -54,13 +60,17 @@ fn main() -> ExitCode {
         .topic("config", config::register)
         .topic("slurm", slurm::register)
         .topic("placement", placement::register)
+        .topic("inputs", inputs::register)
         .topic("cluster", cluster::register)
         .topic("queue", queue::register)
+        .topic("users", users::register)
         .topic("faults", faults::register)
         .topic("why", why::register)
         .topic("top", top::register)
         .topic("pilot", pilot::register)
+        .topic("manual", manual::register)
         .topic("chaos", chaos::register)
+        .topic("soak", soak::register)
         .main()
 }
 

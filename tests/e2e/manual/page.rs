@@ -1,0 +1,129 @@
+//! As much of Markdown as the manual uses.
+
+use std::fs;
+use std::mem::take;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+
+pub fn repository() -> &'static Path {
+    Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
+}
+
+pub struct Page {
+    pub path: String,
+    pub sections: Vec<Section>,
+    pub blocks: Vec<Block>,
+}
+
+/// A heading, and the text up to the next, without code blocks.
+#[derive(Default)]
+pub struct Section {
+    pub heading: String,
+    prose: String,
+}
+
+/// A block of shell commands, with what the comments before it say.
+#[derive(Default)]
+pub struct Block {
+    pub line: usize,
+    pub commands: String,
+    /// The output that a `console` block shows.
+    pub shown: Option<String>,
+    /// Why it is not run.
+    pub not_run: Option<String>,
+    /// Text to wait for in its output.
+    pub prints: Option<String>,
+    /// What its page is run in.
+    pub needs: Option<Stage>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Stage {
+    Cluster,
+    Slurm,
+}
+
+impl Page {
+    pub fn all() -> Result<Vec<Self>> {
+        let mut paths = vec!["README.md".to_owned(), "tests/README.md".to_owned()];
+        for entry in fs::read_dir(repository().join("docs"))? {
+            paths.push(format!("docs/{}", entry?.file_name().display()));
+        }
+        paths.sort();
+        paths.iter().filter(|path| path.ends_with(".md")).map(|path| Self::read(path)).collect()
+    }
+
+    pub fn read(path: &str) -> Result<Self> {
+        let text = fs::read_to_string(repository().join(path)).context(path.to_owned())?;
+        let (mut sections, mut blocks) = (Vec::new(), Vec::new());
+        let (mut section, mut block) = (Section::default(), Block::default());
+        let mut lines = text.lines().zip(1..);
+        while let Some((line, number)) = lines.next() {
+            if let Some(comment) = line.trim().strip_prefix("<!--") {
+                block.note(comment).with_context(|| format!("{path}:{number}"))?;
+            } else if let Some(language) = line.trim().strip_prefix("```") {
+                let body = lines.by_ref().map(|it| it.0).take_while(|it| it.trim() != "```");
+                let block = Block { line: number, ..take(&mut block) };
+                blocks.extend(block.filled(language, body.map(|it| format!("{it}\n")).collect()));
+            } else if line.starts_with('#') {
+                sections.push(take(&mut section));
+                section.heading = line.trim_start_matches(['#', ' ']).into();
+            } else {
+                section.prose += &format!("{line} ");
+            }
+        }
+        sections.push(section);
+        Ok(Self { path: path.into(), sections, blocks })
+    }
+
+    pub fn runnable(&self) -> impl Iterator<Item = &Block> {
+        self.blocks.iter().filter(|block| block.not_run.is_none())
+    }
+
+    pub fn links(&self) -> impl Iterator<Item = &str> {
+        self.sections.iter().flat_map(Section::links)
+    }
+}
+
+impl Section {
+    /// As GitHub makes it.
+    pub fn anchor(&self) -> String {
+        let heading = self.heading.to_lowercase().replace(' ', "-");
+        heading.chars().filter(|&c| c.is_alphanumeric() || "-_".contains(c)).collect()
+    }
+
+    pub fn links(&self) -> impl Iterator<Item = &str> {
+        self.prose.split("](").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0))
+    }
+
+    /// Its inline code.
+    pub fn spans(&self) -> impl Iterator<Item = String> {
+        self.prose.split('`').skip(1).step_by(2).map(|span| span.replace(r"\|", "|"))
+    }
+}
+
+impl Block {
+    fn note(&mut self, comment: &str) -> Result<()> {
+        match comment.trim_end_matches("-->").trim().split_once(": ") {
+            Some(("not run", reason)) => self.not_run = Some(reason.into()),
+            Some(("prints", text)) => self.prints = Some(text.into()),
+            Some(("needs", "a cluster")) => self.needs = Some(Stage::Cluster),
+            Some(("needs", "Slurm")) => self.needs = Some(Stage::Slurm),
+            _ => bail!("tests/README.md lists no such comment"),
+        }
+        Ok(())
+    }
+
+    fn filled(self, language: &str, lines: Vec<String>) -> Option<Self> {
+        match language {
+            "sh" | "bash" | "shell" => Some(Self { commands: lines.concat(), ..self }),
+            "console" => {
+                let commands = lines.iter().filter_map(|it| it.strip_prefix("$ ")).collect();
+                let shown = lines.into_iter().filter(|it| !it.starts_with("$ ")).collect();
+                Some(Self { commands, shown: Some(shown), ..self })
+            }
+            _ => None,
+        }
+    }
+}
