@@ -13,7 +13,7 @@ use clap::{CommandFactory, Parser, value_parser};
 use lockstep_agent::freezer::FreezerChoice;
 use lockstep_agent::keeper::{self, ENTER_ARGUMENT, KEEPER_ARGUMENT};
 use lockstep_agent::{
-    Agent, Desk, Duties, GUARDIAN_ARGUMENT, Uplink, guard, hardware, manuals, metrics,
+    Agent, Desk, Duties, GUARDIAN_ARGUMENT, Uplink, daemon, guard, hardware, manuals, metrics,
 };
 use lockstep_observe::{Budget, Config, RouteChoice, Scope};
 use lockstep_wire::{Hello, Key, PROTOCOLS, socket, with_port};
@@ -43,6 +43,9 @@ struct Options {
     /// How to freeze a controller's jobs; auto takes the first of the others that works
     #[arg(long, default_value = "auto", value_parser = FreezerChoice::parser())]
     freezer: FreezerChoice,
+    /// Make jobs' cgroups below this delegated v2 cgroup, as /proc/PID/cgroup names it [default: its own]
+    #[arg(long, value_name = "PATH")]
+    cgroup: Option<PathBuf>,
     /// This machine's name [default: its host name]
     #[arg(long, value_name = "NODE", value_parser = NonEmptyStringValueParser::new())]
     name: Option<String>,
@@ -88,6 +91,9 @@ fn main() -> ExitCode {
     let result = match arguments.next().as_deref().and_then(OsStr::to_str) {
         Some(GUARDIAN_ARGUMENT) => guard().map_err(Into::into),
         Some(manuals::ARGUMENT) => return manuals::write(Options::command()),
+        Some(manuals::CHECK_ARGUMENT) => {
+            return manuals::check(Options::command(), std::env::args_os().skip(1));
+        }
         Some(KEEPER_ARGUMENT) => keeper::keep().map_err(Into::into),
         Some(ENTER_ARGUMENT) => return keeper::enter(arguments),
         _ => lockstep_config::parse().map_err(Into::into).and_then(|(options, _)| run(&options)),
@@ -102,7 +108,9 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result<()> {
-    lockstep_agent::daemon::log_to_stderr();
+    daemon::log_to_stderr();
+    daemon::restrict_umask();
+    give_back_freed_memory();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(serve(options));
     // Looking up a name can hang.
@@ -110,21 +118,32 @@ fn run(options: &Options) -> Result<()> {
     result
 }
 
+/// Left alone, glibc raises both thresholds after the first large free, and each thread's arena
+/// then keeps its own peak: some 20 MB for each worker that has answered a `why`.
+fn give_back_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the calls take integers, and no other thread runs yet.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 256 << 10);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 1 << 20);
+    }
+}
+
 async fn serve(options: &Options) -> Result<()> {
-    let stop = lockstep_agent::daemon::stop_signal()?;
+    let stop = daemon::stop_signal()?;
     let node = match &options.name {
         Some(name) => name.clone(),
         None => gethostname()?.to_string_lossy().into_owned(),
     };
     let uplink = options.controller.as_ref().map(|it| uplink(options, it, &node)).transpose()?;
-    let metrics = lockstep_agent::daemon::listen("--metrics", &options.metrics)?;
+    let metrics = daemon::listen("--metrics", &options.metrics)?;
     let address = metrics.local_addr()?;
     let mut agent = start(options, &node, metrics, uplink.as_ref())?;
     let path = options.state_dir.join(socket::AGENT);
     let listener =
         socket::listen(&path).with_context(|| format!("cannot make {}", path.display()))?;
     info!("serving metrics on http://{address}/metrics");
-    lockstep_agent::daemon::announce_ready();
+    daemon::announce_ready();
 
     let (relay, requests) = mpsc::channel(64);
     let desk = Desk::new(node, Arc::clone(&agent.observer), uplink.is_some().then_some(relay));
@@ -174,6 +193,7 @@ fn start(
     }
     // If this fails, the observer says why.
     let _ = socket::make_directory(state_dir);
+    daemon::warn_if_exposed(state_dir);
     let state_dir = std::path::absolute(state_dir)?;
     let scope = Scope::Node { state_dir, cpus: cpus.clone(), under: *under, inherited: Vec::new() };
     let config = Config {
@@ -192,7 +212,7 @@ fn start(
         }),
         hardware: uplink.map(|uplink| uplink.hello.hardware.clone()),
     };
-    let agent = Agent::start(config, duties).map_err(|error| {
+    let agent = Agent::start_in(options.cgroup.as_deref(), config, duties).map_err(|error| {
         if geteuid().is_root() {
             return anyhow!("{error}");
         }
@@ -212,7 +232,7 @@ mod tests {
 
     #[test]
     fn the_configuration_fits_the_flags() {
-        let command = <Options as clap::CommandFactory>::command();
+        let command = Options::command();
         assert_eq!(lockstep_config::unbound_keys(&command), [""; 0]);
     }
 
