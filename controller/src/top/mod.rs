@@ -21,8 +21,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use lockstep_wire::{Answer, JobTotals, Question};
-use nix::unistd::User;
+use lockstep_wire::{Answer, JobTotals, Question, user_name};
 
 use self::job::Job;
 use self::screen::Screen;
@@ -87,7 +86,7 @@ impl Source {
                 continue;
             };
             for part in jobs {
-                let id = part.job.map_or_else(|| part.local.clone(), |id| id.to_string());
+                let id = part.name();
                 // Shorter first, so that numbers are in their order.
                 let (_, totals) = parts.entry((id.len(), id)).or_insert((part.uid, Vec::new()));
                 totals.push(part.into_totals());
@@ -99,9 +98,7 @@ impl Source {
     }
 
     fn user(&mut self, uid: u32) -> String {
-        let look_up =
-            || User::from_uid(uid.into()).ok().flatten().map_or(uid.to_string(), |it| it.name);
-        self.users.entry(uid).or_insert_with(look_up).clone()
+        self.users.entry(uid).or_insert_with(|| user_name(uid)).clone()
     }
 }
 

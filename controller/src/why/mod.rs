@@ -111,7 +111,7 @@ fn job_with(client: &Client, ranks: &[(u32, u32)]) -> Option<String> {
         _ => Vec::new(),
     });
     let mut matches = parts.filter_map(|part| {
-        let name = part.job.map_or_else(|| part.local.clone(), |id| id.to_string());
+        let name = part.name();
         let known: BTreeSet<_> =
             part.into_totals().ranks.iter().map(|it| (it.rank, it.pid)).collect();
         ranks.iter().all(|rank| known.contains(rank)).then_some(name)
