@@ -25,6 +25,9 @@ pub struct Options {
     /// Pack a debug build, which is quicker to make
     #[arg(long)]
     debug: bool,
+    /// Pack the programs in this directory, whatever glibc they need, and build none
+    #[arg(long, value_name = "DIR", conflicts_with = "debug")]
+    bin_dir: Option<PathBuf>,
     /// Then run an MPI job from each package, and from `cargo install --git`
     #[arg(long)]
     trial: bool,
@@ -32,8 +35,13 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     let out = host::repository().join("target/dist");
-    let sysroot = (!options.host_glibc).then(Sysroot::fetch).transpose()?;
-    let products = build(&out, sysroot.as_ref(), options.debug)?;
+    fs::create_dir_all(&out)?;
+    let links_old_glibc = !options.host_glibc && options.bin_dir.is_none();
+    let sysroot = links_old_glibc.then(Sysroot::fetch).transpose()?;
+    let products = match &options.bin_dir {
+        Some(directory) => directory.clone(),
+        None => build(&out, sysroot.as_ref(), options.debug)?,
+    };
     let files = PROGRAMS.into_iter().chain([LIBRARY]).map(|name| products.join(name));
     let needs = glibc::needed_by(files)?;
     if let Some(sysroot) = &sysroot {

@@ -27,6 +27,7 @@ const WAITING: &[&str] = &[
     "pilot::",
     "manual::",
     "queue::",
+    "field::",
     "slurm::",
     "soak::",
     "placement::",

@@ -40,6 +40,9 @@ pub struct Options {
     /// Build nothing, and run this shell command instead of the tests
     #[arg(long, conflicts_with = "filter")]
     command: Option<String>,
+    /// Build nothing; install this Debian package in the guest, and try its services under systemd
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["filter", "command"])]
+    package: Option<PathBuf>,
     /// Run the tests with this in their name
     #[arg(default_value = "portable")]
     filter: Vec<String>,
@@ -52,20 +55,32 @@ pub fn run(options: &Options) -> Result<()> {
         apt::install(&["qemu-system-x86"])?;
     }
     let kernel = options.kernel.fetch(options.mirror.as_deref())?;
-    let mut job = match &options.command {
-        Some(text) => {
-            let mut shell = Command::new("/bin/sh");
-            shell.args(["-c", text]).env("PATH", std::env::var_os("PATH").unwrap_or_default());
-            shell
-        }
-        None => EndToEnd::prepare()?.command(&options.filter)?,
+    let mut job = match (&options.command, &options.package) {
+        (Some(text), _) => shell(text),
+        (_, Some(package)) => try_services(package)?,
+        _ => EndToEnd::prepare()?.command(&options.filter)?,
     };
     job.env("LOCKSTEP_TEST_SLOW", "1").env("LOCKSTEP_TEST_ROUTE", options.kernel.route());
 
     let scratch = tempfile::tempdir()?;
-    let initrd = make_initrd(&kernel, &script(&job), scratch.path())?;
+    let initrd = make_initrd(&kernel, &script(&job), options.package.is_some(), scratch.path())?;
     step(format!("Booting Linux {}", options.kernel.version()));
     boot(&kernel.join("vmlinuz"), &initrd, options.timeout)
+}
+
+fn shell(text: &str) -> Command {
+    let mut shell = Command::new("/bin/sh");
+    shell.args(["-c", text]).env("PATH", std::env::var_os("PATH").unwrap_or_default());
+    shell
+}
+
+fn try_services(package: &Path) -> Result<Command> {
+    apt::install(&["curl", "gcc", "libmpich-dev", "mpich", "systemd"])?;
+    let missing = || format!("cannot find {}; `cargo xtask dist` makes one", package.display());
+    let mut job = shell(include_str!("vm/services.sh"));
+    job.env("PACKAGE", fs::canonicalize(package).with_context(missing)?);
+    job.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
+    Ok(job)
 }
 
 fn script(job: &Command) -> String {
@@ -77,10 +92,13 @@ fn script(job: &Command) -> String {
     script + &format!("exec {}\n", display(job))
 }
 
-fn make_initrd(kernel: &Path, job: &str, scratch: &Path) -> Result<PathBuf> {
+fn make_initrd(kernel: &Path, job: &str, has_systemd: bool, scratch: &Path) -> Result<PathBuf> {
     let (tree, archive) = (scratch.join("tree"), scratch.join("initrd"));
     Command::new("cp").arg("-R").arg(kernel.join("initrd")).arg(&tree).run()?;
     fs::write(tree.join("job"), job)?;
+    if has_systemd {
+        fs::write(tree.join("systemd"), "")?;
+    }
     fs::write(tree.join("init"), include_str!("vm/init.sh"))?;
     fs::set_permissions(tree.join("init"), Permissions::from_mode(0o755))?;
     let mut cpio = Command::new("sh");

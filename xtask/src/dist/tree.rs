@@ -14,8 +14,6 @@ pub const PROGRAMS: [&str; 2] = ["lockstep", "node-agent"];
 pub const LIBRARY: &str = "liblockstep_pmpi.so";
 
 const UNITS: &str = "lib/systemd/system";
-/// An older systemd does not know it, and does without.
-const NEWER_SETTING: &str = "DelegateSubgroup";
 /// A file or directory of the repository, and where it goes.
 const COPIED: [(&str, &str); 10] = [
     ("LICENSE-APACHE", "share/doc/lockstep/LICENSE-APACHE"),
@@ -104,8 +102,7 @@ impl Tree {
         // A misspelt setting gives only a warning.
         let output = verify.output()?;
         let complaints = String::from_utf8_lossy(&output.stderr);
-        let is_fault = |line: &str| line.contains("lockstep-") && !line.contains(NEWER_SETTING);
-        let is_clean = output.status.success() && !complaints.lines().any(is_fault);
+        let is_clean = output.status.success() && !complaints.contains("lockstep-");
         ensure!(is_clean, "systemd finds fault with the units:\n{complaints}");
         Ok(())
     }

@@ -1,16 +1,33 @@
 #!/bin/busybox sh
-# The first process of the virtual machine. It runs /job in the host's file system, read-only.
+# The first process of the virtual machine. It runs /job in the host's file system, which it cannot
+# change. If there is a file /systemd, the job is a service of the host's systemd program.
 /bin/busybox --install -s /bin
 export PATH=/bin
-mkdir /host
+mkdir /host /changes
+run_job='HOME=/run/tmp TMPDIR=/run/tmp /bin/sh /run/job </dev/null
+    printf "\nLOCKSTEP-VM-EXIT %s\n" $?
+    /run/busybox poweroff -f'
 
-prepare() {
+mount_host() {
     # Each pass loads the modules whose dependencies the last one loaded.
     for pass in 1 2 3 4; do
         for module in /modules/*.ko; do insmod "$module" 2>/dev/null; done
     done
-    mount -t 9p -o trans=virtio,version=9p2000.L,ro,cache=loose,msize=512000 host /host &&
-        cd /host &&
+    mount -t 9p -o trans=virtio,version=9p2000.L,ro,cache=loose,msize=512000 host /host
+}
+
+# Writes go to memory, and none of the host's own services or mounts start.
+make_writable() {
+    mount -t tmpfs tmpfs /changes &&
+        mkdir /changes/upper /changes/work &&
+        mount -t overlay -o lowerdir=/host,upperdir=/changes/upper,workdir=/changes/work root /host &&
+        mount -t tmpfs -o mode=755 tmpfs /host/etc/systemd/system &&
+        rm -f /host/etc/fstab /host/.dockerenv &&
+        ln -s /dev/null /host/etc/systemd/system/systemd-tmpfiles-setup.service
+}
+
+prepare() {
+    cd /host &&
         mount -t proc proc proc &&
         mount -t sysfs sysfs sys &&
         mount -t cgroup2 cgroup2 sys/fs/cgroup &&
@@ -23,13 +40,16 @@ prepare() {
         mount -t tmpfs -o mode=755 tmpfs run &&
         mkdir -m 1777 run/tmp &&
         cp /job /bin/busybox run &&
+        echo "$run_job" >run/run-job &&
         ip link set lo up &&
         hostname localhost
 }
 
-prepare || poweroff -f
+mount_host && { [ ! -e /systemd ] || make_writable; } && prepare || poweroff -f
+if [ -e /systemd ]; then
+    echo localhost >etc/hostname
+    printf '[Service]\nExecStart=/bin/sh /run/run-job\nStandardOutput=tty\n' >etc/systemd/system/job.service
+    exec switch_root /host /lib/systemd/systemd --unit=job.service --show-status=no
+fi
 # Unlike chroot, this leaves user namespaces and mount propagation working.
-exec switch_root /host /run/busybox sh -c '
-    HOME=/run/tmp TMPDIR=/run/tmp /bin/sh /run/job </dev/null
-    printf "\nLOCKSTEP-VM-EXIT %s\n" $?
-    /run/busybox poweroff -f'
+exec switch_root /host /run/busybox sh /run/run-job
