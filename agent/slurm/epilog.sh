@@ -4,10 +4,10 @@
 #
 #     Epilog=/etc/slurm/lockstep-epilog.sh
 
-lockstep=${LOCKSTEP:-/usr/local/bin/lockstep}
-state_dir=${LOCKSTEP_STATE_DIR:-/run/lockstep}
 # Slurm gives an epilog no PATH.
-PATH=/usr/sbin:/usr/bin:/sbin:/bin
+PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+lockstep=${LOCKSTEP:-$(command -v lockstep)}
+state_dir=${LOCKSTEP_STATE_DIR:-/run/lockstep}
 
 directory=${SLURM_JOB_WORK_DIR:-$(getent passwd "$SLURM_JOB_UID" | cut -d: -f6)}
 report=$directory/lockstep-$SLURM_JOB_ID.$SLURMD_NODENAME

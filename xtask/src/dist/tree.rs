@@ -50,6 +50,8 @@ impl Tree {
             .arg(root.join("share/man"))
             .run()?;
         tree.write(&format!("lib/lockstep/{LIBRARY}"), &fs::read(products.join(LIBRARY))?, 0o644)?;
+        let epilog = include_bytes!("../../../agent/slurm/epilog.sh");
+        tree.write("share/lockstep/slurm-epilog.sh", epilog, 0o755)?;
         for (from, to) in COPIED {
             tree.copy(&host::repository().join(from), to)?;
         }
