@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio::time::{Instant, sleep_until};
 
 use super::{Call, Cgroups, Duty, KEEPER_ARGUMENT, Order, SOCKET, Status, files};
 use crate::daemon::ensure_ours;
@@ -26,6 +27,7 @@ const JOBS: &str = "jobs";
 const RECORD: &str = "record.json";
 const RECORD_VERSION: u32 = 1;
 const CLEAR_EVERY: Duration = Duration::from_millis(50);
+const CALL_EVERY: Duration = Duration::from_millis(200);
 
 /// What the next agent needs to know of a job, and what must be cleared away if its keeper dies.
 /// That agent may be of another release, so fields are only ever added, with defaults.
@@ -40,12 +42,12 @@ pub(crate) struct Record {
     scratch: PathBuf,
 }
 
-/// A keeper that is connected, but not yet spoken to.
+/// A keeper that has not yet been spoken to.
 pub(crate) struct Contact {
     pub(crate) record: Record,
     directory: PathBuf,
-    stream: net::UnixStream,
-    opening: Bytes,
+    /// For a new keeper, the connection on which it waits, and its duty.
+    first: Option<(net::UnixStream, Bytes)>,
 }
 
 /// Starts the keeper of a job.
@@ -114,7 +116,8 @@ fn spawn(duty: &Duty) -> io::Result<Contact> {
     };
     tokio::spawn(async move { keeper.wait().await });
     fs::write(directory.join(RECORD), serde_json::to_vec(&record)?)?;
-    Ok(Contact { record, directory: directory.clone(), stream, opening: frames::encode(duty)? })
+    let first = Some((stream, frames::encode(duty)?));
+    Ok(Contact { record, directory: directory.clone(), first })
 }
 
 /// Finds the keepers that an earlier agent started, and clears up after those that have died.
@@ -126,22 +129,14 @@ pub(crate) fn recover(state_dir: &Path) -> Vec<Contact> {
         let record = fs::read(directory.join(RECORD))
             .ok()
             .and_then(|it| serde_json::from_slice::<Record>(&it).ok());
-        match (record, socket::connect(&directory.join(SOCKET))) {
-            (Some(record), Ok(stream)) => Some(Contact {
-                record,
-                directory,
-                stream,
-                opening: frames::encode(&Call::Attend).ok()?,
-            }),
-            (None, Ok(_)) => {
-                tracing::warn!("cannot read the record in {directory:?}; its job is left to run");
-                None
-            }
-            (record, Err(_)) => {
-                std::thread::spawn(move || clear_away(record.as_ref(), &directory));
-                None
-            }
+        if socket::connect(&directory.join(SOCKET)).is_err_and(|error| shows_death(&error)) {
+            std::thread::spawn(move || clear_away(record.as_ref(), &directory));
+            return None;
         }
+        if record.is_none() {
+            tracing::warn!("cannot read the record in {directory:?}; its job is left to run");
+        }
+        Some(Contact { record: record?, directory, first: None })
     };
     entries.filter_map(|entry| find(entry.path())).collect()
 }
@@ -166,9 +161,9 @@ impl Contact {
     ) -> UnboundedSender<Order> {
         // Unbounded, since the supervisor must not block; there are a few orders for each job.
         let (orders, inbox) = mpsc::unbounded_channel();
-        let Self { record, directory, stream, opening } = self;
+        let Self { record, directory, first } = self;
         tokio::spawn(async move {
-            let _gone = converse(stream, &opening, inbox, &hear).await;
+            stay_in_touch(&directory.join(SOCKET), first, inbox, &hear).await;
             let _ =
                 tokio::task::spawn_blocking(move || clear_away(Some(&record), &directory)).await;
             hear(None);
@@ -177,16 +172,46 @@ impl Contact {
     }
 }
 
-async fn converse(
-    stream: net::UnixStream,
-    opening: &[u8],
+/// Returns once the keeper is dead. A lost connection is no proof of that: a keeper hangs up on an
+/// agent that is slow to speak, and what follows its death is the killing of its job.
+async fn stay_in_touch(
+    path: &Path,
+    first: Option<(net::UnixStream, Bytes)>,
     mut orders: UnboundedReceiver<Order>,
+    hear: &impl Fn(Option<Status>),
+) {
+    if let Some(first) = first {
+        let _ = converse(first, &mut orders, hear).await;
+    }
+    let mut next_call = Instant::now();
+    loop {
+        match socket::connect(path).and_then(|it| Ok((it, frames::encode(&Call::Attend)?))) {
+            Err(error) if shows_death(&error) => return,
+            Err(_) => {}
+            Ok(call) => _ = converse(call, &mut orders, hear).await,
+        }
+        sleep_until(next_call).await;
+        next_call = Instant::now() + CALL_EVERY;
+    }
+}
+
+/// Whether a failure to connect means that nobody listens, and not that we lack something.
+fn shows_death(error: &io::Error) -> bool {
+    use io::ErrorKind::{ConnectionRefused, NotADirectory, NotFound};
+    matches!(error.kind(), ConnectionRefused | NotADirectory | NotFound)
+}
+
+async fn converse(
+    (stream, opening): (net::UnixStream, Bytes),
+    orders: &mut UnboundedReceiver<Order>,
     hear: &impl Fn(Option<Status>),
 ) -> io::Result<()> {
     stream.set_nonblocking(true)?;
     let (reader, mut writer) = UnixStream::from_std(stream)?.into_split();
     let mut reader = Reader::new(reader, REQUEST_LIMIT);
-    writer.write_all(opening).await?;
+    writer.write_all(&opening).await?;
+    // Until it has answered, an order could be lost.
+    hear(Some(reader.next().await?));
     loop {
         tokio::select! {
             status = reader.next() => hear(Some(status?)),

@@ -3,20 +3,57 @@
 
 use std::fs;
 
+use lockstep_wire::frames::{self, Reader};
 use lockstep_wire::{Allocation, JobId, StopWith, socket};
-use serde_json::{Value, from_str, to_string};
+use serde_json::{Value, from_str, json, to_string};
 
 use super::*;
 
-#[test]
-fn a_record_of_version_1_leads_to_its_keeper() {
-    const RECORD: &str = include_str!("tests/record-1.json");
+const RECORD: &str = include_str!("tests/record-1.json");
+
+/// A state directory with one job, and the socket of its keeper.
+fn state_with(record: &str) -> (tempfile::TempDir, std::os::unix::net::UnixListener) {
     let state = tempfile::tempdir().unwrap();
     let directory = state.path().join("jobs/job-7-aa2cf3a4f8fcdbe9");
     fs::create_dir_all(&directory).unwrap();
-    fs::write(directory.join("record.json"), RECORD).unwrap();
-    let _keeper = socket::listen(&directory.join("keeper.sock")).unwrap();
+    fs::write(directory.join("record.json"), record).unwrap();
+    (state, socket::listen(&directory.join("keeper.sock")).unwrap())
+}
 
+#[tokio::test]
+async fn a_keeper_that_hangs_up_is_called_again_and_misses_no_order() {
+    let mut record: Value = from_str(RECORD).unwrap();
+    (record["cgroups"], record["scratch"]) = (json!({}), json!(""));
+    let (state, keeper) = state_with(&record.to_string());
+    let keeper = tokio::net::UnixListener::from_std(keeper).unwrap();
+    let (tell, mut heard) = tokio::sync::mpsc::unbounded_channel();
+    let orders = link::recover(state.path()).remove(0).attend(move |it| tell.send(it).unwrap());
+    orders.send(Order::Kill).unwrap();
+
+    let hang_up_twice = async {
+        for _ in 0..2 {
+            keeper.accept().await.unwrap();
+        }
+        keeper.accept().await.unwrap().0
+    };
+    let mut stream = tokio::select! {
+        news = heard.recv() => panic!("it was given up: {news:?}"),
+        stream = hang_up_twice => stream,
+    };
+    frames::send(&mut stream, &Status::default()).await.unwrap();
+    let mut reader = Reader::new(stream, 100);
+    assert!(matches!(reader.next().await, Ok(Call::Attend)));
+    assert!(matches!(reader.next().await, Ok(Order::Kill)));
+    assert_eq!(heard.recv().await, Some(Some(Status::default())));
+
+    drop((keeper, reader));
+    assert_eq!(heard.recv().await, Some(None));
+    assert_eq!(fs::read_dir(state.path().join("jobs")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_record_of_version_1_leads_to_its_keeper() {
+    let (state, _keeper) = state_with(RECORD);
     let [link::Contact { record, .. }] = &link::recover(state.path())[..] else { panic!() };
     assert_eq!((record.job, record.keeper), (JobId(7), 41));
     assert_eq!(record.description.stop(), StopWith::Signal(10));

@@ -8,7 +8,8 @@ use anyhow::Result;
 use lockstep_agent::now;
 use lockstep_sched::cluster::{Cluster, Effect, NodeIndex, TICK};
 use lockstep_wire::{
-    Hello, JobId, Key, Reply, Request, Response, Script, ToAgent, ToController, User, random,
+    Hello, JobId, JobInfo, Key, Reply, Request, Response, Script, ToAgent, ToController, User,
+    random,
 };
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, MissedTickBehavior, sleep_until};
@@ -213,7 +214,8 @@ impl Service {
         }
         replies.into_iter().for_each(|(reply, to)| _ = to.send(Ok(reply)));
         for job in self.cluster.saved() {
-            info!(job = job.id.0, state = job.state().name(), "ended");
+            let JobInfo { id, state, exit_code, reason, .. } = self.cluster.describe(0, &job);
+            info!(job = id.0, state = state.name(), exit_code, reason, "ended");
             self.metrics.count_end(job.state());
             self.chooser.learn(&job, &self.store);
             for (uid, waiter) in self.waiters.remove(&job.id).into_iter().flatten() {
