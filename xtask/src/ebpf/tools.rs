@@ -132,13 +132,12 @@ fn fetch_linker() -> Result<PathBuf> {
     let root = host::cache()?.join(format!("bpf-linker-{LINKER_VERSION}"));
     let linker = root.join("bin/bpf-linker");
     if !linker.exists() {
-        step(format!(
-            "Installing bpf-linker in {}; this takes a few minutes, once",
-            root.display()
-        ));
+        step(format!("Installing bpf-linker in {}; this takes a minute, once", root.display()));
         cargo()
             .args(["install", "bpf-linker", "--locked", "--version", LINKER_VERSION, "--root"])
             .arg(&root)
+            // LLVM does the work, so optimising the rest would only make this slower.
+            .envs([("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0"), ("CARGO_PROFILE_RELEASE_DEBUG", "0")])
             .run()?;
     }
     Ok(linker)
