@@ -24,7 +24,8 @@ impl Display for Missing {
 
 impl std::error::Error for Missing {}
 
-/// Unless a prerequisite is `present`, gives the error that reports the test as ignored.
+/// Unless a prerequisite is `present`, gives the error that reports the test as ignored, or fails
+/// it in a strict run.
 pub fn need(present: bool, what: impl Display) -> Result<()> {
     if present { Ok(()) } else { Err(Missing(what.to_string()).into()) }
 }
@@ -75,6 +76,10 @@ pub(crate) fn interrupted() -> bool {
     INTERRUPTED.load(Ordering::Relaxed)
 }
 
+fn is_strict() -> bool {
+    std::env::var_os("LOCKSTEP_TEST_STRICT").is_some()
+}
+
 fn run(body: impl FnOnce(&Rig) -> Result<()>) -> Result<Completion, Failed> {
     let rig = Rig::new()?;
     let outcome = catch_unwind(AssertUnwindSafe(|| body(&rig)))
@@ -87,6 +92,7 @@ fn run(body: impl FnOnce(&Rig) -> Result<()>) -> Result<Completion, Failed> {
     match outcome {
         Ok(()) => Ok(Completion::Completed),
         Err(error) => match error.downcast_ref::<Missing>() {
+            Some(missing) if is_strict() => Err(format!("it {missing}, and may not skip").into()),
             Some(missing) => Ok(Completion::ignored_with(missing)),
             None => Err(format!("{error:#}\n\n{}", rig.transcript()).into()),
         },

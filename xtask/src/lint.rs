@@ -4,6 +4,8 @@ use anyhow::Result;
 
 use crate::ebpf::{ARCHITECTURES, Tools};
 use crate::shell::{Run, cargo, step};
+use crate::std_source::{allow_build_std, fetch_library_source};
+use crate::{apt, host};
 
 const DENY_WARNINGS: [&str; 3] = ["--", "--deny", "warnings"];
 
@@ -17,7 +19,24 @@ pub fn everything() -> Result<()> {
         .args(["clippy", "--locked", "--workspace", "--all-targets"])
         .args(DENY_WARNINGS)
         .run()?;
+    if std::env::consts::ARCH != "aarch64" {
+        arm64_programs()?;
+    }
     bpf_programs()
+}
+
+/// Checks the three products as they are compiled for arm64. The standard library is built from
+/// the source that the BPF programs need anyway, so this works without rustup too.
+fn arm64_programs() -> Result<()> {
+    step("Linting the programs for arm64");
+    // Two dependencies have C code.
+    if host::which("aarch64-linux-gnu-gcc").is_none() {
+        apt::install(&["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"])?;
+    }
+    let mut clippy = cargo();
+    clippy.args(["clippy", "--locked", "--target", "aarch64-unknown-linux-gnu", "-Zbuild-std"]);
+    allow_build_std(&mut clippy, &fetch_library_source()?);
+    clippy.args(DENY_WARNINGS).run()
 }
 
 /// Checks the BPF programs, as they are compiled for each architecture.

@@ -12,6 +12,7 @@ mod lint;
 mod root;
 mod shell;
 mod soak;
+mod std_source;
 mod test;
 mod vm;
 
@@ -27,11 +28,7 @@ enum Task {
     /// Show Lockstep at work on a small MPI program
     Demo,
     /// Run the unit tests, then the end-to-end tests as root
-    Test {
-        /// Part of the names of the tests to run, and flags for the test harness
-        #[arg(allow_hyphen_values = true)]
-        filter: Vec<String>,
-    },
+    Test(test::Options),
     /// Measure each promise about speed against its target
     Bench(bench::Options),
     /// Run random jobs, cancellations and daemon kills, and look for wrong results and leaks
@@ -48,7 +45,7 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
-    /// Run rustfmt and clippy on everything, the BPF programs included
+    /// Run rustfmt and clippy on everything, the BPF programs and the arm64 code included
     Lint {
         /// Only the BPF programs
         #[arg(long)]
@@ -62,7 +59,7 @@ fn run() -> Result<()> {
     }
     match Task::parse() {
         Task::Demo => demo::run(),
-        Task::Test { filter } => test::run(&filter),
+        Task::Test(options) => test::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Soak(options) => soak::run(&options),
         Task::Fuzz(options) => fuzz::run(&options),

@@ -62,6 +62,11 @@ pub fn cargo() -> Command {
     cargo
 }
 
+/// What the compiler that cargo uses prints for these arguments.
+pub fn rustc(arguments: &[&str]) -> Result<String> {
+    Command::new(env::var_os("RUSTC").unwrap_or_else(|| "rustc".into())).args(arguments).read()
+}
+
 /// Says what is about to happen.
 pub fn step(what: impl std::fmt::Display) {
     eprintln!("==> {what}");

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use crate::root;
 use crate::shell::{Run, step};
-use crate::test::EndToEnd;
+use crate::test::{EndToEnd, OnMissing};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -17,7 +17,7 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let mut test = EndToEnd::prepare()?.command(&["soak::rounds".into()])?;
+    let mut test = EndToEnd::prepare(OnMissing::Ignore)?.command(&["soak::rounds".into()])?;
     ensure!(root::is_available("to probe and freeze the jobs"), "the soak needs root");
     step(format!("Soaking for {} minutes, with the seed {}", options.minutes, options.seed));
     test.env("LOCKSTEP_TEST_SOAK_MINUTES", options.minutes.to_string());

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::build::{Built, build};
 use crate::shell::{Run, cargo, step};
@@ -34,23 +34,63 @@ const WAITING: &[&str] = &[
 ];
 const LANES: usize = 3;
 
-/// Runs every test whose name passes `filter`, which can also hold the test harness's flags.
-pub fn run(filter: &[String]) -> Result<()> {
-    let suite = EndToEnd::prepare()?;
+#[derive(clap::Args)]
+pub struct Options {
+    /// Only the unit tests, which need no root and no download
+    #[arg(long)]
+    unit: bool,
+    /// Fail where a test would be ignored for lack of root, a program or a download
+    #[arg(long, conflicts_with = "unit")]
+    strict: bool,
+    /// Part of the names of the tests to run, and flags for the test harness
+    #[arg(allow_hyphen_values = true)]
+    filter: Vec<String>,
+}
+
+/// What to do when something that the end-to-end tests need cannot be had.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OnMissing {
+    /// Warn, and report those tests as ignored.
+    Ignore,
+    Fail,
+}
+
+impl OnMissing {
+    /// Passes a failure on, or turns it into a warning about the tests `of` something.
+    fn handle(self, of: &str, outcome: Result<()>) -> Result<()> {
+        match outcome {
+            Err(error) if self == Self::Ignore => {
+                eprintln!("warning: the tests {of} are reported as ignored: {error:#}");
+                Ok(())
+            }
+            _ => outcome.with_context(|| format!("the tests {of} cannot run")),
+        }
+    }
+}
+
+fn unit_tests(filter: &[String]) -> Result<()> {
     step("Unit tests");
-    let units = cargo()
+    cargo()
         .args(["test", "--quiet", "--no-fail-fast", "--workspace", "--exclude", "lockstep-tests"])
         .arg("--")
         .args(filter)
-        .run();
+        .run()
+}
+
+pub fn run(Options { unit, strict, filter }: &Options) -> Result<()> {
+    if *unit {
+        return unit_tests(filter);
+    }
+    let on_missing = if *strict { OnMissing::Fail } else { OnMissing::Ignore };
+    let has_root = || root::is_available("for the tests of probes and cgroups");
+    let need_root = || has_root().then_some(()).context("we are not root, and sudo did not help");
+    on_missing.handle("that need root", need_root())?;
+    let suite = EndToEnd::prepare(on_missing)?;
+    let units = unit_tests(filter);
 
     step("End-to-end tests");
-    let has_root = root::is_available("for the tests of probes and cgroups");
-    if !has_root {
-        eprintln!("warning: without root, the tests that need it are reported as ignored");
-    }
     let command = |filter: &[String]| {
-        suite.command(filter).map(|tests| if has_root { root::elevate(tests) } else { tests })
+        suite.command(filter).map(|tests| if has_root() { root::elevate(tests) } else { tests })
     };
     let tests = if filter.is_empty() {
         let others: Vec<String> = WAITING.iter().map(|topic| format!("--skip={topic}")).collect();
@@ -90,29 +130,30 @@ pub struct EndToEnd {
     built: Built,
     prefixes: PathBuf,
     search_path: Vec<PathBuf>,
+    on_missing: OnMissing,
 }
 
 impl EndToEnd {
     /// Installs what is missing and builds everything.
-    pub fn prepare() -> Result<Self> {
+    pub fn prepare(on_missing: OnMissing) -> Result<Self> {
         let mut search_path: Vec<_> =
             env::var_os("PATH").iter().flat_map(env::split_paths).collect();
         let packages: Vec<_> = PACKAGES.lines().filter(|&name| name != "prometheus").collect();
         match apt::install(&packages).and_then(|()| fetch_prometheus()) {
             Ok(more) => search_path.extend(more),
             Err(error) if apt::is_present() => return Err(error),
-            Err(error) => eprintln!("warning: for no test to be ignored, {error} prometheus"),
+            Err(error) => {
+                on_missing.handle("of missing programs", Err(anyhow!("{error} prometheus")))?;
+            }
         }
         if apt::is_present() {
             search_path.extend(fetch_slurm()?);
         }
 
         // Unlike apt, these downloads cannot change the compiler in the middle of the build.
-        let downloads = std::thread::spawn(|| {
-            if let Err(error) = fetch_perfetto() {
-                eprintln!("warning: the tests of timelines are reported as ignored: {error:#}");
-            }
-            fetch_mpi_prefixes()
+        let downloads = std::thread::spawn(move || {
+            on_missing.handle("of timelines", fetch_perfetto().map(drop))?;
+            fetch_mpi_prefixes(on_missing)
         });
         step("Building");
         let built = build(&["--workspace", "--all-targets"]);
@@ -120,7 +161,7 @@ impl EndToEnd {
         let built = built?;
         // The tests keep programs here. If root made it, `cargo clean` could not empty it.
         fs::create_dir_all(built.products()?.join("test-programs"))?;
-        Ok(Self { built, prefixes, search_path })
+        Ok(Self { built, prefixes, search_path, on_missing })
     }
 
     /// The command that runs them.
@@ -133,6 +174,9 @@ impl EndToEnd {
             .env("LOCKSTEP_TEST_BIN_DIR", self.built.products()?)
             .env("LOCKSTEP_TEST_PERFETTO", host::cache()?.join("perfetto"))
             .env("LOCKSTEP_TEST_MPI_PREFIXES", &self.prefixes);
+        if self.on_missing == OnMissing::Fail {
+            tests.env("LOCKSTEP_TEST_STRICT", "1");
+        }
         Ok(tests)
     }
 }
@@ -189,22 +233,32 @@ fn fetch_perfetto() -> Result<PathBuf> {
     })
 }
 
-fn fetch_mpi_prefixes() -> Result<PathBuf> {
+fn fetch_mpi_prefixes(on_missing: OnMissing) -> Result<PathBuf> {
     let prefixes = host::cache()?.join("mpi");
     for (name, packages) in PREFIXES {
         let prefix = prefixes.join(name);
-        if prefix.join("bin/mpiexec").exists() {
-            continue;
-        }
-        if host::which("micromamba").is_none() {
-            eprintln!("warning: without micromamba, the tests on {name} are reported as ignored");
-            continue;
-        }
-        step(format!("Installing {} in {}", packages.join(" "), prefix.display()));
-        // Not every one of them exists for every architecture.
-        if let Err(error) = host::conda_prefix(&prefix, packages) {
-            eprintln!("warning: the tests on {name} are reported as ignored: {error:#}");
+        let install = || {
+            ensure!(host::which("micromamba").is_some(), "micromamba is not on the PATH");
+            step(format!("Installing {} in {}", packages.join(" "), prefix.display()));
+            host::conda_prefix(&prefix, packages)
+        };
+        if !prefix.join("bin/mpiexec").exists() {
+            // Not every one of them exists for every architecture.
+            on_missing.handle(&format!("on {name}"), install())?;
         }
     }
     Ok(prefixes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_strict_run_fails_on_what_another_only_warns_of() {
+        let offline = || Err(anyhow!("no network"));
+        assert!(OnMissing::Ignore.handle("of timelines", offline()).is_ok());
+        let error = OnMissing::Fail.handle("of timelines", offline()).unwrap_err();
+        assert_eq!(format!("{error:#}"), "the tests of timelines cannot run: no network");
+    }
 }

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use self::kernel::Kernel;
 use crate::shell::{Run, display, quote, step};
-use crate::test::EndToEnd;
+use crate::test::{EndToEnd, OnMissing};
 use crate::{apt, host};
 
 const QEMU: &str = "qemu-system-x86_64";
@@ -58,7 +58,7 @@ pub fn run(options: &Options) -> Result<()> {
     let mut job = match (&options.command, &options.package) {
         (Some(text), _) => shell(text),
         (_, Some(package)) => try_services(package)?,
-        _ => EndToEnd::prepare()?.command(&options.filter)?,
+        _ => EndToEnd::prepare(OnMissing::Ignore)?.command(&options.filter)?,
     };
     job.env("LOCKSTEP_TEST_SLOW", "1").env("LOCKSTEP_TEST_ROUTE", options.kernel.route());
 

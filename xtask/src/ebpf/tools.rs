@@ -4,15 +4,15 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
 use super::{workspace, wrapper};
 use crate::host;
-use crate::shell::{Run, cargo, step};
+use crate::shell::{Run, cargo, rustc, step};
+use crate::std_source::{allow_build_std, fetch_library_source};
 
 pub const TARGET: &str = "bpfel-unknown-none";
 const LINKER_VERSION: &str = "0.10.4";
-const LIBRARY_SOURCE: &str = "lib/rustlib/src/rust/library";
 
 /// The linker, and the source of `core`, which Rust does not ship compiled for BPF.
 pub struct Tools {
@@ -45,9 +45,8 @@ impl Tools {
                 cargo.env_remove(name);
             }
         }
+        allow_build_std(&mut cargo, &self.library);
         cargo
-            .env("RUSTC_BOOTSTRAP", "1")
-            .env("__CARGO_TESTS_ONLY_SRC_ROOT", &self.library)
             .env("CARGO_INCREMENTAL", "0")
             .env("CARGO_PROFILE_RELEASE_DEBUG", "false")
             .env("CARGO_TARGET_BPFEL_UNKNOWN_NONE_LINKER", &self.linker)
@@ -79,10 +78,6 @@ fn target_directory(arch: &str) -> PathBuf {
     workspace().join("target").join(arch)
 }
 
-fn rustc(arguments: &[&str]) -> Result<String> {
-    Command::new(env::var_os("RUSTC").unwrap_or_else(|| "rustc".into())).args(arguments).read()
-}
-
 /// The directories that hold the unpacked dependencies. Their names tell of the local mirror.
 fn registry_directories() -> Result<Vec<PathBuf>> {
     let listing =
@@ -98,34 +93,6 @@ fn registry_directories() -> Result<Vec<PathBuf>> {
     directories.sort();
     directories.dedup();
     Ok(directories)
-}
-
-fn fetch_library_source() -> Result<PathBuf> {
-    let is_whole = |library: &Path| library.join("Cargo.lock").exists();
-    let component = Path::new(&rustc(&["--print", "sysroot"])?).join(LIBRARY_SOURCE);
-    if is_whole(&component) {
-        return Ok(component);
-    }
-    let banner = rustc(&["--version"])?;
-    let version = banner.split(' ').nth(1).context("rustc printed no version")?;
-    let prefix = host::cache()?.join(format!("rust-src-{version}"));
-    let packaged = prefix.join(LIBRARY_SOURCE);
-    if is_whole(&packaged) {
-        return Ok(packaged);
-    }
-
-    step("Fetching the source of Rust's core library");
-    let added = Command::new("rustup").args(["component", "add", "rust-src"]).read();
-    if is_whole(&component) {
-        return Ok(component);
-    }
-    if host::which("micromamba").is_some() {
-        host::conda_prefix(&prefix, &[&format!("rust-src={version}")])?;
-        return Ok(packaged);
-    }
-    let reason =
-        added.err().map_or("rustup does not manage this Rust".into(), |e| format!("{e:#}"));
-    bail!("install rust-src for Rust {version}, by rustup or as a system package: {reason}")
 }
 
 fn fetch_linker() -> Result<PathBuf> {
