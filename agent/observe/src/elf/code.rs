@@ -101,7 +101,8 @@ pub(super) fn decode_x86(bytes: &[u8], address: u64) -> Option<Vec<Instruction>>
     Some(instructions)
 }
 
-/// Branches are all that matter here: the kernel simulates each of them, `ret` included.
+/// Branches are all that matter here. The kernel simulates each of them, `ret` included, but refuses
+/// those that authenticate a pointer: see `arm_probe_decode_insn` in `arch/arm64/kernel/probes`.
 pub(super) fn decode_arm64(bytes: &[u8], address: u64) -> Vec<Instruction> {
     let (words, _) = bytes.as_chunks::<4>();
     let decode = |(index, &word): (usize, &[u8; 4])| {
@@ -110,7 +111,16 @@ pub(super) fn decode_arm64(bytes: &[u8], address: u64) -> Vec<Instruction> {
             let words = (word << (32 - low - bits)).cast_signed() >> (32 - bits);
             address.wrapping_add_signed(i64::from(words) * 4)
         };
-        let flow = match word {
+        let authenticating = match word {
+            // `retaa` and `retab`
+            _ if word & 0xffff_fbff == 0xd65f_0bff => Some(Flow::Return),
+            // `braa` and its kin
+            _ if word & 0xfeff_f800 == 0xd61f_0800 => Some(Flow::IndirectJump),
+            // `blraa` and its kin
+            _ if word & 0xfeff_f800 == 0xd63f_0800 => Some(Flow::Call),
+            _ => None,
+        };
+        let flow = authenticating.unwrap_or_else(|| match word {
             _ if word & 0xffff_fc1f == 0xd65f_0000 => Flow::Return,
             _ if word & 0xffff_fc1f == 0xd61f_0000 => Flow::IndirectJump,
             _ if word & 0xffff_fc1f == 0xd63f_0000 || word >> 26 == 0x25 => Flow::Call,
@@ -120,14 +130,10 @@ pub(super) fn decode_arm64(bytes: &[u8], address: u64) -> Vec<Instruction> {
             }
             _ if word >> 25 & 0x3f == 0x1b => Flow::Branch(target(5, 14), None),
             _ => Flow::Next,
-        };
-        Instruction {
-            address,
-            flow,
-            emulated: flow != Flow::Next,
-            probeable: true,
-            keeps_arguments: false,
-        }
+        });
+        let probeable = authenticating.is_none();
+        let emulated = probeable && flow != Flow::Next;
+        Instruction { address, flow, emulated, probeable, keeps_arguments: false }
     };
     words.iter().enumerate().map(decode).collect()
 }
@@ -160,6 +166,18 @@ mod tests {
             Flow::Return,
         ];
         assert_eq!(flows, expected);
+    }
+
+    #[test]
+    fn arm64_branches_that_authenticate_take_no_probe() {
+        let (retaa, retab, braa, brabz, blraa) =
+            (0xd65f_0bff_u32, 0xd65f_0fff, 0xd71f_0a11, 0xd61f_0e1f, 0xd73f_0a11);
+        let bytes = [retaa, retab, braa, brabz, blraa].map(u32::to_le_bytes).concat();
+        let found: Vec<_> =
+            decode_arm64(&bytes, 0).iter().map(|op| (op.flow, op.probeable)).collect();
+        let flows =
+            [Flow::Return, Flow::Return, Flow::IndirectJump, Flow::IndirectJump, Flow::Call];
+        assert_eq!(found, flows.map(|flow| (flow, false)));
     }
 
     #[test]

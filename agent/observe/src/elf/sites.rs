@@ -53,6 +53,10 @@ pub(super) fn choose(code: &impl Code, start: u64) -> Option<Choice> {
             return None;
         }
         let escape = match op.flow {
+            Flow::Return if !op.probeable => {
+                sites.insert(body.exit_before(index)?);
+                continue;
+            }
             Flow::Return => {
                 let stand_ins = (!op.emulated).then(|| body.stand_ins(index, entry)).flatten();
                 sites.extend(stand_ins.unwrap_or_else(|| vec![bare(op, Role::Exit, None)]));
@@ -150,6 +154,16 @@ impl<'a, C: Code> Body<'a, C> {
             })
     }
 
+    /// For a return that the kernel will not probe: the instruction before it, if only that leads
+    /// there. It is the end of the epilogue.
+    fn exit_before(&self, ret: usize) -> Option<(u64, Site)> {
+        let (op, before) = (&self.instructions[ret], &self.instructions[ret.checked_sub(1)?]);
+        let is_only_way = before.flow == Flow::Next
+            && self.jumps_to(op.address).is_empty()
+            && self.pieces.iter().all(|piece| piece.start != op.address);
+        is_only_way.then(|| self.site(before, Role::Exit, None))?
+    }
+
     /// Probes of which every path to this `ret` passes one, with no call or choice left to make.
     fn stand_ins(&self, ret: usize, entry: u64) -> Option<Vec<(u64, Site)>> {
         let mut sites = Vec::new();
@@ -197,7 +211,7 @@ impl<'a, C: Code> Body<'a, C> {
 
 #[cfg(all(test, target_arch = "x86_64"))]
 mod tests {
-    use super::super::code::decode_x86;
+    use super::super::code::{decode_arm64, decode_x86};
     use super::*;
 
     /// Functions of 256 bytes at most, the first at address 0. Every frame is the same.
@@ -212,6 +226,32 @@ mod tests {
         fn frame(&self, _: u64) -> Option<Frame> {
             Some(BARE_FRAME)
         }
+    }
+
+    /// One arm64 function at address 0.
+    struct Arm64(Vec<u32>);
+
+    impl Code for Arm64 {
+        fn piece(&self, _: u64) -> Option<(Range<u64>, Vec<Instruction>)> {
+            let bytes: Vec<u8> = self.0.iter().flat_map(|word| word.to_le_bytes()).collect();
+            Some((0..bytes.len() as u64, decode_arm64(&bytes, 0)))
+        }
+
+        fn frame(&self, _: u64) -> Option<Frame> {
+            Some(BARE_FRAME)
+        }
+    }
+
+    #[test]
+    fn a_return_that_authenticates_is_marked_by_the_end_of_its_epilogue() {
+        let (paciasp, stp, bl, ldp, retaa) =
+            (0xd503_233f, 0xa9bf_7bfd, 0x9400_0010, 0xa8c1_7bfd, 0xd65f_0bff);
+        let choice = choose(&Arm64(vec![paciasp, stp, bl, ldp, retaa]), 0).unwrap();
+        let found: Vec<_> = choice.sites.iter().map(|(at, site)| (*at, site.role)).collect();
+        assert_eq!(found, [(0, Role::Entry), (12, Role::Exit)]);
+
+        let cbz_to_the_return = 0x3400_0040;
+        assert_eq!(choose(&Arm64(vec![paciasp, cbz_to_the_return, ldp, retaa]), 0), None);
     }
 
     const PUSH: &[u8] = &[0x53];
