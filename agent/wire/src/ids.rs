@@ -1,7 +1,6 @@
 //! A type for each kind of id, and the making of names.
 
 use std::fmt;
-use std::hash::{BuildHasher, RandomState};
 
 use serde::{Deserialize, Serialize};
 
@@ -21,9 +20,9 @@ impl fmt::Display for JobId {
     }
 }
 
-/// A number that others cannot guess: each `RandomState` is keyed from the system's generator.
+/// A number that others cannot guess, from the kernel's generator.
 pub fn random() -> u64 {
-    RandomState::new().hash_one(0)
+    getrandom::u64().expect("Linux has had getrandom(2) since 3.17")
 }
 
 /// A user's name, or else the id. It can wait long for a directory server.
