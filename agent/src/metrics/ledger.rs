@@ -1,11 +1,12 @@
 //! Decides which series exist. Snapshots and the time go in; there is no clock and no I/O here.
 //!
-//! A counter never falls. A series keeps its place until its job has been over for [`RETENTION`],
-//! so at a limit it is the newcomers that are left out.
+//! A counter never falls. At a limit, room goes first to the overview of every running job, then
+//! to the rest of their series, and last to ended jobs, which stay for [`RETENTION`] at most.
 
 #[cfg(test)]
 mod tests;
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
@@ -18,6 +19,8 @@ use super::series::{Kind, Reading, Series, Value};
 
 /// Long enough for any usual scrape interval to see a job's final figures.
 const RETENTION: Duration = Duration::from_secs(5 * 60);
+/// Prometheus's default interval. A job that gives way sooner after its end counts as dropped.
+const SCRAPE_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The most series that jobs may have.
 #[derive(Clone, Copy, Debug)]
@@ -30,59 +33,75 @@ pub struct Limits {
 
 pub struct Ledger {
     jobs: BTreeMap<String, Account>,
-    quota: Quota,
+    limits: Limits,
+    /// The series that are exported now.
+    exported: usize,
+    /// By [`Limit`].
+    dropped: [usize; 2],
 }
 
 struct Account {
     entry: Entry,
+    began_at: Instant,
     ended_at: Option<Instant>,
-    held: BTreeMap<Series, Held>,
+    /// The series that the job has now, in groups, the most important first.
+    groups: Vec<Vec<Series>>,
+    /// How many of the groups are exported.
+    admitted: usize,
+    /// Also of counters that are left out or no longer known, so that they return no lower.
+    values: BTreeMap<Series, Value>,
     /// Remembered so that each counts as dropped only once.
     refused: BTreeSet<Series>,
 }
 
-struct Held {
-    value: Value,
-    /// A series that is no longer known is hidden. It keeps its value and place for its return.
-    is_current: bool,
-}
-
 impl Ledger {
     pub fn new(limits: Limits) -> Self {
-        let (users, dropped) = Default::default();
-        Self { jobs: BTreeMap::new(), quota: Quota { limits, node: 0, users, dropped } }
+        Self { jobs: BTreeMap::new(), limits, exported: 0, dropped: [0; 2] }
     }
 
     /// Takes in the jobs of a snapshot. `user_name` gives the label for a uid.
     pub fn record(&mut self, jobs: &[JobView], user_name: impl Fn(u32) -> String, now: Instant) {
-        let running: BTreeSet<&str> =
-            jobs.iter().filter(|job| !job.ended).map(|job| &*job.id).collect();
-        self.expire(now);
+        self.jobs.retain(|_, account| account.ended_for(now) <= RETENTION);
         for job in jobs {
-            let account = self.jobs.entry(job.id.clone()).or_insert_with(|| Account::new(job));
-            // Series are given back to the user who was charged for them.
-            account.entry = Entry { uid: account.entry.uid, ..Entry::of(job) };
-            account.update(readings::of_job(&job.totals, &user_name(job.uid)), &mut self.quota);
+            let account = self.jobs.entry(job.id.clone()).or_insert_with(|| Account::new(job, now));
+            account.entry = Entry::of(job);
+            account.update(readings::of_job(&job.totals, &user_name(job.uid)));
         }
         // A job that is missing has ended as far as we can tell.
-        self.jobs.retain(|id, account| {
+        let running: BTreeSet<&str> =
+            jobs.iter().filter(|job| !job.ended).map(|job| &*job.id).collect();
+        for (id, account) in &mut self.jobs {
             account.entry.ended = !running.contains(&**id);
             account.ended_at = account.entry.ended.then(|| account.ended_at.unwrap_or(now));
-            if account.entry.ended {
-                account.refused.clear();
-            }
-            !(account.entry.ended && account.held.is_empty())
-        });
+        }
+        self.share_out(now);
+        self.jobs.retain(|_, account| !account.groups.is_empty());
     }
 
-    fn expire(&mut self, now: Instant) {
-        self.jobs.retain(|_, account| {
-            let is_due = account.ended_at.is_some_and(|end| now.duration_since(end) > RETENTION);
-            if is_due {
-                self.quota.release(account.entry.uid, cost(account.held.keys()));
+    /// Decides how many of its groups each job exports.
+    fn share_out(&mut self, now: Instant) {
+        let mut quota = Quota { limits: self.limits, node: 0, users: BTreeMap::new() };
+        let mut accounts: Vec<&mut Account> = self.jobs.values_mut().collect();
+        // Running jobs by age, so that a newcomer displaces little. Then the latest to end.
+        accounts.sort_by_key(|account| (account.ended_at.map(Reverse), account.began_at));
+        for account in &mut accounts {
+            account.admitted = 0;
+            if !account.entry.ended {
+                // A refusal comes again below, and is counted there.
+                let _ = account.admit_up_to(1, &mut quota);
             }
-            !is_due
-        });
+        }
+        for account in accounts {
+            if let Err(limit) = account.admit_up_to(account.groups.len(), &mut quota)
+                && account.ended_for(now) < SCRAPE_INTERVAL
+            {
+                self.dropped[limit as usize] += account.note_refusals();
+            }
+            if account.entry.ended {
+                account.groups.truncate(account.admitted);
+            }
+        }
+        self.exported = quota.node;
     }
 
     /// The jobs that are running or lately ended.
@@ -93,19 +112,19 @@ impl Ledger {
     /// Every series to export, with its job's id.
     pub fn job_series(&self) -> impl Iterator<Item = (&str, &Series, &Value)> {
         self.jobs.iter().flat_map(|(id, account)| {
-            let current = account.held.iter().filter(|(_, held)| held.is_current);
-            current.map(move |(series, held)| (&**id, series, &held.value))
+            let admitted = account.groups[..account.admitted].iter().flatten();
+            admitted.map(move |series| (&**id, series, &account.values[series]))
         })
     }
 
     /// The ledger's account of itself.
     pub fn readings(&self) -> [Reading; 4] {
         let dropped = |limit: Limit, name| {
-            catalog::DROPPED_SERIES.at(&[("limit", name)], self.quota.dropped[limit as usize])
+            catalog::DROPPED_SERIES.at(&[("limit", name)], self.dropped[limit as usize])
         };
         [
             catalog::JOBS.at(&[], self.entries().filter(|entry| !entry.ended).count()),
-            catalog::SERIES.at(&[], self.quota.node),
+            catalog::SERIES.at(&[], self.exported),
             dropped(Limit::Node, "node"),
             dropped(Limit::User, "user"),
         ]
@@ -113,47 +132,44 @@ impl Ledger {
 }
 
 impl Account {
-    fn new(job: &JobView) -> Self {
-        let (held, refused) = Default::default();
-        Self { entry: Entry::of(job), ended_at: None, held, refused }
+    fn new(job: &JobView, began_at: Instant) -> Self {
+        let (groups, values, refused) = Default::default();
+        let entry = Entry::of(job);
+        Self { entry, began_at, ended_at: None, groups, admitted: 0, values, refused }
     }
 
-    fn update(&mut self, groups: Vec<Group>, quota: &mut Quota) {
-        self.withdraw_all_but(&groups, quota);
-        // Once a group is refused so are the lesser ones, or a job could have calls and no name.
-        let mut reached = None;
-        for group in groups {
-            let is_new = |series: &&Series| !self.held.contains_key(series);
-            let new: Vec<&Series> = group.iter().map(|(series, _)| series).filter(is_new).collect();
-            if !new.is_empty() && reached.is_none() {
-                reached = quota.claim(self.entry.uid, cost(new.iter().copied())).err();
-            }
-            if let Some(limit) = reached {
-                let first_time = new.into_iter().filter(|&it| self.refused.insert(it.clone()));
-                quota.dropped[limit as usize] += cost(first_time);
-            }
-            for (series, value) in group {
-                match self.held.get_mut(&series) {
-                    Some(held) if series.metric.kind == Kind::Gauge => held.value = value,
-                    Some(held) => held.value.raise_to(value),
-                    None if reached.is_some() => {}
-                    None => _ = self.held.insert(series, Held { value, is_current: true }),
+    /// Zero while it runs.
+    fn ended_for(&self, now: Instant) -> Duration {
+        now.duration_since(self.ended_at.unwrap_or(now))
+    }
+
+    fn update(&mut self, groups: Vec<Group>) {
+        let series_of = |group: &Group| group.iter().map(|(series, _)| series.clone()).collect();
+        self.groups = groups.iter().map(series_of).collect();
+        self.values.retain(|series, _| series.metric.kind != Kind::Gauge);
+        for (series, value) in groups.into_iter().flatten() {
+            match self.values.get_mut(&series) {
+                Some(highest) => highest.raise_to(value),
+                None => {
+                    self.values.insert(series, value);
                 }
             }
         }
     }
 
-    fn withdraw_all_but(&mut self, groups: &[Group], quota: &mut Quota) {
-        let current: BTreeSet<&Series> = groups.iter().flatten().map(|(it, _)| it).collect();
-        self.held.retain(|series, held| {
-            held.is_current = current.contains(series);
-            // A job's description makes room for its successor.
-            let is_gone = !held.is_current && *series.metric == catalog::JOB_INFO;
-            if is_gone {
-                quota.release(self.entry.uid, series.cost());
-            }
-            !is_gone
-        });
+    /// Once a group is refused so are the lesser ones, or a job could have calls and no name.
+    fn admit_up_to(&mut self, groups: usize, quota: &mut Quota) -> Result<(), Limit> {
+        for group in &self.groups[self.admitted..groups] {
+            quota.claim(self.entry.uid, cost(group.iter()))?;
+            self.admitted += 1;
+        }
+        Ok(())
+    }
+
+    /// How many series are left out for the first time.
+    fn note_refusals(&mut self) -> usize {
+        let left_out = self.groups[self.admitted..].iter().flatten();
+        cost(left_out.filter(|&series| self.refused.insert(series.clone())))
     }
 }
 
@@ -172,8 +188,6 @@ struct Quota {
     limits: Limits,
     node: usize,
     users: BTreeMap<u32, usize>,
-    /// By [`Limit`].
-    dropped: [usize; 2],
 }
 
 impl Quota {
@@ -188,14 +202,5 @@ impl Quota {
         self.node += count;
         self.users.insert(uid, user);
         Ok(())
-    }
-
-    fn release(&mut self, uid: u32, count: usize) {
-        self.node -= count;
-        if let Some(left) = self.users.remove(&uid).map(|used| used - count)
-            && left > 0
-        {
-            self.users.insert(uid, left);
-        }
     }
 }

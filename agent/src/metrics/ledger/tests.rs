@@ -114,20 +114,56 @@ fn a_job_stays_five_minutes_after_it_ends_or_vanishes() {
     }
 }
 
+/// The series of a job with one `sender`: in its overview, and in all.
+fn sizes() -> (usize, usize) {
+    let groups = readings::of_job(&job("a", 0, vec![sender(1)]).totals, "u");
+    (groups[0].len(), groups.iter().map(Vec::len).sum())
+}
+
 #[test]
 fn a_user_at_the_limit_crowds_out_nobody_and_is_counted_once() {
-    let jobs = [("a", 1), ("b", 1), ("c", 2), ("d", 3)];
-    let jobs = jobs.map(|(id, uid)| job(id, uid, vec![sender(1)]));
-    let each = series_of(&Rig::new(ROOMY).scrape(0, &jobs), "a");
+    let jobs = [("a", 1), ("b", 1), ("c", 2)].map(|(id, uid)| job(id, uid, vec![sender(1)]));
+    let (_, each) = sizes();
     let mut rig = Rig::new(Limits { node: 2 * each, user: each });
     for second in 0..3 {
         let samples = rig.scrape(second, &jobs);
-        assert_eq!(["a", "b", "c", "d"].map(|id| series_of(&samples, id)), [each, 0, each, 0]);
+        assert_eq!(["a", "b", "c"].map(|id| series_of(&samples, id)), [each, 0, each]);
         assert_eq!(samples[r#"lockstep_dropped_series_total{limit="user"}"#], each as f64);
-        assert_eq!(samples[r#"lockstep_dropped_series_total{limit="node"}"#], each as f64);
+        assert_eq!(samples[r#"lockstep_dropped_series_total{limit="node"}"#], 0.0);
     }
-    rig.scrape(3, &jobs[1..]);
-    assert_eq!(series_of(&rig.scrape(304, &jobs[1..]), "b"), each);
+    assert_eq!(series_of(&rig.scrape(3, &jobs[1..]), "b"), each);
+}
+
+#[test]
+fn ended_jobs_give_way_to_a_running_one_and_the_oldest_goes_first() {
+    let (_, each) = sizes();
+    let of_one_user = (Limits { node: 10_000, user: 3 * each }, 0);
+    let of_several = (Limits { node: 3 * each, user: 10_000 }, 1);
+    for (limits, uid_step) in [of_one_user, of_several] {
+        let mut rig = Rig::new(limits);
+        for (nth, id) in (0..).zip(["a", "b", "c", "d"]) {
+            let short = JobView { ended: true, ..job(id, nth * uid_step, vec![sender(1)]) };
+            assert_eq!(series_of(&rig.scrape(u64::from(nth) * 40, &[short]), id), each);
+        }
+        let samples = rig.scrape(160, &[job("e", 4 * uid_step, vec![sender(1)])]);
+        let held = ["a", "b", "c", "d", "e"].map(|id| series_of(&samples, id));
+        assert_eq!(held, [0, 0, each, each, each]);
+        assert_eq!(rig.ledger.dropped, [0, 0], "they had been there for a scrape");
+    }
+}
+
+#[test]
+fn running_jobs_give_up_their_calls_for_the_overview_of_another() {
+    let (overview, each) = sizes();
+    let jobs = [("a", 1), ("b", 2)].map(|(id, uid)| job(id, uid, vec![sender(5)]));
+    let mut rig = Rig::new(Limits { node: 2 * overview, user: 10_000 });
+    assert_eq!(series_of(&rig.scrape(0, &jobs[..1]), "a"), each);
+    let samples = rig.scrape(1, &jobs);
+    assert_eq!(["a", "b"].map(|id| series_of(&samples, id)), [overview; 2]);
+    let dropped = samples[r#"lockstep_dropped_series_total{limit="node"}"#];
+    assert_eq!(dropped, 2.0 * (each - overview) as f64);
+    // A lower estimate does not make the counter fall when it returns.
+    assert_eq!(rig.scrape(2, &[job("a", 1, vec![sender(4)])])[SENDS], 5.0);
 }
 
 #[test]
@@ -201,6 +237,11 @@ proptest! {
             let [even, odd] = [["0", "2", "4"], ["1", "3", "5"]]
                 .map(|ids| ids.iter().map(|id| series_of(&samples, id)).sum::<usize>());
             prop_assert!(even <= user && odd <= user && even + odd <= node);
+            // A job that has given way is forgotten, and the observer never uses its id again.
+            let is_known = |id: &String, series: &str| series.contains(&format!("job_id=\"{id}\""));
+            highest.retain(|series, _| {
+                !series.contains("job_id") || rig.ledger.jobs.keys().any(|id| is_known(id, series))
+            });
             for (series, &value) in &samples {
                 if ["_total{", "_bucket{", "_count{"].iter().any(|end| series.contains(end)) {
                     let before = highest.insert(series.clone(), value).unwrap_or(0.0);
@@ -214,6 +255,6 @@ proptest! {
         }
         rig.scrape(100, &[]);
         prop_assert_eq!(rig.scrape(401, &[])["lockstep_series"], 0.0);
-        prop_assert!(rig.ledger.quota.users.is_empty());
+        prop_assert!(rig.ledger.jobs.is_empty());
     }
 }
