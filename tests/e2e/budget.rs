@@ -6,17 +6,17 @@ use anyhow::{Context, Result, bail, ensure};
 use lockstep_tests::{Mpi, Rig, Route, Suite};
 
 pub fn register(suite: &mut Suite) {
-    for mpi in Mpi::BOTH {
-        suite
-            .test(format!("only_the_hot_function_is_estimated::{mpi}"), move |rig| sheds(rig, mpi));
+    for (mpi, pace) in Mpi::BOTH.into_iter().flat_map(|mpi| [(mpi, "bare"), (mpi, "paced")]) {
+        let name = format!("only_the_hot_function_is_estimated::{pace}::{mpi}");
+        suite.test(name, move |rig| sheds(rig, mpi, pace));
     }
     suite.test("probes_return_when_it_cools", probes_return_when_it_cools);
     suite.test("off_counts_every_call", |rig| counts_all(rig, Route::Ebpf, &["--budget", "off"]));
     suite.test("the_shim_counts_every_call", |rig| counts_all(rig, Route::Pmpi, &[]));
 }
 
-fn sheds(rig: &Rig, mpi: Mpi) -> Result<()> {
-    let job = rig.job(mpi, "hot.c")?;
+fn sheds(rig: &Rig, mpi: Mpi, pace: &str) -> Result<()> {
+    let job = rig.job(mpi, "hot.c")?.arg(pace);
     let (output, report) = rig.observe_with(Route::Ebpf, &[], &job.command())?;
     output.succeeded()?.said(&["estimate"])?;
     let ledgers = job.ledgers()?;
@@ -26,14 +26,17 @@ fn sheds(rig: &Rig, mpi: Mpi) -> Result<()> {
         let hot = rank.call("MPI_Sendrecv")?;
         ensure!(!hot.exact && !rank.exact, "nothing was shed: {hot:?}");
         ensure!(rank.call("MPI_Allreduce")?.exact, "a cold function was shed");
-        let ratio = hot.count as f64 / ledger.count("MPI_Sendrecv") as f64;
-        let plausible = if hot.at_least { 0.0..=1.0 } else { 0.25..=4.0 };
-        ensure!(plausible.contains(&ratio), "{hot:?} is {ratio:.2} times the truth");
+        let truth = ledger.count("MPI_Sendrecv");
+        let durations = &rank.histograms.get("send").context("no histogram of sends")?.duration_ns;
+        let seen: u64 = durations.iter().map(|bucket| bucket.count).sum();
+        // A lower bound is true and adds to what the probes saw. An estimate is as close as the
+        // manual promises.
+        let allowed = if hot.at_least { seen + 1..=truth } else { truth / 2..=truth * 2 };
+        ensure!(allowed.contains(&hot.count), "{hot:?} is not in {allowed:?}");
 
         let traffic = rank.traffic()?;
         let [(peer, messages, _)] = traffic.rows()[..] else { bail!("{traffic:?}") };
-        let ratio = messages as f64 / ledger.count("MPI_Sendrecv") as f64;
-        ensure!(peer == rank.rank && plausible.contains(&ratio), "{traffic:?}: {ratio:.2}");
+        ensure!(peer == rank.rank && messages.abs_diff(hot.count) <= 1, "{traffic:?}: {hot:?}");
         ensure!(traffic.accuracy == if hot.at_least { "incomplete" } else { "estimated" });
         let site = rank.call_sites.iter().find(|site| site.function == "MPI_Sendrecv");
         ensure!(site.is_some_and(|site| site.accuracy == "estimated" && site.count.is_none()));

@@ -101,7 +101,7 @@ fn parked_s(job: &JobReport) -> f64 {
 }
 
 /// The ranks check that all their rounds agree. This holds them against a run without Lockstep.
-fn ensure_results_as_alone(rig: &Rig, jobs: &[Job; 2]) -> Result<()> {
+fn ensure_results_as_alone(rig: &Rig, jobs: &[Job]) -> Result<()> {
     let alone = jobs[0].named("alone").arg("once");
     rig.run(&alone.command())?.succeeded()?;
     let expected = alone.ledgers()?[0].fact("result")?;
@@ -123,7 +123,6 @@ fn parked(rig: &Rig, mpi: Mpi, route: Route, pattern: &str) -> Result<()> {
     ensure_results_as_alone(rig, &jobs)
 }
 
-/// A rank's other threads may have work while one of them waits.
 fn parks_are_in_the_timeline(rig: &Rig) -> Result<()> {
     let jobs = pair(rig, Mpi::Mpich, "allreduce")?;
     let corun = Corun::start(rig, Cmd::default().args(timelines::FLAGS), &jobs)?;
@@ -137,10 +136,16 @@ fn parks_are_in_the_timeline(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
+/// A rank's other threads may have work while one of them waits. The parks of the job beside it
+/// show that the policy was parking.
 fn threads(rig: &Rig, mpi: Mpi, route: Route) -> Result<()> {
-    let jobs = pair(rig, mpi, "threads")?;
-    Corun::through(rig, route, &jobs)?.finish(&jobs)?;
-    ensure_results_as_alone(rig, &jobs)
+    let ([threaded, _], [_, plain]) = (pair(rig, mpi, "threads")?, pair(rig, mpi, "allreduce")?);
+    let jobs = [threaded, plain];
+    let corun = Corun::through(rig, route, &jobs)?;
+    corun.wait_for(MANY, PARKS)?;
+    let [threaded, plain] = corun.finish(&jobs)?;
+    ensure!(parked_s(&threaded) == 0.0 && parked_s(&plain) > 0.0);
+    ensure_results_as_alone(rig, &jobs[..1])
 }
 
 fn tight(rig: &Rig, mpi: Mpi, route: Route) -> Result<()> {

@@ -6,7 +6,7 @@ use lockstep_tests::host::{descendants, frozen_by, need_freezer, need_program, n
 use lockstep_tests::{Agent, Cluster, Cmd, Diagnosis, Mpi, Products, Rig, Route, Suite, cmd, need};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::applications::hpcc_input;
 
@@ -58,15 +58,15 @@ fn scene(rig: &Rig, mpi: Mpi, (name, verdict, check): Scene) -> Result<()> {
     need_root()?;
     rig.spawn(&rig.hang(mpi, name)?.command())?;
     let why = why_pid(rig.hanging("job")?[1])?;
-    // The verdict can be right before the last rank has reached its place.
-    rig.eventually(|| match rig.await_verdict(&why, verdict) {
-        Ok(diagnosis) => check(&diagnosis).map(Ok),
-        Err(fatal) => Ok(Err(fatal)),
-    })?
+    check(&rig.expect_verdict(&why, verdict)?)
 }
 
 fn why_pid(pid: Pid) -> Result<Cmd> {
     Ok(Products::built()?.lockstep("why").arg("--pid").arg(pid).args(["--state-dir", "none"]))
+}
+
+fn is_program(pid: Pid, name: &str) -> bool {
+    std::fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|path| path.ends_with(name))
 }
 
 fn cause(diagnosis: &Diagnosis, kind: &str) -> Result<()> {
@@ -149,14 +149,14 @@ fn frozen(rig: &Rig, mpi: Mpi, freezer: &str) -> Result<()> {
     let corun =
         rig.lockstep("corun")?.args(["--policy", "gang", "-t", "10s", "--freezer", freezer]);
     rig.spawn(&corun.args(jobs.into_iter().collect::<Result<Vec<_>>>()?))?;
-    // On a slow start, the first thing frozen can be a job's shell, or one of its ranks alone.
-    let diagnosis = rig.eventually(|| {
-        let pid = descendants().into_iter().find(|&pid| frozen_by(pid).is_some());
-        let diagnosis = rig.diagnose(&why_pid(pid.context("none is frozen")?)?)?;
-        let names_both = diagnosis.worlds.first().is_some_and(|it| it["culprits"] == json!([0, 1]));
-        ensure!(diagnosis.verdict == "frozen" && names_both, "{diagnosis:?}");
-        Ok(diagnosis)
+    // A job takes turns only once both its ranks have left `MPI_Init`.
+    let waiting = rig.eventually(|| {
+        let ranks = descendants().into_iter().filter(|&pid| is_program(pid, "hang"));
+        let frozen: Vec<Pid> = ranks.filter(|&pid| frozen_by(pid).is_some()).collect();
+        <[Pid; 2]>::try_from(frozen).ok().context("no job is frozen")
     })?;
+    let diagnosis = rig.expect_verdict(&why_pid(waiting[0])?, "frozen")?;
+    ensure!(diagnosis.worlds[0]["culprits"] == json!([0, 1]), "{diagnosis:?}");
     ensure!(diagnosis.ranks.iter().all(|rank| rank["stance"] == "frozen"), "{diagnosis:?}");
     Ok(())
 }
@@ -175,7 +175,7 @@ fn after_a_million(rig: &Rig, mpi: Mpi) -> Result<()> {
     let agent = Agent::start(rig, Route::Ebpf)?;
     rig.spawn(&rig.hang(mpi, "cycle")?.arg("hot").command())?;
     rig.hanging("job")?;
-    let diagnosis = rig.await_verdict(&why_stalled(rig, &agent)?, "deadlock")?;
+    let diagnosis = rig.expect_verdict(&why_stalled(rig, &agent)?, "deadlock")?;
     ensure!(agent.metrics()?.sum("lockstep_job_exact") == 0.0, "no probe was shed");
     ensure!(diagnosis.ranks.iter().all(|rank| rank["for_s"].as_f64() >= Some(3.0)));
     cycle(&diagnosis)
@@ -186,7 +186,7 @@ fn agent_after_the_hang(rig: &Rig) -> Result<()> {
     rig.spawn(&rig.hang(Mpi::OpenMpi, "cycle")?.command())?;
     let [pid, _] = rig.hanging("job")?;
     let agent = Agent::start(rig, Route::Ebpf)?;
-    cycle(&rig.await_verdict(&why_stalled(rig, &agent)?, "deadlock")?)?;
+    cycle(&rig.expect_verdict(&why_stalled(rig, &agent)?, "deadlock")?)?;
 
     let text = rig.run(&agent.ask("why")?.args(["--watch", "0.5", "--pid"]).arg(pid))?.stdout;
     ensure!(text.contains("in MPI_Recv") && text.contains("2 ranks of job "), "{text}");
@@ -202,13 +202,11 @@ fn stopped_rank(rig: &Rig) -> Result<()> {
     agent.wait_for_ranks(2)?;
     kill(second, Signal::SIGSTOP)?;
     let why = agent.ask("why")?.arg("--pid").arg(first);
-    rig.eventually(|| {
-        let Diagnosis { ranks, .. } = rig.await_verdict(&why, "frozen")?;
-        ensure!(ranks[1]["stance"] == "stopped" && ranks[0]["is_timed"] == true, "{ranks:?}");
-        Ok(())
-    })?;
+    rig.until(|| Ok(frozen_by(second).is_some()))?;
+    let Diagnosis { ranks, .. } = rig.expect_verdict(&why, "frozen")?;
+    ensure!(ranks[1]["stance"] == "stopped" && ranks[0]["is_timed"] == true, "{ranks:?}");
     kill(second, Signal::SIGCONT)?;
-    rig.await_verdict(&why, "healthy")?;
+    rig.expect_verdict(&why, "healthy")?;
     ensure!(agent.metrics()?.sum(STALLED) == 0.0);
     Ok(())
 }
@@ -222,11 +220,11 @@ fn across_hosts(rig: &Rig) -> Result<()> {
         let id = cluster.submit(owner, &name, &["-n", "2"], &[&program, "cycle"])?;
         let [pid, _] = rig.hanging(&name)?;
         let why = cluster.command(HEAD, owner, &["why", &id]);
-        let diagnosis = rig.await_verdict(&why, "deadlock")?;
+        let diagnosis = rig.expect_verdict(&why, "deadlock")?;
         ensure!(diagnosis.ranks[0]["host"] != diagnosis.ranks[1]["host"]);
         cycle(&diagnosis)?;
         let by_pid = cluster.command(1, owner, &["why", "--pid", &pid.to_string()]);
-        ensure!(rig.await_verdict(&by_pid, "deadlock")?.job.as_ref() == Some(&id));
+        ensure!(rig.expect_verdict(&by_pid, "deadlock")?.job.as_ref() == Some(&id));
 
         let job = &cluster.json(&["top"])?["jobs"][0];
         ensure!(job["id"] == *id && job["nodes"] == 2 && job["user"] == "daemon", "{job}");
@@ -241,13 +239,11 @@ fn across_hosts(rig: &Rig) -> Result<()> {
     let program = Mpi::OpenMpi.compile(rig, "hang.c", &["-g"])?;
     let id = cluster.submit(owner, "busy", &["-n", "2"], &[&program, "barriers"])?;
     let why = cluster.command(HEAD, owner, &["why", &id]);
-    rig.await_verdict(&why, "healthy")?;
+    let pids = rig.hanging("busy")?;
+    rig.expect_verdict(&why, "healthy")?;
     cluster.run(&["suspend", &id])?.succeeded()?;
-    rig.eventually(|| {
-        let diagnosis = rig.diagnose(&why)?;
-        ensure!(diagnosis.verdict == "frozen" && diagnosis.worlds[0]["culprits"] == json!([0, 1]));
-        Ok(())
-    })?;
+    rig.until(|| Ok(pids.iter().all(|&pid| frozen_by(pid).is_some())))?;
+    ensure!(rig.expect_verdict(&why, "frozen")?.worlds[0]["culprits"] == json!([0, 1]));
     cluster.run(&["cancel", &id])?.succeeded()?;
     cluster.wait_for(&id, "cancelled")?;
     cluster.shut_down()
@@ -262,7 +258,7 @@ fn ordinary_user(rig: &Rig) -> Result<()> {
     let launcher = rig.spawn(&products.as_user(&rig.hang(Mpi::Mpich, "cycle")?.command()))?;
     rig.hanging("job")?;
     let why = products.lockstep("why").args(["--state-dir", "none", "--pid"]);
-    cycle(&rig.await_verdict(&why.clone().arg(launcher.pid()), "deadlock")?)?;
+    cycle(&rig.expect_verdict(&why.clone().arg(launcher.pid()), "deadlock")?)?;
     if need_root().is_ok() {
         let roots = rig.spawn(&cmd!["sleep", "600"])?;
         rig.run(&why.arg(roots.pid()))?.failed()?.said(&["is not yours"])?;
@@ -279,18 +275,19 @@ fn no_such_job(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-/// Looks at a program that runs again and again, until it has been seen at work three times.
-fn never_deadlocked(rig: &Rig, program: &Cmd) -> Result<()> {
+/// Looks at a program that runs again and again, until there are three answers.
+fn never_stuck(rig: &Rig, program: &Cmd) -> Result<()> {
     need_root()?;
     let job = rig.job_of(Mpi::OpenMpi, program.clone())?.command();
     let shell = rig.spawn(&cmd!["sh", "-c", format!("while {job}; do :; done")])?;
-    for _ in 0..3 {
-        let diagnosis = rig.eventually(|| {
-            let diagnosis = rig.diagnose(&why_pid(shell.pid())?)?;
-            ensure!(["healthy", "straggler", "deadlock"].contains(&&*diagnosis.verdict));
-            Ok(diagnosis)
-        })?;
-        ensure!(diagnosis.verdict != "deadlock", "{diagnosis:?}");
+    let mut answers = 0;
+    while answers < 3 {
+        let diagnosis = rig.eventually(|| rig.diagnose(&why_pid(shell.pid())?))?;
+        let has_ended = |rank: &Value| rank["obstacle"] == "it ended while it was watched";
+        if !(diagnosis.verdict == "unknown" && diagnosis.ranks.iter().any(has_ended)) {
+            ensure!(["healthy", "straggler"].contains(&&*diagnosis.verdict), "{diagnosis:?}");
+            answers += 1;
+        }
     }
     Ok(())
 }
@@ -299,10 +296,10 @@ fn lammps(rig: &Rig) -> Result<()> {
     need_program("lmp")?;
     let input = rig.read(&rig.copy_source("melt.lammps")?)? + "run 1000000\n";
     std::fs::write(rig.path("long.lammps"), input)?;
-    never_deadlocked(rig, &cmd!["lmp", "-log", "none", "-in", "long.lammps"])
+    never_stuck(rig, &cmd!["lmp", "-log", "none", "-in", "long.lammps"])
 }
 
 fn hpcc(rig: &Rig) -> Result<()> {
     hpcc_input(rig)?;
-    never_deadlocked(rig, &cmd!["hpcc"])
+    never_stuck(rig, &cmd!["hpcc"])
 }

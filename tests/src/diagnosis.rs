@@ -1,11 +1,13 @@
 //! What `lockstep why --json` prints, and jobs that give it something to say.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, ensure};
 use nix::unistd::Pid;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{Cmd, Job, Mpi, Rig, cmd};
+use crate::{Cmd, Job, Mpi, Rig, cmd, host};
 
 const SOURCE: &str = include_str!("../programs/hang.c");
 
@@ -40,13 +42,22 @@ impl Rig {
         self.job_of(mpi, cmd![mpi.compile(self, "hang.c", &["-g"])?, scene])
     }
 
-    /// Waits until both ranks of the `hang.c` job with this name begin their scene.
+    /// Waits until both ranks of the `hang.c` job with this name have reached their places.
     pub fn hanging(&self, job: &str) -> Result<[Pid; 2]> {
         let pid = |rank| {
             let text = self.read(&format!("{job}.{rank}.pid"))?;
             anyhow::Ok(Pid::from_raw(text.strip_suffix('\n').context("half written")?.parse()?))
         };
-        self.eventually(|| Ok([pid(0)?, pid(1)?]))
+        let pids = self.eventually(|| Ok([pid(0)?, pid(1)?]))?;
+        for pid in pids {
+            // The way from the file to the place takes microseconds, and has no sleep in it.
+            let (before, _) = host::cpu_time_and_sleep(pid)?;
+            self.until(|| {
+                let (used, is_asleep) = host::cpu_time_and_sleep(pid)?;
+                Ok(is_asleep || used - before > Duration::from_millis(100))
+            })?;
+        }
+        Ok(pids)
     }
 
     /// Runs a `lockstep why` command once.
@@ -55,13 +66,9 @@ impl Rig {
         Ok(serde_json::from_str(&output.stdout)?)
     }
 
-    /// Asks until the job has settled into this verdict. A false deadlock fails at once.
-    pub fn await_verdict(&self, why: &Cmd, verdict: &str) -> Result<Diagnosis> {
-        let diagnosis = self.eventually(|| {
-            let diagnosis = self.diagnose(why)?;
-            ensure!([verdict, "deadlock"].contains(&&*diagnosis.verdict), "{diagnosis:?}");
-            Ok(diagnosis)
-        })?;
+    /// Asks until there is an answer, which must be this verdict.
+    pub fn expect_verdict(&self, why: &Cmd, verdict: &str) -> Result<Diagnosis> {
+        let diagnosis = self.eventually(|| self.diagnose(why))?;
         ensure!(diagnosis.verdict == verdict, "{diagnosis:?}");
         Ok(diagnosis)
     }

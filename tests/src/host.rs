@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;
@@ -60,6 +61,13 @@ pub fn descendants() -> Vec<Pid> {
     living
 }
 
+/// The processor time of a process's first thread, and whether that is asleep.
+pub(crate) fn cpu_time_and_sleep(pid: Pid) -> Result<(Duration, bool)> {
+    let statistics = proc_file(pid, "schedstat");
+    let nanoseconds = statistics.split(' ').next().unwrap_or_default().parse()?;
+    Ok((Duration::from_nanos(nanoseconds), matches!(state_and_parent(pid), Some(('S', _)))))
+}
+
 pub(crate) fn describe(pid: Pid) -> String {
     let state = state_and_parent(pid).map_or('?', |(state, _)| state);
     format!("{pid} {state} {}", proc_file(pid, "cmdline").replace('\0', " "))
@@ -115,8 +123,10 @@ pub fn frozen_by(pid: Pid) -> Option<&'static str> {
 
 /// The cgroups that the `lockstep` with this id has under ours.
 pub(crate) fn cgroups_made_by(pid: Pid) -> impl Iterator<Item = PathBuf> {
-    [Hierarchy::Unified, FREEZER, Hierarchy::Legacy("cpuset"), Hierarchy::Legacy("memory")]
+    ["freezer", "cpuset", "memory", "cpu"]
+        .map(Hierarchy::Legacy)
         .into_iter()
+        .chain([Hierarchy::Unified])
         .filter_map(|hierarchy| hierarchy.cgroup_of(Pid::this()))
         .flat_map(|own| fs::read_dir(own).into_iter().flatten().flatten())
         .filter(move |it| {
@@ -125,9 +135,10 @@ pub(crate) fn cgroups_made_by(pid: Pid) -> impl Iterator<Item = PathBuf> {
         .map(|entry| entry.path())
 }
 
-/// Makes a v1 freezer cgroup that is removed along with the test's process `owner`.
-pub(crate) fn new_freezer_cgroup(owner: Pid) -> Result<PathBuf> {
-    let own = FREEZER.cgroup_of(Pid::this()).context("no v1 freezer")?;
+/// Makes a cgroup of a v1 controller that is removed along with the test's process `owner`.
+pub fn new_cgroup(controller: &'static str, owner: Pid) -> Result<PathBuf> {
+    let own = Hierarchy::Legacy(controller).cgroup_of(Pid::this());
+    let own = own.with_context(|| format!("no v1 {controller} controller"))?;
     let cgroup = own.join(format!("lockstep-{owner}"));
     fs::create_dir(&cgroup)?;
     Ok(cgroup)

@@ -32,6 +32,7 @@ impl<'rig> Slurm<'rig> {
         let holder =
             rig.spawn(&cmd!["unshare", "-num"].running(&cmd!["sleep", "infinity"].after(
                 "hostname n1; ip link set lo up; mount --bind slurm/hosts /etc/hosts
+             test ! -e /dev/log || mount --bind /dev/null /dev/log
              ip link add d0 type bridge; ip address add 10.77.9.1/24 dev d0; ip link set d0 up
              touch slurm/ready",
             )))?;
@@ -43,7 +44,7 @@ impl<'rig> Slurm<'rig> {
         let slurm = Self { rig, enter };
 
         // Slurm sees only a cgroup that the rig removes, and any user can reach its clients.
-        let cgroup = host::new_freezer_cgroup(holder.pid())?;
+        let cgroup = host::new_cgroup("freezer", holder.pid())?;
         slurm.run(&cmd!["mount", "--bind", cgroup.display(), "slurm/cgroup/freezer"])?;
         slurm.run(&cmd!["mount", "--bind", clients.display(), "slurm/bin"])?;
 
