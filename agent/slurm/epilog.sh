@@ -9,15 +9,26 @@ PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 lockstep=${LOCKSTEP:-$(command -v lockstep)}
 state_dir=${LOCKSTEP_STATE_DIR:-/run/lockstep}
 
-directory=${SLURM_JOB_WORK_DIR:-$(getent passwd "$SLURM_JOB_UID" | cut -d: -f6)}
-report=$directory/lockstep-$SLURM_JOB_ID.$SLURMD_NODENAME
+home=$(getent passwd "$SLURM_JOB_UID" | cut -d: -f6)
+report=${SLURM_JOB_WORK_DIR:-$home}/lockstep-$SLURM_JOB_ID.$SLURMD_NODENAME
 
 # As the owner, so that root writes to no path that a user controls, and the report has only that
 # user's processes. The time limit keeps a dead file server from holding up the node.
-timeout --signal=KILL "${LOCKSTEP_EPILOG_SECONDS:-20}" \
-    setpriv --reuid="$SLURM_JOB_UID" --regid="$SLURM_JOB_GID" --init-groups --reset-env \
-    "$lockstep" report "$SLURM_JOB_ID" --state-dir "$state_dir" \
-    --report "$report.html" --report "$report.json" </dev/null >/dev/null 2>&1
+# `setpriv` has `--reset-env` only from util-linux 2.33, and RHEL 8 has 2.32.
+errors=$(timeout --signal=KILL "${LOCKSTEP_EPILOG_SECONDS:-20}" \
+    setpriv --reuid="$SLURM_JOB_UID" --regid="$SLURM_JOB_GID" --init-groups \
+    env -i PATH="$PATH" HOME="$home" \
+    "${lockstep:-lockstep}" report "$SLURM_JOB_ID" --if-seen --state-dir "$state_dir" \
+    --report "$report.html" --report "$report.json" </dev/null 2>&1 >/dev/null)
+status=$?
 
-# A job without MPI has no report, and Slurm drains a node whose epilog fails.
+# Slurm discards an epilog's output, so a failure goes to the system log too.
+if [ "$status" -ne 0 ]; then
+    [ "$status" -ne 137 ] || errors="it took too long"
+    message="no report for job $SLURM_JOB_ID: $errors"
+    printf 'lockstep-epilog: %s\n' "$message" >&2
+    logger --tag lockstep-epilog --priority daemon.warning -- "$message"
+fi
+
+# Slurm drains a node whose epilog fails.
 exit 0

@@ -6,9 +6,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use lockstep_observe::{Notice, Observer, Scope};
+use lockstep_observe::{Notice, Observer, Scope, check_priority};
 use lockstep_wire::{Hardware, ToAgent, ToController};
 use nix::sys::signal::{SigHandler, Signal, signal};
+use nix::unistd::geteuid;
 use tokio::sync::mpsc::{self, Receiver, Sender};
 use tokio::sync::watch;
 
@@ -144,7 +145,11 @@ impl Agent {
             // Looking up a user's name can hang.
             runtime.shutdown_background();
         })?;
-        let fallbacks = no_ebpf.into_iter().chain(no_cgroup).chain(no_limits).collect();
+        // An ordinary user never has it, and `doctor` says so.
+        let no_priority = (geteuid().is_root().then(check_priority))
+            .and_then(|finding| Some(format!("{}. {}", finding.detail, finding.fix?)));
+        let fallbacks =
+            no_ebpf.into_iter().chain(no_cgroup).chain(no_priority).chain(no_limits).collect();
         Ok(Self {
             orders,
             facts,

@@ -25,7 +25,10 @@ use std::time::Duration;
 
 pub(crate) use confinement::Cgroups;
 pub use enter::enter;
-pub use environment::{ALLOCATION_VARIABLE, LAUNCHER_VARIABLES, STAND_IN_NAME};
+pub use environment::{
+    ALLOCATION_VARIABLE, LAUNCHER_VARIABLES, NO_BINDING, STAND_IN_NAME, is_device_variable,
+    is_srun_setting,
+};
 use lockstep_wire::{Exit, Grant, OsText, Peer};
 use serde::{Deserialize, Serialize};
 pub use service::keep;
@@ -51,6 +54,8 @@ struct Duty {
     shim_socket: OsText,
     /// The PMPI library, if the job must load it to be seen.
     preload: Option<PathBuf>,
+    /// The agent's own [device variables](is_device_variable).
+    devices: Vec<(OsText, OsText)>,
 }
 
 /// The first message on a later connection.

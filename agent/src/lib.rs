@@ -21,7 +21,7 @@ pub mod keeper;
 mod launch;
 pub mod manuals;
 pub mod metrics;
-mod process;
+pub mod process;
 mod questions;
 mod supervisor;
 mod uplink;

@@ -69,19 +69,44 @@ impl Variables {
 }
 
 /// Collects every child that has ended, and says whether none is left.
-pub(crate) fn reap(mut ended: impl FnMut(u32, Exit)) -> bool {
+pub fn reap(mut ended: impl FnMut(u32, Exit)) -> bool {
     loop {
-        let mut status = 0;
-        // `nix` has this call too, but fails on a death by a real-time signal.
-        // SAFETY: `status` is valid for writing.
-        match unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG | libc::__WALL) } {
-            0 => return false,
-            ..0 => return Errno::last() == Errno::ECHILD,
-            child if libc::WIFEXITED(status) => {
-                ended(child.cast_unsigned(), Exit::Code(libc::WEXITSTATUS(status) as u8))
-            }
-            child => ended(child.cast_unsigned(), Exit::Signal(libc::WTERMSIG(status) as u8)),
+        match wait_for_any(libc::WNOHANG) {
+            Ok(Some((child, exit))) => ended(child, exit),
+            Ok(None) => return false,
+            Err(errno) => return errno == Errno::ECHILD,
         }
+    }
+}
+
+/// Waits for the next child to end, and collects it. `None` if there is no child.
+pub fn reap_next() -> Option<(u32, Exit)> {
+    std::iter::repeat_with(|| wait_for_any(0)).find(|it| *it != Err(Errno::EINTR))?.ok()?
+}
+
+/// `nix` has this call too, but fails on a death by a real-time signal.
+fn wait_for_any(flags: libc::c_int) -> nix::Result<Option<(u32, Exit)>> {
+    let mut status = 0;
+    // SAFETY: `status` is valid for writing.
+    let child = Errno::result(unsafe { libc::waitpid(-1, &mut status, flags | libc::__WALL) })?;
+    let exit = match libc::WIFEXITED(status) {
+        true => Exit::Code(libc::WEXITSTATUS(status) as u8),
+        false => Exit::Signal(libc::WTERMSIG(status) as u8),
+    };
+    Ok((child != 0).then_some((child.cast_unsigned(), exit)))
+}
+
+/// Sends `SIGKILL` to each process below `root`.
+pub fn kill_descendants(root: u32) {
+    for stat in family(root).iter().skip(1) {
+        // It may have just ended.
+        let _ = match Pidfd::of(stat) {
+            Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => {
+                // Before Linux 5.3 there is only its id, which was its own an instant ago.
+                kill(Pid::from_raw(stat.pid), Signal::SIGKILL).map_err(Into::into)
+            }
+            process => process.and_then(|it| it.signal(Some(Signal::SIGKILL))),
+        };
     }
 }
 
@@ -109,7 +134,7 @@ pub(crate) fn catches(process: u32, signal: Signal) -> bool {
 }
 
 /// A process and its descendants, parents first.
-pub(crate) fn family(root: u32) -> Vec<Stat> {
+pub fn family(root: u32) -> Vec<Stat> {
     let root = root.cast_signed();
     // Without `CONFIG_PROC_CHILDREN`, the only way is to read every process.
     let everyone: Option<Vec<Stat>> =

@@ -55,6 +55,9 @@ pub struct Args {
     /// On resuming, do not run the tasks that failed before
     #[arg(long)]
     skip_failed: bool,
+    /// On resuming, keep the results although PROGRAM is at another path now
+    #[arg(long)]
+    same_program: bool,
     /// Let every task start on fewer cores than it asks for, as if RANKS were 1-RANKS
     #[arg(long)]
     shrink: bool,
@@ -140,6 +143,7 @@ impl Args {
             grace: self.grace,
             failure_is_fatal: self.jobs_failure_fatal,
             skips_failed: self.skip_failed,
+            is_same_program: self.same_program,
             shrinks: self.shrink,
             pins: !self.no_pin,
             measures: !self.no_measure,

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 
 use crate::cluster::client::Client;
-use crate::cluster::results;
+use crate::cluster::results::{self, NoSuchJob};
 use crate::report::compare::Comparison;
 use crate::report::{Destination, Report};
 use crate::summary;
@@ -34,11 +34,18 @@ pub struct Args {
     /// Print JSON, as one line, in place of the summary
     #[arg(long)]
     json: bool,
+    /// Do nothing, and succeed, if no such job was seen; for scripts such as an epilog
+    #[arg(long)]
+    if_seen: bool,
     #[command(flatten)]
     client: Client,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
+    let report = match args.load(&args.source) {
+        Err(error) if args.if_seen && error.is::<NoSuchJob>() => return Ok(ExitCode::SUCCESS),
+        report => report,
+    };
     let destinations: Vec<Destination> =
         args.report.iter().map(|path| Destination::check(path)).collect::<Result<_>>()?;
     ensure!(
@@ -49,7 +56,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         let is_kept = !destinations.iter().any(|destination| destination.is(source));
         ensure!(is_kept, "--report would replace {}, which is being read", source.display());
     }
-    let report = args.load(&args.source)?;
+    let report = report?;
     let text = if let Some(second) = &args.compare {
         let comparison =
             Comparison::new((&label(&args.source), &report), (&label(second), &args.load(second)?));

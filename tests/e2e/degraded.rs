@@ -1,7 +1,7 @@
 //! Without root, BPF or a freezer, Lockstep says so and does what it still can.
 
 use anyhow::{Context, Result, ensure};
-use lockstep_tests::host::{need_program, need_root};
+use lockstep_tests::host::{need_program, need_root, new_cgroup};
 use lockstep_tests::{Agent, Cmd, Mpi, Output, Products, Rig, Route, Suite, cmd};
 
 use crate::corun::Pair;
@@ -10,6 +10,7 @@ use crate::corun::Pair;
 const FALLBACK: &[&str] = &["PMPI library", "liblockstep_pmpi"];
 
 pub fn register(suite: &mut Suite) {
+    suite.test("lost_priority_is_told", lost_priority_is_told);
     suite.test("portable_doctor_names_the_route", doctor_names_the_route);
     suite.test("no_root::run_falls_back", no_root_run_falls_back);
     suite.test("no_root::agent_falls_back", no_root_agent_falls_back);
@@ -38,6 +39,26 @@ fn doctor_names_the_route(rig: &Rig) -> Result<()> {
     }
     ensure!(rig.run(&doctor)?.stdout.contains(&route));
     rig.ensure_nothing_left()
+}
+
+/// Under `CONFIG_RT_GROUP_SCHED`, a new cpu cgroup has no real-time budget. Other kernels can only
+/// be made to refuse by taking the capability away.
+fn lost_priority_is_told(rig: &Rig) -> Result<()> {
+    need_root()?;
+    let holder = rig.spawn(&cmd!["sleep", "600"])?;
+    let (refusing, cause) = match new_cgroup("cpu", holder.pid()) {
+        Ok(cgroup) if cgroup.join("cpu.rt_runtime_us").exists() => {
+            let enter = format!("echo $$ >{}/cgroup.procs", cgroup.display());
+            (cmd![].after(&enter), "CONFIG_RT_GROUP_SCHED")
+        }
+        _ => (cmd!["prlimit", "--rtprio=0", "setpriv", "--bounding-set=-sys_nice"], "CAP_SYS_NICE"),
+    };
+    let products = Products::built()?;
+    let doctor = rig.run(&refusing.clone().running(&products.lockstep("doctor")))?.stdout;
+    let row = doctor.lines().find(|row| row.starts_with("NO  priority"));
+    ensure!(row.is_some_and(|row| row.contains(cause)), "{doctor}");
+    let run = refusing.running(&products.lockstep("run").arg("true"));
+    rig.run(&run)?.succeeded()?.said(&[cause]).map(drop)
 }
 
 /// Checks that `run` announces the PMPI library, and counts exactly through it.

@@ -1,6 +1,7 @@
 //! `lockstep farm` with plain commands. MPI tasks are in `ranks`.
 
 mod ranks;
+mod written;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -25,6 +26,7 @@ pub fn register(suite: &mut Suite) {
     suite.test("the_tasks_of_a_lost_node_move", lost_node);
     suite.test("a_terminal_gets_a_bar_and_a_closed_pipe_is_harmless", output);
     ranks::register(suite);
+    written::register(suite);
 }
 
 /// Writes the commands file, and returns a farm of it. The output directory is `out`.
@@ -132,7 +134,8 @@ fn changes(rig: &Rig) -> Result<()> {
 
 fn timeout(rig: &Rig) -> Result<()> {
     let flags = ["--timeout", "0.5", "--grace", "200ms"];
-    let script = "(trap '' TERM; sleep 600) & wait";
+    let script =
+        "(trap '' TERM; sleep 600) & (setsid env -i sh -c \"trap '' TERM; sleep 600\" &); wait";
     rig.run(&script_farm(rig, &flags, script, "a 1 1\n")?)?.exited(1)?.said(&["timed out"])?;
     ensure_tasks(rig, "status", r#"["timeout"]"#)?;
     rig.ensure_nothing_left()
@@ -236,7 +239,8 @@ fn million(rig: &Rig) -> Result<()> {
     rig.ensure_nothing_left()
 }
 
-/// The nodes are this machine. A task on `n2` ends that node's worker, which is its parent.
+/// The nodes are this machine. A task on `n2` signals its parent, which passes that on to the
+/// node's worker.
 fn lost_node(rig: &Rig) -> Result<()> {
     let rsh = "#!/bin/sh\ntest $1 != down || exit 255\necho Welcome\nexport SSH_NODE=$1\nshift\neval \"$*\"";
     rig.run(&cmd!["sh", "-c", "printf %s \"$0\" >rsh; chmod +x rsh", rsh])?.succeeded()?;

@@ -78,7 +78,8 @@ fn the_epilog_leaves_a_report(rig: &Rig) -> Result<()> {
         .env("LOCKSTEP", lockstep.display())
         .env("LOCKSTEP_STATE_DIR", agent.state_dir().display())
         .env("LOCKSTEP_EPILOG_SECONDS", 120);
-    fs::write(&epilog, format!("#!/bin/sh\nexec /usr/bin/{example}\n"))?;
+    let errors = rig.path("errors");
+    fs::write(&epilog, format!("#!/bin/sh\nexec /usr/bin/{example} 2>>{}\n", errors.display()))?;
     fs::set_permissions(&epilog, Permissions::from_mode(0o755))?;
     let slurm = Slurm::start(rig, 1, &[format!("Epilog={}", epilog.display())])?;
 
@@ -91,6 +92,14 @@ fn the_epilog_leaves_a_report(rig: &Rig) -> Result<()> {
     let owner = |name| fs::metadata(rig.path(name)).map(|file| file.uid());
     ensure!(owner("lockstep-1.n1.html")? == owner("job.0.ledger")?);
     ensure!(owner("lockstep-2.n1.json").is_err(), "a job without MPI has a report");
+    ensure!(rig.read("errors")?.is_empty());
+
+    let script = format!("cd {} && {}", rig.path("").display(), job.command());
+    let unwritable = cmd!["sbatch", "--parsable", "-n2", "-o/dev/null", "-D/", "--wrap", script];
+    slurm.wait_for(&slurm.run(&products.as_user(&unwritable))?, "COMPLETED")?;
+    slurm.wait_until_idle()?;
+    let errors = rig.read("errors")?;
+    ensure!(errors.contains("no report for job 3") && errors.contains("//lockstep-3"), "{errors}");
     Ok(())
 }
 

@@ -22,6 +22,7 @@ const OTHER: u32 = USERS[1];
 
 pub fn register(suite: &mut Suite) {
     suite.test("a_job_inherits_nothing_from_its_agent", inheritance);
+    suite.test("a_nodes_devices_are_its_own", node_variables);
     suite.test("any_temporary_tree_goes_but_no_mount_in_it", temporary_trees);
     suite.test("a_jobs_detail_is_for_its_owner", detail);
     suite.test("a_users_text_and_paths_do_nothing_to_root", text_and_paths);
@@ -94,6 +95,23 @@ fn inheritance(rig: &Rig) -> Result<()> {
          Uid: 1 1 1 1 SigBlk: {none} CapPrm: {none}\nkeys 0\n"
     );
     ensure!(output == expected, "{output}");
+    stop(rig, cluster, agent)
+}
+
+/// The submitter is in a Slurm job on another node, which has other devices.
+fn node_variables(rig: &Rig) -> Result<()> {
+    let mut cluster = Cluster::start(rig, 1, &[])?;
+    let agent = restart_agent(rig, &mut cluster, |agent| agent.env("SLINGSHOT_VNIS", "node"))?;
+    let script = "echo $SLINGSHOT_VNIS,$CUDA_VISIBLE_DEVICES,$SLURM_JOB_ID,\
+                  $HYDRA_LAUNCHER_EXTRA_ARGS,$MV2_ENABLE_AFFINITY,$OWN";
+    let submit = (cluster.command(HEAD, OWNER, &["submit", "-n", "1", "--", "sh", "-c", script]))
+        .env("SLINGSHOT_VNIS", "login")
+        .env("CUDA_VISIBLE_DEVICES", 7)
+        .env("SLURM_JOB_ID", 9)
+        .env("HYDRA_LAUNCHER_EXTRA_ARGS", "--external-launcher")
+        .env("OWN", "mine");
+    let output = cluster.finish(rig.run(&submit)?.succeeded()?.stdout.trim())?;
+    ensure!(output == "node,,,,0,mine\n", "{output}");
     stop(rig, cluster, agent)
 }
 

@@ -34,6 +34,7 @@ static int task(int argc, char **argv, MPI_Comm comm) {
     MPI_Barrier(comm);
 
     if (!strcmp(action, "fail")) return 3;
+    if (!strcmp(action, "system") && system(argv[2])) return 4;
     if (!strcmp(action, "crash") && rank == size - 1) raise(SIGSEGV);
     if (!strcmp(action, "exit") && rank == 0) exit(0);
     if (!strcmp(action, "hang") && rank == 0)

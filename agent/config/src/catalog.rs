@@ -7,6 +7,7 @@ use std::{fs, io};
 use crate::check::{self, check};
 use crate::error::unknown;
 use crate::json::{self, Content, Node};
+use crate::radical::{self, Omissions};
 use crate::schema::{self, Shape};
 use crate::{Choice, Document, Error, Group, Origin, Settings, files};
 
@@ -62,6 +63,8 @@ pub struct Catalog {
     layers: Vec<Vec<Document>>,
     closed: Vec<PathBuf>,
     sites: Alternatives,
+    /// By site, for those in RADICAL-Pilot's layout.
+    omissions: BTreeMap<String, Omissions>,
     /// By the name of a group of the agent document.
     groups: BTreeMap<&'static str, Alternatives>,
 }
@@ -126,6 +129,12 @@ impl Catalog {
                 }
             } else {
                 check::label(&name).map_err(|cause| node.origin.error(cause))?;
+                self.omissions.remove(&name);
+                if radical::is_flat(&node) {
+                    let omissions;
+                    (node, omissions) = radical::translate(&name, &node)?;
+                    self.omissions.insert(name.clone(), omissions);
+                }
                 match &*name {
                     "default" => check(&name, &mut node, &Shape::Text(schema::name))?,
                     _ => check::site(&name, &mut node)?,
@@ -140,6 +149,9 @@ impl Catalog {
     pub fn resolve(&self, choice: &Choice) -> Result<Settings, Error> {
         let site = self.sites.pick("site", choice.site.as_ref())?;
         let site = site.ok_or_else(|| Origin::BuiltIn.error("no site is defined"))?;
+        if let Some(refusal) = self.omissions.get(&site.name).and_then(|it| it.refusal.clone()) {
+            return Err(refusal);
+        }
         let mut variants = Vec::new();
         for group in Group::ALL {
             let kind = format!("{} variant", group.name());
@@ -178,6 +190,13 @@ impl Catalog {
         let closed =
             self.closed.iter().map(|it| format!("{}: skipped: permission denied", it.display()));
         let mut warnings: Vec<_> = closed.collect();
+        for (site, Omissions { keys, refusal }) in &self.omissions {
+            let origin = self.sites.get(site).map(|node| &node.origin).filter(|_| !keys.is_empty());
+            let without_effect = |origin| {
+                format!("{origin}: these keys of {site} have no effect here: {}", keys.join(", "))
+            };
+            warnings.extend(refusal.as_ref().map(Error::to_string).or(origin.map(without_effect)));
+        }
         for site in self.sites.names() {
             let options = self.sites.get(site).and_then(|it| it.get("bootstrap")?.get("options"));
             let Some(options) = options else { continue };

@@ -36,7 +36,7 @@ impl fmt::Display for Origin {
 }
 
 /// A fault in the configuration.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{place}: {cause}")]
 pub struct Error {
     /// A file and line, a flag or a variable.

@@ -65,8 +65,9 @@ fn read_file(path: &Path) -> Result<Document, Error> {
     if let Some(document) = piped.get(path) {
         return Ok(document.clone());
     }
-    let text = lockstep_text::read(path, MAX_BYTES).map_err(|error| failure(path, error.cause))?;
-    let document = Document { name: path.display().to_string(), bytes: text.into() };
+    let bytes = lockstep_text::read_bytes(path, MAX_BYTES);
+    let bytes = bytes.map_err(|error| failure(path, error.cause))?;
+    let document = Document { name: path.display().to_string(), bytes };
     if !path.is_file() {
         piped.insert(path.into(), document.clone());
     }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use lockstep_text::{decode, lines, quote};
+use lockstep_text::{InputError, quote, strict, transcode};
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
@@ -55,18 +55,16 @@ pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Node, Error> {
     let (name, line) = (Arc::<str>::from(name), Cell::new(1));
     let tree = Tree { name: &name, line: &line };
     let at = |line: usize| Origin::File { name: name.clone(), line: line.max(1) as u32 };
-    let text = without_comments(&decode(bytes).map_err(|error| at(1).error(error.cause))?);
-    let is_damaged = |(_, text): &(usize, &str)| text.contains(char::REPLACEMENT_CHARACTER);
-    if let Some((line, _)) = lines(&text).find(is_damaged) {
-        return Err(at(line).error("the line is not UTF-8 text; save the file as UTF-8"));
-    }
+    let located = |error: InputError| at(error.line.unwrap_or(1)).error(error.cause);
+    let bytes = without_comments(transcode(bytes).map_err(located)?);
+    let text = strict(&bytes).map_err(located)?;
     if text.trim().is_empty() {
         return Ok(Node { origin: tree.origin(), content: Content::Object(Vec::new()) });
     }
     let source = Lines { rest: text.as_bytes(), line: &line };
     let mut json = serde_json::Deserializer::from_reader(source);
     let root = tree.deserialize(&mut json).and_then(|node| json.end().map(|()| node));
-    root.map_err(|error| at(error.line()).error(explain(&error, &text)))
+    root.map_err(|error| at(error.line()).error(explain(&error, text)))
 }
 
 /// The cause, with the text that the parser did not expect: it may be a curly quote or a no-break
@@ -82,7 +80,7 @@ fn explain(error: &serde_json::Error, text: &str) -> String {
     }
 }
 
-fn without_comments(text: &str) -> String {
+fn without_comments(mut text: Vec<u8>) -> Vec<u8> {
     #[derive(Clone, Copy, PartialEq)]
     enum In {
         Json,
@@ -91,17 +89,17 @@ fn without_comments(text: &str) -> String {
         Comment,
     }
     let mut state = In::Json;
-    let kept = text.chars().filter(|&c| {
-        state = match (state, c) {
-            (In::Json, '#') => In::Comment,
-            (In::Json, '"') | (In::Escape, _) => In::String,
-            (In::String, '\\') => In::Escape,
-            (In::String, '"') | (In::Comment, '\n') => In::Json,
+    text.retain(|&byte| {
+        state = match (state, byte) {
+            (In::Json, b'#') => In::Comment,
+            (In::Json, b'"') | (In::Escape, _) => In::String,
+            (In::String, b'\\') => In::Escape,
+            (In::String, b'"') | (In::Comment, b'\n') => In::Json,
             _ => state,
         };
         state != In::Comment
     });
-    kept.collect()
+    text
 }
 
 /// Hands over one byte at a time, so that `line` is the parser's own.
@@ -213,6 +211,8 @@ mod tests {
         assert_eq!(error("{\n “a”: 1}".as_bytes()), "f:2: key must be a string, at \"“a”: 1}\"");
         assert_eq!(error("{\"a\":\u{a0}1}".as_bytes()), r#"f:1: expected value, at "\u{a0}1}""#);
         assert!(error(b"{\n\"a\": \"caf\xe9\"}").starts_with("f:2: the line is not UTF-8"));
+        let replacement = parse("f", "{\"a\": \"\u{fffd}\"}".as_bytes()).unwrap();
+        assert_eq!(replacement.get("a").and_then(Node::text), Some("\u{fffd}"));
     }
 
     #[test]

@@ -1,8 +1,9 @@
 //! Site configuration: the one source of defaults for `lockstep` and `node-agent`.
 //!
-//! `files` finds documents, `json` reads them and `check` holds them against the `schema`. A
-//! [`Catalog`] has every site and variant, and a [`Choice`] among them gives [`Settings`]. [`parse`]
-//! makes those the defaults of a command line, so commands themselves know only their flags.
+//! `files` finds documents, `json` reads them, `radical` translates RADICAL-Pilot's, and `check`
+//! holds them against the `schema`. A [`Catalog`] has every site and variant, and a [`Choice`] among
+//! them gives [`Settings`]. [`parse`] makes those the defaults of a command line, so commands
+//! themselves know only their flags.
 //!
 //! ```
 //! use lockstep_config::{Catalog, Choice};
@@ -22,6 +23,7 @@ mod expand;
 mod files;
 mod flags;
 mod json;
+mod radical;
 mod schema;
 mod settings;
 

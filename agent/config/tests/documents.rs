@@ -204,3 +204,66 @@ fn settings_are_defaults_which_flags_beat() {
         Tool::Corun { policy: "none".into(), slice: "20ms".into(), metrics: None, rest }
     );
 }
+
+/// Invented sites, with the kinds of keys and values that RADICAL-Pilot's own files have.
+const FLAT: &str = r#"{
+  "tern": {
+    "description": "A cluster", "notes": "Ask first", "resource_manager": "SLURM",
+    "default_schema": "local",
+    "schemas": {
+      "local": { "job_manager_endpoint": "slurm://tern.example", "filesystem_endpoint": "file://tern.example" },
+      "ssh": { "job_manager_endpoint": "slurm+ssh://tern.example/", "filesystem_endpoint": "sftp://tern.example/" },
+      "grid": { "job_manager_endpoint": "slurm+gsissh://tern.example:2222/" },
+      "batch": "interactive",
+      "interactive": { "job_manager_endpoint": "fork://localhost/" }
+    },
+    "default_queue": "day", "mandatory_args": ["project"], "cores_per_node": 128, "gpus_per_node": 0,
+    "default_remote_workdir": "/scratch/$USER", "virtenv_mode": "create", "task_pre_exec": [],
+    "pre_bootstrap_0": ["module purge"], "pre_bootstrap_1": ["module load mpich"]
+  },
+  "skua": { "resource_manager": "LSF" },
+  "auk": { "resource_manager": "PBSPRO", "default_remote_workdir": "/work/%(pd.project)s" }
+}"#;
+
+#[test]
+fn the_layout_that_radical_pilot_ships_is_read() {
+    let catalog = Catalog::shipped().with(vec![document("resource_x.json", FLAT)]).unwrap();
+    let tern = resolve(&catalog, "tern", &[]).unwrap();
+    assert_eq!(tern.text("resource.lrms"), Some("slurm"));
+    assert_eq!(tern.number("resource.cores_per_node"), Some(128));
+    assert_eq!(tern.text("access.job_manager_endpoint"), Some("slurm://localhost/"));
+    assert_eq!(tern.list("access.mandatory_args"), ["project"]);
+    assert_eq!(tern.text("bootstrap.default_sandbox_base"), Some("/scratch/$USER"));
+    assert_eq!(tern.bootstrap_commands(), ["module purge", "module load mpich"]);
+    let queue = tern.get("access.default_queue").unwrap();
+    assert_eq!(format!("{} {}", queue.value, queue.origin), r#""day" resource_x.json:12"#);
+    let remote = resolve(&catalog, "tern", &["access=ssh"]).unwrap();
+    assert_eq!(remote.text("access.job_manager_endpoint"), Some("slurm+ssh://tern.example/"));
+    assert_eq!(resolve(&catalog, "auk", &[]).unwrap().text("bootstrap.default_sandbox_base"), None);
+
+    let lsf = r#"resource_x.json:16: the site skua cannot be used: its manager is "LSF", not FORK, SLURM, PBSPRO or TORQUE"#;
+    assert_eq!(resolve(&catalog, "skua", &[]).unwrap_err().to_string(), lsf);
+    let expected = [
+        "resource_x.json:17: these keys of auk have no effect here: default_remote_workdir",
+        lsf,
+        "resource_x.json:2: these keys of tern have no effect here: notes, virtenv_mode, schemas.grid",
+    ];
+    assert_eq!(catalog.warnings(), expected);
+}
+
+#[test]
+fn a_mistake_in_that_layout_has_its_line() {
+    for (right, wrong, start) in [
+        (
+            "default_queue",
+            "default_qeue",
+            r#"resource_x.json:12: tern: unknown key "default_qeue""#,
+        ),
+        ("128", "-1", "resource_x.json:12: tern.resource.cores_per_node: expected a whole number"),
+        (r#": "local""#, r#": "near""#, r#"resource_x.json:4: "default" names an unknown variant"#),
+    ] {
+        let changed = document("resource_x.json", &FLAT.replace(right, wrong));
+        let error = Catalog::shipped().with(vec![changed]).unwrap_err().to_string();
+        assert!(error.starts_with(start), "{error}");
+    }
+}

@@ -155,6 +155,6 @@ pub struct Finding {
 pub struct Diagnosis {
     /// The best way to observe here: `multi-uprobe`, `classic-uprobe` or `pmpi`.
     pub route: Option<&'static str>,
-    /// Named `bpf`, `links`, `discovery`, `sampler`, `pmpi` and `mpi`, the last once a library.
+    /// Named `bpf`, `links`, `discovery`, `sampler`, `priority`, `pmpi` and, for each library, `mpi`.
     pub findings: Vec<Finding>,
 }

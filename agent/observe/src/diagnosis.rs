@@ -10,7 +10,7 @@ use lockstep_abi::MpiAbi;
 use crate::api::{Diagnosis, Finding};
 use crate::bpf::{LinkKind, Probes};
 use crate::elf::Catalog;
-use crate::{discovery, sampler, shim};
+use crate::{discovery, priority, sampler, shim};
 
 /// Why eBPF failed, and what to do about it.
 pub(crate) fn explain(error: &io::Error) -> (String, &'static str) {
@@ -74,6 +74,7 @@ pub fn diagnose() -> Diagnosis {
         "sampler",
         sampler::sample_cost_ns().map(|cost| format!("a sample costs {}", microseconds(cost))),
     ));
+    findings.push(check_priority());
     let pmpi = shim::locate();
     let route = match (&probes, &pmpi) {
         (Ok(probes), _) if is_usable && probes.linker.kind == LinkKind::Multi => {
@@ -103,6 +104,18 @@ pub fn diagnose() -> Diagnosis {
     }
     findings.extend(libraries);
     Diagnosis { route, findings }
+}
+
+/// Tries the real-time priority that lets probes and freezes come on time beside busy ranks.
+pub fn check_priority() -> Finding {
+    match priority::try_real_time() {
+        Ok(()) => works("priority", "real-time, so probes and freezes come on time".into()),
+        Err((cause, fix)) => {
+            let detail =
+                format!("no real-time priority, so probes and freezes can be late: {cause}");
+            fails("priority", (detail, fix))
+        }
+    }
 }
 
 /// MPI libraries in the system's directories and on the user's paths.

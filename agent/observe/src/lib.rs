@@ -49,7 +49,7 @@ pub use api::{
 };
 pub use batch::is_part_of;
 pub use clock::RankClock;
-pub use diagnosis::diagnose;
+pub use diagnosis::{check_priority, diagnose};
 pub use inspect::Roster;
 pub use observer::Observer;
 pub use ownership::{Reservation, reserve_descendants};

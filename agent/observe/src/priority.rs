@@ -1,6 +1,6 @@
 //! Ranks keep every core busy, so a thread that must answer them in time needs a real-time priority.
 //!
-//! Without the privilege these calls do nothing, and we answer later.
+//! Without the privilege these calls do nothing, and we answer later. [`try_real_time`] says so.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -26,26 +26,48 @@ static PAID_UNTIL: AtomicU64 = AtomicU64::new(0);
 /// A switch of jobs comes before all that the observer does, which has the lowest priority.
 const SWITCH_PRIORITY: i32 = 10;
 
-fn set_policy(thread: Pid, policy: i32, sched_priority: i32) {
+fn set_policy(thread: Pid, policy: i32, sched_priority: i32) -> nix::Result<()> {
     let parameters = libc::sched_param { sched_priority };
     // SAFETY: the parameters outlive the call, which changes one thread of ours.
-    unsafe { libc::sched_setscheduler(thread.as_raw(), policy, &raw const parameters) };
+    let status =
+        unsafe { libc::sched_setscheduler(thread.as_raw(), policy, &raw const parameters) };
+    nix::errno::Errno::result(status).map(drop)
+}
+
+/// Whether our threads can have a real-time priority. If not, why, and what to do about it.
+pub(crate) fn try_real_time() -> Result<(), (String, &'static str)> {
+    let attempt = std::thread::spawn(|| set_policy(gettid(), libc::SCHED_FIFO, 1)).join();
+    let Ok(Err(errno)) = attempt else { return Ok(()) };
+    const CAP_SYS_NICE: u64 = 1 << 23;
+    let status = crate::os::status(std::process::id());
+    Err(if status.is_some_and(|status| status.capeff & CAP_SYS_NICE != 0) {
+        (
+            format!(
+                "our cpu cgroup has no real-time budget (CONFIG_RT_GROUP_SCHED): {}",
+                errno.desc()
+            ),
+            "Take Delegate=yes, CPUAccounting and CPUQuota off the units beside ours, or with cgroup v1 \
+             set cpu.rt_runtime_us down to our cgroup",
+        )
+    } else {
+        ("it needs CAP_SYS_NICE".into(), "Run with sudo, or raise `ulimit -r` to 10")
+    })
 }
 
 /// Runs the calling thread, and those that it starts, ahead of every ordinary one.
 pub(crate) fn raise() {
-    set_policy(gettid(), libc::SCHED_FIFO, 1);
+    let _ = set_policy(gettid(), libc::SCHED_FIFO, 1);
 }
 
 fn lower(thread: Pid) {
-    set_policy(thread, libc::SCHED_OTHER, 0);
+    let _ = set_policy(thread, libc::SCHED_OTHER, 0);
 }
 
 /// Makes the calling thread wake on time, ahead of ranks and, if allowed, of the observer.
 pub fn become_punctual() {
     let _ = nix::sys::prctl::set_timerslack(1);
     for priority in [1, SWITCH_PRIORITY] {
-        set_policy(gettid(), libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK, priority);
+        let _ = set_policy(gettid(), libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK, priority);
     }
 }
 

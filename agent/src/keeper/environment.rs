@@ -1,7 +1,7 @@
 //! What a job finds around it: variables, and files that name its nodes. Pure.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fmt::Write;
 
 use lockstep_abi::shim::SOCKET_VARIABLE;
@@ -55,15 +55,40 @@ const SCRATCH_VARIABLES: [&str; 3] =
     ["LOCKSTEP_TMPDIR", "OMPI_MCA_orte_tmpdir_base", "PRTE_MCA_prte_tmpdir_base"];
 
 /// By these, a launcher would find the allocation that the job was submitted from, and leave ours.
-const FOREIGN: [&str; 7] = [
+const FOREIGN: [&str; 8] = [
     "LOCKSTEP_JOB",
     "PBS_ENVIRONMENT",
     "PBS_NODEFILE",
     "SLURM_JOBID",
+    "SLURM_JOB_ID",
     "SLURM_JOB_NODELIST",
     "SLURM_NODELIST",
     "SLURM_STEP_ID",
 ];
+
+/// Keeps MPICH's kin from binding ranks over our own pinning. MVAPICH 3 renamed its variables.
+pub const NO_BINDING: [(&str, &str); 3] =
+    [("I_MPI_PIN", "0"), ("MV2_ENABLE_AFFINITY", "0"), ("MVP_ENABLE_AFFINITY", "0")];
+
+/// Whether a variable names a node's own GPUs or network ports, and so is wrong on any other.
+pub fn is_device_variable(name: &OsStr) -> bool {
+    let name = name.to_string_lossy();
+    name.starts_with("SLINGSHOT_")
+        || name.ends_with("_VISIBLE_DEVICES")
+        || ["GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK"].contains(&&*name)
+}
+
+/// Whether Slurm has set this for launchers that call `srun`, as it does from 23.11. Hydra would
+/// hand the option to ssh too. See `_set_ext_launcher_hydra` in Slurm's `env.c`.
+pub fn is_srun_setting(name: &OsStr, value: &OsStr) -> bool {
+    match name.to_str() {
+        Some("HYDRA_LAUNCHER_EXTRA_ARGS" | "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS") => {
+            value.to_string_lossy().contains("--external-launcher")
+        }
+        Some("HYDRA_BOOTSTRAP" | "I_MPI_HYDRA_BOOTSTRAP") => value == "slurm",
+        _ => false,
+    }
+}
 
 pub(super) fn variables(duty: &Duty) -> BTreeMap<OsString, OsString> {
     let Duty { grant, directory, scratch, .. } = duty;
@@ -73,6 +98,8 @@ pub(super) fn variables(duty: &Duty) -> BTreeMap<OsString, OsString> {
     for name in FOREIGN.into_iter().chain(LAUNCHER_VARIABLES.map(|(name, _)| name)) {
         all.remove(&OsString::from(name));
     }
+    all.retain(|name, value| !is_device_variable(name) && !is_srun_setting(name, value));
+    all.extend(duty.devices.iter().map(|(name, value)| (name.0.clone(), value.0.clone())));
     if let Some(library) = &duty.preload {
         // Ours comes first, since it passes calls on and other tools do not.
         let mut preload = OsString::from(library);

@@ -13,14 +13,16 @@ use std::time::Duration;
 use bytes::Bytes;
 use lockstep_observe::Observer;
 use lockstep_wire::frames::{self, REQUEST_LIMIT, Reader};
-use lockstep_wire::{Description, Grant, JobId, socket};
+use lockstep_wire::{Description, Grant, JobId, OsText, socket};
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::time::{Instant, sleep_until};
 
-use super::{Call, Cgroups, Duty, KEEPER_ARGUMENT, Order, SOCKET, Status, files};
+use super::{
+    Call, Cgroups, Duty, KEEPER_ARGUMENT, Order, SOCKET, Status, files, is_device_variable,
+};
 use crate::daemon::ensure_ours;
 
 const JOBS: &str = "jobs";
@@ -74,6 +76,9 @@ pub(crate) fn start(
         directory: directory.clone(),
         shim_socket: shim_socket.into(),
         preload: preload.map(Path::to_owned),
+        devices: (std::env::vars_os().filter(|(name, _)| is_device_variable(name)))
+            .map(|(name, value)| (OsText(name), OsText(value)))
+            .collect(),
         grant,
     };
     spawn(&duty).inspect_err(|_| _ = fs::remove_dir_all(&directory)).map_err(failed)

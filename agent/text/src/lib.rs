@@ -9,6 +9,9 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use bstr::{ByteSlice, ByteVec};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
 /// A size limit that no hand-written or generated configuration file comes near.
 pub const CONFIGURATION_LIMIT: u64 = 64 << 20;
 /// So much of a stream shows whether it is text.
@@ -57,6 +60,11 @@ impl fmt::Display for InputError {
 
 /// Reads a file of at most `limit` bytes, and [decodes](decode) it. `-` is standard input.
 pub fn read(path: &Path, limit: u64) -> Result<String, InputError> {
+    read_bytes(path, limit).map(ByteVec::into_string_lossy)
+}
+
+/// The same, but only [transcoded](transcode), for a format that must tell a stray byte from text.
+pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>, InputError> {
     let read = || {
         if path == Path::new("-") {
             return read_from(io::stdin().lock(), limit);
@@ -69,15 +77,15 @@ pub fn read(path: &Path, limit: u64) -> Result<String, InputError> {
 }
 
 /// The same for a stream, which may have no end.
-pub fn read_from(stream: impl Read, limit: u64) -> Result<String, InputError> {
+pub fn read_from(stream: impl Read, limit: u64) -> Result<Vec<u8>, InputError> {
     let (mut stream, mut bytes) = (stream.take(limit.saturating_add(1)), Vec::new());
     let head = stream.by_ref().take(HEAD).read_to_end(&mut bytes).map_err(InputError::new)?;
     if head as u64 == HEAD {
-        decode(&bytes)?;
+        transcode(&bytes)?;
         stream.read_to_end(&mut bytes).map_err(InputError::new)?;
     }
     check_size(bytes.len() as u64, limit)?;
-    decode(&bytes)
+    transcode(&bytes)
 }
 
 fn check_size(size: u64, limit: u64) -> Result<(), InputError> {
@@ -91,28 +99,47 @@ fn check_size(size: u64, limit: u64) -> Result<(), InputError> {
     Err(InputError::new(format!("larger than the limit of {} {unit}", limit >> shift)))
 }
 
-/// Turns UTF-8, or UTF-16 with a byte order mark, into text whose lines end in `\n`.
+/// Turns UTF-8, or UTF-16 with a byte order mark, into UTF-8 whose lines end in `\n`.
 ///
-/// A stray byte becomes U+FFFD, so that Latin-1 in a comment does no harm.
-pub fn decode(bytes: &[u8]) -> Result<String, InputError> {
-    let text = decode_any(bytes);
-    if text.contains('\0') {
+/// A stray byte stays as it is, so that Latin-1 in a comment does no harm. See [`strict`].
+pub fn transcode(bytes: &[u8]) -> Result<Vec<u8>, InputError> {
+    let text = transcode_any(bytes);
+    if text.contains(&0) {
         return Err(InputError::new("not a text file: unpack it, or save it as UTF-8"));
     }
     Ok(text)
 }
 
+fn transcode_any(bytes: &[u8]) -> Vec<u8> {
+    let mut text = Vec::with_capacity(bytes.len());
+    let mut decoder =
+        DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
+    decoder.read_to_end(&mut text).expect("reading from memory does not fail");
+    // Files that were joined with `cat` have a byte order mark in the middle.
+    for line_end in ["\r\n", "\r", "\n\u{feff}"] {
+        if text.contains_str(line_end) {
+            text = text.replace(line_end, "\n");
+        }
+    }
+    text
+}
+
+/// [Transcoded](transcode) bytes as text, once their comments are gone. The error has the line.
+pub fn strict(bytes: &[u8]) -> Result<&str, InputError> {
+    str::from_utf8(bytes).map_err(|error| {
+        let line = bytes[..error.valid_up_to()].split_str("\n").count();
+        InputError::at(line, "the line is not UTF-8 text; save the file as UTF-8")
+    })
+}
+
+/// As [`transcode`], with U+FFFD for each stray byte.
+pub fn decode(bytes: &[u8]) -> Result<String, InputError> {
+    transcode(bytes).map(ByteVec::into_string_lossy)
+}
+
 /// As [`decode`], for a file in which a crash may have left zeros.
 pub fn decode_any(bytes: &[u8]) -> String {
-    let (mut text, ..) = encoding_rs::UTF_8.decode(bytes);
-    if text.contains('\r') {
-        text = text.replace("\r\n", "\n").replace('\r', "\n").into();
-    }
-    // Files that were joined with `cat` have a byte order mark in the middle.
-    if text.contains("\n\u{feff}") {
-        text = text.replace("\n\u{feff}", "\n").into();
-    }
-    text.into_owned()
+    transcode_any(bytes).into_string_lossy()
 }
 
 /// The lines that are not blank, trimmed, each with its number from 1.

@@ -262,7 +262,7 @@ mod tests {
     /// Tasks of a second each, one after another on one core.
     fn svg(id: &str, tasks: u32) -> String {
         let mut commands = Commands::default();
-        commands.extend(&format!("{id} 1 1"), |problem| panic!("{problem:?}"));
+        commands.extend(format!("{id} 1 1").as_bytes(), |problem| panic!("{problem:?}"));
         let mut chart = Chart::new([("n<1>".into(), 2)].into_iter());
         for end in 1..=tasks {
             chart.add(

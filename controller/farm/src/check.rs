@@ -32,8 +32,8 @@ struct Forecast {
 
 /// Checks the commands file and the program. Nothing is run or written.
 pub fn check(options: &Options, warn: Warn) -> Result<Checked> {
-    let (mut source, commands) = Source::open(&options.commands, warn)?;
     let (program, _) = plan::examine(options)?;
+    let (mut source, commands) = Source::open(&options.commands, program.mode, warn)?;
     let Some(cores) = options.cores.filter(|_| commands.len() > 0) else {
         return Ok(Checked { tasks: commands.len(), forecast: None });
     };

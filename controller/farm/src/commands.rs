@@ -3,10 +3,13 @@
 use std::hash::BuildHasher;
 use std::num::IntErrorKind;
 
+use bstr::ByteSlice;
 use hashbrown::hash_table::Entry;
 use hashbrown::{DefaultHashBuilder, HashTable};
 use lockstep_sched::farm::TaskId;
-use lockstep_text::{InputError, quote};
+use lockstep_text::{InputError, quote, strict};
+
+use crate::arguments::{self, Syntax};
 
 /// The largest commands file. Positions in it fit 32 bits.
 pub const MAX_FILE_BYTES: u64 = 1 << 30;
@@ -28,7 +31,7 @@ pub struct Task<'a> {
     pub id: &'a str,
     pub ranks: Ranks,
     pub cost: i64,
-    /// Joined by single spaces.
+    /// As written, with one space between words and no comment.
     pub args: &'a str,
     pub line: u32,
 }
@@ -55,37 +58,49 @@ pub struct Commands {
     by_id: HashTable<u32>,
     hasher: DefaultHashBuilder,
     lines: u32,
+    syntax: Syntax,
 }
 
 impl Commands {
+    pub fn new(syntax: Syntax) -> Self {
+        Self { syntax, ..Self::default() }
+    }
+
     /// Adds the tasks in more lines of the file. A bad line is reported and left out.
-    pub fn extend(&mut self, text: &str, mut report: impl FnMut(InputError)) {
+    pub fn extend(&mut self, text: &[u8], mut report: impl FnMut(InputError)) {
         // Growing the table would visit every id again, in an order that defeats the cache.
         let most = text.lines().filter(|line| line.len() >= "a 1 1".len()).count();
         let rehash = |&index: &u32| self.hasher.hash_one(self.tasks[index as usize].id(&self.text));
         self.by_id.reserve(most, rehash);
+        let mut args = String::new();
         for line in text.lines() {
             self.lines += 1;
-            if let Err(cause) = self.add(line) {
+            args.clear();
+            if let Err(cause) = self.add(line, &mut args) {
                 report(InputError::at(self.lines as usize, cause));
             }
         }
     }
 
-    fn add(&mut self, line: &str) -> Result<(), String> {
-        let line = line.split('#').next().unwrap_or_default();
-        if line.len() > MAX_LINE_BYTES {
+    /// `args` is an empty buffer.
+    fn add(&mut self, line: &[u8], args: &mut String) -> Result<(), String> {
+        // Only a comment may hold a stray byte, so it must start before the first.
+        let mut rest = line.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+        let is_all_text = rest.len() == line.len();
+        let [id, ranks, cost] = [(); 3].map(|()| next_field(&mut rest));
+        let has_comment = arguments::normalise(rest, self.syntax, args);
+        if !is_all_text && has_comment != Ok(true) {
+            strict(line).map_err(|error| error.cause)?;
+        }
+        let Some(id) = id else { return Ok(()) };
+        if args.len() > MAX_LINE_BYTES {
             return Err(format!("the line is longer than {MAX_LINE_BYTES} bytes"));
         }
-        if line.contains(char::REPLACEMENT_CHARACTER) {
-            return Err("the line is not UTF-8 text; save the file as UTF-8".into());
-        }
-        let mut words = line.split_whitespace();
-        let Some(id) = words.next() else { return Ok(()) };
-        let ranks = words.next().ok_or_else(|| format!("RANKS and COST are missing: {FORM}"))?;
+        let ranks = ranks.ok_or_else(|| format!("RANKS and COST are missing: {FORM}"))?;
         check_id(id)?;
         let ranks = parse_ranks(ranks)?;
-        let cost = parse_cost(words.next().ok_or_else(|| format!("COST is missing: {FORM}"))?)?;
+        let cost = parse_cost(cost.ok_or_else(|| format!("COST is missing: {FORM}"))?)?;
+        has_comment?;
 
         let Self { text, tasks, by_id, hasher, .. } = self;
         let id_of = |&index: &u32| tasks[index as usize].id(text);
@@ -98,10 +113,7 @@ impl Commands {
             Entry::Vacant(place) => place.insert(tasks.len() as u32),
         };
         let start = text.len();
-        text.push_str(id);
-        for (index, word) in words.enumerate() {
-            text.extend([if index == 0 { "" } else { " " }, word]);
-        }
+        text.extend([id, args]);
         let bounds = [start, start + id.len(), text.len()].map(|at| at as u32);
         tasks.push(Stored { bounds, ranks, cost, line: self.lines });
         Ok(())
@@ -127,6 +139,14 @@ impl Commands {
     pub fn since(&self, first: usize) -> impl Iterator<Item = (TaskId, Task<'_>)> {
         (first as u32..self.len() as u32).map(|index| (TaskId(index), self.get(TaskId(index))))
     }
+}
+
+/// Takes a word off the front of a line, unless it starts a comment.
+fn next_field<'a>(line: &mut &'a str) -> Option<&'a str> {
+    let text = Some(line.trim_start()).filter(|it| !it.is_empty() && !it.starts_with('#'))?;
+    let field;
+    (field, *line) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
+    Some(field)
 }
 
 fn check_id(id: &str) -> Result<(), String> {
@@ -160,6 +180,7 @@ fn parse_cost(word: &str) -> Result<i64, String> {
     word.parse().map_err(|error: std::num::ParseIntError| {
         let advice = match error.kind() {
             IntErrorKind::PosOverflow | IntErrorKind::NegOverflow => "too large: use a larger unit",
+            _ if word.contains('#') => "not a number: put a space before a comment",
             _ if word.parse().is_ok_and(f64::is_finite) => "not a whole number: use a smaller unit",
             _ => "not a number: write 1 if the cost is unknown",
         };
@@ -173,13 +194,13 @@ mod tests {
 
     fn read(text: &[u8]) -> (Commands, Vec<InputError>) {
         let (mut commands, mut problems) = (Commands::default(), Vec::new());
-        commands.extend(&lockstep_text::decode(text).unwrap(), |problem| problems.push(problem));
+        commands.extend(&lockstep_text::transcode(text).unwrap(), |problem| problems.push(problem));
         (commands, problems)
     }
 
     #[test]
     fn a_file_reads_the_same_however_it_was_saved() {
-        let clean = "# genes\n\nalign7 4 1200 --in  é.fa# largest\nb 2-8 -1\n";
+        let clean = "# genes\n\nalign7 4 1200 --in  é.fa # largest\nb 2-8 -1\n";
         let utf16 = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
         let variants: [Vec<u8>; 6] = [
             clean.into(),
@@ -203,9 +224,17 @@ mod tests {
     }
 
     #[test]
+    fn only_a_stray_byte_is_refused_and_not_the_character_that_stands_for_one() {
+        let (commands, problems) = read(&["a#1 1 1 \u{fffd} #".as_bytes(), b" caf\xe9"].concat());
+        assert_eq!(problems, []);
+        let task = commands.get(TaskId(0));
+        assert_eq!((task.id, task.args), ("a#1", "\u{fffd}"));
+    }
+
+    #[test]
     fn each_bad_line_is_named_with_its_cause() {
         let (long_id, long_line) = (format!("{} 1 1", "x".repeat(200)), "y 1 1 ".repeat(30_000));
-        let cases: [(&[u8], &str); 16] = [
+        let cases: [(&[u8], &str); 20] = [
             (b"a 1 1", "already used on line 1"),
             (b"b four 1", "RANKS is \"four\""),
             (b"b -1 1", "RANKS"),
@@ -220,6 +249,10 @@ mod tests {
             (b".. 1 1", "directory"),
             (b"b\x1b[2J 1 1", "control character"),
             (b"b 1 1 caf\xe9", "UTF-8"),
+            (b"b 1 1 '# caf\xe9'", "UTF-8"),
+            (b"\xe9 1 1", "UTF-8"),
+            (b"b 1 1# fast", "a space before a comment"),
+            (b"b 1 1 --seed 7 &", "background"),
             (long_id.as_bytes(), "longer than 199"),
             (long_line.as_bytes(), "line is longer"),
         ];

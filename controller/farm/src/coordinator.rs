@@ -17,7 +17,7 @@ use crate::plan::Plan;
 use crate::progress::{Progress, Standing};
 use crate::protocol::{Assignment, End, Order, Report, TaskResult};
 use crate::summary::{Counts, Ending, Summary, Usage};
-use crate::{Mode, Options, Warn, signals};
+use crate::{Mode, Options, Warn, provenance, signals};
 
 /// How often the progress is shown and the commands file looked at.
 const TICK: Duration = Duration::from_millis(250);
@@ -30,7 +30,8 @@ pub fn run(options: &Options, warn: Warn) -> Result<Ending> {
     let Some(plan) = Plan::make(options, warn)? else { return Ok(Ending::Done) };
     let Plan { source, commands, setup, sites } = plan;
     let _claim = setup.outdir.claim()?;
-    let mut journal = Journal::open(&setup.outdir, &options.program, &commands)?;
+    let program = provenance::register(&setup.outdir, &options.program, options.is_same_program)?;
+    let mut journal = Journal::open(&setup.outdir, &program, &commands)?;
     if options.skips_failed {
         journal.skip_failed();
     }

@@ -8,12 +8,13 @@ use crate::outdir::Outdir;
 use crate::{MAX_SLOTS, nodefile};
 
 /// Every task can be found by its id, which can name a file.
-pub fn commands(text: &str) {
+pub fn commands(text: &[u8]) {
     let mut commands = Commands::default();
     commands.extend(text, drop);
     for (index, task) in commands.since(0) {
         assert_eq!(commands.find(task.id), Some(index));
-        assert!(!task.id.is_empty() && !task.id.contains(['/', '#']) && task.id != "..");
+        assert!(!task.id.is_empty() && !task.id.contains('/') && task.id != "..");
+        assert!(!task.id.starts_with('#'));
     }
 }
 
@@ -32,7 +33,7 @@ pub fn journal(journal: &[u8], checkpoint: &[u8]) -> anyhow::Result<()> {
     fs::write(outdir.join("journal.jsonl"), journal)?;
     fs::write(outdir.join("checkpoint_commands.txt"), checkpoint)?;
     let mut commands = Commands::default();
-    commands.extend("a 1 1 x.fa\na1 1 1 y.fa\nb 2 5 z.fa", drop);
+    commands.extend(b"a 1 1 x.fa\na1 1 1 y.fa\nb 2 5 z.fa", drop);
     let due = || {
         let journal = Journal::open(&outdir, "align", &commands).ok()?;
         Some(Vec::from_iter(journal.entries().iter().map(|entry| entry.is_due)))

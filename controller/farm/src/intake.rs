@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Result, ensure};
+use bstr::ByteSlice;
 use lockstep_sched::farm::Demand;
 use lockstep_text::{self as text, InputError};
 
@@ -32,12 +33,12 @@ pub struct Source {
 
 impl Source {
     /// Reads the whole file. Any bad line refuses it.
-    pub fn open(path: &Path, warn: Warn) -> Result<(Self, Commands)> {
+    pub fn open(path: &Path, mode: Mode, warn: Warn) -> Result<(Self, Commands)> {
         let (path, stamp) = (path.to_owned(), stamp(path));
         let mut source =
             Self { path, taken: 0, digest: 0, stamp, has_unended_line: false, refused: 0 };
-        let mut commands = Commands::default();
-        source.take(&text::read(&source.path, MAX_FILE_BYTES)?, &mut commands, warn);
+        let mut commands = Commands::new(mode.syntax());
+        source.take(&text::read_bytes(&source.path, MAX_FILE_BYTES)?, &mut commands, warn);
         source.ensure_sound()?;
         if commands.len() == 0 {
             warn(&format!("{} lists no tasks", source.path.display()));
@@ -65,10 +66,10 @@ impl Source {
         if self.stamp.replace(now) == Some(now) && !(last_call && self.has_unended_line) {
             return;
         }
-        let Ok(text) = text::read(&self.path, MAX_FILE_BYTES) else { return };
+        let Ok(text) = text::read_bytes(&self.path, MAX_FILE_BYTES) else { return };
         let was_appended = text.split_at_checked(self.taken).is_some_and(|(old, new)| {
             let is_between_lines =
-                old.is_empty() || new.is_empty() || old.ends_with('\n') || new.starts_with('\n');
+                old.is_empty() || new.is_empty() || old.ends_with(b"\n") || new.starts_with(b"\n");
             is_between_lines && digest(old) == self.digest
         });
         if !was_appended {
@@ -76,7 +77,7 @@ impl Source {
             let path = self.path.display();
             return warn(&format!("{path} was edited; the next run will see the changes"));
         }
-        let ended = text.rfind('\n').map_or(0, |at| at + 1);
+        let ended = text.rfind_byte(b'\n').map_or(0, |at| at + 1);
         let end = if last_call { text.len() } else { ended.max(self.taken) };
         self.has_unended_line = end < text.len();
         self.take(&text[..end], commands, warn);
@@ -86,7 +87,7 @@ impl Source {
         problem.in_file(&self.path).to_string()
     }
 
-    fn take(&mut self, text: &str, commands: &mut Commands, warn: Warn) {
+    fn take(&mut self, text: &[u8], commands: &mut Commands, warn: Warn) {
         commands.extend(&text[self.taken..], |problem| self.refuse(problem, warn));
         (self.taken, self.digest) = (text.len(), digest(text));
     }
@@ -97,9 +98,9 @@ fn stamp(path: &Path) -> Option<(u64, SystemTime)> {
     Some((file.len(), file.modified().ok()?))
 }
 
-fn digest(text: &str) -> u64 {
+fn digest(text: &[u8]) -> u64 {
     let mut hasher = DefaultHasher::new();
-    hasher.write(text.as_bytes());
+    hasher.write(text);
     hasher.finish()
 }
 
@@ -168,7 +169,7 @@ mod tests {
         let said = RefCell::new(Vec::new());
         let warn = |text: &str| said.borrow_mut().push(text.to_owned());
         fs::write(&file, "a 1 1\n").unwrap();
-        let (mut source, mut commands) = Source::open(file.path(), &warn).unwrap();
+        let (mut source, mut commands) = Source::open(file.path(), Mode::Fork, &warn).unwrap();
         let mut tasks_after = |text: &str, last_call| {
             fs::write(&file, text).unwrap();
             source.follow(&mut commands, last_call, &warn);
@@ -184,7 +185,7 @@ mod tests {
     #[test]
     fn requests_are_kept_unless_they_cannot_be() {
         let mut commands = Commands::default();
-        commands.extend("a 7 1\nb 0 1\nc 100 1\nd 2-100 1\ne 9-16 1\n", |it| panic!("{it:?}"));
+        commands.extend(b"a 7 1\nb 0 1\nc 100 1\nd 2-100 1\ne 9-16 1\n", |it| panic!("{it:?}"));
         let widths = |mode, shrinks| {
             let mut demands = Demands::new(mode, 8, shrinks);
             let width = |(_, task)| demands.of(&task).map_or((0, 0), |it| (it.fewest, it.most));

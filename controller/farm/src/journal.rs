@@ -103,7 +103,7 @@ impl Log {
 
 pub struct Journal {
     outdir: Outdir,
-    /// Without its directory, which may be spelled another way next time.
+    /// As [`provenance`](crate::provenance) names it.
     program: String,
     records: Log,
     length: u64,
@@ -118,10 +118,9 @@ pub struct Journal {
 impl Journal {
     /// Works out what earlier runs have left to do.
     pub fn open(outdir: &Outdir, program: &str, commands: &Commands) -> Result<Self> {
-        let name = |word| Path::new(word).file_name().and_then(|it| it.to_str()).unwrap_or(word);
         let mut journal = Self {
             outdir: outdir.clone(),
-            program: program.split_whitespace().map(name).collect::<Vec<_>>().join(" "),
+            program: program.into(),
             records: Log::open(outdir.join(JOURNAL))?,
             length: 0,
             checkpoint: Log::open(outdir.join(CHECKPOINT))?,
@@ -238,7 +237,11 @@ impl Journal {
     pub fn notes(&self) -> Vec<String> {
         let count = |is: fn(&Entry) -> bool| self.entries.iter().filter(|it| is(it)).count();
         let notes = [
-            (count(|it| it.is_changed), "task", "will run again: the command has changed"),
+            (
+                count(|it| it.is_changed),
+                "task",
+                "will run again: the program or the arguments have changed",
+            ),
             (count(|it| it.is_due && it.has_failed()), "task", "failed before, and will run again"),
             (self.damaged, "line", "of the journal could not be read"),
             (

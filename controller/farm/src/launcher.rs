@@ -8,6 +8,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use lockstep_agent::keeper::NO_BINDING;
 use serde::{Deserialize, Serialize};
 
 use crate::mpirun::{Dialect, LinkedMpi, Mpirun, find_program};
@@ -79,7 +80,13 @@ impl Launcher {
             std::fs::write(&file, hosts.replace(',', "\n") + "\n")?;
             add(&["-rmk", "user", "-machinefile", &file.to_string_lossy(), "-launcher"]);
             add(&if spans { vec!["ssh", "-launcher-exec", &rsh] } else { vec!["fork"] });
-            add(&["-genv", "I_MPI_PIN", "off"]);
+            for (name, value) in NO_BINDING {
+                add(&["-genv", name, value]);
+            }
+            if spans {
+                // Hydra would pass on all of this node's variables, its devices' too.
+                words.extend(["-genvlist".into(), launch.exported.join(",".as_ref())]);
+            }
             return Ok(words);
         }
         let (mca, runtime, plm) = match self.mpirun.dialect {

@@ -2,9 +2,10 @@
 //!
 //! The `coordinator` drives the pure scheduler of `lockstep_sched::farm` and keeps the `journal`.
 //! It sleeps between events, so it needs no core. On each node a `worker` process runs the tasks,
-//! and ends them if the coordinator goes. MPI tasks start through a `launcher`, whose processes
-//! begin in `rank`. Workers and ranks are this same program: see [`helper`].
+//! each below a `reaper`, and ends them if the coordinator goes. MPI tasks start through a
+//! `launcher`, whose processes begin in `rank`. All are this same program: see [`helper`].
 
+mod arguments;
 mod chart;
 mod check;
 mod commands;
@@ -22,7 +23,9 @@ mod plan;
 mod program;
 mod progress;
 mod protocol;
+mod provenance;
 mod rank;
+mod reaper;
 mod roll_call;
 mod shell;
 mod signals;
@@ -71,6 +74,13 @@ impl Mode {
     const fn uses_mpi(self) -> bool {
         matches!(self, Self::Mpi | Self::Split)
     }
+
+    const fn syntax(self) -> arguments::Syntax {
+        match self {
+            Self::Split => arguments::Syntax::Words,
+            _ => arguments::Syntax::Shell,
+        }
+    }
 }
 
 /// What to run, where and how.
@@ -102,6 +112,8 @@ pub struct Options {
     pub failure_is_fatal: bool,
     /// Whether tasks that failed in an earlier run are left as they are.
     pub skips_failed: bool,
+    /// Whether the program is the one that last ran in the directory, even if it has moved.
+    pub is_same_program: bool,
     /// Whether every task accepts fewer cores than it asks for.
     pub shrinks: bool,
     /// Whether tasks are confined to their cores.
@@ -128,6 +140,8 @@ pub fn helper() -> Option<ExitCode> {
     words.next().filter(|word| word == HELPER_ARGUMENT)?;
     let outcome = match words.next()?.to_str()? {
         "worker" => worker::serve(),
+        "slot" => worker::serve_slot(),
+        "launcher" => reaper::run_launcher(words),
         "rank" => rank::run_program(words),
         "crew" => rank::serve_calls(words),
         _ => return None,

@@ -60,16 +60,29 @@ impl LinkedMpi {
     }
 
     fn among(listing: &str) -> Option<Self> {
-        listing.lines().find_map(|line| {
+        let libraries = listing.lines().filter_map(|line| {
             let (name, place) = line.trim().split_once(" => ")?;
-            let uses_hydra = match name.split_once(".so")? {
-                // MPICH's kin have kept version 12 since 2013, and Open MPI's 12 is older.
-                ("libmpi", version) => version.starts_with(".12"),
-                ("libmpich" | "libmpi_abi", _) => true,
+            let (stem, version) = name.split_once(".so")?;
+            Some((stem, version, place))
+        });
+        let is_open_mpi_6 = libraries.clone().any(|(stem, ..)| stem == "libopen_mpi");
+        let of_mpi = libraries.filter_map(|(stem, version, place)| {
+            // MPICH's kin have kept version 12 since 2013, and Open MPI's 12 is older.
+            let is_12 = version.starts_with(".12");
+            let (uses_hydra, is_guess) = match stem {
+                "libmpi" | "libmpi_ibm" => (is_12, false),
+                "libmpich" => (true, false),
+                "libmpi_abi" => (!is_open_mpi_6, false),
+                // Cray names its MPICH after a compiler, as in `libmpi_gnu_123`. A binding of
+                // another MPI can look the same, but then that MPI's own library is there too.
+                _ if stem.starts_with("libmpi_") && is_12 => (true, true),
+                _ if stem.starts_with("libmpich_") => (true, true),
                 _ => return None,
             };
-            Some(Self { uses_hydra, path: place.rsplit_once(" (").map(|(path, _)| path.into()) })
-        })
+            let path = place.rsplit_once(" (").map(|(path, _)| path.into());
+            Some((is_guess, Self { uses_hydra, path }))
+        });
+        of_mpi.min_by_key(|&(is_guess, _)| is_guess).map(|(_, mpi)| mpi)
     }
 
     /// Where the programs of its installation may be.
@@ -186,6 +199,14 @@ mod tests {
         );
         assert_eq!(found("libmpi.so.12 => /a (0x2)"), Some((true, Some("/a".into()))));
         assert_eq!(found("libmpich.so.12 => not found"), Some((true, None)));
+        for cray in ["libmpi_gnu_123.so.12", "libmpi_cray.so.12", "libmpich_gnu_82.so.3"] {
+            let lines = format!("libmpi_gtl_cuda.so.0 => /b (0x3)\n{cray} => /a (0x2)");
+            assert_eq!(found(&lines), Some((true, Some("/a".into()))), "{cray}");
+        }
+        let old_binding = "libmpi_mpifh.so.12 => /b (0x3)\nlibmpi.so.20 => /a (0x2)";
+        assert_eq!(found(old_binding), Some((false, Some("/a".into()))));
+        let open_mpi_6 = "libmpi_abi.so.1 => /a (0x2)\nlibopen_mpi.so.0 => /b (0x3)";
+        assert_eq!(found(open_mpi_6), Some((false, Some("/a".into()))));
         assert_eq!(found("libc.so.6 => /lib/libc.so.6 (0x7f)"), None);
     }
 }

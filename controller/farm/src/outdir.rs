@@ -44,11 +44,26 @@ impl Outdir {
         LOG_SUFFIXES.map(|suffix| self.join(&format!("per_job_logs/{id}{suffix}")))
     }
 
+    /// Keeps the logs of a task's earlier run, if it printed anything, as `ID_out.txt.1` and so on.
+    pub fn set_logs_aside(&self, id: &str) -> Result<()> {
+        let logs = self.logs(id);
+        if !logs.iter().any(|log| fs::metadata(log).is_ok_and(|it| it.is_file() && it.len() > 0)) {
+            return Ok(());
+        }
+        let numbered = |run: u32| logs.clone().map(|log| log.with_added_extension(run.to_string()));
+        let free = (1..).map(numbered).find(|paths| !paths.iter().any(|path| path.exists()));
+        for (log, aside) in logs.iter().zip(free.iter().flatten()).filter(|(log, _)| log.is_file())
+        {
+            fs::rename(log, aside).with_context(|| cannot_write(aside))?;
+        }
+        Ok(())
+    }
+
     pub fn running_logs(&self, id: &str) -> [PathBuf; 2] {
         LOG_SUFFIXES.map(|suffix| self.running().join(format!("{id}{suffix}")))
     }
 
-    /// A file of ours among those of running tasks. No id has a `#`.
+    /// A file of ours among those of running tasks. No id starts with `#`.
     pub fn scratch(&self, name: impl std::fmt::Display) -> PathBuf {
         self.running().join(format!("#{name}"))
     }
@@ -89,6 +104,18 @@ fn lock_within(file: &File, patience: Duration) -> bool {
         sleep(Duration::from_millis(10));
     }
     true
+}
+
+/// Opens a task's log. Every writer appends, so that none overwrites another.
+pub fn open_log(path: &Path, attempt: u32) -> Result<File> {
+    let open = || {
+        let mut file = File::options().append(true).create(true).open(path)?;
+        if attempt > 1 {
+            writeln!(file, "lockstep: attempt {attempt}")?;
+        }
+        io::Result::Ok(file)
+    };
+    open().with_context(|| cannot_write(path))
 }
 
 pub fn cannot_write(path: &Path) -> String {

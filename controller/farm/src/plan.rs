@@ -33,8 +33,8 @@ impl Plan {
     /// `None` in a copy that has handed its core to another.
     pub fn make(options: &Options, warn: Warn) -> Result<Option<Self>> {
         let Some(sites) = sites(options)? else { return Ok(None) };
-        let (source, commands) = Source::open(&options.commands, warn)?;
         let (program, launcher) = examine(options)?;
+        let (source, commands) = Source::open(&options.commands, program.mode, warn)?;
         let is_measured = options.measures && program.mode.uses_mpi();
         let shim = is_measured.then(locate_shim).flatten();
         if is_measured && shim.is_none() {

@@ -5,10 +5,11 @@ use std::io::Read;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use lockstep_text::shell::{is_plain, quote};
 
 use crate::Mode;
+use crate::arguments::{self, Syntax};
 use crate::mpirun::{LinkedMpi, find_program, is_executable};
 
 pub struct Program {
@@ -50,6 +51,8 @@ impl Program {
             ensure!(Path::new(first).is_file(), "cannot run {first:?}: command not found");
             (format!("./{}", given.trim_start()), Some(Path::new(".").join(first)))
         };
+        arguments::normalise(&text, Syntax::Shell, &mut String::new())
+            .map_err(|cause| anyhow!("cannot run {given:?}: {cause}"))?;
         if let Some(file) = &file {
             ensure!(file.exists(), "cannot run {file:?}: not found");
             ensure!(is_executable(file), "cannot run {file:?}: it is not an executable file");
@@ -83,7 +86,9 @@ mod tests {
         for good in ["sh", "/bin/sh -e", "exit", "X=1 env", "$SHELL"] {
             assert_eq!(Program::examine(good, None).unwrap().mode, Mode::Fork, "{good}");
         }
-        for bad in ["", "no-such-program", "./no-such-program -v", "/etc", "/etc/passwd", "x.so"] {
+        for bad in
+            ["", "no-such-program", "./no-such-program -v", "/etc", "/etc/passwd", "x.so", "sh &"]
+        {
             assert!(Program::examine(bad, None).is_err(), "{bad}");
         }
     }

@@ -14,7 +14,7 @@ use crate::launcher::Launcher;
 use crate::outdir::Outdir;
 
 /// Both ends must be the same build, as they are when nodes share the program's file.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/1");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/2");
 
 /// The operating system's numbers for the hardware threads of a core. Empty if nothing is pinned.
 pub type Cpus = Vec<usize>;
@@ -66,6 +66,13 @@ pub struct Assignment {
     pub hosts: Vec<(String, u32)>,
     /// Its cores, in the same order.
     pub cores: Vec<Cpus>,
+}
+
+impl Assignment {
+    /// Those of its cores on the worker's node.
+    pub fn cpus_here(&self) -> Cpus {
+        self.cores[..self.cores_here].concat()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,16 +6,38 @@ use std::sync::atomic::{AtomicI32, Ordering};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
 static LATEST: AtomicI32 = AtomicI32::new(0);
+static WORKER: AtomicI32 = AtomicI32::new(0);
 
 extern "C" fn note(signal: libc::c_int) {
     LATEST.store(signal, Ordering::Relaxed);
 }
 
+extern "C" fn pass_on(signal: libc::c_int) {
+    let errno = nix::errno::Errno::last_raw();
+    let worker = WORKER.load(Ordering::Relaxed);
+    // Once the worker has gone, its id can be another process's.
+    if nix::unistd::getppid().as_raw() == worker {
+        // SAFETY: the call takes two integers.
+        unsafe { libc::kill(worker, signal) };
+    }
+    nix::errno::Errno::set_raw(errno);
+}
+
 /// From now on, these signals no longer end this process.
 pub fn catch() -> nix::Result<()> {
-    let action = SigAction::new(SigHandler::Handler(note), SaFlags::SA_RESTART, SigSet::empty());
+    handle_with(note)
+}
+
+/// From now on they go to the worker that started this process, which ends its tasks in order.
+pub fn pass_to_parent() -> nix::Result<()> {
+    WORKER.store(nix::unistd::getppid().as_raw(), Ordering::Relaxed);
+    handle_with(pass_on)
+}
+
+fn handle_with(handler: extern "C" fn(libc::c_int)) -> nix::Result<()> {
+    let action = SigAction::new(SigHandler::Handler(handler), SaFlags::SA_RESTART, SigSet::empty());
     for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP] {
-        // SAFETY: the handler only stores to an atomic.
+        // SAFETY: both handlers use only atomics and async-signal-safe calls.
         let before = unsafe { sigaction(signal, &action) }?;
         // Under `nohup` it must stay ignored.
         if signal == Signal::SIGHUP && matches!(before.handler(), SigHandler::SigIgn) {

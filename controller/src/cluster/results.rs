@@ -14,6 +14,11 @@ use crate::report::{JobCommand, JobReport, Report, Sharing};
 
 const RUNNING: &str = "it is still running";
 
+/// The daemons answered, and know no such job.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NoSuchJob(String);
+
 /// The report of a controller's job, or of the jobs that an agent knows by this name.
 pub fn fetch(client: &Client, name: &str) -> Result<Report> {
     let refusal = match name.parse().map(|id| client.request(Request::Results(JobId(id)))) {
@@ -25,6 +30,9 @@ pub fn fetch(client: &Client, name: &str) -> Result<Report> {
         _ => None,
     };
     match (of_observed_jobs(client, name), refusal) {
+        (Err(error), Some(refusal)) if error.is::<NoSuchJob>() => {
+            bail!(NoSuchJob(format!("{refusal:#}")))
+        }
         (Err(_), Some(refusal)) => Err(refusal),
         (outcome, _) => outcome,
     }
@@ -102,7 +110,9 @@ fn of_observed_jobs(client: &Client, name: &str) -> Result<Report> {
     }
     ensure!(
         !jobs.is_empty(),
-        "you have no job {name} that runs or has lately ended; for a file write ./{name}"
+        NoSuchJob(format!(
+            "you have no job {name} that runs or has lately ended; for a file write ./{name}"
+        ))
     );
     let report = |((id, local), (is_running, totals)): ((Option<JobId>, String), (bool, _))| {
         let (totals, is_sure) = JobTotals::merge(totals);

@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
-use lockstep_agent::keeper::ALLOCATION_VARIABLE;
+use lockstep_agent::keeper::{ALLOCATION_VARIABLE, NO_BINDING};
 pub use lockstep_farm::mpirun::find_program;
 use lockstep_farm::mpirun::{LinkedMpi, Mpirun};
 use lockstep_wire::{Allocation, Needs, NodeInfo};
@@ -103,7 +103,7 @@ pub fn launch(LaunchArgs { mpirun, plan, command }: &LaunchArgs) -> Result<ExitC
     let mut start = Command::new(&launcher.path);
     if launcher.is_hydra() {
         // Each node has the job's environment already, with its own paths in it.
-        start.arg("-genvnone").env("I_MPI_PIN", "0");
+        start.arg("-genvnone").envs(NO_BINDING);
     } else if geteuid().is_root() {
         start.arg("--allow-run-as-root");
     }
@@ -145,7 +145,7 @@ pub fn pin(PinArgs { seats, command }: &PinArgs) -> Result<ExitCode> {
         cores.iter().flat_map(|core| &core.cpus).try_for_each(|&cpu| cpus.set(cpu))?;
         sched_setaffinity(Pid::this(), &cpus).context("cannot bind a rank to its cores")?;
     }
-    let error = Command::new(&command[0]).args(&command[1..]).exec();
+    let error = Command::new(&command[0]).args(&command[1..]).envs(NO_BINDING).exec();
     say(format_args!("cannot run {:?}: {error}", command[0]));
     Ok(NOT_FOUND.into())
 }

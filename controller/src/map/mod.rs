@@ -109,6 +109,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let text = match args.format {
         Some(launcher) => {
             let file = mapping.rank_file(launcher, "FILE")?;
+            mapping.rank_file_warnings(launcher).iter().for_each(terminal::say);
             terminal::say(output::usage(launcher, &file, mapping.ranks().len()));
             file.text
         }

@@ -8,6 +8,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use lockstep_agent::keeper::is_srun_setting;
 use lockstep_config::{Choice, Settings};
 use lockstep_place::hostlist;
 use lockstep_wire::{Key, NodeState, Reply, Request};
@@ -37,8 +38,10 @@ pub const POLL: Duration = Duration::from_millis(50);
 /// A child that does not see the batch system, hears no Ctrl-C, and does not outlive us.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
-    for (name, _) in std::env::vars_os() {
-        if name.to_str().is_some_and(allocation::is_batch_variable) {
+    for (name, value) in std::env::vars_os() {
+        if name.to_str().is_some_and(allocation::is_batch_variable)
+            || is_srun_setting(&name, &value)
+        {
             command.env_remove(name);
         }
     }

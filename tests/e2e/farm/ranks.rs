@@ -23,7 +23,7 @@ pub fn register(suite: &mut Suite) {
     suite.test("a_library_without_an_entry_point_is_refused", no_entry_point);
 }
 
-fn library(rig: &Rig, mpi: Mpi, entry_point: &str) -> Result<String> {
+pub fn library(rig: &Rig, mpi: Mpi, entry_point: &str) -> Result<String> {
     mpi.compile(rig, "task.c", &["-shared", "-fPIC", &format!("-DENTRY={entry_point}")])
 }
 
@@ -32,7 +32,7 @@ fn split_farm(rig: &Rig, mpi: Mpi, tasks: &str) -> Result<Cmd> {
 }
 
 /// What the ranks of a task printed for a `key`.
-fn values(rig: &Rig, id: &str, key: &str) -> Result<BTreeSet<String>> {
+pub fn values(rig: &Rig, id: &str, key: &str) -> Result<BTreeSet<String>> {
     let log = rig.read(&format!("out/per_job_logs/{id}_out.txt"))?;
     let pairs = log.split_whitespace().filter_map(|word| word.split_once('='));
     Ok(pairs.filter(|pair| pair.0 == key).map(|pair| pair.1.to_owned()).collect())

@@ -25,7 +25,7 @@ use std::sync::LazyLock;
 static TARGET: LazyLock<fn(&[u8])> =
     LazyLock::new(|| match std::env::var("FUZZ_TARGET").unwrap_or_default().as_str() {
         "cluster" => |bytes| as_json(bytes, messages::cluster),
-        "commands" => |bytes| as_text(bytes, lockstep_farm::fuzz::commands),
+        "commands" => lockstep_farm::fuzz::commands,
         "config" => files::config,
         "elf" => lockstep_observe::fuzz::elf,
         "hostfile" => |bytes| as_text(bytes, files::host_file),

@@ -1,6 +1,7 @@
 use tempfile::TempDir;
 
 use super::*;
+use crate::provenance;
 
 /// A journal of schema 1, for the program `align` and the tasks of [`TASKS`].
 const SAMPLE: &str = include_str!("sample.jsonl");
@@ -16,8 +17,8 @@ fn directory(files: &[(&str, &str)]) -> (TempDir, Outdir) {
 /// The ids of the tasks that a run would start.
 fn due(outdir: &Outdir, program: &str, tasks: &str) -> Result<String> {
     let mut commands = Commands::default();
-    commands.extend(tasks, |problem| panic!("{problem:?}"));
-    let journal = Journal::open(outdir, program, &commands)?;
+    commands.extend(tasks.as_bytes(), |problem| panic!("{problem:?}"));
+    let journal = Journal::open(outdir, &provenance::register(outdir, program, false)?, &commands)?;
     let due = commands.since(0).zip(journal.entries()).filter(|(_, entry)| entry.is_due);
     Ok(due.map(|((_, task), _)| task.id).collect::<Vec<_>>().join(" "))
 }
@@ -79,7 +80,7 @@ fn files_that_an_editor_has_saved_still_resume() {
 fn an_id_that_may_be_torn_is_not_passed_over_in_silence() {
     let (_keep, outdir) = directory(&[(CHECKPOINT, "b\na")]);
     let mut commands = Commands::default();
-    commands.extend(TASKS, |problem| panic!("{problem:?}"));
+    commands.extend(TASKS.as_bytes(), |problem| panic!("{problem:?}"));
     let notes = Journal::open(&outdir, "align", &commands).unwrap().notes();
     assert_eq!(notes, ["1 task will run again: its checkpoint line has no end"]);
 }

@@ -9,13 +9,15 @@ mod split;
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::Write;
-use std::os::unix::process::{CommandExt, ExitStatusExt, parent_id};
+use std::os::unix::process::{CommandExt, parent_id};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use lockstep_abi::shim::SOCKET_VARIABLE;
+use lockstep_agent::process::{kill_descendants, reap};
+use lockstep_wire::Exit;
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
@@ -26,8 +28,8 @@ use self::meter::Listener;
 pub use self::meter::{Times, locate_shim};
 pub use self::split::{Call, Enlistment, Return, serve_calls};
 use crate::protocol::Cpus;
-use crate::signals;
 use crate::worker::{affinity, pin};
+use crate::{reaper, signals};
 
 /// What the ranks of a task in mpi mode are told.
 #[derive(Serialize, Deserialize)]
@@ -72,18 +74,23 @@ pub fn run_program(mut words: impl Iterator<Item = OsString>) -> Result<ExitCode
     // Launchers signal a rank's whole group, so the program hears for itself.
     signals::catch()?;
     end_with_launcher();
-    let status = command.status().with_context(|| format!("cannot run {program:?}"))?;
+    reaper::adopt_orphans()?;
+    let child = command.spawn().with_context(|| format!("cannot run {program:?}"))?;
+    let exit = reaper::wait_for(child.id())?;
+    // Its peers may be waiting for a rank that failed, until the launcher hears of it.
+    while exit == Exit::Code(0) && signals::heard().is_none() && !reap(|_, _| {}) {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    reaper::kill_rest();
 
     if let Some(times) = listener.and_then(|listener| listener.meter()?.whole_life()) {
         // Without this file the task has no efficiency, which is no reason to fail it.
         let _ = std::fs::write(placement.times_of(rank), serde_json::to_vec(&times)?);
     }
-    let code = status.code().unwrap_or_else(|| {
-        let signal = status.signal().unwrap_or(0);
-        complain(format_args!("rank {rank} was ended by {}", signal_name(signal)));
-        128 + signal
-    });
-    Ok(ExitCode::from(code as u8))
+    if let Exit::Signal(signal) = exit {
+        complain(format_args!("rank {rank} was ended by {}", signal_name(signal.into())));
+    }
+    Ok(exit.code().into())
 }
 
 pub fn signal_name(number: i32) -> String {
@@ -129,6 +136,7 @@ fn end_with_launcher() {
         while parent_id() == launcher {
             std::thread::sleep(Duration::from_millis(250));
         }
+        kill_descendants(std::process::id());
         let _ = nix::sys::signal::raise(Signal::SIGKILL);
     });
 }

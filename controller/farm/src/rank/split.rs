@@ -18,9 +18,10 @@ use serde::{Deserialize, Serialize};
 use super::library::Library;
 use super::meter::{Listener, Meter, Times};
 use super::mpi::{Mpi, World};
-use super::{end_with_launcher, instructions, preload, settle};
+use super::{complain, end_with_launcher, instructions, preload, settle};
 use crate::outdir::cannot_write;
 use crate::protocol::{Cpus, send};
+use crate::{arguments, reaper};
 
 /// What the ranks of a crew are told as they start.
 #[derive(Serialize, Deserialize)]
@@ -48,8 +49,8 @@ pub struct Call {
 }
 
 impl Call {
-    pub fn argv(&self) -> impl Iterator<Item = &str> {
-        ["mpi-scheduler"].into_iter().chain(self.args.split_ascii_whitespace())
+    pub fn argv(&self) -> Vec<String> {
+        [vec!["mpi-scheduler".into()], arguments::words(&self.args)].concat()
     }
 
     pub fn logs_of(&self, rank: usize) -> [PathBuf; 2] {
@@ -75,6 +76,7 @@ pub fn serve_calls(mut words: impl Iterator<Item = OsString>) -> Result<ExitCode
         // SAFETY: no other thread has started.
         unsafe { std::env::set_var(SOCKET_VARIABLE, listener.address()) };
     }
+    reaper::adopt_orphans()?;
     end_with_launcher();
     restore_signals()?;
     buffer_stdout_by_line();
@@ -168,7 +170,8 @@ impl Rank {
             settle(world.rank, &call.cores);
             self.cpus.clone_from(cpus);
         }
-        let args = call.argv().map(|word| Ok(CString::new(word)?.into_bytes_with_nul()));
+        let args =
+            call.argv().into_iter().map(|word| Ok(CString::new(word)?.into_bytes_with_nul()));
         let mut args: Vec<Vec<u8>> = args.collect::<Result<_>>()?;
         let pointers = args.iter_mut().map(|word| word.as_mut_ptr().cast());
         let mut argv: Vec<_> = pointers.chain([std::ptr::null_mut()]).collect();
@@ -187,6 +190,7 @@ impl Rank {
         });
         library.flush_output();
         drop(library);
+        reaper::wait_for_rest(|note| complain(note));
         dup2_stdout(&self.own_output)?;
         dup2_stderr(&self.own_output)?;
         nix::unistd::fchdir(&self.directory)?;

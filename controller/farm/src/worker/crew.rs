@@ -9,19 +9,20 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
+use lockstep_agent::process::kill_descendants;
 use nix::poll::{PollFd, PollFlags, poll};
-use nix::sys::signal::{Signal, killpg};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
+use nix::unistd::Pid;
 use tempfile::TempDir;
 
-use super::process::open_log;
-use super::watch::group_of;
-use super::{Worker, efficiency, scratch_directory};
-use crate::outdir::cannot_write;
+use super::{Worker, efficiency, pin, scratch_directory, variables};
+use crate::HELPER_ARGUMENT;
+use crate::outdir::{cannot_write, open_log};
 use crate::protocol::{Assignment, End, TaskResult, send};
 use crate::rank::{Call, Enlistment, Return};
 
@@ -35,6 +36,7 @@ const IDLE_RANKS_A_CORE: usize = 4;
 struct Crew {
     hosts: Vec<(String, u32)>,
     ranks_here: usize,
+    /// The [reaper](crate::reaper) above the launcher, which ends as that does.
     launcher: Child,
     /// To rank 0, which leaves with the others when this closes.
     socket: BufReader<UnixStream>,
@@ -98,20 +100,25 @@ impl Crew {
         let role = ["crew", &serde_json::to_string(&enlistment)?];
         let words = worker.launch(task, scratch.path(), role)?;
         let mut output = tempfile::tempfile_in(&scratch)?;
-        let mut command = Command::new(&words[0]);
-        command.args(&words[1..]).process_group(0).stderr(output.try_clone()?);
+        // The launcher starts on this thread's CPUs.
+        let cpus = task.cpus_here();
+        pin(nix::unistd::gettid(), &cpus)
+            .with_context(|| format!("cannot run on CPUs {cpus:?}"))?;
+        let mut command = Command::new(&worker.own_program);
+        command.args([HELPER_ARGUMENT, "launcher"]).args(words).envs(variables::thread_limits(1));
+        command.process_group(0).stderr(output.try_clone()?);
         let (ours, theirs) = UnixStream::pair()?;
         match listener {
             Some(_) => command.stdin(Stdio::null()).stdout(output.try_clone()?),
             None => command.stdin(OwnedFd::from(theirs.try_clone()?)).stdout(OwnedFd::from(theirs)),
         };
-        let mut launcher = command.spawn().with_context(|| format!("cannot run {:?}", words[0]))?;
+        let mut launcher = command.spawn().context("cannot start a process")?;
         drop(command);
-        worker.watch.attach(task.task, &launcher);
+        worker.watch.attach(task.task, launcher.id());
         worker.watch.kill_within(task.task, START_PATIENCE);
 
         let socket = match listener {
-            Some(listener) => accept(&listener, &mut launcher)?,
+            Some(listener) => accept(&listener, &launcher)?,
             None => Some(ours),
         };
         if let Some(mut socket) = socket.map(BufReader::new)
@@ -127,8 +134,7 @@ impl Crew {
                 _scratch: scratch,
             }));
         }
-        worker.watch.kill_within(task.task, EXIT_PATIENCE);
-        let status = worker.watch.wait(task.task, &mut launcher)?;
+        let status = wait_for_end(worker, task, &mut launcher)?;
         if worker.watch.is_stopped(task.task) {
             return Ok(None);
         }
@@ -152,9 +158,30 @@ impl Crew {
     }
 }
 
+/// Whether a child has ended. It is not collected, since the watch may still use its id.
+fn has_ended(child: &Child) -> bool {
+    let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT | WaitPidFlag::WNOHANG;
+    waitid(Id::Pid(Pid::from_raw(child.id().cast_signed())), flags) != Ok(WaitStatus::StillAlive)
+}
+
+/// Waits for a launcher that should be leaving, and has it killed if it does not.
+fn wait_for_end(
+    worker: &Worker,
+    task: &Assignment,
+    launcher: &mut Child,
+) -> io::Result<ExitStatus> {
+    worker.watch.attach(task.task, launcher.id());
+    worker.watch.kill_within(task.task, EXIT_PATIENCE);
+    while !has_ended(launcher) {
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    worker.watch.detach(task.task);
+    launcher.wait()
+}
+
 /// `None` if the launcher ends first.
-fn accept(listener: &UnixListener, launcher: &mut Child) -> io::Result<Option<UnixStream>> {
-    while launcher.try_wait()?.is_none() {
+fn accept(listener: &UnixListener, launcher: &Child) -> io::Result<Option<UnixStream>> {
+    while !has_ended(launcher) {
         if poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], 50_u8) == Ok(1) {
             return listener.accept().map(|(socket, _)| Some(socket));
         }
@@ -174,7 +201,7 @@ impl Drop for Crew {
         let deadline = Instant::now() + EXIT_PATIENCE;
         while matches!(self.launcher.try_wait(), Ok(None)) {
             if Instant::now() > deadline {
-                let _ = killpg(group_of(&self.launcher), Signal::SIGKILL);
+                kill_descendants(self.launcher.id());
             }
             std::thread::sleep(Duration::from_millis(2));
         }
@@ -201,13 +228,15 @@ pub fn call(worker: &Worker, task: &Assignment) -> Result<TaskResult> {
     let ended_logs = outdir.logs(&task.id);
     if task.attempt > 1 {
         ended_logs.iter().zip(&call.logs).for_each(|(from, to)| _ = fs::rename(from, to));
+    } else {
+        outdir.set_logs_aside(&task.id)?;
     }
     let mut logs = [open_log(&call.logs[0], task.attempt)?, open_log(&call.logs[1], task.attempt)?];
-    let heading = format!("{}\n", call.argv().collect::<Vec<_>>().join(" "));
+    let heading = format!("{}\n", call.argv().join(" "));
     logs[0].write_all(heading.as_bytes()).with_context(|| cannot_write(&call.logs[0]))?;
 
     let began = Instant::now();
-    watch.attach(task.task, &crew.launcher);
+    watch.attach(task.task, crew.launcher.id());
     watch.start_clock(task.task);
     let returns = crew.call(&call);
     let seconds = began.elapsed().as_secs_f64();
@@ -218,8 +247,7 @@ pub fn call(worker: &Worker, task: &Assignment) -> Result<TaskResult> {
             (End::Exited(failure.unwrap_or(0)), efficiency(ranks.iter().map(|rank| rank.times)))
         }
         _ => {
-            watch.kill_within(task.task, EXIT_PATIENCE);
-            let status = watch.wait(task.task, &mut crew.launcher)?;
+            let status = wait_for_end(worker, task, &mut crew.launcher)?;
             crew.output.rewind()?;
             io::copy(&mut crew.output, &mut logs[1])?;
             (End::Crashed(status.code().unwrap_or(128 + status.signal().unwrap_or(0))), None)

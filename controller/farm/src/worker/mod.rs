@@ -1,17 +1,18 @@
 //! The process that runs a farm's tasks on one node. It obeys standard input, and ends them all
 //! when that closes.
 //!
-//! Each running task has a thread, which pins itself to the task's cores. What it starts is then
-//! pinned from its first instruction, with no code between fork and exec.
+//! Each running task has a thread, which hands it to a `slot` or to a `crew` and waits for its end.
 
 mod cores;
 mod crew;
 mod process;
+mod slot;
+mod variables;
 mod watch;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::io::{self, BufRead};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -20,15 +21,16 @@ use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use lockstep_agent::keeper::LAUNCHER_VARIABLES;
 use lockstep_wire::{Efficiency, RankTotals};
 use tempfile::TempDir;
 
 pub use self::cores::{affinity, pin};
 use self::crew::Crews;
+use self::slot::Slot;
+pub use self::slot::serve as serve_slot;
 use self::watch::Watch;
 use crate::launcher::Launch;
-use crate::protocol::{Assignment, End, Order, Report, Setup, VERSION, receive, send};
+use crate::protocol::{Assignment, End, Order, Report, Setup, TaskResult, VERSION, receive, send};
 use crate::rank::Times;
 use crate::{HELPER_ARGUMENT, Mode, roll_call, signals};
 
@@ -67,7 +69,8 @@ fn serve_orders(orders: &mut impl BufRead) -> Result<()> {
     // Each node of a job has its own copy of the cluster's stand-in for `ssh`.
     let is_stand_in = setup.environment.contains(&(RSH_VARIABLE.into(), (&setup.rsh).into()));
     setup.rsh = std::env::var(RSH_VARIABLE).ok().filter(|_| is_stand_in).unwrap_or(setup.rsh);
-    let exported = adopt_environment(&setup.environment);
+    // SAFETY: no other thread has started.
+    let exported = unsafe { variables::adopt(&setup.environment) };
     std::env::set_current_dir(&setup.directory)
         .with_context(|| format!("it cannot enter {}", setup.directory.display()))?;
     let _share = setup.outdir.share()?;
@@ -92,33 +95,6 @@ fn serve_orders(orders: &mut impl BufRead) -> Result<()> {
     })
 }
 
-/// Takes on the coordinator's variables, as `ssh` would not have passed them, and returns their names.
-fn adopt_environment(variables: &[(OsString, OsString)]) -> Vec<OsString> {
-    let describes_node = |name: &OsStr| {
-        let name = name.to_string_lossy();
-        ["LOCKSTEP_", "SLURM", "SSH_"].iter().any(|start| name.starts_with(start))
-            || ["_VISIBLE_DEVICES", "_agent", "_EXEC", "_tmpdir_base"]
-                .iter()
-                .any(|end| name.ends_with(end))
-            || ["HOSTNAME", "TMPDIR", "DISPLAY"].contains(&&*name)
-    };
-    // A launcher or a farm inside a task must keep to that task's node.
-    let is_unwanted = |name: &OsStr| {
-        let names_hosts = LAUNCHER_VARIABLES.iter().any(|(variable, _)| name == *variable);
-        names_hosts || name == "LOCKSTEP_NODEFILE" || roll_call::is_launchers_variable(name)
-    };
-    let is_valid = |name: &OsStr| !name.is_empty() && !name.as_encoded_bytes().contains(&b'=');
-    let adopted = (variables.iter())
-        .filter(|(name, _)| is_valid(name) && !describes_node(name) && !is_unwanted(name));
-    // SAFETY: no other thread has started.
-    unsafe {
-        adopted.clone().for_each(|(name, value)| std::env::set_var(name, value));
-        let names = std::env::vars_os().map(|(name, _)| name);
-        names.filter(|name| is_unwanted(name)).for_each(|name| std::env::remove_var(name));
-    }
-    adopted.map(|(name, _)| name.clone()).collect()
-}
-
 /// If the coordinator has gone, our input says so.
 fn report(report: &Report) {
     let _ = send(io::stdout().lock(), report);
@@ -134,7 +110,7 @@ impl Worker {
                         Entry::Occupied(slot) => slot.into_mut(),
                         Entry::Vacant(slot) => {
                             let (sender, assignments) = mpsc::channel();
-                            let serve = || self.serve_slot(assignments);
+                            let serve = || self.run_in_turn(assignments);
                             thread::Builder::new().spawn_scoped(scope, serve)?;
                             slot.insert(sender)
                         }
@@ -178,26 +154,13 @@ impl Worker {
         }
     }
 
-    fn serve_slot(&self, assignments: mpsc::Receiver<Assignment>) {
-        let mut pinned = Vec::new();
+    /// Runs the tasks that start on one core.
+    fn run_in_turn(&self, assignments: mpsc::Receiver<Assignment>) {
+        let mut slot = None;
         for assignment in assignments {
             let task = assignment.task;
-            let cpus = assignment.cores[..assignment.cores_here].concat();
-            let mut run = || {
-                if cpus != pinned {
-                    pin(nix::unistd::gettid(), &cpus)
-                        .with_context(|| format!("cannot run on CPUs {cpus:?}"))?;
-                    pinned.clone_from(&cpus);
-                }
-                match self.setup.mode {
-                    _ if signals::heard().is_some() || self.watch.is_stopped(task) => {
-                        Ok(End::Stopped.into())
-                    }
-                    Mode::Split => crew::call(self, &assignment),
-                    _ => process::run(self, &assignment),
-                }
-            };
-            let mut result = run().unwrap_or_else(|it| End::Broken(format!("{it:#}")).into());
+            let result = self.run(&assignment, &mut slot);
+            let mut result = result.unwrap_or_else(|it| End::Broken(format!("{it:#}")).into());
             // A batch system signals every process of a job, and the task may have heard first.
             let imposed = self.watch.release(task).or(signals::heard().map(|_| End::Stopped));
             if let Some(end) = imposed {
@@ -205,6 +168,19 @@ impl Worker {
             }
             report(&Report::Ended { task, result });
         }
+    }
+
+    fn run(&self, task: &Assignment, slot: &mut Option<Slot>) -> Result<TaskResult> {
+        if signals::heard().is_some() || self.watch.is_stopped(task.task) {
+            return Ok(End::Stopped.into());
+        } else if self.setup.mode == Mode::Split {
+            return crew::call(self, task);
+        }
+        let slot = match slot {
+            Some(slot) => slot,
+            None => slot.insert(Slot::start(&self.own_program)?),
+        };
+        process::run(self, slot, task)
     }
 
     /// The words that launch this program in a `role` on each of a task's cores.

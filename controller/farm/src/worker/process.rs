@@ -1,35 +1,18 @@
 //! A task that is a process of its own: a shell command, or in mpi mode a launcher.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::fs;
 use std::path::Path;
-use std::process::{Child, Stdio};
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use super::{Worker, efficiency, scratch_directory};
-use crate::outdir::cannot_write;
-use crate::protocol::{Assignment, End, TaskResult};
-use crate::rank::{Placement, Times};
-use crate::{Mode, shell};
+use super::slot::{Run, Slot};
+use super::{Worker, efficiency, scratch_directory, variables};
+use crate::Mode;
+use crate::protocol::{Assignment, TaskResult};
+use crate::rank::{Placement, Times, task_variables};
 
-pub fn run(worker: &Worker, task: &Assignment) -> Result<TaskResult> {
-    let setup = &worker.setup;
-    let [out, err] = setup.outdir.logs(&task.id);
-    let logs = [open_log(&out, task.attempt)?, open_log(&err, task.attempt)?];
-    let marker = setup.outdir.running().join(&task.id);
-    let mut note = out.into_os_string().into_encoded_bytes();
-    note.push(b'\n');
-    fs::write(&marker, note).with_context(|| cannot_write(&marker))?;
-    let result = run_logged(worker, task, &logs);
-    // The task itself may have cleared the directory.
-    let _ = fs::remove_file(marker);
-    result
-}
-
-fn run_logged(worker: &Worker, task: &Assignment, logs: &[File; 2]) -> Result<TaskResult> {
+pub fn run(worker: &Worker, slot: &mut Slot, task: &Assignment) -> Result<TaskResult> {
     let setup = &worker.setup;
     let scratch = (setup.mode == Mode::Mpi).then(scratch_directory).transpose()?;
     let placement = scratch.as_ref().map(|_| Placement {
@@ -44,52 +27,30 @@ fn run_logged(worker: &Worker, task: &Assignment, logs: &[File; 2]) -> Result<Ta
         }
         None => Vec::new(),
     };
+    let cores_of_a_process = if setup.mode == Mode::Mpi { 1 } else { task.cores.len() };
+    let variables = (task_variables(&task.id, task.cores.len()).into_iter())
+        .chain(variables::thread_limits(cores_of_a_process));
+    let run = Run {
+        outdir: setup.outdir.clone(),
+        id: task.id.clone(),
+        attempt: task.attempt,
+        cpus: task.cpus_here(),
+        prefix,
+        line: format!("{} {}", setup.program, task.args),
+        variables: variables.map(|(name, value)| (name.into(), value)).collect(),
+    };
 
-    let line = format!("{} {}", setup.program, task.args);
-    let spawn = |mut command: std::process::Command| -> io::Result<Child> {
-        command.envs(crate::rank::task_variables(&task.id, task.cores.len()));
-        command.stdin(Stdio::null()).stdout(logs[0].try_clone()?).stderr(logs[1].try_clone()?);
-        command.process_group(0).spawn()
-    };
     let began = Instant::now();
-    let mut spawned = Err(io::ErrorKind::NotFound.into());
-    for command in shell::commands(&prefix, &line) {
-        spawned = spawned.or_else(|_| spawn(command));
-        if spawned.is_ok() {
-            break;
-        }
-    }
-    let mut leader = match spawned {
-        Ok(leader) => leader,
-        Err(error) => {
-            writeln!(&logs[1], "lockstep: cannot start the task: {error}")?;
-            return Ok(End::Exited(126).into());
-        }
-    };
-    worker.watch.attach(task.task, &leader);
+    worker.watch.attach(task.task, slot.pid());
     worker.watch.start_clock(task.task);
-    let status = worker.watch.wait(task.task, &mut leader)?;
+    let end = slot.run(&run);
+    worker.watch.detach(task.task);
     let seconds = began.elapsed().as_secs_f64();
 
-    let end = status.code().map_or(End::Signalled(status.signal().unwrap_or(0)), End::Exited);
     let times = placement.map_or_else(Vec::new, |placement| {
         (0..task.cores.len()).map(|rank| collect(&placement.times_of(rank))).collect()
     });
-    Ok(TaskResult { end, seconds, efficiency: efficiency(times.into_iter()) })
-}
-
-/// Every writer appends, so that none overwrites another.
-pub fn open_log(path: &Path, attempt: u32) -> Result<File> {
-    let open = || {
-        let mut file = File::options().append(true).create(true).open(path)?;
-        if attempt > 1 {
-            writeln!(file, "lockstep: attempt {attempt}")?;
-        } else if file.metadata()?.len() > 0 {
-            file.set_len(0)?;
-        }
-        io::Result::Ok(file)
-    };
-    open().with_context(|| cannot_write(path))
+    Ok(TaskResult { end: end?, seconds, efficiency: efficiency(times.into_iter()) })
 }
 
 fn collect(path: &Path) -> Option<Times> {

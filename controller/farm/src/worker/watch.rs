@@ -1,12 +1,10 @@
-//! Ends tasks that are out of time or no longer wanted: SIGTERM to the process group, then SIGKILL.
+//! Ends tasks that are out of time or no longer wanted: SIGTERM, then SIGKILL.
 
-use std::collections::HashMap;
-use std::io;
-use std::process::{Child, ExitStatus};
+use std::collections::{HashMap, HashSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use lockstep_agent::process::{family, kill_descendants};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
@@ -14,7 +12,10 @@ use crate::protocol::End;
 
 #[derive(Default)]
 struct Watched {
-    group: Option<Pid>,
+    /// The [reaper](crate::reaper) above the task's processes.
+    reaper: Option<u32>,
+    /// The process groups that have had SIGTERM. A second would make `mpirun` skip its clean-up.
+    terminated: HashSet<i32>,
     deadline: Option<Instant>,
     kill_at: Option<Instant>,
     /// Why we ended it.
@@ -22,17 +23,22 @@ struct Watched {
 }
 
 impl Watched {
-    fn signal(&self, signal: Signal) {
-        // The group may have ended by itself.
-        let _ = self.group.map(|group| killpg(group, signal));
+    /// Signals the groups of the command and of orphans. A launcher tells its own ranks.
+    fn terminate(&mut self) {
+        let Some(reaper) = self.reaper else { return };
+        let own = reaper.cast_signed();
+        // A child is in the reaper's group only between its fork and its exec.
+        for child in family(reaper).iter().filter(|it| it.ppid == own && it.pgrp != own) {
+            if self.terminated.insert(child.pgrp) {
+                // The group may have just ended.
+                let _ = killpg(Pid::from_raw(child.pgrp), Signal::SIGTERM);
+            }
+        }
     }
 
-    /// A second SIGTERM would make `mpirun` skip its clean-up.
     fn stop(&mut self, end: End, grace: Duration) {
-        if self.end.is_none() {
-            self.end = Some(end);
-            self.signal(Signal::SIGTERM);
-        }
+        self.end.get_or_insert(end);
+        self.terminate();
         self.kill_within(grace);
     }
 
@@ -63,22 +69,22 @@ impl Watch {
         self.tasks().insert(task, Watched::default());
     }
 
-    /// Names the process that leads a task's group.
-    pub fn attach(&self, task: u32, leader: &Child) {
+    /// Names the reaper of a task. It must not be collected while it is attached.
+    pub fn attach(&self, task: u32, reaper: u32) {
         self.change(task, |watched| {
-            watched.group = Some(group_of(leader));
-            match watched.end {
-                Some(_) => watched.signal(Signal::SIGTERM),
-                None => watched.kill_at = None,
+            watched.reaper = Some(reaper);
+            if watched.end.is_none() {
+                watched.kill_at = None;
             }
         });
     }
 
-    /// Spares a group that will serve other tasks. `false` if it has been signalled already.
+    /// Lets go of the reaper, which may serve other tasks. `false` if we were ending this one.
     pub fn detach(&self, task: u32) -> bool {
         let mut tasks = self.tasks();
-        let unharmed = tasks.get_mut(&task).filter(|watched| watched.end.is_none());
-        unharmed.map(|watched| *watched = Watched::default()).is_some()
+        let Some(watched) = tasks.get_mut(&task) else { return false };
+        (watched.reaper, watched.deadline) = (None, None);
+        watched.end.is_none()
     }
 
     pub fn start_clock(&self, task: u32) {
@@ -92,16 +98,6 @@ impl Watch {
             watched.deadline = None;
             watched.kill_within(time);
         });
-    }
-
-    /// Waits for a task's leader. If we ended it, the rest of its group gets its grace too.
-    pub fn wait(&self, task: u32, leader: &mut Child) -> io::Result<ExitStatus> {
-        let status = leader.wait();
-        while self.is_stopped(task) && is_alive(group_of(leader)) {
-            sleep(Duration::from_millis(20));
-        }
-        self.change(task, |watched| (watched.group, watched.deadline) = (None, None));
-        status
     }
 
     /// Forgets a task, and says why we ended it, if we did.
@@ -136,22 +132,14 @@ impl Watch {
         let now = Instant::now();
         for watched in self.tasks().values_mut() {
             if watched.kill_at.is_some_and(|time| time <= now) {
-                watched.signal(Signal::SIGKILL);
+                if let Some(reaper) = watched.reaper {
+                    kill_descendants(reaper);
+                }
+            } else if watched.end.is_some() {
+                watched.terminate();
             } else if watched.deadline.is_some_and(|time| time <= now) {
                 watched.stop(End::TimedOut, grace);
             }
         }
     }
-}
-
-pub fn group_of(leader: &Child) -> Pid {
-    Pid::from_raw(leader.id().cast_signed())
-}
-
-/// Zombies do not count: in a container, nobody may ever collect them.
-fn is_alive(group: Pid) -> bool {
-    let mut processes = std::iter::once_with(procfs::process::all_processes).flatten().flatten();
-    let is_member = |stat: procfs::process::Stat| stat.pgrp == group.as_raw() && stat.state != 'Z';
-    killpg(group, None).is_ok()
-        && processes.any(|it| it.and_then(|it| it.stat()).is_ok_and(is_member))
 }

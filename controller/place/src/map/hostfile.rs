@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::str::FromStr;
 
-use super::hosts::{Turn, check_name, is_ipv6, slot_count, split_count};
+use super::hosts::{Turn, check_name, is_ipv6, slot_count, split_address, split_count};
 use super::layout::MOST_CORES;
 use super::{Host, Hosts, Layout, Shape};
 use crate::hostlist::{self, MOST_NAMES};
@@ -123,7 +123,9 @@ impl<'a> Line<'a> {
     }
 
     fn is_hydra(&self) -> bool {
-        self.hosts.contains(':') && !is_ipv6(self.hosts.rsplit(['@', '^']).next().unwrap_or(""))
+        let name = self.hosts.rsplit(['@', '^']).next().unwrap_or_default();
+        let after_address = split_address(name).map_or(name, |(_, rest)| rest);
+        after_address.contains(':') && !is_ipv6(name)
             || self.keys.iter().any(|(key, _)| matches!(key.as_str(), "binding" | "user" | "ifhn"))
     }
 }
@@ -132,6 +134,7 @@ impl<'a> Line<'a> {
 #[derive(Default)]
 struct Facts<'a> {
     user: Option<&'a str>,
+    port: Option<u16>,
     slots: Option<u32>,
     max_slots: Option<u32>,
     shape: Shape,
@@ -166,10 +169,14 @@ impl<'a> Facts<'a> {
             "cores" | "cores_per_socket" => self.shape.cores = count()?,
             "cpu_set" => self.cpu_set = Some(value),
             "username" | "user_name" => self.user = Some(value),
+            "port" => {
+                let fault = || format!("port: expected 1 to 65535, not {}", quote(value));
+                self.port = Some(value.parse().ok().filter(|&port| port > 0).ok_or_else(fault)?);
+            }
             _ => {
                 return Err(format!(
-                    "unknown key {}: use slots, max_slots, boards, sockets, numa, cores, cpu_set \
-                     or username",
+                    "unknown key {}: use slots, max_slots, boards, sockets, numa, cores, cpu_set, \
+                     username or port",
                     quote(key)
                 ));
             }
@@ -195,6 +202,8 @@ impl<'a> Reader<'a> {
         }
         if self.format == HostfileFormat::Hydra {
             (names, facts.slots) = split_count(names)?;
+        } else if let Some((address, "")) = split_address(names) {
+            names = address;
         }
         line.keys.iter().try_for_each(|(key, value)| facts.set(self.format, key, value))?;
         facts.user.map(check_name).transpose()?;
@@ -220,8 +229,8 @@ impl<'a> Reader<'a> {
     fn add(&mut self, name: String, facts: &Facts, layout: Option<&Layout>) -> Result<(), String> {
         let slots = facts.slots.or(facts.max_slots).unwrap_or(1);
         let (user, max_slots) = (facts.user.map(str::to_owned), facts.max_slots);
-        let host = Host { user, max_slots, ..Host::new(name, slots, self.layout.clone()) };
-        let place = self.hosts.add(host);
+        let plain = Host::new(name, slots, self.layout.clone());
+        let place = self.hosts.add(Host { user, port: facts.port, max_slots, ..plain });
         if self.format == HostfileFormat::Hydra {
             self.hosts.add_turn(Turn { host: place, slots });
         }

@@ -15,6 +15,8 @@ pub struct Host {
     pub name: String,
     /// Whom the launcher logs in as.
     pub user: Option<String>,
+    /// The port of its ssh server, if that is not the usual one.
+    pub port: Option<u16>,
     /// Its soft limit of ranks.
     pub slots: u32,
     /// Its hard limit.
@@ -26,7 +28,13 @@ pub struct Host {
 impl Host {
     /// A host with no hard limit.
     pub fn new(name: impl Into<String>, slots: u32, layout: Layout) -> Self {
-        Self { name: name.into(), user: None, slots, max_slots: None, layout }
+        Self { name: name.into(), user: None, port: None, slots, max_slots: None, layout }
+    }
+
+    /// `NAME:COUNT`, with an IPv6 address in brackets so that the count is not its last group.
+    pub(super) fn counted(&self, count: usize) -> String {
+        let name = &self.name;
+        if is_ipv6(name) { format!("[{name}]:{count}") } else { format!("{name}:{count}") }
     }
 
     /// Whether this is the machine called `name`, with or without its domain.
@@ -76,7 +84,12 @@ impl FromIterator<Host> for Hosts {
 impl Hosts {
     /// Reads Open MPI's `-host`: `a,a,b` or `a:2,b`. Names may be host list expressions.
     pub fn from_list(text: &str, layout: &Layout) -> Result<Self, String> {
-        let entries = hostlist::expand(text).map_err(|error| error.to_string())?;
+        // Brackets mean a range in a host list, so a list of addresses is only split.
+        let has_addresses = text.split(',').any(|entry| split_address(entry.trim()).is_some());
+        let entries = match has_addresses {
+            true => text.split(',').map(|entry| entry.trim().into()).collect(),
+            false => hostlist::expand(text).map_err(|error| error.to_string())?,
+        };
         let host = |entry: &String| {
             let (name, slots) = split_count(entry)?;
             check_name(name)?;
@@ -110,6 +123,7 @@ impl Hosts {
                 known.slots = known.slots.saturating_add(host.slots);
                 known.max_slots = host.max_slots.or(known.max_slots);
                 known.user = host.user.or(known.user.take());
+                known.port = host.port.or(known.port);
             }
             None => self.hosts.push(host),
         }
@@ -155,12 +169,20 @@ pub(super) fn without_domain(name: &str) -> &str {
     }
 }
 
-/// Splits `host:4`. The colons of an IPv6 address are its own.
+/// Splits `host:4` and `[::1]:4`. The colons of an IPv6 address are its own.
 pub(super) fn split_count(entry: &str) -> Result<(&str, Option<u32>), String> {
-    match entry.split_once(':') {
-        Some((name, count)) if !is_ipv6(entry) => Ok((name, Some(slot_count(count)?))),
-        _ => Ok((entry, None)),
-    }
+    let (name, count) = match (split_address(entry), entry.split_once(':')) {
+        (Some((address, "")), _) => (address, None),
+        (Some((address, rest)), _) => (address, Some(rest.strip_prefix(':').unwrap_or(entry))),
+        (None, Some((name, count))) if !is_ipv6(entry) => (name, Some(count)),
+        _ => (entry, None),
+    };
+    Ok((name, count.map(slot_count).transpose()?))
+}
+
+/// The IPv6 address in brackets that an entry starts with, and what follows it.
+pub(super) fn split_address(entry: &str) -> Option<(&str, &str)> {
+    entry.strip_prefix('[')?.split_once(']').filter(|(address, _)| is_ipv6(address))
 }
 
 pub(super) fn is_ipv6(name: &str) -> bool {

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::fmt::Write;
 use std::str::FromStr;
 
+use super::hosts::is_ipv6;
 use super::{Core, Host, Level, MapError, Mapping, Rank, number_list};
 
 /// A program that starts ranks.
@@ -55,14 +56,18 @@ impl Mapping<'_> {
             let arguments = arguments.iter().map(|&word| word.into()).collect();
             RankFile { text, arguments, variable: None }
         };
+        let hydra = |text, arguments: &[&str]| {
+            // MVAPICH's library would bind each rank again, in its own way.
+            let off = ["-genv", "MV2_ENABLE_AFFINITY", "0", "-genv", "MVP_ENABLE_AFFINITY", "0"];
+            file(text, &[arguments, if is_bound { &off } else { &[] }].concat())
+        };
         Ok(match launcher {
             // The limits have been checked here, against slots that the launcher does not know.
             Launcher::OpenMpi4 if is_bound => {
                 file(self.slots(), &["--rankfile", path, "--oversubscribe"])
             }
             Launcher::OpenMpi5 if is_bound => {
-                let counted =
-                    |(host, ranks): (&Host, Vec<_>)| format!("{}:{}", host.name, ranks.len());
+                let counted = |(host, ranks): (&Host, Vec<_>)| host.counted(ranks.len());
                 let hosts = joined(self.by_host().map(counted), ",");
                 let map_by = format!("rankfile:file={path}");
                 // The file overrides this binding, but without it no two ranks may share a socket.
@@ -75,13 +80,13 @@ impl Mapping<'_> {
                 self.lines(|host| self.login(host)),
                 &["--default-hostfile", path, "--map-by", "seq", "--bind-to", "none"],
             ),
-            Launcher::Hydra => file(self.machines(), &["-f", path]),
+            Launcher::Hydra => hydra(self.machines(), &["-f", path]),
             Launcher::Hydra5 if self.runs().count() == self.by_host().count() => {
-                file(self.machines(), &["-f", path])
+                hydra(self.machines(), &["-f", path])
             }
             Launcher::Hydra5 => {
                 let (text, blocks) = self.machines_and_blocks();
-                file(text, &["-f", path, "-rankmap", &blocks])
+                hydra(text, &["-f", path, "-rankmap", &blocks])
             }
             Launcher::Srun => {
                 let binding = if is_bound { self.masks()? } else { "none".into() };
@@ -90,6 +95,21 @@ impl Mapping<'_> {
                 RankFile { variable, ..file(self.lines(|host| host.name.clone()), &options) }
             }
         })
+    }
+
+    /// What the hosts have that `launcher` cannot be told through its file.
+    pub fn rank_file_warnings(&self, launcher: Launcher) -> Vec<String> {
+        let host = |has: fn(&Host) -> bool| self.by_host().map(|it| it.0).find(|it| has(it));
+        let port = host(|it| it.port.is_some()).filter(|_| launcher != Launcher::Srun);
+        let is_hydra = matches!(launcher, Launcher::Hydra | Launcher::Hydra5);
+        let address = host(|it| is_ipv6(&it.name)).filter(|_| is_hydra);
+        let port = port.map(|Host { name, .. }| {
+            format!("this file has no place for the port of {name}: set it in ~/.ssh/config")
+        });
+        let address = address.map(|Host { name, .. }| {
+            format!("Hydra cannot read an IPv6 address such as {name}: give the host a name")
+        });
+        port.into_iter().chain(address).collect()
     }
 
     /// `[USER@]HOST`. Open MPI 4 does not always know the launching machine as `localhost`.
@@ -174,7 +194,7 @@ impl Mapping<'_> {
     fn machine(&self, count: usize, ranks: &[Rank]) -> String {
         let host = self.host(&ranks[0]);
         let set = |rank| Some(joined(cpus(self.cores(rank)?).map(|cpu| cpu.to_string()), "+"));
-        let mut line = format!("{}:{count}", host.name);
+        let mut line = host.counted(count);
         if let Some(sets) = ranks.iter().map(set).collect::<Option<Vec<_>>>() {
             let _ = write!(line, " binding=user:{}", sets.join(","));
         }

@@ -58,7 +58,7 @@ pub(super) struct Draft {
 impl Draft {
     pub fn declare(&mut self, kind: Kind, origin: &Origin) -> Result<(), InputError> {
         if *self.kind.get_or_insert(kind) != kind {
-            return Err(origin.error("one topology cannot mix switches, blocks and rings"));
+            return Err(origin.error("one topology cannot mix switches, blocks, rings and toruses"));
         }
         Ok(())
     }

@@ -63,12 +63,16 @@ impl Parser<'_> {
             "switchname" => (Kind::Tree, &["Nodes", "Switches", "LinkSpeed", "Level"]),
             "blockname" => (Kind::Block, &["Nodes", "BlockIndex", "BlockSize"]),
             "ringname" => (Kind::Ring, &["Nodes", "RingIndex", "RingSize"]),
+            // `scontrol` follows a torus with a line for each shape that a job can take in it.
+            "torusname" if pairs.get("PlacementDims").is_some() => return Ok(()),
+            "torusname" => (Kind::Torus3d, &["Nodes", "Dims"]),
             "blocksizes" => (Kind::Block, &[]),
             // `scontrol` lists the groups of blocks too. They follow from the blocks.
             "aggregatedblock" => return Ok(()),
             _ => {
                 return Err(origin.error(format!(
-                    "a line starts with SwitchName, BlockName, BlockSizes or RingName, not {}",
+                    "a line starts with SwitchName, BlockName, BlockSizes, RingName or TorusName, \
+                     not {}",
                     quote(first)
                 )));
             }
@@ -100,7 +104,9 @@ impl Parser<'_> {
             }
             (_, Some(switches)) => Below::Switches(switches),
             (Some(nodes), None) => Below::Nodes(nodes),
-            (None, None) if printed || kind == Kind::Block => Below::Nodes(""),
+            (None, None) if printed || matches!(kind, Kind::Block | Kind::Torus3d) => {
+                Below::Nodes("")
+            }
             (None, None) => {
                 return Err(
                     origin.error(format!("{} has neither Nodes nor Switches", quote(value)))

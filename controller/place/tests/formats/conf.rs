@@ -149,3 +149,11 @@ fn a_cluster_may_differ_from_its_file() {
     assert!(fitted.warnings()[0].ends_with("ignored: n[3-4]"));
     assert!(fitted.warnings()[1].ends_with("apart: x1"));
 }
+
+#[test]
+fn toruses_are_read_as_scontrol_prints_them() {
+    let printed = "TorusName=t1 Dims=2x2x1 Nodes=n[1-4]
+                     TorusName=t1 PlacementDims=2x1x1(2) Anchors=2
+                   TorusName=t2 Dims=2x1x1 Nodes=n[5-6]";
+    assert_eq!(leaves(&Topology::parse(printed).unwrap()), "t1:n[1-4] t2:n[5-6]");
+}

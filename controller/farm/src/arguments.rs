@@ -1,0 +1,150 @@
+//! A task's arguments: where a comment starts, what is quoted, and what cannot be run. Pure.
+
+use lockstep_text::quote;
+
+/// Who reads the arguments.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Syntax {
+    /// `/bin/sh`.
+    #[default]
+    Shell,
+    /// [`words`], in split mode: quotes and backslashes are a shell's, and nothing is expanded.
+    Words,
+}
+
+/// Appends the arguments in `text` to `out`, with one space between words and no comment. Says
+/// whether a comment was found.
+pub fn normalise(text: &str, syntax: Syntax, out: &mut String) -> Result<bool, String> {
+    let is_shell = syntax == Syntax::Shell;
+    // What closes each quote and substitution that is open, the innermost last.
+    let mut open: Vec<char> = Vec::new();
+    let mut chars = text.trim_start().chars().peekable();
+    // The last character, unless it was escaped.
+    let mut previous = Some(' ');
+    let mut owes_space = false;
+    while let Some(c) = chars.next() {
+        let inner = open.last().copied();
+        let is_operator = |c: char| is_shell && ";&|(".contains(c);
+        if inner.is_none() && c.is_whitespace() {
+            (previous, owes_space) = (Some(' '), true);
+            continue;
+        } else if inner.is_none()
+            && c == '#'
+            && previous.is_some_and(|p| p == ' ' || is_operator(p))
+        {
+            return Ok(true);
+        }
+        out.extend(std::mem::take(&mut owes_space).then_some(' '));
+        out.push(c);
+        let before = previous.replace(c);
+        match (inner, c) {
+            (Some(closer), _) if c == closer => {
+                open.pop();
+            }
+            (Some('\''), _) => {}
+            (_, '\\') => {
+                out.push(chars.next().ok_or("the line ends in a backslash; a task is one line")?);
+                previous = None;
+            }
+            (_, '`') if is_shell => open.push('`'),
+            (_, '(') if is_shell && (before == Some('$') || inner == Some(')')) => open.push(')'),
+            (_, '{') if is_shell && before == Some('$') => open.push('}'),
+            (_, '"') => open.push('"'),
+            // Within double quotes it is an ordinary character, also in `"${name:-it's}"`.
+            (_, '\'') if open.iter().rfind(|&&it| it != '}') != Some(&'"') => open.push('\''),
+            (None, '&') if is_shell && !matches!(before, Some('<' | '>')) => {
+                out.push(
+                    chars
+                        .next_if_eq(&'&')
+                        .ok_or_else(|| background(text, chars.clone().collect()))?,
+                );
+            }
+            _ => {}
+        }
+    }
+    match open.first() {
+        Some(closer) => {
+            Err(format!("a closing {closer} is missing; put \\ before a quote that is plain text"))
+        }
+        None => Ok(false),
+    }
+}
+
+/// The complaint about the `&` in `text` that is followed by `rest`.
+fn background(text: &str, rest: String) -> String {
+    let before = &text[..text.len() - rest.len()];
+    let start = before.rsplit(char::is_whitespace).next().unwrap_or_default();
+    let word = start.to_owned() + rest.split(char::is_whitespace).next().unwrap_or_default();
+    let advice = match &*word {
+        "&" => {
+            "remove it, since the farm runs tasks side by side, or write '&' to pass it on".into()
+        }
+        _ if word.starts_with("&>") => "write >FILE 2>&1 to redirect both outputs".into(),
+        _ => format!("quote it, as in {}", lockstep_text::shell::quote(&word)),
+    };
+    format!("the & in {} would leave the program in the background: {advice}", quote(&word))
+}
+
+/// The argument vector for [normalised](normalise) arguments.
+pub fn words(arguments: &str) -> Vec<String> {
+    shlex::Shlex::new(arguments).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str, syntax: Syntax) -> Result<String, String> {
+        let mut out = String::new();
+        normalise(text, syntax, &mut out).map(|_| out)
+    }
+
+    #[test]
+    fn a_comment_starts_only_at_the_start_of_a_word() {
+        for (text, expected) in [
+            ("--out run#1.dat  --seed 7", "--out run#1.dat --seed 7"),
+            ("x.h5#group2   # only this & that's a comment", "x.h5#group2"),
+            (r##"'#a' "#b" \#c ''#d \ #e"##, r##"'#a' "#b" \#c ''#d \ #e"##),
+            ("$# ${#x} ${x#y} $(a)#b;#c", "$# ${#x} ${x#y} $(a)#b;"),
+            ("# nothing", ""),
+        ] {
+            assert_eq!(read(text, Syntax::Shell).as_deref(), Ok(expected));
+        }
+    }
+
+    #[test]
+    fn quoted_text_stays_as_it_is() {
+        for text in [
+            r#""My  Data/run 1.dat" 'a	b # c' d\ \ e"#,
+            r#""it's  $(echo "a  #b")" `echo  "c"` "${x:-it's  d}""#,
+            r#"'a\' "b\"  c" $((1  & (2)  ))"#,
+            r#"'x=1&y=2' a\&b 2>&1 <&- && "&""#,
+        ] {
+            assert_eq!(read(text, Syntax::Shell).as_deref(), Ok(text));
+        }
+    }
+
+    #[test]
+    fn what_would_not_run_as_written_is_refused_with_the_cure() {
+        for (text, cause) in [
+            ("file:///q?x=1&y=2 z", "quote it, as in 'file:///q?x=1&y=2'"),
+            ("--seed 7 &", "remove it"),
+            ("(a &) ; b", "background"),
+            ("a &&& b", "background"),
+            (r"a \>& b", "background"),
+            ("a &>log", ">FILE 2>&1"),
+            ("it's", "closing '"),
+            ("$(a", "closing )"),
+            ("a \\", "backslash"),
+        ] {
+            let error = read(text, Syntax::Shell).unwrap_err();
+            assert!(error.contains(cause), "{text}: {error}");
+        }
+    }
+
+    #[test]
+    fn split_mode_has_quotes_and_no_operators() {
+        let text = read(r#"q?x=1&y=2  "My  Data" $(a;#b '#c' '' # d"#, Syntax::Words).unwrap();
+        assert_eq!(words(&text), ["q?x=1&y=2", "My  Data", "$(a;#b", "#c", ""]);
+    }
+}

@@ -1,0 +1,149 @@
+//! Which program a directory's results came from, so that `v2/app` does not keep those of `v1/app`.
+//!
+//! `programs.json` lists the programs that have run in the directory. A task's fingerprint has the
+//! program's name without directories, and its place among those of that name. The first adds
+//! nothing, so a directory without the file belongs to whichever program resumes it.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::arguments;
+use crate::mpirun::find_program;
+use crate::outdir::{Outdir, replace};
+
+const PROGRAMS: &str = "programs.json";
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Invocation {
+    /// Without directories.
+    name: String,
+    words: Vec<Word>,
+    /// Where the output directory was, since it may move together with the program.
+    outdir: PathBuf,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Word {
+    text: String,
+    /// The file that it names, and the file that that is a link to, or the same again. Two Python
+    /// environments differ in the first, and two versions behind one link in the second.
+    file: Option<[PathBuf; 2]>,
+}
+
+impl Word {
+    fn new(text: &str, is_command: bool) -> Self {
+        let on_path = is_command.then(|| find_program(text.as_ref(), ".".as_ref())).flatten();
+        let locate = |path: &Path| {
+            let own = path.parent()?.canonicalize().ok()?.join(path.file_name()?);
+            let target = own.canonicalize().ok()?;
+            // JSON holds only text.
+            Some([own, target].map(|path| path.to_string_lossy().into_owned().into()))
+        };
+        Self {
+            text: text.into(),
+            file: locate(&Path::new(".").join(on_path.unwrap_or(text.into()))),
+        }
+    }
+}
+
+impl Invocation {
+    fn new(program: &str, outdir: &Outdir) -> Result<Self> {
+        let name = |word| Path::new(word).file_name().and_then(|it| it.to_str()).unwrap_or(word);
+        let words = match Path::new(program).is_file() {
+            true => vec![program.into()],
+            false => arguments::words(program),
+        };
+        let command = words.iter().position(|word| !word.contains('='));
+        let word = |(place, text): (usize, &String)| Word::new(text, Some(place) == command);
+        Ok(Self {
+            name: program.split_whitespace().map(name).collect::<Vec<_>>().join(" "),
+            words: words.iter().enumerate().map(word).collect(),
+            outdir: outdir.join(".").canonicalize()?.to_string_lossy().into_owned().into(),
+        })
+    }
+
+    fn is_same(&self, other: &Self) -> bool {
+        let is_same_path = |(own, others): (&PathBuf, &PathBuf)| {
+            let from_outdir = pathdiff::diff_paths(own, &self.outdir);
+            own == others || from_outdir == pathdiff::diff_paths(others, &other.outdir)
+        };
+        // A word can name a file that the program itself has made meanwhile.
+        let is_same_word = |(own, others): (&Word, &Word)| match (&own.file, &others.file) {
+            (Some(own), Some(others)) => own.iter().zip(others).all(is_same_path),
+            _ => own.text == others.text,
+        };
+        self.words.len() == other.words.len()
+            && self.words.iter().zip(&other.words).all(is_same_word)
+    }
+}
+
+/// A program, with its place among those of the same name that have run in a directory.
+#[derive(Debug, Serialize, Deserialize)]
+struct Entry {
+    place: usize,
+    #[serde(flatten)]
+    invocation: Invocation,
+}
+
+/// Notes that `program` runs in the directory, and returns its part of each task's fingerprint.
+/// If `is_same`, it is taken for the latest of its name.
+pub fn register(outdir: &Outdir, program: &str, is_same: bool) -> Result<String> {
+    let path = outdir.join(PROGRAMS);
+    let read = || match fs::read(&path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => anyhow::Ok(Vec::new()),
+        bytes => Ok(serde_json::from_str(&lockstep_text::decode(&bytes?)?)?),
+    };
+    // The latest last.
+    let mut entries: Vec<Entry> =
+        read().with_context(|| format!("cannot read {}", path.display()))?;
+    let invocation = Invocation::new(program, outdir)?;
+    let is_namesake = |entry: &Entry| entry.invocation.name == invocation.name;
+    let known = (entries.iter()).rposition(|entry| {
+        is_namesake(entry) && (is_same || entry.invocation.is_same(&invocation))
+    });
+    let place = match known {
+        Some(index) => entries.remove(index).place,
+        None => entries.iter().filter(|entry| is_namesake(entry)).count(),
+    };
+    let name = &invocation.name;
+    let identity = if place == 0 { name.clone() } else { format!("{name}\0{place}") };
+    entries.push(Entry { place, invocation });
+    replace(&path, |file| Ok(serde_json::to_writer_pretty(file, &entries)?))?;
+    Ok(identity)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn a_program_is_known_by_its_file_however_that_is_spelled_or_moved() {
+        let top = tempfile::tempdir().unwrap();
+        let path = |name: &str| top.path().join(name);
+        for version in ["old/v1", "old/v2"] {
+            fs::create_dir_all(path(version)).unwrap();
+            fs::write(path(version).join("app"), "").unwrap();
+        }
+        symlink("v1", path("old/current")).unwrap();
+        let identity = |project: &str, program: &str, is_same| {
+            let outdir = Outdir::create(&path(project).join("out")).unwrap();
+            let program = format!("sh {} -v", path(project).join(program).display());
+            register(&outdir, &program, is_same).unwrap()
+        };
+        assert_eq!(identity("old", "v1/app", false), "sh app -v");
+        assert_eq!(identity("old", "v2/../current/app", false), "sh app -v");
+        let second = identity("old", "v2/app", false);
+        assert_ne!(second, "sh app -v");
+
+        fs::rename(path("old"), path("new")).unwrap();
+        assert_eq!(identity("new", "v2/app", false), second);
+        assert_eq!(identity("new", "v1/app", false), "sh app -v");
+        assert_eq!(identity("new", "v3/app", true), "sh app -v");
+    }
+}

@@ -1,0 +1,63 @@
+//! Keeps hold of all the processes of a task.
+//!
+//! A process can leave its group and its session, but not the descendants of a subreaper. So each
+//! task has one above it, which knows when the last process has gone. That needs no privilege.
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use lockstep_agent::process::{kill_descendants, reap, reap_next};
+use lockstep_wire::Exit;
+
+use crate::signals;
+
+/// Processes that outlive a task's command by more than this are mentioned in its log.
+const QUIET_WAIT: Duration = Duration::from_secs(5);
+const POLL: Duration = Duration::from_millis(2);
+
+/// Makes orphans below this process its children.
+pub fn adopt_orphans() -> nix::Result<()> {
+    nix::sys::prctl::set_child_subreaper(true)
+}
+
+/// Waits for one child, and collects the orphans that end meanwhile.
+pub fn wait_for(child: u32) -> Result<Exit> {
+    let ended = std::iter::from_fn(reap_next).find(|&(pid, _)| pid == child);
+    Ok(ended.context("the task's exit status is lost")?.1)
+}
+
+/// Waits until no descendant is left. If that takes long, `say` is told so once.
+pub fn wait_for_rest(say: impl FnOnce(&str)) {
+    let began = Instant::now();
+    while !reap(|_, _| {}) {
+        if began.elapsed() > QUIET_WAIT {
+            say("the command has ended; waiting for the processes that it left running");
+            while reap_next().is_some() {}
+            return;
+        }
+        sleep(POLL);
+    }
+}
+
+/// Kills every descendant, and waits for them. One can fork while it is being killed.
+pub fn kill_rest() {
+    while !reap(|_, _| {}) {
+        kill_descendants(std::process::id());
+        sleep(POLL);
+    }
+}
+
+/// The `main` of the process above a crew's launcher. It ends as that does, and leaves nothing.
+pub fn run_launcher(mut words: impl Iterator<Item = OsString>) -> Result<ExitCode> {
+    adopt_orphans()?;
+    signals::pass_to_parent()?;
+    let program = words.next().context("there is no launcher")?;
+    let launcher = Command::new(&program).args(words).process_group(0).spawn();
+    let exit = wait_for(launcher.with_context(|| format!("cannot run {program:?}"))?.id())?;
+    kill_rest();
+    Ok(exit.code().into())
+}

@@ -1,0 +1,145 @@
+//! A slot's process: the [reaper](crate::reaper) that runs one task after another for a worker.
+//!
+//! It stays up between tasks, since starting one for each would halve the rate of small tasks.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, BufReader, Write};
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, ChildStdout, Command, ExitCode, Stdio};
+
+use anyhow::{Context, Result};
+use lockstep_wire::Exit;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+use super::pin;
+use crate::outdir::{Outdir, cannot_write, open_log};
+use crate::protocol::{Cpus, End, receive, send};
+use crate::{HELPER_ARGUMENT, reaper, shell, signals};
+
+/// One attempt at a task.
+#[derive(Serialize, Deserialize)]
+pub struct Run {
+    pub outdir: Outdir,
+    pub id: String,
+    pub attempt: u32,
+    pub cpus: Cpus,
+    /// The launcher's words, if there is one.
+    pub prefix: Vec<OsString>,
+    /// The program and its arguments, as shell text.
+    pub line: String,
+    pub variables: Vec<(String, String)>,
+}
+
+/// The worker's end.
+pub struct Slot {
+    process: Child,
+    answers: BufReader<ChildStdout>,
+}
+
+impl Slot {
+    pub fn start(own_program: &Path) -> Result<Self> {
+        let mut command = Command::new(own_program);
+        command.args([HELPER_ARGUMENT, "slot"]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut process = command.process_group(0).spawn().context("cannot start a process")?;
+        let answers = BufReader::new(process.stdout.take().context("it has no output")?);
+        Ok(Self { process, answers })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
+    /// Returns once no process of the task is left.
+    pub fn run(&mut self, run: &Run) -> Result<End> {
+        const KILLED: &str = "the parent of a task was killed";
+        send(self.process.stdin.as_mut().context(KILLED)?, run).context(KILLED)?;
+        receive(&mut self.answers)?.context(KILLED)
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        // This closes its input first, on which it ends.
+        let _ = self.process.wait();
+    }
+}
+
+/// The `main` of a slot's process.
+pub fn serve() -> Result<ExitCode> {
+    reaper::adopt_orphans()?;
+    signals::pass_to_parent()?;
+    std::thread::spawn(end_with_worker);
+    let (mut runs, mut pinned) = (io::stdin().lock(), Cpus::new());
+    while let Some(run) = receive::<Run>(&mut runs)? {
+        let end = pin_to(&run.cpus, &mut pinned).and_then(|()| run_marked(&run));
+        send(io::stdout(), &end.unwrap_or_else(|error| End::Broken(format!("{error:#}"))))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// A worker that is killed outright closes our input, and its tasks must not run on.
+fn end_with_worker() {
+    let input = io::stdin();
+    // With no event asked for, only a hang-up ends the wait.
+    while poll(&mut [PollFd::new(input.as_fd(), PollFlags::empty())], PollTimeout::NONE).is_err() {}
+    reaper::kill_rest();
+    std::process::exit(0);
+}
+
+/// What we start is then pinned from its first instruction.
+fn pin_to(cpus: &Cpus, pinned: &mut Cpus) -> Result<()> {
+    if cpus != pinned {
+        pin(Pid::this(), cpus).with_context(|| format!("cannot run on CPUs {cpus:?}"))?;
+        pinned.clone_from(cpus);
+    }
+    Ok(())
+}
+
+fn run_marked(run: &Run) -> Result<End> {
+    if run.attempt == 1 {
+        run.outdir.set_logs_aside(&run.id)?;
+    }
+    let [out, err] = run.outdir.logs(&run.id);
+    let logs = [open_log(&out, run.attempt)?, open_log(&err, run.attempt)?];
+    let marker = run.outdir.running().join(&run.id);
+    let mut note = out.into_os_string().into_encoded_bytes();
+    note.push(b'\n');
+    fs::write(&marker, note).with_context(|| cannot_write(&marker))?;
+    let end = run_logged(run, &logs);
+    // The task itself may have cleared the directory.
+    let _ = fs::remove_file(marker);
+    end
+}
+
+fn run_logged(run: &Run, [out, err]: &[File; 2]) -> Result<End> {
+    let spawn = |mut command: Command| -> io::Result<Child> {
+        command.envs(run.variables.iter().map(|(name, value)| (name, value)));
+        command.stdin(Stdio::null()).stdout(out.try_clone()?).stderr(err.try_clone()?);
+        command.process_group(0).spawn()
+    };
+    let mut spawned = Err(io::ErrorKind::NotFound.into());
+    for command in shell::commands(&run.prefix, &run.line) {
+        spawned = spawn(command);
+        if spawned.is_ok() {
+            break;
+        }
+    }
+    let mut log = err;
+    let exit = match spawned {
+        Ok(command) => reaper::wait_for(command.id())?,
+        Err(error) => {
+            writeln!(log, "lockstep: cannot start the task: {error}")?;
+            Exit::Code(126)
+        }
+    };
+    reaper::wait_for_rest(|note| drop(writeln!(log, "lockstep: {note}")));
+    Ok(match exit {
+        Exit::Code(code) => End::Exited(code.into()),
+        Exit::Signal(signal) => End::Signalled(signal.into()),
+    })
+}

@@ -1,0 +1,71 @@
+//! The environment that a worker gives its tasks.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+
+use lockstep_agent::keeper::{LAUNCHER_VARIABLES, is_device_variable, is_srun_setting};
+
+use crate::roll_call;
+
+/// How many threads OpenMP and the common BLAS libraries start.
+const THREAD_COUNTS: [&str; 4] =
+    ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS"];
+
+/// Takes on the coordinator's variables, as `ssh` would not have passed them, and returns their names.
+///
+/// # Safety
+/// No other thread may have started.
+pub unsafe fn adopt(variables: &[(OsString, OsString)]) -> Vec<OsString> {
+    let is_valid = |name: &OsStr| !name.is_empty() && !name.as_encoded_bytes().contains(&b'=');
+    let adopted = (variables.iter()).filter(|(name, value)| {
+        is_valid(name) && !describes_node(name) && !is_unwanted(name, value)
+    });
+    // SAFETY: by this function's contract.
+    unsafe {
+        for (name, value) in adopted.clone() {
+            env::set_var(name, value);
+        }
+        for (name, _) in env::vars_os().filter(|(name, value)| is_unwanted(name, value)) {
+            env::remove_var(name);
+        }
+    }
+    adopted.map(|(name, _)| name.clone()).collect()
+}
+
+fn describes_node(name: &OsStr) -> bool {
+    let text = name.to_string_lossy();
+    is_device_variable(name)
+        || ["LOCKSTEP_", "SLURM", "SSH_"].iter().any(|start| text.starts_with(start))
+        || ["_agent", "_EXEC", "_tmpdir_base"].iter().any(|end| text.ends_with(end))
+        || ["HOSTNAME", "TMPDIR", "DISPLAY"].contains(&&*text)
+}
+
+/// A launcher or a farm inside a task must keep to that task's node.
+fn is_unwanted(name: &OsStr, value: &OsStr) -> bool {
+    LAUNCHER_VARIABLES.iter().any(|(variable, _)| name == *variable)
+        || name == "LOCKSTEP_NODEFILE"
+        || roll_call::is_launchers_variable(name)
+        || is_srun_setting(name, value)
+}
+
+/// Lower values for the inherited thread counts that are too many for a process with these cores.
+/// Batch scripts set them for the whole allocation, and spinning threads on one core crawl.
+pub fn thread_limits(cores: usize) -> impl Iterator<Item = (&'static str, String)> {
+    let is_too_many = move |name: &&str| env::var(name).is_ok_and(|it| threads(&it) > cores);
+    THREAD_COUNTS.into_iter().filter(is_too_many).map(move |name| (name, cores.to_string()))
+}
+
+/// OpenMP takes a list, with a count for each level of nesting.
+fn threads(counts: &str) -> usize {
+    counts.split(',').filter_map(|count| count.trim().parse().ok()).fold(1, usize::saturating_mul)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nested_levels_multiply() {
+        assert_eq!(["8", " 4, 2", "many", ""].map(threads), [8, 8, 1, 1]);
+    }
+}
