@@ -13,6 +13,7 @@ use nix::unistd::geteuid;
 use tokio::sync::mpsc::{self, Receiver, Sender};
 use tokio::sync::watch;
 
+use crate::Caller;
 use crate::engine::{EngineThread, Order, Step};
 use crate::freezer::{Freezer, FreezerChoice, FreezerError, FreezerKind};
 use crate::keeper::{Cgroups, link};
@@ -37,6 +38,8 @@ pub struct Duties {
     /// What to offer to a cluster. It needs [`Scope::Node`]; see
     /// [`KEEPER_ARGUMENT`](crate::keeper::KEEPER_ARGUMENT).
     pub hardware: Option<Hardware>,
+    /// Whose the jobs are that it launches directly, if not our own user's.
+    pub caller: Option<Caller>,
 }
 
 /// Why an agent could not start.
@@ -121,7 +124,8 @@ impl Agent {
         let (orders, order_inbox) = mpsc::channel(CHANNEL_CAPACITY);
         let (fact_outbox, facts) = mpsc::channel(CHANNEL_CAPACITY);
         let (observer, (totals, latest)) = (Arc::new(observer), watch::channel(Default::default()));
-        let supervisor = Supervisor::new(sharing, node, Arc::clone(&observer), events, totals);
+        let supervisor =
+            Supervisor::new(sharing, node, duties.caller, Arc::clone(&observer), events, totals);
         let exported = Arc::clone(&observer);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let listener = duties.metrics.map(|listener| {

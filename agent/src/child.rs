@@ -14,6 +14,7 @@ use crate::engine::{GRACE, Part, Step};
 use crate::keeper::Order;
 use crate::launch::is_launcher;
 use crate::process::{Pidfd, Variables, catches, family, pid};
+use crate::rank_search::RankSearch;
 use crate::supervisor::Keeper;
 
 /// How long ranks may outlive the command before the job is reported without their end.
@@ -72,6 +73,8 @@ pub(crate) struct Launched {
     last_mpi_sign: Time,
     /// Once it has been asked to end: the processes that it had then.
     leaving: Option<Vec<Pidfd>>,
+    /// For a direct job, until it has a rank.
+    pub(crate) search: Option<RankSearch>,
 }
 
 impl Launched {
@@ -96,11 +99,15 @@ impl Launched {
             processes: BTreeMap::new(),
             last_mpi_sign: began,
             leaving: None,
+            search: None,
         }
     }
 
     pub(crate) fn record(&mut self, now: Time, pid: u32, step: Option<Step>) {
         self.last_mpi_sign = now;
+        if step.is_some_and(|step| step != Step::Candidate) {
+            self.search = None;
+        }
         match step {
             Some(step) => {
                 self.processes.entry(pid).or_insert_with(|| (step, Pidfd::open(pid).ok())).0 = step;

@@ -12,6 +12,8 @@ use lockstep_wire::{Exit, Launch};
 use nix::sys::resource::{Resource, getrlimit, rlim_t, setrlimit};
 use nix::sys::signal::SigSet;
 
+use crate::Caller;
+
 /// The limit on open files that jobs get. Force it before the observer raises ours.
 pub(crate) static FILE_LIMIT: LazyLock<nix::Result<(rlim_t, rlim_t)>> =
     LazyLock::new(|| getrlimit(Resource::RLIMIT_NOFILE));
@@ -34,18 +36,23 @@ pub(crate) struct LaunchError {
     pub(crate) reason: String,
 }
 
-/// Starts a job with our stdio, and with none of our signal handling.
+/// Starts a job with our stdio, and with none of our signal handling. With a `caller` it is theirs:
+/// their variables take effect only at the `exec`, when nothing of root is left.
 pub(crate) fn spawn(
     launch: &Launch,
     environment: Vec<(OsString, OsString)>,
     placement: Placement,
+    caller: Option<&Caller>,
 ) -> Result<Child, LaunchError> {
     let mut command = Command::new(&launch.program);
+    if let Some(caller) = caller {
+        command.env_clear().envs(&caller.environment);
+    }
     command.args(&launch.args).envs(environment);
     if !launch.stdin {
         command.stdin(Stdio::null());
     }
-    let file_limit = *FILE_LIMIT;
+    let (file_limit, caller) = (*FILE_LIMIT, caller.cloned());
     let prepare = move || {
         if let Ok((soft, hard)) = file_limit {
             setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
@@ -55,6 +62,9 @@ pub(crate) fn spawn(
             // The job runs even if this fails. That is noticed before anything is frozen.
             Placement::Cgroup(procs) => _ = nix::unistd::write(procs, b"0"),
             Placement::OwnSession => _ = nix::unistd::setsid()?,
+        }
+        if let Some(caller) = &caller {
+            caller.become_them()?;
         }
         Ok(SigSet::empty().thread_set_mask()?)
     };
@@ -126,7 +136,7 @@ mod tests {
         let args = args.iter().map(OsString::from).collect();
         let (program, (flagged, inherited)) = (program.into(), Default::default());
         let launch = Launch { job: JobId(1), program, args, stdin: false, flagged, inherited };
-        let mut child = spawn(&launch, Vec::new(), Placement::Here)?;
+        let mut child = spawn(&launch, Vec::new(), Placement::Here, None)?;
         let exit = wait_for_exit(child.id()).unwrap();
         child.wait().unwrap();
         Ok(exit)

@@ -23,6 +23,8 @@ pub mod manuals;
 pub mod metrics;
 pub mod process;
 mod questions;
+mod rank_search;
+mod sudo;
 mod supervisor;
 mod uplink;
 
@@ -32,6 +34,7 @@ pub use guardian::{GUARDIAN_ARGUMENT, guard};
 use lockstep_wire::Time;
 use nix::time::ClockId;
 pub use process::Sleeper;
+pub use sudo::Caller;
 pub use uplink::Uplink;
 
 /// The time on the clock by which an agent reads its plans.

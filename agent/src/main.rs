@@ -211,6 +211,7 @@ fn start(
             user: options.max_series_per_user,
         }),
         hardware: uplink.map(|uplink| uplink.hello.hardware.clone()),
+        caller: None,
     };
     let agent = Agent::start_in(options.cgroup.as_deref(), config, duties).map_err(|error| {
         if geteuid().is_root() {

@@ -1,7 +1,9 @@
 //! Small tools for dealing with other processes.
 
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use lockstep_observe::os;
@@ -19,7 +21,7 @@ pub(crate) fn pid(id: u32) -> Pid {
     Pid::from_raw(id.cast_signed())
 }
 
-fn stat_of(pid: i32) -> Option<Stat> {
+pub(crate) fn stat_of(pid: i32) -> Option<Stat> {
     Process::new(pid).and_then(|process| process.stat()).ok()
 }
 
@@ -59,6 +61,13 @@ pub(crate) struct Variables(Vec<u8>);
 impl Variables {
     pub(crate) fn of(pid: u32) -> Self {
         Self(std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default())
+    }
+
+    pub(crate) fn all(&self) -> impl Iterator<Item = (OsString, OsString)> {
+        self.0.split(|&byte| byte == 0).filter_map(|entry| {
+            let (name, value) = entry.split_at(entry.iter().position(|&byte| byte == b'=')?);
+            Some((OsStr::from_bytes(name).into(), OsStr::from_bytes(&value[1..]).into()))
+        })
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<String> {

@@ -28,7 +28,7 @@ use crate::child::{Launched, Leader};
 use crate::engine::{EngineThread, Order, Report, Step};
 use crate::freezer::Freezer;
 use crate::keeper::Status;
-use crate::now;
+use crate::{Caller, now};
 
 /// How often jobs are looked at while they share cores or are ending.
 const TICK: Duration = Duration::from_millis(250);
@@ -57,6 +57,7 @@ pub(crate) struct Supervisor {
     events: UnboundedSender<Event>,
     jobs: BTreeMap<JobId, Launched>,
     node: Option<Node>,
+    caller: Option<Caller>,
     concluded: BTreeMap<JobId, Concluded>,
     facts: Vec<ToController>,
     /// Those of the latest plans.
@@ -72,6 +73,7 @@ impl Supervisor {
     pub(crate) fn new(
         sharing: Option<Sharing>,
         node: Option<Node>,
+        caller: Option<Caller>,
         observer: Arc<Observer>,
         events: UnboundedSender<Event>,
         totals: watch::Sender<SharingTotals>,
@@ -84,6 +86,7 @@ impl Supervisor {
             events,
             jobs,
             node,
+            caller,
             concluded,
             facts,
             slots,
@@ -212,12 +215,17 @@ impl Supervisor {
 
     /// The last step of a job, once nothing of it is frozen.
     fn conclude(&mut self, id: JobId, frozen: Duration) {
-        let Some(job) = self.jobs.remove(&id) else {
+        let Some(mut job) = self.jobs.remove(&id) else {
             // It never started.
             self.sharing.iter_mut().for_each(|sharing| sharing.freezer.remove_job(id));
             return;
         };
-        let totals = self.observer.finish(id);
+        let mut totals = self.observer.finish(id);
+        if let Some(search) =
+            job.search.take().filter(|_| totals.ranks.is_empty() && totals.unobserved.is_empty())
+        {
+            totals.unobserved = search.reasons();
+        }
         if let Some(Sharing { freezer, .. }) = &mut self.sharing {
             freezer.remove_whole(job.leader.id());
             freezer.remove_job(id);

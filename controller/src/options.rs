@@ -23,6 +23,9 @@ pub struct Observing {
     /// Print the report on standard output, as one line, in place of the summary
     #[arg(long)]
     pub json: bool,
+    /// Under sudo, run the job as root, and not as you
+    #[arg(long)]
+    pub as_root: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

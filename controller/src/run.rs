@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use lockstep_agent::freezer::FreezerChoice;
-use lockstep_agent::{Agent, Duties, Sleeper, now};
+use lockstep_agent::{Agent, Caller, Duties, Sleeper, now};
 use lockstep_sched::{Policy, Scheduler};
 use lockstep_wire::{Description, JobId, Launch};
 
@@ -20,6 +20,7 @@ use crate::{OWN_FAILURE, local, summary};
 
 pub const RUN_EXAMPLES: &str = "\
 The job's input, output and exit code pass through. The summary goes to standard error.
+Under sudo the job still runs as you, with your environment.
 
 Examples:
   lockstep run -- mpirun -np 4 ./solver
@@ -117,8 +118,12 @@ pub fn corun(args: CorunArgs) -> Result<ExitCode> {
 fn execute(batch: &Batch, observing: &Observing) -> Result<ExitCode> {
     let jobs = || (1..).map(JobId).zip(&batch.commands);
     let scheduler = Scheduler::new(batch.policy, batch.slice, jobs().map(|(job, _)| job))?;
-    let destinations: Vec<Destination> =
-        observing.report.iter().map(|path| Destination::check(path)).collect::<Result<_>>()?;
+    let caller = (!observing.as_root).then(Caller::of_this_process).flatten();
+    if caller.as_ref().is_some_and(|caller| caller.has_lost_environment) {
+        say("your variables from before sudo cannot be found; pass them with `sudo -E`");
+    }
+    let check = || observing.report.iter().map(|path| Destination::check(path)).collect();
+    let destinations: Vec<Destination> = as_owner(caller.as_ref(), check)?;
     let launch = |((job, command), &(flagged, inherited)): ((JobId, &JobCommand), _)| {
         let (program, args) = command.to_exec();
         // Jobs that read the same input would each get a random part of it.
@@ -131,7 +136,8 @@ fn execute(batch: &Batch, observing: &Observing) -> Result<ExitCode> {
     let witness = Sleeper::spawn().context("cannot start a process")?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let _in_runtime = runtime.enter();
-    let duties = Duties { freezer: batch.freezer, metrics, ..Duties::default() };
+    let duties =
+        Duties { freezer: batch.freezer, metrics, caller: caller.clone(), ..Duties::default() };
     let traces = destinations.iter().any(Destination::is_timeline);
     let mut agent = Agent::start(observing.config(traces), duties)?;
     agent.fallbacks.iter().for_each(say);
@@ -145,7 +151,8 @@ fn execute(batch: &Batch, observing: &Observing) -> Result<ExitCode> {
     let ended = jobs().filter_map(|(job, command)| Some((command, outcome.ended.get(&job)?)));
     let reports = ended.map(|(command, end)| JobReport::new(command, end)).collect();
     let report = Report::new(sharing, now().since(began), reports);
-    let delivered = report.jobs.is_empty() || deliver(&report, &destinations, observing, batch);
+    let deliver = || Ok(deliver(&report, &destinations, observing, batch));
+    let delivered = report.jobs.is_empty() || as_owner(caller.as_ref(), deliver)?;
     let skipped = batch.commands.len() - outcome.ended.len() - outcome.failed.len();
     if skipped > 0 {
         say(format_args!("interrupted: {skipped} of {} jobs never started", batch.commands.len()));
@@ -153,6 +160,17 @@ fn execute(batch: &Batch, observing: &Observing) -> Result<ExitCode> {
 
     let failure = jobs().map(|(job, _)| outcome.exit_code(job)).find(|&code| code != 0);
     Ok(ExitCode::from(failure.unwrap_or(if delivered { 0 } else { OWN_FAILURE })))
+}
+
+/// Works on files as the user whose jobs these are.
+fn as_owner<T: Send>(
+    caller: Option<&Caller>,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> Result<T> {
+    match caller {
+        Some(caller) => caller.with_their_files(work).context("cannot act as sudo's caller")?,
+        None => work(),
+    }
 }
 
 fn listen(address: &str) -> Result<TcpListener> {

@@ -24,12 +24,15 @@ mod placement;
 mod queue;
 mod reports;
 mod run;
+mod scancel;
 mod sharing;
 mod shim;
 mod slurm;
 mod soak;
+mod sudo;
 mod timelines;
 mod top;
+mod unseen;
 mod users;
 mod why;
 
@@ -41,6 +44,8 @@ fn main() -> ExitCode {
     Suite::default()
         .topic("counts", counts::register)
         .topic("run", run::register)
+        .topic("sudo", sudo::register)
+        .topic("unseen", unseen::register)
         .topic("operations", operations::register)
         .topic("reports", reports::register)
         .topic("agent", agent::register)
@@ -59,6 +64,7 @@ fn main() -> ExitCode {
         .topic("sharing", sharing::register)
         .topic("config", config::register)
         .topic("slurm", slurm::register)
+        .topic("scancel", scancel::register)
         .topic("placement", placement::register)
         .topic("inputs", inputs::register)
         .topic("cluster", cluster::register)

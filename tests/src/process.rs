@@ -63,6 +63,8 @@ impl<'rig> Process<'rig> {
             .current_dir(rig.path(""))
             // Cargo points this at its build directory, which would hide a product that needs it.
             .env_remove("LD_LIBRARY_PATH")
+            // The tests may run under sudo, and their commands are root's own.
+            .env_remove("SUDO_UID")
             .stdin(Stdio::null())
             .stdout(File::create(logs.with_extension("out"))?)
             .stderr(File::create(logs.with_extension("err"))?);

@@ -29,6 +29,7 @@ const WAITING: &[&str] = &[
     "queue::",
     "field::",
     "slurm::",
+    "scancel::",
     "soak::",
     "placement::",
 ];

@@ -42,6 +42,32 @@ impl<'a> BatchId<'a> {
     }
 }
 
+/// The batch system that has put a process in one of its cgroups, if any has.
+pub fn batch_system_of(pid: u32) -> Option<&'static str> {
+    let cgroups = std::fs::read(format!("/proc/{pid}/cgroup")).ok()?;
+    batch_system_in(&String::from_utf8_lossy(&cgroups))
+}
+
+/// Unlike a job's id, this takes any likely name: a mistake only makes us leave a process in place.
+fn batch_system_in(cgroups: &str) -> Option<&'static str> {
+    let paths = cgroups.lines().filter_map(|line| line.splitn(3, ':').nth(2));
+    let mut pairs = paths.flat_map(|path| path.split('/').zip(path.split('/').skip(1)));
+    pairs.find_map(|(parent, name)| {
+        let is_numbered = |name: &str, prefix| name.strip_prefix(prefix).is_some_and(is_number);
+        let unit = name.strip_prefix("imp-").unwrap_or(name).strip_suffix(".service");
+        if is_numbered(parent, "uid_") && is_numbered(name, "job_")
+            || name.ends_with("slurmstepd.scope")
+        {
+            Some("Slurm")
+        } else if parent == "jobid" {
+            Some("PBS")
+        } else {
+            let (broker, _) = unit?.strip_prefix("shell-")?.split_once('-')?;
+            is_number(broker).then_some("Flux")
+        }
+    })
+}
+
 /// The file that reads 1 while Slurm has suspended a process in these cgroups.
 pub(crate) fn suspension_flag(cgroups: &str) -> Option<PathBuf> {
     static MOUNTS: LazyLock<Vec<MountInfo>> = LazyLock::new(crate::os::cgroup_mounts);
@@ -130,6 +156,24 @@ mod tests {
             "6:freezer:/slurm/uid_0/job_42/step_\"",
         ] {
             assert_eq!(name(cgroups, ""), None, "{cgroups}");
+        }
+    }
+
+    #[test]
+    fn a_batch_system_is_known_by_a_cgroup_in_any_hierarchy() {
+        for (cgroups, expected) in [
+            (
+                "6:freezer:/slurm_n1/uid_0/job_42/step_3\n0::/system.slice/slurmd.service",
+                Some("Slurm"),
+            ),
+            ("6:freezer:/\n3:cpuset:/slurm/uid_7/job_42", Some("Slurm")),
+            ("0::/system.slice/slurmstepd.scope/s5K1KKYAYG5D00/step_2/user/task_0", Some("Slurm")),
+            ("4:memory:/pbs_jobs.service/jobid/9.head", Some("PBS")),
+            ("0::/user.slice/user@9.service/app.slice/imp-shell-3-f2bM5.service", Some("Flux")),
+            ("0::/system.slice/slurmd.service", None),
+            ("0::/ci/job_42/shell-x.service", None),
+        ] {
+            assert_eq!(batch_system_in(cgroups), expected, "{cgroups}");
         }
     }
 

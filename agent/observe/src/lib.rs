@@ -4,6 +4,7 @@
 //! arrives by itself through `shim`. Either way a `rank` reads its blocks into `account`s, and
 //! `jobs` groups the results. `watcher` runs it all on one thread.
 
+mod absence;
 mod account;
 mod api;
 mod batch;
@@ -43,11 +44,12 @@ mod survey;
 mod watch;
 mod watcher;
 
+pub use absence::Absence;
 pub use api::{
     Budget, Config, Diagnosis, Finding, JobView, Notice, RouteChoice, Scope, Snapshot, Stage,
     StartError,
 };
-pub use batch::is_part_of;
+pub use batch::{batch_system_of, is_part_of};
 pub use clock::RankClock;
 pub use diagnosis::{check_priority, diagnose};
 pub use inspect::Roster;

@@ -151,8 +151,9 @@ impl Observer {
         self.fallback_reason.as_deref()
     }
 
-    /// Call before launching a job. Returns variables to add to its environment.
-    pub fn prepare(&self, job: JobId) -> Vec<(OsString, OsString)> {
+    /// Call before launching a job. Returns variables to add to its environment, which has
+    /// `preloaded` as its `LD_PRELOAD`.
+    pub fn prepare(&self, job: JobId, preloaded: Option<OsString>) -> Vec<(OsString, OsString)> {
         let mut variables = vec![
             (JOB_VARIABLE.into(), self.ownership.mark(job).into()),
             (SOCKET_VARIABLE.into(), self.socket.clone()),
@@ -160,9 +161,7 @@ impl Observer {
         if let Some(library) = &self.preload {
             // Ours comes first, since it passes calls on and other tools do not.
             let mut preload = OsString::from(library);
-            preload.extend(
-                std::env::var_os("LD_PRELOAD").into_iter().flat_map(|others| [":".into(), others]),
-            );
+            preload.extend(preloaded.into_iter().flat_map(|others| [":".into(), others]));
             variables.push(("LD_PRELOAD".into(), preload));
         }
         variables

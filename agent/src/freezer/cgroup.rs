@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use lockstep_observe::batch_system_of;
 use lockstep_observe::os::cgroup_mounts;
 use procfs::process::MountInfo;
 use serde::{Deserialize, Serialize};
@@ -115,8 +116,15 @@ impl Cgroup {
         Self::of(hierarchy, std::process::id())
     }
 
-    /// The one that a process is in.
+    /// The one that a process is in, for making others below it.
+    ///
+    /// It fails for a batch system's process. Slurm signals those in one `cgroup.procs` and never
+    /// descends, so a process that we moved would outlive `scancel`, and its node would be drained.
     pub(crate) fn of(hierarchy: Hierarchy, pid: u32) -> io::Result<Self> {
+        if let Some(system) = batch_system_of(pid) {
+            let cause = format!("a {system} job's processes must stay in {system}'s cgroups");
+            return Err(io::Error::other(cause));
+        }
         let path = hierarchy.path_of(pid)?;
         // A listed mount may be hidden under a later one.
         let dir = cgroup_mounts()

@@ -9,6 +9,8 @@
 //! OUR CGROUP/lockstep-PID-job-N-TOKEN/     the same for a job with a keeper, which outlives us
 //! ITS CGROUP/lockstep-PID-rank-PID         one rank of an adopted job
 //! ```
+//!
+//! A batch system's processes are never moved, and are held by signals.
 
 pub(crate) mod cgroup;
 mod leaf;
@@ -21,6 +23,7 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 pub(crate) use leaf::Leaf;
+use lockstep_observe::batch_system_of;
 use lockstep_wire::JobId;
 pub use rescue::{Frozen, thaw_all};
 use serde::Serialize;
@@ -195,6 +198,9 @@ impl Freezer {
 
     /// Gives an MPI process a leaf of its own.
     pub(crate) fn add_rank(&mut self, job: JobId, pid: u32) -> io::Result<Leaf> {
+        if batch_system_of(pid).is_some() {
+            return self.add_signalled(job, pid);
+        }
         if let (Some(Home::Borrowed(leaves)), &Some((version, _))) =
             (self.homes.get_mut(&job), &self.root)
         {
@@ -206,12 +212,7 @@ impl Freezer {
             rank.admit(pid)?;
             return Leaf::cgroup(version, rank);
         }
-        let Some((version, job)) = self.job(job) else {
-            let leaf = Leaf::process(pid)?;
-            self.guardian.watch(Ward::Process(pid))?;
-            self.signalled.insert((job, pid));
-            return Ok(leaf);
-        };
+        let Some((version, job)) = self.job(job) else { return self.add_signalled(job, pid) };
         // Whoever moved it, such as a container runtime, counts on its staying there.
         if !job.holds(version.hierarchy(), pid)? {
             return Err(io::Error::other("something else has moved it out of the job's cgroup"));
@@ -222,17 +223,26 @@ impl Freezer {
         Leaf::cgroup(version, &rank)
     }
 
+    fn add_signalled(&mut self, job: JobId, pid: u32) -> io::Result<Leaf> {
+        let leaf = Leaf::process(pid)?;
+        self.guardian.watch(Ward::Process(pid))?;
+        self.signalled.insert((job, pid));
+        Ok(leaf)
+    }
+
     /// Undoes [`add_rank`](Self::add_rank). Children that outlive the rank stay in the job.
     pub(crate) fn remove_rank(&mut self, job: JobId, pid: u32) {
-        if let Some(Home::Borrowed(leaves)) = self.homes.get_mut(&job) {
-            return leaves.remove(&pid).into_iter().for_each(|leaf| self.give_back(leaf));
+        if self.signalled.remove(&(job, pid)) {
+            // At worst it gets a `SIGCONT` that it does not need.
+            let _ = self.guardian.forget(Ward::Process(pid));
+        } else if let Some(Home::Borrowed(leaves)) = self.homes.get_mut(&job) {
+            if let Some(leaf) = leaves.remove(&pid) {
+                self.give_back(leaf);
+            }
+        } else if let Some((_, job)) = self.job(job) {
+            // What cannot be removed yet goes with the job.
+            let _ = job.child(&rank_name(pid)).dissolve_into(&job.child(LAUNCH));
         }
-        self.signalled.remove(&(job, pid));
-        // What cannot be removed yet goes with the job.
-        let _ = match self.job(job) {
-            Some((_, job)) => job.child(&rank_name(pid)).dissolve_into(&job.child(LAUNCH)),
-            None => self.guardian.forget(Ward::Process(pid)),
-        };
     }
 
     /// What cannot be removed yet is left to the guardian.

@@ -1,5 +1,7 @@
 //! Jobs that are the agent's own children, as those of `lockstep run` and `corun` are.
 
+use std::ffi::OsStr;
+
 use lockstep_wire::{Exit, Launch, ToController};
 
 use super::{Event, Supervisor, runs_freely};
@@ -7,6 +9,7 @@ use crate::child::{Launched, Leader};
 use crate::engine::Order;
 use crate::launch::{self, LaunchError, Placement};
 use crate::now;
+use crate::rank_search::RankSearch;
 
 impl Supervisor {
     pub(super) fn launch(&mut self, launch: &Launch) {
@@ -20,7 +23,11 @@ impl Supervisor {
 
     fn try_launch(&mut self, launch: &Launch) -> Result<(), LaunchError> {
         let job = launch.job;
-        let environment = self.observer.prepare(job);
+        let preloaded = match &self.caller {
+            Some(caller) => caller.environment.get(OsStr::new("LD_PRELOAD")).cloned(),
+            None => std::env::var_os("LD_PRELOAD"),
+        };
+        let environment = self.observer.prepare(job, preloaded);
         self.tell_engine(Order::Admit(job));
         let placement = match self.sharing.as_ref().map(|sharing| sharing.freezer.add_job(job)) {
             Some(Ok(placement)) => placement,
@@ -43,11 +50,15 @@ impl Supervisor {
             LaunchError { exit_code: 126, reason: format!("cannot start a thread: {error}") }
         })?;
 
-        let (began, leader) = (now(), launch::spawn(launch, environment, placement)?);
+        let began = now();
+        let leader = launch::spawn(launch, environment, placement, self.caller.as_ref())?;
         self.observer.follow(job, leader.id());
         let _ = send_pid.send(leader.id());
         let described = (launch.flagged, launch.inherited);
-        self.jobs.insert(job, Launched::new(Leader::Child(leader), described, began, now()));
+        let search = RankSearch::start(leader.id(), self.observer.shim().1.map(Into::into));
+        let mut launched = Launched::new(Leader::Child(leader), described, began, now());
+        launched.search = search.ok();
+        self.jobs.insert(job, launched);
         self.announce(job);
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! The news of each second, and jobs that something else started.
 
-use lockstep_observe::JobView;
+use lockstep_observe::{JobView, batch_system_of};
 use lockstep_wire::{Beat, Exit, Hardware, JobId, Phase, Progress, Sighting, ToController};
 use nix::sched::sched_getaffinity;
 use procfs::process::Process;
@@ -85,9 +85,10 @@ fn sighting(view: &JobView, hardware: &Hardware) -> Option<Sighting> {
         world_size: view.totals.world_size,
         cores: used.map(|core| core.index).collect(),
         age_s: ranks().map(|rank| rank.wall_s).fold(0.0, f64::max),
-        is_batch: ["SLURM_JOB_ID", "PBS_JOBID", "FLUX_JOB_ID"]
-            .iter()
-            .any(|it| variables.get(it).is_some()),
+        is_batch: batch_system_of(first).is_some()
+            || ["SLURM_JOB_ID", "PBS_JOBID", "FLUX_JOB_ID"]
+                .iter()
+                .any(|it| variables.get(it).is_some()),
     })
 }
 

@@ -188,7 +188,7 @@ impl RankTotals {
     }
 }
 
-/// A process that has an MPI library but could not be observed.
+/// A process that has an MPI library but could not be observed, or that starts ranks elsewhere.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Unobserved {
     /// The process.
@@ -197,6 +197,11 @@ pub struct Unobserved {
     pub cause: String,
     /// The same for people, with the details.
     pub reason: String,
+}
+
+impl Unobserved {
+    /// The cause for a launcher whose ranks are out of sight.
+    pub const ELSEWHERE: &str = "elsewhere";
 }
 
 /// A job's ranks on one machine.

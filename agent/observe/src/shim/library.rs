@@ -3,7 +3,7 @@
 use std::fs::{self, DirBuilder, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::{env, process};
 
@@ -39,12 +39,15 @@ fn preloadable(path: PathBuf) -> io::Result<PathBuf> {
     Ok(path)
 }
 
-/// The home directory comes first, since ranks on other machines can often see it.
+/// The home directory comes first, since ranks on other machines can often see it. Root's comes
+/// last, since root's jobs belong to users who cannot.
 fn caches() -> Vec<PathBuf> {
     let chosen = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|it| it.is_absolute());
     let cache = chosen.or_else(|| Some(env::home_dir()?.join(".cache")));
     let temporary = env::temp_dir().join(format!("lockstep-{}", geteuid()));
-    cache.map(|cache| cache.join("lockstep")).into_iter().chain([temporary]).collect()
+    let mut caches = Vec::from_iter(cache.map(|cache| cache.join("lockstep")));
+    caches.insert(if geteuid().is_root() { 0 } else { caches.len() }, temporary);
+    caches
 }
 
 fn unpack_in_any(library: &[u8], caches: &[PathBuf]) -> io::Result<PathBuf> {
@@ -81,6 +84,12 @@ fn unpack(library: &[u8], cache: &Path) -> io::Result<PathBuf> {
             let _ = fs::remove_file(&draft);
         })?;
     }
+    if geteuid().is_root() {
+        // Whatever our umask is.
+        for open in path.ancestors().take(3) {
+            fs::set_permissions(open, fs::Permissions::from_mode(0o755))?;
+        }
+    }
     Ok(path)
 }
 
@@ -100,8 +109,6 @@ fn trusted(directory: &Path) -> io::Result<PathBuf> {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::PermissionsExt;
-
     use super::*;
 
     fn directory(parent: &Path, name: &str, mode: u32) -> PathBuf {

@@ -8,7 +8,7 @@ pub mod traffic;
 
 use std::collections::BTreeMap;
 
-use lockstep_wire::{Accuracy, RankTotals};
+use lockstep_wire::{Accuracy, RankTotals, Unobserved};
 use nix::sys::signal::Signal;
 
 use super::JobReport;
@@ -60,14 +60,32 @@ impl JobReport {
         format!("{} (world {})", rank.rank, rank.world)
     }
 
+    /// `None` if the unobserved processes say it all.
+    fn why_no_ranks(&self) -> Option<String> {
+        let failure = match (self.signal, self.exit_code) {
+            (Some(signal), _) => Some(format!("the command was ended by signal {signal}")),
+            (None, Some(code @ 1..)) => Some(format!("the command failed, with exit code {code}")),
+            _ => None,
+        };
+        let remote = self.unobserved.iter().find(|it| it.cause == Unobserved::ELSEWHERE);
+        let reason = match (failure, remote) {
+            (Some(failure), Some(_)) => format!("{failure}, and any ranks ran elsewhere"),
+            (Some(failure), None) => failure,
+            (None, Some(launcher)) => launcher.reason.clone(),
+            (None, None) if !self.unobserved.is_empty() => return None,
+            (None, None) if self.exit_code.is_none() => "none has started so far".into(),
+            (None, None) => {
+                "nothing was seen to load an MPI library, so it is probably not an MPI program"
+                    .into()
+            }
+        };
+        Some(format!("No MPI ranks were seen: {reason}."))
+    }
+
     /// Whatever is missing from the figures, in sentences.
     pub fn caveats(&self) -> Vec<String> {
         let mut caveats = Vec::from_iter(self.note.clone());
-        if self.ranks.is_empty() && self.unobserved.is_empty() {
-            let text = "No MPI ranks were seen: it is not an MPI program, it ended before MPI_Init \
-                        returned, or its ranks ran on other machines.";
-            caveats.push(text.into());
-        }
+        caveats.extend(self.ranks.is_empty().then(|| self.why_no_ranks()).flatten());
         let ranks_that = |is: fn(&RankTotals) -> bool| {
             let ranks = self.ranks.iter().filter(|rank| is(rank));
             let names: Vec<_> = ranks.map(|rank| self.rank_name(rank)).collect();
@@ -81,7 +99,7 @@ impl JobReport {
             caveats.push(format!("{ranks}: observation began late, so the figures are partial."));
         }
         let mut reasons = BTreeMap::new();
-        for process in &self.unobserved {
+        for process in self.unobserved.iter().filter(|it| it.cause != Unobserved::ELSEWHERE) {
             reasons.entry(&process.cause).or_insert((0, &process.reason)).0 += 1;
         }
         for (count, reason) in reasons.into_values() {
