@@ -1,4 +1,4 @@
-//! The BPF programs: one for every probed instruction, and one for the exit of a thread.
+//! The BPF programs: for every probed instruction, for persistent requests, and for a thread's exit.
 //!
 //! There are no return probes. They rewrite return addresses, which kills jobs that throw or switch
 //! stacks. The agent finds the instructions by which each function leaves, and probes those.
@@ -7,15 +7,16 @@
 
 mod maps;
 mod registers;
+mod sends;
 
 use aya_ebpf::helpers::{bpf_get_attach_cookie, bpf_ktime_get_ns};
 use aya_ebpf::macros::{raw_tracepoint, uprobe};
 use aya_ebpf::programs::{ProbeContext, RawTracePointContext};
-use lockstep_abi::communicator::{Member, Shape};
+use lockstep_abi::Kind;
 use lockstep_abi::probe::{Cookie, Happening, Loss, RankSlot, Role, ThreadSlot};
-use lockstep_abi::{Addressee, Function, Kind, MpiAbi, Peer};
 
 use crate::registers::{Registers, read_word};
+use crate::sends::Sender;
 
 /// A call further than this below another is on a different stack, not inside it.
 const MAX_NESTING_BYTES: u64 = 1 << 20;
@@ -27,8 +28,7 @@ static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
 
 #[uprobe]
 fn on_site(context: ProbeContext) -> u32 {
-    // SAFETY: the helper takes the program's own context.
-    let cookie = Cookie(unsafe { bpf_get_attach_cookie(context.regs.cast()) });
+    let cookie = cookie(&context);
     let Some(rank) = maps::rank(cookie.rank()) else { return 0 };
     let hit = Hit { registers: Registers::of(&context), cookie, rank, now: rank_time(rank) };
 
@@ -38,7 +38,7 @@ fn on_site(context: ProbeContext) -> u32 {
     }
     if rank.block.is_counting() {
         let is_muted = rank.is_muted(cookie.function());
-        hit.record(&context, is_muted);
+        let starts_requests = hit.record(&context, is_muted);
         if rank.meter.charge(cookie.function(), cookie.stepped(), is_muted, hit.now) {
             // Set first: the agent can hear and clear it before this thread runs on.
             rank.meter.alarmed.set(1);
@@ -46,6 +46,23 @@ fn on_site(context: ProbeContext) -> u32 {
                 rank.meter.alarmed.set(0);
             }
         }
+        if starts_requests {
+            maps::go_to_starts(&context);
+        }
+    }
+    0
+}
+
+/// Follows `on_site` at `MPI_Start` and `MPI_Startall`.
+#[uprobe]
+fn on_starts(context: ProbeContext) -> u32 {
+    let index = cookie(&context).rank();
+    let Some((rank, thread)) = maps::rank(index).zip(maps::thread(index)) else { return 0 };
+    let began = rank_time(rank);
+    let has_more = Sender { rank, thread }.start_some();
+    rank.meter.surcharge_ns.add(rank_time(rank).saturating_sub(began));
+    if has_more {
+        maps::go_to_starts(&context);
     }
     0
 }
@@ -63,6 +80,12 @@ fn on_thread_exit(_: RawTracePointContext) -> u32 {
         maps::tell(Happening::ThreadEnded, owner, index);
     }
     0
+}
+
+#[inline(always)]
+fn cookie(context: &ProbeContext) -> Cookie {
+    // SAFETY: the helper takes the program's own context.
+    Cookie(unsafe { bpf_get_attach_cookie(context.regs.cast()) })
 }
 
 #[inline(always)]
@@ -114,8 +137,9 @@ impl Hit<'_> {
         self.rank.meter.paid_until.set(self.now);
     }
 
+    /// Returns whether a call has begun that starts requests.
     #[inline(always)]
-    fn record(&self, context: &ProbeContext, is_muted: bool) {
+    fn record(&self, context: &ProbeContext, is_muted: bool) -> bool {
         let known = maps::thread(self.cookie.rank());
         if is_muted {
             if let Some(thread) = known {
@@ -130,15 +154,16 @@ impl Hit<'_> {
             if let Some(thread) =
                 known.or_else(|| maps::claim_thread(context, self.cookie.rank(), self.rank))
             {
-                self.enter(thread);
+                return self.enter(thread);
             }
         } else if let Some(thread) = known {
             self.exit(thread);
         }
+        false
     }
 
     #[inline(always)]
-    fn enter(&self, thread: &ThreadSlot) {
+    fn enter(&self, thread: &ThreadSlot) -> bool {
         let frame = self.frame();
         let return_address = self.registers.return_address(frame);
         if thread.block.since.get() != 0 {
@@ -147,13 +172,13 @@ impl Hit<'_> {
                 // Its probes were shed while it ran.
                 thread.block.close(&self.rank.block, self.now);
             } else if self.is_part_of_current_call(thread, frame, return_address) {
-                return;
+                return false;
             } else {
                 self.abandon(thread);
             }
         }
         if self.rank.internal.holds(return_address) {
-            return;
+            return false;
         }
         thread.cookie.set(self.cookie.0);
         thread.frame.set(frame);
@@ -164,16 +189,11 @@ impl Hit<'_> {
         if self.rank.block.take_bell(self.cookie.kind()) {
             maps::ring_bell();
         }
-        let bytes = self.bytes();
-        if let Some(bytes) = bytes {
-            thread.block.sent(bytes);
-        }
         if self.cookie.has(Role::EntryAndEscape) {
             self.abandon(thread);
         }
-        if let Some(addressee) = self.addressee(frame) {
-            thread.block.sent_to(addressee, bytes);
-        }
+        let arguments = self.registers.arguments(frame);
+        Sender { rank: self.rank, thread }.on_entry(self.cookie.function(), &arguments)
     }
 
     /// Tells a nested call from the next one after a `longjmp` or an exception.
@@ -219,45 +239,6 @@ impl Hit<'_> {
     }
 
     #[inline(always)]
-    fn bytes(&self) -> Option<u64> {
-        let payload = self.cookie.payload()?;
-        let abi = MpiAbi::from_word(self.rank.abi.get());
-        if payload.void_in_place && abi.is_in_place(self.registers.buffer()) {
-            return None;
-        }
-        let (count, datatype) = self.registers.pair(payload.count);
-        abi.bytes(count, self.cookie.function() % 2 == 1, datatype, |address| {
-            let size = read_word(address);
-            if size.is_none() {
-                maps::lose(Loss::UnreadableArgument);
-            }
-            size
-        })
-    }
-
-    /// Whom the call sends a message to. A negative rank is `MPI_PROC_NULL`, and so nobody.
-    #[inline(always)]
-    fn addressee(&self, frame: u64) -> Option<Addressee> {
-        let position = Function::message_communicator(self.cookie.function())?;
-        let rank = u32::try_from(self.registers.receiver() as i32).ok()?;
-        let (abi, layout) = (MpiAbi::from_word(self.rank.abi.get()), &self.rank.layout);
-        let peer = match abi.handle(self.registers.later_argument(position, frame).unwrap_or(0)) {
-            0 => Peer::Untranslated,
-            handle if handle == layout.world.get() => Peer::World(rank),
-            handle if handle == layout.own.get() => Peer::Own,
-            handle if layout.is(Shape::Pending) => match Addressee::early(handle, rank) {
-                None => Peer::Untranslated,
-                early => return early,
-            },
-            handle => match layout.member(abi, handle, rank, read_word) {
-                Some(Member::World(rank)) => Peer::World(rank),
-                Some(Member::Beyond) | None => Peer::Untranslated,
-            },
-        };
-        Some(Addressee::Known(peer, self.cookie.function() as u16))
-    }
-
-    #[inline(always)]
     fn exit(&self, thread: &ThreadSlot) {
         if thread.block.since.get() == 0
             || thread.frame.get() != self.frame()
@@ -274,6 +255,7 @@ impl Hit<'_> {
             thread.block.leave(&self.rank.block, self.now);
             thread.left_at.set(self.now);
             thread.exit_cost_ns.set(self.rank.meter.cost(self.cookie.stepped()));
+            Sender { rank: self.rank, thread }.on_exit();
         } else {
             self.abandon(thread);
         }

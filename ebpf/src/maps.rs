@@ -3,11 +3,11 @@
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{Array, HashMap, Queue, RingBuf};
+use aya_ebpf::maps::{Array, HashMap, LruHashMap, ProgramArray, Queue, RingBuf};
 use aya_ebpf::programs::ProbeContext;
 use aya_log_ebpf::warn;
 use lockstep_abi::probe::{Event, Happening, Loss, MAX_THREADS, RankSlot, ThreadSlot};
-use lockstep_abi::{SpanRing, Word};
+use lockstep_abi::{Function, Prepared, Signature, SpanRing, Word};
 
 #[map]
 static RANK_SLOTS: Array<RankSlot> = Array::with_max_entries(1, BPF_F_MMAPABLE);
@@ -19,12 +19,50 @@ static SPANS: Array<SpanRing> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 static THREAD_FREE: Queue<u32> = Queue::with_max_entries(1, 0);
 #[map]
 static THREAD_BY_TID: HashMap<u32, u32> = HashMap::with_max_entries(1, 0);
+/// By [`RankSlot::request_space`] and handle. Those of ranks that have gone are pushed out in time.
+#[map]
+static REQUESTS: LruHashMap<[u64; 2], Prepared> = LruHashMap::with_max_entries(1, 0);
+/// Holds the program `on_starts`.
+#[map]
+static ON_STARTS: ProgramArray = ProgramArray::with_max_entries(1, 0);
 #[map]
 static EVENTS: RingBuf = RingBuf::with_byte_size(256 << 10, 0);
 #[map]
 static BELLS: RingBuf = RingBuf::with_byte_size(64 << 10, 0);
 #[map]
 static LOSSES: Array<Word> = Array::with_max_entries(Loss::ALL.len() as u32, 0);
+
+static SIGNATURES: [Signature; Function::LIMIT / 2] = Function::SIGNATURES;
+
+#[inline(always)]
+pub fn signature(function: usize) -> Option<&'static Signature> {
+    SIGNATURES.get(core::hint::black_box(function / 2))
+}
+
+#[inline(always)]
+pub fn request(space: u64, handle: u64) -> Option<&'static mut Prepared> {
+    // SAFETY: a map's values stay valid memory, and MPI lets one thread at a time use a request.
+    REQUESTS.get_ptr_mut([space, handle]).map(|value| unsafe { &mut *value })
+}
+
+/// If there is no room, its starts have no size.
+#[inline(always)]
+pub fn remember_request(space: u64, handle: u64, prepared: &Prepared) {
+    let _ = REQUESTS.insert([space, handle], prepared, 0);
+}
+
+/// Most requests that are freed are not persistent, and so not there.
+#[inline(always)]
+pub fn forget_request(space: u64, handle: u64) {
+    let _ = REQUESTS.remove([space, handle]);
+}
+
+/// Returns only if the kernel allows no more tail calls.
+#[inline(always)]
+pub fn go_to_starts(context: &ProbeContext) {
+    // SAFETY: callers hold nothing that needs dropping.
+    unsafe { ON_STARTS.tail_call(context, 0) }
+}
 
 #[inline(always)]
 fn tid() -> u32 {

@@ -2,15 +2,11 @@
 
 use aya_ebpf::helpers::bpf_probe_read_user;
 use aya_ebpf::programs::ProbeContext;
-use lockstep_abi::Function;
 
 /// Positions in the kernel's `pt_regs`, in words.
 #[cfg(bpf_target_arch = "x86_64")]
 mod layout {
-    pub const ARGUMENTS: [usize; 5] = [14, 13, 12, 11, 9];
-    pub const SIXTH: usize = 8;
-    pub const EIGHTH: Option<usize> = None;
-    pub const IN_REGISTERS: u64 = 6;
+    pub const ARGUMENTS: [usize; 6] = [14, 13, 12, 11, 9, 8];
     pub const STACK_POINTER: usize = 19;
     pub const FRAME_POINTER: usize = 4;
     pub const FLAGS: usize = 18;
@@ -19,10 +15,7 @@ mod layout {
 
 #[cfg(bpf_target_arch = "aarch64")]
 mod layout {
-    pub const ARGUMENTS: [usize; 5] = [0, 1, 2, 3, 4];
-    pub const SIXTH: usize = 5;
-    pub const EIGHTH: Option<usize> = Some(7);
-    pub const IN_REGISTERS: u64 = 8;
+    pub const ARGUMENTS: [usize; 8] = [0, 1, 2, 3, 4, 5, 6, 7];
     pub const STACK_POINTER: usize = 31;
     pub const FRAME_POINTER: usize = 29;
     pub const FLAGS: usize = 33;
@@ -34,6 +27,31 @@ mod layout {
 pub fn read_word(address: u64) -> Option<u64> {
     // SAFETY: the helper checks the address, and any bits are a valid `u64`.
     unsafe { bpf_probe_read_user(address as *const u64) }.ok()
+}
+
+/// A call's arguments, as they stand in their registers or on the stack.
+pub struct Arguments {
+    in_registers: [u64; layout::ARGUMENTS.len()],
+    frame: u64,
+}
+
+impl Arguments {
+    #[inline(always)]
+    pub fn first(&self) -> u64 {
+        self.in_registers[0]
+    }
+
+    /// The one at a position from 0.
+    #[inline(always)]
+    pub fn get(&self, position: u8) -> Option<u64> {
+        let position = core::hint::black_box(usize::from(position));
+        match self.in_registers.get(position) {
+            Some(&value) => Some(value),
+            None => {
+                read_word(self.frame.wrapping_add((position - self.in_registers.len()) as u64 * 8))
+            }
+        }
+    }
 }
 
 /// The rank's registers before the probed instruction.
@@ -66,40 +84,11 @@ impl<'a> Registers<'a> {
         self.get(layout::FLAGS)
     }
 
-    /// The first argument.
+    /// The arguments of the call that has just begun with this frame.
     #[inline(always)]
-    pub fn buffer(&self) -> u64 {
-        self.get(layout::ARGUMENTS[0])
-    }
-
-    /// The argument at a position from 1 to 3, and the next.
-    #[inline(always)]
-    pub fn pair(&self, position: u8) -> (u64, u64) {
-        // All are read first, since the verifier allows only constant offsets into the context.
-        let [_, a, b, c, d] = layout::ARGUMENTS;
-        let (a, b, c, d) = (self.get(a), self.get(b), self.get(c), self.get(d));
-        match position {
-            1 => (a, b),
-            2 => (b, c),
-            _ => (c, d),
-        }
-    }
-
-    /// The rank that a message goes to.
-    #[inline(always)]
-    pub fn receiver(&self) -> u64 {
-        self.get(layout::ARGUMENTS[Function::RECEIVER as usize])
-    }
-
-    /// The argument at position 5, 7 or beyond, of the call that has just begun with this frame.
-    #[inline(always)]
-    pub fn later_argument(&self, position: u8, frame: u64) -> Option<u64> {
-        let (sixth, eighth) = (self.get(layout::SIXTH), layout::EIGHTH.map(|at| self.get(at)));
-        match u64::from(position).checked_sub(layout::IN_REGISTERS) {
-            Some(on_stack) => read_word(frame.wrapping_add(on_stack * 8)),
-            None if position == 5 => Some(sixth),
-            None => eighth,
-        }
+    pub fn arguments(&self, frame: u64) -> Arguments {
+        // All are copied, since the verifier allows only constant offsets into the context.
+        Arguments { in_registers: layout::ARGUMENTS.map(|position| self.get(position)), frame }
     }
 
     /// Where the call that has just begun with this frame will return to.

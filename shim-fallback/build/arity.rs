@@ -78,12 +78,3 @@ pub fn in_fortran(function: Function) -> usize {
     };
     error_position(function) + 1 + strings
 }
-
-/// The position of the root, for calls that ignore the send type in a root's intercommunicator group.
-pub fn gather_root(function: Function) -> Option<usize> {
-    match function.stem() {
-        "Gather" | "Igather" => Some(6),
-        "Gatherv" | "Igatherv" => Some(7),
-        _ => None,
-    }
-}

@@ -10,7 +10,11 @@ use lockstep_abi::{Function, Kind, shim};
 fn main() -> io::Result<()> {
     let (mut wrappers, mut c_functions) = (String::new(), String::new());
     for function in Function::all() {
-        let name = function.to_string();
+        let (name, request) = (function.to_string(), usize::from(function.signature().request));
+        assert!(
+            request == 0 || request + 1 == arity::in_c(function),
+            "{name} returns its request last"
+        );
         wrappers += &wrapper(&name, function, "C", arity::in_c(function));
         c_functions += &format!("(c\"{name}\", &{name}::NEXT),\n");
         for (suffix, binding) in fortran_suffixes(function) {
@@ -52,10 +56,9 @@ fn wrapper(name: &str, function: Function, binding: &str, arity: usize) -> Strin
     };
     let arguments: Vec<_> = (0..arity).map(|position| format!("a{position}")).collect();
     format!(
-        "wrapper!({name}({}), c\"{name}\", {hooks}, Entry::new({}, Binding::{binding}, {}, {:?}));\n",
+        "wrapper!({name}({}), c\"{name}\", {hooks}, Entry::new({}, Binding::{binding}, {}));\n",
         arguments.join(", "),
         function.index(),
         arity::error_position(function),
-        arity::gather_root(function),
     )
 }

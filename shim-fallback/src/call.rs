@@ -2,13 +2,13 @@
 //!
 //! A wrapper's `arguments` lie in its frame, so their address names the call.
 
-use lockstep_abi::{Addressee, Kind, Peer, RankBlock, ThreadBlock};
+use lockstep_abi::{Addressee, Kind, Peer, Persistence, RankBlock, ThreadBlock};
 
 use crate::entry::{Binding, Entry};
 use crate::rank::{self, Rank};
 use crate::sizes::Size;
 use crate::thread::Thread;
-use crate::{nesting, peers};
+use crate::{keeping_errno, nesting, peers};
 
 /// Records the start of a call, if it is an outermost one.
 ///
@@ -42,16 +42,29 @@ pub unsafe fn before(entry: &Entry, arguments: &[usize]) {
         ring_bell(shared);
     }
     // SAFETY: by this function's contract.
-    match unsafe { rank.sizes.at_entry(entry, arguments) } {
-        Size::Bytes(bytes) => note_size(thread, block, bytes),
+    let size = unsafe {
+        match entry.signature.persistence {
+            Persistence::Starts | Persistence::StartsAll => {
+                let bytes = keeping_errno(|| rank.requests.on_start(entry, arguments, block));
+                bytes.map_or(Size::Unknown, Size::Bytes)
+            }
+            Persistence::Frees => return keeping_errno(|| rank.requests.on_free(entry, arguments)),
+            _ => rank.sizes.at_entry(entry, arguments),
+        }
+    };
+    match size {
+        Size::Bytes(bytes) => note_size(entry, thread, block, bytes),
         Size::KnownOnSuccess => thread.size_pending.set(true),
         Size::Unknown => {}
     }
 }
 
 #[inline(always)]
-fn note_size(thread: &Thread, block: &ThreadBlock, bytes: u64) {
-    block.sent(bytes);
+fn note_size(entry: &Entry, thread: &Thread, block: &ThreadBlock, bytes: u64) {
+    // A persistent request sends only when it is started.
+    if entry.signature.request == 0 {
+        block.sent(bytes);
+    }
     thread.bytes.set(bytes);
     thread.is_sized.set(true);
 }
@@ -60,7 +73,7 @@ fn note_size(thread: &Thread, block: &ThreadBlock, bytes: u64) {
 #[cold]
 fn ring_bell(shared: &RankBlock) {
     // SAFETY: the word lives as long as the process, and waking reads no other argument.
-    crate::keeping_errno(|| unsafe {
+    keeping_errno(|| unsafe {
         libc::syscall(libc::SYS_futex, &raw const shared.calls, libc::FUTEX_WAKE, 1)
     });
 }
@@ -83,7 +96,7 @@ pub unsafe fn after(entry: &Entry, arguments: &[usize], result: usize) {
             && entry.succeeded(arguments, result)
             && let Some(bytes) = rank.sizes.on_success(entry, arguments)
         {
-            note_size(thread, block, bytes);
+            note_size(entry, thread, block, bytes);
         }
     }
     let (shared, now) = (&rank.segment.rank, rank.now());
@@ -93,14 +106,22 @@ pub unsafe fn after(entry: &Entry, arguments: &[usize], result: usize) {
         spans.push(block, shared, now);
     }
     block.leave(shared, now);
+    let signature = &entry.signature;
     // SAFETY: by this function's contract, and the peer is looked up only after success.
     unsafe {
-        if entry.communicator.is_some()
+        if signature.starts() {
+            keeping_errno(|| rank.requests.on_started(entry, arguments));
+        } else if signature.communicator | signature.request != 0
             && entry.succeeded(arguments, result)
-            && let Some(peer) = rank.peers.of(entry, arguments, thread.slot.get())
         {
-            let addressee = Addressee::Known(peer, entry.function.index() as u16);
-            block.sent_to(addressee, thread.is_sized.get().then(|| thread.bytes.get()));
+            let peer = rank.peers.of(entry, arguments, thread.slot.get());
+            let addressee = peer.map(|peer| Addressee::Known(peer, entry.function.index() as u16));
+            let bytes = thread.is_sized.get().then(|| thread.bytes.get());
+            if signature.request != 0 {
+                keeping_errno(|| rank.requests.on_prepared(entry, arguments, bytes, addressee));
+            } else if let Some(addressee) = addressee {
+                block.sent_to(addressee, bytes);
+            }
         }
     }
 }

@@ -6,7 +6,7 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use lockstep_abi::{Function, Kind, MpiAbi, Payload};
+use lockstep_abi::{Function, Kind, MpiAbi, Signature};
 
 use crate::keeping_errno;
 use crate::loader::Libraries;
@@ -26,22 +26,16 @@ pub enum Binding {
 pub struct Entry {
     pub function: Function,
     pub kind: Kind,
-    pub payload: Option<Payload>,
+    pub signature: Signature,
     pub binding: Binding,
-    /// The position of the communicator, if it sends one message.
-    pub communicator: Option<u8>,
-    /// The position of a gather's root.
-    pub gather_root: Option<u8>,
     /// The position of `ierror` in Fortran.
     error: u8,
 }
 
 impl Entry {
-    pub const fn new(index: usize, binding: Binding, error: u8, gather_root: Option<u8>) -> Self {
+    pub const fn new(index: usize, binding: Binding, error: u8) -> Self {
         let function = Function::from_index(index).expect("the index comes from the table");
-        let (kind, payload) = (function.kind(), function.payload());
-        let communicator = Function::message_communicator(index);
-        Self { function, kind, payload, binding, communicator, gather_root, error }
+        Self { function, kind: function.kind(), signature: function.signature(), binding, error }
     }
 
     /// The function's row of the table.

@@ -15,6 +15,7 @@ mod loader;
 mod nesting;
 mod peers;
 mod rank;
+mod requests;
 mod seccomp;
 mod sizes;
 mod thread;

@@ -89,6 +89,15 @@ impl Libraries {
         look_up(RTLD_DEFAULT, name).or_else(|| self.find_late(name))
     }
 
+    /// A function that we do not define.
+    ///
+    /// # Safety
+    /// `T` is the function's type.
+    pub unsafe fn function<T>(&self, name: &CStr) -> Option<T> {
+        // SAFETY: by this function's contract.
+        self.find(name).map(|symbol| unsafe { std::mem::transmute_copy(&symbol) })
+    }
+
     pub fn abi(&self) -> MpiAbi {
         let read = |name: &CStr, offset: u8| {
             // SAFETY: the names are of Open MPI's predefined types, which are 512 bytes long.
@@ -133,7 +142,8 @@ impl Libraries {
                 self.objects().iter().enumerate().skip_while(|(_, object)| !object.is_own());
             let open = |(index, object): (_, &Object)| Some((index, Handle::open(&object.name)?));
             let reaches_mpi = |handle: &Handle| {
-                [c"MPI_Init", c"PMPI_Init", c"mpi_init_"]
+                // The last is for Open MPI 6, whose predefined objects have a library of their own.
+                [c"MPI_Init", c"PMPI_Init", c"mpi_init_", c"ompi_mpi_int"]
                     .iter()
                     .any(|name| handle.look_up(name).is_some())
             };

@@ -3,12 +3,12 @@
 //! The library itself is asked, and only about a communicator that a send has just accepted. Each
 //! thread remembers the answers until any thread makes or frees a communicator.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use lockstep_abi::shim::MAX_THREADS;
-use lockstep_abi::{Function, MpiAbi, Peer, Word};
+use lockstep_abi::{MpiAbi, Peer, Word};
 
 use crate::entry::{Binding, Entry};
 use crate::keeping_errno;
@@ -17,7 +17,7 @@ use crate::loader::Libraries;
 /// Answers for each thread. Pages that no thread touches take no memory.
 const REMEMBERED: usize = 1024;
 /// Tells a Fortran handle from a C one.
-const FORTRAN: u64 = 1 << 63;
+pub const FORTRAN: u64 = 1 << 63;
 
 /// A communicator, the epoch, and a rank in the lower half with its world rank in the upper.
 type Answer = [Word; 3];
@@ -70,8 +70,11 @@ impl Peers {
     /// `arguments` are those of a call of `entry` that succeeded.
     #[inline(always)]
     pub unsafe fn of(&self, entry: &Entry, arguments: &[usize], slot: usize) -> Option<Peer> {
-        let rank = *arguments.get(usize::from(Function::RECEIVER))?;
-        let communicator = *arguments.get(usize::from(entry.communicator?))?;
+        if entry.signature.communicator == 0 {
+            return None;
+        }
+        let rank = *arguments.get(usize::from(entry.signature.rank))?;
+        let communicator = *arguments.get(usize::from(entry.signature.communicator))?;
         let (rank, handle) = if entry.binding == Binding::C {
             (rank as c_int, self.abi.handle(communicator as u64))
         } else {
@@ -100,12 +103,6 @@ impl Peers {
 
 impl Queries {
     fn find(abi: MpiAbi, libraries: &Libraries) -> Option<Self> {
-        /// # Safety
-        /// `T` is the function's type.
-        unsafe fn function<T>(libraries: &Libraries, name: &CStr) -> Option<T> {
-            // SAFETY: by this function's contract.
-            libraries.find(name).map(|symbol| unsafe { std::mem::transmute_copy(&symbol) })
-        }
         let world = match abi {
             MpiAbi::OpenMpi { .. } => libraries.find(c"ompi_mpi_comm_world")?.addr().get() as u64,
             _ => abi.predefined_communicators()?[0],
@@ -114,15 +111,15 @@ impl Queries {
         unsafe {
             Some(Self {
                 world,
-                is_inter: function(libraries, c"PMPI_Comm_test_inter")?,
-                group: function(libraries, c"PMPI_Comm_group")?,
-                remote_group: function(libraries, c"PMPI_Comm_remote_group")?,
-                translate: function(libraries, c"PMPI_Group_translate_ranks")?,
-                free_group: function(libraries, c"PMPI_Group_free")?,
+                is_inter: libraries.function(c"PMPI_Comm_test_inter")?,
+                group: libraries.function(c"PMPI_Comm_group")?,
+                remote_group: libraries.function(c"PMPI_Comm_remote_group")?,
+                translate: libraries.function(c"PMPI_Group_translate_ranks")?,
+                free_group: libraries.function(c"PMPI_Group_free")?,
                 from_fortran: match abi {
                     MpiAbi::Mpich => None,
-                    MpiAbi::Standard => Some(function(libraries, c"PMPI_Comm_fromint")?),
-                    _ => Some(function(libraries, c"PMPI_Comm_f2c")?),
+                    MpiAbi::Standard => Some(libraries.function(c"PMPI_Comm_fromint")?),
+                    _ => Some(libraries.function(c"PMPI_Comm_f2c")?),
                 },
             })
         }

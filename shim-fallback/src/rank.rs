@@ -15,6 +15,7 @@ use crate::clock::{self, Calibration};
 use crate::entry::Entry;
 use crate::loader::Libraries;
 use crate::peers::{self, Peers};
+use crate::requests::Requests;
 use crate::sizes::Sizes;
 use crate::thread::{self, Thread};
 use crate::wrappers::C_FUNCTIONS;
@@ -39,6 +40,7 @@ pub struct Rank {
     pub segment: &'static Segment,
     pub sizes: Sizes,
     pub peers: Peers,
+    pub requests: Requests,
     /// Where this library is mapped.
     pub own_code: Range<usize>,
 }
@@ -169,8 +171,8 @@ fn start() {
     thread::reuse_blocks_of_ended_threads();
     let libraries = Libraries::now();
     let (sizes, own_code) = (Sizes::new(&libraries), libraries.own_range());
-    let peers = Peers::new(&libraries);
-    let rank = RANK.get_or_init(|| Rank { segment, sizes, peers, own_code });
+    let (peers, requests) = (Peers::new(&libraries), Requests::new(libraries.abi()));
+    let rank = RANK.get_or_init(|| Rank { segment, sizes, peers, requests, own_code });
     segment.call_cost_ps.set(call::measure_cost(rank));
     // Whoever sees the start must see the scale.
     std::sync::atomic::fence(Release);

@@ -1,14 +1,16 @@
 //! How many bytes a call sends, without following a handle that may be invalid.
 //!
-//! MPICH's handles and the standard's are plain numbers. Open MPI's are pointers, and a program may
-//! pass a bad one and expect an error. So one is followed only if it is predefined, if Open MPI
-//! itself gave it to us, or once the call has succeeded.
+//! A predefined handle of MPICH or of the standard ABI is a plain number that tells its size. Any
+//! other leads to an object, and a program may pass a bad one and expect an error. So one is
+//! followed only if it is predefined, if Open MPI itself gave it to us, or once the call has
+//! succeeded.
 
 use std::ffi::c_int;
 
-use lockstep_abi::MpiAbi;
+use lockstep_abi::{Items, MpiAbi};
 
 use crate::entry::{Binding, Entry};
+use crate::keeping_errno;
 use crate::loader::Libraries;
 
 /// Open MPI has some 80 predefined types, each padded to 512 bytes.
@@ -24,20 +26,17 @@ pub enum Size {
 pub struct Sizes {
     abi: MpiAbi,
     predefined: Predefined,
-    /// Open MPI's `MPI_Type_f2c`, which returns null for an invalid handle.
+    /// Open MPI's `MPI_Type_f2c`, which returns null for an invalid handle, or the standard ABI's
+    /// `MPI_Type_fromint`.
     type_f2c: Option<unsafe extern "C" fn(c_int) -> usize>,
+    /// `MPI_Type_size_c`, or its older twin.
+    type_size: Option<unsafe extern "C" fn(usize, *mut i64) -> c_int>,
     /// Fortran's `MPI_IN_PLACE` is a variable, known by its address: in Open MPI,
     in_place: Option<usize>,
     /// in MPICH's `mpi_f08`,
     in_place_f08: Option<usize>,
     /// and in MPICH's older bindings, which store that address here on first use.
     in_place_pointer: Option<usize>,
-}
-
-/// A count and a datatype in C's form.
-struct Items {
-    count: u64,
-    datatype: usize,
 }
 
 impl Sizes {
@@ -49,15 +48,25 @@ impl Sizes {
         let mut sizes = Self {
             abi,
             predefined: Predefined::EMPTY,
-            type_f2c: None,
+            // SAFETY: those are the functions' signatures. Every handle fits in a word.
+            type_f2c: unsafe {
+                libraries.function(if is_open_mpi {
+                    c"PMPI_Type_f2c"
+                } else {
+                    c"PMPI_Type_fromint"
+                })
+            },
+            // SAFETY: the same.
+            type_size: unsafe {
+                libraries
+                    .function(c"PMPI_Type_size_c")
+                    .or_else(|| libraries.function(c"PMPI_Type_size_x"))
+            },
             in_place: is_open_mpi.then(|| address(c"mpi_fortran_in_place_")).flatten(),
             in_place_f08: address(c"MPIR_F08_MPI_IN_PLACE"),
             in_place_pointer: address(c"MPIR_F_MPI_IN_PLACE"),
         };
-        if is_open_mpi && let Some(f2c) = libraries.find(c"PMPI_Type_f2c") {
-            // SAFETY: that is the function's signature in Open MPI.
-            let f2c: unsafe extern "C" fn(c_int) -> usize = unsafe { std::mem::transmute(f2c) };
-            sizes.type_f2c = Some(f2c);
+        if is_open_mpi && let Some(f2c) = sizes.type_f2c {
             // Handle 0 is `MPI_DATATYPE_NULL`. Only predefined types are static variables.
             // SAFETY: once MPI has started, any integer may be passed.
             let types = (1..PREDEFINED_SLOTS as c_int).map(|handle| unsafe { f2c(handle) });
@@ -76,14 +85,21 @@ impl Sizes {
     pub unsafe fn at_entry(&self, entry: &Entry, arguments: &[usize]) -> Size {
         // SAFETY: by this function's contract.
         let Some(items) = (unsafe { self.items(entry, arguments) }) else { return Size::Unknown };
-        let is_unproven = entry.binding == Binding::C
-            && matches!(self.abi, MpiAbi::OpenMpi { .. })
-            && !self.predefined.contains(items.datatype);
-        if is_unproven {
-            return Size::KnownOnSuccess;
-        }
-        // SAFETY: the type is a plain number, null, predefined, or from `MPI_Type_f2c`.
-        unsafe { self.bytes(entry, &items) }.map_or(Size::Unknown, Size::Bytes)
+        let size_of = |datatype: u64| match (self.abi, entry.binding) {
+            (MpiAbi::OpenMpi { .. }, Binding::C)
+                if !self.predefined.contains(datatype as usize) =>
+            {
+                None
+            }
+            // SAFETY: the type is predefined.
+            (MpiAbi::OpenMpi { .. }, Binding::C) => unsafe { self.read_size(datatype) },
+            // SAFETY: any integer may be converted, and the result is null or valid.
+            (MpiAbi::OpenMpi { .. }, _) => unsafe {
+                self.read_size(self.type_f2c?(datatype as c_int) as u64)
+            },
+            (abi, _) => abi.size(datatype, |_| None),
+        };
+        items.bytes(size_of).map_or(Size::KnownOnSuccess, Size::Bytes)
     }
 
     /// The size of a call that has returned.
@@ -92,45 +108,55 @@ impl Sizes {
     /// `arguments` are those of a call of `entry` that succeeded.
     pub unsafe fn on_success(&self, entry: &Entry, arguments: &[usize]) -> Option<u64> {
         // SAFETY: `items` leaves out types that MPI ignores, so MPI has accepted this one.
-        unsafe { self.bytes(entry, &self.items(entry, arguments)?) }
+        keeping_errno(|| unsafe {
+            self.items(entry, arguments)?.bytes(|handle| {
+                let datatype = match (self.abi, entry.binding) {
+                    (MpiAbi::Mpich, _) | (_, Binding::C) => handle,
+                    _ => self.type_f2c?(handle as c_int) as u64,
+                };
+                self.read_size(datatype).or_else(|| self.ask_size(datatype))
+            })
+        })
     }
 
     /// Open MPI's type must be null or valid.
     #[inline(always)]
-    unsafe fn bytes(&self, entry: &Entry, items: &Items) -> Option<u64> {
+    unsafe fn read_size(&self, datatype: u64) -> Option<u64> {
         // SAFETY: the address is that of the size in a valid type.
-        let read = |address| (items.datatype != 0).then(|| unsafe { *(address as *const u64) });
-        self.abi.bytes(items.count, entry.function.is_large(), items.datatype as u64, read)
+        self.abi
+            .size(datatype, |address| (datatype != 0).then(|| unsafe { *(address as *const u64) }))
     }
 
-    /// What a call sends, unless MPI ignores those arguments.
+    /// The type must be valid, or MPI would call an error handler.
+    unsafe fn ask_size(&self, datatype: u64) -> Option<u64> {
+        let (ask, mut size) = (self.type_size.filter(|_| datatype != 0)?, -1);
+        // SAFETY: by this function's contract.
+        unsafe { ask(datatype as usize, &raw mut size) };
+        u64::try_from(size).ok()
+    }
+
+    /// What a call sends, with a Fortran datatype as Fortran has it.
     #[inline(always)]
     unsafe fn items(&self, entry: &Entry, arguments: &[usize]) -> Option<Items> {
-        let payload = entry.payload?;
-        let argument = |position: u8| arguments.get(usize::from(position)).copied();
-        let (count, datatype) = (argument(payload.count)?, argument(payload.count + 1)?);
-        let root = entry.gather_root.and_then(argument);
+        let (signature, is_large) = (&entry.signature, entry.function.is_large());
+        let word = |position: u8| arguments.get(usize::from(position)).copied();
         if entry.binding == Binding::C {
-            let in_place = payload.void_in_place && self.abi.is_in_place(argument(0)? as u64);
-            let is_ignored = in_place || root.is_some_and(|root| (root as c_int) < 0);
-            return (!is_ignored).then_some(Items { count: count as u64, datatype });
+            let is_in_place = || Some(self.abi.is_in_place(word(0)? as u64));
+            return signature.items(self.abi, is_large, is_in_place, |it| Some(word(it)? as u64));
         }
         // SAFETY: Fortran passes a reference to each of these. With eight-byte default integers,
         // the first four bytes are the value, since our processors are little-endian.
         unsafe {
-            if payload.void_in_place && self.is_fortran_in_place(entry.binding, argument(0)?)?
-                || root.is_some_and(|root| read::<c_int>(root).is_none_or(|root| root < 0))
-            {
-                return None;
-            }
-            let is_large = entry.function.is_large();
-            let count = if is_large { read::<u64>(count)? } else { read::<u32>(count)?.into() };
-            let handle = read::<c_int>(datatype)?;
-            let datatype = match self.abi {
-                MpiAbi::OpenMpi { .. } => self.type_f2c?(handle),
-                _ => handle.cast_unsigned() as usize,
+            let value = |position| match is_large && position == signature.count {
+                true => read::<u64>(word(position)?),
+                false => read::<u32>(word(position)?).map(u64::from),
             };
-            Some(Items { count, datatype })
+            signature.items(
+                self.abi,
+                is_large,
+                || self.is_fortran_in_place(entry.binding, word(0)?),
+                value,
+            )
         }
     }
 

@@ -37,7 +37,10 @@ fn every_family(rig: &Rig, mpi: Mpi, route: Route) -> Result<()> {
     let report = rig.observe(route, &job.command())?;
     let ledgers = job.ledgers()?;
     report.ensure_exact(&ledgers)?;
-    ensure!(mpi != Mpi::Mpich || ledgers[0].count("MPI_Send_c") == 1, "no large counts were tried");
+    ensure!(
+        mpi != Mpi::Mpich || ledgers[0].count("MPI_Bcast_c") == 1,
+        "no large counts were tried"
+    );
     for rank in &report.ranks {
         ensure!(rank.finalized);
         let calls: u64 = rank.calls.values().map(|call| call.count).sum();

@@ -13,7 +13,6 @@ pub fn register(suite: &mut Suite) {
         }
     }
     suite.test("traffic::static_mpich::ebpf", |rig| traffic(rig, Mpi::StaticMpich, Route::Ebpf));
-    suite.test("traffic::persistent_requests_are_admitted", persistent_requests_are_admitted);
     for (mpi, route) in each_mpi_and_route() {
         suite
             .test(format!("traffic::fortran::{mpi}::{route}"), move |rig| fortran(rig, mpi, route));
@@ -23,10 +22,10 @@ pub fn register(suite: &mut Suite) {
     }
 }
 
-/// Runs `traffic.c`, checks each rank's peers against its ledger, and returns their accuracies.
-fn accuracies(rig: &Rig, mpi: Mpi, route: Route, argument: &str) -> Result<Vec<String>> {
+/// Checks each rank's peers against its ledger.
+fn traffic(rig: &Rig, mpi: Mpi, route: Route) -> Result<()> {
     let program = mpi.compile(rig, "traffic.c", &[])?;
-    let job = rig.job_of(mpi, cmd![&program, argument, ":", "-n", "2", &program, argument])?;
+    let job = rig.job_of(mpi, cmd![&program, ":", "-n", "2", &program])?;
     let (output, report) = rig.observe_with(route, &["--budget", "off"], &job.command())?;
     output.succeeded()?;
     ensure!(report.ranks.len() == 4, "{:?}", report.unobserved);
@@ -40,27 +39,20 @@ fn accuracies(rig: &Rig, mpi: Mpi, route: Route, argument: &str) -> Result<Vec<S
         booked.retain(|&(_, messages, _)| messages > 0);
         let traffic = rank.traffic()?;
         ensure!(traffic.rows() == booked, "rank {} sent {booked:?}: {traffic:?}", rank.rank);
-        Ok(traffic.accuracy.clone())
+        ensure!(traffic.accuracy == "exact", "{traffic:?}");
+        Ok(())
     };
-    report.ranks.iter().map(check).collect()
-}
-
-fn traffic(rig: &Rig, mpi: Mpi, route: Route) -> Result<()> {
-    ensure!(accuracies(rig, mpi, route, "plain")? == ["exact"; 4]);
-    Ok(())
-}
-
-fn persistent_requests_are_admitted(rig: &Rig) -> Result<()> {
-    ensure!(accuracies(rig, Mpi::OpenMpi, Route::best(), "persistent")? == ["incomplete"; 4]);
-    Ok(())
+    report.ranks.iter().try_for_each(check)
 }
 
 fn fortran(rig: &Rig, mpi: Mpi, route: Route) -> Result<()> {
     let job = rig.job_of(mpi, cmd![mpi.compile(rig, "exchange.F90", &["-DF08"])?])?;
     let report = rig.observe(route, &job.command())?;
     for (rank, ledger) in report.beside(&job.ledgers()?)? {
-        let (traffic, sends) = (rank.traffic()?, ledger.calls["MPI_Send"]);
-        let booked = (1 - rank.rank, sends.count, sends.bytes.unwrap_or(0));
+        let traffic = rank.traffic()?;
+        let sends = ["MPI_Send", "MPI_Startall"].map(|function| ledger.calls[function]);
+        let messages = sends.iter().map(|it| it.count).sum();
+        let booked = (1 - rank.rank, messages, sends.iter().filter_map(|it| it.bytes).sum());
         ensure!(traffic.accuracy == "exact" && traffic.rows() == [booked], "{traffic:?}");
     }
     Ok(())

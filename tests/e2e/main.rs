@@ -3,6 +3,7 @@
 mod agent;
 mod applications;
 mod budget;
+mod bytes;
 mod chaos;
 mod cluster;
 mod config;
@@ -43,6 +44,7 @@ use lockstep_tests::{Mpi, Route, Suite};
 fn main() -> ExitCode {
     Suite::default()
         .topic("counts", counts::register)
+        .topic("bytes", bytes::register)
         .topic("run", run::register)
         .topic("sudo", sudo::register)
         .topic("unseen", unseen::register)

@@ -65,10 +65,10 @@ static void persistent(void) {
     CALL(Recv_init, NO_BYTES, in, 256, MPI_INT, peer, 0, WORLD, &requests[0]);
     CALL(Send_init, NO_BYTES, out, 19, MPI_INT, peer, 0, WORLD, &requests[1]);
     for (int round = 0; round < 3; round++) {
-        CALL(Startall, NO_BYTES, 2, requests);
+        CALL(Startall, INTS(19), 2, requests);
         wait_for_both();
     }
-    for (int which = 0; which < 2; which++) CALL(Start, NO_BYTES, &requests[which]);
+    for (int which = 0; which < 2; which++) CALL(Start, INTS(19 * which), &requests[which]);
     wait_for_both();
     for (int which = 0; which < 2; which++) CALL(Request_free, NO_BYTES, &requests[which]);
 }
@@ -110,7 +110,6 @@ static void derived_type(void) {
     MPI_Type_commit(&strided);
     post_receive();
     CALL(Ssend, INTS(4 * 3 * 2), out, 4, strided, peer, 0, WORLD);
-    entry_of("MPI_Ssend")->derived_type = 1;
     wait_for(0);
     MPI_Type_free(&strided);
 }
@@ -162,9 +161,9 @@ static void communicators(void) {
 
 static void large_counts(void) {
 #if MPI_VERSION >= 4
-    /* A send to nobody can have a count beyond 32 bits and needs no memory. */
+    /* A broadcast to oneself can have a count beyond 32 bits and needs no memory. */
     MPI_Count huge = (1LL << 32) + 59;
-    CALL(Send_c, huge, out, huge, MPI_BYTE, MPI_PROC_NULL, 0, WORLD);
+    CALL(Bcast_c, huge, out, huge, MPI_BYTE, 0, MPI_COMM_SELF);
     CALL(Isend_c, INTS(61), out, 61, MPI_INT, peer, 0, WORLD, &requests[1]);
     CALL(Recv_c, NO_BYTES, in, 256, MPI_INT, peer, 0, WORLD, IGNORE);
     wait_for(1);

@@ -2,7 +2,7 @@
  *
  * Each rank writes the file $JOB.RANK.ledger, with lines of two kinds:
  *
- *     call MPI_Send 10 400    count and bytes; "-" for no bytes, "400?" where they may be unknown
+ *     call MPI_Send 10 400    count and bytes; "-" for no bytes
  *     fact wall_s 1.25        a number that the rank measured or computed
  */
 #pragma once
@@ -28,7 +28,6 @@
 struct entry {
     const char *name;
     long long count, bytes;
-    int derived_type;
 };
 
 static int rank, size;
@@ -91,7 +90,7 @@ static inline void write_ledger(const char *suffix) {
     for (struct entry *entry = ledger.entries; entry->name; entry++) {
         fprintf(file, "call %s %lld ", entry->name, entry->count);
         if (entry->bytes == NO_BYTES) fputs("-\n", file);
-        else fprintf(file, "%lld%s\n", entry->bytes, entry->derived_type ? "?" : "");
+        else fprintf(file, "%lld\n", entry->bytes);
     }
     fprintf(file, "%sfact pid %d\n", ledger.facts, getpid());
     fprintf(file, "fact wall_s %f\nfact mpi_s %f\n", now() - ledger.started_at, ledger.mpi_s);

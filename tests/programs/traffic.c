@@ -60,14 +60,23 @@ static void between_groups(MPI_Comm alternate) {
     MPI_Comm_free(&inter);
 }
 
-static void send_persistently(void) {
-    MPI_Request request;
-    int received;
-    MPI_Send_init(&rank, 1, MPI_INT, rank ^ 1, 0, WORLD, &request);
-    MPI_Start(&request);
-    MPI_Recv(&received, 1, MPI_INT, rank ^ 1, 0, WORLD, MPI_STATUS_IGNORE);
-    MPI_Wait(&request, MPI_STATUS_IGNORE);
-    MPI_Request_free(&request);
+static void shift_persistently(MPI_Comm comm) {
+    int own, members, world_ranks[RANKS], received[5];
+    MPI_Request requests[2];
+    MPI_Comm_rank(comm, &own);
+    MPI_Comm_size(comm, &members);
+    int to = (own + 1) % members, sent[5] = {0};
+    MPI_Recv_init(received, 5, MPI_INT, (own + members - 1) % members, 0, comm, &requests[0]);
+    MPI_Send_init(sent, 5, MPI_INT, to, 0, comm, &requests[1]);
+    MPI_Allgather(&rank, 1, MPI_INT, world_ranks, 1, MPI_INT, comm);
+    for (int round = 0; round < 3; round++) {
+        MPI_Startall(2, requests);
+        for (int i = 0; i < 2; i++) MPI_Wait(&requests[i], MPI_STATUS_IGNORE);
+        messages[world_ranks[to]]++;
+        bytes[world_ranks[to]] += sizeof sent;
+        usleep(20000);
+    }
+    for (int i = 0; i < 2; i++) MPI_Request_free(&requests[i]);
 }
 
 int main(int argc, char **argv) {
@@ -76,6 +85,7 @@ int main(int argc, char **argv) {
     /* These can come before the agent has looked at the library. It needs them to stay a moment. */
     MPI_Comm shuffled = split(0, (int[]){2, 0, 3, 1}[rank]);
     ring(shuffled);
+    shift_persistently(shuffled);
     usleep(500000);
 
     MPI_Comm alternate = split(rank % 2, rank), halves = split(rank / 2, rank), copies[8];
@@ -92,7 +102,7 @@ int main(int argc, char **argv) {
         shift(brief, 3 - (rank ^ turn), 3 - (rank ^ turn));
         MPI_Comm_free(&brief);
     }
-    if (has_argument(argv, "persistent")) send_persistently();
+    shift_persistently(alternate);
 
     for (int peer = 0; peer < RANKS; peer++) {
         char name[32];

@@ -126,8 +126,7 @@ impl<'rig> Agent<'rig> {
 fn ensure_bytes(exported: &BTreeMap<String, f64>, ledgers: &[Ledger]) -> Result<()> {
     let mut sent = BTreeMap::<String, f64>::new();
     for (function, booked) in ledgers.iter().flat_map(|ledger| &ledger.calls) {
-        let is_due = !booked.derived_type || exported.contains_key(function);
-        if let Some(bytes) = booked.bytes.filter(|_| is_due) {
+        if let Some(bytes) = booked.bytes {
             *sent.entry(function.clone()).or_default() += bytes as f64;
         }
     }

@@ -22,15 +22,12 @@ pub struct Booked {
     pub count: u64,
     /// The bytes that they sent, for a function that has any.
     pub bytes: Option<u64>,
-    /// Whether a derived type was used, whose size not every ABI shows.
-    pub(crate) derived_type: bool,
 }
 
 impl Booked {
     /// Whether Lockstep's count and bytes are the true ones.
     pub fn agrees_with(&self, call: &Call) -> bool {
-        let bytes_agree = call.bytes == self.bytes || self.derived_type && call.bytes.is_none();
-        call.count == self.count && bytes_agree
+        call.count == self.count && call.bytes == self.bytes
     }
 }
 
@@ -63,11 +60,9 @@ impl FromStr for Ledger {
         for line in text.lines() {
             match *line.split(' ').collect::<Vec<_>>() {
                 ["call", function, count, bytes] => {
-                    let number = bytes.trim_end_matches('?');
                     let booked = Booked {
                         count: count.parse()?,
-                        bytes: (number != "-").then(|| number.parse()).transpose()?,
-                        derived_type: number != bytes,
+                        bytes: (bytes != "-").then(|| bytes.parse()).transpose()?,
                     };
                     ledger.calls.insert(function.into(), booked);
                 }

@@ -75,10 +75,10 @@ impl Metrics {
         self.named(name).map(|sample| sample.value).sum()
     }
 
-    /// A metric's values above zero, by job and then by function.
+    /// A metric's values, by job and then by function.
     pub fn by_job(&self, name: &str) -> BTreeMap<String, BTreeMap<String, f64>> {
         let mut jobs = BTreeMap::<String, BTreeMap<String, f64>>::new();
-        for sample in self.named(name).filter(|sample| sample.value > 0.0) {
+        for sample in self.named(name) {
             let job = jobs.entry(sample.label("job_id").into()).or_default();
             *job.entry(sample.label("function").into()).or_default() += sample.value;
         }

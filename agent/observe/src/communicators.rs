@@ -5,11 +5,12 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::ffi::CStr;
 use std::ops::Range;
 use std::sync::atomic::{Ordering, fence};
 
 use lockstep_abi::communicator::{Layout, Member, Shape, halves};
-use lockstep_abi::{MpiAbi, Word};
+use lockstep_abi::{MpiAbi, Word, mpich};
 
 use crate::elf::{Image, Section};
 use crate::remote;
@@ -29,15 +30,25 @@ pub(crate) struct Landmarks {
     pub abi: MpiAbi,
     /// Where Open MPI keeps the handles of `MPI_COMM_WORLD` and `MPI_COMM_SELF`.
     pub predefined_at: Option<[u64; 2]>,
+    /// Where MPICH's pool of datatypes points to the first few, and the bytes in one.
+    pub datatypes: Option<(u64, u64)>,
     data: Range<u64>,
 }
 
 impl Landmarks {
     /// As addresses in the file, of which `address_of` gives those of its symbols.
-    pub fn find(abi: MpiAbi, image: &Image, address_of: impl Fn(&str) -> Option<u64>) -> Self {
-        let [world, own] = ["ompi_mpi_comm_world_addr", "ompi_mpi_comm_self_addr"].map(address_of);
+    pub fn find(image: &Image, address_of: impl Fn(&str) -> Option<u64>) -> Self {
+        let address = |name: &CStr| address_of(name.to_str().ok()?);
+        let abi = MpiAbi::recognise(
+            |name| address(name).is_some(),
+            |name, offset| image.read_word(address(name)?.checked_add(offset.into())?),
+        );
+        let [world, own] = [c"ompi_mpi_comm_world_addr", c"ompi_mpi_comm_self_addr"].map(address);
         let data = image.section(".data").map(Section::addresses).unwrap_or_default();
-        Self { abi, predefined_at: world.zip(own).map(Into::into), data }
+        let is_mpich = matches!(abi, MpiAbi::Mpich | MpiAbi::Standard);
+        let contents = is_mpich.then(|| image.read_named(".data").ok()).flatten();
+        let datatypes = contents.and_then(|bytes| datatype_pool(&bytes, data.start));
+        Self { abi, predefined_at: world.zip(own).map(Into::into), datatypes, data }
     }
 
     /// As addresses in a process that has loaded the file with this bias.
@@ -46,9 +57,29 @@ impl Landmarks {
         Self {
             abi: self.abi,
             predefined_at: self.predefined_at.map(|addresses| addresses.map(moved)),
+            datatypes: self.datatypes.map(|(direct_at, stride)| (moved(direct_at), stride)),
             data: moved(self.data.start)..moved(self.data.end),
         }
     }
+}
+
+/// Finds the pool in the initial contents of `.data`, so that probes know it from the first call:
+/// zeroes, the kind, an object's size, and on the next word a pointer and a number, which MPICH 5
+/// leaves at 0. A probe checks each object that it finds through the pool.
+fn datatype_pool(data: &[u8], start: u64) -> Option<(u64, u64)> {
+    let int = |address: u64| {
+        let bytes = data.get(usize::try_from(address.checked_sub(start)?).ok()?..)?;
+        bytes.first_chunk().copied().map(u32::from_ne_bytes)
+    };
+    let addresses = (start..start.checked_add(data.len() as u64 + 32)? - 32).step_by(4);
+    addresses.filter(|&it| int(it) == Some(mpich::DATATYPE)).find_map(|kind| {
+        let (stride, pointer) = (int(kind + 4)?, (kind + 8).next_multiple_of(8));
+        let is_pool = (1..=7).all(|back| kind.checked_sub(4 * back).and_then(int) == Some(0))
+            && (128..=4096).contains(&stride)
+            && stride % 8 == 0
+            && int(pointer + 8)? <= 4096;
+        is_pool.then_some((pointer, stride.into()))
+    })
 }
 
 /// The communicators of a process that is past `MPI_Init`. Memory is read once and then
@@ -151,7 +182,7 @@ fn open_mpi(memory: &Memory, size_offset: u8, layout: &Layout) -> Found {
 fn mpich(memory: &Memory, data: Range<u64>, layout: &Layout) -> Found {
     let first = data.start & !(PAGE - 1);
     let pages = (first..data.end).step_by(PAGE as usize).take(MAX_PAGES / 2);
-    let mut kinds = pages.flat_map(|page| memory.find(page, 1));
+    let mut kinds = pages.flat_map(|page| memory.find(page, mpich::COMMUNICATOR));
     kinds.find_map(|kind| {
         let stride = u64::from(memory.ints(kind)?.1);
         let pointer = (kind + 8).next_multiple_of(8);
@@ -172,9 +203,7 @@ fn mpich(memory: &Memory, data: Range<u64>, layout: &Layout) -> Found {
         if let (Shape::Group, _, size) = found {
             layout.remote.set(remote_group(memory, world, stride, size)?);
         }
-        // The pointer to the other blocks comes after a flag that is 1, and older pools are shorter.
-        let is_short = memory.ints(pointer - 32)? == (1, 0);
-        layout.indirect.set(pointer - if is_short { 24 } else { 32 });
+        layout.indirect.set(mpich::indirect_at(pointer, |address| memory.word(address))?);
         layout.direct.set(direct);
         layout.stride.set(stride);
         layout.members.set(offset);
@@ -284,7 +313,7 @@ mod tests {
         words[..2].fill(pool[1]);
         let (data, predefined_at) = (pool[1]..pool[1] + 2048 * 8, Some([pool[1], pool[1] + 8]));
         for abi in [MpiAbi::Mpich, MpiAbi::Standard, MpiAbi::OpenMpi { size_offset: 24 }] {
-            let landmarks = Landmarks { abi, predefined_at, data: data.clone() };
+            let landmarks = Landmarks { abi, predefined_at, datatypes: None, data: data.clone() };
             let communicators = Communicators::discover(std::process::id(), &landmarks);
             assert!(communicators.layout.is(Shape::Unknown));
             for handle in [0x4400_0000, 0x8400_0001, start(&words), u64::MAX] {

@@ -71,8 +71,8 @@ pub(crate) fn is_mpi_plugin(name: &[u8]) -> bool {
 
 /// Whether the file is a library below MPI, whose code runs only on MPI's behalf.
 pub(crate) fn is_transport(name: &str) -> bool {
-    const PREFIXES: [&str; 7] =
-        ["libopen-", "libpmix", "libucp", "libuct", "libucs", "libfabric", "libpsm"];
+    const PREFIXES: [&str; 8] =
+        ["libopen-", "libopen_mpi", "libpmix", "libucp", "libuct", "libucs", "libfabric", "libpsm"];
     is_mpi_plugin(name.as_bytes()) || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 

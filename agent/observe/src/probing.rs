@@ -8,9 +8,10 @@ mod windows;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use lockstep_abi::probe::RankSlot;
-use lockstep_abi::{Function, FunctionSet, Word};
+use lockstep_abi::{Function, FunctionSet, MpiAbi, Word};
 
 use self::ration::Ration;
 use self::windows::OpenWindow;
@@ -18,6 +19,7 @@ use crate::account::{Coverage, Place};
 use crate::api::Budget;
 use crate::bpf::{Link, LinkKind, Linker, Probes, Target};
 use crate::clock::Source;
+use crate::communicators::Landmarks;
 use crate::elf::Plan;
 use crate::governor::{ALLOWANCE, DEPTH_NS, Governor, Spending};
 use crate::mapping::Mapping;
@@ -85,16 +87,8 @@ impl Probing {
         meter.price.set(governor.as_ref().map_or(0, Governor::price));
         meter.depth_ns.set(DEPTH_NS);
         meter.allowance.set(ALLOWANCE + 1);
-        let landmarks = found.library.landmarks.moved(found.bias);
-        lease.slot.abi.set(landmarks.abi.to_word());
-        let set = |words: [&Word; 2], values: Option<[u64; 2]>| {
-            words.into_iter().zip(values.unwrap_or_default()).for_each(|(word, it)| word.set(it));
-        };
-        let layout = &lease.slot.layout;
-        set([&layout.world, &layout.own], landmarks.abi.predefined_communicators());
-        set(lease.slot.predefined_at.each_ref(), landmarks.predefined_at);
+        lease.slot.request_space.set(new_request_space());
         let mut rank = Rank::new(pid, Source::Probes(Arc::clone(&lease)));
-        rank.inspection.landmarks = Some(landmarks);
         let mut probing = Self {
             linker: Arc::clone(&probes.linker),
             target: Arc::new(Target::new(pid, found.file, lease)),
@@ -117,8 +111,31 @@ impl Probing {
             window: OpenWindow::default(),
             starting_sampler: (false, 0),
         };
+        probing.set_landmarks(&mut rank, found.landmarks);
         probing.widen(found.functions, found.plans, &found.callers);
         Ok((probing, rank))
+    }
+
+    /// Tells the probes how to read the library's arguments. Open MPI 6 keeps what says so in a
+    /// second file, which can be mapped after the first was surveyed.
+    pub fn set_landmarks(&self, rank: &mut Rank, landmarks: Landmarks) {
+        let slot = self.slot();
+        if MpiAbi::from_word(slot.abi.get()) != MpiAbi::Unknown {
+            return;
+        }
+        let set = |words: [&Word; 2], values: Option<[u64; 2]>| {
+            for (word, value) in words.into_iter().zip(values.unwrap_or_default()) {
+                word.set(value);
+            }
+        };
+        set([&slot.layout.world, &slot.layout.own], landmarks.abi.predefined_communicators());
+        set(slot.predefined_at.each_ref(), landmarks.predefined_at);
+        set(
+            [&slot.datatypes.direct_at, &slot.datatypes.stride],
+            landmarks.datatypes.map(Into::into),
+        );
+        slot.abi.set(landmarks.abi.to_word());
+        rank.inspection.landmarks = Some(landmarks);
     }
 
     /// Whether this is the library that is probed, where it was. If not, the process is a new one.
@@ -232,6 +249,11 @@ impl Probing {
         let mute = |functions: FunctionSet| {
             slot.muted.iter().zip(functions.words()).for_each(|(word, bits)| word.set(bits))
         };
+        if (shed | unprobed).hides_reused_requests() {
+            slot.request_space.set(0);
+        } else if slot.request_space.get() == 0 {
+            slot.request_space.set(new_request_space());
+        }
         mute(shed | rank.coverage.shed);
         let internal = if shed.is_empty() { 0..0 } else { self.internal.clone() };
         slot.internal.set(&internal);
@@ -339,6 +361,12 @@ impl Probing {
         rank.advance();
         rank.sampler = (!rank.coverage.sampled.is_empty()).then_some(sampler);
     }
+}
+
+/// See [`RankSlot::request_space`].
+fn new_request_space() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
 /// The functions whose ends are often not seen, so that probes can count them but not time them.

@@ -7,8 +7,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use lockstep_abi::{Function, FunctionSet, shim};
+use lockstep_abi::{Function, FunctionSet, MpiAbi, shim};
 
+use crate::communicators::Landmarks;
 use crate::discovery::FileId;
 use crate::elf::{
     Catalog, Image, Library, Object, Plan, landings, open_regular, reachable_functions,
@@ -41,6 +42,8 @@ pub(crate) struct Found {
     pub mapping: Mapping,
     /// What turns an address in the file into one in the process.
     pub bias: u64,
+    /// As addresses in the process.
+    pub landmarks: Landmarks,
     /// The library's functions that the process can call.
     pub functions: FunctionSet,
     /// For those of them that can be probed.
@@ -184,14 +187,20 @@ fn judge(
             let _ = add_landings(&mut plans, functions, &mapping.path(pid));
         }
         let callers = callers().map(|(mapping, _)| mapping.addresses.clone()).collect();
-        let bias = Image::parse(&file)?
-            .load_bias(&mapping.addresses, mapping.offset)
-            .ok_or(io::ErrorKind::InvalidData)?;
+        let bias = load_bias(&file, mapping)?;
+        let backend = readable().find_map(|(mapping, it)| Some((mapping, it.backend.as_ref()?)));
+        let landmarks = match backend.filter(|_| library.landmarks.abi == MpiAbi::Unknown) {
+            Some((its, landmarks)) => {
+                landmarks.moved(load_bias(&open_regular(&its.path(pid))?, its)?)
+            }
+            None => library.landmarks.moved(bias),
+        };
         Ok(Found {
             library: Arc::clone(library),
             file,
             mapping: mapping.clone(),
             bias,
+            landmarks,
             functions,
             plans,
             callers,
@@ -200,6 +209,11 @@ fn judge(
     Some(found.map_err(|error| {
         Refusal::new("unreadable", format!("cannot place probes in {}: {error}", mapping.name))
     }))
+}
+
+fn load_bias(file: &File, mapping: &Mapping) -> io::Result<u64> {
+    let bias = Image::parse(file)?.load_bias(&mapping.addresses, mapping.offset);
+    bias.ok_or(io::ErrorKind::InvalidData.into())
 }
 
 fn add_landings(plans: &mut [Arc<Plan>], functions: FunctionSet, caller: &Path) -> io::Result<()> {

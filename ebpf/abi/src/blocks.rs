@@ -180,8 +180,13 @@ impl ThreadBlock {
     /// Records a message.
     #[inline(always)]
     pub fn sent_to(&self, addressee: Addressee, bytes: Option<u64>) {
+        self.sent_to_key(addressee.to_key(), bytes);
+    }
+
+    #[inline(always)]
+    pub(crate) fn sent_to_key(&self, key: u64, bytes: Option<u64>) {
         self.unsized_messages.add(bytes.is_none().into());
-        self.messages.add(addressee.to_key(), bytes.unwrap_or(0));
+        self.messages.add(key, bytes.unwrap_or(0));
     }
 
     /// When the call in progress began, on a clock that goes on while the rank is frozen.

@@ -4,6 +4,7 @@
 //! process, from `MPI_COMM_WORLD` and `MPI_COMM_SELF`, whose contents it knows. The same code then
 //! serves a probe at the moment of a send, and the agent from outside.
 
+use crate::mpich::{COMMUNICATOR, Pool};
 use crate::{MpiAbi, Word};
 
 /// How a library keeps a communicator's members.
@@ -92,7 +93,10 @@ impl Layout {
         if !is_rank_map && !self.is(Shape::Group) {
             return None;
         }
-        let object = self.mpich_object(abi, handle, &read)?;
+        let (stride, direct, indirect) =
+            (self.stride.get(), self.direct.get(), self.indirect.get());
+        let object =
+            Pool { kind: COMMUNICATOR, stride, direct, indirect }.object(abi, handle, &read)?;
         if is_rank_map {
             return in_rank_map(object.wrapping_add(members), rank, read);
         }
@@ -101,34 +105,6 @@ impl Layout {
             remote => remote,
         };
         in_group(group, rank, read)
-    }
-
-    /// Each object begins with its own handle, which shows that the address is right.
-    #[inline(always)]
-    fn mpich_object(
-        &self,
-        abi: MpiAbi,
-        handle: u64,
-        read: impl Fn(u64) -> Option<u64>,
-    ) -> Option<u64> {
-        // A handle's top six bits say where the object is kept, and that it is a communicator.
-        const DIRECT: u64 = 0x21;
-        const INDIRECT: u64 = 0x31;
-        if abi == MpiAbi::Standard {
-            let (own, _) = halves(read(handle)?);
-            return (u64::from(own) >> 26 | 0x10 == INDIRECT).then_some(handle);
-        }
-        let index = handle & 0x03ff_ffff;
-        let (first, index) = match handle >> 26 {
-            DIRECT => (self.direct.get(), index),
-            INDIRECT => {
-                let blocks = read(self.indirect.get())?;
-                (read(blocks.wrapping_add((index >> 12) * 8))?, index & 0xfff)
-            }
-            _ => return None,
-        };
-        let object = first.wrapping_add(index.wrapping_mul(self.stride.get()));
-        (u64::from(halves(read(object)?).0) == handle).then_some(object)
     }
 
     #[inline(always)]

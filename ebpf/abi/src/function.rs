@@ -3,6 +3,7 @@
 use core::fmt;
 
 use crate::table::{ROWS, Row};
+use crate::{Persistence, Signature};
 
 /// What a function does, as far as phases and histograms care.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -73,15 +74,6 @@ impl Kind {
     }
 }
 
-/// Where a call says how much it sends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Payload {
-    /// The position of the count, from 0. The datatype is the next argument.
-    pub count: u8,
-    /// Whether `MPI_IN_PLACE` as the first argument leaves the count and type undefined.
-    pub void_in_place: bool,
-}
-
 /// An MPI function: a row of the table, in its plain or its large-count (`_c`) form.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Function(u16);
@@ -137,51 +129,31 @@ impl Function {
         self.row().kind
     }
 
-    /// Where the size is, for calls that send a count of one datatype.
-    pub const fn payload(self) -> Option<Payload> {
-        self.row().payload
+    /// Which arguments say what it sends.
+    pub const fn signature(self) -> Signature {
+        self.row().signature
     }
 
-    /// The position of the receiver's rank, in a call that sends one message.
-    pub const RECEIVER: u8 = 3;
-
-    /// The position of the communicator, if the function with this index sends one message.
-    ///
-    /// It is read from a constant, so that BPF code needs no copy of the table.
-    #[inline(always)]
-    pub const fn message_communicator(index: usize) -> Option<u8> {
-        const POSITIONS: [u64; 2] = {
-            let (mut words, mut row) = ([0; 2], 0);
-            while row < ROWS.len() {
-                if let Some(position) = ROWS[row].communicator {
-                    words[row / 16] |= (position as u64) << (row % 16 * 4);
-                }
-                row += 1;
-            }
-            words
-        };
-        let word = match index / 32 {
-            0 => POSITIONS[0],
-            1 => POSITIONS[1],
-            _ => return None,
-        };
-        match word >> (index / 2 % 16 * 4) & 15 {
-            0 => None,
-            position => Some(position as u8),
+    /// The signature of each function, at half its [`index`](Self::index), for the BPF programs.
+    pub const SIGNATURES: [Signature; ROWS.len()] = {
+        let (mut all, mut row) = ([Signature::PLAIN; ROWS.len()], 0);
+        while row < ROWS.len() {
+            all[row] = ROWS[row].signature;
+            row += 1;
         }
+        all
+    };
+
+    /// Whether its calls can have a size.
+    pub const fn sends_bytes(self) -> bool {
+        let signature = self.signature();
+        signature.count != 0 && signature.request == 0 || signature.starts()
     }
 
-    /// Whether it sends one message to one rank.
-    pub const fn sends_message(self) -> bool {
-        self.row().communicator.is_some()
-    }
-
-    /// Whether it prepares messages that later calls send, without naming their receiver again.
-    pub fn prepares_messages(self) -> bool {
-        matches!(
-            self.stem(),
-            "Send_init" | "Ssend_init" | "Bsend_init" | "Rsend_init" | "Psend_init"
-        )
+    /// Whether its calls can send messages to single ranks.
+    pub const fn sends_messages(self) -> bool {
+        let signature = self.signature();
+        signature.communicator != 0 && signature.request == 0 || signature.starts()
     }
 
     /// Whether no rank of the communicator leaves it before all have arrived.
@@ -233,6 +205,14 @@ impl FunctionSet {
     /// Whether there is no member.
     pub fn is_empty(self) -> bool {
         self == Self::default()
+    }
+
+    /// Whether missing the calls of these could leave a request's handle with an earlier request's
+    /// size and receiver. That takes both a missed release and a missed preparation.
+    pub fn hides_reused_requests(self) -> bool {
+        let signatures = || self.iter().map(Function::signature);
+        signatures().any(|it| it.persistence == Persistence::Frees)
+            && signatures().any(|it| it.request != 0)
     }
 
     /// The members, in the order of their indexes.
@@ -319,17 +299,10 @@ mod tests {
     }
 
     #[test]
-    fn payloads_are_in_registers_on_every_architecture() {
-        for payload in Function::all().filter_map(Function::payload) {
-            assert!((1..=3).contains(&payload.count));
-        }
-    }
-
-    #[test]
-    fn the_packed_positions_are_those_of_the_table() {
-        for function in Function::all() {
-            let packed = Function::message_communicator(function.index());
-            assert_eq!(packed, function.row().communicator, "{function}");
+    fn every_function_that_makes_a_persistent_request_says_where() {
+        for function in Function::all().filter(|it| !it.kind().is_lifecycle()) {
+            let says = function.signature().request != 0;
+            assert_eq!(says, function.stem().ends_with("_init"), "{function}");
         }
     }
 

@@ -48,7 +48,14 @@ impl Addressee {
         }
     }
 
+    /// The same key for a call of another function.
+    #[inline(always)]
+    pub(crate) fn key_for(key: u64, function: u64) -> u64 {
+        if key & EARLY == 0 { key & ((1 << 34) - 1) | function << 34 } else { key }
+    }
+
     /// The inverse of [`to_key`](Self::to_key).
+    #[inline(always)]
     pub fn from_key(key: u64) -> Self {
         if key & EARLY != 0 {
             return Self::Early((key & !EARLY) >> 16, key as u16);

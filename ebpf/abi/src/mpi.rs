@@ -88,30 +88,29 @@ impl MpiAbi {
         buffer == if matches!(self, Self::Mpich) { u64::MAX } else { 1 }
     }
 
-    /// The bytes in `count` items of `datatype`, both as they stand in their registers.
+    /// The value of `MPI_PROC_NULL`.
+    #[inline(always)]
+    pub const fn proc_null(self) -> Option<i32> {
+        match self {
+            Self::Unknown => None,
+            Self::Mpich => Some(-1),
+            Self::OpenMpi { .. } => Some(-2),
+            Self::Standard => Some(-3),
+        }
+    }
+
+    /// The size of a datatype as it stands in a register. Outside Open MPI, it is known only for
+    /// a predefined one: see [`Datatypes`](crate::mpich::Datatypes).
     ///
     /// `read` returns the word at an address in the rank.
     #[inline(always)]
-    pub fn bytes(
-        self,
-        count: u64,
-        large: bool,
-        datatype: u64,
-        read: impl FnOnce(u64) -> Option<u64>,
-    ) -> Option<u64> {
-        // The upper half of a register that holds an `int` is undefined.
-        let count = if large { count.cast_signed() } else { i64::from(count as i32) };
-        let count = u64::try_from(count).ok()?;
-        if count == 0 && !matches!(self, Self::Unknown) {
-            return Some(0);
+    pub fn size(self, datatype: u64, read: impl FnOnce(u64) -> Option<u64>) -> Option<u64> {
+        match self {
+            Self::Unknown => None,
+            Self::Mpich => mpich_size(datatype as u32),
+            Self::Standard => standard_size(datatype),
+            Self::OpenMpi { size_offset } => read(datatype.wrapping_add(size_offset.into())),
         }
-        let size = match self {
-            Self::Unknown => return None,
-            Self::Mpich => mpich_size(datatype as u32)?,
-            Self::Standard => standard_size(datatype)?,
-            Self::OpenMpi { size_offset } => read(datatype.wrapping_add(size_offset.into()))?,
-        };
-        Some(count.wrapping_mul(size))
     }
 }
 
@@ -150,7 +149,7 @@ mod tests {
     use super::*;
 
     fn bytes(abi: MpiAbi, count: u64, datatype: u64) -> Option<u64> {
-        abi.bytes(count, false, datatype, |address| (address == 0x1018).then_some(12))
+        crate::Items { count, datatype }.bytes(|it| abi.size(it, |at| (at == 0x1018).then_some(12)))
     }
 
     #[test]
@@ -163,13 +162,5 @@ mod tests {
         assert_eq!(bytes(MpiAbi::Standard, 3, 0x247), Some(3));
         assert_eq!(bytes(MpiAbi::OpenMpi { size_offset: 24 }, 3, 0x1000), Some(36));
         assert_eq!(bytes(MpiAbi::Unknown, 3, 0x4c00_080b), None);
-    }
-
-    #[test]
-    fn an_int_count_ignores_the_upper_half_and_a_large_one_does_not() {
-        let count = 1 << 32 | 5;
-        assert_eq!(bytes(MpiAbi::Mpich, count, 0x4c00_010d), Some(5));
-        assert_eq!(MpiAbi::Mpich.bytes(count, true, 0x4c00_010d, |_| None), Some(count));
-        assert_eq!(bytes(MpiAbi::Mpich, u64::from(u32::MAX), 0x4c00_010d), None);
     }
 }

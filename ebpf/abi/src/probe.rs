@@ -1,9 +1,9 @@
 //! What only the BPF programs and the agent share: cookies, map values and events.
 
 use crate::communicator::Layout;
-use crate::{
-    BUCKETS, Function, FunctionSet, Histogram, Kind, Payload, RankBlock, ThreadBlock, Word,
-};
+use crate::mpich::Datatypes;
+use crate::persistent::{MAX_RETURNING, Returning, Starting};
+use crate::{BUCKETS, Function, FunctionSet, Histogram, Kind, RankBlock, ThreadBlock, Word};
 
 /// The most threads of one rank that hold a block at once, so that one rank cannot take them all.
 pub const MAX_THREADS: u64 = 128;
@@ -59,8 +59,6 @@ const FROM_FRAME_POINTER: Field = (31, 1);
 const FRAME_OFFSET: Field = (32, 16);
 const CONDITIONAL: Field = (48, 1);
 const CONDITION: Field = (49, 4);
-const COUNT_ARGUMENT: Field = (53, 3);
-const VOID_IN_PLACE: Field = (56, 1);
 const FORWARDS: Field = (57, 1);
 const GENERATION: Field = (58, 6);
 
@@ -72,8 +70,7 @@ impl Cookie {
 
     /// `forwards` says that the function can end by jumping to another in the table.
     pub fn new(rank: u32, generation: u8, function: Function, forwards: bool, site: Site) -> Self {
-        let payload = function.payload().unwrap_or(Payload { count: 0, void_in_place: false });
-        let fields: [(Field, u64); 13] = [
+        let fields: [(Field, u64); 11] = [
             (RANK, rank.into()),
             (FUNCTION, function.index() as u64),
             (KIND, function.kind() as u64),
@@ -83,8 +80,6 @@ impl Cookie {
             (FRAME_OFFSET, site.frame.offset.into()),
             (CONDITIONAL, site.condition.is_some().into()),
             (CONDITION, site.condition.unwrap_or(0).into()),
-            (COUNT_ARGUMENT, payload.count.into()),
-            (VOID_IN_PLACE, payload.void_in_place.into()),
             (FORWARDS, forwards.into()),
             (GENERATION, generation.into()),
         ];
@@ -158,13 +153,6 @@ impl Cookie {
         ((tests >> (code >> 1) ^ code) | !self.get(CONDITIONAL)) & 1 == 1
     }
 
-    /// See [`Function::payload`].
-    #[inline(always)]
-    pub fn payload(self) -> Option<Payload> {
-        let count = self.get(COUNT_ARGUMENT) as u8;
-        (count != 0).then_some(Payload { count, void_in_place: self.get(VOID_IN_PLACE) != 0 })
-    }
-
     /// See [`Cookie::new`].
     #[inline(always)]
     pub fn forwards(self) -> bool {
@@ -195,6 +183,8 @@ pub struct Meter {
     pub alarmed: Word,
     /// Hits still to pass before the next alarm, while the last one's debt is paid off.
     pub quiet_hits: Word,
+    /// Time that went on counting persistent requests, which the next hit pays for.
+    pub surcharge_ns: Word,
     /// The cost of all hits so far, by [`Function::index`].
     pub spent_ns: [Word; Function::LIMIT],
 }
@@ -209,7 +199,8 @@ impl Meter {
     /// Accounts for a hit, and says whether to raise the alarm. A probe that is `departing` raises none.
     #[inline(always)]
     pub fn charge(&self, function: usize, stepped: bool, departing: bool, now: u64) -> bool {
-        let cost = self.cost(stepped);
+        let cost = self.cost(stepped).wrapping_add(self.surcharge_ns.get());
+        self.surcharge_ns.set(0);
         if let Some(spent) = self.spent_ns.get(function) {
             spent.add(cost);
         }
@@ -273,6 +264,11 @@ pub struct RankSlot {
     pub predefined_at: [Word; 2],
     /// How to translate its communicators' ranks.
     pub layout: Layout,
+    /// Where to find the sizes of its derived datatypes, outside Open MPI.
+    pub datatypes: Datatypes,
+    /// The first half of its keys in the map of persistent requests. No other rank has had it, and
+    /// the agent replaces it to forget them all. While it is 0, none is remembered.
+    pub request_space: Word,
     /// Its budget.
     pub meter: Meter,
 }
@@ -308,6 +304,12 @@ pub struct ThreadSlot {
     pub exit_cost_ns: Word,
     /// The sum of those costs over the measured gaps.
     pub gap_cost_ns: Word,
+    /// How far the requests that the call in progress starts have been counted.
+    pub starting: Starting,
+    /// How many of `returning` are in use.
+    pub returning_count: Word,
+    /// The persistent requests whose handles the call in progress will have set at its end.
+    pub returning: [Returning; MAX_RETURNING],
     /// The part that the PMPI library has too.
     pub block: ThreadBlock,
 }
@@ -398,7 +400,6 @@ mod tests {
         assert_eq!(Function::from_index(cookie.function()), Function::from_stem("Gather_c"));
         assert!(cookie.is(Kind::Collective) && cookie.has(Role::Exit) && cookie.stepped());
         assert_eq!(cookie.frame(100, 200), 216);
-        assert_eq!(cookie.payload(), Some(Payload { count: 1, void_in_place: true }));
         assert!(!cookie.forwards());
     }
 

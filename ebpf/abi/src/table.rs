@@ -8,13 +8,13 @@ use crate::Kind::{
     self, Collective, Finalize, Init, Io, OneSided, Poll, Post, PostCollective, Receive, Send,
     Setup, Wait,
 };
-use crate::Payload;
+use crate::Persistence::{self, Frees, PreparesBuffered, PreparesIdle, Starts, StartsAll};
+use crate::Signature;
 
 pub(crate) struct Row {
     pub(crate) stem: &'static str,
     pub(crate) kind: Kind,
-    pub(crate) payload: Option<Payload>,
-    pub(crate) communicator: Option<u8>,
+    pub(crate) signature: Signature,
     pub(crate) has_large_form: bool,
     pub(crate) common: bool,
     pub(crate) synchronises: bool,
@@ -24,8 +24,7 @@ const fn row(stem: &'static str, kind: Kind) -> Row {
     Row {
         stem,
         kind,
-        payload: None,
-        communicator: None,
+        signature: Signature::PLAIN,
         has_large_form: false,
         common: false,
         synchronises: false,
@@ -37,19 +36,48 @@ impl Row {
         Self { has_large_form: true, ..self }
     }
 
-    const fn sends(self, count: u8) -> Self {
-        Self { payload: Some(Payload { count, void_in_place: false }), ..self }
+    const fn sends(mut self, count: u8) -> Self {
+        self.signature.count = count;
+        self
     }
 
-    /// A message to one rank, in the communicator at this position.
-    const fn to(self, communicator: u8) -> Self {
-        Self { communicator: Some(communicator), ..self }
+    /// A message to the rank after the datatype, in the communicator at this position.
+    const fn to(mut self, communicator: u8) -> Self {
+        self.signature.communicator = communicator;
+        let receiver = self.signature.count + 2;
+        self.rank(receiver)
+    }
+
+    /// The target of a one-sided call, or the root of a broadcast.
+    const fn rank(mut self, rank: u8) -> Self {
+        self.signature.rank = rank;
+        self
+    }
+
+    /// The root of a collective that sends towards it.
+    const fn towards(mut self, root: u8) -> Self {
+        self.signature.root_receives = true;
+        self.rank(root)
     }
 
     const fn unless_in_place(mut self) -> Self {
-        if let Some(payload) = &mut self.payload {
-            payload.void_in_place = true;
-        }
+        self.signature.void_in_place = true;
+        self
+    }
+
+    const fn partitioned(mut self) -> Self {
+        self.signature.is_partitioned = true;
+        self
+    }
+
+    /// It returns a persistent request at this position.
+    const fn prepares(mut self, request: u8) -> Self {
+        self.signature.request = request;
+        self.persistence(Persistence::Prepares)
+    }
+
+    const fn persistence(mut self, persistence: Persistence) -> Self {
+        self.signature.persistence = persistence;
         self
     }
 
@@ -69,7 +97,7 @@ pub(crate) const ROWS: &[Row] = &[
     row("Session_init", Init).common(),
     row("Finalize", Finalize).common(),
     row("Abort", Finalize).common(),
-    // Point to point. A persistent request sends at each start, where its size is not visible.
+    // Point to point. A persistent request's bytes count at each start, a partitioned one's too.
     row("Send", Send).large().sends(1).to(5).common(),
     row("Ssend", Send).large().sends(1).to(5),
     row("Bsend", Send).large().sends(1).to(5),
@@ -88,20 +116,20 @@ pub(crate) const ROWS: &[Row] = &[
     row("Isendrecv_replace", Post).large().sends(1).to(7),
     row("Irecv", Post).large().common(),
     row("Imrecv", Post).large(),
-    row("Send_init", Post).large(),
-    row("Ssend_init", Post).large(),
-    row("Bsend_init", Post).large(),
-    row("Rsend_init", Post).large(),
-    row("Recv_init", Post).large(),
-    row("Psend_init", Post),
-    row("Precv_init", Post),
+    row("Send_init", Post).large().sends(1).to(5).prepares(6),
+    row("Ssend_init", Post).large().sends(1).to(5).prepares(6),
+    row("Bsend_init", Post).large().sends(1).to(5).prepares(6).persistence(PreparesBuffered),
+    row("Rsend_init", Post).large().sends(1).to(5).prepares(6),
+    row("Recv_init", Post).large().prepares(6).persistence(PreparesIdle),
+    row("Psend_init", Post).sends(2).partitioned().to(6).prepares(8),
+    row("Precv_init", Post).prepares(8).persistence(PreparesIdle),
     row("Pready", Post),
     row("Pready_range", Post),
     row("Pready_list", Post),
-    row("Start", Post),
-    row("Startall", Post),
+    row("Start", Post).persistence(Starts),
+    row("Startall", Post).persistence(StartsAll),
     row("Cancel", Post),
-    row("Request_free", Post),
+    row("Request_free", Post).persistence(Frees),
     row("Wait", Wait).common(),
     row("Waitall", Wait).common(),
     row("Waitany", Wait).common(),
@@ -117,13 +145,13 @@ pub(crate) const ROWS: &[Row] = &[
     row("Request_get_status", Poll),
     // Collectives. A scatter's send count is defined at the root alone, so it is not read.
     row("Barrier", Collective).synchronises().common(),
-    row("Bcast", Collective).large().sends(1).common(),
-    row("Reduce", Collective).large().sends(2).common(),
+    row("Bcast", Collective).large().sends(1).rank(3).common(),
+    row("Reduce", Collective).large().sends(2).towards(5).common(),
     row("Allreduce", Collective).synchronises().large().sends(2).common(),
     row("Scan", Collective).large().sends(2),
     row("Exscan", Collective).large().sends(2),
-    row("Gather", Collective).large().sends(1).unless_in_place().common(),
-    row("Gatherv", Collective).large().sends(1).unless_in_place(),
+    row("Gather", Collective).large().sends(1).unless_in_place().towards(6).common(),
+    row("Gatherv", Collective).large().sends(1).unless_in_place().towards(7),
     row("Allgather", Collective).synchronises().large().sends(1).unless_in_place().common(),
     row("Allgatherv", Collective).large().sends(1).unless_in_place(),
     row("Alltoall", Collective).synchronises().large().sends(1).unless_in_place().common(),
@@ -139,13 +167,13 @@ pub(crate) const ROWS: &[Row] = &[
     row("Neighbor_alltoallv", Collective).large(),
     row("Neighbor_alltoallw", Collective).large(),
     row("Ibarrier", PostCollective),
-    row("Ibcast", PostCollective).large().sends(1),
-    row("Ireduce", PostCollective).large().sends(2),
+    row("Ibcast", PostCollective).large().sends(1).rank(3),
+    row("Ireduce", PostCollective).large().sends(2).towards(5),
     row("Iallreduce", PostCollective).large().sends(2),
     row("Iscan", PostCollective).large().sends(2),
     row("Iexscan", PostCollective).large().sends(2),
-    row("Igather", PostCollective).large().sends(1).unless_in_place(),
-    row("Igatherv", PostCollective).large().sends(1).unless_in_place(),
+    row("Igather", PostCollective).large().sends(1).unless_in_place().towards(6),
+    row("Igatherv", PostCollective).large().sends(1).unless_in_place().towards(7),
     row("Iallgather", PostCollective).large().sends(1).unless_in_place(),
     row("Iallgatherv", PostCollective).large().sends(1).unless_in_place(),
     row("Ialltoall", PostCollective).large().sends(1).unless_in_place(),
@@ -160,33 +188,33 @@ pub(crate) const ROWS: &[Row] = &[
     row("Ineighbor_alltoall", PostCollective).large().sends(1),
     row("Ineighbor_alltoallv", PostCollective).large(),
     row("Ineighbor_alltoallw", PostCollective).large(),
-    row("Barrier_init", PostCollective),
-    row("Bcast_init", PostCollective).large(),
-    row("Reduce_init", PostCollective).large(),
-    row("Allreduce_init", PostCollective).large(),
-    row("Scan_init", PostCollective).large(),
-    row("Exscan_init", PostCollective).large(),
-    row("Gather_init", PostCollective).large(),
-    row("Gatherv_init", PostCollective).large(),
-    row("Allgather_init", PostCollective).large(),
-    row("Allgatherv_init", PostCollective).large(),
-    row("Alltoall_init", PostCollective).large(),
-    row("Alltoallv_init", PostCollective).large(),
-    row("Alltoallw_init", PostCollective).large(),
-    row("Scatter_init", PostCollective).large(),
-    row("Scatterv_init", PostCollective).large(),
-    row("Reduce_scatter_init", PostCollective).large(),
-    row("Reduce_scatter_block_init", PostCollective).large(),
-    row("Neighbor_allgather_init", PostCollective).large(),
-    row("Neighbor_allgatherv_init", PostCollective).large(),
-    row("Neighbor_alltoall_init", PostCollective).large(),
-    row("Neighbor_alltoallv_init", PostCollective).large(),
-    row("Neighbor_alltoallw_init", PostCollective).large(),
+    row("Barrier_init", PostCollective).prepares(2).persistence(PreparesIdle),
+    row("Bcast_init", PostCollective).large().sends(1).rank(3).prepares(6),
+    row("Reduce_init", PostCollective).large().sends(2).towards(5).prepares(8),
+    row("Allreduce_init", PostCollective).large().sends(2).prepares(7),
+    row("Scan_init", PostCollective).large().sends(2).prepares(7),
+    row("Exscan_init", PostCollective).large().sends(2).prepares(7),
+    row("Gather_init", PostCollective).large().sends(1).unless_in_place().towards(6).prepares(9),
+    row("Gatherv_init", PostCollective).large().sends(1).unless_in_place().towards(7).prepares(10),
+    row("Allgather_init", PostCollective).large().sends(1).unless_in_place().prepares(8),
+    row("Allgatherv_init", PostCollective).large().sends(1).unless_in_place().prepares(9),
+    row("Alltoall_init", PostCollective).large().sends(1).unless_in_place().prepares(8),
+    row("Alltoallv_init", PostCollective).large().prepares(10),
+    row("Alltoallw_init", PostCollective).large().prepares(10),
+    row("Scatter_init", PostCollective).large().prepares(9),
+    row("Scatterv_init", PostCollective).large().prepares(10),
+    row("Reduce_scatter_init", PostCollective).large().prepares(7),
+    row("Reduce_scatter_block_init", PostCollective).large().prepares(7),
+    row("Neighbor_allgather_init", PostCollective).large().sends(1).prepares(8),
+    row("Neighbor_allgatherv_init", PostCollective).large().sends(1).prepares(9),
+    row("Neighbor_alltoall_init", PostCollective).large().sends(1).prepares(8),
+    row("Neighbor_alltoallv_init", PostCollective).large().prepares(10),
+    row("Neighbor_alltoallw_init", PostCollective).large().prepares(10),
     // One-sided. `MPI_NO_OP` leaves the origin of a fetching accumulate undefined.
-    row("Put", OneSided).large().sends(1),
-    row("Rput", OneSided).large().sends(1),
-    row("Accumulate", OneSided).large().sends(1),
-    row("Raccumulate", OneSided).large().sends(1),
+    row("Put", OneSided).large().sends(1).rank(3),
+    row("Rput", OneSided).large().sends(1).rank(3),
+    row("Accumulate", OneSided).large().sends(1).rank(3),
+    row("Raccumulate", OneSided).large().sends(1).rank(3),
     row("Get", OneSided).large(),
     row("Rget", OneSided).large(),
     row("Get_accumulate", OneSided).large(),

@@ -8,7 +8,7 @@ mod sys;
 
 use std::collections::{HashMap, HashSet};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 
 use aya::maps::{Array, Map, MapData, RingBuf};
@@ -29,6 +29,9 @@ const OBJECT: &[u8] = cfg_select! {
     _ => aya::include_bytes_aligned!("../../../../ebpf/objects/lockstep-x86_64.bpf.o"),
 };
 
+/// A machine has four rank slots for each CPU, so this is 128 persistent requests for each.
+const REQUESTS_A_RANK_SLOT: u32 = 32;
+
 /// The loaded programs with their maps.
 pub(crate) struct Probes {
     pub linker: Arc<Linker>,
@@ -42,6 +45,8 @@ pub(crate) struct Probes {
     losses: Array<MapData, u64>,
     diagnostics: Option<EbpfLogger<&'static dyn log::Log>>,
     _thread_exits: OwnedFd,
+    /// The kernel empties an array of programs when its last descriptor is closed.
+    _on_starts: MapData,
 }
 
 impl Probes {
@@ -53,6 +58,8 @@ impl Probes {
 
         let mut object = Object::parse(OBJECT).map_err(io::Error::other)?;
         let mut maps = create_maps(&mut object, capacity, threads, traces)?;
+        let descriptors: HashMap<_, _> =
+            maps.iter().map(|(name, map)| (name.clone(), descriptor(map))).collect();
         let mut take = |name: &str| {
             maps.remove(name).ok_or_else(|| io::Error::other(format!("no map {name}")))
         };
@@ -68,21 +75,29 @@ impl Probes {
         let losses = Map::Array(take("LOSSES")?).try_into().map_err(io::Error::other)?;
 
         let try_links = |kind, attach_type| {
-            let program =
-                load(&object, "on_site", bpf_prog_type::BPF_PROG_TYPE_KPROBE, attach_type)?;
-            let linker = Linker::new(kind, program);
-            calibrate::calibrate(&linker, slots.lease()?).map(|costs| (linker, costs))
+            // An array takes only programs with the attach type of the first that used it.
+            let on_starts = create_map("ON_STARTS", &object.maps["ON_STARTS"])?;
+            let mut descriptors = descriptors.clone();
+            descriptors.insert("ON_STARTS".into(), descriptor(&on_starts));
+            let object = relocated(&object, &descriptors)?;
+            let load = |name| load(&object, name, bpf_prog_type::BPF_PROG_TYPE_KPROBE, attach_type);
+            let linker = Linker::new(kind, load("on_site")?);
+            let costs = calibrate::calibrate(&linker, slots.lease()?)?;
+            sys::set_program(on_starts.fd().as_fd(), load("on_starts")?.as_fd())?;
+            io::Result::Ok((linker, costs, on_starts))
         };
-        let ((linker, costs), without_multi) =
+        let ((linker, costs, on_starts), without_multi) =
             match try_links(LinkKind::Multi, Some(bpf_attach_type::BPF_TRACE_UPROBE_MULTI)) {
                 Ok(multi) => (multi, None),
                 Err(error) => (try_links(LinkKind::Classic, None)?, Some(error)),
             };
+        let object = relocated(&object, &descriptors)?;
         let on_exit =
             load(&object, "on_thread_exit", bpf_prog_type::BPF_PROG_TYPE_RAW_TRACEPOINT, None)?;
         Ok(Self {
             diagnostics: linker.program_id().and_then(|id| EbpfLogger::init_from_id(id).ok()),
             _thread_exits: sys::attach_tracepoint(on_exit.as_fd(), c"sched_process_exit")?,
+            _on_starts: on_starts,
             linker,
             costs,
             capacity,
@@ -129,37 +144,50 @@ impl Probes {
     }
 }
 
-/// Creates the object's maps and points its programs at them.
+/// Gives the object's maps their sizes, and creates them.
 fn create_maps(
     object: &mut Object,
     ranks: u32,
     threads: u32,
     traces: bool,
 ) -> io::Result<HashMap<String, MapData>> {
-    let mut definitions = std::mem::take(&mut object.maps);
     let mut maps = HashMap::new();
-    for (name, definition) in &mut definitions {
+    for (name, definition) in &mut object.maps {
         if name.starts_with("RANK_") {
             definition.set_max_entries(ranks);
+        } else if name == "REQUESTS" {
+            definition.set_max_entries(REQUESTS_A_RANK_SLOT * ranks);
         } else if name.starts_with("THREAD_") || name == "SPANS" && traces {
             definition.set_max_entries(threads);
         }
-        let map = MapData::create(definition.clone(), name, None).map_err(|error| match error {
-            aya::maps::MapError::CreateError { io_error, .. } => io_error,
-            other => io::Error::other(other),
-        })?;
-        if definition.section_kind() == EbpfSectionKind::Rodata {
-            sys::fill_constants(map.fd().as_fd(), definition.data())?;
-        }
-        maps.insert(name.clone(), map);
+        maps.insert(name.clone(), create_map(name, definition)?);
     }
-    let sections: HashSet<usize> = object.functions.keys().map(|&(section, _)| section).collect();
-    let descriptors = definitions
-        .iter()
-        .map(|(name, map)| (name.as_str(), maps[name].fd().as_fd().as_raw_fd(), map));
-    object.relocate_maps(descriptors, &sections).map_err(io::Error::other)?;
-    object.relocate_calls(&sections).map_err(io::Error::other)?;
     Ok(maps)
+}
+
+fn create_map(name: &str, definition: &aya_obj::Map) -> io::Result<MapData> {
+    let map = MapData::create(definition.clone(), name, None).map_err(|error| match error {
+        aya::maps::MapError::CreateError { io_error, .. } => io_error,
+        other => io::Error::other(other),
+    })?;
+    if definition.section_kind() == EbpfSectionKind::Rodata {
+        sys::fill_constants(map.fd().as_fd(), definition.data())?;
+    }
+    Ok(map)
+}
+
+fn descriptor(map: &MapData) -> RawFd {
+    map.fd().as_fd().as_raw_fd()
+}
+
+/// A copy whose programs point at the maps with these descriptors.
+fn relocated(object: &Object, descriptors: &HashMap<String, RawFd>) -> io::Result<Object> {
+    let mut copy = object.clone();
+    let sections: HashSet<usize> = object.functions.keys().map(|&(section, _)| section).collect();
+    let maps = object.maps.iter().map(|(name, map)| (name.as_str(), descriptors[name], map));
+    copy.relocate_maps(maps, &sections).map_err(io::Error::other)?;
+    copy.relocate_calls(&sections).map_err(io::Error::other)?;
+    Ok(copy)
 }
 
 fn load(

@@ -69,12 +69,24 @@ pub(super) fn load_program(
     })
 }
 
-/// Fills a one-element map of constants and makes it read-only.
-pub(super) fn fill_constants(map: BorrowedFd, value: &[u8]) -> io::Result<()> {
+/// `value` must have the size of the map's values.
+unsafe fn set_first(map: BorrowedFd, value: &[u8]) -> io::Result<()> {
     let key = 0_u32;
     let update = [fd_word(map), &raw const key as u64, value.as_ptr() as u64, 0];
+    // SAFETY: the key and the value outlive the call, and the caller vouches for the size.
+    unsafe { bpf(bpf_cmd::BPF_MAP_UPDATE_ELEM, &update) }.map(drop)
+}
+
+/// Fills a one-element array of programs.
+pub(super) fn set_program(map: BorrowedFd, program: BorrowedFd) -> io::Result<()> {
+    // SAFETY: such an array's values are descriptors.
+    unsafe { set_first(map, &program.as_raw_fd().to_ne_bytes()) }
+}
+
+/// Fills a one-element map of constants and makes it read-only.
+pub(super) fn fill_constants(map: BorrowedFd, value: &[u8]) -> io::Result<()> {
     // SAFETY: the map was created from the section that `value` holds, so the sizes agree.
-    unsafe { bpf(bpf_cmd::BPF_MAP_UPDATE_ELEM, &update) }?;
+    unsafe { set_first(map, value) }?;
     // SAFETY: the attributes hold no address.
     unsafe { bpf(bpf_cmd::BPF_MAP_FREEZE, &[fd_word(map)]) }.map(drop)
 }

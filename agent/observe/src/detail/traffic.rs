@@ -48,8 +48,15 @@ impl Messages {
         is_whole: bool,
         world_rank: impl Fn(Addressee) -> Option<u32>,
     ) -> Traffic {
-        let judge = |(function, call): (&Function, &CallTotals)| match function.sends_message() {
-            _ if function.prepares_messages() => Accuracy::Incomplete,
+        let has_early = self.flows.keys().any(|it| matches!(it, Addressee::Early(..)));
+        let judge = |(function, call): (&Function, &CallTotals)| match function.sends_messages() {
+            // A request of unknown size may be one whose preparation was missed. And no estimate
+            // is made for a receiver that was not yet translated.
+            true if function.signature().starts()
+                && (call.bytes.is_none() || has_early && !call.exact) =>
+            {
+                Accuracy::Incomplete
+            }
             true if call.at_least => Accuracy::Incomplete,
             true if !call.exact => Accuracy::Estimated,
             _ => Accuracy::Exact,

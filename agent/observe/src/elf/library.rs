@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use lockstep_abi::probe::{Role, Site};
-use lockstep_abi::{Function, FunctionSet, MpiAbi};
+use lockstep_abi::{Function, FunctionSet};
 use parking_lot::Mutex;
 
 use super::image::Stamp;
@@ -66,15 +66,9 @@ impl Library {
             starts
                 .extend(start.filter(|&start| taken.insert(start)).map(|start| (function, start)));
         }
-        let abi = MpiAbi::recognise(
-            |name| name.to_str().ok().and_then(address).is_some(),
-            |name, offset| {
-                image.read_word(address(name.to_str().ok()?)?.checked_add(offset.into())?)
-            },
-        );
         Self {
             stamp: image.stamp,
-            landmarks: Landmarks::find(abi, image, address),
+            landmarks: Landmarks::find(image, address),
             holds_only_mpi: !image.is_program
                 && address("mpi_init_").is_none()
                 && address("MPI_Init") == address("PMPI_Init"),
@@ -110,7 +104,7 @@ impl Library {
     }
 
     fn plan_one(&self, text: &Text, function: Function, start: u64) -> Option<Plan> {
-        let choice = sites::choose(text, start)?;
+        let choice = sites::choose(text, start, function.signature().request != 0)?;
         let sites = choice
             .sites
             .iter()

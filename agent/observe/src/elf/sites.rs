@@ -42,8 +42,9 @@ pub(super) struct Choice {
     pub hands_off: bool,
 }
 
-/// `None` if the function cannot be probed safely.
-pub(super) fn choose(code: &impl Code, start: u64) -> Option<Choice> {
+/// `None` if the function cannot be probed safely. If its `outputs_are_read`, no probe stands in
+/// for a return, since the last of them may be stored after it.
+pub(super) fn choose(code: &impl Code, start: u64, outputs_are_read: bool) -> Option<Choice> {
     let body = Body::follow(code, start)?;
     let (entry, mut entry_site) = body.entry(start)?;
     let mut sites = BTreeSet::new();
@@ -58,7 +59,9 @@ pub(super) fn choose(code: &impl Code, start: u64) -> Option<Choice> {
                 continue;
             }
             Flow::Return => {
-                let stand_ins = (!op.emulated).then(|| body.stand_ins(index, entry)).flatten();
+                let stand_ins = (!op.emulated && !outputs_are_read)
+                    .then(|| body.stand_ins(index, entry))
+                    .flatten();
                 sites.extend(stand_ins.unwrap_or_else(|| vec![bare(op, Role::Exit, None)]));
                 continue;
             }
@@ -246,12 +249,12 @@ mod tests {
     fn a_return_that_authenticates_is_marked_by_the_end_of_its_epilogue() {
         let (paciasp, stp, bl, ldp, retaa) =
             (0xd503_233f, 0xa9bf_7bfd, 0x9400_0010, 0xa8c1_7bfd, 0xd65f_0bff);
-        let choice = choose(&Arm64(vec![paciasp, stp, bl, ldp, retaa]), 0).unwrap();
+        let choice = choose(&Arm64(vec![paciasp, stp, bl, ldp, retaa]), 0, false).unwrap();
         let found: Vec<_> = choice.sites.iter().map(|(at, site)| (*at, site.role)).collect();
         assert_eq!(found, [(0, Role::Entry), (12, Role::Exit)]);
 
         let cbz_to_the_return = 0x3400_0040;
-        assert_eq!(choose(&Arm64(vec![paciasp, cbz_to_the_return, ldp, retaa]), 0), None);
+        assert_eq!(choose(&Arm64(vec![paciasp, cbz_to_the_return, ldp, retaa]), 0, false), None);
     }
 
     const PUSH: &[u8] = &[0x53];
@@ -264,7 +267,7 @@ mod tests {
     /// Each site's address, role, condition and whether it is stepped.
     fn sites(functions: &[&[&[u8]]]) -> Vec<(u64, Role, Option<u8>, bool)> {
         let listing = Listing(functions.iter().map(|function| function.concat()).collect());
-        let sites = choose(&listing, 0).unwrap().sites;
+        let sites = choose(&listing, 0, false).unwrap().sites;
         sites.into_iter().map(|(at, site)| (at, site.role, site.condition, site.stepped)).collect()
     }
 

@@ -8,6 +8,7 @@ use lockstep_abi::{Function, FunctionSet, Kind};
 use object::{LittleEndian as LE, elf};
 
 use super::{Image, Library};
+use crate::communicators::Landmarks;
 
 /// A program smaller than this cannot hold an MPI library.
 const SMALLEST_STATIC_MPI: u64 = 1 << 20;
@@ -19,6 +20,8 @@ const MAX_SYMBOLS: usize = 1 << 19;
 pub(crate) struct Object {
     /// Set if it defines `PMPI_Init` or `PMPI_Init_thread`.
     pub library: Option<Arc<Library>>,
+    /// Set if it has Open MPI's predefined objects but not its functions: version 6's `libopen_mpi`.
+    pub backend: Option<Landmarks>,
     /// The functions in the table that it imports, by their C or Fortran names.
     pub imports: FunctionSet,
     /// Whether it imports `dlopen` or `dlsym`, so that `imports` may not be all that it calls.
@@ -101,13 +104,16 @@ impl Object {
         }
         if object.library.is_none() && dynamic.is_mpi() {
             object.library = Some(Arc::new(Library::new(image, &dynamic)));
+        } else if dynamic.defined.contains_key("ompi_mpi_comm_world_addr") && !image.is_program {
+            object.backend =
+                Some(Landmarks::find(image, |name| dynamic.defined.get(name).copied()));
         }
         Ok(object)
     }
 
     /// Whether mapping it can change what is probed.
     pub fn matters(&self) -> bool {
-        self.library.is_some() || self.hides_mpi || self.calls_mpi()
+        self.library.is_some() || self.backend.is_some() || self.hides_mpi || self.calls_mpi()
     }
 
     /// Whether outermost calls can come from its code.

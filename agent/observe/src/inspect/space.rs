@@ -122,6 +122,12 @@ impl Space {
         self.module(mapping.addresses.start)
     }
 
+    /// The file in which Open MPI 6 keeps its predefined objects.
+    pub fn open_mpi_backend(&self) -> Option<&Module> {
+        let mut mappings = self.mappings.iter().map(|(mapping, _)| mapping);
+        self.module(mappings.find(|it| it.name.starts_with("libopen_mpi"))?.addresses.start)
+    }
+
     pub fn has_mpi(&self) -> bool {
         self.mappings.iter().any(|(mapping, _)| mapping.name.starts_with("libmpi"))
             || self.program().is_some_and(|program| {

@@ -1,6 +1,6 @@
 //! Turns a blocked call's arguments into whom it waits for.
 
-use lockstep_abi::{Function, MpiAbi};
+use lockstep_abi::{Function, Items, MpiAbi, count_in};
 use lockstep_wire::look::{Collective, Communicator, Envelope, Peer, RankLook, Wait};
 
 use super::dataflow::{self, Arguments};
@@ -78,9 +78,9 @@ pub(super) fn recover<'a>(
     };
     let (stack, caller, (_, entry)) =
         stacks.into_iter().filter_map(calls).max_by_key(|&(_, caller, _)| caller)?;
-    let library = space.module(entry)?;
-    let image = Image::parse(&library.code.binary.file).ok()?;
-    let abi = recognise(library, &image)?;
+    let mut candidates = space.module(entry).into_iter().chain(space.open_mpi_backend());
+    let (library, landmarks) = candidates.find_map(|it| Some((it, landmarks_of(it)?)))?;
+    let abi = landmarks.abi;
     let (wide, wanted) = signature.masks(function, abi);
     let mut arguments = dataflow::arguments(space, entry, &stack.frames[1..caller], wide, wanted);
     let Frame { resume, inside, .. } = stack.frames[caller];
@@ -92,10 +92,11 @@ pub(super) fn recover<'a>(
         arguments.iter_mut().zip(constants).for_each(|(value, it)| *value = it.or(*value));
     }
     let communicator = arguments[signature.communicator]
-        .map_or(Communicator::Unknown, |handle| identify(space, library, &image, abi, handle));
+        .map_or(Communicator::Unknown, |handle| identify(space, library, &landmarks, handle));
     let size = |&count: &usize| {
         let (count, datatype) = (arguments[count]?, arguments[count + 1]?);
-        abi.bytes(count, function.is_large(), datatype, |address| space.word(address))
+        let items = Items { count: count_in(count, function.is_large())?, datatype };
+        items.bytes(|datatype| abi.size(datatype, |address| space.word(address)))
     };
     let envelope = |at| envelope(&arguments, at, abi, &communicator, look.world_size);
     let collective =
@@ -125,23 +126,15 @@ fn summarise(communicator: &Communicator, look: &RankLook) -> Communicator {
     }
 }
 
-fn recognise(library: &Module, image: &Image) -> Option<MpiAbi> {
-    let address = |name: &std::ffi::CStr| library.code.names.address_of(name.to_str().ok()?);
-    let abi = MpiAbi::recognise(
-        |name| address(name).is_some(),
-        |name, offset| image.read_word(address(name)?.checked_add(offset.into())?),
-    );
-    (abi != MpiAbi::Unknown).then_some(abi)
+/// As addresses in the process. `None` if the ABI is not known.
+fn landmarks_of(library: &Module) -> Option<Landmarks> {
+    let image = Image::parse(&library.code.binary.file).ok()?;
+    let landmarks = Landmarks::find(&image, |name| library.code.names.address_of(name));
+    (landmarks.abi != MpiAbi::Unknown).then(|| landmarks.moved(library.bias))
 }
 
-fn identify(
-    space: &Space,
-    library: &Module,
-    image: &Image,
-    abi: MpiAbi,
-    handle: u64,
-) -> Communicator {
-    let is_world = match abi {
+fn identify(space: &Space, library: &Module, landmarks: &Landmarks, handle: u64) -> Communicator {
+    let is_world = match landmarks.abi {
         MpiAbi::Mpich => handle == 0x4400_0000,
         MpiAbi::Standard => handle == 0x101,
         // The loader copies the object into a program that refers to it.
@@ -153,9 +146,7 @@ fn identify(
     if is_world {
         return Communicator::World;
     }
-    let landmarks = Landmarks::find(abi, image, |name| library.code.names.address_of(name));
-    let members =
-        Communicators::discover(space.pid, &landmarks.moved(library.bias)).world_ranks(handle);
+    let members = Communicators::discover(space.pid, landmarks).world_ranks(handle);
     members.map_or(Communicator::Unknown, Communicator::Members)
 }
 

@@ -101,7 +101,7 @@ impl Rank {
             }
         });
 
-        let is_blind = self.uncounted.iter().any(|it| it.sends_message() || it.prepares_messages());
+        let is_blind = self.uncounted.iter().any(Function::sends_messages);
         let traffic = gathered.messages.report(&calls, self.is_whole() && !is_blind, |addressee| {
             let rank = self.inspection.world_rank(addressee, identity.rank)?;
             identity.world_size.is_none_or(|size| rank < size).then_some(rank)
@@ -167,7 +167,7 @@ impl Rank {
             let totals = CallTotals {
                 count: seen.calls.saturating_add(unseen.calls as u64),
                 time_s: seconds(entry.time_ns),
-                bytes: (function.payload().is_some() && is_sized && seen.calls > 0)
+                bytes: (function.sends_bytes() && is_sized && seen.calls > 0)
                     .then(|| seen.bytes.saturating_add(unseen.bytes as u64)),
                 exact: is_counted && is_timed && !self.advanced.disturbed,
                 at_least,

@@ -178,7 +178,12 @@ impl Watcher {
         let known = self.processes.get_mut(&pid);
         let is_probed = known.as_ref().is_some_and(|process| process.probing.is_some());
         match (verdict, known) {
-            (Ok(found), Some(Process { probing: Some(probing), .. })) if probing.is_for(&found) => {
+            (Ok(found), Some(Process { probing: Some(probing), rank, .. }))
+                if probing.is_for(&found) =>
+            {
+                if let Ok(rank) = rank {
+                    probing.set_landmarks(rank, found.landmarks);
+                }
                 probing.widen(found.functions, found.plans, &found.callers);
                 self.update(pid, |_| {});
             }

@@ -1,0 +1,84 @@
+//! MPICH's objects, which it keeps in a pool for each kind: the first few in one array, and the rest
+//! in blocks. See `MPIR_Object_alloc_t` in its `mpir_objects.h`.
+
+use crate::communicator::halves;
+use crate::{MpiAbi, Word};
+
+/// The kinds of object, as they stand in a handle and in a pool.
+pub const COMMUNICATOR: u32 = 1;
+/// See [`COMMUNICATOR`].
+pub const DATATYPE: u32 = 3;
+
+/// Where the objects of one kind are.
+#[derive(Clone, Copy)]
+pub(crate) struct Pool {
+    pub kind: u32,
+    /// The bytes in an object.
+    pub stride: u64,
+    /// The address of the first few.
+    pub direct: u64,
+    /// The address of the pointer to the blocks.
+    pub indirect: u64,
+}
+
+impl Pool {
+    /// Each object begins with its own handle, which shows that the address is right.
+    #[inline(always)]
+    pub fn object(
+        self,
+        abi: MpiAbi,
+        handle: u64,
+        read: impl Fn(u64) -> Option<u64>,
+    ) -> Option<u64> {
+        // A handle's top two bits say where the object is kept, and the next four its kind.
+        let (direct, indirect) = (u64::from(0x20 | self.kind), u64::from(0x30 | self.kind));
+        if abi == MpiAbi::Standard {
+            let (own, _) = halves(read(handle)?);
+            return (u64::from(own) >> 26 | 0x10 == indirect).then_some(handle);
+        }
+        let index = handle & 0x03ff_ffff;
+        let (first, index) = match handle >> 26 {
+            top if top == direct => (self.direct, index),
+            top if top == indirect => {
+                let blocks = read(self.indirect)?;
+                (read(blocks.wrapping_add((index >> 12) * 8))?, index & 0xfff)
+            }
+            _ => return None,
+        };
+        let object = first.wrapping_add(index.wrapping_mul(self.stride));
+        (u64::from(halves(read(object)?).0) == handle).then_some(object)
+    }
+}
+
+/// The address of a pool's pointer to its blocks, given that of its pointer to the first few. It
+/// comes after a flag that is 1 once the pool is in use, and older pools are shorter.
+#[inline(always)]
+pub fn indirect_at(direct_at: u64, read: impl Fn(u64) -> Option<u64>) -> Option<u64> {
+    let is_short = read(direct_at.wrapping_sub(32))? == 1;
+    Some(direct_at.wrapping_sub(if is_short { 24 } else { 32 }))
+}
+
+/// Where a process keeps its derived datatypes. Zeroes if that is not known.
+#[derive(Debug, Default)]
+#[repr(C)]
+pub struct Datatypes {
+    /// The address of the pool's pointer to the first few.
+    pub direct_at: Word,
+    /// The bytes in a datatype's object.
+    pub stride: Word,
+}
+
+impl Datatypes {
+    /// The size of a derived datatype. `read` returns the word at an address in the process.
+    #[inline(always)]
+    pub fn size(&self, abi: MpiAbi, handle: u64, read: impl Fn(u64) -> Option<u64>) -> Option<u64> {
+        let (direct_at, stride) = (self.direct_at.get(), self.stride.get());
+        let indirect = indirect_at(direct_at, &read)?;
+        let pool = Pool { kind: DATATYPE, stride, direct: read(direct_at)?, indirect };
+        let object = pool.object(abi, abi.handle(handle), &read)?;
+        // They follow the handle and the reference count, and their agreement proves the layout.
+        let field = |index: u64| read(object.wrapping_add(8 * index));
+        let (size, extent, upper_bound, lower_bound) = (field(1)?, field(2)?, field(3)?, field(4)?);
+        (extent == upper_bound.wrapping_sub(lower_bound)).then_some(size)
+    }
+}

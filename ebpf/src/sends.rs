@@ -1,0 +1,184 @@
+//! What a call sends, and to whom: from its arguments, or from those that prepared its requests.
+
+use lockstep_abi::communicator::{Member, Shape};
+use lockstep_abi::persistent::MAX_RETURNING;
+use lockstep_abi::probe::{Loss, RankSlot, ThreadSlot};
+use lockstep_abi::{Addressee, MpiAbi, Peer, Persistence, Prepared, Signature, count_in};
+
+use crate::maps;
+use crate::registers::{Arguments, read_word};
+
+/// The verifier follows each round of a loop, so requests are taken this many at a time. The kernel
+/// allows 32 tail calls or one more, and an `MPI_Startall` that needs more has no size.
+const REQUESTS_AT_A_TIME: u64 = 32;
+
+/// One thread's latest call.
+pub struct Sender<'a> {
+    pub rank: &'a RankSlot,
+    pub thread: &'a ThreadSlot,
+}
+
+impl Sender<'_> {
+    #[inline(always)]
+    fn abi(&self) -> MpiAbi {
+        MpiAbi::from_word(self.rank.abi.get())
+    }
+
+    /// At the start of a call. Returns whether it starts requests, for [`Self::start_some`] to count.
+    #[inline(always)]
+    pub fn on_entry(&self, function: usize, arguments: &Arguments) -> bool {
+        self.thread.returning_count.set(0);
+        let Some(signature) = maps::signature(function) else { return false };
+        match signature.persistence {
+            Persistence::Starts => self.thread.starting.begin(1, arguments.first()),
+            Persistence::StartsAll => {
+                let count = count_in(arguments.first(), false);
+                let Some((count, first)) = count.zip(arguments.get(1)) else { return false };
+                self.thread.starting.begin(count, first);
+            }
+            Persistence::Frees => {
+                if let Some(handle) = self.request_at(arguments.first()) {
+                    maps::forget_request(self.rank.request_space.get(), handle);
+                }
+            }
+            _ => self.send_or_prepare(function, signature, arguments),
+        }
+        signature.starts()
+    }
+
+    /// At its end, when the handles that it returns are in place.
+    #[inline(always)]
+    pub fn on_exit(&self) {
+        let (count, space) = (self.thread.returning_count.get(), self.rank.request_space.get());
+        if space == 0 {
+            return;
+        }
+        for index in 0..MAX_RETURNING {
+            if index as u64 >= count {
+                break;
+            }
+            let returning = &self.thread.returning[index];
+            if let Some(handle) = self.request_at(returning.at.get()) {
+                maps::remember_request(space, handle, &returning.prepared());
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn send_or_prepare(&self, function: usize, signature: &Signature, arguments: &Arguments) {
+        let bytes = self.bytes(function, signature, arguments);
+        let addressee = self
+            .receiver(signature, arguments)
+            .map(|(communicator, rank)| self.translate(communicator, rank, function));
+        if signature.request == 0 {
+            if let Some(bytes) = bytes {
+                self.thread.block.sent(bytes);
+            }
+            if let Some(addressee) = addressee {
+                self.thread.block.sent_to(addressee, bytes);
+            }
+        } else if let Some(at) = arguments.get(signature.request) {
+            let may_move = signature.persistence == Persistence::PreparesBuffered
+                && matches!(self.abi(), MpiAbi::OpenMpi { .. });
+            self.expect(at, &Prepared::new(bytes, addressee, may_move));
+        }
+    }
+
+    /// Has the request remembered under the handle that is at this address when the call ends.
+    #[inline(always)]
+    fn expect(&self, at: u64, prepared: &Prepared) {
+        let count = self.thread.returning_count.get();
+        if let Some(returning) = self.thread.returning.get(core::hint::black_box(count as usize)) {
+            returning.set(at, prepared);
+            self.thread.returning_count.set(count + 1);
+        }
+    }
+
+    #[inline(always)]
+    fn bytes(&self, function: usize, signature: &Signature, arguments: &Arguments) -> Option<u64> {
+        let abi = self.abi();
+        let is_in_place = || Some(abi.is_in_place(arguments.first()));
+        let items = signature.items(abi, function % 2 == 1, is_in_place, |it| arguments.get(it))?;
+        items.bytes(|datatype| {
+            let read = |address| {
+                let size = read_word(address);
+                if size.is_none() {
+                    maps::lose(Loss::UnreadableArgument);
+                }
+                size
+            };
+            abi.size(datatype, read).or_else(|| self.rank.datatypes.size(abi, datatype, read_word))
+        })
+    }
+
+    /// The communicator and the rank that a message goes to. A negative rank is `MPI_PROC_NULL`.
+    #[inline(always)]
+    fn receiver(&self, signature: &Signature, arguments: &Arguments) -> Option<(u64, u32)> {
+        if signature.communicator == 0 {
+            return None;
+        }
+        let rank = u32::try_from(arguments.get(signature.rank)? as i32).ok()?;
+        Some((self.abi().handle(arguments.get(signature.communicator).unwrap_or(0)), rank))
+    }
+
+    #[inline(always)]
+    fn translate(&self, communicator: u64, rank: u32, function: usize) -> Addressee {
+        let layout = &self.rank.layout;
+        let peer = match communicator {
+            0 => Peer::Untranslated,
+            handle if handle == layout.world.get() => Peer::World(rank),
+            handle if handle == layout.own.get() => Peer::Own,
+            handle if layout.is(Shape::Pending) => match Addressee::early(handle, rank) {
+                None => Peer::Untranslated,
+                Some(early) => return early,
+            },
+            handle => match layout.member(self.abi(), handle, rank, read_word) {
+                Some(Member::World(rank)) => Peer::World(rank),
+                Some(Member::Beyond) | None => Peer::Untranslated,
+            },
+        };
+        Addressee::Known(peer, function as u16)
+    }
+
+    #[inline(always)]
+    fn request_width(&self) -> u64 {
+        if self.abi() == MpiAbi::Mpich { 4 } else { 8 }
+    }
+
+    /// An `int` at the end of a page has no whole word behind it, so the aligned word is read.
+    #[inline(always)]
+    fn request_at(&self, address: u64) -> Option<u64> {
+        let mask = u64::MAX >> (64 - 8 * self.request_width());
+        Some(read_word(address & !7)? >> ((address & 4) * 8) & mask)
+    }
+
+    /// Counts the next few requests that the call starts. Returns whether any are left.
+    #[inline(always)]
+    pub fn start_some(&self) -> bool {
+        let (space, starting) = (self.rank.request_space.get(), &self.thread.starting);
+        for _ in 0..REQUESTS_AT_A_TIME {
+            let Some(at) = starting.take(self.request_width()) else { break };
+            let Some(handle) = self.request_at(at) else { continue };
+            let Some(prepared) = maps::request(space, handle) else { continue };
+            if let Some(bytes) = prepared.start(&self.thread.block) {
+                starting.sent(bytes);
+            }
+            if prepared.may_move() {
+                self.expect(at, prepared);
+                maps::forget_request(space, handle);
+            } else if prepared.untranslated().is_some() {
+                starting.untranslated.set(handle);
+            }
+        }
+        // It was prepared before the layout was known. One at a time keeps this out of the loop.
+        if let Some(prepared) = maps::request(space, starting.untranslated.get())
+            && let Some((communicator, rank)) = prepared.untranslated()
+        {
+            prepared.address(self.translate(communicator, rank.into(), 0));
+        }
+        if let Some(bytes) = starting.total() {
+            self.thread.block.sent(bytes);
+        }
+        starting.has_more()
+    }
+}

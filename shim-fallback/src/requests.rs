@@ -1,0 +1,145 @@
+//! The rank's persistent requests, by handle. The lock is never held across a call into MPI.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use lockstep_abi::{Addressee, MpiAbi, Persistence, Prepared, ThreadBlock};
+
+use crate::entry::{Binding, Entry};
+use crate::peers::FORTRAN;
+
+pub struct Requests {
+    abi: MpiAbi,
+    table: Mutex<Table>,
+}
+
+#[derive(Default)]
+struct Table {
+    by_handle: BTreeMap<u64, Prepared>,
+    /// Those that a start in progress may give other handles, by the address of the handle.
+    moving: BTreeMap<usize, Prepared>,
+}
+
+impl Requests {
+    pub fn new(abi: MpiAbi) -> Self {
+        Self { abi, table: Mutex::default() }
+    }
+
+    fn table(&self) -> MutexGuard<'_, Table> {
+        self.table.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn has_int_handles(&self, entry: &Entry) -> bool {
+        entry.binding != Binding::C || self.abi == MpiAbi::Mpich
+    }
+
+    /// `address` must be that of a request in the entry's binding.
+    unsafe fn handle_at(&self, entry: &Entry, address: usize) -> u64 {
+        // Only MPICH has the same handles in both languages.
+        let language = if self.abi == MpiAbi::Mpich { 0 } else { FORTRAN };
+        // SAFETY: by this function's contract.
+        unsafe {
+            match self.has_int_handles(entry) {
+                true => language | u64::from((address as *const u32).read_unaligned()),
+                false => (address as *const u64).read_unaligned(),
+            }
+        }
+    }
+
+    /// The addresses of the requests that a call starts or frees. A null one is an error that MPI
+    /// has yet to report.
+    unsafe fn addresses(
+        &self,
+        entry: &Entry,
+        arguments: &[usize],
+    ) -> impl Iterator<Item = usize> + use<> {
+        let (count, first) = match (entry.signature.persistence, arguments) {
+            (Persistence::StartsAll, &[count, first, ..]) if entry.binding == Binding::C => {
+                (count as i32, first)
+            }
+            // SAFETY: Fortran passes a reference to the count.
+            (Persistence::StartsAll, &[count, first, ..]) => {
+                (unsafe { *(count as *const i32) }, first)
+            }
+            _ => (1, arguments.first().copied().unwrap_or(0)),
+        };
+        let width = if self.has_int_handles(entry) { 4 } else { 8 };
+        let count = if first == 0 { 0 } else { usize::try_from(count).unwrap_or(0) };
+        (0..count).map(move |index| first + index * width)
+    }
+
+    /// Remembers the request that a call has just returned.
+    ///
+    /// # Safety
+    /// `arguments` are those of a call of `entry` that succeeded.
+    #[cold]
+    pub unsafe fn on_prepared(
+        &self,
+        entry: &Entry,
+        arguments: &[usize],
+        bytes: Option<u64>,
+        addressee: Option<Addressee>,
+    ) {
+        let Some(&address) = arguments.get(usize::from(entry.signature.request)) else { return };
+        let may_move = entry.signature.persistence == Persistence::PreparesBuffered
+            && matches!(self.abi, MpiAbi::OpenMpi { .. });
+        // SAFETY: MPI has just written the request there.
+        let handle = unsafe { self.handle_at(entry, address) };
+        self.table().by_handle.insert(handle, Prepared::new(bytes, addressee, may_move));
+    }
+
+    /// Forgets the request that a call is about to free.
+    ///
+    /// # Safety
+    /// `arguments` are those of a call of `entry`.
+    pub unsafe fn on_free(&self, entry: &Entry, arguments: &[usize]) {
+        // SAFETY: by this function's contract.
+        unsafe {
+            for address in self.addresses(entry, arguments) {
+                self.table().by_handle.remove(&self.handle_at(entry, address));
+            }
+        }
+    }
+
+    /// Records the messages of the requests that a call is about to start. Returns their bytes, if
+    /// all are known.
+    ///
+    /// # Safety
+    /// `arguments` are those of a call of `entry`.
+    pub unsafe fn on_start(
+        &self,
+        entry: &Entry,
+        arguments: &[usize],
+        block: &ThreadBlock,
+    ) -> Option<u64> {
+        let (mut table, mut total) = (self.table(), Some(0_u64));
+        // SAFETY: by this function's contract.
+        for address in unsafe { self.addresses(entry, arguments) } {
+            // SAFETY: the same.
+            let handle = unsafe { self.handle_at(entry, address) };
+            let prepared = table.by_handle.get(&handle).copied();
+            let bytes = prepared.and_then(|prepared| prepared.start(block));
+            total = total.zip(bytes).map(|(total, bytes)| total.wrapping_add(bytes));
+            if let Some(prepared) = prepared.filter(Prepared::may_move) {
+                table.by_handle.remove(&handle);
+                table.moving.insert(address, prepared);
+            }
+        }
+        total
+    }
+
+    /// Finds the requests again that the start may have moved.
+    ///
+    /// # Safety
+    /// `arguments` are those of a call of `entry` that has returned.
+    pub unsafe fn on_started(&self, entry: &Entry, arguments: &[usize]) {
+        let mut table = self.table();
+        // SAFETY: by this function's contract.
+        for address in unsafe { self.addresses(entry, arguments) } {
+            if let Some(prepared) = table.moving.remove(&address) {
+                // SAFETY: the same.
+                table.by_handle.insert(unsafe { self.handle_at(entry, address) }, prepared);
+            }
+        }
+    }
+}
