@@ -15,7 +15,8 @@ pub const LIBRARY: &str = "liblockstep_pmpi.so";
 
 const UNITS: &str = "lib/systemd/system";
 /// A file or directory of the repository, and where it goes.
-const COPIED: [(&str, &str); 10] = [
+const COPIED: [(&str, &str); 11] = [
+    ("CHANGELOG.md", "share/doc/lockstep/CHANGELOG.md"),
     ("LICENSE-APACHE", "share/doc/lockstep/LICENSE-APACHE"),
     ("LICENSE-MIT", "share/doc/lockstep/LICENSE-MIT"),
     ("README.md", "share/doc/lockstep/README.md"),
