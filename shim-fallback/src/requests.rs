@@ -57,8 +57,8 @@ impl Requests {
             (Persistence::StartsAll, &[count, first, ..]) if entry.binding == Binding::C => {
                 (count as i32, first)
             }
-            // SAFETY: Fortran passes a reference to the count.
             (Persistence::StartsAll, &[count, first, ..]) => {
+                // SAFETY: Fortran passes a reference to the count.
                 (unsafe { *(count as *const i32) }, first)
             }
             _ => (1, arguments.first().copied().unwrap_or(0)),

@@ -153,7 +153,7 @@ impl Watcher {
                 survey = &mut work => survey,
                 () = report_stall => work.await,
             };
-            drop(outbox.send(Message::Surveyed(pid, survey)).await);
+            drop(outbox.send(Message::Surveyed(pid, Box::new(survey))).await);
         });
     }
 

@@ -59,7 +59,7 @@ pub(crate) enum Message {
     Looked(JobKey, Look),
     ProbeEvents,
     Sightings(Vec<Sighting>),
-    Surveyed(u32, Survey),
+    Surveyed(u32, Box<Survey>),
     Stalled(u32, Subject),
     Connected(u32, Subject, Result<Shared<Segment>, Refusal>),
     /// The PMPI library says that its rank has started or finished.
@@ -175,7 +175,7 @@ impl Watcher {
             Message::Looked(job, look) => self.on_looked(job, &look),
             Message::ProbeEvents => self.take_probe_events(),
             Message::Sightings(sightings) => self.on_sightings(sightings),
-            Message::Surveyed(pid, survey) => self.on_surveyed(pid, survey),
+            Message::Surveyed(pid, survey) => self.on_surveyed(pid, *survey),
             Message::Stalled(pid, subject) => self.on_stalled(pid, subject),
             Message::Connected(pid, subject, segment) => self.on_connected(pid, subject, segment),
             Message::Changed(pid) => self.update(pid, |_| {}),

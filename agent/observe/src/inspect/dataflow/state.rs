@@ -7,7 +7,7 @@ use iced_x86::{
 };
 
 use super::Arguments;
-use crate::inspect::unwind::{Frame, PRESERVED, STACK_POINTER};
+use crate::inspect::unwind::{Frame, PRESERVED};
 
 /// The most arguments that are followed.
 pub(crate) const ARGUMENTS: usize = 12;
@@ -15,6 +15,8 @@ pub(crate) const ARGUMENTS: usize = 12;
 const MAX_CELLS: usize = 128;
 /// The DWARF numbers of the registers that take the first arguments. The rest are on the stack.
 const IN_REGISTERS: [usize; 6] = [5, 4, 1, 2, 8, 9];
+/// x86-64's, also in a build for arm64. There a state is made, and no instruction is decoded.
+const STACK_POINTER: usize = 7;
 
 /// An address that is not known until the process is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
