@@ -65,6 +65,8 @@ pub struct Catalog {
     sites: Alternatives,
     /// By site, for those in RADICAL-Pilot's layout.
     omissions: BTreeMap<String, Omissions>,
+    /// The names of those sites, by their [full names](radical::full_name).
+    full_names: BTreeMap<String, String>,
     /// By the name of a group of the agent document.
     groups: BTreeMap<&'static str, Alternatives>,
 }
@@ -118,7 +120,7 @@ impl Catalog {
         for (_, mut version) in members.extract_if(.., |(name, _)| name == "schema") {
             check("schema", &mut version, &Shape::Number(schema::VERSION, schema::VERSION))?;
         }
-        for (name, mut node) in members {
+        for (mut name, mut node) in members {
             if is_for_agents {
                 let key =
                     check::key_of(&name, schema::AGENT).map_err(|it| node.origin.error(it))?;
@@ -129,8 +131,12 @@ impl Catalog {
                 }
             } else {
                 check::label(&name).map_err(|cause| node.origin.error(cause))?;
+                let is_flat = radical::is_flat(&node);
+                if let Some(full) = radical::full_name(&document.name, &name).filter(|_| is_flat) {
+                    name = self.choose_name(name, full);
+                }
                 self.omissions.remove(&name);
-                if radical::is_flat(&node) {
+                if is_flat {
                     let omissions;
                     (node, omissions) = radical::translate(&name, &node)?;
                     self.omissions.insert(name.clone(), omissions);
@@ -145,9 +151,29 @@ impl Catalog {
         Ok(())
     }
 
+    /// Sites of two of RADICAL-Pilot's files can have one name, and then both go by their full names.
+    fn choose_name(&mut self, short: String, full: String) -> String {
+        let (mut name, ending) = (short.clone(), format!(".{short}"));
+        let namesakes =
+            self.full_names.iter_mut().filter(|(it, _)| **it != full && it.ends_with(&ending));
+        for (other, its_name) in namesakes {
+            name.clone_from(&full);
+            let before = std::mem::replace(its_name, other.clone());
+            let (site, omissions) =
+                (self.sites.members.remove(&before), self.omissions.remove(&before));
+            self.sites.members.extend(site.map(|it| (other.clone(), it)));
+            self.omissions.extend(omissions.map(|it| (other.clone(), it)));
+        }
+        self.full_names.insert(full, name.clone());
+        name
+    }
+
     /// The settings that a choice leads to. Its files are not looked at: see [`Self::load`].
     pub fn resolve(&self, choice: &Choice) -> Result<Settings, Error> {
-        let site = self.sites.pick("site", choice.site.as_ref())?;
+        let wanted = choice.site.as_ref().map(|(name, origin)| {
+            (self.full_names.get(name).unwrap_or(name).clone(), origin.clone())
+        });
+        let site = self.sites.pick("site", wanted.as_ref())?;
         let site = site.ok_or_else(|| Origin::BuiltIn.error("no site is defined"))?;
         if let Some(refusal) = self.omissions.get(&site.name).and_then(|it| it.refusal.clone()) {
             return Err(refusal);

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::error::unknown;
 use crate::json::{Content, Node};
-use crate::{Error, FileSystem, JobManager, Origin, pieces, schema};
+use crate::{Error, FileSystem, JobManager, Origin, check, pieces, schema};
 
 /// Each key that only moves, with its place in our layout.
 const MOVED: [(&str, [&str; 2]); 5] = [
@@ -55,6 +55,12 @@ fn known_keys() -> impl Iterator<Item = &'static str> {
 pub(crate) fn is_flat(site: &Node) -> bool {
     known_keys().any(|key| site.get(key).is_some())
         && schema::SITE.iter().all(|section| site.get(section.name).is_none())
+}
+
+/// RADICAL-Pilot's own name for a site: `tacc.frontera` for `frontera` in `resource_tacc.json`.
+pub(crate) fn full_name(path: &str, site: &str) -> Option<String> {
+    let group = path.rsplit('/').next()?.strip_prefix("resource_")?.strip_suffix(".json")?;
+    Some(format!("{group}.{site}")).filter(|name| check::label(name).is_ok())
 }
 
 /// The site in our layout, each value with the line that it came from. It has yet to be checked.

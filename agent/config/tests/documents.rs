@@ -252,6 +252,17 @@ fn the_layout_that_radical_pilot_ships_is_read() {
 }
 
 #[test]
+fn its_sites_have_its_names_too_and_only_those_where_two_files_share_one() {
+    let other = r#"{"tern": {"resource_manager": "FORK", "cores_per_node": 4}}"#;
+    let files = vec![document("a/resource_x.json", FLAT), document("a/resource_y.json", other)];
+    let catalog = Catalog::shipped().with(files).unwrap();
+    let cores = |site| resolve(&catalog, site, &[]).map(|it| it.number("resource.cores_per_node"));
+    assert_eq!(["x.tern", "y.tern"].map(|site| cores(site).unwrap()), [Some(128), Some(4)]);
+    assert!(cores("tern").unwrap_err().to_string().contains("x.tern"));
+    assert!(cores("auk").is_ok() && cores("x.auk").is_ok());
+}
+
+#[test]
 fn a_mistake_in_that_layout_has_its_line() {
     for (right, wrong, start) in [
         (

@@ -174,6 +174,12 @@ pub(super) fn split_count(entry: &str) -> Result<(&str, Option<u32>), String> {
     let (name, count) = match (split_address(entry), entry.split_once(':')) {
         (Some((address, "")), _) => (address, None),
         (Some((address, rest)), _) => (address, Some(rest.strip_prefix(':').unwrap_or(entry))),
+        (None, Some((_, rest))) if rest.contains(':') && !is_ipv6(entry) => {
+            return Err(format!(
+                "{} is no IPv6 address; write one with a count as [ADDRESS]:COUNT",
+                quote(entry)
+            ));
+        }
         (None, Some((name, count))) if !is_ipv6(entry) => (name, Some(count)),
         _ => (entry, None),
     };
@@ -185,8 +191,16 @@ pub(super) fn split_address(entry: &str) -> Option<(&str, &str)> {
     entry.strip_prefix('[')?.split_once(']').filter(|(address, _)| is_ipv6(address))
 }
 
+/// A link-local one ends in its interface, as in `fe80::1%eth0`.
 pub(super) fn is_ipv6(name: &str) -> bool {
-    name.parse::<Ipv6Addr>().is_ok()
+    let (address, zone) = name.split_once('%').unzip();
+    address.unwrap_or(name).parse::<Ipv6Addr>().is_ok() && zone.is_none_or(is_plain)
+}
+
+fn is_plain(name: &str) -> bool {
+    (1..=LONGEST_NAME).contains(&name.len())
+        && !name.starts_with('-')
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
 }
 
 pub(super) fn slot_count(text: &str) -> Result<u32, String> {
@@ -196,10 +210,7 @@ pub(super) fn slot_count(text: &str) -> Result<u32, String> {
 
 /// Names end up in launchers' files and on ssh's command line, so they hold nothing special.
 pub(super) fn check_name(name: &str) -> Result<(), String> {
-    let is_plain = (1..=LONGEST_NAME).contains(&name.len())
-        && !name.starts_with('-')
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-    if is_plain || is_ipv6(name) {
+    if is_plain(name) || is_ipv6(name) {
         return Ok(());
     }
     Err(format!("{} is not a name: use letters, digits, '-', '_' and '.'", quote(name)))

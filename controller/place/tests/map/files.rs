@@ -108,5 +108,10 @@ fn an_ipv6_address_keeps_its_last_group() {
         assert_eq!(listed(&read), both);
     }
     assert_eq!(listed(&hosts("[::1]\nann@[::2] slots=3")), "::1:1 ann@::2:3");
+    assert_eq!(listed(&hosts("fe80::1%eth0 slots=2")), listed(&hosts("[fe80::1%eth0]:2")));
     assert!(Hosts::parse("[::1]2", None, &Layout::default()).is_err());
+    for bad in ["[::1", "2001:db8:0:0:0:0:0:1:4"] {
+        let error = Hosts::parse(bad, None, &Layout::default()).unwrap_err().to_string();
+        assert!(error.contains("is no IPv6 address"), "{error}");
+    }
 }
