@@ -59,6 +59,17 @@ pub fn normalise(text: &str, syntax: Syntax, out: &mut String) -> Result<bool, S
                         .ok_or_else(|| background(text, chars.clone().collect()))?,
                 );
             }
+            // The rest of the word would be an assignment, which succeeds whatever the program did.
+            (None, ';' | '|')
+                if is_shell && before != Some(' ') && is_assignment(chars.clone()) =>
+            {
+                let word = word_before(text, &chars.collect::<String>());
+                let quoted = lockstep_text::shell::quote(&word);
+                return Err(format!(
+                    "the {c} in {} would end the command: quote it, as in {quoted}",
+                    quote(&word)
+                ));
+            }
             _ => {}
         }
     }
@@ -70,11 +81,21 @@ pub fn normalise(text: &str, syntax: Syntax, out: &mut String) -> Result<bool, S
     }
 }
 
-/// The complaint about the `&` in `text` that is followed by `rest`.
-fn background(text: &str, rest: String) -> String {
+fn is_assignment(text: impl Iterator<Item = char>) -> bool {
+    let end = text.enumerate().find(|&(_, c)| !c.is_ascii_alphanumeric() && c != '_');
+    matches!(end, Some((1.., '=')))
+}
+
+/// The word of `text` that has the character before `rest`.
+fn word_before(text: &str, rest: &str) -> String {
     let before = &text[..text.len() - rest.len()];
     let start = before.rsplit(char::is_whitespace).next().unwrap_or_default();
-    let word = start.to_owned() + rest.split(char::is_whitespace).next().unwrap_or_default();
+    start.to_owned() + rest.split(char::is_whitespace).next().unwrap_or_default()
+}
+
+/// The complaint about the `&` in `text` that is followed by `rest`.
+fn background(text: &str, rest: String) -> String {
+    let word = word_before(text, &rest);
     let advice = match &*word {
         "&" => {
             "remove it, since the farm runs tasks side by side, or write '&' to pass it on".into()
@@ -118,7 +139,7 @@ mod tests {
             r#""My  Data/run 1.dat" 'a	b # c' d\ \ e"#,
             r#""it's  $(echo "a  #b")" `echo  "c"` "${x:-it's  d}""#,
             r#"'a\' "b\"  c" $((1  & (2)  ))"#,
-            r#"'x=1&y=2' a\&b 2>&1 <&- && "&""#,
+            r#"'x=1&y=2' a\&b 2>&1 <&- && "&"; A=1 b|c"#,
         ] {
             assert_eq!(read(text, Syntax::Shell).as_deref(), Ok(text));
         }
@@ -128,6 +149,8 @@ mod tests {
     fn what_would_not_run_as_written_is_refused_with_the_cure() {
         for (text, cause) in [
             ("file:///q?x=1&y=2 z", "quote it, as in 'file:///q?x=1&y=2'"),
+            ("q?x=1;y=2", "quote it, as in 'q?x=1;y=2'"),
+            ("--where x=1|y=2", "quote it, as in 'x=1|y=2'"),
             ("--seed 7 &", "remove it"),
             ("(a &) ; b", "background"),
             ("a &&& b", "background"),

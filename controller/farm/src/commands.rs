@@ -119,6 +119,10 @@ impl Commands {
         Ok(())
     }
 
+    pub fn syntax(&self) -> Syntax {
+        self.syntax
+    }
+
     pub fn len(&self) -> usize {
         self.tasks.len()
     }

@@ -30,8 +30,14 @@ pub fn run(options: &Options, warn: Warn) -> Result<Ending> {
     let Some(plan) = Plan::make(options, warn)? else { return Ok(Ending::Done) };
     let Plan { source, commands, setup, sites } = plan;
     let _claim = setup.outdir.claim()?;
+    let knows_program = provenance::is_known(&setup.outdir);
     let program = provenance::register(&setup.outdir, &options.program, options.is_same_program)?;
     let mut journal = Journal::open(&setup.outdir, &program, &commands)?;
+    if !knows_program && journal.entries().iter().any(|entry| !entry.is_due) {
+        warn(
+            "the directory does not say where its program was; its results are taken for this one's",
+        );
+    }
     if options.skips_failed {
         journal.skip_failed();
     }

@@ -16,6 +16,7 @@ use lockstep_sched::farm::TaskId;
 use lockstep_wire::Efficiency;
 use serde::{Deserialize, Serialize};
 
+use crate::arguments::Syntax;
 use crate::commands::{Commands, Task};
 use crate::outdir::{Outdir, cannot_write, replace};
 use crate::summary::counted;
@@ -105,6 +106,7 @@ pub struct Journal {
     outdir: Outdir,
     /// As [`provenance`](crate::provenance) names it.
     program: String,
+    syntax: Syntax,
     records: Log,
     length: u64,
     checkpoint: Log,
@@ -121,6 +123,7 @@ impl Journal {
         let mut journal = Self {
             outdir: outdir.clone(),
             program: program.into(),
+            syntax: commands.syntax(),
             records: Log::open(outdir.join(JOURNAL))?,
             length: 0,
             checkpoint: Log::open(outdir.join(CHECKPOINT))?,
@@ -221,6 +224,10 @@ impl Journal {
     fn fingerprint(&self, task: &Task) -> String {
         let mut hasher = fnv::FnvHasher::default();
         [&self.program, "\n", task.args].iter().for_each(|part| hasher.write(part.as_bytes()));
+        // A journal can have the same text from a run that took its quotes for plain characters.
+        if self.syntax == Syntax::Words && task.args.contains(['"', '\'', '\\']) {
+            hasher.write(b"\nunquoted");
+        }
         format!("{:016x}", hasher.finish())
     }
 

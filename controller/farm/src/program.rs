@@ -51,8 +51,12 @@ impl Program {
             ensure!(Path::new(first).is_file(), "cannot run {first:?}: command not found");
             (format!("./{}", given.trim_start()), Some(Path::new(".").join(first)))
         };
-        arguments::normalise(&text, Syntax::Shell, &mut String::new())
+        let has_comment = arguments::normalise(&text, Syntax::Shell, &mut String::new())
             .map_err(|cause| anyhow!("cannot run {given:?}: {cause}"))?;
+        ensure!(
+            !has_comment,
+            "cannot run {given:?}: its # would make a comment of every task's arguments"
+        );
         if let Some(file) = &file {
             ensure!(file.exists(), "cannot run {file:?}: not found");
             ensure!(is_executable(file), "cannot run {file:?}: it is not an executable file");

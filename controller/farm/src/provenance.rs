@@ -4,9 +4,9 @@
 //! program's name without directories, and its place among those of that name. The first adds
 //! nothing, so a directory without the file belongs to whichever program resumes it.
 
-use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -26,28 +26,38 @@ struct Invocation {
     outdir: PathBuf,
 }
 
+/// A file, and the file that it is a link to, or the same again. Two Python environments differ in
+/// the first, and two versions behind one link in the second.
+type Location = [PathBuf; 2];
+
 #[derive(Debug, Serialize, Deserialize)]
 struct Word {
     text: String,
-    /// The file that it names, and the file that that is a link to, or the same again. Two Python
-    /// environments differ in the first, and two versions behind one link in the second.
-    file: Option<[PathBuf; 2]>,
+    /// What it names as a path.
+    file: Option<Location>,
+    /// What it names as a command, which any word can be after `env`, `nice` and the like.
+    command: Option<Location>,
 }
 
 impl Word {
-    fn new(text: &str, is_command: bool) -> Self {
-        let on_path = is_command.then(|| find_program(text.as_ref(), ".".as_ref())).flatten();
-        let locate = |path: &Path| {
-            let own = path.parent()?.canonicalize().ok()?.join(path.file_name()?);
-            let target = own.canonicalize().ok()?;
-            // JSON holds only text.
-            Some([own, target].map(|path| path.to_string_lossy().into_owned().into()))
-        };
-        Self {
-            text: text.into(),
-            file: locate(&Path::new(".").join(on_path.unwrap_or(text.into()))),
-        }
+    fn new(text: &str) -> Self {
+        let variable = |name: &str| env::var(name).ok();
+        let expanded =
+            shellexpand::full_with_context_no_errors(text, || variable("HOME"), variable);
+        let path = Path::new(".").join(&*expanded);
+        // A variable that names a directory, such as `$TMPDIR`, can differ in each batch job.
+        let file = (expanded == text || path.is_file()).then(|| locate(&path)).flatten();
+        let command = find_program((*expanded).as_ref(), ".".as_ref())
+            .and_then(|it| locate(&Path::new(".").join(it)));
+        Self { text: text.into(), file, command }
     }
+}
+
+fn locate(path: &Path) -> Option<Location> {
+    let own = path.parent()?.canonicalize().ok()?.join(path.file_name()?);
+    let target = own.canonicalize().ok()?;
+    // JSON holds only text.
+    Some([own, target].map(|path| path.to_string_lossy().into_owned().into()))
 }
 
 impl Invocation {
@@ -57,11 +67,9 @@ impl Invocation {
             true => vec![program.into()],
             false => arguments::words(program),
         };
-        let command = words.iter().position(|word| !word.contains('='));
-        let word = |(place, text): (usize, &String)| Word::new(text, Some(place) == command);
         Ok(Self {
             name: program.split_whitespace().map(name).collect::<Vec<_>>().join(" "),
-            words: words.iter().enumerate().map(word).collect(),
+            words: words.iter().map(|word| Word::new(word)).collect(),
             outdir: outdir.join(".").canonicalize()?.to_string_lossy().into_owned().into(),
         })
     }
@@ -71,10 +79,15 @@ impl Invocation {
             let from_outdir = pathdiff::diff_paths(own, &self.outdir);
             own == others || from_outdir == pathdiff::diff_paths(others, &other.outdir)
         };
-        // A word can name a file that the program itself has made meanwhile.
-        let is_same_word = |(own, others): (&Word, &Word)| match (&own.file, &others.file) {
-            (Some(own), Some(others)) => own.iter().zip(others).all(is_same_path),
-            _ => own.text == others.text,
+        let is_same_word = |(own, others): (&Word, &Word)| {
+            let pairs = [(&own.file, &others.file), (&own.command, &others.command)];
+            let mut named =
+                pairs.into_iter().filter_map(|(a, b)| a.as_ref().zip(b.as_ref())).peekable();
+            // A word can name a file that the program itself has made meanwhile.
+            match named.peek() {
+                Some(_) => named.all(|(own, others)| own.iter().zip(others).all(is_same_path)),
+                None => own.text == others.text,
+            }
         };
         self.words.len() == other.words.len()
             && self.words.iter().zip(&other.words).all(is_same_word)
@@ -87,6 +100,11 @@ struct Entry {
     place: usize,
     #[serde(flatten)]
     invocation: Invocation,
+}
+
+/// Whether any program has been noted for the directory.
+pub fn is_known(outdir: &Outdir) -> bool {
+    outdir.join(PROGRAMS).exists()
 }
 
 /// Notes that `program` runs in the directory, and returns its part of each task's fingerprint.

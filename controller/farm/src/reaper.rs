@@ -10,13 +10,13 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use lockstep_agent::process::{kill_descendants, reap, reap_next};
+use lockstep_agent::process::{family, kill_descendants, reap, reap_next};
 use lockstep_wire::Exit;
 
 use crate::signals;
 
 /// Processes that outlive a task's command by more than this are mentioned in its log.
-const QUIET_WAIT: Duration = Duration::from_secs(5);
+const QUIET_WAIT: Duration = Duration::from_millis(500);
 const POLL: Duration = Duration::from_millis(2);
 
 /// Makes orphans below this process its children.
@@ -35,7 +35,12 @@ pub fn wait_for_rest(say: impl FnOnce(&str)) {
     let began = Instant::now();
     while !reap(|_, _| {}) {
         if began.elapsed() > QUIET_WAIT {
-            say("the command has ended; waiting for the processes that it left running");
+            let left = family(std::process::id());
+            let first = left.get(1).map(|it| format!(", such as {:?} ({})", it.comm, it.pid));
+            say(&format!(
+                "the command has ended; waiting for the processes that it left{}",
+                first.unwrap_or_default()
+            ));
             while reap_next().is_some() {}
             return;
         }

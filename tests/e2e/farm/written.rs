@@ -98,6 +98,20 @@ fn another_program(rig: &Rig) -> Result<()> {
     run(&["--same-program"], "v3/app")?;
     ensure_words(rig, "ran", "v1 v2")?;
     ensure!(log(rig, "a_out.txt")? == "v2\n");
+
+    // As `module load` chooses a version.
+    for program in ["env A=1 app", "$VERSION/app -v", "sh ~/app"] {
+        fs::write(rig.path("ran"), "")?;
+        for version in ["v1", "v1", "v2"] {
+            let directory = rig.path(version).display().to_string();
+            let farm = farm(rig, &[], program, "b 1 1\n")?
+                .env("VERSION", &directory)
+                .env("HOME", &directory);
+            rig.run(&farm.env("PATH", format!("{directory}:/usr/bin:/bin")))?.succeeded()?;
+        }
+        ensure_words(rig, "ran", "v1 v2")?;
+    }
+    rig.run(&farm(rig, &[], "v1/app # old", "c 1 1\n")?)?.exited(125)?.said(&["a comment"])?;
     Ok(())
 }
 

@@ -39,6 +39,20 @@ fn the_stored_sample_resumes_and_changes_are_noticed() {
 }
 
 #[test]
+fn a_split_task_that_got_its_quotes_as_text_runs_again() {
+    let (_keep, outdir) = directory(&[(CHECKPOINT, "plain\nquoted\n")]);
+    let due = |syntax| {
+        let mut commands = Commands::new(syntax);
+        commands.extend(b"plain 1 1 a b\nquoted 1 1 'a b'\n", |problem| panic!("{problem:?}"));
+        let journal = Journal::open(&outdir, "task.so", &commands).unwrap();
+        Vec::from_iter(journal.entries().iter().map(|entry| entry.is_due))
+    };
+    // A shell's fingerprints are those of the bare text.
+    assert_eq!(due(Syntax::Shell), [false, false]);
+    assert_eq!(due(Syntax::Words), [false, true]);
+}
+
+#[test]
 fn a_write_torn_at_any_byte_never_marks_a_task_that_did_not_end() {
     let lines: Vec<&str> = SAMPLE.split_inclusive('\n').collect();
     let writes = [(0, lines[0]), (0, lines[1]), (1, "a1\n"), (0, lines[2]), (1, "a\n")];
