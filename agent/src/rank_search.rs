@@ -6,12 +6,12 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use lockstep_observe::Absence;
+use lockstep_observe::{Absence, JOB_VARIABLE};
 use lockstep_wire::Unobserved;
 use procfs::process::Stat;
 
 use crate::launch::is_launcher;
-use crate::process::family;
+use crate::process::{Variables, family, stat_of};
 
 /// A launch that goes wrong can be over in 30 ms, and a script can run for days.
 const PAUSES: [Duration; 2] = [Duration::from_millis(2), Duration::from_secs(1)];
@@ -21,7 +21,7 @@ const LOOKS_AN_AGE: u32 = 50;
 const REST_A_LOOK: u32 = 10;
 
 /// Their tasks are not their descendants, even on this machine.
-const BATCH_LAUNCHERS: [&str; 3] = ["srun", "aprun", "jsrun"];
+const BATCH_LAUNCHERS: [&str; 6] = ["srun", "aprun", "jsrun", "sbatch", "qsub", "bsub"];
 const REMOTE_SHELLS: [&str; 5] = ["ssh", "rsh", "pbs_tmrsh", "blaunch", "qrsh"];
 
 /// Dropping it ends the search.
@@ -31,12 +31,14 @@ pub(crate) struct RankSearch {
 }
 
 impl RankSearch {
-    /// `shim` is the PMPI library, if the job must load it to be seen.
-    pub(crate) fn start(leader: u32, shim: Option<PathBuf>) -> io::Result<Self> {
+    /// `mark` is the job's value of [`JOB_VARIABLE`], and `shim` the PMPI library if the job must
+    /// load it to be seen.
+    pub(crate) fn start(leader: u32, mark: String, shim: Option<PathBuf>) -> io::Result<Self> {
         let (conclude, conclusion) = mpsc::channel();
         let search = move || {
             let (began, mut absence) = (Instant::now(), shim.map(Absence::new));
             let mut remote = None;
+            let born = stat_of(leader.cast_signed()).map_or(u64::MAX, |stat| stat.starttime);
             loop {
                 let (look, processes) = (Instant::now(), family(leader));
                 remote = remote.or_else(|| remote_launch(&processes));
@@ -48,7 +50,11 @@ impl RankSearch {
                     Err(RecvTimeoutError::Timeout) => {}
                     Err(RecvTimeoutError::Disconnected) => return Vec::new(),
                     Ok(()) => {
-                        return absence.iter().flat_map(Absence::explain).chain(remote).collect();
+                        let mut reasons: Vec<_> =
+                            absence.iter().flat_map(Absence::explain).chain(remote).collect();
+                        reasons
+                            .extend(reasons.is_empty().then(|| left_behind(&mark, born)).flatten());
+                        return reasons;
                     }
                 }
             }
@@ -77,6 +83,18 @@ fn remote_launch(family: &[Stat]) -> Option<Unobserved> {
     };
     let Stat { pid, comm, .. } = family.iter().find(is_remote)?;
     let reason =
-        format!("its ranks ran elsewhere, through {comm}; a node-agent there would see them");
+        format!("any that it has ran elsewhere, through {comm}; a node-agent there would see them");
     Some(Unobserved { pid: pid.cast_unsigned(), cause: Unobserved::ELSEWHERE.into(), reason })
+}
+
+/// A process of the job that has outlived its command, which was `born` at that clock tick.
+fn left_behind(mark: &str, born: u64) -> Option<Unobserved> {
+    let processes = procfs::process::all_processes().ok()?.flatten();
+    let mut younger = processes.filter_map(|it| it.stat().ok()).filter(|it| it.starttime >= born);
+    let is_marked = |it: &Stat| {
+        Variables::of(it.pid.cast_unsigned()).get(JOB_VARIABLE).is_some_and(|it| it == mark)
+    };
+    let Stat { pid, comm, .. } = younger.find(is_marked)?;
+    let reason = format!("the command ended, and left {comm:?} in the background; have it wait");
+    Some(Unobserved { pid: pid.cast_unsigned(), cause: "background".into(), reason })
 }

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use lockstep_agent::freezer::{FreezerKind, Trial, try_cpuset, try_freezer};
-use lockstep_observe::{Diagnosis, diagnose};
+use lockstep_observe::{Diagnosis, batch_system_of, diagnose};
 use serde::Serialize;
 
 use crate::terminal::{print, printable};
@@ -39,7 +39,16 @@ struct Check {
 
 /// Fails only if no job could be observed here.
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let report = Report::new(diagnose(), try_freezer, try_cpuset());
+    let mut report = Report::new(diagnose(), try_freezer, try_cpuset());
+    if let Some(system) = batch_system_of(std::process::id()) {
+        // Another cgroup would take a job out of the batch system's reach.
+        let on_cgroups =
+            report.checks.iter_mut().filter(|it| ["freezer", "cpuset"].contains(&it.name));
+        for fix in on_cgroups.filter_map(|check| check.fix.as_mut()) {
+            *fix =
+                format!("none is needed: in a {system} job, signals and affinity take its place");
+        }
+    }
     let text =
         if args.json { serde_json::to_string_pretty(&report)? + "\n" } else { report.text() };
     print(&text)?;

@@ -6,7 +6,9 @@ use lockstep_tests::{Mpi, Rig, Route, Suite, cmd};
 pub fn register(suite: &mut Suite) {
     suite
         .test("portable_throw", |rig| escape(rig, Mpi::Mpich, Route::best(), "throw", "reduction"));
-    suite.test("a_job_can_opt_out", a_job_can_opt_out);
+    for route in Route::BOTH {
+        suite.test(format!("a_job_can_opt_out::{route}"), move |rig| a_job_can_opt_out(rig, route));
+    }
     for (mpi, route) in crate::each_mpi_and_route() {
         for how in ["longjmp", "throw", "ucontext"] {
             for callback in ["handler", "reduction"] {
@@ -43,9 +45,9 @@ fn seccomp(rig: &Rig, mpi: Mpi, route: Route) -> Result<()> {
     rig.observe(route, &job.command())?.ensure_exact(&job.ledgers()?)
 }
 
-fn a_job_can_opt_out(rig: &Rig) -> Result<()> {
+fn a_job_can_opt_out(rig: &Rig, route: Route) -> Result<()> {
     let job = rig.job(Mpi::OpenMpi, "ring.c")?;
-    let report = rig.observe(Route::Ebpf, &job.command().env("LOCKSTEP_OBSERVE", "off"))?;
+    let report = rig.observe(route, &job.command().env("LOCKSTEP_OBSERVE", "off"))?;
     ensure!(report.ranks.is_empty() && report.unobserved.len() == 2);
     ensure!(report.unobserved.iter().all(|process| process.cause == "opted_out"));
     Ok(())

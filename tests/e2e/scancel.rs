@@ -5,6 +5,7 @@ use std::fs;
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::host::{descendants, frozen_by};
 use lockstep_tests::{Cmd, Job, Mpi, Products, Rig, Slurm, Suite, cmd};
+use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 pub fn register(suite: &mut Suite) {
@@ -68,6 +69,9 @@ fn adopted(rig: &Rig, layout: &str) -> Result<()> {
         ensure!(ranks.map(frozen_by) == [Some("signal"); 2], "the ranks are not held");
         Ok(())
     })?;
+    // As `scontrol resume` does.
+    ranks.iter().try_for_each(|&pid| kill(pid, Signal::SIGCONT))?;
+    rig.until(|| Ok(ranks.map(frozen_by) == [Some("signal"); 2]))?;
     ensure_cancelled(rig, &slurm, "1", &ranks)
 }
 
@@ -87,6 +91,8 @@ fn corun(rig: &Rig, layout: &str) -> Result<()> {
     let srun = || cmd!["srun", "-n1", "-c2", "--mpi=none"];
     let refused = rig.run(&slurm.inside(&srun().running(&corun("v1")?)))?;
     refused.exited(125)?.said(&["must stay in Slurm's cgroups"])?;
+    let doctor = slurm.run(&srun().running(&Products::built()?.lockstep("doctor")))?;
+    ensure!(doctor.contains("none is needed") && !doctor.contains("systemd-run"), "{doctor}");
 
     let id = slurm.run(&cmd!["sbatch", "--parsable", "-c2", "--wrap", corun("auto")?])?;
     let ranks = ranks_of(&jobs)?;

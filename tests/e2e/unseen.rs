@@ -5,7 +5,8 @@ use std::fs;
 use anyhow::{Result, ensure};
 use lockstep_tests::{Cmd, Mpi, Products, Rig, Route, Slurm, Suite, cmd};
 
-const REASONS: [&str; 7] = [
+const REASONS: [&str; 8] = [
+    "in the background",
     "the command failed",
     "another PMPI tool",
     "through a handle",
@@ -22,6 +23,8 @@ pub fn register(suite: &mut Suite) {
     for mpi in Mpi::BOTH {
         suite.test(format!("hidden_by_a_tool::{mpi}"), move |rig| hidden(rig, mpi));
     }
+    suite.test("hidden_by_a_tool_in_the_program", hidden_inside);
+    suite.test("a_launch_in_the_background", background);
     suite.test("a_cleared_preload", cleared);
     suite.test("calls_through_a_handle", handle);
     suite.test("a_static_mpi", linked_in);
@@ -54,6 +57,24 @@ fn hidden(rig: &Rig, mpi: Mpi) -> Result<()> {
     let tool = rig.compile_plain("other_tool.c", &["-shared", "-fPIC"])?;
     let job = rig.job(mpi, "hot.c")?.each_rank_under(cmd![].env("LD_PRELOAD", tool));
     ensure_reason(rig, &preloading(rig, &job.command())?, "another PMPI tool")
+}
+
+fn hidden_inside(rig: &Rig) -> Result<()> {
+    let past_us = ["Init", "Init_thread", "Finalize", "Allreduce", "Sendrecv"]
+        .map(|it| format!("-DMPI_{it}=PMPI_{it}"));
+    let program = Mpi::Mpich.compile(rig, "hot.c", &past_us.each_ref().map(String::as_str))?;
+    let job = rig.job_of(Mpi::Mpich, cmd![program])?;
+    ensure_reason(rig, &preloading(rig, &job.command())?, "another PMPI tool")
+}
+
+fn background(rig: &Rig) -> Result<()> {
+    let script = "(until [ -e over ]; do sleep 0.1; done) >/dev/null 2>&1 &";
+    ensure_reason(
+        rig,
+        &rig.lockstep("run")?.args(["--", "sh", "-c", script]),
+        "in the background",
+    )?;
+    Ok(fs::write(rig.path("over"), "")?)
 }
 
 fn cleared(rig: &Rig) -> Result<()> {

@@ -28,6 +28,7 @@ pub struct Absence {
 #[derive(Default)]
 struct Loaded {
     program: PathBuf,
+    has_rank_number: bool,
     /// The files of its code.
     files: BTreeSet<PathBuf>,
     /// Its `LD_PRELOAD`.
@@ -66,7 +67,15 @@ impl Absence {
             let (cause, reason) = loaded.explain(&self.shim, |file| catalog.look_up(file).ok())?;
             Some(Unobserved { pid, cause: cause.into(), reason })
         };
-        self.processes.iter().filter_map(explain).collect()
+        let explained = |numbered: bool| -> Vec<Unobserved> {
+            self.processes
+                .iter()
+                .filter(|(_, it)| it.has_rank_number == numbered)
+                .filter_map(explain)
+                .collect()
+        };
+        // Beside ranks, the others are launchers into which a preloaded tool has drawn MPI.
+        Some(explained(true)).filter(|ranks| !ranks.is_empty()).unwrap_or_else(|| explained(false))
     }
 }
 
@@ -83,7 +92,8 @@ impl Loaded {
             )
             .collect();
         let has_mpi = files.iter().any(|file| name(file).starts_with("libmpi"));
-        if !has_mpi && Environment::of(pid).rank().is_none() {
+        let has_rank_number = Environment::of(pid).rank().is_some();
+        if !has_mpi && !has_rank_number {
             return None;
         }
         let preload = process.environ().ok()?.remove(std::ffi::OsStr::new("LD_PRELOAD"));
@@ -91,7 +101,12 @@ impl Loaded {
         let preloaded =
             preload.split([':', ' ']).filter(|it| !it.is_empty()).map(Into::into).collect();
         // After an `exec` in between, these would be the facts of two programs.
-        (process.exe().ok()? == program).then_some(Self { program, files, preloaded })
+        (process.exe().ok()? == program).then_some(Self {
+            program,
+            has_rank_number,
+            files,
+            preloaded,
+        })
     }
 
     fn explain(
@@ -132,6 +147,8 @@ impl Loaded {
                     "it did not load {shim}: its LD_PRELOAD was replaced, or it cannot read that file"
                 ),
             )
+        } else if objects.iter().any(|(file, it)| **file == self.program && it.calls_pmpi) {
+            ("hidden", format!("another PMPI tool, inside {program}, hid its calls; {USE_EBPF}"))
         } else if callers.is_empty() {
             (
                 "handle",
@@ -141,7 +158,7 @@ impl Loaded {
                 ),
             )
         } else {
-            (NO_CALLS, "it never called MPI_Init, or a sandbox kept it from reporting".into())
+            (NO_CALLS, "it never called MPI_Init, or a sandbox or another LOCKSTEP_SOCKET kept it from reporting".into())
         })
     }
 }

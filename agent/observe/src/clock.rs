@@ -126,7 +126,7 @@ impl RankClock {
     /// Call when the freeze is seen to have taken effect. If the rank goes on calling all the same,
     /// something has thawed it or moved it to another cgroup, and its figures become inexact.
     pub fn confirm_stop(&self) {
-        self.0.1.lock().calls_when_still = Some(self.source().block().calls.get());
+        self.0.1.lock().calls_when_still.get_or_insert_with(|| self.source().block().calls.get());
     }
 
     /// Call just before thawing the rank. Does nothing if the clock is running.

@@ -16,7 +16,7 @@ use crate::batch::{self, BatchId};
 use crate::os;
 
 /// Names the `lockstep` command that launched a process, and the job.
-pub(crate) const JOB_VARIABLE: &str = "LOCKSTEP_JOB";
+pub const JOB_VARIABLE: &str = "LOCKSTEP_JOB";
 /// Set to `0` or `off`, keeps probes out of a process.
 pub(crate) const OPT_OUT_VARIABLE: &str = "LOCKSTEP_OBSERVE";
 

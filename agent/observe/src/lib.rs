@@ -52,6 +52,7 @@ pub use api::{
 pub use batch::{batch_system_of, is_part_of};
 pub use clock::RankClock;
 pub use diagnosis::{check_priority, diagnose};
+pub use identity::JOB_VARIABLE;
 pub use inspect::Roster;
 pub use observer::Observer;
 pub use ownership::{Reservation, reserve_descendants};

@@ -30,6 +30,10 @@ pub(crate) struct Refusal {
 }
 
 impl Refusal {
+    pub fn opted_out() -> Self {
+        Self::new("opted_out", format!("it has {OPT_OUT_VARIABLE}=off"))
+    }
+
     pub fn new(cause: &'static str, reason: impl ToString) -> Self {
         Self { cause, reason: reason.to_string() }
     }
@@ -163,7 +167,7 @@ fn judge(
         return subject.identity.rank.and_then(|_| obstacle(objects)).map(Err);
     };
     if subject.opts_out {
-        return Some(Err(Refusal::new("opted_out", format!("it has {OPT_OUT_VARIABLE}=off"))));
+        return Some(Err(Refusal::opted_out()));
     }
     // A file that is not found was unmapped while we looked, as Open MPI's trial plug-ins are.
     let is_complete = objects

@@ -16,6 +16,9 @@ use crate::freezer::Leaf;
 /// How soon, and then how often, a freeze is checked.
 const CHECK_AFTER: Duration = Duration::from_millis(10);
 
+/// How often a freeze that has taken effect is checked again. Slurm's `SIGCONT` can undo one.
+const RECHECK_AFTER: Duration = Duration::from_secs(1);
+
 /// After this many failed checks in a row, which take a second of freezing, we give up.
 const MOST_MISSES: u32 = 100;
 
@@ -134,13 +137,16 @@ impl Job {
         if self.check_at.take_if(|due| *due <= now).is_none() {
             return Ok(());
         }
+        if self.misses == 0 {
+            self.latches.values_mut().for_each(Latch::doubt);
+        }
         let laggards = self.latches.values_mut().map(Latch::confirm).filter(|done| !done).count();
         self.misses = if laggards == 0 { 0 } else { self.misses + 1 };
         if self.misses >= MOST_MISSES {
             self.misses = 0;
             return Err(io::Error::other("a process does not stop; it may be blocked on I/O"));
         }
-        self.check_at = (laggards > 0).then(|| now + CHECK_AFTER);
+        self.check_at = Some(now + if laggards > 0 { CHECK_AFTER } else { RECHECK_AFTER });
         Ok(())
     }
 

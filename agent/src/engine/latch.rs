@@ -70,6 +70,11 @@ impl Latch {
         self.reasons != 0
     }
 
+    /// Has the next [`confirm`](Self::confirm) look again at a stop by signal, for another's turn.
+    pub(super) fn doubt(&mut self) {
+        self.confirmed &= !(self.holds(Reason::Slice) && self.leaf.uses_signals());
+    }
+
     /// `false` while a freeze has not taken effect. It asks again, which a v1 freezer may need.
     pub(super) fn confirm(&mut self) -> bool {
         if self.is_frozen() && !self.confirmed {

@@ -42,6 +42,10 @@ impl Leaf {
         Ok(Self { switch: Switch::Group(leader), state: status(leader)? })
     }
 
+    pub(crate) fn uses_signals(&self) -> bool {
+        !matches!(self.switch, Switch::Cgroup(..))
+    }
+
     /// Freezes or thaws. It succeeds if the processes are gone.
     pub(crate) fn set_frozen(&self, frozen: bool) -> io::Result<()> {
         let signal = if frozen { Signal::SIGSTOP } else { Signal::SIGCONT };

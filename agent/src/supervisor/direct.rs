@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 
+use lockstep_observe::JOB_VARIABLE;
 use lockstep_wire::{Exit, Launch, ToController};
 
 use super::{Event, Supervisor, runs_freely};
@@ -28,6 +29,8 @@ impl Supervisor {
             None => std::env::var_os("LD_PRELOAD"),
         };
         let environment = self.observer.prepare(job, preloaded);
+        let mark = environment.iter().find(|(name, _)| name == JOB_VARIABLE);
+        let mark = mark.map(|(_, value)| value.to_string_lossy().into_owned()).unwrap_or_default();
         self.tell_engine(Order::Admit(job));
         let placement = match self.sharing.as_ref().map(|sharing| sharing.freezer.add_job(job)) {
             Some(Ok(placement)) => placement,
@@ -55,7 +58,7 @@ impl Supervisor {
         self.observer.follow(job, leader.id());
         let _ = send_pid.send(leader.id());
         let described = (launch.flagged, launch.inherited);
-        let search = RankSearch::start(leader.id(), self.observer.shim().1.map(Into::into));
+        let search = RankSearch::start(leader.id(), mark, self.observer.shim().1.map(Into::into));
         let mut launched = Launched::new(Leader::Child(leader), described, began, now());
         launched.search = search.ok();
         self.jobs.insert(job, launched);

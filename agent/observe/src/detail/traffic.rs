@@ -140,7 +140,8 @@ mod tests {
         let traffic = report("Send", [(Peer::Untranslated, 8), (Peer::World(0), 1)]);
         assert_eq!(traffic.untranslated, Flow { messages: 1, bytes: 8 });
         assert_eq!(traffic.accuracy, Accuracy::Incomplete);
-        assert_eq!(report("Send_init", []).accuracy, Accuracy::Incomplete);
+        assert_eq!(report("Send_init", []).accuracy, Accuracy::Exact);
+        assert_eq!(report("Start", []).accuracy, Accuracy::Incomplete, "its size is unknown");
     }
 
     #[test]

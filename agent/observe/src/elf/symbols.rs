@@ -24,6 +24,8 @@ pub(crate) struct Object {
     pub backend: Option<Landmarks>,
     /// The functions in the table that it imports, by their C or Fortran names.
     pub imports: FunctionSet,
+    /// Whether it imports a `PMPI_` name, as a profiling tool does.
+    pub calls_pmpi: bool,
     /// Whether it imports `dlopen` or `dlsym`, so that `imports` may not be all that it calls.
     pub loads_code: bool,
     /// Whether it is an MPI's Fortran layer, which imports everything and calls nothing by itself.
@@ -85,6 +87,7 @@ impl Object {
         let dynamic = Symbols::read(image, ".dynsym", ".dynstr")?.unwrap_or_default();
         let mut object = Self {
             imports: dynamic.imported.iter().flat_map(|name| functions_behind(name)).collect(),
+            calls_pmpi: dynamic.imported.iter().any(|name| name.starts_with("PMPI_")),
             loads_code: dynamic.imported.iter().any(|name| name.starts_with("dl")),
             is_binding: !image.is_program
                 && ["mpi_init_", "mpi_init_f08_"]

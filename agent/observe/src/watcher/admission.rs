@@ -209,6 +209,7 @@ impl Watcher {
         subject: Subject,
         segment: Result<Shared<Segment>, Refusal>,
     ) {
+        let segment = if subject.opts_out { Err(Refusal::opted_out()) } else { segment };
         self.admit(pid, subject, |_| Ok((Rank::new(pid, Source::Shim(segment?)), None)));
     }
 

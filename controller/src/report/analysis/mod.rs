@@ -75,8 +75,7 @@ impl JobReport {
             (None, None) if !self.unobserved.is_empty() => return None,
             (None, None) if self.exit_code.is_none() => "none has started so far".into(),
             (None, None) => {
-                "nothing was seen to load an MPI library, so it is probably not an MPI program"
-                    .into()
+                "nothing was seen to call MPI_Init, so it is probably not an MPI program".into()
             }
         };
         Some(format!("No MPI ranks were seen: {reason}."))
@@ -103,8 +102,10 @@ impl JobReport {
             reasons.entry(&process.cause).or_insert((0, &process.reason)).0 += 1;
         }
         for (count, reason) in reasons.into_values() {
-            let processes = if count == 1 { "process was" } else { "processes were" };
-            caveats.push(format!("{count} {processes} not observed: {reason}"));
+            caveats.push(match count {
+                1 => format!("1 process was not observed: {reason}"),
+                _ => format!("{count} processes were not observed. Of the first: {reason}"),
+            });
         }
         if let (unseen @ 1.., Some(size)) = (self.unseen_ranks(), self.world_size) {
             caveats.push(format!(
