@@ -277,14 +277,23 @@ fn no_such_job(rig: &Rig) -> Result<()> {
 
 /// Looks at a program that runs again and again, until there are three answers.
 fn never_stuck(rig: &Rig, program: &Cmd) -> Result<()> {
+    const EDGES: [&str; 2] =
+        ["it ended while it was watched", "it ran too little while it was watched"];
     need_root()?;
     let job = rig.job_of(Mpi::OpenMpi, program.clone())?.command();
     let shell = rig.spawn(&cmd!["sh", "-c", format!("while {job}; do :; done")])?;
-    let mut answers = 0;
+    let (mut answers, mut abstentions) = (0, 0);
     while answers < 3 {
         let diagnosis = rig.eventually(|| rig.diagnose(&why_pid(shell.pid())?))?;
-        let has_ended = |rank: &Value| rank["obstacle"] == "it ended while it was watched";
-        if !(diagnosis.verdict == "unknown" && diagnosis.ranks.iter().any(has_ended)) {
+        // A look at a run's start or end says that it cannot tell, which is true.
+        let is_at_an_edge = |rank: &Value| {
+            rank["function"] == "MPI_Init" || EDGES.iter().any(|&it| rank["obstacle"] == it)
+        };
+        let abstains = ["starting", "unknown"].contains(&&*diagnosis.verdict);
+        if abstains && diagnosis.ranks.iter().any(is_at_an_edge) {
+            abstentions += 1;
+            ensure!(abstentions <= 10, "{diagnosis:?}");
+        } else {
             ensure!(["healthy", "straggler"].contains(&&*diagnosis.verdict), "{diagnosis:?}");
             answers += 1;
         }

@@ -63,10 +63,14 @@ impl Place {
             Some(Call { function, returns_to: frame.resume, stack_pointer })
         });
         let last = file_names(space, stack).last();
-        let reaches_program = last.is_some_and(|name| !serves_mpi(name) && !is_runtime(name));
+        // Where MPI is linked in, a stack that breaks off in the program can be inside a call.
+        let reaches_program = || {
+            last.is_some_and(|name| !serves_mpi(name) && !is_runtime(name))
+                && !space.has_mpi_linked_in()
+        };
         match call {
             Some(call) => Self::Call(call),
-            None if stack.is_whole || reaches_program => Self::Outside,
+            None if stack.is_whole || reaches_program() => Self::Outside,
             None => Self::Lost,
         }
     }

@@ -130,9 +130,13 @@ impl Space {
 
     pub fn has_mpi(&self) -> bool {
         self.mappings.iter().any(|(mapping, _)| mapping.name.starts_with("libmpi"))
-            || self.program().is_some_and(|program| {
-                ["PMPI_Init", "PMPI_Init_thread"].iter().any(|it| program.address_of(it).is_some())
-            })
+            || self.has_mpi_linked_in()
+    }
+
+    pub fn has_mpi_linked_in(&self) -> bool {
+        self.program().is_some_and(|program| {
+            ["PMPI_Init", "PMPI_Init_thread"].iter().any(|it| program.address_of(it).is_some())
+        })
     }
 
     pub fn word(&self, address: u64) -> Option<u64> {
