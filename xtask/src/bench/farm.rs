@@ -3,6 +3,7 @@
 mod schedules;
 
 use std::fs;
+use std::process::Stdio;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -91,11 +92,13 @@ fn loading(rig: &Rig) -> Result<Table> {
     step("A huge commands file");
     let count = rig.pick(1_000_000, 10_000);
     write_tasks(rig, count, 1)?;
-    let program = "grep VmHWM /proc/$(cut -d' ' -f4 /proc/$PPID/stat)/status >peak; false";
+    let program = "grep VmHWM /proc/$(cat farm.pid)/status >peak; false";
     let mut farm = rig.product("lockstep");
     farm.args(["farm", "--cores", "1", "--jobs-failure-fatal", program, "tasks.txt", "huge"]);
     let began = std::time::SystemTime::UNIX_EPOCH.elapsed()?.as_secs_f64();
-    farm.output()?;
+    let mut farm = farm.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    fs::write(rig.path("farm.pid"), farm.id().to_string())?;
+    farm.wait()?;
     let journal = fs::read_to_string(rig.path("huge/journal.jsonl"))?;
     let record: Value = serde_json::from_str(journal.lines().nth(1).context("no task ran")?)?;
     let seconds = record["start_unix_s"].as_f64().context("the task has no start")? - began;
