@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use lockstep_abi::{Function, Kind};
-use lockstep_wire::{Activity, JobTotals, Phase, RankTotals, Time};
+use lockstep_model::{Activity, JobTotals, Phase, RankTotals, Time};
+use lockstep_sys::process::{cpu_time, family, family_cpu_time};
 
 use crate::launch::is_launcher;
-use crate::process::{cpu_time, family, family_cpu_time};
 
 /// For how long a launcher with no running rank is taken to be starting or ending some.
 const LONGEST_TRANSIT: Duration = Duration::from_secs(2);
@@ -83,7 +83,7 @@ fn is_poll(name: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use lockstep_wire::CallTotals;
+    use lockstep_model::CallTotals;
 
     use super::*;
 

@@ -6,8 +6,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
+use lockstep_model::{Hardware, ToAgent, ToController};
 use lockstep_observe::{Notice, Observer, Scope, check_priority};
-use lockstep_wire::{Hardware, ToAgent, ToController};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::unistd::geteuid;
 use tokio::sync::mpsc::{self, Receiver, Sender};

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::process::Child;
 use std::time::Duration;
 
-use lockstep_wire::{Activity, Description, Exit, StopWith, Time};
+use lockstep_model::{Activity, Description, Exit, StopWith, Time};
+use lockstep_sys::process::{Pidfd, Variables, catches, family, pid};
 use nix::sys::signal::Signal;
 use nix::unistd::{getpgid, getpgrp};
 use procfs::process::Stat;
@@ -13,7 +14,6 @@ use crate::activity::Meter;
 use crate::engine::{GRACE, Part, Step};
 use crate::keeper::Order;
 use crate::launch::is_launcher;
-use crate::process::{Pidfd, Variables, catches, family, pid};
 use crate::rank_search::RankSearch;
 use crate::supervisor::Keeper;
 

@@ -3,8 +3,9 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
+use lockstep_model::{Question, Reply, Request, Response, User};
 use lockstep_observe::{JobView, Observer, is_part_of};
-use lockstep_wire::{Question, Reply, Request, Response, User, socket};
+use lockstep_wire::socket;
 use nix::unistd::geteuid;
 use tokio::net::UnixListener;
 use tokio::sync::{Semaphore, mpsc, oneshot};

@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use lockstep_sys::process::{Pidfd, close_from, pid};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::{SigSet, Signal, killpg};
@@ -21,7 +22,6 @@ use nix::sys::time::TimeVal;
 use serde::{Deserialize, Serialize};
 
 use crate::freezer::cgroup::{Cgroup, Version, children, remove_tree, thaw_children};
-use crate::process::{Pidfd, close_from, pid};
 
 /// A program that starts an agent with a freezer must call [`guard`] when given this argument.
 pub const GUARDIAN_ARGUMENT: &str = "guardian";

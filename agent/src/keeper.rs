@@ -29,7 +29,7 @@ pub use environment::{
     ALLOCATION_VARIABLE, LAUNCHER_VARIABLES, NO_BINDING, STAND_IN_NAME, is_device_variable,
     is_srun_setting,
 };
-use lockstep_wire::{Exit, Grant, OsText, Peer};
+use lockstep_model::{Exit, Grant, OsText, Peer};
 use serde::{Deserialize, Serialize};
 pub use service::keep;
 pub use stand_in::stand_in;

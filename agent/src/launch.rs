@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 
-use lockstep_wire::{Exit, Launch};
+use lockstep_model::{Exit, Launch};
 use nix::sys::resource::{Resource, getrlimit, rlim_t, setrlimit};
 use nix::sys::signal::SigSet;
 
@@ -127,7 +127,7 @@ pub(crate) fn is_launcher(name: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use lockstep_wire::JobId;
+    use lockstep_model::JobId;
     use nix::sys::signal::Signal;
 
     use super::*;

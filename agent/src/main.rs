@@ -12,11 +12,11 @@ use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueP
 use clap::{CommandFactory, Parser, value_parser};
 use lockstep_agent::freezer::FreezerChoice;
 use lockstep_agent::keeper::{self, ENTER_ARGUMENT, KEEPER_ARGUMENT};
-use lockstep_agent::{
-    Agent, Desk, Duties, GUARDIAN_ARGUMENT, Uplink, daemon, guard, hardware, manuals, metrics,
-};
+use lockstep_agent::{Agent, Desk, Duties, GUARDIAN_ARGUMENT, Uplink, guard, manuals, metrics};
+use lockstep_model::{Hello, PROTOCOLS, with_port};
 use lockstep_observe::{Budget, Config, RouteChoice, Scope};
-use lockstep_wire::{Hello, Key, PROTOCOLS, socket, with_port};
+use lockstep_sys::{daemon, hardware};
+use lockstep_wire::{Key, socket};
 use nix::unistd::{geteuid, gethostname};
 use tokio::net::UnixListener;
 use tokio::sync::mpsc;

@@ -17,8 +17,8 @@ use std::convert::Infallible;
 
 pub use http::serve_page;
 pub use ledger::Limits;
+use lockstep_model::SharingTotals;
 use lockstep_observe::Observer;
-use lockstep_wire::SharingTotals;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 

@@ -3,9 +3,9 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use lockstep_model::look::Look;
+use lockstep_model::{Answer, LiveJob, Question};
 use lockstep_observe::{JobView, Observer};
-use lockstep_wire::look::Look;
-use lockstep_wire::{Answer, LiveJob, Question};
 
 /// Answers for the jobs that `is_asked` picks, which the asker may see. It can block.
 pub(crate) fn answer(

@@ -6,12 +6,12 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use lockstep_model::Unobserved;
 use lockstep_observe::{Absence, JOB_VARIABLE};
-use lockstep_wire::Unobserved;
+use lockstep_sys::process::{Variables, family, stat_of};
 use procfs::process::Stat;
 
 use crate::launch::is_launcher;
-use crate::process::{Variables, family, stat_of};
 
 /// A launch that goes wrong can be over in 30 ms, and a script can run for days.
 const PAUSES: [Duration; 2] = [Duration::from_millis(2), Duration::from_secs(1)];

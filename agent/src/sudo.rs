@@ -11,14 +11,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::{env, fs};
 
-use lockstep_observe::os;
+use lockstep_sys::os;
+use lockstep_sys::process::{Variables, stat_of};
 use nix::errno::Errno;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, rlim_t, setrlimit};
 use nix::sys::stat::{Mode, fstat, umask};
 use nix::unistd::{self, Gid, Uid, User};
 use procfs::process::{LimitValue, Process, Stat};
-
-use crate::process::{Variables, stat_of};
 
 type Environment = BTreeMap<OsString, OsString>;
 

@@ -14,8 +14,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use lockstep_model::{
+    Exit, JobEnd, JobId, Plans, SharingTotals, Slot, Time, ToAgent, ToController,
+};
 use lockstep_observe::Observer;
-use lockstep_wire::{Exit, JobEnd, JobId, Plans, SharingTotals, Slot, Time, ToAgent, ToController};
+use lockstep_sys::clock::now;
 use nix::sys::signal::Signal;
 use tokio::sync::mpsc::{Receiver, Sender, UnboundedReceiver, UnboundedSender};
 use tokio::sync::watch;
@@ -24,11 +27,11 @@ use tokio::time::MissedTickBehavior;
 use self::census::Schedule;
 use self::kept::Concluded;
 pub(crate) use self::kept::{Keeper, Node};
+use crate::Caller;
 use crate::child::{Launched, Leader};
 use crate::engine::{EngineThread, Order, Report, Step};
 use crate::freezer::Freezer;
 use crate::keeper::Status;
-use crate::{Caller, now};
 
 /// How often jobs are looked at while they share cores or are ending.
 const TICK: Duration = Duration::from_millis(250);

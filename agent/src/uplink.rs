@@ -11,12 +11,14 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lockstep_observe::Observer;
-use lockstep_wire::frames::{self, DAEMON_LIMIT, OPENING, Reader, SILENCE, within};
-use lockstep_wire::{
-    Down, Hello, Key, Reply, Request, Response, SecureStream, ToAgent, ToController, Up, User,
-    Welcome, random,
+use lockstep_model::{
+    Down, Hello, Reply, Request, Response, ToAgent, ToController, Up, User, Welcome,
 };
+use lockstep_observe::Observer;
+use lockstep_sys::clock::now;
+use lockstep_sys::random;
+use lockstep_wire::frames::{self, DAEMON_LIMIT, OPENING, Reader, SILENCE, within};
+use lockstep_wire::{Key, SecureStream};
 use tokio::io::{ReadHalf, WriteHalf};
 use tokio::net::TcpStream;
 use tokio::sync::{mpsc, oneshot};
@@ -25,7 +27,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{info, warn};
 
 use self::clock::Clock;
-use crate::{Agent, now, questions};
+use crate::{Agent, questions};
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LONGEST_RETRY: Duration = Duration::from_secs(4);
@@ -204,7 +206,7 @@ impl Connection {
             ToAgent::Plans(all) => {
                 let (at, best) = (now(), self.clock.best(now()));
                 let translate =
-                    |plan: lockstep_wire::Plan| Some(plan.translated(best?.to_theirs(at), at));
+                    |plan: lockstep_model::Plan| Some(plan.translated(best?.to_theirs(at), at));
                 all.plans = all.plans.drain(..).filter_map(translate).collect();
             }
             _ => {}

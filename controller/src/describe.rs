@@ -1,7 +1,7 @@
 //! What `corun` is told of its jobs, by flags and by the environment.
 
 use anyhow::{Result, anyhow, ensure};
-use lockstep_wire::{Description, StopWith};
+use lockstep_model::{Description, StopWith};
 
 /// Flags that describe a job.
 #[derive(clap::Args, Default)]

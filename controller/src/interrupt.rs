@@ -8,8 +8,9 @@ use std::io;
 use std::task::Poll;
 use std::time::Duration;
 
-use lockstep_agent::{Sleeper, now};
-use lockstep_wire::Time;
+use lockstep_model::Time;
+use lockstep_sys::clock::now;
+use lockstep_sys::process::Sleeper;
 use nix::sys::signal::{SigHandler, Signal};
 use tokio::signal::unix::{self, SignalKind};
 use tokio::time::{Instant, sleep_until};

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use anyhow::{Context, Result};
-use lockstep_agent::{Agent, now};
-use lockstep_sched::{Account, Action, Event, Scheduler};
-use lockstep_wire::{
+use lockstep_agent::Agent;
+use lockstep_model::{
     Census, JobEnd, JobId, Launch, Plan, Plans, SharingTotals, ToAgent, ToController,
 };
+use lockstep_sched::{Account, Action, Event, Scheduler};
+use lockstep_sys::clock::now;
 use nix::sys::signal::Signal;
 
 use crate::interrupt::{GRACE, Interrupt, Interrupts};

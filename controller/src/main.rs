@@ -28,7 +28,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use lockstep_agent::keeper::{STAND_IN_NAME, stand_in};
 use lockstep_agent::manuals;
-use lockstep_wire::Act;
+use lockstep_model::Act;
 
 use crate::cluster::{control, jobs, logs, nodes, submit, thaw};
 

@@ -7,9 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use lockstep_agent::freezer::FreezerChoice;
-use lockstep_agent::{Agent, Caller, Duties, Sleeper, now};
+use lockstep_agent::{Agent, Caller, Duties};
+use lockstep_model::{Description, JobId, Launch};
 use lockstep_sched::{Policy, Scheduler};
-use lockstep_wire::{Description, JobId, Launch};
+use lockstep_sys::clock::now;
+use lockstep_sys::process::Sleeper;
 
 use crate::describe::Describing;
 use crate::interrupt::Interrupts;
@@ -174,7 +176,7 @@ fn as_owner<T: Send>(
 }
 
 fn listen(address: &str) -> Result<TcpListener> {
-    let listener = lockstep_agent::daemon::listen("--metrics", address)?;
+    let listener = lockstep_sys::daemon::listen("--metrics", address)?;
     say(format_args!("serving metrics on http://{}/metrics", listener.local_addr()?));
     Ok(listener)
 }

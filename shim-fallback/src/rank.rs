@@ -2,9 +2,8 @@
 
 use std::ffi::c_int;
 use std::ops::Range;
-use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
-use std::sync::atomic::compiler_fence;
+use std::sync::atomic::{AtomicU8, compiler_fence};
 use std::sync::{Mutex, OnceLock};
 
 use lockstep_abi::Kind;

@@ -11,7 +11,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::{Products, Rig, Suite};
-
 use page::{Page, Section, repository};
 use usage::Help;
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use lockstep_abi::shim::FILE_NAME;
-use lockstep_wire::Unobserved;
+use lockstep_model::Unobserved;
 use procfs::process::{MMPermissions, MMapPath, Process};
 
 use crate::elf::{Catalog, Object};

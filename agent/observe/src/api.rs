@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use lockstep_wire::{JobId, JobTotals};
+use lockstep_model::{JobId, JobTotals};
 
 use crate::RankClock;
 

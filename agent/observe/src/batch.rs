@@ -70,7 +70,7 @@ fn batch_system_in(cgroups: &str) -> Option<&'static str> {
 
 /// The file that reads 1 while Slurm has suspended a process in these cgroups.
 pub(crate) fn suspension_flag(cgroups: &str) -> Option<PathBuf> {
-    static MOUNTS: LazyLock<Vec<MountInfo>> = LazyLock::new(crate::os::cgroup_mounts);
+    static MOUNTS: LazyLock<Vec<MountInfo>> = LazyLock::new(lockstep_sys::os::cgroup_mounts);
     let (is_v2, flag) = flag_in_hierarchy(cgroups)?;
     let is_right = |mount: &&MountInfo| match is_v2 {
         true => mount.fs_type == "cgroup2",

@@ -10,7 +10,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 
-use lockstep_wire::Location;
+use lockstep_model::Location;
 
 pub(crate) use self::names::Names;
 use crate::elf::{Image, open_regular};

@@ -9,10 +9,10 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use bytes::{Buf, TryGetError};
+use lockstep_sys::perf::{Ring, Subject};
 use perf_event_open_sys::bindings as sys;
 
 use crate::mapping::is_mpi_plugin;
-use crate::perf::{Ring, Subject};
 
 const RING_BYTES: usize = 128 << 10;
 /// A file can be rewritten in place, so it is looked at again after this long.

@@ -10,10 +10,10 @@ use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
 
+use lockstep_sys::os;
 use procfs::process::{Process, Stat};
 
 use crate::batch::{self, BatchId};
-use crate::os;
 
 /// Names the `lockstep` command that launched a process, and the job.
 pub const JOB_VARIABLE: &str = "LOCKSTEP_JOB";

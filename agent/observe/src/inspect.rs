@@ -22,8 +22,9 @@ use std::rc::Rc;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use lockstep_wire::Location;
-use lockstep_wire::look::{Look, RankLook, Stance};
+use lockstep_model::Location;
+use lockstep_model::look::{Look, RankLook, Stance};
+use lockstep_sys::os;
 
 pub(crate) use self::books::{Books, Pulse};
 pub(crate) use self::rehearsal::rehearse;
@@ -31,7 +32,6 @@ pub(crate) use self::roster::Member;
 pub use self::roster::Roster;
 use self::space::Code;
 use self::subject::Subject;
-use crate::os;
 
 const TICK: Duration = Duration::from_millis(50);
 /// A look goes on for up to this long, for ranks that get little time on a core.

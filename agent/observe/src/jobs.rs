@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::Arc;
 
-use lockstep_wire::{JobId, JobTotals, RankTotals, Route, Unobserved};
+use lockstep_model::{JobId, JobTotals, RankTotals, Route, Unobserved};
 
 use crate::api::JobView;
 use crate::identity::{Identity, Incarnation};

@@ -8,7 +8,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use lockstep_abi::shim::SOCKET_VARIABLE;
-use lockstep_wire::{JobId, JobTotals, Route};
+use lockstep_model::{JobId, JobTotals, Route};
+use lockstep_sys::perf::Ring;
 use tokio::sync::mpsc;
 
 use crate::api::{Budget, Config, JobView, Notice, RouteChoice, Scope, Snapshot, StartError};
@@ -16,7 +17,6 @@ use crate::bpf::Probes;
 use crate::identity::JOB_VARIABLE;
 use crate::inspect::Roster;
 use crate::ownership::Ownership;
-use crate::perf::Ring;
 use crate::shim::{self, Listener};
 use crate::watcher::{Inputs, Message, Watcher};
 use crate::{diagnosis, discovery, priority};
@@ -46,7 +46,7 @@ impl Observer {
         config: Config,
         notify: impl Fn(Notice) + Send + 'static,
     ) -> Result<Self, StartError> {
-        lockstep_wire::socket::raise_file_limit();
+        lockstep_sys::os::raise_file_limit();
         let mut fallback_reason = None;
         let (probes, mappings) =
             match (config.route != RouteChoice::Pmpi).then(|| start_ebpf(config.traces)) {

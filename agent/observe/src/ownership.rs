@@ -9,7 +9,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::sync::Arc;
 
-use lockstep_wire::JobId;
+use lockstep_model::JobId;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
@@ -88,7 +88,7 @@ impl Ownership {
                 .mode(0o600)
                 .open(format!("{DIRECTORY}/owners"))
         });
-        let token = format!("{pid}:{:016x}:", lockstep_wire::random());
+        let token = format!("{pid}:{:016x}:", lockstep_sys::random());
         let (jobs, first_processes) = Default::default();
         let ownership = Self { scope, token, jobs, first_processes, locks: locks.ok() };
         match &ownership.scope {

@@ -3,7 +3,8 @@
 //! Without the privilege these calls do nothing, and we answer later. [`try_real_time`] says so.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use nix::time::ClockId;
@@ -39,7 +40,7 @@ pub(crate) fn try_real_time() -> Result<(), (String, &'static str)> {
     let attempt = std::thread::spawn(|| set_policy(gettid(), libc::SCHED_FIFO, 1)).join();
     let Ok(Err(errno)) = attempt else { return Ok(()) };
     const CAP_SYS_NICE: u64 = 1 << 23;
-    let status = crate::os::status(std::process::id());
+    let status = lockstep_sys::os::status(std::process::id());
     Err(if status.is_some_and(|status| status.capeff & CAP_SYS_NICE != 0) {
         (
             format!(

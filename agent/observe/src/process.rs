@@ -1,6 +1,6 @@
 //! A process that maps MPI, from its discovery to its exit.
 
-use lockstep_wire::Unobserved;
+use lockstep_model::Unobserved;
 use tokio::task::AbortHandle;
 
 use crate::api::Stage;

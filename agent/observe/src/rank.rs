@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use lockstep_abi::probe::ThreadSlot;
 use lockstep_abi::{Function, FunctionSet, Kind, RankBlock, SpanRing, ThreadBlock};
-use lockstep_wire::{Phase, Route};
+use lockstep_model::{Phase, Route};
 use procfs::process::Process;
 
 use self::report::Histograms;

@@ -10,13 +10,13 @@ use std::sync::OnceLock;
 
 use bytes::Buf;
 use lockstep_abi::Caller;
+use lockstep_sys::perf::{self, Ring, Subject};
 use nix::unistd::gettid;
 use perf_event_open_sys::bindings as sys;
 
 use crate::account::{Place, Profile, Sampled};
 use crate::clock::monotonic;
 use crate::governor::SAMPLER_SHARE;
-use crate::perf::{self, Ring, Subject};
 use crate::remote::{self, Rest};
 use crate::stacks::{Registers, Stacks};
 use crate::statistics::{Scheduling, Statistics};

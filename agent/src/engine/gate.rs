@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use lockstep_model::Time;
 use lockstep_observe::Stage;
-use lockstep_wire::Time;
 
 /// How long a command or a process is given to reach `MPI_Init` before it is taken not to use MPI.
 pub(crate) const GRACE: Duration = Duration::from_secs(1);

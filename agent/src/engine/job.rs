@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::io;
 use std::time::Duration;
 
+use lockstep_model::{Description, StopWith, Time};
 use lockstep_observe::{RankClock, Stage};
-use lockstep_wire::{Description, StopWith, Time};
 
 use super::gate::{Extent, Gate, Part, Step};
 use super::latch::{Latch, Reason};

@@ -18,8 +18,9 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 pub(crate) use gate::{GRACE, Part, Step};
-use lockstep_observe::{Notice, os};
-use lockstep_wire::{Description, JobId, Plans, SharingTotals, Time, ToController};
+use lockstep_model::{Description, JobId, Plans, SharingTotals, Time, ToController};
+use lockstep_observe::Notice;
+use lockstep_sys::clock::now;
 
 use self::job::Job;
 use self::mailbox::Mailbox;
@@ -27,7 +28,6 @@ use self::parking::{Counters, Parking};
 use self::turns::Verdicts;
 use crate::freezer::Leaf;
 use crate::guardian::{Pulse, SILENCE};
-use crate::now;
 
 /// The time between pulses. The engine never sleeps for longer, which also ends graces and pauses.
 const BEAT: Duration = Duration::from_millis(200);
@@ -99,7 +99,7 @@ impl EngineThread {
         let mailbox = Arc::new(Mailbox::new()?);
         let orders = Orders(Arc::clone(&mailbox));
         let thread = std::thread::Builder::new().name("engine".into()).spawn(move || {
-            os::become_punctual();
+            lockstep_observe::become_punctual();
             let engine = Engine {
                 report: Box::new(report),
                 jobs: BTreeMap::new(),
@@ -267,7 +267,7 @@ impl Engine {
         let due =
             std::mem::replace(&mut self.next_switch, verdict.until()).map_or(now, |at| at.min(now));
         if switched {
-            self.switches.add_switch(crate::now().since(due));
+            self.switches.add_switch(lockstep_sys::clock::now().since(due));
         }
         for (&id, job) in &mut self.jobs {
             note(

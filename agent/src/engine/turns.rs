@@ -1,6 +1,6 @@
 //! Decides from a plan which jobs wait. Pure.
 
-use lockstep_wire::{JobId, Plan, Plans, Slot, Time};
+use lockstep_model::{JobId, Plan, Plans, Slot, Time};
 
 /// What all of a node's plans ask for at one moment.
 pub(super) struct Verdicts<'a>(&'a Plans, Vec<Verdict<'a>>);

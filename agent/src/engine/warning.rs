@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lockstep_wire::{Plans, Time};
+use lockstep_model::{Plans, Time};
 
 /// The time from telling a job to freezing it.
 const GRACE: Duration = Duration::from_millis(25);

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use lockstep_observe::batch_system_of;
-use lockstep_observe::os::cgroup_mounts;
+use lockstep_sys::os::cgroup_mounts;
 use procfs::process::MountInfo;
 use serde::{Deserialize, Serialize};
 

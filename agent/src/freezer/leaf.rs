@@ -4,11 +4,11 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
+use lockstep_sys::process::{Pidfd, pid};
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, killpg};
 
 use super::cgroup::{Cgroup, Version};
-use crate::process::{Pidfd, pid};
 
 /// Freezing and thawing it take one system call, and do not wait for its processes.
 #[derive(Debug)]

@@ -23,8 +23,8 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 pub(crate) use leaf::Leaf;
+use lockstep_model::JobId;
 use lockstep_observe::batch_system_of;
-use lockstep_wire::JobId;
 pub use rescue::{Frozen, thaw_all};
 use serde::Serialize;
 pub use trial::{Trial, try_cpuset, try_freezer};

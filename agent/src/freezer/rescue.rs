@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use lockstep_sys::process::{Pidfd, Variables, family};
 use nix::sys::signal::Signal;
 
 use super::cgroup::{Version, children, members};
-use crate::process::{Pidfd, Variables, family};
 
 /// Something that was frozen.
 #[derive(Debug)]

@@ -3,11 +3,11 @@
 use std::io;
 use std::time::{Duration, Instant};
 
+use lockstep_sys::process::{Sleeper, pid};
 use nix::sched::{CpuSet, sched_getaffinity};
 
 use super::cgroup::{Cgroup, Hierarchy, remove_tree};
 use super::{FreezerKind, Leaf};
-use crate::process::{Sleeper, pid};
 
 /// What worked, or why it did not; both are for people.
 pub type Trial = Result<String, String>;

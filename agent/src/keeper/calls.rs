@@ -2,7 +2,7 @@
 
 use std::io;
 
-use lockstep_wire::JobId;
+use lockstep_model::JobId;
 use lockstep_wire::frames::{self, DAEMON_LIMIT, OPENING, Reader};
 use nix::unistd::geteuid;
 use tokio::net::UnixStream;

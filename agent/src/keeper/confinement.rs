@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 
+use lockstep_sys::process::Pidfd;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
 use crate::freezer::LAUNCH;
 use crate::freezer::cgroup::{Cgroup, Hierarchy, Version, members, remove_tree, thaw_children};
-use crate::process::Pidfd;
 
 /// Where processes are moved to, since a v2 cgroup that has any cannot hand out controllers.
 const DAEMON: &str = "daemon";

@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::fmt::Write;
 
 use lockstep_abi::shim::SOCKET_VARIABLE;
-use lockstep_wire::{Allocation, Share};
+use lockstep_model::{Allocation, Share};
 
 use super::Duty;
 
@@ -151,7 +151,7 @@ fn slots(allocation: &Allocation, share: &Share) -> usize {
 
 #[cfg(test)]
 mod tests {
-    use lockstep_wire::Core;
+    use lockstep_model::Core;
 
     use super::*;
 

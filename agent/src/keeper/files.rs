@@ -8,7 +8,7 @@ use std::os::unix::fs::{
 };
 use std::path::{Path, PathBuf};
 
-use lockstep_wire::random;
+use lockstep_sys::random;
 use nix::unistd::{geteuid, gethostname};
 
 use super::{Duty, STAND_IN_NAME, environment};

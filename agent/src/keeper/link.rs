@@ -1,7 +1,5 @@
 //! The agent's side of its keepers: it starts them, and finds them again after a restart.
 
-use std::fs;
-use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net;
@@ -9,11 +7,14 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
+use std::{fs, io};
 
 use bytes::Bytes;
+use lockstep_model::{Description, Grant, JobId, OsText};
 use lockstep_observe::Observer;
+use lockstep_sys::daemon::ensure_ours;
 use lockstep_wire::frames::{self, REQUEST_LIMIT, Reader};
-use lockstep_wire::{Description, Grant, JobId, OsText, socket};
+use lockstep_wire::socket;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
@@ -23,7 +24,6 @@ use tokio::time::{Instant, sleep_until};
 use super::{
     Call, Cgroups, Duty, KEEPER_ARGUMENT, Order, SOCKET, Status, files, is_device_variable,
 };
-use crate::daemon::ensure_ours;
 
 const JOBS: &str = "jobs";
 const RECORD: &str = "record.json";

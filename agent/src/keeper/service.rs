@@ -9,8 +9,10 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use lockstep_model::{Exit, Peer};
+use lockstep_sys::process::{Pidfd, close_from, family, reap};
+use lockstep_wire::Key;
 use lockstep_wire::frames::{DAEMON_LIMIT, Reader};
-use lockstep_wire::{Exit, Key, Peer};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{geteuid, getpgrp};
@@ -23,7 +25,6 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use super::calls::{self, Line};
 use super::{Duty, ENTER_ARGUMENT, End, Order, Status, Ticket, files, session};
-use crate::process::{Pidfd, close_from, family, reap};
 
 /// How often dying processes are killed again, in case they forked.
 const KILL_EVERY: Duration = Duration::from_millis(20);

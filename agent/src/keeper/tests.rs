@@ -3,8 +3,9 @@
 
 use std::fs;
 
+use lockstep_model::{Allocation, JobId, StopWith};
 use lockstep_wire::frames::{self, Reader};
-use lockstep_wire::{Allocation, JobId, StopWith, socket};
+use lockstep_wire::socket;
 use serde_json::{Value, from_str, json, to_string};
 
 use super::*;

@@ -7,8 +7,9 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use lockstep_model::SharingTotals;
 use lockstep_observe::{Budget, JobView, Observer, Snapshot};
-use lockstep_wire::{SharingTotals, user_name};
+use lockstep_sys::users::user_name;
 use nix::time::ClockId;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::{JoinHandle, spawn_blocking};

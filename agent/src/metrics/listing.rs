@@ -1,7 +1,7 @@
 //! The `/jobs` page. Any local user can read it, so it says nothing of single ranks.
 
+use lockstep_model::{Efficiency, Route, Unobserved};
 use lockstep_observe::JobView;
-use lockstep_wire::{Efficiency, Route, Unobserved};
 use serde::Serialize;
 
 use super::readings;

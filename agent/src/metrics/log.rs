@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use lockstep_model::Efficiency;
 use lockstep_observe::JobView;
-use lockstep_wire::Efficiency;
 use tracing::field::display;
 use tracing::{info, warn};
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use lockstep_wire::{
+use lockstep_model::{
     Bucket, CallTotals, Efficiency, JobTotals, KindHistograms, Phase, RankTotals, SharingTotals,
 };
 

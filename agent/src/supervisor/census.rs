@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use lockstep_wire::{Census, JobId, Time, ToController};
+use lockstep_model::{Census, JobId, Time, ToController};
+use lockstep_sys::clock::now;
 
 use super::Supervisor;
 use crate::activity::with_ranks;
 use crate::engine::Order;
-use crate::now;
 
 /// An interactive job's processor time is read this many times as often, to see if it has work.
 const INTERACTIVE_FACTOR: u32 = 4;

@@ -2,14 +2,14 @@
 
 use std::ffi::OsStr;
 
+use lockstep_model::{Exit, Launch, ToController};
 use lockstep_observe::JOB_VARIABLE;
-use lockstep_wire::{Exit, Launch, ToController};
+use lockstep_sys::clock::now;
 
 use super::{Event, Supervisor, runs_freely};
 use crate::child::{Launched, Leader};
 use crate::engine::Order;
 use crate::launch::{self, LaunchError, Placement};
-use crate::now;
 use crate::rank_search::RankSearch;
 
 impl Supervisor {

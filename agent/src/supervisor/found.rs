@@ -1,15 +1,15 @@
 //! The news of each second, and jobs that something else started.
 
+use lockstep_model::{Beat, Exit, Hardware, JobId, Phase, Progress, Sighting, ToController};
 use lockstep_observe::{JobView, batch_system_of};
-use lockstep_wire::{Beat, Exit, Hardware, JobId, Phase, Progress, Sighting, ToController};
+use lockstep_sys::clock::now;
+use lockstep_sys::process::{Variables, pid};
 use nix::sched::sched_getaffinity;
 use procfs::process::Process;
 
 use super::Supervisor;
 use crate::child::{Launched, Leader};
 use crate::engine::Order;
-use crate::now;
-use crate::process::{Variables, pid};
 
 /// How far above a rank its launcher's daemon is looked for.
 const MOST_WRAPPERS: usize = 8;

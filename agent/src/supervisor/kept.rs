@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
-use lockstep_wire::{
+use lockstep_model::{
     Conclusion, Exit, Grant, Hardware, Holding, JobEnd, JobId, Peer, SharingTotals, Time,
     ToController, Unobserved,
 };
+use lockstep_sys::clock::now;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::{Event, Supervisor, runs_freely};
@@ -13,7 +14,6 @@ use crate::child::{Launched, Leader};
 use crate::engine::Order as EngineOrder;
 use crate::keeper::link::{self, Contact};
 use crate::keeper::{Cgroups, Order, Status};
-use crate::now;
 
 /// The most ranks of one job that a node reports, however many launches its script made.
 const MOST_REPORTED: usize = 4096;

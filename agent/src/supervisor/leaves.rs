@@ -1,11 +1,11 @@
 //! Decides which parts of a job can be frozen, and makes and removes a leaf for each.
 
-use lockstep_wire::JobId;
+use lockstep_model::JobId;
+use lockstep_sys::clock::now;
 
 use super::{Sharing, Supervisor, runs_freely};
 use crate::child::Leader;
 use crate::engine::{Order, Part, Step};
-use crate::now;
 
 impl Supervisor {
     pub(super) fn follow_process(&mut self, id: JobId, pid: u32, step: Option<Step>) {
@@ -53,7 +53,7 @@ impl Supervisor {
             };
             match leaf {
                 Ok(leaf) => engine.orders.send(Order::AddLeaf(id, part, leaf)),
-                Err(_) if crate::process::is_ending(pid) => {}
+                Err(_) if lockstep_sys::process::is_ending(pid) => {}
                 Err(cause) => self.facts.push(runs_freely(id, &format!("process {pid}: {cause}"))),
             }
         }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use lockstep_wire::Time;
+use lockstep_model::Time;
 
 const SAMPLES: usize = 16;
 /// Two quartz clocks are taken to drift apart by at most one part in this many.

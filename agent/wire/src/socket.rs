@@ -11,17 +11,16 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use lockstep_model::{Envelope, Request, Response, User, agree};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
 use nix::libc;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::Mode;
 use tokio::io::AsyncReadExt;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::frames::{self, OPENING, REQUEST_LIMIT, Reader, SILENCE, within};
-use crate::{Envelope, Request, Response, User, agree};
 
 /// The name of a controller's socket.
 pub const CONTROLLER: &str = "controller.sock";
@@ -54,13 +53,6 @@ pub fn make_directory(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o755).create(path)?;
     let mut made = missing.into_iter().filter(|it| !it.as_os_str().is_empty());
     made.try_for_each(|it| fs::set_permissions(it, Permissions::from_mode(0o755)))
-}
-
-/// Lets this process open as many files as its hard limit allows: each peer or rank takes some.
-pub fn raise_file_limit() {
-    // With the old limit, it fails only if it ever needs more.
-    let _ = getrlimit(Resource::RLIMIT_NOFILE)
-        .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
 }
 
 /// Connects to a socket.
@@ -175,10 +167,10 @@ async fn admit<'a>(
 
 #[cfg(test)]
 mod tests {
+    use lockstep_model::{JobId, Reply};
     use tokio::sync::{mpsc, oneshot};
 
     use super::*;
-    use crate::{JobId, Reply};
 
     #[tokio::test]
     async fn heavy_requests_take_turns_even_if_their_callers_leave() {

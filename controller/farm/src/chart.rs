@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::io::{self, Write};
 
 use anyhow::Result;
+use lockstep_model::Efficiency;
 use lockstep_sched::farm::{Core, TaskId};
-use lockstep_wire::Efficiency;
 
 use crate::commands::Commands;
 use crate::journal::Status;

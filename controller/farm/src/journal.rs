@@ -12,8 +12,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use lockstep_model::Efficiency;
 use lockstep_sched::farm::TaskId;
-use lockstep_wire::Efficiency;
 use serde::{Deserialize, Serialize};
 
 use crate::arguments::Syntax;

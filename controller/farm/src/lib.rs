@@ -36,11 +36,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 pub use check::{Checked, check};
 pub use coordinator::run;
 pub use nodefile::MAX_SLOTS;
+use serde::{Deserialize, Serialize};
 pub use summary::Ending;
 
 /// The first argument of the processes that a farm starts from its own program.

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use lockstep_wire::Efficiency;
+use lockstep_model::Efficiency;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 

@@ -10,8 +10,8 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use lockstep_agent::process::{family, kill_descendants, reap, reap_next};
-use lockstep_wire::Exit;
+use lockstep_model::Exit;
+use lockstep_sys::process::{family, kill_descendants, reap, reap_next};
 
 use crate::signals;
 

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use lockstep_wire::Efficiency;
+use lockstep_model::Efficiency;
 use serde::Serialize;
 
 use crate::Mode;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lockstep_wire::{JobId, Plan, Slot, Time};
+use lockstep_model::{JobId, Plan, Slot, Time};
 
 /// A queue of slots with the running one at its head.
 #[derive(Clone, Debug, Default)]

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
-use lockstep_wire::{Census, Description, JobId, Plan, Time};
+use lockstep_model::{Census, Description, JobId, Plan, Time};
 
 use crate::adaptive::{Account, Adaptive};
 use crate::policy::{Policy, SliceError, check_slice};

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use lockstep_model::{JobId, Plan, Time};
 use lockstep_sched::{Action, Event, LEASE, LONGEST_FREEZE, Policy, Scheduler, SliceError};
-use lockstep_wire::{JobId, Plan, Time};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 

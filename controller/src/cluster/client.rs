@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
-use lockstep_wire::frames::{self, DAEMON_LIMIT, Reader, within};
-use lockstep_wire::{
-    Answer, Envelope, JobId, JobInfo, PROTOCOLS, Question, Reply, Request, Response, socket,
+use lockstep_model::{
+    Answer, Envelope, JobId, JobInfo, PROTOCOLS, Question, Reply, Request, Response,
 };
+use lockstep_wire::frames::{self, DAEMON_LIMIT, Reader, within};
+use lockstep_wire::socket;
 use tokio::net::UnixStream;
 
 use crate::terminal::say;

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use lockstep_wire::{Act, JobId, JobState, Request};
+use lockstep_model::{Act, JobId, JobState, Request};
 
 use super::client::{Client, Unanswered};
 use super::job_id;

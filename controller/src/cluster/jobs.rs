@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use lockstep_model::{JobId, JobInfo, Reply, Request, Selection};
 use lockstep_place::hostlist;
-use lockstep_wire::{JobId, JobInfo, Reply, Request, Selection, user_name};
+use lockstep_sys::users::user_name;
 use nix::unistd::{User, getuid};
 
 use super::client::{Client, unexpected};

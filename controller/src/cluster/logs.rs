@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use anstream::StripStream;
 use anyhow::{Context, Result, bail};
-use lockstep_wire::{JobId, JobInfo, JobState, Request};
+use lockstep_model::{JobId, JobInfo, JobState, Request};
 use nix::unistd::geteuid;
 
 use super::client::Client;

@@ -10,7 +10,7 @@ pub mod submit;
 mod table;
 pub mod thaw;
 
-use lockstep_wire::JobId;
+use lockstep_model::JobId;
 
 fn job_id(text: &str) -> Result<JobId, &'static str> {
     text.trim().parse().map(JobId).map_err(|_| "expected a job's id, which is a number")

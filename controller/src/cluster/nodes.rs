@@ -3,8 +3,8 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
+use lockstep_model::{NodeInfo, NodeState, Reply, Request};
 use lockstep_place::hostlist;
-use lockstep_wire::{NodeInfo, NodeState, Reply, Request};
 
 use super::client::{Client, unexpected};
 use super::table;

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use lockstep_sched::Policy;
-use lockstep_wire::{
+use lockstep_model::{
     Answer, Exit, JobEnd, JobId, JobInfo, JobTotals, Question, Reply, Request, Results,
 };
+use lockstep_sched::Policy;
 
 use super::client::{Client, Unanswered, unexpected};
 use crate::report::{JobCommand, JobReport, Report, Sharing};
@@ -87,7 +87,9 @@ fn of_parts(
         frozen: parts.iter().map(|part| part.frozen).max().unwrap_or_default(),
         description: parts
             .iter()
-            .fold(Default::default(), |all: lockstep_wire::Description, it| all.or(it.description)),
+            .fold(Default::default(), |all: lockstep_model::Description, it| {
+                all.or(it.description)
+            }),
         totals,
     };
     let command = job.detail.as_ref().map(|detail| detail.command.clone()).unwrap_or_default();

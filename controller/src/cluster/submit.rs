@@ -6,11 +6,11 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use lockstep_sched::cluster::Wait;
-use lockstep_wire::{
+use lockstep_model::{
     Description, JobInfo, LONGEST_LINE, LONGEST_NAME, Limits, Logs, Needs, OsText, Reply, Request,
     Script, StopWith, Submission,
 };
+use lockstep_sched::cluster::Wait;
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{AccessFlags, access};

@@ -15,7 +15,7 @@ use anyhow::{Context, Result, ensure};
 use lockstep_agent::keeper::{ALLOCATION_VARIABLE, NO_BINDING};
 pub use lockstep_farm::mpirun::find_program;
 use lockstep_farm::mpirun::{LinkedMpi, Mpirun};
-use lockstep_wire::{Allocation, Needs, NodeInfo};
+use lockstep_model::{Allocation, Needs, NodeInfo};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::{Pid, geteuid};
 

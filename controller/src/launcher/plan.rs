@@ -9,8 +9,8 @@ use std::{env, fs};
 use anyhow::{Context, Result};
 use lockstep_agent::keeper::LAUNCHER_VARIABLES;
 use lockstep_farm::mpirun::{Dialect, Mpirun};
+use lockstep_model::{Allocation, Share};
 use lockstep_place::map::{self, Host, Hosts, Mapping, Program, Request};
-use lockstep_wire::{Allocation, Share};
 
 use super::PIN;
 use crate::map::{MappingOptions, layout_of, programs};

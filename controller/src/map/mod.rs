@@ -121,7 +121,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 }
 
 /// The cores of a real machine.
-pub fn layout_of(cores: &[lockstep_wire::Core]) -> Layout {
+pub fn layout_of(cores: &[lockstep_model::Core]) -> Layout {
     let cores = cores.iter().map(|core| Core {
         index: core.index,
         board: 0,
@@ -165,7 +165,7 @@ impl Args {
 impl HostOptions {
     /// The inside of a host whose own line says nothing of it.
     fn layout(&self) -> Result<Layout> {
-        let here = lockstep_agent::hardware::whole_machine().context("cannot read the hardware")?;
+        let here = lockstep_sys::hardware::whole_machine().context("cannot read the hardware")?;
         let Self { boards, sockets, numa, cores, .. } = *self;
         layout_of(&here.cores)
             .reshaped(Shape { boards, sockets, numa, cores })

@@ -2,8 +2,8 @@
 
 use std::fmt::Write;
 
+use lockstep_model::Accuracy;
 use lockstep_place::map::{Cost, Launcher, Mapping, Program, RankFile, Saving, number_list};
-use lockstep_wire::Accuracy;
 use serde::Serialize;
 
 use super::traffic::Measured;

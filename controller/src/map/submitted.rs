@@ -5,8 +5,8 @@ use std::ffi::OsString;
 use std::num::NonZeroU32;
 
 use anyhow::{Context, Result, bail, ensure};
+use lockstep_model::{Needs, NodeInfo, NodeState};
 use lockstep_place::map::{BindTo, Level, Policy, Rules};
-use lockstep_wire::{Needs, NodeInfo, NodeState};
 
 use super::{MappingOptions, programs};
 

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use lockstep_model::{Accuracy, PeerTraffic, RankTotals};
 use lockstep_place::map::Traffic;
-use lockstep_wire::{Accuracy, PeerTraffic, RankTotals};
 
 use crate::report::{JobReport, Report};
 
@@ -111,7 +111,7 @@ mod tests {
         let peers = peers.iter().map(|&(rank, bytes)| PeerTraffic { rank, messages: 10, bytes });
         let (accuracy, peers) = (Accuracy::Exact, peers.collect());
         let traffic =
-            lockstep_wire::Traffic { accuracy, peers, unsized_messages, ..Default::default() };
+            lockstep_model::Traffic { accuracy, peers, unsized_messages, ..Default::default() };
         RankTotals { traffic: Some(traffic), ..rank(number, 1.0) }
     }
 

@@ -5,8 +5,8 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use lockstep_agent::daemon::ensure_ours;
 use lockstep_config::{Settings, expand};
+use lockstep_sys::daemon::ensure_ours;
 
 /// Where the pilot of this batch job works, if the site allows it. Nothing is made.
 pub fn choose(given: Option<&str>, job: &str, settings: &Settings) -> Result<PathBuf> {

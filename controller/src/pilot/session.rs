@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use lockstep_config::{Catalog, Choice, Document, Settings};
+use lockstep_model::{Act, JobId, JobInfo, JobState, Reply, Request, Selection};
 use lockstep_place::hostlist;
-use lockstep_wire::{Act, JobId, JobInfo, JobState, Reply, Request, Selection};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use tokio::process::Child;

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 pub use command::JobCommand;
 pub use destination::Destination;
-use lockstep_wire::{Efficiency, Exit, JobEnd, RankTotals, Route, Unobserved};
+use lockstep_model::{Efficiency, Exit, JobEnd, RankTotals, Route, Unobserved};
 use serde::{Deserialize, Serialize, Serializer};
 pub use sharing::Sharing;
 
@@ -132,8 +132,8 @@ impl JobReport {
 
 #[cfg(test)]
 pub mod samples {
+    use lockstep_model::{CallTotals, JobId, JobTotals, SharingTotals};
     use lockstep_sched::{Account, Mode};
-    use lockstep_wire::{CallTotals, JobId, JobTotals, SharingTotals};
 
     use super::*;
 

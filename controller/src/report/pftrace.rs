@@ -2,7 +2,7 @@
 //!
 //! The field numbers are those of `protos/perfetto/trace` in Perfetto's source.
 
-use lockstep_wire::{RankTotals, Span, Timeline, Track};
+use lockstep_model::{RankTotals, Span, Timeline, Track};
 
 use super::{JobReport, Report};
 

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use lockstep_agent::freezer::FreezerKind;
+use lockstep_model::SharingTotals;
 use lockstep_sched::{Account, Mode, Policy};
-use lockstep_wire::SharingTotals;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

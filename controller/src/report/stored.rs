@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use lockstep_wire::RankTotals;
+use lockstep_model::RankTotals;
 use serde::{Deserialize, Deserializer, de};
 use serde_json::{Map, Value, json};
 

@@ -5,12 +5,10 @@ use std::convert::Infallible;
 use std::io;
 use std::time::Duration;
 
-use lockstep_agent::now;
+use lockstep_model::{Answer, Down, Hello, JobId, Question, ToAgent, Up, Welcome, agree};
+use lockstep_sys::clock::now;
 use lockstep_wire::frames::{self, DAEMON_LIMIT, OPENING, Reader, SILENCE, within};
-use lockstep_wire::{
-    Answer, Down, Handshakes, Hello, JobId, Key, Question, SecureStream, ToAgent, Up, Welcome,
-    agree,
-};
+use lockstep_wire::{Handshakes, Key, SecureStream};
 use tokio::io::{ReadHalf, WriteHalf};
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, oneshot};
@@ -170,7 +168,7 @@ impl Requests {
     fn start(
         &mut self,
         number: u64,
-        response: impl Future<Output = lockstep_wire::Response> + Send + 'static,
+        response: impl Future<Output = lockstep_model::Response> + Send + 'static,
         replies: mpsc::Sender<Down>,
     ) -> io::Result<()> {
         while self.tasks.try_join_next().is_some() {}

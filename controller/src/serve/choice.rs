@@ -9,9 +9,9 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use lockstep_model::JobId;
 use lockstep_place::{Algorithm, Class, LoggedJob, Profile, Request, Topology};
 use lockstep_sched::cluster::{Choice, Job, NodeIndex};
-use lockstep_wire::JobId;
 use tracing::{info, warn};
 
 use self::network::Network;

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use lockstep_model::{Bucket, JobState, NodeState};
 use lockstep_sched::cluster::{Cluster, Wait};
-use lockstep_wire::{Bucket, JobState, NodeState};
 use prometheus::{
     GaugeVec, Histogram, HistogramOpts, IntCounterVec, Opts, Registry, Result, TextEncoder,
     exponential_buckets,

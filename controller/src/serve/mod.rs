@@ -16,10 +16,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::value_parser;
-use lockstep_agent::daemon;
+use lockstep_model::with_port;
 use lockstep_sched::Policy;
 use lockstep_sched::cluster::{Cluster, MOST_SHARING, Settings};
-use lockstep_wire::{Key, socket, with_port};
+use lockstep_sys::daemon;
+use lockstep_wire::{Key, socket};
 use tokio::net::{TcpListener, UnixListener};
 use tracing::{info, warn};
 
@@ -92,7 +93,7 @@ pub fn keygen(KeygenArgs { file }: &KeygenArgs) -> Result<ExitCode> {
 pub fn run(args: &Args) -> Result<ExitCode> {
     daemon::log_to_stderr();
     daemon::restrict_umask();
-    socket::raise_file_limit();
+    lockstep_sys::os::raise_file_limit();
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(serve(args))?;
     Ok(ExitCode::SUCCESS)
 }

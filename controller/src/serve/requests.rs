@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use lockstep_sched::cluster::Job;
-use lockstep_wire::{
+use lockstep_model::{
     JobId, JobInfo, LONGEST_NAME, Listing, Question, Reply, Request, Response, Results, Selection,
     Submission, User,
 };
+use lockstep_sched::cluster::Job;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 

@@ -5,12 +5,13 @@ use std::convert::Infallible;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use lockstep_agent::now;
-use lockstep_sched::cluster::{Cluster, Effect, NodeIndex, TICK};
-use lockstep_wire::{
-    Hello, JobId, JobInfo, Key, Reply, Request, Response, Script, ToAgent, ToController, User,
-    random,
+use lockstep_model::{
+    Hello, JobId, JobInfo, Reply, Request, Response, Script, ToAgent, ToController, User,
 };
+use lockstep_sched::cluster::{Cluster, Effect, NodeIndex, TICK};
+use lockstep_sys::clock::now;
+use lockstep_sys::random;
+use lockstep_wire::Key;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 use tracing::{error, info, warn};

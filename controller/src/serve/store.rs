@@ -6,10 +6,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use lockstep_agent::daemon::ensure_ours;
+use lockstep_model::{JobEnd, JobId, Script};
 use lockstep_place::Profile;
 use lockstep_sched::cluster::{Changes, Job, Stored};
-use lockstep_wire::{JobEnd, JobId, Script, random};
+use lockstep_sys::daemon::ensure_ours;
+use lockstep_sys::random;
 use rusqlite::{Connection, ErrorCode, Params, params};
 use serde::de::DeserializeOwned;
 use serde_json::to_string as json;

@@ -11,7 +11,7 @@ mod tests;
 use std::collections::BTreeMap;
 
 use anstyle::{AnsiColor, Style};
-use lockstep_wire::{RankTotals, Route};
+use lockstep_model::{RankTotals, Route};
 
 pub use self::choices::reason;
 pub use self::compare::of_comparison;

@@ -1,8 +1,8 @@
 use std::time::Duration;
 
 use lockstep_agent::freezer::FreezerKind;
+use lockstep_model::{Exit, JobId, Unobserved};
 use lockstep_sched::Policy;
-use lockstep_wire::{Exit, JobId, Unobserved};
 
 use super::*;
 use crate::report::Sharing;

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::slice;
 
-use lockstep_wire::{Phase, RankTotals};
+use lockstep_model::{Phase, RankTotals};
 
 use super::job::{Call, Job, Shares};
 use super::line::{BOLD, Column, DIM, Line, PLAIN, table};

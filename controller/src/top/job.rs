@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use lockstep_wire::{Efficiency, JobTotals, Phase, RankTotals};
+use lockstep_model::{Efficiency, JobTotals, Phase, RankTotals};
 use serde::Serialize;
 
 /// A rank is the straggler if it computes for this much more of its time than the mean rank.

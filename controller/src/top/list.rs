@@ -1,6 +1,6 @@
 //! The table of jobs.
 
-use lockstep_wire::Phase;
+use lockstep_model::Phase;
 
 use super::job::{Job, Shares};
 use super::line::{Column, Line, PLAIN, table};

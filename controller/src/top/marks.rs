@@ -1,7 +1,7 @@
 //! The small pictures and figures that both views use. Each reads without colour.
 
 use anstyle::{AnsiColor, Style};
-use lockstep_wire::Phase;
+use lockstep_model::Phase;
 
 use super::job::Shares;
 use super::line::{DIM, Line, PLAIN};

@@ -21,7 +21,8 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use lockstep_wire::{Answer, JobTotals, Question, user_name};
+use lockstep_model::{Answer, JobTotals, Question};
+use lockstep_sys::users::user_name;
 
 use self::job::Job;
 use self::screen::Screen;

@@ -1,4 +1,4 @@
-use lockstep_wire::{CallTotals, JobTotals, Phase, RankTotals};
+use lockstep_model::{CallTotals, JobTotals, Phase, RankTotals};
 
 use super::job::Job;
 use super::view::{Key, View};

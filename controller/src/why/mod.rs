@@ -9,10 +9,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use lockstep_model::look::{Look, RankLook};
+use lockstep_model::verdict::{Finding, Verdict};
+use lockstep_model::{Answer, Question};
 use lockstep_observe::Roster;
-use lockstep_wire::look::{Look, RankLook};
-use lockstep_wire::verdict::{Finding, Verdict};
-use lockstep_wire::{Answer, Question};
 use nix::unistd::gethostname;
 use serde::Serialize;
 

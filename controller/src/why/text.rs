@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anstyle::{AnsiColor, Style};
-use lockstep_wire::look::{RankLook, Stance};
-use lockstep_wire::verdict::{Finding, Group, Verdict};
+use lockstep_model::look::{RankLook, Stance};
+use lockstep_model::verdict::{Finding, Group, Verdict};
 
 use super::{Diagnosis, words};
 use crate::summary::figures::{fit, percent, plural, seconds};
@@ -151,8 +151,8 @@ fn group(text: &mut Text, group: &Group, members: &[&RankLook]) {
 
 #[cfg(test)]
 mod tests {
-    use lockstep_wire::Location;
-    use lockstep_wire::look::{Communicator, Envelope, Look, Peer, Wait};
+    use lockstep_model::Location;
+    use lockstep_model::look::{Communicator, Envelope, Look, Peer, Wait};
 
     use super::*;
 

@@ -1,7 +1,7 @@
 //! The sentences of a diagnosis.
 
-use lockstep_wire::look::{Communicator, Envelope, Peer, Stance, Wait};
-use lockstep_wire::verdict::{Cause, Finding, Group, Verdict};
+use lockstep_model::look::{Communicator, Envelope, Peer, Stance, Wait};
+use lockstep_model::verdict::{Cause, Finding, Group, Verdict};
 
 use crate::summary::figures::seconds;
 

@@ -4,12 +4,24 @@ use std::time::Duration;
 
 use lockstep_sched::Policy;
 use lockstep_sched::cluster::{Cluster, Effect, Job, NodeIndex, Settings, Stored};
-use lockstep_wire::look::Look;
-use lockstep_wire::verdict::Finding;
-use lockstep_wire::{
-    Answer, Down, Efficiency, Envelope, Hello, JobTotals, LiveJob, Progress, Request, Response,
-    Script, Time, ToAgent, ToController, Up, User,
-};
+use lockstep_model::look::Look;
+use lockstep_model::verdict::Finding;
+use lockstep_model::Answer;
+use lockstep_model::Down;
+use lockstep_model::Efficiency;
+use lockstep_model::Envelope;
+use lockstep_model::Hello;
+use lockstep_model::JobTotals;
+use lockstep_model::LiveJob;
+use lockstep_model::Progress;
+use lockstep_model::Request;
+use lockstep_model::Response;
+use lockstep_model::Script;
+use lockstep_model::Time;
+use lockstep_model::ToAgent;
+use lockstep_model::ToController;
+use lockstep_model::Up;
+use lockstep_model::User;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -128,7 +140,7 @@ fn turn(cluster: &mut Cluster) {
     }
     for job in cluster.placed().chain(cluster.queued()) {
         let listed = serde_json::to_string(&cluster.describe(0, job)).expect("it is JSON");
-        serde_json::from_str::<lockstep_wire::JobInfo>(&listed).expect("a client reads a listing");
+        serde_json::from_str::<lockstep_model::JobInfo>(&listed).expect("a client reads a listing");
     }
     assert!(cluster.nodes().all(|node| node.busy_cores <= node.cores));
 }

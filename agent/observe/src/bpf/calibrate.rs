@@ -2,9 +2,8 @@
 
 use std::arch::naked_asm;
 use std::fs::File;
-use std::io;
 use std::sync::Arc;
-use std::thread;
+use std::{io, thread};
 
 use lockstep_abi::Function;
 use lockstep_abi::probe::{Frame, Role, Site};

@@ -7,15 +7,16 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicUsize};
 
 use lockstep_abi::FunctionSet;
 use lockstep_abi::probe::{Cookie, Role};
+use lockstep_sys::perf;
 use perf_event_open_sys::bindings::perf_event_attr;
 
 use super::{RankLease, sys};
 use crate::elf::Plan;
-use crate::perf;
 
 /// No system has smaller pages.
 const PAGE_BYTES: u64 = 4096;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use lockstep_abi::communicator::Member;
 use lockstep_abi::{Addressee, Caller, Function, FunctionSet};
-use lockstep_wire::CallSite;
+use lockstep_model::CallSite;
 
 use super::{MAX_KEYS, Sites, Unnamed, traffic};
 use crate::account::ThreadAccount;

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use lockstep_wire::{Location, RankTotals};
+use lockstep_model::{Location, RankTotals};
 
 use crate::binary::Binary;
 use crate::mapping::{Inode, Mapping};

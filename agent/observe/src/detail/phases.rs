@@ -1,7 +1,7 @@
 //! A rank's time in steps that grow as it runs. Pure.
 
 use lockstep_abi::Kind;
-use lockstep_wire::{Accuracy, PhaseSeries};
+use lockstep_model::{Accuracy, PhaseSeries};
 
 const FIRST_STEP_NS: u64 = 125_000_000;
 

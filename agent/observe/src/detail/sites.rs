@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use lockstep_abi::{Caller, Function, ThreadBlock};
-use lockstep_wire::{Accuracy, CallSite, CallTotals};
+use lockstep_model::{Accuracy, CallSite, CallTotals};
 
 use super::room_for;
 use crate::account::ThreadAccount;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use lockstep_abi::{Function, FunctionSet, SpanRing};
-use lockstep_wire::{Timeline, Track};
+use lockstep_model::{Timeline, Track};
 
 use super::Sites;
 use crate::clock::{RankClock, monotonic};

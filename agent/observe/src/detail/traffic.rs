@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use lockstep_abi::{Addressee, Function, Peer, ThreadBlock};
-use lockstep_wire::{Accuracy, CallTotals, Flow, PeerTraffic, Traffic};
+use lockstep_model::{Accuracy, CallTotals, Flow, PeerTraffic, Traffic};
 
 use super::room_for;
 use crate::account::ThreadAccount;

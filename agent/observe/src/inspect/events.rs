@@ -4,10 +4,10 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 
+use lockstep_sys::perf::{self, Ring, Subject};
 use perf_event_open_sys::{bindings as sys, ioctls};
 
 use super::unwind::Registers;
-use crate::perf::{self, Ring, Subject};
 
 /// CPU time between samples. Not round, so as not to fall in step with a program.
 pub(super) const PERIOD_NS: u64 = 13_711_003;

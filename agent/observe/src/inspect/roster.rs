@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::rc::Rc;
 
-use lockstep_wire::look::RankLook;
+use lockstep_model::look::RankLook;
 
 use super::books::Books;
 use super::space::Space;

@@ -1,12 +1,11 @@
 //! Watches one rank, and concludes what it did.
 
-use std::fs;
-use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::rc::Rc;
+use std::{fs, io};
 
 use lockstep_abi::{Function, Kind};
-use lockstep_wire::look::{RankLook, Stance};
+use lockstep_model::look::{RankLook, Stance};
 use procfs::process::MountInfo;
 
 use super::books::Books;

@@ -1,7 +1,7 @@
 //! Turns a blocked call's arguments into whom it waits for.
 
 use lockstep_abi::{Function, Items, MpiAbi, count_in};
-use lockstep_wire::look::{Collective, Communicator, Envelope, Peer, RankLook, Wait};
+use lockstep_model::look::{Collective, Communicator, Envelope, Peer, RankLook, Wait};
 
 use super::dataflow::{self, Arguments};
 use super::place::call_from;

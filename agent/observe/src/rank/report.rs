@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use lockstep_abi::{BUCKETS, Function, Histogram, Kind, ThreadBlock};
-use lockstep_wire::{Accuracy, Bucket, CallTotals, KindHistograms, Phase, RankTotals};
+use lockstep_model::{Accuracy, Bucket, CallTotals, KindHistograms, Phase, RankTotals};
 use nix::time::ClockId;
 
 use super::Rank;

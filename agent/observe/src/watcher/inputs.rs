@@ -5,19 +5,20 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use lockstep_sys::os;
+use lockstep_sys::perf::Ring;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::mpsc::Sender;
 use tokio::task::{AbortHandle, spawn_blocking};
 
 use super::{Message, ProcessId};
+use crate::discovery;
 use crate::ownership::Ownership;
-use crate::perf::Ring;
 use crate::quota::Quota;
 use crate::readable::readable;
 use crate::shim::{Connection, Listener, map_segment};
 use crate::survey::Subject;
-use crate::{discovery, os};
 
 /// The most connections that one user has open. Further ones are closed at once.
 const MAX_CONNECTIONS: usize = 4096;

@@ -13,8 +13,8 @@ use std::sync::{Arc, mpsc as reply};
 
 use lockstep_abi::probe::{Happening, Loss};
 use lockstep_abi::shim::Segment;
-use lockstep_wire::look::Look;
-use lockstep_wire::{JobId, JobTotals};
+use lockstep_model::look::Look;
+use lockstep_model::{JobId, JobTotals};
 use nix::time::ClockId;
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;

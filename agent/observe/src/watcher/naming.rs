@@ -3,7 +3,7 @@
 use std::sync::mpsc::SyncSender;
 use std::time::Duration;
 
-use lockstep_wire::{JobId, JobTotals};
+use lockstep_model::{JobId, JobTotals};
 
 use super::{Message, Watcher};
 use crate::detail::{Named, Unnamed};

@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use lockstep_abi::FunctionSet;
-use lockstep_wire::look::{Look, RankLook, Stance};
-use lockstep_wire::{Phase, RankTotals};
+use lockstep_model::look::{Look, RankLook, Stance};
+use lockstep_model::{Phase, RankTotals};
 
 use super::{Message, ProcessId, Watcher};
 use crate::clock::monotonic;

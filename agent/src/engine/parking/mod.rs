@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::BorrowedFd;
 
+use lockstep_model::Time;
 use lockstep_observe::{Glimpse, RankClock, Watch};
-use lockstep_wire::Time;
 
 use self::nap::Naps;
 use self::rule::{Ranks, Rule};

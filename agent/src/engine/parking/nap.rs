@@ -5,8 +5,8 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use lockstep_model::Time;
 use lockstep_observe::Glimpse;
-use lockstep_wire::Time;
 
 use super::rule::{LONGEST_PARK, waits};
 

@@ -7,8 +7,8 @@
 use std::time::Duration;
 
 use lockstep_abi::{Function, Kind};
+use lockstep_model::Time;
 use lockstep_observe::Glimpse;
-use lockstep_wire::Time;
 
 /// How long a rank runs in a call before it is parked: enough to send its part of an exchange.
 const LEAST_GRACE: Duration = Duration::from_micros(60);

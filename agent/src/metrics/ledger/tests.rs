@@ -1,6 +1,8 @@
 //! The ledger on a virtual clock, judged by the pages that it gives.
 
-use lockstep_wire::{Bucket, CallTotals, JobTotals, KindHistograms, RankTotals, Route, Unobserved};
+use lockstep_model::{
+    Bucket, CallTotals, JobTotals, KindHistograms, RankTotals, Route, Unobserved,
+};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 

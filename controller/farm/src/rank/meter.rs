@@ -42,7 +42,7 @@ pub struct Listener {
 
 impl Listener {
     pub fn open() -> nix::Result<Self> {
-        let name = format!("lockstep-farm-{:016x}", lockstep_wire::random());
+        let name = format!("lockstep-farm-{:016x}", lockstep_sys::random());
         let socket = socket::socket(AddressFamily::Unix, SockType::SeqPacket, FLAGS, None)?;
         socket::bind(socket.as_raw_fd(), &UnixAddr::new_abstract(name.as_bytes())?)?;
         socket::listen(&socket, Backlog::MAXCONN)?;

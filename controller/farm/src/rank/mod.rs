@@ -16,8 +16,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use lockstep_abi::shim::SOCKET_VARIABLE;
-use lockstep_agent::process::{kill_descendants, reap};
-use lockstep_wire::Exit;
+use lockstep_model::Exit;
+use lockstep_sys::process::{kill_descendants, reap};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;

@@ -21,7 +21,7 @@ pub fn pin(thread: Pid, cpus: &[usize]) -> nix::Result<()> {
 /// The cores for tasks, and how many CPUs there are in all.
 pub fn offer(setup: &Setup) -> Result<(Vec<OfferedCore>, usize)> {
     setup.cpus.as_deref().map(|cpus| pin(Pid::this(), cpus)).transpose()?;
-    let cores = lockstep_agent::hardware::read(None)?.cores.into_iter();
+    let cores = lockstep_sys::hardware::read(None)?.cores.into_iter();
     let cores: Vec<_> = cores.map(|it| OfferedCore { socket: it.socket, cpus: it.cpus }).collect();
     let cpus = cores.iter().map(|core| core.cpus.len()).sum();
     let mut cores = divide(cores, setup.slots.map(|slots| slots as usize));

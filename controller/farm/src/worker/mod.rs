@@ -21,7 +21,7 @@ use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use lockstep_wire::{Efficiency, RankTotals};
+use lockstep_model::{Efficiency, RankTotals};
 use tempfile::TempDir;
 
 pub use self::cores::{affinity, pin};

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use lockstep_agent::process::{family, kill_descendants};
+use lockstep_sys::process::{family, kill_descendants};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use lockstep_wire::JobId;
+use lockstep_model::JobId;
 
 use super::member::Member;
 use super::window::Speed;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lockstep_wire::{Activity, Description, StopWith, Time};
+use lockstep_model::{Activity, Description, StopWith, Time};
 
 use super::account::Mode;
 use super::window::{Speed, Stretch, Window};

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 pub use account::{Account, Mode};
-use lockstep_wire::{Census, Description, JobId, Slot, Time};
+use lockstep_model::{Census, Description, JobId, Slot, Time};
 
 use self::group::{Finding, Group};
 use self::member::Member;

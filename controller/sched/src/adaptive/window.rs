@@ -1,6 +1,6 @@
 //! A job's recent activity, and the speeds that follow from it.
 
-use lockstep_wire::Activity;
+use lockstep_model::Activity;
 
 /// A window holds between one and two times this much running time.
 const MEMORY_S: f64 = 0.4;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use lockstep_wire::{Act, JobId, JobState, StopWith, Submission, User};
+use lockstep_model::{Act, JobId, JobState, StopWith, Submission, User};
 
 use super::job::{Origin, Phase};
 use super::nodes::Node;

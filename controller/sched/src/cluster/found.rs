@@ -1,6 +1,6 @@
 //! Jobs that something else started, put together from what each node sees of them.
 
-use lockstep_wire::{Beat, JobId, Needs, Sighting, Submission, ToAgent, User};
+use lockstep_model::{Beat, JobId, Needs, Sighting, Submission, ToAgent, User};
 
 use super::job::{Origin, Phase};
 use super::{Cluster, Job, NodeIndex, Part};

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use lockstep_wire::{Description, JobId, JobState, Progress, StopWith, Submission, User};
+use lockstep_model::{Description, JobId, JobState, Progress, StopWith, Submission, User};
 use serde::{Deserialize, Serialize};
 
 use super::{NodeIndex, Wait};

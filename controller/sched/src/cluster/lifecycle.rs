@@ -5,7 +5,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use lockstep_wire::{
+use lockstep_model::{
     Allocation, Conclusion, Description, Grant, JobId, JobState, Peer, Script, Share, ToAgent,
 };
 

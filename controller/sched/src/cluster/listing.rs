@@ -1,6 +1,6 @@
 //! Jobs and nodes as users see them.
 
-use lockstep_wire::{JobDetail, JobInfo, NodeInfo, Selection};
+use lockstep_model::{JobDetail, JobInfo, NodeInfo, Selection};
 
 use super::job::{Origin, Phase};
 use super::{Cluster, Job};

@@ -25,7 +25,7 @@ use std::time::Duration;
 pub use backfill::{Choice, Wait};
 pub use job::{Job, Part};
 use job::{Origin, Phase};
-use lockstep_wire::{JobEnd, JobId, Time, ToAgent};
+use lockstep_model::{JobEnd, JobId, Time, ToAgent};
 use nodes::Node;
 pub use nodes::{NodeIndex, NodeRecord};
 pub use room::MOST_SHARING;

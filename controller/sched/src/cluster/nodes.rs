@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use lockstep_wire::{Hardware, Hello, Holding, JobId, NodeState, ToAgent, ToController};
+use lockstep_model::{Hardware, Hello, Holding, JobId, NodeState, ToAgent, ToController};
 use serde::{Deserialize, Serialize};
 
 use super::job::{Origin, Phase};

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use lockstep_wire::Needs;
+use lockstep_model::Needs;
 
 use super::{NodeIndex, NodeRecord, Part};
 

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
-use lockstep_wire::{Activity, Census, Description, JobId, Plan, Plans, Time};
+use lockstep_model::{Activity, Census, Description, JobId, Plan, Plans, Time};
 
 use super::NodeIndex;
 use crate::policy::{LONGEST_FREEZE, Policy, SHORTEST_SLICE};

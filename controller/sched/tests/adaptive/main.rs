@@ -4,8 +4,8 @@ mod model;
 
 use std::time::Duration;
 
+use lockstep_model::{Description, JobId, StopWith};
 use lockstep_sched::{Event, Mode};
-use lockstep_wire::{Description, JobId, StopWith};
 use model::{Behaviour, World};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use lockstep_model::{Activity, Census, Description, JobId, Plan, Time};
 use lockstep_sched::{Account, Action, Event, Policy, Scheduler};
-use lockstep_wire::{Activity, Census, Description, JobId, Plan, Time};
 
 const STEP: Duration = Duration::from_millis(5);
 

@@ -5,9 +5,9 @@ mod world;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use lockstep_model::JobState::{Completed, Pending, Running, Timeout};
+use lockstep_model::{Act, Beat, JobId, JobState, Needs, Sighting, Submission, ToController};
 use lockstep_sched::cluster::Wait;
-use lockstep_wire::JobState::{Completed, Pending, Running, Timeout};
-use lockstep_wire::{Act, Beat, JobId, JobState, Needs, Sighting, Submission, ToController};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use world::{MEMORY, NODE_TIMEOUT, World, job, ranks};
@@ -101,7 +101,7 @@ fn jobs_with_no_core_in_common_run_together_and_all_nodes_have_one_plan() {
 #[test]
 fn one_users_hopeless_or_huge_jobs_hold_up_nobody() {
     let mut world = World::new(1, 1, 1);
-    let user = || lockstep_wire::User { uid: 1000, ..Default::default() };
+    let user = || lockstep_model::User { uid: 1000, ..Default::default() };
     for count in 2..=257 {
         world.cluster.submit(user(), job(ranks(count), None), 4 << 20).unwrap();
     }

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use lockstep_model::{
+    Conclusion, Core, Exit, Hardware, Hello, Holding, JobEnd, JobId, JobState, Needs, PROTOCOLS,
+    Plans, Script, Submission, Time, ToAgent, ToController, User,
+};
 use lockstep_sched::Policy;
 use lockstep_sched::cluster::{
     Cluster, Effect, Job, NodeIndex, NodeRecord, Settings, Stored, TICK,
-};
-use lockstep_wire::{
-    Conclusion, Core, Exit, Hardware, Hello, Holding, JobEnd, JobId, JobState, Needs, PROTOCOLS,
-    Plans, Script, Submission, Time, ToAgent, ToController, User,
 };
 
 pub const MEMORY: u64 = 64 << 30;
@@ -235,7 +235,7 @@ impl World {
     }
 
     pub fn is_clean(&self) -> bool {
-        let is_idle = |node: lockstep_wire::NodeInfo| {
+        let is_idle = |node: lockstep_model::NodeInfo| {
             (node.busy_cores, node.allocated_bytes, node.reason) == (0, 0, None)
         };
         self.agents.iter().all(|agent| agent.keepers.is_empty())

@@ -1,7 +1,7 @@
 //! One rule for each [`Problem`].
 
 use lockstep_abi::Kind;
-use lockstep_wire::{Efficiency, RankTotals};
+use lockstep_model::{Efficiency, RankTotals};
 
 use super::{Advice, Problem};
 use crate::report::JobReport;

@@ -1,4 +1,4 @@
-use lockstep_wire::{CallSite, CallTotals, RankTotals};
+use lockstep_model::{CallSite, CallTotals, RankTotals};
 
 use super::Problem::*;
 use super::*;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::LazyLock;
 
 use lockstep_abi::{Function, Kind};
-use lockstep_wire::{Bucket, CallSite, CallTotals, KindHistograms};
+use lockstep_model::{Bucket, CallSite, CallTotals, KindHistograms};
 
 use super::split::Part;
 use crate::report::JobReport;

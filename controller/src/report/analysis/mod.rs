@@ -8,7 +8,7 @@ pub mod traffic;
 
 use std::collections::BTreeMap;
 
-use lockstep_wire::{Accuracy, RankTotals, Unobserved};
+use lockstep_model::{Accuracy, RankTotals, Unobserved};
 use nix::sys::signal::Signal;
 
 use super::JobReport;

@@ -1,6 +1,6 @@
 //! The ranks' phases, brought onto one time axis.
 
-use lockstep_wire::{PhaseSeries, RankTotals};
+use lockstep_model::{PhaseSeries, RankTotals};
 
 use super::split::{Part, Split};
 use crate::report::JobReport;

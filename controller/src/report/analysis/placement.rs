@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use lockstep_wire::RankTotals;
+use lockstep_model::RankTotals;
 
 use super::ratio;
 use crate::report::JobReport;

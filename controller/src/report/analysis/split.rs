@@ -4,7 +4,7 @@ use std::iter;
 use std::ops::{Index, IndexMut};
 
 use lockstep_abi::Kind;
-use lockstep_wire::RankTotals;
+use lockstep_model::RankTotals;
 
 use super::calls::kind_of;
 use super::ratio;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use lockstep_wire::{Flow, RankTotals};
+use lockstep_model::{Flow, RankTotals};
 
 use super::ratio;
 use crate::report::JobReport;

@@ -1,6 +1,6 @@
 //! The calls: by function, by place in the program, by size and by duration.
 
-use lockstep_wire::{Bucket, KindHistograms};
+use lockstep_model::{Bucket, KindHistograms};
 use maud::{Markup, html};
 
 use super::chart::{self, HEIGHT, Plot, class, column, describe, key, meter};

@@ -1,6 +1,6 @@
 //! The top of the page: what ran, and how well.
 
-use lockstep_wire::Route;
+use lockstep_model::Route;
 use maud::{Markup, html};
 
 use super::chart::{bar, key, meter};

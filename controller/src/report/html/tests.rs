@@ -1,7 +1,7 @@
 use std::time::Duration;
 
+use lockstep_model::{CallSite, PeerTraffic, PhaseSeries, RankTotals, Traffic};
 use lockstep_sched::Policy;
-use lockstep_wire::{CallSite, PeerTraffic, PhaseSeries, RankTotals, Traffic};
 use serde_json::{Value, json};
 
 use super::*;

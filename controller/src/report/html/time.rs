@@ -1,6 +1,6 @@
 //! Where the time went: rank by rank, and as the job ran.
 
-use lockstep_wire::RankTotals;
+use lockstep_model::RankTotals;
 use maud::{Markup, html};
 
 use super::chart::{self, HEIGHT, Plot, bar, cell, column, describe, key};

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use lockstep_wire::Flow;
+use lockstep_model::Flow;
 use maud::{Markup, html};
 
 use super::chart::{self, Plot, cell};

@@ -1,7 +1,7 @@
 //! A program's class and pattern, from what was observed of one run.
 
+use lockstep_model::{JobEnd, JobTotals, RankTotals};
 use lockstep_place::{Profile, Recogniser};
-use lockstep_wire::{JobEnd, JobTotals, RankTotals};
 
 /// A run that never reached `MPI_Finalize` is typical only if it lasted this many seconds, as one
 /// that met its time limit has. An early crash says nothing.
@@ -36,7 +36,7 @@ fn of_ranks(ranks: &[RankTotals]) -> Option<Profile> {
 
 #[cfg(test)]
 mod tests {
-    use lockstep_wire::{PeerTraffic, Traffic};
+    use lockstep_model::{PeerTraffic, Traffic};
 
     use super::*;
 

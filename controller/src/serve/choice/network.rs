@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
+use lockstep_model::JobId;
 use lockstep_place::{
     Algorithm, Allocation, Allocator, NodeId, NodeState, Occupancy, Request, SwitchId, Topology,
 };
 use lockstep_sched::cluster::NodeIndex;
-use lockstep_wire::JobId;
 use tracing::warn;
 
 use crate::summary::figures::fit;

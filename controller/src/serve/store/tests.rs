@@ -1,5 +1,5 @@
+use lockstep_model::{Act, JobState, Submission, User};
 use lockstep_sched::cluster::{Cluster, Settings};
-use lockstep_wire::{Act, JobState, Submission, User};
 
 use super::*;
 

@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
-use lockstep_wire::frames::{self, DAEMON_LIMIT, Reader};
-use lockstep_wire::{
+use lockstep_model::{
     Activity, Beat, Census, Conclusion, Core, Down, Envelope, Exit, Hardware, Hello, JobEnd, JobId,
-    JobTotals, Key, Needs, PROTOCOLS, Phase, Progress, RankTotals, Reply, Request, Response,
-    Script, SecureStream, Submission, Time, ToAgent, ToController, Up, Welcome, socket,
+    JobTotals, Needs, PROTOCOLS, Phase, Progress, RankTotals, Reply, Request, Response, Script,
+    Submission, Time, ToAgent, ToController, Up, Welcome,
 };
+use lockstep_wire::frames::{self, DAEMON_LIMIT, Reader};
+use lockstep_wire::{Key, SecureStream, socket};
 use nix::time::ClockId;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
@@ -35,7 +36,7 @@ pub struct Crowd {
 
 impl Crowd {
     pub fn new(directory: &Path, address: &str) -> Result<Self> {
-        lockstep_wire::socket::raise_file_limit();
+        lockstep_sys::os::raise_file_limit();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let (handle, (running, ended)) = (runtime.handle().clone(), oneshot::channel());
         std::thread::spawn(move || runtime.block_on(ended));

@@ -11,12 +11,12 @@ use perf_event_open_sys::bindings::{
 };
 
 #[derive(Clone, Copy)]
-pub(crate) enum Subject {
+pub enum Subject {
     Thread(u32),
     Cpu(u32),
 }
 
-pub(crate) fn open(mut attributes: perf_event_attr, subject: Subject) -> io::Result<OwnedFd> {
+pub fn open(mut attributes: perf_event_attr, subject: Subject) -> io::Result<OwnedFd> {
     attributes.size = size_of::<perf_event_attr>() as u32;
     let (pid, cpu) = match subject {
         Subject::Thread(tid) => (tid.cast_signed(), -1),
@@ -39,7 +39,7 @@ pub(crate) fn open(mut attributes: perf_event_attr, subject: Subject) -> io::Res
 
 /// An event that copies registers and the top of the user stack, after each period on a CPU.
 /// `registers` has a bit for each, by their numbers in `asm/perf_regs.h`.
-pub(crate) fn stack_samples(period_ns: u64, registers: u64, stack_bytes: usize) -> perf_event_attr {
+pub fn stack_samples(period_ns: u64, registers: u64, stack_bytes: usize) -> perf_event_attr {
     let mut attributes = perf_event_attr {
         type_: sys::PERF_TYPE_SOFTWARE,
         config: sys::PERF_COUNT_SW_CPU_CLOCK.into(),
@@ -54,10 +54,7 @@ pub(crate) fn stack_samples(period_ns: u64, registers: u64, stack_bytes: usize) 
 
 /// The registers, lowest number first, and the stack in a record of [`stack_samples`]. `None` for
 /// a thread with no user state, as at its exit. The layout is in `perf_event_open(2)`.
-pub(crate) fn parse_sample(
-    mut body: &[u8],
-    registers: u64,
-) -> Option<(impl Iterator<Item = u64>, &[u8])> {
+pub fn parse_sample(mut body: &[u8], registers: u64) -> Option<(impl Iterator<Item = u64>, &[u8])> {
     body.try_get_u64_ne().ok().filter(|&abi| abi == u64::from(sys::PERF_SAMPLE_REGS_ABI_64))?;
     let (words, mut rest) = body.split_at_checked(8 * registers.count_ones() as usize)?;
     let room = rest.try_get_u64_ne().ok()?;
@@ -67,7 +64,7 @@ pub(crate) fn parse_sample(
 }
 
 /// An event with the buffer that the kernel writes its records into.
-pub(crate) struct Ring {
+pub struct Ring {
     map: MmapRaw,
     /// Where the records begin: after one page of control fields.
     start: usize,

@@ -8,7 +8,7 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use lockstep_wire::{Core, Hardware};
+use lockstep_model::{Core, Hardware};
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 

@@ -6,8 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
-use lockstep_observe::os;
-use lockstep_wire::Exit;
+use lockstep_model::Exit;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl;
@@ -17,32 +16,34 @@ use nix::time::ClockId;
 use nix::unistd::{ForkResult, Pid, fork, getpid, getppid, pause};
 use procfs::process::{Process, Stat, StatFlags};
 
-pub(crate) fn pid(id: u32) -> Pid {
+use crate::os;
+
+pub fn pid(id: u32) -> Pid {
     Pid::from_raw(id.cast_signed())
 }
 
-pub(crate) fn stat_of(pid: i32) -> Option<Stat> {
+pub fn stat_of(pid: i32) -> Option<Stat> {
     Process::new(pid).and_then(|process| process.stat()).ok()
 }
 
 /// A handle on a process, which never comes to mean another.
 #[derive(Debug)]
-pub(crate) struct Pidfd(OwnedFd);
+pub struct Pidfd(OwnedFd);
 
 impl Pidfd {
-    pub(crate) fn open(pid: u32) -> io::Result<Self> {
+    pub fn open(pid: u32) -> io::Result<Self> {
         os::open_pidfd(pid).map(Self)
     }
 
     /// The very process that `stat` was read from, and not a later one with its id.
-    pub(crate) fn of(stat: &Stat) -> io::Result<Self> {
+    pub fn of(stat: &Stat) -> io::Result<Self> {
         let handle = Self::open(stat.pid.cast_unsigned())?;
         let is_same = stat_of(stat.pid).is_some_and(|now| now.starttime == stat.starttime);
         is_same.then_some(handle).ok_or_else(|| Errno::ESRCH.into())
     }
 
     /// Sends a signal; `None` only checks that we may.
-    pub(crate) fn signal(&self, signal: Option<Signal>) -> io::Result<()> {
+    pub fn signal(&self, signal: Option<Signal>) -> io::Result<()> {
         let (fd, number) = (self.0.as_raw_fd(), signal.map_or(0, |signal| signal as i32));
         let info = std::ptr::null::<libc::siginfo_t>();
         // SAFETY: the descriptor is open, and the call allows a null `info`.
@@ -50,27 +51,27 @@ impl Pidfd {
         Ok(())
     }
 
-    pub(crate) fn has_exited(&self) -> bool {
+    pub fn has_exited(&self) -> bool {
         poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
     }
 }
 
 /// A process's environment as it was started. One that we cannot read has no variables.
-pub(crate) struct Variables(Vec<u8>);
+pub struct Variables(Vec<u8>);
 
 impl Variables {
-    pub(crate) fn of(pid: u32) -> Self {
+    pub fn of(pid: u32) -> Self {
         Self(std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default())
     }
 
-    pub(crate) fn all(&self) -> impl Iterator<Item = (OsString, OsString)> {
+    pub fn all(&self) -> impl Iterator<Item = (OsString, OsString)> {
         self.0.split(|&byte| byte == 0).filter_map(|entry| {
             let (name, value) = entry.split_at(entry.iter().position(|&byte| byte == b'=')?);
             Some((OsStr::from_bytes(name).into(), OsStr::from_bytes(&value[1..]).into()))
         })
     }
 
-    pub(crate) fn get(&self, name: &str) -> Option<String> {
+    pub fn get(&self, name: &str) -> Option<String> {
         let mut entries = self.0.split(|&byte| byte == 0);
         let value = entries.find_map(|it| it.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
         value.map(|value| String::from_utf8_lossy(value).into_owned())
@@ -120,17 +121,17 @@ pub fn kill_descendants(root: u32) {
 }
 
 /// Whether a process has exited, or has begun to.
-pub(crate) fn is_ending(pid: u32) -> bool {
+pub fn is_ending(pid: u32) -> bool {
     stat_of(pid.cast_signed()).is_none_or(|stat| stat.flags & StatFlags::PF_EXITING.bits() != 0)
 }
 
 /// The processor time of all a process's threads.
-pub(crate) fn cpu_time(process: u32) -> Option<Duration> {
+pub fn cpu_time(process: u32) -> Option<Duration> {
     ClockId::pid_cpu_clock_id(pid(process)).and_then(ClockId::now).ok().map(Duration::from)
 }
 
 /// The processor time of a [`family`], with the children that it has reaped.
-pub(crate) fn family_cpu_time(family: &[Stat]) -> Duration {
+pub fn family_cpu_time(family: &[Stat]) -> Duration {
     let ticks: i64 = family.iter().map(|stat| stat.cutime + stat.cstime).sum();
     let reaped = Duration::try_from_secs_f64(ticks as f64 / procfs::ticks_per_second() as f64);
     let alive = family.iter().filter_map(|stat| cpu_time(stat.pid.cast_unsigned()));
@@ -138,7 +139,7 @@ pub(crate) fn family_cpu_time(family: &[Stat]) -> Duration {
 }
 
 /// Whether a process has a handler for a signal.
-pub(crate) fn catches(process: u32, signal: Signal) -> bool {
+pub fn catches(process: u32, signal: Signal) -> bool {
     os::status(process).is_some_and(|status| status.sigcgt & (1 << (signal as u32 - 1)) != 0)
 }
 
@@ -174,7 +175,7 @@ pub fn family(root: u32) -> Vec<Stat> {
 ///
 /// # Safety
 /// Nothing in this process may use those descriptors again.
-pub(crate) unsafe fn close_from(first: RawFd) {
+pub unsafe fn close_from(first: RawFd) {
     // SAFETY: these calls take integers, and the caller has given the descriptors up.
     unsafe {
         if libc::syscall(libc::SYS_close_range, first, u32::MAX, 0) != 0 {

@@ -4,10 +4,9 @@ use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::{fs, io};
 
 use nix::errno::Errno;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use procfs::FromBufRead;
 use procfs::process::{MountInfo, Status};
-
-pub use crate::priority::become_punctual;
 
 /// A handle on a process, which never comes to mean another. It is readable once that has exited.
 pub fn open_pidfd(pid: u32) -> io::Result<OwnedFd> {
@@ -32,4 +31,11 @@ pub fn cgroup_mounts() -> Vec<MountInfo> {
     let text = read_text("/proc/self/mountinfo").unwrap_or_default();
     let lines = text.lines().filter(|line| line.contains(" - cgroup"));
     lines.filter_map(|line| MountInfo::from_line(line).ok()).collect()
+}
+
+/// Lets this process open as many files as its hard limit allows: each peer or rank takes some.
+pub fn raise_file_limit() {
+    // With the old limit, it fails only if it ever needs more.
+    let _ = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
 }

@@ -1,7 +1,7 @@
 //! Messages as released programs send them. A line of a sample file never changes.
 
-use lockstep_wire::look::{Collective, Communicator, Peer, Stance};
-use lockstep_wire::{
+use lockstep_model::look::{Collective, Communicator, Peer, Stance};
+use lockstep_model::{
     Accuracy, Act, Answer, Down, Envelope, Exit, Hello, JobState, NodeState, Phase, Question,
     Reply, Request, Response, Route, StopWith, ToAgent, ToController, Up, Welcome,
 };

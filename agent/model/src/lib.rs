@@ -1,0 +1,48 @@
+//! The data that Lockstep's programs share: ids, totals, verdicts and messages. No I/O.
+
+mod activity;
+mod description;
+mod detail;
+mod efficiency;
+mod hardware;
+mod ids;
+mod location;
+pub mod look;
+mod merge;
+mod messages;
+mod node;
+mod os_text;
+mod question;
+mod requests;
+mod submission;
+mod time;
+mod timeline;
+mod totals;
+pub mod verdict;
+
+pub use activity::{Activity, Census, SharingTotals};
+pub use description::{Description, StopWith};
+pub use detail::{Accuracy, CallSite, Flow, PeerTraffic, PhaseSeries, Traffic};
+pub use efficiency::Efficiency;
+pub use hardware::{Core, Hardware};
+pub use ids::JobId;
+pub use location::Location;
+pub use messages::{Exit, JobEnd, Launch, Plan, Plans, Slot, ToAgent, ToController, Turn};
+pub use node::{
+    Allocation, Beat, Conclusion, Down, Grant, Hello, Holding, PROTOCOLS, Peer, Progress, Share,
+    Sighting, Up, Welcome, agree, with_port,
+};
+pub use os_text::OsText;
+pub use question::{Answer, LiveJob, Question};
+pub use requests::{
+    Act, Envelope, JobDetail, JobInfo, JobState, Listing, NodeInfo, NodeState, Reply, Request,
+    Response, Results, Selection,
+};
+pub use submission::{
+    LONGEST_LINE, LONGEST_NAME, Limits, Logs, MOST_RANKS, Needs, Script, Submission, User,
+};
+pub use time::Time;
+pub use timeline::{Span, Timeline, Track};
+pub use totals::{
+    Bucket, CallTotals, JobTotals, KindHistograms, Phase, RankTotals, Route, Unobserved,
+};

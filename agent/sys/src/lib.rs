@@ -1,0 +1,16 @@
+//! Linux as Lockstep uses it: clocks, processes, perf events, hardware, users and daemon set-up.
+
+#![allow(missing_docs, reason = "not yet documented")]
+
+pub mod clock;
+pub mod daemon;
+pub mod hardware;
+pub mod os;
+pub mod perf;
+pub mod process;
+pub mod users;
+
+/// A number that others cannot guess, from the kernel's generator.
+pub fn random() -> u64 {
+    getrandom::u64().expect("Linux has had getrandom(2) since 3.17")
+}
