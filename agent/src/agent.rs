@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use lockstep_model::{Hardware, ToAgent, ToController};
+use lockstep_model::{FreezerKind, Hardware, ToAgent, ToController};
 use lockstep_observe::{Notice, Observer, Scope, check_priority};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::unistd::geteuid;
@@ -15,7 +15,7 @@ use tokio::sync::watch;
 
 use crate::Caller;
 use crate::engine::{EngineThread, Order, Step};
-use crate::freezer::{Freezer, FreezerChoice, FreezerError, FreezerKind};
+use crate::freezer::{Freezer, FreezerChoice, FreezerError};
 use crate::keeper::{Cgroups, link};
 use crate::metrics::{self, Limits};
 use crate::supervisor::{Event, Node, Sharing, Supervisor};
@@ -178,7 +178,8 @@ fn inherit(
         followed.push((record.job, record.keeper));
         sharing.inspect(|sharing| sharing.engine.orders.send(Order::Admit(record.job)));
     }
-    let parents = parents.with_freezer(sharing.and_then(|it| it.freezer.kind().version()));
+    let parents = parents
+        .with_freezer(sharing.and_then(|it| crate::freezer::cgroup_version(it.freezer.kind())));
     Some(Node {
         state_dir: state_dir.clone(),
         hardware,

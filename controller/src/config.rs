@@ -7,9 +7,10 @@ use std::process::ExitCode;
 use anstyle::Style;
 use anyhow::Result;
 use lockstep_config::{Catalog, Choice, Group, Origin, Setting, Settings};
+use lockstep_text::printable;
 use serde_json::{Value, json};
 
-use crate::terminal::{print, printable, say};
+use crate::terminal::{print, say};
 
 pub const EXAMPLES: &str = "\
 Every site and variant of every file is checked, whichever is shown. Files are read from

@@ -3,11 +3,13 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use lockstep_agent::freezer::{FreezerKind, Trial, try_cpuset, try_freezer};
+use lockstep_agent::freezer::{Trial, try_cpuset, try_freezer};
+use lockstep_model::FreezerKind;
 use lockstep_observe::{Diagnosis, batch_system_of, diagnose};
+use lockstep_text::printable;
 use serde::Serialize;
 
-use crate::terminal::{print, printable};
+use crate::terminal::print;
 
 const CGROUP_FIX: &str = "run as root with /sys/fs/cgroup mounted writable, or in a delegated \
                           cgroup: systemd-run --user --scope -p Delegate=yes lockstep ...";

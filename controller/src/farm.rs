@@ -8,8 +8,9 @@ use anyhow::Result;
 use clap::builder::RangedI64ValueParser;
 use clap::{ArgGroup, ValueEnum};
 use lockstep_farm::{MAX_SLOTS, Mode, Options};
+use lockstep_text::units;
 
-use crate::{terminal, units};
+use crate::terminal;
 
 pub const EXAMPLES: &str = "\
 COMMANDS has a task on each line: ID RANKS COST [ARG ...]

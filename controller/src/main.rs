@@ -12,14 +12,11 @@ mod map;
 mod options;
 mod pilot;
 mod placement;
-mod report;
 mod run;
 mod serve;
 mod show;
-mod summary;
 mod terminal;
 mod top;
-mod units;
 mod why;
 
 use std::ffi::OsStr;

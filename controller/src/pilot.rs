@@ -21,11 +21,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use lockstep_config::{Catalog, Choice, FileSystem, JobManager, Settings};
+use lockstep_text::units;
 use serde_json::json;
 
 use self::request::Request;
 use crate::terminal::{print, say};
-use crate::units;
 
 pub const EXAMPLES: &str = "\
 Inside an allocation the pilot uses that, unless a flag asks for a new batch job. It exits with 75

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use lockstep_agent::freezer::FreezerChoice;
 use lockstep_agent::{Agent, Caller, Duties};
 use lockstep_model::{Description, JobId, Launch};
+use lockstep_report::{Destination, JobCommand, JobReport, Report, Sharing, summary};
 use lockstep_sched::{Policy, Scheduler};
 use lockstep_sys::clock::now;
 use lockstep_sys::process::Sleeper;
@@ -16,9 +17,8 @@ use lockstep_sys::process::Sleeper;
 use crate::describe::Describing;
 use crate::interrupt::Interrupts;
 use crate::options::{self, Observing};
-use crate::report::{Destination, JobCommand, JobReport, Report, Sharing};
 use crate::terminal::{print, say, show};
-use crate::{OWN_FAILURE, local, summary};
+use crate::{OWN_FAILURE, local};
 
 pub const RUN_EXAMPLES: &str = "\
 The job's input, output and exit code pass through. The summary goes to standard error.

@@ -4,12 +4,11 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use lockstep_report::compare::Comparison;
+use lockstep_report::{Destination, Report, summary};
 
 use crate::cluster::client::Client;
 use crate::cluster::results::{self, NoSuchJob};
-use crate::report::compare::Comparison;
-use crate::report::{Destination, Report};
-use crate::summary;
 use crate::terminal::print;
 
 pub const EXAMPLES: &str = "\

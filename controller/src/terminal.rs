@@ -3,6 +3,8 @@
 use std::fmt::Display;
 use std::io::Write;
 
+use lockstep_text::printable;
+
 /// Prints one message. It may quote a user's text.
 pub fn say(message: impl Display) {
     show(&format!("lockstep: {}\n", printable(&message.to_string())));
@@ -27,15 +29,4 @@ pub fn print(text: &str) -> std::io::Result<()> {
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
         result => result,
     }
-}
-
-/// Replaces what a terminal would obey, and not show.
-pub fn printable(text: &str) -> String {
-    let replace = |c: char| match c {
-        '\n' | '\t' => ' ',
-        '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => '?',
-        c if c.is_control() => '?',
-        c => c,
-    };
-    text.chars().map(replace).collect()
 }

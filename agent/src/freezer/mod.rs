@@ -23,47 +23,21 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 pub(crate) use leaf::Leaf;
-use lockstep_model::JobId;
+use lockstep_model::{FreezerKind, JobId};
 use lockstep_observe::batch_system_of;
 pub use rescue::{Frozen, thaw_all};
-use serde::Serialize;
 pub use trial::{Trial, try_cpuset, try_freezer};
 
 use self::cgroup::{Cgroup, Version, thaw_children};
 use crate::guardian::{Guardian, Ward};
 use crate::launch::Placement;
 
-/// A way to freeze.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum FreezerKind {
-    /// `cgroup.freeze`.
-    V2,
-    /// `freezer.state`.
-    V1,
-    /// `SIGSTOP` and `SIGCONT`, which need no privilege.
-    Signal,
-}
-
-impl FreezerKind {
-    /// Every kind, best first.
-    pub const ALL: [Self; 3] = [Self::V2, Self::V1, Self::Signal];
-
-    /// The name used in flags and reports.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::V2 => "v2",
-            Self::V1 => "v1",
-            Self::Signal => "signal",
-        }
-    }
-
-    pub(crate) const fn version(self) -> Option<Version> {
-        match self {
-            Self::V2 => Some(Version::V2),
-            Self::V1 => Some(Version::V1),
-            Self::Signal => None,
-        }
+/// The cgroup version that a freezer needs.
+pub(crate) const fn cgroup_version(kind: FreezerKind) -> Option<Version> {
+    match kind {
+        FreezerKind::V2 => Some(Version::V2),
+        FreezerKind::V1 => Some(Version::V1),
+        FreezerKind::Signal => None,
     }
 }
 
@@ -128,7 +102,7 @@ pub(crate) struct Freezer {
 impl Freezer {
     pub(crate) fn open(choice: FreezerChoice) -> Result<Self, FreezerError> {
         let guardian = Guardian::spawn().map_err(FreezerError::Guardian)?;
-        let open = |kind: FreezerKind| match kind.version() {
+        let open = |kind: FreezerKind| match cgroup_version(kind) {
             Some(version) => make_root(version, &guardian).map(|root| Some((version, root))),
             None => Leaf::process(std::process::id()).map(|_| None),
         };
@@ -247,7 +221,9 @@ impl Freezer {
 
     /// What cannot be removed yet is left to the guardian.
     fn give_back(&self, leaf: Cgroup) {
-        if let (Some(version), Ok(())) = (self.kind.version(), leaf.dissolve_into(&leaf.parent())) {
+        if let (Some(version), Ok(())) =
+            (cgroup_version(self.kind), leaf.dissolve_into(&leaf.parent()))
+        {
             let _ = self.guardian.forget(Ward::Borrowed(version, leaf));
         }
     }

@@ -3,18 +3,19 @@
 use std::io;
 use std::time::{Duration, Instant};
 
+use lockstep_model::FreezerKind;
 use lockstep_sys::process::{Sleeper, pid};
 use nix::sched::{CpuSet, sched_getaffinity};
 
+use super::Leaf;
 use super::cgroup::{Cgroup, Hierarchy, remove_tree};
-use super::{FreezerKind, Leaf};
 
 /// What worked, or why it did not; both are for people.
 pub type Trial = Result<String, String>;
 
 /// Freezes and thaws a child process. It leaves nothing behind.
 pub fn try_freezer(kind: FreezerKind) -> Trial {
-    let trial = match kind.version() {
+    let trial = match super::cgroup_version(kind) {
         Some(version) => in_scratch_cgroup(version.hierarchy(), |cgroup, child| {
             cgroup.admit(child)?;
             freeze_and_thaw(&Leaf::cgroup(version, cgroup)?)?;

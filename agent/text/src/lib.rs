@@ -2,7 +2,9 @@
 //!
 //! Every file that a user writes is [read](read) here.
 
+mod printable;
 pub mod shell;
+pub mod units;
 
 use std::fmt;
 use std::fs::File;
@@ -11,6 +13,7 @@ use std::path::{Path, PathBuf};
 
 use bstr::{ByteSlice, ByteVec};
 use encoding_rs_io::DecodeReaderBytesBuilder;
+pub use printable::printable;
 
 /// A size limit that no hand-written or generated configuration file comes near.
 pub const CONFIGURATION_LIMIT: u64 = 64 << 20;

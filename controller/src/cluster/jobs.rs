@@ -6,14 +6,14 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use lockstep_model::{JobId, JobInfo, Reply, Request, Selection};
 use lockstep_place::hostlist;
+use lockstep_report::summary::figures::{Trust, fit, percent};
 use lockstep_sys::users::user_name;
+use lockstep_text::units::clock;
 use nix::unistd::{User, getuid};
 
 use super::client::{Client, unexpected};
 use super::{job_id, table};
-use crate::summary::figures::{Trust, fit, percent};
 use crate::terminal::{print, say};
-use crate::units::clock;
 
 const NAME_WIDTH: usize = 24;
 

@@ -5,10 +5,10 @@ use std::process::ExitCode;
 use anyhow::Result;
 use lockstep_model::{NodeInfo, NodeState, Reply, Request};
 use lockstep_place::hostlist;
+use lockstep_report::summary::figures::bytes;
 
 use super::client::{Client, unexpected};
 use super::table;
-use crate::summary::figures::bytes;
 use crate::terminal::print;
 
 #[derive(clap::Args)]

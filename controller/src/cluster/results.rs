@@ -7,10 +7,10 @@ use anyhow::{Result, bail, ensure};
 use lockstep_model::{
     Answer, Exit, JobEnd, JobId, JobInfo, JobTotals, Question, Reply, Request, Results,
 };
+use lockstep_report::{JobCommand, JobReport, Report, Sharing};
 use lockstep_sched::Policy;
 
 use super::client::{Client, Unanswered, unexpected};
-use crate::report::{JobCommand, JobReport, Report, Sharing};
 
 const RUNNING: &str = "it is still running";
 

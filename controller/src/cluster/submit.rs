@@ -10,15 +10,16 @@ use lockstep_model::{
     Description, JobInfo, LONGEST_LINE, LONGEST_NAME, Limits, Logs, Needs, OsText, Reply, Request,
     Script, StopWith, Submission,
 };
+use lockstep_report::JobCommand;
 use lockstep_sched::cluster::Wait;
+use lockstep_text::units;
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{AccessFlags, access};
 
 use super::client::{Client, Unanswered, unexpected};
-use crate::report::JobCommand;
+use crate::launcher;
 use crate::terminal::{print, say};
-use crate::{launcher, units};
 
 pub const EXAMPLES: &str = "\
 With -n, PROGRAM is an MPI program, and its own launcher starts that many ranks. Without it, PROGRAM

@@ -1,6 +1,6 @@
 //! Plain columns, as `squeue` and `sinfo` print them.
 
-use crate::terminal::printable;
+use lockstep_text::printable;
 
 /// Each column is as wide as its longest cell. Cells may hold users' text.
 pub fn render<const N: usize>(heads: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {

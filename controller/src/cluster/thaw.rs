@@ -4,10 +4,11 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use lockstep_agent::freezer::{Frozen, thaw_all};
+use lockstep_text::printable;
 use serde_json::json;
 
 use crate::OWN_FAILURE;
-use crate::terminal::{print, printable, say};
+use crate::terminal::{print, say};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,10 +4,10 @@ use std::fmt::Write;
 
 use lockstep_model::Accuracy;
 use lockstep_place::map::{Cost, Launcher, Mapping, Program, RankFile, Saving, number_list};
+use lockstep_report::summary::figures;
 use serde::Serialize;
 
 use super::traffic::Measured;
-use crate::summary::figures;
 
 #[derive(Serialize)]
 struct Json<'a> {

@@ -5,8 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use lockstep_model::{Accuracy, PeerTraffic, RankTotals};
 use lockstep_place::map::Traffic;
-
-use crate::report::{JobReport, Report};
+use lockstep_report::{JobReport, Report};
 
 /// Several times what fits in a report. One large number in a file must not cost minutes.
 const MOST_RANKS: u32 = 1 << 20;
@@ -103,8 +102,9 @@ fn sums(ranks: &[RankTotals]) -> (u128, u128) {
 
 #[cfg(test)]
 mod tests {
+    use lockstep_report::samples::{job, rank};
+
     use super::*;
-    use crate::report::samples::{job, rank};
 
     /// A rank that sent ten messages to each peer, of so many bytes in all.
     fn sender(number: u32, peers: &[(u32, u64)], unsized_messages: u64) -> RankTotals {

@@ -9,9 +9,8 @@ use anyhow::{Context, Result, ensure};
 use lockstep_config::Settings;
 use lockstep_place::hostlist;
 use lockstep_place::text::{self, InputError};
+use lockstep_text::units;
 use tokio::process::Command;
-
-use crate::units;
 
 /// How long a busy Slurm may take to answer.
 const PATIENCE: Duration = Duration::from_secs(20);

@@ -4,10 +4,10 @@ use std::fmt::{Display, Write};
 
 use anyhow::{Result, anyhow};
 use lockstep_config::{Piece, Settings, pieces};
+use lockstep_report::JobCommand;
 
 use super::{Mission, session};
 use crate::OWN_FAILURE;
-use crate::report::JobCommand;
 
 /// Text as one word of a script.
 pub fn word(text: impl Display) -> String {

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use lockstep_config::{Catalog, Choice, Document, Settings};
 use lockstep_model::{Act, JobId, JobInfo, JobState, Reply, Request, Selection};
 use lockstep_place::hostlist;
+use lockstep_report::summary::figures::plural;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use tokio::process::Child;
@@ -17,7 +18,6 @@ use tokio::time::{Instant, sleep, timeout};
 use super::allocation::{Allocation, System};
 use super::daemons::{self, Daemons};
 use super::{Mission, deadline, directory, own_program, script};
-use crate::summary::figures::plural;
 use crate::terminal::say;
 
 pub const COMMAND: &str = "pilot-session";

@@ -4,10 +4,10 @@
 use std::fmt::Write;
 
 use lockstep_place::{NodeId, Topology};
+use lockstep_report::summary::figures::{fit, plural};
 use maud::{Markup, html};
 
 use super::outline::Outline;
-use crate::summary::figures::{fit, plural};
 
 const PAGE: usize = 1280;
 const MARGIN: usize = 20;

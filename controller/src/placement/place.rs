@@ -10,11 +10,11 @@ use lockstep_place::{
     Algorithm, Allocation, Allocator, Class, NodeId, NodeState, Occupancy, Pattern, Profile,
     Request, Strategy, Topology,
 };
+use lockstep_report::summary::figures::plural;
 use serde::Serialize;
 
 use super::picture::{self, Paint};
 use super::{BOLD, DIM, Network, SCHEMA, change, table};
-use crate::summary::figures::plural;
 use crate::terminal;
 
 pub const EXAMPLES: &str = "\

@@ -9,10 +9,10 @@ use anyhow::{Result, anyhow, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use lockstep_place::replay::{Outcome, Replay, Rules, Times};
 use lockstep_place::{Algorithm, LoggedJob, Pattern, workload};
+use lockstep_report::summary::figures::{fit, plural};
 use serde::Serialize;
 
 use super::{BOLD, DIM, Network, SCHEMA, change, plot, table};
-use crate::summary::figures::{fit, plural};
 use crate::terminal;
 
 pub const EXAMPLES: &str = "\

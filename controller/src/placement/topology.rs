@@ -7,12 +7,12 @@ use anyhow::{Context, Result};
 use lockstep_place::hostlist::{self, compress};
 use lockstep_place::topology::{Kind, Summary};
 use lockstep_place::{Occupancy, SwitchId, Topology};
+use lockstep_report::summary::figures::{fit, plural};
 use serde::Serialize;
 
 use super::outline::{self, Outline};
 use super::picture::{self, Paint};
 use super::{BOLD, SCHEMA};
-use crate::summary::figures::{fit, plural};
 use crate::terminal;
 
 pub const EXAMPLES: &str = "\

@@ -20,6 +20,7 @@ use lockstep_model::with_port;
 use lockstep_sched::Policy;
 use lockstep_sched::cluster::{Cluster, MOST_SHARING, Settings};
 use lockstep_sys::daemon;
+use lockstep_text::units;
 use lockstep_wire::{Key, socket};
 use tokio::net::{TcpListener, UnixListener};
 use tracing::{info, warn};
@@ -27,7 +28,7 @@ use tracing::{info, warn};
 use self::choice::Chooser;
 use self::service::Service;
 use self::store::{Retention, Store};
-use crate::{options, units};
+use crate::options;
 
 pub const EXAMPLES: &str = "\
 Examples:

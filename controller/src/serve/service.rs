@@ -242,7 +242,7 @@ impl Service {
                         info!(job = job.0, "started");
                         self.metrics.count_start(waited_s);
                     }
-                    Effect::Warn(text) => warn!("{}", crate::terminal::printable(&text)),
+                    Effect::Warn(text) => warn!("{}", lockstep_text::printable(&text)),
                 }
             }
         }

@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::slice;
 
 use lockstep_model::{Phase, RankTotals};
+use lockstep_report::summary::figures::{Trust, count, plural, seconds};
 
 use super::job::{Call, Job, Shares};
 use super::line::{BOLD, Column, DIM, Line, PLAIN, table};
 use super::list;
 use super::marks::{ALERT, age, bar, glyph, share};
-use crate::summary::figures::{Trust, count, plural, seconds};
 
 const MOST_CALLS: usize = 8;
 /// A phase that no more than one rank in this many is in shows, whatever shares its cell.

@@ -1,9 +1,8 @@
 //! Styled lines that know their width, and tables made of them.
 
 use anstyle::Style;
+use lockstep_text::printable;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
-
-use crate::terminal::printable;
 
 pub const PLAIN: Style = Style::new();
 pub const BOLD: Style = Style::new().bold();

@@ -2,10 +2,10 @@
 
 use anstyle::{AnsiColor, Style};
 use lockstep_model::Phase;
+use lockstep_report::summary::figures::{percent, seconds};
 
 use super::job::Shares;
 use super::line::{DIM, Line, PLAIN};
-use crate::summary::figures::{percent, seconds};
 
 pub const ALERT: Style = AnsiColor::Red.on_default().bold();
 

@@ -22,13 +22,13 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use lockstep_model::{Answer, JobTotals, Question};
+use lockstep_report::summary::figures::list as names;
 use lockstep_sys::users::user_name;
 
 use self::job::Job;
 use self::screen::Screen;
 use self::view::{Key, View};
 use crate::cluster::client::Client;
-use crate::summary::figures::list as names;
 use crate::{options, terminal};
 
 /// No refresh may keep the agents from their work.

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use lockstep_report::summary::figures::plural;
+
 use super::detail::{self, History};
 use super::job::Job;
 use super::line::{BOLD, DIM, Line, PLAIN};
 use super::marks::ALERT;
 use super::{Scene, list};
-use crate::summary::figures::plural;
 
 const LONGEST_HISTORY: usize = 400;
 /// Larger jobs are shown as a map, which has no history.

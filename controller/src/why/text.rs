@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use anstyle::{AnsiColor, Style};
 use lockstep_model::look::{RankLook, Stance};
 use lockstep_model::verdict::{Finding, Group, Verdict};
+use lockstep_report::summary::figures::{fit, percent, plural, seconds};
+use lockstep_text::printable;
 
 use super::{Diagnosis, words};
-use crate::summary::figures::{fit, percent, plural, seconds};
-use crate::terminal::printable;
 
 const WIDTH: usize = 80;
 const MOST_GROUPS: usize = 12;

@@ -2,8 +2,7 @@
 
 use lockstep_model::look::{Communicator, Envelope, Peer, Stance, Wait};
 use lockstep_model::verdict::{Cause, Finding, Group, Verdict};
-
-use crate::summary::figures::seconds;
+use lockstep_report::summary::figures::seconds;
 
 /// The most ranges, and steps of a cycle, that are spelt out.
 const MOST_NAMED: usize = 8;

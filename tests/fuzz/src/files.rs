@@ -10,9 +10,10 @@ use lockstep_place::map::{self, Hosts, Launcher, Layout, MapBy, Program, Rules, 
 use lockstep_place::replay::{self, Replay};
 use lockstep_place::{Algorithm, Allocator, Occupancy, Pattern, Profile, Request, Topology};
 
-use crate::report::compare::Comparison;
-use crate::report::{Report, html};
-use crate::{summary, units};
+use lockstep_report::compare::Comparison;
+use lockstep_report::{Report, html};
+use lockstep_report::summary;
+use lockstep_text::units;
 
 /// A larger input is only read, since using it would take most of the fuzzer's time.
 const SMALL: usize = 300;

@@ -8,18 +8,6 @@
 mod files;
 mod messages;
 
-// These are part of the `lockstep` program, which is no library.
-#[expect(dead_code, unused_imports, reason = "only reading and showing are fuzzed")]
-#[path = "../../../controller/src/report/mod.rs"]
-mod report;
-#[path = "../../../controller/src/summary/mod.rs"]
-mod summary;
-#[expect(dead_code, reason = "as above")]
-#[path = "../../../controller/src/terminal.rs"]
-mod terminal;
-#[path = "../../../controller/src/units.rs"]
-mod units;
-
 use std::sync::LazyLock;
 
 static TARGET: LazyLock<fn(&[u8])> =

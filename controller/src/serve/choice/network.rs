@@ -6,10 +6,9 @@ use lockstep_model::JobId;
 use lockstep_place::{
     Algorithm, Allocation, Allocator, NodeId, NodeState, Occupancy, Request, SwitchId, Topology,
 };
+use lockstep_report::summary::figures::fit;
 use lockstep_sched::cluster::NodeIndex;
 use tracing::warn;
-
-use crate::summary::figures::fit;
 
 pub struct Network {
     listed: Topology,

@@ -1,0 +1,260 @@
+//! One rule for each [`Problem`].
+
+use lockstep_abi::Kind;
+use lockstep_model::{Efficiency, RankTotals};
+
+use super::{Advice, Problem};
+use crate::JobReport;
+use crate::analysis::calls::{self, Calls, Sum, kind_of};
+use crate::analysis::placement::{Binding, Host, hosts, starvation};
+use crate::analysis::ratio;
+use crate::analysis::split::{Part, Split};
+use crate::analysis::traffic::Matrix;
+use crate::summary::figures::{Trust, bytes, count, fit, percent, plural, ranges, seconds};
+
+/// The least share of a job's time that is worth advice.
+const WORTH_ADVICE: f64 = 0.1;
+/// The same for losses that every job has some of.
+const UNUSUAL: f64 = 0.25;
+/// Up to about this size a message costs its latency, whatever is in it.
+const SMALL_BYTES: u64 = 2048;
+/// Calls a second by each rank, from which latency can matter.
+const FREQUENT: f64 = 1000.0;
+
+struct Facts<'a> {
+    job: &'a JobReport,
+    efficiency: Efficiency,
+    split: Split,
+    functions: Vec<Calls<'a>>,
+    hosts: Vec<Host<'a>>,
+}
+
+/// The costliest first, but a lack of CPUs before all, since it distorts the other figures.
+pub(super) fn apply(job: &JobReport, efficiency: Efficiency) -> Vec<Advice> {
+    let (split, functions) = (Split::of_all(&job.ranks), calls::by_function(job));
+    let facts = Facts { job, efficiency, split, functions, hosts: hosts(job) };
+
+    let cores = facts.shared_cores().or_else(|| facts.busy_cores());
+    let specific = [facts.small_messages(), facts.small_collectives(), facts.io()];
+    let mut advice: Vec<Advice> = specific.into_iter().flatten().collect();
+    if advice.is_empty() && cores.is_none() {
+        advice.extend(facts.communication());
+    }
+    advice.extend(facts.imbalance());
+    advice.sort_by(|a, b| b.cost.total_cmp(&a.cost));
+    cores.into_iter().chain(advice).collect()
+}
+
+impl Facts<'_> {
+    fn shared_cores(&self) -> Option<Advice> {
+        let cost = |binding: &Binding| {
+            let by_numbers = 1.0 - binding.cpus.len() as f64 / binding.confined.len() as f64;
+            // Ranks that mostly sleep can share a core at no cost.
+            starvation(binding.confined.iter().copied()).unwrap_or(by_numbers)
+        };
+        let crowded: Vec<(&Host, Binding)> = (self.hosts.iter())
+            .flat_map(|host| host.bindings().into_iter().map(move |binding| (host, binding)))
+            .filter(|(_, binding)| binding.is_crowded())
+            .collect();
+        let (host, worst) = crowded.iter().max_by(|a, b| cost(&a.1).total_cmp(&cost(&b.1)))?;
+        let mut evidence = format!(
+            "Ranks {} on {} had only {} ({}) between them",
+            fit(&ranges(worst.confined.iter().map(|rank| rank.rank)), 40),
+            fit(host.name, 64),
+            plural(worst.cpus.len(), "CPU"),
+            fit(&ranges(worst.cpus.iter().copied()), 40),
+        );
+        if let Some(waited) = starvation(worst.confined.iter().copied()) {
+            evidence += &format!(", and stood in line for {} of their time", percent(waited));
+        }
+        evidence += &match crowded.len() - 1 {
+            0 => ".".into(),
+            more => format!(". So it was with {}.", plural(more, "more group")),
+        };
+        (cost(worst) >= WORTH_ADVICE).then(|| Advice {
+            problem: Problem::SharedCores,
+            cost: cost(worst),
+            evidence,
+            remedy:
+                "Give each rank a core of its own: start fewer ranks on a host, or correct the \
+                     launcher's binding. A rank that waits spins, and takes the time from its \
+                     neighbour."
+                    .into(),
+        })
+    }
+
+    fn busy_cores(&self) -> Option<Advice> {
+        let waits = self.hosts.iter().filter_map(|h| Some((h, starvation(h.ranks.clone())?)));
+        let (host, cost) = waits.max_by(|a, b| a.1.total_cmp(&b.1))?;
+        (cost >= UNUSUAL).then(|| Advice {
+            problem: Problem::BusyCores,
+            cost,
+            evidence: format!(
+                "The ranks on {} were ready to run and had no CPU for {} of their time. The other \
+                 figures include that wait.",
+                fit(host.name, 64),
+                percent(cost)
+            ),
+            remedy: "Look for other programs on that host, and for more threads in a rank than it \
+                     has CPUs (OMP_NUM_THREADS)."
+                .into(),
+        })
+    }
+
+    fn imbalance(&self) -> Option<Advice> {
+        let job = self.job;
+        let cost = self.efficiency.communication - self.efficiency.parallel;
+        // A rank that was found late seems to have had less work.
+        if cost < WORTH_ADVICE
+            || self.efficiency.load_balance > 0.85
+            || job.ranks.iter().any(|rank| rank.partial)
+        {
+            return None;
+        }
+        let (slowest, mean) = job.slowest()?;
+        let [most, usual] = [slowest.useful_s(), mean].map(|time| job.trust().mark(seconds(time)));
+        let name = job.rank_name(slowest);
+        let mut evidence = format!(
+            "Rank {name} computed for {most} and the mean rank for {usual}, so the others waited."
+        );
+        let mut remedy = format!(
+            "Divide the work more evenly, beginning with rank {name}. With equal shares the job \
+             could end up to {} sooner.",
+            Trust::Estimate.mark(seconds(slowest.useful_s() - mean))
+        );
+        if let Some(host) = self.slow_host(slowest, mean) {
+            evidence += &format!(" All ranks on {} were slow, and no others.", fit(host, 64));
+            remedy = "Run it without that host. If the same ranks are slow elsewhere, they have \
+                      more work; if not, the host is at fault."
+                .into();
+        }
+        Some(Advice { problem: Problem::Imbalance, cost, evidence, remedy })
+    }
+
+    /// The slowest rank's host, if its ranks and the slow ranks are the same.
+    fn slow_host<'a>(&self, slowest: &'a RankTotals, mean: f64) -> Option<&'a str> {
+        let is_slow = |rank: &RankTotals| rank.useful_s() > mean.midpoint(slowest.useful_s());
+        let is_there = |rank: &RankTotals| rank.host == slowest.host;
+        let world = || self.job.ranks.iter().filter(|rank| rank.world == slowest.world);
+        let is_the_host = world().filter(|rank| is_there(rank)).count() > 1
+            && world().all(|rank| is_slow(rank) == is_there(rank));
+        is_the_host.then_some(&slowest.host)
+    }
+
+    fn small_messages(&self) -> Option<Advice> {
+        let (cost, evidence) = self.small_calls(Part::PointToPoint, "sent", "messages")?;
+        let remedy = "Pack what goes to the same rank into fewer, larger messages. At this size \
+                      each costs its latency, however little is in it.";
+        Some(Advice { problem: Problem::SmallMessages, cost, evidence, remedy: remedy.into() })
+    }
+
+    fn small_collectives(&self) -> Option<Advice> {
+        let (cost, evidence) = self.small_calls(Part::Collective, "made", "collective calls")?;
+        let remedy = "Reduce several values in one call, test for convergence less often, and \
+                      remove barriers that guard nothing.";
+        Some(Advice { problem: Problem::SmallCollectives, cost, evidence, remedy: remedy.into() })
+    }
+
+    fn small_calls(&self, part: Part, verb: &str, noun: &str) -> Option<(f64, String)> {
+        let with_size = |calls: &Calls| match calls.name {
+            "MPI_Barrier" | "MPI_Ibarrier" => Some(Sum { bytes: Some(0), ..calls.sum }),
+            _ => calls.sum.bytes.map(|_| calls.sum),
+        };
+        let sized = self.functions.iter().filter(|calls| calls.part() == part);
+        let sum = sized.filter_map(with_size).fold(Sum::NONE, Sum::plus);
+        let size = sum.bytes?.checked_div(sum.count)?;
+        let rate = ratio(sum.count as f64, self.job.sum(RankTotals::running_s));
+        // Receives have no size, but a collective of unknown size may well be large.
+        let share = match part {
+            Part::Collective => ratio(sum.time_s, self.job.sum(RankTotals::running_s)),
+            _ => self.split.share_of_running(part),
+        }
+        .min(self.split.share_of_running(part));
+        let cost = share.min(self.lost_in_communication());
+        (size <= SMALL_BYTES && rate >= FREQUENT && cost >= 1.5 * WORTH_ADVICE).then(|| {
+            let rate = sum.count_trust.mark(count(rate as u64, Trust::Estimate));
+            let size = Trust::exact_if(sum.count_trust == Trust::Exact).mark(bytes(size));
+            let share = self.job.trust().mark(percent(share));
+            let text = format!(
+                "The mean rank {verb} {rate} {noun} a second, of {size} on average, and spent \
+                 {share} of its time on them."
+            );
+            (cost, text + &self.largest(part))
+        })
+    }
+
+    fn io(&self) -> Option<Advice> {
+        let cost = self.split.share_of_running(Part::Io);
+        let writes = self.functions.iter().filter(|calls| calls.part() == Part::Io);
+        let writes = writes.map(|calls| calls.sum).filter(|sum| sum.bytes.is_some());
+        let written = writes.fold(Sum::NONE, Sum::plus);
+        let share = self.job.trust().mark(percent(cost));
+        let mut evidence = format!("The ranks spent {share} of their time in MPI-IO");
+        let size = written.bytes?.checked_div(written.count);
+        if let Some(size) = size {
+            let size = Trust::exact_if(written.count_trust == Trust::Exact).mark(bytes(size));
+            evidence += &format!(", and wrote {size} at a time");
+        }
+        let remedy = match size {
+            Some(..65_536) => {
+                "Gather the data into writes of a megabyte or more, or let the library do so with \
+                 collective calls such as MPI_File_write_all."
+            }
+            _ => {
+                "Read, write and sync less often, use collective calls, and stripe large files \
+                 over more of the file system's servers."
+            }
+        };
+        (cost >= WORTH_ADVICE).then(|| Advice {
+            problem: Problem::Io,
+            cost,
+            evidence: format!("{evidence}.{}", self.largest(Part::Io)),
+            remedy: remedy.into(),
+        })
+    }
+
+    /// What is left when no narrower rule applies.
+    fn communication(&self) -> Option<Advice> {
+        let cost = self.lost_in_communication();
+        let top = self.functions.first().filter(|_| cost >= UNUSUAL)?;
+        let remedy = match kind_of(top.name) {
+            Some(Kind::Setup) => "Make communicators and windows once, and keep them.",
+            Some(Kind::Collective | Kind::PostCollective) => {
+                "Either the collectives move much data, or a different rank is late each time. \
+                 Overlap them with work (MPI_Iallreduce and its kin), or use fewer ranks."
+            }
+            _ if Matrix::of(self.job).and_then(|it| it.between_hosts()) > Some(0.5) => {
+                "Most traffic crosses the network: place ranks that talk together on one host \
+                 (lockstep map --traffic), and compute while MPI_Isend and MPI_Irecv are under way."
+            }
+            _ => {
+                "Post receives early, and compute while MPI_Isend and MPI_Irecv are under way. If \
+                 ranks wait for each other in a chain, break it, or use fewer ranks."
+            }
+        };
+        let share = self.job.trust().mark(percent(cost));
+        let evidence = format!("Even the busiest rank did no useful work for {share} of the run.");
+        Some(Advice {
+            problem: Problem::Communication,
+            cost,
+            evidence: evidence + &self.largest(top.part()),
+            remedy: remedy.into(),
+        })
+    }
+
+    /// The share of the time that perfectly even work would not win back.
+    fn lost_in_communication(&self) -> f64 {
+        (1.0 - self.efficiency.communication).min(self.split.share_in_mpi())
+    }
+
+    /// A sentence to append, on the call of this part that took longest.
+    fn largest(&self, part: Part) -> String {
+        let Some(top) = self.functions.iter().find(|calls| calls.part() == part) else {
+            return String::new();
+        };
+        let site = calls::by_site(self.job).into_iter().find(|it| it.place.function == top.name);
+        let site = site.filter(|site| site.time_s > top.sum.time_s / 2.0);
+        let place = site.map(|site| format!(", mostly at {}", fit(&site.location(), 64)));
+        format!(" {} took longest{}.", fit(top.name, 40), place.unwrap_or_default())
+    }
+}

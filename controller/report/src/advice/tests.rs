@@ -1,0 +1,118 @@
+use lockstep_model::{CallSite, CallTotals, RankTotals};
+
+use super::Problem::*;
+use super::*;
+use crate::samples;
+
+/// A rank of 4 s on a CPU of its own, which makes `count` calls of `size` bytes in `mpi_s`.
+fn rank(number: u32, mpi_s: f64, (function, count, size): (&str, u64, u64)) -> RankTotals {
+    let bytes = Some(count * size);
+    let call = CallTotals { count, time_s: mpi_s, bytes, exact: true, at_least: false };
+    RankTotals {
+        calls: [(function.into(), call)].into(),
+        cpus: vec![number],
+        runqueue_s: Some(0.0),
+        ..samples::rank(number, mpi_s)
+    }
+}
+
+const FEW: (&str, u64, u64) = ("MPI_Allreduce", 100, 8);
+
+fn ranks(mpi_s: &[f64], calls: (&str, u64, u64)) -> Vec<RankTotals> {
+    (0..).zip(mpi_s).map(|(number, &mpi_s)| rank(number, mpi_s, calls)).collect()
+}
+
+fn changed(mut ranks: Vec<RankTotals>, change: impl Fn(&mut RankTotals)) -> Vec<RankTotals> {
+    ranks.iter_mut().for_each(change);
+    ranks
+}
+
+fn verdict(ranks: Vec<RankTotals>) -> Verdict {
+    Verdict::of(&samples::job("x", ranks, |_| {}))
+}
+
+fn problems(ranks: Vec<RankTotals>) -> Vec<Problem> {
+    verdict(ranks).advice.iter().map(|advice| advice.problem).collect()
+}
+
+#[test]
+fn a_balanced_job_gets_no_advice() {
+    let verdict = verdict(ranks(&[0.2, 0.4], FEW));
+    assert_eq!(verdict.headline, "This job ran efficiently: 92% of its time was useful.");
+    assert!(verdict.is_good && verdict.advice.is_empty());
+}
+
+#[test]
+fn each_problem_alone_gets_its_advice_alone() {
+    let on_cpu_0 = |rank: &mut RankTotals| (rank.cpus, rank.runqueue_s) = (vec![0], Some(2.0));
+    for (ranks, problem) in [
+        (ranks(&[0.1, 3.0], FEW), Imbalance),
+        (ranks(&[2.0, 2.0], ("MPI_Isend", 1_000_000, 8)), SmallMessages),
+        (ranks(&[2.0, 2.0], ("MPI_Allreduce", 1_000_000, 8)), SmallCollectives),
+        (ranks(&[2.0, 2.0], ("MPI_File_write_at", 1_000_000, 8)), Io),
+        (ranks(&[2.0, 2.0], ("MPI_Send", 1_000_000, 1 << 20)), Communication),
+        (ranks(&[2.0, 2.0], FEW), Communication),
+        (changed(ranks(&[2.0, 2.0], FEW), on_cpu_0), SharedCores),
+        (changed(ranks(&[2.0, 2.0], FEW), |rank| rank.runqueue_s = Some(2.0)), BusyCores),
+    ] {
+        assert_eq!(problems(ranks), [problem]);
+    }
+}
+
+#[test]
+fn waiting_for_a_slow_rank_is_not_blamed_on_small_messages() {
+    let verdict = verdict(ranks(&[3.0, 0.1], ("MPI_Send", 1_000_000, 8)));
+    assert_eq!(verdict.headline, "Load imbalance cost about 36% of this job's time.");
+    let [advice] = &verdict.advice[..] else { panic!("{verdict:?}") };
+    assert!(advice.evidence.starts_with("Rank 1 computed for 3.90 s and the mean rank for 2.45 s"));
+    assert!(advice.remedy.contains("~1.45 s sooner"));
+}
+
+#[test]
+fn a_slow_host_is_named_only_if_all_its_ranks_are_slow() {
+    let evidence = |mpi_s: &[f64]| {
+        let ranks = changed(ranks(mpi_s, FEW), |rank| rank.host = format!("n{}", rank.rank / 2));
+        verdict(ranks).advice.remove(0).evidence
+    };
+    assert!(evidence(&[2.0, 2.0, 0.1, 0.2]).contains("All ranks on n1 were slow"));
+    assert!(!evidence(&[2.0, 2.0, 0.1, 2.0]).contains("n1"));
+}
+
+#[test]
+fn cores_are_shared_only_where_ranks_outnumber_them_and_suffer() {
+    let on = |cpus: [&[u32]; 3], change: fn(&mut RankTotals)| {
+        problems(changed(ranks(&[0.1; 3], FEW), |rank| {
+            (rank.cpus, rank.runqueue_s) = (cpus[rank.rank as usize].into(), None);
+            change(rank);
+        }))
+    };
+    assert_eq!(on([&[0], &[1], &[0, 1]], |_| {}), [SharedCores]);
+    assert_eq!(on([&[0], &[0, 1, 2], &[0, 1, 2]], |_| {}), []);
+    assert_eq!(on([&[0]; 3], |rank| rank.host = rank.rank.to_string()), []);
+    assert_eq!(on([&[0]; 3], |rank| rank.world = rank.rank), []);
+    assert_eq!(on([&[0]; 3], |rank| rank.runqueue_s = Some(0.01)), []);
+}
+
+#[test]
+fn weak_figures_are_not_judged() {
+    assert_eq!(problems(changed(ranks(&[0.1, 3.0], FEW), |it| it.partial = it.rank == 1)), []);
+    let brief = changed(ranks(&[0.0, 0.04], FEW), |rank| rank.wall_s = 0.05);
+    assert_eq!(verdict(brief).headline, "The ranks ran too briefly to judge.");
+    assert!(!verdict(Vec::new()).is_good);
+}
+
+#[test]
+fn frozen_time_is_no_problem_of_the_jobs() {
+    let sliced = changed(ranks(&[0.1, 0.1], FEW), |rank| (rank.wall_s, rank.frozen_s) = (9.0, 5.0));
+    assert!(verdict(sliced).is_good);
+}
+
+#[test]
+fn advice_points_at_the_line_that_took_the_time() {
+    let ranks = changed(ranks(&[2.0, 2.0], ("MPI_File_write", 10, 8)), |rank| {
+        let (function, file) = ("MPI_File_write".into(), Some("/src/save.c".into()));
+        let site = CallSite { function, file, line: Some(7), time_s: 1.5, ..Default::default() };
+        rank.call_sites = vec![site];
+    });
+    assert!(verdict(ranks).advice[0].evidence.ends_with("took longest, mostly at save.c:7."));
+}

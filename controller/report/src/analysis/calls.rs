@@ -1,0 +1,146 @@
+//! Calls, summed over ranks: by function, by place in the program, and by size or duration.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::LazyLock;
+
+use lockstep_abi::{Function, Kind};
+use lockstep_model::{Bucket, CallSite, CallTotals, KindHistograms};
+
+use super::split::Part;
+use crate::JobReport;
+use crate::summary::figures::Trust;
+
+/// `None` for a function that only a later version knows.
+pub fn kind_of(function: &str) -> Option<Kind> {
+    static KINDS: LazyLock<HashMap<String, Kind>> =
+        LazyLock::new(|| Function::all().map(|it| (it.to_string(), it.kind())).collect());
+    KINDS.get(function).copied()
+}
+
+/// Some calls, added up.
+#[derive(Clone, Copy, Debug)]
+pub struct Sum {
+    pub count: u64,
+    pub time_s: f64,
+    /// Known only if it is known of every part.
+    pub bytes: Option<u64>,
+    /// Of `count` and `bytes`.
+    pub count_trust: Trust,
+    pub time_trust: Trust,
+}
+
+impl Sum {
+    pub const NONE: Self = Self {
+        count: 0,
+        time_s: 0.0,
+        bytes: Some(0),
+        count_trust: Trust::Exact,
+        time_trust: Trust::Exact,
+    };
+
+    /// If the job is not `complete`, even exact parts add up to a lower bound.
+    fn of(call: &CallTotals, complete: bool) -> Self {
+        let time_trust = if complete { Trust::exact_if(call.exact) } else { Trust::LowerBound };
+        let count_trust = if call.at_least { Trust::LowerBound } else { time_trust };
+        Self { count: call.count, time_s: call.time_s, bytes: call.bytes, count_trust, time_trust }
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            count: self.count.saturating_add(other.count),
+            time_s: self.time_s + other.time_s,
+            bytes: self.bytes.zip(other.bytes).map(|(a, b)| a.saturating_add(b)),
+            count_trust: self.count_trust.max(other.count_trust),
+            time_trust: self.time_trust.max(other.time_trust),
+        }
+    }
+}
+
+/// The calls of one function.
+pub struct Calls<'a> {
+    pub name: &'a str,
+    pub sum: Sum,
+    /// The most time that one rank spent in it.
+    pub longest_s: f64,
+}
+
+impl Calls<'_> {
+    pub fn part(&self) -> Part {
+        Part::of_call(self.name)
+    }
+}
+
+/// The functions, the one with the most time first.
+pub fn by_function(job: &JobReport) -> Vec<Calls<'_>> {
+    let complete = job.is_complete();
+    let mut by_name = BTreeMap::new();
+    for (name, call) in job.ranks.iter().flat_map(|rank| &rank.calls) {
+        let calls = by_name.entry(name).or_insert(Calls { name, sum: Sum::NONE, longest_s: 0.0 });
+        calls.sum = calls.sum.plus(Sum::of(call, complete));
+        calls.longest_s = calls.longest_s.max(call.time_s);
+    }
+    let mut functions: Vec<_> = by_name.into_values().collect();
+    functions.sort_by(|a, b| b.sum.time_s.total_cmp(&a.sum.time_s));
+    functions
+}
+
+/// The calls from one place in the program.
+pub struct Site<'a> {
+    pub place: &'a CallSite,
+    pub ranks: usize,
+    pub count: Option<u64>,
+    pub time_s: f64,
+    pub trust: Trust,
+}
+
+impl Site<'_> {
+    /// The source line, or else the address.
+    pub fn location(&self) -> String {
+        let CallSite { file, line, object, offset, .. } = self.place;
+        match (file.as_deref().and_then(|path| path.rsplit('/').next()), line, object) {
+            (Some(file), Some(line), _) => format!("{file}:{line}"),
+            (_, _, Some(object)) => format!("{object}+{offset:#x}"),
+            _ => format!("{offset:#x}"),
+        }
+    }
+}
+
+/// The places, the one with the most time first.
+pub fn by_site(job: &JobReport) -> Vec<Site<'_>> {
+    let mut by_place = BTreeMap::new();
+    for place in job.ranks.iter().flat_map(|rank| &rank.call_sites) {
+        let new = Site { place, ranks: 0, count: Some(0), time_s: 0.0, trust: Trust::Exact };
+        let site = by_place.entry((&place.function, &place.object, place.offset)).or_insert(new);
+        site.ranks += 1;
+        site.count = site.count.zip(place.count).map(|(a, b)| a.saturating_add(b));
+        site.time_s += place.time_s;
+        site.trust = site.trust.max(place.accuracy.into());
+    }
+    // A rank whose list is full may have left this place out.
+    let full = job.ranks.iter().any(|rank| rank.call_sites.len() >= CallSite::MAX);
+    let complete = job.is_complete() && job.ranks.iter().all(|rank| !rank.call_sites.is_empty());
+    let mut sites: Vec<_> = by_place.into_values().collect();
+    for site in sites.iter_mut().filter(|site| !complete || (full && site.ranks < job.ranks.len()))
+    {
+        site.trust = Trust::LowerBound;
+    }
+    sites.sort_by(|a, b| b.time_s.total_cmp(&a.time_s));
+    sites
+}
+
+/// The counts of each [`Part`], by the power of two that their values are below.
+pub fn histogram(
+    job: &JobReport,
+    pick: fn(&KindHistograms) -> &[Bucket],
+) -> BTreeMap<u32, BTreeMap<Part, u64>> {
+    let mut sums = BTreeMap::<u32, BTreeMap<Part, u64>>::new();
+    for (name, histograms) in job.ranks.iter().flat_map(|rank| &rank.histograms) {
+        let kind = Kind::COUNTED.into_iter().find(|kind| kind.name() == name);
+        for bucket in pick(histograms).iter().filter(|bucket| bucket.count > 0) {
+            let parts = sums.entry(bucket.below.max(1).ilog2()).or_default();
+            let sum = parts.entry(Part::of_kind(kind)).or_default();
+            *sum = sum.saturating_add(bucket.count);
+        }
+    }
+    sums
+}

@@ -1,0 +1,114 @@
+//! The ranks' phases, brought onto one time axis.
+
+use lockstep_model::{PhaseSeries, RankTotals};
+
+use super::split::{Part, Split};
+use crate::JobReport;
+use crate::summary::figures::Trust;
+
+/// The most steps of the common axis.
+const STEPS: f64 = 96.0;
+
+pub struct Phases<'a> {
+    pub step_s: f64,
+    pub span_s: f64,
+    pub trust: Trust,
+    /// Each rank that has phases, with its seconds in each step.
+    pub ranks: Vec<(&'a RankTotals, Vec<Split>)>,
+}
+
+impl<'a> Phases<'a> {
+    pub fn of(job: &'a JobReport) -> Option<Self> {
+        let known: Vec<(&RankTotals, &PhaseSeries)> = (job.ranks.iter())
+            .filter_map(|rank| Some((rank, rank.phases.as_ref()?)))
+            .filter(|(rank, it)| (1e-9..1e10).contains(&it.step_s) && length_s(rank, it) > 0.0)
+            .collect();
+        let origin = known.iter().map(|(_, series)| series.start_unix_s).reduce(f64::min)?;
+        let ends = known.iter().map(|(rank, it)| it.start_unix_s - origin + length_s(rank, it));
+        let span_s = ends.reduce(f64::max).filter(|span| span.is_normal())?;
+        // Steps finer than a rank's own would show detail that nobody measured.
+        let coarsest = known.iter().map(|(_, series)| series.step_s).fold(0.0, f64::max);
+        let step_s = coarsest * (span_s / coarsest / STEPS).ceil().max(1.0);
+        let steps = ((span_s / step_s).ceil() as usize).clamp(1, STEPS as usize);
+
+        let exact = known.iter().all(|(_, series)| Trust::from(series.accuracy) == Trust::Exact);
+        let resample = |(rank, series): (&'a RankTotals, &PhaseSeries)| {
+            let mut row = vec![Split::default(); steps];
+            let (offset, length) = (series.start_unix_s - origin, length_s(rank, series));
+            for step in 0..steps_of(series) {
+                let edge = |step: usize| offset + (step as f64 * series.step_s).min(length);
+                let (from, to, shares) = (edge(step), edge(step + 1), shares(series, step));
+                // No step is longer than those of the axis, so it touches two at most.
+                for (index, cell) in
+                    row.iter_mut().enumerate().skip((from / step_s) as usize).take(2)
+                {
+                    let begins = index as f64 * step_s;
+                    let overlap = (to.min(begins + step_s) - from.max(begins)).max(0.0);
+                    *cell = [*cell, shares.times(overlap)].into_iter().sum();
+                }
+            }
+            (rank, row)
+        };
+        let trust = Trust::exact_if(exact && known.len() == job.ranks.len());
+        Some(Self { step_s, span_s, trust, ranks: known.into_iter().map(resample).collect() })
+    }
+}
+
+/// The seconds of some of [`Phases::ranks`], step by step.
+pub fn together(ranks: &[(&RankTotals, Vec<Split>)]) -> Vec<Split> {
+    let steps = ranks.first().map_or(0, |(_, row)| row.len());
+    (0..steps).map(|step| ranks.iter().map(|(_, row)| row[step]).sum()).collect()
+}
+
+fn lists(series: &PhaseSeries) -> [(Part, &[u8]); 4] {
+    [
+        (Part::PointToPoint, &series.point_to_point),
+        (Part::Collective, &series.collective),
+        (Part::Io, &series.io),
+        (Part::Frozen, &series.frozen),
+    ]
+}
+
+fn steps_of(series: &PhaseSeries) -> usize {
+    lists(series).iter().map(|(_, list)| list.len()).max().unwrap_or(0)
+}
+
+fn length_s(rank: &RankTotals, series: &PhaseSeries) -> f64 {
+    rank.wall_s.min(steps_of(series) as f64 * series.step_s)
+}
+
+/// One second of that step.
+fn shares(series: &PhaseSeries, step: usize) -> Split {
+    let mut split = Split::default();
+    for (part, list) in lists(series) {
+        split[part] = f64::from(list.get(step).copied().unwrap_or(0));
+    }
+    split[Part::Compute] = (100.0 - split.total()).max(0.0);
+    split.times(1.0 / split.total())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::samples::{job, rank};
+
+    #[test]
+    fn ranks_with_other_starts_and_steps_keep_their_seconds() {
+        let with = |start_unix_s, step_s, collective: &[u8]| RankTotals {
+            phases: Some(PhaseSeries {
+                start_unix_s,
+                step_s,
+                collective: collective.into(),
+                ..PhaseSeries::default()
+            }),
+            ..rank(0, 1.0)
+        };
+        let ranks = vec![with(100.0, 1.0, &[100, 0, 0, 0]), with(101.0, 2.0, &[50, 0])];
+        let job = job("x", ranks, |_| {});
+        let phases = Phases::of(&job).unwrap();
+        assert_eq!((phases.step_s, phases.span_s), (2.0, 5.0));
+        let steps = together(&phases.ranks).into_iter();
+        let seconds: Vec<_> = steps.map(|step| (step.total(), step[Part::Collective])).collect();
+        assert_eq!(seconds, [(3.0, 1.5), (4.0, 0.5), (1.0, 0.0)]);
+    }
+}

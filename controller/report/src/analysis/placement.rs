@@ -1,0 +1,76 @@
+//! Where the ranks ran.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use lockstep_model::RankTotals;
+
+use super::ratio;
+use crate::JobReport;
+
+pub struct Host<'a> {
+    pub name: &'a str,
+    pub ranks: Vec<&'a RankTotals>,
+}
+
+/// The ranks of one world that were allowed the same CPUs.
+pub struct Binding<'a> {
+    pub cpus: &'a [u32],
+    pub ranks: Vec<&'a RankTotals>,
+    /// The ranks that had no other CPUs than these: those above, and those bound to a part of them.
+    pub confined: Vec<&'a RankTotals>,
+}
+
+/// In the order of their first ranks.
+pub fn hosts(job: &JobReport) -> Vec<Host<'_>> {
+    let mut by_name = BTreeMap::<&str, Vec<&RankTotals>>::new();
+    for rank in &job.ranks {
+        by_name.entry(&rank.host).or_default().push(rank);
+    }
+    let mut hosts: Vec<_> = by_name.into_iter().map(|(name, ranks)| Host { name, ranks }).collect();
+    hosts.sort_by_key(|host| (host.ranks[0].world, host.ranks[0].rank));
+    hosts
+}
+
+impl<'a> Host<'a> {
+    pub fn mean_useful_s(&self) -> f64 {
+        self.ranks.iter().map(|rank| rank.useful_s()).sum::<f64>() / self.ranks.len() as f64
+    }
+
+    pub fn cpus(&self) -> BTreeSet<u32> {
+        self.ranks.iter().flat_map(|rank| &rank.cpus).copied().collect()
+    }
+
+    /// Worlds are kept apart, since they often run one after another.
+    pub fn bindings(&self) -> Vec<Binding<'a>> {
+        let mut groups = BTreeMap::<(u32, &[u32]), Vec<&RankTotals>>::new();
+        for rank in self.ranks.iter().filter(|rank| !rank.cpus.is_empty()) {
+            groups.entry((rank.world, &rank.cpus)).or_default().push(rank);
+        }
+        let binding = |(&(world, cpus), ranks): (&(u32, &'a [u32]), &Vec<_>)| {
+            let allowed: BTreeSet<u32> = cpus.iter().copied().collect();
+            // In this order, a subset's first CPU lies within the set's range.
+            let candidates =
+                groups.range((world, &cpus[..1])..).take_while(|((other, inner), _)| {
+                    *other == world && Some(&inner[0]) <= allowed.last()
+                });
+            let within = candidates.filter(|((_, it), _)| it.iter().all(|c| allowed.contains(c)));
+            let mut confined: Vec<_> = within.flat_map(|(_, ranks)| ranks).copied().collect();
+            confined.sort_by_key(|rank| rank.rank);
+            Binding { cpus, ranks: ranks.clone(), confined }
+        };
+        groups.iter().map(binding).collect()
+    }
+}
+
+impl Binding<'_> {
+    pub fn is_crowded(&self) -> bool {
+        self.confined.len() > self.cpus.len()
+    }
+}
+
+/// The share of their time in which ranks could run and had no CPU, if any of them knows.
+pub fn starvation<'a>(ranks: impl IntoIterator<Item = &'a RankTotals>) -> Option<f64> {
+    let known = ranks.into_iter().filter_map(|rank| Some((rank.runqueue_s?, rank.running_s())));
+    let (waited, running) = known.reduce(|a, b| (a.0 + b.0, a.1 + b.1))?;
+    Some(ratio(waited, running).clamp(0.0, 1.0))
+}

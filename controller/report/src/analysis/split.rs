@@ -1,0 +1,140 @@
+//! The few things that a rank's time goes to.
+
+use std::iter;
+use std::ops::{Index, IndexMut};
+
+use lockstep_abi::Kind;
+use lockstep_model::RankTotals;
+
+use super::calls::kind_of;
+use super::ratio;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Part {
+    Compute,
+    PointToPoint,
+    Collective,
+    Io,
+    /// In MPI, in a call that is not known.
+    OtherMpi,
+    Frozen,
+}
+
+impl Part {
+    pub const ALL: [Self; 6] = [
+        Self::Compute,
+        Self::PointToPoint,
+        Self::Collective,
+        Self::Io,
+        Self::OtherMpi,
+        Self::Frozen,
+    ];
+
+    pub fn of_call(function: &str) -> Self {
+        Self::of_kind(kind_of(function))
+    }
+
+    pub fn of_kind(kind: Option<Kind>) -> Self {
+        use Kind::*;
+        match kind {
+            Some(Send | Receive | Post | Wait | Poll | OneSided) => Self::PointToPoint,
+            Some(Collective | PostCollective | Setup) => Self::Collective,
+            Some(Io) => Self::Io,
+            Some(Init | Finalize) | None => Self::OtherMpi,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Compute => "compute",
+            Self::PointToPoint => "point-to-point",
+            Self::Collective => "collectives",
+            Self::Io => "MPI-IO",
+            Self::OtherMpi => "other MPI",
+            Self::Frozen => "frozen",
+        }
+    }
+}
+
+/// Seconds for each [`Part`].
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Split([f64; Part::ALL.len()]);
+
+impl Split {
+    pub fn of(rank: &RankTotals) -> Self {
+        let mut split = Self::default();
+        for (name, call) in &rank.calls {
+            split[Part::of_call(name)] += call.time_s;
+        }
+        // Calls of several threads overlap, so they can add up to more than the time in MPI.
+        let in_calls = split.total();
+        if in_calls > rank.mpi_s {
+            split = split.times(rank.mpi_s / in_calls);
+        }
+        split[Part::OtherMpi] += (rank.mpi_s - in_calls).max(0.0);
+        split[Part::Compute] = rank.useful_s();
+        split[Part::Frozen] = rank.frozen_s;
+        split
+    }
+
+    pub fn of_all<'a>(ranks: impl IntoIterator<Item = &'a RankTotals>) -> Self {
+        ranks.into_iter().map(Self::of).sum()
+    }
+
+    pub fn total(self) -> f64 {
+        self.0.iter().sum()
+    }
+
+    pub fn times(self, factor: f64) -> Self {
+        Self(self.0.map(|time| time * factor))
+    }
+
+    pub fn share(self, part: Part) -> f64 {
+        ratio(self[part], self.total())
+    }
+
+    /// A part's share of the time in which the ranks were allowed to run.
+    pub fn share_of_running(self, part: Part) -> f64 {
+        ratio(self[part], self.total() - self[Part::Frozen])
+    }
+
+    pub fn share_in_mpi(self) -> f64 {
+        let running = self.total() - self[Part::Frozen];
+        ratio(running - self[Part::Compute], running)
+    }
+}
+
+impl iter::Sum for Split {
+    fn sum<I: Iterator<Item = Self>>(splits: I) -> Self {
+        splits.fold(Self::default(), |a, b| Self(std::array::from_fn(|i| a.0[i] + b.0[i])))
+    }
+}
+
+impl Index<Part> for Split {
+    type Output = f64;
+
+    fn index(&self, part: Part) -> &f64 {
+        &self.0[part as usize]
+    }
+}
+
+impl IndexMut<Part> for Split {
+    fn index_mut(&mut self, part: Part) -> &mut f64 {
+        &mut self.0[part as usize]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::samples::rank;
+
+    #[test]
+    fn the_parts_add_up_to_the_ranks_time_whatever_its_calls_do() {
+        for (mpi_s, other_s) in [(0.5, 0.0), (1.0, 0.0), (1.5, 0.5)] {
+            let split = Split::of(&RankTotals { mpi_s, frozen_s: 1.0, ..rank(0, 1.0) });
+            assert_eq!((split.total(), split[Part::OtherMpi]), (4.0, other_s));
+            assert_eq!(split.share_in_mpi(), mpi_s / 3.0);
+        }
+    }
+}

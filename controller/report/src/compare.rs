@@ -1,0 +1,327 @@
+//! What changed between two runs. It is pure; every format shows the same [`Comparison`].
+
+use std::collections::BTreeMap;
+
+use lockstep_model::{Efficiency, RankTotals};
+use serde::Serialize;
+
+use super::advice::{Problem, Verdict};
+use super::analysis::calls::{Sum, by_function};
+use super::analysis::ratio;
+use super::analysis::split::{Part, Split};
+use super::{JobReport, Report, SCHEMA};
+use crate::summary::figures::{Trust, bytes, count, fit, percent, plural, seconds};
+
+/// Two runs of the same job differ by about this much for no reason.
+const NOISE: f64 = 0.03;
+
+#[derive(Serialize)]
+pub struct Comparison {
+    schema: u32,
+    /// What the user called the two runs.
+    pub before: String,
+    pub after: String,
+    /// Jobs are paired by their positions.
+    pub changes: Vec<JobChange>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct JobChange {
+    pub name: String,
+    pub verdict: String,
+    /// What makes the two runs unlike.
+    pub notes: Vec<String>,
+    pub solved: Vec<Problem>,
+    pub remaining: Vec<Problem>,
+    pub introduced: Vec<Problem>,
+    pub figures: Vec<Figure>,
+    /// The time of the mean rank in each function, the greatest change first.
+    pub calls: Vec<Figure>,
+    /// The time of the mean rank, before and after.
+    #[serde(skip)]
+    pub splits: [Split; 2],
+}
+
+#[derive(Serialize)]
+pub struct Figure {
+    pub name: String,
+    pub unit: Unit,
+    pub before: Option<f64>,
+    pub after: Option<f64>,
+    #[serde(rename = "exact", serialize_with = "both_exact")]
+    trust: [Trust; 2],
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Unit {
+    Seconds,
+    Fraction,
+    Count,
+    Bytes,
+}
+
+impl Comparison {
+    /// Each run comes with its name.
+    pub fn new(before: (&str, &Report), after: (&str, &Report)) -> Self {
+        let (old, new) = (&before.1.jobs, &after.1.jobs);
+        let unpaired = (old.len() != new.len()).then(|| {
+            let (had, has) = (plural(old.len(), "job"), new.len());
+            format!("The first run has {had} and the second {has}; the surplus is left out.")
+        });
+        Self {
+            schema: SCHEMA,
+            before: before.0.into(),
+            after: after.0.into(),
+            changes: old.iter().zip(new).map(|(old, new)| JobChange::new([old, new])).collect(),
+            notes: unpaired.into_iter().collect(),
+        }
+    }
+}
+
+impl JobChange {
+    fn new(jobs: [&JobReport; 2]) -> Self {
+        let [old, new] = jobs.map(|job| -> Vec<Problem> {
+            Verdict::of(job).advice.iter().map(|advice| advice.problem).collect()
+        });
+        let (remaining, introduced) = new.iter().partition(|problem| old.contains(problem));
+        // A run with no figures has solved nothing.
+        let is_solved = |problem: &Problem| !new.contains(problem) && !jobs[1].ranks.is_empty();
+        let splits = jobs.map(|job| Split::of_all(&job.ranks).times(per_rank(job)));
+        let calls = calls(jobs);
+        Self {
+            name: match jobs.map(|job| &job.name) {
+                [old, new] if old == new => old.clone(),
+                [old, new] => format!("{old} → {new}"),
+            },
+            verdict: verdict(jobs, splits, &calls),
+            notes: notes(jobs),
+            solved: old.iter().copied().filter(is_solved).collect(),
+            remaining,
+            introduced,
+            figures: figures(jobs),
+            calls,
+            splits,
+        }
+    }
+}
+
+fn per_rank(job: &JobReport) -> f64 {
+    ratio(1.0, job.ranks.len() as f64)
+}
+
+fn figures(jobs: [&JobReport; 2]) -> Vec<Figure> {
+    let figure = |name: &str, unit, read: &dyn Fn(&JobReport) -> Option<(f64, Trust)>| {
+        let read = jobs.map(read);
+        let [before, after] = read.map(|it| it.map(|(value, _)| value));
+        let trust = read.map(|it| it.map_or(Trust::Exact, |(_, trust)| trust));
+        Figure { name: name.into(), unit, before, after, trust }
+    };
+    let mean = |name, time: fn(&RankTotals) -> f64| {
+        figure(name, Unit::Seconds, &|job| {
+            job.ranks.first().map(|_| (job.sum(time) * per_rank(job), job.trust()))
+        })
+    };
+    let efficiency = |name, factor: fn(Efficiency) -> f64| {
+        figure(name, Unit::Fraction, &|job| Some((factor(job.efficiency?), job.trust())))
+    };
+    let total = |job: &JobReport, is_counted: fn(&Sum) -> bool| {
+        by_function(job).iter().map(|calls| calls.sum).filter(is_counted).reduce(Sum::plus)
+    };
+    let mut figures = vec![
+        figure("Wall time", Unit::Seconds, &|job| Some((job.wall_s, Trust::Exact))),
+        figure("Ranks", Unit::Count, &|job| Some((job.ranks.len() as f64, Trust::Exact))),
+        mean("Compute, mean rank", RankTotals::useful_s),
+        mean("MPI, mean rank", |rank| rank.mpi_s),
+        mean("Frozen, mean rank", |rank| rank.frozen_s),
+        efficiency("Parallel efficiency", |it| it.parallel),
+        efficiency("Load balance", |it| it.load_balance),
+        efficiency("Communication efficiency", |it| it.communication),
+        figure("Calls, all ranks", Unit::Count, &|job| {
+            total(job, |_| true).map(|sum| (sum.count as f64, sum.count_trust))
+        }),
+        figure("Bytes of known size", Unit::Bytes, &|job| {
+            let sum = total(job, |sum| sum.bytes.is_some())?;
+            Some((sum.bytes? as f64, sum.count_trust))
+        }),
+    ];
+    figures.retain(|figure| figure.before > Some(0.0) || figure.after > Some(0.0));
+    figures
+}
+
+fn calls(jobs: [&JobReport; 2]) -> Vec<Figure> {
+    let mut by_name = BTreeMap::new();
+    for (side, job) in jobs.into_iter().enumerate() {
+        for calls in by_function(job) {
+            let times = by_name.entry(calls.name).or_insert([(0.0, Trust::Exact); 2]);
+            let trust = calls.sum.time_trust.min(Trust::Estimate);
+            times[side] = (calls.sum.time_s * per_rank(job), trust);
+        }
+    }
+    let figure = |(name, times): (&str, [(f64, Trust); 2])| {
+        let [before, after] = [0, 1].map(|side| jobs[side].ranks.first().map(|_| times[side].0));
+        Figure { name: name.into(), unit: Unit::Seconds, before, after, trust: times.map(|t| t.1) }
+    };
+    let mut figures: Vec<Figure> = by_name.into_iter().map(figure).collect();
+    figures.sort_by(|a, b| b.difference().abs().total_cmp(&a.difference().abs()));
+    figures
+}
+
+fn verdict(jobs: [&JobReport; 2], [old, new]: [Split; 2], calls: &[Figure]) -> String {
+    let [before, after] = jobs.map(|job| job.wall_s);
+    let (times, change) = (format!("{} → {}", seconds(before), seconds(after)), after - before);
+    if change.abs() <= NOISE * before {
+        return format!("The two runs took about the same time: {times}.");
+    }
+    let headline = match ratio(change, before) {
+        _ if before <= 0.0 => format!("The second run took longer: {times}."),
+        factor @ 1.0.. => {
+            format!("The second run took {:.1} times as long: {times}.", factor + 1.0)
+        }
+        more @ 0.0.. => format!("The second run took {} more time: {times}.", percent(more)),
+        less => format!("The second run took {} less time: {times}.", percent(-less)),
+    };
+    // Ranks that ran one after another, or went unseen, do not add up to the wall time.
+    if jobs.iter().any(|job| job.worlds().count() != 1 || !job.is_complete()) {
+        return headline;
+    }
+    let causes = [
+        ("computing", new[Part::Compute] - old[Part::Compute]),
+        ("time frozen", new[Part::Frozen] - old[Part::Frozen]),
+        ("starting and ending", change - (new.total() - old.total())),
+    ];
+    let causes = causes.into_iter().chain(calls.iter().map(|it| (&*it.name, it.difference())));
+    match causes.max_by(|a, b| (a.1 / change).total_cmp(&(b.1 / change))) {
+        Some((cause, part)) if part / change > 0.5 => {
+            format!("{headline} Most of the change is in {}.", fit(cause, 40))
+        }
+        _ => headline,
+    }
+}
+
+fn notes(jobs: [&JobReport; 2]) -> Vec<String> {
+    let mut notes = Vec::new();
+    for (job, which) in jobs.into_iter().zip(["first", "second"]) {
+        if let Some(ending) = job.ending().filter(|_| job.has_failed()) {
+            notes.push(format!("The {which} run failed: {ending}."));
+        }
+        notes.extend(job.caveats().iter().map(|caveat| format!("In the {which} run: {caveat}")));
+    }
+    if let [Some(old), Some(new)] = jobs.map(|job| job.probe)
+        && old != new
+    {
+        notes.push(format!("The runs were observed by {} and by {}.", old.name(), new.name()));
+    }
+    notes
+}
+
+impl Figure {
+    fn difference(&self) -> f64 {
+        self.after.zip(self.before).map_or(0.0, |(after, before)| after - before)
+    }
+
+    /// Before, after and the change, with their marks.
+    pub fn cells(&self) -> [String; 3] {
+        let show = |value: Option<f64>, trust: Trust| {
+            let Some(value) = value else { return "-".into() };
+            trust.mark(match self.unit {
+                Unit::Seconds => seconds(value),
+                Unit::Fraction => percent(value),
+                Unit::Count => count(value as u64, trust),
+                Unit::Bytes => bytes(value as u64),
+            })
+        };
+        [show(self.before, self.trust[0]), show(self.after, self.trust[1]), self.change()]
+    }
+
+    fn change(&self) -> String {
+        // Nothing follows from two figures if one is only a bound.
+        let known = self.before.zip(self.after).filter(|_| self.trust() != Trust::LowerBound);
+        let Some((before, after)) = known else { return "-".into() };
+        let sign = if after < before { '−' } else { '+' };
+        let size = (after - before).abs();
+        let change = match self.unit {
+            _ if size == 0.0 => return "same".into(),
+            Unit::Fraction => format!("{sign}{:.1} points", size * 100.0),
+            _ if before == 0.0 => return "new".into(),
+            _ if after == 0.0 => return "gone".into(),
+            _ if after >= 10.0 * before => {
+                format!("×{}", count((after / before) as u64, Trust::Estimate))
+            }
+            _ => format!("{sign}{}", percent(size / before).replace("<0.1", "0.0")),
+        };
+        if self.trust() == Trust::Exact { change } else { format!("about {change}") }
+    }
+
+    pub fn trust(&self) -> Trust {
+        self.trust[0].max(self.trust[1])
+    }
+
+    /// `None` if the change is slight, or neither good nor bad in itself.
+    pub fn is_better(&self) -> Option<bool> {
+        let (change, before) = (self.difference(), self.before?);
+        match self.unit {
+            Unit::Seconds if change.abs() > NOISE * before => Some(change < 0.0),
+            Unit::Fraction if change.abs() > NOISE => Some(change > 0.0),
+            _ => None,
+        }
+    }
+}
+
+fn both_exact<S: serde::Serializer>(trust: &[Trust; 2], to: S) -> Result<S::Ok, S::Error> {
+    to.serialize_bool(*trust == [Trust::Exact; 2])
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::samples::{job, rank};
+
+    fn uneven() -> JobReport {
+        job("x", vec![rank(0, 0.0), rank(1, 3.0)], |_| {})
+    }
+
+    fn even() -> JobReport {
+        let ranks = [0, 1].map(|number| RankTotals { wall_s: 2.5, ..rank(number, 0.0) });
+        job("x", ranks.into(), |end| end.wall = Duration::from_millis(2620))
+    }
+
+    fn cells(figures: &[Figure], name: &str) -> [String; 3] {
+        figures.iter().find(|figure| figure.name == name).unwrap().cells()
+    }
+
+    #[test]
+    fn the_verdict_names_the_change_and_its_cause() {
+        let change = JobChange::new([&uneven(), &even()]);
+        assert_eq!(
+            change.verdict,
+            "The second run took 36% less time: 4.12 s → 2.62 s. Most of the change is in MPI_Send."
+        );
+        assert_eq!((change.solved, change.introduced), (vec![Problem::Imbalance], vec![]));
+        assert_eq!(cells(&change.figures, "Wall time"), ["4.12 s", "2.62 s", "−36%"]);
+        assert_eq!(cells(&change.figures, "Load balance"), ["62%", "100%", "+37.5 points"]);
+
+        let back = JobChange::new([&even(), &uneven()]);
+        assert!(back.verdict.contains("57% more time") && back.introduced == [Problem::Imbalance]);
+        assert!(JobChange::new([&even(), &even()]).verdict.contains("about the same"));
+    }
+
+    #[test]
+    fn a_lower_bound_gives_no_change() {
+        let mut hot = even();
+        hot.ranks[0].calls.values_mut().for_each(|it| (it.exact, it.at_least) = (false, true));
+        let change = JobChange::new([&even(), &hot]);
+        assert_eq!(cells(&change.figures, "Calls, all ranks"), ["16,284", "≥16.3k", "-"]);
+    }
+
+    #[test]
+    fn a_run_that_failed_at_once_has_solved_nothing() {
+        let failed = job("x", Vec::new(), |end| end.exit = lockstep_model::Exit::Code(1));
+        let change = JobChange::new([&uneven(), &failed]);
+        assert!(change.solved.is_empty() && change.notes[0] == "The second run failed: exit 1.");
+        assert_eq!(cells(&change.calls, "MPI_Wait"), ["375 ms", "-", "-"]);
+    }
+}

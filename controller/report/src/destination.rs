@@ -1,0 +1,152 @@
+//! A file for the report: checked before the job, and replaced in one step after it.
+
+use std::fs::{self, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use tempfile::NamedTempFile;
+
+use super::compare::Comparison;
+use super::{Report, html, pftrace};
+
+#[derive(Debug)]
+pub struct Destination {
+    path: PathBuf,
+    format: Format,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Format {
+    Json,
+    Html,
+    Timeline,
+}
+
+impl Format {
+    fn of(path: &Path) -> Result<Self> {
+        match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+            Some("json") => Ok(Self::Json),
+            Some("html" | "htm") => Ok(Self::Html),
+            Some("pftrace") => Ok(Self::Timeline),
+            _ => bail!("the format follows the extension, which must be .json, .html or .pftrace"),
+        }
+    }
+}
+
+impl Destination {
+    /// Fails now, so that no job runs for hours and then loses its report.
+    pub fn check(path: &Path) -> Result<Self> {
+        let check = || {
+            let format = Format::of(path)?;
+            // A link is written through, and not replaced.
+            let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+            let names_a_directory = path.as_os_str().as_encoded_bytes().ends_with(b"/");
+            let is_file = !names_a_directory && (target.is_file() || !target.try_exists()?);
+            ensure!(is_file, "it is not a regular file");
+            let destination = Self { path: target, format };
+            destination.draft()?;
+            Ok(destination)
+        };
+        check().with_context(|| cannot_write(path))
+    }
+
+    /// Whether it shows each call, which must be asked for before the job starts.
+    pub fn is_timeline(&self) -> bool {
+        matches!(self.format, Format::Timeline)
+    }
+
+    /// Whether writing would replace this file.
+    pub fn is(&self, file: &Path) -> bool {
+        fs::canonicalize(file).is_ok_and(|file| file == self.path)
+    }
+
+    pub fn write(&self, report: &Report) -> Result<()> {
+        self.replace(match self.format {
+            Format::Json => json(report)?,
+            Format::Html => html::of_report(report).into(),
+            Format::Timeline => pftrace::of_report(report),
+        })
+    }
+
+    pub fn write_comparison(&self, comparison: &Comparison) -> Result<()> {
+        self.replace(match self.format {
+            Format::Json => json(comparison)?,
+            Format::Html => html::of_comparison(comparison).into(),
+            Format::Timeline => bail!("a comparison has no timeline"),
+        })
+    }
+
+    fn replace(&self, text: Vec<u8>) -> Result<()> {
+        let write = || -> Result<()> {
+            let draft = self.draft()?;
+            if let Ok(old) = fs::metadata(&self.path) {
+                // Some file systems have no modes.
+                let _ = draft.as_file().set_permissions(old.permissions());
+            }
+            draft.as_file().write_all(&text)?;
+            draft.as_file().sync_all()?;
+            draft.persist(&self.path).map_err(|failure| failure.error)?;
+            Ok(())
+        };
+        write().with_context(|| cannot_write(&self.path))
+    }
+
+    /// An empty file beside the destination, which is removed if it is dropped.
+    fn draft(&self) -> io::Result<NamedTempFile> {
+        let directory = self.path.parent().unwrap_or(&self.path);
+        let mut builder = tempfile::Builder::new();
+        builder.prefix(".lockstep-").permissions(Permissions::from_mode(0o666));
+        // The full error would name the draft, which means nothing to the user.
+        builder.tempfile_in(directory).map_err(|error| {
+            io::Error::other(match error.kind() {
+                io::ErrorKind::NotFound => format!("there is no directory {}", directory.display()),
+                kind => format!("cannot create a file in {}: {kind}", directory.display()),
+            })
+        })
+    }
+}
+
+fn json(value: &impl serde::Serialize) -> Result<Vec<u8>> {
+    Ok((serde_json::to_string_pretty(value)? + "\n").into())
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write the report {}", path.display())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use lockstep_sched::Policy;
+
+    use super::*;
+    use crate::Sharing;
+
+    #[test]
+    fn bad_paths_are_refused_and_checking_leaves_nothing() {
+        let dir = tempfile::tempdir().unwrap();
+        fs::create_dir(dir.path().join("dir.json")).unwrap();
+        for name in ["a.txt", "a", "missing/a.json", "dir.json", "new.json/"] {
+            assert!(Destination::check(&dir.path().join(name)).is_err(), "{name}");
+        }
+        Destination::check(&dir.path().join("good.json")).unwrap();
+        assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn an_old_report_is_replaced_through_a_link_and_keeps_its_mode() {
+        let dir = tempfile::tempdir().unwrap();
+        let (file, link) = (dir.path().join("file"), dir.path().join("link.json"));
+        fs::write(&file, "old").unwrap();
+        fs::set_permissions(&file, Permissions::from_mode(0o600)).unwrap();
+        std::os::unix::fs::symlink(&file, &link).unwrap();
+        let sharing = Sharing::new(Policy::None, Duration::ZERO, None);
+        let report = Report::new(sharing, Duration::ZERO, Vec::new());
+        Destination::check(&link).unwrap().write(&report).unwrap();
+        assert!(link.is_symlink() && fs::read_to_string(&file).unwrap().contains("\"schema\": 1"));
+        assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
+    }
+}

@@ -1,0 +1,159 @@
+//! The calls: by function, by place in the program, by size and by duration.
+
+use lockstep_model::{Bucket, KindHistograms};
+use maud::{Markup, html};
+
+use super::chart::{self, HEIGHT, Plot, class, column, describe, key, meter};
+use super::parts::{absent, long_table, name, section};
+use crate::JobReport;
+use crate::analysis::calls::{Calls, Site, by_function, by_site, histogram};
+use crate::analysis::ratio;
+use crate::analysis::split::{Part, Split};
+use crate::summary::figures::{Trust, bytes, count, fit, percent, seconds};
+
+fn or_dash(cell: Option<String>) -> String {
+    cell.unwrap_or_else(|| "-".into())
+}
+
+fn time_in_calls_s(job: &JobReport) -> f64 {
+    job.sum(|rank| rank.calls.values().map(|call| call.time_s).sum())
+}
+
+fn share(fraction: f64, part: Part, trust: Trust) -> Markup {
+    html! { td.n { (trust.mark(percent(fraction))) } td.meter { (meter(fraction, class(part))) } }
+}
+
+pub fn functions(job: &JobReport) -> Markup {
+    let functions = by_function(job);
+    if functions.is_empty() {
+        return absent("Calls", "The ranks made no call that communicates.");
+    }
+    let all_s = time_in_calls_s(job);
+    let row = |calls: &Calls| {
+        let sum = calls.sum;
+        let trust = sum.time_trust.min(Trust::Estimate);
+        // A time over too low a count would be too high.
+        let is_counted = sum.count > 0 && sum.count_trust != Trust::LowerBound;
+        html! {
+            td { code { (fit(calls.name, 40)) } }
+            td.n { (sum.count_trust.mark(count(sum.count, sum.count_trust))) }
+            td.n { (sum.time_trust.mark(seconds(sum.time_s))) }
+            (share(ratio(calls.sum.time_s, all_s), calls.part(), job.trust()))
+            td.n { (or_dash(is_counted.then(|| trust.mark(seconds(sum.time_s / sum.count as f64))))) }
+            td.n { (trust.mark(seconds(calls.longest_s))) }
+            td.n { (or_dash(sum.bytes.map(|sent| sum.count_trust.mark(bytes(sent))))) }
+        }
+    };
+    let headings =
+        ["Function", ">Calls", ">Time", ">Share", "", ">Per call", ">Most in a rank", ">Sent"];
+    let lead = "Summed over ranks. The share is of the time in all calls.";
+    section("Calls", job.trust(), lead, long_table(&headings, functions.iter().map(row)))
+}
+
+pub fn sites(job: &JobReport) -> Markup {
+    const TITLE: &str = "Top call sites";
+    let sites = by_site(job);
+    if sites.is_empty() {
+        return absent(TITLE, "No call sites were recorded.");
+    }
+    // Sites are sampled apart from calls, and can come to a little more.
+    let all_s = time_in_calls_s(job).max(sites.iter().map(|site| site.time_s).sum());
+    let row = |site: &Site| {
+        let place = site.place;
+        html! {
+            td { code { (fit(&place.function, 40)) } }
+            td.text title=[place.caller.as_deref().map(|caller| fit(caller, 400))] {
+                code { (or_dash(place.caller.as_deref().map(|caller| fit(caller, 48)))) }
+            }
+            td.text title=[place.file.as_deref().map(name)] { code { (fit(&site.location(), 48)) } }
+            td.n { (count(site.ranks as u64, Trust::Exact)) }
+            td.n { (or_dash(site.count.map(|calls| site.trust.mark(count(calls, site.trust))))) }
+            td.n { (site.trust.mark(seconds(site.time_s))) }
+            (share(ratio(site.time_s, all_s), Part::of_call(&place.function), site.trust.max(job.trust())))
+        }
+    };
+    let headings = ["Function", "Called from", "At", ">Ranks", ">Calls", ">Time", ">Share", ""];
+    let lead = match sites.iter().any(|site| site.place.line.is_some()) {
+        true => "The places in the program that spent the most time in MPI.",
+        false => {
+            "The places in the program that spent the most time in MPI. Build with -g for lines."
+        }
+    };
+    let trust = Trust::exact_if(sites.iter().all(|site| site.trust == Trust::Exact));
+    section(TITLE, trust, lead, long_table(&headings, sites.iter().map(row)))
+}
+
+pub fn distributions(job: &JobReport) -> Markup {
+    const TITLE: &str = "Message sizes and call durations";
+    let charts = [
+        distribution(job, "Size", |it| &it.size_bytes, binary_bytes, 4),
+        distribution(job, "Duration", |it| &it.duration_ns, nanoseconds, 10),
+    ];
+    if charts.iter().all(Option::is_none) {
+        return absent(TITLE, "No call was seen one by one.");
+    }
+    let lead = match job.exact {
+        true => "The share of the calls in each range. Sizes are of what was sent, where known.",
+        false => "The share in each range, of the calls that were seen one by one.",
+    };
+    let body = html! { .pair { @for chart in charts.into_iter().flatten() { div { (chart) } } } };
+    section(TITLE, job.trust(), lead, body)
+}
+
+/// A power of two, as it is known.
+fn binary_bytes(value: u64) -> String {
+    let unit = value.max(1).ilog2() / 10;
+    let name = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][unit as usize];
+    format!("{} {name}", value >> (10 * unit))
+}
+
+fn nanoseconds(value: u64) -> String {
+    seconds(value as f64 / 1e9).replace(".00 ", " ").replace(".0 ", " ")
+}
+
+/// Columns on a log scale, with ticks at powers of `base`.
+fn distribution(
+    job: &JobReport,
+    title: &str,
+    pick: fn(&KindHistograms) -> &[Bucket],
+    show: fn(u64) -> String,
+    base: u64,
+) -> Option<Markup> {
+    let buckets = histogram(job, pick);
+    let counts = |power: u32| {
+        let mut split = Split::default();
+        buckets.get(&power).into_iter().flatten().for_each(|(&part, &n)| split[part] = n as f64);
+        split
+    };
+    // Some empty ranges on either side, so that one column does not fill the chart.
+    let (least, most) = (*buckets.first_key_value()?.0, *buckets.last_key_value()?.0);
+    let margin = 12u32.saturating_sub(most - least).div_ceil(2);
+    let powers: Vec<u32> = (least.saturating_sub(margin)..=(most + margin).min(63)).collect();
+    let all: Split = powers.iter().map(|&power| counts(power)).sum();
+    let tallest = powers.iter().map(|&power| counts(power).total()).fold(0.0, f64::max);
+
+    let from = |power: u32| show((1 << power) / 2);
+    let place =
+        |value: u64| ((value as f64).log2() + 1.0 - f64::from(powers[0])) / powers.len() as f64;
+    let ticks = std::iter::successors(Some(1), |value: &u64| value.checked_mul(base));
+    let ticks: Vec<u64> = ticks.filter(|&value| (0.0..0.98).contains(&place(value))).collect();
+    let ticks = ticks.iter().step_by(ticks.len().div_ceil(6).max(1));
+    let plot = Plot {
+        label: title,
+        class: "medium",
+        size: [powers.len() as f64, HEIGHT],
+        x: ticks.map(|&value| (place(value), show(value))).collect(),
+        y: chart::share_ticks(tallest / all.total()),
+        x_title: title,
+        y_title: "",
+    };
+    let marks = html! {
+        @for (x, &power) in powers.iter().enumerate() {
+            @let calls = count(counts(power).total() as u64, Trust::Exact);
+            @let kinds = describe(counts(power), Trust::Exact);
+            @let tip = format!("{} to under {}: {calls} seen; {kinds}", from(power), show(1 << power));
+            (column(x, 0.125, counts(power).times(1.0 / tallest), &tip))
+        }
+    };
+    Some(html! { (plot.draw(marks)) (key(all, None, html! {})) })
+}

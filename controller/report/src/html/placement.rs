@@ -1,0 +1,66 @@
+//! The hosts, and the CPUs that the ranks were bound to.
+
+use maud::{Markup, html};
+
+use super::chart::bar;
+use super::parts::{long_table, section};
+use crate::JobReport;
+use crate::analysis::placement::{self, Binding, Host, starvation};
+use crate::analysis::split::Split;
+use crate::summary::figures::{Trust, fit, percent, plural, ranges};
+
+/// The most ranks whose CPUs are shown one by one.
+const LISTED: usize = 64;
+
+pub fn hosts(job: &JobReport) -> Markup {
+    let mut hosts = placement::hosts(job);
+    let mut lead = String::from("Where the ranks ran, and how long they stood in line for a CPU.");
+    if hosts.len() > 8 {
+        hosts.sort_by(|a, b| b.mean_useful_s().total_cmp(&a.mean_useful_s()));
+        lead += " The hosts that computed longest come first.";
+    }
+    let row = |host: &Host| {
+        let split = Split::of_all(host.ranks.iter().copied());
+        let mut numbers: Vec<u32> = host.ranks.iter().map(|rank| rank.rank).collect();
+        numbers.sort_unstable();
+        numbers.dedup();
+        html! {
+            td { (fit(host.name, 32)) }
+            td { (fit(&ranges(numbers), 24)) }
+            td.text.rest { (cpus(host, job.ranks.len() <= LISTED)) }
+            td.n { (starvation(host.ranks.iter().copied()).map_or("-".into(), percent)) }
+            td.meter { (bar(split, split.total(), job.trust())) }
+        }
+    };
+    let headings = ["Host", "Ranks", "CPUs", ">In line", "Time"];
+    section("Placement", Trust::Exact, &lead, long_table(&headings, hosts.iter().map(row)))
+}
+
+fn cpus(host: &Host, one_by_one: bool) -> Markup {
+    let bindings = host.bindings();
+    let crowded = bindings.iter().filter(|binding| binding.is_crowded());
+    let crowded: usize = crowded.map(|binding| binding.ranks.len()).sum();
+    html! {
+        @if bindings.is_empty() {
+            "-"
+        } @else if one_by_one {
+            ul.cores { @for binding in &bindings { (chip(binding)) } }
+        } @else {
+            (plural(host.ranks.len(), "rank")) " on " (plural(host.cpus().len(), "CPU"))
+            @if crowded > 0 { " " span.tag.bad { (crowded) " crowded" } }
+        }
+    }
+}
+
+fn chip(binding: &Binding) -> Markup {
+    let list = |noun, numbers: Vec<u32>| {
+        let plural = if numbers.len() == 1 { "" } else { "s" };
+        format!("{noun}{plural} {}", fit(&ranges(numbers), 32))
+    };
+    html! {
+        li.bad[binding.is_crowded()] {
+            b { (list("rank", binding.ranks.iter().map(|rank| rank.rank).collect())) }
+            (list("CPU", binding.cpus.into()))
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! The part of the report that says how the jobs shared their cores.
+
+use std::time::Duration;
+
+use lockstep_model::{FreezerKind, SharingTotals};
+use lockstep_sched::{Account, Mode, Policy};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sharing {
+    #[serde(default = "no_policy")]
+    pub policy: String,
+    pub slice_s: Option<f64>,
+    pub freezer: Option<String>,
+    pub adaptive: Option<Choices>,
+    #[serde(rename = "freezing")]
+    pub totals: Option<SharingTotals>,
+}
+
+impl Sharing {
+    pub fn new(policy: Policy, slice: Duration, freezer: Option<FreezerKind>) -> Self {
+        Self {
+            policy: policy.name().into(),
+            slice_s: policy.freezes().then_some(slice.as_secs_f64()),
+            freezer: freezer.map(|kind| kind.name().into()),
+            adaptive: None,
+            totals: None,
+        }
+    }
+
+    /// With what the policy chose and the agent did.
+    pub fn after(self, account: Option<&Account>, totals: Option<SharingTotals>) -> Self {
+        Self { adaptive: account.map(Choices::new), totals, ..self }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Choices {
+    /// The longest first.
+    pub modes: Vec<Choice>,
+    pub trials: u32,
+    pub failed_trials: u32,
+    #[serde(rename = "estimated_gain_s")]
+    pub gained_s: Option<f64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Choice {
+    #[serde(serialize_with = "by_name", deserialize_with = "from_name")]
+    pub mode: Mode,
+    pub time_s: f64,
+}
+
+impl Choices {
+    fn new(account: &Account) -> Self {
+        let choice = |(&mode, time): (_, &Duration)| Choice { mode, time_s: time.as_secs_f64() };
+        let mut modes: Vec<Choice> = account.modes.iter().map(choice).collect();
+        modes.sort_by(|a, b| b.time_s.total_cmp(&a.time_s));
+        let Account { trials, failed_trials, gained_s, .. } = *account;
+        Self { modes, trials, failed_trials, gained_s: (trials > 0).then_some(gained_s) }
+    }
+}
+
+fn no_policy() -> String {
+    Policy::None.name().into()
+}
+
+fn from_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Mode, D::Error> {
+    let name = String::deserialize(deserializer)?;
+    let mode = Mode::ALL.into_iter().find(|mode| mode.name() == name);
+    mode.ok_or_else(|| de::Error::custom(format_args!("unknown mode {name:?}")))
+}
+
+fn by_name<S: Serializer>(mode: &Mode, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(mode.name())
+}
