@@ -5,6 +5,9 @@ use std::io::Write;
 
 use lockstep_text::printable;
 
+/// The exit code for a failure of our own, as `env` and `timeout` have it.
+pub const OWN_FAILURE: u8 = 125;
+
 /// Prints one message. It may quote a user's text.
 pub fn say(message: impl Display) {
     show(&format!("lockstep: {}\n", printable(&message.to_string())));

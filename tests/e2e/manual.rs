@@ -90,7 +90,7 @@ fn every_variable_is_in_the_reference() -> Result<()> {
 
 fn every_series_is_in_the_reference() -> Result<()> {
     let mut exported = BTreeSet::new();
-    for file in ["agent/src/metrics/catalog.rs", "controller/src/serve/metrics.rs"] {
+    for file in ["agent/src/metrics/catalog.rs", "controller/src/server/metrics.rs"] {
         exported.extend(quoted(&fs::read_to_string(repository().join(file))?, "lockstep_"));
     }
     ensure_same(&exported, "docs/metrics.md", "lockstep_")

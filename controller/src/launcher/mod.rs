@@ -20,7 +20,7 @@ use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::{Pid, geteuid};
 
 use self::plan::Plan;
-use crate::map::MappingOptions;
+use crate::cli::map::MappingOptions;
 use crate::terminal::say;
 
 pub const LAUNCH: &str = "launch";

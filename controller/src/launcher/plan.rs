@@ -13,7 +13,7 @@ use lockstep_model::{Allocation, Share};
 use lockstep_place::map::{self, Host, Hosts, Mapping, Program, Request};
 
 use super::PIN;
-use crate::map::{MappingOptions, layout_of, programs};
+use crate::cli::map::{MappingOptions, layout_of, programs};
 use crate::terminal::say;
 
 const RANK_VARIABLES: [&str; 2] = ["OMPI_COMM_WORLD_RANK", "PMI_RANK"];

@@ -20,8 +20,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::allocation::{self, Allocation, Node, System};
 use super::{directory, node, own_program};
-use crate::cluster::client::Client;
-use crate::serve::ADDRESS_FILE;
+use crate::client::Client;
+use crate::server::ADDRESS_FILE;
 use crate::terminal::say;
 
 /// Names in the pilot's directory.

@@ -7,7 +7,7 @@ use lockstep_config::{Piece, Settings, pieces};
 use lockstep_report::JobCommand;
 
 use super::{Mission, session};
-use crate::OWN_FAILURE;
+use crate::terminal::OWN_FAILURE;
 
 /// Text as one word of a script.
 pub fn word(text: impl Display) -> String {

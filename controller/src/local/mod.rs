@@ -1,5 +1,7 @@
 //! The controller for one machine: it connects a scheduler to an agent in this process.
 
+pub mod interrupt;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use anyhow::{Context, Result};
@@ -11,7 +13,7 @@ use lockstep_sched::{Account, Action, Event, Scheduler};
 use lockstep_sys::clock::now;
 use nix::sys::signal::Signal;
 
-use crate::interrupt::{GRACE, Interrupt, Interrupts};
+use crate::local::interrupt::{GRACE, Interrupt, Interrupts};
 use crate::terminal::say;
 
 /// What became of the jobs. One that an interruption kept from starting is in neither map.

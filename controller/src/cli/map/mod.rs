@@ -19,7 +19,8 @@ pub use options::MappingOptions;
 use programs::Segment;
 pub use spelling::with_two_dashes;
 
-use crate::{placement, terminal};
+use crate::cli::placement;
+use crate::terminal;
 
 pub const EXAMPLES: &str = "\
 Examples:

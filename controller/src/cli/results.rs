@@ -10,7 +10,7 @@ use lockstep_model::{
 use lockstep_report::{JobCommand, JobReport, Report, Sharing};
 use lockstep_sched::Policy;
 
-use super::client::{Client, Unanswered, unexpected};
+use crate::client::{Client, Unanswered, unexpected};
 
 const RUNNING: &str = "it is still running";
 

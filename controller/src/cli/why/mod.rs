@@ -16,7 +16,7 @@ use lockstep_observe::Roster;
 use nix::unistd::gethostname;
 use serde::Serialize;
 
-use crate::cluster::client::Client;
+use crate::client::Client;
 use crate::terminal;
 
 pub const EXAMPLES: &str = "\

@@ -7,8 +7,7 @@ use lockstep_agent::freezer::{Frozen, thaw_all};
 use lockstep_text::printable;
 use serde_json::json;
 
-use crate::OWN_FAILURE;
-use crate::terminal::{print, say};
+use crate::terminal::{OWN_FAILURE, print, say};
 
 #[derive(clap::Args)]
 pub struct Args {

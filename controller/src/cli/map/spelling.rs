@@ -54,7 +54,7 @@ mod tests {
 
     fn respelled(line: &str) -> String {
         let words = line.split(' ').map(Into::into).collect();
-        super::with_two_dashes(&crate::Cli::command(), words)
+        super::with_two_dashes(&crate::cli::Cli::command(), words)
             .join(" ".as_ref())
             .display()
             .to_string()

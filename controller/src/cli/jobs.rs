@@ -11,8 +11,9 @@ use lockstep_sys::users::user_name;
 use lockstep_text::units::clock;
 use nix::unistd::{User, getuid};
 
-use super::client::{Client, unexpected};
-use super::{job_id, table};
+use super::job_id::job_id;
+use super::table;
+use crate::client::{Client, unexpected};
 use crate::terminal::{print, say};
 
 const NAME_WIDTH: usize = 24;

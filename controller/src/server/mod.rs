@@ -28,7 +28,7 @@ use tracing::{info, warn};
 use self::choice::Chooser;
 use self::service::Service;
 use self::store::{Retention, Store};
-use crate::options;
+use crate::cli::options;
 
 pub const EXAMPLES: &str = "\
 Examples:

@@ -28,8 +28,9 @@ use lockstep_sys::users::user_name;
 use self::job::Job;
 use self::screen::Screen;
 use self::view::{Key, View};
-use crate::cluster::client::Client;
-use crate::{options, terminal};
+use crate::cli::options;
+use crate::client::Client;
+use crate::terminal;
 
 /// No refresh may keep the agents from their work.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);

@@ -16,7 +16,7 @@ use tracing::{info, warn};
 
 use self::network::Network;
 use super::store::Store;
-use crate::placement;
+use crate::cli::placement;
 
 #[derive(clap::Args)]
 #[group(id = "choosing")]

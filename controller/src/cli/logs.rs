@@ -15,8 +15,8 @@ use anyhow::{Context, Result, bail};
 use lockstep_model::{JobId, JobInfo, JobState, Request};
 use nix::unistd::geteuid;
 
-use super::client::Client;
-use super::job_id;
+use super::job_id::job_id;
+use crate::client::Client;
 use crate::terminal::say;
 
 const POLL: Duration = Duration::from_millis(200);

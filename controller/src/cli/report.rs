@@ -7,8 +7,8 @@ use anyhow::{Result, ensure};
 use lockstep_report::compare::Comparison;
 use lockstep_report::{Destination, Report, summary};
 
-use crate::cluster::client::Client;
-use crate::cluster::results::{self, NoSuchJob};
+use crate::cli::results::{self, NoSuchJob};
+use crate::client::Client;
 use crate::terminal::print;
 
 pub const EXAMPLES: &str = "\

@@ -14,11 +14,11 @@ use lockstep_sched::{Policy, Scheduler};
 use lockstep_sys::clock::now;
 use lockstep_sys::process::Sleeper;
 
-use crate::describe::Describing;
-use crate::interrupt::Interrupts;
-use crate::options::{self, Observing};
-use crate::terminal::{print, say, show};
-use crate::{OWN_FAILURE, local};
+use crate::cli::describe::Describing;
+use crate::cli::options::{self, Observing};
+use crate::local;
+use crate::local::interrupt::Interrupts;
+use crate::terminal::{OWN_FAILURE, print, say, show};
 
 pub const RUN_EXAMPLES: &str = "\
 The job's input, output and exit code pass through. The summary goes to standard error.

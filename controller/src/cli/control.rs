@@ -5,10 +5,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use lockstep_model::{Act, JobId, JobState, Request};
 
-use super::client::{Client, Unanswered};
-use super::job_id;
-use crate::OWN_FAILURE;
-use crate::terminal::{print, say};
+use super::job_id::job_id;
+use crate::client::{Client, Unanswered};
+use crate::terminal::{OWN_FAILURE, print, say};
 
 #[derive(clap::Args)]
 pub struct Args {

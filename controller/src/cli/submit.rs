@@ -17,7 +17,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{AccessFlags, access};
 
-use super::client::{Client, Unanswered, unexpected};
+use crate::client::{Client, Unanswered, unexpected};
 use crate::launcher;
 use crate::terminal::{print, say};
 

@@ -7,8 +7,8 @@ use lockstep_model::{NodeInfo, NodeState, Reply, Request};
 use lockstep_place::hostlist;
 use lockstep_report::summary::figures::bytes;
 
-use super::client::{Client, unexpected};
 use super::table;
+use crate::client::{Client, unexpected};
 use crate::terminal::print;
 
 #[derive(clap::Args)]

@@ -1,0 +1,219 @@
+//! The `lockstep` command line, with a file for each command.
+
+mod config;
+mod control;
+mod describe;
+mod doctor;
+mod farm;
+mod job_id;
+mod jobs;
+mod logs;
+pub(crate) mod map;
+mod nodes;
+pub(crate) mod options;
+pub(crate) mod placement;
+mod report;
+mod results;
+mod run;
+mod submit;
+mod table;
+mod thaw;
+mod top;
+mod why;
+
+use std::ffi::OsStr;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use lockstep_agent::keeper::{STAND_IN_NAME, stand_in};
+use lockstep_agent::manuals;
+use lockstep_model::Act;
+
+use crate::terminal::{self, OWN_FAILURE};
+use crate::{launcher, pilot, server};
+
+const EXAMPLES: &str = "\
+Examples:
+  lockstep run -- mpirun -n 4 ./solver    # show where a job's time goes
+  lockstep submit --help                  # each command has examples of its own";
+
+/// See inside unmodified MPI jobs, and share cores between them
+#[derive(Parser)]
+#[command(name = "lockstep", version, max_term_width = 100, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run one job here, and show where its time went
+    #[command(after_help = run::RUN_EXAMPLES)]
+    Run(run::RunArgs),
+    /// Run several jobs together on the same cores
+    #[command(after_help = run::CORUN_EXAMPLES)]
+    Corun(run::CorunArgs),
+    /// Queue a job on the cluster
+    #[command(after_help = submit::EXAMPLES)]
+    Submit(Box<submit::Args>),
+    /// List the cluster's jobs, and why they wait
+    #[command(after_help = "Examples:\n  lockstep jobs --me\n  lockstep jobs --all --json")]
+    Jobs(jobs::Args),
+    /// List the cluster's nodes
+    #[command(after_help = "Example:\n  lockstep nodes")]
+    Nodes(nodes::Args),
+    /// Print a job's output
+    #[command(after_help = "Example:\n  lockstep logs -f 42")]
+    Logs(logs::Args),
+    /// Wait for jobs to end, and exit as the first that failed did
+    #[command(after_help = "Example:\n  lockstep wait \"$(lockstep submit -n 4 -- ./solver)\"")]
+    Wait(control::WaitArgs),
+    /// End jobs: SIGTERM, and SIGKILL 10 s later
+    #[command(after_help = "Example:\n  lockstep cancel 42 43")]
+    Cancel(control::Args),
+    /// Freeze jobs until they are resumed
+    #[command(after_help = "Example:\n  lockstep suspend 42")]
+    Suspend(control::Args),
+    /// Let suspended jobs run again
+    #[command(after_help = "Example:\n  lockstep resume 42")]
+    Resume(control::Args),
+    /// Put jobs that a plain mpirun started under the scheduler; `jobs` lists them as observed
+    #[command(after_help = "Example:\n  lockstep adopt 42")]
+    Adopt(control::Args),
+    /// Give nodes no new jobs, or let them have jobs again
+    #[command(
+        after_help = "Examples:\n  lockstep drain 'n[1-4]' --reason 'new memory'\n  lockstep drain --undo n1"
+    )]
+    Drain(nodes::DrainArgs),
+    /// Thaw all that Lockstep has frozen on this machine; it needs no daemon
+    #[command(after_help = "Example:\n  sudo lockstep thaw")]
+    Thaw(thaw::Args),
+    /// Make the key by which a cluster's daemons know each other
+    #[command(after_help = server::EXAMPLES)]
+    Keygen(server::KeygenArgs),
+    /// Run the cluster's controller
+    #[command(after_help = server::EXAMPLES)]
+    Serve(server::Args),
+    #[command(name = launcher::LAUNCH, hide = true)]
+    Launch(launcher::LaunchArgs),
+    #[command(name = launcher::PIN, hide = true)]
+    Pin(launcher::PinArgs),
+    /// Check the site configuration, and show each value with its origin
+    #[command(after_help = config::EXAMPLES)]
+    Config(config::Args),
+    /// Check what works on this machine
+    #[command(after_help = "Examples:\n  lockstep doctor\n  sudo lockstep doctor --json")]
+    Doctor(doctor::Args),
+    /// Run many independent tasks inside one set of cores
+    #[command(after_help = farm::EXAMPLES)]
+    Farm(farm::Args),
+    /// Give each rank a host and cores, and write rank files
+    #[command(after_help = map::EXAMPLES)]
+    Map(Box<map::Args>),
+    /// Choose a job's nodes on a topology, and explain the choice
+    #[command(after_help = placement::place::EXAMPLES)]
+    Place(placement::place::Args),
+    /// Run a private cluster inside a Slurm or PBS allocation
+    #[command(after_help = pilot::EXAMPLES)]
+    Pilot(pilot::Args),
+    #[command(name = pilot::node::COMMAND, hide = true)]
+    PilotNode(pilot::node::Args),
+    #[command(name = pilot::session::COMMAND, hide = true)]
+    PilotSession(pilot::session::Args),
+    /// Show the report of a job again, as text, HTML or JSON, or compare two
+    #[command(after_help = report::EXAMPLES)]
+    Report(report::Args),
+    /// Show the running jobs, their ranks and their calls, live
+    #[command(after_help = top::EXAMPLES)]
+    Top(top::Args),
+    /// Say why a running job is stuck: who waits, in which call, and on whom
+    #[command(after_help = why::EXAMPLES)]
+    Why(why::Args),
+    /// Replay a job log on a topology, and compare ways to choose nodes
+    #[command(after_help = placement::simulate::EXAMPLES)]
+    Simulate(placement::simulate::Args),
+    /// Check a network topology, and draw it
+    #[command(after_help = placement::topology::EXAMPLES)]
+    Topology(placement::topology::Args),
+    #[command(name = lockstep_agent::GUARDIAN_ARGUMENT, hide = true)]
+    Guardian,
+}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let mut arguments = std::env::args_os();
+    if arguments.next().is_some_and(|name| std::path::Path::new(&name).ends_with(STAND_IN_NAME)) {
+        return stand_in(arguments);
+    }
+    if let Some(code) = lockstep_farm::helper() {
+        return code;
+    }
+    let words_from =
+        |first| map::with_two_dashes(&Cli::command(), std::env::args_os().skip(first).collect());
+    match arguments.next().as_deref().and_then(OsStr::to_str) {
+        Some(manuals::ARGUMENT) => return manuals::write(Cli::command()),
+        Some(manuals::CHECK_ARGUMENT) => return manuals::check(Cli::command(), words_from(1)),
+        _ => {}
+    }
+    let (cli, choice) = match lockstep_config::parse_from::<Cli>(words_from(0)) {
+        Ok(parsed) => parsed,
+        Err(error) => {
+            terminal::say(error);
+            return ExitCode::from(OWN_FAILURE);
+        }
+    };
+    let outcome = match cli.command {
+        Command::Run(args) => run::run(args),
+        Command::Corun(args) => run::corun(args),
+        Command::Submit(args) => submit::run(&args),
+        Command::Jobs(args) => jobs::run(&args),
+        Command::Nodes(args) => nodes::list(&args),
+        Command::Logs(args) => logs::run(&args),
+        Command::Wait(args) => control::wait(&args),
+        Command::Cancel(args) => control::act(&args, Act::Cancel),
+        Command::Suspend(args) => control::act(&args, Act::Suspend),
+        Command::Resume(args) => control::act(&args, Act::Resume),
+        Command::Adopt(args) => control::act(&args, Act::Adopt),
+        Command::Drain(args) => nodes::drain(&args),
+        Command::Thaw(args) => thaw::run(&args),
+        Command::Keygen(args) => server::keygen(&args),
+        Command::Serve(args) => server::run(&args),
+        Command::Launch(args) => launcher::launch(&args),
+        Command::Pin(args) => launcher::pin(&args),
+        Command::Config(args) => config::run(args, choice),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Farm(args) => farm::run(args),
+        Command::Map(args) => map::run(&args),
+        Command::Pilot(args) => pilot::run(args, &choice),
+        Command::PilotNode(args) => pilot::node::run(&args),
+        Command::PilotSession(args) => pilot::session::run(&args),
+        Command::Place(args) => placement::place::run(&args),
+        Command::Report(args) => report::run(&args),
+        Command::Top(args) => top::run(args),
+        Command::Why(args) => why::run(&args),
+        Command::Simulate(args) => placement::simulate::run(&args),
+        Command::Topology(args) => placement::topology::run(&args),
+        Command::Guardian => {
+            lockstep_agent::guard().map(|()| ExitCode::SUCCESS).map_err(Into::into)
+        }
+    };
+    outcome.unwrap_or_else(|error| {
+        terminal::say(format_args!("{error:#}"));
+        ExitCode::from(OWN_FAILURE)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_command_line_is_consistent() {
+        super::Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn the_configuration_fits_the_flags() {
+        assert_eq!(lockstep_config::unbound_keys(&super::Cli::command()), [""; 0]);
+    }
+}
