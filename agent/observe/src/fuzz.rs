@@ -9,14 +9,14 @@ use lockstep_abi::{Function, SpanRing, ThreadBlock};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
+use crate::account::detail::{Tracer, Unnamed};
+use crate::account::rank::Rank;
 use crate::binary::Binary;
-use crate::clock::Source;
-use crate::detail::{Tracer, Unnamed};
-use crate::elf::{Frames, Image, Object, landings};
-use crate::identity::{Environment, Identity, lineage};
-use crate::mapping::Mapping;
-use crate::rank::Rank;
-use crate::stacks::{Registers, Stacks, Tables};
+use crate::binary::elf::{Frames, Image, Object, landings};
+use crate::binary::mapping::Mapping;
+use crate::counters::clock::Source;
+use crate::discover::identity::{Environment, Identity, lineage};
+use crate::sample::unwinder::{Registers, Stacks, Tables};
 use crate::{inspect, shim};
 
 /// How many of a file's functions a thread is supposed to be in.

@@ -1,58 +1,30 @@
-//! Finds MPI ranks and accounts for their time.
-//!
-//! [`Observer`] is the way in. A process goes from `discovery` through `survey` to `probing`, or
-//! arrives by itself through `shim`. Either way a `rank` reads its blocks into `account`s, and
-//! `jobs` groups the results. `watcher` runs it all on one thread.
+//! Finds MPI ranks and accounts for their time. [`Observer`] is the entry point, and each folder is
+//! one stage.
 
-mod absence;
 mod account;
-mod api;
-mod batch;
 mod binary;
-mod bpf;
-mod clock;
-mod communicators;
-mod detail;
-mod diagnosis;
-mod discovery;
-mod elf;
-mod estimate;
+mod budget;
+mod counters;
+mod discover;
 #[doc(hidden)]
 pub mod fuzz;
-mod governor;
-mod identity;
 mod inspect;
-mod jobs;
-mod mapping;
-mod memory;
-mod observer;
-mod ownership;
-mod priority;
-mod probing;
-mod process;
-mod quota;
-mod rank;
-mod readable;
-mod remote;
-mod sampler;
+mod probe;
+mod sample;
+mod service;
 mod shim;
-mod stacks;
-mod statistics;
-mod survey;
-mod watch;
-mod watcher;
 
-pub use absence::Absence;
-pub use api::{
+pub use counters::clock::RankClock;
+pub use counters::monitor::{Glimpse, Watch};
+pub use discover::batch::{batch_system_of, is_part_of};
+pub use discover::identity::JOB_VARIABLE;
+pub use discover::missing_ranks::Absence;
+pub use discover::ownership::{Reservation, reserve_descendants};
+pub use inspect::Roster;
+pub use service::api::{
     Budget, Config, Diagnosis, Finding, JobView, Notice, RouteChoice, Scope, Snapshot, Stage,
     StartError,
 };
-pub use batch::{batch_system_of, is_part_of};
-pub use clock::RankClock;
-pub use diagnosis::{check_priority, diagnose};
-pub use identity::JOB_VARIABLE;
-pub use inspect::Roster;
-pub use observer::Observer;
-pub use ownership::{Reservation, reserve_descendants};
-pub use priority::become_punctual;
-pub use watch::{Glimpse, Watch};
+pub use service::diagnosis::{check_priority, diagnose};
+pub use service::observer::Observer;
+pub use service::workers::become_punctual;

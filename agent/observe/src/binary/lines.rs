@@ -10,7 +10,7 @@ use gimli::{
     Reader,
 };
 
-use crate::elf::Image;
+use crate::binary::elf::Image;
 
 /// A header's table of files takes a hundred times its size in memory.
 const MAX_HEADER_BYTES: usize = 1 << 20;

@@ -5,7 +5,7 @@ use std::fmt;
 use cpp_demangle::{DemangleOptions, DemangleWrite, Symbol};
 use object::{LittleEndian as LE, elf};
 
-use crate::elf::Image;
+use crate::binary::elf::Image;
 
 const MAX_SYMBOL_BYTES: usize = 2048;
 /// A short symbol can stand for a name of any length.

@@ -2,7 +2,7 @@
 
 use lockstep_abi::{Function, FunctionSet};
 
-use crate::clock::RankClock;
+use crate::counters::clock::RankClock;
 
 /// Changes whenever a probe sees a call begin or end.
 pub(crate) type Pulse = (u64, bool);

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::dataflow::{self, Memory};
 use super::unwind::{Frame, UnwindTable};
-use crate::elf::Image;
+use crate::binary::elf::Image;
 
 /// A process that consists of one function of a file.
 struct Lone<'a>(&'a Image<'a>, &'a Range<u64>);

@@ -8,7 +8,7 @@ use lockstep_model::look::RankLook;
 
 use super::books::Books;
 use super::space::Space;
-use crate::identity::{Environment, Identity, lineage};
+use crate::discover::identity::{Environment, Identity, lineage};
 
 /// A process that is, or may be, a rank.
 #[derive(Clone, Debug)]

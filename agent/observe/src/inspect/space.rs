@@ -9,10 +9,9 @@ use std::{fs, io};
 use lockstep_abi::shim;
 
 use super::unwind::UnwindTable;
-use crate::binary::{Binary, Names};
-use crate::elf::Image;
-use crate::mapping::{Inode, Mapping, is_transport};
-use crate::remote;
+use crate::binary::elf::Image;
+use crate::binary::mapping::{Inode, Mapping, is_transport};
+use crate::binary::{Binary, Names, remote};
 
 /// The most that one look keeps of all files' tables.
 const MAX_TABLE_BYTES: u64 = 512 << 20;

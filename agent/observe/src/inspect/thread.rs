@@ -9,7 +9,7 @@ use super::events::{PERIOD_NS, STACK_BYTES, Samples, Tripwire};
 use super::place::{Call, Place};
 use super::space::Space;
 use super::unwind::{Registers, STACK_POINTER, Stack, unwind};
-use crate::remote::{self, Rest};
+use crate::binary::remote::{self, Rest};
 
 /// How many stacks are kept. A sample in a function's own loop hides that function's frame.
 const KEPT_STACKS: usize = 8;

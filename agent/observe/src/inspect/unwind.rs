@@ -10,8 +10,8 @@ use std::ops::Range;
 use gimli::{CfaRule, RegisterRule};
 
 use super::space::Space;
-use crate::elf::{Frames, Image};
-use crate::remote::ADDRESS_BITS;
+use crate::binary::elf::{Frames, Image};
+use crate::binary::remote::ADDRESS_BITS;
 
 const MAX_FRAMES: usize = 96;
 const ARM: bool = cfg!(target_arch = "aarch64");

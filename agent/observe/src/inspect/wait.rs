@@ -7,8 +7,8 @@ use super::dataflow::{self, Arguments};
 use super::place::call_from;
 use super::space::{Module, Space};
 use super::unwind::{Frame, Stack};
-use crate::communicators::{Communicators, Landmarks};
-use crate::elf::Image;
+use crate::binary::communicators::{Communicators, Landmarks};
+use crate::binary::elf::Image;
 
 /// The most members that are listed. Each rank lists them, so the answer grows with their square.
 const MAX_MEMBERS: usize = 512;

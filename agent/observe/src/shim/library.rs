@@ -76,8 +76,11 @@ fn unpack(library: &[u8], cache: &Path) -> io::Result<PathBuf> {
 
     let path = preloadable(directory.join(FILE_NAME))?;
     if !fs::read(&path).is_ok_and(|found| found == library) {
-        let draft =
-            directory.join(format!("draft-{}-{}", process::id(), crate::clock::monotonic()));
+        let draft = directory.join(format!(
+            "draft-{}-{}",
+            process::id(),
+            crate::counters::clock::monotonic()
+        ));
         let mut file = File::options().write(true).create_new(true).mode(0o644).open(&draft)?;
         let written = file.write_all(library).and_then(|()| file.sync_all());
         written.and_then(|()| fs::rename(&draft, &path)).inspect_err(|_| {

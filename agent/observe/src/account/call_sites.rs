@@ -1,0 +1,115 @@
+//! Divides each function's time between the places that call it. Pure.
+
+use std::collections::BTreeMap;
+
+use lockstep_abi::{Caller, Function, ThreadBlock};
+use lockstep_model::{Accuracy, CallSite, CallTotals};
+
+use super::detail::room_for;
+use crate::account::thread::ThreadAccount;
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Site {
+    calls: u64,
+    probed_ns: u64,
+    sampled_ns: u64,
+    /// Whether some of its calls may have been pushed out of a thread's table.
+    has_lost: bool,
+}
+
+/// The call sites of some threads.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Sites(BTreeMap<Caller, Site>);
+
+impl Sites {
+    /// The site of the call in progress, if there is one.
+    pub fn current(block: &ThreadBlock) -> Option<Caller> {
+        let function = Function::from_index(block.function.get() as usize)?;
+        (block.since.get() != 0).then(|| Caller { function, address: block.return_address.get() })
+    }
+
+    /// Takes in a thread as it is at `now`.
+    pub fn add(&mut self, block: &ThreadBlock, account: &ThreadAccount, now: u64) {
+        let mut add = |caller, calls, time_ns, has_lost| {
+            if let Some(site) = room_for(&mut self.0, caller) {
+                site.calls = site.calls.saturating_add(calls);
+                site.probed_ns = site.probed_ns.saturating_add(time_ns);
+                site.has_lost |= has_lost;
+            }
+        };
+        for row in block.sites.rows() {
+            if let Some(caller) = Caller::from_key(row.key) {
+                add(caller, row.count, row.sum, !row.is_whole);
+            }
+        }
+        // If its probes were shed meanwhile, the call may have ended long ago.
+        let is_timed =
+            |it: &Caller| account.entries.get(&it.function).is_some_and(|it| !it.estimated);
+        if let Some(caller) = Self::current(block).filter(is_timed) {
+            add(caller, 1, now.saturating_sub(block.since.get()), false);
+        }
+        for (&caller, &time_ns) in &account.sampled_sites {
+            if let Some(site) = room_for(&mut self.0, caller) {
+                site.sampled_ns += time_ns;
+            }
+        }
+    }
+
+    /// The sites with the most time, each with its address in the process for an offset.
+    pub fn report(&self, calls: &BTreeMap<Function, CallTotals>) -> Vec<CallSite> {
+        let weight = |site: &Site| site.probed_ns as f64 + site.sampled_ns as f64;
+        let mut sums = BTreeMap::<Function, (f64, u64)>::new();
+        for (caller, site) in &self.0 {
+            let (weights, calls) = sums.entry(caller.function).or_default();
+            *weights += weight(site);
+            *calls = calls.saturating_add(site.calls);
+        }
+        let report = |(caller, site): (&Caller, &Site)| {
+            let (call, (weights, counted)) = (calls.get(&caller.function)?, sums[&caller.function]);
+            let (time_s, accuracy) = if !call.exact {
+                (call.time_s * weight(site) / weights.max(1.0), Accuracy::Estimated)
+            } else if site.has_lost && counted < call.count {
+                (site.probed_ns as f64 / 1e9, Accuracy::Incomplete)
+            } else {
+                (site.probed_ns as f64 / 1e9, Accuracy::Exact)
+            };
+            Some(CallSite {
+                function: caller.function.to_string(),
+                offset: caller.address,
+                count: (accuracy == Accuracy::Exact).then_some(site.calls),
+                time_s,
+                accuracy,
+                ..CallSite::default()
+            })
+        };
+        let mut sites: Vec<_> = self.0.iter().filter_map(report).collect();
+        sites.sort_by(|a, b| b.time_s.total_cmp(&a.time_s));
+        sites.truncate(CallSite::MAX);
+        sites
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn samples_divide_the_time_of_a_function_that_was_shed() {
+        let function = Function::from_stem("Wait").unwrap();
+        let site = |address, probed_ns, sampled_ns| {
+            (
+                Caller { function, address },
+                Site { calls: 5, probed_ns, sampled_ns, has_lost: false },
+            )
+        };
+        let sites = Sites([site(1, 100, 0), site(2, 0, 300)].into());
+        let report = |exact| {
+            let call = CallTotals { count: 10, time_s: 8.0, exact, ..CallTotals::default() };
+            let sites = sites.report(&[(function, call)].into());
+            sites.iter().map(|it| (it.offset, it.time_s, it.count, it.accuracy)).collect::<Vec<_>>()
+        };
+        let estimated = Accuracy::Estimated;
+        assert_eq!(report(false), [(2, 6.0, None, estimated), (1, 2.0, None, estimated)]);
+        assert_eq!(report(true)[0], (1, 1e-7, Some(5), Accuracy::Exact));
+    }
+}

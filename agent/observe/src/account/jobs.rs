@@ -1,0 +1,354 @@
+//! Groups processes into jobs, and keeps the totals of those that have gone. Pure.
+
+use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::sync::Arc;
+
+use lockstep_model::{JobId, JobTotals, RankTotals, Route, Unobserved};
+
+use crate::discover::identity::{Identity, Incarnation};
+use crate::discover::ownership::Origin;
+use crate::service::api::JobView;
+
+/// The cause for a process that was started as a rank and never seen to be one.
+pub(crate) const NO_CALLS: &str = "no_calls";
+/// A found job ends once it has had no process for this long.
+const LINGER_NS: u64 = 500_000_000;
+/// The most ended jobs that wait for a snapshot.
+const MAX_ENDED: usize = 1024;
+/// How many ended jobs can still be asked about.
+const MAX_RECENT: usize = 256;
+/// The most ranks, and the most unobserved processes, that one job remembers. The recent jobs
+/// together have no more, unless one has, and those that wait no more than four times that.
+const MAX_REMEMBERED: usize = 16_384;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum JobKey {
+    Launched(JobId),
+    /// By user and launcher.
+    Found(u32, Incarnation),
+}
+
+/// What a process adds to its job.
+#[expect(clippy::large_enum_variant, reason = "nearly every one is a rank")]
+pub(crate) enum Contribution {
+    Rank(Route, RankTotals),
+    Unobserved(Unobserved),
+    /// It has not called MPI.
+    Nothing,
+}
+
+struct Job {
+    id: String,
+    /// The name that our owner knows it by.
+    launched: Option<JobId>,
+    uid: u32,
+    worlds: Vec<(Incarnation, Option<String>)>,
+    /// Of the processes that have gone.
+    totals: JobTotals,
+    processes: usize,
+    emptied_at: u64,
+}
+
+/// What is kept of a live job beside its processes.
+pub(crate) struct Record<'a> {
+    pub id: &'a str,
+    pub host: &'a str,
+    pub worlds: &'a [(Incarnation, Option<String>)],
+    pub ended: &'a [RankTotals],
+}
+
+#[derive(Default)]
+pub(crate) struct Jobs {
+    host: String,
+    live: BTreeMap<JobKey, Job>,
+    ended: VecDeque<JobView>,
+    recent: VecDeque<JobView>,
+    /// Names that later jobs must not take, the newest last.
+    recent_ids: VecDeque<String>,
+    pub forgotten: u64,
+}
+
+impl Jobs {
+    pub fn new(host: String) -> Self {
+        Self { host, ..Self::default() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.live.is_empty()
+    }
+
+    pub fn join(&mut self, origin: Origin, identity: &Identity) -> JobKey {
+        let key = match origin {
+            Origin::Launched(job) => JobKey::Launched(job),
+            Origin::Found => JobKey::Found(identity.uid, identity.launcher),
+        };
+        let id = match key {
+            _ if self.live.contains_key(&key) => String::new(),
+            JobKey::Launched(job) => self.unused_id(&job.to_string()),
+            JobKey::Found(..) => self.unused_id(&identity.job_name),
+        };
+        let job = self.live.entry(key).or_insert_with(|| Job {
+            id,
+            launched: if let JobKey::Launched(job) = key { Some(job) } else { None },
+            uid: identity.uid,
+            worlds: Vec::new(),
+            totals: JobTotals::default(),
+            processes: 0,
+            emptied_at: 0,
+        });
+        job.processes += 1;
+        key
+    }
+
+    /// A batch script can launch many times, and any user can put a batch id in the environment.
+    fn unused_id(&self, name: &str) -> String {
+        let all = self.recent_ids.iter().chain(self.live.values().map(|job| &job.id));
+        let taken: HashSet<&String> = all.filter(|id| id.starts_with(name)).collect();
+        let mut ids = std::iter::once(name.to_owned()).chain((2..).map(|n| format!("{name}+{n}")));
+        ids.find(|id| !taken.contains(id)).unwrap_or_default()
+    }
+
+    pub fn leave(
+        &mut self,
+        key: JobKey,
+        identity: &Identity,
+        contribution: Contribution,
+        now: u64,
+    ) {
+        let Some(job) = self.live.get_mut(&key) else { return };
+        job.processes -= 1;
+        job.emptied_at = now;
+        if job.totals.ranks.len().max(job.totals.unobserved.len()) < MAX_REMEMBERED {
+            add(&mut job.totals, &mut job.worlds, &self.host, identity, contribution);
+            share_timelines(&mut job.totals.ranks);
+        } else {
+            self.forgotten += 1;
+        }
+    }
+
+    /// Keeps a job from ending until it is released.
+    pub fn hold(&mut self, key: JobKey) {
+        self.live.entry(key).and_modify(|job| job.processes += 1);
+    }
+
+    /// Ends a hold, and amends the ranks that have gone.
+    pub fn release(&mut self, key: JobKey, now: u64, amend: impl FnMut(&mut RankTotals)) {
+        let Some(job) = self.live.get_mut(&key) else { return };
+        job.processes = job.processes.saturating_sub(1);
+        job.emptied_at = now;
+        job.totals.ranks.iter_mut().for_each(amend);
+    }
+
+    pub fn charge(&mut self, key: JobKey, cpu_s: f64) {
+        if let Some(job) = self.live.get_mut(&key) {
+            job.totals.agent_cpu_s += cpu_s;
+        }
+    }
+
+    /// Ends the found jobs that have had no process for a while.
+    pub fn expire(&mut self, now: u64) {
+        let is_over = |key: &JobKey, job: &mut Job| {
+            matches!(key, JobKey::Found(..))
+                && job.processes == 0
+                && now - job.emptied_at >= LINGER_NS
+        };
+        let over: Vec<Job> = self.live.extract_if(.., is_over).map(|(_, job)| job).collect();
+        over.iter().for_each(|job| self.remember(job));
+    }
+
+    fn remember(&mut self, job: &Job) {
+        if let Some(view) = view(job, job.totals.clone(), true) {
+            self.recent.push_back(view.clone());
+            self.ended.push_back(view);
+            self.recent_ids.push_back(job.id.clone());
+        }
+        trim(&mut self.recent, MAX_RECENT, MAX_REMEMBERED);
+        self.forgotten += trim(&mut self.ended, MAX_ENDED, 4 * MAX_REMEMBERED) as u64;
+        self.recent_ids.drain(..self.recent_ids.len().saturating_sub(4 * MAX_ENDED));
+    }
+
+    /// Gives the live job called `id` our owner's name for it.
+    pub fn track(&mut self, id: &str, launched: Option<JobId>) -> Option<JobKey> {
+        let (&key, job) = self.live.iter_mut().find(|(_, job)| job.id == id)?;
+        job.launched = launched;
+        Some(key)
+    }
+
+    pub fn launched(&self, key: JobKey) -> Option<JobId> {
+        self.live.get(&key)?.launched
+    }
+
+    pub fn record(&self, key: JobKey) -> Option<Record<'_>> {
+        let Job { id, worlds, totals, .. } = self.live.get(&key)?;
+        Some(Record { id, host: &self.host, worlds, ended: &totals.ranks })
+    }
+
+    /// The jobs that have ended since the last call.
+    pub fn take_ended(&mut self) -> impl Iterator<Item = JobView> {
+        self.ended.drain(..)
+    }
+
+    /// The last jobs that ended, oldest first.
+    pub fn recent(&self) -> Vec<JobView> {
+        self.recent.iter().cloned().collect()
+    }
+
+    /// Every live job, given what each of its processes adds.
+    pub fn views<'a>(
+        &mut self,
+        processes: impl Iterator<Item = (JobKey, &'a Identity, Contribution)>,
+    ) -> Vec<JobView> {
+        let mut totals: BTreeMap<JobKey, JobTotals> =
+            self.live.iter().map(|(&key, job)| (key, job.totals.clone())).collect();
+        for (key, identity, contribution) in processes {
+            if let (Some(totals), Some(job)) = (totals.get_mut(&key), self.live.get_mut(&key)) {
+                add(totals, &mut job.worlds, &self.host, identity, contribution);
+            }
+        }
+        totals.into_iter().filter_map(|(key, it)| view(&self.live[&key], it, false)).collect()
+    }
+
+    /// The totals of a launched or tracked job whose processes have all left.
+    pub fn finish(&mut self, id: JobId, is_remembered: bool) -> JobTotals {
+        let Some(job) = self.live.remove(&JobKey::Launched(id)) else {
+            let tracked = self.recent.iter().rfind(|view| view.launched == Some(id));
+            return tracked.map(|view| view.totals.clone()).unwrap_or_default();
+        };
+        if is_remembered {
+            self.remember(&Job { launched: None, totals: job.totals.clone(), ..job });
+        }
+        sorted(job.totals)
+    }
+}
+
+/// Drops the oldest jobs until the rest are within both limits, or one is left. Says how many went.
+fn trim(jobs: &mut VecDeque<JobView>, most_jobs: usize, most_processes: usize) -> usize {
+    let mut processes = 0;
+    let fitting = jobs.iter().rev().take(most_jobs).take_while(|job| {
+        processes += job.totals.ranks.len() + job.totals.unobserved.len();
+        processes <= most_processes
+    });
+    let excess = jobs.len().saturating_sub(fitting.count().max(1));
+    jobs.drain(..excess).count()
+}
+
+fn add(
+    totals: &mut JobTotals,
+    worlds: &mut Vec<(Incarnation, Option<String>)>,
+    host: &str,
+    identity: &Identity,
+    contribution: Contribution,
+) {
+    match contribution {
+        Contribution::Nothing => return,
+        Contribution::Unobserved(process) => totals.unobserved.push(process),
+        Contribution::Rank(route, rank) => {
+            let world = (identity.launcher, identity.namespace.clone());
+            let index = worlds.iter().position(|known| *known == world).unwrap_or_else(|| {
+                worlds.push(world);
+                worlds.len() - 1
+            });
+            totals.route.get_or_insert(route);
+            totals.ranks.push(RankTotals {
+                rank: identity.rank.unwrap_or(0),
+                world: index as u32,
+                host: host.to_owned(),
+                ..rank
+            });
+        }
+    }
+    totals.world_size = totals.world_size.max(identity.world_size);
+    totals.program.get_or_insert_with(|| identity.program.clone());
+}
+
+/// A script can start worlds without end, so the earlier ones must make room as the job grows.
+fn share_timelines(ranks: &mut [RankTotals]) {
+    let count = ranks.len();
+    let changed = if count.is_power_of_two() { count } else { 1 };
+    let timelines = ranks.iter_mut().rev().take(changed).filter_map(|rank| rank.timeline.as_mut());
+    timelines.for_each(|timeline| Arc::make_mut(timeline).share_with(count));
+}
+
+fn sorted(mut totals: JobTotals) -> JobTotals {
+    // Beside real ranks, such a process is a wrapper or a helper of theirs.
+    totals.unobserved.retain(|process| process.cause != NO_CALLS || totals.ranks.is_empty());
+    totals.ranks.sort_by_key(|rank| (rank.world, rank.rank));
+    totals
+}
+
+fn view(job: &Job, totals: JobTotals, ended: bool) -> Option<JobView> {
+    let has_news = !totals.ranks.is_empty() || !totals.unobserved.is_empty();
+    has_news.then(|| JobView {
+        id: job.id.clone(),
+        launched: job.launched,
+        uid: job.uid,
+        ended,
+        totals: sorted(totals),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn identity(uid: u32, launcher: u32) -> Identity {
+        let launcher = Incarnation { pid: launcher, started: 1 };
+        Identity {
+            uid,
+            program: "a".into(),
+            rank: Some(0),
+            world_size: None,
+            launcher,
+            namespace: None,
+            job_name: "7.0".into(),
+            suspension_flag: None,
+        }
+    }
+
+    fn rank() -> Contribution {
+        Contribution::Rank(Route::Ebpf, RankTotals::default())
+    }
+
+    #[test]
+    fn an_ended_job_is_seen_once_and_its_name_is_not_reused() {
+        let mut jobs = Jobs::new("n1".into());
+        let mut names = Vec::new();
+        for identity in [identity(1000, 5), identity(1001, 6)] {
+            let key = jobs.join(Origin::Found, &identity);
+            jobs.leave(key, &identity, rank(), 0);
+            jobs.expire(LINGER_NS);
+            names.extend(jobs.take_ended().map(|job| (job.id, job.ended)));
+        }
+        assert_eq!(names, [("7.0".into(), true), ("7.0+2".into(), true)]);
+    }
+
+    #[test]
+    fn ended_jobs_are_kept_by_their_size_as_well_as_their_number() {
+        let mut jobs = Jobs::new("n1".into());
+        let mut kept_after = |launches: u32, ranks: usize| {
+            for identity in (0..launches).map(|launcher| identity(1000, launcher)) {
+                for _ in 0..ranks {
+                    let key = jobs.join(Origin::Found, &identity);
+                    jobs.leave(key, &identity, rank(), 0);
+                }
+                jobs.expire(LINGER_NS);
+            }
+            jobs.recent().len()
+        };
+        assert_eq!(kept_after(300, 2), MAX_RECENT);
+        assert_eq!(kept_after(5, MAX_REMEMBERED / 4), 4);
+        assert!(jobs.is_empty());
+    }
+
+    #[test]
+    fn each_launcher_in_a_launched_job_is_a_world() {
+        let mut jobs = Jobs::new("n1".into());
+        for identity in [identity(0, 5), identity(0, 6), identity(0, 5)] {
+            let key = jobs.join(Origin::Launched(JobId(1)), &identity);
+            jobs.leave(key, &identity, rank(), 0);
+        }
+        let worlds: Vec<u32> =
+            jobs.finish(JobId(1), false).ranks.iter().map(|rank| rank.world).collect();
+        assert_eq!(worlds, [0, 0, 1]);
+    }
+}

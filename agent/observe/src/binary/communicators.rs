@@ -1,0 +1,324 @@
+//! Translates a communicator's ranks to world ranks from outside the process.
+//!
+//! Nothing here trusts a version number. An offset is taken only if it gives the known contents of
+//! both `MPI_COMM_WORLD` and `MPI_COMM_SELF`. Reading a process can block, so use a worker.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ffi::CStr;
+use std::ops::Range;
+use std::sync::atomic::{Ordering, fence};
+
+use lockstep_abi::communicator::{Layout, Member, Shape, halves};
+use lockstep_abi::{MpiAbi, Word, mpich};
+
+use crate::binary::elf::{Image, Section};
+use crate::binary::remote;
+
+const PAGE: u64 = 4096;
+/// The most of a process that one [`Communicators`] reads.
+const MAX_PAGES: usize = 4096;
+/// Open MPI pads its predefined communicators to this.
+const OPEN_MPI_COMMUNICATOR: u64 = 512;
+/// MPICH's predefined communicators are no further than this from the first of the others.
+const NEARBY: u64 = 32 << 10;
+const MAX_MEMBERS: u32 = 1 << 20;
+
+/// What a library's file says of where to look.
+#[derive(Clone, Debug)]
+pub(crate) struct Landmarks {
+    pub abi: MpiAbi,
+    /// Where Open MPI keeps the handles of `MPI_COMM_WORLD` and `MPI_COMM_SELF`.
+    pub predefined_at: Option<[u64; 2]>,
+    /// Where MPICH's pool of datatypes points to the first few, and the bytes in one.
+    pub datatypes: Option<(u64, u64)>,
+    data: Range<u64>,
+}
+
+impl Landmarks {
+    /// As addresses in the file, of which `address_of` gives those of its symbols.
+    pub fn find(image: &Image, address_of: impl Fn(&str) -> Option<u64>) -> Self {
+        let address = |name: &CStr| address_of(name.to_str().ok()?);
+        let abi = MpiAbi::recognise(
+            |name| address(name).is_some(),
+            |name, offset| image.read_word(address(name)?.checked_add(offset.into())?),
+        );
+        let [world, own] = [c"ompi_mpi_comm_world_addr", c"ompi_mpi_comm_self_addr"].map(address);
+        let data = image.section(".data").map(Section::addresses).unwrap_or_default();
+        let is_mpich = matches!(abi, MpiAbi::Mpich | MpiAbi::Standard);
+        let contents = is_mpich.then(|| image.read_named(".data").ok()).flatten();
+        let datatypes = contents.and_then(|bytes| datatype_pool(&bytes, data.start));
+        Self { abi, predefined_at: world.zip(own).map(Into::into), datatypes, data }
+    }
+
+    /// As addresses in a process that has loaded the file with this bias.
+    pub fn moved(&self, bias: u64) -> Self {
+        let moved = |address: u64| address.wrapping_add(bias);
+        Self {
+            abi: self.abi,
+            predefined_at: self.predefined_at.map(|addresses| addresses.map(moved)),
+            datatypes: self.datatypes.map(|(direct_at, stride)| (moved(direct_at), stride)),
+            data: moved(self.data.start)..moved(self.data.end),
+        }
+    }
+}
+
+/// Finds the pool in the initial contents of `.data`, so that probes know it from the first call:
+/// zeroes, the kind, an object's size, and on the next word a pointer and a number, which MPICH 5
+/// leaves at 0. A probe checks each object that it finds through the pool.
+fn datatype_pool(data: &[u8], start: u64) -> Option<(u64, u64)> {
+    let int = |address: u64| {
+        let bytes = data.get(usize::try_from(address.checked_sub(start)?).ok()?..)?;
+        bytes.first_chunk().copied().map(u32::from_ne_bytes)
+    };
+    let addresses = (start..start.checked_add(data.len() as u64 + 32)? - 32).step_by(4);
+    addresses.filter(|&it| int(it) == Some(mpich::DATATYPE)).find_map(|kind| {
+        let (stride, pointer) = (int(kind + 4)?, (kind + 8).next_multiple_of(8));
+        let is_pool = (1..=7).all(|back| kind.checked_sub(4 * back).and_then(int) == Some(0))
+            && (128..=4096).contains(&stride)
+            && stride % 8 == 0
+            && int(pointer + 8)? <= 4096;
+        is_pool.then_some((pointer, stride.into()))
+    })
+}
+
+/// The communicators of a process that is past `MPI_Init`. Memory is read once and then
+/// remembered, so make a new one for each look.
+pub(crate) struct Communicators {
+    abi: MpiAbi,
+    memory: Memory,
+    layout: Layout,
+    /// The process's world rank and the world's size, if the layout was recognised.
+    place: Option<(u32, u32)>,
+}
+
+impl Communicators {
+    pub fn discover(pid: u32, landmarks: &Landmarks) -> Self {
+        let (abi, memory, layout) = (landmarks.abi, Memory::of(pid), Layout::default());
+        let read_handles = |[world, own]: [u64; 2]| Some([memory.word(world)?, memory.word(own)?]);
+        let handles =
+            abi.predefined_communicators().or_else(|| read_handles(landmarks.predefined_at?));
+        let found = handles.and_then(|[world, own]| {
+            layout.world.set(world);
+            layout.own.set(own);
+            match abi {
+                MpiAbi::OpenMpi { size_offset } => open_mpi(&memory, size_offset, &layout),
+                _ => mpich(&memory, landmarks.data.clone(), &layout),
+            }
+        });
+        layout.shape.set(found.map_or(Shape::Unknown, |(shape, ..)| shape) as u64);
+        Self { abi, memory, layout, place: found.map(|(_, rank, size)| (rank, size)) }
+    }
+
+    /// The world ranks of a communicator, or of an intercommunicator's remote group, given its
+    /// handle as it stands in a register. `None` unless every one of them is known.
+    pub fn world_ranks(&self, register: u64) -> Option<Vec<u32>> {
+        let (handle, (own, size)) = (self.abi.handle(register), self.place?);
+        if handle == self.layout.world.get() {
+            return Some((0..size).collect());
+        } else if handle == self.layout.own.get() {
+            return Some(vec![own]);
+        }
+        let mut ranks = Vec::new();
+        for rank in 0..=size {
+            match self.member(handle, rank)? {
+                Member::World(rank) if rank < size => ranks.push(rank),
+                Member::World(_) => return None,
+                Member::Beyond => return Some(ranks),
+            }
+        }
+        None
+    }
+
+    /// One rank of a communicator that is not predefined.
+    pub fn member(&self, handle: u64, rank: u32) -> Option<Member> {
+        self.layout.member(self.abi, handle, rank, |address| self.memory.word(address))
+    }
+
+    /// Tells the process's probes what was found.
+    pub fn publish(&self, to: &Layout) {
+        fn fields(layout: &Layout) -> [&Word; 8] {
+            let Layout { members, remote, stride, direct, indirect, group_size, name, job, .. } =
+                layout;
+            [members, remote, stride, direct, indirect, group_size, name, job]
+        }
+        fields(to).into_iter().zip(fields(&self.layout)).for_each(|(to, from)| to.set(from.get()));
+        fence(Ordering::SeqCst);
+        to.shape.set(self.layout.shape.get());
+    }
+}
+
+/// A shape, with the process's world rank and the world's size.
+type Found = Option<(Shape, u32, u32)>;
+
+/// A communicator has a local and then a remote group, which are the same in these two.
+fn open_mpi(memory: &Memory, size_offset: u8, layout: &Layout) -> Found {
+    // Every object starts alike, and a debug build makes that start longer.
+    let header = u64::from(size_offset) - 8;
+    let group = |communicator: u64, offset: u64| {
+        let local = memory.word(communicator.checked_add(offset - 8)?)?;
+        let remote = memory.word(communicator.checked_add(offset)?)?;
+        (local == remote).then(|| Some((local, memory.ints(local.checked_add(header)?)?)))?
+    };
+    (8..OPEN_MPI_COMMUNICATOR).step_by(8).find_map(|offset| {
+        let (_, (size, rank)) = group(layout.world.get(), offset)?;
+        let (own, (1, 0)) = group(layout.own.get(), offset)? else { return None };
+        let process = memory.word(memory.word(own.checked_add(header + 16)?)?)?;
+        // The name follows the links of a list, to which a debug build adds a word.
+        let name = header + if size_offset == 24 { 24 } else { 32 };
+        let (job, named_rank) = memory.ints(process.checked_add(name)?)?;
+        (is_place(rank, size) && named_rank == rank).then(|| {
+            layout.members.set(offset);
+            layout.group_size.set(header);
+            layout.name.set(name);
+            layout.job.set(job.into());
+            (Shape::Processes, rank, size)
+        })
+    })
+}
+
+/// MPICH's symbols are often stripped, so its pool of communicators is known by its contents: the
+/// kind 1, an object's size, and on the next word a pointer to the first few and their number.
+fn mpich(memory: &Memory, data: Range<u64>, layout: &Layout) -> Found {
+    let first = data.start & !(PAGE - 1);
+    let pages = (first..data.end).step_by(PAGE as usize).take(MAX_PAGES / 2);
+    let mut kinds = pages.flat_map(|page| memory.find(page, mpich::COMMUNICATOR));
+    kinds.find_map(|kind| {
+        let stride = u64::from(memory.ints(kind)?.1);
+        let pointer = (kind + 8).next_multiple_of(8);
+        if !(256..=16_384).contains(&stride) || stride % 8 != 0 {
+            return None;
+        }
+        let (direct, (count, _)) = (memory.word(pointer)?, memory.ints(pointer + 8)?);
+        if !(1..=4096).contains(&count) {
+            return None;
+        }
+        let nearby = direct.checked_sub(NEARBY)? & !(PAGE - 1)..direct.checked_add(NEARBY)?;
+        let world = (nearby.step_by(PAGE as usize).flat_map(|page| memory.find(page, 0x4400_0000)))
+            .find(|world| memory.ints(world + stride).is_some_and(|(it, _)| it == 0x4400_0001))?;
+        let (offset, found) = (0..stride).step_by(8).find_map(|offset| {
+            let (world, own) = (world + offset, world + stride + offset);
+            Some((offset, rank_maps(memory, world, own).or_else(|| groups(memory, world, own))?))
+        })?;
+        if let (Shape::Group, _, size) = found {
+            layout.remote.set(remote_group(memory, world, stride, size)?);
+        }
+        layout.indirect.set(mpich::indirect_at(pointer, |address| memory.word(address))?);
+        layout.direct.set(direct);
+        layout.stride.set(stride);
+        layout.members.set(offset);
+        Some(found)
+    })
+}
+
+/// The world's map is direct, and the other is an offset by the process's rank.
+fn rank_maps(memory: &Memory, world: u64, own: u64) -> Found {
+    let modes = (memory.ints(world)?, memory.ints(own)?);
+    let ((size, 0), (1, rank)) = (memory.ints(world + 8)?, memory.ints(own + 8)?) else {
+        return None;
+    };
+    (modes == ((1, 0), (3, 0)) && is_place(rank, size)).then_some((Shape::RankMap, rank, size))
+}
+
+/// Each has a predefined local group with a formula.
+fn groups(memory: &Memory, world: u64, own: u64) -> Found {
+    let group = |at: u64| {
+        let group = memory.word(at)?;
+        let (handle, _) = memory.ints(group)?;
+        let (place, has_table) = (memory.ints(group + 8)?, memory.word(group + 16)? & 0xff != 0);
+        let formula = (memory.word(group + 24)?, memory.word(group + 32)?);
+        (handle >> 26 == 0x12 && !has_table).then_some((place, formula))
+    };
+    let ((size, rank), (0, 1)) = group(world)? else { return None };
+    (is_place(rank, size) && group(own)? == ((1, 0), (rank.into(), 1))).then_some((
+        Shape::Group,
+        rank,
+        size,
+    ))
+}
+
+/// Before the name come the remote size, then the remote group and a local communicator, which
+/// these two lack.
+fn remote_group(memory: &Memory, world: u64, stride: u64, size: u32) -> Option<u64> {
+    let name = u64::from_ne_bytes(*b"MPI_COMM");
+    let fits = |at: u64, size| {
+        memory.int(at - 4) == Some(size)
+            && [0, 8, 16].map(|offset| memory.word(at + offset)) == [0, 0, name].map(Some)
+    };
+    (8..stride).step_by(8).find(|at| fits(world + at, size) && fits(world + stride + at, 1))
+}
+
+fn is_place(rank: u32, size: u32) -> bool {
+    rank < size && size <= MAX_MEMBERS
+}
+
+/// Another process's memory, a page at a time.
+struct Memory {
+    pid: u32,
+    pages: RefCell<HashMap<u64, Option<Vec<u8>>>>,
+}
+
+impl Memory {
+    fn of(pid: u32) -> Self {
+        Self { pid, pages: RefCell::default() }
+    }
+
+    fn with_page<T>(&self, page: u64, look: impl FnOnce(&[u8]) -> T) -> Option<T> {
+        let mut pages = self.pages.borrow_mut();
+        // Nothing is mapped this high, so sums of an address and an offset cannot overflow.
+        if page >> 56 != 0 || pages.len() >= MAX_PAGES && !pages.contains_key(&page) {
+            return None;
+        }
+        let copy = pages.entry(page).or_insert_with(|| {
+            let mut copy = vec![0; PAGE as usize];
+            (remote::read(self.pid, page, &mut copy) == copy.len()).then_some(copy)
+        });
+        copy.as_deref().map(look)
+    }
+
+    fn int(&self, address: u64) -> Option<u32> {
+        let read = |page: &[u8]| page[(address % PAGE) as usize..].first_chunk().copied();
+        self.with_page(address & !(PAGE - 1), read)?.map(u32::from_ne_bytes)
+    }
+
+    fn word(&self, address: u64) -> Option<u64> {
+        Some(u64::from(self.int(address)?) | u64::from(self.int(address + 4)?) << 32)
+    }
+
+    fn ints(&self, address: u64) -> Option<(u32, u32)> {
+        self.word(address).map(halves)
+    }
+
+    /// The addresses in a page that hold this `int`.
+    fn find(&self, page: u64, value: u32) -> Vec<u64> {
+        let search = |bytes: &[u8]| {
+            let ints = (page..).step_by(4).zip(bytes.as_chunks().0);
+            ints.filter(|&(_, int)| *int == value.to_ne_bytes()).map(|(at, _)| at).collect()
+        };
+        self.with_page(page, search).unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_that_holds_no_mpi_translates_nothing() {
+        let start = |words: &[u64]| words.as_ptr() as u64;
+        let mut words = vec![0_u64; 2048];
+        // A pool of the right kind, which points to itself.
+        let pool = [1 | 512 << 32, start(&words), 8];
+        words[100..103].copy_from_slice(&pool);
+        words[..2].fill(pool[1]);
+        let (data, predefined_at) = (pool[1]..pool[1] + 2048 * 8, Some([pool[1], pool[1] + 8]));
+        for abi in [MpiAbi::Mpich, MpiAbi::Standard, MpiAbi::OpenMpi { size_offset: 24 }] {
+            let landmarks = Landmarks { abi, predefined_at, datatypes: None, data: data.clone() };
+            let communicators = Communicators::discover(std::process::id(), &landmarks);
+            assert!(communicators.layout.is(Shape::Unknown));
+            for handle in [0x4400_0000, 0x8400_0001, start(&words), u64::MAX] {
+                assert_eq!(communicators.world_ranks(handle), None);
+            }
+        }
+    }
+}

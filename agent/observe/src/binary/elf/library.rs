@@ -1,0 +1,124 @@
+//! An MPI library: its ABI, its functions, and the probes that each needs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use lockstep_abi::probe::{Role, Site};
+use lockstep_abi::{Function, FunctionSet};
+use parking_lot::Mutex;
+
+use super::image::Stamp;
+use super::symbols::Symbols;
+use super::text::Text;
+use super::{Image, sites};
+use crate::binary::communicators::Landmarks;
+
+/// How to probe one function.
+#[derive(Clone, Debug)]
+pub(crate) struct Plan {
+    pub function: Function,
+    /// By file offset.
+    pub sites: Vec<(u64, Site)>,
+    /// The addresses of its code, to recognise it on a stack. Its own come first.
+    pub pieces: Vec<Range<u64>>,
+    /// Whether it can end by jumping to another function of the table.
+    pub forwards: bool,
+    /// Whether its usual end is a jump to code that we cannot follow.
+    pub hands_off: bool,
+    /// For such a function, the instructions in its callers' files that it returns to.
+    pub landings: Vec<(Arc<File>, u64, Site)>,
+}
+
+impl Plan {
+    /// Lets the instructions that the function returns to mark its end.
+    pub fn land_at(&mut self, landing: (Arc<File>, u64, Site)) {
+        self.sites.retain(|(_, site)| site.role != Role::Escape);
+        for (_, site) in self.sites.iter_mut().filter(|(_, site)| site.role == Role::EntryAndEscape)
+        {
+            site.role = Role::Entry;
+        }
+        self.landings.push(landing);
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Library {
+    stamp: Stamp,
+    pub landmarks: Landmarks,
+    /// Whether calls from its own code are always made inside another MPI call.
+    pub holds_only_mpi: bool,
+    starts: BTreeMap<Function, u64>,
+    /// Worked out on demand. `None` for a function that cannot be probed safely.
+    plans: Mutex<BTreeMap<Function, Option<Arc<Plan>>>>,
+}
+
+impl Library {
+    pub(super) fn new(image: &Image, symbols: &Symbols) -> Self {
+        let address = |name: &str| symbols.defined.get(name).copied();
+        let mut starts = BTreeMap::new();
+        let mut taken = BTreeSet::new();
+        for function in Function::all() {
+            // Fortran layers call the `PMPI_` name. The other is nearly always an alias of it.
+            let start = address(&format!("P{function}")).or_else(|| address(&function.to_string()));
+            starts
+                .extend(start.filter(|&start| taken.insert(start)).map(|start| (function, start)));
+        }
+        Self {
+            stamp: image.stamp,
+            landmarks: Landmarks::find(image, address),
+            holds_only_mpi: !image.is_program
+                && address("mpi_init_").is_none()
+                && address("MPI_Init") == address("PMPI_Init"),
+            starts,
+            plans: Mutex::default(),
+        }
+    }
+
+    pub fn functions(&self) -> FunctionSet {
+        self.starts.keys().copied().collect()
+    }
+
+    /// The plans of those of the functions that can be probed.
+    pub fn plan(&self, file: &File, functions: FunctionSet) -> io::Result<Vec<Arc<Plan>>> {
+        // A process can map another file in the library's place. Plans made from that would break
+        // instructions in every job that shares the library.
+        if Stamp::of(&file.metadata()?) != self.stamp {
+            return Err(io::Error::other("it changed while it was read"));
+        }
+        let mut plans = self.plans.lock();
+        let is_missing = |&(function, _): &(&Function, &u64)| {
+            functions.contains(*function) && !plans.contains_key(function)
+        };
+        let missing: Vec<_> = self.starts.iter().filter(is_missing).collect();
+        if !missing.is_empty() {
+            let image = Image::parse(file)?;
+            let text = Text::read(&image)?;
+            for (&function, &start) in missing {
+                plans.insert(function, self.plan_one(&text, function, start).map(Arc::new));
+            }
+        }
+        Ok(functions.iter().filter_map(|function| plans.get(&function)?.clone()).collect())
+    }
+
+    fn plan_one(&self, text: &Text, function: Function, start: u64) -> Option<Plan> {
+        let choice = sites::choose(text, start, function.signature().request != 0)?;
+        let sites = choice
+            .sites
+            .iter()
+            .map(|&(address, site)| Some((text.image.offset_of(address)?, site)));
+        let is_reached = |other: &u64| {
+            *other != start && choice.pieces.iter().any(|piece| piece.contains(other))
+        };
+        Some(Plan {
+            function,
+            sites: sites.collect::<Option<_>>()?,
+            forwards: self.starts.values().any(is_reached),
+            hands_off: choice.hands_off && !function.kind().is_lifecycle(),
+            landings: Vec::new(),
+            pieces: choice.pieces,
+        })
+    }
+}

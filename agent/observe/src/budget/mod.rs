@@ -1,0 +1,4 @@
+//! Decides what observing a rank may cost.
+
+pub(crate) mod governor;
+pub(crate) mod selection;

@@ -1,0 +1,221 @@
+//! Decides which processes are ours to observe, so that no rank is ever counted twice.
+//!
+//! Observers on one machine agree through locks on the bytes of one file: a byte for each rank
+//! that is taken, and one for each `lockstep` command that observes its own descendants. The
+//! kernel drops a lock with its holder, so nothing is left to clean up.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::sync::Arc;
+
+use lockstep_model::JobId;
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
+use parking_lot::Mutex;
+
+use crate::Scope;
+use crate::discover::identity::{Environment, Incarnation, JOB_VARIABLE};
+
+const DIRECTORY: &str = "/run/lockstep";
+/// Ranks are locked at their process id, and commands this far beyond it.
+const COMMANDS: i64 = 1 << 32;
+/// A node's observer is locked this far beyond the number of its network namespace.
+const NETWORKS: i64 = 1 << 33;
+
+/// Why a process is ours.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Origin {
+    Launched(JobId),
+    Found,
+}
+
+pub(crate) struct Ownership {
+    scope: Scope,
+    /// Starts the value of [`JOB_VARIABLE`]. Other users cannot read or guess it.
+    token: String,
+    /// Those that have been marked or followed, and not forgotten.
+    jobs: Mutex<HashSet<JobId>>,
+    first_processes: Mutex<HashMap<u32, JobId>>,
+    /// Missing without root, where ranks come to us by themselves.
+    locks: Option<File>,
+}
+
+/// A rank that no other observer will take while this lives.
+pub(crate) struct Claim(Arc<Ownership>, u32);
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.0.lock(self.1.into(), libc::F_UNLCK);
+    }
+}
+
+fn byte(offset: i64, kind: i32) -> libc::flock {
+    libc::flock {
+        l_type: kind as i16,
+        l_whence: libc::SEEK_SET as i16,
+        l_start: offset,
+        l_len: 1,
+        l_pid: 0,
+    }
+}
+
+/// While it lives, only an observer that [follows](crate::Observer::follow) this process takes
+/// its descendants.
+pub struct Reservation {
+    _ownership: Arc<Ownership>,
+}
+
+/// Keeps other observers away from this process's descendants.
+pub fn reserve_descendants() -> Reservation {
+    Reservation { _ownership: Ownership::new(Scope::Launched) }
+}
+
+fn network_of(process: impl std::fmt::Display) -> Option<i64> {
+    Some(fs::metadata(format!("/proc/{process}/ns/net")).ok()?.ino() as i64)
+}
+
+impl Ownership {
+    pub fn new(scope: Scope) -> Arc<Self> {
+        let pid = std::process::id();
+        let locks = fs::create_dir_all(DIRECTORY).and_then(|()| {
+            File::options()
+                .read(true)
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .mode(0o600)
+                .open(format!("{DIRECTORY}/owners"))
+        });
+        let token = format!("{pid}:{:016x}:", lockstep_sys::random());
+        let (jobs, first_processes) = Default::default();
+        let ownership = Self { scope, token, jobs, first_processes, locks: locks.ok() };
+        match &ownership.scope {
+            Scope::Launched => _ = ownership.lock(COMMANDS + i64::from(pid), libc::F_WRLCK),
+            Scope::Node { inherited, .. } => {
+                network_of("self").map(|own| ownership.lock(NETWORKS + own, libc::F_RDLCK));
+                inherited.iter().for_each(|&(job, pid)| ownership.follow(job, pid));
+            }
+        }
+        Arc::new(ownership)
+    }
+
+    fn lock(&self, offset: i64, kind: i32) -> bool {
+        self.locks
+            .as_ref()
+            .is_none_or(|file| fcntl(file, FcntlArg::F_OFD_SETLK(&byte(offset, kind))).is_ok())
+    }
+
+    fn is_another_command(&self, pid: u32) -> bool {
+        self.is_locked_by_another(COMMANDS + i64::from(pid))
+    }
+
+    /// Where several hosts share a kernel, each has a network namespace and an observer.
+    fn is_on_another_host(&self, pid: u32) -> bool {
+        let foreign = network_of(pid).filter(|&network| Some(network) != network_of("self"));
+        foreign.is_some_and(|network| self.is_locked_by_another(NETWORKS + network))
+    }
+
+    fn is_locked_by_another(&self, offset: i64) -> bool {
+        let mut query = byte(offset, libc::F_WRLCK);
+        self.locks
+            .as_ref()
+            .is_some_and(|file| fcntl(file, FcntlArg::F_OFD_GETLK(&mut query)).is_ok())
+            && i32::from(query.l_type) != libc::F_UNLCK
+    }
+
+    /// The value of [`JOB_VARIABLE`] for a job.
+    pub fn mark(&self, job: JobId) -> String {
+        self.jobs.lock().insert(job);
+        format!("{}{job}", self.token)
+    }
+
+    pub fn follow(&self, job: JobId, pid: u32) {
+        self.jobs.lock().insert(job);
+        self.first_processes.lock().insert(pid, job);
+    }
+
+    pub fn forget(&self, job: JobId) {
+        self.jobs.lock().remove(&job);
+        self.first_processes.lock().retain(|_, id| *id != job);
+    }
+
+    /// Whether this is a launched job that has been forgotten since. A survey can outlast its job.
+    pub fn is_over(&self, origin: Origin) -> bool {
+        matches!(origin, Origin::Launched(job) if !self.jobs.lock().contains(&job))
+    }
+
+    pub fn claim(self: &Arc<Self>, pid: u32) -> Option<Claim> {
+        self.lock(pid.into(), libc::F_WRLCK).then(|| Claim(Arc::clone(self), pid))
+    }
+
+    /// Given a process that is not ours, those in its lineage whose new children never will be.
+    pub fn strangers(&self, lineage: &[Incarnation]) -> Vec<u32> {
+        let root = match self.scope {
+            Scope::Launched => Some(std::process::id()),
+            Scope::Node { under, .. } => under,
+        };
+        let mut pids: Vec<u32> = lineage.iter().map(|ancestor| ancestor.pid).collect();
+        // A lineage cut short by an exit proves nothing. Orphans of our own jobs go to process 1.
+        let is_whole = pids.pop() == Some(1);
+        let is_outside = |root| !pids.contains(&root) && !pids.contains(&std::process::id());
+        if is_whole && root.is_some_and(|root| root != 1 && is_outside(root)) {
+            pids
+        } else {
+            Vec::new()
+        }
+    }
+
+    /// The mark finds processes whose parents have gone, and lineage those that cleared it.
+    pub fn origin(&self, lineage: &[Incarnation], environment: &Environment) -> Option<Origin> {
+        let mark = environment.get(JOB_VARIABLE);
+        if let Some(job) = mark.and_then(|mark| mark.strip_prefix(&self.token)?.parse().ok()) {
+            return Some(Origin::Launched(JobId(job)));
+        }
+        if mark
+            .and_then(|mark| mark.split(':').next()?.parse().ok())
+            .is_some_and(|pid| self.is_another_command(pid))
+        {
+            return None;
+        }
+        for ancestor in lineage {
+            if let Some(&job) = self.first_processes.lock().get(&ancestor.pid) {
+                return Some(Origin::Launched(job));
+            }
+            if self.is_another_command(ancestor.pid) {
+                return None;
+            }
+        }
+        let Scope::Node { cpus, under, .. } = &self.scope else { return None };
+        let is_ours = under.is_none_or(|root| lineage.iter().any(|ancestor| ancestor.pid == root))
+            && cpus
+                .as_ref()
+                .is_none_or(|cpus| lineage.first().is_some_and(|own| runs_within(own.pid, cpus)));
+        let is_here = lineage.first().is_some_and(|own| !self.is_on_another_host(own.pid));
+        (is_ours && is_here).then_some(Origin::Found)
+    }
+}
+
+fn runs_within(pid: u32, cpus: &[usize]) -> bool {
+    sched_getaffinity(Pid::from_raw(pid.cast_signed())).is_ok_and(|allowed| {
+        (0..CpuSet::count()).all(|cpu| allowed.is_set(cpu) != Ok(true) || cpus.contains(&cpu))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_that_outlives_its_job_does_not_start_it_again() {
+        let (jobs, first_processes) = Default::default();
+        let (scope, token) = (Scope::Launched, "1:secret:".into());
+        let ownership = Ownership { scope, token, jobs, first_processes, locks: None };
+        let mark = format!("{JOB_VARIABLE}={}", ownership.mark(JobId(7)));
+        let origin = ownership.origin(&[], &Environment::parse(mark.as_bytes())).unwrap();
+        assert!(origin == Origin::Launched(JobId(7)) && !ownership.is_over(origin));
+        ownership.forget(JobId(7));
+        assert!(ownership.is_over(origin) && !ownership.is_over(Origin::Found));
+    }
+}

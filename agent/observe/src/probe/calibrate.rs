@@ -1,0 +1,113 @@
+//! Probes our own code, to learn whether a kind of link works here and what a hit costs.
+
+use std::arch::naked_asm;
+use std::fs::File;
+use std::sync::Arc;
+use std::{io, thread};
+
+use lockstep_abi::Function;
+use lockstep_abi::probe::{Frame, Role, Site};
+use procfs::process::Process;
+
+use super::{Linker, RankLease, Target};
+use crate::binary::elf::Plan;
+use crate::counters::clock::monotonic;
+
+const FEWEST_CALLS: usize = 3;
+const MOST_CALLS: usize = 101;
+/// Under an emulator a single step can take milliseconds.
+const LONGEST_NS: u64 = 2_000_000;
+
+/// What one hit takes from a rank, in nanoseconds.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct HitCosts {
+    pub emulated: u64,
+    pub stepped: u64,
+}
+
+cfg_select! {
+    target_arch = "aarch64" => {
+        const FRAME: Frame = Frame { from_frame_pointer: false, offset: 0 };
+        const SECOND: u64 = 4;
+
+        #[unsafe(naked)]
+        extern "C" fn two_emulated() {
+            naked_asm!("b 2f", "2: b 3f", "3: ret")
+        }
+
+        #[unsafe(naked)]
+        extern "C" fn one_stepped() {
+            naked_asm!("b 2f", "2: mov x9, x9", "ret")
+        }
+    }
+    _ => {
+        const FRAME: Frame = Frame { from_frame_pointer: false, offset: 1 };
+        const SECOND: u64 = 2;
+
+        #[unsafe(naked)]
+        extern "C" fn two_emulated() {
+            naked_asm!("jmp 2f", "2: jmp 3f", "3: ret")
+        }
+
+        #[unsafe(naked)]
+        extern "C" fn one_stepped() {
+            naked_asm!("jmp 2f", "2: ret")
+        }
+    }
+}
+
+pub(super) fn calibrate(linker: &Arc<Linker>, lease: Arc<RankLease>) -> io::Result<HitCosts> {
+    let function = Function::from_stem("Barrier").ok_or(io::ErrorKind::NotFound)?;
+    let mut sites = Vec::new();
+    for code in [two_emulated, one_stepped] {
+        let offset = file_offset(code as *const () as u64)?;
+        let site = |role| Site { role, frame: FRAME, condition: None, stepped: false };
+        sites.extend([(offset, site(Role::Entry)), (offset + SECOND, site(Role::Exit))]);
+    }
+    // At a price of one nanosecond, the meter counts hits.
+    lease.slot.meter.hit_ns[0].set(1);
+    let target = Target::new(std::process::id(), File::open("/proc/self/exe")?, lease);
+    let link = linker.attach(
+        &target,
+        &[&Plan {
+            function,
+            sites,
+            pieces: Vec::new(),
+            forwards: false,
+            hands_off: false,
+            landings: Vec::new(),
+        }],
+    )?;
+
+    // On a second thread, since the first multi-uprobe kernels missed all but a process's first.
+    let timing = thread::Builder::new().spawn(|| (time_of(two_emulated), time_of(one_stepped)))?;
+    let ((fast, fast_calls), (slow, slow_calls)) =
+        timing.join().map_err(|_| io::Error::other("the timing thread failed"))?;
+    let hits = target.lease.slot.meter.spent_ns[function.index()].get();
+    thread::Builder::new().spawn(move || drop(link))?;
+
+    let expected = 2 * (fast_calls + slow_calls);
+    if hits != expected {
+        return Err(io::Error::other(format!("{hits} of {expected} trial hits arrived")));
+    }
+    Ok(HitCosts { emulated: fast / 2, stepped: slow.max(fast) - fast / 2 })
+}
+
+/// The median time of a call, so that an interrupt does not count, and the number of calls made.
+fn time_of(code: extern "C" fn()) -> (u64, u64) {
+    let start = monotonic();
+    let (mut times, mut last) = (Vec::new(), start);
+    while times.len() < FEWEST_CALLS || (times.len() < MOST_CALLS && last - start < LONGEST_NS) {
+        code();
+        let now = monotonic();
+        times.push(now - std::mem::replace(&mut last, now));
+    }
+    times.sort_unstable();
+    (times[times.len() / 2], times.len() as u64)
+}
+
+fn file_offset(address: u64) -> io::Result<u64> {
+    let maps = Process::myself().and_then(|process| process.maps()).map_err(io::Error::other)?;
+    let mapping = maps.iter().find(|map| (map.address.0..map.address.1).contains(&address));
+    mapping.map(|map| address - map.address.0 + map.offset).ok_or(io::ErrorKind::NotFound.into())
+}

@@ -1,0 +1,176 @@
+//! Attaches probes to one process, and brings its links to a wanted set of functions.
+
+use std::collections::BTreeSet;
+use std::ffi::{CStr, CString};
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicUsize};
+
+use lockstep_abi::FunctionSet;
+use lockstep_abi::probe::{Cookie, Role};
+use lockstep_sys::perf;
+use perf_event_open_sys::bindings::perf_event_attr;
+
+use super::{RankLease, sys};
+use crate::binary::elf::Plan;
+
+/// No system has smaller pages.
+const PAGE_BYTES: u64 = 4096;
+
+/// How probes are attached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LinkKind {
+    /// Any number of probes in one link.
+    Multi,
+    /// A perf event for each probe. Removing one takes tens of milliseconds.
+    Classic,
+}
+
+/// The loaded probe program.
+pub(crate) struct Linker {
+    pub kind: LinkKind,
+    program: OwnedFd,
+    open: AtomicUsize,
+}
+
+/// A process and the library in it.
+pub(crate) struct Target {
+    pub pid: u32,
+    pub file: File,
+    pub lease: Arc<RankLease>,
+    generation: AtomicU8,
+}
+
+impl Target {
+    pub fn new(pid: u32, file: File, lease: Arc<RankLease>) -> Self {
+        Self { pid, file, lease, generation: AtomicU8::new(0) }
+    }
+}
+
+/// Probes that come and go together. Dropping it removes them, and can block for milliseconds.
+pub(crate) struct Link {
+    pub functions: FunctionSet,
+    descriptors: Vec<OwnedFd>,
+    linker: Arc<Linker>,
+    _lease: Arc<RankLease>,
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.linker.open.fetch_sub(self.descriptors.len(), Relaxed);
+    }
+}
+
+impl Linker {
+    pub(super) fn new(kind: LinkKind, program: OwnedFd) -> Arc<Self> {
+        Arc::new(Self { kind, program, open: AtomicUsize::new(0) })
+    }
+
+    pub fn open_links(&self) -> usize {
+        self.open.load(Relaxed)
+    }
+
+    pub(super) fn program_id(&self) -> Option<u32> {
+        let info =
+            fs::read_to_string(format!("/proc/self/fdinfo/{}", self.program.as_raw_fd())).ok()?;
+        info.lines().find_map(|line| line.strip_prefix("prog_id:")?.trim().parse().ok())
+    }
+
+    /// Makes `links` cover the planned functions and no others. Returns the links to drop.
+    ///
+    /// A link cannot lose a function, so it is replaced. Its successor is attached first, so that
+    /// no call of the functions that stay goes unseen.
+    pub fn relink(
+        self: &Arc<Self>,
+        target: &Target,
+        links: &mut Vec<Link>,
+        plans: &[Arc<Plan>],
+    ) -> io::Result<Vec<Link>> {
+        let wanted: FunctionSet = plans.iter().map(|plan| plan.function).collect();
+        let stays = |link: &Link| (link.functions - wanted).is_empty();
+        let covered = links
+            .iter()
+            .filter(|link| stays(link))
+            .fold(FunctionSet::default(), |all, link| all | link.functions);
+        let missing: Vec<&Plan> = plans
+            .iter()
+            .filter(|plan| !covered.contains(plan.function))
+            .map(|plan| &**plan)
+            .collect();
+        let group = if self.kind == LinkKind::Multi { usize::MAX } else { 1 };
+        for plans in missing.chunks(group) {
+            links.push(self.attach(target, plans)?);
+        }
+        Ok(links.extract_if(.., |link| !stays(link)).collect())
+    }
+
+    pub(super) fn attach(self: &Arc<Self>, target: &Target, plans: &[&Plan]) -> io::Result<Link> {
+        let generation = target.generation.fetch_add(1, Relaxed);
+        let (mut sites, mut pages) = (Vec::new(), BTreeSet::new());
+        for plan in plans {
+            let own = plan.sites.iter().map(|&(offset, site)| (&target.file, offset, site));
+            for (file, offset, site) in own
+                .chain(plan.landings.iter().map(|(file, offset, site)| (&**file, *offset, *site)))
+            {
+                // A dead file server must stall us here. In the kernel's attach we would hold locks
+                // that every other user of probes needs.
+                if pages.insert((file.as_raw_fd(), offset / PAGE_BYTES)) {
+                    file.read_exact_at(&mut [0], offset)?;
+                }
+                let cookie =
+                    Cookie::new(target.lease.index, generation, plan.function, plan.forwards, site);
+                let order = (file.as_raw_fd() == target.file.as_raw_fd(), file.as_raw_fd());
+                sites.push((order, site.role == Role::Entry, offset, cookie.0));
+            }
+        }
+        // Probes arrive one by one. With the exits first, no call that is seen to begin lacks an end.
+        sites.sort_unstable();
+        let mut descriptors = Vec::new();
+        for sites in sites.chunk_by(|a, b| a.0 == b.0) {
+            let ((_, file), ..) = sites[0];
+            // The descriptor names the very file that the process maps, even if it has been replaced.
+            let path = CString::new(format!("/proc/self/fd/{file}"))?;
+            let probes: Vec<(u64, u64)> =
+                sites.iter().map(|&(.., offset, cookie)| (offset, cookie)).collect();
+            descriptors.extend(self.attach_in_file(&path, target.pid, &probes)?);
+        }
+        self.open.fetch_add(descriptors.len(), Relaxed);
+        Ok(Link {
+            functions: plans.iter().map(|plan| plan.function).collect(),
+            descriptors,
+            linker: Arc::clone(self),
+            _lease: Arc::clone(&target.lease),
+        })
+    }
+
+    fn attach_in_file(
+        &self,
+        path: &CStr,
+        pid: u32,
+        probes: &[(u64, u64)],
+    ) -> io::Result<Vec<OwnedFd>> {
+        let program = self.program.as_fd();
+        let attach_one = |&(offset, cookie): &(u64, u64)| {
+            sys::attach_to_event(program, open_uprobe(path, offset, pid)?.as_fd(), cookie)
+        };
+        match self.kind {
+            LinkKind::Multi => Ok(vec![sys::attach_many(program, path, pid, probes)?]),
+            LinkKind::Classic => probes.iter().map(attach_one).collect(),
+        }
+    }
+}
+
+fn open_uprobe(path: &CStr, offset: u64, pid: u32) -> io::Result<OwnedFd> {
+    let source = fs::read_to_string("/sys/bus/event_source/devices/uprobe/type")?;
+    let mut attributes = perf_event_attr {
+        type_: source.trim().parse().map_err(io::Error::other)?,
+        ..Default::default()
+    };
+    attributes.__bindgen_anon_3.uprobe_path = path.as_ptr() as u64;
+    attributes.__bindgen_anon_4.probe_offset = offset;
+    perf::open(attributes, perf::Subject::Thread(pid))
+}

@@ -1,0 +1,134 @@
+//! Lends out the slots of the BPF maps, and takes them back clean.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use aya::maps::{HashMap, MapData, Queue};
+use lockstep_abi::SpanRing;
+use lockstep_abi::probe::{Event, RankSlot, ThreadSlot};
+use parking_lot::Mutex;
+
+use super::Bells;
+use crate::counters::memory::Shared;
+
+pub(super) struct Slots {
+    ranks: MapData,
+    threads: MapData,
+    /// A ring for each thread, if calls are traced.
+    spans: Option<MapData>,
+    /// Oldest first, so that a late event never meets the next owner of its slot.
+    free_ranks: Mutex<VecDeque<u32>>,
+    free_threads: Mutex<Queue<MapData, u32>>,
+    thread_by_tid: Mutex<HashMap<MapData, u32, u32>>,
+    leases: Mutex<BTreeMap<u32, Weak<RankLease>>>,
+    bells: Bells,
+}
+
+impl Slots {
+    pub fn new(
+        (ranks, rank_count): (MapData, u32),
+        (threads, thread_count): (MapData, u32),
+        spans: Option<MapData>,
+        mut free_threads: Queue<MapData, u32>,
+        thread_by_tid: HashMap<MapData, u32, u32>,
+        bells: Bells,
+    ) -> io::Result<Arc<Self>> {
+        (0..thread_count)
+            .try_for_each(|index| free_threads.push(index, 0))
+            .map_err(io::Error::other)?;
+        Ok(Arc::new(Self {
+            ranks,
+            threads,
+            spans,
+            free_ranks: Mutex::new((0..rank_count).collect()),
+            free_threads: Mutex::new(free_threads),
+            thread_by_tid: Mutex::new(thread_by_tid),
+            leases: Mutex::default(),
+            bells,
+        }))
+    }
+
+    pub fn lease(self: &Arc<Self>) -> io::Result<Arc<RankLease>> {
+        let mut free = self.free_ranks.lock();
+        let &index = free.front().ok_or(io::Error::other("every slot for a rank is in use"))?;
+        let slot = Shared::map(self.ranks.fd().as_fd(), index)?;
+        free.pop_front();
+        let (threads, adopted) = Default::default();
+        let lease = Arc::new(RankLease { index, slot, threads, adopted, slots: Arc::clone(self) });
+        self.leases.lock().insert(index, Arc::downgrade(&lease));
+        Ok(lease)
+    }
+
+    /// Gives a slot that a thread has taken to its rank, or frees it if the rank is gone.
+    pub fn adopt_thread(self: &Arc<Self>, event: &Event) -> io::Result<()> {
+        let slot = Shared::map(self.threads.fd().as_fd(), event.thread)?;
+        let spans = self.spans.as_ref().map(|spans| Shared::map(spans.fd().as_fd(), event.thread));
+        let (index, tid, spans) = (event.thread, event.tid, spans.transpose()?);
+        let thread = ThreadLease { index, tid, slot, spans, slots: Arc::clone(self) };
+        let rank = self.leases.lock().get(&event.rank).and_then(Weak::upgrade);
+        if let Some(rank) = rank {
+            rank.threads.lock().push(thread);
+            rank.adopted.fetch_add(1, Relaxed);
+        }
+        Ok(())
+    }
+}
+
+/// A rank's slot. Links hold it too, so it is never reused while a probe can still write to it.
+pub(crate) struct RankLease {
+    pub index: u32,
+    pub slot: Shared<RankSlot>,
+    pub threads: Mutex<Vec<ThreadLease>>,
+    /// How many threads have ever been in `threads`.
+    adopted: AtomicU64,
+    slots: Arc<Slots>,
+}
+
+impl RankLease {
+    pub fn bells(&self) -> &Bells {
+        &self.slots.bells
+    }
+
+    /// Marks the rank as incomplete if a thread's start was lost, so that its calls were never
+    /// read. Call it once the last events have been taken.
+    pub fn admit_lost_threads(&self) {
+        if self.adopted.load(Relaxed) < self.slot.block.threads.get() {
+            self.slot.block.unrecorded.add_shared(1);
+        }
+    }
+}
+
+impl Drop for RankLease {
+    fn drop(&mut self) {
+        self.threads.get_mut().clear();
+        self.slot.clear();
+        self.slots.free_ranks.lock().push_back(self.index);
+    }
+}
+
+pub(crate) struct ThreadLease {
+    pub index: u32,
+    pub tid: u32,
+    pub slot: Shared<ThreadSlot>,
+    pub spans: Option<Shared<SpanRing>>,
+    slots: Arc<Slots>,
+}
+
+impl Drop for ThreadLease {
+    fn drop(&mut self) {
+        let mut by_tid = self.slots.thread_by_tid.lock();
+        if by_tid.get(&self.tid, 0).is_ok_and(|index| index == self.index) {
+            // It fails only if the thread has just exited and removed itself.
+            let _ = by_tid.remove(&self.tid);
+        }
+        self.slot.clear();
+        self.spans.iter().for_each(Shared::clear);
+        if let Err(error) = self.slots.free_threads.lock().push(self.index, 0) {
+            tracing::warn!("a thread's slot is lost: {error}");
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! Samples the threads of a rank whose probes cannot see all of its MPI time.
+//!
+//! On the CPU, a CPU-clock event copies the top of the user stack at a fixed rate. Off it, the
+//! scheduler's statistics give the time asleep, and a look at the sleeping thread says where.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+use std::sync::OnceLock;
+
+use bytes::Buf;
+use lockstep_abi::Caller;
+use lockstep_sys::perf::{self, Ring, Subject};
+use nix::unistd::gettid;
+use perf_event_open_sys::bindings as sys;
+
+use crate::account::thread::{Place, Profile, Sampled};
+use crate::binary::remote::{self, Rest};
+use crate::budget::governor::SAMPLER_SHARE;
+use crate::counters::clock::monotonic;
+use crate::sample::statistics::{Scheduling, Statistics};
+use crate::sample::unwinder::{Registers, Stacks};
+
+const STACK_BYTES: usize = 6 << 10;
+/// Holds the samples of one and a half ticks at the highest rate.
+const RING_BYTES: usize = 512 << 10;
+/// Not round, so that samples do not fall in step with a program that is paced by the clock.
+const SHORTEST_PERIOD_NS: u64 = 4_513_711;
+const LONGEST_PERIOD_NS: u64 = 47_123_399;
+
+/// The frame, link, stack and instruction registers in `asm/perf_regs.h`. x86-64 has no link.
+const REGISTERS: u64 = if cfg!(target_arch = "aarch64") { 0b1111 << 29 } else { 0b111 << 6 };
+
+/// Opens a CPU-clock event that copies the user stack, also when the thread is in the kernel.
+fn open_event(tid: u32, period_ns: u64) -> io::Result<Ring> {
+    let mut attributes = perf::stack_samples(period_ns, REGISTERS, STACK_BYTES);
+    // Nobody waits on the ring, and a wake-up would cost the rank another interrupt.
+    attributes.set_watermark(1);
+    attributes.__bindgen_anon_2.wakeup_watermark = RING_BYTES as u32;
+    Ring::open(attributes, Subject::Thread(tid), RING_BYTES)
+}
+
+/// What a sample takes from its thread, measured once, as the gaps that samples leave in a loop.
+pub(crate) fn sample_cost_ns() -> io::Result<u64> {
+    static COST: OnceLock<u64> = OnceLock::new();
+    if let Some(&cost) = COST.get() {
+        return Ok(cost);
+    }
+    let _event = open_event(gettid().as_raw().cast_unsigned(), 100_000)?;
+    Ok(*COST.get_or_init(|| {
+        let start = monotonic();
+        let (mut gaps, mut last) = (Vec::new(), start);
+        while last - start < 1_000_000 {
+            let now = monotonic();
+            gaps.push(now - last);
+            last = now;
+        }
+        // Ten samples fell in the loop: take the middle one.
+        gaps.sort_unstable();
+        gaps[gaps.len().saturating_sub(5)]
+    }))
+}
+
+struct Thread {
+    tid: u32,
+    samples: Ring,
+    statistics: Statistics,
+    /// Time on a CPU and in the queue for one, at the last look.
+    awake_ns: Option<[u64; 2]>,
+    /// Where it has been found asleep, the latest counting most.
+    sleeps: Profile,
+    last_place: Place,
+}
+
+pub(crate) struct Sampler {
+    pid: u32,
+    period_ns: u64,
+    cost_ns: u64,
+    pub stacks: Stacks,
+    /// By thread id. `None` if the thread cannot be sampled.
+    threads: BTreeMap<u32, Option<Thread>>,
+    /// What samples have cost, and how many were lost, since these were last taken.
+    pub spent_ns: u64,
+    pub lost: u64,
+}
+
+impl Sampler {
+    /// Can block for tens of milliseconds, when the machine has no such event yet.
+    pub fn start(pid: u32, tids: &[u32], budget: f64, stacks: Stacks) -> io::Result<Self> {
+        let cost_ns = sample_cost_ns()?;
+        let period_ns = ((cost_ns as f64 / (budget * SAMPLER_SHARE)) as u64)
+            .clamp(SHORTEST_PERIOD_NS, LONGEST_PERIOD_NS);
+        let threads = tids.iter().map(|&tid| (tid, Thread::open(pid, tid, period_ns))).collect();
+        Ok(Self { pid, period_ns, cost_ns, stacks, threads, spent_ns: 0, lost: 0 })
+    }
+
+    pub fn forget(&mut self, tid: u32) {
+        self.threads.remove(&tid);
+    }
+
+    /// Where the thread's latest sample was.
+    pub fn last_place(&self, tid: u32) -> Option<Place> {
+        Some(self.threads.get(&tid)?.as_ref()?.last_place)
+    }
+
+    /// The thread's time in the queue for a CPU, up to its latest profile.
+    pub fn queued_ns(&self, tid: u32) -> u64 {
+        let thread = self.threads.get(&tid).and_then(Option::as_ref);
+        thread.and_then(|thread| thread.awake_ns).map_or(0, |[_, queued]| queued)
+    }
+
+    /// Where the thread has been since the last call, which was `elapsed_ns` of running time ago.
+    pub fn profile(&mut self, tid: u32, elapsed_ns: u64) -> Sampled {
+        let entry =
+            self.threads.entry(tid).or_insert_with(|| Thread::open(self.pid, tid, self.period_ns));
+        let Some(thread) = entry else {
+            self.lost += elapsed_ns / self.period_ns;
+            return Sampled::default();
+        };
+        let (mut profile, mut callers) = (Profile::new(), Vec::new());
+        thread.samples.drain(|kind, _, mut body| {
+            if kind == sys::PERF_RECORD_LOST {
+                self.lost += body.try_get_u64_ne().and_then(|_| body.try_get_u64_ne()).unwrap_or(1);
+            } else if let (sys::PERF_RECORD_SAMPLE, Some((registers, stack))) =
+                (kind, parse_sample(body))
+            {
+                let caller;
+                (thread.last_place, caller) = self.stacks.place(registers, stack);
+                callers.extend(caller.map(|caller| (caller, self.period_ns)));
+                *profile.entry(thread.last_place).or_default() += 1.0;
+                self.spent_ns += self.cost_ns;
+            }
+        });
+        let [running_ns, queued_ns] = thread.newly_awake_ns().unwrap_or([elapsed_ns, 0]);
+        let asleep_ns = elapsed_ns.saturating_sub(running_ns + queued_ns);
+        // The statistics lag by up to a scheduler tick, which would look like a short sleep.
+        if asleep_ns > self.period_ns.max(elapsed_ns / 32) {
+            let caller = thread.look_while_asleep(self.pid, &mut self.stacks);
+            callers.extend(caller.map(|caller| (caller, asleep_ns)));
+            scale(&mut profile, elapsed_ns - asleep_ns);
+            let mut sleeps = thread.sleeps.clone();
+            scale(&mut sleeps, asleep_ns);
+            sleeps
+                .into_iter()
+                .for_each(|(place, weight)| *profile.entry(place).or_default() += weight);
+        }
+        Sampled { profile, callers, queued_ns }
+    }
+}
+
+fn scale(profile: &mut Profile, total: u64) {
+    let sum: f64 = profile.values().sum();
+    profile.values_mut().for_each(|weight| *weight *= total as f64 / sum);
+}
+
+impl Thread {
+    fn open(pid: u32, tid: u32, period_ns: u64) -> Option<Self> {
+        // Inside a container our ids are not the probes'. The first thread is the likely caller.
+        let tid = if Path::new(&format!("/proc/{pid}/task/{tid}")).exists() { tid } else { pid };
+        Some(Self {
+            tid,
+            samples: open_event(tid, period_ns).ok()?,
+            statistics: Statistics::open(pid, tid),
+            awake_ns: None,
+            // Until it is caught asleep, its sleeps are taken to be its own.
+            sleeps: [(Place::Program, 1e-3)].into(),
+            last_place: Place::Program,
+        })
+    }
+
+    /// The time on a CPU and in the queue for one since the last call, if the kernel counts them.
+    fn newly_awake_ns(&mut self) -> Option<[u64; 2]> {
+        let Scheduling { running_ns, queued_ns, .. } = self.statistics.read()?;
+        let [ran, queued] = self.awake_ns.replace([running_ns, queued_ns])?;
+        Some([running_ns.saturating_sub(ran), queued_ns.saturating_sub(queued)])
+    }
+
+    /// Notes where it sleeps, and returns the site of the call if it is in one.
+    fn look_while_asleep(&mut self, pid: u32, stacks: &mut Stacks) -> Option<Caller> {
+        let Rest { instruction, stack, .. } =
+            Rest::of(pid, self.tid).filter(Rest::is_in_system_call)?;
+        let mut copy = [0; STACK_BYTES];
+        let length = Some(remote::read(pid, stack, &mut copy)).filter(|&length| length > 0)?;
+        let caller;
+        (self.last_place, caller) =
+            stacks.place(Registers { instruction, stack, frame: 0, link: 0 }, &copy[..length]);
+        self.sleeps.values_mut().for_each(|weight| *weight *= 0.5);
+        *self.sleeps.entry(self.last_place).or_default() += 1.0;
+        caller
+    }
+}
+
+fn parse_sample(body: &[u8]) -> Option<(Registers, &[u8])> {
+    let (mut words, copy) = perf::parse_sample(body, REGISTERS)?;
+    let frame = words.next()?;
+    let link = if cfg!(target_arch = "aarch64") { words.next()? } else { 0 };
+    let (stack, instruction) = (words.next()?, words.next()?);
+    Some((Registers { instruction, stack, frame, link }, copy))
+}

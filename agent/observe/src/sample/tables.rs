@@ -1,0 +1,148 @@
+//! The unwind tables that the sampler's unwinder is given, and the check of each before it is used.
+//!
+//! The unwinder runs on the observer's thread and trusts its tables, in which an expression can
+//! loop for ever.
+
+use std::collections::HashMap;
+use std::ops::{Deref, Range};
+use std::sync::{Arc, Weak};
+
+use framehop::{ExplicitModuleSectionInfo, Module};
+use gimli::{
+    CfaRule, EhFrameHdr, LittleEndian, Operation, RegisterRule, UnwindContext, UnwindExpression,
+};
+use parking_lot::Mutex;
+
+use crate::binary::elf::{Entries, Image, Section};
+use crate::binary::mapping::{Inode, Mapping};
+
+/// Larger unwind tables are left out. Frames in their code are unwound by the frame pointer.
+const MAX_TABLE_BYTES: u64 = 16 << 20;
+/// Unwinding stops at a function with a longer entry, since each sample may have to run it.
+const MAX_ENTRY_BYTES: usize = 8 << 10;
+
+/// Not an `Arc<[u8]>`, which would need a second copy of what was read.
+#[derive(Clone, Default)]
+pub(super) struct Table(Arc<Vec<u8>>);
+
+impl Deref for Table {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// Tables by file and place, shared by all ranks that are being sampled.
+#[derive(Default)]
+pub(crate) struct Tables(Mutex<HashMap<Key, Weak<Vec<u8>>>>);
+
+/// A section's offset and size, and whether the table is an index that we made of it.
+type Key = (Inode, u64, u64, bool);
+
+impl Tables {
+    fn get(&self, key: Key, make: impl FnOnce() -> Option<Vec<u8>>) -> Option<Table> {
+        if let Some(table) = self.0.lock().get(&key).and_then(Weak::upgrade) {
+            return Some(Table(table));
+        }
+        let table = Arc::new(make()?);
+        let mut tables = self.0.lock();
+        tables.retain(|_, table| table.strong_count() > 0);
+        tables.insert(key, Arc::downgrade(&table));
+        Some(Table(table))
+    }
+}
+
+/// One mapped file's `.eh_frame` and the index to it, each with its address in the file.
+#[derive(Clone)]
+pub(super) struct Unwinding {
+    entries: (u64, Table),
+    index: (u64, Table),
+    bias: u64,
+}
+
+impl Unwinding {
+    /// `room` is how many more bytes may be read for the process.
+    pub fn read(image: &Image, mapping: &Mapping, tables: &Tables, room: &mut u64) -> Option<Self> {
+        let key =
+            |section: &Section, is_ours| (mapping.file, section.offset, section.size, is_ours);
+        let mut read = |section: &Section| {
+            *room = room.checked_sub(section.size).filter(|_| section.size <= MAX_TABLE_BYTES)?;
+            Some((section.address, tables.get(key(section, false), || image.read(section).ok())?))
+        };
+        let section = image.section(".eh_frame")?;
+        let entries = read(section)?;
+        // A program linked with `-static` has no index.
+        let index = image.section(".eh_frame_hdr").and_then(read).or_else(|| {
+            Some((0, tables.get(key(section, true), || Some(make_index(&entries.1, entries.0)))?))
+        })?;
+        Some(Self { entries, index, bias: image.load_bias(&mapping.addresses, mapping.offset)? })
+    }
+
+    pub fn module(&self, addresses: Range<u64>) -> Module<Table> {
+        let place =
+            |(start, table): &(u64, Table)| *start..start.saturating_add(table.len() as u64);
+        let sections = ExplicitModuleSectionInfo {
+            eh_frame_svma: Some(place(&self.entries)),
+            eh_frame: Some(self.entries.1.clone()),
+            eh_frame_hdr_svma: Some(place(&self.index)),
+            eh_frame_hdr: Some(self.index.1.clone()),
+            ..Default::default()
+        };
+        Module::new(String::new(), addresses, self.bias, sections)
+    }
+
+    /// Whether a frame at this address in the process is sure to be unwound quickly.
+    pub fn is_harmless(&self, address: u64) -> bool {
+        self.check(address.wrapping_sub(self.bias)).unwrap_or(false)
+    }
+
+    /// Finds the entry just as the unwinder will.
+    fn check(&self, address: u64) -> Option<bool> {
+        let mut entries = Entries::new(&self.entries.1, self.entries.0);
+        entries.bases = entries.bases.clone().set_eh_frame_hdr(self.index.0).set_text(0).set_got(0);
+        let Entries { section, bases, .. } = &entries;
+        let index = EhFrameHdr::new(&self.index.1, LittleEndian).parse(bases, 8).ok()?;
+        // With no entry it goes by the frame pointer.
+        let Some(table) = index.table() else { return Some(true) };
+        table.iter(bases).size_hint().1.filter(|&count| count < self.index.1.len())?;
+        let found = table.lookup(address, bases).ok()?.direct().ok()?;
+        let offset = found.checked_sub(index.eh_frame_ptr().direct().ok()?)?;
+        let entry = entries.at(offset as usize).filter(|it| it.entry_len() <= MAX_ENTRY_BYTES)?;
+
+        let mut context = UnwindContext::new();
+        let Ok(row) = entry.unwind_info_for_address(section, bases, &mut context, address) else {
+            return Some(true);
+        };
+        let is_straight = |expression: &UnwindExpression<usize>| {
+            expression.get(section).is_ok_and(|code| {
+                let mut operations = code.operations(entry.cie().encoding());
+                operations.all(|it| {
+                    !matches!(it, Err(_) | Ok(Operation::Bra { .. } | Operation::Skip { .. }))
+                })
+            })
+        };
+        let is_near = |offset: i64| i32::try_from(offset).is_ok();
+        let is_plain = match row.cfa() {
+            CfaRule::RegisterAndOffset { offset, .. } => is_near(*offset),
+            CfaRule::Expression(expression) => is_straight(expression),
+        };
+        let is_plain_too = |(_, rule): &(_, RegisterRule<usize>)| match rule {
+            RegisterRule::Expression(it) | RegisterRule::ValExpression(it) => is_straight(it),
+            RegisterRule::Offset(offset) | RegisterRule::ValOffset(offset) => is_near(*offset),
+            _ => true,
+        };
+        Some(is_plain && row.registers().all(is_plain_too))
+    }
+}
+
+/// An `.eh_frame_hdr` for these entries, in which every number is a plain word.
+fn make_index(entries: &[u8], address: u64) -> Vec<u8> {
+    const VERSION: u8 = 1;
+    const WORD: u8 = gimli::DW_EH_PE_udata8.0;
+    let index = Entries::new(entries, address).index();
+    let rows = index.iter().flat_map(|(addresses, offset)| [addresses.start, *offset as u64]);
+    // With the entries said to start at 0, an entry's address is its offset.
+    let words = [0, index.len() as u64].into_iter().chain(rows);
+    [VERSION, WORD, WORD, WORD].into_iter().chain(words.flat_map(u64::to_le_bytes)).collect()
+}

@@ -1,0 +1,206 @@
+//! Finds the outermost MPI call on a copy of a thread's stack.
+//!
+//! A waiting rank is mostly in a transport library, libc or the kernel, so the instruction pointer
+//! says little. Unwinding by `.eh_frame` needs no frame pointers and no list of such libraries.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+
+use framehop::{CacheNative, MayAllocateDuringUnwind, UnwindRegsNative, Unwinder, UnwinderNative};
+use lockstep_abi::{Caller, Function};
+
+pub(crate) use super::tables::Tables;
+use super::tables::{Table, Unwinding};
+use crate::account::thread::Place;
+use crate::binary::elf::{Image, Plan, open_regular};
+use crate::binary::mapping::{Mapping, is_transport};
+use crate::binary::remote::ADDRESS_BITS;
+
+const MAX_FRAMES: usize = 64;
+/// The most that is read for one process.
+const MAX_TOTAL_BYTES: u64 = 128 << 20;
+/// How many addresses are remembered as harmless.
+const MAX_CHECKED: usize = 1 << 14;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Registers {
+    pub instruction: u64,
+    pub stack: u64,
+    pub frame: u64,
+    /// Only arm64 has one.
+    pub link: u64,
+}
+
+struct Code {
+    /// It decides when the stack's copy ends before libmpi.
+    is_mpi: bool,
+    unwinding: Option<Unwinding>,
+}
+
+pub(crate) struct Stacks {
+    unwinder: UnwinderNative<Table, MayAllocateDuringUnwind>,
+    cache: CacheNative<MayAllocateDuringUnwind>,
+    /// Every executable mapping.
+    code: Vec<(Range<u64>, Code)>,
+    /// Addresses from which the unwinder may go on.
+    checked: HashSet<u64>,
+    /// In order of address.
+    functions: Vec<(Range<u64>, Function)>,
+    /// Whether a thread has been seen in code that was mapped after these tables were read.
+    pub is_stale: bool,
+}
+
+impl Stacks {
+    /// Reads the process's files, so it can block. `library` is the code that is all MPI's.
+    pub fn load(
+        pid: u32,
+        plans: &[Arc<Plan>],
+        bias: u64,
+        library: Range<u64>,
+        tables: &Tables,
+    ) -> Self {
+        let open = |mapping: &Mapping| open_regular(&mapping.path(pid)).ok();
+        Self::new(Mapping::all(pid).unwrap_or_default(), open, plans, bias, library, tables)
+    }
+
+    pub fn new(
+        mappings: Vec<Mapping>,
+        open: impl Fn(&Mapping) -> Option<File>,
+        plans: &[Arc<Plan>],
+        bias: u64,
+        library: Range<u64>,
+        tables: &Tables,
+    ) -> Self {
+        let (mut unwinder, mut code) = (UnwinderNative::new(), Vec::new());
+        let mut room = MAX_TOTAL_BYTES;
+        for mapping in mappings {
+            let file = (!mapping.name.is_empty()).then(|| open(&mapping)).flatten();
+            let unwinding = file.and_then(|file| {
+                Unwinding::read(&Image::parse(&file).ok()?, &mapping, tables, &mut room)
+            });
+            if let Some(unwinding) = &unwinding {
+                unwinder.add_module(unwinding.module(mapping.addresses.clone()));
+            }
+            let is_mpi = library.contains(&mapping.addresses.start) || is_transport(&mapping.name);
+            code.push((mapping.addresses, Code { is_mpi, unwinding }));
+        }
+        let moved =
+            |piece: &Range<u64>| piece.start.wrapping_add(bias)..piece.end.wrapping_add(bias);
+        let mut functions: Vec<_> = plans
+            .iter()
+            .flat_map(|plan| {
+                plan.pieces
+                    .iter()
+                    .enumerate()
+                    .map(move |(nth, piece)| (nth, moved(piece), plan.function))
+            })
+            .collect();
+        // Code that several functions jump into belongs first to the one that starts there.
+        functions.sort_by_key(|(nth, piece, _)| (piece.start, *nth));
+        functions.dedup_by_key(|(_, piece, _)| piece.start);
+        Self {
+            unwinder,
+            cache: CacheNative::new(),
+            code,
+            checked: HashSet::new(),
+            functions: functions
+                .into_iter()
+                .map(|(_, piece, function)| (piece, function))
+                .collect(),
+            is_stale: false,
+        }
+    }
+
+    /// `stack` is the memory from the stack pointer upwards. It may reach to the call's caller too.
+    pub fn place(&mut self, registers: Registers, stack: &[u8]) -> (Place, Option<Caller>) {
+        let mut read = |address: u64| {
+            let rest =
+                stack.get(address.checked_sub(registers.stack).ok_or(())? as usize..).ok_or(())?;
+            rest.first_chunk().map(|&word| u64::from_ne_bytes(word) & ADDRESS_BITS).ok_or(())
+        };
+        let Registers { instruction, stack: stack_pointer, frame, link } = registers;
+        let first = if cfg!(target_arch = "aarch64") { link & ADDRESS_BITS } else { instruction };
+        let start = UnwindRegsNative::new(first, stack_pointer, frame);
+        self.is_stale |= find(&self.code, instruction).is_none();
+
+        let mut frames = self.unwinder.iter_frames(instruction, start, &mut self.cache, &mut read);
+        let (mut call, mut caller, mut ends_in_mpi) = (None, None, false);
+        for _ in 0..MAX_FRAMES {
+            let Ok(Some(frame)) = frames.next() else { break };
+            let address = frame.address_for_lookup();
+            let Some(code) = find(&self.code, address) else { break };
+            match find(&self.functions, address) {
+                Some(&function) => (call, caller) = (Some(function), None),
+                None => {
+                    let address = frame.address();
+                    caller = caller.or(call.map(|function| Caller { function, address }));
+                }
+            }
+            ends_in_mpi = code.is_mpi;
+            if !self.checked.contains(&address) {
+                if !code.unwinding.as_ref().is_none_or(|it| it.is_harmless(address)) {
+                    break;
+                } else if self.checked.len() >= MAX_CHECKED {
+                    self.checked.clear();
+                }
+                self.checked.insert(address);
+            }
+        }
+        let elsewhere = if ends_in_mpi { Place::Library } else { Place::Program };
+        (call.map_or(elsewhere, Place::Call), caller)
+    }
+}
+
+fn find<T>(ranges: &[(Range<u64>, T)], address: u64) -> Option<&T> {
+    let (range, value) =
+        ranges.get(ranges.partition_point(|(range, _)| range.start <= address).checked_sub(1)?)?;
+    range.contains(&address).then_some(value)
+}
+
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    use super::*;
+    use crate::binary::Names;
+    use crate::binary::elf::Object;
+    use crate::binary::elf::tests::{assemble, function};
+
+    /// Where a thread is whose function `inner`, with these unwind rules, was called by `MPI_Send`.
+    fn place_under(rules: &str, kind: &str) -> Place {
+        let text = function("PMPI_Init", "ret")
+            + &function("PMPI_Send", "call *%rax; ret")
+            + &function("inner", &format!("nop; {rules}; nop; ret"));
+        let sized =
+            ["PMPI_Send", "inner"].map(|it| format!(".type {it}, @function; .size {it}, 3\n"));
+        let file = assemble(&(text + &sized.concat()), kind);
+        let (image, mapping) = (Image::parse(&file).unwrap(), Mapping::whole(&file).unwrap());
+        let bias = image.load_bias(&mapping.addresses, 0).unwrap();
+        let library = Object::read(&image).unwrap().library.unwrap();
+        let plans = library.plan(&file, library.functions()).unwrap();
+        let open = |_: &Mapping| file.try_clone().ok();
+        let mut stacks = Stacks::new(vec![mapping], open, &plans, bias, 0..0, &Tables::default());
+
+        let address = |name| Names::read(&image).address_of(name).unwrap().wrapping_add(bias);
+        let registers =
+            Registers { instruction: address("inner") + 1, stack: 4096, frame: 0, link: 0 };
+        stacks.place(registers, &(address("PMPI_Send") + 2).to_ne_bytes()).0
+    }
+
+    #[test]
+    fn a_caller_is_found_with_or_without_an_index_in_the_file() {
+        let send = Place::Call(Function::from_stem("Send").unwrap());
+        // The second says by an expression that the frame is at `rsp + 8`.
+        for rules in ["", ".cfi_escape 0x0f, 2, 0x77, 8"] {
+            assert_eq!(["-shared", "-static"].map(|kind| place_under(rules, kind)), [send; 2]);
+        }
+    }
+
+    #[test]
+    fn an_unwind_rule_that_loops_is_not_run() {
+        let skip_to_itself = ".cfi_escape 0x0f, 3, 0x2f, 0xfd, 0xff";
+        for kind in ["-shared", "-static"] {
+            assert_eq!(place_under(skip_to_itself, kind), Place::Program);
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! Tries each thing that observing needs, for `lockstep doctor`.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use lockstep_abi::MpiAbi;
+
+use crate::binary::elf::Catalog;
+use crate::discover::mmap_events;
+use crate::probe::{LinkKind, Probes};
+use crate::sample::sampler;
+use crate::service::api::{Diagnosis, Finding};
+use crate::service::workers;
+use crate::shim;
+
+/// Why eBPF failed, and what to do about it.
+pub(crate) fn explain(error: &io::Error) -> (String, &'static str) {
+    let is_denied = error.kind() == io::ErrorKind::PermissionDenied;
+    if is_denied && !nix::unistd::geteuid().is_root() {
+        ("it needs root".into(), "Run with sudo")
+    } else if aya::util::KernelVersion::current()
+        .is_ok_and(|version| version < aya::util::KernelVersion::new(5, 15, 0))
+    {
+        (format!("this kernel is older than 5.15: {error}"), "Use a newer kernel")
+    } else if is_denied {
+        (
+            format!("the kernel refused: {error}"),
+            "Allow bpf() and perf_event_open(), with CAP_SYS_ADMIN, in the container or service",
+        )
+    } else {
+        (
+            format!("the kernel lacks it: {error}"),
+            "Use a kernel with CONFIG_BPF_SYSCALL and CONFIG_UPROBE_EVENTS",
+        )
+    }
+}
+
+fn works(name: &'static str, detail: String) -> Finding {
+    Finding { name, works: true, detail, fix: None }
+}
+
+fn fails(name: &'static str, (detail, fix): (String, &str)) -> Finding {
+    Finding { name, works: false, detail, fix: Some(fix.to_owned()) }
+}
+
+fn microseconds(nanoseconds: u64) -> String {
+    format!("{:.1} µs", nanoseconds as f64 / 1e3)
+}
+
+/// Tries each thing that observing needs.
+pub fn diagnose() -> Diagnosis {
+    let finding = |name, result: io::Result<String>| {
+        result.map_or_else(|error| fails(name, explain(&error)), |detail| works(name, detail))
+    };
+    let probes = Probes::load(false);
+    let mut findings = match &probes {
+        Ok(Probes { costs, without_multi, .. }) => vec![
+            works("bpf", format!("a probe costs {}, or {} when single-stepped", microseconds(costs.emulated), microseconds(costs.stepped))),
+            match without_multi {
+                None => works("links", "multi-uprobe links".into()),
+                Some(_) => Finding {
+                    fix: Some("Linux 6.10 and later have multi-uprobe links, which come and go far faster".into()),
+                    ..works("links", "classic uprobes, on a short list for programs that can call many functions".into())
+                },
+            },
+        ],
+        Err(error) => vec![fails("bpf", explain(error)), fails("links", ("they need BPF".into(), "Fix BPF first"))],
+    };
+    findings.push(finding(
+        "discovery",
+        mmap_events::open_rings().map(|_| "mapping records on every CPU".into()),
+    ));
+    let is_usable = findings.iter().all(|finding| finding.works);
+    findings.push(finding(
+        "sampler",
+        sampler::sample_cost_ns().map(|cost| format!("a sample costs {}", microseconds(cost))),
+    ));
+    findings.push(check_priority());
+    let pmpi = shim::locate();
+    let route = match (&probes, &pmpi) {
+        (Ok(probes), _) if is_usable && probes.linker.kind == LinkKind::Multi => {
+            Some("multi-uprobe")
+        }
+        (Ok(_), _) if is_usable => Some("classic-uprobe"),
+        (_, pmpi) => pmpi.is_ok().then_some("pmpi"),
+    };
+    findings.push(match pmpi {
+        Ok(path) => works("pmpi", path.display().to_string()),
+        Err(error) => fails(
+            "pmpi",
+            (
+                error.to_string(),
+                "Build it with `cargo build --release` and keep it beside this program",
+            ),
+        ),
+    });
+    let libraries: Vec<_> = library_paths().iter().filter_map(|path| describe(path)).collect();
+    if libraries.is_empty() {
+        let detail =
+            "no MPI library in the usual places; jobs that bring their own are still found".into();
+        findings.push(fails(
+            "mpi",
+            (detail, "Install Open MPI or MPICH, or load your site's MPI module"),
+        ));
+    }
+    findings.extend(libraries);
+    Diagnosis { route, findings }
+}
+
+/// Tries the real-time priority that lets probes and freezes come on time beside busy ranks.
+pub fn check_priority() -> Finding {
+    match workers::try_real_time() {
+        Ok(()) => works("priority", "real-time, so probes and freezes come on time".into()),
+        Err((cause, fix)) => {
+            let detail =
+                format!("no real-time priority, so probes and freezes can be late: {cause}");
+            fails("priority", (detail, fix))
+        }
+    }
+}
+
+/// MPI libraries in the system's directories and on the user's paths.
+fn library_paths() -> BTreeSet<PathBuf> {
+    let variable = |name| {
+        std::env::var_os(name)
+            .map(|paths| std::env::split_paths(&paths).collect::<Vec<_>>())
+            .unwrap_or_default()
+    };
+    let multiarch = format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH);
+    let system = [
+        &multiarch,
+        "/usr/lib",
+        "/usr/lib64",
+        "/usr/local/lib",
+        "/usr/lib64/openmpi/lib",
+        "/usr/lib64/mpich/lib",
+    ];
+    let beside_programs = variable("PATH").into_iter().map(|directory| directory.join("../lib"));
+    let directories = system
+        .into_iter()
+        .map(PathBuf::from)
+        .chain(variable("LD_LIBRARY_PATH"))
+        .chain(beside_programs);
+    let entries =
+        directories.filter_map(|directory| fs::read_dir(directory).ok()).flatten().flatten();
+    let named = entries.filter(|entry| {
+        entry
+            .file_name()
+            .to_str()
+            .is_some_and(|name| name.starts_with("libmpi") && name.contains(".so"))
+    });
+    named.filter_map(|entry| entry.path().canonicalize().ok()).collect()
+}
+
+fn describe(path: &Path) -> Option<Finding> {
+    let library = Catalog::default().look_up(path).ok()?.library.clone()?;
+    let abi = match library.landmarks.abi {
+        MpiAbi::OpenMpi { .. } => "Open MPI ABI",
+        MpiAbi::Mpich => "MPICH ABI",
+        MpiAbi::Standard => "standard ABI",
+        MpiAbi::Unknown => "unknown ABI, so no byte counts",
+    };
+    let functions = library.functions();
+    Some(match File::open(path).and_then(|file| library.plan(&file, functions)) {
+        Ok(plans) => works(
+            "mpi",
+            format!(
+                "{}: {abi}, {} of {} functions can be probed",
+                path.display(),
+                plans.len(),
+                functions.iter().count()
+            ),
+        ),
+        Err(error) => fails(
+            "mpi",
+            (format!("{}: {error}", path.display()), "Use --probe pmpi with this library"),
+        ),
+    })
+}

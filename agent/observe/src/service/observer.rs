@@ -1,0 +1,247 @@
+//! The handle by which the agent starts, asks and stops the watcher.
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc as reply};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use lockstep_abi::shim::SOCKET_VARIABLE;
+use lockstep_model::{JobId, JobTotals, Route};
+use lockstep_sys::perf::Ring;
+use tokio::sync::mpsc;
+
+use crate::discover::identity::JOB_VARIABLE;
+use crate::discover::mmap_events;
+use crate::discover::ownership::Ownership;
+use crate::inspect::Roster;
+use crate::probe::Probes;
+use crate::service::api::{
+    Budget, Config, JobView, Notice, RouteChoice, Scope, Snapshot, StartError,
+};
+use crate::service::watcher::{Inputs, Message, Watcher};
+use crate::service::{diagnosis, workers};
+use crate::shim::{self, Listener};
+
+const INBOX_MESSAGES: usize = 1024;
+/// A dead file server holds up to two dozen for each user. Probes must still come and go.
+const MAX_WORKERS: usize = 512;
+
+/// Observes on threads of its own until dropped.
+pub struct Observer {
+    route: Route,
+    budget: Budget,
+    fallback_reason: Option<String>,
+    /// The PMPI library, if launched jobs need it.
+    preload: Option<PathBuf>,
+    socket: OsString,
+    ownership: Arc<Ownership>,
+    outbox: mpsc::Sender<Message>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Observer {
+    /// Starts. `notify` runs on the observer's thread and must not block.
+    ///
+    /// Each rank takes a few descriptors, so this raises the process's limit on them.
+    pub fn start(
+        config: Config,
+        notify: impl Fn(Notice) + Send + 'static,
+    ) -> Result<Self, StartError> {
+        lockstep_sys::os::raise_file_limit();
+        let mut fallback_reason = None;
+        let (probes, mappings) =
+            match (config.route != RouteChoice::Pmpi).then(|| start_ebpf(config.traces)) {
+                Some(Ok((probes, mappings))) => (Some(probes), mappings),
+                Some(Err(error)) => {
+                    let (cause, fix) = diagnosis::explain(&error);
+                    if config.route == RouteChoice::Ebpf {
+                        return Err(StartError(format!(
+                            "cannot use eBPF: {cause}. {fix}, or use --probe pmpi"
+                        )));
+                    }
+                    fallback_reason = Some(cause);
+                    (None, Vec::new())
+                }
+                None => (None, Vec::new()),
+            };
+        let (listener, preload) = match &config.scope {
+            Scope::Launched => {
+                let preload = probes.is_none().then(shim::locate).transpose().map_err(|error| {
+                    let cause = fallback_reason
+                        .iter()
+                        .map(|cause| format!("cannot use eBPF ({cause}), and "));
+                    StartError(format!(
+                        "{}cannot use the PMPI library: {error}",
+                        cause.collect::<String>()
+                    ))
+                })?;
+                (
+                    Listener::private()
+                        .map_err(|error| StartError(format!("cannot make a socket: {error}")))?,
+                    preload,
+                )
+            }
+            Scope::Node { state_dir, .. } => (
+                Listener::public(state_dir).map_err(|error| cannot_listen(state_dir, &error))?,
+                probes.is_none().then(shim::locate).and_then(Result::ok),
+            ),
+        };
+        let (outbox, inbox) = mpsc::channel(INBOX_MESSAGES);
+        let mut observer = Self {
+            route: if probes.is_some() { Route::Ebpf } else { Route::Pmpi },
+            budget: config.budget,
+            fallback_reason,
+            preload,
+            socket: listener.address.clone(),
+            ownership: Ownership::new(config.scope.clone()),
+            outbox,
+            thread: None,
+        };
+        let failed = |error| StartError(format!("cannot start observing: {error}"));
+        let probe_events = probes.as_ref().map(Probes::event_fd).transpose().map_err(failed)?;
+        let inputs = Inputs { probe_events, mappings, listener };
+        let watcher = Watcher::new(
+            config,
+            probes,
+            Arc::clone(&observer.ownership),
+            Box::new(notify),
+            observer.outbox.clone(),
+        );
+        let thread = observer.spawn(inputs, watcher.run(inbox));
+        observer.thread = Some(thread.map_err(failed)?);
+        Ok(observer)
+    }
+
+    fn spawn(
+        &self,
+        inputs: Inputs,
+        watch: impl Future<Output = ()> + Send + 'static,
+    ) -> io::Result<JoinHandle<()>> {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .max_blocking_threads(MAX_WORKERS)
+            // Idle workers are woken in turn, so with a longer time a burst's threads never go.
+            .thread_keep_alive(Duration::from_secs(1))
+            .thread_name("observe-worker")
+            .build()?;
+        {
+            let _context = runtime.enter();
+            inputs.spawn(&self.ownership, &self.outbox)?;
+        }
+        thread::Builder::new().name("observe".into()).spawn(move || {
+            // Workers inherit it.
+            workers::raise();
+            runtime.block_on(watch);
+            // A worker can be stuck on a dead file server for good.
+            runtime.shutdown_timeout(Duration::from_millis(500));
+        })
+    }
+
+    /// The route taken.
+    pub fn route(&self) -> Route {
+        self.route
+    }
+
+    /// What it may cost.
+    pub fn budget(&self) -> Budget {
+        self.budget
+    }
+
+    /// Why eBPF could not be used, if [`RouteChoice::Auto`] fell back to the PMPI library.
+    pub fn fallback_reason(&self) -> Option<&str> {
+        self.fallback_reason.as_deref()
+    }
+
+    /// Call before launching a job. Returns variables to add to its environment, which has
+    /// `preloaded` as its `LD_PRELOAD`.
+    pub fn prepare(&self, job: JobId, preloaded: Option<OsString>) -> Vec<(OsString, OsString)> {
+        let mut variables = vec![
+            (JOB_VARIABLE.into(), self.ownership.mark(job).into()),
+            (SOCKET_VARIABLE.into(), self.socket.clone()),
+        ];
+        if let Some(library) = &self.preload {
+            // Ours comes first, since it passes calls on and other tools do not.
+            let mut preload = OsString::from(library);
+            preload.extend(preloaded.into_iter().flat_map(|others| [":".into(), others]));
+            variables.push(("LD_PRELOAD".into(), preload));
+        }
+        variables
+    }
+
+    /// The socket of the PMPI library, and the library itself if jobs must load it to be seen.
+    pub fn shim(&self) -> (&OsStr, Option<&Path>) {
+        (&self.socket, self.preload.as_deref())
+    }
+
+    /// Call after launching a job, with its first process.
+    pub fn follow(&self, job: JobId, pid: u32) {
+        self.ownership.follow(job, pid);
+    }
+
+    /// Up-to-date figures. Blocks for a few milliseconds at most.
+    pub fn snapshot(&self) -> Snapshot {
+        self.ask(Message::Snapshot)
+    }
+
+    /// The jobs that run now. Unlike a snapshot, it takes no news of an end from another caller.
+    pub fn live(&self) -> Vec<JobView> {
+        self.ask(Message::Live)
+    }
+
+    /// The processes of the running job `id`, ready to be looked at on another thread.
+    pub fn roster(&self, id: &str) -> Option<Roster> {
+        self.ask(|reply| Message::Roster(id.to_owned(), reply))
+    }
+
+    /// The last 256 jobs that ended, oldest first.
+    pub fn recently_ended(&self) -> Vec<JobView> {
+        self.ask(Message::RecentlyEnded)
+    }
+
+    /// Sends notices of the found job `id` from now on, as `job`, beginning with each process's
+    /// present stage. With no `job`, stops that.
+    pub fn track(&self, id: &str, job: Option<JobId>) {
+        self.send(Message::Track(id.to_owned(), job));
+    }
+
+    /// Stops observing a launched job and returns its final figures, or those of a tracked job
+    /// that has ended.
+    pub fn finish(&self, job: JobId) -> JobTotals {
+        self.ask(|reply| Message::Finish(job, reply))
+    }
+
+    fn ask<T: Default>(&self, question: impl FnOnce(reply::SyncSender<T>) -> Message) -> T {
+        let (reply, answer) = reply::sync_channel(1);
+        self.send(question(reply));
+        answer.recv().unwrap_or_default()
+    }
+
+    /// Tokio's own blocking send refuses to run on a thread that has a runtime.
+    fn send(&self, mut message: Message) {
+        while let Err(mpsc::error::TrySendError::Full(returned)) = self.outbox.try_send(message) {
+            message = returned;
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+impl Drop for Observer {
+    fn drop(&mut self) {
+        self.send(Message::Stop);
+        drop(self.thread.take().map(JoinHandle::join));
+    }
+}
+
+fn start_ebpf(traces: bool) -> io::Result<(Probes, Vec<Ring>)> {
+    Ok((Probes::load(traces)?, mmap_events::open_rings()?))
+}
+
+fn cannot_listen(directory: &Path, error: &io::Error) -> StartError {
+    let fix = match error.kind() {
+        io::ErrorKind::AddrInUse => "Another agent uses it; give this one its own --state-dir",
+        _ => "Run as root, or give a --state-dir that you can write",
+    };
+    StartError(format!("cannot listen in {}: {error}. {fix}", directory.display()))
+}

@@ -1,0 +1,82 @@
+//! Gives call sites their functions and source lines.
+//!
+//! That can mean reading a large file's debug information. So it waits until the job's ranks
+//! have gone, and is done once for all of them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use lockstep_model::{Location, RankTotals};
+
+use crate::binary::Binary;
+use crate::binary::mapping::{Inode, Mapping};
+
+/// The most files that are held open for one job.
+const MAX_FILES: usize = 64;
+/// The most sites in one file, and the most ranks.
+const MAX_ENTRIES: usize = 1 << 14;
+
+struct Wanted {
+    binary: Arc<Binary>,
+    pids: BTreeSet<u32>,
+    offsets: BTreeSet<u64>,
+}
+
+/// A file, and the name by which it is mapped.
+type FileKey = (Inode, String);
+
+/// The sites of ranks that have ended.
+#[derive(Default)]
+pub(crate) struct Unnamed(BTreeMap<FileKey, Wanted>);
+
+/// For each file, the ranks that mapped it and its sites by offset.
+#[derive(Default)]
+pub(crate) struct Named(Vec<(BTreeSet<u32>, BTreeMap<u64, Location>)>);
+
+impl Unnamed {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn add(&mut self, mapping: &Mapping, binary: &Arc<Binary>, pid: u32, offset: u64) {
+        let key = (mapping.file, mapping.name.clone());
+        if self.0.len() >= MAX_FILES && !self.0.contains_key(&key) {
+            return;
+        }
+        let wanted = self.0.entry(key).or_insert_with(|| Wanted {
+            binary: Arc::clone(binary),
+            pids: BTreeSet::new(),
+            offsets: BTreeSet::new(),
+        });
+        if wanted.pids.len().max(wanted.offsets.len()) < MAX_ENTRIES {
+            wanted.pids.insert(pid);
+            wanted.offsets.insert(offset);
+        }
+    }
+
+    /// Reads the files, so it can block.
+    pub fn read(self) -> Named {
+        let read = |Wanted { binary, pids, offsets }| {
+            let inside_call = |offset: &u64| offset.wrapping_add(binary.bias).wrapping_sub(1);
+            let addresses: Vec<u64> = offsets.iter().map(inside_call).collect();
+            (pids, offsets.into_iter().zip(binary.locate(&addresses)).collect())
+        };
+        Named(self.0.into_values().map(read).collect())
+    }
+}
+
+impl Named {
+    pub fn apply(&self, rank: &mut RankTotals) {
+        for (_, locations) in self.0.iter().filter(|(pids, _)| pids.contains(&rank.pid)) {
+            for site in &mut rank.call_sites {
+                if let Some(location) = locations.get(&site.offset)
+                    && site.object.as_ref() == Some(&location.object)
+                {
+                    site.caller.clone_from(&location.function);
+                    site.file.clone_from(&location.file);
+                    site.line = location.line;
+                }
+            }
+        }
+    }
+}
