@@ -4,20 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// How far a figure can be trusted, from best to worst.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-)]
-#[serde(rename_all = "lowercase")]
-pub enum Accuracy {
-    /// Every call was seen.
-    Exact,
-    /// It is scaled up from the calls or the samples that were seen.
-    Estimated,
-    /// Some is missing, so it is a lower bound. Its proportions still hold for what was seen.
-    #[default]
-    Incomplete,
-}
+use crate::accuracy::Accuracy;
 
 /// Some messages.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

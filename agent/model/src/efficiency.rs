@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::RankTotals;
+use crate::totals::RankTotals;
 
 /// Fractions from 0 to 1, where 1 is ideal.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

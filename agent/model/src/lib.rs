@@ -1,5 +1,6 @@
 //! The data that Lockstep's programs share: ids, totals, verdicts and messages. No I/O.
 
+mod accuracy;
 mod activity;
 mod description;
 mod detail;
@@ -16,14 +17,17 @@ mod os_text;
 mod question;
 mod requests;
 mod submission;
+mod summary;
+mod sums;
 mod time;
 mod timeline;
 mod totals;
 pub mod verdict;
 
+pub use accuracy::Accuracy;
 pub use activity::{Activity, Census, SharingTotals};
 pub use description::{Description, StopWith};
-pub use detail::{Accuracy, CallSite, Flow, PeerTraffic, PhaseSeries, Traffic};
+pub use detail::{CallSite, Flow, PeerTraffic, PhaseSeries, Traffic};
 pub use efficiency::Efficiency;
 pub use freezer::FreezerKind;
 pub use hardware::{Core, Hardware};
@@ -43,6 +47,8 @@ pub use requests::{
 pub use submission::{
     LONGEST_LINE, LONGEST_NAME, Limits, Logs, MOST_RANKS, Needs, Script, Submission, User,
 };
+pub use summary::{JobSummary, NodeCoverage, Straggler};
+pub use sums::{CallSum, FunctionSum, TimeShares, TimeSum};
 pub use time::Time;
 pub use timeline::{Span, Timeline, Track};
 pub use totals::{

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CallSite, PhaseSeries, Timeline, Traffic};
+use crate::accuracy::Accuracy;
+use crate::detail::{CallSite, PhaseSeries, Traffic};
+use crate::timeline::Timeline;
 
 /// How a rank is observed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -177,6 +179,11 @@ fn is_zero(seconds: &f64) -> bool {
 }
 
 impl RankTotals {
+    /// The accuracy of this rank's times.
+    pub fn accuracy(&self) -> Accuracy {
+        if self.partial { Accuracy::Incomplete } else { Accuracy::exact_if(self.exact) }
+    }
+
     /// Seconds in which the rank was allowed to run.
     pub fn running_s(&self) -> f64 {
         (self.wall_s - self.frozen_s).max(0.0)
@@ -222,6 +229,11 @@ pub struct JobTotals {
 }
 
 impl JobTotals {
+    /// The ranks of each MPI world, the earliest world first.
+    pub fn worlds(&self) -> impl DoubleEndedIterator<Item = &[RankTotals]> {
+        self.ranks.chunk_by(|a, b| a.world == b.world)
+    }
+
     /// Seconds for which every rank that has not finished has been in one call, or 0.
     pub fn stalled_s(&self) -> f64 {
         let running = self.ranks.iter().filter(|rank| rank.phase != Phase::Finished);

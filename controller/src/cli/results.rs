@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use lockstep_model::{
-    Answer, Exit, JobEnd, JobId, JobInfo, JobTotals, Question, Reply, Request, Results,
+    Answer, Exit, JobEnd, JobId, JobInfo, JobTotals, NodeCoverage, Question, Reply, Request,
+    Results,
 };
 use lockstep_report::{JobCommand, JobReport, Report, Sharing};
 use lockstep_sched::Policy;
@@ -76,7 +77,7 @@ fn of_parts(
     totals: Vec<JobTotals>,
     notes: Vec<String>,
 ) -> JobReport {
-    let (mut totals, is_sure) = JobTotals::merge(totals);
+    let (mut totals, coverage) = JobTotals::merge(totals);
     totals.world_size = totals.world_size.or(job.needs.ranks);
     // Other nodes' parts end by being killed, which is not the job's end.
     let exit = parts.iter().map(|part| part.exit).find(|exit| Some(exit.code()) == job.exit_code);
@@ -94,7 +95,11 @@ fn of_parts(
     };
     let command = job.detail.as_ref().map(|detail| detail.command.clone()).unwrap_or_default();
     let report = JobReport::new(&JobCommand::Shell(command.into()), &end);
-    finish(JobReport { name: job.name.clone(), exit_code: job.exit_code, ..report }, is_sure, notes)
+    finish(
+        JobReport { name: job.name.clone(), exit_code: job.exit_code, ..report },
+        coverage,
+        notes,
+    )
 }
 
 fn of_observed_jobs(client: &Client, name: &str) -> Result<Report> {
@@ -117,7 +122,7 @@ fn of_observed_jobs(client: &Client, name: &str) -> Result<Report> {
         ))
     );
     let report = |((id, local), (is_running, totals)): ((Option<JobId>, String), (bool, _))| {
-        let (totals, is_sure) = JobTotals::merge(totals);
+        let (totals, coverage) = JobTotals::merge(totals);
         let wall = seconds(totals.ranks.iter().map(|rank| rank.wall_s).fold(0.0, f64::max));
         let command = JobCommand::Shell(totals.program.clone().unwrap_or_default().into());
         let (job, exit, description) = (id.unwrap_or(JobId(0)), Exit::Code(0), Default::default());
@@ -127,7 +132,7 @@ fn of_observed_jobs(client: &Client, name: &str) -> Result<Report> {
             .chain(is_running.then(|| RUNNING.into()));
         finish(
             JobReport { exit_code: None, ..JobReport::new(&command, &end) },
-            is_sure,
+            coverage,
             notes.collect(),
         )
     };
@@ -136,8 +141,8 @@ fn of_observed_jobs(client: &Client, name: &str) -> Result<Report> {
     Ok(Report::new(Sharing::new(Policy::None, Duration::ZERO, None), wall, reports))
 }
 
-fn finish(mut report: JobReport, is_sure: bool, mut notes: Vec<String>) -> JobReport {
-    if !is_sure {
+fn finish(mut report: JobReport, coverage: NodeCoverage, mut notes: Vec<String>) -> JobReport {
+    if coverage == NodeCoverage::Uncertain {
         notes.push(
             "its launches used different nodes, so which ranks ran together is a guess".into(),
         );

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use lockstep_model::{Efficiency, JobTotals, Phase, RankTotals};
+use lockstep_model::{Efficiency, JobTotals, NodeCoverage, Phase, RankTotals};
 use serde::Serialize;
 
 /// A rank is the straggler if it computes for this much more of its time than the mean rank.
@@ -78,10 +78,10 @@ impl Job {
     /// Joins a job's parts on each of its nodes.
     pub fn new(id: String, user: String, mut parts: Vec<JobTotals>) -> Self {
         parts.iter_mut().for_each(|part| keep_running_worlds(&mut part.ranks));
-        let (whole, is_sure) = JobTotals::merge(parts);
+        let (whole, coverage) = JobTotals::merge(parts);
         let stalled_s = whole.stalled_s();
         let JobTotals { program, world_size, ranks, unobserved, .. } = whole;
-        let is_whole = is_sure
+        let is_whole = coverage == NodeCoverage::All
             && unobserved.is_empty()
             && ranks.len() >= world_size.unwrap_or(0) as usize
             && ranks.iter().all(|rank| !rank.partial);
