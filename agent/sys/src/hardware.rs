@@ -9,8 +9,8 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use lockstep_model::{Core, Hardware};
-use nix::sched::{CpuSet, sched_getaffinity};
-use nix::unistd::Pid;
+
+use crate::affinity;
 
 /// No kernel can be built for more CPUs than this.
 const MAX_CPUS: usize = 1 << 16;
@@ -29,9 +29,7 @@ type Cpus = BTreeSet<usize>;
 ///
 /// Fails if one of `cpus` is not among those.
 pub fn read(cpus: Option<&[usize]>) -> io::Result<Hardware> {
-    let affinity = sched_getaffinity(Pid::from_raw(0))?;
-    let allowed: Vec<_> =
-        (0..CpuSet::count()).filter(|&cpu| affinity.is_set(cpu) == Ok(true)).collect();
+    let allowed = affinity::get(0)?;
     let wanted = cpus.unwrap_or(&allowed);
     if let Some(cpu) = wanted.iter().find(|cpu| !allowed.contains(cpu)) {
         let cause = format!("CPU {cpu} is absent, offline or outside this process's affinity");
