@@ -12,7 +12,7 @@ mod inspect;
 mod probe;
 mod sample;
 mod service;
-mod shim;
+pub mod shim;
 
 pub use counters::clock::RankClock;
 pub use counters::monitor::{Glimpse, Watch};

@@ -22,7 +22,7 @@ use crate::service::api::{
 };
 use crate::service::watcher::{Inputs, Message, Watcher};
 use crate::service::{diagnosis, workers};
-use crate::shim::{self, Listener};
+use crate::shim::{self, ShimListener};
 
 const INBOX_MESSAGES: usize = 1024;
 /// A dead file server holds up to two dozen for each user. Probes must still come and go.
@@ -78,13 +78,14 @@ impl Observer {
                     ))
                 })?;
                 (
-                    Listener::private()
+                    ShimListener::private()
                         .map_err(|error| StartError(format!("cannot make a socket: {error}")))?,
                     preload,
                 )
             }
             Scope::Node { state_dir, .. } => (
-                Listener::public(state_dir).map_err(|error| cannot_listen(state_dir, &error))?,
+                ShimListener::public(state_dir)
+                    .map_err(|error| cannot_listen(state_dir, &error))?,
                 probes.is_none().then(shim::locate).and_then(Result::ok),
             ),
         };
@@ -94,7 +95,7 @@ impl Observer {
             budget: config.budget,
             fallback_reason,
             preload,
-            socket: listener.address.clone(),
+            socket: listener.address().to_owned(),
             ownership: Ownership::new(config.scope.clone()),
             outbox,
             thread: None,

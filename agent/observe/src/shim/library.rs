@@ -15,7 +15,7 @@ use nix::unistd::geteuid;
 const EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/pmpi.so"));
 
 /// Finds the library beside this program or where a package puts it, or else unpacks it.
-pub(crate) fn locate() -> io::Result<PathBuf> {
+pub fn locate() -> io::Result<PathBuf> {
     let program = env::current_exe()?;
     let directory = program.parent().unwrap_or(Path::new("/"));
     let places = [directory.join(FILE_NAME), directory.join("../lib/lockstep").join(FILE_NAME)];
@@ -79,7 +79,7 @@ fn unpack(library: &[u8], cache: &Path) -> io::Result<PathBuf> {
         let draft = directory.join(format!(
             "draft-{}-{}",
             process::id(),
-            crate::counters::clock::monotonic()
+            lockstep_sys::clock::monotonic_ns()
         ));
         let mut file = File::options().write(true).create_new(true).mode(0o644).open(&draft)?;
         let written = file.write_all(library).and_then(|()| file.sync_all());

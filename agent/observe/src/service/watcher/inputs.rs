@@ -18,7 +18,7 @@ use crate::discover::ownership::Ownership;
 use crate::discover::scan::Subject;
 use crate::service::quota::Quota;
 use crate::service::readable::readable;
-use crate::shim::{Connection, Listener, map_segment};
+use crate::shim::{ShimConnection, ShimListener, map_segment};
 
 /// The most connections that one user has open. Further ones are closed at once.
 const MAX_CONNECTIONS: usize = 4096;
@@ -32,7 +32,7 @@ const MAX_CHANGES: usize = 4;
 pub(crate) struct Inputs {
     pub probe_events: Option<OwnedFd>,
     pub mappings: Vec<Ring>,
-    pub listener: Listener,
+    pub listener: ShimListener,
 }
 
 impl Inputs {
@@ -66,15 +66,20 @@ async fn forward<T: AsRawFd>(
     }
 }
 
-async fn accept(listener: AsyncFd<Listener>, ownership: Arc<Ownership>, outbox: Sender<Message>) {
+async fn accept(
+    listener: AsyncFd<ShimListener>,
+    ownership: Arc<Ownership>,
+    outbox: Sender<Message>,
+) {
     let (connections, greeters) = (Quota::new(MAX_CONNECTIONS), Quota::new(MAX_GREETERS));
     loop {
-        let Ok(connection) = listener.async_io(Interest::READABLE, Listener::accept).await else {
+        let accepted = listener.async_io(Interest::READABLE, ShimListener::accept).await;
+        let Ok(connection) = accepted.and_then(readable) else {
             // Out of descriptors, most likely. Ranks wait in the backlog and lose nothing.
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let Some(permit) = connections.take(connection.uid) else { continue };
+        let Some(permit) = connections.take(connection.get_ref().uid) else { continue };
         let (ownership, outbox, greeters) =
             (Arc::clone(&ownership), outbox.clone(), greeters.clone());
         tokio::spawn(async move {
@@ -82,21 +87,25 @@ async fn accept(listener: AsyncFd<Listener>, ownership: Arc<Ownership>, outbox: 
             let Some(message) = greet(&connection, ownership, &greeters).await else { return };
             drop(outbox.send(message).await);
             for _ in 0..MAX_CHANGES {
-                let Ok(_) = connection.receive().await else { break };
-                drop(outbox.send(Message::Changed(connection.pid)).await);
+                let Ok(_) = receive(&connection).await else { break };
+                drop(outbox.send(Message::Changed(connection.get_ref().pid)).await);
             }
         });
     }
 }
 
+async fn receive(connection: &AsyncFd<ShimConnection>) -> io::Result<Option<OwnedFd>> {
+    connection.async_io(Interest::READABLE, ShimConnection::receive).await
+}
+
 async fn greet(
-    connection: &Connection,
+    connection: &AsyncFd<ShimConnection>,
     ownership: Arc<Ownership>,
     greeters: &Quota,
 ) -> Option<Message> {
     let memory =
-        tokio::time::timeout(GREETING_DEADLINE, connection.receive()).await.ok()?.ok()??;
-    let (pid, uid) = (connection.pid, connection.uid);
+        tokio::time::timeout(GREETING_DEADLINE, receive(connection)).await.ok()?.ok()??;
+    let (pid, uid) = (connection.get_ref().pid, connection.get_ref().uid);
     let admit = move || {
         // A child can keep the connection until another user's process has the id that made it.
         let subject = Subject::of(pid, &ownership).filter(|it| it.identity.uid == uid)?;
