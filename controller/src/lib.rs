@@ -2,6 +2,7 @@
 
 pub mod cli;
 mod client;
+mod exit;
 mod launcher;
 mod local;
 mod pilot;

@@ -7,7 +7,7 @@ pub fn is_plain(word: &str) -> bool {
     })
 }
 
-/// Makes `word` one word, in which nothing is expanded.
+/// Quotes `word` so that a shell takes it as one word and expands nothing in it.
 pub fn quote(word: &str) -> String {
     match word {
         _ if is_plain(word) && !word.is_empty() => word.into(),

@@ -1,11 +1,11 @@
-//! Times and sizes as people write them, and as Slurm does.
+//! Parses times and sizes as people write them, and as Slurm does.
 
 use std::time::Duration;
 
-/// Longer is surely a mistake, and could overflow a clock.
-const LONGEST_S: f64 = 100.0 * 365.0 * 86400.0;
+/// 100 years. A longer time is surely a mistake, and could overflow a clock.
+const MAX_SECONDS: f64 = 100.0 * 365.0 * 86400.0;
 
-/// A number and a unit.
+/// A time above zero with a unit, from `ms` to `d`.
 pub fn span(text: &str) -> Result<Duration, &'static str> {
     const UNITS: [(&str, f64); 6] =
         [("ms", 1e-3), ("s", 1.0), ("min", 60.0), ("m", 60.0), ("h", 3600.0), ("d", 86400.0)];
@@ -16,7 +16,7 @@ pub fn span(text: &str) -> Result<Duration, &'static str> {
     positive(seconds).ok_or("expected a time with a unit, such as 30s, 10m, 2h or 7d")
 }
 
-/// The same, or one of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S.
+/// A [`span`], or one of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S.
 pub fn time_limit(text: &str) -> Result<Duration, &'static str> {
     let slurm = || {
         let (days, clock) = text
@@ -39,8 +39,25 @@ pub fn time_limit(text: &str) -> Result<Duration, &'static str> {
         .ok_or("expected a time above zero, such as 90s, 30m, 2h, 1:30:00 or 2-12; a bare number is minutes")
 }
 
+/// As [`span`], but a bare number is seconds.
+pub fn timeout(text: &str) -> Result<Duration, &'static str> {
+    span(text).or_else(|error| span(&format!("{text}s")).or(Err(error)))
+}
+
+/// A short time above zero, in `us`, `ms` or `s`. A bare number is milliseconds.
+pub fn slice(text: &str) -> Result<Duration, &'static str> {
+    const UNITS: [(&str, f64); 5] = [("us", 1e6), ("µs", 1e6), ("ms", 1e3), ("s", 1.0), ("", 1e3)];
+    (UNITS.iter())
+        .find_map(|(unit, in_a_second)| {
+            let number: f64 = text.trim().strip_suffix(unit)?.trim_end().parse().ok()?;
+            Duration::try_from_secs_f64(number / in_a_second).ok()
+        })
+        .filter(|slice| !slice.is_zero())
+        .ok_or("expected a time above zero, such as 100ms or 1.5s; a bare number is milliseconds")
+}
+
 fn positive(seconds: Option<f64>) -> Option<Duration> {
-    seconds.filter(|&s| s > 0.0 && s <= LONGEST_S).map(Duration::from_secs_f64)
+    seconds.filter(|&s| s > 0.0 && s <= MAX_SECONDS).map(Duration::from_secs_f64)
 }
 
 /// Bytes, in powers of 1024. A bare number is mebibytes.
@@ -62,18 +79,10 @@ pub fn memory(text: &str) -> Result<u64, &'static str> {
         .ok_or("expected at least 1M, such as 512M or 4G; a bare number is mebibytes")
 }
 
-/// As `squeue` shows a time: M:SS, H:MM:SS or D-HH:MM:SS.
-pub fn clock(seconds: u64) -> String {
-    match (seconds / 86400, seconds / 3600 % 24, seconds / 60 % 60, seconds % 60) {
-        (0, 0, m, s) => format!("{m}:{s:02}"),
-        (0, h, m, s) => format!("{h}:{m:02}:{s:02}"),
-        (d, h, m, s) => format!("{d}-{h:02}:{m:02}:{s:02}"),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::figures::clock;
 
     #[test]
     fn time_limits_are_slurms_or_have_a_unit() {
@@ -103,6 +112,20 @@ mod tests {
         }
         for text in ["", "0", "-1G", "5B", "4X", "G", "1K"] {
             assert!(memory(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_slice_has_a_unit_or_is_milliseconds() {
+        for text in ["250", "250ms", "0.25s", "250000us", " 250 ms"] {
+            assert_eq!(slice(text), Ok(Duration::from_millis(250)), "{text}");
+        }
+    }
+
+    #[test]
+    fn nonsense_is_not_a_slice() {
+        for text in ["", "ms", "0", "-5", "nan", "inf", "1e99s", "5m", "fast"] {
+            assert!(slice(text).is_err(), "{text}");
         }
     }
 }

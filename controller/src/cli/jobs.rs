@@ -8,7 +8,7 @@ use lockstep_model::{JobId, JobInfo, Reply, Request, Selection};
 use lockstep_place::hostlist;
 use lockstep_report::summary::figures::{Trust, fit, percent};
 use lockstep_sys::users::user_name;
-use lockstep_text::units::clock;
+use lockstep_text::figures::clock;
 use nix::unistd::{User, getuid};
 
 use super::job_id::job_id;

@@ -1,12 +1,12 @@
 //! The options that commands share, checked as they are parsed.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use clap::ValueEnum;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use lockstep_observe::{Budget, Config, RouteChoice, Scope};
 use lockstep_sched::Policy;
+pub use lockstep_text::units::slice;
 
 /// How to observe jobs, and where the results go.
 #[derive(clap::Args)]
@@ -64,35 +64,4 @@ pub fn policy() -> impl TypedValueParser<Value = Policy> {
     PossibleValuesParser::new(values).try_map(|name| {
         Policy::ALL.into_iter().find(|policy| policy.name() == name).ok_or("no such policy")
     })
-}
-
-/// A positive span of time. A bare number is milliseconds.
-pub fn slice(text: &str) -> Result<Duration, &'static str> {
-    const UNITS: [(&str, f64); 5] = [("us", 1e6), ("µs", 1e6), ("ms", 1e3), ("s", 1.0), ("", 1e3)];
-    (UNITS.iter())
-        .find_map(|(unit, in_a_second)| {
-            let number: f64 = text.trim().strip_suffix(unit)?.trim_end().parse().ok()?;
-            Duration::try_from_secs_f64(number / in_a_second).ok()
-        })
-        .filter(|slice| !slice.is_zero())
-        .ok_or("expected a time above zero, such as 100ms or 1.5s; a bare number is milliseconds")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_slice_has_a_unit_or_is_milliseconds() {
-        for text in ["250", "250ms", "0.25s", "250000us", " 250 ms"] {
-            assert_eq!(slice(text), Ok(Duration::from_millis(250)), "{text}");
-        }
-    }
-
-    #[test]
-    fn nonsense_is_not_a_slice() {
-        for text in ["", "ms", "0", "-5", "nan", "inf", "1e99s", "5m", "fast"] {
-            assert!(slice(text).is_err(), "{text}");
-        }
-    }
 }

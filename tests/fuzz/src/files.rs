@@ -86,7 +86,7 @@ pub fn workload(text: &str) {
 /// The values of flags and variables.
 pub fn options(text: &str) {
     let _ = (units::span(text), units::memory(text), text.parse::<Profile>());
-    let _ = units::time_limit(text).map(|time| units::clock(time.as_secs()));
+    let _ = units::time_limit(text).map(|time| lockstep_text::figures::clock(time.as_secs()));
     if let Ok(map_by) = text.parse::<MapBy>() {
         assert_eq!(map_by.to_string().parse(), Ok(map_by));
     }
