@@ -1,4 +1,4 @@
-//! What both daemons do alike.
+//! Start-up steps that `node-agent` and `lockstep serve` share.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -12,7 +12,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 /// Sends the log to standard error.
 pub fn log_to_stderr() {
-    // Reporting a failed write to stderr, on stderr, would panic when the log's reader is gone.
+    // The logger would report a failed write to stderr on stderr, and so panic once the log's
+    // reader has gone.
     let logger = tracing_subscriber::fmt().with_writer(io::stderr).log_internal_errors(false);
     logger.with_target(false).init();
 }
@@ -23,8 +24,8 @@ pub fn restrict_umask() {
     umask(umask(others) | others);
 }
 
-/// Refuses a file, or a link to one, that belongs to a user other than root and ourselves. What a
-/// daemon finds in its state directory tells it what to run, kill and remove.
+/// Fails if a file, or the link to it, belongs to a user other than root and ourselves. A daemon
+/// must not trust such a file: its state directory tells it what to run, kill and remove.
 pub fn ensure_ours(path: &Path) -> io::Result<()> {
     let found = [fs::symlink_metadata(path), fs::metadata(path)].into_iter().flatten();
     match found.map(|it| it.uid()).find(|uid| ![0, geteuid().as_raw()].contains(uid)) {
@@ -44,14 +45,14 @@ pub fn warn_if_exposed(state_dir: &Path) {
     }
 }
 
-/// Tells systemd that the daemon has started, if it is waiting to hear.
+/// Tells systemd that the daemon is ready, if it runs as a `Type=notify` service.
 pub fn announce_ready() {
     if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
         tracing::warn!("cannot tell the service manager that we are ready: {error}");
     }
 }
 
-/// Listens for `SIGTERM` and `SIGINT` from now on. The future ends at the first.
+/// Catches `SIGTERM` and `SIGINT` from now on. The future completes at the first of them.
 pub fn stop_signal() -> io::Result<impl Future<Output = ()>> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -63,7 +64,8 @@ pub fn stop_signal() -> io::Result<impl Future<Output = ()>> {
     })
 }
 
-/// Listens on the address that was given to `flag`. It needs no runtime, and does not block.
+/// Opens a non-blocking TCP listener; no runtime is needed. `flag` is the option that gave the
+/// address, and is named in the error.
 pub fn listen(flag: &str, address: &str) -> io::Result<TcpListener> {
     let listener = TcpListener::bind(address).map_err(|error| {
         let advice = match error.kind() {
@@ -76,7 +78,7 @@ pub fn listen(flag: &str, address: &str) -> io::Result<TcpListener> {
         };
         io::Error::other(format!("cannot listen on {address}: {error}. {advice}"))
     })?;
-    // Thousands of agents can come at once.
+    // Enlarge the backlog, since thousands of agents can connect at once.
     nix::sys::socket::listen(&listener, nix::sys::socket::Backlog::MAXCONN)?;
     listener.set_nonblocking(true)?;
     Ok(listener)

@@ -15,7 +15,7 @@ use crate::affinity;
 /// No kernel can be built for more CPUs than this.
 const MAX_CPUS: usize = 1 << 16;
 
-/// The files below `cpuN/` that list groups of cores, besides the socket.
+/// The files below `cpuN/` that list the CPUs sharing a die, a cluster or a cache.
 const GROUPS: [&str; 4] = [
     "topology/die_cpus_list",
     "topology/cluster_cpus_list",
@@ -23,7 +23,7 @@ const GROUPS: [&str; 4] = [
     "cache/index2/shared_cpu_list",
 ];
 
-type Cpus = BTreeSet<usize>;
+type CpuGroup = BTreeSet<usize>;
 
 /// This machine, restricted to `cpus`, or else to the CPUs on which this thread may run.
 ///
@@ -51,7 +51,7 @@ pub fn whole_machine() -> io::Result<Hardware> {
 /// The result ascends and has no repeats.
 pub fn parse_cpu_list(text: &str) -> Result<Vec<usize>, String> {
     let number = |text: &str| text.trim().parse::<usize>().ok().filter(|&cpu| cpu < MAX_CPUS);
-    let mut cpus = Cpus::new();
+    let mut cpus = CpuGroup::new();
     for item in text.trim().split(',') {
         let (first, last) = item.split_once('-').unwrap_or((item, item));
         match (number(first), number(last)) {
@@ -62,18 +62,18 @@ pub fn parse_cpu_list(text: &str) -> Result<Vec<usize>, String> {
     Ok(cpus.into_iter().collect())
 }
 
-/// A core before it has its logical numbers. Sockets and NUMA nodes go by their first CPU.
-struct Found {
+/// A core as sysfs describes it. Its socket and NUMA node are identified by their first CPU.
+struct SysfsCore {
     socket: Option<usize>,
     numa: Option<usize>,
-    threads: Cpus,
+    threads: CpuGroup,
 }
 
 /// Every online core below `system`, in logical order.
 fn cores(system: &Path) -> io::Result<Vec<Core>> {
     let online = list(&system.join("cpu/online"))?;
     let numa_nodes = numa_nodes(&system.join("node"));
-    let mut seen = Cpus::new();
+    let mut seen = CpuGroup::new();
     let mut found = BTreeMap::new();
     for &cpu in &online {
         if seen.contains(&cpu) {
@@ -90,9 +90,9 @@ fn cores(system: &Path) -> io::Result<Vec<Core>> {
         let others: Vec<_> = GROUPS.into_iter().filter_map(group).collect();
         let place = path_to(cpu, socket.iter().chain(numa).chain(&others));
         seen.extend(&threads);
-        let first = |cpus: &Cpus| cpus.first().copied();
+        let first = |cpus: &CpuGroup| cpus.first().copied();
         let (socket, numa) = (socket.as_ref().and_then(first), numa.and_then(first));
-        found.insert(place, Found { socket, numa, threads });
+        found.insert(place, SysfsCore { socket, numa, threads });
     }
     let (mut sockets, mut numas) = (BTreeMap::new(), BTreeMap::new());
     let number = |known: &mut BTreeMap<_, u32>, key| {
@@ -108,23 +108,24 @@ fn cores(system: &Path) -> io::Result<Vec<Core>> {
     Ok(cores.collect())
 }
 
-/// The way down to `cpu` in hwloc's tree, where groups nest and siblings go by their first CPU.
-fn path_to<'a>(cpu: usize, groups: impl Iterator<Item = &'a Cpus>) -> Vec<usize> {
+/// A sort key that gives hwloc's logical order: the first CPU of each group that holds `cpu`, from
+/// the largest group to the smallest.
+fn path_to<'a>(cpu: usize, groups: impl Iterator<Item = &'a CpuGroup>) -> Vec<usize> {
     let mut groups: Vec<_> = groups.collect();
     groups.sort_by_key(|group| Reverse(group.len()));
     groups.into_iter().filter_map(|group| group.first().copied()).chain([cpu]).collect()
 }
 
 /// The CPUs of each NUMA node that has any. A kernel built without NUMA has no such directory.
-fn numa_nodes(directory: &Path) -> Vec<Cpus> {
+fn numa_nodes(directory: &Path) -> Vec<CpuGroup> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     entries.filter_map(|entry| list(&entry.path().join("cpulist")).ok()).collect()
 }
 
-fn list(file: &Path) -> io::Result<Cpus> {
+fn list(file: &Path) -> io::Result<CpuGroup> {
     let named = |kind, cause: String| io::Error::new(kind, format!("{}: {cause}", file.display()));
     let text = fs::read_to_string(file).map_err(|error| named(error.kind(), error.to_string()))?;
-    parse_cpu_list(&text).map(Cpus::from_iter).map_err(|cause| named(ErrorKind::InvalidData, cause))
+    parse_cpu_list(&text).map(CpuGroup::from_iter).map_err(|cause| named(ErrorKind::InvalidData, cause))
 }
 
 #[cfg(test)]

@@ -1,7 +1,5 @@
 //! Linux as Lockstep uses it: clocks, processes, perf events, hardware, users and daemon set-up.
 
-#![allow(missing_docs, reason = "not yet documented")]
-
 pub mod affinity;
 pub mod clock;
 pub mod daemon;

@@ -10,20 +10,24 @@ use perf_event_open_sys::bindings::{
     self as sys, PERF_FLAG_FD_CLOEXEC, perf_event_attr, perf_event_mmap_page,
 };
 
+/// What an event observes.
 #[derive(Clone, Copy)]
 pub enum Subject {
+    /// The thread with this id, on any CPU.
     Thread(u32),
+    /// Every thread, while it runs on this CPU.
     Cpu(u32),
 }
 
+/// `perf_event_open(2)`, for an event with no ring buffer.
 pub fn open(mut attributes: perf_event_attr, subject: Subject) -> io::Result<OwnedFd> {
     attributes.size = size_of::<perf_event_attr>() as u32;
     let (pid, cpu) = match subject {
         Subject::Thread(tid) => (tid.cast_signed(), -1),
         Subject::Cpu(cpu) => (-1, cpu.cast_signed()),
     };
-    // SAFETY: the attributes are initialised and carry their size. The kernel only reads through
-    // any address in them, and checks it.
+    // SAFETY: the attributes are initialised and carry their own size. The kernel validates any
+    // address in them, and only reads from it.
     let fd = unsafe {
         perf_event_open_sys::perf_event_open(
             &raw mut attributes,
@@ -37,8 +41,9 @@ pub fn open(mut attributes: perf_event_attr, subject: Subject) -> io::Result<Own
     if fd < 0 { Err(io::Error::last_os_error()) } else { Ok(unsafe { OwnedFd::from_raw_fd(fd) }) }
 }
 
-/// An event that copies registers and the top of the user stack, after each period on a CPU.
-/// `registers` has a bit for each, by their numbers in `asm/perf_regs.h`.
+/// The attributes of an event that copies registers and the top of the user stack after every
+/// `period_ns` of CPU time. `registers` has a bit for each register, numbered as in
+/// `asm/perf_regs.h`.
 pub fn stack_samples(period_ns: u64, registers: u64, stack_bytes: usize) -> perf_event_attr {
     let mut attributes = perf_event_attr {
         type_: sys::PERF_TYPE_SOFTWARE,
@@ -72,7 +77,7 @@ pub struct Ring {
 }
 
 impl Ring {
-    /// `bytes` is a power of two, and at least a page.
+    /// Opens an event and maps its buffer. `bytes` must be a power of two, and at least a page.
     pub fn open(attributes: perf_event_attr, subject: Subject, bytes: usize) -> io::Result<Self> {
         let event = open(attributes, subject)?;
         let start = procfs::page_size() as usize;
@@ -80,7 +85,8 @@ impl Ring {
     }
 
     fn control(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: the offset is that of an aligned word in the control page, which lives as long.
+        // SAFETY: the offset is that of an aligned word in the control page, which stays mapped for
+        // as long as `self` lives.
         unsafe { AtomicU64::from_ptr(self.map.as_mut_ptr().add(offset).cast()) }
     }
 
@@ -97,7 +103,7 @@ impl Ring {
         }
     }
 
-    /// Passes on each waiting record's type, `misc` field and body.
+    /// Consumes the waiting records, calling `each` with the type, the `misc` field and the body.
     pub fn drain(&mut self, mut each: impl FnMut(u32, u16, &[u8])) {
         let head = self
             .control(std::mem::offset_of!(perf_event_mmap_page, data_head))

@@ -1,4 +1,4 @@
-//! Small tools for dealing with other processes.
+//! Other processes: pidfds, environments, process trees, reaping and killing.
 
 use std::ffi::{OsStr, OsString};
 use std::io;
@@ -18,31 +18,34 @@ use procfs::process::{Process, Stat, StatFlags};
 
 use crate::os;
 
+/// A process id as `nix` takes it.
 pub fn pid(id: u32) -> Pid {
     Pid::from_raw(id.cast_signed())
 }
 
+/// `/proc/PID/stat`. `None` if the process has gone.
 pub fn stat_of(pid: i32) -> Option<Stat> {
     Process::new(pid).and_then(|process| process.stat()).ok()
 }
 
-/// A handle on a process, which never comes to mean another.
+/// A pidfd: a handle that keeps naming one process, even if its id is reused.
 #[derive(Debug)]
 pub struct Pidfd(OwnedFd);
 
 impl Pidfd {
+    /// Opens the process that has this id now.
     pub fn open(pid: u32) -> io::Result<Self> {
         os::open_pidfd(pid).map(Self)
     }
 
-    /// The very process that `stat` was read from, and not a later one with its id.
+    /// Opens the process that `stat` was read from. Fails if another process now has its id.
     pub fn of(stat: &Stat) -> io::Result<Self> {
         let handle = Self::open(stat.pid.cast_unsigned())?;
         let is_same = stat_of(stat.pid).is_some_and(|now| now.starttime == stat.starttime);
         is_same.then_some(handle).ok_or_else(|| Errno::ESRCH.into())
     }
 
-    /// Sends a signal; `None` only checks that we may.
+    /// Sends a signal. `None` sends nothing, and only checks that we are permitted to.
     pub fn signal(&self, signal: Option<Signal>) -> io::Result<()> {
         let (fd, number) = (self.0.as_raw_fd(), signal.map_or(0, |signal| signal as i32));
         let info = std::ptr::null::<libc::siginfo_t>();
@@ -51,19 +54,22 @@ impl Pidfd {
         Ok(())
     }
 
+    /// Whether the process has exited, reaped or not. Does not block.
     pub fn has_exited(&self) -> bool {
         poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
     }
 }
 
-/// A process's environment as it was started. One that we cannot read has no variables.
+/// A process's environment as of its last `exec`.
 pub struct Variables(Vec<u8>);
 
 impl Variables {
+    /// Reads the environment. It is empty if the process cannot be read.
     pub fn of(pid: u32) -> Self {
         Self(std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default())
     }
 
+    /// Every name with its value.
     pub fn all(&self) -> impl Iterator<Item = (OsString, OsString)> {
         self.0.split(|&byte| byte == 0).filter_map(|entry| {
             let (name, value) = entry.split_at(entry.iter().position(|&byte| byte == b'=')?);
@@ -71,6 +77,7 @@ impl Variables {
         })
     }
 
+    /// The value of one variable. Bytes that are not UTF-8 are replaced.
     pub fn get(&self, name: &str) -> Option<String> {
         let mut entries = self.0.split(|&byte| byte == 0);
         let value = entries.find_map(|it| it.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
@@ -78,7 +85,7 @@ impl Variables {
     }
 }
 
-/// Collects every child that has ended, and says whether none is left.
+/// Reaps every child that has exited, without blocking. Returns whether no child is left.
 pub fn reap(mut ended: impl FnMut(u32, Exit)) -> bool {
     loop {
         match wait_for_any(libc::WNOHANG) {
@@ -89,12 +96,12 @@ pub fn reap(mut ended: impl FnMut(u32, Exit)) -> bool {
     }
 }
 
-/// Waits for the next child to end, and collects it. `None` if there is no child.
+/// Waits for the next child to exit, and reaps it. `None` if there is no child.
 pub fn reap_next() -> Option<(u32, Exit)> {
     std::iter::repeat_with(|| wait_for_any(0)).find(|it| *it != Err(Errno::EINTR))?.ok()?
 }
 
-/// `nix` has this call too, but fails on a death by a real-time signal.
+/// `waitpid` for any child. The wrapper in `nix` fails if a real-time signal killed the child.
 fn wait_for_any(flags: libc::c_int) -> nix::Result<Option<(u32, Exit)>> {
     let mut status = 0;
     // SAFETY: `status` is valid for writing.
@@ -109,10 +116,11 @@ fn wait_for_any(flags: libc::c_int) -> nix::Result<Option<(u32, Exit)>> {
 /// Sends `SIGKILL` to each process below `root`.
 pub fn kill_descendants(root: u32) {
     for stat in family(root).iter().skip(1) {
-        // It may have just ended.
+        // A failure means that the process has just exited.
         let _ = match Pidfd::of(stat) {
             Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => {
-                // Before Linux 5.3 there is only its id, which was its own an instant ago.
+                // Linux before 5.3 has no pidfds. The id was read an instant ago, so its reuse is
+                // very unlikely.
                 kill(Pid::from_raw(stat.pid), Signal::SIGKILL).map_err(Into::into)
             }
             process => process.and_then(|it| it.signal(Some(Signal::SIGKILL))),
@@ -125,12 +133,12 @@ pub fn is_ending(pid: u32) -> bool {
     stat_of(pid.cast_signed()).is_none_or(|stat| stat.flags & StatFlags::PF_EXITING.bits() != 0)
 }
 
-/// The processor time of all a process's threads.
+/// The CPU time of all a process's threads.
 pub fn cpu_time(process: u32) -> Option<Duration> {
     ClockId::pid_cpu_clock_id(pid(process)).and_then(ClockId::now).ok().map(Duration::from)
 }
 
-/// The processor time of a [`family`], with the children that it has reaped.
+/// The CPU time of a [`family`], including the children that its members have reaped.
 pub fn family_cpu_time(family: &[Stat]) -> Duration {
     let ticks: i64 = family.iter().map(|stat| stat.cutime + stat.cstime).sum();
     let reaped = Duration::try_from_secs_f64(ticks as f64 / procfs::ticks_per_second() as f64);
@@ -158,7 +166,8 @@ pub fn family(root: u32) -> Vec<Stat> {
         }
         let tasks = Process::new(parent).and_then(|process| process.tasks());
         let pids = tasks.into_iter().flatten().flatten().flat_map(|task| task.children()).flatten();
-        // An id may have passed to a stranger meanwhile, and an orphan to the root.
+        // Check each parent, since an id may have been reused meanwhile. The root counts as a
+        // parent too: as a subreaper it adopts orphans.
         let stats = pids.filter_map(|pid| stat_of(pid.cast_signed()));
         stats.filter(|stat| [parent, root].contains(&stat.ppid)).collect()
     };
@@ -179,19 +188,20 @@ pub unsafe fn close_from(first: RawFd) {
     // SAFETY: these calls take integers, and the caller has given the descriptors up.
     unsafe {
         if libc::syscall(libc::SYS_close_range, first, u32::MAX, 0) != 0 {
-            // Before Linux 5.9. Inherited descriptors have low numbers.
+            // Linux before 5.9 has no `close_range`. Inherited descriptors have low numbers.
             (first..1024).for_each(|fd| _ = libc::close(fd));
         }
     }
 }
 
-/// A child in our process group that holds no file, blocks every signal, and ends when it is
-/// dropped or when the thread that made it ends.
+/// An idle child in our process group, by which to tell whether a signal was sent to the whole
+/// group. It holds no file and blocks every signal, so signals stay pending on it. It ends when it
+/// is dropped or when the thread that started it ends.
 #[derive(Debug)]
 pub struct Sleeper(Pid);
 
 impl Sleeper {
-    /// Starts one.
+    /// Forks the child.
     pub fn spawn() -> io::Result<Self> {
         let parent = getpid();
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
@@ -206,7 +216,7 @@ impl Sleeper {
                 while getppid() == parent {
                     pause();
                 }
-                // SAFETY: it ends the process without running the parent's clean-up.
+                // SAFETY: `_exit` ends the child without running the parent's exit handlers.
                 unsafe { libc::_exit(0) }
             }
         });
@@ -214,12 +224,12 @@ impl Sleeper {
         Ok(child?)
     }
 
-    /// Its process id.
+    /// The child's process id.
     pub fn pid(&self) -> u32 {
         self.0.as_raw().cast_unsigned()
     }
 
-    /// Whether it has ever been sent `signal`.
+    /// Whether the child has ever been sent `signal`.
     pub fn has_received(&self, signal: Signal) -> bool {
         os::status(self.pid()).is_some_and(|status| status.shdpnd & (1 << (signal as u32 - 1)) != 0)
     }
