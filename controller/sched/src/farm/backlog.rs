@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Demand, TaskId};
+use super::task::{Demand, TaskId};
 
 /// Sorts the costliest task last, and of equals the one that was added first.
 pub(super) type Entry = (i64, Reverse<TaskId>);

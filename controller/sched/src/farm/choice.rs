@@ -8,11 +8,12 @@
 use std::cmp::Reverse;
 
 use super::backlog::{Entry, work};
-use super::{Farm, TaskId};
+use super::state::FarmState;
+use super::task::TaskId;
 
 const SHUFFLES: u64 = 16;
 
-/// The settings that [`Farm::rehearse`] chooses between.
+/// The settings that `Farm::rehearse` chooses between.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Rule {
     /// A task is urgent if it would take this share of the time that is left.
@@ -79,6 +80,7 @@ struct Reservation {
 
 /// One pass over the free cores.
 pub(super) struct Round {
+    rule: Rule,
     now: f64,
     /// Seconds left if all work spread evenly.
     horizon: f64,
@@ -86,13 +88,14 @@ pub(super) struct Round {
 }
 
 impl Round {
-    pub fn new(farm: &Farm, now: f64) -> Self {
+    pub fn new(farm: &FarmState, rule: Rule, now: f64) -> Self {
         // The horizon takes a look at every running task, and is of no use if all tasks are alike.
         let is_uniform = matches!(&farm.backlog.classes[..], [only] if only.fewest == only.most);
-        Self { now, horizon: if is_uniform { 0.0 } else { farm.horizon(now) }, reservation: None }
+        let horizon = if is_uniform { 0.0 } else { farm.horizon(now) };
+        Self { rule, now, horizon, reservation: None }
     }
 
-    pub fn next(&mut self, farm: &Farm) -> Option<Choice> {
+    pub fn next(&mut self, farm: &FarmState) -> Option<Choice> {
         if farm.pool.free() == 0 {
             return None;
         }
@@ -110,7 +113,7 @@ impl Round {
             if let Some(choice) = longest(first.class, room(first.class)) {
                 return Some(choice);
             }
-            if !first.priority.is_urgent && !farm.rule.always_reserves {
+            if !first.priority.is_urgent && !self.rule.always_reserves {
                 return best(classes.filter_map(|class| longest(class, room(class))));
             }
             self.reservation = Some(self.reserve(farm, first));
@@ -142,27 +145,27 @@ impl Round {
     }
 
     /// The fewest cores that a task accepts now: fewer would make it the last to end.
-    fn need(&self, farm: &Farm, class: usize, entry: Entry) -> u32 {
+    fn need(&self, farm: &FarmState, class: usize, entry: Entry) -> u32 {
         let state = &farm.backlog.classes[class];
         let in_time = (farm.core_seconds(class, entry.0) / self.horizon).ceil() as u32;
         in_time.min(state.most).min(farm.pool.widest()).max(state.fewest)
     }
 
-    fn fit(&self, farm: &Farm, class: usize, entry: Entry, room: u32) -> Option<Choice> {
+    fn fit(&self, farm: &FarmState, class: usize, entry: Entry, room: u32) -> Option<Choice> {
         if room < self.need(farm, class, entry) {
             return None;
         }
         let most = farm.backlog.classes[class].most;
         let seconds = work(entry.0) * farm.backlog.price(class) / f64::from(most);
-        let seconds = seconds * farm.rule.bias(entry.1.0);
-        let is_urgent = seconds >= farm.rule.urgent_from * self.horizon;
+        let seconds = seconds * self.rule.bias(entry.1.0);
+        let is_urgent = seconds >= self.rule.urgent_from * self.horizon;
         let width_unless_urgent = if is_urgent { 0 } else { most };
         let priority = Priority { is_urgent, width_unless_urgent, seconds, age: entry.1 };
         Some(Choice { class, entry, width: most.min(room), avoid: None, priority })
     }
 
     /// Ends the running tasks in thought, until `first` fits.
-    fn reserve(&self, farm: &Farm, first: Choice) -> Reservation {
+    fn reserve(&self, farm: &FarmState, first: Choice) -> Reservation {
         let need = self.need(farm, first.class, first.entry);
         let spans = farm.pool.spans(farm.backlog.classes[first.class].most);
         let running = farm.running.values();

@@ -3,9 +3,12 @@
 //! Tasks scale perfectly: each takes its work divided by the cores that it is given.
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::VecDeque;
 
-use super::{Demand, Farm, Outcome, Pool, TaskId};
+use super::end_queue::Agenda;
+use super::pool::Pool;
+use super::scheduler::Farm;
+use super::task::{Demand, TaskId};
 
 /// A task whose true work is known.
 #[derive(Clone, Copy, Debug)]
@@ -16,41 +19,12 @@ pub struct Task {
     pub core_seconds: f64,
 }
 
-/// Things that end at known times, the soonest first.
-struct Agenda<T>(BinaryHeap<Reverse<(u64, T)>>);
-
-impl<T: Ord> Agenda<T> {
-    fn push(&mut self, time: f64, item: T) {
-        // Numbers that are not negative sort as their bits do.
-        self.0.push(Reverse((time.to_bits(), item)));
-    }
-
-    fn pop(&mut self) -> Option<(f64, T)> {
-        self.0.pop().map(|Reverse((time, item))| (f64::from_bits(time), item))
-    }
-}
-
-/// Runs a farm to its end and returns the time. `seconds` says how long a started task takes.
-pub(super) fn play(mut farm: Farm, seconds: impl Fn(&Farm, TaskId) -> f64) -> f64 {
-    let (mut now, mut ends) = (0.0, Agenda(BinaryHeap::new()));
-    loop {
-        for start in farm.schedule(now) {
-            ends.push(now + seconds(&farm, start.task), start.task);
-        }
-        let Some((time, task)) = ends.pop() else { return now };
-        now = time;
-        farm.end(task, Outcome::Succeeded { seconds: seconds(&farm, task) });
-    }
-}
-
 /// The time that our scheduler takes.
 pub fn makespan(pool: Pool, tasks: &[Task]) -> f64 {
     let mut farm = Farm::new(pool, 0);
     (0..).zip(tasks).for_each(|(id, task)| farm.add(TaskId(id), task.demand));
     farm.rehearse();
-    play(farm, |farm, task| {
-        tasks[task.0 as usize].core_seconds / farm.running[&task].cores.len() as f64
-    })
+    farm.play(|id, running| tasks[id.0 as usize].core_seconds / running.cores.len() as f64)
 }
 
 /// No schedule beats all work spread evenly, or the longest task at its full width.
@@ -83,7 +57,7 @@ impl Reference {
         let mut order: Vec<&Task> = tasks.iter().collect();
         order.sort_by_key(|task| Reverse((size(task), task.demand.cost)));
         let mut blocks = VecDeque::from([cores - u32::from(self == Self::Split)]);
-        let (mut now, mut last, mut ends) = (0.0, 0.0_f64, Agenda(BinaryHeap::new()));
+        let (mut now, mut last, mut ends) = (0.0, 0.0_f64, Agenda::new());
         for task in order {
             let Some((time, mut block)) =
                 blocks.pop_front().map(|it| (now, it)).or_else(|| ends.pop())

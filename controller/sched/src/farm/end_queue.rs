@@ -1,0 +1,22 @@
+//! The event queue of a simulated farm.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+/// Things that end at known times, the soonest first.
+pub(super) struct Agenda<T>(BinaryHeap<Reverse<(u64, T)>>);
+
+impl<T: Ord> Agenda<T> {
+    pub fn new() -> Self {
+        Self(BinaryHeap::new())
+    }
+
+    pub fn push(&mut self, time: f64, item: T) {
+        // Numbers that are not negative sort as their bits do.
+        self.0.push(Reverse((time.to_bits(), item)));
+    }
+
+    pub fn pop(&mut self) -> Option<(f64, T)> {
+        self.0.pop().map(|Reverse((time, item))| (f64::from_bits(time), item))
+    }
+}

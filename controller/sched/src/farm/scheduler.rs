@@ -1,0 +1,151 @@
+//! The scheduler's state machine: adds tasks, starts them, and retries those that fail.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use super::backlog::Backlog;
+use super::choice::{Round, Rule};
+use super::end_queue::Agenda;
+use super::pool::Pool;
+use super::state::{FarmState, Running};
+use super::task::{Demand, Fate, Outcome, Start, TaskId};
+
+/// Rehearsing takes about this many steps at most: a second or so.
+const REHEARSAL_STEPS: usize = 50_000_000;
+/// It ends early at a makespan within this factor of the lower bound.
+const GOOD_ENOUGH: f64 = 1.0001;
+
+/// The state of a farm.
+#[derive(Clone, Debug)]
+pub struct Farm {
+    state: FarmState,
+    failures: BTreeMap<TaskId, u32>,
+    retries: u32,
+    rule: Rule,
+}
+
+impl Farm {
+    /// A farm with no tasks. One that fails runs up to `retries` more times.
+    pub fn new(pool: Pool, retries: u32) -> Self {
+        let state = FarmState { pool, backlog: Backlog::default(), running: BTreeMap::new() };
+        Self { state, failures: BTreeMap::new(), retries, rule: Rule::USUAL }
+    }
+
+    /// Its cores.
+    pub fn pool(&self) -> &Pool {
+        &self.state.pool
+    }
+
+    /// Adds a task, at any time. One that is too wide for the pool waits for ever.
+    pub fn add(&mut self, task: TaskId, demand: Demand) {
+        let class = self.state.backlog.class_of(demand);
+        self.state.backlog.push(class, (demand.cost, Reverse(task)));
+    }
+
+    /// Learns from a task that finished in an earlier run.
+    pub fn recall(&mut self, demand: Demand, core_seconds: f64) {
+        let class = self.state.backlog.class_of(demand);
+        self.state.backlog.learn(class, demand.cost, core_seconds);
+    }
+
+    /// Before the first start, plays the farm through by its estimates under several rules, and
+    /// keeps the one that ends soonest. A large farm tries fewer rules, or none.
+    pub fn rehearse(&mut self) {
+        let classes = self.state.backlog.classes.len();
+        let busy = self.state.backlog.len().min(self.state.pool.size() as usize);
+        let rules =
+            REHEARSAL_STEPS / (self.state.backlog.len() * (100 + busy + 4 * classes)).max(1);
+        if classes < 2 || rules < 2 {
+            return;
+        }
+        let expected = |_, task: &Running| {
+            self.state.core_seconds(task.class, task.cost) / task.cores.len() as f64
+        };
+        let makespan = |rule| (Self { rule, ..self.clone() }.play(expected), rule);
+        let ideal = self.state.horizon(0.0).max(self.state.backlog.longest_seconds());
+        let mut best = (f64::INFINITY, self.rule);
+        // Shuffles gain a percent at most, so they get a small part of the time.
+        for rule in Rule::all(rules / 8).take(rules) {
+            best = std::cmp::min_by(best, makespan(rule), |a, b| a.0.total_cmp(&b.0));
+            if best.0 <= ideal * GOOD_ENOUGH {
+                break;
+            }
+        }
+        self.rule = best.1;
+    }
+
+    /// The tasks to start now.
+    pub fn schedule(&mut self, now: f64) -> Vec<Start> {
+        if self.state.backlog.classes.len() > 1 {
+            for task in self.state.running.values() {
+                let used = (now - task.since) * task.cores.len() as f64;
+                self.state.backlog.learn_from_running(task.class, task.cost, used);
+            }
+        }
+        let (mut round, mut starts) = (Round::new(&self.state, self.rule, now), Vec::new());
+        while let Some(choice) = round.next(&self.state) {
+            let (class, (cost, Reverse(task))) = (choice.class, choice.entry);
+            self.state.backlog.remove(class, choice.entry);
+            let cores = self.state.pool.take(choice.width, choice.avoid);
+            self.state
+                .running
+                .insert(task, Running { class, cost, cores: cores.clone(), since: now });
+            let attempt = self.failures.get(&task).map_or(1, |failures| failures + 1);
+            starts.push(Start { task, cores, attempt });
+        }
+        starts
+    }
+
+    /// Frees a task's cores. `None` if it was not running.
+    pub fn end(&mut self, task: TaskId, outcome: Outcome) -> Option<Fate> {
+        let Running { class, cost, cores, .. } = self.state.running.remove(&task)?;
+        self.state.pool.release(&cores);
+        match outcome {
+            Outcome::Succeeded { seconds } => {
+                self.state.backlog.learn(class, cost, seconds * cores.len() as f64);
+                return Some(Fate::Done);
+            }
+            Outcome::Failed => {
+                let failures = self.failures.entry(task).or_default();
+                if *failures == self.retries {
+                    return Some(Fate::Failed);
+                }
+                *failures += 1;
+            }
+            Outcome::Interrupted => {}
+        }
+        self.state.backlog.push(class, (cost, Reverse(task)));
+        Some(Fate::Requeued)
+    }
+
+    /// Starts nothing more on a node. The tasks that run there must still be ended.
+    pub fn lose_node(&mut self, node: usize) {
+        self.state.pool.lose(node);
+    }
+
+    /// How many tasks wait.
+    pub fn waiting(&self) -> usize {
+        self.state.backlog.len()
+    }
+
+    /// The expected seconds until all tasks have ended, once one has finished to judge by.
+    pub fn time_left(&self, now: f64) -> Option<f64> {
+        let running = self.state.running.values().map(|task| self.state.seconds_left(task, now));
+        let longest = running.fold(self.state.backlog.longest_seconds(), f64::max);
+        self.state.backlog.knows_seconds().then(|| longest.max(self.state.horizon(now)))
+    }
+
+    /// Runs a farm to its end and returns the time. `seconds` says how long a started task takes.
+    pub(super) fn play(mut self, seconds: impl Fn(TaskId, &Running) -> f64) -> f64 {
+        let (mut now, mut ends) = (0.0, Agenda::new());
+        loop {
+            for Start { task, .. } in self.schedule(now) {
+                ends.push(now + seconds(task, &self.state.running[&task]), task);
+            }
+            let Some((time, task)) = ends.pop() else { return now };
+            now = time;
+            let seconds = seconds(task, &self.state.running[&task]);
+            self.end(task, Outcome::Succeeded { seconds });
+        }
+    }
+}

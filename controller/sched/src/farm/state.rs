@@ -1,0 +1,40 @@
+//! A farm's cores and its waiting and running tasks, with estimates of the time that they need.
+
+use std::collections::BTreeMap;
+
+use super::backlog::{Backlog, work};
+use super::pool::{Core, Pool};
+use super::task::TaskId;
+
+#[derive(Clone, Debug)]
+pub(super) struct Running {
+    pub class: usize,
+    pub cost: i64,
+    pub cores: Vec<Core>,
+    pub since: f64,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct FarmState {
+    pub pool: Pool,
+    pub backlog: Backlog,
+    pub running: BTreeMap<TaskId, Running>,
+}
+
+impl FarmState {
+    pub fn core_seconds(&self, class: usize, cost: i64) -> f64 {
+        work(cost) * self.backlog.price(class)
+    }
+
+    /// A task that is overdue is expected to need as long again as it is late.
+    pub fn seconds_left(&self, task: &Running, now: f64) -> f64 {
+        let expected = self.core_seconds(task.class, task.cost) / task.cores.len() as f64;
+        (expected - (now - task.since)).abs()
+    }
+
+    pub fn horizon(&self, now: f64) -> f64 {
+        let left = |task: &Running| self.seconds_left(task, now) * task.cores.len() as f64;
+        let running: f64 = self.running.values().map(left).sum();
+        (self.backlog.waiting_core_seconds() + running) / f64::from(self.pool.size().max(1))
+    }
+}
