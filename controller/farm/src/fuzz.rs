@@ -2,10 +2,11 @@
 
 use std::fs;
 
-use crate::commands::Commands;
-use crate::journal::Journal;
-use crate::outdir::Outdir;
-use crate::{MAX_SLOTS, nodefile};
+use crate::input::commands::Commands;
+use crate::input::nodefile;
+use crate::input::nodefile::MAX_SLOTS;
+use crate::output::directory::Outdir;
+use crate::output::journal::Journal;
 
 /// Every task can be found by its id, which can name a file.
 pub fn commands(text: &[u8]) {

@@ -9,15 +9,13 @@ use lockstep_model::Efficiency;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Mode;
 use crate::launcher::Launcher;
-use crate::outdir::Outdir;
+use crate::options::Mode;
+use crate::output::directory::Outdir;
+use crate::process::host::Cpus;
 
 /// Both ends must be the same build, as they are when nodes share the program's file.
 pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/2");
-
-/// The operating system's numbers for the hardware threads of a core. Empty if nothing is pinned.
-pub type Cpus = Vec<usize>;
 
 /// What a worker hears first.
 #[derive(Clone, Debug, Serialize, Deserialize)]

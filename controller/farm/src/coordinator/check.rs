@@ -7,9 +7,11 @@ use lockstep_sched::farm::Pool;
 use lockstep_sched::farm::simulation::{self, Reference, Task};
 use serde::Serialize;
 
-use crate::intake::{Demands, Source};
-use crate::summary::counted;
-use crate::{Options, Warn, plan};
+use super::plan;
+use crate::input::commands_file::Source;
+use crate::input::demands::Demands;
+use crate::options::{Options, Warn};
+use crate::output::summary::counted;
 
 /// A commands file and a program that are fit to run.
 #[derive(Debug, Serialize)]

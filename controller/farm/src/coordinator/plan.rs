@@ -3,16 +3,17 @@
 use anyhow::{Context, Result, ensure};
 use lockstep_text::{self as text, CONFIGURATION_LIMIT};
 
-use crate::commands::Commands;
-use crate::intake::Source;
+use super::rendezvous::Copy;
+use crate::input::commands::Commands;
+use crate::input::commands_file::Source;
+use crate::input::nodefile::{self, Site};
+use crate::input::program::Program;
 use crate::launcher::Launcher;
-use crate::nodefile::{self, Site};
-use crate::outdir::Outdir;
-use crate::program::Program;
+use crate::options::{Options, Warn};
+use crate::output::directory::Outdir;
+use crate::process::host::host_name;
 use crate::protocol::{Setup, VERSION};
 use crate::rank::locate_shim;
-use crate::roll_call::{Copy, host_name};
-use crate::{Options, Warn};
 
 pub struct Plan {
     pub source: Source,

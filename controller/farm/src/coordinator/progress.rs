@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use crate::outdir::{Outdir, cannot_write};
+use crate::options::{Mode, Options, Warn};
+use crate::output::directory::{Outdir, cannot_write};
+use crate::output::summary::{self, Counts, Summary, counted, span};
+use crate::process::signals::signal_name;
 use crate::protocol::{Assignment, End};
-use crate::rank::signal_name;
-use crate::summary::{self, Counts, Summary, counted, span};
-use crate::{Mode, Options, Warn};
 
 const SIGN_OF_LIFE: Duration = Duration::from_secs(60);
 const MAX_FAILURES_SHOWN: usize = 10;

@@ -3,7 +3,6 @@
 //! Here each copy tells the first its host and CPUs, through the output directory, and leaves. The
 //! first runs the farm on what they had.
 
-use std::ffi::OsStr;
 use std::fs;
 use std::path::PathBuf;
 use std::thread::sleep;
@@ -12,10 +11,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use nix::unistd::{Pid, getppid};
 
-use crate::nodefile::Site;
-use crate::outdir::{Outdir, replace};
-use crate::protocol::Cpus;
-use crate::worker::affinity;
+use crate::input::nodefile::Site;
+use crate::output::directory::{Outdir, replace};
+use crate::process::host::{Cpus, affinity, host_name};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -25,36 +23,6 @@ const LAUNCHERS: [(&str, &str); 3] = [
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 ];
-
-/// The starts of the variables by which a launcher claims a process. A task that had them would
-/// take itself for one of that launcher's ranks.
-const CLAIMS: [&str; 20] = [
-    "HYDI_",
-    "MPI_LOCAL",
-    "OMPI_APP_",
-    "OMPI_ARGV",
-    "OMPI_COMM",
-    "OMPI_FILE_LOCATION",
-    "OMPI_FIRST_RANKS",
-    "OMPI_MCA_ess",
-    "OMPI_MCA_hwloc_base_binding",
-    "OMPI_MCA_initial_wdir",
-    "OMPI_MCA_orte_",
-    "OMPI_MCA_pmix",
-    "OMPI_MCA_rmaps_",
-    "OMPI_MCA_shmem_RUNTIME",
-    "OMPI_NUM_APP",
-    "OMPI_UNIVERSE_SIZE",
-    "OMPI_WORLD_",
-    "PMIX_",
-    "PMI_",
-    "PRTE_LAUNCHED",
-];
-
-pub fn is_launchers_variable(name: &OsStr) -> bool {
-    let name = name.to_string_lossy();
-    !name.starts_with("PMIX_MCA_") && CLAIMS.iter().any(|start| name.starts_with(start))
-}
 
 /// This process's place among the copies.
 pub struct Copy {
@@ -123,8 +91,4 @@ fn within_patience<T>(mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
             result => return result,
         }
     }
-}
-
-pub fn host_name() -> String {
-    nix::unistd::gethostname().map_or("localhost".into(), |name| name.to_string_lossy().into())
 }

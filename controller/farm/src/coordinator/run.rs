@@ -7,17 +7,20 @@ use anyhow::{Result, ensure};
 use lockstep_sched::farm::{Core, Farm, Fate, Outcome, Pool, Start, TaskId};
 use nix::sys::signal::Signal;
 
-use crate::chart::Chart;
-use crate::commands::Commands;
-use crate::intake::{Demands, Source};
-use crate::journal::{Journal, Record, Status};
-use crate::nodes::Nodes;
-use crate::outdir::Outdir;
-use crate::plan::Plan;
-use crate::progress::{Progress, Standing};
+use super::plan::Plan;
+use super::progress::{Progress, Standing};
+use super::workers::Nodes;
+use crate::input::commands::Commands;
+use crate::input::commands_file::Source;
+use crate::input::demands::Demands;
+use crate::options::{Mode, Options, Warn};
+use crate::output::directory::Outdir;
+use crate::output::journal::{Journal, Record, Status};
+use crate::output::provenance;
+use crate::output::summary::{Counts, Ending, Summary, Usage};
+use crate::output::timeline::Chart;
+use crate::process::signals;
 use crate::protocol::{Assignment, End, Order, Report, TaskResult};
-use crate::summary::{Counts, Ending, Summary, Usage};
-use crate::{Mode, Options, Warn, provenance, signals};
 
 /// How often the progress is shown and the commands file looked at.
 const TICK: Duration = Duration::from_millis(250);

@@ -11,9 +11,11 @@ use lockstep_sched::farm::Core;
 use lockstep_text::shell::quote;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use crate::nodefile::Site;
+use crate::input::nodefile::Site;
+use crate::options::Warn;
+use crate::process::helper::HELPER_ARGUMENT;
+use crate::process::signals;
 use crate::protocol::{OfferedCore, Order, Report, Setup, send};
-use crate::{HELPER_ARGUMENT, Warn, signals};
 
 /// How long a worker may be silent, when it starts and later.
 const PATIENCE: Duration = Duration::from_secs(120);

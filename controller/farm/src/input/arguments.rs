@@ -2,6 +2,8 @@
 
 use lockstep_text::quote;
 
+use crate::options::Mode;
+
 /// Who reads the arguments.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Syntax {
@@ -10,6 +12,15 @@ pub enum Syntax {
     Shell,
     /// [`words`], in split mode: quotes and backslashes are a shell's, and nothing is expanded.
     Words,
+}
+
+impl Syntax {
+    pub const fn of(mode: Mode) -> Self {
+        match mode {
+            Mode::Split => Self::Words,
+            _ => Self::Shell,
+        }
+    }
 }
 
 /// Appends the arguments in `text` to `out`, with one space between words and no comment. Says

@@ -9,7 +9,7 @@ use hashbrown::{DefaultHashBuilder, HashTable};
 use lockstep_sched::farm::TaskId;
 use lockstep_text::{InputError, quote, strict};
 
-use crate::arguments::{self, Syntax};
+use super::arguments::{self, Syntax};
 
 /// The largest commands file. Positions in it fit 32 bits.
 pub const MAX_FILE_BYTES: u64 = 1 << 30;

@@ -1,6 +1,5 @@
 //! Reads the commands file, notices lines that are added to it, and says what each task asks for.
 
-use std::collections::HashMap;
 use std::fs;
 use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
@@ -8,16 +7,14 @@ use std::time::SystemTime;
 
 use anyhow::{Result, ensure};
 use bstr::ByteSlice;
-use lockstep_sched::farm::Demand;
 use lockstep_text::{self as text, InputError};
 
-use crate::commands::{Commands, MAX_FILE_BYTES, Task};
-use crate::summary::counted;
-use crate::{Mode, Warn};
+use super::arguments::Syntax;
+use super::commands::{Commands, MAX_FILE_BYTES};
+use crate::options::{Mode, Warn};
+use crate::output::summary::counted;
 
 const MAX_PROBLEMS_SHOWN: usize = 20;
-/// Further kinds of id share the last family.
-const MAX_FAMILIES: usize = 16;
 
 /// The file, and how much of it has been taken in.
 pub struct Source {
@@ -37,7 +34,7 @@ impl Source {
         let (path, stamp) = (path.to_owned(), stamp(path));
         let mut source =
             Self { path, taken: 0, digest: 0, stamp, has_unended_line: false, refused: 0 };
-        let mut commands = Commands::new(mode.syntax());
+        let mut commands = Commands::new(Syntax::of(mode));
         source.take(&text::read_bytes(&source.path, MAX_FILE_BYTES)?, &mut commands, warn);
         source.ensure_sound()?;
         if commands.len() == 0 {
@@ -104,59 +101,6 @@ fn digest(text: &[u8]) -> u64 {
     hasher.finish()
 }
 
-/// Fits the requests of tasks to a farm.
-pub struct Demands {
-    mode: Mode,
-    widest: u32,
-    shrinks: bool,
-    families: HashMap<String, u16>,
-}
-
-impl Demands {
-    pub fn new(mode: Mode, widest: u32, shrinks: bool) -> Self {
-        Self { mode, widest, shrinks, families: HashMap::new() }
-    }
-
-    /// Fails for a task whose stated minimum cannot be met.
-    pub fn of(&mut self, task: &Task) -> Result<Demand, InputError> {
-        let (cost, family) = (task.cost, self.family(task.id));
-        if self.mode == Mode::Onecore {
-            return Ok(Demand { fewest: 1, most: 1, cost, family });
-        }
-        let most = task.ranks.most.clamp(1, self.widest);
-        let fewest = task.ranks.fewest.unwrap_or(if self.shrinks { 1 } else { most });
-        if fewest > most {
-            let cause = format!("it needs {fewest} cores, and a task can have at most {most} here");
-            return Err(InputError::at(task.line as usize, cause));
-        }
-        Ok(Demand { fewest, most, cost, family })
-    }
-
-    /// Why a task cannot have the number of cores that it names, if so.
-    pub fn surprise(&self, task: &Task) -> Option<InputError> {
-        let (asked, given) = (task.ranks.most, task.ranks.most.clamp(1, self.widest));
-        let is_exact = task.ranks.fewest.is_none() && self.mode != Mode::Onecore;
-        (is_exact && asked != given).then(|| {
-            InputError::at(
-                task.line as usize,
-                format!("it asks for {asked} cores and gets {given}"),
-            )
-        })
-    }
-
-    /// `align7` and `align12_b` are of one family.
-    fn family(&mut self, id: &str) -> u16 {
-        let stem = id.split(|c: char| c.is_ascii_digit()).next().unwrap_or_default();
-        let next = self.families.len();
-        self.families.get(stem).copied().unwrap_or_else(|| {
-            if next < MAX_FAMILIES {
-                self.families.insert(stem.into(), next as u16);
-            }
-            next as u16
-        })
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::cell::RefCell;
@@ -180,19 +124,5 @@ mod tests {
         assert_eq!(tasks_after("a 2 1\nb 1 1\nbad\nc 1 1 half\nd 1 1\n", true), 3);
         let said = said.into_inner();
         assert!(said[0].contains(":3: ") && said[1].contains("edited"), "{said:?}");
-    }
-
-    #[test]
-    fn requests_are_kept_unless_they_cannot_be() {
-        let mut commands = Commands::default();
-        commands.extend(b"a 7 1\nb 0 1\nc 100 1\nd 2-100 1\ne 9-16 1\n", |it| panic!("{it:?}"));
-        let widths = |mode, shrinks| {
-            let mut demands = Demands::new(mode, 8, shrinks);
-            let width = |(_, task)| demands.of(&task).map_or((0, 0), |it| (it.fewest, it.most));
-            commands.since(0).map(width).collect::<Vec<_>>()
-        };
-        assert_eq!(widths(Mode::Mpi, false), [(7, 7), (1, 1), (8, 8), (2, 8), (0, 0)]);
-        assert_eq!(widths(Mode::Mpi, true), [(1, 7), (1, 1), (1, 8), (2, 8), (0, 0)]);
-        assert_eq!(widths(Mode::Onecore, false), [(1, 1); 5]);
     }
 }

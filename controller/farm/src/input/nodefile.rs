@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use lockstep_text::{InputError, lines, quote};
 
-use crate::protocol::Cpus;
+use crate::process::host::Cpus;
 
 /// The most cores of one node.
 pub const MAX_SLOTS: u32 = 65_536;

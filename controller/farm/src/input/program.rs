@@ -8,9 +8,9 @@ use std::process::Command;
 use anyhow::{Result, anyhow, ensure};
 use lockstep_text::shell::{is_plain, quote};
 
-use crate::Mode;
-use crate::arguments::{self, Syntax};
+use super::arguments::{self, Syntax};
 use crate::mpirun::{LinkedMpi, find_program, is_executable};
+use crate::options::Mode;
 
 pub struct Program {
     pub mode: Mode,

@@ -11,9 +11,9 @@ use std::{env, fs};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::arguments;
+use super::directory::{Outdir, replace};
+use crate::input::arguments;
 use crate::mpirun::find_program;
-use crate::outdir::{Outdir, replace};
 
 const PROGRAMS: &str = "programs.json";
 

@@ -6,10 +6,10 @@ use anyhow::Result;
 use lockstep_model::Efficiency;
 use serde::Serialize;
 
-use crate::Mode;
-use crate::commands::Commands;
-use crate::journal::{Entry, Journal};
-use crate::outdir::{Outdir, replace};
+use super::directory::{Outdir, replace};
+use super::journal::{Entry, Journal};
+use crate::input::commands::Commands;
+use crate::options::Mode;
 
 pub const FILE_NAME: &str = "summary.json";
 const SCHEMA: u32 = 1;

@@ -7,10 +7,10 @@ use anyhow::Result;
 use lockstep_model::Efficiency;
 use lockstep_sched::farm::{Core, TaskId};
 
-use crate::commands::Commands;
-use crate::journal::Status;
-use crate::outdir::{Outdir, replace};
-use crate::summary::{Summary, counted, span};
+use super::directory::{Outdir, replace};
+use super::journal::Status;
+use super::summary::{Summary, counted, span};
+use crate::input::commands::Commands;
 
 const LEFT: f64 = 130.0;
 const TOP: f64 = 84.0;
@@ -256,8 +256,8 @@ fn escaped(text: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Mode;
-    use crate::summary::{Counts, Ending, Usage};
+    use crate::options::Mode;
+    use crate::output::summary::{Counts, Ending, Usage};
 
     /// Tasks of a second each, one after another on one core.
     fn svg(id: &str, tasks: u32) -> String {

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use lockstep_model::Exit;
 use lockstep_sys::process::{family, kill_descendants, reap, reap_next};
 
-use crate::signals;
+use super::signals;
 
 /// Processes that outlive a task's command by more than this are mentioned in its log.
 const QUIET_WAIT: Duration = Duration::from_millis(500);

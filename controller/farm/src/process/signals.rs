@@ -57,3 +57,7 @@ pub fn heard() -> Option<Signal> {
 pub fn take() -> Option<Signal> {
     Signal::try_from(LATEST.swap(0, Ordering::Relaxed)).ok()
 }
+
+pub fn signal_name(number: i32) -> String {
+    Signal::try_from(number).map_or(format!("signal {number}"), |signal| signal.to_string())
+}

@@ -18,10 +18,13 @@ use serde::{Deserialize, Serialize};
 use super::library::Library;
 use super::meter::{Listener, Meter, Times};
 use super::mpi::{Mpi, World};
-use super::{complain, end_with_launcher, instructions, preload, settle};
-use crate::outdir::cannot_write;
-use crate::protocol::{Cpus, send};
-use crate::{arguments, reaper};
+use super::startup::{end_with_launcher, instructions, preload, settle};
+use crate::input::arguments;
+use crate::output::directory::cannot_write;
+use crate::process::helper::complain;
+use crate::process::host::Cpus;
+use crate::process::reaper;
+use crate::protocol::send;
 
 /// What the ranks of a crew are told as they start.
 #[derive(Serialize, Deserialize)]

@@ -1,35 +1,24 @@
-//! What a launcher starts on each core of a task: in mpi mode the parent of the program's rank,
-//! and in split mode the rank itself.
-
-mod library;
-mod meter;
-mod mpi;
-mod split;
+//! In mpi mode, the parent of each rank of the program.
 
 use std::ffi::OsString;
-use std::fmt::Display;
-use std::io::Write;
-use std::os::unix::process::{CommandExt, parent_id};
-use std::path::{Path, PathBuf};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use lockstep_abi::shim::SOCKET_VARIABLE;
 use lockstep_model::Exit;
-use lockstep_sys::process::{kill_descendants, reap};
+use lockstep_sys::process::reap;
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
-use nix::unistd::Pid;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use self::meter::Listener;
-pub use self::meter::{Times, locate_shim};
-pub use self::split::{Call, Enlistment, Return, serve_calls};
-use crate::protocol::Cpus;
-use crate::worker::{affinity, pin};
-use crate::{reaper, signals};
+use super::meter::Listener;
+use super::startup::{end_with_launcher, instructions, preload, settle};
+use crate::process::helper::complain;
+use crate::process::host::Cpus;
+use crate::process::{reaper, signals};
 
 /// What the ranks of a task in mpi mode are told.
 #[derive(Serialize, Deserialize)]
@@ -88,55 +77,7 @@ pub fn run_program(mut words: impl Iterator<Item = OsString>) -> Result<ExitCode
         let _ = std::fs::write(placement.times_of(rank), serde_json::to_vec(&times)?);
     }
     if let Exit::Signal(signal) = exit {
-        complain(format_args!("rank {rank} was ended by {}", signal_name(signal.into())));
+        complain(format_args!("rank {rank} was ended by {}", signals::signal_name(signal.into())));
     }
     Ok(exit.code().into())
-}
-
-pub fn signal_name(number: i32) -> String {
-    Signal::try_from(number).map_or(format!("signal {number}"), |signal| signal.to_string())
-}
-
-/// Writes a line to standard error, which is a task's log.
-pub fn complain(message: impl Display) {
-    // There is nowhere left to report a failure.
-    let _ = std::io::stderr().write_all(format!("lockstep: {message}\n").as_bytes());
-}
-
-fn instructions<T: DeserializeOwned>(words: &mut impl Iterator<Item = OsString>) -> Result<T> {
-    let word = words.next().unwrap_or_default();
-    serde_json::from_slice(word.as_encoded_bytes()).context("cannot read a rank's instructions")
-}
-
-/// Moves every thread to the rank's core, and says so if the kernel had other ideas.
-fn settle(rank: usize, cores: &[Cpus]) {
-    let Some(cpus) = cores.get(rank).filter(|cpus| !cpus.is_empty()) else { return };
-    let threads = procfs::process::Process::myself().and_then(|process| process.tasks());
-    for thread in threads.into_iter().flatten().flatten() {
-        let _ = pin(Pid::from_raw(thread.tid), cpus);
-    }
-    let got = affinity(Pid::this()).unwrap_or_default();
-    if got != *cpus {
-        complain(format_args!("rank {rank} should run on CPUs {cpus:?}, and has {got:?}"));
-    }
-}
-
-/// The value of `LD_PRELOAD` with the PMPI library first, since it passes calls on.
-fn preload(shim: &Path) -> OsString {
-    let mut value = OsString::from(shim);
-    value.extend(std::env::var_os("LD_PRELOAD").into_iter().flat_map(|rest| [":".into(), rest]));
-    value
-}
-
-/// A launcher that is killed leaves its ranks spinning. The kernel's own signal for a parent's
-/// death will not do: it follows the thread that forked, and launchers fork from several.
-fn end_with_launcher() {
-    let launcher = parent_id();
-    std::thread::spawn(move || {
-        while parent_id() == launcher {
-            std::thread::sleep(Duration::from_millis(250));
-        }
-        kill_descendants(std::process::id());
-        let _ = nix::sys::signal::raise(Signal::SIGKILL);
-    });
 }

@@ -6,13 +6,14 @@ use std::time::Instant;
 
 use anyhow::Result;
 
+use super::context::{WorkerContext, efficiency, scratch_directory};
 use super::slot::{Run, Slot};
-use super::{Worker, efficiency, scratch_directory, variables};
-use crate::Mode;
+use super::variables;
+use crate::options::Mode;
 use crate::protocol::{Assignment, TaskResult};
 use crate::rank::{Placement, Times, task_variables};
 
-pub fn run(worker: &Worker, slot: &mut Slot, task: &Assignment) -> Result<TaskResult> {
+pub fn run(worker: &WorkerContext, slot: &mut Slot, task: &Assignment) -> Result<TaskResult> {
     let setup = &worker.setup;
     let scratch = (setup.mode == Mode::Mpi).then(scratch_directory).transpose()?;
     let placement = scratch.as_ref().map(|_| Placement {

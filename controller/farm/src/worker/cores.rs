@@ -1,22 +1,10 @@
 //! The cores of this node, and pinning to them.
 
 use anyhow::Result;
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
-use crate::protocol::{Cpus, OfferedCore, Setup};
-
-pub fn affinity(process: Pid) -> nix::Result<Cpus> {
-    let set = sched_getaffinity(process)?;
-    Ok((0..CpuSet::count()).filter(|&cpu| set.is_set(cpu) == Ok(true)).collect())
-}
-
-/// Confines a thread, and what it starts. No CPUs means no change.
-pub fn pin(thread: Pid, cpus: &[usize]) -> nix::Result<()> {
-    let mut set = CpuSet::new();
-    cpus.iter().try_for_each(|&cpu| set.set(cpu))?;
-    if cpus.is_empty() { Ok(()) } else { sched_setaffinity(thread, &set) }
-}
+use crate::process::host::pin;
+use crate::protocol::{OfferedCore, Setup};
 
 /// The cores for tasks, and how many CPUs there are in all.
 pub fn offer(setup: &Setup) -> Result<(Vec<OfferedCore>, usize)> {

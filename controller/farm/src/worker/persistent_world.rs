@@ -20,9 +20,11 @@ use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
-use super::{Worker, efficiency, pin, scratch_directory, variables};
-use crate::HELPER_ARGUMENT;
-use crate::outdir::{cannot_write, open_log};
+use super::context::{WorkerContext, efficiency, scratch_directory};
+use super::variables;
+use crate::output::directory::{cannot_write, open_log};
+use crate::process::helper::HELPER_ARGUMENT;
+use crate::process::host::pin;
 use crate::protocol::{Assignment, End, TaskResult, send};
 use crate::rank::{Call, Enlistment, Return};
 
@@ -36,7 +38,7 @@ const IDLE_RANKS_A_CORE: usize = 4;
 struct Crew {
     hosts: Vec<(String, u32)>,
     ranks_here: usize,
-    /// The [reaper](crate::reaper) above the launcher, which ends as that does.
+    /// The [reaper](crate::process::reaper) above the launcher, which ends as that does.
     launcher: Child,
     /// To rank 0, which leaves with the others when this closes.
     socket: BufReader<UnixStream>,
@@ -88,7 +90,7 @@ impl Crews {
 
 impl Crew {
     /// `None` if the task was stopped meanwhile.
-    fn launch(worker: &Worker, task: &Assignment) -> Result<Option<Self>> {
+    fn launch(worker: &WorkerContext, task: &Assignment) -> Result<Option<Self>> {
         let (setup, scratch) = (&worker.setup, scratch_directory()?);
         let enlistment = Enlistment {
             socket: (task.cores_here > 0).then(|| scratch.path().join("crew")),
@@ -166,7 +168,7 @@ fn has_ended(child: &Child) -> bool {
 
 /// Waits for a launcher that should be leaving, and has it killed if it does not.
 fn wait_for_end(
-    worker: &Worker,
+    worker: &WorkerContext,
     task: &Assignment,
     launcher: &mut Child,
 ) -> io::Result<ExitStatus> {
@@ -208,14 +210,14 @@ impl Drop for Crew {
     }
 }
 
-pub fn call(worker: &Worker, task: &Assignment) -> Result<TaskResult> {
+pub fn call(worker: &WorkerContext, crews: &Crews, task: &Assignment) -> Result<TaskResult> {
     let (outdir, watch) = (&worker.setup.outdir, &worker.watch);
     let launch = || {
-        worker.crews.dismiss_beyond(worker.crews.most_ranks);
+        crews.dismiss_beyond(crews.most_ranks);
         // Launchers fail now and then, and a failure here costs the farm this node.
         Crew::launch(worker, task).or_else(|_| Crew::launch(worker, task))
     };
-    let crew = worker.crews.take(&task.hosts).map_or_else(launch, |crew| Ok(Some(crew)))?;
+    let crew = crews.take(&task.hosts).map_or_else(launch, |crew| Ok(Some(crew)))?;
     let Some(mut crew) = crew else { return Ok(End::Stopped.into()) };
 
     let call = Call {
@@ -242,7 +244,7 @@ pub fn call(worker: &Worker, task: &Assignment) -> Result<TaskResult> {
     let seconds = began.elapsed().as_secs_f64();
     let (end, efficiency) = match returns {
         Some(ranks) if watch.detach(task.task) => {
-            worker.crews.idle().push(crew);
+            crews.idle().push(crew);
             let failure = ranks.iter().map(|rank| rank.result).find(|&result| result != 0);
             (End::Exited(failure.unwrap_or(0)), efficiency(ranks.iter().map(|rank| rank.times)))
         }

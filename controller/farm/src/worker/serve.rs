@@ -1,38 +1,23 @@
-//! The process that runs a farm's tasks on one node. It obeys standard input, and ends them all
-//! when that closes.
-//!
-//! Each running task has a thread, which hands it to a `slot` or to a `crew` and waits for its end.
-
-mod cores;
-mod crew;
-mod process;
-mod slot;
-mod variables;
-mod watch;
+//! The worker's main loop.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::ffi::OsString;
 use std::io::{self, BufRead};
-use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::mpsc;
 use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use lockstep_model::{Efficiency, RankTotals};
-use tempfile::TempDir;
 
-pub use self::cores::{affinity, pin};
-use self::crew::Crews;
-use self::slot::Slot;
-pub use self::slot::serve as serve_slot;
-use self::watch::Watch;
-use crate::launcher::Launch;
+use super::context::WorkerContext;
+use super::persistent_world::{self, Crews};
+use super::slot::Slot;
+use super::watchdog::Watch;
+use super::{command_task, cores, variables};
+use crate::options::Mode;
+use crate::process::signals;
 use crate::protocol::{Assignment, End, Order, Report, Setup, TaskResult, VERSION, receive, send};
-use crate::rank::Times;
-use crate::{HELPER_ARGUMENT, Mode, roll_call, signals};
 
 const TICK: Duration = Duration::from_millis(50);
 const HEARTBEAT: Duration = Duration::from_secs(5);
@@ -40,17 +25,11 @@ const HEARTBEAT: Duration = Duration::from_secs(5);
 const SUSPENSION: Duration = Duration::from_secs(1);
 /// With the coordinator gone, the next run may already be waiting for the tasks to end.
 const ORPHAN_GRACE: Duration = Duration::from_secs(1);
-/// Launchers put sockets in their temporary directory, and a socket's path has 107 bytes at most.
-const MAX_TMPDIR_BYTES: usize = 24;
 
 const RSH_VARIABLE: &str = "LOCKSTEP_RSH";
 
 struct Worker {
-    setup: Setup,
-    own_program: PathBuf,
-    /// The variables that came from the coordinator.
-    exported: Vec<OsString>,
-    watch: Watch,
+    context: WorkerContext,
     crews: Crews,
 }
 
@@ -76,13 +55,9 @@ fn serve_orders(orders: &mut impl BufRead) -> Result<()> {
     let _share = setup.outdir.share()?;
     signals::catch()?;
     let (cores, cpus) = cores::offer(&setup)?;
-    let worker = Worker {
-        own_program: std::env::current_exe()?,
-        exported,
-        watch: Watch::new(setup.timeout),
-        crews: Crews::new(cores.len()),
-        setup,
-    };
+    let watch = Watch::new(setup.timeout);
+    let context = WorkerContext { setup, own_program: std::env::current_exe()?, exported, watch };
+    let worker = Worker { context, crews: Crews::new(cores.len()) };
     report(&Report::Ready { cores, cpus });
 
     thread::scope(|scope| {
@@ -90,7 +65,7 @@ fn serve_orders(orders: &mut impl BufRead) -> Result<()> {
         let worker = &worker;
         scope.spawn(move || worker.keep_time(&hangup));
         let outcome = worker.obey(orders, scope);
-        worker.watch.stop_all(worker.setup.grace.min(ORPHAN_GRACE));
+        worker.context.watch.stop_all(worker.context.setup.grace.min(ORPHAN_GRACE));
         outcome
     })
 }
@@ -115,12 +90,14 @@ impl Worker {
                             slot.insert(sender)
                         }
                     };
-                    self.watch.admit(assignment.task);
+                    self.context.watch.admit(assignment.task);
                     slot.send(assignment)?;
                 }
-                Order::Stop { task } => self.watch.stop(task, self.setup.grace),
-                Order::StopAll { at_once: true } => self.watch.stop_all(Duration::ZERO),
-                Order::StopAll { at_once: false } => self.watch.stop_all(self.setup.grace),
+                Order::Stop { task } => self.context.watch.stop(task, self.context.setup.grace),
+                Order::StopAll { at_once: true } => self.context.watch.stop_all(Duration::ZERO),
+                Order::StopAll { at_once: false } => {
+                    self.context.watch.stop_all(self.context.setup.grace)
+                }
             }
         }
         Ok(())
@@ -132,7 +109,7 @@ impl Worker {
             (false, Instant::now(), Instant::now());
         loop {
             if hangup.recv_timeout(TICK) == Err(mpsc::RecvTimeoutError::Disconnected) {
-                if self.watch.is_idle() {
+                if self.context.watch.is_idle() {
                     return self.crews.dismiss_all();
                 }
                 thread::sleep(TICK / 10);
@@ -140,7 +117,7 @@ impl Worker {
             if let Some(signal) = signals::heard().filter(|_| !is_leaving) {
                 is_leaving = true;
                 report(&Report::Leaving { reason: format!("its worker got {signal}") });
-                self.watch.stop_all(self.setup.grace);
+                self.context.watch.stop_all(self.context.setup.grace);
             }
             if last_beat.elapsed() > HEARTBEAT {
                 last_beat = Instant::now();
@@ -148,9 +125,9 @@ impl Worker {
             }
             let gap = std::mem::replace(&mut last_tick, Instant::now()).elapsed();
             if gap > SUSPENSION {
-                self.watch.postpone(gap);
+                self.context.watch.postpone(gap);
             }
-            self.watch.enforce(self.setup.grace);
+            self.context.watch.enforce(self.context.setup.grace);
         }
     }
 
@@ -162,7 +139,8 @@ impl Worker {
             let result = self.run(&assignment, &mut slot);
             let mut result = result.unwrap_or_else(|it| End::Broken(format!("{it:#}")).into());
             // A batch system signals every process of a job, and the task may have heard first.
-            let imposed = self.watch.release(task).or(signals::heard().map(|_| End::Stopped));
+            let imposed =
+                self.context.watch.release(task).or(signals::heard().map(|_| End::Stopped));
             if let Some(end) = imposed {
                 (result.end, result.efficiency) = (end, None);
             }
@@ -171,51 +149,15 @@ impl Worker {
     }
 
     fn run(&self, task: &Assignment, slot: &mut Option<Slot>) -> Result<TaskResult> {
-        if signals::heard().is_some() || self.watch.is_stopped(task.task) {
+        if signals::heard().is_some() || self.context.watch.is_stopped(task.task) {
             return Ok(End::Stopped.into());
-        } else if self.setup.mode == Mode::Split {
-            return crew::call(self, task);
+        } else if self.context.setup.mode == Mode::Split {
+            return persistent_world::call(&self.context, &self.crews, task);
         }
         let slot = match slot {
             Some(slot) => slot,
-            None => slot.insert(Slot::start(&self.own_program)?),
+            None => slot.insert(Slot::start(&self.context.own_program)?),
         };
-        process::run(self, slot, task)
+        command_task::run(&self.context, slot, task)
     }
-
-    /// The words that launch this program in a `role` on each of a task's cores.
-    fn launch(&self, task: &Assignment, scratch: &Path, role: [&str; 2]) -> Result<Vec<OsString>> {
-        let launcher = self.setup.launcher.as_ref().context("there is no launcher")?;
-        let is_crowded = task.cores.iter().any(Vec::is_empty);
-        // Launchers know their own node only by its host name.
-        let mut hosts = task.hosts.clone();
-        if task.cores_here > 0 {
-            hosts[0].0 = roll_call::host_name();
-        }
-        let launch = Launch {
-            hosts: &hosts,
-            rsh: &self.setup.rsh,
-            scratch,
-            is_crowded,
-            exported: &self.exported,
-        };
-        let mut words = launcher.words(&launch)?;
-        words.extend([self.own_program.clone().into(), HELPER_ARGUMENT.into()]);
-        words.extend(role.map(Into::into));
-        Ok(words)
-    }
-}
-
-fn scratch_directory() -> Result<TempDir> {
-    let usual = std::env::temp_dir();
-    let is_short = usual.as_os_str().len() <= MAX_TMPDIR_BYTES && usual.is_absolute();
-    let parent = if is_short { usual } else { "/tmp".into() };
-    TempDir::with_prefix_in("farm", &parent)
-        .with_context(|| format!("cannot make a directory in {}", parent.display()))
-}
-
-/// `None` unless every rank was measured: a figure for some would pass for the task's.
-fn efficiency(ranks: impl Iterator<Item = Option<Times>>) -> Option<Efficiency> {
-    let totals = |Times { wall_s, mpi_s }| RankTotals { wall_s, mpi_s, ..RankTotals::default() };
-    Efficiency::of(&ranks.map(|times| times.map(totals)).collect::<Option<Vec<_>>>()?)
 }

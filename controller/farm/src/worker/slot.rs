@@ -1,4 +1,4 @@
-//! A slot's process: the [reaper](crate::reaper) that runs one task after another for a worker.
+//! A slot's process: the [reaper](crate::process::reaper) that runs one task after another for a worker.
 //!
 //! It stays up between tasks, since starting one for each would halve the rate of small tasks.
 
@@ -16,10 +16,11 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-use super::pin;
-use crate::outdir::{Outdir, cannot_write, open_log};
-use crate::protocol::{Cpus, End, receive, send};
-use crate::{HELPER_ARGUMENT, reaper, shell, signals};
+use crate::output::directory::{Outdir, cannot_write, open_log};
+use crate::process::helper::HELPER_ARGUMENT;
+use crate::process::host::{Cpus, pin};
+use crate::process::{reaper, shell, signals};
+use crate::protocol::{End, receive, send};
 
 /// One attempt at a task.
 #[derive(Serialize, Deserialize)]

@@ -5,7 +5,35 @@ use std::ffi::{OsStr, OsString};
 
 use lockstep_agent::keeper::{LAUNCHER_VARIABLES, is_device_variable, is_srun_setting};
 
-use crate::roll_call;
+/// The starts of the variables by which a launcher claims a process. A task that had them would
+/// take itself for one of that launcher's ranks.
+const CLAIMS: [&str; 20] = [
+    "HYDI_",
+    "MPI_LOCAL",
+    "OMPI_APP_",
+    "OMPI_ARGV",
+    "OMPI_COMM",
+    "OMPI_FILE_LOCATION",
+    "OMPI_FIRST_RANKS",
+    "OMPI_MCA_ess",
+    "OMPI_MCA_hwloc_base_binding",
+    "OMPI_MCA_initial_wdir",
+    "OMPI_MCA_orte_",
+    "OMPI_MCA_pmix",
+    "OMPI_MCA_rmaps_",
+    "OMPI_MCA_shmem_RUNTIME",
+    "OMPI_NUM_APP",
+    "OMPI_UNIVERSE_SIZE",
+    "OMPI_WORLD_",
+    "PMIX_",
+    "PMI_",
+    "PRTE_LAUNCHED",
+];
+
+fn is_launchers_variable(name: &OsStr) -> bool {
+    let name = name.to_string_lossy();
+    !name.starts_with("PMIX_MCA_") && CLAIMS.iter().any(|start| name.starts_with(start))
+}
 
 /// How many threads OpenMP and the common BLAS libraries start.
 const THREAD_COUNTS: [&str; 4] =
@@ -44,7 +72,7 @@ fn describes_node(name: &OsStr) -> bool {
 fn is_unwanted(name: &OsStr, value: &OsStr) -> bool {
     LAUNCHER_VARIABLES.iter().any(|(variable, _)| name == *variable)
         || name == "LOCKSTEP_NODEFILE"
-        || roll_call::is_launchers_variable(name)
+        || is_launchers_variable(name)
         || is_srun_setting(name, value)
 }
 

@@ -12,7 +12,7 @@ use crate::protocol::End;
 
 #[derive(Default)]
 struct Watched {
-    /// The [reaper](crate::reaper) above the task's processes.
+    /// The [reaper](crate::process::reaper) above the task's processes.
     reaper: Option<u32>,
     /// The process groups that have had SIGTERM. A second would make `mpirun` skip its clean-up.
     terminated: HashSet<i32>,

@@ -16,10 +16,10 @@ use lockstep_model::Efficiency;
 use lockstep_sched::farm::TaskId;
 use serde::{Deserialize, Serialize};
 
-use crate::arguments::Syntax;
-use crate::commands::{Commands, Task};
-use crate::outdir::{Outdir, cannot_write, replace};
-use crate::summary::counted;
+use crate::input::arguments::Syntax;
+use crate::input::commands::{Commands, Task};
+use crate::output::directory::{Outdir, cannot_write, replace};
+use crate::output::summary::counted;
 
 const SCHEMA: u32 = 1;
 const JOURNAL: &str = "journal.jsonl";
@@ -104,7 +104,7 @@ impl Log {
 
 pub struct Journal {
     outdir: Outdir,
-    /// As [`provenance`](crate::provenance) names it.
+    /// As [`provenance`](crate::output::provenance) names it.
     program: String,
     syntax: Syntax,
     records: Log,

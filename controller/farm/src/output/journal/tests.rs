@@ -1,7 +1,7 @@
 use tempfile::TempDir;
 
 use super::*;
-use crate::provenance;
+use crate::output::provenance;
 
 /// A journal of schema 1, for the program `align` and the tasks of [`TASKS`].
 const SAMPLE: &str = include_str!("sample.jsonl");

@@ -1,0 +1,53 @@
+//! What a rank of either mode does as it starts.
+
+use std::ffi::OsString;
+use std::os::unix::process::parent_id;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use lockstep_sys::process::kill_descendants;
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+use serde::de::DeserializeOwned;
+
+use crate::process::helper::complain;
+use crate::process::host::{Cpus, affinity, pin};
+
+pub fn instructions<T: DeserializeOwned>(words: &mut impl Iterator<Item = OsString>) -> Result<T> {
+    let word = words.next().unwrap_or_default();
+    serde_json::from_slice(word.as_encoded_bytes()).context("cannot read a rank's instructions")
+}
+
+/// Moves every thread to the rank's core, and says so if the kernel had other ideas.
+pub fn settle(rank: usize, cores: &[Cpus]) {
+    let Some(cpus) = cores.get(rank).filter(|cpus| !cpus.is_empty()) else { return };
+    let threads = procfs::process::Process::myself().and_then(|process| process.tasks());
+    for thread in threads.into_iter().flatten().flatten() {
+        let _ = pin(Pid::from_raw(thread.tid), cpus);
+    }
+    let got = affinity(Pid::this()).unwrap_or_default();
+    if got != *cpus {
+        complain(format_args!("rank {rank} should run on CPUs {cpus:?}, and has {got:?}"));
+    }
+}
+
+/// The value of `LD_PRELOAD` with the PMPI library first, since it passes calls on.
+pub fn preload(shim: &Path) -> OsString {
+    let mut value = OsString::from(shim);
+    value.extend(std::env::var_os("LD_PRELOAD").into_iter().flat_map(|rest| [":".into(), rest]));
+    value
+}
+
+/// A launcher that is killed leaves its ranks spinning. The kernel's own signal for a parent's
+/// death will not do: it follows the thread that forked, and launchers fork from several.
+pub fn end_with_launcher() {
+    let launcher = parent_id();
+    std::thread::spawn(move || {
+        while parent_id() == launcher {
+            std::thread::sleep(Duration::from_millis(250));
+        }
+        kill_descendants(std::process::id());
+        let _ = nix::sys::signal::raise(Signal::SIGKILL);
+    });
+}

@@ -1,0 +1,69 @@
+//! What the threads of a worker share.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use lockstep_model::{Efficiency, RankTotals};
+use tempfile::TempDir;
+
+use super::watchdog::Watch;
+use crate::launcher::Launch;
+use crate::process::helper::HELPER_ARGUMENT;
+use crate::process::host::host_name;
+use crate::protocol::{Assignment, Setup};
+use crate::rank::Times;
+
+/// Launchers put sockets in their temporary directory, and a socket's path has 107 bytes at most.
+const MAX_TMPDIR_BYTES: usize = 24;
+
+pub struct WorkerContext {
+    pub setup: Setup,
+    pub own_program: PathBuf,
+    /// The variables that came from the coordinator.
+    pub exported: Vec<OsString>,
+    pub watch: Watch,
+}
+
+impl WorkerContext {
+    /// The words that launch this program in a `role` on each of a task's cores.
+    pub fn launch(
+        &self,
+        task: &Assignment,
+        scratch: &Path,
+        role: [&str; 2],
+    ) -> Result<Vec<OsString>> {
+        let launcher = self.setup.launcher.as_ref().context("there is no launcher")?;
+        let is_crowded = task.cores.iter().any(Vec::is_empty);
+        // Launchers know their own node only by its host name.
+        let mut hosts = task.hosts.clone();
+        if task.cores_here > 0 {
+            hosts[0].0 = host_name();
+        }
+        let launch = Launch {
+            hosts: &hosts,
+            rsh: &self.setup.rsh,
+            scratch,
+            is_crowded,
+            exported: &self.exported,
+        };
+        let mut words = launcher.words(&launch)?;
+        words.extend([self.own_program.clone().into(), HELPER_ARGUMENT.into()]);
+        words.extend(role.map(Into::into));
+        Ok(words)
+    }
+}
+
+pub fn scratch_directory() -> Result<TempDir> {
+    let usual = std::env::temp_dir();
+    let is_short = usual.as_os_str().len() <= MAX_TMPDIR_BYTES && usual.is_absolute();
+    let parent = if is_short { usual } else { "/tmp".into() };
+    TempDir::with_prefix_in("farm", &parent)
+        .with_context(|| format!("cannot make a directory in {}", parent.display()))
+}
+
+/// `None` unless every rank was measured: a figure for some would pass for the task's.
+pub fn efficiency(ranks: impl Iterator<Item = Option<Times>>) -> Option<Efficiency> {
+    let totals = |Times { wall_s, mpi_s }| RankTotals { wall_s, mpi_s, ..RankTotals::default() };
+    Efficiency::of(&ranks.map(|times| times.map(totals)).collect::<Option<Vec<_>>>()?)
+}
