@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::input::commands::Commands;
+use crate::input::commands::TaskList;
 use crate::input::nodefile;
 use crate::input::nodefile::MAX_SLOTS;
 use crate::output::directory::Outdir;
@@ -10,7 +10,7 @@ use crate::output::journal::Journal;
 
 /// Every task can be found by its id, which can name a file.
 pub fn commands(text: &[u8]) {
-    let mut commands = Commands::default();
+    let mut commands = TaskList::default();
     commands.extend(text, drop);
     for (index, task) in commands.since(0) {
         assert_eq!(commands.find(task.id), Some(index));
@@ -21,9 +21,9 @@ pub fn commands(text: &[u8]) {
 
 /// No name could be taken for an option of ssh.
 pub fn node_file(text: &str) {
-    for site in nodefile::parse(text).unwrap_or_default() {
-        assert!(!site.name.is_empty() && !site.name.starts_with('-'));
-        assert!(site.slots.is_none_or(|slots| (1..=MAX_SLOTS).contains(&slots)));
+    for node in nodefile::parse(text).unwrap_or_default() {
+        assert!(!node.name.is_empty() && !node.name.starts_with('-'));
+        assert!(node.slots.is_none_or(|slots| (1..=MAX_SLOTS).contains(&slots)));
     }
 }
 
@@ -33,7 +33,7 @@ pub fn journal(journal: &[u8], checkpoint: &[u8]) -> anyhow::Result<()> {
     let outdir = Outdir::create(directory.path())?;
     fs::write(outdir.join("journal.jsonl"), journal)?;
     fs::write(outdir.join("checkpoint_commands.txt"), checkpoint)?;
-    let mut commands = Commands::default();
+    let mut commands = TaskList::default();
     commands.extend(b"a 1 1 x.fa\na1 1 1 y.fa\nb 2 5 z.fa", drop);
     let due = || {
         let journal = Journal::open(&outdir, "align", &commands).ok()?;

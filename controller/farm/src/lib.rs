@@ -20,11 +20,11 @@ mod worker;
 
 use std::process::ExitCode;
 
-pub use self::coordinator::{Checked, check, run};
+pub use self::coordinator::{FarmCheck, check, run};
 pub use self::input::nodefile::MAX_SLOTS;
-pub use self::options::{Mode, Options, Warn};
-pub use self::output::summary::Ending;
-use self::process::helper::{HELPER_ARGUMENT, complain};
+pub use self::options::{FarmMode, FarmOptions, Warn};
+pub use self::output::summary::FarmStatus;
+use self::process::helper::{HELPER_ARGUMENT, log_error};
 
 /// If a farm started this process to serve it, does so and returns the exit code. Call it first in
 /// `main`, before any thread starts.
@@ -36,11 +36,11 @@ pub fn helper() -> Option<ExitCode> {
         "slot" => worker::serve_slot(),
         "launcher" => process::reaper::run_launcher(words),
         "rank" => rank::run_program(words),
-        "crew" => rank::serve_calls(words),
+        "world" => rank::serve_calls(words),
         _ => return None,
     };
     Some(outcome.unwrap_or_else(|error| {
-        complain(format_args!("{error:#}"));
+        log_error(format_args!("{error:#}"));
         ExitCode::FAILURE
     }))
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 /// What a task is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Mode {
+pub enum FarmMode {
     /// An MPI program, launched with one rank on each of its cores.
     Mpi,
     /// A shell command with some cores of one node.
@@ -19,7 +19,7 @@ pub enum Mode {
     Split,
 }
 
-impl Mode {
+impl FarmMode {
     /// The name used in flags and in the summary.
     pub const fn name(self) -> &'static str {
         match self {
@@ -37,9 +37,9 @@ impl Mode {
 
 /// What to run, where and how.
 #[derive(Clone, Debug)]
-pub struct Options {
+pub struct FarmOptions {
     /// `None` chooses by looking at the program.
-    pub mode: Option<Mode>,
+    pub mode: Option<FarmMode>,
     /// An executable, the start of a shell command, or a library.
     pub program: String,
     /// The list of tasks.

@@ -10,18 +10,18 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::launcher::Launcher;
-use crate::options::Mode;
+use crate::options::FarmMode;
 use crate::output::directory::Outdir;
-use crate::process::host::Cpus;
+use crate::process::host::CpuList;
 
 /// Both ends must be the same build, as they are when nodes share the program's file.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/2");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/3");
 
 /// What a worker hears first.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Setup {
+pub struct WorkerSetup {
     pub version: String,
-    pub mode: Mode,
+    pub mode: FarmMode,
     /// Shell text, or in split mode the library's path.
     pub program: String,
     pub launcher: Option<Launcher>,
@@ -37,12 +37,12 @@ pub struct Setup {
     /// How many cores to offer. `None` is all.
     pub slots: Option<u32>,
     /// The CPUs to take them from, if not those that the worker may run on.
-    pub cpus: Option<Cpus>,
+    pub cpus: Option<CpuList>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Order {
-    Start(Assignment),
+pub enum WorkerRequest {
+    Start(TaskAssignment),
     Stop { task: u32 },
     StopAll { at_once: bool },
 }
@@ -50,7 +50,7 @@ pub enum Order {
 /// A task, for the worker on its node. If it has several, the farm's first worker launches it: in a
 /// cluster's job, no other node may start processes elsewhere.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Assignment {
+pub struct TaskAssignment {
     pub task: u32,
     pub id: String,
     pub args: String,
@@ -63,12 +63,12 @@ pub struct Assignment {
     /// Its nodes, each with the number of its cores.
     pub hosts: Vec<(String, u32)>,
     /// Its cores, in the same order.
-    pub cores: Vec<Cpus>,
+    pub cores: Vec<CpuList>,
 }
 
-impl Assignment {
+impl TaskAssignment {
     /// Those of its cores on the worker's node.
-    pub fn cpus_here(&self) -> Cpus {
+    pub fn cpus_here(&self) -> CpuList {
         self.cores[..self.cores_here].concat()
     }
 }
@@ -76,17 +76,17 @@ impl Assignment {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OfferedCore {
     pub socket: u32,
-    pub cpus: Cpus,
+    pub cpus: CpuList,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Report {
+pub enum WorkerEvent {
     Ready {
         cores: Vec<OfferedCore>,
         cpus: usize,
     },
     /// Sent every few seconds, since a node that dies may close nothing.
-    Alive,
+    Heartbeat,
     /// It cannot serve, or has been told to end.
     Leaving {
         reason: String,
@@ -99,19 +99,19 @@ pub enum Report {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct TaskResult {
-    pub end: End,
+    pub end: TaskEnd,
     pub seconds: f64,
     pub efficiency: Option<Efficiency>,
 }
 
-impl From<End> for TaskResult {
-    fn from(end: End) -> Self {
+impl From<TaskEnd> for TaskResult {
+    fn from(end: TaskEnd) -> Self {
         Self { end, seconds: 0.0, efficiency: None }
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum End {
+pub enum TaskEnd {
     /// By itself, with this code or result.
     Exited(i32),
     Signalled(i32),

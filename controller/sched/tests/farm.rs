@@ -3,34 +3,36 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use fastrand::Rng;
-use lockstep_sched::farm::simulation::{Reference, Task, lower_bound, makespan};
-use lockstep_sched::farm::{Demand, Farm, Fate, Outcome, Pool, Start, TaskId};
+use lockstep_sched::farm::simulation::{MpiSchedulerMode, SimulatedTask, lower_bound, makespan};
+use lockstep_sched::farm::{
+    CorePool, FarmScheduler, TaskDemand, TaskFate, TaskId, TaskOutcome, TaskStart,
+};
 
-fn exactly(cores: u32, cost: i64) -> Demand {
-    Demand { fewest: cores, most: cores, cost, family: 0 }
+fn exactly(cores: u32, cost: i64) -> TaskDemand {
+    TaskDemand { min_cores: cores, max_cores: cores, cost, family: 0 }
 }
 
-fn node(cores: u32) -> Pool {
-    Pool::new([vec![0; cores as usize]], false)
+fn node(cores: u32) -> CorePool {
+    CorePool::new([vec![0; cores as usize]], false)
 }
 
-fn farm(cores: u32, demands: &[Demand]) -> Farm {
-    let mut farm = Farm::new(node(cores), 0);
+fn farm(cores: u32, demands: &[TaskDemand]) -> FarmScheduler {
+    let mut farm = FarmScheduler::new(node(cores), 0);
     (0..).zip(demands).for_each(|(id, &demand)| farm.add(TaskId(id), demand));
     farm
 }
 
 /// Each task that starts, with its number of cores.
-fn starts(farm: &mut Farm, now: f64) -> Vec<(u32, usize)> {
+fn starts(farm: &mut FarmScheduler, now: f64) -> Vec<(u32, usize)> {
     farm.schedule(now).iter().map(|start| (start.task.0, start.cores.len())).collect()
 }
 
-fn succeed(farm: &mut Farm, task: u32, seconds: f64) {
-    assert_eq!(farm.end(TaskId(task), Outcome::Succeeded { seconds }), Some(Fate::Done));
+fn succeed(farm: &mut FarmScheduler, task: u32, seconds: f64) {
+    assert_eq!(farm.end(TaskId(task), TaskOutcome::Succeeded { seconds }), Some(TaskFate::Done));
 }
 
-fn truly(demand: Demand) -> Task {
-    Task { demand, core_seconds: demand.cost as f64 }
+fn with_true_cost(demand: TaskDemand) -> SimulatedTask {
+    SimulatedTask { demand, core_seconds: demand.cost as f64 }
 }
 
 #[test]
@@ -48,7 +50,7 @@ fn a_long_narrow_task_starts_before_short_wide_ones() {
 
 #[test]
 fn a_range_takes_the_cores_that_are_free() {
-    let range = Demand { fewest: 2, most: 8, cost: 30, family: 0 };
+    let range = TaskDemand { min_cores: 2, max_cores: 8, cost: 30, family: 0 };
     assert_eq!(starts(&mut farm(8, &[exactly(5, 500), range]), 0.0), [(0, 5), (1, 3)]);
     assert_eq!(starts(&mut farm(8, &[exactly(7, 700), range]), 0.0), [(0, 7)]);
 }
@@ -70,12 +72,12 @@ fn only_short_tasks_pass_a_wide_one_that_waits() {
 #[test]
 fn a_family_that_proves_slow_moves_ahead() {
     let [quick, slow] =
-        [(0, 2), (1, 1)].map(|(family, cost)| Demand { family, ..exactly(1, cost) });
+        [(0, 2), (1, 1)].map(|(family, cost)| TaskDemand { family, ..exactly(1, cost) });
     let mut farm = farm(1, &[quick, slow]);
     assert_eq!(starts(&mut farm.clone(), 0.0), [(0, 1)]);
     assert_eq!(farm.time_left(0.0), None);
-    farm.recall(quick, 1.0);
-    farm.recall(slow, 100.0);
+    farm.learn_from_earlier_run(quick, 1.0);
+    farm.learn_from_earlier_run(slow, 100.0);
     assert_eq!(starts(&mut farm, 0.0), [(1, 1)]);
 }
 
@@ -89,12 +91,12 @@ fn the_time_left_is_learnt_from_finished_tasks() {
 }
 
 #[test]
-fn the_reference_follows_its_own_example() {
+fn the_model_of_mpi_scheduler_reproduces_its_documented_example() {
     // On 16 cores, `a` gets 7 of its 8, and `d` waits for the 4 that `b` gives back at 10.
-    let tasks =
-        [(8, 90), (5, 40), (4, 60), (1, 5)].map(|(cores, cost)| truly(exactly(cores, cost)));
-    assert_eq!(Reference::Split.makespan(16, &tasks[..1]), 90.0 / 7.0);
-    assert_eq!(Reference::Split.makespan(16, &tasks), 15.0);
+    let tasks = [(8, 90), (5, 40), (4, 60), (1, 5)]
+        .map(|(cores, cost)| with_true_cost(exactly(cores, cost)));
+    assert_eq!(MpiSchedulerMode::Split.makespan(16, &tasks[..1]), 90.0 / 7.0);
+    assert_eq!(MpiSchedulerMode::Split.makespan(16, &tasks), 15.0);
 }
 
 #[test]
@@ -104,13 +106,13 @@ fn heavy_tailed_farms_end_near_the_bound_even_with_wrong_costs() {
         let task = |_| {
             let width = if random.bool() { 1 } else { random.u32(1..=cores / 4) };
             let seconds = 1000.0 * (1.0 - random.f64()).powf(-1.0 / 1.5);
-            let task = truly(exactly(width, seconds as i64 * i64::from(width)));
-            Task { core_seconds: task.core_seconds * (0.8 + 0.4 * random.f64()), ..task }
+            let task = with_true_cost(exactly(width, seconds as i64 * i64::from(width)));
+            SimulatedTask { core_seconds: task.core_seconds * (0.8 + 0.4 * random.f64()), ..task }
         };
-        let tasks: Vec<Task> = (0..cores * 8).map(task).collect();
+        let tasks: Vec<SimulatedTask> = (0..cores * 8).map(task).collect();
         let ours = makespan(node(cores), &tasks);
         assert!(ours <= 1.1 * lower_bound(cores, &tasks), "{cores} cores");
-        for reference in [Reference::Split, Reference::Fork] {
+        for reference in [MpiSchedulerMode::Split, MpiSchedulerMode::Fork] {
             assert!(ours <= reference.makespan(cores, &tasks), "{cores} cores, {reference:?}");
         }
     }
@@ -123,38 +125,49 @@ fn no_core_is_given_twice_and_no_task_is_lost() {
         let mut random = Rng::with_seed(seed);
         let sockets = |_| (0..random.u32(1..9)).map(|core| core / 3).collect();
         let nodes: Vec<Vec<u32>> = (0..seed % 4 + 1).map(sockets).collect();
-        let (pool, retries) = (Pool::new(nodes, random.bool()), random.u32(0..3));
-        let (widest, mut farm) = (pool.widest(), Farm::new(pool, retries));
-        let (mut demands, mut running) = (Vec::new(), BTreeMap::<TaskId, Start>::new());
+        let (pool, retries) = (CorePool::new(nodes, random.bool()), random.u32(0..3));
+        let (widest, mut farm) = (pool.widest(), FarmScheduler::new(pool, retries));
+        let (mut demands, mut running) = (Vec::new(), BTreeMap::<TaskId, TaskStart>::new());
         let (mut ended, mut lost, mut now) = (BTreeSet::new(), None, 0.0);
         while demands.len() < 60 || !running.is_empty() {
             if !running.is_empty() {
                 let task = *random.choice(running.keys()).unwrap();
                 let seconds = random.f64();
-                let outcomes =
-                    [Outcome::Succeeded { seconds }, Outcome::Failed, Outcome::Interrupted];
+                let outcomes = [
+                    TaskOutcome::Succeeded { seconds },
+                    TaskOutcome::Failed,
+                    TaskOutcome::Interrupted,
+                ];
                 let (outcome, start) =
                     (outcomes[random.usize(0..3)], running.remove(&task).unwrap());
                 let fate = farm.end(task, outcome).unwrap();
-                let is_last_attempt = outcome == Outcome::Failed && start.attempt == retries + 1;
-                assert_eq!(fate == Fate::Failed, is_last_attempt);
-                assert!(fate == Fate::Requeued || ended.insert(task));
+                let is_last_attempt =
+                    outcome == TaskOutcome::Failed && start.attempt == retries + 1;
+                assert_eq!(fate == TaskFate::Failed, is_last_attempt);
+                assert!(fate == TaskFate::Requeued || ended.insert(task));
                 now += seconds;
             }
             if seed % 3 == 0 && demands.len() > 40 {
                 farm.lose_node(*lost.insert(0));
             }
             for _ in 0..random.usize(0..9).min(60 - demands.len()) {
-                let most = random.u32(1..=widest);
+                let max_cores = random.u32(1..=widest);
                 let cost = [random.i64(..), random.i64(0..100)][usize::from(seed % 2 == 0)];
-                let demand =
-                    Demand { fewest: random.u32(1..=most), most, cost, family: random.u16(0..3) };
+                let demand = TaskDemand {
+                    min_cores: random.u32(1..=max_cores),
+                    max_cores,
+                    cost,
+                    family: random.u16(0..3),
+                };
                 farm.add(TaskId(demands.len() as u32), demand);
                 demands.push(demand);
             }
             for start in farm.schedule(now) {
-                let Demand { fewest, most, .. } = demands[start.task.0 as usize];
-                assert!((fewest..=most).contains(&(start.cores.len() as u32)), "seed {seed}");
+                let TaskDemand { min_cores, max_cores, .. } = demands[start.task.0 as usize];
+                assert!(
+                    (min_cores..=max_cores).contains(&(start.cores.len() as u32)),
+                    "seed {seed}"
+                );
                 let is_busy = |core| running.values().any(|other| other.cores.contains(core));
                 assert!(!start.cores.iter().any(|core| is_busy(core) || Some(core.node) == lost));
                 assert!(
@@ -162,9 +175,9 @@ fn no_core_is_given_twice_and_no_task_is_lost() {
                 );
             }
         }
-        let is_left = |&(id, _): &(u32, &Demand)| !ended.contains(&TaskId(id));
+        let is_left = |&(id, _): &(u32, &TaskDemand)| !ended.contains(&TaskId(id));
         let left: Vec<_> = (0..).zip(&demands).filter(is_left).collect();
         assert_eq!(left.len(), farm.waiting());
-        assert!(left.iter().all(|(_, it)| it.fewest > farm.pool().widest()), "seed {seed}");
+        assert!(left.iter().all(|(_, it)| it.min_cores > farm.pool().widest()), "seed {seed}");
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::builder::RangedI64ValueParser;
 use clap::{ArgGroup, ValueEnum};
-use lockstep_farm::{MAX_SLOTS, Mode, Options};
+use lockstep_farm::{FarmMode, FarmOptions, MAX_SLOTS};
 use lockstep_text::units;
 
 use crate::terminal;
@@ -117,20 +117,20 @@ enum ModeName {
 }
 
 impl Args {
-    fn into_options(self) -> Options {
+    fn into_options(self) -> FarmOptions {
         let mode = self.mode.map(|name| match name {
-            ModeName::Mpi => Mode::Mpi,
-            ModeName::Fork => Mode::Fork,
-            ModeName::Onecore => Mode::Onecore,
-            ModeName::Split => Mode::Split,
+            ModeName::Mpi => FarmMode::Mpi,
+            ModeName::Fork => FarmMode::Fork,
+            ModeName::Onecore => FarmMode::Onecore,
+            ModeName::Split => FarmMode::Split,
         });
         let schedulers = [
-            (Mode::Split, self.split_scheduler),
-            (Mode::Onecore, self.onecore_scheduler),
-            (Mode::Fork, self.fork_scheduler),
+            (FarmMode::Split, self.split_scheduler),
+            (FarmMode::Onecore, self.onecore_scheduler),
+            (FarmMode::Fork, self.fork_scheduler),
         ];
         let scheduler = schedulers.into_iter().find(|(_, cores)| cores.is_some());
-        Options {
+        FarmOptions {
             mode: scheduler.map(|(mode, _)| mode).or(mode),
             cores: scheduler.map_or(self.cores, |(_, cores)| cores),
             program: self.program,

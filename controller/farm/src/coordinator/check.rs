@@ -3,27 +3,27 @@
 use std::fmt;
 
 use anyhow::Result;
-use lockstep_sched::farm::Pool;
-use lockstep_sched::farm::simulation::{self, Reference, Task};
+use lockstep_sched::farm::CorePool;
+use lockstep_sched::farm::simulation::{self, MpiSchedulerMode, SimulatedTask};
 use serde::Serialize;
 
 use super::plan;
-use crate::input::commands_file::Source;
-use crate::input::demands::Demands;
-use crate::options::{Options, Warn};
+use crate::input::commands_file::CommandsFile;
+use crate::input::demands::DemandFitter;
+use crate::options::{FarmOptions, Warn};
 use crate::output::summary::counted;
 
 /// A commands file and a program that are fit to run.
 #[derive(Debug, Serialize)]
-pub struct Checked {
+pub struct FarmCheck {
     tasks: usize,
     /// Given a number of cores.
-    forecast: Option<Forecast>,
+    forecast: Option<FarmForecast>,
 }
 
 /// Makespans on one node, in units of cost, if the costs are true and tasks scale perfectly.
 #[derive(Debug, Serialize)]
-struct Forecast {
+struct FarmForecast {
     cores: u32,
     load_balance: f64,
     makespan: f64,
@@ -33,34 +33,38 @@ struct Forecast {
 }
 
 /// Checks the commands file and the program. Nothing is run or written.
-pub fn check(options: &Options, warn: Warn) -> Result<Checked> {
+pub fn check(options: &FarmOptions, warn: Warn) -> Result<FarmCheck> {
     let (program, _) = plan::examine(options)?;
-    let (mut source, commands) = Source::open(&options.commands, program.mode, warn)?;
+    let (mut source, commands) = CommandsFile::open(&options.commands, program.mode, warn)?;
     let Some(cores) = options.cores.filter(|_| commands.len() > 0) else {
-        return Ok(Checked { tasks: commands.len(), forecast: None });
+        return Ok(FarmCheck { tasks: commands.len(), forecast: None });
     };
-    let (mut demands, mut tasks) = (Demands::new(program.mode, cores, options.shrinks), Vec::new());
+    let (mut demands, mut tasks) =
+        (DemandFitter::new(program.mode, cores, options.shrinks), Vec::new());
     for (_, task) in commands.since(0) {
         match demands.of(&task) {
-            Ok(demand) => tasks.push(Task { demand, core_seconds: task.cost.max(1) as f64 }),
+            Ok(demand) => {
+                tasks.push(SimulatedTask { demand, core_seconds: task.cost.max(1) as f64 })
+            }
             Err(problem) => source.refuse(problem, warn),
         }
     }
-    source.ensure_sound()?;
-    let makespan = simulation::makespan(Pool::new([vec![0; cores as usize]], false), &tasks);
+    source.ensure_no_bad_lines()?;
+    let makespan = simulation::makespan(CorePool::new([vec![0; cores as usize]], false), &tasks);
     let work: f64 = tasks.iter().map(|task| task.core_seconds).sum();
-    let [split, fork] = [Reference::Split, Reference::Fork].map(|it| it.makespan(cores, &tasks));
-    let forecast = Forecast {
+    let [split, fork] =
+        [MpiSchedulerMode::Split, MpiSchedulerMode::Fork].map(|it| it.makespan(cores, &tasks));
+    let forecast = FarmForecast {
         cores,
         load_balance: work / (f64::from(cores) * makespan),
         makespan,
         lower_bound: simulation::lower_bound(cores, &tasks),
         mpi_scheduler: split.min(fork),
     };
-    Ok(Checked { tasks: commands.len(), forecast: Some(forecast) })
+    Ok(FarmCheck { tasks: commands.len(), forecast: Some(forecast) })
 }
 
-impl fmt::Display for Checked {
+impl fmt::Display for FarmCheck {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}, and no bad line", counted(self.tasks, "task"))?;
         let Some(forecast) = &self.forecast else { return Ok(()) };

@@ -8,5 +8,5 @@ mod rendezvous;
 mod run;
 mod workers;
 
-pub use self::check::{Checked, check};
+pub use self::check::{FarmCheck, check};
 pub use self::run::run;

@@ -9,27 +9,27 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use crate::options::{Mode, Options, Warn};
+use crate::options::{FarmMode, FarmOptions, Warn};
 use crate::output::directory::{Outdir, cannot_write};
-use crate::output::summary::{self, Counts, Summary, counted, span};
+use crate::output::summary::{self, FarmSummary, TaskCounts, counted, span};
 use crate::process::signals::signal_name;
-use crate::protocol::{Assignment, End};
+use crate::protocol::{TaskAssignment, TaskEnd};
 
-const SIGN_OF_LIFE: Duration = Duration::from_secs(60);
+const STATUS_INTERVAL: Duration = Duration::from_secs(60);
 const MAX_FAILURES_SHOWN: usize = 10;
 const BAR_CELLS: usize = 20;
 const CLEAR_LINE: &str = "\r\x1b[K";
 
 /// A farm at one moment.
-pub struct Standing {
-    pub counts: Counts,
+pub struct FarmProgress {
+    pub counts: TaskCounts,
     pub running: usize,
     pub seconds_left: Option<f64>,
 }
 
-impl Standing {
+impl FarmProgress {
     fn describe(&self) -> String {
-        let Counts { total, done, failed, .. } = self.counts;
+        let TaskCounts { total, done, failed, .. } = self.counts;
         let failed = if failed > 0 { format!(" · {failed} failed") } else { String::new() };
         let left = self.seconds_left.map(|left| format!(" · about {} left", span(left.ceil())));
         format!(
@@ -40,24 +40,24 @@ impl Standing {
     }
 
     fn bar(&self) -> String {
-        let Counts { total, done, failed, .. } = self.counts;
+        let TaskCounts { total, done, failed, .. } = self.counts;
         let full = (done + failed) * BAR_CELLS / total.max(1);
         format!("{}{} {}", "█".repeat(full), "░".repeat(BAR_CELLS - full), self.describe())
     }
 }
 
-pub struct Progress<'a> {
-    options: &'a Options,
+pub struct ProgressDisplay<'a> {
+    options: &'a FarmOptions,
     say: Warn<'a>,
     log: Option<BufWriter<Box<dyn Write>>>,
     has_bar: bool,
     began: Instant,
-    next_sign_of_life: Instant,
+    next_status: Instant,
     failures: usize,
 }
 
-impl<'a> Progress<'a> {
-    pub fn open(options: &'a Options, say: Warn<'a>) -> Result<Self> {
+impl<'a> ProgressDisplay<'a> {
+    pub fn open(options: &'a FarmOptions, say: Warn<'a>) -> Result<Self> {
         let has_bar =
             io::stderr().is_terminal() && std::env::var("TERM").is_ok_and(|it| it != "dumb");
         let log: Option<Box<dyn Write>> = match &options.logs {
@@ -66,8 +66,8 @@ impl<'a> Progress<'a> {
             None => Some(Box::new(io::stdout())),
         };
         let (log, began) = (log.map(BufWriter::new), Instant::now());
-        let next_sign_of_life = began + SIGN_OF_LIFE;
-        Ok(Self { options, say, log, has_bar, began, next_sign_of_life, failures: 0 })
+        let next_status = began + STATUS_INTERVAL;
+        Ok(Self { options, say, log, has_bar, began, next_status, failures: 0 })
     }
 
     pub fn warn(&self, text: &str) {
@@ -92,7 +92,7 @@ impl<'a> Progress<'a> {
         self.log.take_if(|log| log.flush().is_err());
     }
 
-    pub fn begin(&mut self, counts: Counts, mode: Mode, cores: u32) {
+    pub fn begin(&mut self, counts: TaskCounts, mode: FarmMode, cores: u32) {
         let (tasks, cores) = (counted(counts.total, "task"), counted(cores as usize, "core"));
         let (left, mode) = (counts.unfinished, mode.name());
         let line = match left {
@@ -105,7 +105,7 @@ impl<'a> Progress<'a> {
         }
     }
 
-    pub fn started(&mut self, task: &Assignment) {
+    pub fn started(&mut self, task: &TaskAssignment) {
         if self.log.is_none() {
             return;
         }
@@ -125,19 +125,26 @@ impl<'a> Progress<'a> {
         ));
     }
 
-    pub fn ended(&mut self, id: &str, end: &End, seconds: f64, will_retry: bool, counts: Counts) {
+    pub fn ended(
+        &mut self,
+        id: &str,
+        end: &TaskEnd,
+        seconds: f64,
+        will_retry: bool,
+        counts: TaskCounts,
+    ) {
         let how = match end {
-            End::Exited(0) => "done".into(),
-            End::Exited(code) => format!("failed with code {code}"),
-            End::Signalled(signal) => format!("was ended by {}", signal_name(*signal)),
-            End::Crashed(_) => "crashed".into(),
-            End::TimedOut => "timed out".into(),
-            End::Stopped | End::Broken(_) => "was stopped".into(),
+            TaskEnd::Exited(0) => "done".into(),
+            TaskEnd::Exited(code) => format!("failed with code {code}"),
+            TaskEnd::Signalled(signal) => format!("was ended by {}", signal_name(*signal)),
+            TaskEnd::Crashed(_) => "crashed".into(),
+            TaskEnd::TimedOut => "timed out".into(),
+            TaskEnd::Stopped | TaskEnd::Broken(_) => "was stopped".into(),
         };
         let (ms, retry) = (seconds * 1e3, if will_retry { ", and will run again" } else { "" });
         let (ended, total) = (counts.done + counts.failed, counts.total);
         self.log(format_args!("end   {id} {how} after {ms:.0} ms{retry} ({ended}/{total})"));
-        if *end != End::Exited(0) {
+        if *end != TaskEnd::Exited(0) {
             self.failures += 1;
             if self.failures <= MAX_FAILURES_SHOWN {
                 let log = self.options.outdir.join(format!("per_job_logs/{id}_err.txt"));
@@ -148,17 +155,17 @@ impl<'a> Progress<'a> {
         }
     }
 
-    pub fn show(&mut self, standing: &Standing) {
-        if Instant::now() >= self.next_sign_of_life {
-            self.next_sign_of_life = Instant::now() + SIGN_OF_LIFE;
-            self.log(format_args!("{}", standing.describe()));
+    pub fn show(&mut self, progress: &FarmProgress) {
+        if Instant::now() >= self.next_status {
+            self.next_status = Instant::now() + STATUS_INTERVAL;
+            self.log(format_args!("{}", progress.describe()));
         }
         self.flush();
-        self.draw(&standing.bar());
+        self.draw(&progress.bar());
     }
 
-    pub fn finish(mut self, summary: &Summary, outdir: &Outdir) -> Result<()> {
-        let Counts { total, done, failed, unfinished } = summary.counts;
+    pub fn finish(mut self, summary: &FarmSummary, outdir: &Outdir) -> Result<()> {
+        let TaskCounts { total, done, failed, unfinished } = summary.counts;
         let mut line = format!("{done} of {} done", counted(total, "task"));
         line.extend((failed > 0).then(|| format!(" · {failed} failed")));
         line.extend((unfinished > 0).then(|| format!(" · {unfinished} unfinished")));
@@ -177,7 +184,7 @@ impl<'a> Progress<'a> {
     }
 }
 
-impl Drop for Progress<'_> {
+impl Drop for ProgressDisplay<'_> {
     fn drop(&mut self) {
         self.draw("");
     }
@@ -189,8 +196,8 @@ mod tests {
 
     #[test]
     fn the_bar_shows_the_time_left_once_it_is_known() {
-        let counts = Counts { total: 8, done: 3, failed: 1, unfinished: 4 };
-        let bar = |seconds_left| Standing { counts, running: 2, seconds_left }.bar();
+        let counts = TaskCounts { total: 8, done: 3, failed: 1, unfinished: 4 };
+        let bar = |seconds_left| FarmProgress { counts, running: 2, seconds_left }.bar();
         assert_eq!(bar(None), "██████████░░░░░░░░░░ 3/8 done · 1 failed · 2 running");
         assert!(bar(Some(124.2)).ends_with("2 running · about 2 min 5 s left"));
     }

@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use nix::unistd::{Pid, getppid};
 
-use crate::input::nodefile::Site;
+use crate::input::nodefile::FarmNode;
 use crate::output::directory::{Outdir, replace};
-use crate::process::host::{Cpus, affinity, host_name};
+use crate::process::host::{CpuList, affinity, host_name};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Each launcher's variables for the rank and for the number of ranks.
 const LAUNCHERS: [(&str, &str); 3] = [
@@ -25,12 +25,12 @@ const LAUNCHERS: [(&str, &str); 3] = [
 ];
 
 /// This process's place among the copies.
-pub struct Copy {
+pub struct LaunchedCopy {
     pub rank: u32,
     pub size: u32,
 }
 
-impl Copy {
+impl LaunchedCopy {
     /// `None` if no launcher started us. Slurm is believed only if it started `cores` copies.
     pub fn detect(cores: Option<u32>) -> Option<Self> {
         let number = |name| std::env::var(name).ok()?.parse().ok();
@@ -42,49 +42,49 @@ impl Copy {
     }
 
     /// Answers the first copy. The answer is withdrawn if it is not collected.
-    pub fn answer(&self, outdir: &Outdir) -> Result<()> {
-        let path = answer_path(outdir, self.rank);
-        let whereabouts = (host_name(), affinity(Pid::this())?);
-        replace(&path, |file| Ok(serde_json::to_writer(file, &whereabouts)?))?;
-        if within_patience(|| (!path.exists()).then_some(())).is_none() {
+    pub fn announce(&self, outdir: &Outdir) -> Result<()> {
+        let path = announcement_path(outdir, self.rank);
+        let host_and_cpus = (host_name(), affinity(Pid::this())?);
+        replace(&path, |file| Ok(serde_json::to_writer(file, &host_and_cpus)?))?;
+        if poll_until_timeout(|| (!path.exists()).then_some(())).is_none() {
             fs::remove_file(path)?;
         }
         Ok(())
     }
 
     /// Collects the answers of all other copies.
-    pub fn call(&self, outdir: &Outdir, cores: Option<u32>) -> Result<Vec<Site>> {
+    pub fn collect(&self, outdir: &Outdir, cores: Option<u32>) -> Result<Vec<FarmNode>> {
         if self.size == 1 {
             // The launcher has bound its only rank to one core, but is not bound itself.
             let cpus = affinity(getppid()).ok();
-            return Ok(vec![Site { name: host_name(), slots: cores, cpus, is_here: true }]);
+            return Ok(vec![FarmNode { name: host_name(), slots: cores, cpus, is_here: true }]);
         }
         let cpus = Some(affinity(Pid::this())?);
-        let mut sites = vec![Site { name: host_name(), slots: Some(1), cpus, is_here: true }];
+        let mut nodes = vec![FarmNode { name: host_name(), slots: Some(1), cpus, is_here: true }];
         for rank in 1..self.size {
-            let path = answer_path(outdir, rank);
+            let path = announcement_path(outdir, rank);
             let read = || serde_json::from_slice(&fs::read(&path).ok()?).ok();
-            let (name, cpus): (String, Cpus) = within_patience(read).with_context(|| {
+            let (name, cpus): (String, CpuList) = poll_until_timeout(read).with_context(|| {
                 format!("rank {rank} did not answer: do all nodes see the output directory?")
             })?;
             fs::remove_file(path)?;
-            if let Some(site) = sites.iter_mut().find(|site| site.name == name) {
-                site.slots = site.slots.map(|slots| slots + 1);
-                site.cpus.get_or_insert_default().extend(cpus);
+            if let Some(node) = nodes.iter_mut().find(|node| node.name == name) {
+                node.slots = node.slots.map(|slots| slots + 1);
+                node.cpus.get_or_insert_default().extend(cpus);
             } else {
-                sites.push(Site { name, slots: Some(1), cpus: Some(cpus), is_here: false });
+                nodes.push(FarmNode { name, slots: Some(1), cpus: Some(cpus), is_here: false });
             }
         }
-        Ok(sites)
+        Ok(nodes)
     }
 }
 
-fn answer_path(outdir: &Outdir, rank: u32) -> PathBuf {
+fn announcement_path(outdir: &Outdir, rank: u32) -> PathBuf {
     outdir.join(&format!(".rank{rank}"))
 }
 
-fn within_patience<T>(mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
-    let deadline = Instant::now() + PATIENCE;
+fn poll_until_timeout<T>(mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         match attempt() {
             None if Instant::now() < deadline => sleep(Duration::from_millis(20)),

@@ -4,34 +4,36 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, ensure};
-use lockstep_sched::farm::{Core, Farm, Fate, Outcome, Pool, Start, TaskId};
+use lockstep_sched::farm::{
+    CorePool, FarmScheduler, PoolCore, TaskFate, TaskId, TaskOutcome, TaskStart,
+};
 use nix::sys::signal::Signal;
 
-use super::plan::Plan;
-use super::progress::{Progress, Standing};
-use super::workers::Nodes;
-use crate::input::commands::Commands;
-use crate::input::commands_file::Source;
-use crate::input::demands::Demands;
-use crate::options::{Mode, Options, Warn};
+use super::plan::FarmPlan;
+use super::progress::{FarmProgress, ProgressDisplay};
+use super::workers::Workers;
+use crate::input::commands::TaskList;
+use crate::input::commands_file::CommandsFile;
+use crate::input::demands::DemandFitter;
+use crate::options::{FarmMode, FarmOptions, Warn};
 use crate::output::directory::Outdir;
-use crate::output::journal::{Journal, Record, Status};
+use crate::output::journal::{AttemptRecord, Journal, TaskStatus};
 use crate::output::provenance;
-use crate::output::summary::{Counts, Ending, Summary, Usage};
-use crate::output::timeline::Chart;
+use crate::output::summary::{CoreUsage, FarmStatus, FarmSummary, TaskCounts};
+use crate::output::timeline::FarmTimeline;
 use crate::process::signals;
-use crate::protocol::{Assignment, End, Order, Report, TaskResult};
+use crate::protocol::{TaskAssignment, TaskEnd, TaskResult, WorkerEvent, WorkerRequest};
 
 /// How often the progress is shown and the commands file looked at.
 const TICK: Duration = Duration::from_millis(250);
 /// How long past their grace we wait to hear that stopped tasks have ended.
-const STOP_PATIENCE: Duration = Duration::from_secs(10);
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Runs a farm until nothing is left to do, or it is interrupted.
-pub fn run(options: &Options, warn: Warn) -> Result<Ending> {
+pub fn run(options: &FarmOptions, warn: Warn) -> Result<FarmStatus> {
     let began = Instant::now();
-    let Some(plan) = Plan::make(options, warn)? else { return Ok(Ending::Done) };
-    let Plan { source, commands, setup, sites } = plan;
+    let Some(plan) = FarmPlan::make(options, warn)? else { return Ok(FarmStatus::Done) };
+    let FarmPlan { source, commands, setup, nodes } = plan;
     let _claim = setup.outdir.claim()?;
     let knows_program = provenance::is_known(&setup.outdir);
     let program = provenance::register(&setup.outdir, &options.program, options.is_same_program)?;
@@ -47,10 +49,10 @@ pub fn run(options: &Options, warn: Warn) -> Result<Ending> {
     journal.notes().iter().for_each(|note| warn(note));
 
     signals::catch()?;
-    let mut nodes = Nodes::start(&sites, &setup, warn)?;
-    nodes.limit(options.cores.unwrap_or(u32::MAX));
-    let sockets = nodes.0.iter().map(|node| node.cores.iter().map(|core| core.socket).collect());
-    let pool = Pool::new(sockets, setup.mode.uses_mpi());
+    let mut workers = Workers::start(&nodes, &setup, warn)?;
+    workers.limit(options.cores.unwrap_or(u32::MAX));
+    let sockets = workers.0.iter().map(|node| node.cores.iter().map(|core| core.socket).collect());
+    let pool = CorePool::new(sockets, setup.mode.uses_mpi());
     if let Some(asked) = options.cores.filter(|&asked| asked > pool.size() && pool.size() > 0) {
         warn(&format!("the nodes have only {} of the {asked} cores", pool.size()));
     }
@@ -58,45 +60,47 @@ pub fn run(options: &Options, warn: Warn) -> Result<Ending> {
         options,
         mode: setup.mode,
         began,
-        progress: Progress::open(options, warn)?,
-        chart: Chart::new(nodes.0.iter().map(|node| (node.name.clone(), node.cores.len()))),
-        demands: Demands::new(setup.mode, pool.widest(), options.shrinks),
+        progress: ProgressDisplay::open(options, warn)?,
+        timeline: FarmTimeline::new(
+            workers.0.iter().map(|node| (node.name.clone(), node.cores.len())),
+        ),
+        demands: DemandFitter::new(setup.mode, pool.widest(), options.shrinks),
         cores: pool.size(),
-        farm: Farm::new(pool, options.retries),
-        counts: Counts::default(),
-        usage: Usage::default(),
+        farm: FarmScheduler::new(pool, options.retries),
+        counts: TaskCounts::default(),
+        usage: CoreUsage::default(),
         running: HashMap::new(),
         stop: None,
         is_broken: false,
         source,
         commands,
         journal,
-        nodes,
+        workers,
     };
     coordinator.begin()?;
-    coordinator.work()?;
-    coordinator.conclude(&setup.outdir)
+    coordinator.event_loop()?;
+    coordinator.finish(&setup.outdir)
 }
 
 struct Coordinator<'a> {
-    options: &'a Options,
-    mode: Mode,
+    options: &'a FarmOptions,
+    mode: FarmMode,
     began: Instant,
-    source: Source,
-    commands: Commands,
-    demands: Demands,
-    farm: Farm,
-    nodes: Nodes,
+    source: CommandsFile,
+    commands: TaskList,
+    demands: DemandFitter,
+    farm: FarmScheduler,
+    workers: Workers,
     cores: u32,
     /// Each with the node whose worker runs it.
-    running: HashMap<TaskId, (usize, Start)>,
+    running: HashMap<TaskId, (usize, TaskStart)>,
     journal: Journal,
-    progress: Progress<'a>,
-    chart: Chart,
-    counts: Counts,
-    usage: Usage,
+    progress: ProgressDisplay<'a>,
+    timeline: FarmTimeline,
+    counts: TaskCounts,
+    usage: CoreUsage,
     /// Why nothing more starts, and since when.
-    stop: Option<(Ending, Instant)>,
+    stop: Option<(FarmStatus, Instant)>,
     /// Whether a node was lost to a fault that the next run would meet again.
     is_broken: bool,
 }
@@ -107,56 +111,56 @@ impl Coordinator<'_> {
     }
 
     fn begin(&mut self) -> Result<()> {
-        self.hear_signal();
+        self.handle_signal();
         if self.stop.is_none() {
             self.admit(0);
-            self.source.ensure_sound()?;
+            self.source.ensure_no_bad_lines()?;
         }
-        self.counts = Counts::of(self.journal.entries());
+        self.counts = TaskCounts::of(self.journal.entries());
         self.journal.list_failed(&self.commands, false)?;
         self.progress.begin(self.counts, self.mode, self.cores);
-        self.farm.rehearse();
+        self.farm.choose_rule_by_dry_runs();
         Ok(())
     }
 
     /// Tells the scheduler of the tasks from the one at `first` on.
     fn admit(&mut self, first: usize) {
         let warn = |text: &str| self.progress.warn(text);
-        let (mut surprise, mut surprises) = (None, 0);
+        let (mut first_resized, mut resized) = (None, 0);
         for ((id, task), entry) in self.commands.since(first).zip(&self.journal.entries()[first..])
         {
             match (self.demands.of(&task), entry.core_seconds) {
                 (Ok(demand), _) if entry.is_due => {
                     self.farm.add(id, demand);
-                    if let Some(problem) = self.demands.surprise(&task) {
-                        surprise.get_or_insert(problem);
-                        surprises += 1;
+                    if let Some(problem) = self.demands.resize_warning(&task) {
+                        first_resized.get_or_insert(problem);
+                        resized += 1;
                     }
                 }
                 (Err(problem), _) if entry.is_due => self.source.refuse(problem, &warn),
                 (Ok(demand), Some(used)) if !entry.has_failed() => {
-                    self.farm.recall(demand, used.into());
+                    self.farm.learn_from_earlier_run(demand, used.into());
                 }
                 _ => {}
             }
         }
-        if let Some(problem) = surprise {
-            let more = format!(", and so for {} more", surprises - 1);
-            warn(&(self.source.locate(problem) + if surprises > 1 { &more } else { "" }));
+        if let Some(problem) = first_resized {
+            let more = format!(", and so for {} more", resized - 1);
+            warn(&(self.source.locate(problem) + if resized > 1 { &more } else { "" }));
         }
     }
 
     /// Whether any tasks have been added to the commands file.
-    fn admit_arrivals(&mut self, last_call: bool) -> bool {
+    fn admit_appended(&mut self, is_final: bool) -> bool {
         let known = self.commands.len();
-        self.source.follow(&mut self.commands, last_call, &|text| self.progress.warn(text));
+        self.source.follow(&mut self.commands, is_final, &|text| self.progress.warn(text));
         self.journal.grow(self.commands.len());
         self.admit(known);
         self.counts.total = self.commands.len();
         self.commands.len() > known
     }
 
-    fn work(&mut self) -> Result<()> {
+    fn event_loop(&mut self) -> Result<()> {
         let mut next_tick = Instant::now();
         loop {
             if self.stop.is_none() {
@@ -165,74 +169,74 @@ impl Coordinator<'_> {
                 }
             }
             if self.running.is_empty() {
-                if self.stop.is_some() || !self.admit_arrivals(true) {
+                if self.stop.is_some() || !self.admit_appended(true) {
                     return Ok(());
                 }
                 continue;
             }
-            let reports = self.nodes.wait(next_tick.saturating_duration_since(Instant::now()))?;
-            self.hear_signal();
-            for (node, report) in reports {
-                match report {
-                    Some(Report::Ended { task, result }) => self.end(TaskId(task), result)?,
-                    Some(Report::Leaving { reason }) => self.lose(node, &reason),
-                    Some(Report::Ready { .. } | Report::Alive) => {}
-                    None => self.bury(node, "its worker has gone")?,
+            let events = self.workers.wait(next_tick.saturating_duration_since(Instant::now()))?;
+            self.handle_signal();
+            for (node, event) in events {
+                match event {
+                    Some(WorkerEvent::Ended { task, result }) => self.end(TaskId(task), result)?,
+                    Some(WorkerEvent::Leaving { reason }) => self.lose(node, &reason),
+                    Some(WorkerEvent::Ready { .. } | WorkerEvent::Heartbeat) => {}
+                    None => self.abandon_worker(node, "its worker has gone")?,
                 }
             }
             if Instant::now() >= next_tick {
                 next_tick = Instant::now() + TICK;
-                for node in self.nodes.drop_silent(TICK) {
-                    self.bury(node, "its worker does not answer")?;
+                for node in self.workers.drop_silent(TICK) {
+                    self.abandon_worker(node, "its worker does not answer")?;
                 }
                 let (seconds_left, running) = (self.farm.time_left(self.now()), self.running.len());
-                self.progress.show(&Standing { counts: self.counts, running, seconds_left });
-                let patience = self.options.grace.saturating_add(STOP_PATIENCE);
+                self.progress.show(&FarmProgress { counts: self.counts, running, seconds_left });
+                let timeout = self.options.grace.saturating_add(STOP_TIMEOUT);
                 match self.stop {
-                    Some((_, since)) if since.elapsed() > patience => return Ok(()),
+                    Some((_, since)) if since.elapsed() > timeout => return Ok(()),
                     Some(_) => {}
-                    None => _ = self.admit_arrivals(false),
+                    None => _ = self.admit_appended(false),
                 }
             }
         }
     }
 
-    fn hear_signal(&mut self) {
+    fn handle_signal(&mut self) {
         let Some(signal) = signals::take() else { return };
         match self.stop {
             None => {
                 self.progress.warn(&format!("got {signal}: stopping the running tasks"));
-                self.halt(if signal == Signal::SIGINT {
-                    Ending::Cancelled
+                self.stop_all(if signal == Signal::SIGINT {
+                    FarmStatus::Cancelled
                 } else {
-                    Ending::Unfinished
+                    FarmStatus::Unfinished
                 });
             }
             // Signals that come together are one: `timeout` signals its child, and then its group.
             Some((_, since)) if signal == Signal::SIGINT && since.elapsed() > TICK => {
-                self.nodes.send_to_all(&Order::StopAll { at_once: true });
+                self.workers.send_to_all(&WorkerRequest::StopAll { at_once: true });
             }
             Some(_) => {}
         }
     }
 
-    fn halt(&mut self, ending: Ending) {
+    fn stop_all(&mut self, ending: FarmStatus) {
         self.stop.get_or_insert((ending, Instant::now()));
-        self.nodes.send_to_all(&Order::StopAll { at_once: false });
+        self.workers.send_to_all(&WorkerRequest::StopAll { at_once: false });
     }
 
-    fn start(&mut self, start: Start) {
+    fn start(&mut self, start: TaskStart) {
         let (task, first) = (self.commands.get(start.task), start.cores[0]);
         let spans = start.cores.iter().any(|core| core.node != first.node);
         let node =
             (0..first.node).find(|&node| spans && self.is_in_use(node)).unwrap_or(first.node);
-        let args = match self.options.threads_arg.as_ref().filter(|_| self.mode == Mode::Fork) {
+        let args = match self.options.threads_arg.as_ref().filter(|_| self.mode == FarmMode::Fork) {
             Some(flag) => format!("{} {flag} {}", task.args, start.cores.len()),
             None => task.args.into(),
         };
-        let hosts = self.nodes.hosts(&start.cores).map(|(name, count)| (name.into(), count));
-        let cpus = |core: &Core| self.nodes.0[core.node].cores[core.index].cpus.clone();
-        let assignment = Assignment {
+        let hosts = self.workers.hosts(&start.cores).map(|(name, count)| (name.into(), count));
+        let cpus = |core: &PoolCore| self.workers.0[core.node].cores[core.index].cpus.clone();
+        let assignment = TaskAssignment {
             task: start.task.0,
             id: task.id.into(),
             args,
@@ -243,7 +247,7 @@ impl Coordinator<'_> {
             cores: start.cores.iter().map(cpus).collect(),
         };
         self.progress.started(&assignment);
-        self.nodes.send(node, &Order::Start(assignment));
+        self.workers.send(node, &WorkerRequest::Start(assignment));
         self.running.insert(start.task, (node, start));
     }
 
@@ -251,55 +255,55 @@ impl Coordinator<'_> {
         let Some((worker, start)) = self.running.remove(&id) else { return Ok(()) };
         let TaskResult { end, seconds, efficiency } = result;
         let (status, exit_code) = match &end {
-            End::Exited(0) => (Status::Done, Some(0)),
-            End::Exited(code) | End::Crashed(code) => (Status::Failed, Some(*code)),
-            End::Signalled(signal) => (Status::Failed, Some(128 + signal)),
-            End::TimedOut => (Status::Timeout, None),
-            End::Stopped => (Status::Unfinished, None),
-            End::Broken(reason) => {
+            TaskEnd::Exited(0) => (TaskStatus::Done, Some(0)),
+            TaskEnd::Exited(code) | TaskEnd::Crashed(code) => (TaskStatus::Failed, Some(*code)),
+            TaskEnd::Signalled(signal) => (TaskStatus::Failed, Some(128 + signal)),
+            TaskEnd::TimedOut => (TaskStatus::Timeout, None),
+            TaskEnd::Stopped => (TaskStatus::Unfinished, None),
+            TaskEnd::Broken(reason) => {
                 self.is_broken = true;
                 self.lose(worker, reason);
-                (Status::Unfinished, None)
+                (TaskStatus::Unfinished, None)
             }
         };
         let outcome = match status {
-            Status::Done => Outcome::Succeeded { seconds },
-            Status::Failed | Status::Timeout => Outcome::Failed,
-            Status::Unfinished => Outcome::Interrupted,
+            TaskStatus::Done => TaskOutcome::Succeeded { seconds },
+            TaskStatus::Failed | TaskStatus::Timeout => TaskOutcome::Failed,
+            TaskStatus::Unfinished => TaskOutcome::Interrupted,
         };
         let fate = self.farm.end(id, outcome);
-        self.chart.add(id, &start.cores, self.now(), seconds, status, efficiency);
+        self.timeline.add(id, &start.cores, self.now(), seconds, status, efficiency);
         self.usage.add(seconds * start.cores.len() as f64, efficiency);
-        if status == Status::Unfinished {
+        if status == TaskStatus::Unfinished {
             return Ok(());
         }
 
-        let (task, will_retry) = (self.commands.get(id), fate == Some(Fate::Requeued));
+        let (task, will_retry) = (self.commands.get(id), fate == Some(TaskFate::Requeued));
         let unix_now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
         let microseconds = |seconds: f64| Some((seconds * 1e6).round() / 1e6);
-        let record = Record {
+        let record = AttemptRecord {
             status,
             attempt: Some(start.attempt),
             exit_code,
             cores: Some(start.cores.len() as u32),
-            hosts: self.nodes.hosts(&start.cores).map(|(name, _)| name).collect(),
+            hosts: self.workers.hosts(&start.cores).map(|(name, _)| name).collect(),
             start_unix_s: microseconds(unix_now - seconds),
             wall_s: microseconds(seconds),
             efficiency,
             ..self.journal.blank(&task)
         };
         self.journal.record(id, &record, will_retry)?;
-        self.counts.done += usize::from(fate == Some(Fate::Done));
-        self.counts.failed += usize::from(fate == Some(Fate::Failed));
+        self.counts.done += usize::from(fate == Some(TaskFate::Done));
+        self.counts.failed += usize::from(fate == Some(TaskFate::Failed));
         self.progress.ended(task.id, &end, seconds, will_retry, self.counts);
-        if fate == Some(Fate::Failed) && self.options.failure_is_fatal {
-            self.halt(Ending::Failed);
+        if fate == Some(TaskFate::Failed) && self.options.failure_is_fatal {
+            self.stop_all(FarmStatus::Failed);
         }
         Ok(())
     }
 
     fn is_in_use(&self, node: usize) -> bool {
-        !self.nodes.0[node].cores.is_empty() && !self.farm.pool().is_lost(node)
+        !self.workers.0[node].cores.is_empty() && !self.farm.pool().is_lost(node)
     }
 
     /// Gives a node no more tasks, and stops those that have cores there.
@@ -309,33 +313,33 @@ impl Coordinator<'_> {
         if !was_in_use || self.stop.is_some() {
             return;
         }
-        self.progress.warn(&format!("cannot go on using {}: {reason}", self.nodes.0[node].name));
-        for (worker, Start { task, cores, .. }) in self.running.values() {
+        self.progress.warn(&format!("cannot go on using {}: {reason}", self.workers.0[node].name));
+        for (worker, TaskStart { task, cores, .. }) in self.running.values() {
             if cores.iter().any(|core| core.node == node) {
-                self.nodes.send(*worker, &Order::Stop { task: task.0 });
+                self.workers.send(*worker, &WorkerRequest::Stop { task: task.0 });
             }
         }
     }
 
     /// For a worker that will never report on its tasks.
-    fn bury(&mut self, node: usize, reason: &str) -> Result<()> {
+    fn abandon_worker(&mut self, node: usize, reason: &str) -> Result<()> {
         self.lose(node, reason);
         let orphans = self.running.values().filter(|(worker, _)| *worker == node);
         let orphans: Vec<TaskId> = orphans.map(|(_, start)| start.task).collect();
-        orphans.into_iter().try_for_each(|task| self.end(task, End::Stopped.into()))
+        orphans.into_iter().try_for_each(|task| self.end(task, TaskEnd::Stopped.into()))
     }
 
-    fn conclude(self, outdir: &Outdir) -> Result<Ending> {
-        let (counts, wall_s) = (Counts::of(self.journal.entries()), self.now());
+    fn finish(self, outdir: &Outdir) -> Result<FarmStatus> {
+        let (counts, wall_s) = (TaskCounts::of(self.journal.entries()), self.now());
         let ending = match self.stop {
             Some((ending, _)) if counts.unfinished > 0 => ending,
-            _ if self.farm.waiting() > 0 => Ending::Unfinished,
-            _ if counts.failed > 0 || self.source.refused > 0 => Ending::Failed,
-            _ => Ending::Done,
+            _ if self.farm.waiting() > 0 => FarmStatus::Unfinished,
+            _ if counts.failed > 0 || self.source.refused > 0 => FarmStatus::Failed,
+            _ => FarmStatus::Done,
         };
-        let summary = Summary::new(ending, self.mode, self.cores, wall_s, counts, &self.usage);
+        let summary = FarmSummary::new(ending, self.mode, self.cores, wall_s, counts, &self.usage);
         self.journal.list_failed(&self.commands, true)?;
-        self.chart.save(outdir, &summary, &self.commands)?;
+        self.timeline.save(outdir, &summary, &self.commands)?;
         summary.save(outdir, &self.commands, &self.journal)?;
         let is_stuck = self.is_broken && self.farm.pool().size() == 0 && self.stop.is_none();
         ensure!(!is_stuck, "no node can run tasks");

@@ -2,11 +2,11 @@
 
 use lockstep_text::quote;
 
-use crate::options::Mode;
+use crate::options::FarmMode;
 
 /// Who reads the arguments.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Syntax {
+pub enum ArgumentSyntax {
     /// `/bin/sh`.
     #[default]
     Shell,
@@ -14,10 +14,10 @@ pub enum Syntax {
     Words,
 }
 
-impl Syntax {
-    pub const fn of(mode: Mode) -> Self {
+impl ArgumentSyntax {
+    pub const fn of(mode: FarmMode) -> Self {
         match mode {
-            Mode::Split => Self::Words,
+            FarmMode::Split => Self::Words,
             _ => Self::Shell,
         }
     }
@@ -25,8 +25,8 @@ impl Syntax {
 
 /// Appends the arguments in `text` to `out`, with one space between words and no comment. Says
 /// whether a comment was found.
-pub fn normalise(text: &str, syntax: Syntax, out: &mut String) -> Result<bool, String> {
-    let is_shell = syntax == Syntax::Shell;
+pub fn normalise(text: &str, syntax: ArgumentSyntax, out: &mut String) -> Result<bool, String> {
+    let is_shell = syntax == ArgumentSyntax::Shell;
     // What closes each quote and substitution that is open, the innermost last.
     let mut open: Vec<char> = Vec::new();
     let mut chars = text.trim_start().chars().peekable();
@@ -126,7 +126,7 @@ pub fn words(arguments: &str) -> Vec<String> {
 mod tests {
     use super::*;
 
-    fn read(text: &str, syntax: Syntax) -> Result<String, String> {
+    fn read(text: &str, syntax: ArgumentSyntax) -> Result<String, String> {
         let mut out = String::new();
         normalise(text, syntax, &mut out).map(|_| out)
     }
@@ -140,7 +140,7 @@ mod tests {
             ("$# ${#x} ${x#y} $(a)#b;#c", "$# ${#x} ${x#y} $(a)#b;"),
             ("# nothing", ""),
         ] {
-            assert_eq!(read(text, Syntax::Shell).as_deref(), Ok(expected));
+            assert_eq!(read(text, ArgumentSyntax::Shell).as_deref(), Ok(expected));
         }
     }
 
@@ -152,7 +152,7 @@ mod tests {
             r#"'a\' "b\"  c" $((1  & (2)  ))"#,
             r#"'x=1&y=2' a\&b 2>&1 <&- && "&"; A=1 b|c"#,
         ] {
-            assert_eq!(read(text, Syntax::Shell).as_deref(), Ok(text));
+            assert_eq!(read(text, ArgumentSyntax::Shell).as_deref(), Ok(text));
         }
     }
 
@@ -171,14 +171,15 @@ mod tests {
             ("$(a", "closing )"),
             ("a \\", "backslash"),
         ] {
-            let error = read(text, Syntax::Shell).unwrap_err();
+            let error = read(text, ArgumentSyntax::Shell).unwrap_err();
             assert!(error.contains(cause), "{text}: {error}");
         }
     }
 
     #[test]
     fn split_mode_has_quotes_and_no_operators() {
-        let text = read(r#"q?x=1&y=2  "My  Data" $(a;#b '#c' '' # d"#, Syntax::Words).unwrap();
+        let text =
+            read(r#"q?x=1&y=2  "My  Data" $(a;#b '#c' '' # d"#, ArgumentSyntax::Words).unwrap();
         assert_eq!(words(&text), ["q?x=1&y=2", "My  Data", "$(a;#b", "#c", ""]);
     }
 }

@@ -9,7 +9,7 @@ use hashbrown::{DefaultHashBuilder, HashTable};
 use lockstep_sched::farm::TaskId;
 use lockstep_text::{InputError, quote, strict};
 
-use super::arguments::{self, Syntax};
+use super::arguments::{self, ArgumentSyntax};
 
 /// The largest commands file. Positions in it fit 32 bits.
 pub const MAX_FILE_BYTES: u64 = 1 << 30;
@@ -21,30 +21,30 @@ const FORM: &str = "a line is ID RANKS COST [ARG ...]";
 
 /// The `RANKS` field: `MOST`, or `FEWEST-MOST`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ranks {
-    pub fewest: Option<u32>,
-    pub most: u32,
+pub struct RankRange {
+    pub min_cores: Option<u32>,
+    pub max_cores: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Task<'a> {
+pub struct TaskLine<'a> {
     pub id: &'a str,
-    pub ranks: Ranks,
+    pub ranks: RankRange,
     pub cost: i64,
     /// As written, with one space between words and no comment.
     pub args: &'a str,
     pub line: u32,
 }
 
-struct Stored {
+struct StoredTask {
     /// Where in the text the id starts, the arguments start, and they end.
     bounds: [u32; 3],
-    ranks: Ranks,
+    ranks: RankRange,
     cost: i64,
     line: u32,
 }
 
-impl Stored {
+impl StoredTask {
     fn id<'a>(&self, text: &'a str) -> &'a str {
         &text[self.bounds[0] as usize..self.bounds[1] as usize]
     }
@@ -52,26 +52,26 @@ impl Stored {
 
 /// The tasks, with all their text in one piece, so that millions of them stay small.
 #[derive(Default)]
-pub struct Commands {
+pub struct TaskList {
     text: String,
-    tasks: Vec<Stored>,
+    tasks: Vec<StoredTask>,
     by_id: HashTable<u32>,
     hasher: DefaultHashBuilder,
     lines: u32,
-    syntax: Syntax,
+    syntax: ArgumentSyntax,
 }
 
-impl Commands {
-    pub fn new(syntax: Syntax) -> Self {
+impl TaskList {
+    pub fn new(syntax: ArgumentSyntax) -> Self {
         Self { syntax, ..Self::default() }
     }
 
     /// Adds the tasks in more lines of the file. A bad line is reported and left out.
     pub fn extend(&mut self, text: &[u8], mut report: impl FnMut(InputError)) {
         // Growing the table would visit every id again, in an order that defeats the cache.
-        let most = text.lines().filter(|line| line.len() >= "a 1 1".len()).count();
+        let max_tasks = text.lines().filter(|line| line.len() >= "a 1 1".len()).count();
         let rehash = |&index: &u32| self.hasher.hash_one(self.tasks[index as usize].id(&self.text));
-        self.by_id.reserve(most, rehash);
+        self.by_id.reserve(max_tasks, rehash);
         let mut args = String::new();
         for line in text.lines() {
             self.lines += 1;
@@ -115,11 +115,11 @@ impl Commands {
         let start = text.len();
         text.extend([id, args]);
         let bounds = [start, start + id.len(), text.len()].map(|at| at as u32);
-        tasks.push(Stored { bounds, ranks, cost, line: self.lines });
+        tasks.push(StoredTask { bounds, ranks, cost, line: self.lines });
         Ok(())
     }
 
-    pub fn syntax(&self) -> Syntax {
+    pub fn syntax(&self) -> ArgumentSyntax {
         self.syntax
     }
 
@@ -127,11 +127,11 @@ impl Commands {
         self.tasks.len()
     }
 
-    pub fn get(&self, task: TaskId) -> Task<'_> {
+    pub fn get(&self, task: TaskId) -> TaskLine<'_> {
         let stored = &self.tasks[task.0 as usize];
-        let &Stored { bounds: [_, start, end], ranks, cost, line } = stored;
+        let &StoredTask { bounds: [_, start, end], ranks, cost, line } = stored;
         let args = &self.text[start as usize..end as usize];
-        Task { id: stored.id(&self.text), ranks, cost, args, line }
+        TaskLine { id: stored.id(&self.text), ranks, cost, args, line }
     }
 
     pub fn find(&self, id: &str) -> Option<TaskId> {
@@ -140,7 +140,7 @@ impl Commands {
     }
 
     /// The tasks from the one at `first` on.
-    pub fn since(&self, first: usize) -> impl Iterator<Item = (TaskId, Task<'_>)> {
+    pub fn since(&self, first: usize) -> impl Iterator<Item = (TaskId, TaskLine<'_>)> {
         (first as u32..self.len() as u32).map(|index| (TaskId(index), self.get(TaskId(index))))
     }
 }
@@ -168,12 +168,12 @@ fn check_id(id: &str) -> Result<(), String> {
     Err(format!("the id {} {fault}, and ids name the log files", quote(id)))
 }
 
-fn parse_ranks(word: &str) -> Result<Ranks, String> {
+fn parse_ranks(word: &str) -> Result<RankRange, String> {
     let ranks = match word.split_once('-') {
-        None => word.parse().ok().map(|most| Ranks { fewest: None, most }),
-        Some((fewest, most)) => (fewest.parse().ok().zip(most.parse().ok()))
-            .filter(|&(fewest, most)| (1..=most).contains(&fewest))
-            .map(|(fewest, most)| Ranks { fewest: Some(fewest), most }),
+        None => word.parse().ok().map(|max_cores| RankRange { min_cores: None, max_cores }),
+        Some((min_cores, max_cores)) => (min_cores.parse().ok().zip(max_cores.parse().ok()))
+            .filter(|&(min_cores, max_cores)| (1..=max_cores).contains(&min_cores))
+            .map(|(min_cores, max_cores)| RankRange { min_cores: Some(min_cores), max_cores }),
     };
     ranks.ok_or_else(|| {
         format!("RANKS is {}, not a number of cores such as 4 or a range such as 2-8", quote(word))
@@ -196,8 +196,8 @@ fn parse_cost(word: &str) -> Result<i64, String> {
 mod tests {
     use super::*;
 
-    fn read(text: &[u8]) -> (Commands, Vec<InputError>) {
-        let (mut commands, mut problems) = (Commands::default(), Vec::new());
+    fn read(text: &[u8]) -> (TaskList, Vec<InputError>) {
+        let (mut commands, mut problems) = (TaskList::default(), Vec::new());
         commands.extend(&lockstep_text::transcode(text).unwrap(), |problem| problems.push(problem));
         (commands, problems)
     }
@@ -214,10 +214,13 @@ mod tests {
             [b"# caf\xe9", clean.as_bytes()].concat(),
             utf16,
         ];
-        let (four, range) = (Ranks { fewest: None, most: 4 }, Ranks { fewest: Some(2), most: 8 });
+        let (four, range) = (
+            RankRange { min_cores: None, max_cores: 4 },
+            RankRange { min_cores: Some(2), max_cores: 8 },
+        );
         let expected = [
-            Task { id: "align7", ranks: four, cost: 1200, args: "--in é.fa", line: 3 },
-            Task { id: "b", ranks: range, cost: -1, args: "", line: 4 },
+            TaskLine { id: "align7", ranks: four, cost: 1200, args: "--in é.fa", line: 3 },
+            TaskLine { id: "b", ranks: range, cost: -1, args: "", line: 4 },
         ];
         for variant in variants {
             let (commands, problems) = read(&variant);

@@ -9,15 +9,15 @@ use anyhow::{Result, ensure};
 use bstr::ByteSlice;
 use lockstep_text::{self as text, InputError};
 
-use super::arguments::Syntax;
-use super::commands::{Commands, MAX_FILE_BYTES};
-use crate::options::{Mode, Warn};
+use super::arguments::ArgumentSyntax;
+use super::commands::{MAX_FILE_BYTES, TaskList};
+use crate::options::{FarmMode, Warn};
 use crate::output::summary::counted;
 
 const MAX_PROBLEMS_SHOWN: usize = 20;
 
 /// The file, and how much of it has been taken in.
-pub struct Source {
+pub struct CommandsFile {
     path: PathBuf,
     taken: usize,
     digest: u64,
@@ -28,22 +28,22 @@ pub struct Source {
     pub refused: usize,
 }
 
-impl Source {
+impl CommandsFile {
     /// Reads the whole file. Any bad line refuses it.
-    pub fn open(path: &Path, mode: Mode, warn: Warn) -> Result<(Self, Commands)> {
+    pub fn open(path: &Path, mode: FarmMode, warn: Warn) -> Result<(Self, TaskList)> {
         let (path, stamp) = (path.to_owned(), stamp(path));
         let mut source =
             Self { path, taken: 0, digest: 0, stamp, has_unended_line: false, refused: 0 };
-        let mut commands = Commands::new(Syntax::of(mode));
+        let mut commands = TaskList::new(ArgumentSyntax::of(mode));
         source.take(&text::read_bytes(&source.path, MAX_FILE_BYTES)?, &mut commands, warn);
-        source.ensure_sound()?;
+        source.ensure_no_bad_lines()?;
         if commands.len() == 0 {
             warn(&format!("{} lists no tasks", source.path.display()));
         }
         Ok((source, commands))
     }
 
-    pub fn ensure_sound(&self) -> Result<()> {
+    pub fn ensure_no_bad_lines(&self) -> Result<()> {
         let (path, lines) = (self.path.display(), counted(self.refused, "bad line"));
         ensure!(self.refused == 0, "{path} has {lines}, so nothing was run");
         Ok(())
@@ -58,9 +58,9 @@ impl Source {
 
     /// Takes in lines that have been appended. One without an end may be half written, and is
     /// taken only at the `last_call`.
-    pub fn follow(&mut self, commands: &mut Commands, last_call: bool, warn: Warn) {
+    pub fn follow(&mut self, commands: &mut TaskList, is_final: bool, warn: Warn) {
         let Some(now) = self.stamp.and_then(|_| stamp(&self.path)) else { return };
-        if self.stamp.replace(now) == Some(now) && !(last_call && self.has_unended_line) {
+        if self.stamp.replace(now) == Some(now) && !(is_final && self.has_unended_line) {
             return;
         }
         let Ok(text) = text::read_bytes(&self.path, MAX_FILE_BYTES) else { return };
@@ -75,7 +75,7 @@ impl Source {
             return warn(&format!("{path} was edited; the next run will see the changes"));
         }
         let ended = text.rfind_byte(b'\n').map_or(0, |at| at + 1);
-        let end = if last_call { text.len() } else { ended.max(self.taken) };
+        let end = if is_final { text.len() } else { ended.max(self.taken) };
         self.has_unended_line = end < text.len();
         self.take(&text[..end], commands, warn);
     }
@@ -84,7 +84,7 @@ impl Source {
         problem.in_file(&self.path).to_string()
     }
 
-    fn take(&mut self, text: &[u8], commands: &mut Commands, warn: Warn) {
+    fn take(&mut self, text: &[u8], commands: &mut TaskList, warn: Warn) {
         commands.extend(&text[self.taken..], |problem| self.refuse(problem, warn));
         (self.taken, self.digest) = (text.len(), digest(text));
     }
@@ -113,10 +113,11 @@ mod tests {
         let said = RefCell::new(Vec::new());
         let warn = |text: &str| said.borrow_mut().push(text.to_owned());
         fs::write(&file, "a 1 1\n").unwrap();
-        let (mut source, mut commands) = Source::open(file.path(), Mode::Fork, &warn).unwrap();
-        let mut tasks_after = |text: &str, last_call| {
+        let (mut source, mut commands) =
+            CommandsFile::open(file.path(), FarmMode::Fork, &warn).unwrap();
+        let mut tasks_after = |text: &str, is_final| {
             fs::write(&file, text).unwrap();
-            source.follow(&mut commands, last_call, &warn);
+            source.follow(&mut commands, is_final, &warn);
             commands.len()
         };
         assert_eq!(tasks_after("a 1 1\nb 1 1\nbad\nc 1 1 half", false), 2);

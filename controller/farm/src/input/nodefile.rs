@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use lockstep_text::{InputError, lines, quote};
 
-use crate::process::host::Cpus;
+use crate::process::host::CpuList;
 
 /// The most cores of one node.
 pub const MAX_SLOTS: u32 = 65_536;
@@ -13,33 +13,33 @@ const MAX_NODES: usize = 65_536;
 
 /// A node that a farm may use.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Site {
+pub struct FarmNode {
     pub name: String,
     /// `None` takes all the cores that its worker may run on.
     pub slots: Option<u32>,
-    pub cpus: Option<Cpus>,
+    pub cpus: Option<CpuList>,
     /// Whether its worker is started directly.
     pub is_here: bool,
 }
 
 /// A name that stands once and alone means the whole node. Names that differ only in case are one.
-pub fn parse(text: &str) -> Result<Vec<Site>, InputError> {
-    let (mut sites, mut places) = (Vec::<Site>::new(), HashMap::new());
+pub fn parse(text: &str) -> Result<Vec<FarmNode>, InputError> {
+    let (mut nodes, mut places) = (Vec::<FarmNode>::new(), HashMap::new());
     for (line, text) in lines(text) {
         let problem = |cause: String| InputError::at(line, cause);
         let Some((name, slots)) = parse_line(text).map_err(problem)? else { continue };
-        let place = *places.entry(name.to_ascii_lowercase()).or_insert(sites.len());
-        match sites.get_mut(place) {
-            Some(site) => site.slots = Some(site.slots.unwrap_or(1) + slots.unwrap_or(1)),
-            None => sites.push(Site { name: name.into(), slots, cpus: None, is_here: false }),
+        let place = *places.entry(name.to_ascii_lowercase()).or_insert(nodes.len());
+        match nodes.get_mut(place) {
+            Some(node) => node.slots = Some(node.slots.unwrap_or(1) + slots.unwrap_or(1)),
+            None => nodes.push(FarmNode { name: name.into(), slots, cpus: None, is_here: false }),
         }
-        if sites[place].slots > Some(MAX_SLOTS) {
+        if nodes[place].slots > Some(MAX_SLOTS) {
             return Err(problem(format!("{name} has more than {MAX_SLOTS} slots")));
-        } else if sites.len() > MAX_NODES {
+        } else if nodes.len() > MAX_NODES {
             return Err(problem(format!("the file names more than {MAX_NODES} nodes")));
         }
     }
-    Ok(sites)
+    Ok(nodes)
 }
 
 /// A name and its slots, unless the line is a comment.
@@ -65,9 +65,9 @@ mod tests {
 
     #[test]
     fn slots_are_given_or_counted() {
-        let sites = parse("n1 Slots = 4\r\n# spare\nn2\nn3\n\nN2\n").unwrap();
-        let sites: Vec<_> = sites.iter().map(|site| (site.name.as_str(), site.slots)).collect();
-        assert_eq!(sites, [("n1", Some(4)), ("n2", Some(2)), ("n3", None)]);
+        let nodes = parse("n1 Slots = 4\r\n# spare\nn2\nn3\n\nN2\n").unwrap();
+        let nodes: Vec<_> = nodes.iter().map(|node| (node.name.as_str(), node.slots)).collect();
+        assert_eq!(nodes, [("n1", Some(4)), ("n2", Some(2)), ("n3", None)]);
     }
 
     #[test]

@@ -8,20 +8,20 @@ use std::process::Command;
 use anyhow::{Result, anyhow, ensure};
 use lockstep_text::shell::{is_plain, quote};
 
-use super::arguments::{self, Syntax};
+use super::arguments::{self, ArgumentSyntax};
 use crate::mpirun::{LinkedMpi, find_program, is_executable};
-use crate::options::Mode;
+use crate::options::FarmMode;
 
-pub struct Program {
-    pub mode: Mode,
+pub struct TaskProgram {
+    pub mode: FarmMode,
     /// Shell text, or in split mode the library's path.
     pub text: String,
     /// The MPI library that it is linked to, if any.
     pub mpi: Option<LinkedMpi>,
 }
 
-impl Program {
-    pub fn examine(given: &str, mode: Option<Mode>) -> Result<Self> {
+impl TaskProgram {
+    pub fn examine(given: &str, mode: Option<FarmMode>) -> Result<Self> {
         ensure!(
             given != "--static_scheduled_main",
             "nothing can be linked into Lockstep: build the function as a shared library"
@@ -30,11 +30,11 @@ impl Program {
         ensure!(!first.is_empty(), "the program's name is empty");
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let is_library = name.ends_with(".so") || name.contains(".so.");
-        if mode == Some(Mode::Split) || mode.is_none() && is_library {
+        if mode == Some(FarmMode::Split) || mode.is_none() && is_library {
             ensure!(is_elf(path), "split mode needs a shared library, and {given:?} is not one");
             let path = std::path::absolute(path)?;
             let text = path.to_string_lossy().into_owned();
-            return Ok(Self { mode: Mode::Split, text, mpi: LinkedMpi::of(&path) });
+            return Ok(Self { mode: FarmMode::Split, text, mpi: LinkedMpi::of(&path) });
         }
 
         let (text, file) = if given.contains('/') && path.exists() {
@@ -51,7 +51,7 @@ impl Program {
             ensure!(Path::new(first).is_file(), "cannot run {first:?}: command not found");
             (format!("./{}", given.trim_start()), Some(Path::new(".").join(first)))
         };
-        let has_comment = arguments::normalise(&text, Syntax::Shell, &mut String::new())
+        let has_comment = arguments::normalise(&text, ArgumentSyntax::Shell, &mut String::new())
             .map_err(|cause| anyhow!("cannot run {given:?}: {cause}"))?;
         ensure!(
             !has_comment,
@@ -61,9 +61,9 @@ impl Program {
             ensure!(file.exists(), "cannot run {file:?}: not found");
             ensure!(is_executable(file), "cannot run {file:?}: it is not an executable file");
         }
-        let file = file.filter(|file| mode.is_none_or(Mode::uses_mpi) && is_elf(file));
+        let file = file.filter(|file| mode.is_none_or(FarmMode::uses_mpi) && is_elf(file));
         let mpi = file.as_deref().and_then(LinkedMpi::of);
-        let usual = if mpi.is_some() { Mode::Mpi } else { Mode::Fork };
+        let usual = if mpi.is_some() { FarmMode::Mpi } else { FarmMode::Fork };
         Ok(Self { mode: mode.unwrap_or(usual), text, mpi })
     }
 }
@@ -88,12 +88,12 @@ mod tests {
     #[test]
     fn a_program_that_cannot_run_is_refused() {
         for good in ["sh", "/bin/sh -e", "exit", "X=1 env", "$SHELL"] {
-            assert_eq!(Program::examine(good, None).unwrap().mode, Mode::Fork, "{good}");
+            assert_eq!(TaskProgram::examine(good, None).unwrap().mode, FarmMode::Fork, "{good}");
         }
         for bad in
             ["", "no-such-program", "./no-such-program -v", "/etc", "/etc/passwd", "x.so", "sh &"]
         {
-            assert!(Program::examine(bad, None).is_err(), "{bad}");
+            assert!(TaskProgram::examine(bad, None).is_err(), "{bad}");
         }
     }
 }

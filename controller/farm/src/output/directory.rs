@@ -10,9 +10,9 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 /// How long a farm that was just killed may take to let go.
-const FARM_EXIT: Duration = Duration::from_secs(2);
+const FARM_EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long its workers may take to end its tasks.
-const WORKER_EXIT: Duration = Duration::from_secs(60);
+const WORKER_EXIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The ends of the names of a task's logs: standard output, then standard error.
 const LOG_SUFFIXES: [&str; 2] = ["_out.txt", "_err.txt"];
@@ -72,9 +72,13 @@ impl Outdir {
     pub fn claim(&self) -> Result<File> {
         let path = self.join(".lock");
         let lock = File::create(&path).with_context(|| cannot_write(&path))?;
-        ensure!(lock_within(&lock, FARM_EXIT), "another farm is running in {}", self.0.display());
         ensure!(
-            lock_within(&File::open(self.running())?, WORKER_EXIT),
+            lock_within(&lock, FARM_EXIT_TIMEOUT),
+            "another farm is running in {}",
+            self.0.display()
+        );
+        ensure!(
+            lock_within(&File::open(self.running())?, WORKER_EXIT_TIMEOUT),
             "tasks of an earlier farm are still running in {}",
             self.0.display()
         );
@@ -95,8 +99,8 @@ impl Outdir {
     }
 }
 
-fn lock_within(file: &File, patience: Duration) -> bool {
-    let deadline = Instant::now() + patience;
+fn lock_within(file: &File, timeout: Duration) -> bool {
+    let deadline = Instant::now() + timeout;
     while let Err(TryLockError::WouldBlock) = file.try_lock() {
         if Instant::now() > deadline {
             return false;

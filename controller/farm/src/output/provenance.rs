@@ -18,28 +18,28 @@ use crate::mpirun::find_program;
 const PROGRAMS: &str = "programs.json";
 
 #[derive(Debug, Serialize, Deserialize)]
-struct Invocation {
+struct ProgramCommand {
     /// Without directories.
     name: String,
-    words: Vec<Word>,
+    words: Vec<CommandWord>,
     /// Where the output directory was, since it may move together with the program.
     outdir: PathBuf,
 }
 
 /// A file, and the file that it is a link to, or the same again. Two Python environments differ in
 /// the first, and two versions behind one link in the second.
-type Location = [PathBuf; 2];
+type FileLocation = [PathBuf; 2];
 
 #[derive(Debug, Serialize, Deserialize)]
-struct Word {
+struct CommandWord {
     text: String,
     /// What it names as a path.
-    file: Option<Location>,
+    file: Option<FileLocation>,
     /// What it names as a command, which any word can be after `env`, `nice` and the like.
-    command: Option<Location>,
+    command: Option<FileLocation>,
 }
 
-impl Word {
+impl CommandWord {
     fn new(text: &str) -> Self {
         let variable = |name: &str| env::var(name).ok();
         let expanded =
@@ -53,14 +53,14 @@ impl Word {
     }
 }
 
-fn locate(path: &Path) -> Option<Location> {
+fn locate(path: &Path) -> Option<FileLocation> {
     let own = path.parent()?.canonicalize().ok()?.join(path.file_name()?);
     let target = own.canonicalize().ok()?;
     // JSON holds only text.
     Some([own, target].map(|path| path.to_string_lossy().into_owned().into()))
 }
 
-impl Invocation {
+impl ProgramCommand {
     fn new(program: &str, outdir: &Outdir) -> Result<Self> {
         let name = |word| Path::new(word).file_name().and_then(|it| it.to_str()).unwrap_or(word);
         let words = match Path::new(program).is_file() {
@@ -69,7 +69,7 @@ impl Invocation {
         };
         Ok(Self {
             name: program.split_whitespace().map(name).collect::<Vec<_>>().join(" "),
-            words: words.iter().map(|word| Word::new(word)).collect(),
+            words: words.iter().map(|word| CommandWord::new(word)).collect(),
             outdir: outdir.join(".").canonicalize()?.to_string_lossy().into_owned().into(),
         })
     }
@@ -79,7 +79,7 @@ impl Invocation {
             let from_outdir = pathdiff::diff_paths(own, &self.outdir);
             own == others || from_outdir == pathdiff::diff_paths(others, &other.outdir)
         };
-        let is_same_word = |(own, others): (&Word, &Word)| {
+        let is_same_word = |(own, others): (&CommandWord, &CommandWord)| {
             let pairs = [(&own.file, &others.file), (&own.command, &others.command)];
             let mut named =
                 pairs.into_iter().filter_map(|(a, b)| a.as_ref().zip(b.as_ref())).peekable();
@@ -96,10 +96,10 @@ impl Invocation {
 
 /// A program, with its place among those of the same name that have run in a directory.
 #[derive(Debug, Serialize, Deserialize)]
-struct Entry {
+struct KnownProgram {
     place: usize,
     #[serde(flatten)]
-    invocation: Invocation,
+    invocation: ProgramCommand,
 }
 
 /// Whether any program has been noted for the directory.
@@ -116,10 +116,10 @@ pub fn register(outdir: &Outdir, program: &str, is_same: bool) -> Result<String>
         bytes => Ok(serde_json::from_str(&lockstep_text::decode(&bytes?)?)?),
     };
     // The latest last.
-    let mut entries: Vec<Entry> =
+    let mut entries: Vec<KnownProgram> =
         read().with_context(|| format!("cannot read {}", path.display()))?;
-    let invocation = Invocation::new(program, outdir)?;
-    let is_namesake = |entry: &Entry| entry.invocation.name == invocation.name;
+    let invocation = ProgramCommand::new(program, outdir)?;
+    let is_namesake = |entry: &KnownProgram| entry.invocation.name == invocation.name;
     let known = (entries.iter()).rposition(|entry| {
         is_namesake(entry) && (is_same || entry.invocation.is_same(&invocation))
     });
@@ -129,7 +129,7 @@ pub fn register(outdir: &Outdir, program: &str, is_same: bool) -> Result<String>
     };
     let name = &invocation.name;
     let identity = if place == 0 { name.clone() } else { format!("{name}\0{place}") };
-    entries.push(Entry { place, invocation });
+    entries.push(KnownProgram { place, invocation });
     replace(&path, |file| Ok(serde_json::to_writer_pretty(file, &entries)?))?;
     Ok(identity)
 }

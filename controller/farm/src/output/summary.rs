@@ -7,9 +7,9 @@ use lockstep_model::Efficiency;
 use serde::Serialize;
 
 use super::directory::{Outdir, replace};
-use super::journal::{Entry, Journal};
-use crate::input::commands::Commands;
-use crate::options::Mode;
+use super::journal::{Journal, TaskState};
+use crate::input::commands::TaskList;
+use crate::options::FarmMode;
 
 pub const FILE_NAME: &str = "summary.json";
 const SCHEMA: u32 = 1;
@@ -17,7 +17,7 @@ const SCHEMA: u32 = 1;
 /// Why a farm ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Ending {
+pub enum FarmStatus {
     /// Every task is done.
     Done,
     /// A task failed.
@@ -28,7 +28,7 @@ pub enum Ending {
     Cancelled,
 }
 
-impl Ending {
+impl FarmStatus {
     /// 75 is `EX_TEMPFAIL`, and 130 is what shells expect after Ctrl-C.
     pub const fn exit_code(self) -> u8 {
         match self {
@@ -42,15 +42,15 @@ impl Ending {
 
 /// The tasks of the commands file, over all runs.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
-pub struct Counts {
+pub struct TaskCounts {
     pub total: usize,
     pub done: usize,
     pub failed: usize,
     pub unfinished: usize,
 }
 
-impl Counts {
-    pub fn of(entries: &[Entry]) -> Self {
+impl TaskCounts {
+    pub fn of(entries: &[TaskState]) -> Self {
         let unfinished = entries.iter().filter(|entry| entry.is_due).count();
         let failed = entries.iter().filter(|entry| !entry.is_due && entry.has_failed()).count();
         Self { total: entries.len(), done: entries.len() - unfinished - failed, failed, unfinished }
@@ -59,7 +59,7 @@ impl Counts {
 
 /// The core-seconds of this run.
 #[derive(Default)]
-pub struct Usage {
+pub struct CoreUsage {
     held: f64,
     /// Held by tasks whose efficiency is known.
     measured: f64,
@@ -67,7 +67,7 @@ pub struct Usage {
     useful: f64,
 }
 
-impl Usage {
+impl CoreUsage {
     pub fn add(&mut self, core_seconds: f64, efficiency: Option<Efficiency>) {
         self.held += core_seconds;
         if let Some(efficiency) = efficiency {
@@ -78,27 +78,27 @@ impl Usage {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Summary {
+pub struct FarmSummary {
     schema: u32,
-    pub status: Ending,
-    pub mode: Mode,
+    pub status: FarmStatus,
+    pub mode: FarmMode,
     pub cores: u32,
     pub wall_s: f64,
-    pub counts: Counts,
+    pub counts: TaskCounts,
     /// The share of the cores' time in which they held a task. `None` if no task ran.
     pub load_balance: Option<f64>,
     /// The mean parallel efficiency of the measured tasks, weighted by their core-seconds.
     pub mpi_efficiency: Option<f64>,
 }
 
-impl Summary {
+impl FarmSummary {
     pub fn new(
-        status: Ending,
-        mode: Mode,
+        status: FarmStatus,
+        mode: FarmMode,
         cores: u32,
         wall_s: f64,
-        counts: Counts,
-        usage: &Usage,
+        counts: TaskCounts,
+        usage: &CoreUsage,
     ) -> Self {
         let load_balance = (usage.held > 0.0).then(|| usage.held / (f64::from(cores) * wall_s));
         let mpi_efficiency = (usage.measured > 0.0).then(|| usage.useful / usage.measured);
@@ -114,7 +114,7 @@ impl Summary {
     }
 
     /// Tasks are written one by one, since there can be millions.
-    pub fn save(&self, outdir: &Outdir, commands: &Commands, journal: &Journal) -> Result<()> {
+    pub fn save(&self, outdir: &Outdir, commands: &TaskList, journal: &Journal) -> Result<()> {
         replace(&outdir.join(FILE_NAME), |file: &mut dyn Write| -> io::Result<()> {
             let head = serde_json::to_string(self)?;
             write!(file, "{},\"tasks\":[", &head[..head.len() - 1])?;

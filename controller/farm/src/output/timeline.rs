@@ -5,12 +5,12 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use lockstep_model::Efficiency;
-use lockstep_sched::farm::{Core, TaskId};
+use lockstep_sched::farm::{PoolCore, TaskId};
 
 use super::directory::{Outdir, replace};
-use super::journal::Status;
-use super::summary::{Summary, counted, span};
-use crate::input::commands::Commands;
+use super::journal::TaskStatus;
+use super::summary::{FarmSummary, counted, span};
+use crate::input::commands::TaskList;
 
 const LEFT: f64 = 130.0;
 const TOP: f64 = 84.0;
@@ -35,7 +35,7 @@ const KINDS: [(&str, &str); 5] = [
 
 /// A task's time on neighbouring cores.
 #[derive(Clone, Copy)]
-struct Bar {
+struct TaskBar {
     task: TaskId,
     /// How many tasks it stands for.
     tasks: u32,
@@ -47,50 +47,50 @@ struct Bar {
     kind: u8,
 }
 
-pub struct Chart {
+pub struct FarmTimeline {
     /// Each node with its first row.
     nodes: Vec<(String, usize)>,
     rows: usize,
-    bars: Vec<Bar>,
+    bars: Vec<TaskBar>,
 }
 
-impl Chart {
+impl FarmTimeline {
     /// Takes each node with its number of cores.
     pub fn new(nodes: impl Iterator<Item = (String, usize)>) -> Self {
-        let mut chart = Self { nodes: Vec::new(), rows: 0, bars: Vec::new() };
+        let mut timeline = Self { nodes: Vec::new(), rows: 0, bars: Vec::new() };
         for (name, cores) in nodes {
-            chart.nodes.push((name, chart.rows));
-            chart.rows += cores;
+            timeline.nodes.push((name, timeline.rows));
+            timeline.rows += cores;
         }
-        chart
+        timeline
     }
 
     pub fn add(
         &mut self,
         task: TaskId,
-        cores: &[Core],
+        cores: &[PoolCore],
         end: f64,
         seconds: f64,
-        status: Status,
+        status: TaskStatus,
         efficiency: Option<Efficiency>,
     ) {
         let efficiency = efficiency.map(|efficiency| efficiency.parallel as f32);
         let kind = match status {
-            Status::Done => u8::from(efficiency.is_some_and(|it| it < WASTEFUL_BELOW)),
-            Status::Failed => 2,
-            Status::Timeout => 3,
-            Status::Unfinished => 4,
+            TaskStatus::Done => u8::from(efficiency.is_some_and(|it| it < WASTEFUL_BELOW)),
+            TaskStatus::Failed => 2,
+            TaskStatus::Timeout => 3,
+            TaskStatus::Unfinished => 4,
         };
-        let row = |core: &Core| (self.nodes[core.node].1 + core.index) as u32;
+        let row = |core: &PoolCore| (self.nodes[core.node].1 + core.index) as u32;
         let start = (end - seconds).max(0.0);
         for run in cores.chunk_by(|above, below| row(above) + 1 == row(below)) {
             let (row, rows) = (row(&run[0]), run.len() as u32);
-            self.bars.push(Bar { task, tasks: 1, row, rows, start, end, efficiency, kind });
+            self.bars.push(TaskBar { task, tasks: 1, row, rows, start, end, efficiency, kind });
         }
     }
 
     /// Takes the first free name of `statistics.svg`, `statistics_1.svg` and so on.
-    pub fn save(&self, outdir: &Outdir, summary: &Summary, commands: &Commands) -> Result<()> {
+    pub fn save(&self, outdir: &Outdir, summary: &FarmSummary, commands: &TaskList) -> Result<()> {
         let names = (1..).map(|run| format!("statistics_{run}.svg"));
         let mut paths =
             ["statistics.svg".into()].into_iter().chain(names).map(|it| outdir.join(&it));
@@ -101,8 +101,8 @@ impl Chart {
     }
 
     /// Joins bars that follow each other on the same cores, until each lasts `shortest` seconds.
-    fn joined(&self, shortest: f64, gap: f64) -> Vec<Bar> {
-        let (mut bars, mut latest): (Vec<Bar>, HashMap<u32, usize>) = Default::default();
+    fn joined(&self, shortest: f64, gap: f64) -> Vec<TaskBar> {
+        let (mut bars, mut latest): (Vec<TaskBar>, HashMap<u32, usize>) = Default::default();
         for bar in &self.bars {
             match latest.get(&bar.row).map(|&index| &mut bars[index]) {
                 Some(last)
@@ -121,7 +121,12 @@ impl Chart {
         bars
     }
 
-    fn draw(&self, out: &mut dyn Write, summary: &Summary, commands: &Commands) -> io::Result<()> {
+    fn draw(
+        &self,
+        out: &mut dyn Write,
+        summary: &FarmSummary,
+        commands: &TaskList,
+    ) -> io::Result<()> {
         let row_height = (MAX_PLOT_HEIGHT / self.rows as f64).min(MAX_ROW_HEIGHT);
         let (plot_height, pixel) = (row_height * self.rows as f64, summary.wall_s / PLOT_WIDTH);
         let (width, height) = (LEFT + PLOT_WIDTH + 30.0, TOP + plot_height + 48.0);
@@ -256,28 +261,29 @@ fn escaped(text: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::options::Mode;
-    use crate::output::summary::{Counts, Ending, Usage};
+    use crate::options::FarmMode;
+    use crate::output::summary::{CoreUsage, FarmStatus, TaskCounts};
 
     /// Tasks of a second each, one after another on one core.
     fn svg(id: &str, tasks: u32) -> String {
-        let mut commands = Commands::default();
+        let mut commands = TaskList::default();
         commands.extend(format!("{id} 1 1").as_bytes(), |problem| panic!("{problem:?}"));
-        let mut chart = Chart::new([("n<1>".into(), 2)].into_iter());
+        let mut timeline = FarmTimeline::new([("n<1>".into(), 2)].into_iter());
         for end in 1..=tasks {
-            chart.add(
+            timeline.add(
                 TaskId(0),
-                &[Core { node: 0, index: 1 }],
+                &[PoolCore { node: 0, index: 1 }],
                 end.into(),
                 1.0,
-                Status::Done,
+                TaskStatus::Done,
                 None,
             );
         }
-        let (counts, usage) = (Counts::default(), Usage::default());
-        let summary = Summary::new(Ending::Done, Mode::Fork, 2, tasks.into(), counts, &usage);
+        let (counts, usage) = (TaskCounts::default(), CoreUsage::default());
+        let summary =
+            FarmSummary::new(FarmStatus::Done, FarmMode::Fork, 2, tasks.into(), counts, &usage);
         let mut text = Vec::new();
-        chart.draw(&mut text, &summary, &commands).unwrap();
+        timeline.draw(&mut text, &summary, &commands).unwrap();
         String::from_utf8(text).unwrap()
     }
 

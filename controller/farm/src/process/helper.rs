@@ -7,7 +7,7 @@ use std::io::Write;
 pub const HELPER_ARGUMENT: &str = "farm-helper";
 
 /// Writes a line to standard error, which is a task's log.
-pub fn complain(message: impl Display) {
+pub fn log_error(message: impl Display) {
     // There is nowhere left to report a failure.
     let _ = std::io::stderr().write_all(format!("lockstep: {message}\n").as_bytes());
 }

@@ -4,9 +4,9 @@ use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
 /// The operating system's numbers for the hardware threads of a core. Empty if nothing is pinned.
-pub type Cpus = Vec<usize>;
+pub type CpuList = Vec<usize>;
 
-pub fn affinity(process: Pid) -> nix::Result<Cpus> {
+pub fn affinity(process: Pid) -> nix::Result<CpuList> {
     let set = sched_getaffinity(process)?;
     Ok((0..CpuSet::count()).filter(|&cpu| set.is_set(cpu) == Ok(true)).collect())
 }

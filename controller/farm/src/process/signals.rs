@@ -8,11 +8,11 @@ use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction
 static LATEST: AtomicI32 = AtomicI32::new(0);
 static WORKER: AtomicI32 = AtomicI32::new(0);
 
-extern "C" fn note(signal: libc::c_int) {
+extern "C" fn record_signal(signal: libc::c_int) {
     LATEST.store(signal, Ordering::Relaxed);
 }
 
-extern "C" fn pass_on(signal: libc::c_int) {
+extern "C" fn forward_to_worker(signal: libc::c_int) {
     let errno = nix::errno::Errno::last_raw();
     let worker = WORKER.load(Ordering::Relaxed);
     // Once the worker has gone, its id can be another process's.
@@ -25,13 +25,13 @@ extern "C" fn pass_on(signal: libc::c_int) {
 
 /// From now on, these signals no longer end this process.
 pub fn catch() -> nix::Result<()> {
-    handle_with(note)
+    handle_with(record_signal)
 }
 
 /// From now on they go to the worker that started this process, which ends its tasks in order.
 pub fn pass_to_parent() -> nix::Result<()> {
     WORKER.store(nix::unistd::getppid().as_raw(), Ordering::Relaxed);
-    handle_with(pass_on)
+    handle_with(forward_to_worker)
 }
 
 fn handle_with(handler: extern "C" fn(libc::c_int)) -> nix::Result<()> {
@@ -49,7 +49,7 @@ fn handle_with(handler: extern "C" fn(libc::c_int)) -> nix::Result<()> {
 }
 
 /// The latest signal, if one has come.
-pub fn heard() -> Option<Signal> {
+pub fn received() -> Option<Signal> {
     Signal::try_from(LATEST.load(Ordering::Relaxed)).ok()
 }
 

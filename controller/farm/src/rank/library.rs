@@ -10,9 +10,9 @@ use anyhow::{Context, Result, anyhow};
 /// Arguments, and the address of a communicator. An exception that escapes aborts the rank.
 pub type EntryPoint = unsafe extern "C-unwind" fn(c_int, *mut *mut c_char, *mut c_void) -> c_int;
 
-pub struct Library(NonNull<c_void>);
+pub struct SharedLibrary(NonNull<c_void>);
 
-impl Library {
+impl SharedLibrary {
     /// `scope` is `RTLD_LOCAL` or `RTLD_GLOBAL`.
     pub fn open(path: &Path, scope: c_int) -> Result<Self> {
         let name = CString::new(path.as_os_str().as_bytes())?;
@@ -60,7 +60,7 @@ impl Library {
     }
 }
 
-impl Drop for Library {
+impl Drop for SharedLibrary {
     fn drop(&mut self) {
         // SAFETY: the handle is open, and is closed once.
         unsafe { libc::dlclose(self.0.as_ptr()) };

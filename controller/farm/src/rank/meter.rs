@@ -21,7 +21,7 @@ const FLAGS: SockFlag = SockFlag::SOCK_CLOEXEC.union(SockFlag::SOCK_NONBLOCK);
 
 /// A rank's time in a task, and the part of it inside MPI.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Times {
+pub struct RankTimes {
     pub wall_s: f64,
     pub mpi_s: f64,
 }
@@ -98,15 +98,15 @@ impl Meter {
     }
 
     /// `None` if calls were missed.
-    pub fn between(&self, from: Reading, to: Reading) -> Option<Times> {
+    pub fn between(&self, from: Reading, to: Reading) -> Option<RankTimes> {
         let rank = &self.0.rank;
         let (wall, mpi) = (to.0.checked_sub(from.0)?, to.1.checked_sub(from.1)?);
         (rank.started_at.get() != 0 && rank.unrecorded.get() == 0)
-            .then(|| Times { wall_s: wall as f64 / 1e9, mpi_s: mpi.min(wall) as f64 / 1e9 })
+            .then(|| RankTimes { wall_s: wall as f64 / 1e9, mpi_s: mpi.min(wall) as f64 / 1e9 })
     }
 
     /// From `MPI_Init` to `MPI_Finalize`, for a rank that got that far.
-    pub fn whole_life(&self) -> Option<Times> {
+    pub fn whole_life(&self) -> Option<RankTimes> {
         let (rank, end) = (&self.0.rank, self.0.rank.finished_at.get());
         self.between(Reading(rank.started_at.get(), 0), Reading(end, rank.any_inside.read(end)))
     }

@@ -8,6 +8,6 @@ mod split;
 mod startup;
 mod wrapper;
 
-pub use self::meter::{Times, locate_shim};
-pub use self::split::{Call, Enlistment, Return, serve_calls};
-pub use self::wrapper::{Placement, run_program, task_variables};
+pub use self::meter::{RankTimes, locate_shim};
+pub use self::split::{CallResult, TaskCall, WorldSetup, serve_calls};
+pub use self::wrapper::{RankSetup, run_program, task_variables};

@@ -11,45 +11,46 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use lockstep_abi::MpiAbi;
 
-use super::library::{Library, global_symbol};
+use super::library::{SharedLibrary, global_symbol};
 
 /// How long a waiting rank keeps its core before it starts to sleep.
-const SPIN: Duration = Duration::from_millis(1);
-const LONGEST_NAP: Duration = Duration::from_millis(20);
+const SPIN_TIME: Duration = Duration::from_millis(1);
+const MAX_SLEEP: Duration = Duration::from_millis(20);
 
-pub type Handle = usize;
+pub type MpiHandle = usize;
 
 type Buffer = *mut c_void;
 
 /// But for the first and last, these are the `PMPI_` names, so that a task's figures leave them out.
-struct Functions {
+struct MpiFunctions {
     init: unsafe extern "C" fn(Buffer, Buffer, c_int, *mut c_int) -> c_int,
-    comm_rank: unsafe extern "C" fn(Handle, *mut c_int) -> c_int,
-    comm_dup: unsafe extern "C" fn(Handle, *mut Handle) -> c_int,
-    comm_free: unsafe extern "C" fn(*mut Handle) -> c_int,
-    ibcast: unsafe extern "C" fn(Buffer, c_int, Handle, c_int, Handle, *mut Handle) -> c_int,
+    comm_rank: unsafe extern "C" fn(MpiHandle, *mut c_int) -> c_int,
+    comm_dup: unsafe extern "C" fn(MpiHandle, *mut MpiHandle) -> c_int,
+    comm_free: unsafe extern "C" fn(*mut MpiHandle) -> c_int,
+    ibcast:
+        unsafe extern "C" fn(Buffer, c_int, MpiHandle, c_int, MpiHandle, *mut MpiHandle) -> c_int,
     igather: Igather,
-    test: unsafe extern "C" fn(*mut Handle, *mut c_int, Buffer) -> c_int,
+    test: unsafe extern "C" fn(*mut MpiHandle, *mut c_int, Buffer) -> c_int,
     finalize: unsafe extern "C" fn() -> c_int,
 }
 
 type Igather = unsafe extern "C" fn(
     *const c_void,
     c_int,
-    Handle,
+    MpiHandle,
     Buffer,
     c_int,
-    Handle,
+    MpiHandle,
     c_int,
-    Handle,
-    *mut Handle,
+    MpiHandle,
+    *mut MpiHandle,
 ) -> c_int;
 
 /// A loaded MPI library.
-pub struct Mpi {
-    call: Functions,
-    world: Handle,
-    byte: Handle,
+pub struct LoadedMpi {
+    call: MpiFunctions,
+    world: MpiHandle,
+    byte: MpiHandle,
     /// `MPI_THREAD_FUNNELED`, so that a task may have threads of its own.
     thread_level: c_int,
 }
@@ -62,10 +63,10 @@ unsafe fn function<F>(name: &CStr) -> Result<F> {
     Ok(unsafe { std::mem::transmute_copy(&address) })
 }
 
-impl Mpi {
+impl LoadedMpi {
     /// Loads the first of the libraries that exists, for good and for all to see.
     pub fn load(candidates: &[PathBuf]) -> Result<Self> {
-        let open = |path: &PathBuf| Library::open(path, libc::RTLD_GLOBAL);
+        let open = |path: &PathBuf| SharedLibrary::open(path, libc::RTLD_GLOBAL);
         let first = candidates.first().context("found no MPI library")?;
         let library = candidates.iter().find_map(|path| open(path).ok());
         std::mem::forget(library.map_or_else(|| open(first), Ok)?);
@@ -81,7 +82,7 @@ impl Mpi {
         };
         // SAFETY: the fields have the signatures that the MPI standard gives these names.
         let call = unsafe {
-            Functions {
+            MpiFunctions {
                 init: function(c"MPI_Init_thread")?,
                 comm_rank: function(c"PMPI_Comm_rank")?,
                 comm_dup: function(c"PMPI_Comm_dup")?,
@@ -95,28 +96,28 @@ impl Mpi {
         Ok(Self { call, world, byte, thread_level })
     }
 
-    pub fn initialize(self) -> World {
+    pub fn initialize(self) -> CommWorld {
         let (mut provided, mut rank) = (0, 0);
         // SAFETY: null stands for no arguments, and both results have room.
         unsafe {
             (self.call.init)(null_mut(), null_mut(), self.thread_level, &raw mut provided);
             (self.call.comm_rank)(self.world, &raw mut rank);
         }
-        World { mpi: self, rank: rank as usize }
+        CommWorld { mpi: self, rank: rank as usize }
     }
 }
 
 /// `MPI_COMM_WORLD`. All ranks must make the same calls on it.
-pub struct World {
-    mpi: Mpi,
+pub struct CommWorld {
+    mpi: LoadedMpi,
     pub rank: usize,
 }
 
-impl World {
+impl CommWorld {
     /// Gives every rank the message of rank 0.
     pub fn broadcast(&self, message: &mut Vec<u8>) {
         let share = |bytes: &mut [u8]| {
-            let (Mpi { call, world, byte, .. }, count) = (&self.mpi, bytes.len() as c_int);
+            let (LoadedMpi { call, world, byte, .. }, count) = (&self.mpi, bytes.len() as c_int);
             let (buffer, mut request) = (bytes.as_mut_ptr().cast(), 0);
             // SAFETY: the buffer has `count` bytes, and outlives the request.
             unsafe { (call.ibcast)(buffer, count, *byte, 0, *world, &raw mut request) };
@@ -131,7 +132,7 @@ impl World {
     /// Gives rank 0 the values of all `ranks`.
     pub fn gather<T: Copy>(&self, own: T, ranks: usize) -> Vec<T> {
         let mut all = vec![own; if self.rank == 0 { ranks } else { 0 }];
-        let (Mpi { call, world, byte, .. }, size) = (&self.mpi, size_of::<T>() as c_int);
+        let (LoadedMpi { call, world, byte, .. }, size) = (&self.mpi, size_of::<T>() as c_int);
         let (from, to, mut request) = ((&raw const own).cast(), all.as_mut_ptr().cast(), 0);
         // SAFETY: rank 0 has room for a value from each rank, and both buffers outlive the request.
         unsafe { (call.igather)(from, size, *byte, to, size, *byte, 0, *world, &raw mut request) };
@@ -140,7 +141,7 @@ impl World {
     }
 
     /// Lends a fresh duplicate, in which no message of an earlier task can turn up.
-    pub fn with_duplicate<T>(&self, borrow: impl FnOnce(Handle) -> T) -> T {
+    pub fn with_duplicate<T>(&self, borrow: impl FnOnce(MpiHandle) -> T) -> T {
         let mut duplicate = 0;
         // SAFETY: the result has room for any kind of handle.
         unsafe { (self.mpi.call.comm_dup)(self.mpi.world, &raw mut duplicate) };
@@ -156,7 +157,7 @@ impl World {
     }
 
     /// MPI's own wait would spin, and an idle rank shares its core with a running task.
-    fn wait(&self, mut request: Handle) {
+    fn wait(&self, mut request: MpiHandle) {
         let (began, mut is_done, mut status) = (Instant::now(), 0, [0_u64; 8]);
         loop {
             // SAFETY: the request is live, and no MPI has a status as large as this one.
@@ -165,8 +166,8 @@ impl World {
             };
             match began.elapsed() {
                 _ if is_done != 0 => return,
-                waited if waited < SPIN => std::thread::yield_now(),
-                waited => std::thread::sleep(LONGEST_NAP.min(waited / 8)),
+                waited if waited < SPIN_TIME => std::thread::yield_now(),
+                waited => std::thread::sleep(MAX_SLEEP.min(waited / 8)),
             }
         }
     }

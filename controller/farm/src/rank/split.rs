@@ -15,20 +15,20 @@ use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout};
 use serde::{Deserialize, Serialize};
 
-use super::library::Library;
-use super::meter::{Listener, Meter, Times};
-use super::mpi::{Mpi, World};
-use super::startup::{end_with_launcher, instructions, preload, settle};
+use super::library::SharedLibrary;
+use super::meter::{Listener, Meter, RankTimes};
+use super::mpi::{CommWorld, LoadedMpi};
+use super::startup::{bind_rank, end_with_launcher, parse_setup, preload};
 use crate::input::arguments;
 use crate::output::directory::cannot_write;
-use crate::process::helper::complain;
-use crate::process::host::Cpus;
+use crate::process::helper::log_error;
+use crate::process::host::CpuList;
 use crate::process::reaper;
 use crate::protocol::send;
 
 /// What the ranks of a crew are told as they start.
 #[derive(Serialize, Deserialize)]
-pub struct Enlistment {
+pub struct WorldSetup {
     /// Where the worker listens. From another node, it talks through the launcher's own streams.
     pub socket: Option<PathBuf>,
     pub library: PathBuf,
@@ -39,10 +39,10 @@ pub struct Enlistment {
 
 /// One task for a crew.
 #[derive(Serialize, Deserialize)]
-pub struct Call {
+pub struct TaskCall {
     pub args: String,
     /// By rank.
-    pub cores: Vec<Cpus>,
+    pub cores: Vec<CpuList>,
     /// Standard output and standard error.
     pub logs: [PathBuf; 2],
     /// How many ranks are on the worker's node.
@@ -51,7 +51,7 @@ pub struct Call {
     pub elsewhere: PathBuf,
 }
 
-impl Call {
+impl TaskCall {
     pub fn argv(&self) -> Vec<String> {
         [vec!["mpi-scheduler".into()], arguments::words(&self.args)].concat()
     }
@@ -64,17 +64,17 @@ impl Call {
 
 /// How a call went in one rank. It crosses MPI as bytes.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Return {
+pub struct CallResult {
     pub result: i32,
-    pub times: Option<Times>,
+    pub times: Option<RankTimes>,
 }
 
 pub fn serve_calls(mut words: impl Iterator<Item = OsString>) -> Result<ExitCode> {
-    let enlistment: Enlistment = instructions(&mut words)?;
-    if let Some(shim) = &enlistment.shim {
+    let world_setup: WorldSetup = parse_setup(&mut words)?;
+    if let Some(shim) = &world_setup.shim {
         restart_with(shim)?;
     }
-    let listener = enlistment.shim.as_ref().and_then(|_| Listener::open().ok());
+    let listener = world_setup.shim.as_ref().and_then(|_| Listener::open().ok());
     if let Some(listener) = &listener {
         // SAFETY: no other thread has started.
         unsafe { std::env::set_var(SOCKET_VARIABLE, listener.address()) };
@@ -83,15 +83,16 @@ pub fn serve_calls(mut words: impl Iterator<Item = OsString>) -> Result<ExitCode
     end_with_launcher();
     restore_signals()?;
     buffer_stdout_by_line();
-    let mpi = Mpi::load(&enlistment.mpi)?;
-    Library::open(&enlistment.library, libc::RTLD_LOCAL)?.entry_point()?;
+    let mpi = LoadedMpi::load(&world_setup.mpi)?;
+    SharedLibrary::open(&world_setup.library, libc::RTLD_LOCAL)?.entry_point()?;
 
     let world = mpi.initialize();
-    let worker = (world.rank == 0).then(|| reach_worker(enlistment.socket.as_deref())).transpose();
+    let worker =
+        (world.rank == 0).then(|| connect_to_worker(world_setup.socket.as_deref())).transpose();
     let mut worker = worker.context("rank 0 cannot reach its worker")?;
     dup2_stdin(File::open("/dev/null")?)?;
-    let mut rank = Rank {
-        library: enlistment.library,
+    let mut rank = SplitRank {
+        library: world_setup.library,
         meter: listener.and_then(|listener| listener.meter()),
         directory: File::open(".")?,
         own_output: io::stderr().as_fd().try_clone_to_owned()?,
@@ -104,8 +105,8 @@ pub fn serve_calls(mut words: impl Iterator<Item = OsString>) -> Result<ExitCode
             message.clear();
         }
         world.broadcast(&mut message);
-        let Ok(call) = serde_json::from_slice::<Call>(&message) else { break };
-        let returns = world.gather(rank.make(&call, &world)?, call.cores.len());
+        let Ok(call) = serde_json::from_slice::<TaskCall>(&message) else { break };
+        let returns = world.gather(rank.run_task(&call, &world)?, call.cores.len());
         // If the worker has gone, the next read says so.
         let _ = worker.as_ref().map(|(_, answers)| send(answers, &returns));
     }
@@ -114,13 +115,13 @@ pub fn serve_calls(mut words: impl Iterator<Item = OsString>) -> Result<ExitCode
 }
 
 /// Where calls come from and where answers go. The first answer is empty, and means "ready".
-fn reach_worker(socket: Option<&Path>) -> io::Result<(BufReader<File>, File)> {
+fn connect_to_worker(socket: Option<&Path>) -> io::Result<(BufReader<File>, File)> {
     let socket = socket.map(UnixStream::connect).transpose()?;
     let (stdin, stdout) = (io::stdin(), io::stdout());
     let ends = socket.as_ref().map_or([stdin.as_fd(), stdout.as_fd()], |it| [it.as_fd(); 2]);
     let [calls, answers] = ends.map(|end| end.try_clone_to_owned().map(File::from));
     let (calls, answers) = (calls?, answers?);
-    send(&answers, &Vec::<Return>::new())?;
+    send(&answers, &Vec::<CallResult>::new())?;
     Ok((BufReader::new(calls), answers))
 }
 
@@ -150,18 +151,18 @@ fn buffer_stdout_by_line() {
     unsafe { libc::setvbuf(stdout, std::ptr::null_mut(), libc::_IOLBF, 0) };
 }
 
-struct Rank {
+struct SplitRank {
     library: PathBuf,
     meter: Option<Meter>,
     /// Where every call starts, wherever the last one went.
     directory: File,
     /// Where output goes between calls.
     own_output: OwnedFd,
-    cpus: Cpus,
+    cpus: CpuList,
 }
 
-impl Rank {
-    fn make(&mut self, call: &Call, world: &World) -> Result<Return> {
+impl SplitRank {
+    fn run_task(&mut self, call: &TaskCall, world: &CommWorld) -> Result<CallResult> {
         let open = |path: PathBuf| {
             let file = File::options().append(true).create(true).open(&path);
             file.with_context(|| cannot_write(&path))
@@ -170,7 +171,7 @@ impl Rank {
         dup2_stdout(out?)?;
         dup2_stderr(err?)?;
         if let Some(cpus) = call.cores.get(world.rank).filter(|cpus| **cpus != self.cpus) {
-            settle(world.rank, &call.cores);
+            bind_rank(world.rank, &call.cores);
             self.cpus.clone_from(cpus);
         }
         let args =
@@ -180,7 +181,7 @@ impl Rank {
         let mut argv: Vec<_> = pointers.chain([std::ptr::null_mut()]).collect();
 
         // Loading it afresh gives each task fresh static variables.
-        let library = Library::open(&self.library, libc::RTLD_LOCAL)?;
+        let library = SharedLibrary::open(&self.library, libc::RTLD_LOCAL)?;
         let entry_point = library.entry_point()?;
         let outcome = world.with_duplicate(|mut communicator| {
             reset_getopt();
@@ -189,11 +190,11 @@ impl Rank {
             // SAFETY: these are the arguments that an entry point expects, and they outlive it.
             let result = unsafe { entry_point(argc, argv.as_mut_ptr(), communicator) };
             let times = before.and_then(|(meter, before)| meter.between(before, meter.read()));
-            Return { result, times }
+            CallResult { result, times }
         });
         library.flush_output();
         drop(library);
-        reaper::wait_for_rest(|note| complain(note));
+        reaper::wait_for_rest(|note| log_error(note));
         dup2_stdout(&self.own_output)?;
         dup2_stderr(&self.own_output)?;
         nix::unistd::fchdir(&self.directory)?;

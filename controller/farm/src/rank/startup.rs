@@ -11,16 +11,16 @@ use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use serde::de::DeserializeOwned;
 
-use crate::process::helper::complain;
-use crate::process::host::{Cpus, affinity, pin};
+use crate::process::helper::log_error;
+use crate::process::host::{CpuList, affinity, pin};
 
-pub fn instructions<T: DeserializeOwned>(words: &mut impl Iterator<Item = OsString>) -> Result<T> {
+pub fn parse_setup<T: DeserializeOwned>(words: &mut impl Iterator<Item = OsString>) -> Result<T> {
     let word = words.next().unwrap_or_default();
     serde_json::from_slice(word.as_encoded_bytes()).context("cannot read a rank's instructions")
 }
 
 /// Moves every thread to the rank's core, and says so if the kernel had other ideas.
-pub fn settle(rank: usize, cores: &[Cpus]) {
+pub fn bind_rank(rank: usize, cores: &[CpuList]) {
     let Some(cpus) = cores.get(rank).filter(|cpus| !cpus.is_empty()) else { return };
     let threads = procfs::process::Process::myself().and_then(|process| process.tasks());
     for thread in threads.into_iter().flatten().flatten() {
@@ -28,7 +28,7 @@ pub fn settle(rank: usize, cores: &[Cpus]) {
     }
     let got = affinity(Pid::this()).unwrap_or_default();
     if got != *cpus {
-        complain(format_args!("rank {rank} should run on CPUs {cpus:?}, and has {got:?}"));
+        log_error(format_args!("rank {rank} should run on CPUs {cpus:?}, and has {got:?}"));
     }
 }
 

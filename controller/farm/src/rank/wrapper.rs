@@ -15,23 +15,23 @@ use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
 use super::meter::Listener;
-use super::startup::{end_with_launcher, instructions, preload, settle};
-use crate::process::helper::complain;
-use crate::process::host::Cpus;
+use super::startup::{bind_rank, end_with_launcher, parse_setup, preload};
+use crate::process::helper::log_error;
+use crate::process::host::CpuList;
 use crate::process::{reaper, signals};
 
 /// What the ranks of a task in mpi mode are told.
 #[derive(Serialize, Deserialize)]
-pub struct Placement {
+pub struct RankSetup {
     pub id: String,
     /// By rank.
-    pub cores: Vec<Cpus>,
+    pub cores: Vec<CpuList>,
     pub shim: Option<PathBuf>,
     /// The start of the names of the files in which ranks leave their times.
     pub times: PathBuf,
 }
 
-impl Placement {
+impl RankSetup {
     pub fn times_of(&self, rank: usize) -> PathBuf {
         self.times.with_added_extension(rank.to_string())
     }
@@ -44,16 +44,16 @@ pub fn task_variables(id: &str, cores: usize) -> [(&'static str, String); 2] {
 
 /// Runs one rank of a program on its core, and ends as it does.
 pub fn run_program(mut words: impl Iterator<Item = OsString>) -> Result<ExitCode> {
-    let placement: Placement = instructions(&mut words)?;
+    let rank_setup: RankSetup = parse_setup(&mut words)?;
     let number = |name| std::env::var(name).ok()?.parse::<usize>().ok();
     let rank = ["OMPI_COMM_WORLD_RANK", "PMI_RANK"].into_iter().find_map(number);
     let rank = rank.context("the launcher did not say which rank this is")?;
-    settle(rank, &placement.cores);
+    bind_rank(rank, &rank_setup.cores);
 
     let program = words.next().context("there is no program")?;
     let mut command = Command::new(&program);
-    command.args(words).envs(task_variables(&placement.id, placement.cores.len()));
-    let listener = placement.shim.as_ref().and_then(|shim| {
+    command.args(words).envs(task_variables(&rank_setup.id, rank_setup.cores.len()));
+    let listener = rank_setup.shim.as_ref().and_then(|shim| {
         let listener = Listener::open().ok()?;
         command.env("LD_PRELOAD", preload(shim)).env(SOCKET_VARIABLE, listener.address());
         Some(listener)
@@ -67,17 +67,17 @@ pub fn run_program(mut words: impl Iterator<Item = OsString>) -> Result<ExitCode
     let child = command.spawn().with_context(|| format!("cannot run {program:?}"))?;
     let exit = reaper::wait_for(child.id())?;
     // Its peers may be waiting for a rank that failed, until the launcher hears of it.
-    while exit == Exit::Code(0) && signals::heard().is_none() && !reap(|_, _| {}) {
+    while exit == Exit::Code(0) && signals::received().is_none() && !reap(|_, _| {}) {
         std::thread::sleep(Duration::from_millis(10));
     }
     reaper::kill_rest();
 
     if let Some(times) = listener.and_then(|listener| listener.meter()?.whole_life()) {
         // Without this file the task has no efficiency, which is no reason to fail it.
-        let _ = std::fs::write(placement.times_of(rank), serde_json::to_vec(&times)?);
+        let _ = std::fs::write(rank_setup.times_of(rank), serde_json::to_vec(&times)?);
     }
     if let Exit::Signal(signal) = exit {
-        complain(format_args!("rank {rank} was ended by {}", signals::signal_name(signal.into())));
+        log_error(format_args!("rank {rank} was ended by {}", signals::signal_name(signal.into())));
     }
     Ok(exit.code().into())
 }

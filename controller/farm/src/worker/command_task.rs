@@ -7,31 +7,35 @@ use std::time::Instant;
 use anyhow::Result;
 
 use super::context::{WorkerContext, efficiency, scratch_directory};
-use super::slot::{Run, Slot};
+use super::slot::{SlotProcess, SlotRequest};
 use super::variables;
-use crate::options::Mode;
-use crate::protocol::{Assignment, TaskResult};
-use crate::rank::{Placement, Times, task_variables};
+use crate::options::FarmMode;
+use crate::protocol::{TaskAssignment, TaskResult};
+use crate::rank::{RankSetup, RankTimes, task_variables};
 
-pub fn run(worker: &WorkerContext, slot: &mut Slot, task: &Assignment) -> Result<TaskResult> {
+pub fn run(
+    worker: &WorkerContext,
+    slot: &mut SlotProcess,
+    task: &TaskAssignment,
+) -> Result<TaskResult> {
     let setup = &worker.setup;
-    let scratch = (setup.mode == Mode::Mpi).then(scratch_directory).transpose()?;
-    let placement = scratch.as_ref().map(|_| Placement {
+    let scratch = (setup.mode == FarmMode::Mpi).then(scratch_directory).transpose()?;
+    let rank_setup = scratch.as_ref().map(|_| RankSetup {
         id: task.id.clone(),
         cores: task.cores.clone(),
         shim: setup.shim.clone(),
         times: setup.outdir.scratch(task.task),
     });
-    let prefix = match scratch.as_ref().zip(placement.as_ref()) {
-        Some((scratch, placement)) => {
-            worker.launch(task, scratch.path(), ["rank", &serde_json::to_string(placement)?])?
+    let prefix = match scratch.as_ref().zip(rank_setup.as_ref()) {
+        Some((scratch, rank_setup)) => {
+            worker.launch(task, scratch.path(), ["rank", &serde_json::to_string(rank_setup)?])?
         }
         None => Vec::new(),
     };
-    let cores_of_a_process = if setup.mode == Mode::Mpi { 1 } else { task.cores.len() };
+    let cores_of_a_process = if setup.mode == FarmMode::Mpi { 1 } else { task.cores.len() };
     let variables = (task_variables(&task.id, task.cores.len()).into_iter())
         .chain(variables::thread_limits(cores_of_a_process));
-    let run = Run {
+    let run = SlotRequest {
         outdir: setup.outdir.clone(),
         id: task.id.clone(),
         attempt: task.attempt,
@@ -42,19 +46,19 @@ pub fn run(worker: &WorkerContext, slot: &mut Slot, task: &Assignment) -> Result
     };
 
     let began = Instant::now();
-    worker.watch.attach(task.task, slot.pid());
-    worker.watch.start_clock(task.task);
+    worker.watchdog.attach(task.task, slot.pid());
+    worker.watchdog.start_clock(task.task);
     let end = slot.run(&run);
-    worker.watch.detach(task.task);
+    worker.watchdog.detach(task.task);
     let seconds = began.elapsed().as_secs_f64();
 
-    let times = placement.map_or_else(Vec::new, |placement| {
-        (0..task.cores.len()).map(|rank| collect(&placement.times_of(rank))).collect()
+    let times = rank_setup.map_or_else(Vec::new, |rank_setup| {
+        (0..task.cores.len()).map(|rank| collect(&rank_setup.times_of(rank))).collect()
     });
     Ok(TaskResult { end: end?, seconds, efficiency: efficiency(times.into_iter()) })
 }
 
-fn collect(path: &Path) -> Option<Times> {
+fn collect(path: &Path) -> Option<RankTimes> {
     let text = fs::read(path).ok()?;
     fs::remove_file(path).ok()?;
     serde_json::from_slice(&text).ok()

@@ -7,29 +7,29 @@ use anyhow::{Context, Result};
 use lockstep_model::{Efficiency, RankTotals};
 use tempfile::TempDir;
 
-use super::watchdog::Watch;
+use super::watchdog::Watchdog;
 use crate::launcher::Launch;
 use crate::process::helper::HELPER_ARGUMENT;
 use crate::process::host::host_name;
-use crate::protocol::{Assignment, Setup};
-use crate::rank::Times;
+use crate::protocol::{TaskAssignment, WorkerSetup};
+use crate::rank::RankTimes;
 
 /// Launchers put sockets in their temporary directory, and a socket's path has 107 bytes at most.
 const MAX_TMPDIR_BYTES: usize = 24;
 
 pub struct WorkerContext {
-    pub setup: Setup,
+    pub setup: WorkerSetup,
     pub own_program: PathBuf,
     /// The variables that came from the coordinator.
     pub exported: Vec<OsString>,
-    pub watch: Watch,
+    pub watchdog: Watchdog,
 }
 
 impl WorkerContext {
     /// The words that launch this program in a `role` on each of a task's cores.
     pub fn launch(
         &self,
-        task: &Assignment,
+        task: &TaskAssignment,
         scratch: &Path,
         role: [&str; 2],
     ) -> Result<Vec<OsString>> {
@@ -63,7 +63,8 @@ pub fn scratch_directory() -> Result<TempDir> {
 }
 
 /// `None` unless every rank was measured: a figure for some would pass for the task's.
-pub fn efficiency(ranks: impl Iterator<Item = Option<Times>>) -> Option<Efficiency> {
-    let totals = |Times { wall_s, mpi_s }| RankTotals { wall_s, mpi_s, ..RankTotals::default() };
+pub fn efficiency(ranks: impl Iterator<Item = Option<RankTimes>>) -> Option<Efficiency> {
+    let totals =
+        |RankTimes { wall_s, mpi_s }| RankTotals { wall_s, mpi_s, ..RankTotals::default() };
     Efficiency::of(&ranks.map(|times| times.map(totals)).collect::<Option<Vec<_>>>()?)
 }

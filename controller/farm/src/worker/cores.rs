@@ -4,10 +4,10 @@ use anyhow::Result;
 use nix::unistd::Pid;
 
 use crate::process::host::pin;
-use crate::protocol::{OfferedCore, Setup};
+use crate::protocol::{OfferedCore, WorkerSetup};
 
 /// The cores for tasks, and how many CPUs there are in all.
-pub fn offer(setup: &Setup) -> Result<(Vec<OfferedCore>, usize)> {
+pub fn offer(setup: &WorkerSetup) -> Result<(Vec<OfferedCore>, usize)> {
     setup.cpus.as_deref().map(|cpus| pin(Pid::this(), cpus)).transpose()?;
     let cores = lockstep_sys::hardware::read(None)?.cores.into_iter();
     let cores: Vec<_> = cores.map(|it| OfferedCore { socket: it.socket, cpus: it.cpus }).collect();

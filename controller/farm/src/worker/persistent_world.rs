@@ -25,17 +25,17 @@ use super::variables;
 use crate::output::directory::{cannot_write, open_log};
 use crate::process::helper::HELPER_ARGUMENT;
 use crate::process::host::pin;
-use crate::protocol::{Assignment, End, TaskResult, send};
-use crate::rank::{Call, Enlistment, Return};
+use crate::protocol::{TaskAssignment, TaskEnd, TaskResult, send};
+use crate::rank::{CallResult, TaskCall, WorldSetup};
 
 /// How long a launcher has to leave once its ranks have.
-const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a crew has to start.
-const START_PATIENCE: Duration = Duration::from_secs(300);
+const START_TIMEOUT: Duration = Duration::from_secs(300);
 /// Idle ranks cost memory, so a node keeps only this many for each of its cores.
-const IDLE_RANKS_A_CORE: usize = 4;
+const MAX_IDLE_RANKS_PER_CORE: usize = 4;
 
-struct Crew {
+struct PersistentWorld {
     hosts: Vec<(String, u32)>,
     ranks_here: usize,
     /// The [reaper](crate::process::reaper) above the launcher, which ends as that does.
@@ -48,58 +48,60 @@ struct Crew {
 }
 
 /// The idle crews, the latest last.
-pub struct Crews {
-    idle: Mutex<Vec<Crew>>,
-    most_ranks: usize,
+pub struct IdleWorlds {
+    idle: Mutex<Vec<PersistentWorld>>,
+    max_ranks: usize,
 }
 
-impl Crews {
+impl IdleWorlds {
     pub fn new(cores: usize) -> Self {
-        Self { idle: Mutex::default(), most_ranks: cores * IDLE_RANKS_A_CORE }
+        Self { idle: Mutex::default(), max_ranks: cores * MAX_IDLE_RANKS_PER_CORE }
     }
 
-    fn idle(&self) -> MutexGuard<'_, Vec<Crew>> {
+    fn idle(&self) -> MutexGuard<'_, Vec<PersistentWorld>> {
         self.idle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn take(&self, hosts: &[(String, u32)]) -> Option<Crew> {
+    fn take(&self, hosts: &[(String, u32)]) -> Option<PersistentWorld> {
         let mut idle = self.idle();
-        idle.retain_mut(|crew| crew.hosts != hosts || matches!(crew.launcher.try_wait(), Ok(None)));
-        let latest = idle.iter().rposition(|crew| crew.hosts == hosts)?;
+        idle.retain_mut(|world| {
+            world.hosts != hosts || matches!(world.launcher.try_wait(), Ok(None))
+        });
+        let latest = idle.iter().rposition(|world| world.hosts == hosts)?;
         Some(idle.remove(latest))
     }
 
-    fn dismiss_beyond(&self, most_ranks: usize) {
+    fn trim_to(&self, max_ranks: usize) {
         let mut idle = self.idle();
         let mut ranks = 0;
-        let kept = idle.iter().rev().take_while(|crew| {
-            ranks += crew.ranks_here.max(1);
-            ranks <= most_ranks
+        let kept = idle.iter().rev().take_while(|world| {
+            ranks += world.ranks_here.max(1);
+            ranks <= max_ranks
         });
         let surplus = idle.len() - kept.count();
-        let surplus: Vec<Crew> = idle.drain(..surplus).collect();
+        let surplus: Vec<PersistentWorld> = idle.drain(..surplus).collect();
         drop(idle);
         // Side by side, since each takes a while to finalize.
-        surplus.iter().for_each(Crew::hang_up);
+        surplus.iter().for_each(PersistentWorld::hang_up);
     }
 
-    pub fn dismiss_all(&self) {
-        self.dismiss_beyond(0);
+    pub fn shut_down_all(&self) {
+        self.trim_to(0);
     }
 }
 
-impl Crew {
+impl PersistentWorld {
     /// `None` if the task was stopped meanwhile.
-    fn launch(worker: &WorkerContext, task: &Assignment) -> Result<Option<Self>> {
+    fn launch(worker: &WorkerContext, task: &TaskAssignment) -> Result<Option<Self>> {
         let (setup, scratch) = (&worker.setup, scratch_directory()?);
-        let enlistment = Enlistment {
-            socket: (task.cores_here > 0).then(|| scratch.path().join("crew")),
+        let world_setup = WorldSetup {
+            socket: (task.cores_here > 0).then(|| scratch.path().join("world")),
             library: setup.program.clone().into(),
             mpi: setup.launcher.iter().flat_map(|launcher| launcher.libraries()).collect(),
             shim: setup.shim.clone(),
         };
-        let listener = enlistment.socket.as_ref().map(UnixListener::bind).transpose()?;
-        let role = ["crew", &serde_json::to_string(&enlistment)?];
+        let listener = world_setup.socket.as_ref().map(UnixListener::bind).transpose()?;
+        let role = ["world", &serde_json::to_string(&world_setup)?];
         let words = worker.launch(task, scratch.path(), role)?;
         let mut output = tempfile::tempfile_in(&scratch)?;
         // The launcher starts on this thread's CPUs.
@@ -116,8 +118,8 @@ impl Crew {
         };
         let mut launcher = command.spawn().context("cannot start a process")?;
         drop(command);
-        worker.watch.attach(task.task, launcher.id());
-        worker.watch.kill_within(task.task, START_PATIENCE);
+        worker.watchdog.attach(task.task, launcher.id());
+        worker.watchdog.kill_within(task.task, START_TIMEOUT);
 
         let socket = match listener {
             Some(listener) => accept(&listener, &launcher)?,
@@ -137,19 +139,19 @@ impl Crew {
             }));
         }
         let status = wait_for_end(worker, task, &mut launcher)?;
-        if worker.watch.is_stopped(task.task) {
+        if worker.watchdog.is_stopped(task.task) {
             return Ok(None);
         }
         output.rewind()?;
-        let said = io::read_to_string(output).unwrap_or_default();
-        let cause = match said.lines().find_map(|line| line.strip_prefix("lockstep: ")) {
+        let printed = io::read_to_string(output).unwrap_or_default();
+        let cause = match printed.lines().find_map(|line| line.strip_prefix("lockstep: ")) {
             Some(ours) => ours.into(),
-            None => said.split_whitespace().take(100).collect::<Vec<_>>().join(" "),
+            None => printed.split_whitespace().take(100).collect::<Vec<_>>().join(" "),
         };
         Err(anyhow!("the ranks did not start ({status}): {cause}"))
     }
 
-    fn call(&mut self, call: &Call) -> Option<Vec<Return>> {
+    fn call(&mut self, call: &TaskCall) -> Option<Vec<CallResult>> {
         send(self.socket.get_ref(), call).ok()?;
         answer(&mut self.socket)
     }
@@ -169,15 +171,15 @@ fn has_ended(child: &Child) -> bool {
 /// Waits for a launcher that should be leaving, and has it killed if it does not.
 fn wait_for_end(
     worker: &WorkerContext,
-    task: &Assignment,
+    task: &TaskAssignment,
     launcher: &mut Child,
 ) -> io::Result<ExitStatus> {
-    worker.watch.attach(task.task, launcher.id());
-    worker.watch.kill_within(task.task, EXIT_PATIENCE);
+    worker.watchdog.attach(task.task, launcher.id());
+    worker.watchdog.kill_within(task.task, EXIT_TIMEOUT);
     while !has_ended(launcher) {
         std::thread::sleep(Duration::from_millis(2));
     }
-    worker.watch.detach(task.task);
+    worker.watchdog.detach(task.task);
     launcher.wait()
 }
 
@@ -192,15 +194,15 @@ fn accept(listener: &UnixListener, launcher: &Child) -> io::Result<Option<UnixSt
 }
 
 /// The next answer of rank 0, or `None` if it has gone. A launcher adds lines of its own.
-fn answer(socket: &mut BufReader<UnixStream>) -> Option<Vec<Return>> {
+fn answer(socket: &mut BufReader<UnixStream>) -> Option<Vec<CallResult>> {
     let mut lines = socket.split(b'\n').map_while(Result::ok);
     lines.find_map(|line| serde_json::from_slice(&line).ok())
 }
 
-impl Drop for Crew {
+impl Drop for PersistentWorld {
     fn drop(&mut self) {
         self.hang_up();
-        let deadline = Instant::now() + EXIT_PATIENCE;
+        let deadline = Instant::now() + EXIT_TIMEOUT;
         while matches!(self.launcher.try_wait(), Ok(None)) {
             if Instant::now() > deadline {
                 kill_descendants(self.launcher.id());
@@ -210,17 +212,21 @@ impl Drop for Crew {
     }
 }
 
-pub fn call(worker: &WorkerContext, crews: &Crews, task: &Assignment) -> Result<TaskResult> {
-    let (outdir, watch) = (&worker.setup.outdir, &worker.watch);
+pub fn call(
+    worker: &WorkerContext,
+    idle_worlds: &IdleWorlds,
+    task: &TaskAssignment,
+) -> Result<TaskResult> {
+    let (outdir, watchdog) = (&worker.setup.outdir, &worker.watchdog);
     let launch = || {
-        crews.dismiss_beyond(crews.most_ranks);
+        idle_worlds.trim_to(idle_worlds.max_ranks);
         // Launchers fail now and then, and a failure here costs the farm this node.
-        Crew::launch(worker, task).or_else(|_| Crew::launch(worker, task))
+        PersistentWorld::launch(worker, task).or_else(|_| PersistentWorld::launch(worker, task))
     };
-    let crew = crews.take(&task.hosts).map_or_else(launch, |crew| Ok(Some(crew)))?;
-    let Some(mut crew) = crew else { return Ok(End::Stopped.into()) };
+    let world = idle_worlds.take(&task.hosts).map_or_else(launch, |world| Ok(Some(world)))?;
+    let Some(mut world) = world else { return Ok(TaskEnd::Stopped.into()) };
 
-    let call = Call {
+    let call = TaskCall {
         args: task.args.clone(),
         cores: task.cores.clone(),
         logs: outdir.running_logs(&task.id),
@@ -238,21 +244,21 @@ pub fn call(worker: &WorkerContext, crews: &Crews, task: &Assignment) -> Result<
     logs[0].write_all(heading.as_bytes()).with_context(|| cannot_write(&call.logs[0]))?;
 
     let began = Instant::now();
-    watch.attach(task.task, crew.launcher.id());
-    watch.start_clock(task.task);
-    let returns = crew.call(&call);
+    watchdog.attach(task.task, world.launcher.id());
+    watchdog.start_clock(task.task);
+    let returns = world.call(&call);
     let seconds = began.elapsed().as_secs_f64();
     let (end, efficiency) = match returns {
-        Some(ranks) if watch.detach(task.task) => {
-            crews.idle().push(crew);
+        Some(ranks) if watchdog.detach(task.task) => {
+            idle_worlds.idle().push(world);
             let failure = ranks.iter().map(|rank| rank.result).find(|&result| result != 0);
-            (End::Exited(failure.unwrap_or(0)), efficiency(ranks.iter().map(|rank| rank.times)))
+            (TaskEnd::Exited(failure.unwrap_or(0)), efficiency(ranks.iter().map(|rank| rank.times)))
         }
         _ => {
-            let status = wait_for_end(worker, task, &mut crew.launcher)?;
-            crew.output.rewind()?;
-            io::copy(&mut crew.output, &mut logs[1])?;
-            (End::Crashed(status.code().unwrap_or(128 + status.signal().unwrap_or(0))), None)
+            let status = wait_for_end(worker, task, &mut world.launcher)?;
+            world.output.rewind()?;
+            io::copy(&mut world.output, &mut logs[1])?;
+            (TaskEnd::Crashed(status.code().unwrap_or(128 + status.signal().unwrap_or(0))), None)
         }
     };
 

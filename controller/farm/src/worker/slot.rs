@@ -18,17 +18,17 @@ use serde::{Deserialize, Serialize};
 
 use crate::output::directory::{Outdir, cannot_write, open_log};
 use crate::process::helper::HELPER_ARGUMENT;
-use crate::process::host::{Cpus, pin};
+use crate::process::host::{CpuList, pin};
 use crate::process::{reaper, shell, signals};
-use crate::protocol::{End, receive, send};
+use crate::protocol::{TaskEnd, receive, send};
 
 /// One attempt at a task.
 #[derive(Serialize, Deserialize)]
-pub struct Run {
+pub struct SlotRequest {
     pub outdir: Outdir,
     pub id: String,
     pub attempt: u32,
-    pub cpus: Cpus,
+    pub cpus: CpuList,
     /// The launcher's words, if there is one.
     pub prefix: Vec<OsString>,
     /// The program and its arguments, as shell text.
@@ -37,12 +37,12 @@ pub struct Run {
 }
 
 /// The worker's end.
-pub struct Slot {
+pub struct SlotProcess {
     process: Child,
     answers: BufReader<ChildStdout>,
 }
 
-impl Slot {
+impl SlotProcess {
     pub fn start(own_program: &Path) -> Result<Self> {
         let mut command = Command::new(own_program);
         command.args([HELPER_ARGUMENT, "slot"]).stdin(Stdio::piped()).stdout(Stdio::piped());
@@ -56,14 +56,14 @@ impl Slot {
     }
 
     /// Returns once no process of the task is left.
-    pub fn run(&mut self, run: &Run) -> Result<End> {
+    pub fn run(&mut self, run: &SlotRequest) -> Result<TaskEnd> {
         const KILLED: &str = "the parent of a task was killed";
         send(self.process.stdin.as_mut().context(KILLED)?, run).context(KILLED)?;
         receive(&mut self.answers)?.context(KILLED)
     }
 }
 
-impl Drop for Slot {
+impl Drop for SlotProcess {
     fn drop(&mut self) {
         // This closes its input first, on which it ends.
         let _ = self.process.wait();
@@ -75,10 +75,10 @@ pub fn serve() -> Result<ExitCode> {
     reaper::adopt_orphans()?;
     signals::pass_to_parent()?;
     std::thread::spawn(end_with_worker);
-    let (mut runs, mut pinned) = (io::stdin().lock(), Cpus::new());
-    while let Some(run) = receive::<Run>(&mut runs)? {
+    let (mut runs, mut pinned) = (io::stdin().lock(), CpuList::new());
+    while let Some(run) = receive::<SlotRequest>(&mut runs)? {
         let end = pin_to(&run.cpus, &mut pinned).and_then(|()| run_marked(&run));
-        send(io::stdout(), &end.unwrap_or_else(|error| End::Broken(format!("{error:#}"))))?;
+        send(io::stdout(), &end.unwrap_or_else(|error| TaskEnd::Broken(format!("{error:#}"))))?;
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -93,7 +93,7 @@ fn end_with_worker() {
 }
 
 /// What we start is then pinned from its first instruction.
-fn pin_to(cpus: &Cpus, pinned: &mut Cpus) -> Result<()> {
+fn pin_to(cpus: &CpuList, pinned: &mut CpuList) -> Result<()> {
     if cpus != pinned {
         pin(Pid::this(), cpus).with_context(|| format!("cannot run on CPUs {cpus:?}"))?;
         pinned.clone_from(cpus);
@@ -101,7 +101,7 @@ fn pin_to(cpus: &Cpus, pinned: &mut Cpus) -> Result<()> {
     Ok(())
 }
 
-fn run_marked(run: &Run) -> Result<End> {
+fn run_marked(run: &SlotRequest) -> Result<TaskEnd> {
     if run.attempt == 1 {
         run.outdir.set_logs_aside(&run.id)?;
     }
@@ -117,7 +117,7 @@ fn run_marked(run: &Run) -> Result<End> {
     end
 }
 
-fn run_logged(run: &Run, [out, err]: &[File; 2]) -> Result<End> {
+fn run_logged(run: &SlotRequest, [out, err]: &[File; 2]) -> Result<TaskEnd> {
     let spawn = |mut command: Command| -> io::Result<Child> {
         command.envs(run.variables.iter().map(|(name, value)| (name, value)));
         command.stdin(Stdio::null()).stdout(out.try_clone()?).stderr(err.try_clone()?);
@@ -140,7 +140,7 @@ fn run_logged(run: &Run, [out, err]: &[File; 2]) -> Result<End> {
     };
     reaper::wait_for_rest(|note| drop(writeln!(log, "lockstep: {note}")));
     Ok(match exit {
-        Exit::Code(code) => End::Exited(code.into()),
-        Exit::Signal(signal) => End::Signalled(signal.into()),
+        Exit::Code(code) => TaskEnd::Exited(code.into()),
+        Exit::Signal(signal) => TaskEnd::Signalled(signal.into()),
     })
 }

@@ -8,10 +8,10 @@ use lockstep_sys::process::{family, kill_descendants};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
-use crate::protocol::End;
+use crate::protocol::TaskEnd;
 
 #[derive(Default)]
-struct Watched {
+struct WatchedTask {
     /// The [reaper](crate::process::reaper) above the task's processes.
     reaper: Option<u32>,
     /// The process groups that have had SIGTERM. A second would make `mpirun` skip its clean-up.
@@ -19,10 +19,10 @@ struct Watched {
     deadline: Option<Instant>,
     kill_at: Option<Instant>,
     /// Why we ended it.
-    end: Option<End>,
+    end: Option<TaskEnd>,
 }
 
-impl Watched {
+impl WatchedTask {
     /// Signals the groups of the command and of orphans. A launcher tells its own ranks.
     fn terminate(&mut self) {
         let Some(reaper) = self.reaper else { return };
@@ -36,7 +36,7 @@ impl Watched {
         }
     }
 
-    fn stop(&mut self, end: End, grace: Duration) {
+    fn stop(&mut self, end: TaskEnd, grace: Duration) {
         self.end.get_or_insert(end);
         self.terminate();
         self.kill_within(grace);
@@ -47,26 +47,26 @@ impl Watched {
     }
 }
 
-pub struct Watch {
+pub struct Watchdog {
     timeout: Option<Duration>,
-    tasks: Mutex<HashMap<u32, Watched>>,
+    tasks: Mutex<HashMap<u32, WatchedTask>>,
 }
 
-impl Watch {
+impl Watchdog {
     pub fn new(timeout: Option<Duration>) -> Self {
         Self { timeout, tasks: Mutex::default() }
     }
 
-    fn tasks(&self) -> MutexGuard<'_, HashMap<u32, Watched>> {
+    fn tasks(&self) -> MutexGuard<'_, HashMap<u32, WatchedTask>> {
         self.tasks.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn change(&self, task: u32, change: impl FnOnce(&mut Watched)) {
+    fn change(&self, task: u32, change: impl FnOnce(&mut WatchedTask)) {
         self.tasks().get_mut(&task).map(change);
     }
 
     pub fn admit(&self, task: u32) {
-        self.tasks().insert(task, Watched::default());
+        self.tasks().insert(task, WatchedTask::default());
     }
 
     /// Names the reaper of a task. It must not be collected while it is attached.
@@ -101,7 +101,7 @@ impl Watch {
     }
 
     /// Forgets a task, and says why we ended it, if we did.
-    pub fn release(&self, task: u32) -> Option<End> {
+    pub fn release(&self, task: u32) -> Option<TaskEnd> {
         self.tasks().remove(&task)?.end
     }
 
@@ -114,11 +114,11 @@ impl Watch {
     }
 
     pub fn stop(&self, task: u32, grace: Duration) {
-        self.change(task, |watched| watched.stop(End::Stopped, grace));
+        self.change(task, |watched| watched.stop(TaskEnd::Stopped, grace));
     }
 
     pub fn stop_all(&self, grace: Duration) {
-        self.tasks().values_mut().for_each(|watched| watched.stop(End::Stopped, grace));
+        self.tasks().values_mut().for_each(|watched| watched.stop(TaskEnd::Stopped, grace));
     }
 
     pub fn postpone(&self, time: Duration) {
@@ -138,7 +138,7 @@ impl Watch {
             } else if watched.end.is_some() {
                 watched.terminate();
             } else if watched.deadline.is_some_and(|time| time <= now) {
-                watched.stop(End::TimedOut, grace);
+                watched.stop(TaskEnd::TimedOut, grace);
             }
         }
     }

@@ -6,10 +6,10 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::task::{Demand, TaskId};
+use super::task::{TaskDemand, TaskId};
 
 /// Sorts the costliest task last, and of equals the one that was added first.
-pub(super) type Entry = (i64, Reverse<TaskId>);
+pub(super) type WaitingTask = (i64, Reverse<TaskId>);
 
 /// A cost of zero or less is still some work.
 pub(super) fn work(cost: i64) -> f64 {
@@ -17,34 +17,34 @@ pub(super) fn work(cost: i64) -> f64 {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Evidence {
+struct CostHistory {
     tasks: f64,
     work: f64,
     core_seconds: f64,
 }
 
-impl Evidence {
+impl CostHistory {
     fn price(self) -> Option<f64> {
         (self.tasks > 0.0).then(|| (self.core_seconds / self.work).max(f64::MIN_POSITIVE))
     }
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Class {
-    pub fewest: u32,
-    pub most: u32,
-    pub waiting: BTreeSet<Entry>,
+pub(super) struct TaskClass {
+    pub min_cores: u32,
+    pub max_cores: u32,
+    pub waiting: BTreeSet<WaitingTask>,
     waiting_work: f64,
-    evidence: Evidence,
+    history: CostHistory,
     /// What tasks that still run have shown the price to be at least.
-    least_price: f64,
+    min_price: f64,
 }
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Backlog {
-    pub classes: Vec<Class>,
+    pub classes: Vec<TaskClass>,
     index: BTreeMap<(u32, u32, u16), usize>,
-    evidence: Evidence,
+    history: CostHistory,
     len: usize,
 }
 
@@ -53,22 +53,22 @@ impl Backlog {
         self.len
     }
 
-    pub fn class_of(&mut self, demand: Demand) -> usize {
-        let Demand { fewest, most, family, .. } = demand;
-        *self.index.entry((fewest, most, family)).or_insert_with(|| {
-            self.classes.push(Class { fewest, most, ..Class::default() });
+    pub fn class_of(&mut self, demand: TaskDemand) -> usize {
+        let TaskDemand { min_cores, max_cores, family, .. } = demand;
+        *self.index.entry((min_cores, max_cores, family)).or_insert_with(|| {
+            self.classes.push(TaskClass { min_cores, max_cores, ..TaskClass::default() });
             self.classes.len() - 1
         })
     }
 
-    pub fn push(&mut self, class: usize, entry: Entry) {
+    pub fn push(&mut self, class: usize, entry: WaitingTask) {
         let class = &mut self.classes[class];
         class.waiting.insert(entry);
         class.waiting_work += work(entry.0);
         self.len += 1;
     }
 
-    pub fn remove(&mut self, class: usize, entry: Entry) {
+    pub fn remove(&mut self, class: usize, entry: WaitingTask) {
         let class = &mut self.classes[class];
         class.waiting.remove(&entry);
         // Rounding can lose small costs beside huge ones.
@@ -77,31 +77,31 @@ impl Backlog {
     }
 
     pub fn learn(&mut self, class: usize, cost: i64, core_seconds: f64) {
-        for evidence in [&mut self.evidence, &mut self.classes[class].evidence] {
-            evidence.tasks += 1.0;
-            evidence.work += work(cost);
-            evidence.core_seconds += core_seconds;
+        for history in [&mut self.history, &mut self.classes[class].history] {
+            history.tasks += 1.0;
+            history.work += work(cost);
+            history.core_seconds += core_seconds;
         }
     }
 
     /// Notes that a task has used `core_seconds` and has not finished.
     pub fn learn_from_running(&mut self, class: usize, cost: i64, core_seconds: f64) {
-        let least = &mut self.classes[class].least_price;
+        let least = &mut self.classes[class].min_price;
         *least = least.max(core_seconds / work(cost));
     }
 
     /// Until a task has finished, costs have no unit and estimates serve only to compare.
     pub fn knows_seconds(&self) -> bool {
-        self.evidence.tasks > 0.0
+        self.history.tasks > 0.0
     }
 
     /// Core-seconds for a unit of cost. The price over all classes counts as one more task.
     pub fn price(&self, class: usize) -> f64 {
-        let Some(overall) = self.evidence.price() else { return 1.0 };
-        let Class { evidence, least_price, .. } = self.classes[class];
-        match evidence.price() {
-            Some(own) => (own * evidence.tasks + overall) / (evidence.tasks + 1.0),
-            None => overall.max(least_price),
+        let Some(overall) = self.history.price() else { return 1.0 };
+        let TaskClass { history, min_price, .. } = self.classes[class];
+        match history.price() {
+            Some(own) => (own * history.tasks + overall) / (history.tasks + 1.0),
+            None => overall.max(min_price),
         }
     }
 
@@ -111,8 +111,8 @@ impl Backlog {
     }
 
     pub fn longest_seconds(&self) -> f64 {
-        let longest = |(index, class): (usize, &Class)| {
-            Some(work(class.waiting.last()?.0) * self.price(index) / f64::from(class.most))
+        let longest = |(index, class): (usize, &TaskClass)| {
+            Some(work(class.waiting.last()?.0) * self.price(index) / f64::from(class.max_cores))
         };
         self.classes.iter().enumerate().filter_map(longest).fold(0.0, f64::max)
     }

@@ -7,15 +7,15 @@
 
 use std::cmp::Reverse;
 
-use super::backlog::{Entry, work};
+use super::backlog::{WaitingTask, work};
 use super::state::FarmState;
 use super::task::TaskId;
 
 const SHUFFLES: u64 = 16;
 
-/// The settings that `Farm::rehearse` chooses between.
+/// The settings that `FarmScheduler::choose_rule_by_dry_runs` chooses between.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Rule {
+pub(super) struct OrderingRule {
     /// A task is urgent if it would take this share of the time that is left.
     urgent_from: f64,
     /// Whether cores are reserved for a task that is first in order without being urgent.
@@ -24,8 +24,8 @@ pub(super) struct Rule {
     shuffle: u64,
 }
 
-impl Rule {
-    pub const USUAL: Self = Self { urgent_from: 0.4, always_reserves: false, shuffle: 0 };
+impl OrderingRule {
+    pub const DEFAULT: Self = Self { urgent_from: 0.4, always_reserves: false, shuffle: 0 };
 
     /// Every plain rule, and then up to `shuffled` variants of them.
     pub fn all(shuffled: usize) -> impl Iterator<Item = Self> {
@@ -51,7 +51,7 @@ impl Rule {
 
 /// The greatest goes first.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-struct Priority {
+struct TaskPriority {
     is_urgent: bool,
     width_unless_urgent: u32,
     seconds: f64,
@@ -59,17 +59,17 @@ struct Priority {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Choice {
+pub(super) struct TaskChoice {
     pub class: usize,
-    pub entry: Entry,
+    pub entry: WaitingTask,
     pub width: u32,
     /// A node that it must stay off.
     pub avoid: Option<usize>,
-    priority: Priority,
+    priority: TaskPriority,
 }
 
 /// Cores that are being collected for a task that does not fit yet.
-struct Reservation {
+struct CoreReservation {
     /// Seconds until there should be enough.
     wait: f64,
     /// How many more than enough there will be then.
@@ -79,29 +79,30 @@ struct Reservation {
 }
 
 /// One pass over the free cores.
-pub(super) struct Round {
-    rule: Rule,
+pub(super) struct SchedulingPass {
+    rule: OrderingRule,
     now: f64,
     /// Seconds left if all work spread evenly.
     horizon: f64,
-    reservation: Option<Reservation>,
+    reservation: Option<CoreReservation>,
 }
 
-impl Round {
-    pub fn new(farm: &FarmState, rule: Rule, now: f64) -> Self {
+impl SchedulingPass {
+    pub fn new(farm: &FarmState, rule: OrderingRule, now: f64) -> Self {
         // The horizon takes a look at every running task, and is of no use if all tasks are alike.
-        let is_uniform = matches!(&farm.backlog.classes[..], [only] if only.fewest == only.most);
+        let is_uniform =
+            matches!(&farm.backlog.classes[..], [only] if only.min_cores == only.max_cores);
         let horizon = if is_uniform { 0.0 } else { farm.horizon(now) };
         Self { rule, now, horizon, reservation: None }
     }
 
-    pub fn next(&mut self, farm: &FarmState) -> Option<Choice> {
+    pub fn next(&mut self, farm: &FarmState) -> Option<TaskChoice> {
         if farm.pool.free() == 0 {
             return None;
         }
         let on_a_node = farm.pool.room_on_a_node(None);
         let room = |class: usize| {
-            let spans = farm.pool.spans(farm.backlog.classes[class].most);
+            let spans = farm.pool.spans(farm.backlog.classes[class].max_cores);
             if spans { farm.pool.free() } else { on_a_node }
         };
         let classes = 0..farm.backlog.classes.len();
@@ -121,16 +122,17 @@ impl Round {
         };
 
         let elsewhere = reservation.node.map_or(0, |node| farm.pool.room_on_a_node(Some(node)));
-        let apart = |class| Some(Choice { avoid: reservation.node, ..longest(class, elsewhere)? });
+        let apart =
+            |class| Some(TaskChoice { avoid: reservation.node, ..longest(class, elsewhere)? });
         let spare = |class| longest(class, room(class).min(reservation.spare));
         let brief = |class: usize| {
             let state = &farm.backlog.classes[class];
-            let width = state.most.min(room(class));
+            let width = state.max_cores.min(room(class));
             let cost = reservation.wait * f64::from(width) / farm.backlog.price(class);
             let entry = state.waiting.range(..=(cost as i64, Reverse(TaskId(0)))).next_back()?;
             self.fit(farm, class, *entry, width)
         };
-        let fitting = classes.filter(|&class| farm.backlog.classes[class].fewest <= room(class));
+        let fitting = classes.filter(|&class| farm.backlog.classes[class].min_cores <= room(class));
         let choice =
             best(fitting.filter_map(|it| apart(it).or_else(|| spare(it)).or_else(|| brief(it))))?;
 
@@ -145,29 +147,35 @@ impl Round {
     }
 
     /// The fewest cores that a task accepts now: fewer would make it the last to end.
-    fn need(&self, farm: &FarmState, class: usize, entry: Entry) -> u32 {
+    fn need(&self, farm: &FarmState, class: usize, entry: WaitingTask) -> u32 {
         let state = &farm.backlog.classes[class];
         let in_time = (farm.core_seconds(class, entry.0) / self.horizon).ceil() as u32;
-        in_time.min(state.most).min(farm.pool.widest()).max(state.fewest)
+        in_time.min(state.max_cores).min(farm.pool.widest()).max(state.min_cores)
     }
 
-    fn fit(&self, farm: &FarmState, class: usize, entry: Entry, room: u32) -> Option<Choice> {
+    fn fit(
+        &self,
+        farm: &FarmState,
+        class: usize,
+        entry: WaitingTask,
+        room: u32,
+    ) -> Option<TaskChoice> {
         if room < self.need(farm, class, entry) {
             return None;
         }
-        let most = farm.backlog.classes[class].most;
-        let seconds = work(entry.0) * farm.backlog.price(class) / f64::from(most);
+        let max_cores = farm.backlog.classes[class].max_cores;
+        let seconds = work(entry.0) * farm.backlog.price(class) / f64::from(max_cores);
         let seconds = seconds * self.rule.bias(entry.1.0);
         let is_urgent = seconds >= self.rule.urgent_from * self.horizon;
-        let width_unless_urgent = if is_urgent { 0 } else { most };
-        let priority = Priority { is_urgent, width_unless_urgent, seconds, age: entry.1 };
-        Some(Choice { class, entry, width: most.min(room), avoid: None, priority })
+        let width_unless_urgent = if is_urgent { 0 } else { max_cores };
+        let priority = TaskPriority { is_urgent, width_unless_urgent, seconds, age: entry.1 };
+        Some(TaskChoice { class, entry, width: max_cores.min(room), avoid: None, priority })
     }
 
     /// Ends the running tasks in thought, until `first` fits.
-    fn reserve(&self, farm: &FarmState, first: Choice) -> Reservation {
+    fn reserve(&self, farm: &FarmState, first: TaskChoice) -> CoreReservation {
         let need = self.need(farm, first.class, first.entry);
-        let spans = farm.pool.spans(farm.backlog.classes[first.class].most);
+        let spans = farm.pool.spans(farm.backlog.classes[first.class].max_cores);
         let running = farm.running.values();
         let mut ends: Vec<_> = running.map(|it| (farm.seconds_left(it, self.now), it)).collect();
         ends.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -180,13 +188,13 @@ impl Round {
             let node = node.filter(|_| !spans);
             let room = if spans { free } else { node.map_or(0, |node| by_node[node]) };
             if let Some(spare) = room.checked_sub(need) {
-                return Reservation { wait, spare, node };
+                return CoreReservation { wait, spare, node };
             }
         }
-        Reservation { wait: f64::INFINITY, spare: u32::MAX, node: None }
+        CoreReservation { wait: f64::INFINITY, spare: u32::MAX, node: None }
     }
 }
 
-fn best(choices: impl Iterator<Item = Choice>) -> Option<Choice> {
+fn best(choices: impl Iterator<Item = TaskChoice>) -> Option<TaskChoice> {
     choices.reduce(|best, other| if other.priority > best.priority { other } else { best })
 }

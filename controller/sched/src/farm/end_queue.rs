@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 /// Things that end at known times, the soonest first.
-pub(super) struct Agenda<T>(BinaryHeap<Reverse<(u64, T)>>);
+pub(super) struct EndQueue<T>(BinaryHeap<Reverse<(u64, T)>>);
 
-impl<T: Ord> Agenda<T> {
+impl<T: Ord> EndQueue<T> {
     pub fn new() -> Self {
         Self(BinaryHeap::new())
     }

@@ -12,6 +12,6 @@ pub mod simulation;
 mod state;
 mod task;
 
-pub use self::pool::{Core, Pool};
-pub use self::scheduler::Farm;
-pub use self::task::{Demand, Fate, Outcome, Start, TaskId};
+pub use self::pool::{CorePool, PoolCore};
+pub use self::scheduler::FarmScheduler;
+pub use self::task::{TaskDemand, TaskFate, TaskId, TaskOutcome, TaskStart};

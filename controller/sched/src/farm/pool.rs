@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 /// One core, as its node's worker numbers them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Core {
+pub struct PoolCore {
     /// The node's position in the pool.
     pub node: usize,
     /// The core's position in its node.
@@ -14,7 +14,7 @@ pub struct Core {
 }
 
 #[derive(Clone, Debug)]
-struct Node {
+struct PoolNode {
     socket_of: Vec<u32>,
     /// The free cores of each socket, in falling order.
     free: BTreeMap<u32, Vec<usize>>,
@@ -22,7 +22,7 @@ struct Node {
     is_lost: bool,
 }
 
-impl Node {
+impl PoolNode {
     fn size(&self) -> u32 {
         if self.is_lost { 0 } else { self.socket_of.len() as u32 }
     }
@@ -37,7 +37,7 @@ impl Node {
         let mut taken = Vec::with_capacity(count);
         while count > 0
             && let Some(free) =
-                self.free.values_mut().min_by_key(|free| snugness(free.len(), count))
+                self.free.values_mut().min_by_key(|free| best_fit_key(free.len(), count))
         {
             let part = count.min(free.len());
             taken.extend(free.drain(free.len() - part..));
@@ -49,26 +49,27 @@ impl Node {
 }
 
 /// Least for the smallest place that holds all of `wanted`, or else for the largest place.
-fn snugness(free: usize, wanted: usize) -> (bool, usize) {
+fn best_fit_key(free: usize, wanted: usize) -> (bool, usize) {
     (free < wanted, free.abs_diff(wanted))
 }
 
 /// The cores of all nodes.
 #[derive(Clone, Debug)]
-pub struct Pool {
-    nodes: Vec<Node>,
+pub struct CorePool {
+    nodes: Vec<PoolNode>,
     may_span: bool,
     size: u32,
     widest_node: u32,
     free: u32,
 }
 
-impl Pool {
+impl CorePool {
     /// Takes the socket of each core of each node. If tasks `may_span` nodes, only those do that
     /// are wider than every node.
     pub fn new(nodes: impl IntoIterator<Item = Vec<u32>>, may_span: bool) -> Self {
         let node = |socket_of: Vec<u32>| {
-            let mut node = Node { socket_of, free: BTreeMap::new(), free_count: 0, is_lost: false };
+            let mut node =
+                PoolNode { socket_of, free: BTreeMap::new(), free_count: 0, is_lost: false };
             (0..node.socket_of.len()).rev().for_each(|index| node.release(index));
             node
         };
@@ -79,8 +80,8 @@ impl Pool {
     }
 
     fn recount(&mut self) {
-        self.size = self.nodes.iter().map(Node::size).sum();
-        self.widest_node = self.nodes.iter().map(Node::size).max().unwrap_or(0);
+        self.size = self.nodes.iter().map(PoolNode::size).sum();
+        self.widest_node = self.nodes.iter().map(PoolNode::size).max().unwrap_or(0);
         self.free = self.free_by_node().sum();
     }
 
@@ -118,22 +119,23 @@ impl Pool {
     }
 
     /// Takes cores from as few nodes and sockets as can be, and keeps large gaps for wide tasks.
-    pub(super) fn take(&mut self, count: u32, avoid: Option<usize>) -> Vec<Core> {
+    pub(super) fn take(&mut self, count: u32, avoid: Option<usize>) -> Vec<PoolCore> {
         let mut cores = Vec::with_capacity(count as usize);
         while let wanted @ 1.. = count as usize - cores.len() {
             let usable = (self.nodes.iter_mut().enumerate())
                 .filter(|(index, node)| node.free_count > 0 && Some(*index) != avoid);
-            let best = usable.min_by_key(|(_, node)| snugness(node.free_count as usize, wanted));
+            let best =
+                usable.min_by_key(|(_, node)| best_fit_key(node.free_count as usize, wanted));
             let Some((node, state)) = best else { break };
             let taken = state.take(wanted.min(state.free_count as usize));
-            cores.extend(taken.into_iter().map(|index| Core { node, index }));
+            cores.extend(taken.into_iter().map(|index| PoolCore { node, index }));
         }
         self.free -= cores.len() as u32;
         cores.sort_unstable();
         cores
     }
 
-    pub(super) fn release(&mut self, cores: &[Core]) {
+    pub(super) fn release(&mut self, cores: &[PoolCore]) {
         for core in cores {
             if !self.is_lost(core.node) {
                 self.nodes[core.node].release(core.index);
@@ -153,13 +155,13 @@ impl Pool {
 mod tests {
     use super::*;
 
-    fn places(cores: &[Core]) -> Vec<(usize, usize)> {
+    fn places(cores: &[PoolCore]) -> Vec<(usize, usize)> {
         cores.iter().map(|core| (core.node, core.index)).collect()
     }
 
     #[test]
     fn a_task_stays_on_one_socket_if_it_can() {
-        let mut pool = Pool::new([vec![0, 0, 0, 1, 1, 1]], false);
+        let mut pool = CorePool::new([vec![0, 0, 0, 1, 1, 1]], false);
         assert_eq!(places(&pool.take(2, None)), [(0, 0), (0, 1)]);
         assert_eq!(places(&pool.take(2, None)), [(0, 3), (0, 4)]);
         assert_eq!(places(&pool.take(2, None)), [(0, 2), (0, 5)]);
@@ -167,14 +169,14 @@ mod tests {
 
     #[test]
     fn narrow_tasks_fill_one_node_and_leave_another_whole() {
-        let mut pool = Pool::new([vec![0; 4], vec![0; 4]], true);
+        let mut pool = CorePool::new([vec![0; 4], vec![0; 4]], true);
         assert!((0..4).all(|_| pool.take(1, None)[0].node == 0));
         assert_eq!(pool.room_on_a_node(None), 4);
     }
 
     #[test]
     fn freed_cores_merge() {
-        let mut pool = Pool::new([vec![0; 7]], false);
+        let mut pool = CorePool::new([vec![0; 7]], false);
         let parts = [3, 1, 3].map(|count| pool.take(count, None));
         parts.iter().for_each(|part| pool.release(part));
         assert_eq!(pool.take(7, None).len(), 7);
@@ -182,7 +184,7 @@ mod tests {
 
     #[test]
     fn a_lost_node_gives_nothing_back() {
-        let mut pool = Pool::new([vec![0; 2], vec![0; 2]], true);
+        let mut pool = CorePool::new([vec![0; 2], vec![0; 2]], true);
         let cores = pool.take(3, None);
         pool.lose(0);
         pool.release(&cores);

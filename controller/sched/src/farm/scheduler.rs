@@ -4,68 +4,68 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::backlog::Backlog;
-use super::choice::{Round, Rule};
-use super::end_queue::Agenda;
-use super::pool::Pool;
-use super::state::{FarmState, Running};
-use super::task::{Demand, Fate, Outcome, Start, TaskId};
+use super::choice::{OrderingRule, SchedulingPass};
+use super::end_queue::EndQueue;
+use super::pool::CorePool;
+use super::state::{FarmState, RunningTask};
+use super::task::{TaskDemand, TaskFate, TaskId, TaskOutcome, TaskStart};
 
 /// Rehearsing takes about this many steps at most: a second or so.
-const REHEARSAL_STEPS: usize = 50_000_000;
+const MAX_DRY_RUN_STEPS: usize = 50_000_000;
 /// It ends early at a makespan within this factor of the lower bound.
 const GOOD_ENOUGH: f64 = 1.0001;
 
 /// The state of a farm.
 #[derive(Clone, Debug)]
-pub struct Farm {
+pub struct FarmScheduler {
     state: FarmState,
     failures: BTreeMap<TaskId, u32>,
     retries: u32,
-    rule: Rule,
+    rule: OrderingRule,
 }
 
-impl Farm {
+impl FarmScheduler {
     /// A farm with no tasks. One that fails runs up to `retries` more times.
-    pub fn new(pool: Pool, retries: u32) -> Self {
+    pub fn new(pool: CorePool, retries: u32) -> Self {
         let state = FarmState { pool, backlog: Backlog::default(), running: BTreeMap::new() };
-        Self { state, failures: BTreeMap::new(), retries, rule: Rule::USUAL }
+        Self { state, failures: BTreeMap::new(), retries, rule: OrderingRule::DEFAULT }
     }
 
     /// Its cores.
-    pub fn pool(&self) -> &Pool {
+    pub fn pool(&self) -> &CorePool {
         &self.state.pool
     }
 
     /// Adds a task, at any time. One that is too wide for the pool waits for ever.
-    pub fn add(&mut self, task: TaskId, demand: Demand) {
+    pub fn add(&mut self, task: TaskId, demand: TaskDemand) {
         let class = self.state.backlog.class_of(demand);
         self.state.backlog.push(class, (demand.cost, Reverse(task)));
     }
 
     /// Learns from a task that finished in an earlier run.
-    pub fn recall(&mut self, demand: Demand, core_seconds: f64) {
+    pub fn learn_from_earlier_run(&mut self, demand: TaskDemand, core_seconds: f64) {
         let class = self.state.backlog.class_of(demand);
         self.state.backlog.learn(class, demand.cost, core_seconds);
     }
 
     /// Before the first start, plays the farm through by its estimates under several rules, and
     /// keeps the one that ends soonest. A large farm tries fewer rules, or none.
-    pub fn rehearse(&mut self) {
+    pub fn choose_rule_by_dry_runs(&mut self) {
         let classes = self.state.backlog.classes.len();
         let busy = self.state.backlog.len().min(self.state.pool.size() as usize);
         let rules =
-            REHEARSAL_STEPS / (self.state.backlog.len() * (100 + busy + 4 * classes)).max(1);
+            MAX_DRY_RUN_STEPS / (self.state.backlog.len() * (100 + busy + 4 * classes)).max(1);
         if classes < 2 || rules < 2 {
             return;
         }
-        let expected = |_, task: &Running| {
+        let expected = |_, task: &RunningTask| {
             self.state.core_seconds(task.class, task.cost) / task.cores.len() as f64
         };
-        let makespan = |rule| (Self { rule, ..self.clone() }.play(expected), rule);
+        let makespan = |rule| (Self { rule, ..self.clone() }.simulate(expected), rule);
         let ideal = self.state.horizon(0.0).max(self.state.backlog.longest_seconds());
         let mut best = (f64::INFINITY, self.rule);
         // Shuffles gain a percent at most, so they get a small part of the time.
-        for rule in Rule::all(rules / 8).take(rules) {
+        for rule in OrderingRule::all(rules / 8).take(rules) {
             best = std::cmp::min_by(best, makespan(rule), |a, b| a.0.total_cmp(&b.0));
             if best.0 <= ideal * GOOD_ENOUGH {
                 break;
@@ -75,47 +75,47 @@ impl Farm {
     }
 
     /// The tasks to start now.
-    pub fn schedule(&mut self, now: f64) -> Vec<Start> {
+    pub fn schedule(&mut self, now: f64) -> Vec<TaskStart> {
         if self.state.backlog.classes.len() > 1 {
             for task in self.state.running.values() {
                 let used = (now - task.since) * task.cores.len() as f64;
                 self.state.backlog.learn_from_running(task.class, task.cost, used);
             }
         }
-        let (mut round, mut starts) = (Round::new(&self.state, self.rule, now), Vec::new());
-        while let Some(choice) = round.next(&self.state) {
+        let (mut pass, mut starts) = (SchedulingPass::new(&self.state, self.rule, now), Vec::new());
+        while let Some(choice) = pass.next(&self.state) {
             let (class, (cost, Reverse(task))) = (choice.class, choice.entry);
             self.state.backlog.remove(class, choice.entry);
             let cores = self.state.pool.take(choice.width, choice.avoid);
             self.state
                 .running
-                .insert(task, Running { class, cost, cores: cores.clone(), since: now });
+                .insert(task, RunningTask { class, cost, cores: cores.clone(), since: now });
             let attempt = self.failures.get(&task).map_or(1, |failures| failures + 1);
-            starts.push(Start { task, cores, attempt });
+            starts.push(TaskStart { task, cores, attempt });
         }
         starts
     }
 
     /// Frees a task's cores. `None` if it was not running.
-    pub fn end(&mut self, task: TaskId, outcome: Outcome) -> Option<Fate> {
-        let Running { class, cost, cores, .. } = self.state.running.remove(&task)?;
+    pub fn end(&mut self, task: TaskId, outcome: TaskOutcome) -> Option<TaskFate> {
+        let RunningTask { class, cost, cores, .. } = self.state.running.remove(&task)?;
         self.state.pool.release(&cores);
         match outcome {
-            Outcome::Succeeded { seconds } => {
+            TaskOutcome::Succeeded { seconds } => {
                 self.state.backlog.learn(class, cost, seconds * cores.len() as f64);
-                return Some(Fate::Done);
+                return Some(TaskFate::Done);
             }
-            Outcome::Failed => {
+            TaskOutcome::Failed => {
                 let failures = self.failures.entry(task).or_default();
                 if *failures == self.retries {
-                    return Some(Fate::Failed);
+                    return Some(TaskFate::Failed);
                 }
                 *failures += 1;
             }
-            Outcome::Interrupted => {}
+            TaskOutcome::Interrupted => {}
         }
         self.state.backlog.push(class, (cost, Reverse(task)));
-        Some(Fate::Requeued)
+        Some(TaskFate::Requeued)
     }
 
     /// Starts nothing more on a node. The tasks that run there must still be ended.
@@ -136,16 +136,16 @@ impl Farm {
     }
 
     /// Runs a farm to its end and returns the time. `seconds` says how long a started task takes.
-    pub(super) fn play(mut self, seconds: impl Fn(TaskId, &Running) -> f64) -> f64 {
-        let (mut now, mut ends) = (0.0, Agenda::new());
+    pub(super) fn simulate(mut self, seconds: impl Fn(TaskId, &RunningTask) -> f64) -> f64 {
+        let (mut now, mut ends) = (0.0, EndQueue::new());
         loop {
-            for Start { task, .. } in self.schedule(now) {
+            for TaskStart { task, .. } in self.schedule(now) {
                 ends.push(now + seconds(task, &self.state.running[&task]), task);
             }
             let Some((time, task)) = ends.pop() else { return now };
             now = time;
             let seconds = seconds(task, &self.state.running[&task]);
-            self.end(task, Outcome::Succeeded { seconds });
+            self.end(task, TaskOutcome::Succeeded { seconds });
         }
     }
 }

@@ -3,22 +3,22 @@
 use std::collections::BTreeMap;
 
 use super::backlog::{Backlog, work};
-use super::pool::{Core, Pool};
+use super::pool::{CorePool, PoolCore};
 use super::task::TaskId;
 
 #[derive(Clone, Debug)]
-pub(super) struct Running {
+pub(super) struct RunningTask {
     pub class: usize,
     pub cost: i64,
-    pub cores: Vec<Core>,
+    pub cores: Vec<PoolCore>,
     pub since: f64,
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct FarmState {
-    pub pool: Pool,
+    pub pool: CorePool,
     pub backlog: Backlog,
-    pub running: BTreeMap<TaskId, Running>,
+    pub running: BTreeMap<TaskId, RunningTask>,
 }
 
 impl FarmState {
@@ -27,13 +27,13 @@ impl FarmState {
     }
 
     /// A task that is overdue is expected to need as long again as it is late.
-    pub fn seconds_left(&self, task: &Running, now: f64) -> f64 {
+    pub fn seconds_left(&self, task: &RunningTask, now: f64) -> f64 {
         let expected = self.core_seconds(task.class, task.cost) / task.cores.len() as f64;
         (expected - (now - task.since)).abs()
     }
 
     pub fn horizon(&self, now: f64) -> f64 {
-        let left = |task: &Running| self.seconds_left(task, now) * task.cores.len() as f64;
+        let left = |task: &RunningTask| self.seconds_left(task, now) * task.cores.len() as f64;
         let running: f64 = self.running.values().map(left).sum();
         (self.backlog.waiting_core_seconds() + running) / f64::from(self.pool.size().max(1))
     }

@@ -16,8 +16,8 @@ use lockstep_model::Efficiency;
 use lockstep_sched::farm::TaskId;
 use serde::{Deserialize, Serialize};
 
-use crate::input::arguments::Syntax;
-use crate::input::commands::{Commands, Task};
+use crate::input::arguments::ArgumentSyntax;
+use crate::input::commands::{TaskLine, TaskList};
 use crate::output::directory::{Outdir, cannot_write, replace};
 use crate::output::summary::counted;
 
@@ -27,13 +27,13 @@ const CHECKPOINT: &str = "checkpoint_commands.txt";
 const FAILED: &str = "failed_commands.txt";
 
 #[derive(Serialize, Deserialize)]
-struct Header {
+struct JournalHeader {
     schema: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Status {
+pub enum TaskStatus {
     Done,
     Failed,
     Timeout,
@@ -43,10 +43,10 @@ pub enum Status {
 
 /// One attempt at a task. The summary lists tasks in the same form.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Record<'a> {
+pub struct AttemptRecord<'a> {
     #[serde(borrow)]
     pub id: Cow<'a, str>,
-    pub status: Status,
+    pub status: TaskStatus,
     #[serde(borrow)]
     pub fingerprint: Cow<'a, str>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -67,9 +67,9 @@ pub struct Record<'a> {
 
 /// Where a task stands.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Entry {
+pub struct TaskState {
     /// Of the latest attempt with the task's present command.
-    pub latest: Status,
+    pub latest: TaskStatus,
     /// Whether it is still to run.
     pub is_due: bool,
     pub core_seconds: Option<f32>,
@@ -79,19 +79,19 @@ pub struct Entry {
     record: Option<(u64, u32)>,
 }
 
-impl Entry {
+impl TaskState {
     pub fn has_failed(&self) -> bool {
-        matches!(self.latest, Status::Failed | Status::Timeout)
+        matches!(self.latest, TaskStatus::Failed | TaskStatus::Timeout)
     }
 }
 
 /// A file that grows by whole lines.
-struct Log {
+struct AppendFile {
     file: File,
     path: PathBuf,
 }
 
-impl Log {
+impl AppendFile {
     fn open(path: PathBuf) -> Result<Self> {
         let file = File::options().read(true).append(true).create(true).open(&path);
         Ok(Self { file: file.with_context(|| cannot_write(&path))?, path })
@@ -106,11 +106,11 @@ pub struct Journal {
     outdir: Outdir,
     /// As [`provenance`](crate::output::provenance) names it.
     program: String,
-    syntax: Syntax,
-    records: Log,
+    syntax: ArgumentSyntax,
+    records: AppendFile,
     length: u64,
-    checkpoint: Log,
-    entries: Vec<Entry>,
+    checkpoint: AppendFile,
+    entries: Vec<TaskState>,
     /// Lines of the journal that could not be read.
     damaged: usize,
     /// Whether a task runs again because its line in the checkpoint may be half of another id.
@@ -119,15 +119,15 @@ pub struct Journal {
 
 impl Journal {
     /// Works out what earlier runs have left to do.
-    pub fn open(outdir: &Outdir, program: &str, commands: &Commands) -> Result<Self> {
+    pub fn open(outdir: &Outdir, program: &str, commands: &TaskList) -> Result<Self> {
         let mut journal = Self {
             outdir: outdir.clone(),
             program: program.into(),
             syntax: commands.syntax(),
-            records: Log::open(outdir.join(JOURNAL))?,
+            records: AppendFile::open(outdir.join(JOURNAL))?,
             length: 0,
-            checkpoint: Log::open(outdir.join(CHECKPOINT))?,
-            entries: vec![Entry { is_due: true, ..Entry::default() }; commands.len()],
+            checkpoint: AppendFile::open(outdir.join(CHECKPOINT))?,
+            entries: vec![TaskState { is_due: true, ..TaskState::default() }; commands.len()],
             damaged: 0,
             has_unended_line: false,
         };
@@ -137,18 +137,18 @@ impl Journal {
         Ok(journal)
     }
 
-    fn read_records(&mut self, commands: &Commands) -> Result<()> {
+    fn read_records(&mut self, commands: &TaskList) -> Result<()> {
         let (mut reader, mut line) = (BufReader::new(self.records.file.try_clone()?), Vec::new());
         while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
             if self.length == 0 {
                 check_header(&line)?;
-            } else if let Ok(record) = serde_json::from_slice::<Record>(&line) {
+            } else if let Ok(record) = serde_json::from_slice::<AttemptRecord>(&line) {
                 if let Some(task) = commands.find(&record.id) {
                     if record.fingerprint == self.fingerprint(&commands.get(task)) {
                         self.note(task, &record, self.length, line.len());
                     } else {
                         self.entries[task.0 as usize] =
-                            Entry { is_due: true, is_changed: true, ..Entry::default() };
+                            TaskState { is_due: true, is_changed: true, ..TaskState::default() };
                     }
                 }
             } else {
@@ -158,7 +158,7 @@ impl Journal {
             line.clear();
         }
         // A last line without an end was being written when the farm was killed.
-        let header = serde_json::to_string(&Header { schema: SCHEMA })? + "\n";
+        let header = serde_json::to_string(&JournalHeader { schema: SCHEMA })? + "\n";
         line.retain(|&byte| byte != 0);
         if self.length == 0 && !header.as_bytes().starts_with(&line) {
             check_header(&line)?;
@@ -170,7 +170,7 @@ impl Journal {
         Ok(())
     }
 
-    fn read_checkpoint(&mut self, commands: &Commands) -> Result<()> {
+    fn read_checkpoint(&mut self, commands: &TaskList) -> Result<()> {
         let listed = read_if_present(&self.checkpoint.path)?;
         let failed = read_if_present(&self.outdir.join(FAILED))?;
         let failed: std::collections::HashSet<&str> = failed.split_whitespace().collect();
@@ -184,8 +184,8 @@ impl Journal {
             let entry = self.entries[task.0 as usize];
             // Half of an id can be another id.
             if is_whole && entry.record.is_none() && !entry.is_changed {
-                let record = Record {
-                    status: if failed.contains(id) { Status::Failed } else { Status::Done },
+                let record = AttemptRecord {
+                    status: if failed.contains(id) { TaskStatus::Failed } else { TaskStatus::Done },
                     ..self.blank(&commands.get(task))
                 };
                 let start = adopted.len();
@@ -194,7 +194,7 @@ impl Journal {
                 self.note(task, &record, self.length + start as u64, adopted.len() - start);
             }
             let entry = &mut self.entries[task.0 as usize];
-            if entry.latest == Status::Done && std::mem::take(&mut entry.is_due) {
+            if entry.latest == TaskStatus::Done && std::mem::take(&mut entry.is_due) {
                 kept.extend([id, "\n"]);
             }
         }
@@ -203,7 +203,7 @@ impl Journal {
         self.append(adopted)?;
         if kept != listed {
             replace(&self.checkpoint.path, |file| file.write_all(kept.as_bytes()))?;
-            self.checkpoint = Log::open(self.outdir.join(CHECKPOINT))?;
+            self.checkpoint = AppendFile::open(self.outdir.join(CHECKPOINT))?;
         }
         Ok(())
     }
@@ -213,36 +213,36 @@ impl Journal {
         self.records.append(lines.as_ref())
     }
 
-    fn note(&mut self, task: TaskId, record: &Record, at: u64, length: usize) {
+    fn note(&mut self, task: TaskId, record: &AttemptRecord, at: u64, length: usize) {
         let core_seconds = record.wall_s.zip(record.cores).map(|(s, n)| s as f32 * n as f32);
         let (latest, record) = (record.status, Some((at, length as u32)));
         self.entries[task.0 as usize] =
-            Entry { latest, is_due: true, core_seconds, is_changed: false, record };
+            TaskState { latest, is_due: true, core_seconds, is_changed: false, record };
     }
 
     /// Ranks and cost are left out: they say how to run a task, and not what it computes.
-    fn fingerprint(&self, task: &Task) -> String {
+    fn fingerprint(&self, task: &TaskLine) -> String {
         let mut hasher = fnv::FnvHasher::default();
         [&self.program, "\n", task.args].iter().for_each(|part| hasher.write(part.as_bytes()));
         // A journal can have the same text from a run that took its quotes for plain characters.
-        if self.syntax == Syntax::Words && task.args.contains(['"', '\'', '\\']) {
+        if self.syntax == ArgumentSyntax::Words && task.args.contains(['"', '\'', '\\']) {
             hasher.write(b"\nunquoted");
         }
         format!("{:016x}", hasher.finish())
     }
 
     /// A record that says only which task it is of.
-    pub fn blank<'a>(&self, task: &Task<'a>) -> Record<'a> {
-        Record {
+    pub fn blank<'a>(&self, task: &TaskLine<'a>) -> AttemptRecord<'a> {
+        AttemptRecord {
             id: task.id.into(),
             fingerprint: self.fingerprint(task).into(),
-            ..Record::default()
+            ..AttemptRecord::default()
         }
     }
 
     /// What the user should know about the way that this run resumes.
     pub fn notes(&self) -> Vec<String> {
-        let count = |is: fn(&Entry) -> bool| self.entries.iter().filter(|it| is(it)).count();
+        let count = |is: fn(&TaskState) -> bool| self.entries.iter().filter(|it| is(it)).count();
         let notes = [
             (
                 count(|it| it.is_changed),
@@ -261,13 +261,13 @@ impl Journal {
         notes.map(|(count, noun, rest)| format!("{} {rest}", counted(count, noun))).collect()
     }
 
-    pub fn entries(&self) -> &[Entry] {
+    pub fn entries(&self) -> &[TaskState] {
         &self.entries
     }
 
     /// Makes room for tasks that have been added.
     pub fn grow(&mut self, tasks: usize) {
-        self.entries.resize(tasks, Entry { is_due: true, ..Entry::default() });
+        self.entries.resize(tasks, TaskState { is_due: true, ..TaskState::default() });
     }
 
     pub fn skip_failed(&mut self) {
@@ -275,7 +275,7 @@ impl Journal {
     }
 
     /// Stores the end of an attempt. Once this returns, killing the farm does not undo it.
-    pub fn record(&mut self, task: TaskId, record: &Record, will_retry: bool) -> Result<()> {
+    pub fn record(&mut self, task: TaskId, record: &AttemptRecord, will_retry: bool) -> Result<()> {
         let mut line = serde_json::to_vec(record)?;
         line.push(b'\n');
         self.note(task, record, self.length, line.len());
@@ -283,16 +283,16 @@ impl Journal {
         self.append(line)?;
         let id = format!("{}\n", record.id);
         match record.status {
-            Status::Done => self.checkpoint.append(id.as_bytes()),
+            TaskStatus::Done => self.checkpoint.append(id.as_bytes()),
             _ if will_retry => Ok(()),
-            _ => Log::open(self.outdir.join(FAILED))?.append(id.as_bytes()),
+            _ => AppendFile::open(self.outdir.join(FAILED))?.append(id.as_bytes()),
         }
     }
 
     /// Makes `failed_commands.txt` list the failed tasks that are not `due` to run again, or all.
-    pub fn list_failed(&self, commands: &Commands, due_too: bool) -> Result<()> {
+    pub fn list_failed(&self, commands: &TaskList, due_too: bool) -> Result<()> {
         let path = self.outdir.join(FAILED);
-        let is_listed = |entry: &Entry| entry.has_failed() && (due_too || !entry.is_due);
+        let is_listed = |entry: &TaskState| entry.has_failed() && (due_too || !entry.is_due);
         if !self.entries.iter().any(is_listed) {
             return match fs::remove_file(&path) {
                 Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
@@ -304,9 +304,9 @@ impl Journal {
     }
 
     /// Writes a task's standing as JSON.
-    pub fn write_task(&self, id: TaskId, task: &Task, out: &mut dyn Write) -> io::Result<()> {
+    pub fn write_task(&self, id: TaskId, task: &TaskLine, out: &mut dyn Write) -> io::Result<()> {
         match self.entries[id.0 as usize] {
-            Entry { is_due: false, record: Some((at, length)), .. } => {
+            TaskState { is_due: false, record: Some((at, length)), .. } => {
                 let mut line = vec![0; length as usize];
                 self.records.file.read_exact_at(&mut line, at)?;
                 out.write_all(line.trim_ascii_end())
@@ -318,8 +318,8 @@ impl Journal {
 
 fn check_header(line: &[u8]) -> Result<()> {
     match serde_json::from_str(&lockstep_text::decode_any(line)) {
-        Ok(Header { schema: SCHEMA }) if !line.contains(&0) => Ok(()),
-        Ok(Header { schema }) if schema != SCHEMA => {
+        Ok(JournalHeader { schema: SCHEMA }) if !line.contains(&0) => Ok(()),
+        Ok(JournalHeader { schema }) if schema != SCHEMA => {
             bail!("it has schema {schema}, and this Lockstep reads only {SCHEMA}")
         }
         _ => {

@@ -16,7 +16,7 @@ fn directory(files: &[(&str, &str)]) -> (TempDir, Outdir) {
 
 /// The ids of the tasks that a run would start.
 fn due(outdir: &Outdir, program: &str, tasks: &str) -> Result<String> {
-    let mut commands = Commands::default();
+    let mut commands = TaskList::default();
     commands.extend(tasks.as_bytes(), |problem| panic!("{problem:?}"));
     let journal = Journal::open(outdir, &provenance::register(outdir, program, false)?, &commands)?;
     let due = commands.since(0).zip(journal.entries()).filter(|(_, entry)| entry.is_due);
@@ -42,14 +42,14 @@ fn the_stored_sample_resumes_and_changes_are_noticed() {
 fn a_split_task_that_got_its_quotes_as_text_runs_again() {
     let (_keep, outdir) = directory(&[(CHECKPOINT, "plain\nquoted\n")]);
     let due = |syntax| {
-        let mut commands = Commands::new(syntax);
+        let mut commands = TaskList::new(syntax);
         commands.extend(b"plain 1 1 a b\nquoted 1 1 'a b'\n", |problem| panic!("{problem:?}"));
         let journal = Journal::open(&outdir, "task.so", &commands).unwrap();
         Vec::from_iter(journal.entries().iter().map(|entry| entry.is_due))
     };
     // A shell's fingerprints are those of the bare text.
-    assert_eq!(due(Syntax::Shell), [false, false]);
-    assert_eq!(due(Syntax::Words), [false, true]);
+    assert_eq!(due(ArgumentSyntax::Shell), [false, false]);
+    assert_eq!(due(ArgumentSyntax::Words), [false, true]);
 }
 
 #[test]
@@ -93,7 +93,7 @@ fn files_that_an_editor_has_saved_still_resume() {
 #[test]
 fn an_id_that_may_be_torn_is_not_passed_over_in_silence() {
     let (_keep, outdir) = directory(&[(CHECKPOINT, "b\na")]);
-    let mut commands = Commands::default();
+    let mut commands = TaskList::default();
     commands.extend(TASKS.as_bytes(), |problem| panic!("{problem:?}"));
     let notes = Journal::open(&outdir, "align", &commands).unwrap().notes();
     assert_eq!(notes, ["1 task will run again: its checkpoint line has no end"]);
