@@ -1,4 +1,5 @@
-//! The farm's parsers, for `tests/fuzz`. Each panics if its result breaks a rule.
+//! Fuzz entry points for the farm's parsers, called by `tests/fuzz`. Each panics if a result breaks
+//! an invariant.
 
 use std::fs;
 
@@ -8,7 +9,8 @@ use crate::input::nodefile::MAX_SLOTS;
 use crate::output::directory::Outdir;
 use crate::output::journal::Journal;
 
-/// Every task can be found by its id, which can name a file.
+/// Parses a commands file, and checks that each task is found by its id and that the id is safe as
+/// a file name.
 pub fn commands(text: &[u8]) {
     let mut commands = TaskList::default();
     commands.extend(text, drop);
@@ -19,7 +21,7 @@ pub fn commands(text: &[u8]) {
     }
 }
 
-/// No name could be taken for an option of ssh.
+/// Parses a node file, and checks that ssh could not take a node's name for an option.
 pub fn node_file(text: &str) {
     for node in nodefile::parse(text).unwrap_or_default() {
         assert!(!node.name.is_empty() && !node.name.starts_with('-'));
@@ -27,7 +29,7 @@ pub fn node_file(text: &str) {
     }
 }
 
-/// Resuming twice leaves the same tasks to do as resuming once.
+/// Opens a journal and a checkpoint twice, and checks that the same tasks are due both times.
 pub fn journal(journal: &[u8], checkpoint: &[u8]) -> anyhow::Result<()> {
     let directory = tempfile::tempdir()?;
     let outdir = Outdir::create(directory.path())?;

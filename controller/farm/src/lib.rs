@@ -1,9 +1,10 @@
-//! `lockstep farm`: many independent tasks inside one set of cores.
+//! `lockstep farm`: runs many independent tasks inside one set of cores.
 //!
-//! The `coordinator` drives the pure scheduler of `lockstep_sched::farm` and keeps the `journal`.
-//! It sleeps between events, so it needs no core. On each node a `worker` process runs the tasks,
-//! each below a `reaper`, and ends them if the coordinator goes. MPI tasks start through a
-//! `launcher`, whose processes begin in `rank`. All are this same program: see [`helper`].
+//! The `coordinator` is the process that the user starts. It reads the `input`, drives the pure
+//! scheduler of `lockstep_sched::farm`, and writes the `output`. It sleeps between events, so it
+//! needs no core. On each node a `worker` process runs the tasks, and ends them if the coordinator
+//! dies. MPI tasks start through `mpirun`, whose processes begin in `rank`. All of these are the
+//! same executable: see [`helper`].
 
 mod coordinator;
 #[doc(hidden)]
@@ -26,8 +27,8 @@ pub use self::options::{FarmMode, FarmOptions, Warn};
 pub use self::output::summary::FarmStatus;
 use self::process::helper::{HELPER_ARGUMENT, log_error};
 
-/// If a farm started this process to serve it, does so and returns the exit code. Call it first in
-/// `main`, before any thread starts.
+/// If a farm started this process as one of its helpers, runs that helper and returns its exit
+/// code. Call it first in `main`, before any thread starts.
 pub fn helper() -> Option<ExitCode> {
     let mut words = std::env::args_os().skip(1);
     words.next().filter(|word| word == HELPER_ARGUMENT)?;

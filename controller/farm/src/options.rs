@@ -1,11 +1,11 @@
-//! What the user asks of a farm.
+//! The options of a farm, as given on the command line.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// What a task is.
+/// The kind of task that a farm runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum FarmMode {
@@ -38,23 +38,23 @@ impl FarmMode {
 /// What to run, where and how.
 #[derive(Clone, Debug)]
 pub struct FarmOptions {
-    /// `None` chooses by looking at the program.
+    /// The kind of task. `None` infers it from the program.
     pub mode: Option<FarmMode>,
     /// An executable, the start of a shell command, or a library.
     pub program: String,
-    /// The list of tasks.
+    /// The commands file, which lists the tasks.
     pub commands: PathBuf,
     /// Where logs and the checkpoint go.
     pub outdir: PathBuf,
-    /// `None` takes all.
+    /// How many cores to use. `None` uses all.
     pub cores: Option<u32>,
-    /// The nodes to use, if not only this one.
+    /// A file that lists the nodes to use. Without one, only this node is used.
     pub nodefile: Option<PathBuf>,
-    /// Runs a command on another node, as `ssh` does.
+    /// The remote shell, such as `ssh`, that starts commands on other nodes.
     pub rsh: String,
-    /// `mpirun` and any flags for it. `None` finds the one that suits the program.
+    /// `mpirun` and any flags for it. `None` finds the launcher of the program's MPI library.
     pub mpirun: Option<String>,
-    /// How often a failed task runs again.
+    /// How many more times a failed task runs.
     pub retries: u32,
     /// The longest that a task may run.
     pub timeout: Option<Duration>,
@@ -62,9 +62,9 @@ pub struct FarmOptions {
     pub grace: Duration,
     /// Whether the first failure ends the farm.
     pub failure_is_fatal: bool,
-    /// Whether tasks that failed in an earlier run are left as they are.
+    /// Whether to skip tasks that failed in an earlier run.
     pub skips_failed: bool,
-    /// Whether the program is the one that last ran in the directory, even if it has moved.
+    /// Whether to keep the results of the last program of this name, even if its path has changed.
     pub is_same_program: bool,
     /// Whether every task accepts fewer cores than it asks for.
     pub shrinks: bool,
@@ -82,5 +82,6 @@ pub struct FarmOptions {
     pub may_be_launched: bool,
 }
 
-/// Shows the user a warning. The text may quote their input.
+/// A callback that shows the user a warning. The text may quote user input, so the callback must
+/// escape control characters.
 pub type Warn<'a> = &'a dyn Fn(&str);

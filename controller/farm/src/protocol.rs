@@ -1,4 +1,4 @@
-//! What the coordinator and a worker say to each other: JSON, a message a line.
+//! The messages between the coordinator and its workers: one JSON value per line.
 
 use std::ffi::OsString;
 use std::io::{self, BufRead, Write};
@@ -14,15 +14,16 @@ use crate::options::FarmMode;
 use crate::output::directory::Outdir;
 use crate::process::host::CpuList;
 
-/// Both ends must be the same build, as they are when nodes share the program's file.
+/// The protocol version. Both ends must be the same build, as they are when the nodes share one
+/// executable.
 pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/3");
 
-/// What a worker hears first.
+/// The first message to a worker: the settings that hold for the whole farm.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WorkerSetup {
     pub version: String,
     pub mode: FarmMode,
-    /// Shell text, or in split mode the library's path.
+    /// The program as shell text, or in split mode the library's path.
     pub program: String,
     pub launcher: Option<Launcher>,
     pub rsh: String,
@@ -34,12 +35,13 @@ pub struct WorkerSetup {
     pub timeout: Option<Duration>,
     pub grace: Duration,
     pub pins: bool,
-    /// How many cores to offer. `None` is all.
+    /// How many cores the worker offers. `None` offers all.
     pub slots: Option<u32>,
-    /// The CPUs to take them from, if not those that the worker may run on.
+    /// The CPUs to take the cores from. `None` means the worker's own affinity mask.
     pub cpus: Option<CpuList>,
 }
 
+/// A message from the coordinator to a worker, after the setup.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum WorkerRequest {
     Start(TaskAssignment),
@@ -47,47 +49,50 @@ pub enum WorkerRequest {
     StopAll { at_once: bool },
 }
 
-/// A task, for the worker on its node. If it has several, the farm's first worker launches it: in a
-/// cluster's job, no other node may start processes elsewhere.
+/// A task for a worker to run. A task on one node goes to that node's worker. A task that spans
+/// nodes goes to the farm's first worker, because in a Lockstep cluster job only the first node may
+/// start processes on other nodes.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct TaskAssignment {
     pub task: u32,
     pub id: String,
     pub args: String,
-    /// Later attempts add to the logs of the first.
+    /// The number of this attempt, from 1. Later attempts append to the logs of the first.
     pub attempt: u32,
-    /// The node and index of its first core, which no other running task has.
+    /// The node and index of the task's first core. No two running tasks have the same slot.
     pub slot: (usize, usize),
-    /// How many of its cores are on the worker's node. They come first.
+    /// How many of the task's cores are on the worker's node. They come first in `cores`.
     pub cores_here: usize,
-    /// Its nodes, each with the number of its cores.
+    /// The task's nodes, each with its number of cores.
     pub hosts: Vec<(String, u32)>,
-    /// Its cores, in the same order.
+    /// The CPUs of each of the task's cores, in the order of `hosts`.
     pub cores: Vec<CpuList>,
 }
 
 impl TaskAssignment {
-    /// Those of its cores on the worker's node.
+    /// The CPUs of the task's cores on the worker's node.
     pub fn cpus_here(&self) -> CpuList {
         self.cores[..self.cores_here].concat()
     }
 }
 
+/// A core that a worker offers for tasks.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OfferedCore {
     pub socket: u32,
     pub cpus: CpuList,
 }
 
+/// A message from a worker to the coordinator.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum WorkerEvent {
     Ready {
         cores: Vec<OfferedCore>,
         cpus: usize,
     },
-    /// Sent every few seconds, since a node that dies may close nothing.
+    /// Sent every few seconds, because the connection to a node that dies may stay open.
     Heartbeat,
-    /// It cannot serve, or has been told to end.
+    /// The worker cannot run tasks, or has received a signal to end.
     Leaving {
         reason: String,
     },
@@ -110,21 +115,22 @@ impl From<TaskEnd> for TaskResult {
     }
 }
 
+/// How an attempt at a task ended.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TaskEnd {
-    /// By itself, with this code or result.
+    /// The task exited with this code, or in split mode returned it.
     Exited(i32),
     Signalled(i32),
-    /// In split mode, a rank died or exited in the call. The code is the launcher's.
+    /// In split mode, a rank died or exited during the call. Holds the launcher's exit code.
     Crashed(i32),
     TimedOut,
-    /// We ended it. How it exited then says nothing about its work.
+    /// The worker stopped the task. Its exit status then says nothing about its work.
     Stopped,
-    /// Something failed that would fail every task on the node, such as a full disk.
+    /// A fault that would fail every task on the node, such as a full disk.
     Broken(String),
 }
 
-/// Writes a message in one piece.
+/// Writes a message and its newline in a single write, so that messages do not interleave.
 pub fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
     let mut line = serde_json::to_vec(message)?;
     line.push(b'\n');
@@ -132,7 +138,7 @@ pub fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
     to.flush()
 }
 
-/// `None` at the end of the stream.
+/// Reads the next message. `None` at the end of the stream.
 pub fn receive<T: DeserializeOwned>(from: &mut impl BufRead) -> io::Result<Option<T>> {
     let mut line = Vec::new();
     from.read_until(b'\n', &mut line)?;

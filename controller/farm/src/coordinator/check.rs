@@ -1,4 +1,4 @@
-//! `--check`: looks at a farm's input, and forecasts how well it would fill the cores.
+//! `--check`: validates a farm's input, and forecasts how well its tasks would fill the cores.
 
 use std::fmt;
 
@@ -13,11 +13,11 @@ use crate::input::demands::DemandFitter;
 use crate::options::{FarmOptions, Warn};
 use crate::output::summary::counted;
 
-/// A commands file and a program that are fit to run.
+/// The result of a successful `--check`.
 #[derive(Debug, Serialize)]
 pub struct FarmCheck {
     tasks: usize,
-    /// Given a number of cores.
+    /// Present if `--cores` was given.
     forecast: Option<FarmForecast>,
 }
 
@@ -28,7 +28,7 @@ struct FarmForecast {
     load_balance: f64,
     makespan: f64,
     lower_bound: f64,
-    /// Under the better of its two ways to allocate.
+    /// MPIScheduler's makespan, in the better of its two allocation modes.
     mpi_scheduler: f64,
 }
 

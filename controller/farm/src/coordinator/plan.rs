@@ -1,4 +1,5 @@
-//! Everything that is read and checked before a farm starts.
+//! Reads and checks the input, and works out the nodes and the workers' setup, before anything
+//! runs.
 
 use anyhow::{Context, Result, ensure};
 use lockstep_text::{self as text, CONFIGURATION_LIMIT};
@@ -22,7 +23,7 @@ pub struct FarmPlan {
     pub nodes: Vec<FarmNode>,
 }
 
-/// The program, and its launcher if it needs one.
+/// Checks the program, and finds its `mpirun` if the mode needs one.
 pub fn examine(options: &FarmOptions) -> Result<(TaskProgram, Option<Launcher>)> {
     let program = TaskProgram::examine(&options.program, options.mode)?;
     let find = || Launcher::find(options.mpirun.as_deref(), program.mpi.as_ref());
@@ -31,7 +32,8 @@ pub fn examine(options: &FarmOptions) -> Result<(TaskProgram, Option<Launcher>)>
 }
 
 impl FarmPlan {
-    /// `None` in a copy that has handed its core to another.
+    /// `None` if a launcher started several copies of the farm and this is not the first. The first
+    /// copy runs the farm, and the others exit.
     pub fn make(options: &FarmOptions, warn: Warn) -> Result<Option<Self>> {
         let Some(nodes) = nodes(options)? else { return Ok(None) };
         let (program, launcher) = examine(options)?;
@@ -61,13 +63,14 @@ impl FarmPlan {
     }
 }
 
-/// `None` in each copy but the first, if a launcher has started several.
+/// The farm's nodes. If a launcher started several copies, `None` in all but the first.
 fn nodes(options: &FarmOptions) -> Result<Option<Vec<FarmNode>>> {
     if let Some(path) = &options.nodefile {
         let nodes = nodefile::parse(&text::read(path, CONFIGURATION_LIMIT)?);
         let nodes = nodes.map_err(|error| error.in_file(path))?;
         ensure!(!nodes.is_empty(), "{} names no node", path.display());
-        // `lockstep submit -n` starts a copy on each slot.
+        // `lockstep submit -n` starts a copy on each slot of the node file. Only the first is
+        // needed.
         let slots: u64 = nodes.iter().filter_map(|node| node.slots).map(u64::from).sum();
         let is_spare = LaunchedCopy::detect(None).is_some_and(|copy| {
             copy.rank > 0 && (options.may_be_launched || u64::from(copy.size) == slots)

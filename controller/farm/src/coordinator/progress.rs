@@ -1,6 +1,6 @@
-//! What the user sees of a running farm: a log of starts and ends, and on a terminal a bar.
+//! Shows a running farm: a log of task starts and ends, and on a terminal a progress bar.
 //!
-//! Output that nobody reads any more is no reason to stop a farm, so failures to write are ignored.
+//! Write errors are ignored, because a closed pipe or terminal is no reason to stop a farm.
 
 use std::fmt::Arguments;
 use std::fs::File;
@@ -15,12 +15,13 @@ use crate::output::summary::{self, FarmSummary, TaskCounts, counted, span};
 use crate::process::signals::signal_name;
 use crate::protocol::{TaskAssignment, TaskEnd};
 
+/// How often the log gets a status line, which shows that a farm of long tasks is alive.
 const STATUS_INTERVAL: Duration = Duration::from_secs(60);
 const MAX_FAILURES_SHOWN: usize = 10;
 const BAR_CELLS: usize = 20;
 const CLEAR_LINE: &str = "\r\x1b[K";
 
-/// A farm at one moment.
+/// A snapshot of how far the farm has got.
 pub struct FarmProgress {
     pub counts: TaskCounts,
     pub running: usize,

@@ -1,7 +1,8 @@
-//! Scripts written for MPIScheduler start one copy of it on each core, with `mpirun` or `srun`.
+//! The rendezvous of the copies of a farm that `mpirun` or `srun` has started.
 //!
-//! Here each copy tells the first its host and CPUs, through the output directory, and leaves. The
-//! first runs the farm on what they had.
+//! Scripts written for MPIScheduler start one copy on each core. Every copy but the first writes
+//! its host name and CPUs to a file in the output directory, and exits. The first copy collects the
+//! files and runs the farm on all those CPUs.
 
 use std::fs;
 use std::path::PathBuf;
@@ -24,14 +25,15 @@ const LAUNCHERS: [(&str, &str); 3] = [
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 ];
 
-/// This process's place among the copies.
+/// This process's rank among the copies, and their number.
 pub struct LaunchedCopy {
     pub rank: u32,
     pub size: u32,
 }
 
 impl LaunchedCopy {
-    /// `None` if no launcher started us. Slurm is believed only if it started `cores` copies.
+    /// `None` if no launcher started this process. Slurm's variables count only if the step has
+    /// exactly `cores` tasks.
     pub fn detect(cores: Option<u32>) -> Option<Self> {
         let number = |name| std::env::var(name).ok()?.parse().ok();
         LAUNCHERS.iter().find_map(|&(rank, size)| {
@@ -41,7 +43,8 @@ impl LaunchedCopy {
         })
     }
 
-    /// Answers the first copy. The answer is withdrawn if it is not collected.
+    /// Tells the first copy this copy's host and CPUs. The file is removed again if the first copy
+    /// does not collect it in time.
     pub fn announce(&self, outdir: &Outdir) -> Result<()> {
         let path = announcement_path(outdir, self.rank);
         let host_and_cpus = (host_name(), affinity(Pid::this())?);
@@ -52,10 +55,11 @@ impl LaunchedCopy {
         Ok(())
     }
 
-    /// Collects the answers of all other copies.
+    /// Collects the hosts and CPUs of all other copies, and returns them as the farm's nodes.
     pub fn collect(&self, outdir: &Outdir, cores: Option<u32>) -> Result<Vec<FarmNode>> {
         if self.size == 1 {
-            // The launcher has bound its only rank to one core, but is not bound itself.
+            // The launcher has bound its only rank to one core, so use the CPUs of the launcher
+            // itself.
             let cpus = affinity(getppid()).ok();
             return Ok(vec![FarmNode { name: host_name(), slots: cores, cpus, is_here: true }]);
         }

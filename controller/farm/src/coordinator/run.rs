@@ -1,4 +1,5 @@
-//! Runs a farm: feeds the scheduler, hands its starts to workers, and records their ends.
+//! The coordinator's event loop: feeds the scheduler, sends the tasks that it starts to workers,
+//! and records how they end.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant, SystemTime};
@@ -24,9 +25,9 @@ use crate::output::timeline::FarmTimeline;
 use crate::process::signals;
 use crate::protocol::{TaskAssignment, TaskEnd, TaskResult, WorkerEvent, WorkerRequest};
 
-/// How often the progress is shown and the commands file looked at.
+/// How often the progress bar is redrawn and the commands file is checked for new lines.
 const TICK: Duration = Duration::from_millis(250);
-/// How long past their grace we wait to hear that stopped tasks have ended.
+/// How long after the grace period we wait for workers to report that stopped tasks have ended.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Runs a farm until nothing is left to do, or it is interrupted.
@@ -92,14 +93,14 @@ struct Coordinator<'a> {
     farm: FarmScheduler,
     workers: Workers,
     cores: u32,
-    /// Each with the node whose worker runs it.
+    /// The running tasks, each with the node whose worker runs it.
     running: HashMap<TaskId, (usize, TaskStart)>,
     journal: Journal,
     progress: ProgressDisplay<'a>,
     timeline: FarmTimeline,
     counts: TaskCounts,
     usage: CoreUsage,
-    /// Why nothing more starts, and since when.
+    /// Set once the farm is stopping: the status that it will end with, and since when.
     stop: Option<(FarmStatus, Instant)>,
     /// Whether a node was lost to a fault that the next run would meet again.
     is_broken: bool,
@@ -123,7 +124,8 @@ impl Coordinator<'_> {
         Ok(())
     }
 
-    /// Tells the scheduler of the tasks from the one at `first` on.
+    /// Passes the tasks from index `first` on to the scheduler: those that are due to run, and the
+    /// times of those that finished in an earlier run.
     fn admit(&mut self, first: usize) {
         let warn = |text: &str| self.progress.warn(text);
         let (mut first_resized, mut resized) = (None, 0);
@@ -150,7 +152,7 @@ impl Coordinator<'_> {
         }
     }
 
-    /// Whether any tasks have been added to the commands file.
+    /// Admits tasks that were appended to the commands file, and returns whether there were any.
     fn admit_appended(&mut self, is_final: bool) -> bool {
         let known = self.commands.len();
         self.source.follow(&mut self.commands, is_final, &|text| self.progress.warn(text));
@@ -212,7 +214,8 @@ impl Coordinator<'_> {
                     FarmStatus::Unfinished
                 });
             }
-            // Signals that come together are one: `timeout` signals its child, and then its group.
+            // A second Ctrl-C kills the tasks at once. Signals within one tick count as one,
+            // because `timeout` signals both its child and its process group.
             Some((_, since)) if signal == Signal::SIGINT && since.elapsed() > TICK => {
                 self.workers.send_to_all(&WorkerRequest::StopAll { at_once: true });
             }
@@ -306,7 +309,7 @@ impl Coordinator<'_> {
         !self.workers.0[node].cores.is_empty() && !self.farm.pool().is_lost(node)
     }
 
-    /// Gives a node no more tasks, and stops those that have cores there.
+    /// Takes a node out of use, and stops the tasks that have cores on it.
     fn lose(&mut self, node: usize, reason: &str) {
         let was_in_use = self.is_in_use(node);
         self.farm.lose_node(node);
@@ -321,7 +324,7 @@ impl Coordinator<'_> {
         }
     }
 
-    /// For a worker that will never report on its tasks.
+    /// Gives up on a worker that has died or is silent, and requeues its tasks.
     fn abandon_worker(&mut self, node: usize, reason: &str) -> Result<()> {
         self.lose(node, reason);
         let orphans = self.running.values().filter(|(worker, _)| *worker == node);

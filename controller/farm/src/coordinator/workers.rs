@@ -1,4 +1,4 @@
-//! The coordinator's end of its workers.
+//! Starts a worker on each node, and talks to the workers through their standard input and output.
 
 use std::io::{self, Read};
 use std::os::fd::AsFd;
@@ -17,11 +17,12 @@ use crate::process::helper::HELPER_ARGUMENT;
 use crate::process::signals;
 use crate::protocol::{OfferedCore, WorkerEvent, WorkerRequest, WorkerSetup, send};
 
-/// How long a worker may be silent, when it starts and later.
+/// How long a worker may be silent, at start-up or later, before its node is given up.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(120);
-/// How long it may take to end once it has no tasks.
+/// How long a worker may take to exit once it has no tasks.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// The connection to one node's worker.
 pub struct WorkerLink {
     pub name: String,
     pub cores: Vec<OfferedCore>,
@@ -30,11 +31,12 @@ pub struct WorkerLink {
     silence: Duration,
 }
 
-/// Dropping it hangs up, on which the workers end their tasks and themselves.
+/// The workers, by node. Dropping this closes their input, which makes them end their tasks and
+/// exit.
 pub struct Workers(pub Vec<WorkerLink>);
 
 impl Workers {
-    /// Starts a worker on each site. One that fails is left out, unless all do.
+    /// Starts a worker on each node. A node whose worker fails gets no cores. Fails if all do.
     pub fn start(nodes: &[FarmNode], setup: &WorkerSetup, warn: Warn) -> Result<Self> {
         let mut workers = Self(Vec::new());
         for node in nodes {
@@ -89,7 +91,7 @@ impl Workers {
         Ok(workers)
     }
 
-    /// Uses only the first `cores`.
+    /// Limits the farm to the first `cores` cores, in the order of the nodes.
     pub fn limit(&mut self, cores: u32) {
         let mut left = cores as usize;
         for link in &mut self.0 {
@@ -98,7 +100,7 @@ impl Workers {
         }
     }
 
-    /// The nodes of some cores, each with how many of them it has.
+    /// Groups sorted cores by node, into each node's name and number of cores.
     pub fn hosts<'a>(&'a self, cores: &'a [PoolCore]) -> impl Iterator<Item = (&'a str, u32)> {
         let parts = cores.chunk_by(|one, other| one.node == other.node);
         parts.map(|part| (self.0[part[0].node].name.as_str(), part.len() as u32))
@@ -112,8 +114,9 @@ impl Workers {
         self.0.iter_mut().for_each(|link| link.send(request));
     }
 
-    /// Hangs up on the workers that have been silent for too long, and returns their nodes. The
-    /// caller says how much time has passed, so that time in which all were suspended does not count.
+    /// Disconnects the workers that have been silent for too long, and returns their nodes. The
+    /// caller says how much time has passed, so that time in which the whole job was suspended does
+    /// not count.
     pub fn drop_silent(&mut self, passed: Duration) -> Vec<usize> {
         let is_dropped = |link: &mut WorkerLink| {
             link.silence += passed;
@@ -129,7 +132,8 @@ impl Workers {
             .collect()
     }
 
-    /// Waits for reports, a signal or the timeout. `None` is the last news of a node.
+    /// Waits for events from workers, a signal or the timeout. An event of `None` means that the
+    /// node's worker has closed its output.
     pub fn wait(&mut self, timeout: Duration) -> io::Result<Vec<(usize, Option<WorkerEvent>)>> {
         let open = self.0.iter().enumerate().filter_map(|(index, link)| {
             Some((index, PollFd::new(link.process.stdout.as_ref()?.as_fd(), PollFlags::POLLIN)))
@@ -162,7 +166,7 @@ impl Drop for Workers {
 }
 
 impl WorkerLink {
-    /// If the worker has gone, reading will say so.
+    /// Ignores errors: if the worker has gone, the next read finds the end of its output.
     fn send(&mut self, message: &impl serde::Serialize) {
         if self.process.stdin.as_mut().is_some_and(|pipe| send(pipe, message).is_err()) {
             self.process.stdin = None;
@@ -179,7 +183,7 @@ impl WorkerLink {
         self.silence = Duration::ZERO;
         self.unread.extend(&buffer[..length]);
         let whole = self.unread.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
-        // A login script may print lines of its own.
+        // Skip lines that are not messages: a login script may print its own.
         let lines = self.unread[..whole].split_inclusive(|&byte| byte == b'\n');
         lines.filter_map(|line| serde_json::from_slice(line).ok()).map(Some).for_each(deliver);
         self.unread.drain(..whole);
@@ -193,8 +197,9 @@ fn spawn(node: &FarmNode, rsh: &str) -> Result<Child> {
         command.arg(&node.name).arg(quote(&program.to_string_lossy()));
     }
     command.args([HELPER_ARGUMENT, "worker"]).stdin(Stdio::piped()).stdout(Stdio::piped());
-    // In a session of its own it survives what kills us, and can then end the tasks.
-    // SAFETY: the closure makes one system call.
+    // In its own session, the worker survives signals to our process group and can then end the
+    // tasks.
+    // SAFETY: the closure only calls `setsid`, which is async-signal-safe.
     unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
     command.spawn().with_context(|| {
         format!("cannot run {:?} to start a worker on {}", command.get_program(), node.name)

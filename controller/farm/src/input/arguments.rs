@@ -1,16 +1,17 @@
-//! A task's arguments: where a comment starts, what is quoted, and what cannot be run. Pure.
+//! Scans a task's arguments for quotes and comments, and refuses what a shell would misread. Pure.
 
 use lockstep_text::quote;
 
 use crate::options::FarmMode;
 
-/// Who reads the arguments.
+/// Which syntax a task's arguments have.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ArgumentSyntax {
-    /// `/bin/sh`.
+    /// The arguments are passed to `/bin/sh`.
     #[default]
     Shell,
-    /// [`words`], in split mode: quotes and backslashes are a shell's, and nothing is expanded.
+    /// In split mode, [`words`] splits the arguments. Quotes and backslashes work as in a shell,
+    /// and nothing is expanded.
     Words,
 }
 
@@ -23,14 +24,14 @@ impl ArgumentSyntax {
     }
 }
 
-/// Appends the arguments in `text` to `out`, with one space between words and no comment. Says
-/// whether a comment was found.
+/// Appends the arguments in `text` to `out`, with one space between words and no comment. Returns
+/// whether `text` had a comment.
 pub fn normalise(text: &str, syntax: ArgumentSyntax, out: &mut String) -> Result<bool, String> {
     let is_shell = syntax == ArgumentSyntax::Shell;
-    // What closes each quote and substitution that is open, the innermost last.
+    // The closing character of each open quote and substitution, the innermost last.
     let mut open: Vec<char> = Vec::new();
     let mut chars = text.trim_start().chars().peekable();
-    // The last character, unless it was escaped.
+    // The previous character, or `None` if it was escaped.
     let mut previous = Some(' ');
     let mut owes_space = false;
     while let Some(c) = chars.next() {
@@ -61,7 +62,8 @@ pub fn normalise(text: &str, syntax: ArgumentSyntax, out: &mut String) -> Result
             (_, '(') if is_shell && (before == Some('$') || inner == Some(')')) => open.push(')'),
             (_, '{') if is_shell && before == Some('$') => open.push('}'),
             (_, '"') => open.push('"'),
-            // Within double quotes it is an ordinary character, also in `"${name:-it's}"`.
+            // A single quote is an ordinary character inside double quotes, even in
+            // `"${name:-it's}"`.
             (_, '\'') if open.iter().rfind(|&&it| it != '}') != Some(&'"') => open.push('\''),
             (None, '&') if is_shell && !matches!(before, Some('<' | '>')) => {
                 out.push(
@@ -70,7 +72,8 @@ pub fn normalise(text: &str, syntax: ArgumentSyntax, out: &mut String) -> Result
                         .ok_or_else(|| background(text, chars.clone().collect()))?,
                 );
             }
-            // The rest of the word would be an assignment, which succeeds whatever the program did.
+            // In `x=1;y=2` the shell would run `y=2` as the last command, and the task would
+            // succeed whatever the program did.
             (None, ';' | '|')
                 if is_shell && before != Some(' ') && is_assignment(chars.clone()) =>
             {
@@ -97,14 +100,14 @@ fn is_assignment(text: impl Iterator<Item = char>) -> bool {
     matches!(end, Some((1.., '=')))
 }
 
-/// The word of `text` that has the character before `rest`.
+/// The word of `text` that contains the character just before its suffix `rest`.
 fn word_before(text: &str, rest: &str) -> String {
     let before = &text[..text.len() - rest.len()];
     let start = before.rsplit(char::is_whitespace).next().unwrap_or_default();
     start.to_owned() + rest.split(char::is_whitespace).next().unwrap_or_default()
 }
 
-/// The complaint about the `&` in `text` that is followed by `rest`.
+/// The error message for the `&` in `text` that is followed by `rest`.
 fn background(text: &str, rest: String) -> String {
     let word = word_before(text, &rest);
     let advice = match &*word {

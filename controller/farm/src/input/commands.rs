@@ -1,4 +1,4 @@
-//! The commands file: a task a line, as `ID RANKS COST [ARG ...]`. Pure.
+//! Parses the commands file, which has one task per line: `ID RANKS COST [ARG ...]`. Pure.
 
 use std::hash::BuildHasher;
 use std::num::IntErrorKind;
@@ -11,33 +11,35 @@ use lockstep_text::{InputError, quote, strict};
 
 use super::arguments::{self, ArgumentSyntax};
 
-/// The largest commands file. Positions in it fit 32 bits.
+/// The size limit of a commands file. Offsets into it must fit in 32 bits.
 pub const MAX_FILE_BYTES: u64 = 1 << 30;
-/// As in MPIScheduler. It leaves room for a suffix in a file name.
+/// MPIScheduler's limit, which leaves room for a suffix in the name of a log file.
 const MAX_ID_BYTES: usize = 199;
 /// Linux passes a shell at most 128 KiB as one argument.
 const MAX_LINE_BYTES: usize = 120_000;
 const FORM: &str = "a line is ID RANKS COST [ARG ...]";
 
-/// The `RANKS` field: `MOST`, or `FEWEST-MOST`.
+/// The `RANKS` field: `MAX`, or `MIN-MAX`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RankRange {
     pub min_cores: Option<u32>,
     pub max_cores: u32,
 }
 
+/// One task of the commands file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TaskLine<'a> {
     pub id: &'a str,
     pub ranks: RankRange,
     pub cost: i64,
-    /// As written, with one space between words and no comment.
+    /// The arguments as written, with one space between words and no comment.
     pub args: &'a str,
     pub line: u32,
 }
 
 struct StoredTask {
-    /// Where in the text the id starts, the arguments start, and they end.
+    /// Offsets into the list's text: the start of the id, the start of the arguments, and their
+    /// end.
     bounds: [u32; 3],
     ranks: RankRange,
     cost: i64,
@@ -50,7 +52,8 @@ impl StoredTask {
     }
 }
 
-/// The tasks, with all their text in one piece, so that millions of them stay small.
+/// All tasks of a commands file. Their text is kept in one string, so that millions of tasks need
+/// little memory.
 #[derive(Default)]
 pub struct TaskList {
     text: String,
@@ -66,9 +69,9 @@ impl TaskList {
         Self { syntax, ..Self::default() }
     }
 
-    /// Adds the tasks in more lines of the file. A bad line is reported and left out.
+    /// Parses further lines of the file and adds their tasks. A bad line is reported and left out.
     pub fn extend(&mut self, text: &[u8], mut report: impl FnMut(InputError)) {
-        // Growing the table would visit every id again, in an order that defeats the cache.
+        // Reserve once: each growth of the table would rehash every id, in a cache-hostile order.
         let max_tasks = text.lines().filter(|line| line.len() >= "a 1 1".len()).count();
         let rehash = |&index: &u32| self.hasher.hash_one(self.tasks[index as usize].id(&self.text));
         self.by_id.reserve(max_tasks, rehash);
@@ -82,9 +85,10 @@ impl TaskList {
         }
     }
 
-    /// `args` is an empty buffer.
+    /// Parses one line. `args` is an empty scratch buffer.
     fn add(&mut self, line: &[u8], args: &mut String) -> Result<(), String> {
-        // Only a comment may hold a stray byte, so it must start before the first.
+        // Invalid UTF-8 is allowed only in a comment, so parse the valid prefix and check below
+        // that a comment starts in it.
         let mut rest = line.utf8_chunks().next().map_or("", |chunk| chunk.valid());
         let is_all_text = rest.len() == line.len();
         let [id, ranks, cost] = [(); 3].map(|()| next_field(&mut rest));
@@ -139,7 +143,7 @@ impl TaskList {
         self.by_id.find(self.hasher.hash_one(id), is_it).map(|&index| TaskId(index))
     }
 
-    /// The tasks from the one at `first` on.
+    /// The tasks from index `first` on.
     pub fn since(&self, first: usize) -> impl Iterator<Item = (TaskId, TaskLine<'_>)> {
         (first as u32..self.len() as u32).map(|index| (TaskId(index), self.get(TaskId(index))))
     }

@@ -1,4 +1,4 @@
-//! Reads the commands file, notices lines that are added to it, and says what each task asks for.
+//! Reads the commands file, and follows it for lines that are appended while the farm runs.
 
 use std::fs;
 use std::hash::{DefaultHasher, Hasher};
@@ -16,12 +16,13 @@ use crate::output::summary::counted;
 
 const MAX_PROBLEMS_SHOWN: usize = 20;
 
-/// The file, and how much of it has been taken in.
+/// The commands file, and how much of it has been parsed.
 pub struct CommandsFile {
     path: PathBuf,
     taken: usize,
     digest: u64,
-    /// `None` once the file is not to be followed, as a pipe never is.
+    /// The file's size and modification time at the last read. `None` if the file is not followed:
+    /// it is a pipe, or was edited.
     stamp: Option<(u64, SystemTime)>,
     has_unended_line: bool,
     /// How many lines were bad.
@@ -29,7 +30,7 @@ pub struct CommandsFile {
 }
 
 impl CommandsFile {
-    /// Reads the whole file. Any bad line refuses it.
+    /// Reads the whole file. Fails if any line is bad.
     pub fn open(path: &Path, mode: FarmMode, warn: Warn) -> Result<(Self, TaskList)> {
         let (path, stamp) = (path.to_owned(), stamp(path));
         let mut source =
@@ -56,8 +57,8 @@ impl CommandsFile {
         }
     }
 
-    /// Takes in lines that have been appended. One without an end may be half written, and is
-    /// taken only at the `last_call`.
+    /// Adds the tasks of appended lines. A last line without a newline may be half written, so it
+    /// is taken only if `is_final`, when the farm would otherwise end.
     pub fn follow(&mut self, commands: &mut TaskList, is_final: bool, warn: Warn) {
         let Some(now) = self.stamp.and_then(|_| stamp(&self.path)) else { return };
         if self.stamp.replace(now) == Some(now) && !(is_final && self.has_unended_line) {

@@ -1,4 +1,4 @@
-//! Says what each task asks for.
+//! Turns a line of the commands file into a demand for the scheduler. Pure.
 
 use std::collections::HashMap;
 
@@ -8,10 +8,10 @@ use lockstep_text::InputError;
 use super::commands::TaskLine;
 use crate::options::FarmMode;
 
-/// Further kinds of id share the last family.
+/// How many families of tasks are told apart. All further tasks share one more family.
 const MAX_FAMILIES: usize = 16;
 
-/// Fits the requests of tasks to a farm.
+/// Fits the `RANKS` of tasks to the farm's mode and size.
 pub struct DemandFitter {
     mode: FarmMode,
     widest: u32,
@@ -24,7 +24,7 @@ impl DemandFitter {
         Self { mode, widest, shrinks, families: HashMap::new() }
     }
 
-    /// Fails for a task whose stated minimum cannot be met.
+    /// A task's demand. Fails if the minimum of its range is more cores than a task can have.
     pub fn of(&mut self, task: &TaskLine) -> Result<TaskDemand, InputError> {
         let (cost, family) = (task.cost, self.family(task.id));
         if self.mode == FarmMode::Onecore {
@@ -40,7 +40,7 @@ impl DemandFitter {
         Ok(TaskDemand { min_cores, max_cores, cost, family })
     }
 
-    /// Why a task cannot have the number of cores that it names, if so.
+    /// A warning, if a task asks for an exact number of cores and gets a different number.
     pub fn resize_warning(&self, task: &TaskLine) -> Option<InputError> {
         let (asked, given) = (task.ranks.max_cores, task.ranks.max_cores.clamp(1, self.widest));
         let is_exact = task.ranks.min_cores.is_none() && self.mode != FarmMode::Onecore;
@@ -52,7 +52,8 @@ impl DemandFitter {
         })
     }
 
-    /// `align7` and `align12_b` are of one family.
+    /// Numbers a task's family, which is the part of its id before the first digit: `align7` and
+    /// `align12_b` are of one family.
     fn family(&mut self, id: &str) -> u16 {
         let stem = id.split(|c: char| c.is_ascii_digit()).next().unwrap_or_default();
         let next = self.families.len();

@@ -1,4 +1,4 @@
-//! The list of a farm's nodes: lines of `NODE slots=N`, or a name once for each core. Pure.
+//! Parses a node file: lines of `NODE slots=N`, or a node's name once for each core. Pure.
 
 use std::collections::HashMap;
 
@@ -6,23 +6,24 @@ use lockstep_text::{InputError, lines, quote};
 
 use crate::process::host::CpuList;
 
-/// The most cores of one node.
+/// The maximum number of cores of one node.
 pub const MAX_SLOTS: u32 = 65_536;
-/// The most nodes. The coordinator keeps a process for each.
+/// The maximum number of nodes. The coordinator has a child process for each.
 const MAX_NODES: usize = 65_536;
 
 /// A node that a farm may use.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FarmNode {
     pub name: String,
-    /// `None` takes all the cores that its worker may run on.
+    /// How many cores to use. `None` takes all the cores that the node's worker may run on.
     pub slots: Option<u32>,
     pub cpus: Option<CpuList>,
-    /// Whether its worker is started directly.
+    /// Whether this is the coordinator's own node, whose worker needs no remote shell.
     pub is_here: bool,
 }
 
-/// A name that stands once and alone means the whole node. Names that differ only in case are one.
+/// A name that appears once, without `slots`, means the whole node. Names are compared without
+/// regard to case.
 pub fn parse(text: &str) -> Result<Vec<FarmNode>, InputError> {
     let (mut nodes, mut places) = (Vec::<FarmNode>::new(), HashMap::new());
     for (line, text) in lines(text) {
@@ -42,7 +43,7 @@ pub fn parse(text: &str) -> Result<Vec<FarmNode>, InputError> {
     Ok(nodes)
 }
 
-/// A name and its slots, unless the line is a comment.
+/// A line's node name and slots. `None` for a comment or an empty line.
 fn parse_line(line: &str) -> Result<Option<(&str, Option<u32>)>, String> {
     let line = line.split('#').next().unwrap_or_default().trim_end();
     let (name, rest) = line.split_once(char::is_whitespace).unwrap_or((line, ""));

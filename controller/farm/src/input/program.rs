@@ -1,4 +1,5 @@
-//! Looks at the program before anything runs: that it exists, its mode, and which MPI it uses.
+//! Checks the program before anything runs: that it exists, which mode suits it, and which MPI
+//! library it uses.
 
 use std::fs::File;
 use std::io::Read;
@@ -14,9 +15,9 @@ use crate::options::FarmMode;
 
 pub struct TaskProgram {
     pub mode: FarmMode,
-    /// Shell text, or in split mode the library's path.
+    /// The program as shell text, or in split mode the library's path.
     pub text: String,
-    /// The MPI library that it is linked to, if any.
+    /// The MPI library that the program is linked to, if any.
     pub mpi: Option<LinkedMpi>,
 }
 

@@ -1,4 +1,4 @@
-//! The output directory, laid out as MPIScheduler's is, and the locks on it.
+//! The output directory, which has MPIScheduler's layout, and the locks on it.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufWriter, Write};
@@ -9,15 +9,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-/// How long a farm that was just killed may take to let go.
+/// How long a farm that was just killed may take to release its lock.
 const FARM_EXIT_TIMEOUT: Duration = Duration::from_secs(2);
-/// How long its workers may take to end its tasks.
+/// How long the workers of a killed farm may take to end its tasks.
 const WORKER_EXIT_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// The ends of the names of a task's logs: standard output, then standard error.
+/// The suffixes of a task's log files: standard output, then standard error.
 const LOG_SUFFIXES: [&str; 2] = ["_out.txt", "_err.txt"];
 
-/// An absolute path, which is the same on every node.
+/// The output directory. Its path is absolute, and the same on every node.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Outdir(PathBuf);
 
@@ -44,7 +44,7 @@ impl Outdir {
         LOG_SUFFIXES.map(|suffix| self.join(&format!("per_job_logs/{id}{suffix}")))
     }
 
-    /// Keeps the logs of a task's earlier run, if it printed anything, as `ID_out.txt.1` and so on.
+    /// Renames the logs of a task's earlier run to `ID_out.txt.1` and so on, unless they are empty.
     pub fn set_logs_aside(&self, id: &str) -> Result<()> {
         let logs = self.logs(id);
         if !logs.iter().any(|log| fs::metadata(log).is_ok_and(|it| it.is_file() && it.len() > 0)) {
@@ -63,12 +63,14 @@ impl Outdir {
         LOG_SUFFIXES.map(|suffix| self.running().join(format!("{id}{suffix}")))
     }
 
-    /// A file of ours among those of running tasks. No id starts with `#`.
+    /// The path of a temporary file in `running_jobs`. It cannot collide with a task's files,
+    /// because no task id starts with `#`.
     pub fn scratch(&self, name: impl std::fmt::Display) -> PathBuf {
         self.running().join(format!("#{name}"))
     }
 
-    /// Keeps other farms out while the result lives, and clears up after one that was killed.
+    /// Locks the directory against other farms until the returned file is dropped. Waits for the
+    /// workers of a killed farm, and removes the files that they left.
     pub fn claim(&self) -> Result<File> {
         let path = self.join(".lock");
         let lock = File::create(&path).with_context(|| cannot_write(&path))?;
@@ -89,7 +91,8 @@ impl Outdir {
         Ok(lock)
     }
 
-    /// Makes the next farm wait for as long as the result lives.
+    /// Takes a worker's shared lock, which makes the next farm wait until the returned file is
+    /// dropped.
     pub fn share(&self) -> Result<File> {
         let directory = File::open(self.running())
             .with_context(|| format!("it cannot see the output directory {}", self.0.display()))?;
@@ -110,7 +113,8 @@ fn lock_within(file: &File, timeout: Duration) -> bool {
     true
 }
 
-/// Opens a task's log. Every writer appends, so that none overwrites another.
+/// Opens a task's log for appending, so that its ranks do not overwrite each other. A retry starts
+/// with a line that numbers the attempt.
 pub fn open_log(path: &Path, attempt: u32) -> Result<File> {
     let open = || {
         let mut file = File::options().append(true).create(true).open(path)?;
@@ -126,7 +130,8 @@ pub fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
 }
 
-/// Writes a file so that a reader, or the run after a crash, finds the old one or all of the new.
+/// Replaces a file atomically: a reader, or the run after a kill, finds either the old contents or
+/// all of the new.
 pub fn replace(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
     let draft = path.with_added_extension("new");
     let write = || {

@@ -1,8 +1,10 @@
-//! Which program a directory's results came from, so that `v2/app` does not keep those of `v1/app`.
+//! Tracks which program produced a directory's results, so that `v2/app` does not resume from the
+//! results of `v1/app`.
 //!
-//! `programs.json` lists the programs that have run in the directory. A task's fingerprint has the
-//! program's name without directories, and its place among those of that name. The first adds
-//! nothing, so a directory without the file belongs to whichever program resumes it.
+//! `programs.json` lists the programs that have run in the directory. A task's fingerprint includes
+//! the program's name without directories, and a number that tells apart programs of that name. The
+//! first program gets no number, so a directory without the file belongs to whichever program
+//! resumes it.
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -17,25 +19,28 @@ use crate::mpirun::find_program;
 
 const PROGRAMS: &str = "programs.json";
 
+/// The `PROGRAM` argument, with the files that its words named when it ran.
 #[derive(Debug, Serialize, Deserialize)]
 struct ProgramCommand {
-    /// Without directories.
+    /// The command with the directories of its words removed.
     name: String,
     words: Vec<CommandWord>,
-    /// Where the output directory was, since it may move together with the program.
+    /// Where the output directory was. Paths are also compared relative to it, since it may be
+    /// moved together with the program.
     outdir: PathBuf,
 }
 
-/// A file, and the file that it is a link to, or the same again. Two Python environments differ in
-/// the first, and two versions behind one link in the second.
+/// A file's path, and the same path with a final symbolic link resolved. Two Python environments
+/// differ in the first, and two versions behind one link differ in the second.
 type FileLocation = [PathBuf; 2];
 
 #[derive(Debug, Serialize, Deserialize)]
 struct CommandWord {
     text: String,
-    /// What it names as a path.
+    /// The file that the word names when taken as a path.
     file: Option<FileLocation>,
-    /// What it names as a command, which any word can be after `env`, `nice` and the like.
+    /// The file that the word names when looked up on the `PATH`. After `env`, `nice` and the like,
+    /// any word can be a command.
     command: Option<FileLocation>,
 }
 
@@ -45,7 +50,7 @@ impl CommandWord {
         let expanded =
             shellexpand::full_with_context_no_errors(text, || variable("HOME"), variable);
         let path = Path::new(".").join(&*expanded);
-        // A variable that names a directory, such as `$TMPDIR`, can differ in each batch job.
+        // Ignore a word that expands to a directory: `$TMPDIR` can differ in each batch job.
         let file = (expanded == text || path.is_file()).then(|| locate(&path)).flatten();
         let command = find_program((*expanded).as_ref(), ".".as_ref())
             .and_then(|it| locate(&Path::new(".").join(it)));
@@ -56,7 +61,7 @@ impl CommandWord {
 fn locate(path: &Path) -> Option<FileLocation> {
     let own = path.parent()?.canonicalize().ok()?.join(path.file_name()?);
     let target = own.canonicalize().ok()?;
-    // JSON holds only text.
+    // JSON cannot hold a path that is not UTF-8.
     Some([own, target].map(|path| path.to_string_lossy().into_owned().into()))
 }
 
@@ -83,7 +88,8 @@ impl ProgramCommand {
             let pairs = [(&own.file, &others.file), (&own.command, &others.command)];
             let mut named =
                 pairs.into_iter().filter_map(|(a, b)| a.as_ref().zip(b.as_ref())).peekable();
-            // A word can name a file that the program itself has made meanwhile.
+            // Compare only files that existed both times, since a word can name a file that the
+            // program has since created.
             match named.peek() {
                 Some(_) => named.all(|(own, others)| own.iter().zip(others).all(is_same_path)),
                 None => own.text == others.text,
@@ -94,7 +100,7 @@ impl ProgramCommand {
     }
 }
 
-/// A program, with its place among those of the same name that have run in a directory.
+/// An entry of `programs.json`. `place` numbers the programs that have the same name, from 0.
 #[derive(Debug, Serialize, Deserialize)]
 struct KnownProgram {
     place: usize,
@@ -102,20 +108,20 @@ struct KnownProgram {
     invocation: ProgramCommand,
 }
 
-/// Whether any program has been noted for the directory.
+/// Whether the directory has a `programs.json`.
 pub fn is_known(outdir: &Outdir) -> bool {
     outdir.join(PROGRAMS).exists()
 }
 
-/// Notes that `program` runs in the directory, and returns its part of each task's fingerprint.
-/// If `is_same`, it is taken for the latest of its name.
+/// Records that `program` runs in the directory, and returns its part of each task's fingerprint.
+/// With `is_same`, it is treated as the most recent program of its name, wherever that was.
 pub fn register(outdir: &Outdir, program: &str, is_same: bool) -> Result<String> {
     let path = outdir.join(PROGRAMS);
     let read = || match fs::read(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => anyhow::Ok(Vec::new()),
         bytes => Ok(serde_json::from_str(&lockstep_text::decode(&bytes?)?)?),
     };
-    // The latest last.
+    // The most recently used program is last.
     let mut entries: Vec<KnownProgram> =
         read().with_context(|| format!("cannot read {}", path.display()))?;
     let invocation = ProgramCommand::new(program, outdir)?;

@@ -1,4 +1,4 @@
-//! How a run of a farm went: `summary.json`.
+//! The result of one run of a farm, and its file `summary.json`.
 
 use std::io::{self, Write};
 
@@ -22,14 +22,14 @@ pub enum FarmStatus {
     Done,
     /// A task failed.
     Failed,
-    /// It was told to end or lost its nodes, and the next run will go on.
+    /// The farm got a signal or lost its nodes. The next run resumes it.
     Unfinished,
-    /// The same, by Ctrl-C.
+    /// Ctrl-C stopped the farm. The next run resumes it.
     Cancelled,
 }
 
 impl FarmStatus {
-    /// 75 is `EX_TEMPFAIL`, and 130 is what shells expect after Ctrl-C.
+    /// The farm's exit code. 75 is `EX_TEMPFAIL`, and 130 is what shells expect after Ctrl-C.
     pub const fn exit_code(self) -> u8 {
         match self {
             Self::Done => 0,
@@ -40,7 +40,7 @@ impl FarmStatus {
     }
 }
 
-/// The tasks of the commands file, over all runs.
+/// How many tasks of the commands file are in each state, counting earlier runs too.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct TaskCounts {
     pub total: usize,
@@ -57,13 +57,13 @@ impl TaskCounts {
     }
 }
 
-/// The core-seconds of this run.
+/// The core-seconds that tasks held in this run.
 #[derive(Default)]
 pub struct CoreUsage {
     held: f64,
-    /// Held by tasks whose efficiency is known.
+    /// The part of `held` whose tasks have a measured efficiency.
     measured: f64,
-    /// The part of that which was not lost in MPI.
+    /// The part of `measured` that was spent outside MPI.
     useful: f64,
 }
 
@@ -105,7 +105,7 @@ impl FarmSummary {
         Self { schema: SCHEMA, status, mode, cores, wall_s, counts, load_balance, mpi_efficiency }
     }
 
-    /// The figures as a phrase.
+    /// The time, cores and efficiencies on one line, for the log and the timeline.
     pub fn figures(&self) -> String {
         let balance = self.load_balance.map(|ratio| format!(" · load balance {ratio:.2}"));
         let mpi = self.mpi_efficiency.map(|ratio| format!(" · MPI efficiency {ratio:.2}"));
@@ -113,7 +113,7 @@ impl FarmSummary {
         format!("{time} on {cores}{}{}", balance.unwrap_or_default(), mpi.unwrap_or_default())
     }
 
-    /// Tasks are written one by one, since there can be millions.
+    /// Writes `summary.json`. Tasks are streamed one by one, since there can be millions.
     pub fn save(&self, outdir: &Outdir, commands: &TaskList, journal: &Journal) -> Result<()> {
         replace(&outdir.join(FILE_NAME), |file: &mut dyn Write| -> io::Result<()> {
             let head = serde_json::to_string(self)?;

@@ -19,9 +19,9 @@ const MAX_PLOT_HEIGHT: f64 = 640.0;
 const MAX_ROW_HEIGHT: f64 = 36.0;
 const LINE_HEIGHT: f64 = 12.0;
 const LETTER_WIDTH: f64 = 6.7;
-/// Beyond this, short neighbours are drawn as one, so that a browser can open the file.
+/// With more bars than this, adjacent short bars are merged so that a browser can open the file.
 const MAX_BARS: usize = 10_000;
-/// A task with a lower parallel efficiency stands out.
+/// A task whose parallel efficiency is below this gets its own colour.
 const WASTEFUL_BELOW: f32 = 0.5;
 
 /// The fill of each kind of bar, and its name in the legend.
@@ -33,11 +33,11 @@ const KINDS: [(&str, &str); 5] = [
     ("#c4c8cc", "stopped"),
 ];
 
-/// A task's time on neighbouring cores.
+/// A rectangle of the timeline: one task's time on adjacent cores.
 #[derive(Clone, Copy)]
 struct TaskBar {
     task: TaskId,
-    /// How many tasks it stands for.
+    /// How many tasks were merged into this bar.
     tasks: u32,
     row: u32,
     rows: u32,
@@ -48,14 +48,14 @@ struct TaskBar {
 }
 
 pub struct FarmTimeline {
-    /// Each node with its first row.
+    /// Each node's name and the row of its first core.
     nodes: Vec<(String, usize)>,
     rows: usize,
     bars: Vec<TaskBar>,
 }
 
 impl FarmTimeline {
-    /// Takes each node with its number of cores.
+    /// `nodes` gives each node's name and number of cores.
     pub fn new(nodes: impl Iterator<Item = (String, usize)>) -> Self {
         let mut timeline = Self { nodes: Vec::new(), rows: 0, bars: Vec::new() };
         for (name, cores) in nodes {
@@ -89,7 +89,8 @@ impl FarmTimeline {
         }
     }
 
-    /// Takes the first free name of `statistics.svg`, `statistics_1.svg` and so on.
+    /// Writes the timeline under the first unused name of `statistics.svg`, `statistics_1.svg` and
+    /// so on. Writes nothing if no task ran.
     pub fn save(&self, outdir: &Outdir, summary: &FarmSummary, commands: &TaskList) -> Result<()> {
         let names = (1..).map(|run| format!("statistics_{run}.svg"));
         let mut paths =
@@ -100,7 +101,8 @@ impl FarmTimeline {
         }
     }
 
-    /// Joins bars that follow each other on the same cores, until each lasts `shortest` seconds.
+    /// Merges bars that follow each other on the same cores, less than `gap` seconds apart, until
+    /// each lasts `shortest` seconds.
     fn joined(&self, shortest: f64, gap: f64) -> Vec<TaskBar> {
         let (mut bars, mut latest): (Vec<TaskBar>, HashMap<u32, usize>) = Default::default();
         for bar in &self.bars {
@@ -264,7 +266,7 @@ mod tests {
     use crate::options::FarmMode;
     use crate::output::summary::{CoreUsage, FarmStatus, TaskCounts};
 
-    /// Tasks of a second each, one after another on one core.
+    /// The timeline of `tasks` one-second tasks that run in turn on one core.
     fn svg(id: &str, tasks: u32) -> String {
         let mut commands = TaskList::default();
         commands.extend(format!("{id} 1 1").as_bytes(), |problem| panic!("{problem:?}"));

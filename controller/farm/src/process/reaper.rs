@@ -1,7 +1,8 @@
-//! Keeps hold of all the processes of a task.
+//! Keeps track of all the processes of a task.
 //!
-//! A process can leave its group and its session, but not the descendants of a subreaper. So each
-//! task has one above it, which knows when the last process has gone. That needs no privilege.
+//! A process can leave its process group and its session, but it stays a descendant of a subreaper
+//! (`PR_SET_CHILD_SUBREAPER`). So each task runs below a subreaper, which knows when the task's
+//! last process has ended. This needs no privilege.
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -19,18 +20,19 @@ use super::signals;
 const QUIET_WAIT: Duration = Duration::from_millis(500);
 const POLL: Duration = Duration::from_millis(2);
 
-/// Makes orphans below this process its children.
+/// Makes this process a subreaper: orphans below it become its children.
 pub fn adopt_orphans() -> nix::Result<()> {
     nix::sys::prctl::set_child_subreaper(true)
 }
 
-/// Waits for one child, and collects the orphans that end meanwhile.
+/// Waits for one child to end, and reaps any orphans that end meanwhile.
 pub fn wait_for(child: u32) -> Result<Exit> {
     let ended = std::iter::from_fn(reap_next).find(|&(pid, _)| pid == child);
     Ok(ended.context("the task's exit status is lost")?.1)
 }
 
-/// Waits until no descendant is left. If that takes long, `say` is told so once.
+/// Waits until no descendant is left. If that takes long, calls `say` once with a note for the
+/// task's log.
 pub fn wait_for_rest(say: impl FnOnce(&str)) {
     let began = Instant::now();
     while !reap(|_, _| {}) {
@@ -48,7 +50,7 @@ pub fn wait_for_rest(say: impl FnOnce(&str)) {
     }
 }
 
-/// Kills every descendant, and waits for them. One can fork while it is being killed.
+/// Kills and reaps every descendant. Loops, because a process can fork while it is being killed.
 pub fn kill_rest() {
     while !reap(|_, _| {}) {
         kill_descendants(std::process::id());
@@ -56,7 +58,8 @@ pub fn kill_rest() {
     }
 }
 
-/// The `main` of the process above a crew's launcher. It ends as that does, and leaves nothing.
+/// The `main` of the subreaper above a persistent world's `mpirun`. When `mpirun` ends, it kills
+/// whatever is left and exits with `mpirun`'s code.
 pub fn run_launcher(mut words: impl Iterator<Item = OsString>) -> Result<ExitCode> {
     adopt_orphans()?;
     signals::pass_to_parent()?;

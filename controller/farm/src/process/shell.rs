@@ -1,12 +1,13 @@
-//! Commands that a shell would read.
+//! Runs a line of shell text, without starting a shell where that makes no difference.
 
 use std::ffi::OsString;
 use std::process::Command;
 
 use lockstep_text::shell::is_plain;
 
-/// The ways to run `line` after the words of `prefix`, to be tried in order. A line with nothing
-/// to expand saves the start of a shell, unless it names something that only a shell can run.
+/// The commands that run `line` after the words of `prefix`, to be tried in order. A line with
+/// nothing to expand is first tried directly, which saves starting a shell. That fails for a
+/// builtin or an assignment, and then `/bin/sh` runs the line.
 pub fn commands(prefix: &[OsString], line: &str) -> impl Iterator<Item = Command> {
     let direct = line.split(' ').all(is_plain).then(|| {
         let words = line.split_ascii_whitespace().map(OsString::from);

@@ -1,5 +1,5 @@
-//! Notes the signals that ask a process to end. They are caught and not blocked, since children
-//! would inherit a block.
+//! Handles SIGINT, SIGTERM and SIGHUP. They are caught rather than blocked, because children would
+//! inherit a blocked mask.
 
 use std::sync::atomic::{AtomicI32, Ordering};
 
@@ -15,20 +15,21 @@ extern "C" fn record_signal(signal: libc::c_int) {
 extern "C" fn forward_to_worker(signal: libc::c_int) {
     let errno = nix::errno::Errno::last_raw();
     let worker = WORKER.load(Ordering::Relaxed);
-    // Once the worker has gone, its id can be another process's.
+    // If the worker is no longer our parent, it has died and its pid may have been reused.
     if nix::unistd::getppid().as_raw() == worker {
-        // SAFETY: the call takes two integers.
+        // SAFETY: `kill` takes only integers, and is async-signal-safe.
         unsafe { libc::kill(worker, signal) };
     }
     nix::errno::Errno::set_raw(errno);
 }
 
-/// From now on, these signals no longer end this process.
+/// Records these signals for [`received`] and [`take`], instead of letting them end this process.
 pub fn catch() -> nix::Result<()> {
     handle_with(record_signal)
 }
 
-/// From now on they go to the worker that started this process, which ends its tasks in order.
+/// Forwards these signals to the worker that started this process, so that it stops its tasks in an
+/// orderly way.
 pub fn pass_to_parent() -> nix::Result<()> {
     WORKER.store(nix::unistd::getppid().as_raw(), Ordering::Relaxed);
     handle_with(forward_to_worker)
@@ -39,21 +40,21 @@ fn handle_with(handler: extern "C" fn(libc::c_int)) -> nix::Result<()> {
     for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP] {
         // SAFETY: both handlers use only atomics and async-signal-safe calls.
         let before = unsafe { sigaction(signal, &action) }?;
-        // Under `nohup` it must stay ignored.
+        // Under `nohup`, SIGHUP must stay ignored.
         if signal == Signal::SIGHUP && matches!(before.handler(), SigHandler::SigIgn) {
-            // SAFETY: ignoring runs no code.
+            // SAFETY: the restored action is `SIG_IGN`, which runs no handler.
             unsafe { sigaction(signal, &before) }?;
         }
     }
     Ok(())
 }
 
-/// The latest signal, if one has come.
+/// The latest signal that was caught, if any.
 pub fn received() -> Option<Signal> {
     Signal::try_from(LATEST.load(Ordering::Relaxed)).ok()
 }
 
-/// The latest signal since the last call.
+/// The latest signal that was caught since the last call, if any.
 pub fn take() -> Option<Signal> {
     Signal::try_from(LATEST.swap(0, Ordering::Relaxed)).ok()
 }

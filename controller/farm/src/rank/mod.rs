@@ -1,5 +1,5 @@
-//! What a launcher starts on each core of a task: in mpi mode the parent of the program's rank,
-//! and in split mode the rank itself.
+//! The processes that `mpirun` starts on each core of a task. In mpi mode that is a `wrapper`
+//! around the program's rank, and in `split` mode it is the rank itself.
 
 mod library;
 mod meter;

@@ -1,7 +1,7 @@
-//! The few MPI calls that a crew makes, in whichever library is found at run time.
+//! The few MPI calls that a persistent world makes, in whichever MPI library is loaded at run time.
 //!
-//! A handle is an `int` or a pointer. On our little-endian targets a word serves for both, in a
-//! register and in memory. Errors are fatal, as they are by default, so no result is looked at.
+//! An MPI handle is an `int` or a pointer. On our little-endian targets a `usize` serves for both,
+//! in a register and in memory. MPI errors are fatal by default, so return codes are not checked.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::path::PathBuf;
@@ -13,7 +13,7 @@ use lockstep_abi::MpiAbi;
 
 use super::library::{SharedLibrary, global_symbol};
 
-/// How long a waiting rank keeps its core before it starts to sleep.
+/// How long a waiting rank polls before it starts to sleep between polls.
 const SPIN_TIME: Duration = Duration::from_millis(1);
 const MAX_SLEEP: Duration = Duration::from_millis(20);
 
@@ -21,7 +21,8 @@ pub type MpiHandle = usize;
 
 type Buffer = *mut c_void;
 
-/// But for the first and last, these are the `PMPI_` names, so that a task's figures leave them out.
+/// All but `init` and `finalize` are looked up by their `PMPI_` names, so that the farm's own calls
+/// do not count in a task's time in MPI.
 struct MpiFunctions {
     init: unsafe extern "C" fn(Buffer, Buffer, c_int, *mut c_int) -> c_int,
     comm_rank: unsafe extern "C" fn(MpiHandle, *mut c_int) -> c_int,
@@ -64,7 +65,7 @@ unsafe fn function<F>(name: &CStr) -> Result<F> {
 }
 
 impl LoadedMpi {
-    /// Loads the first of the libraries that exists, for good and for all to see.
+    /// Loads the first candidate that can be opened, with `RTLD_GLOBAL`, and never unloads it.
     pub fn load(candidates: &[PathBuf]) -> Result<Self> {
         let open = |path: &PathBuf| SharedLibrary::open(path, libc::RTLD_GLOBAL);
         let first = candidates.first().context("found no MPI library")?;
@@ -98,7 +99,8 @@ impl LoadedMpi {
 
     pub fn initialize(self) -> CommWorld {
         let (mut provided, mut rank) = (0, 0);
-        // SAFETY: null stands for no arguments, and both results have room.
+        // SAFETY: `MPI_Init_thread` accepts null for `argc` and `argv`, and both outputs point to
+        // live `int`s.
         unsafe {
             (self.call.init)(null_mut(), null_mut(), self.thread_level, &raw mut provided);
             (self.call.comm_rank)(self.world, &raw mut rank);
@@ -114,7 +116,7 @@ pub struct CommWorld {
 }
 
 impl CommWorld {
-    /// Gives every rank the message of rank 0.
+    /// Replaces every rank's `message` with that of rank 0.
     pub fn broadcast(&self, message: &mut Vec<u8>) {
         let share = |bytes: &mut [u8]| {
             let (LoadedMpi { call, world, byte, .. }, count) = (&self.mpi, bytes.len() as c_int);
@@ -129,7 +131,7 @@ impl CommWorld {
         share(message);
     }
 
-    /// Gives rank 0 the values of all `ranks`.
+    /// Returns the values of all `ranks` in rank 0, and nothing in the others.
     pub fn gather<T: Copy>(&self, own: T, ranks: usize) -> Vec<T> {
         let mut all = vec![own; if self.rank == 0 { ranks } else { 0 }];
         let (LoadedMpi { call, world, byte, .. }, size) = (&self.mpi, size_of::<T>() as c_int);
@@ -140,27 +142,29 @@ impl CommWorld {
         all
     }
 
-    /// Lends a fresh duplicate, in which no message of an earlier task can turn up.
+    /// Calls `borrow` with a fresh duplicate of the communicator, on which no stray message of an
+    /// earlier task can arrive.
     pub fn with_duplicate<T>(&self, borrow: impl FnOnce(MpiHandle) -> T) -> T {
         let mut duplicate = 0;
-        // SAFETY: the result has room for any kind of handle.
+        // SAFETY: `duplicate` is large enough for any MPI's handle.
         unsafe { (self.mpi.call.comm_dup)(self.mpi.world, &raw mut duplicate) };
         let result = borrow(duplicate);
-        // SAFETY: the duplicate is ours to free.
+        // SAFETY: the communicator was created above, and is freed once.
         unsafe { (self.mpi.call.comm_free)(&raw mut duplicate) };
         result
     }
 
     pub fn finalize(self) {
-        // SAFETY: MPI is initialized, and no call can follow.
+        // SAFETY: MPI is initialized, and `self` is consumed, so no call can follow.
         unsafe { (self.mpi.call.finalize)() };
     }
 
-    /// MPI's own wait would spin, and an idle rank shares its core with a running task.
+    /// Waits for a request, sleeping between polls. `MPI_Wait` would spin, and an idle rank shares
+    /// its core with a running task.
     fn wait(&self, mut request: MpiHandle) {
         let (began, mut is_done, mut status) = (Instant::now(), 0, [0_u64; 8]);
         loop {
-            // SAFETY: the request is live, and no MPI has a status as large as this one.
+            // SAFETY: the request is live, and `status` is larger than any MPI's `MPI_Status`.
             unsafe {
                 (self.mpi.call.test)(&raw mut request, &raw mut is_done, (&raw mut status).cast())
             };

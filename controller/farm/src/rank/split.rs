@@ -1,4 +1,5 @@
-//! A rank of a crew. Rank 0 hears each call from the worker, and tells the others.
+//! Split mode: a rank of a persistent world. Rank 0 reads each task from the worker and broadcasts
+//! it. All ranks then call the library's entry point, and rank 0 returns their results.
 
 use std::ffi::{CString, OsString, c_int};
 use std::fs::File;
@@ -26,10 +27,11 @@ use crate::process::host::CpuList;
 use crate::process::reaper;
 use crate::protocol::send;
 
-/// What the ranks of a crew are told as they start.
+/// The settings of a persistent world, passed to each rank as a JSON argument.
 #[derive(Serialize, Deserialize)]
 pub struct WorldSetup {
-    /// Where the worker listens. From another node, it talks through the launcher's own streams.
+    /// The Unix socket on which the worker listens. `None` if rank 0 is on another node, in which
+    /// case it uses its standard input and output, which `mpirun` forwards.
     pub socket: Option<PathBuf>,
     pub library: PathBuf,
     /// The MPI libraries to try.
@@ -37,17 +39,18 @@ pub struct WorldSetup {
     pub shim: Option<PathBuf>,
 }
 
-/// One task for a crew.
+/// One task for a persistent world.
 #[derive(Serialize, Deserialize)]
 pub struct TaskCall {
     pub args: String,
-    /// By rank.
+    /// The CPUs of each rank.
     pub cores: Vec<CpuList>,
-    /// Standard output and standard error.
+    /// The task's logs: standard output and standard error.
     pub logs: [PathBuf; 2],
     /// How many ranks are on the worker's node.
     pub ranks_here: usize,
-    /// The start of the names of the other ranks' logs. Over NFS, nodes cannot append to one file.
+    /// The path prefix of the logs of ranks on other nodes. Each has its own files, because nodes
+    /// cannot safely append to one file over NFS.
     pub elsewhere: PathBuf,
 }
 
@@ -62,13 +65,14 @@ impl TaskCall {
     }
 }
 
-/// How a call went in one rank. It crosses MPI as bytes.
+/// One rank's result of a task. It is gathered over MPI as raw bytes.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct CallResult {
     pub result: i32,
     pub times: Option<RankTimes>,
 }
 
+/// The `main` of a rank: runs tasks until the worker closes the connection.
 pub fn serve_calls(mut words: impl Iterator<Item = OsString>) -> Result<ExitCode> {
     let world_setup: WorldSetup = parse_setup(&mut words)?;
     if let Some(shim) = &world_setup.shim {
@@ -107,14 +111,15 @@ pub fn serve_calls(mut words: impl Iterator<Item = OsString>) -> Result<ExitCode
         world.broadcast(&mut message);
         let Ok(call) = serde_json::from_slice::<TaskCall>(&message) else { break };
         let returns = world.gather(rank.run_task(&call, &world)?, call.cores.len());
-        // If the worker has gone, the next read says so.
+        // If the worker has gone, the next read finds the end of the stream.
         let _ = worker.as_ref().map(|(_, answers)| send(answers, &returns));
     }
     world.finalize();
     Ok(ExitCode::SUCCESS)
 }
 
-/// Where calls come from and where answers go. The first answer is empty, and means "ready".
+/// Opens rank 0's streams for calls and for results, and sends an empty result to say that the
+/// world is ready.
 fn connect_to_worker(socket: Option<&Path>) -> io::Result<(BufReader<File>, File)> {
     let socket = socket.map(UnixStream::connect).transpose()?;
     let (stdin, stdout) = (io::stdin(), io::stdout());
@@ -125,7 +130,8 @@ fn connect_to_worker(socket: Option<&Path>) -> io::Result<(BufReader<File>, File
     Ok((BufReader::new(calls), answers))
 }
 
-/// Returns only if the PMPI library is preloaded already, or on failure.
+/// Re-executes this process with the PMPI library in `LD_PRELOAD`. Returns only if the library is
+/// preloaded already, or on failure.
 fn restart_with(shim: &Path) -> io::Result<()> {
     let loaded = std::env::var_os("LD_PRELOAD").unwrap_or_default();
     if loaded.as_encoded_bytes().starts_with(shim.as_os_str().as_encoded_bytes()) {
@@ -135,14 +141,16 @@ fn restart_with(shim: &Path) -> io::Result<()> {
     Err(again.args(std::env::args_os().skip(1)).env("LD_PRELOAD", preload(shim)).exec())
 }
 
-/// Undoes what Rust's runtime has set up, which would swallow a task's `raise(SIGSEGV)`.
+/// Restores the default actions of the signals that Rust's runtime handles or ignores. Its handler
+/// would swallow a task's `raise(SIGSEGV)`.
 fn restore_signals() -> nix::Result<()> {
-    // SAFETY: the default action runs no code.
+    // SAFETY: `SIG_DFL` installs no handler.
     let restore = |which| unsafe { signal(which, SigHandler::SigDfl) }.map(drop);
     [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGPIPE].into_iter().try_for_each(restore)
 }
 
-/// So that a crash loses no output, and the lines of different ranks do not cut into each other.
+/// Makes C's `stdout` line-buffered, so that a crash loses no output and the lines of different
+/// ranks do not interleave.
 fn buffer_stdout_by_line() {
     unsafe extern "C" {
         static stdout: *mut libc::FILE;
@@ -154,7 +162,7 @@ fn buffer_stdout_by_line() {
 struct SplitRank {
     library: PathBuf,
     meter: Option<Meter>,
-    /// Where every call starts, wherever the last one went.
+    /// The working directory, which is restored after each task.
     directory: File,
     /// Where output goes between calls.
     own_output: OwnedFd,
@@ -180,7 +188,7 @@ impl SplitRank {
         let pointers = args.iter_mut().map(|word| word.as_mut_ptr().cast());
         let mut argv: Vec<_> = pointers.chain([std::ptr::null_mut()]).collect();
 
-        // Loading it afresh gives each task fresh static variables.
+        // Reloading the library resets its static variables for each task.
         let library = SharedLibrary::open(&self.library, libc::RTLD_LOCAL)?;
         let entry_point = library.entry_point()?;
         let outcome = world.with_duplicate(|mut communicator| {
@@ -202,7 +210,8 @@ impl SplitRank {
     }
 }
 
-/// An entry point is usually a program's old `main`, and expects to parse its arguments from the start.
+/// Resets `getopt`. An entry point is usually a program's former `main`, and expects to parse its
+/// arguments from the start.
 fn reset_getopt() {
     unsafe extern "C" {
         static mut optind: c_int;

@@ -1,4 +1,4 @@
-//! What a rank of either mode does as it starts.
+//! The start-up steps that the ranks of both MPI modes share.
 
 use std::ffi::OsString;
 use std::os::unix::process::parent_id;
@@ -19,7 +19,8 @@ pub fn parse_setup<T: DeserializeOwned>(words: &mut impl Iterator<Item = OsStrin
     serde_json::from_slice(word.as_encoded_bytes()).context("cannot read a rank's instructions")
 }
 
-/// Moves every thread to the rank's core, and says so if the kernel had other ideas.
+/// Binds every thread of this process to the rank's core, and logs a warning if the kernel grants
+/// other CPUs.
 pub fn bind_rank(rank: usize, cores: &[CpuList]) {
     let Some(cpus) = cores.get(rank).filter(|cpus| !cpus.is_empty()) else { return };
     let threads = procfs::process::Process::myself().and_then(|process| process.tasks());
@@ -32,15 +33,17 @@ pub fn bind_rank(rank: usize, cores: &[CpuList]) {
     }
 }
 
-/// The value of `LD_PRELOAD` with the PMPI library first, since it passes calls on.
+/// The value of `LD_PRELOAD` with the PMPI library added. It goes first, since it forwards each
+/// call to any other PMPI tool.
 pub fn preload(shim: &Path) -> OsString {
     let mut value = OsString::from(shim);
     value.extend(std::env::var_os("LD_PRELOAD").into_iter().flat_map(|rest| [":".into(), rest]));
     value
 }
 
-/// A launcher that is killed leaves its ranks spinning. The kernel's own signal for a parent's
-/// death will not do: it follows the thread that forked, and launchers fork from several.
+/// Kills this process and its descendants when the launcher dies, which would otherwise leave the
+/// ranks spinning. `PR_SET_PDEATHSIG` does not work here: it fires when the forking thread exits,
+/// and launchers fork from several threads.
 pub fn end_with_launcher() {
     let launcher = parent_id();
     std::thread::spawn(move || {

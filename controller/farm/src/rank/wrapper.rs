@@ -1,4 +1,5 @@
-//! In mpi mode, the parent of each rank of the program.
+//! Mpi mode: the parent of each rank of the program. It binds the rank to its core, measures its
+//! time in MPI, and ends any processes that it leaves.
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -20,14 +21,14 @@ use crate::process::helper::log_error;
 use crate::process::host::CpuList;
 use crate::process::{reaper, signals};
 
-/// What the ranks of a task in mpi mode are told.
+/// A task's settings, passed to each rank's wrapper as a JSON argument.
 #[derive(Serialize, Deserialize)]
 pub struct RankSetup {
     pub id: String,
-    /// By rank.
+    /// The CPUs of each rank.
     pub cores: Vec<CpuList>,
     pub shim: Option<PathBuf>,
-    /// The start of the names of the files in which ranks leave their times.
+    /// The path prefix of the files to which the ranks write their times.
     pub times: PathBuf,
 }
 
@@ -37,12 +38,12 @@ impl RankSetup {
     }
 }
 
-/// The variables that tell a task about itself.
+/// The environment variables that tell a task its id and its number of cores.
 pub fn task_variables(id: &str, cores: usize) -> [(&'static str, String); 2] {
     [("LOCKSTEP_TASK_ID", id.into()), ("LOCKSTEP_TASK_CORES", cores.to_string())]
 }
 
-/// Runs one rank of a program on its core, and ends as it does.
+/// The `main` of the wrapper: runs one rank of the program, and returns its exit code.
 pub fn run_program(mut words: impl Iterator<Item = OsString>) -> Result<ExitCode> {
     let rank_setup: RankSetup = parse_setup(&mut words)?;
     let number = |name| std::env::var(name).ok()?.parse::<usize>().ok();
@@ -58,15 +59,17 @@ pub fn run_program(mut words: impl Iterator<Item = OsString>) -> Result<ExitCode
         command.env("LD_PRELOAD", preload(shim)).env(SOCKET_VARIABLE, listener.address());
         Some(listener)
     });
-    // SAFETY: the closure makes one system call.
+    // SAFETY: the closure only calls `prctl`, which is async-signal-safe.
     unsafe { command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?)) };
-    // Launchers signal a rank's whole group, so the program hears for itself.
+    // Launchers signal a rank's whole process group, so the wrapper need not forward signals. It
+    // only has to survive them.
     signals::catch()?;
     end_with_launcher();
     reaper::adopt_orphans()?;
     let child = command.spawn().with_context(|| format!("cannot run {program:?}"))?;
     let exit = reaper::wait_for(child.id())?;
-    // Its peers may be waiting for a rank that failed, until the launcher hears of it.
+    // Wait for the rank's leftover processes only after a success. If the rank failed, its peers
+    // may hang until the launcher sees this process exit.
     while exit == Exit::Code(0) && signals::received().is_none() && !reap(|_, _| {}) {
         std::thread::sleep(Duration::from_millis(10));
     }

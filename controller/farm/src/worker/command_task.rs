@@ -1,4 +1,4 @@
-//! A task that is a process of its own: a shell command, or in mpi mode a launcher.
+//! Runs a task that is a command: a line of shell text, in mpi mode behind `mpirun`.
 
 use std::fs;
 use std::path::Path;
@@ -58,6 +58,7 @@ pub fn run(
     Ok(TaskResult { end: end?, seconds, efficiency: efficiency(times.into_iter()) })
 }
 
+/// Reads and removes the file to which a rank wrote its times.
 fn collect(path: &Path) -> Option<RankTimes> {
     let text = fs::read(path).ok()?;
     fs::remove_file(path).ok()?;

@@ -1,4 +1,4 @@
-//! What the threads of a worker share.
+//! The state and helpers that all task threads of a worker share.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -20,13 +20,14 @@ const MAX_TMPDIR_BYTES: usize = 24;
 pub struct WorkerContext {
     pub setup: WorkerSetup,
     pub own_program: PathBuf,
-    /// The variables that came from the coordinator.
+    /// The names of the environment variables that came from the coordinator.
     pub exported: Vec<OsString>,
     pub watchdog: Watchdog,
 }
 
 impl WorkerContext {
-    /// The words that launch this program in a `role` on each of a task's cores.
+    /// The `mpirun` command line that starts this executable on each of a task's cores. `role` is
+    /// the helper's name and its JSON argument.
     pub fn launch(
         &self,
         task: &TaskAssignment,
@@ -35,7 +36,8 @@ impl WorkerContext {
     ) -> Result<Vec<OsString>> {
         let launcher = self.setup.launcher.as_ref().context("there is no launcher")?;
         let is_crowded = task.cores.iter().any(Vec::is_empty);
-        // Launchers know their own node only by its host name.
+        // A launcher recognises its own node only by the host name, which the node file may not
+        // use.
         let mut hosts = task.hosts.clone();
         if task.cores_here > 0 {
             hosts[0].0 = host_name();
@@ -62,7 +64,8 @@ pub fn scratch_directory() -> Result<TempDir> {
         .with_context(|| format!("cannot make a directory in {}", parent.display()))
 }
 
-/// `None` unless every rank was measured: a figure for some would pass for the task's.
+/// A task's efficiency, from the times of its ranks. `None` unless every rank was measured, since a
+/// figure for some ranks would be mistaken for the whole task's.
 pub fn efficiency(ranks: impl Iterator<Item = Option<RankTimes>>) -> Option<Efficiency> {
     let totals =
         |RankTimes { wall_s, mpi_s }| RankTotals { wall_s, mpi_s, ..RankTotals::default() };

@@ -1,4 +1,4 @@
-//! The cores of this node, and pinning to them.
+//! Works out which of this node's cores the worker offers for tasks.
 
 use anyhow::Result;
 use nix::unistd::Pid;
@@ -6,7 +6,7 @@ use nix::unistd::Pid;
 use crate::process::host::pin;
 use crate::protocol::{OfferedCore, WorkerSetup};
 
-/// The cores for tasks, and how many CPUs there are in all.
+/// The cores to offer, and the number of CPUs that the worker may use.
 pub fn offer(setup: &WorkerSetup) -> Result<(Vec<OfferedCore>, usize)> {
     setup.cpus.as_deref().map(|cpus| pin(Pid::this(), cpus)).transpose()?;
     let cores = lockstep_sys::hardware::read(None)?.cores.into_iter();
@@ -19,8 +19,8 @@ pub fn offer(setup: &WorkerSetup) -> Result<(Vec<OfferedCore>, usize)> {
     Ok((cores, cpus))
 }
 
-/// Gives whole cores if there are enough, or else splits some into their hardware threads, or else
-/// gives slots that are pinned to nothing.
+/// Makes `slots` cores for tasks. They are whole cores if there are enough. Otherwise some cores
+/// are split into their hardware threads, and if even those are too few, nothing is pinned.
 fn divide(cores: Vec<OfferedCore>, slots: Option<usize>) -> Vec<OfferedCore> {
     let slots = slots.unwrap_or(cores.len());
     if slots > cores.iter().map(|core| core.cpus.len()).sum() {

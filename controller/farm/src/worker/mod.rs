@@ -1,7 +1,8 @@
-//! The process that runs a farm's tasks on one node. It obeys standard input, and ends them all
-//! when that closes.
+//! The process that runs a farm's tasks on one node. It reads requests from standard input, and
+//! stops all tasks when that closes.
 //!
-//! Each running task has a thread, which hands it to a `slot` or to a `crew` and waits for its end.
+//! Each running task has a thread, which hands it to a `slot` process or, in split mode, to a
+//! `persistent_world`, and waits for it to end.
 
 mod command_task;
 mod context;

@@ -1,7 +1,7 @@
-//! Split mode. A *crew* is an MPI world that stays up and makes one call after another.
+//! Split mode. A *persistent world* is an MPI world that stays up and runs one task after another.
 //!
-//! Each running task has a crew to itself, so a crash or a timeout takes no other task with it. An
-//! idle crew holds no cores: its ranks move to those of the next task of its size.
+//! Each running task has a world to itself, so a crash or a timeout affects no other task. An idle
+//! world holds no cores: its ranks move to the cores of the next task with the same hosts and size.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, ErrorKind, Seek, Write};
@@ -28,9 +28,9 @@ use crate::process::host::pin;
 use crate::protocol::{TaskAssignment, TaskEnd, TaskResult, send};
 use crate::rank::{CallResult, TaskCall, WorldSetup};
 
-/// How long a launcher has to leave once its ranks have.
+/// How long `mpirun` has to exit once its ranks have.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long a crew has to start.
+/// How long a world may take to start.
 const START_TIMEOUT: Duration = Duration::from_secs(300);
 /// Idle ranks cost memory, so a node keeps only this many for each of its cores.
 const MAX_IDLE_RANKS_PER_CORE: usize = 4;
@@ -38,16 +38,16 @@ const MAX_IDLE_RANKS_PER_CORE: usize = 4;
 struct PersistentWorld {
     hosts: Vec<(String, u32)>,
     ranks_here: usize,
-    /// The [reaper](crate::process::reaper) above the launcher, which ends as that does.
+    /// The [reaper](crate::process::reaper) above `mpirun`. It exits when `mpirun` does.
     launcher: Child,
-    /// To rank 0, which leaves with the others when this closes.
+    /// The connection to rank 0. All ranks exit when it closes.
     socket: BufReader<UnixStream>,
-    /// What the launcher prints, and the ranks outside calls.
+    /// The output of `mpirun`, and of the ranks between tasks.
     output: File,
     _scratch: TempDir,
 }
 
-/// The idle crews, the latest last.
+/// The worlds that wait for a task, the most recently used last.
 pub struct IdleWorlds {
     idle: Mutex<Vec<PersistentWorld>>,
     max_ranks: usize,
@@ -71,6 +71,7 @@ impl IdleWorlds {
         Some(idle.remove(latest))
     }
 
+    /// Shuts down the least recently used worlds, until at most `max_ranks` idle ranks are left.
     fn trim_to(&self, max_ranks: usize) {
         let mut idle = self.idle();
         let mut ranks = 0;
@@ -81,7 +82,7 @@ impl IdleWorlds {
         let surplus = idle.len() - kept.count();
         let surplus: Vec<PersistentWorld> = idle.drain(..surplus).collect();
         drop(idle);
-        // Side by side, since each takes a while to finalize.
+        // Hang up on all before `drop` waits for each, so that they run `MPI_Finalize` in parallel.
         surplus.iter().for_each(PersistentWorld::hang_up);
     }
 
@@ -91,7 +92,7 @@ impl IdleWorlds {
 }
 
 impl PersistentWorld {
-    /// `None` if the task was stopped meanwhile.
+    /// Starts a world on a task's cores. `None` if the task was stopped meanwhile.
     fn launch(worker: &WorkerContext, task: &TaskAssignment) -> Result<Option<Self>> {
         let (setup, scratch) = (&worker.setup, scratch_directory()?);
         let world_setup = WorldSetup {
@@ -104,7 +105,7 @@ impl PersistentWorld {
         let role = ["world", &serde_json::to_string(&world_setup)?];
         let words = worker.launch(task, scratch.path(), role)?;
         let mut output = tempfile::tempfile_in(&scratch)?;
-        // The launcher starts on this thread's CPUs.
+        // `mpirun` inherits this thread's CPU affinity.
         let cpus = task.cpus_here();
         pin(nix::unistd::gettid(), &cpus)
             .with_context(|| format!("cannot run on CPUs {cpus:?}"))?;
@@ -157,18 +158,18 @@ impl PersistentWorld {
     }
 
     fn hang_up(&self) {
-        // It fails only if the ranks have gone already.
+        // This fails only if the ranks have exited already.
         let _ = self.socket.get_ref().shutdown(Shutdown::Write);
     }
 }
 
-/// Whether a child has ended. It is not collected, since the watch may still use its id.
+/// Whether a child has exited. It is not reaped, since the watchdog may still use its pid.
 fn has_ended(child: &Child) -> bool {
     let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT | WaitPidFlag::WNOHANG;
     waitid(Id::Pid(Pid::from_raw(child.id().cast_signed())), flags) != Ok(WaitStatus::StillAlive)
 }
 
-/// Waits for a launcher that should be leaving, and has it killed if it does not.
+/// Waits for a launcher that should be exiting. The watchdog kills it if it takes too long.
 fn wait_for_end(
     worker: &WorkerContext,
     task: &TaskAssignment,
@@ -183,7 +184,7 @@ fn wait_for_end(
     launcher.wait()
 }
 
-/// `None` if the launcher ends first.
+/// Accepts rank 0's connection. `None` if the launcher exits first.
 fn accept(listener: &UnixListener, launcher: &Child) -> io::Result<Option<UnixStream>> {
     while !has_ended(launcher) {
         if poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], 50_u8) == Ok(1) {
@@ -193,7 +194,8 @@ fn accept(listener: &UnixListener, launcher: &Child) -> io::Result<Option<UnixSt
     Ok(None)
 }
 
-/// The next answer of rank 0, or `None` if it has gone. A launcher adds lines of its own.
+/// Reads rank 0's next results, skipping any lines that the launcher prints. `None` if rank 0 has
+/// gone.
 fn answer(socket: &mut BufReader<UnixStream>) -> Option<Vec<CallResult>> {
     let mut lines = socket.split(b'\n').map_while(Result::ok);
     lines.find_map(|line| serde_json::from_slice(&line).ok())
@@ -212,6 +214,7 @@ impl Drop for PersistentWorld {
     }
 }
 
+/// Runs a task in an idle world of the right size, or else in a new one, and collects its logs.
 pub fn call(
     worker: &WorkerContext,
     idle_worlds: &IdleWorlds,
@@ -220,7 +223,8 @@ pub fn call(
     let (outdir, watchdog) = (&worker.setup.outdir, &worker.watchdog);
     let launch = || {
         idle_worlds.trim_to(idle_worlds.max_ranks);
-        // Launchers fail now and then, and a failure here costs the farm this node.
+        // Try twice: launchers fail now and then, and a failure here takes this node out of the
+        // farm.
         PersistentWorld::launch(worker, task).or_else(|_| PersistentWorld::launch(worker, task))
     };
     let world = idle_worlds.take(&task.hosts).map_or_else(launch, |world| Ok(Some(world)))?;

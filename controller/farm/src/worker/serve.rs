@@ -1,4 +1,4 @@
-//! The worker's main loop.
+//! The worker's main loop, its timer thread, and a thread for each slot.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -24,9 +24,11 @@ use crate::protocol::{
 
 const TICK: Duration = Duration::from_millis(50);
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
-/// A longer gap between ticks means that the whole job was suspended, which is not a task's fault.
+/// A longer gap between ticks means that the whole job was suspended. That time does not count
+/// towards a task's timeout.
 const SUSPENSION: Duration = Duration::from_secs(1);
-/// With the coordinator gone, the next run may already be waiting for the tasks to end.
+/// The longest grace period once the coordinator has gone, since the next run may already be
+/// waiting for the tasks to end.
 const ORPHAN_GRACE: Duration = Duration::from_secs(1);
 
 const RSH_VARIABLE: &str = "LOCKSTEP_RSH";
@@ -50,7 +52,7 @@ fn serve_requests(requests: &mut impl BufRead) -> Result<()> {
         return Ok(());
     };
     ensure!(setup.version == VERSION, mismatch);
-    // Each node of a job has its own copy of the cluster's stand-in for `ssh`.
+    // In a cluster job each node has its own copy of the rsh agent, so use this node's.
     let is_rsh_agent = setup.environment.contains(&(RSH_VARIABLE.into(), (&setup.rsh).into()));
     setup.rsh = std::env::var(RSH_VARIABLE).ok().filter(|_| is_rsh_agent).unwrap_or(setup.rsh);
     // SAFETY: no other thread has started.
@@ -76,7 +78,7 @@ fn serve_requests(requests: &mut impl BufRead) -> Result<()> {
     })
 }
 
-/// If the coordinator has gone, our input says so.
+/// Sends an event to the coordinator. Errors are ignored: if it has gone, standard input closes.
 fn report(event: &WorkerEvent) {
     let _ = send(io::stdout().lock(), event);
 }
@@ -117,7 +119,7 @@ impl FarmWorker {
         Ok(())
     }
 
-    /// Enforces deadlines until `hangup` closes and no task is left.
+    /// Sends heartbeats and enforces deadlines, until `hangup` closes and no task is left.
     fn run_timers(&self, hangup: &mpsc::Receiver<()>) {
         let (mut is_leaving, mut last_tick, mut last_heartbeat) =
             (false, Instant::now(), Instant::now());
@@ -145,14 +147,15 @@ impl FarmWorker {
         }
     }
 
-    /// Runs the tasks that start on one core.
+    /// Runs, one after another, the tasks whose first core is this slot.
     fn run_slot(&self, assignments: mpsc::Receiver<TaskAssignment>) {
         let mut slot = None;
         for assignment in assignments {
             let task = assignment.task;
             let result = self.run(&assignment, &mut slot);
             let mut result = result.unwrap_or_else(|it| TaskEnd::Broken(format!("{it:#}")).into());
-            // A batch system signals every process of a job, and the task may have heard first.
+            // A batch system signals every process of a job, so the task may have died of the
+            // signal before the watchdog stopped it. That is no failure of the task.
             let imposed = self
                 .context
                 .watchdog

@@ -1,6 +1,8 @@
-//! A slot's process: the [reaper](crate::process::reaper) that runs one task after another for a worker.
+//! A slot process: the [subreaper](crate::process::reaper) that runs one task after another for a
+//! worker.
 //!
-//! It stays up between tasks, since starting one for each would halve the rate of small tasks.
+//! It stays up between tasks, since starting a new one for each would halve the rate of small
+//! tasks.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -22,21 +24,21 @@ use crate::process::host::{CpuList, pin};
 use crate::process::{reaper, shell, signals};
 use crate::protocol::{TaskEnd, receive, send};
 
-/// One attempt at a task.
+/// A worker's request to a slot process, to run one attempt at a task.
 #[derive(Serialize, Deserialize)]
 pub struct SlotRequest {
     pub outdir: Outdir,
     pub id: String,
     pub attempt: u32,
     pub cpus: CpuList,
-    /// The launcher's words, if there is one.
+    /// In mpi mode, the `mpirun` command line that goes before the program.
     pub prefix: Vec<OsString>,
     /// The program and its arguments, as shell text.
     pub line: String,
     pub variables: Vec<(String, String)>,
 }
 
-/// The worker's end.
+/// The worker's handle on a slot process.
 pub struct SlotProcess {
     process: Child,
     answers: BufReader<ChildStdout>,
@@ -55,7 +57,7 @@ impl SlotProcess {
         self.process.id()
     }
 
-    /// Returns once no process of the task is left.
+    /// Runs a task, and returns once none of its processes is left.
     pub fn run(&mut self, run: &SlotRequest) -> Result<TaskEnd> {
         const KILLED: &str = "the parent of a task was killed";
         send(self.process.stdin.as_mut().context(KILLED)?, run).context(KILLED)?;
@@ -65,7 +67,7 @@ impl SlotProcess {
 
 impl Drop for SlotProcess {
     fn drop(&mut self) {
-        // This closes its input first, on which it ends.
+        // `wait` first closes the process's input, which makes it exit.
         let _ = self.process.wait();
     }
 }
@@ -83,16 +85,16 @@ pub fn serve() -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// A worker that is killed outright closes our input, and its tasks must not run on.
+/// Kills the task and exits when standard input closes, as it does if the worker is killed.
 fn end_with_worker() {
     let input = io::stdin();
-    // With no event asked for, only a hang-up ends the wait.
+    // With no events requested, `poll` returns only on a hang-up.
     while poll(&mut [PollFd::new(input.as_fd(), PollFlags::empty())], PollTimeout::NONE).is_err() {}
     reaper::kill_rest();
     std::process::exit(0);
 }
 
-/// What we start is then pinned from its first instruction.
+/// Binds this process to `cpus`, so that the task is bound from its first instruction.
 fn pin_to(cpus: &CpuList, pinned: &mut CpuList) -> Result<()> {
     if cpus != pinned {
         pin(Pid::this(), cpus).with_context(|| format!("cannot run on CPUs {cpus:?}"))?;
@@ -101,6 +103,7 @@ fn pin_to(cpus: &CpuList, pinned: &mut CpuList) -> Result<()> {
     Ok(())
 }
 
+/// Runs a task, with its marker file in `running_jobs` for as long as it runs.
 fn run_marked(run: &SlotRequest) -> Result<TaskEnd> {
     if run.attempt == 1 {
         run.outdir.set_logs_aside(&run.id)?;

@@ -35,11 +35,12 @@ fn is_launchers_variable(name: &OsStr) -> bool {
     !name.starts_with("PMIX_MCA_") && CLAIMS.iter().any(|start| name.starts_with(start))
 }
 
-/// How many threads OpenMP and the common BLAS libraries start.
+/// The variables that set the thread counts of OpenMP and the common BLAS libraries.
 const THREAD_COUNTS: [&str; 4] =
     ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS"];
 
-/// Takes on the coordinator's variables, as `ssh` would not have passed them, and returns their names.
+/// Sets the coordinator's environment variables in this process, since `ssh` does not pass them on,
+/// and returns their names. Variables that describe a node keep their local values.
 ///
 /// # Safety
 /// No other thread may have started.
@@ -68,7 +69,8 @@ fn describes_node(name: &OsStr) -> bool {
         || ["HOSTNAME", "TMPDIR", "DISPLAY"].contains(&&*text)
 }
 
-/// A launcher or a farm inside a task must keep to that task's node.
+/// Whether a variable would mislead an `mpirun` or a farm inside a task, which must stay on the
+/// task's node and must not join an outer launcher's world.
 fn is_unwanted(name: &OsStr, value: &OsStr) -> bool {
     LAUNCHER_VARIABLES.iter().any(|(variable, _)| name == *variable)
         || name == "LOCKSTEP_NODEFILE"
@@ -76,14 +78,14 @@ fn is_unwanted(name: &OsStr, value: &OsStr) -> bool {
         || is_srun_setting(name, value)
 }
 
-/// Lower values for the inherited thread counts that are too many for a process with these cores.
-/// Batch scripts set them for the whole allocation, and spinning threads on one core crawl.
+/// Overrides for the inherited thread counts that exceed `cores`. Batch scripts set them for the
+/// whole allocation, and threads that spin on a shared core run very slowly.
 pub fn thread_limits(cores: usize) -> impl Iterator<Item = (&'static str, String)> {
     let is_too_many = move |name: &&str| env::var(name).is_ok_and(|it| threads(&it) > cores);
     THREAD_COUNTS.into_iter().filter(is_too_many).map(move |name| (name, cores.to_string()))
 }
 
-/// OpenMP takes a list, with a count for each level of nesting.
+/// The total threads of a value of `OMP_NUM_THREADS`, which lists a count for each nesting level.
 fn threads(counts: &str) -> usize {
     counts.split(',').filter_map(|count| count.trim().parse().ok()).fold(1, usize::saturating_mul)
 }

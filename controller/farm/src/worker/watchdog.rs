@@ -1,4 +1,4 @@
-//! Ends tasks that are out of time or no longer wanted: SIGTERM, then SIGKILL.
+//! Ends tasks that time out or are stopped: SIGTERM first, and SIGKILL after a grace period.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -12,22 +12,24 @@ use crate::protocol::TaskEnd;
 
 #[derive(Default)]
 struct WatchedTask {
-    /// The [reaper](crate::process::reaper) above the task's processes.
+    /// The pid of the [reaper](crate::process::reaper) above the task's processes.
     reaper: Option<u32>,
-    /// The process groups that have had SIGTERM. A second would make `mpirun` skip its clean-up.
+    /// The process groups that have been sent SIGTERM. A second one would make `mpirun` skip its
+    /// clean-up.
     terminated: HashSet<i32>,
     deadline: Option<Instant>,
     kill_at: Option<Instant>,
-    /// Why we ended it.
+    /// Why the watchdog is ending the task, if it is.
     end: Option<TaskEnd>,
 }
 
 impl WatchedTask {
-    /// Signals the groups of the command and of orphans. A launcher tells its own ranks.
+    /// Sends SIGTERM to the process groups of the command and of any orphans. A launcher forwards
+    /// it to its ranks.
     fn terminate(&mut self) {
         let Some(reaper) = self.reaper else { return };
         let own = reaper.cast_signed();
-        // A child is in the reaper's group only between its fork and its exec.
+        // Skip the reaper's own group, which a child is in only between `fork` and `exec`.
         for child in family(reaper).iter().filter(|it| it.ppid == own && it.pgrp != own) {
             if self.terminated.insert(child.pgrp) {
                 // The group may have just ended.
@@ -69,7 +71,8 @@ impl Watchdog {
         self.tasks().insert(task, WatchedTask::default());
     }
 
-    /// Names the reaper of a task. It must not be collected while it is attached.
+    /// Sets the reaper of a task. The caller must not reap that process until it is detached, or
+    /// its pid could be reused.
     pub fn attach(&self, task: u32, reaper: u32) {
         self.change(task, |watched| {
             watched.reaper = Some(reaper);
@@ -79,7 +82,8 @@ impl Watchdog {
         });
     }
 
-    /// Lets go of the reaper, which may serve other tasks. `false` if we were ending this one.
+    /// Releases a task's reaper, which may then serve other tasks. `false` if the watchdog was
+    /// ending the task.
     pub fn detach(&self, task: u32) -> bool {
         let mut tasks = self.tasks();
         let Some(watched) = tasks.get_mut(&task) else { return false };
@@ -92,7 +96,8 @@ impl Watchdog {
         self.change(task, |watched| watched.deadline = deadline);
     }
 
-    /// For processes that should start or leave by themselves. Attaching again cancels it.
+    /// Kills the task's processes after `time`, unless `attach` is called first. For a launcher
+    /// that should start or exit by itself.
     pub fn kill_within(&self, task: u32, time: Duration) {
         self.change(task, |watched| {
             watched.deadline = None;
@@ -100,7 +105,7 @@ impl Watchdog {
         });
     }
 
-    /// Forgets a task, and says why we ended it, if we did.
+    /// Forgets a task, and returns why the watchdog ended it, if it did.
     pub fn release(&self, task: u32) -> Option<TaskEnd> {
         self.tasks().remove(&task)?.end
     }

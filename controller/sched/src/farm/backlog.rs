@@ -1,21 +1,23 @@
-//! The tasks that wait, and how long tasks are expected to take.
+//! The waiting tasks, and the prices from which their run times are estimated.
 //!
-//! Tasks of one family and width form a class. A class learns its own price of a unit of cost, so
-//! a program that scales badly, or a kind of task that was underrated, moves up the order.
+//! Tasks of one family and one range of cores form a class. Each class learns its own price, in
+//! core-seconds per unit of cost. So a program that scales badly, or a kind of task whose cost was
+//! underestimated, starts earlier.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::task::{TaskDemand, TaskId};
 
-/// Sorts the costliest task last, and of equals the one that was added first.
+/// A task's cost and id. The costliest task sorts last; among equal costs, the lowest id does.
 pub(super) type WaitingTask = (i64, Reverse<TaskId>);
 
-/// A cost of zero or less is still some work.
+/// A cost as an amount of work. It is at least 1, since users may give a cost of zero or less.
 pub(super) fn work(cost: i64) -> f64 {
     cost.max(1) as f64
 }
 
+/// Sums over finished tasks, from which a price follows.
 #[derive(Clone, Copy, Debug, Default)]
 struct CostHistory {
     tasks: f64,
@@ -36,7 +38,7 @@ pub(super) struct TaskClass {
     pub waiting: BTreeSet<WaitingTask>,
     waiting_work: f64,
     history: CostHistory,
-    /// What tasks that still run have shown the price to be at least.
+    /// A lower bound on the price, from the time that unfinished tasks have used so far.
     min_price: f64,
 }
 
@@ -71,7 +73,7 @@ impl Backlog {
     pub fn remove(&mut self, class: usize, entry: WaitingTask) {
         let class = &mut self.classes[class];
         class.waiting.remove(&entry);
-        // Rounding can lose small costs beside huge ones.
+        // Floating-point sums lose small costs beside huge ones, so keep at least 1 for each task.
         class.waiting_work = (class.waiting_work - work(entry.0)).max(class.waiting.len() as f64);
         self.len -= 1;
     }
@@ -84,18 +86,21 @@ impl Backlog {
         }
     }
 
-    /// Notes that a task has used `core_seconds` and has not finished.
+    /// Raises a class's minimum price, given that an unfinished task has already used
+    /// `core_seconds`.
     pub fn learn_from_running(&mut self, class: usize, cost: i64, core_seconds: f64) {
         let least = &mut self.classes[class].min_price;
         *least = least.max(core_seconds / work(cost));
     }
 
-    /// Until a task has finished, costs have no unit and estimates serve only to compare.
+    /// Whether estimates are in seconds. Until a task has finished there is no price, and they
+    /// serve only to compare tasks.
     pub fn knows_seconds(&self) -> bool {
         self.history.tasks > 0.0
     }
 
-    /// Core-seconds for a unit of cost. The price over all classes counts as one more task.
+    /// A class's core-seconds per unit of cost. The price over all classes is averaged in with the
+    /// weight of one task, which steadies a class that has few finished tasks.
     pub fn price(&self, class: usize) -> f64 {
         let Some(overall) = self.history.price() else { return 1.0 };
         let TaskClass { history, min_price, .. } = self.classes[class];
@@ -110,6 +115,7 @@ impl Backlog {
         classes.map(|(index, class)| class.waiting_work * self.price(index)).sum()
     }
 
+    /// The expected run time of the longest waiting task, on all the cores that it can use.
     pub fn longest_seconds(&self) -> f64 {
         let longest = |(index, class): (usize, &TaskClass)| {
             Some(work(class.waiting.last()?.0) * self.price(index) / f64::from(class.max_cores))

@@ -1,9 +1,10 @@
-//! Which task starts next, and on how many cores.
+//! Chooses the task that starts next, and its number of cores (its *width*).
 //!
-//! Widest first packs well, since narrow tasks are left to fill the gaps. Longest first ends well,
-//! since no long task is left to run alone. So the order is by width, except that a task goes first
-//! once it is *urgent*: long beside the time that the farm has left. If the first in order does not
-//! fit, cores are reserved for it, and others may pass it only if they would not delay it.
+//! Starting the widest first packs well, since narrow tasks remain to fill the gaps. Starting the
+//! longest first ends well, since no long task is left to run alone. So tasks are ordered by width,
+//! except that a task goes first once it is *urgent*: long compared with the farm's remaining time.
+//! If the first task does not fit, cores are reserved for it, and other tasks are backfilled only
+//! if they would not delay it.
 
 use std::cmp::Reverse;
 
@@ -13,21 +14,21 @@ use super::task::TaskId;
 
 const SHUFFLES: u64 = 16;
 
-/// The settings that `FarmScheduler::choose_rule_by_dry_runs` chooses between.
+/// The parameters of the task order. The scheduler picks the best by dry runs.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct OrderingRule {
-    /// A task is urgent if it would take this share of the time that is left.
+    /// A task is urgent if it would take at least this share of the farm's remaining time.
     urgent_from: f64,
-    /// Whether cores are reserved for a task that is first in order without being urgent.
+    /// Whether cores are reserved for the first task in the order even if it is not urgent.
     always_reserves: bool,
-    /// Unless it is 0, picks one of many slight shuffles of the order.
+    /// The seed of a slight random perturbation of the order, or 0 for none.
     shuffle: u64,
 }
 
 impl OrderingRule {
     pub const DEFAULT: Self = Self { urgent_from: 0.4, always_reserves: false, shuffle: 0 };
 
-    /// Every plain rule, and then up to `shuffled` variants of them.
+    /// Every unperturbed rule, followed by up to `shuffled` perturbed variants.
     pub fn all(shuffled: usize) -> impl Iterator<Item = Self> {
         let plain =
             [0.4, 0.7, 0.95, 0.15, 0.0, f64::INFINITY].into_iter().flat_map(|urgent_from| {
@@ -42,14 +43,14 @@ impl OrderingRule {
         plain.chain((1..=SHUFFLES).flat_map(variants).take(shuffled))
     }
 
-    /// How much longer a task is made to seem, from 1 to 1.5.
+    /// The factor, from 1 to 1.5, by which the shuffle stretches a task's expected run time.
     fn bias(self, task: TaskId) -> f64 {
         let hash = (self.shuffle * (u64::from(task.0) + 1)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         1.0 + (hash >> 32) as f64 / 2_f64.powi(33)
     }
 }
 
-/// The greatest goes first.
+/// A task's sort key. The task with the greatest priority starts first.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 struct TaskPriority {
     is_urgent: bool,
@@ -63,33 +64,34 @@ pub(super) struct TaskChoice {
     pub class: usize,
     pub entry: WaitingTask,
     pub width: u32,
-    /// A node that it must stay off.
+    /// A node that the task must not use, because its cores are reserved.
     pub avoid: Option<usize>,
     priority: TaskPriority,
 }
 
-/// Cores that are being collected for a task that does not fit yet.
+/// Cores that are held back, as they become free, for a task that does not fit yet.
 struct CoreReservation {
-    /// Seconds until there should be enough.
+    /// The expected seconds until enough cores are free.
     wait: f64,
-    /// How many more than enough there will be then.
+    /// How many cores beyond the task's need will be free by then. Any task may use those.
     spare: u32,
-    /// Where, unless the task spans nodes.
+    /// The node with the reserved cores. `None` if the task spans nodes.
     node: Option<usize>,
 }
 
-/// One pass over the free cores.
+/// One pass that hands out the free cores. It makes at most one reservation.
 pub(super) struct SchedulingPass {
     rule: OrderingRule,
     now: f64,
-    /// Seconds left if all work spread evenly.
+    /// The farm's remaining seconds, if all work were spread evenly over the cores.
     horizon: f64,
     reservation: Option<CoreReservation>,
 }
 
 impl SchedulingPass {
     pub fn new(farm: &FarmState, rule: OrderingRule, now: f64) -> Self {
-        // The horizon takes a look at every running task, and is of no use if all tasks are alike.
+        // Computing the horizon visits every running task, and cannot change the order if all tasks
+        // have one class and one width.
         let is_uniform =
             matches!(&farm.backlog.classes[..], [only] if only.min_cores == only.max_cores);
         let horizon = if is_uniform { 0.0 } else { farm.horizon(now) };
@@ -146,7 +148,7 @@ impl SchedulingPass {
         Some(choice)
     }
 
-    /// The fewest cores that a task accepts now: fewer would make it the last to end.
+    /// The fewest cores that a task should start on now. On fewer it would end after all others.
     fn need(&self, farm: &FarmState, class: usize, entry: WaitingTask) -> u32 {
         let state = &farm.backlog.classes[class];
         let in_time = (farm.core_seconds(class, entry.0) / self.horizon).ceil() as u32;
@@ -172,7 +174,7 @@ impl SchedulingPass {
         Some(TaskChoice { class, entry, width: max_cores.min(room), avoid: None, priority })
     }
 
-    /// Ends the running tasks in thought, until `first` fits.
+    /// Frees the running tasks' cores in the order of their expected ends, until `first` would fit.
     fn reserve(&self, farm: &FarmState, first: TaskChoice) -> CoreReservation {
         let need = self.need(farm, first.class, first.entry);
         let spans = farm.pool.spans(farm.backlog.classes[first.class].max_cores);

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-/// Things that end at known times, the soonest first.
+/// Items ordered by their end times, the soonest first.
 pub(super) struct EndQueue<T>(BinaryHeap<Reverse<(u64, T)>>);
 
 impl<T: Ord> EndQueue<T> {
@@ -12,7 +12,7 @@ impl<T: Ord> EndQueue<T> {
     }
 
     pub fn push(&mut self, time: f64, item: T) {
-        // Numbers that are not negative sort as their bits do.
+        // `f64` is not `Ord`, but non-negative floats sort as their bit patterns do.
         self.0.push(Reverse((time.to_bits(), item)));
     }
 

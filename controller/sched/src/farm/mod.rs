@@ -1,7 +1,8 @@
-//! The task farm's scheduler: tasks, their ends and the time go in, and starts come out.
+//! The task farm's scheduler. It takes tasks, their ends and the time, and returns the tasks to
+//! start.
 //!
-//! Times are seconds from any origin. A task is expected to take its cost, times a price that is
-//! learnt from finished tasks, divided by its cores.
+//! Times are seconds from any origin. A task's expected run time is its cost, times a *price* in
+//! core-seconds per unit of cost, divided by its cores. Prices are learnt from finished tasks.
 
 mod backlog;
 mod choice;

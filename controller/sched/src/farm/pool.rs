@@ -1,22 +1,22 @@
 //! The cores of a farm, and which of them are free.
 //!
-//! A core is free or it is not: there are no blocks, so freed cores always merge.
+//! Cores are tracked one by one, not in blocks as MPIScheduler does, so the pool never fragments.
 
 use std::collections::BTreeMap;
 
-/// One core, as its node's worker numbers them.
+/// Identifies one core of the pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PoolCore {
     /// The node's position in the pool.
     pub node: usize,
-    /// The core's position in its node.
+    /// The core's position in the list that its node's worker offered.
     pub index: usize,
 }
 
 #[derive(Clone, Debug)]
 struct PoolNode {
     socket_of: Vec<u32>,
-    /// The free cores of each socket, in falling order.
+    /// The free cores of each socket, in descending order.
     free: BTreeMap<u32, Vec<usize>>,
     free_count: u32,
     is_lost: bool,
@@ -48,7 +48,8 @@ impl PoolNode {
     }
 }
 
-/// Least for the smallest place that holds all of `wanted`, or else for the largest place.
+/// A sort key for sockets or nodes with `free` cores. The minimum is the smallest that holds all
+/// `wanted` cores or, if none does, the largest.
 fn best_fit_key(free: usize, wanted: usize) -> (bool, usize) {
     (free < wanted, free.abs_diff(wanted))
 }
@@ -64,8 +65,8 @@ pub struct CorePool {
 }
 
 impl CorePool {
-    /// Takes the socket of each core of each node. If tasks `may_span` nodes, only those do that
-    /// are wider than every node.
+    /// `nodes` lists, for each node, the socket of each of its cores. With `may_span`, a task that
+    /// is wider than every node gets cores on several.
     pub fn new(nodes: impl IntoIterator<Item = Vec<u32>>, may_span: bool) -> Self {
         let node = |socket_of: Vec<u32>| {
             let mut node =
@@ -107,7 +108,7 @@ impl CorePool {
         self.may_span && width > self.widest_node
     }
 
-    /// Whether a node has been given up.
+    /// Whether a node has been taken out of use.
     pub fn is_lost(&self, node: usize) -> bool {
         self.nodes[node].is_lost
     }
@@ -118,7 +119,8 @@ impl CorePool {
         others.map(|(_, free)| free).max().unwrap_or(0)
     }
 
-    /// Takes cores from as few nodes and sockets as can be, and keeps large gaps for wide tasks.
+    /// Takes cores from as few nodes and sockets as possible, by best fit, which keeps large gaps
+    /// for wide tasks.
     pub(super) fn take(&mut self, count: u32, avoid: Option<usize>) -> Vec<PoolCore> {
         let mut cores = Vec::with_capacity(count as usize);
         while let wanted @ 1.. = count as usize - cores.len() {

@@ -10,12 +10,12 @@ use super::pool::CorePool;
 use super::state::{FarmState, RunningTask};
 use super::task::{TaskDemand, TaskFate, TaskId, TaskOutcome, TaskStart};
 
-/// Rehearsing takes about this many steps at most: a second or so.
+/// A bound on the work of all dry runs together, which comes to about a second.
 const MAX_DRY_RUN_STEPS: usize = 50_000_000;
-/// It ends early at a makespan within this factor of the lower bound.
+/// The dry runs stop at the first makespan within this factor of the lower bound.
 const GOOD_ENOUGH: f64 = 1.0001;
 
-/// The state of a farm.
+/// Decides which of a farm's tasks run on which cores, and when.
 #[derive(Clone, Debug)]
 pub struct FarmScheduler {
     state: FarmState,
@@ -25,31 +25,32 @@ pub struct FarmScheduler {
 }
 
 impl FarmScheduler {
-    /// A farm with no tasks. One that fails runs up to `retries` more times.
+    /// A scheduler with no tasks. A task that fails runs up to `retries` more times.
     pub fn new(pool: CorePool, retries: u32) -> Self {
         let state = FarmState { pool, backlog: Backlog::default(), running: BTreeMap::new() };
         Self { state, failures: BTreeMap::new(), retries, rule: OrderingRule::DEFAULT }
     }
 
-    /// Its cores.
+    /// The farm's cores.
     pub fn pool(&self) -> &CorePool {
         &self.state.pool
     }
 
-    /// Adds a task, at any time. One that is too wide for the pool waits for ever.
+    /// Adds a task, also while others run. A task that is too wide for the pool waits forever.
     pub fn add(&mut self, task: TaskId, demand: TaskDemand) {
         let class = self.state.backlog.class_of(demand);
         self.state.backlog.push(class, (demand.cost, Reverse(task)));
     }
 
-    /// Learns from a task that finished in an earlier run.
+    /// Updates the prices from a task that finished in an earlier run of the farm.
     pub fn learn_from_earlier_run(&mut self, demand: TaskDemand, core_seconds: f64) {
         let class = self.state.backlog.class_of(demand);
         self.state.backlog.learn(class, demand.cost, core_seconds);
     }
 
-    /// Before the first start, plays the farm through by its estimates under several rules, and
-    /// keeps the one that ends soonest. A large farm tries fewer rules, or none.
+    /// Simulates the farm with its estimated run times under several ordering rules, and keeps the
+    /// rule that finishes soonest. A large farm tries fewer rules, or none. Call it before the
+    /// first task starts.
     pub fn choose_rule_by_dry_runs(&mut self) {
         let classes = self.state.backlog.classes.len();
         let busy = self.state.backlog.len().min(self.state.pool.size() as usize);
@@ -64,7 +65,8 @@ impl FarmScheduler {
         let makespan = |rule| (Self { rule, ..self.clone() }.simulate(expected), rule);
         let ideal = self.state.horizon(0.0).max(self.state.backlog.longest_seconds());
         let mut best = (f64::INFINITY, self.rule);
-        // Shuffles gain a percent at most, so they get a small part of the time.
+        // Shuffled rules shorten the makespan by 1% at most, so they get only an eighth of the
+        // runs.
         for rule in OrderingRule::all(rules / 8).take(rules) {
             best = std::cmp::min_by(best, makespan(rule), |a, b| a.0.total_cmp(&b.0));
             if best.0 <= ideal * GOOD_ENOUGH {
@@ -96,7 +98,7 @@ impl FarmScheduler {
         starts
     }
 
-    /// Frees a task's cores. `None` if it was not running.
+    /// Records a task's end and frees its cores. `None` if the task was not running.
     pub fn end(&mut self, task: TaskId, outcome: TaskOutcome) -> Option<TaskFate> {
         let RunningTask { class, cost, cores, .. } = self.state.running.remove(&task)?;
         self.state.pool.release(&cores);
@@ -118,7 +120,7 @@ impl FarmScheduler {
         Some(TaskFate::Requeued)
     }
 
-    /// Starts nothing more on a node. The tasks that run there must still be ended.
+    /// Takes a node out of use. The caller must still report the end of each task that runs there.
     pub fn lose_node(&mut self, node: usize) {
         self.state.pool.lose(node);
     }
@@ -128,14 +130,15 @@ impl FarmScheduler {
         self.state.backlog.len()
     }
 
-    /// The expected seconds until all tasks have ended, once one has finished to judge by.
+    /// The expected seconds until all tasks have ended. `None` until one task has finished.
     pub fn time_left(&self, now: f64) -> Option<f64> {
         let running = self.state.running.values().map(|task| self.state.seconds_left(task, now));
         let longest = running.fold(self.state.backlog.longest_seconds(), f64::max);
         self.state.backlog.knows_seconds().then(|| longest.max(self.state.horizon(now)))
     }
 
-    /// Runs a farm to its end and returns the time. `seconds` says how long a started task takes.
+    /// Runs all tasks on a virtual clock and returns the makespan. `seconds` gives a started task's
+    /// run time.
     pub(super) fn simulate(mut self, seconds: impl Fn(TaskId, &RunningTask) -> f64) -> f64 {
         let (mut now, mut ends) = (0.0, EndQueue::new());
         loop {

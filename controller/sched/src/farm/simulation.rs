@@ -1,6 +1,6 @@
-//! Farms on a virtual clock, under our scheduler and under MPIScheduler's rule.
+//! Simulates a farm under our scheduler and under MPIScheduler's, for `--check` and benchmarks.
 //!
-//! Tasks scale perfectly: each takes its work divided by the cores that it is given.
+//! Tasks are assumed to scale perfectly: each takes its work divided by its cores.
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
@@ -15,11 +15,11 @@ use super::task::{TaskDemand, TaskId};
 pub struct SimulatedTask {
     /// What the scheduler is told.
     pub demand: TaskDemand,
-    /// What it really takes.
+    /// The core-seconds that the task really needs, which may be at odds with its cost.
     pub core_seconds: f64,
 }
 
-/// The time that our scheduler takes.
+/// The time that our scheduler takes to finish all tasks.
 pub fn makespan(pool: CorePool, tasks: &[SimulatedTask]) -> f64 {
     let mut farm = FarmScheduler::new(pool, 0);
     (0..).zip(tasks).for_each(|(id, task)| farm.add(TaskId(id), task.demand));
@@ -27,7 +27,8 @@ pub fn makespan(pool: CorePool, tasks: &[SimulatedTask]) -> f64 {
     farm.simulate(|id, running| tasks[id.0 as usize].core_seconds / running.cores.len() as f64)
 }
 
-/// No schedule beats all work spread evenly, or the longest task at its full width.
+/// A lower bound on the makespan: no schedule beats all work spread evenly, or the longest task on
+/// all the cores that it can use.
 pub fn lower_bound(cores: u32, tasks: &[SimulatedTask]) -> f64 {
     let spread = tasks.iter().map(|task| task.core_seconds).sum::<f64>() / f64::from(cores);
     let alone =
@@ -35,18 +36,19 @@ pub fn lower_bound(cores: u32, tasks: &[SimulatedTask]) -> f64 {
     tasks.iter().map(alone).fold(spread, f64::max)
 }
 
-/// MPIScheduler's ways of allocating.
+/// MPIScheduler's two ways of allocating cores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MpiSchedulerMode {
-    /// Requests are rounded down by halving, and one core only coordinates.
+    /// Requests are rounded down to the core count halved some number of times, and one core is
+    /// kept for the master process.
     Split,
-    /// Requests are taken as they are, and all cores work.
+    /// Requests are not rounded, and all cores run tasks.
     Fork,
 }
 
 impl MpiSchedulerMode {
-    /// The time that it takes: widest and then costliest first, from a queue of blocks that are
-    /// halved to fit and never merge.
+    /// The time that MPIScheduler takes to finish all tasks. It starts the widest and then the
+    /// costliest first, on blocks of cores that are halved to fit and never merge again.
     pub fn makespan(self, cores: u32, tasks: &[SimulatedTask]) -> f64 {
         let size = |task: &SimulatedTask| match self {
             Self::Fork => task.demand.max_cores,

@@ -22,16 +22,19 @@ pub(super) struct FarmState {
 }
 
 impl FarmState {
+    /// The expected core-seconds of a task of this class and cost.
     pub fn core_seconds(&self, class: usize, cost: i64) -> f64 {
         work(cost) * self.backlog.price(class)
     }
 
-    /// A task that is overdue is expected to need as long again as it is late.
+    /// A running task's expected remaining seconds. An overdue task is expected to need as long
+    /// again as it is already late.
     pub fn seconds_left(&self, task: &RunningTask, now: f64) -> f64 {
         let expected = self.core_seconds(task.class, task.cost) / task.cores.len() as f64;
         (expected - (now - task.since)).abs()
     }
 
+    /// The farm's remaining seconds, if all work were spread evenly over the cores.
     pub fn horizon(&self, now: f64) -> f64 {
         let left = |task: &RunningTask| self.seconds_left(task, now) * task.cores.len() as f64;
         let running: f64 = self.running.values().map(left).sum();

@@ -2,55 +2,55 @@
 
 use super::pool::PoolCore;
 
-/// Names a task. Of equal tasks, the one with the lower number starts first.
+/// Identifies a task. Among tasks of equal priority, the lowest id starts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TaskId(pub u32);
 
 /// What a task asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TaskDemand {
-    /// It waits until it can have this many cores: 1 or more.
+    /// The task waits until it can have this many cores. At least 1.
     pub min_cores: u32,
-    /// It has no use for more than this.
+    /// The task never gets more cores than this.
     pub max_cores: u32,
-    /// Its sequential work, in any unit.
+    /// The task's work on one core, in any unit.
     pub cost: i64,
-    /// Tasks of one family are expected to misjudge their costs alike.
+    /// A group of tasks whose costs are expected to be wrong by the same factor.
     pub family: u16,
 }
 
 /// A task to start now.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TaskStart {
-    /// Which.
+    /// The task's id.
     pub task: TaskId,
-    /// Its cores, in order. No other task has them until it ends.
+    /// The task's cores, sorted by node and index. No other task gets them until it ends.
     pub cores: Vec<PoolCore>,
-    /// One more than the number of times that it has failed.
+    /// The number of this attempt: one more than the task's failures so far.
     pub attempt: u32,
 }
 
 /// How a task ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum TaskOutcome {
-    /// It did its work.
+    /// The task finished successfully.
     Succeeded {
-        /// In this time.
+        /// The task's run time.
         seconds: f64,
     },
-    /// It failed or ran out of time.
+    /// The task failed or timed out.
     Failed,
-    /// It was cut short through no fault of its own, which uses up no attempt.
+    /// The farm stopped the task, or lost its node. This does not count as an attempt.
     Interrupted,
 }
 
 /// What becomes of a task that has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TaskFate {
-    /// It is done.
+    /// The task is done.
     Done,
-    /// It waits to run again.
+    /// The task waits to run again.
     Requeued,
-    /// It has used up its attempts.
+    /// The task failed, and has no retries left.
     Failed,
 }

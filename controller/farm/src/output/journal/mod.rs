@@ -1,8 +1,8 @@
-//! What has been done, kept so that a farm can be killed at any moment and run again.
+//! Records finished tasks, so that a farm can be killed at any moment and resumed.
 //!
-//! `checkpoint_commands.txt` says which tasks are done, as in MPIScheduler. `journal.jsonl` has a
-//! record of every attempt that ended, with a fingerprint of the command. The record is written
-//! first, so a task in the checkpoint without one was finished by MPIScheduler.
+//! `checkpoint_commands.txt` lists the tasks that are done, as in MPIScheduler. `journal.jsonl` has
+//! a record of every attempt that ended, with a fingerprint of the command. The record is written
+//! first, so a task that is in the checkpoint and has no record was finished by MPIScheduler.
 
 use std::borrow::Cow;
 use std::fs::{self, File};
@@ -41,7 +41,7 @@ pub enum TaskStatus {
     Unfinished,
 }
 
-/// One attempt at a task. The summary lists tasks in the same form.
+/// One attempt at a task: a line of the journal. `summary.json` lists tasks in the same form.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct AttemptRecord<'a> {
     #[serde(borrow)]
@@ -65,17 +65,17 @@ pub struct AttemptRecord<'a> {
     pub efficiency: Option<Efficiency>,
 }
 
-/// Where a task stands.
+/// What the journal knows about one task.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct TaskState {
-    /// Of the latest attempt with the task's present command.
+    /// The status of the latest attempt with the task's current command.
     pub latest: TaskStatus,
-    /// Whether it is still to run.
+    /// Whether the task still has to run.
     pub is_due: bool,
     pub core_seconds: Option<f32>,
-    /// Whether it last ran with another command.
+    /// Whether the task last ran with a different program or arguments.
     is_changed: bool,
-    /// The position and length of its latest record.
+    /// The offset and length of the task's latest record in the journal.
     record: Option<(u64, u32)>,
 }
 
@@ -104,21 +104,23 @@ impl AppendFile {
 
 pub struct Journal {
     outdir: Outdir,
-    /// As [`provenance`](crate::output::provenance) names it.
+    /// The program's identity, from [`provenance`](crate::output::provenance).
     program: String,
     syntax: ArgumentSyntax,
     records: AppendFile,
     length: u64,
     checkpoint: AppendFile,
     entries: Vec<TaskState>,
-    /// Lines of the journal that could not be read.
+    /// How many lines of the journal could not be parsed.
     damaged: usize,
-    /// Whether a task runs again because its line in the checkpoint may be half of another id.
+    /// Whether a task runs again because its line in the checkpoint has no newline, and so may be
+    /// the start of a longer id.
     has_unended_line: bool,
 }
 
 impl Journal {
-    /// Works out what earlier runs have left to do.
+    /// Opens the journal and the checkpoint, repairs torn writes, and works out which tasks are
+    /// due.
     pub fn open(outdir: &Outdir, program: &str, commands: &TaskList) -> Result<Self> {
         let mut journal = Self {
             outdir: outdir.clone(),
@@ -157,7 +159,7 @@ impl Journal {
             self.length += line.len() as u64;
             line.clear();
         }
-        // A last line without an end was being written when the farm was killed.
+        // A last line without a newline was being written when the farm was killed, so cut it off.
         let header = serde_json::to_string(&JournalHeader { schema: SCHEMA })? + "\n";
         line.retain(|&byte| byte != 0);
         if self.length == 0 && !header.as_bytes().starts_with(&line) {
@@ -182,7 +184,8 @@ impl Journal {
                 continue;
             };
             let entry = self.entries[task.0 as usize];
-            // Half of an id can be another id.
+            // Adopt a task that MPIScheduler finished. Only a whole line counts, since the start of
+            // one id can be another id.
             if is_whole && entry.record.is_none() && !entry.is_changed {
                 let record = AttemptRecord {
                     status: if failed.contains(id) { TaskStatus::Failed } else { TaskStatus::Done },
@@ -220,18 +223,20 @@ impl Journal {
             TaskState { latest, is_due: true, core_seconds, is_changed: false, record };
     }
 
-    /// Ranks and cost are left out: they say how to run a task, and not what it computes.
+    /// A hash of the program and the task's arguments. Ranks and cost are left out: they say how to
+    /// run a task, not what it computes.
     fn fingerprint(&self, task: &TaskLine) -> String {
         let mut hasher = fnv::FnvHasher::default();
         [&self.program, "\n", task.args].iter().for_each(|part| hasher.write(part.as_bytes()));
-        // A journal can have the same text from a run that took its quotes for plain characters.
+        // Split mode once passed quotes on as plain characters. A task that ran that way got other
+        // arguments from the same text, so it must not match.
         if self.syntax == ArgumentSyntax::Words && task.args.contains(['"', '\'', '\\']) {
             hasher.write(b"\nunquoted");
         }
         format!("{:016x}", hasher.finish())
     }
 
-    /// A record that says only which task it is of.
+    /// A record with only the task's id and fingerprint.
     pub fn blank<'a>(&self, task: &TaskLine<'a>) -> AttemptRecord<'a> {
         AttemptRecord {
             id: task.id.into(),
@@ -240,7 +245,7 @@ impl Journal {
         }
     }
 
-    /// What the user should know about the way that this run resumes.
+    /// Warnings about tasks that will run again, and about damage to the files.
     pub fn notes(&self) -> Vec<String> {
         let count = |is: fn(&TaskState) -> bool| self.entries.iter().filter(|it| is(it)).count();
         let notes = [
@@ -289,7 +294,8 @@ impl Journal {
         }
     }
 
-    /// Makes `failed_commands.txt` list the failed tasks that are not `due` to run again, or all.
+    /// Rewrites `failed_commands.txt`, or removes it if it would be empty. Failed tasks that are
+    /// due to run again are listed only with `due_too`.
     pub fn list_failed(&self, commands: &TaskList, due_too: bool) -> Result<()> {
         let path = self.outdir.join(FAILED);
         let is_listed = |entry: &TaskState| entry.has_failed() && (due_too || !entry.is_due);
@@ -303,7 +309,8 @@ impl Journal {
         replace(&path, |file| failed.try_for_each(|((_, task), _)| writeln!(file, "{}", task.id)))
     }
 
-    /// Writes a task's standing as JSON.
+    /// Writes a task's entry of `summary.json`: its latest record, or a blank one if it is still
+    /// due.
     pub fn write_task(&self, id: TaskId, task: &TaskLine, out: &mut dyn Write) -> io::Result<()> {
         match self.entries[id.0 as usize] {
             TaskState { is_due: false, record: Some((at, length)), .. } => {

@@ -47,7 +47,8 @@ fn a_split_task_that_got_its_quotes_as_text_runs_again() {
         let journal = Journal::open(&outdir, "task.so", &commands).unwrap();
         Vec::from_iter(journal.entries().iter().map(|entry| entry.is_due))
     };
-    // A shell's fingerprints are those of the bare text.
+    // The first open adopts both tasks with fingerprints of the plain text, as an old split run
+    // did.
     assert_eq!(due(ArgumentSyntax::Shell), [false, false]);
     assert_eq!(due(ArgumentSyntax::Words), [false, true]);
 }
