@@ -4,7 +4,7 @@
 
 use std::cmp::{Ordering, Reverse};
 
-use super::{Choice, Request, Take};
+use super::request::{Choice, Request, Take};
 use crate::cost::{self, Run, TOLERANCE};
 use crate::occupancy::{Counts, Load};
 use crate::profile::Class;

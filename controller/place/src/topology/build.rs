@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::path::PathBuf;
 
-use super::{Kind, Switch, SwitchId, Topology};
+use super::graph::{Kind, Switch, SwitchId, Topology};
 use crate::hostlist::{self, natural_order};
 use crate::text::{InputError, quote};
 

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use super::Kind;
 use super::build::{Below, Draft, Origin};
+use super::graph::Kind;
 use crate::text::{CONFIGURATION_LIMIT, InputError, quote};
 
 /// The most files that one topology may include, directly or not.

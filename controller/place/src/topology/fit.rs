@@ -1,6 +1,6 @@
 //! A topology for the nodes that a cluster really has.
 
-use super::{Kind, NodeId, Switch, SwitchId, Topology};
+use super::graph::{Kind, Switch, SwitchId, Topology};
 use crate::hostlist::{compress, natural_order};
 
 impl Topology {
@@ -38,25 +38,6 @@ impl Topology {
         let unlisted = warn(&fitted, self, "in the cluster, but on no leaf, and so kept apart");
         fitted.warnings.extend(absent.into_iter().chain(unlisted));
         fitted
-    }
-
-    /// Switches without nodes.
-    pub(super) fn empty(kind: Kind, switches: Vec<Switch>, warnings: Vec<String>) -> Self {
-        Self {
-            kind,
-            names: Vec::new(),
-            leaf_of: Vec::new(),
-            switches,
-            multi_leaf_nodes: 0,
-            warnings,
-        }
-    }
-
-    /// Nodes must be added in natural order.
-    pub(super) fn add_node(&mut self, name: String, leaf: SwitchId) {
-        self.switches[leaf.index()].nodes.push(NodeId(self.names.len() as u32));
-        self.names.push(name);
-        self.leaf_of.push(leaf);
     }
 
     fn add_lone_leaf(&mut self, name: &str) -> SwitchId {

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{Kind, Switch, Topology};
+use super::graph::{Kind, Switch, Topology};
 
 /// What a file declares. Blocks count as leaves, and their groups do not count.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

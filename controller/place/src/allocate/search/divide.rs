@@ -6,7 +6,7 @@
 use std::cmp::{Ordering, Reverse};
 
 use super::judge::Judge;
-use crate::allocate::Take;
+use crate::allocate::request::Take;
 use crate::occupancy::Counts;
 use crate::topology::SwitchId;
 

@@ -1,6 +1,6 @@
 //! Scores a layout: its own cost, plus the harm that it does to later jobs.
 
-use crate::allocate::Request;
+use crate::allocate::request::Request;
 use crate::cost::{self, Run};
 use crate::occupancy::{Counts, Load};
 use crate::profile::Pattern;

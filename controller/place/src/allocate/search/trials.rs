@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::Strategy;
 use super::evidence::Evidence;
+use super::strategy::Strategy;
 use crate::allocate::reference::Scope;
-use crate::allocate::{Choice, Request, Take};
+use crate::allocate::request::{Choice, Request, Take};
 use crate::occupancy::{Counts, Load};
 use crate::profile::Class;
 use crate::topology::Topology;

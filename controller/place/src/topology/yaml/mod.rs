@@ -3,8 +3,8 @@
 mod document;
 
 use self::document::Value;
-use super::Kind;
 use super::build::{Below, Draft, Origin};
+use super::graph::Kind;
 use crate::text::{self, InputError, quote};
 
 /// Whether text is YAML. No line of `topology.conf` starts like this.

@@ -1,0 +1,79 @@
+//! The nodes that a job was given, and their records in the hop and switch logs.
+
+use std::fmt;
+
+use crate::cost::{Fabric, Layout};
+use crate::hostlist;
+use crate::profile::{Pattern, Profile};
+use crate::topology::{NodeId, SwitchId, Topology};
+
+/// The nodes that a job gets.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Allocation<'t> {
+    /// In the order of the ranks. The cost holds only if the launcher keeps it.
+    pub nodes: Vec<NodeId>,
+    /// The same, by leaf.
+    pub layout: Layout<'t>,
+    /// The layout's cost under the job's pattern.
+    pub cost: f64,
+    /// The switch beneath which the nodes were chosen.
+    pub scope: SwitchId,
+    /// Why these.
+    pub reason: String,
+}
+
+impl Allocation<'_> {
+    /// The nodes as a host list, in rank order.
+    pub fn hostlist(&self, topology: &Topology) -> String {
+        hostlist::compress(self.nodes.iter().map(|&node| topology.name(node)))
+    }
+
+    /// The job's line in the hop log: its cost under four patterns, two of them on both fabrics.
+    pub fn hop_record(&self, job: &LoggedJob) -> String {
+        let costs = [
+            (Pattern::Rhvd, Fabric::FatTree),
+            (Pattern::Rhvd, Fabric::PlainTree),
+            (Pattern::Rd, Fabric::FatTree),
+            (Pattern::Rd, Fabric::PlainTree),
+            (Pattern::Binomial, Fabric::FatTree),
+            (Pattern::Ring, Fabric::FatTree),
+        ];
+        let costs =
+            costs.map(|(pattern, fabric)| format!("{:.6}", self.layout.cost(pattern, fabric)));
+        format!("{job} {}\n", costs.join(" "))
+    }
+
+    /// The job's five lines in the switch log: a heading, then each leaf's index, the nodes
+    /// taken, its communicating nodes and its size.
+    pub fn switch_record(&self, job: &LoggedJob) -> String {
+        let leaves = self.layout.leaves();
+        let columns: Vec<[u32; 4]> = leaves
+            .iter()
+            .map(|run| [run.leaf.index() as u32, run.nodes, run.comm, run.size])
+            .collect();
+        let mut record = format!("{job} {}\n", leaves.len());
+        for row in 0..4 {
+            let cells: Vec<String> = columns.iter().map(|column| column[row].to_string()).collect();
+            record.extend([&cells.join(" "), "\n"]);
+        }
+        record
+    }
+}
+
+/// How the hop and switch logs name a job.
+#[derive(Clone, Copy, Debug)]
+pub struct LoggedJob<'a> {
+    /// The job's name. It is logged as one word.
+    pub name: &'a str,
+    /// The job's number.
+    pub id: u64,
+    /// Its comment.
+    pub profile: Profile,
+}
+
+impl fmt::Display for LoggedJob<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let word = self.name.replace(|c: char| !(c.is_ascii_graphic() || c.is_alphanumeric()), "_");
+        write!(f, "{} {} {}", if word.is_empty() { "_" } else { &word }, self.id, self.profile)
+    }
+}

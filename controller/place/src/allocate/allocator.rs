@@ -1,0 +1,123 @@
+//! Runs the chosen algorithm for one job after another.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::allocation::Allocation;
+use super::reference;
+use super::request::{Choice, Request, Take};
+use super::search::{Strategy, Trials};
+use crate::cost::{Fabric, Layout};
+use crate::occupancy::Occupancy;
+use crate::topology::{NodeId, Topology};
+
+/// A way to choose nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Algorithm {
+    /// Slurm's best fit.
+    Default,
+    /// The least contended leaves first.
+    Greedy,
+    /// Halves of the job, on the emptiest leaves.
+    Balanced,
+    /// The better of greedy and balanced.
+    Adaptive,
+    /// The best of many aligned layouts, counting the harm to later jobs.
+    Search,
+}
+
+impl Algorithm {
+    /// All five.
+    pub const ALL: [Self; 5] =
+        [Self::Default, Self::Greedy, Self::Balanced, Self::Adaptive, Self::Search];
+
+    /// Its name on the command line.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Default => "default",
+            Self::Greedy => "greedy",
+            Self::Balanced => "balanced",
+            Self::Adaptive => "adaptive",
+            Self::Search => "search",
+        }
+    }
+}
+
+impl fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// Chooses nodes for one job after another. `search` learns from what it is told, so one allocator
+/// serves one topology.
+///
+/// ```
+/// use lockstep_place::{Algorithm, Allocator, Occupancy, Request, Topology};
+///
+/// let topology = Topology::parse(
+///     "SwitchName=a Nodes=n[1-6]\nSwitchName=b Nodes=n[7-12]\nSwitchName=top Switches=a,b",
+/// )?;
+/// let request = Request { nodes: 8, profile: "1:1".parse()? };
+/// let mut allocator = Allocator::new(&topology, Algorithm::Search);
+/// let given = allocator.start(1, request, &Occupancy::idle(&topology)).unwrap();
+/// assert_eq!(given.hostlist(&topology), "n[1-4,7-10]");
+/// allocator.end(1);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Allocator {
+    algorithm: Algorithm,
+    trials: Trials,
+    /// A strategy that overrules the trials.
+    fixed: Option<Strategy>,
+}
+
+impl Allocator {
+    /// An allocator that has seen no job.
+    pub fn new(topology: &Topology, algorithm: Algorithm) -> Self {
+        let trials = Trials::new(Occupancy::idle(topology).counts());
+        Self { algorithm, trials, fixed: None }
+    }
+
+    /// A `search` that keeps to one strategy, for when there is no run of jobs to learn from.
+    pub fn with_strategy(topology: &Topology, strategy: Strategy) -> Self {
+        Self { fixed: Some(strategy), ..Self::new(topology, Algorithm::Search) }
+    }
+
+    /// Chooses nodes for a job that starts now, which the caller then marks in `cluster`. `None`
+    /// means that the job must wait, or asked for no nodes.
+    pub fn start<'t>(
+        &mut self,
+        job: u64,
+        request: Request,
+        cluster: &Occupancy<'t>,
+    ) -> Option<Allocation<'t>> {
+        let reference = reference::Scope::find(cluster.counts(), request)?;
+        let Choice { takes, scope, reason } = match self.algorithm {
+            Algorithm::Default => reference.best_fit(),
+            Algorithm::Greedy => reference.greedy(),
+            Algorithm::Balanced => reference.balanced(),
+            Algorithm::Adaptive => reference.adaptive(),
+            Algorithm::Search => match self.fixed {
+                Some(strategy) => strategy.choose(&reference),
+                None => self.trials.start(job, &reference),
+            },
+        };
+        let take = |&(leaf, count): &Take| cluster.free_on(leaf).take(count as usize);
+        let mut nodes: Vec<NodeId> = takes.iter().flat_map(take).collect();
+        if self.algorithm == Algorithm::Default {
+            nodes.sort_unstable();
+        }
+        let layout = Layout::of(cluster, &nodes, request.profile.class);
+        let cost = layout.cost(request.profile.pattern, Fabric::FatTree);
+        Some(Allocation { nodes, layout, cost, scope, reason })
+    }
+
+    /// Notes that a job has ended. One that never started is ignored.
+    pub fn end(&mut self, job: u64) {
+        self.trials.end(job);
+    }
+}

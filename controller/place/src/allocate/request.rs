@@ -1,0 +1,24 @@
+//! The input and output of every allocation algorithm.
+
+use crate::profile::Profile;
+use crate::topology::SwitchId;
+
+/// What a job asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request {
+    /// How many whole nodes.
+    pub nodes: u32,
+    /// Its class and pattern.
+    pub profile: Profile,
+}
+
+/// A leaf, and the number of nodes taken from it.
+pub(super) type Take = (SwitchId, u32);
+
+/// What an algorithm decides.
+pub(super) struct Choice {
+    /// In rank order, with no leaf twice.
+    pub takes: Vec<Take>,
+    pub scope: SwitchId,
+    pub reason: String,
+}
