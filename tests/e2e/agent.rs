@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::host::{BpfObject, need_program};
 use lockstep_tests::metrics::{self, CALLS};
-use lockstep_tests::{Agent, Ledger, Mpi, Products, Rig, Route, Suite, cmd};
+use lockstep_tests::{Agent, Ledger, Mpi, Products, Rig, Route, Suite, cmd, each_mpi_and_route};
 use nix::sys::signal::Signal;
 
 pub fn register(suite: &mut Suite) {
     suite.test("portable_plain_mpirun", plain_mpirun);
-    for (mpi, route) in crate::each_mpi_and_route() {
+    for (mpi, route) in each_mpi_and_route() {
         let mut test = |name: &str, body: fn(&Rig, &Agent, Mpi) -> Result<()>| {
             let name = format!("{name}::{mpi}::{route}");
             suite.test(name, move |rig| body(rig, &Agent::start(rig, route)?, mpi));

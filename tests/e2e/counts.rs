@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use lockstep_tests::metrics::CALLS;
-use lockstep_tests::{Agent, Mpi, Rig, Route, Suite, cmd};
+use lockstep_tests::{Agent, Mpi, Rig, Route, Suite, cmd, each_mpi_and_route};
 
 pub fn register(suite: &mut Suite) {
     for mpi in Mpi::BOTH {
@@ -10,7 +10,7 @@ pub fn register(suite: &mut Suite) {
     }
     suite.test("portable_threads", |rig| threads(rig, Mpi::Mpich, Route::best()));
     suite.test("portable_killed_rank", |rig| killed_rank(rig, Mpi::Mpich, Route::best()));
-    for (mpi, route) in crate::each_mpi_and_route() {
+    for (mpi, route) in each_mpi_and_route() {
         let mut test = |name: &str, body: fn(&Rig, Mpi, Route) -> Result<()>| {
             suite.test(format!("{name}::{mpi}::{route}"), move |rig| body(rig, mpi, route));
         };

@@ -1,9 +1,7 @@
 //! Who sends to whom, where calls come from, and how time went by.
 
 use anyhow::{Context, Result, ensure};
-use lockstep_tests::{Ledger, Mpi, Rank, Rig, Route, Suite, cmd};
-
-use crate::each_mpi_and_route;
+use lockstep_tests::{Ledger, Mpi, Rank, Rig, Route, Suite, cmd, each_mpi_and_route};
 
 pub fn register(suite: &mut Suite) {
     let newer = [Mpi::OpenMpi5, Mpi::Mpich5, Mpi::Mpich5Abi, Mpi::Intel];

@@ -1,7 +1,7 @@
 //! Jobs that a careless probe would kill end as they do unobserved.
 
 use anyhow::{Result, ensure};
-use lockstep_tests::{Mpi, Rig, Route, Suite, cmd};
+use lockstep_tests::{Mpi, Rig, Route, Suite, cmd, each_mpi_and_route};
 
 pub fn register(suite: &mut Suite) {
     suite
@@ -9,7 +9,7 @@ pub fn register(suite: &mut Suite) {
     for route in Route::BOTH {
         suite.test(format!("a_job_can_opt_out::{route}"), move |rig| a_job_can_opt_out(rig, route));
     }
-    for (mpi, route) in crate::each_mpi_and_route() {
+    for (mpi, route) in each_mpi_and_route() {
         for how in ["longjmp", "throw", "ucontext"] {
             for callback in ["handler", "reduction"] {
                 let name = format!("{how}_from_{callback}::{mpi}::{route}");

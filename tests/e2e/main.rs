@@ -39,7 +39,7 @@ mod why;
 
 use std::process::ExitCode;
 
-use lockstep_tests::{Mpi, Route, Suite};
+use lockstep_tests::Suite;
 
 fn main() -> ExitCode {
     Suite::default()
@@ -80,9 +80,4 @@ fn main() -> ExitCode {
         .topic("chaos", chaos::register)
         .topic("soak", soak::register)
         .main()
-}
-
-/// Both of the distribution's MPIs, each by both routes.
-fn each_mpi_and_route() -> impl Iterator<Item = (Mpi, Route)> {
-    Mpi::BOTH.into_iter().flat_map(|mpi| Route::BOTH.map(|route| (mpi, route)))
 }

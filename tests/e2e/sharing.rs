@@ -6,11 +6,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::host::{frozen_by, need_freezer, need_program};
 use lockstep_tests::metrics::{self, Metrics};
-use lockstep_tests::{Cmd, Job, JobReport, Mpi, Process, Rig, Route, Suite, cmd};
+use lockstep_tests::{
+    Cmd, Job, JobReport, Mpi, Process, Rig, Route, Suite, cmd, each_mpi_and_route,
+};
 use nix::sys::signal::Signal;
 
 use crate::corun::{FREEZERS, wait_until_frozen};
-use crate::{each_mpi_and_route, timelines};
+use crate::timelines;
 
 const PARKS: &str = "lockstep_parks_total";
 const SWITCHES: &str = "lockstep_switches_total";

@@ -1,7 +1,7 @@
 //! The PMPI library is a good guest: in a job with no agent, a failing agent, or another tool.
 
 use anyhow::{Context, Result, ensure};
-use lockstep_tests::{Agent, Mpi, Products, Rig, Route, Suite, cmd};
+use lockstep_tests::{Agent, Mpi, Products, Rig, Route, Suite, cmd, each_mpi_and_route};
 use nix::sys::signal::Signal;
 
 pub fn register(suite: &mut Suite) {
@@ -12,7 +12,7 @@ pub fn register(suite: &mut Suite) {
     suite.test("agent_hangs", agent_hangs);
     suite.test("linked_in", |rig| ensure_observed_when_linked(rig, Mpi::Mpich, &[]));
     suite.test("linked_into_a_static_mpi", linked_into_a_static_mpi);
-    for (mpi, route) in crate::each_mpi_and_route() {
+    for (mpi, route) in each_mpi_and_route() {
         suite.test(format!("another_tool::{mpi}::{route}"), move |rig| {
             another_tool(rig, mpi, route)
         });

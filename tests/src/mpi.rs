@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use crate::host::need_program;
-use crate::{Cmd, Rig, cmd, need};
+use crate::{Cmd, Rig, Route, cmd, need};
 
 /// An installation of MPI. A test that uses a missing one is skipped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +25,11 @@ pub enum Mpi {
     Mpich5Abi,
     /// Intel's runtime, which runs programs built for MPICH.
     Intel,
+}
+
+/// Both of the distribution's MPIs, each by both routes.
+pub fn each_mpi_and_route() -> impl Iterator<Item = (Mpi, Route)> {
+    Mpi::BOTH.into_iter().flat_map(|mpi| Route::BOTH.map(|route| (mpi, route)))
 }
 
 impl Display for Mpi {

@@ -2,14 +2,15 @@
 
 use std::fs::{self, File};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::{Pid, setsid};
 
-use crate::{Cmd, Rig};
+use crate::Cmd;
+use crate::deadline::Deadline;
 
 /// Output goes to files: a pipe could fill, or be held open by a process that outlives its parent.
 #[derive(Clone)]
@@ -47,20 +48,25 @@ impl Record {
     }
 }
 
-/// A process of the test. It may be left running: the [`Rig`] ends it.
+/// A process of the test. It may be left running: the [`Rig`](crate::Rig) ends it.
 pub struct Process<'rig> {
-    rig: &'rig Rig,
+    deadline: &'rig Deadline,
     child: Child,
     pub(crate) record: Record,
 }
 
 impl<'rig> Process<'rig> {
-    pub(crate) fn start(rig: &'rig Rig, command: &Cmd, logs: PathBuf) -> Result<Self> {
+    pub(crate) fn start(
+        command: &Cmd,
+        directory: &Path,
+        logs: PathBuf,
+        deadline: &'rig Deadline,
+    ) -> Result<Self> {
         let (program, arguments) = command.0.split_first().context("an empty command")?;
         let mut builder = Command::new(program);
         builder
             .args(arguments)
-            .current_dir(rig.path(""))
+            .current_dir(directory)
             // Cargo points this at its build directory, which would hide a product that needs it.
             .env_remove("LD_LIBRARY_PATH")
             // The tests may run under sudo, and their commands are root's own.
@@ -72,7 +78,7 @@ impl<'rig> Process<'rig> {
         unsafe { builder.pre_exec(|| Ok(setsid().map(drop)?)) };
         let child = builder.spawn().with_context(|| format!("starting {command}"))?;
         let pid = Pid::from_raw(child.id().cast_signed());
-        Ok(Self { rig, child, record: Record { command: command.clone(), pid, logs } })
+        Ok(Self { deadline, child, record: Record { command: command.clone(), pid, logs } })
     }
 
     /// Its id.
@@ -97,7 +103,7 @@ impl<'rig> Process<'rig> {
 
     /// Waits for it to log `marker` and then a loopback address, and returns the address.
     pub fn logged_address(&mut self, marker: &str) -> Result<String> {
-        self.rig.eventually(|| {
+        self.deadline.eventually(|| {
             if let Some(status) = self.child.try_wait()? {
                 return Ok(Err(anyhow::anyhow!("the server ended with {status}")));
             }
@@ -114,7 +120,7 @@ impl<'rig> Process<'rig> {
 
     /// Waits for it to end.
     pub fn wait(mut self) -> Result<Output> {
-        let status = self.rig.eventually(|| {
+        let status = self.deadline.eventually(|| {
             self.child.try_wait()?.with_context(|| format!("{} still runs", self.pid()))
         })?;
         Ok(Output { status, stdout: self.record.log("out"), stderr: self.stderr() })

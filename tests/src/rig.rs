@@ -13,30 +13,17 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use tempfile::TempDir;
 
+use crate::deadline::{Deadline, stretched};
 use crate::process::Record;
-use crate::suite::interrupted;
 use crate::{Cmd, Output, Process, host};
-
-/// The longest test.
-const DEADLINE: Duration = Duration::from_secs(360);
 
 /// One test's surroundings. Dropping it ends every process that the test started.
 pub struct Rig {
     dir: TempDir,
-    deadline: Mutex<Instant>,
+    deadline: Deadline,
     started: Mutex<Vec<Record>>,
     /// How many commands have had logs.
     logs: AtomicUsize,
-}
-
-fn stretched(time: Duration) -> Duration {
-    if std::env::var_os("LOCKSTEP_TEST_SLOW").is_some() { time * 5 } else { time }
-}
-
-/// The longest wait for one thing. It is generous, since only a failing test waits it out.
-fn patience() -> Duration {
-    let chosen = std::env::var("LOCKSTEP_TEST_PATIENCE").ok().and_then(|text| text.parse().ok());
-    chosen.map_or(stretched(Duration::from_secs(60)), Duration::from_secs)
 }
 
 impl Rig {
@@ -46,7 +33,7 @@ impl Rig {
         nix::sys::prctl::set_child_subreaper(true)?;
         let dir = TempDir::with_prefix("lockstep-")?;
         fs::create_dir(dir.path().join("logs"))?;
-        let deadline = Mutex::new(Instant::now() + stretched(DEADLINE));
+        let deadline = Deadline::new();
         Ok(Self { dir, deadline, started: Mutex::default(), logs: AtomicUsize::new(0) })
     }
 
@@ -70,7 +57,7 @@ impl Rig {
     pub fn spawn(&self, command: &Cmd) -> Result<Process<'_>> {
         let mut started = self.started();
         let logs = self.path(format!("logs/{}", self.logs.fetch_add(1, Ordering::Relaxed)));
-        let process = Process::start(self, command, logs)?;
+        let process = Process::start(command, self.dir.path(), logs, &self.deadline)?;
         started.push(process.record.clone());
         Ok(process)
     }
@@ -81,17 +68,8 @@ impl Rig {
     }
 
     /// Tries until `attempt` succeeds. Gives its last error if it never does.
-    pub fn eventually<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-        let began = Instant::now();
-        let deadline = lock(&self.deadline).min(began + patience());
-        loop {
-            match attempt() {
-                Err(_) if Instant::now() < deadline && !interrupted() => {
-                    sleep((began.elapsed() / 20).max(Duration::from_millis(5)));
-                }
-                result => return result.with_context(|| format!("after {:.0?}", began.elapsed())),
-            }
-        }
+    pub fn eventually<T>(&self, attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        self.deadline.eventually(attempt)
     }
 
     /// Waits until `holds` says yes.
@@ -118,7 +96,7 @@ impl Rig {
     /// that have left nothing behind, whose process ids will be used again.
     pub fn start_afresh(&self) -> Result<()> {
         self.ensure_nothing_panicked()?;
-        *lock(&self.deadline) = Instant::now() + stretched(DEADLINE);
+        self.deadline.renew();
         reap_all();
         let living = host::descendants();
         let is_over = |record: &mut Record| {
@@ -150,12 +128,8 @@ impl Rig {
     }
 
     fn started(&self) -> MutexGuard<'_, Vec<Record>> {
-        lock(&self.started)
+        self.started.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Drop for Rig {

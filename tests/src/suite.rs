@@ -1,34 +1,15 @@
 //! Collects the tests and runs them one at a time.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, anyhow};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
-use nix::sys::signal::{SigHandler, Signal, signal};
 
 use crate::Rig;
-
-static INTERRUPTED: AtomicBool = AtomicBool::new(false);
-
-#[derive(Debug)]
-struct Missing(String);
-
-impl Display for Missing {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "needs {}", self.0)
-    }
-}
-
-impl std::error::Error for Missing {}
-
-/// Unless a prerequisite is `present`, gives the error that reports the test as ignored, or fails
-/// it in a strict run.
-pub fn need(present: bool, what: impl Display) -> Result<()> {
-    if present { Ok(()) } else { Err(Missing(what.to_string()).into()) }
-}
+use crate::deadline::{catch_interrupts, interrupted};
+use crate::prerequisite::Missing;
 
 /// The list of tests.
 #[derive(Default)]
@@ -59,21 +40,9 @@ impl Suite {
     pub fn main(self) -> ExitCode {
         let mut arguments = Arguments::from_args();
         arguments.test_threads = Some(1);
-        for fatal in [Signal::SIGINT, Signal::SIGTERM] {
-            // SAFETY: the handler only stores to an atomic.
-            unsafe { signal(fatal, SigHandler::Handler(interrupt)) }.expect("it can be caught");
-        }
+        catch_interrupts();
         libtest_mimic::run(&arguments, self.trials).exit_code()
     }
-}
-
-extern "C" fn interrupt(_: libc::c_int) {
-    INTERRUPTED.store(true, Ordering::Relaxed);
-}
-
-/// Whether the running test should give up, so that its processes are ended before we exit.
-pub(crate) fn interrupted() -> bool {
-    INTERRUPTED.load(Ordering::Relaxed)
 }
 
 fn is_strict() -> bool {

@@ -1,12 +1,9 @@
 //! Where things are on this machine.
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
-
-use crate::shell::Run;
 
 /// The root of the checkout.
 pub fn repository() -> PathBuf {
@@ -37,21 +34,6 @@ pub fn cache() -> Result<PathBuf> {
 pub fn which(program: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH")?;
     env::split_paths(&path).map(|directory| directory.join(program)).find(|file| file.is_file())
-}
-
-/// Installs conda-forge packages in a new prefix.
-pub fn conda_prefix(prefix: &Path, packages: &[&str]) -> Result<()> {
-    let created = Command::new("micromamba")
-        .args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"])
-        .arg("--prefix")
-        .arg(prefix)
-        .args(packages)
-        .read();
-    if created.is_err() {
-        // Half a prefix would pass for a whole one next time.
-        let _ = fs::remove_dir_all(prefix);
-    }
-    created.map(drop)
 }
 
 /// A directory of the cache. The first time, `fill` makes its contents: all of them or none.

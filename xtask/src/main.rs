@@ -3,6 +3,7 @@
 mod apt;
 mod bench;
 mod build;
+mod conda;
 mod demo;
 mod dist;
 mod ebpf;

@@ -5,8 +5,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 
-use crate::host;
 use crate::shell::{Run, rustc, step};
+use crate::{conda, host};
 
 const LIBRARY_SOURCE: &str = "lib/rustlib/src/rust/library";
 
@@ -36,7 +36,7 @@ pub fn fetch_library_source() -> Result<PathBuf> {
         return Ok(component);
     }
     if host::which("micromamba").is_some() {
-        host::conda_prefix(&prefix, &[&format!("rust-src={version}")])?;
+        conda::create_prefix(&prefix, &[&format!("rust-src={version}")])?;
         return Ok(packaged);
     }
     let reason =

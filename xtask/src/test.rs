@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::build::{Built, build};
 use crate::shell::{Run, cargo, step};
-use crate::{apt, host, root};
+use crate::{apt, conda, host, root};
 
 const PACKAGES: &str = include_str!("../../tests/packages.txt");
 
@@ -241,7 +241,7 @@ fn fetch_mpi_prefixes(on_missing: OnMissing) -> Result<PathBuf> {
         let install = || {
             ensure!(host::which("micromamba").is_some(), "micromamba is not on the PATH");
             step(format!("Installing {} in {}", packages.join(" "), prefix.display()));
-            host::conda_prefix(&prefix, packages)
+            conda::create_prefix(&prefix, packages)
         };
         if !prefix.join("bin/mpiexec").exists() {
             // Not every one of them exists for every architecture.

@@ -7,7 +7,7 @@ use lockstep_tests::cluster::{Cluster, USERS};
 use lockstep_tests::{Cmd, Mpi, Rig, Suite};
 use nix::sys::signal::Signal;
 
-use super::{ensure_tasks, ensure_words, farm, need_two_cpus, summary};
+use super::support::{ensure_tasks, ensure_words, farm, need_two_cpus, summary};
 
 pub fn register(suite: &mut Suite) {
     for mpi in Mpi::BOTH {

@@ -9,7 +9,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::ranks::{library, values};
-use super::{ensure_tasks, ensure_words, farm, need_two_cpus, script_farm};
+use super::support::{ensure_tasks, ensure_words, farm, need_two_cpus, script_farm};
 
 pub fn register(suite: &mut Suite) {
     suite.test("arguments_arrive_as_written", arguments);

@@ -6,7 +6,6 @@ use std::fmt::{self, Display};
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::{Cmd, Products, Rig};
 
-use super::ensure_none;
 use super::page::{Page, Section};
 
 const OPERATORS: [&str; 10] = ["|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"];
@@ -63,6 +62,12 @@ fn program(name: &str, words: &[String]) -> Result<Cmd> {
         "lockstep" => products.lockstep(&words[0]).args(&words[1..]),
         _ => products.node_agent().args(words),
     })
+}
+
+/// Fails with every fault, one on each line.
+pub fn ensure_none(faults: &[String]) -> Result<()> {
+    ensure!(faults.is_empty(), "{}", faults.join("\n"));
+    Ok(())
 }
 
 pub fn every_help_has_an_example(rig: &Rig) -> Result<()> {

@@ -10,7 +10,10 @@ use lockstep_tests::host::{self, BpfObject, frozen_by};
 use lockstep_tests::{Cluster, Rig};
 use nix::unistd::Pid;
 
-use super::{VICTIM, WITNESS};
+/// This host's agent is never killed, since a restart would hide its leaks.
+pub const WITNESS: usize = 1;
+/// This host's agent is killed and stopped at random.
+pub const VICTIM: usize = 2;
 
 /// Waits until no job is left, on any list or disk, and nothing is frozen.
 pub fn ensure_at_rest(rig: &Rig, cluster: &Cluster) -> Result<()> {

@@ -7,8 +7,8 @@ use std::{env, fmt};
 use anyhow::{Context, Result, ensure};
 
 use super::tree::{LIBRARY, PROGRAMS};
-use crate::host;
 use crate::shell::{Run, step};
+use crate::{conda, host};
 
 /// That of Red Hat Enterprise Linux 8 and Debian 10.
 const OLDEST: Version = Version(2, 28);
@@ -39,7 +39,7 @@ impl Sysroot {
             );
             step(format!("Fetching glibc {OLDEST}"));
             let platform = if env::consts::ARCH == "x86_64" { "64" } else { env::consts::ARCH };
-            host::conda_prefix(
+            conda::create_prefix(
                 &prefix,
                 &[&format!("sysroot_linux-{platform}={OLDEST}"), "libgcc"],
             )?;

@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{ARCHITECTURES, object_path, tools, workspace};
+use super::objects::{ARCHITECTURES, object_path, workspace};
+use super::tools;
 
 /// The contents of `ebpf/objects/build.json`. Digests are SHA-256.
 #[derive(Serialize, Deserialize)]

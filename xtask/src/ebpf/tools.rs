@@ -6,12 +6,12 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 
-use super::{workspace, wrapper};
+use super::objects::{TARGET, workspace};
+use super::wrapper;
 use crate::host;
 use crate::shell::{Run, cargo, rustc, step};
 use crate::std_source::{allow_build_std, fetch_library_source};
 
-pub const TARGET: &str = "bpfel-unknown-none";
 const LINKER_VERSION: &str = "0.10.4";
 
 /// The linker, and the source of `core`, which Rust does not ship compiled for BPF.

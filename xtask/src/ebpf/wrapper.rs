@@ -12,7 +12,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::tools::TARGET;
+use super::objects::TARGET;
 
 const REQUEST: &str = "LOCKSTEP_XTASK_WRAPS_RUSTC";
 

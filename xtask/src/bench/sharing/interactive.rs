@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 
+use super::column::{Column, RIVALS, ratio_cell, yes_or_no};
 use super::mixes::{EVEN, Job};
-use super::{Column, RIVALS, ratio_cell, yes_or_no};
 use crate::bench::mpi::Mpi;
 use crate::bench::rig::Rig;
 use crate::bench::sample::{Sample, turns};

@@ -35,7 +35,7 @@ pub fn measure(rig: &Rig) -> Result<Vec<Table>> {
     let names = ["fork, 1 core".into(), "xargs -P".into()];
     rates.row(compare(rig, names, [&ours, &rival], LEAST_SHARE_OF_XARGS)?);
 
-    fs::write(rig.path("task.c"), include_str!("programs/task.c"))?;
+    fs::write(rig.path("task.c"), include_str!("../programs/task.c"))?;
     for &mpi in &rig.mpis {
         step(format!("Two-rank tasks on {mpi}"));
         let (suffix, count, launches) = (mpi.suffix(), rig.pick(10_000, 200), rig.pick(5, 1));

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::{Products, Rig, Suite};
 use page::{Page, Section, repository};
-use usage::Help;
+use usage::{Help, ensure_none};
 
 pub fn register(suite: &mut Suite) {
     match Page::all() {
@@ -31,11 +31,6 @@ pub fn register(suite: &mut Suite) {
     suite.test("every_variable_is_in_the_reference", |_| every_variable_is_in_the_reference());
     suite.test("every_series_is_in_the_reference", |_| every_series_is_in_the_reference());
     suite.test("every_link_resolves", |_| every_link_resolves());
-}
-
-fn ensure_none(faults: &[String]) -> Result<()> {
-    ensure!(faults.is_empty(), "{}", faults.join("\n"));
-    Ok(())
 }
 
 /// A command's flags are in its own section, in one that this links to, or among the common ones.

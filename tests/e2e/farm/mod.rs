@@ -1,15 +1,18 @@
 //! `lockstep farm` with plain commands. MPI tasks are in `ranks`.
 
 mod ranks;
+mod support;
 mod written;
 
 use std::collections::BTreeMap;
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use lockstep_tests::{Cmd, Products, Rig, Suite, cmd, host, need};
+use lockstep_tests::{Products, Rig, Suite, cmd, host};
 use nix::sys::signal::{Signal, killpg};
 use serde_json::Value;
+
+use self::support::{ensure_tasks, ensure_words, farm, need_two_cpus, script_farm, summary};
 
 pub fn register(suite: &mut Suite) {
     suite.test("keeps_the_layout_as_an_ordinary_user", layout);
@@ -27,44 +30,6 @@ pub fn register(suite: &mut Suite) {
     suite.test("a_terminal_gets_a_bar_and_a_closed_pipe_is_harmless", output);
     ranks::register(suite);
     written::register(suite);
-}
-
-/// Writes the commands file, and returns a farm of it. The output directory is `out`.
-fn farm(rig: &Rig, flags: &[&str], program: &str, tasks: &str) -> Result<Cmd> {
-    fs::write(rig.path("tasks"), tasks)?;
-    Ok(Products::built()?.lockstep("farm").args(flags).args([program, "tasks", "out"]))
-}
-
-/// The same on two cores, for a shell script that gets each task's arguments.
-fn script_farm(rig: &Rig, flags: &[&str], script: &str, tasks: &str) -> Result<Cmd> {
-    fs::write(rig.path("task.sh"), script)?;
-    farm(rig, &[&["--cores", "2"], flags].concat(), "sh task.sh", tasks)
-}
-
-fn summary(rig: &Rig) -> Result<Value> {
-    Ok(serde_json::from_str(&rig.read("out/summary.json")?)?)
-}
-
-/// Checks a field of every task in the summary, given as JSON.
-fn ensure_tasks(rig: &Rig, field: &str, expected: &str) -> Result<()> {
-    let summary = summary(rig)?;
-    let tasks = summary["tasks"].as_array().context("no tasks")?;
-    let found: Value = tasks.iter().map(|task| task[field].clone()).collect();
-    ensure!(found == serde_json::from_str::<Value>(expected)?, "{field} is {found}");
-    Ok(())
-}
-
-/// Checks the words of a file, in any order.
-fn ensure_words(rig: &Rig, file: &str, expected: &str) -> Result<()> {
-    let text = rig.read(file)?;
-    let mut words: Vec<&str> = text.split_whitespace().collect();
-    words.sort_unstable();
-    ensure!(words.join(" ") == expected, "{file} has {words:?}");
-    Ok(())
-}
-
-fn need_two_cpus() -> Result<()> {
-    need(std::thread::available_parallelism()?.get() >= 2, "two CPUs")
 }
 
 fn layout(rig: &Rig) -> Result<()> {

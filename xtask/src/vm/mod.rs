@@ -77,7 +77,7 @@ fn shell(text: &str) -> Command {
 fn try_services(package: &Path) -> Result<Command> {
     apt::install(&["curl", "gcc", "libmpich-dev", "mpich", "systemd"])?;
     let missing = || format!("cannot find {}; `cargo xtask dist` makes one", package.display());
-    let mut job = shell(include_str!("vm/services.sh"));
+    let mut job = shell(include_str!("services.sh"));
     job.env("PACKAGE", fs::canonicalize(package).with_context(missing)?);
     job.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
     Ok(job)
@@ -99,7 +99,7 @@ fn make_initrd(kernel: &Path, job: &str, has_systemd: bool, scratch: &Path) -> R
     if has_systemd {
         fs::write(tree.join("systemd"), "")?;
     }
-    fs::write(tree.join("init"), include_str!("vm/init.sh"))?;
+    fs::write(tree.join("init"), include_str!("init.sh"))?;
     fs::set_permissions(tree.join("init"), Permissions::from_mode(0o755))?;
     let mut cpio = Command::new("sh");
     cpio.args(["-c", "find . | bin/busybox cpio -o -H newc -R 0:0"]).current_dir(tree);

@@ -57,7 +57,7 @@ pub fn run() -> Result<()> {
 
 /// Builds `heat` with the first MPI that can, and returns the name of that MPI's launcher.
 pub fn compile_program(directory: &Path) -> Result<String> {
-    fs::write(directory.join("heat.c"), include_str!("demo/heat.c"))?;
+    fs::write(directory.join("heat.c"), include_str!("heat.c"))?;
     let mut outcome = Err(anyhow!("found no mpicc and mpirun"));
     // Debian's plain names are links, which need not both lead to the same MPI.
     for suffix in [".openmpi", ".mpich", ""] {

@@ -1,5 +1,6 @@
 //! Two jobs on the same two cores: each mix of jobs under each way of sharing.
 
+mod column;
 mod interactive;
 mod mixes;
 
@@ -8,6 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 
+use self::column::{Column, RIVALS, ratio_cell, yes_or_no};
 use self::mixes::{MIXES, Mix, Program};
 use super::mpi::Mpi;
 use super::rig::Rig;
@@ -18,51 +20,8 @@ use crate::shell::step;
 /// `adaptive` may take this multiple of the best other column.
 const NEAR_THE_BEST: f64 = 1.05;
 
-/// Where nothing is frozen, a mix can take minutes.
-const RIVALS: [Column; 2] = [Column::Kernel, Column::Yield];
-
 /// A rival is stopped at this multiple of the time in turn, when it can no longer be the best.
 const CUT_OFF: f64 = 1.25;
-
-/// A way of sharing.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
-enum Column {
-    /// One job after the other
-    Serial,
-    /// Both at once
-    #[value(alias = "none")]
-    Kernel,
-    /// The same, with Open MPI's `mpi_yield_when_idle`
-    Yield,
-    /// Fixed slices
-    Gang,
-    /// Slices, or sharing with parking
-    Adaptive,
-}
-
-impl Column {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Serial => "in turn",
-            Self::Kernel => "kernel",
-            Self::Yield => "yield",
-            Self::Gang | Self::Adaptive => self.policy(),
-        }
-    }
-
-    fn policy(self) -> &'static str {
-        match self {
-            Self::Serial => "serial",
-            Self::Kernel | Self::Yield => "none",
-            Self::Gang => "gang",
-            Self::Adaptive => "adaptive",
-        }
-    }
-
-    fn applies_to(self, mpi: Mpi) -> bool {
-        self != Self::Yield || mpi == Mpi::Openmpi
-    }
-}
 
 /// The part of the section to measure.
 #[derive(Args)]
@@ -207,14 +166,6 @@ impl Runs {
             .filter_map(|&other| Some((other, self.ratio(Column::Adaptive, other)?.median())))
             .max_by(|(_, a), (_, b)| a.total_cmp(b))
     }
-}
-
-fn ratio_cell(ratio: &Sample) -> String {
-    ratio.spread(2).replace("inf", "cut")
-}
-
-fn yes_or_no(is_so: bool) -> String {
-    if is_so { "yes" } else { "NO" }.into()
 }
 
 /// The seconds until both jobs have ended and what they computed, unless they were cut off.

@@ -14,13 +14,10 @@ use lockstep_tests::cluster::HEAD;
 use lockstep_tests::{Cluster, Rig, Suite};
 use nix::sys::signal::Signal;
 
-use self::footprint::History;
+use self::footprint::{History, VICTIM, WITNESS};
 use self::jobs::{Programs, Ticket};
 use self::series::Scrapes;
 
-/// This host's agent is never killed, since a restart would hide its leaks.
-const WITNESS: usize = 1;
-const VICTIM: usize = 2;
 const JOBS_IN_A_ROUND: usize = 12;
 /// At a steady pace, what is kept for a while after each job stays level too.
 const ROUND: Duration = Duration::from_secs(15);

@@ -108,7 +108,7 @@ fn sharing_gain(rig: &Rig) -> Result<Sample> {
 /// Milliseconds for Slurm, and for us.
 fn latencies(cluster: &Cluster) -> Result<[Sample; 2]> {
     let rig = cluster.rig;
-    fs::write(rig.path("slurm.sh"), include_str!("cluster/slurm.sh"))?;
+    fs::write(rig.path("slurm.sh"), include_str!("slurm.sh"))?;
     let inherited = std::env::var_os("PATH").unwrap_or_default();
     let path = std::env::join_paths(
         crate::test::fetch_slurm()?.into_iter().chain(std::env::split_paths(&inherited)),

@@ -97,7 +97,7 @@ fn deb(products: &Path, root: &Path, glibc: glibc::Version, out: &Path) -> Resul
     let tree = Tree::stage(products, &root.join("usr"), "/usr")?;
     let architecture = Command::new("dpkg").arg("--print-architecture").read()?;
     let size = Command::new("du").args(["-sk", "--apparent-size"]).arg(root).read()?;
-    let control = include_str!("../dist/debian/control")
+    let control = include_str!("../../dist/debian/control")
         .replace("@VERSION@", VERSION)
         .replace("@ARCHITECTURE@", &architecture)
         .replace("@GLIBC@", &glibc.to_string())

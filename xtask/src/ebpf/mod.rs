@@ -1,32 +1,22 @@
 //! `cargo xtask build-ebpf`. The objects are committed, so that a plain `cargo build` needs none
 //! of the tools that make them.
 
+mod objects;
 mod record;
 mod tools;
 pub mod wrapper;
 
 use std::fs;
-use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
+pub use self::objects::ARCHITECTURES;
+use self::objects::{object_path, workspace};
 use self::record::Record;
 pub use self::tools::Tools;
-use crate::host;
 use crate::shell::step;
 
-/// The machines whose registers the programs can read.
-pub const ARCHITECTURES: [&str; 2] = ["x86_64", "aarch64"];
-
 const REMEDY: &str = "run `cargo xtask build-ebpf` and commit ebpf/objects";
-
-fn workspace() -> PathBuf {
-    host::repository().join("ebpf")
-}
-
-fn object_path(arch: &str) -> PathBuf {
-    workspace().join(format!("objects/lockstep-{arch}.bpf.o"))
-}
 
 /// Rebuilds the objects and records what they were made from.
 pub fn build() -> Result<()> {

@@ -1,0 +1,72 @@
+//! When a test stops waiting: at its time limit, or when the run is interrupted.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use nix::sys::signal::{SigHandler, Signal, signal};
+
+/// The longest test.
+const DEADLINE: Duration = Duration::from_secs(360);
+
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+pub(crate) fn stretched(time: Duration) -> Duration {
+    if std::env::var_os("LOCKSTEP_TEST_SLOW").is_some() { time * 5 } else { time }
+}
+
+/// The longest wait for one thing. It is generous, since only a failing test waits it out.
+fn patience() -> Duration {
+    let chosen = std::env::var("LOCKSTEP_TEST_PATIENCE").ok().and_then(|text| text.parse().ok());
+    chosen.map_or(stretched(Duration::from_secs(60)), Duration::from_secs)
+}
+
+/// The time at which the running test's waits give up.
+pub(crate) struct Deadline(Mutex<Instant>);
+
+impl Deadline {
+    pub(crate) fn new() -> Self {
+        Self(Mutex::new(Instant::now() + stretched(DEADLINE)))
+    }
+
+    pub(crate) fn renew(&self) {
+        *self.instant() = Instant::now() + stretched(DEADLINE);
+    }
+
+    /// Retries `attempt` until it succeeds. Returns its last error if time runs out.
+    pub(crate) fn eventually<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        let began = Instant::now();
+        let deadline = self.instant().min(began + patience());
+        loop {
+            match attempt() {
+                Err(_) if Instant::now() < deadline && !interrupted() => {
+                    sleep((began.elapsed() / 20).max(Duration::from_millis(5)));
+                }
+                result => return result.with_context(|| format!("after {:.0?}", began.elapsed())),
+            }
+        }
+    }
+
+    fn instant(&self) -> MutexGuard<'_, Instant> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Makes `SIGINT` and `SIGTERM` set the flag that [`interrupted`] reads.
+pub(crate) fn catch_interrupts() {
+    for fatal in [Signal::SIGINT, Signal::SIGTERM] {
+        // SAFETY: the handler only stores to an atomic.
+        unsafe { signal(fatal, SigHandler::Handler(interrupt)) }.expect("it can be caught");
+    }
+}
+
+extern "C" fn interrupt(_: libc::c_int) {
+    INTERRUPTED.store(true, Ordering::Relaxed);
+}
+
+/// Whether the running test should give up, so that its processes are ended before we exit.
+pub(crate) fn interrupted() -> bool {
+    INTERRUPTED.load(Ordering::Relaxed)
+}

@@ -1,0 +1,57 @@
+//! The ways of sharing that are compared, each a column of the results.
+
+use clap::ValueEnum;
+
+use crate::bench::mpi::Mpi;
+use crate::bench::sample::Sample;
+
+/// Where nothing is frozen, a mix can take minutes.
+pub const RIVALS: [Column; 2] = [Column::Kernel, Column::Yield];
+
+/// A way of sharing.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+pub enum Column {
+    /// One job after the other
+    Serial,
+    /// Both at once
+    #[value(alias = "none")]
+    Kernel,
+    /// The same, with Open MPI's `mpi_yield_when_idle`
+    Yield,
+    /// Fixed slices
+    Gang,
+    /// Slices, or sharing with parking
+    Adaptive,
+}
+
+impl Column {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Serial => "in turn",
+            Self::Kernel => "kernel",
+            Self::Yield => "yield",
+            Self::Gang | Self::Adaptive => self.policy(),
+        }
+    }
+
+    pub fn policy(self) -> &'static str {
+        match self {
+            Self::Serial => "serial",
+            Self::Kernel | Self::Yield => "none",
+            Self::Gang => "gang",
+            Self::Adaptive => "adaptive",
+        }
+    }
+
+    pub fn applies_to(self, mpi: Mpi) -> bool {
+        self != Self::Yield || mpi == Mpi::Openmpi
+    }
+}
+
+pub fn ratio_cell(ratio: &Sample) -> String {
+    ratio.spread(2).replace("inf", "cut")
+}
+
+pub fn yes_or_no(is_so: bool) -> String {
+    if is_so { "yes" } else { "NO" }.into()
+}

@@ -1,0 +1,24 @@
+//! Packages from conda-forge.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::shell::Run;
+
+/// Installs conda-forge packages in a new prefix.
+pub fn create_prefix(prefix: &Path, packages: &[&str]) -> Result<()> {
+    let created = Command::new("micromamba")
+        .args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"])
+        .arg("--prefix")
+        .arg(prefix)
+        .args(packages)
+        .read();
+    if created.is_err() {
+        // Half a prefix would pass for a whole one next time.
+        let _ = fs::remove_dir_all(prefix);
+    }
+    created.map(drop)
+}
