@@ -58,7 +58,8 @@ fn killed_rank(rig: &Rig, agent: &Agent, mpi: Mpi) -> Result<()> {
     agent.ensure_exact(&[&job])
 }
 
-/// The second job shows that the agent was watching, and is the only one that it may export.
+/// The agent must not export a job that `lockstep run` observes. The second job, which it must
+/// export, shows that it was watching.
 fn beside_run(rig: &Rig, route: Route) -> Result<()> {
     let agent = Agent::start(rig, Route::Ebpf)?;
     let job = rig.job(Mpi::Mpich, "ring.c")?;
@@ -90,7 +91,8 @@ fn two_routes_count_a_rank_once(rig: &Rig) -> Result<()> {
     agent.ensure_exact(&[&job])
 }
 
-/// Estimates are revised while a hot job runs, which is when a counter would be tempted to fall.
+/// Estimates are revised while a job with removed probes runs, which is when a counter could most
+/// easily fall.
 fn counters_never_fall(rig: &Rig) -> Result<()> {
     let agent = Agent::start(rig, Route::best())?;
     let job = rig.job(Mpi::Mpich, "hot.c")?;

@@ -37,7 +37,7 @@ fn lammps(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-/// Writes the input of a run with two ranks.
+/// Writes HPCC's input file for two ranks.
 pub fn hpcc_input(rig: &Rig) -> Result<()> {
     need_program("hpcc")?;
     let example = std::fs::read_to_string(HPCC_INPUT);

@@ -1,6 +1,7 @@
-//! Hot probes are shed, and the report says which figures that made estimates.
+//! The budget removes the probes of frequently called functions, and the report says which figures
+//! are then estimates.
 //!
-//! How little it costs, and how close the estimates come, are for `cargo xtask bench`.
+//! The overhead and the accuracy of the estimates are measured by `cargo xtask bench`.
 
 use anyhow::{Context, Result, bail, ensure};
 use lockstep_tests::{Mpi, Rig, Route, Suite};
@@ -29,8 +30,8 @@ fn sheds(rig: &Rig, mpi: Mpi, pace: &str) -> Result<()> {
         let truth = ledger.count("MPI_Sendrecv");
         let durations = &rank.histograms.get("send").context("no histogram of sends")?.duration_ns;
         let seen: u64 = durations.iter().map(|bucket| bucket.count).sum();
-        // A lower bound is true and adds to what the probes saw. An estimate is as close as the
-        // manual promises.
+        // A lower bound must not exceed the truth, and must exceed what the probes saw. An estimate
+        // must be as close as the manual promises.
         let allowed = if hot.at_least { seen + 1..=truth } else { truth / 2..=truth * 2 };
         ensure!(allowed.contains(&hot.count), "{hot:?} is not in {allowed:?}");
 
@@ -44,7 +45,8 @@ fn sheds(rig: &Rig, mpi: Mpi, pace: &str) -> Result<()> {
     Ok(())
 }
 
-/// Histograms hold only calls that were seen, and the last calls have a size of their own.
+/// The last calls have a distinct message size, and histograms hold only calls that a probe saw. So
+/// that size's bucket shows whether the probes came back.
 fn probes_return_when_it_cools(rig: &Rig) -> Result<()> {
     let job = rig.job(Mpi::Mpich, "hot.c")?.arg("cool");
     let report = rig.observe(Route::Ebpf, &job.command())?;

@@ -1,4 +1,4 @@
-//! Bytes are what was sent, on every MPI and by both routes.
+//! The reported bytes equal the bytes sent, on every MPI and by both routes.
 
 use anyhow::{Result, ensure};
 use lockstep_tests::{Mpi, Rig, Route, Suite};

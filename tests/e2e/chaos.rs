@@ -1,4 +1,5 @@
-//! Whenever `corun` is killed or stopped, its jobs thaw and end well, and nothing of it is left.
+//! Whenever `corun` is killed or stopped, its jobs are thawed and finish correctly, and it leaves
+//! nothing behind.
 
 use std::collections::BTreeSet;
 use std::thread::{scope, sleep};
@@ -117,7 +118,7 @@ fn ensure_jobs_ended_well(rig: &Rig, job: &Job, blow: &Blow) -> Result<()> {
     Ok(())
 }
 
-/// Waits until the kernel has let go of these links and programs.
+/// Waits until these BPF links and programs no longer exist in the kernel.
 pub fn ensure_unloaded(rig: &Rig, objects: &BTreeSet<BpfObject>) -> Result<()> {
     rig.eventually(|| {
         for object in objects {

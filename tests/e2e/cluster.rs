@@ -114,7 +114,8 @@ fn own_mpirun(rig: &Rig) -> Result<()> {
     cluster.shut_down()
 }
 
-/// Taken as they are, the two clocks would be half a round apart, and far past every lease.
+/// The hosts' clocks differ by half a round of turns and by far more than a lease, so turns agree
+/// only if the agents correct for the offset.
 fn turns_agree(rig: &Rig) -> Result<()> {
     lockstep_tests::need(std::path::Path::new("/proc/self/ns/time").exists(), "time namespaces")?;
     let program = Mpi::Mpich.compile(rig, "heartbeat.c", &[])?;
@@ -269,7 +270,7 @@ fn adopts(rig: &Rig, mpi: Mpi) -> Result<()> {
     cluster.shut_down()
 }
 
-/// The smallest cluster, on the loopback address, with whatever rights and kernel there are.
+/// A one-node cluster on the loopback address, which needs no particular privileges or kernel.
 fn one_node(rig: &Rig, products: &Products) -> Result<()> {
     let program = Mpi::Mpich.compile(rig, "heartbeat.c", &[])?;
     let lockstep = |words: &[&str]| {

@@ -131,7 +131,8 @@ fn none(rig: &Rig, freezer: &str) -> Result<()> {
     rig.ensure_nothing_left()
 }
 
-/// Rank 0 is nearly always in a call, so that is where it is frozen. Its own clock cannot tell.
+/// Rank 0 is nearly always in an MPI call, so it is frozen there. Its own `MPI_Wtime` counts that
+/// as MPI time; Lockstep must not.
 fn frozen_time(rig: &Rig, route: Route) -> Result<()> {
     route.need()?;
     let pair = Pair::new(rig, Mpi::Mpich, "pause skewed")?;
@@ -181,7 +182,8 @@ fn not_mpi(rig: &Rig, freezer: &str) -> Result<()> {
     rig.ensure_nothing_left()
 }
 
-/// First in the order given, although it is the last to end.
+/// The exit code is that of the first failing job in the order given, although that job is the last
+/// to end.
 fn the_first_failure_is_the_exit_code(rig: &Rig) -> Result<()> {
     let commands = ["true", "until test -e ended; do sleep 0.1; done; exit 5", ">ended; exit 6"];
     rig.run(&corun(rig, "gang", "auto")?.args(commands))?.exited(5)?;

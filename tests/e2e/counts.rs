@@ -1,4 +1,4 @@
-//! `lockstep run` gives the counts and bytes that the program knows it made.
+//! `lockstep run` reports the same counts and bytes as the program's own ledger.
 
 use anyhow::{Result, ensure};
 use lockstep_tests::metrics::CALLS;
@@ -57,9 +57,9 @@ fn threads(rig: &Rig, mpi: Mpi, route: Route) -> Result<()> {
     rig.observe(route, &job.command())?.ensure_exact(&job.ledgers()?)
 }
 
-/// A thread's slot is free again once the agent has read it, so each wave waits for that.
+/// A thread's slot is freed once the agent has read it, so each wave of threads waits for that.
 fn thread_churn(rig: &Rig, mpi: Mpi, route: Route) -> Result<()> {
-    // Both ranks' calls before the first wave, and in each.
+    // The calls of both ranks before the first wave, and in each wave.
     const CALLS_A_STEP: f64 = 200.0;
     let agent = Agent::start(rig, route)?;
     let job = rig.job(mpi, "threads.c")?.arg("churn");

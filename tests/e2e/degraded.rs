@@ -6,7 +6,7 @@ use lockstep_tests::{Agent, Cmd, Mpi, Output, Products, Rig, Route, Suite, cmd};
 
 use crate::corun::Pair;
 
-/// How the fall back to the PMPI library may be announced.
+/// The phrases by which the fallback to the PMPI library may be announced.
 const FALLBACK: &[&str] = &["PMPI library", "liblockstep_pmpi"];
 
 pub fn register(suite: &mut Suite) {
@@ -41,8 +41,8 @@ fn doctor_names_the_route(rig: &Rig) -> Result<()> {
     rig.ensure_nothing_left()
 }
 
-/// Under `CONFIG_RT_GROUP_SCHED`, a new cpu cgroup has no real-time budget. Other kernels can only
-/// be made to refuse by taking the capability away.
+/// Under `CONFIG_RT_GROUP_SCHED`, a new cpu cgroup has no real-time budget. On other kernels,
+/// real-time priority is refused only without `CAP_SYS_NICE`.
 fn lost_priority_is_told(rig: &Rig) -> Result<()> {
     need_root()?;
     let holder = rig.spawn(&cmd!["sleep", "600"])?;
@@ -104,7 +104,8 @@ fn no_root_agent_falls_back(rig: &Rig) -> Result<()> {
 }
 
 fn no_root_corun_uses_signals(rig: &Rig) -> Result<()> {
-    // An ordinary user's own cgroup may be delegated to them, but root's is not to `nobody`.
+    // The test needs `nobody` inside root's cgroup. An ordinary user's own cgroup may be delegated,
+    // and then the cgroup freezer would work.
     need_root()?;
     gangs_by_signals(rig, Products::unprivileged(rig)?.lockstep("corun"))
 }

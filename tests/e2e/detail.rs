@@ -1,4 +1,4 @@
-//! Who sends to whom, where calls come from, and how time went by.
+//! The report's details: traffic by peer, call sites, and phases over time.
 
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::{Ledger, Mpi, Rank, Rig, Route, Suite, cmd, each_mpi_and_route};

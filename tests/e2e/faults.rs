@@ -1,4 +1,4 @@
-//! Daemons die and stall, cables are pulled and disks fill, and no job is lost or run twice.
+//! No job is lost or run twice when daemons die or stall, links go down or disks fill.
 
 use std::fs;
 use std::thread::sleep;
@@ -56,14 +56,14 @@ fn restarts(rig: &Rig) -> Result<()> {
     let waiter = rig.spawn(&cluster.command(HEAD, 0, &["wait", &pair[0].0]))?;
     cluster.report(&pair[0].0)?;
 
-    // They end while no daemon runs.
+    // One job ends while no daemon runs.
     (0..=2).try_for_each(|host| cluster.end_daemon(host, Signal::SIGKILL).map(drop))?;
     cluster.release("mpich")?;
     rig.eventually(|| cluster.ledgers("mpich", 2, "ledger"))?;
     (0..=2).try_for_each(|host| cluster.start_daemon(host))?;
     cluster.wait_until_whole()?;
     finish_pair(&cluster, &pair)?;
-    // If it had yet to ask when the controller went, it gave up at once.
+    // `lockstep wait` may fail only if it had not yet connected when the controller was killed.
     let waited = waiter.wait()?;
     ensure!(waited.code() == 0 || !waited.stderr.contains("trying again"), "{waited:?}");
     ensure!(cluster.finish(&queued)? == "ran\n");
@@ -71,7 +71,8 @@ fn restarts(rig: &Rig) -> Result<()> {
     cluster.shut_down()
 }
 
-/// The second launch is seen whole, and must not pass for the whole job.
+/// The restart loses the first launch's ranks. The second launch is observed completely, but the
+/// job must not be marked as exact.
 fn lost_ranks(rig: &Rig) -> Result<()> {
     let program = Mpi::Mpich.compile(rig, "ring.c", &[])?;
     let mut cluster = Cluster::start(rig, 1, &[])?;
@@ -89,7 +90,7 @@ fn lost_ranks(rig: &Rig) -> Result<()> {
     cluster.shut_down()
 }
 
-/// With these slices, a rank that is seen frozen would stay so for good if nothing thawed it.
+/// The slices are so long that a rank seen frozen would stay frozen unless its lease expired.
 fn leases(rig: &Rig) -> Result<()> {
     let cluster = Cluster::start(rig, 2, &["--policy", "gang", "-t", "700"])?;
     let pair = sharing_pair(rig, &cluster)?;
@@ -191,7 +192,7 @@ fn full_disk(rig: &Rig) -> Result<()> {
     cluster.shut_down()
 }
 
-/// Each fault begins at a random moment of some jobs' lives, and none outlasts the node timeout.
+/// Each fault begins at a random moment while jobs run, and none outlasts the node timeout.
 fn random(rig: &Rig, seed: u64) -> Result<()> {
     let layout = Layout {
         hosts: 2,

@@ -1,4 +1,5 @@
-//! What a node does to an agent: dead file servers, greedy users, full buffers and lost guardians.
+//! The agent under adverse conditions: dead file servers, greedy users, full buffers and a killed
+//! guardian.
 
 use std::ffi::CString;
 use std::fs::{self, File};
@@ -27,7 +28,8 @@ pub fn register(suite: &mut Suite) {
     }
 }
 
-/// Stands in for the server of one file: each opening of it waits for our answer, or for our end.
+/// Simulates a file server for one file, by fanotify: each `open` of the file blocks until it is
+/// answered or this value is dropped.
 struct Server(File);
 
 impl Server {
@@ -47,7 +49,7 @@ impl Server {
         Ok(server)
     }
 
-    /// Refuses the openings that wait. The layouts are in `fanotify(7)`.
+    /// Denies the pending `open` calls. `fanotify(7)` has the record layouts.
     fn refuse(&self) -> Result<()> {
         let mut event = [0; size_of::<libc::fanotify_event_metadata>()];
         while (&self.0).read_exact(&mut event).is_ok() {
@@ -73,7 +75,7 @@ fn ensure_unobserved(agent: &Agent, cause: &str, processes: u32) -> Result<()> {
     Ok(())
 }
 
-/// Runs a job beside whatever else there is, and checks that it alone has calls, and all of them.
+/// Runs another job, and checks that the agent exports all of its calls and no other job's.
 fn ensure_another_is_counted(rig: &Rig, agent: &Agent) -> Result<()> {
     let job = rig.job(Mpi::Mpich, "ring.c")?.named("other");
     rig.run(&job.command())?.succeeded()?;
@@ -85,7 +87,7 @@ fn ensure_another_is_counted(rig: &Rig, agent: &Agent) -> Result<()> {
     })
 }
 
-/// A job that runs already, and the server of its own copy of the MPI library.
+/// A running job with its own copy of the MPI library, and the simulated server of that file.
 fn served_job(rig: &Rig) -> Result<(Job<'_>, Server)> {
     Route::Ebpf.need()?;
     let library = rig.path("libmpich.so.12");
@@ -97,7 +99,7 @@ fn served_job(rig: &Rig) -> Result<(Job<'_>, Server)> {
     Ok((job, Server::of(&library)?))
 }
 
-/// As on a file system that squashes root.
+/// Root cannot read the job's library, as on an NFS mount with `root_squash`.
 fn a_file_that_root_may_not_read(rig: &Rig) -> Result<()> {
     let (job, server) = served_job(rig)?;
     let agent = Agent::start(rig, Route::Ebpf)?;
@@ -119,7 +121,7 @@ fn a_dead_file_server(rig: &Rig) -> Result<()> {
     rig.eventually(|| job.ledgers().map(drop))
 }
 
-/// Of 512 slots, one user gets 384.
+/// One user gets at most 384 of the 512 slots.
 fn a_user_has_a_share_of_the_slots(rig: &Rig) -> Result<()> {
     Route::Ebpf.need()?;
     let cpus = fs::read_to_string("/sys/devices/system/cpu/possible")?;
@@ -136,7 +138,8 @@ fn a_user_has_a_share_of_the_slots(rig: &Rig) -> Result<()> {
     rig.until(|| Ok(agent.metrics()?.sum("lockstep_links") == 0.0))
 }
 
-/// The ring buffer is full when a thread makes its first call, so the agent never reads that.
+/// The ring buffer is full when a thread makes its first call, so the agent never learns of that
+/// thread's calls.
 fn a_lost_event_is_counted_and_admitted(rig: &Rig) -> Result<()> {
     let agent = Agent::start(rig, Route::Ebpf)?;
     let rank = rig.spawn(&cmd![rig.compile_plain("impostor.c", &["-pthread"])?, "flood"])?;
@@ -166,7 +169,8 @@ fn has_stopped(process: Pid) -> Result<bool> {
     })
 }
 
-/// The successor knows what the first was told, and so thaws it when `corun` is killed.
+/// The new guardian is told of everything that the first one knew, so it thaws the jobs when
+/// `corun` is killed.
 fn a_dead_guardian_is_replaced(rig: &Rig, freezer: &str) -> Result<()> {
     need_freezer(freezer)?;
     let job = rig.job(Mpi::Mpich, "heartbeat.c")?;

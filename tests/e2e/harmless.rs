@@ -1,4 +1,4 @@
-//! Jobs that a careless probe would kill end as they do unobserved.
+//! Jobs that a careless probe would crash give the same results as without Lockstep.
 
 use anyhow::{Result, ensure};
 use lockstep_tests::{Mpi, Rig, Route, Suite, cmd, each_mpi_and_route};

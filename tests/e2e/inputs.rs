@@ -1,5 +1,5 @@
-//! Files as people save them, and input at the limits of `docs/limits.md`. Every command here runs
-//! under a cap on memory and CPU time, at which it would be killed.
+//! Input files in every common encoding, and input at the limits of `docs/limits.md`. Every command
+//! here runs under limits on memory and CPU time, so a runaway parser is killed.
 
 use std::fs;
 
@@ -16,7 +16,7 @@ pub fn register(suite: &mut Suite) {
     suite.test("a_log_out_of_order_is_pointed_out", a_log_out_of_order_is_pointed_out);
 }
 
-/// 1 GiB of address space and 20 s.
+/// Limits of 1 GiB of address space and 20 s of CPU time.
 const CAPS: &str = "ulimit -v 1048576; ulimit -t 20; ulimit -c 0";
 
 const REPORT: &str = include_str!("../samples/report-1.json");
@@ -50,7 +50,8 @@ fn printed(rig: &Rig, command: &Cmd) -> Result<String> {
     Ok(rig.run(command)?.succeeded()?.stdout)
 }
 
-/// With `text` in the file `in`, the command fails by itself and says so.
+/// Checks that, with `text` in the file `in`, the command exits with an error that mentions
+/// `cause`.
 fn refused(rig: &Rig, text: impl AsRef<[u8]>, line: &str, cause: &str) -> Result<()> {
     fs::write(rig.path("in"), text)?;
     rig.run(&lockstep(rig, line)?)?.exited(125)?.said(&[cause]).map(drop)

@@ -89,7 +89,8 @@ fn mpi4py(rig: &Rig) -> Result<Job<'_>> {
     rig.job_of(Mpi::OpenMpi, cmd![python, rig.copy_source("exchange.py")?])
 }
 
-/// Each rank is the child of a script that has its variables, and its path is not UTF-8.
+/// Each rank is the child of a script that has the same rank variables, and the program's path is
+/// not UTF-8.
 fn wrapped_and_oddly_named(rig: &Rig) -> Result<Job<'_>> {
     let program = Mpi::Mpich.compile(rig, "ring.c", &[])?;
     fs::copy(program, rig.path(OsStr::from_bytes(b"caf\xe9")))?;
@@ -142,7 +143,8 @@ fn on_private_library(rig: &Rig) -> Result<Job<'_>> {
     Ok(rig.job(Mpi::Mpich, "ring.c")?.arg("pause").each_rank_under(search))
 }
 
-/// As an upgrade does: the name goes to another MPI, whose functions are at other offsets.
+/// Replaces the library as a package upgrade does: its name now leads to another MPI, whose
+/// functions are at other offsets.
 fn replace_library(rig: &Rig) -> Result<()> {
     fs::copy(Mpi::system_library("libmpi.so.40")?, rig.path("lib/new"))?;
     Ok(fs::rename(rig.path("lib/new"), rig.path("lib/libmpich.so.12"))?)
@@ -176,13 +178,14 @@ fn began_before_the_agent(rig: &Rig, job: &Job, meanwhile: impl Fn() -> Result<(
     let mut made = Ledger::counts(&job.ledgers()?);
     missed.iter().for_each(|(function, count)| *made.entry(function.clone()).or_default() -= count);
     let mut exported = metrics.by_job(CALLS).into_values().next().context("no calls")?;
-    // The agent arrived at an unknown point in the broadcasts of the pause.
+    // The agent attached at an unknown point among the broadcasts of the pause.
     ensure!(exported.remove("MPI_Bcast") <= made.remove("MPI_Bcast"));
     ensure!(exported == made, "made {made:?} after the pause\nexported {exported:?}");
     Ok(())
 }
 
-/// A stripped program with MPI linked in has no symbols to probe and no library to get ahead of.
+/// A stripped, statically linked program has no symbols to probe, and preloading cannot intercept
+/// its MPI.
 fn unobservable(rig: &Rig) -> Result<Job<'_>> {
     let program = Mpi::StaticMpich.compile(rig, "ring.c", &["-s"])?;
     rig.job_of(Mpi::StaticMpich, cmd![program])

@@ -102,12 +102,13 @@ fn hosts_come_from_the_surrounding_job(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-/// The cases are those in which `docs/mapping.md` lists no difference.
+/// Tries only cases for which `docs/mapping.md` lists no difference from Open MPI.
 fn agrees_with_mpirun(rig: &Rig) -> Result<()> {
     let mut rng = fastrand::Rng::with_seed(6);
     for _ in 0..6 {
         let slots: Vec<u32> = (0..rng.u32(2..7)).map(|_| rng.u32(2..9)).collect();
-        // Even a dry run looks names up, and puts its own address first. No host has one of these.
+        // Even a dry run of `mpirun` resolves names and puts its own address first, so use
+        // addresses that no host has.
         let lines =
             slots.iter().zip(1..).map(|(slots, at)| format!("233.252.0.{at} slots={slots}\n"));
         fs::write(rig.path("hosts"), lines.collect::<String>())?;
@@ -130,7 +131,7 @@ fn agrees_with_mpirun(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-/// Each rank's host as `mpirun` would have it. It starts nothing.
+/// Each rank's host according to a dry run of `mpirun`.
 fn displayed_map(rig: &Rig, options: &str) -> Result<Vec<String>> {
     let dry_run = ["--do-not-launch", "--do-not-resolve", "--display-map"];
     let mpirun = mpirun(rig, Mpi::OpenMpi)?.args(dry_run).args(options.split(' '));
@@ -163,7 +164,7 @@ fn rank_file(rig: &Rig, options: &str, format: &str) -> Result<Vec<String>> {
     Ok(words.take_while(|&word| word != "PROGRAM").map(str::to_owned).collect())
 }
 
-/// hwloc, and not Lockstep, says which CPUs a logical core has.
+/// The expected CPUs of each logical core come from hwloc, so they are independent of Lockstep.
 fn ranks_are_bound_as_printed(rig: &Rig, mpi: Mpi, format: &str) -> Result<()> {
     let everything = all_cpus(rig)?;
     for options in [

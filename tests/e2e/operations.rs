@@ -1,4 +1,4 @@
-//! What operators are given: alert rules, a dashboard and systemd units.
+//! The files shipped for operators: alert rules, a dashboard and systemd units.
 
 use std::fs;
 use std::os::unix::net::UnixDatagram;
@@ -74,7 +74,7 @@ fn dashboard(rig: &Rig) -> Result<()> {
     let flags = ["--web.listen-address=127.0.0.1:0", "--storage.tsdb.path=series"];
     let mut server = rig.spawn(&cmd!["prometheus", "--config.file=prometheus.yml"].args(flags))?;
     let prometheus = server.logged_address("msg=\"Listening on\" address=")?;
-    // A job's wait is a rise only if Prometheus has seen the time before it.
+    // The queue wait shows as an increase only if Prometheus has a sample from before the job.
     rig.eventually(|| ensure_data(&prometheus, "lockstep_queue_wait_seconds_count"))?;
     let job = rig.job(Mpi::Mpich, "ring.c")?.arg("pause");
     rig.run(&lockstep("submit").arg("--").running(&job.command()))?.succeeded()?;
@@ -87,7 +87,8 @@ fn dashboard(rig: &Rig) -> Result<()> {
         .map(|query| query.replace("$job_id", "1").replace("$__rate_interval", "1m"))
         .collect();
     ensure!(queries.len() == DASHBOARD.matches("\"expr\"").count());
-    // The rules' own tests make up their series, so they would not notice a metric's new name.
+    // Query the alert rules' metrics too: the rules' own tests use made-up series, and would miss a
+    // renamed metric.
     let words = MONITORING[0].1.split(|c: char| !c.is_ascii_lowercase() && c != '_');
     queries.extend(words.filter(|word| word.starts_with("lockstep_")).map(Into::into));
     for query in queries {
@@ -107,7 +108,8 @@ fn confined_observer(rig: &Rig) -> Result<()> {
     let agent = cmd!["setpriv", "--no-new-privs", bounds, rig.path("bin/node-agent").display()]
         .args(["--probe", "ebpf", "--metrics", "127.0.0.1:0", "--state-dir", "state"])
         .args(["--under", &std::process::id().to_string()]);
-    // The scratch directory is now the user's, and this root cannot write in it.
+    // The scratch directory now belongs to the user, and root without its capabilities cannot write
+    // there.
     fs::create_dir(rig.path("state"))?;
     let address = start(rig, agent)?.logged_address("serving metrics on http://")?;
 

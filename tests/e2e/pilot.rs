@@ -92,7 +92,8 @@ fn cut_off_twice_and_finished(rig: &Rig) -> Result<()> {
 fn a_script_submits_mpi_jobs(rig: &Rig) -> Result<()> {
     let products = Products::unprivileged(rig)?;
     let slurm = Slurm::start(rig, 1, &[])?;
-    // As from a login node, which gives each job the variables of a Slurm step.
+    // Submit through `srun`, as from a login node. That gives each job the variables of a Slurm
+    // step.
     let srun = "srun --jobid=$LOCKSTEP_PILOT --overlap -N1 -n1";
     let mut script = String::from("set -e\n");
     for mpi in Mpi::BOTH {

@@ -129,7 +129,7 @@ fn a_second_run_needs_no_comment(rig: &Rig) -> Result<()> {
     cluster.end_daemon(HEAD, Signal::SIGTERM)?.succeeded()?;
     cluster.start_daemon(HEAD)?;
     cluster.wait_until_whole()?;
-    // Without -n the program runs once, and at once ends.
+    // Without `-n`, the program runs once and exits immediately.
     let again = [program.as_str(), "nothing"];
     run(&cluster, USERS[0], &["-N", "2"], &again)?;
     run(&cluster, USERS[0], &["-N", "2", "--comment", "0:3"], &again)?;

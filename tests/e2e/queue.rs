@@ -1,4 +1,4 @@
-//! The queue as people use it, and what they must not be able to do.
+//! The queue: ordinary use, and what users must not be able to do.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -34,7 +34,7 @@ fn runs_as_submitted(rig: &Rig) -> Result<()> {
     let cluster = Cluster::start(rig, 2, &[])?;
     let script = r#"id -u; id -G; pwd; umask; ulimit -n; printf '%s|' "$ODD" "$@" | od -An -c | tr -d ' \n'; echo
         taskset -pc 0-1023 $$ >/dev/null; grep Cpus_allowed_list /proc/$$/status; hostname; echo oops >&2; exit 7"#;
-    // From a login on one host, through its agent, to the other.
+    // Submit on one host, through its agent, to run on the other.
     let words = ["submit", "-w", "n2", "-e", "%j.err", "--", "sh", "-c", script, "sh", "a b", ""];
     let submit = cluster
         .command(1, USERS[0], &words)
@@ -168,7 +168,7 @@ fn suspension(rig: &Rig) -> Result<()> {
     cluster.run(&["resume", &id])?.succeeded()?;
     all_are(false)?;
 
-    // With its agent and their guardian gone at once, nothing else would ever thaw it.
+    // Kill each agent together with its guardian, so that only `lockstep thaw` can thaw the job.
     cluster.run(&["suspend", &id])?.succeeded()?;
     all_are(true)?;
     cluster.end_daemon(HEAD, Signal::SIGKILL)?;
@@ -189,7 +189,7 @@ fn suspension(rig: &Rig) -> Result<()> {
     ensure!(thawed["thawed"].as_array().is_some_and(|all| all.len() == 2), "{thawed}");
     all_are(false)?;
 
-    // The suspension is on disk, and holds again once the daemons are back.
+    // The suspension is stored on disk, and takes effect again when the daemons restart.
     (0..=2).try_for_each(|host| cluster.start_daemon(host))?;
     all_are(true)?;
     cluster.run(&["resume", &id])?.succeeded()?;
@@ -228,14 +228,14 @@ fn users(rig: &Rig) -> Result<()> {
             .failed()?
             .said(&["permission denied"])?;
     }
-    // Not even its own user may step into a job from outside it.
+    // Not even the job's owner may use its rsh agent from outside the job.
     for user in USERS {
         let intrusion = cmd![stand_in, "n1", "touch intruded"].env("LOCKSTEP_RSH", &stand_in);
         rig.run(&cluster.on(1, &cluster.as_user(user, &intrusion)))?
             .exited(255)?
             .said(&["only processes of job"])?;
     }
-    // Root opens none of a user's paths.
+    // A user's output path must not be opened as root.
     std::fs::write(rig.path("roots"), "untouched")?;
     rig.run(&cluster.command(HEAD, other, &["submit", "-W", "-o", "roots", "true"]))?
         .exited(126)?;
@@ -278,7 +278,7 @@ fn strangers(rig: &Rig) -> Result<()> {
         stalled.push(Box::new(stream));
     }
     cluster.run(&["submit", "--wait", "true"])?.succeeded()?;
-    // Each is closed by the daemon, or this would never return.
+    // The daemons must close each stalled connection, or these reads would never return.
     stalled.iter_mut().for_each(|stream| drop(stream.read_to_end(&mut Vec::new())));
 
     for (agent, complaint) in [(wrong, "different keys"), (twin, "another agent has joined as n1")]

@@ -30,7 +30,7 @@ fn report(arguments: &[&str]) -> Result<Cmd> {
     Ok(Products::built()?.lockstep("report").args(arguments))
 }
 
-/// Runs `planted.c`, and gives the problems that its report names and its summary.
+/// Runs `planted.c`. Returns the problems that its report names, and its summary.
 fn problems(rig: &Rig, mpi: Mpi, route: Route, argument: &str) -> Result<(Vec<String>, String)> {
     let job = rig.job(mpi, "planted.c")?.arg(argument);
     let (output, _) = rig.observe_with(route, &[], &job.command())?;
@@ -40,7 +40,7 @@ fn problems(rig: &Rig, mpi: Mpi, route: Route, argument: &str) -> Result<(Vec<St
     Ok((problems.collect(), output.succeeded()?.stderr))
 }
 
-/// A busy machine plants problems of its own, so a run in which it did is repeated.
+/// Repeats a run until its advice is as expected, since a busy machine causes problems of its own.
 fn undisturbed(
     rig: &Rig,
     mpi: Mpi,
@@ -103,7 +103,7 @@ fn files(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-/// The stored report's ranks, repeated over 64 hosts, each talking to six neighbours.
+/// The sample report enlarged to `ranks` ranks, 64 on each host, each sending to six neighbours.
 fn enlarged(ranks: usize) -> Result<Value> {
     let mut report: Value = serde_json::from_str(STORED)?;
     let job = &mut report["jobs"][0];

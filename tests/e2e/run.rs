@@ -118,7 +118,7 @@ fn bad_flags(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-/// Nobody should learn after a day's run that the report had nowhere to go.
+/// A bad report path must be refused before the job starts, not after a day's run.
 fn bad_report_paths(rig: &Rig) -> Result<()> {
     std::fs::create_dir(rig.path("directory.json"))?;
     for path in ["missing/report.json", "report.docx", "directory.json"] {

@@ -24,7 +24,7 @@ fn start<'rig>(rig: &'rig Rig, layout: &str) -> Result<Slurm<'rig>> {
     Ok(slurm)
 }
 
-/// Jobs have none of Slurm's variables, so that only their cgroups can tell.
+/// Removes Slurm's variables, so that Lockstep can recognise the job only by its cgroups.
 fn without_slurms_variables(command: &Cmd) -> Cmd {
     command.after("unset $(env | grep -o '^SLURM[A-Z_]*')")
 }
@@ -69,7 +69,7 @@ fn adopted(rig: &Rig, layout: &str) -> Result<()> {
         ensure!(ranks.map(frozen_by) == [Some("signal"); 2], "the ranks are not held");
         Ok(())
     })?;
-    // As `scontrol resume` does.
+    // Send `SIGCONT`, as `scontrol resume` does. The agent must stop the ranks again.
     ranks.iter().try_for_each(|&pid| kill(pid, Signal::SIGCONT))?;
     rig.until(|| Ok(ranks.map(frozen_by) == [Some("signal"); 2]))?;
     ensure_cancelled(rig, &slurm, "1", &ranks)
@@ -100,7 +100,8 @@ fn corun(rig: &Rig, layout: &str) -> Result<()> {
     ensure_cancelled(rig, &slurm, &id, &ranks)
 }
 
-/// Its agents are root's, and would give each job cgroups of its own.
+/// The pilot's agents run as root here, so they could move each job into cgroups of their own. They
+/// must not.
 fn pilot(rig: &Rig, layout: &str) -> Result<()> {
     let (slurm, products) = (start(rig, layout)?, Products::built()?);
     let program = Mpi::Mpich.compile(rig, "heartbeat.c", &[])?;

@@ -1,4 +1,4 @@
-//! The adaptive policy parks ranks that wait, does as jobs ask, and changes no result.
+//! The adaptive policy parks waiting ranks, honours jobs' settings, and changes no result.
 
 use std::fs;
 use std::time::{Duration, Instant};
@@ -17,10 +17,10 @@ use crate::timelines;
 const PARKS: &str = "lockstep_parks_total";
 const SWITCHES: &str = "lockstep_switches_total";
 
-/// More than a round of `waits.c` has steps, so that parks fall all over a pattern.
+/// More parks than a round of `waits.c` has steps, so that parks hit every part of its pattern.
 const MANY: f64 = 40.0;
 
-/// Each MPI and each route, in half the runs.
+/// Two of the four combinations, which still cover each MPI and each route.
 const CROSSED: [(Mpi, Route); 2] = [(Mpi::OpenMpi, Route::Pmpi), (Mpi::Mpich, Route::Ebpf)];
 
 pub fn register(suite: &mut Suite) {
@@ -102,7 +102,8 @@ fn parked_s(job: &JobReport) -> f64 {
     job.ranks.iter().map(|rank| rank.parked_s).sum()
 }
 
-/// The ranks check that all their rounds agree. This holds them against a run without Lockstep.
+/// Compares the jobs' results with a run without Lockstep. The ranks themselves check that all
+/// their rounds agree.
 fn ensure_results_as_alone(rig: &Rig, jobs: &[Job]) -> Result<()> {
     let alone = jobs[0].named("alone").arg("once");
     rig.run(&alone.command())?.succeeded()?;
@@ -133,13 +134,14 @@ fn parks_are_in_the_timeline(rig: &Rig) -> Result<()> {
     let slices = timelines::read(rig)?;
     let parks: Vec<_> = slices.iter().filter(|slice| slice.track.ends_with(", parked")).collect();
     ensure!(parks.len() as f64 >= MANY - 4.0, "only {} parks", parks.len());
-    // A park can reach into a freeze, which the report leaves out of it.
+    // A park can overlap a freeze. The report does not count the overlap as parked, but the
+    // timeline shows it.
     ensure!(timelines::seconds(parks) >= reported * 0.9);
     Ok(())
 }
 
-/// A rank's other threads may have work while one of them waits. The parks of the job beside it
-/// show that the policy was parking.
+/// A threaded rank is never parked, since its other threads may have work. The other job's parks
+/// show that parking was active.
 fn threads(rig: &Rig, mpi: Mpi, route: Route) -> Result<()> {
     let ([threaded, _], [_, plain]) = (pair(rig, mpi, "threads")?, pair(rig, mpi, "allreduce")?);
     let jobs = [threaded, plain];
@@ -215,7 +217,7 @@ fn an_interactive_job_starves_nobody(rig: &Rig) -> Result<()> {
     ensure_chosen(rig, "interactive")
 }
 
-/// One job says so by its environment, while two others take turns.
+/// One job opts out of freezing through its environment, while two others take turns.
 fn stop_with_never(rig: &Rig) -> Result<()> {
     let [first, second] = pair(rig, Mpi::Mpich, "tight")?;
     let [never, _] = pair(rig, Mpi::Mpich, "allreduce")?;

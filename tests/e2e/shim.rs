@@ -1,4 +1,4 @@
-//! The PMPI library is a good guest: in a job with no agent, a failing agent, or another tool.
+//! The PMPI library does no harm to a job that has no agent, a failing agent, or another PMPI tool.
 
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::{Agent, Mpi, Products, Rig, Route, Suite, cmd, each_mpi_and_route};

@@ -1,4 +1,4 @@
-//! Under the real sudo, a job is its caller's.
+//! Under the real `sudo`, a job runs as the user who called it, in that user's environment.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -39,7 +39,7 @@ fn typed(rig: &Rig, script: &str) -> Result<Cmd> {
         .args([format!("L={}", rig.path("bin/lockstep").display())])
         .args([need_program("script")?.display()])
         .args(["-qec", "bash -e typed.sh", "/dev/null"]);
-    // Sudo looks the host's name up.
+    // `sudo` resolves the host's name, so make it `localhost`.
     let alone = "hostname localhost; ip link set lo up; mount --bind sudoers /etc/sudoers";
     Ok(cmd!["unshare", "--mount", "--uts", "--net"].running(&user.after(alone)))
 }

@@ -38,7 +38,7 @@ fn ensure_reason(rig: &Rig, run: &Cmd, reason: &str) -> Result<()> {
     Ok(())
 }
 
-/// As an ordinary user, who has no other route.
+/// `lockstep run` with the PMPI library, as an ordinary user, for whom eBPF is unavailable.
 fn preloading(rig: &Rig, command: &Cmd) -> Result<Cmd> {
     Ok(Products::unprivileged(rig)?
         .lockstep("run")
@@ -98,7 +98,8 @@ fn linked_in(rig: &Rig) -> Result<()> {
     ensure_reason(rig, &preloading(rig, &job.command())?, "linked in")
 }
 
-/// Slurm gives its tasks a clean environment here, which is how another node's look from this one.
+/// With `--export=NONE`, Slurm's tasks have a clean environment, so they look like ranks on another
+/// node.
 fn srun(rig: &Rig) -> Result<()> {
     let slurm = Slurm::start(rig, 1, &[])?;
     let program = Mpi::Mpich.compile(rig, "hot.c", &[])?;

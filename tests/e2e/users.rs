@@ -127,7 +127,7 @@ fn temporary_trees(rig: &Rig) -> Result<()> {
     ensure!(fs::read_dir(rig.path("tmp"))?.count() == 0, "the tree is left");
     ensure!(agent.stderr().contains("not using --cgroup"), "a fallback is silent");
 
-    // It stands for a home directory that a user mounts by FUSE.
+    // The bind mount simulates a home directory that a user mounts with FUSE.
     let mount = "mkdir -p $LOCKSTEP_TMPDIR/a/home; mount --bind kept $LOCKSTEP_TMPDIR/a/home";
     cluster.finish(&cluster.submit(0, "mount", &[], &["sh", "-ec", mount])?)?;
     stop(rig, cluster, agent)?;
@@ -271,7 +271,7 @@ fn planted_state(rig: &Rig) -> Result<()> {
     cluster.shut_down()
 }
 
-/// As the packaged services run: the controller as a user of its own, and the agent as root.
+/// The controller runs as an ordinary user and the agent as root, as in the packaged services.
 fn ordinary_controller(rig: &Rig) -> Result<()> {
     need_root()?;
     let (service, root) = (Products::unprivileged(rig)?, Products::built()?);
@@ -313,7 +313,7 @@ fn ordinary_controller(rig: &Rig) -> Result<()> {
 fn no_key(rig: &Rig) -> Result<()> {
     let serve = Products::built()?.lockstep("serve").args(["--state-dir", "state"]);
     rig.run(&serve.clone().args(["--listen", "127.0.0.1:0"]))?.failed()?.said(&["needs --key"])?;
-    // As a restored copy would be.
+    // Start with a world-readable database, as a copy restored from a backup could be.
     let controller = rig.spawn(&serve.after("umask 022; mkdir -p state; touch state/state.db"))?;
     rig.until(|| Ok(controller.stderr().contains("taking requests")))?;
     ensure!(fs::metadata(rig.path("state/state.db"))?.mode() & 0o777 == 0o600);

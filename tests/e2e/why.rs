@@ -12,7 +12,7 @@ use crate::applications::hpcc_input;
 
 const STALLED: &str = "lockstep_job_stalled_seconds";
 
-/// A scene of `hang.c`, its verdict, and what else must be said of it.
+/// A scenario of `hang.c`, its expected verdict, and a check of the rest of the diagnosis.
 type Scene = (&'static str, &'static str, fn(&Diagnosis) -> Result<()>);
 
 const ON_BOTH: [Scene; 8] = [
@@ -142,7 +142,7 @@ fn sleeper(diagnosis: &Diagnosis) -> Result<()> {
     Ok(())
 }
 
-/// Of two jobs with long turns, one is kept waiting.
+/// Two jobs take long turns, so one of them is frozen when it is inspected.
 fn frozen(rig: &Rig, mpi: Mpi, freezer: &str) -> Result<()> {
     need_freezer(freezer)?;
     let jobs = ["a", "b"].map(|name| Ok(rig.hang(mpi, "barriers")?.named(name).command()));
@@ -193,7 +193,8 @@ fn agent_after_the_hang(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-/// With the PMPI library, whose exact account times the wait. The job runs on afterwards.
+/// Uses the PMPI library, whose exact counters give the length of the wait. The job continues
+/// afterwards.
 fn stopped_rank(rig: &Rig) -> Result<()> {
     need_root()?;
     let agent = Agent::start(rig, Route::Pmpi)?;
@@ -211,7 +212,7 @@ fn stopped_rank(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-/// Neither host's agent could prove it alone.
+/// The deadlock spans two hosts, so neither agent could prove it alone.
 fn across_hosts(rig: &Rig) -> Result<()> {
     let cluster = Cluster::start(rig, 2, &[])?;
     let [owner, stranger] = USERS;
@@ -275,7 +276,8 @@ fn no_such_job(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-/// Looks at a program that runs again and again, until there are three answers.
+/// Runs a healthy program in a loop and inspects it until there are three verdicts, none of which
+/// may be a hang.
 fn never_stuck(rig: &Rig, program: &Cmd) -> Result<()> {
     const EDGES: [&str; 2] =
         ["it ended while it was watched", "it ran too little while it was watched"];
@@ -285,7 +287,7 @@ fn never_stuck(rig: &Rig, program: &Cmd) -> Result<()> {
     let (mut answers, mut abstentions) = (0, 0);
     while answers < 3 {
         let diagnosis = rig.eventually(|| rig.diagnose(&why_pid(shell.pid())?))?;
-        // A look at a run's start or end says that it cannot tell, which is true.
+        // An inspection during a run's start or end rightly gives no verdict.
         let is_at_an_edge = |rank: &Value| {
             rank["function"] == "MPI_Init" || EDGES.iter().any(|&it| rank["obstacle"] == it)
         };

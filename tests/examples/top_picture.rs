@@ -88,7 +88,8 @@ fn svg(screen: &Screen) -> Result<String> {
 struct Look {
     colour: &'static str,
     is_bold: bool,
-    /// Blocks are drawn, since fonts leave gaps between them.
+    /// The opacity of a block character. Blocks are drawn as rectangles, since fonts leave gaps
+    /// between them.
     shade: Option<f32>,
     is_blank: bool,
 }

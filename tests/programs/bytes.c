@@ -54,7 +54,7 @@ static void derived_types(void) {
     }
     for (int i = 0; i < 40; i++) MPI_Type_free(&types[i]);
 
-    /* One with padding, and then with other bounds. */
+    /* A struct with padding, the same resized, and a predefined pair type. */
     MPI_Type_create_struct(2, (int[]){1, 1}, (MPI_Aint[]){8, 16}, (MPI_Datatype[]){MPI_DOUBLE, MPI_CHAR}, &types[0]);
     MPI_Type_create_resized(types[0], -8, 64, &types[1]);
     types[2] = MPI_DOUBLE_INT;
@@ -73,7 +73,8 @@ static void release(int count, MPI_Request *requests) {
     for (int i = 0; i < count; i++) CALL(Request_free, NO_BYTES, &requests[i]);
 }
 
-/* Each turn is likely to get the handles of the one before, for other sizes and directions. */
+/* The second turn is likely to reuse the first's request handles, with other sizes and
+ * directions. */
 static void persistent(void) {
     static MPI_Request requests[2 * MANY + 1];
     for (int turn = 0; turn < 2; turn++) {

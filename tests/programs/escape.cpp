@@ -1,4 +1,5 @@
-// Leaves MPI calls sideways, from a callback. A rewritten return address does not survive this.
+// Leaves MPI calls from a callback, without returning. A uretprobe's rewritten return address would
+// crash this.
 //
 //   longjmp | throw | ucontext   how to leave; only ucontext comes back to finish the call
 //   handler | reduction          from an error handler, or from a user's reduction

@@ -8,7 +8,7 @@ static int peer, out[256], in[256];
 static MPI_Request requests[2];
 static MPI_Status statuses[2];
 
-/* Polls slowly, to stay within the opening allowance of calls. */
+/* Polls slowly, to stay within the calls that the budget allows at a rank's start. */
 #define POLL(done, call) \
     for (done = 0; call, !done;) usleep(10000)
 
@@ -97,7 +97,8 @@ static void collectives(void) {
     wait_for(0);
 }
 
-/* A reduction in place still has its count; a gather's count and type are then garbage. */
+/* With MPI_IN_PLACE a reduction's count is still valid, but a gather's send count and type are
+ * garbage. */
 static void in_place(void) {
     int counts[2] = {4, 4}, offsets[2] = {0, 4};
     CALL(Allreduce, INTS(41), MPI_IN_PLACE, in, 41, MPI_INT, MPI_MAX, WORLD);

@@ -75,14 +75,15 @@ static void *await_message(void *unused) {
     return unused;
 }
 
-/* Each rank's first thread could still send what the other's second waits for. */
+/* Not provably a deadlock: each rank's main thread could still send what the other's second thread
+ * waits for. */
 SCENE listener(void) {
     pthread_t thread;
     pthread_create(&thread, NULL, await_message, NULL);
     for (;;) pause();
 }
 
-/* Every sample finds it in the same call from the same place. */
+/* Healthy, although every sample finds the rank in the same call from the same place. */
 SCENE barriers(void) {
     for (;;) MPI_Barrier(WORLD);
 }
@@ -103,7 +104,7 @@ int main(int argc, char **argv) {
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &size);
     next = (rank + 1) % size;
-    /* With itself, so that a crowded machine does not slow it. */
+    /* The fast calls send to the rank itself, so that a crowded machine does not slow them. */
     for (int calls = 0; argc > 2 && calls < 1000000; calls += 2) {
         MPI_Request request;
         MPI_Isend(&rank, 1, MPI_INT, 0, 0, MPI_COMM_SELF, &request);

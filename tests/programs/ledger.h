@@ -80,7 +80,7 @@ static inline void fact(const char *name, double value) {
 
 static inline const char *job_name(void) { return getenv("JOB") ? getenv("JOB") : "job"; }
 
-/* The file appears whole or not at all. */
+/* Writes the ledger to a draft and renames it, so that the file appears atomically. */
 static inline void write_ledger(const char *suffix) {
     char draft[256], path[256];
     snprintf(draft, sizeof draft, "%s.%d.draft", job_name(), rank);

@@ -13,7 +13,7 @@
 
 enum { BURST = 500 };
 
-/* Sleep stands for work, since a busy machine hardly stretches it. */
+/* Work is simulated by sleeping, which a busy machine hardly stretches. */
 static void work(double seconds) { usleep(seconds * 1e6); }
 
 static void spin(void) {
@@ -45,7 +45,8 @@ static void save(void) {
     MPI_File_close(&file);
 }
 
-/* The launcher's first CPU is the same for both ranks, as their own may not be. */
+/* Binds the rank to the launcher's first CPU. That is the same for both ranks, whose own CPU sets
+ * may differ. */
 static void crowd(void) {
     cpu_set_t cpus;
     int first = 0;

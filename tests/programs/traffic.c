@@ -9,7 +9,7 @@ enum { RANKS = 4, KINDS_OF_SEND = 4 };
 
 static long long messages[RANKS], bytes[RANKS];
 
-/* Each call has a size of its own, so that messages booked to the wrong peer cannot cancel out. */
+/* Each call has a distinct size, so that messages counted for the wrong peer cannot cancel out. */
 static void shift(MPI_Comm comm, int to, int from) {
     static char out[4096], in[4096];
     static int calls;
@@ -82,7 +82,8 @@ static void shift_persistently(MPI_Comm comm) {
 int main(int argc, char **argv) {
     begin(MPI_THREAD_SINGLE);
     REQUIRE(size == RANKS);
-    /* These can come before the agent has looked at the library. It needs them to stay a moment. */
+    /* These sends can come before the agent has read the library. The communicator must stay alive
+     * until it has. */
     MPI_Comm shuffled = split(0, (int[]){2, 0, 3, 1}[rank]);
     ring(shuffled);
     shift_persistently(shuffled);
@@ -95,7 +96,7 @@ int main(int argc, char **argv) {
     between_groups(alternate);
     /* MPICH keeps its first few communicators in one place and the rest in another. */
     for (int i = 0; i < 8; i++) MPI_Comm_dup(MPI_COMM_SELF, &copies[i]);
-    /* Each is likely to get the handle of the one before. */
+    /* Each communicator is likely to reuse the handle of the one before. */
     for (int turn = 0; turn < 3; turn++) {
         MPI_Comm brief = split(0, rank ^ turn);
         shift(brief, (rank ^ turn) ^ 1, (rank ^ turn) ^ 1);

@@ -29,7 +29,7 @@ static unsigned exposed[LARGE];
 
 static unsigned stir(unsigned value) { return (value ^ value >> 13) * 1664525 + 1013904223; }
 
-/* Does this part of a step's work, and none in MPI. */
+/* Does one of `parts` equal parts of a step's work, outside MPI. */
 static void compute(struct lane *lane, int parts) {
     unsigned state = lane->state;
     for (int i = lane->work / parts / (heavy ? 1 : SKEW); i > 0; i--) state = stir(state);
@@ -172,7 +172,7 @@ static unsigned one_round(const char *pattern) {
     return lane.state;
 }
 
-/* Lockstep gives notice of a freeze only to a process that has a handler. */
+/* Lockstep warns of a freeze only a process that has a handler for the signal. */
 static void take_notice(int number) {}
 
 int main(int argc, char **argv) {

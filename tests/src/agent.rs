@@ -17,7 +17,7 @@ pub struct Agent<'rig> {
     socket: PathBuf,
     /// The agent's process.
     pub process: Process<'rig>,
-    /// Where it serves metrics.
+    /// The address at which the agent serves metrics.
     pub address: String,
 }
 
@@ -46,22 +46,23 @@ impl<'rig> Agent<'rig> {
         Ok(Self { rig, route, shim, socket, process, address })
     }
 
-    /// Where commands find it.
+    /// The agent's state directory, through which commands find it.
     pub fn state_dir(&self) -> PathBuf {
         self.socket.with_file_name("")
     }
 
-    /// The command, opted in to this agent through the PMPI library.
+    /// `command` with the PMPI library preloaded and pointed at this agent.
     pub fn with_shim(&self, command: Cmd) -> Cmd {
         command.env("LD_PRELOAD", &self.shim).env("LOCKSTEP_SOCKET", self.socket.display())
     }
 
-    /// The command as this agent's route needs it, which for eBPF is unchanged.
+    /// `command` set up so that this agent observes it. With eBPF, no change is needed.
     pub fn visible(&self, command: Cmd) -> Cmd {
         if self.route == Route::Pmpi { self.with_shim(command) } else { command }
     }
 
-    /// Runs a job to a good end, and checks that it is the only job and is counted exactly.
+    /// Runs a job that must succeed, and checks that the agent exports only that job, with exact
+    /// counts.
     pub fn ensure_observes(&self, job: &Job) -> Result<()> {
         self.rig.run(&self.visible(job.command()))?.succeeded()?;
         self.ensure_exact(&[job])
@@ -73,12 +74,12 @@ impl<'rig> Agent<'rig> {
         Ok(Products::built()?.lockstep(subcommand).arg("--state-dir").arg(state.display()))
     }
 
-    /// Scrapes it.
+    /// Scrapes the agent's metrics.
     pub fn metrics(&self) -> Result<Metrics> {
         Metrics::parse(&metrics::get(&self.address, "/metrics")?)
     }
 
-    /// Waits until it counts this many ranks that have not finished.
+    /// Waits until the agent counts `count` running ranks.
     pub fn wait_for_ranks(&self, count: u32) -> Result<()> {
         self.rig.eventually(|| {
             let metrics = self.metrics()?;

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::{Rig, cmd, host};
 
-/// No window, and none of the browser's own traffic.
+/// Runs the browser with no window and no background network traffic.
 const FLAGS: [&str; 10] = [
     "--headless",
     "--disable-gpu",
@@ -31,12 +31,12 @@ pub struct Browser<'rig> {
     session: Option<Value>,
 }
 
-/// What a page did as it loaded.
+/// What a page did while loading.
 #[derive(Debug)]
 pub struct Visit {
-    /// What it asked for, besides itself and its own `data:` addresses.
+    /// The URLs that the page requested, other than itself and `data:` URLs.
     pub requests: Vec<String>,
-    /// Its console's messages, its exceptions and its dialogs.
+    /// The page's console messages, exceptions and dialogs.
     pub complaints: Vec<Value>,
 }
 
@@ -45,7 +45,7 @@ impl<'rig> Browser<'rig> {
     pub fn start(rig: &'rig Rig) -> Result<Self> {
         let chromium = host::need_program("chromium")?;
         nix::unistd::mkfifo(&rig.path("browser.in"), Mode::S_IRWXU)?;
-        // With both ends open here, neither side waits for the other to open it.
+        // Open the FIFO for reading too, so that neither side blocks in `open`.
         let commands = File::options().read(true).write(true).open(rig.path("browser.in"))?;
         let as_root = host::need_root().is_ok().then_some("--no-sandbox");
         let command = cmd![chromium.display()].args(FLAGS).args(as_root);

@@ -1,6 +1,7 @@
 //! A controller and agents, on hosts that are namespaces of this machine.
 //!
-//! A sleeping process holds each host's network, name and mounts, so they all end with the test.
+//! Each host's network, UTS and mount namespaces are held open by a sleeping process, so they all
+//! end with the test.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -15,7 +16,8 @@ use serde_json::Value;
 use crate::metrics::Metrics;
 use crate::{Cmd, JobReport, Ledger, Output, Process, Products, Report, Rig, cmd, host};
 
-/// The switch, where the controller and people's commands run. The hosts are 1, 2 and so on.
+/// The head node, which has the network bridge and runs the controller and users' commands. The
+/// compute hosts are 1, 2 and so on.
 pub const HEAD: usize = 0;
 /// Two ordinary users that every system has: `daemon` and `nobody`.
 pub const USERS: [u32; 2] = [1, 65534];
@@ -27,7 +29,7 @@ const CONTROLLER_METRICS: &str = "127.0.0.1:9465";
 pub struct Layout<'a> {
     /// How many hosts there are, named `n1`, `n2` and so on.
     pub hosts: usize,
-    /// Whether each offers all this machine's CPUs, and not one of them.
+    /// Whether each host offers all of this machine's CPUs. Otherwise it offers one.
     pub all_cpus: bool,
     /// More flags for `lockstep serve`.
     pub serve: &'a [&'a str],
@@ -55,7 +57,7 @@ impl<'rig> Cluster<'rig> {
         Self::start_with(rig, Layout { hosts, serve, ..Layout::default() })
     }
 
-    /// The same, in any layout.
+    /// Starts a cluster with any layout, and waits until all hosts have joined.
     pub fn start_with(rig: &'rig Rig, layout: Layout<'rig>) -> Result<Self> {
         host::need_root()?;
         ["ip", "nsenter", "setpriv", "unshare"]
@@ -83,7 +85,8 @@ impl<'rig> Cluster<'rig> {
                 .layout
                 .disk_kib
                 .map(|size| format!("mount -t tmpfs -o size={size}k,mode=755 state state{host};"));
-            // UCX looks for interfaces in sysfs, which shows those of whoever mounted it.
+            // UCX looks for interfaces in sysfs, which shows those of the namespace that mounted
+            // it. So mount it again.
             let script = format!(
                 "hostname n{host}; mount --bind hosts /etc/hosts; ip link set lo up; mkdir state{host} sys{host}; {}
                  mount -t sysfs sysfs sys{host}; mount --bind sys{host}/class/net /sys/class/net
@@ -109,7 +112,7 @@ impl<'rig> Cluster<'rig> {
         self.rig.run(&self.on(HEAD, &cmd!["sh", "-ec", script]))?.succeeded().map(drop)
     }
 
-    /// A command as it runs on a host, in the scratch directory.
+    /// `command` wrapped to run on `host`, in the scratch directory.
     pub fn on(&self, host: usize, command: &Cmd) -> Cmd {
         let enter = cmd!["nsenter", "--target", self.holders[host], "--net", "--uts", "--mount"];
         let state = self.rig.path(format!("state{host}"));
@@ -123,7 +126,7 @@ impl<'rig> Cluster<'rig> {
         enter.running(&command)
     }
 
-    /// A host's state directory, as seen from outside it.
+    /// A host's state directory, as seen from outside the host's mount namespace.
     pub fn state_dir(&self, host: usize) -> PathBuf {
         format!(
             "/proc/{}/root{}",
@@ -133,7 +136,7 @@ impl<'rig> Cluster<'rig> {
         .into()
     }
 
-    /// Does something in a host's network.
+    /// Runs `work` on a thread in a host's network namespace.
     pub fn in_network<T: Send>(
         &self,
         host: usize,
@@ -145,21 +148,21 @@ impl<'rig> Cluster<'rig> {
         std::thread::scope(|scope| scope.spawn(work).join()).map_err(|_| anyhow!("it panicked"))?
     }
 
-    /// The CPU of a host that has one.
+    /// The CPU that a host offers, unless the layout has `all_cpus`.
     pub fn cpu_of(&self, host: usize) -> Result<usize> {
         let allowed = sched_getaffinity(Pid::from_raw(0))?;
         let cpus: Vec<usize> = (0..1024).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect();
         Ok(cpus[(host - 1) % cpus.len()])
     }
 
-    /// The command of a host's agent, but for its key and state directory.
+    /// The command line of a host's agent, without its key and state directory.
     pub fn agent_command(&self, host: usize) -> Result<Cmd> {
         let mut agent = self.products.node_agent().args(["-a", "n0", "--metrics", "127.0.0.1:0"]);
         agent = agent.arg("--under").arg(std::process::id()).args(self.layout.agent);
         Ok(if self.layout.all_cpus { agent } else { agent.arg("--cpus").arg(self.cpu_of(host)?) })
     }
 
-    /// Starts the controller, or a host's agent, unless it runs.
+    /// Starts the controller (for `HEAD`) or a host's agent, unless it is already running.
     pub fn start_daemon(&mut self, host: usize) -> Result<()> {
         let mut command = match host {
             _ if self.daemons[host].is_some() => return Ok(()),
@@ -189,7 +192,7 @@ impl<'rig> Cluster<'rig> {
         self.daemons[host].take().context("it does not run")?.wait()
     }
 
-    /// Plugs a host's cable in, or pulls it.
+    /// Brings a host's network link up or down.
     pub fn set_link(&self, host: usize, is_up: bool) -> Result<()> {
         let command =
             cmd!["ip", "link", "set", format!("v{host}"), if is_up { "up" } else { "down" }];
@@ -210,7 +213,7 @@ impl<'rig> Cluster<'rig> {
         })
     }
 
-    /// `lockstep` with these words, as a user on a host types it.
+    /// A `lockstep` command with these arguments, run by `user` on `host`.
     pub fn command(&self, host: usize, user: u32, words: &[&str]) -> Cmd {
         // Over TCP, MPICH before 4.2 hangs when one rank reaches `MPI_Finalize` late.
         let lockstep =
@@ -218,7 +221,7 @@ impl<'rig> Cluster<'rig> {
         self.on(host, &self.as_user(user, &lockstep))
     }
 
-    /// Any command, as a user runs it.
+    /// `command` wrapped to run as `user`.
     pub fn as_user(&self, user: u32, command: &Cmd) -> Cmd {
         let setpriv = cmd![
             "setpriv",
@@ -229,12 +232,12 @@ impl<'rig> Cluster<'rig> {
         setpriv.running(&command.clone().env("HOME", self.rig.path("").display()))
     }
 
-    /// Runs `lockstep` as root on the head, however it ends.
+    /// Runs `lockstep` as root on the head node. A failure is returned as output, not as an error.
     pub fn run(&self, words: &[&str]) -> Result<Output> {
         self.rig.run(&self.command(HEAD, 0, words))
     }
 
-    /// What a command that must succeed prints with `--json`.
+    /// Runs a `lockstep` command with `--json`, which must succeed, and parses its output.
     pub fn json(&self, words: &[&str]) -> Result<Value> {
         let output = self.run(&[words, &["--json"]].concat())?.succeeded()?;
         Ok(serde_json::from_str(&output.stdout)?)
@@ -258,7 +261,7 @@ impl<'rig> Cluster<'rig> {
             .to_string())
     }
 
-    /// A job as `jobs --json` has it.
+    /// A job's entry in `lockstep jobs --json`.
     pub fn job(&self, id: &str) -> Result<Value> {
         Ok(self.json(&["jobs", id])?["jobs"][0].take())
     }
@@ -286,7 +289,8 @@ impl<'rig> Cluster<'rig> {
         Report::read(self.rig, "report.json")?.into_jobs().map(|[job]| job)
     }
 
-    /// What each rank of a job wrote: its `ledger` at the end, or its `ready` on the way.
+    /// The ledger of each rank of a job. `kind` is `ledger` for the final one, or `ready` for the
+    /// one written at the pause.
     pub fn ledgers(&self, name: &str, ranks: usize, kind: &str) -> Result<Vec<Ledger>> {
         (0..ranks).map(|rank| self.rig.read(&format!("{name}.{rank}.{kind}"))?.parse()).collect()
     }
@@ -297,7 +301,7 @@ impl<'rig> Cluster<'rig> {
         ledgers.iter().map(|ledger| Ok(Pid::from_raw(ledger.fact("pid")? as i32))).collect()
     }
 
-    /// Lets a job that waits for the test go on.
+    /// Lets a job that is paused for the test continue.
     pub fn release(&self, name: &str) -> Result<()> {
         Ok(fs::write(self.rig.path(format!("{name}.go")), "")?)
     }

@@ -1,4 +1,5 @@
-//! Commands as plain words, so that they nest and can be pasted from a failure into a shell.
+//! Commands as lists of words, so that they can be nested, and pasted into a shell from a failure
+//! report.
 
 use std::fmt::{self, Display};
 
@@ -6,7 +7,7 @@ use std::fmt::{self, Display};
 #[derive(Clone, Debug, Default, Hash)]
 pub struct Cmd(pub(crate) Vec<String>);
 
-/// Makes a [`Cmd`] of words that can be displayed.
+/// Makes a [`Cmd`] from values that implement `Display`.
 #[macro_export]
 macro_rules! cmd {
     ($($word:expr),* $(,)?) => { $crate::Cmd::default()$(.arg(&$word))* };
@@ -24,12 +25,12 @@ impl Cmd {
         words.into_iter().fold(self, Self::arg)
     }
 
-    /// Adds the words of the command that this one is to run.
+    /// Appends `inner`, as the command for this one to run.
     pub fn running(self, inner: &Self) -> Self {
         self.args(&inner.0)
     }
 
-    /// Sets a variable.
+    /// Sets an environment variable.
     pub fn env(mut self, name: &str, value: impl Display) -> Self {
         if self.0.first().is_none_or(|program| program != "env") {
             self.0.insert(0, "env".into());
@@ -38,7 +39,7 @@ impl Cmd {
         self
     }
 
-    /// Runs shell text first, and then this command in the shell's place.
+    /// A command that runs `script` in a shell and then `exec`s this command.
     pub fn after(&self, script: &str) -> Self {
         cmd!["sh", "-ec", format!("{script}; exec \"$@\""), "sh"].running(self)
     }

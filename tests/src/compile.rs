@@ -15,7 +15,7 @@ fn source_path(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("programs").join(name)
 }
 
-/// Beside the test binary, which is `PROFILE/deps/e2e-HASH`.
+/// The cache of built programs. It is beside the test binary, which is `PROFILE/deps/e2e-HASH`.
 fn cache_dir() -> Result<PathBuf> {
     Ok(std::env::current_exe()?.with_file_name("../test-programs"))
 }
@@ -51,7 +51,8 @@ impl Rig {
     }
 }
 
-/// Changes with the source, the command, and the installation of the compiler.
+/// The cache key of a build: a hash of the source, the command and the compiler's modification
+/// time.
 fn fingerprint(command: &Cmd, source: &str) -> Result<u64> {
     let mut hasher = DefaultHasher::new();
     (command, fs::read(source_path(source))?, fs::read(source_path("ledger.h"))?).hash(&mut hasher);
@@ -61,7 +62,7 @@ fn fingerprint(command: &Cmd, source: &str) -> Result<u64> {
     Ok(hasher.finish())
 }
 
-/// Nothing is kept where the build directory is read-only, as it is in a virtual machine.
+/// Caches a built program, unless the build directory is read-only, as it is in a virtual machine.
 fn keep(built: &Path, cached: &Path) -> Result<()> {
     let dir = cache_dir()?;
     if fs::create_dir_all(&dir).is_ok() && access(&dir, AccessFlags::W_OK).is_ok() {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use nix::sys::signal::{SigHandler, Signal, signal};
 
-/// The longest test.
+/// The time limit of one test.
 const DEADLINE: Duration = Duration::from_secs(360);
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
@@ -17,7 +17,7 @@ pub(crate) fn stretched(time: Duration) -> Duration {
     if std::env::var_os("LOCKSTEP_TEST_SLOW").is_some() { time * 5 } else { time }
 }
 
-/// The longest wait for one thing. It is generous, since only a failing test waits it out.
+/// The timeout of a single wait. It is generous, since only a failing test reaches it.
 fn patience() -> Duration {
     let chosen = std::env::var("LOCKSTEP_TEST_PATIENCE").ok().and_then(|text| text.parse().ok());
     chosen.map_or(stretched(Duration::from_secs(60)), Duration::from_secs)
@@ -66,7 +66,8 @@ extern "C" fn interrupt(_: libc::c_int) {
     INTERRUPTED.store(true, Ordering::Relaxed);
 }
 
-/// Whether the running test should give up, so that its processes are ended before we exit.
+/// Whether the test run was interrupted. The running test then gives up, so that its processes are
+/// ended before the run exits.
 pub(crate) fn interrupted() -> bool {
     INTERRUPTED.load(Ordering::Relaxed)
 }

@@ -1,4 +1,4 @@
-//! What `lockstep why --json` prints, and jobs that give it something to say.
+//! The output of `lockstep why --json`, and jobs that hang in known ways.
 
 use std::time::Duration;
 
@@ -16,11 +16,11 @@ const SOURCE: &str = include_str!("../programs/hang.c");
 pub struct Diagnosis {
     /// The daemon's name for the job.
     pub job: Option<String>,
-    /// Such as `deadlock`.
+    /// The verdict, such as `deadlock`.
     pub verdict: String,
     /// The finding for each MPI world.
     pub worlds: Vec<Value>,
-    /// In order of rank.
+    /// The state of each rank, in rank order.
     pub ranks: Vec<Value>,
 }
 
@@ -37,12 +37,13 @@ impl Diagnosis {
 }
 
 impl Rig {
-    /// A job that plays a scene of `hang.c`.
+    /// A job that runs one scenario of `hang.c`.
     pub fn hang(&self, mpi: Mpi, scene: &str) -> Result<Job<'_>> {
         self.job_of(mpi, cmd![mpi.compile(self, "hang.c", &["-g"])?, scene])
     }
 
-    /// Waits until both ranks of the `hang.c` job with this name have reached their places.
+    /// Waits until both ranks of the `hang.c` job with this name have reached the point where they
+    /// hang.
     pub fn hanging(&self, job: &str) -> Result<[Pid; 2]> {
         let pid = |rank| {
             let text = self.read(&format!("{job}.{rank}.pid"))?;
@@ -50,7 +51,8 @@ impl Rig {
         };
         let pids = self.eventually(|| Ok([pid(0)?, pid(1)?]))?;
         for pid in pids {
-            // The way from the file to the place takes microseconds, and has no sleep in it.
+            // A rank hangs microseconds after writing its pid file, with no sleep in between. So it
+            // is there once it sleeps, or has used 100 ms of CPU time.
             let (before, _) = host::cpu_time_and_sleep(pid)?;
             self.until(|| {
                 let (used, is_asleep) = host::cpu_time_and_sleep(pid)?;
@@ -66,7 +68,7 @@ impl Rig {
         Ok(serde_json::from_str(&output.stdout)?)
     }
 
-    /// Asks until there is an answer, which must be this verdict.
+    /// Runs `lockstep why` until it answers, and checks that the answer is `verdict`.
     pub fn expect_verdict(&self, why: &Cmd, verdict: &str) -> Result<Diagnosis> {
         let diagnosis = self.eventually(|| self.diagnose(why))?;
         ensure!(diagnosis.verdict == verdict, "{diagnosis:?}");

@@ -1,4 +1,4 @@
-//! What the machine has, and what the kernel says about our processes.
+//! Checks of the machine's prerequisites, and the kernel's view of the test's processes.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -45,7 +45,7 @@ fn state_and_parent(pid: Pid) -> Option<(char, Pid)> {
     Some((fields.next()?.chars().next()?, Pid::from_raw(fields.next()?.parse().ok()?)))
 }
 
-/// The living processes below this one.
+/// The live descendants of this process.
 pub fn descendants() -> Vec<Pid> {
     let all: Vec<_> = (fs::read_dir("/proc").into_iter().flatten().flatten())
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid::from_raw))
@@ -61,7 +61,7 @@ pub fn descendants() -> Vec<Pid> {
     living
 }
 
-/// The processor time of a process's first thread, and whether that is asleep.
+/// The CPU time of a process's main thread, and whether that thread is asleep.
 pub(crate) fn cpu_time_and_sleep(pid: Pid) -> Result<(Duration, bool)> {
     let statistics = proc_file(pid, "schedstat");
     let nanoseconds = statistics.split(' ').next().unwrap_or_default().parse()?;
@@ -106,7 +106,7 @@ impl Hierarchy {
     }
 }
 
-/// What holds a process still, as the value of `--freezer`, if anything does.
+/// The freezer that has stopped a process, named as `--freezer` does. `None` if it is not stopped.
 pub fn frozen_by(pid: Pid) -> Option<&'static str> {
     let says = |hierarchy: Hierarchy, file, word| {
         let text = hierarchy.cgroup_of(pid).and_then(|dir| fs::read_to_string(dir.join(file)).ok());
@@ -121,7 +121,7 @@ pub fn frozen_by(pid: Pid) -> Option<&'static str> {
     }
 }
 
-/// The cgroups that the `lockstep` with this id has under ours.
+/// The cgroups that the Lockstep process `pid` has created under this process's cgroups.
 pub(crate) fn cgroups_made_by(pid: Pid) -> impl Iterator<Item = PathBuf> {
     ["freezer", "cpuset", "memory", "cpu"]
         .map(Hierarchy::Legacy)
@@ -135,7 +135,8 @@ pub(crate) fn cgroups_made_by(pid: Pid) -> impl Iterator<Item = PathBuf> {
         .map(|entry| entry.path())
 }
 
-/// Makes a cgroup of a v1 controller that is removed along with the test's process `owner`.
+/// Creates a cgroup of a v1 controller, named so that the rig removes it along with the process
+/// `owner`.
 pub fn new_cgroup(controller: &'static str, owner: Pid) -> Result<PathBuf> {
     let own = Hierarchy::Legacy(controller).cgroup_of(Pid::this());
     let own = own.with_context(|| format!("no v1 {controller} controller"))?;
@@ -144,7 +145,8 @@ pub fn new_cgroup(controller: &'static str, owner: Pid) -> Result<PathBuf> {
     Ok(cgroup)
 }
 
-/// A process that the v1 freezer holds does not die until it is thawed.
+/// Thaws and removes a tree of cgroups. A process frozen by the v1 freezer does not die until it is
+/// thawed.
 pub(crate) fn thaw_and_remove(cgroup: &Path) {
     let _ = fs::write(cgroup.join("freezer.state"), "THAWED");
     for child in fs::read_dir(cgroup).into_iter().flatten().flatten() {
@@ -160,7 +162,7 @@ pub(crate) fn thaw_and_remove(cgroup: &Path) {
 pub enum BpfObject {
     /// A link, which holds probes.
     Link(u32),
-    /// A program. It lives while any probe, with or without a link, runs it.
+    /// A program. It exists while any probe runs it, with or without a link.
     Program(u32),
 }
 
@@ -180,7 +182,7 @@ impl BpfObject {
         objects
     }
 
-    /// Whether the kernel still has it.
+    /// Whether the object still exists in the kernel.
     pub fn exists(self) -> Result<bool> {
         const BPF_PROG_GET_NEXT_ID: libc::c_long = 11;
         const BPF_LINK_GET_NEXT_ID: libc::c_long = 31;

@@ -63,7 +63,7 @@ impl Job<'_> {
             .env("OMPI_MCA_orte_tmpdir_base", session.display())
     }
 
-    /// Waits until both ranks are in `pause_for_test`, and returns their ledgers up to then.
+    /// Waits until both ranks are in `pause_for_test`, and returns their ledgers up to that point.
     pub fn wait_until_paused(&self) -> Result<[Ledger; 2]> {
         self.rig.eventually(|| self.read("ready"))
     }
@@ -74,12 +74,12 @@ impl Job<'_> {
         Ok([first.fact("pid")?, second.fact("pid")?].map(|pid| Pid::from_raw(pid as i32)))
     }
 
-    /// Lets a paused job go on.
+    /// Lets a paused job continue.
     pub fn release(&self) -> Result<()> {
         Ok(fs::write(self.rig.path(format!("{}.go", self.name)), "")?)
     }
 
-    /// What the ranks wrote at their end.
+    /// The ledgers that the ranks wrote when they finished.
     pub fn ledgers(&self) -> Result<[Ledger; 2]> {
         self.read("ledger")
     }

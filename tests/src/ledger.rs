@@ -1,4 +1,5 @@
-//! A rank's own account of its calls. `tests/programs/ledger.h` has the format.
+//! The ledger: a test program's own record of its MPI calls. `tests/programs/ledger.h` has the
+//! format.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -7,10 +8,10 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::Call;
 
-/// What one rank says that it did.
+/// The calls and measurements that one rank recorded.
 #[derive(Clone, Debug, Default)]
 pub struct Ledger {
-    /// By C name.
+    /// The calls, by the function's C name.
     pub calls: BTreeMap<String, Booked>,
     facts: BTreeMap<String, f64>,
 }
@@ -18,14 +19,14 @@ pub struct Ledger {
 /// A rank's calls of one function.
 #[derive(Clone, Copy, Debug)]
 pub struct Booked {
-    /// How many.
+    /// The number of calls.
     pub count: u64,
-    /// The bytes that they sent, for a function that has any.
+    /// The bytes sent, for a function that sends any.
     pub bytes: Option<u64>,
 }
 
 impl Booked {
-    /// Whether Lockstep's count and bytes are the true ones.
+    /// Whether Lockstep reported this count and these bytes.
     pub fn agrees_with(&self, call: &Call) -> bool {
         call.count == self.count && call.bytes == self.bytes
     }
@@ -37,7 +38,7 @@ impl Ledger {
         self.calls.get(function).map_or(0, |booked| booked.count)
     }
 
-    /// Several ranks' calls by function, as metrics give them.
+    /// The call counts by function, summed over ranks as the metrics are.
     pub fn counts(ledgers: &[Self]) -> BTreeMap<String, f64> {
         let mut counts = BTreeMap::<String, f64>::new();
         for (function, booked) in ledgers.iter().flat_map(|ledger| &ledger.calls) {

@@ -1,8 +1,9 @@
 //! The harness of the end-to-end tests, which see Lockstep only as its users do.
 //!
-//! A test gets a [`Rig`]: a scratch directory, a deadline, and the ownership of every process that
-//! it starts. It builds a [`Job`] from `tests/programs`, whose ranks each write a [`Ledger`] of the
-//! calls that they made, and holds that against a [`Report`] or an [`Agent`]'s metrics.
+//! Each test gets a [`Rig`], which has a scratch directory and a deadline, and owns every process
+//! that the test starts. The test builds a [`TestJob`] from `tests/programs`, whose ranks each
+//! write a [`Ledger`] of the calls that they made. It then compares the ledgers with a
+//! [`ReportFile`] or a [`TestAgent`]'s metrics.
 
 mod agent;
 mod browser;

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 /// The counter of calls, by job and function.
 pub const CALLS: &str = "lockstep_mpi_calls_total";
 
-/// Fetches a page. HTTP/1.0 keeps the answer in one piece.
+/// Fetches a page. It uses HTTP/1.0, so that the response is not chunked.
 pub fn get(address: &str, path: &str) -> Result<String> {
     let mut stream = TcpStream::connect(address)?;
     stream.set_read_timeout(Some(Duration::from_secs(30)))?;
@@ -22,14 +22,14 @@ pub fn get(address: &str, path: &str) -> Result<String> {
     Ok(body.into())
 }
 
-/// One line of an exposition.
+/// One sample in Prometheus's text format.
 #[derive(Debug)]
 pub struct Sample {
-    /// The metric.
+    /// The metric's name.
     pub name: String,
-    /// Its labels, with their values still escaped.
+    /// The labels, with their values still escaped.
     pub labels: BTreeMap<String, String>,
-    /// Its value.
+    /// The sample's value.
     pub value: f64,
 }
 
@@ -54,7 +54,7 @@ impl Sample {
 pub struct Metrics(pub Vec<Sample>);
 
 impl Metrics {
-    /// Fetches them from an exporter.
+    /// Fetches the metrics from an exporter.
     pub fn scrape(address: &str) -> Result<Self> {
         Self::parse(&get(address, "/metrics")?)
     }

@@ -15,13 +15,13 @@ pub enum Mpi {
     OpenMpi,
     /// The distribution's MPICH.
     Mpich,
-    /// The same, linked into the program.
+    /// The distribution's MPICH, linked statically.
     StaticMpich,
     /// Open MPI 5, in a prefix of its own.
     OpenMpi5,
     /// MPICH 5, in a prefix of its own.
     Mpich5,
-    /// The same, through the standard ABI of MPI 5.
+    /// MPICH 5, through the standard ABI of MPI 5.
     Mpich5Abi,
     /// Intel's runtime, which runs programs built for MPICH.
     Intel,
@@ -47,7 +47,7 @@ impl Display for Mpi {
 }
 
 impl Mpi {
-    /// The two that every feature is tested on.
+    /// The two implementations that every feature is tested on.
     pub const BOTH: [Self; 2] = [Self::OpenMpi, Self::Mpich];
 
     /// The path of one of the distribution's libraries.
@@ -57,7 +57,7 @@ impl Mpi {
         Ok(path)
     }
 
-    /// Where its libraries are, if the loader would not look there.
+    /// The installation's library directory, if it is outside the loader's default path.
     pub fn libraries(self) -> Option<PathBuf> {
         Some(self.prefix()?.join("lib"))
     }
@@ -74,7 +74,7 @@ impl Mpi {
         Some(prefixes.map_or_else(usual, PathBuf::from).join(name))
     }
 
-    /// One of its programs, such as `mpirun`.
+    /// One of the installation's programs, such as `mpirun`.
     pub fn tool(self, name: &str) -> Result<Cmd> {
         let path = match self.prefix() {
             Some(prefix) => prefix.join("bin").join(name),
@@ -110,12 +110,13 @@ impl Mpi {
         rig.compile(wrapper, source, &all_flags)
     }
 
-    /// The command that starts two ranks of whatever follows it.
+    /// The launcher command for two ranks. The caller appends the program.
     pub fn launcher(self, rig: &Rig) -> Result<Cmd> {
         let mut launcher = self.tool(if self == Self::Intel { "mpiexec" } else { "mpirun" })?;
         if matches!(self, Self::OpenMpi | Self::OpenMpi5) {
             launcher = launcher.args(["--allow-run-as-root", "--oversubscribe"]);
-            // Otherwise it tries the machine's network interfaces, and warns about odd ones.
+            // Otherwise Open MPI tries the machine's network interfaces, and warns about unusual
+            // ones.
             launcher = launcher.args(["--mca", "btl", "self,vader"]);
         }
         Ok(self.with_libraries(rig, launcher)?.args(["-n", "2"]))

@@ -15,8 +15,8 @@ impl Display for Missing {
 
 impl std::error::Error for Missing {}
 
-/// Unless a prerequisite is `present`, gives the error that reports the test as ignored, or fails
-/// it in a strict run.
+/// Requires a prerequisite. If it is not `present`, returns the error that reports the test as
+/// ignored, or fails it in a strict run.
 pub fn need(present: bool, what: impl Display) -> Result<()> {
     if present { Ok(()) } else { Err(Missing(what.to_string()).into()) }
 }

@@ -12,7 +12,8 @@ use nix::unistd::{Pid, setsid};
 use crate::Cmd;
 use crate::deadline::Deadline;
 
-/// Output goes to files: a pipe could fill, or be held open by a process that outlives its parent.
+/// A started command and its log files. Output goes to files because a pipe could fill up, or be
+/// held open by a process that outlives its parent.
 #[derive(Clone)]
 pub(crate) struct Record {
     pub(crate) command: Cmd,
@@ -69,7 +70,8 @@ impl<'rig> Process<'rig> {
             .current_dir(directory)
             // Cargo points this at its build directory, which would hide a product that needs it.
             .env_remove("LD_LIBRARY_PATH")
-            // The tests may run under sudo, and their commands are root's own.
+            // The tests may themselves run under sudo, but their commands must run as root, not as
+            // sudo's caller.
             .env_remove("SUDO_UID")
             .stdin(Stdio::null())
             .stdout(File::create(logs.with_extension("out"))?)
@@ -81,27 +83,28 @@ impl<'rig> Process<'rig> {
         Ok(Self { deadline, child, record: Record { command: command.clone(), pid, logs } })
     }
 
-    /// Its id.
+    /// The process id.
     pub fn pid(&self) -> Pid {
         self.record.pid
     }
 
-    /// Signals it alone.
+    /// Sends a signal to this process only.
     pub fn signal(&self, signal: Signal) -> Result<()> {
         Ok(kill(self.pid(), signal)?)
     }
 
-    /// Interrupts its process group, as a terminal does.
+    /// Sends `SIGINT` to the process group, as Ctrl-C in a terminal does.
     pub fn press_ctrl_c(&self) -> Result<()> {
         Ok(killpg(self.pid(), Signal::SIGINT)?)
     }
 
-    /// What it has logged so far.
+    /// What the process has written to standard error so far.
     pub fn stderr(&self) -> String {
         self.record.stderr()
     }
 
-    /// Waits for it to log `marker` and then a loopback address, and returns the address.
+    /// Waits for the process to log `marker` followed by a loopback address, and returns the
+    /// address.
     pub fn logged_address(&mut self, marker: &str) -> Result<String> {
         self.deadline.eventually(|| {
             if let Some(status) = self.child.try_wait()? {
@@ -118,7 +121,7 @@ impl<'rig> Process<'rig> {
         Ok(format!("127.0.0.1:{port}"))
     }
 
-    /// Waits for it to end.
+    /// Waits for the process to end.
     pub fn wait(mut self) -> Result<Output> {
         let status = self.deadline.eventually(|| {
             self.child.try_wait()?.with_context(|| format!("{} still runs", self.pid()))
@@ -131,9 +134,9 @@ impl<'rig> Process<'rig> {
 #[derive(Debug)]
 pub struct Output {
     status: ExitStatus,
-    /// Its standard output.
+    /// The process's standard output.
     pub stdout: String,
-    /// Its standard error.
+    /// The process's standard error.
     pub stderr: String,
 }
 
@@ -143,25 +146,25 @@ impl Output {
         self.status.code().or(self.status.signal().map(|signal| 128 + signal)).unwrap_or(-1)
     }
 
-    /// Checks that it exited by itself with this code.
+    /// Checks that the process exited with this code, and not by a signal.
     pub fn exited(self, code: i32) -> Result<Self> {
         ensure!(self.status.code() == Some(code), "expected exit code {code}, got {}", self.status);
         Ok(self)
     }
 
-    /// Checks that it exited with 0.
+    /// Checks that the process exited with 0.
     pub fn succeeded(self) -> Result<Self> {
         self.exited(0)
     }
 
-    /// Checks that it exited by itself with an error, and not by a panic.
+    /// Checks that the process exited with an error code, and not by a signal or a panic.
     pub fn failed(self) -> Result<Self> {
         let failed = self.status.code().is_some_and(|code| code != 0 && code != 101);
         ensure!(failed, "expected a clean failure, got {}", self.status);
         Ok(self)
     }
 
-    /// Checks that standard error has one of these phrases, in any case and however wrapped.
+    /// Checks that standard error has one of these phrases, ignoring case and line breaks.
     pub fn said(self, any_of: &[&str]) -> Result<Self> {
         let text = self.stderr.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase();
         let found = any_of.iter().any(|phrase| text.contains(&phrase.to_lowercase()));

@@ -30,10 +30,10 @@ impl Display for Route {
 }
 
 impl Route {
-    /// Both.
+    /// Both routes.
     pub const BOTH: [Self; 2] = [Self::Ebpf, Self::Pmpi];
 
-    /// What `doctor` should call the best route, where whoever runs the tests has said so.
+    /// The route that `lockstep doctor` should recommend, if `LOCKSTEP_TEST_ROUTE` gives one.
     pub fn announced() -> Option<String> {
         std::env::var("LOCKSTEP_TEST_ROUTE").ok()
     }
@@ -43,7 +43,8 @@ impl Route {
         if Self::Ebpf.need().is_ok() { Self::Ebpf } else { Self::Pmpi }
     }
 
-    /// Skips the test if this route cannot work here. Lockstep is not asked: it could be wrong.
+    /// Skips the test if this route cannot work here. This does not ask Lockstep, whose answer is
+    /// under test.
     pub fn need(self) -> Result<()> {
         if self == Self::Ebpf {
             host::need_root()?;
@@ -53,14 +54,14 @@ impl Route {
     }
 }
 
-/// A directory with Lockstep's three files, and the user who runs them.
+/// A directory with `lockstep`, `node-agent` and the PMPI library, and the user who runs them.
 pub struct Products {
     dir: PathBuf,
     user: Cmd,
 }
 
 impl Products {
-    /// Those in `LOCKSTEP_TEST_BIN_DIR`, or else the workspace's debug build.
+    /// The programs in `LOCKSTEP_TEST_BIN_DIR`, or else those of the workspace's debug build.
     pub fn built() -> Result<Self> {
         let usual = || Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("target/debug");
         let dir = std::env::var_os("LOCKSTEP_TEST_BIN_DIR").map_or_else(usual, PathBuf::from);
@@ -74,7 +75,8 @@ impl Products {
         Ok(Self { dir: dir.canonicalize()?, user: Cmd::default() })
     }
 
-    /// Copies in the scratch directory, since other users may be unable to reach the build.
+    /// Copies of the programs in the scratch directory, since other users may be unable to read the
+    /// build directory.
     pub(crate) fn public(rig: &Rig) -> Result<Self> {
         let (built, dir) = (Self::built()?.dir, rig.path("bin"));
         fs::create_dir(&dir)?;
@@ -84,7 +86,7 @@ impl Products {
         Ok(Self { dir, user: Cmd::default() })
     }
 
-    /// Copies that an ordinary user runs.
+    /// The programs, set up to run as an ordinary user.
     pub fn unprivileged(rig: &Rig) -> Result<Self> {
         if host::need_root().is_err() {
             return Self::built();
@@ -129,7 +131,7 @@ impl Rig {
         Report::read(self, "report.json")?.into_jobs()
     }
 
-    /// Runs a command under `lockstep run`, however it ends.
+    /// Runs a command under `lockstep run`, and returns its output and report even if it fails.
     pub fn observe_with(
         &self,
         route: Route,

@@ -1,4 +1,5 @@
-//! The JSON report, declared here anew so that a change to the public format fails a test.
+//! The JSON report. Its types are declared again here, so that a change to the public format fails
+//! a test.
 #![allow(missing_docs, reason = "the fields are those of the documented report")]
 
 use std::collections::BTreeMap;
@@ -8,7 +9,7 @@ use serde::Deserialize;
 
 use crate::{Ledger, Rig};
 
-/// Clocks that are read one after another differ by up to this.
+/// The tolerance for times that come from clocks read one after another.
 const ROUNDING_S: f64 = 0.002;
 
 #[derive(Debug, Deserialize)]
@@ -148,7 +149,7 @@ impl JobReport {
     /// Stands for an exit code of `null`.
     pub const NO_EXIT: i32 = -1;
 
-    /// Each rank with its ledger, for ranks that were observed from their start.
+    /// Pairs each rank with its ledger. Fails unless every rank was observed from its start.
     pub fn beside<'a>(&'a self, ledgers: &'a [Ledger]) -> Result<Vec<(&'a Rank, &'a Ledger)>> {
         let numbers: Vec<_> = self.ranks.iter().map(|rank| (rank.world, rank.rank)).collect();
         let size = self.world_size.unwrap_or(2);
@@ -169,12 +170,13 @@ impl JobReport {
         Ok(())
     }
 
-    /// Checks that nothing marked as exact is false. Estimates may be anything.
+    /// Checks that every figure marked as exact is right. Estimates are not checked.
     pub fn ensure_honest(&self, ledgers: &[Ledger]) -> Result<()> {
         self.beside(ledgers)?.into_iter().try_for_each(|(rank, ledger)| rank.ensure_honest(ledger))
     }
 
-    /// The same where an agent may have restarted, so that ranks are missing or found late.
+    /// Like [`Self::ensure_honest`], but allows ranks that are missing or were found late because
+    /// an agent restarted.
     pub fn ensure_honest_despite_gaps(&self, ledgers: &[Ledger]) -> Result<()> {
         let is_whole = self.ranks.len() == ledgers.len() && self.ranks.iter().all(|it| it.exact);
         ensure!(is_whole || !self.exact, "the job is marked as exact: {self:?}");
@@ -211,7 +213,7 @@ impl Traffic {
 }
 
 impl Rank {
-    /// Whom it sent to.
+    /// The rank's messages by peer.
     pub fn traffic(&self) -> Result<&Traffic> {
         self.traffic.as_ref().with_context(|| format!("rank {} has no traffic", self.rank))
     }
@@ -221,7 +223,7 @@ impl Rank {
         self.calls.get(function).with_context(|| format!("rank {} has no {function}", self.rank))
     }
 
-    /// Seconds in which it was not frozen.
+    /// The seconds in which the rank was not frozen.
     pub fn running_s(&self) -> f64 {
         self.wall_s - self.frozen_s
     }

@@ -17,19 +17,19 @@ use crate::deadline::{Deadline, stretched};
 use crate::process::Record;
 use crate::{Cmd, Output, Process, host};
 
-/// One test's surroundings. Dropping it ends every process that the test started.
+/// One test's environment. Dropping it ends every process that the test started.
 pub struct Rig {
     dir: TempDir,
     deadline: Deadline,
     started: Mutex<Vec<Record>>,
-    /// How many commands have had logs.
+    /// The number of commands started, which names the next command's log files.
     logs: AtomicUsize,
 }
 
 impl Rig {
     pub(crate) fn new() -> Result<Self> {
-        // Launchers make new sessions and Lockstep's guardian outlives its parent. This keeps them
-        // all below us, which is how we know them from processes that are not ours.
+        // Launchers start new sessions, and Lockstep's guardian outlives its parent. As a subreaper
+        // this process stays their ancestor, which is how it tells them from other processes.
         nix::sys::prctl::set_child_subreaper(true)?;
         let dir = TempDir::with_prefix("lockstep-")?;
         fs::create_dir(dir.path().join("logs"))?;
@@ -47,7 +47,7 @@ impl Rig {
         fs::read_to_string(self.path(name)).with_context(|| format!("reading {name}"))
     }
 
-    /// Lets the ordinary user work in the scratch directory.
+    /// Gives the scratch directory to `user`.
     pub(crate) fn open_to(&self, user: u32) -> Result<()> {
         fs::set_permissions(self.dir.path(), Permissions::from_mode(0o755))?;
         Ok(std::os::unix::fs::chown(self.dir.path(), Some(user), Some(user))?)
@@ -72,7 +72,7 @@ impl Rig {
         self.deadline.eventually(attempt)
     }
 
-    /// Waits until `holds` says yes.
+    /// Waits until `holds` returns `true`.
     #[track_caller]
     pub fn until(&self, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
         let place = std::panic::Location::caller();
@@ -92,8 +92,8 @@ impl Rig {
         })
     }
 
-    /// For a test of any length: renews the deadline, collects orphans, and forgets the commands
-    /// that have left nothing behind, whose process ids will be used again.
+    /// Lets a test run for any length of time: renews the deadline, reaps orphans, and forgets the
+    /// commands that have left nothing behind, since their process ids will be reused.
     pub fn start_afresh(&self) -> Result<()> {
         self.ensure_nothing_panicked()?;
         self.deadline.renew();
@@ -113,7 +113,8 @@ impl Rig {
         Ok(())
     }
 
-    /// The last commands, each with the end of its output, and what still runs.
+    /// The failure report: the last commands with the end of their output, and the processes still
+    /// running.
     pub(crate) fn transcript(&self) -> String {
         let started = self.started();
         let last = started[started.len().saturating_sub(10)..].iter().map(Record::excerpt);
@@ -150,7 +151,7 @@ impl Drop for Rig {
     }
 }
 
-/// Collects the children that have ended, and says whether that was all of them.
+/// Reaps the children that have ended. Returns whether none is left.
 fn reap_all() -> bool {
     loop {
         match waitpid(None, Some(WaitPidFlag::WNOHANG)) {

@@ -15,7 +15,7 @@ pub struct Slurm<'rig> {
 }
 
 impl<'rig> Slurm<'rig> {
-    /// Starts it with these further lines of `slurm.conf`, and waits until its nodes are idle.
+    /// Starts Slurm with `settings` added to `slurm.conf`, and waits until its nodes are idle.
     pub fn start(rig: &'rig Rig, nodes: usize, settings: &[String]) -> Result<Self> {
         host::need_freezer("v1")?;
         need(std::thread::available_parallelism()?.get() >= 2, "two CPUs")?;
@@ -43,7 +43,8 @@ impl<'rig> Slurm<'rig> {
             .env("PATH", path);
         let slurm = Self { rig, enter };
 
-        // Slurm sees only a cgroup that the rig removes, and any user can reach its clients.
+        // Slurm sees only a cgroup that the rig will remove. Its client programs are mounted where
+        // any user can run them.
         let cgroup = host::new_cgroup("freezer", holder.pid())?;
         slurm.run(&cmd!["mount", "--bind", cgroup.display(), "slurm/cgroup/freezer"])?;
         slurm.run(&cmd!["mount", "--bind", clients.display(), "slurm/bin"])?;
@@ -63,12 +64,12 @@ impl<'rig> Slurm<'rig> {
         Ok(slurm)
     }
 
-    /// The command as it is run on the cluster.
+    /// `command` wrapped to run inside the cluster's namespaces.
     pub fn inside(&self, command: &Cmd) -> Cmd {
         self.enter.clone().running(command)
     }
 
-    /// Runs a command there that must succeed, and returns its output.
+    /// Runs a command inside the cluster, which must succeed, and returns its output.
     pub fn run(&self, command: &Cmd) -> Result<String> {
         Ok(self.rig.run(&self.inside(command))?.succeeded()?.stdout.trim().into())
     }
@@ -92,7 +93,7 @@ impl<'rig> Slurm<'rig> {
         waited.with_context(|| self.output(job))
     }
 
-    /// What a batch job has written, if its file's name ends as Slurm's own does.
+    /// A batch job's output, from the files named `*-JOB.out`.
     pub fn output(&self, job: &str) -> String {
         let files = fs::read_dir(self.rig.path("")).into_iter().flatten().flatten();
         let own =

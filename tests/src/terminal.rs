@@ -1,4 +1,4 @@
-//! A command in a real pseudo-terminal, whose screen an emulator keeps.
+//! Runs a command in a real pseudo-terminal, with a terminal emulator to read its screen.
 
 use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
@@ -42,7 +42,7 @@ impl<'rig> Terminal<'rig> {
         Ok((Self { rig, master: pair.master.into(), slave: pair.slave, emulator }, process))
     }
 
-    /// Types.
+    /// Types these keys.
     pub fn press(&mut self, keys: &str) -> Result<()> {
         Ok(self.master.write_all(keys.as_bytes())?)
     }
@@ -80,7 +80,7 @@ impl<'rig> Terminal<'rig> {
         })
     }
 
-    /// Waits until it is fit for a shell again.
+    /// Checks that the command has restored the terminal's modes, main screen and cursor.
     pub fn ensure_restored(&mut self) -> Result<()> {
         let modes = tcgetattr(&self.slave)?.local_flags;
         ensure!(modes.contains(LocalFlags::ICANON | LocalFlags::ECHO));

@@ -1,4 +1,4 @@
-//! Debian and Ubuntu packages.
+//! Installing and unpacking Debian and Ubuntu packages.
 
 use std::fs;
 use std::path::Path;
@@ -14,7 +14,7 @@ pub fn is_present() -> bool {
     host::which("apt-get").is_some()
 }
 
-/// Installs those of `packages` that are missing. Where it cannot, the error lists them.
+/// Installs those of `packages` that are missing. If it cannot, the error lists them.
 pub fn install(packages: &[&str]) -> Result<()> {
     ensure!(is_present(), "install your system's equivalents of Debian's {}", packages.join(" "));
     let missing: Vec<&str> = packages.iter().copied().filter(|it| !is_installed(it)).collect();
@@ -24,7 +24,8 @@ pub fn install(packages: &[&str]) -> Result<()> {
     let list = missing.join(" ");
     ensure!(root::is_available("to install packages"), "have root run: apt-get install {list}");
     step(format!("Installing {list}"));
-    // One unreachable source fails the update, and may have nothing to do with these packages.
+    // A failed update is only a warning: one unreachable source fails it, and may have nothing to
+    // do with these packages.
     if let Err(error) = apt_get(&["update"]).run() {
         eprintln!("warning: {error:#}");
     }

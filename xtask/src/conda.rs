@@ -17,7 +17,7 @@ pub fn create_prefix(prefix: &Path, packages: &[&str]) -> Result<()> {
         .args(packages)
         .read();
     if created.is_err() {
-        // Half a prefix would pass for a whole one next time.
+        // Remove a partial prefix, or the next run would take it as complete.
         let _ = fs::remove_dir_all(prefix);
     }
     created.map(drop)

@@ -12,7 +12,7 @@ use crate::{apt, host};
 /// The crate of the targets, which is outside the workspace.
 pub const MANIFEST: &str = "tests/fuzz/Cargo.toml";
 
-/// LLVM's coverage counters, by which libFuzzer steers. Stable Rust has them.
+/// Flags for LLVM's coverage counters, which guide libFuzzer. They work on stable Rust.
 const INSTRUMENTATION: &str = "-Cpasses=sancov-module \
     -Cllvm-args=-sanitizer-coverage-level=3 \
     -Cllvm-args=-sanitizer-coverage-inline-8bit-counters \
@@ -31,7 +31,7 @@ pub struct Options {
     replay: Option<PathBuf>,
 }
 
-/// Builds the fuzzer, and runs it. What it learns is kept in `target/fuzz` for the next run.
+/// Builds the fuzzer and runs it. Its corpus is kept in `target/fuzz` for the next run.
 pub fn run(options: &Options) -> Result<()> {
     let seeds = host::repository().join("tests/fuzz/seeds");
     let work = host::repository().join("target/fuzz");
@@ -74,10 +74,11 @@ fn build(work: &Path) -> Result<PathBuf> {
         apt::install(&["g++"])?;
     }
     step("Building the fuzzer");
-    // With the versions that are shipped.
+    // Use the workspace's lock file, to fuzz the dependency versions that are shipped.
     let root = host::repository();
     fs::copy(root.join("Cargo.lock"), root.join(MANIFEST).with_file_name("Cargo.lock"))?;
-    // Naming the machine keeps the flags from build scripts, which have no libFuzzer to link to.
+    // Name the target explicitly, so that the flags do not apply to build scripts, which are not
+    // linked with libFuzzer.
     let machine = Command::new("rustc").args(["--print", "host-tuple"]).read()?;
     let mut build = cargo();
     build.args(["build", "--manifest-path", MANIFEST, "--target", &machine, "--target-dir"]);

@@ -7,7 +7,8 @@ use anyhow::{Context, Result};
 
 /// The root of the checkout.
 pub fn repository() -> PathBuf {
-    // The value at run time stays right when a checkout is moved along with its build.
+    // Prefer the value at run time, which stays right when a checkout is moved along with its
+    // build.
     let xtask = env::var_os("CARGO_MANIFEST_DIR");
     let mut root = PathBuf::from(xtask.unwrap_or_else(|| env!("CARGO_MANIFEST_DIR").into()));
     root.pop();
@@ -19,7 +20,7 @@ pub fn home() -> Result<PathBuf> {
     env::home_dir().context("cannot find the home directory: set HOME")
 }
 
-/// This user's store of tools and downloads, which all checkouts share.
+/// The user's cache of tools and downloads, which all checkouts share.
 pub fn cache() -> Result<PathBuf> {
     let base = match env::var_os("XDG_CACHE_HOME").map(PathBuf::from) {
         Some(base) if base.is_absolute() => base,
@@ -36,13 +37,13 @@ pub fn which(program: &str) -> Option<PathBuf> {
     env::split_paths(&path).map(|directory| directory.join(program)).find(|file| file.is_file())
 }
 
-/// A directory of the cache. The first time, `fill` makes its contents: all of them or none.
+/// A directory in the cache. On first use `fill` creates its contents, which appear atomically.
 pub fn cached(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let directory = cache()?.join(name);
     if !directory.exists() {
         let draft = tempfile::tempdir_in(cache()?)?;
         fill(draft.path())?;
-        // Another checkout may have got there first.
+        // Another checkout may have created the directory meanwhile.
         if let Err(error) = fs::rename(&draft, &directory)
             && !directory.exists()
         {

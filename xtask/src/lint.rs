@@ -13,7 +13,8 @@ const DENY_WARNINGS: [&str; 3] = ["--", "--deny", "warnings"];
 pub fn everything() -> Result<()> {
     step("Linting the workspace");
     cargo().args(["fmt", "--all", "--check"]).run()?;
-    // Clippy would have to build libFuzzer, and every dependency again.
+    // Only check the fuzzer's format: clippy would have to build libFuzzer, and every dependency
+    // again.
     cargo().args(["fmt", "--check", "--manifest-path", crate::fuzz::MANIFEST]).run()?;
     cargo()
         .args(["clippy", "--locked", "--workspace", "--all-targets"])
@@ -29,7 +30,7 @@ pub fn everything() -> Result<()> {
 /// the source that the BPF programs need anyway, so this works without rustup too.
 fn arm64_programs() -> Result<()> {
     step("Linting the programs for arm64");
-    // Two dependencies have C code.
+    // Two dependencies have C code, which needs a cross compiler.
     if host::which("aarch64-linux-gnu-gcc").is_none() {
         apt::install(&["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"])?;
     }

@@ -1,4 +1,4 @@
-//! Running single commands as root. Builds never are, so that they leave no files of root's.
+//! Runs single commands as root. Builds never run as root, so that they leave no root-owned files.
 
 use std::ffi::OsStr;
 use std::process::Command;
@@ -8,7 +8,7 @@ use nix::unistd::geteuid;
 
 use crate::shell::{Run, step};
 
-/// Whether we are root or sudo lets us be. The first call may ask for a password.
+/// Whether this process is root or can use sudo. The first call may ask for a password.
 pub fn is_available(purpose: &str) -> bool {
     static SUDO_WORKS: OnceLock<bool> = OnceLock::new();
     geteuid().is_root()
@@ -18,7 +18,8 @@ pub fn is_available(purpose: &str) -> bool {
         })
 }
 
-/// `command` as root, with its directory, the variables set on it, and our search paths.
+/// `command` set up to run as root, keeping its directory, its own variables and the caller's
+/// search paths.
 pub fn elevate(command: Command) -> Command {
     if geteuid().is_root() { command } else { through_sudo(&command) }
 }

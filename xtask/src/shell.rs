@@ -9,9 +9,10 @@ use crate::host;
 
 /// Ways to run a command that treat a non-zero exit as an error.
 pub trait Run {
-    /// Runs it on our own stdio.
+    /// Runs the command with this process's standard streams.
     fn run(&mut self) -> Result<()>;
-    /// Runs it and returns its trimmed standard output. Standard error is shown only on failure.
+    /// Runs the command and returns its trimmed standard output. Standard error is shown only on
+    /// failure.
     fn read(&mut self) -> Result<String>;
 }
 
@@ -38,7 +39,7 @@ pub fn display(command: &Command) -> String {
     words.map(|word| quote(&word.to_string_lossy())).collect::<Vec<_>>().join(" ")
 }
 
-/// Makes `word` one word to a POSIX shell.
+/// Quotes `word` for a POSIX shell.
 pub fn quote(word: &str) -> String {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "%+,-./:=@_".contains(c);
     if !word.is_empty() && word.chars().all(is_plain) {
@@ -48,11 +49,12 @@ pub fn quote(word: &str) -> String {
     }
 }
 
-/// The cargo that started us, in the root of the repository.
+/// A command for the cargo that started xtask, run in the root of the repository.
 pub fn cargo() -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     cargo.current_dir(host::repository());
-    // `cargo run` describes this package to us. Build scripts that watch these would run again.
+    // Remove the variables that `cargo run` set for xtask. Build scripts that depend on them would
+    // be run again.
     for (name, _) in env::vars_os() {
         let text = name.to_string_lossy();
         if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
@@ -62,12 +64,12 @@ pub fn cargo() -> Command {
     cargo
 }
 
-/// What the compiler that cargo uses prints for these arguments.
+/// Runs the rustc that cargo uses, and returns its output.
 pub fn rustc(arguments: &[&str]) -> Result<String> {
     Command::new(env::var_os("RUSTC").unwrap_or_else(|| "rustc".into())).args(arguments).read()
 }
 
-/// Says what is about to happen.
+/// Prints the name of the next step.
 pub fn step(what: impl std::fmt::Display) {
     eprintln!("==> {what}");
 }

@@ -8,7 +8,7 @@ use crate::test::{EndToEnd, OnMissing};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// For how long; growth is judged from 15 up
+    /// How long to run; growth is judged only from 15 minutes up
     #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
     minutes: u32,
     /// Chooses the jobs and the faults

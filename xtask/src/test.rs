@@ -19,7 +19,8 @@ const PACKAGES: &str = include_str!("../../tests/packages.txt");
 const PREFIXES: [(&str, &[&str]); 3] =
     [("openmpi5", &["openmpi=5", "mpi4py"]), ("mpich5", &["mpich=5"]), ("intel", &["impi_rt"])];
 
-/// The topics that wait for timeouts and daemons, and mind no company. The longest come first.
+/// The test topics that mostly wait for timeouts and daemons, and so can run in parallel. The
+/// longest come first.
 const WAITING: &[&str] = &[
     "faults::",
     "operations::",
@@ -48,7 +49,7 @@ pub struct Options {
     filter: Vec<String>,
 }
 
-/// What to do when something that the end-to-end tests need cannot be had.
+/// What to do when a prerequisite of the end-to-end tests is unavailable.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum OnMissing {
     /// Warn, and report those tests as ignored.
@@ -57,7 +58,7 @@ pub enum OnMissing {
 }
 
 impl OnMissing {
-    /// Passes a failure on, or turns it into a warning about the tests `of` something.
+    /// Returns a failure, or turns it into a warning. `of` completes the phrase "the tests ...".
     fn handle(self, of: &str, outcome: Result<()>) -> Result<()> {
         match outcome {
             Err(error) if self == Self::Ignore => {
@@ -104,7 +105,8 @@ pub fn run(Options { unit, strict, filter }: &Options) -> Result<()> {
     tests.and(units.context("the unit tests failed, further up"))
 }
 
-/// Each topic is a process of its own, whose output is shown when it ends.
+/// Runs the [`WAITING`] topics in parallel, each in its own process. A topic's output is shown when
+/// it ends.
 fn side_by_side(command: impl Fn(&str) -> Result<Command> + Sync) -> Result<()> {
     let (next, failed) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
     let lane = || {
@@ -151,7 +153,8 @@ impl EndToEnd {
             search_path.extend(fetch_slurm()?);
         }
 
-        // Unlike apt, these downloads cannot change the compiler in the middle of the build.
+        // Download during the build. Unlike apt, these downloads cannot change the compiler in the
+        // middle of it.
         let downloads = std::thread::spawn(move || {
             on_missing.handle("of timelines", fetch_perfetto().map(drop))?;
             fetch_mpi_prefixes(on_missing)
@@ -160,12 +163,13 @@ impl EndToEnd {
         let built = build(&["--workspace", "--all-targets"]);
         let prefixes = downloads.join().unwrap_or_else(|panic| resume_unwind(panic))?;
         let built = built?;
-        // The tests keep programs here. If root made it, `cargo clean` could not empty it.
+        // Create the tests' program cache now. If root created it, `cargo clean` could not empty
+        // it.
         fs::create_dir_all(built.products()?.join("test-programs"))?;
         Ok(Self { built, prefixes, search_path, on_missing })
     }
 
-    /// The command that runs them.
+    /// The command that runs the tests matching `filter`.
     pub fn command(&self, filter: &[String]) -> Result<Command> {
         let mut tests = Command::new(self.built.test("e2e")?);
         tests
@@ -191,7 +195,7 @@ fn fetch_prometheus() -> Result<Option<PathBuf>> {
     let root = host::cached("prometheus", |root| {
         step("Fetching Prometheus");
         apt::unpack(Command::new("apt-get"), "prometheus", root)?;
-        // Newer releases package it apart.
+        // Newer releases have `promtool` in a separate package.
         if !root.join("usr/bin/promtool").exists() {
             apt::unpack(Command::new("apt-get"), "promtool", root)?;
         }
@@ -200,8 +204,9 @@ fn fetch_prometheus() -> Result<Option<PathBuf>> {
     Ok(Some(root.join("usr/bin")))
 }
 
-/// Returns directories to add to `PATH`. These too are only unpacked, since installing them would
-/// enable their daemons. They run on the library of the installed plugins, of the same version.
+/// Returns directories to add to `PATH`. Slurm's packages are only unpacked, since installing them
+/// would enable their daemons. They use the library of the installed plugins, so their version must
+/// match.
 pub fn fetch_slurm() -> Result<[PathBuf; 2]> {
     let mut query = Command::new("dpkg-query");
     query.args(["--show", "--showformat=${Version}", "slurm-wlm-basic-plugins"]);
@@ -212,7 +217,7 @@ pub fn fetch_slurm() -> Result<[PathBuf; 2]> {
         for package in ["slurm-client", "slurmctld", "slurmd"] {
             apt::unpack(Command::new("apt-get"), &format!("{package}={version}"), root)?;
         }
-        // Debian's installation would have linked the usual names to these.
+        // Give the daemons their usual names, as installing the packages would.
         for daemon in ["slurmctld", "slurmd", "slurmstepd"] {
             let packaged = root.join(format!("usr/sbin/{daemon}-wlm"));
             if packaged.exists() {
@@ -244,7 +249,7 @@ fn fetch_mpi_prefixes(on_missing: OnMissing) -> Result<PathBuf> {
             conda::create_prefix(&prefix, packages)
         };
         if !prefix.join("bin/mpiexec").exists() {
-            // Not every one of them exists for every architecture.
+            // Some of these MPIs are not built for every architecture.
             on_missing.handle(&format!("on {name}"), install())?;
         }
     }

@@ -1,7 +1,7 @@
 //! The effective hops of a job, by the model of Mishra, Agrawal and Malakar (ICPP Workshops 2020).
 //!
-//! A step of a pattern costs as much as its worst pair of ranks. Ranks on one leaf are alike, so
-//! the work goes by runs of ranks, and not by ranks.
+//! A step of a pattern costs as much as its worst pair of ranks. All ranks on one leaf have the
+//! same distances, so the cost is computed over runs of consecutive ranks on a leaf.
 
 use crate::occupancy::{Counts, Occupancy};
 use crate::profile::{Class, Pattern};
@@ -13,9 +13,9 @@ pub(crate) const TOLERANCE: f64 = 1e-9;
 /// How much contention the links above the leaves add.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fabric {
-    /// Half as much as a leaf. Every decision assumes this.
+    /// The upper links add half as much as a leaf. Every allocation decision assumes this.
     FatTree,
-    /// As much as a leaf.
+    /// The upper links add as much as a leaf.
     PlainTree,
 }
 
@@ -24,23 +24,23 @@ pub enum Fabric {
 pub struct Run {
     /// The leaf.
     pub leaf: SwitchId,
-    /// How many ranks, one to a node.
+    /// The number of ranks, with one rank on each node.
     pub nodes: u32,
     /// The leaf's communicating nodes, once the job has started.
     pub comm: u32,
-    /// All the leaf's nodes.
+    /// The number of nodes on the leaf.
     pub size: u32,
 }
 
 impl Run {
-    /// All of a job's `nodes` on `leaf`.
+    /// The run of a job that takes `nodes` nodes of `leaf` in all.
     pub(crate) fn new(before: Counts, leaf: SwitchId, nodes: u32, class: Class) -> Self {
         let load = before.load(leaf);
         let own = if class == Class::Comm { nodes } else { 0 };
         Self { leaf, nodes, comm: load.comm + own, size: load.size }
     }
 
-    /// The share of the leaf that communicates.
+    /// The share of the leaf's nodes that communicate.
     pub fn contention(&self) -> f64 {
         f64::from(self.comm) / f64::from(self.size)
     }
@@ -51,11 +51,11 @@ impl Run {
 pub struct Step {
     /// How far apart the ranks of a pair are.
     pub stride: u32,
-    /// The size of its messages.
+    /// The relative size of the step's messages.
     pub weight: f64,
-    /// The effective hops of its worst pair.
+    /// The effective hops of the step's worst pair.
     pub hops: f64,
-    /// The leaves of that pair.
+    /// The leaves of the worst pair.
     pub between: (SwitchId, SwitchId),
 }
 
@@ -110,7 +110,7 @@ pub(crate) fn cost(topology: &Topology, runs: &[Run], pattern: Pattern) -> f64 {
     Model { topology, runs, fabric: Fabric::FatTree }.cost(pattern)
 }
 
-/// The steps of `runs` on a fat tree. Each is worked out when it is asked for.
+/// The steps of `runs` on a fat tree, computed lazily.
 pub(crate) fn steps<'a>(
     topology: &'a Topology,
     runs: &'a [Run],
@@ -119,7 +119,7 @@ pub(crate) fn steps<'a>(
     Model { topology, runs, fabric: Fabric::FatTree }.steps(pattern)
 }
 
-/// `start` plus the cost of `steps`, unless that reaches `bound`. It stops as soon as it knows.
+/// `start` plus the cost of `steps`, or `None` as soon as the sum reaches `bound`.
 pub(crate) fn sum_below(
     bound: f64,
     start: f64,
@@ -132,13 +132,13 @@ pub(crate) fn sum_below(
 /// Which ranks `i` send to `i + stride` in a step.
 #[derive(Clone, Copy, PartialEq)]
 enum Senders {
-    /// Those with the stride's bit clear.
+    /// The ranks with the stride's bit clear.
     LowerHalves,
     /// The multiples of twice the stride.
     Multiples,
-    /// Those below the stride.
+    /// The ranks below the stride.
     First,
-    /// All, and the last to the first.
+    /// Every rank, with the last sending to the first.
     Around,
 }
 
@@ -190,7 +190,8 @@ impl Model<'_> {
         })
     }
 
-    /// Walks the runs twice over, a stride apart, and tries each two that meet.
+    /// Finds a step's worst pair. Two cursors walk the runs, `stride` ranks apart, and each pair of
+    /// runs that they are in together is costed.
     fn worst_pair(self, senders: Senders, stride: u32) -> (f64, (SwitchId, SwitchId)) {
         let runs = self.runs;
         let mut worst = (0.0, (runs[0].leaf, runs[0].leaf));

@@ -77,7 +77,7 @@ pub fn natural_order(a: &str, b: &str) -> Ordering {
     pieces(a).cmp(pieces(b)).then_with(|| a.cmp(b))
 }
 
-/// Checks that `name` can stand in a host list and be printed safely.
+/// Checks that `name` can be part of a host list and is safe to print.
 pub fn check_name(name: &str) -> Result<(), HostlistError> {
     let allowed = |c: char| c.is_alphanumeric() || (c.is_ascii_graphic() && !",[]".contains(c));
     if name.is_empty() || name.len() > LONGEST_NAME || !name.chars().all(allowed) {
@@ -113,7 +113,8 @@ fn expand_term(term: &str, room: usize) -> Result<Vec<String>, HostlistError> {
     }
     check_size(count, longest + tail.len())?;
 
-    // Each pass at least doubles the names, so all passes together cost twice the last.
+    // Each pass at least doubles the number of names, so all passes together cost at most twice as
+    // much as the last.
     let (mut names, mut fixed) = (vec![String::new()], String::new());
     for (before, ranges) in &brackets {
         fixed.push_str(before);
@@ -169,7 +170,8 @@ impl Range {
     }
 }
 
-/// A name around its last number. `digits` is empty if it has none that a range could hold.
+/// A name split around its last number. `digits` is empty if the name has no number that a range
+/// could hold.
 #[derive(Clone, Copy)]
 struct Numbered<'a> {
     prefix: &'a str,

@@ -1,5 +1,5 @@
-//! Where jobs and their ranks go. The same input always gives the same answer, and only the
-//! functions that load a file touch the outside.
+//! Placement: which nodes a job gets, and which host and cores each rank gets. Results are
+//! deterministic, and the only I/O is in the functions that load a file.
 
 mod allocate;
 pub mod cost;

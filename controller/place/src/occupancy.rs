@@ -3,14 +3,14 @@
 use crate::profile::Class;
 use crate::topology::{NodeId, SwitchId, Topology};
 
-/// What a node is doing.
+/// The state of a node, as placement sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NodeState {
-    /// A job may have it.
+    /// Available to a job.
     Free,
-    /// It runs a compute job, or is down, drained or otherwise not to be had.
+    /// Running a compute job, or down, drained or otherwise unavailable.
     Busy,
-    /// It runs a communication-intensive job.
+    /// Running a communication-intensive job.
     Communicating,
 }
 
@@ -23,22 +23,22 @@ impl From<Class> for NodeState {
     }
 }
 
-/// The nodes of one leaf switch, counted.
+/// The node counts of one leaf switch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Load {
-    /// All of them.
+    /// All nodes of the leaf.
     pub size: u32,
-    /// Those that are [free](NodeState::Free).
+    /// The nodes that are [free](NodeUse::Free).
     pub free: u32,
-    /// Those that are [communicating](NodeState::Communicating).
+    /// The nodes that are [communicating](NodeUse::Communicating).
     pub comm: u32,
 }
 
-/// All that an algorithm needs to know of a cluster.
+/// The topology and its leaves' node counts: all that an allocation algorithm reads.
 #[derive(Clone, Copy)]
 pub(crate) struct Counts<'a> {
     pub topology: &'a Topology,
-    /// By switch.
+    /// Indexed by switch.
     pub loads: &'a [Load],
 }
 
@@ -103,7 +103,7 @@ impl<'t> Occupancy<'t> {
         Counts { topology: self.topology, loads: &self.loads }
     }
 
-    /// The largest job that could start now. No job spans networks that do not touch.
+    /// The size of the largest job that could start now. A job cannot span disconnected networks.
     pub fn largest_fit(&self) -> u32 {
         let roots = self.topology.switches().filter(|(_, switch)| switch.parents.is_empty());
         roots.map(|(root, _)| self.free_under(root)).max().unwrap_or(0)

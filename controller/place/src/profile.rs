@@ -11,10 +11,10 @@ use crate::text::quote;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Class {
-    /// It adds nothing to contention.
+    /// The job adds nothing to network contention.
     #[default]
     Compute,
-    /// It is communication-intensive.
+    /// The job is communication-intensive: a *comm job*.
     Comm,
 }
 
@@ -36,10 +36,10 @@ pub enum Pattern {
 }
 
 impl Pattern {
-    /// All five, in the order of their codes.
+    /// Every pattern, in the order of their codes.
     pub const ALL: [Self; 5] = [Self::Rhvd, Self::Rd, Self::Binomial, Self::Ring, Self::Cmc2d];
 
-    /// Its name on the command line.
+    /// The pattern's name on the command line.
     pub fn name(self) -> &'static str {
         match self {
             Self::Rhvd => "rhvd",
@@ -50,7 +50,7 @@ impl Pattern {
         }
     }
 
-    /// Its number in a job's comment, from 1 to 5.
+    /// The pattern's number in a job's Slurm comment, from 1 to 5.
     pub fn code(self) -> u8 {
         self as u8 + 1
     }
@@ -62,12 +62,12 @@ impl fmt::Display for Pattern {
     }
 }
 
-/// A job's class and pattern. As text it is the job's comment, such as `1:2`.
+/// A job's class and pattern. Its text form is that of the job's Slurm comment, such as `1:2`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Profile {
-    /// Whether it loads the network.
+    /// Whether the job loads the network.
     pub class: Class,
-    /// The pattern by which it is costed.
+    /// The pattern by which the job's layout is costed.
     pub pattern: Pattern,
 }
 

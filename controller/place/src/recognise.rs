@@ -1,35 +1,35 @@
-//! Recognises a job's class and pattern in what it was measured to do.
+//! Infers a job's class and pattern from its measured MPI traffic.
 
 use crate::profile::{Class, Pattern, Profile};
 
-/// A job is a comm job if even its busiest rank spends this share of its time in MPI. The others'
-/// time there may be mere waiting for that rank, which loads no network.
+/// A job is communication-intensive if even its busiest rank spends this share of its time in MPI.
+/// The other ranks' MPI time may be only waiting for that rank, which does not load the network.
 const COMM_SHARE: f64 = 0.2;
 /// A message weighs this many bytes beyond its size, so that many small ones count.
 const BYTES_PER_MESSAGE: f64 = 1024.0;
-/// A shape explains point-to-point traffic if it covers this share of it.
+/// A pattern matches the point-to-point traffic if it covers this share of it.
 const EXPLAINED: f64 = 0.9;
-/// The least share of the traffic for each half of CMC-2D.
+/// A job is CMC-2D if binomial and RD traffic each exceed this share of the total.
 const MIXED: f64 = 0.25;
 
-/// A job's traffic, summed up as it is added.
+/// Accumulates a job's traffic by pattern.
 #[derive(Clone, Debug)]
 pub struct Recogniser {
     ranks: u32,
     /// The weight of the collectives that follow each pattern.
     collectives: [f64; Pattern::ALL.len()],
-    /// All point-to-point traffic,
+    /// The weight of all point-to-point traffic.
     direct: f64,
-    /// that between neighbours in a ring,
+    /// The part of `direct` between neighbours in a ring.
     ring: f64,
-    /// that along a binomial tree from rank 0,
+    /// The part of `direct` along a binomial tree from rank 0.
     tree: f64,
-    /// and that between ranks that differ in one bit, by that bit.
+    /// The part of `direct` between ranks whose numbers differ in one bit, indexed by that bit.
     by_bit: [f64; u32::BITS as usize],
 }
 
 impl Recogniser {
-    /// For a job of so many ranks.
+    /// A recogniser for a job of `ranks` ranks.
     pub fn new(ranks: u32) -> Self {
         Self { ranks, collectives: [0.0; _], direct: 0.0, ring: 0.0, tree: 0.0, by_bit: [0.0; _] }
     }
@@ -75,7 +75,7 @@ impl Recogniser {
     }
 
     /// The pattern of the point-to-point traffic. Stencils and the like count as RHVD, which also
-    /// cares most for near ranks.
+    /// weighs nearby ranks most.
     fn shape(&self) -> Pattern {
         let explains = |weight: f64| weight >= EXPLAINED * self.direct;
         let farthest = self.by_bit.iter().rfind(|&&weight| weight > 0.0).unwrap_or(&0.0);
@@ -121,7 +121,7 @@ fn pattern_of(function: &str) -> Option<Pattern> {
 mod tests {
     use super::*;
 
-    /// The pattern of 16 ranks in which `from` sends `to` so many megabytes.
+    /// The pattern recognised for 16 ranks, where `megabytes(from, to)` gives their traffic.
     fn pattern(megabytes: impl Fn(u32, u32) -> u32) -> Pattern {
         let mut job = Recogniser::new(16);
         for (from, to) in (0..16).flat_map(|from| (0..16).map(move |to| (from, to))) {

@@ -12,9 +12,10 @@ use crate::profile::{Class, Pattern, Profile};
 use crate::topology::{NodeId, Topology};
 use crate::workload::Record;
 
-/// In a log without classes, every so-manyth job is a compute job.
+/// In a log without classes, one job in this many is a compute job.
 const COMPUTE_EVERY: usize = 5;
-/// The share of such a job's time that is spent communicating, as in the paper's logs.
+/// The share of such a compute job's time that is spent communicating, as in the logs of Mishra,
+/// Agrawal and Malakar.
 const COMPUTE_SHARE: f64 = 0.1;
 
 /// How a log's records become jobs.
@@ -22,9 +23,9 @@ const COMPUTE_SHARE: f64 = 0.1;
 pub struct Rules {
     /// The pattern of every job.
     pub pattern: Pattern,
-    /// A job's nodes are its size over this, rounded down, and 1 at least.
+    /// A job's node count is its logged size divided by this, rounded down, and at least 1.
     pub divisor: NonZeroU64,
-    /// Only so many of the jobs that can run are kept.
+    /// Keep only the first this many jobs that can run.
     pub limit: Option<usize>,
     /// The share of a comm job's time that is spent communicating, where the log does not say.
     pub comm_share: f64,
@@ -33,20 +34,21 @@ pub struct Rules {
 /// A job to replay.
 #[derive(Clone, Debug)]
 pub struct Job<'a> {
-    /// Its line in the log.
+    /// The job's line in the log.
     pub record: &'a Record,
-    /// What it asks for.
+    /// The nodes and profile that the job asks for.
     pub request: Request,
     comm_share: f64,
 }
 
 impl Job<'_> {
-    /// Whether it counts in the mean cost.
+    /// Whether the job counts in the mean cost.
     pub fn is_scored(&self) -> bool {
         self.request.profile.class == Class::Comm && self.request.nodes >= 2
     }
 
-    /// The paper's model: the time spent communicating grows with the cost.
+    /// The run time by the model of Mishra, Agrawal and Malakar: the time spent communicating
+    /// scales with the cost.
     fn run_time_at(&self, cost: f64, default_cost: f64) -> f64 {
         if default_cost == 0.0 {
             return self.record.run_time;
@@ -56,14 +58,14 @@ impl Job<'_> {
     }
 }
 
-/// One job's part in a replay. Times are in seconds.
+/// What happened to one job in a replay. Times are in seconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Outcome {
-    /// When it started.
+    /// When the job started.
     pub start: f64,
-    /// How long it ran.
+    /// How long the job ran.
     pub run_time: f64,
-    /// Its cost when it started.
+    /// The cost of the job's layout when it started.
     pub cost: f64,
 }
 
@@ -72,23 +74,23 @@ pub struct Outcome {
 pub struct Times {
     /// The sum of the jobs' run times.
     pub run_time_s: f64,
-    /// The sum of their waits.
+    /// The sum of the jobs' times in the queue.
     pub wait_s: f64,
     /// From the first submission to the last end.
     pub makespan_s: f64,
-    /// The share of all nodes' time in that span that jobs held.
+    /// The share of all node time within the makespan that jobs used.
     pub utilisation: f64,
 }
 
-/// A log, made ready for one topology.
+/// A job log, prepared for replay on one topology.
 #[derive(Clone, Debug)]
 pub struct Replay<'a> {
     topology: &'a Topology,
     /// The jobs that are kept, in the log's order.
     pub jobs: Vec<Job<'a>>,
-    /// Records that were passed over for lack of a positive size and run time.
+    /// The number of records skipped for lack of a positive size and run time.
     pub unusable: usize,
-    /// Records that were passed over because the cluster could never hold them.
+    /// The number of records skipped because they are larger than the cluster.
     pub too_large: usize,
 }
 
@@ -118,7 +120,8 @@ impl<'a> Replay<'a> {
         replay
     }
 
-    /// How many jobs stand below one that was submitted later. They wait for it.
+    /// The number of jobs listed after a job that was submitted later. Jobs start in the log's
+    /// order, so these have to wait for it.
     pub fn out_of_order(&self) -> usize {
         let mut latest = f64::NEG_INFINITY;
         let is_late = |job: &&Job| {
@@ -128,7 +131,7 @@ impl<'a> Replay<'a> {
         self.jobs.iter().filter(is_late).count()
     }
 
-    /// Runs each job for as long as the log says, and tells `started` of it.
+    /// Replays with each job's logged run time. Calls `started` as each job starts.
     pub fn as_logged(
         &self,
         algorithm: Algorithm,
@@ -140,8 +143,8 @@ impl<'a> Replay<'a> {
         })
     }
 
-    /// Runs each job for as long as the paper's model says, which moves the jobs after it.
-    /// `baseline` is the replay [as logged](Self::as_logged) under [`Algorithm::Default`].
+    /// Replays with run times scaled by each job's cost, which also shifts later jobs. `baseline`
+    /// is the replay [as logged](Self::as_logged) under [`Algorithm::Default`].
     pub fn as_modelled(
         &self,
         algorithm: Algorithm,
@@ -215,7 +218,7 @@ impl<'a> Replay<'a> {
     }
 }
 
-/// The replay's clock. Whole numbers make "at the same time" exact.
+/// The replay's clock, in milliseconds. Integers make ties between events exact.
 type Millis = i64;
 
 fn millis(seconds: f64) -> Millis {

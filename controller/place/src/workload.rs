@@ -5,7 +5,8 @@ use std::path::Path;
 use crate::profile::Class;
 use crate::text::{self, InputError, quote};
 
-/// The largest log. The longest of the Parallel Workloads Archive is well under this.
+/// The size limit of a log file. The largest log of the Parallel Workloads Archive is well under
+/// it.
 pub const SIZE_LIMIT: u64 = 1 << 30;
 /// The largest magnitude of a number, so that sums of times stay exact.
 const LARGEST_NUMBER: f64 = 1e12;
@@ -18,13 +19,13 @@ const PAPER_COLUMNS: [&str; 6] = ["Job_name", "Submit", "Runtime", "Nodes", "Com
 pub struct Record {
     /// The job's number or name.
     pub name: String,
-    /// When it was submitted.
+    /// When the job was submitted.
     pub submit: f64,
-    /// How long it ran; not positive if that is unknown.
+    /// How long the job ran; not positive if unknown.
     pub run_time: f64,
-    /// Its processors or nodes; 0 if that is unknown.
+    /// The job's processors or nodes; 0 if unknown.
     pub size: u64,
-    /// Its class, and the share of its time spent communicating, if the log gives them.
+    /// The job's class and the share of its time spent communicating, if the log gives them.
     pub communication: Option<(Class, f64)>,
 }
 

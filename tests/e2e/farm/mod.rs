@@ -113,7 +113,7 @@ fn fatal(rig: &Rig) -> Result<()> {
     rig.ensure_nothing_left()
 }
 
-/// The task answers SIGTERM with success, which must not count as done.
+/// The task exits with 0 on `SIGTERM`, which must not count as done.
 fn interrupted(rig: &Rig, signal: Signal, code: i32) -> Result<()> {
     let script = "trap 'exit 0' TERM; echo $1 >>ran
         test $1 = quick -o -e go || while :; do sleep 0.1; done";
@@ -143,7 +143,7 @@ fn random_kills(rig: &Rig) -> Result<()> {
     let (mut random, mut settled) = (fastrand::Rng::with_seed(7), BTreeMap::new());
     for kill in 0..KILLS {
         let running = rig.spawn(&farm)?;
-        // Every third kill falls somewhere in the start-up.
+        // Every third kill comes during start-up.
         let goal = if kill % 3 == 0 { 0 } else { TASKS.min(runs().len() + random.usize(1..25)) };
         rig.eventually(|| (runs().len() >= goal).then_some(()).context("too few have run"))?;
         std::thread::sleep(std::time::Duration::from_micros(random.u64(0..10_000)));
@@ -204,7 +204,7 @@ fn million(rig: &Rig) -> Result<()> {
     rig.ensure_nothing_left()
 }
 
-/// The nodes are this machine. A task on `n2` signals its parent, which passes that on to the
+/// Every node is this machine. A task on `n2` signals its parent, which passes the signal on to the
 /// node's worker.
 fn lost_node(rig: &Rig) -> Result<()> {
     let rsh = "#!/bin/sh\ntest $1 != down || exit 255\necho Welcome\nexport SSH_NODE=$1\nshift\neval \"$*\"";

@@ -49,7 +49,8 @@ fn ensure_skewed_pair(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-/// The mode and the launcher follow from the program. A batch job's variables must not mislead it.
+/// The farm infers the mode and the launcher from the program. A batch job's variables must not
+/// mislead it.
 fn programs(rig: &Rig, mpi: Mpi) -> Result<()> {
     need_two_cpus()?;
     let tasks = "skew 2 1 skew\na 1 1\nb 1 1 fail\n";
@@ -75,7 +76,7 @@ fn crashes(rig: &Rig, mpi: Mpi) -> Result<()> {
     rig.ensure_nothing_left()
 }
 
-/// As a script for MPIScheduler has it.
+/// The farm itself is started by `mpirun`, as scripts written for MPIScheduler do.
 fn under_mpirun(rig: &Rig, mpi: Mpi) -> Result<()> {
     need_two_cpus()?;
     let library = library(rig, mpi, "exportable_main")?;
@@ -98,7 +99,8 @@ fn hangs(rig: &Rig, mpi: Mpi) -> Result<()> {
     rig.ensure_nothing_left()
 }
 
-/// Four nodes of one core, so each task spans two, and one has no rank on the job's first node.
+/// Four nodes of one core, so each task spans two nodes, and the second task has no rank on the
+/// job's first node.
 fn cluster(rig: &Rig, mpi: Mpi) -> Result<()> {
     let cluster = Cluster::start(rig, 4, &[])?;
     std::fs::write(rig.path("tasks"), "a 2 1\nb 2 1\n")?;
@@ -124,7 +126,7 @@ fn cluster(rig: &Rig, mpi: Mpi) -> Result<()> {
 fn other_mpi(rig: &Rig, mpi: Mpi) -> Result<()> {
     need_two_cpus()?;
     let mut farm = split_farm(rig, mpi, "skew 2 1 skew\n")?;
-    // The others are found beside their libraries.
+    // The farm finds the other MPIs' launchers beside their libraries.
     if mpi == Mpi::Intel {
         farm = farm.arg("--mpirun").running(&mpi.tool("mpiexec")?);
     }

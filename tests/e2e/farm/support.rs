@@ -12,7 +12,7 @@ pub fn farm(rig: &Rig, flags: &[&str], program: &str, tasks: &str) -> Result<Cmd
     Ok(Products::built()?.lockstep("farm").args(flags).args([program, "tasks", "out"]))
 }
 
-/// The same on two cores, for a shell script that gets each task's arguments.
+/// A farm on two cores whose program is a shell script, which gets each task's arguments.
 pub fn script_farm(rig: &Rig, flags: &[&str], script: &str, tasks: &str) -> Result<Cmd> {
     fs::write(rig.path("task.sh"), script)?;
     farm(rig, &[&["--cores", "2"], flags].concat(), "sh task.sh", tasks)

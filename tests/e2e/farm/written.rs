@@ -1,4 +1,4 @@
-//! A farm runs what was written, and calls a task done only when it is.
+//! A farm runs each command exactly as written, and marks a task as done only when it is.
 
 use std::fs;
 
@@ -99,7 +99,7 @@ fn another_program(rig: &Rig) -> Result<()> {
     ensure_words(rig, "ran", "v1 v2")?;
     ensure!(log(rig, "a_out.txt")? == "v2\n");
 
-    // As `module load` chooses a version.
+    // The same command line now resolves to another program, as after `module load`.
     for program in ["env A=1 app", "$VERSION/app -v", "sh ~/app"] {
         fs::write(rig.path("ran"), "")?;
         for version in ["v1", "v1", "v2"] {
@@ -135,7 +135,8 @@ fn threads(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-/// The nodes are this machine, and `rsh` is as strict as ssh about options and variables.
+/// Every node is this machine, and the test's `rsh` is as strict as ssh about options and
+/// variables.
 fn across_nodes(rig: &Rig) -> Result<()> {
     need_root()?;
     let rsh = r#"case $1 in -x) shift ;; esac; case $1 in -*) exit 255 ;; esac; node=$1; shift
@@ -143,7 +144,7 @@ fn across_nodes(rig: &Rig) -> Result<()> {
     write_script(rig, "rsh", rsh)?;
     let show = "echo seen=$CUDA_VISIBLE_DEVICES,$SLINGSHOT_VNIS,$MV2_ENABLE_AFFINITY,$OWN";
     write_script(rig, "show", show)?;
-    // Addresses, since Hydra would look names up.
+    // Use addresses, since Hydra would try to resolve names.
     fs::write(rig.path("nodes"), "127.0.0.1 slots=1\n192.0.2.2 slots=1\n")?;
     let flags = ["--mode", "mpi", "--nodefile", "nodes", "--rsh", "./rsh", "--mpirun"];
     let mpirun = Mpi::Mpich.tool("mpirun")?.to_string();
@@ -161,7 +162,7 @@ fn across_nodes(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-/// Each rank starts a process in a session of its own: a short one, and then one without end.
+/// Each rank starts a process in a new session: first a short one, and then one that never ends.
 fn ranks(rig: &Rig, mode: &str, mpi: Mpi) -> Result<()> {
     need_two_cpus()?;
     let program = match mode {

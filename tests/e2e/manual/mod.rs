@@ -1,5 +1,5 @@
-//! The manual against the product: its commands run, its references are whole, and its links lead
-//! somewhere. `tests/README.md` lists the comments by which a page steers these tests.
+//! Tests of the manual: its commands run, its reference pages are complete, and its links resolve.
+//! `tests/README.md` lists the HTML comments by which a page controls these tests.
 
 mod page;
 mod shell;
@@ -33,7 +33,8 @@ pub fn register(suite: &mut Suite) {
     suite.test("every_link_resolves", |_| every_link_resolves());
 }
 
-/// A command's flags are in its own section, in one that this links to, or among the common ones.
+/// Each flag must be described in its command's section, in a section linked from there, or among
+/// the common flags.
 fn every_flag_is_in_the_reference(rig: &Rig) -> Result<()> {
     let (page, helps) = (Page::read("docs/commands.md")?, Help::all(rig)?);
     let mut faults = Vec::new();
@@ -101,7 +102,7 @@ fn ensure_same(names: &BTreeSet<String>, page: &str, prefix: &str) -> Result<()>
     Ok(())
 }
 
-/// Also checks that the README leads to every page, and that the pages which code names exist.
+/// Also checks that the README links to every page, and that every page named in the source exists.
 fn every_link_resolves() -> Result<()> {
     let (pages, mut faults) = (Page::all()?, Vec::new());
     for page in &pages {

@@ -1,4 +1,4 @@
-//! As much of Markdown as the manual uses.
+//! A parser for the subset of Markdown that the manual uses.
 
 use std::fs;
 use std::mem::take;
@@ -23,18 +23,18 @@ pub struct Section {
     prose: String,
 }
 
-/// A block of shell commands, with what the comments before it say.
+/// A block of shell commands, with the settings from the HTML comments before it.
 #[derive(Default)]
 pub struct Block {
     pub line: usize,
     pub commands: String,
     /// The output that a `console` block shows.
     pub shown: Option<String>,
-    /// Why it is not run.
+    /// The reason why the block is not run, if it is not.
     pub not_run: Option<String>,
-    /// Text to wait for in its output.
+    /// Text that the block's output must eventually contain.
     pub prints: Option<String>,
-    /// What its page is run in.
+    /// The environment that the block's page must run in.
     pub needs: Option<Stage>,
 }
 
@@ -87,7 +87,7 @@ impl Page {
 }
 
 impl Section {
-    /// As GitHub makes it.
+    /// The heading's anchor, as GitHub makes it.
     pub fn anchor(&self) -> String {
         let heading = self.heading.to_lowercase().replace(' ', "-");
         heading.chars().filter(|&c| c.is_alphanumeric() || "-_".contains(c)).collect()
@@ -97,7 +97,7 @@ impl Section {
         self.prose.split("](").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0))
     }
 
-    /// Its inline code.
+    /// The section's inline code spans.
     pub fn spans(&self) -> impl Iterator<Item = String> {
         self.prose.split('`').skip(1).step_by(2).map(|span| span.replace(r"\|", "|"))
     }

@@ -1,7 +1,8 @@
 //! Pastes a page's blocks into one shell, in order, as a reader would.
 //!
 //! The shell has its own network, `/run`, `/etc` and `/var/lib`, so default ports and directories
-//! are the test's. What would reach over the whole machine is held to the test's own processes.
+//! are private to the test. Commands that would act on the whole machine are limited to the test's
+//! own processes.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File, Permissions};
@@ -19,11 +20,13 @@ use super::page::{Block, Page, Stage};
 /// The names that the manual gives to the reader's MPI programs.
 const PROGRAMS: [&str; 4] = ["app", "atmosphere", "heat", "ocean"];
 
-/// The machine of a page that needs no cluster. It has the address that the manual gives the head.
+/// Sets up the host for a page that needs no cluster, with the name and address that the manual
+/// gives the head node.
 const OWN_HOST: &str = "hostname head; ip link set lo up; ip address add 10.0.0.1 dev lo
     printf '127.0.0.1 localhost\\n10.0.0.1 head\\n' > hosts; mount --bind hosts /etc/hosts";
 
-/// An overlay hides the mounts below it, so the host names are written again.
+/// Gives the shell private system directories. The overlay on `/etc` hides the mount of
+/// `/etc/hosts`, so that file is written again.
 const OWN_DIRECTORIES: &str = r#"names=$(cat /etc/hosts); mount -t tmpfs -o mode=755 run /run
     for place in /etc /var/lib; do
         mkdir -p /run/upper$place /run/work$place
@@ -34,7 +37,8 @@ const OWN_DIRECTORIES: &str = r#"names=$(cat /etc/hosts); mount -t tmpfs -o mode
         if [ -d $place ]; then mount -t tmpfs -o mode=755 own $place; fi
     done"#;
 
-/// Over TCP, MPICH before 4.2 hangs when one rank reaches `MPI_Finalize` late.
+/// The shell's start-up script. It sets `UCX_TLS` because, over TCP, MPICH before 4.2 hangs when
+/// one rank reaches `MPI_Finalize` late.
 const PROFILE: &str = r#"top=$PWD
     trap 'touch "$top/ended"; kill $(jobs -p) 2>/dev/null || true; wait' EXIT
     set -e -o pipefail
@@ -83,7 +87,7 @@ fn paste(rig: &Rig, page: &Page, shell: &Cmd) -> Result<()> {
             format!("{}:{}\n{}printed:\n{output}", page.path, block.line, block.commands)
         })
     });
-    // Also after a failure, so that daemons end by a signal and remove their cgroups.
+    // Exit the shell after a failure too, so that daemons get a signal and remove their cgroups.
     writeln!(keyboard, "exit")?;
     let ended = shell.wait();
     outcome.and(ended?.succeeded().map(drop))
@@ -108,7 +112,7 @@ fn enter(rig: &Rig, keyboard: &mut File, block: &Block) -> Result<()> {
     Ok(())
 }
 
-/// A last line of `...` stands for the rest of the output.
+/// Whether `output` matches what the page shows. A last line of `...` matches any further output.
 fn is_shown(output: &str, shown: &str) -> bool {
     shown.strip_suffix("...\n").map_or(output == shown, |start| output.starts_with(start))
 }
@@ -132,7 +136,7 @@ fn write_tools(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-/// The files that the manual takes its reader to have.
+/// Writes the files that the manual assumes its reader has.
 fn write_samples(rig: &Rig) -> Result<()> {
     let (home, program) = (rig.path("home"), Mpi::Mpich.compile(rig, "stencil.c", &[])?);
     fs::create_dir(&home)?;
@@ -154,7 +158,8 @@ fn quote(word: &str) -> Result<String> {
     Ok(shlex::try_quote(word)?.into_owned())
 }
 
-/// The cores that we may use. A cluster gives a rank a whole one, with all its hardware threads.
+/// The number of physical cores available. A cluster gives each rank a whole core, with all its
+/// hardware threads.
 fn cores() -> Result<usize> {
     let allowed = nix::sched::sched_getaffinity(nix::unistd::Pid::this())?;
     let siblings = (0..1024).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).map(|cpu| {

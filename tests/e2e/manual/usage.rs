@@ -1,4 +1,4 @@
-//! Gives the command lines of the manual and of `--help` to the programs' own parsers.
+//! Checks the command lines in the manual and in `--help` with the programs' own parsers.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
@@ -12,7 +12,7 @@ const OPERATORS: [&str; 10] = ["|", "||", "&", "&&", ";", "<", ">", ">>", "2>", 
 
 /// What a command prints for `--help`.
 pub struct Help {
-    /// Such as `lockstep` and `run`.
+    /// The command's words, such as `lockstep` and `run`.
     pub command: Vec<String>,
     pub text: String,
 }
@@ -24,7 +24,7 @@ impl Display for Help {
 }
 
 impl Help {
-    /// Those of both programs and of every subcommand.
+    /// The help of both programs and of every subcommand.
     pub fn all(rig: &Rig) -> Result<Vec<Self>> {
         let of = |command: &[&str]| {
             let command: Vec<String> = command.iter().map(|&word| word.into()).collect();
@@ -41,7 +41,7 @@ impl Help {
         Ok(all)
     }
 
-    /// Its flags, long and short.
+    /// The flags that the help lists, long and short.
     pub fn flags(&self) -> impl Iterator<Item = &str> {
         let is_entry = |line: &&str| line.starts_with("  -") || line.starts_with("      --");
         let entries = self.text.lines().filter(is_entry);
@@ -55,7 +55,7 @@ impl Help {
     }
 }
 
-/// `lockstep` or `node-agent`, with at least one word.
+/// A command that runs `lockstep` or `node-agent`. `words` must not be empty.
 fn program(name: &str, words: &[String]) -> Result<Cmd> {
     let products = Products::built()?;
     Ok(match name {
@@ -92,7 +92,7 @@ pub fn every_help_has_an_example(rig: &Rig) -> Result<()> {
     ensure_none(&faults)
 }
 
-/// Also lists the blocks of which nothing more is checked.
+/// Also prints the blocks that are only parsed and never run.
 pub fn every_command_line_parses(rig: &Rig) -> Result<()> {
     let (helps, mut found) = (Help::all(rig)?, BTreeMap::new());
     for page in Page::all()? {
@@ -125,7 +125,8 @@ fn is_subcommand(word: &str, helps: &[Help]) -> bool {
     helps.iter().any(|help| help.command.get(1).is_some_and(|name| name == word))
 }
 
-/// The calls of our programs in a line of shell, also those that another command is to run.
+/// The invocations of Lockstep's programs in a line of shell, including those nested in another
+/// command.
 fn calls(line: &str, helps: &[Help]) -> Vec<Vec<String>> {
     let words = shlex::split(line).unwrap_or_else(|| line.split(' ').map(String::from).collect());
     let substitutions = words.iter().filter_map(|it| it.strip_prefix("$(")?.strip_suffix(')'));
@@ -136,7 +137,8 @@ fn calls(line: &str, helps: &[Help]) -> Vec<Vec<String>> {
             let next = command.get(index + 1).map_or("", String::as_str);
             let is_call = ["lockstep", "node-agent"].contains(&word.as_str())
                 && (Some(index) == first || is_subcommand(next, helps));
-            // That argument comes before the parser, and the test of the man pages gives it.
+            // `--write-manuals` is handled before the parser, and the test of the man pages covers
+            // it.
             if is_call && next != "--write-manuals" {
                 found.push(command[index..].to_vec());
             }
@@ -145,7 +147,7 @@ fn calls(line: &str, helps: &[Help]) -> Vec<Vec<String>> {
     found
 }
 
-/// Why the parser refuses a call, if it does. One in prose may leave arguments out.
+/// The parser's error for an invocation, if any. An inline one may leave required arguments out.
 fn refusal(rig: &Rig, mut call: Vec<String>, is_inline: bool) -> Result<Option<String>> {
     const INCOMPLETE: [&str; 3] = ["were not provided", "none was supplied", "Commands:"];
     let words = [&["--check-usage".to_owned()], &call[1..]].concat();
@@ -159,13 +161,14 @@ fn refusal(rig: &Rig, mut call: Vec<String>, is_inline: bool) -> Result<Option<S
     let Some(index) = value.and_then(|(value, _)| placeholder(&call, value)) else {
         return Ok(Some(error.into()));
     };
-    // The rest is still to be checked, without it and its flag.
+    // Check the rest of the invocation, without the placeholder and its flag.
     let has_flag = call[index - 1].starts_with('-');
     call.drain(index - usize::from(has_flag)..=index);
     refusal(rig, call, true)
 }
 
-/// Where a value stands that the reader or the shell is to fill in, such as `PID` or `$!`.
+/// The index of `value` in `call`, if it is a placeholder for the reader or the shell, such as
+/// `PID` or `$!`.
 fn placeholder(call: &[String], value: &str) -> Option<usize> {
     let is_open = value.starts_with(|c: char| c.is_uppercase() || "$[.".contains(c));
     call.iter().position(|word| word == value).filter(|_| is_open)

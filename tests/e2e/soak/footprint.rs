@@ -1,4 +1,4 @@
-//! What a cluster holds when it has no jobs, and whether that grows.
+//! The resources that an idle cluster uses, and whether they grow from round to round.
 
 use std::fmt::{self, Display};
 use std::fs;
@@ -37,24 +37,24 @@ fn below(directory: &Path) -> Vec<PathBuf> {
     paths.flat_map(|path| below(&path).into_iter().chain([path])).collect()
 }
 
-/// How far a quantity may rise without being called a leak: by a share, and by an amount.
+/// How far a quantity may rise without counting as a leak: a fraction, plus an absolute amount.
 #[derive(Clone, Copy)]
 struct Slack(f64, f64);
 
 const COUNT: Slack = Slack(0.0, 2.0);
 const KILOBYTES: Slack = Slack(0.1, 1024.0);
-/// These follow the mix of the last five minutes' jobs.
+/// The number of series varies with the mix of jobs in the last five minutes.
 const SERIES: Slack = Slack(0.25, 0.0);
 
 struct Gauge {
     name: String,
     slack: Slack,
-    /// One for each round.
+    /// One value for each round.
     values: Vec<f64>,
 }
 
 impl Gauge {
-    /// The medians of the middle fifth of the rounds, and of the last.
+    /// The medians of the middle fifth of the rounds and of the last fifth.
     fn middle_and_end(&self) -> [f64; 2] {
         let rounds = self.values.len();
         [2, 4].map(|fifth| {
@@ -131,7 +131,7 @@ impl Display for History {
     }
 }
 
-/// Resident memory without the pages of files, which come and go with the page cache.
+/// Resident memory without file-backed pages, which come and go with the page cache.
 fn own_kilobytes(pid: Pid) -> Result<usize> {
     let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
     let field = |name: &str| -> Result<usize> {

@@ -1,4 +1,4 @@
-//! The jobs of a soak: what may be done to each, and what must then be true of it.
+//! The jobs of a soak test: the random actions on each, and the checks when it has ended.
 
 use std::fmt::{self, Display};
 
@@ -8,7 +8,7 @@ use lockstep_tests::cluster::{HEAD, USERS};
 use lockstep_tests::{Cluster, Mpi, Output, Process, Rig, cmd};
 
 const RANKS: usize = 2;
-/// A plan is a lease of 3 s.
+/// The longest acceptable freeze: a plan's lease of 3 s, plus a margin.
 const LONGEST_FREEZE_S: f64 = 5.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,9 +21,9 @@ enum Kind {
     Ring { fails: bool },
     /// One rank is killed while the other waits for it.
     Crash,
-    /// One rank computes and one waits, which invites parking.
+    /// One rank computes and one waits, so the policy is likely to park it.
     Skewed,
-    /// A heartbeat that a plain `mpirun` starts, on this host.
+    /// A `Heartbeat` job started by a plain `mpirun` on this host, outside the queue.
     Outsider(usize),
 }
 
@@ -106,7 +106,7 @@ pub struct Ticket<'rig> {
     kind: Kind,
     user: u32,
     handle: Handle<'rig>,
-    /// Once it has been suspended, whether it still is.
+    /// `None` if the job was never suspended; otherwise whether it still is.
     suspension: Option<bool>,
     was_cancelled: bool,
 }
@@ -124,8 +124,8 @@ impl Display for Ticket<'_> {
 }
 
 impl Ticket<'_> {
-    /// Runs a command on the job as its owner, and says whether it was accepted. A refusal is no
-    /// fault, since the job may be in any state by then.
+    /// Runs a command on the job as its owner, and returns whether it was accepted. A refusal is
+    /// not an error, since the job may be in any state by then.
     fn ask(&self, rig: &Rig, cluster: &Cluster, words: &[&str]) -> Result<bool> {
         let Handle::Queued(id) = &self.handle else { return Ok(false) };
         let output = rig.run(&cluster.command(HEAD, self.user, &[words, &[id]].concat()))?;
@@ -152,13 +152,13 @@ impl Ticket<'_> {
 
     pub fn let_finish(&mut self, cluster: &Cluster) -> Result<()> {
         if let (Some(true), Handle::Queued(id)) = (self.suspension, &self.handle) {
-            // It may have ended just as it was suspended.
+            // The result is ignored: the job may have ended just as it was suspended.
             cluster.run(&["resume", id])?;
         }
         cluster.release(&self.name)
     }
 
-    /// Waits for the job, and holds all that is said of it against what it did.
+    /// Waits for the job, and checks its state, exit code and report against what it really did.
     pub fn check(self, rig: &Rig, cluster: &Cluster, programs: &Programs) -> Result<Outcome> {
         let id = match self.handle {
             Handle::Queued(ref id) => id,
@@ -178,7 +178,7 @@ impl Ticket<'_> {
         }
         if was_cancelled {
             waited.failed()?;
-            // Reading a report checks that it makes sense.
+            // Reading the report checks it for consistency.
             if !job["started_at"].is_null() {
                 cluster.report(id)?;
             }
@@ -200,7 +200,7 @@ impl Ticket<'_> {
         let code = match self.kind {
             Kind::Script(code) => waited.exited(code.into())?,
             Kind::Ring { fails: true } => waited.exited(3)?,
-            // Each launcher has its own code for it.
+            // Each launcher has its own exit code for a killed rank.
             Kind::Crash => waited.failed()?,
             _ => waited.succeeded()?,
         }

@@ -19,9 +19,11 @@ use self::jobs::{Programs, Ticket};
 use self::series::Scrapes;
 
 const JOBS_IN_A_ROUND: usize = 12;
-/// At a steady pace, what is kept for a while after each job stays level too.
+/// The length of a round. A steady pace keeps level the data that daemons retain for a while after
+/// each job.
 const ROUND: Duration = Duration::from_secs(15);
-/// In less time, the daemons are still filling up with what they keep on purpose.
+/// Growth is judged only in runs at least this long. In shorter ones the daemons are still filling
+/// the histories that they keep on purpose.
 const SHORTEST_TO_JUDGE: Duration = Duration::from_secs(15 * 60);
 
 pub fn register(suite: &mut Suite) {
@@ -37,7 +39,7 @@ fn setting(name: &str) -> Result<u64> {
 struct Tally {
     jobs: usize,
     cancelled: usize,
-    /// Ranks whose every count was marked exact, and was.
+    /// The ranks whose counts were all marked as exact, and matched their ledgers.
     exact_ranks: usize,
     kills: usize,
     stalls: usize,
@@ -65,7 +67,7 @@ fn rounds(rig: &Rig) -> Result<()> {
     let (began, mut history) = (Instant::now(), History::default());
     for round in 1.. {
         let next = Instant::now() + ROUND;
-        // Later on the controller is spared too, to show its own leaks.
+        // After the first third the controller is no longer killed, so that its leaks show too.
         let targets: &[_] = if began.elapsed() * 3 < length { &[HEAD, VICTIM] } else { &[VICTIM] };
         soak.round(targets).with_context(|| format!("round {round}"))?;
         footprint::ensure_at_rest(rig, &soak.cluster).with_context(|| format!("round {round}"))?;

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use lockstep_tests::metrics::Metrics;
 
-/// A job's series stay for five minutes after its end, and no job of a soak lasts two.
+/// A job's series stay for five minutes after its end, and no job of a soak test runs for two
+/// minutes.
 const LONGEST_STAY: Duration = Duration::from_secs(7 * 60);
 
 #[derive(Default)]
@@ -16,7 +17,7 @@ pub struct Scrapes {
 }
 
 impl Scrapes {
-    /// Checks that no counter has fallen, and that no job has outstayed its time.
+    /// Checks that no counter has fallen, and that no job's series have stayed too long.
     pub fn check(&mut self, metrics: Metrics, now: Instant) -> Result<()> {
         let before = std::mem::take(&mut self.counters);
         for sample in metrics.0 {

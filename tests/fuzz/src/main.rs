@@ -1,7 +1,7 @@
 //! One program for all fuzz targets, so that it links once. `FUZZ_TARGET` names the one to run.
 //!
-//! A target must not panic, overflow, hang or run out of memory, and some check their results too.
-//! Each has a directory in `seeds`.
+//! A target must not panic, overflow, hang or run out of memory, and some also check their results.
+//! Each target has a directory in `seeds`.
 
 #![no_main]
 
@@ -37,7 +37,8 @@ fn as_text(bytes: &[u8], target: fn(&str)) {
     }
 }
 
-/// Changing one byte seldom makes an extreme number, so some characters stand for them.
+/// Decodes the input and expands five marker characters to extreme numbers, which byte mutations
+/// seldom produce.
 fn as_json(bytes: &[u8], target: fn(&str)) {
     const EXTREMES: [(&str, &str); 5] = [
         ("@", "4294967295"),

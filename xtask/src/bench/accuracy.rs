@@ -1,4 +1,5 @@
-//! The report of a job whose hot probes are shed, against the job's own account.
+//! The accuracy of estimates: the report of a job whose hot probes were removed, against the job's
+//! own measurements.
 
 use anyhow::Result;
 

@@ -30,7 +30,8 @@ impl Agent {
         Ok(Self { daemon, address })
     }
 
-    /// The fraction of a core that it uses over the next `span`, with one scrape if `is_scraped`.
+    /// The fraction of a core that the agent uses over the next `span`, including one scrape if
+    /// `is_scraped`.
     pub fn load(&self, span: Duration, is_scraped: bool) -> Result<f64> {
         let (start, before) = (Instant::now(), cpu_time(self.daemon.pid())?);
         if is_scraped {
@@ -53,7 +54,7 @@ impl Agent {
         Ok(Metrics(text))
     }
 
-    /// Returns how long it took to exit.
+    /// Stops the agent, and returns how long it took to exit.
     pub fn stop(mut self) -> Result<Duration> {
         self.daemon.stop(Signal::SIGTERM)
     }

@@ -25,7 +25,7 @@ pub fn trace(rig: &Rig, executable: &Path, functions: &[&str], line: &str) -> Re
     let mut bpftrace = Command::new("bpftrace");
     bpftrace.args(["-B", "none", "-e", &script(&copy, functions)]);
     let mut bpftrace = Daemon::start(&mut bpftrace, rig.path("bpftrace.log"))?;
-    // It prints a probe's output only once all are attached.
+    // bpftrace prints a probe's output only once all probes are attached.
     bpftrace.wait_for(|log| log.lines().any(|line| line == "ready").then_some(()))?;
     let printed = rig.shell(line).env("LD_LIBRARY_PATH", directory.path()).read()?;
     bpftrace.stop(Signal::SIGINT)?;

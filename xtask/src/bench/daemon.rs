@@ -1,4 +1,4 @@
-//! A background process that is stopped however its benchmark ends.
+//! A background process that is stopped even if its benchmark fails.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -32,7 +32,7 @@ impl Daemon {
         Pid::from_raw(self.child.id().cast_signed())
     }
 
-    /// One of the sizes in its `/proc/PID/status`.
+    /// One of the memory sizes in the process's `/proc/PID/status`.
     pub fn megabytes(&self, field: &str) -> Result<f64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid()))?;
         let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
@@ -44,7 +44,7 @@ impl Daemon {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
     }
 
-    /// Waits until `check`, which is given the log, finds something.
+    /// Waits until `check` finds something in the process's log.
     pub fn wait_for<T>(&mut self, check: impl Fn(&str) -> Option<T>) -> Result<T> {
         let start = Instant::now();
         loop {
@@ -69,7 +69,7 @@ impl Daemon {
     /// Sends a signal, and returns how long the process took to end.
     pub fn stop(&mut self, signal: Signal) -> Result<Duration> {
         let start = Instant::now();
-        // A process that has been reaped has given up its number.
+        // Do not signal a process that has been reaped, since its pid may have been reused.
         if self.child.try_wait()?.is_none() {
             kill(self.pid(), signal)?;
         }

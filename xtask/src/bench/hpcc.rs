@@ -12,7 +12,7 @@ use crate::{apt, host};
 const DIRECTORY: &str = "hpcc-mpich";
 const NAME: &str = "hpcc.mpich";
 
-/// Our changes to one of HPL's own build settings.
+/// Overrides for one of HPL's sample build settings.
 const SETTINGS: &str = "
 CC = mpicc.mpich
 LINKER = mpicc.mpich
@@ -63,7 +63,8 @@ fn fetch(scratch: &Path) -> Result<PathBuf> {
         apt.current_dir(scratch);
         apt
     };
-    // A repository with no sources fails the update, and may have nothing to do with HPCC.
+    // A failed update is only a warning: a repository without sources fails it, and may have
+    // nothing to do with HPCC.
     if let Err(error) = apt_get().arg("update").read() {
         eprintln!("warning: {error:#}");
     }

@@ -41,7 +41,8 @@ impl<'rig> Cluster<'rig> {
         self.wait_for_nodes(2).map(|()| agents)
     }
 
-    /// The agent on the second core has a clock of its own.
+    /// Starts an agent on one core. Each core's agent has a different monotonic clock, as separate
+    /// nodes would.
     fn agent(&self, cpu: u32) -> Result<Daemon> {
         let (name, program) = (format!("core{cpu}"), self.rig.product("node-agent"));
         let mut agent = self.rig.shell("exec \"$@\"");

@@ -1,4 +1,5 @@
-//! `cargo xtask bench`: each promise about speed, as a ratio taken within one run.
+//! `cargo xtask bench`: measures each performance target, as a ratio of measurements from the same
+//! run.
 
 mod accuracy;
 mod agent;
@@ -62,7 +63,7 @@ enum Section {
     Sharing,
     /// What observing costs a job
     Overhead,
-    /// Estimates against a program's own account
+    /// Estimates against a program's own measurements
     Accuracy,
     /// Switching and sharing across nodes, and a job's start beside Slurm's
     Cluster,
@@ -115,7 +116,8 @@ pub fn run(options: &Options) -> Result<()> {
     };
     if !geteuid().is_root() || options.bin_dir.is_none() {
         ensure!(root::is_available("to probe and freeze the benchmarks"), "benchmarks need root");
-        // Unoptimised, this program cannot play thousands of agents.
+        // Run the release build of xtask, since a debug build is too slow to simulate thousands of
+        // agents.
         let optimised = options.bin_dir.is_none().then(|| products.join("xtask"));
         let mut again = Command::new(optimised.map_or_else(env::current_exe, Ok)?);
         again.args(env::args_os().skip(1));

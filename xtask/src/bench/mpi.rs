@@ -1,10 +1,10 @@
-//! The two MPIs, and how each is told the same thing.
+//! The two MPIs, and their launch options.
 
 use std::fmt;
 
 use clap::ValueEnum;
 
-/// Ends a job that hangs. Both launchers read `MPIEXEC_TIMEOUT`.
+/// The time after which a hung job is ended. Both launchers read it from `MPIEXEC_TIMEOUT`.
 const TIMEOUT_S: &str = "300";
 
 /// Variables for every job.
@@ -21,12 +21,12 @@ pub enum Mpi {
     Mpich,
 }
 
-/// Where ranks run and how they talk.
+/// Where ranks run and how they communicate.
 #[derive(Clone, Copy)]
 pub enum Layout {
     /// Two ranks on the first two cores, over shared memory.
     Pair,
-    /// The same over TCP on loopback.
+    /// Two ranks on the first two cores, over TCP on loopback.
     PairOverTcp,
     /// Any number of ranks, unbound.
     Crowd(usize),

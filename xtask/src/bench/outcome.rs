@@ -1,4 +1,4 @@
-//! What a run leaves behind: the program's own words, and Lockstep's report.
+//! The results of a run: the program's output and Lockstep's report.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -36,8 +36,8 @@ pub struct Report {
 }
 
 impl Report {
-    /// The first job, if every job has this many ranks. What was not observed costs nothing, and
-    /// must not pass for a target met.
+    /// The first job, after checking that every job has `ranks` ranks. An unobserved rank has no
+    /// overhead, and would make a target seem met.
     pub fn job_with(&self, ranks: usize) -> Result<&Job> {
         for job in &self.jobs {
             ensure!(job.ranks.len() == ranks, "lockstep saw {} of {ranks} ranks", job.ranks.len());

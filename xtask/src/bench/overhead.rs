@@ -11,7 +11,8 @@ use super::workload::{Length, Timing, Workload};
 use crate::shell::step;
 
 const LIMIT: f64 = 1.01;
-/// Observing speeds nothing up, so a ratio below this is noise too large to judge by.
+/// Observing cannot speed a job up, so a ratio below this means that the run was too noisy to
+/// judge.
 const FLOOR: f64 = 0.98;
 
 const CAPTION: &str = "\

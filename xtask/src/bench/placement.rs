@@ -47,7 +47,7 @@ fn speed(topology: &Topology, rounds: usize) -> Result<Table> {
     Ok(table)
 }
 
-/// Times the large job while 20 smaller ones come and go, which leave the leaves ragged.
+/// Times the placement of the large job while 20 smaller ones come and go and fragment the leaves.
 fn times(
     topology: &Topology,
     algorithm: Algorithm,
@@ -117,7 +117,7 @@ fn savings(synthetic: &Topology, jobs: usize) -> Result<Table> {
     Ok(table)
 }
 
-/// Jobs of 2 to 2,048 nodes, with as many small as large, that keep 5,000 nodes about 75% busy.
+/// Jobs of 2 to 2,048 nodes, log-uniformly distributed, that keep 5,000 nodes about 75% busy.
 fn random_log(jobs: usize) -> Vec<Record> {
     let mut random = fastrand::Rng::with_seed(1);
     let job = |index: usize| Record {

@@ -30,12 +30,13 @@ const SOURCES: [(&str, &str); 10] = [
 
 pub struct Rig {
     pub mpis: Vec<Mpi>,
-    /// Iterations of the programs' work in a microsecond. All runs use the same figure.
+    /// Iterations of the programs' `work` in a microsecond. It is measured once, so that all runs
+    /// do the same work.
     pub rate: f64,
     quick: bool,
     rounds: Option<u16>,
     products: PathBuf,
-    /// Every command runs here.
+    /// The working directory of every command.
     scratch: TempDir,
 }
 
@@ -59,7 +60,7 @@ impl Rig {
         Ok(rig)
     }
 
-    /// A setting for a full run, or for `--quick`.
+    /// Chooses between the setting for a full run and that for `--quick`.
     pub fn pick<T>(&self, full: T, quick: T) -> T {
         if self.quick { quick } else { full }
     }
@@ -91,7 +92,7 @@ impl Rig {
     fn command(&self, program: &Path) -> Command {
         let mut command = Command::new(program);
         command.current_dir(&self.scratch).envs(mpi::ENVIRONMENT).stdin(Stdio::null());
-        // Decimal points, whatever the user's locale.
+        // Print numbers with decimal points, whatever the user's locale.
         command.env("LC_ALL", "C");
         command
     }
@@ -111,7 +112,8 @@ impl Rig {
         lockstep.arg(subcommand).arg("--report").arg(&report).args(arguments);
         lockstep.stdout(File::create(&output)?).stderr(File::create(&errors)?);
         let mut child = lockstep.spawn().context("cannot start lockstep")?;
-        // Until it is reaped, its clock holds its own time without that of the jobs.
+        // Wait without reaping: until then the process's CPU clock can be read, and excludes its
+        // jobs.
         let pid = Pid::from_raw(child.id().cast_signed());
         waitid(Id::Pid(pid), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT)?;
         let cpu = cpu_time(pid);

@@ -9,7 +9,7 @@ impl Sample {
         self.0.push(value);
     }
 
-    /// Not a number if there are no values, so that no target is met.
+    /// The median. It is NaN if there are no values, so that no target counts as met.
     pub fn median(&self) -> f64 {
         match self.sorted().as_slice() {
             [] => f64::NAN,
@@ -17,7 +17,8 @@ impl Sample {
         }
     }
 
-    /// Round by round, since runs that are close in time share the machine's moods.
+    /// The ratios to `base`, taken round by round, since runs that are close in time see the same
+    /// machine noise.
     pub fn over(&self, base: &Self) -> Self {
         Self(self.0.iter().zip(&base.0).map(|(value, base)| value / base).collect())
     }
@@ -38,7 +39,8 @@ impl Sample {
     }
 }
 
-/// The order of `count` runs in a round. It turns, so that no run always follows the same one.
+/// The order of `count` runs in a round. It rotates with each round, so that no run always has the
+/// same position.
 pub fn turns(round: usize, count: usize) -> impl Iterator<Item = usize> {
     (0..count).map(move |turn| (turn + round) % count)
 }

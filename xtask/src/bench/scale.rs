@@ -1,4 +1,4 @@
-//! What the agent takes from a machine: with no job, and beside many ranks that mostly sleep.
+//! The agent's CPU and memory use: with no job, and beside many ranks that mostly sleep.
 
 use std::fs;
 use std::thread::sleep;
@@ -13,11 +13,11 @@ use super::rig::Rig;
 use super::table::{Table, percent, verdict};
 use crate::shell::step;
 
-/// Start-up is left out of the agent's load.
+/// The wait before measuring, which leaves start-up out of the agent's load.
 const SETTLING: Duration = Duration::from_secs(1);
 const EXIT_LIMIT: Duration = Duration::from_secs(2);
 
-/// A share of a core, and megabytes.
+/// The targets for CPU use, as a share of a core, and for memory in megabytes.
 struct Limits(f64, f64);
 const IDLE: Limits = Limits(0.001, 30.0);
 const BUSY: Limits = Limits(0.02, 100.0);

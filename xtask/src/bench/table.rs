@@ -13,7 +13,7 @@ impl Table {
         Self { caption: caption.into(), rows: vec![header.iter().map(|&it| it.into()).collect()] }
     }
 
-    /// Adds a row. Cells that it lacks are left blank.
+    /// Adds a row. Missing cells are left blank.
     pub fn row(&mut self, cells: impl IntoIterator<Item = String>) {
         let cells = cells.into_iter().chain(std::iter::repeat(String::new()));
         self.rows.push(cells.take(self.rows[0].len()).collect());

@@ -1,4 +1,4 @@
-//! The programs whose slowing is measured.
+//! The programs on which Lockstep's overhead is measured.
 
 use std::fs;
 use std::path::PathBuf;
@@ -28,11 +28,12 @@ pub enum Length {
     Short,
 }
 
-/// How one run went.
+/// The timing of one run.
 pub struct Timing {
-    /// For a fixed amount of work.
+    /// The time for a fixed amount of work.
     pub seconds: f64,
-    /// For loops, the mean block over the median block of its stretch.
+    /// For loops, the mean time of a block of calls over the median, which shows interruptions. See
+    /// `programs/loop.c`.
     pub interrupted: Option<f64>,
 }
 
@@ -48,7 +49,7 @@ impl Workload {
         }
     }
 
-    /// The functions that it calls most, without `MPI_`.
+    /// The functions that the workload calls most, without `MPI_`.
     pub fn functions(self) -> &'static [&'static str] {
         match self {
             Self::PingPong => &["Send", "Recv"],
@@ -71,7 +72,7 @@ impl Workload {
         }
     }
 
-    /// Its executable for an MPI. Debian builds the applications for Open MPI alone.
+    /// The workload's executable for an MPI. Debian builds the applications only for Open MPI.
     pub fn executable(self, rig: &Rig, mpi: Mpi) -> Result<PathBuf> {
         let on_path = |name| host::which(name).with_context(|| format!("no {name} on PATH"));
         match (self, mpi) {

@@ -1,4 +1,5 @@
-//! `cargo xtask demo`: a badly balanced MPI program, alone and then sharing cores with its twin.
+//! `cargo xtask demo`: runs a badly balanced MPI program alone, and then two copies that share
+//! cores.
 
 use std::path::Path;
 use std::process::Command;
@@ -59,7 +60,8 @@ pub fn run() -> Result<()> {
 pub fn compile_program(directory: &Path) -> Result<String> {
     fs::write(directory.join("heat.c"), include_str!("heat.c"))?;
     let mut outcome = Err(anyhow!("found no mpicc and mpirun"));
-    // Debian's plain names are links, which need not both lead to the same MPI.
+    // Try the suffixed names first: Debian's plain `mpicc` and `mpirun` are links, and may lead to
+    // different MPIs.
     for suffix in [".openmpi", ".mpich", ""] {
         let launcher = format!("mpirun{suffix}");
         if outcome.is_err() && host::which(&launcher).is_some() {

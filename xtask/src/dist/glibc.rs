@@ -10,7 +10,7 @@ use super::tree::{LIBRARY, PROGRAMS};
 use crate::shell::{Run, step};
 use crate::{conda, host};
 
-/// That of Red Hat Enterprise Linux 8 and Debian 10.
+/// The oldest supported glibc: that of Red Hat Enterprise Linux 8 and Debian 10.
 const OLDEST: Version = Version(2, 28);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,7 +63,8 @@ impl Sysroot {
         ]
     }
 
-    /// Starts each program on that glibc itself, with the library preloaded and every symbol bound.
+    /// Checks that each program starts on the old glibc, with the PMPI library preloaded and every
+    /// symbol bound.
     pub fn check(&self, needs: Version, products: &Path) -> Result<()> {
         ensure!(needs <= OLDEST, "the programs need glibc {needs}, and {OLDEST} was promised");
         let libraries = [self.root.join("lib64"), self.prefix.join("lib")];
@@ -72,7 +73,8 @@ impl Sysroot {
             loader.arg("--library-path").arg(env::join_paths(&libraries)?);
             loader.env("LD_BIND_NOW", "1").env("LD_PRELOAD", products.join(LIBRARY));
             let output = loader.arg(products.join(program)).arg("--version").output()?;
-            // A library that cannot be preloaded is only complained of.
+            // The loader only warns about a library that it cannot preload, so any message is a
+            // failure.
             let complaint = String::from_utf8_lossy(&output.stderr);
             let works = output.status.success() && complaint.is_empty();
             ensure!(works, "{program} does not start on glibc {OLDEST}: {complaint}");

@@ -72,16 +72,16 @@ pub fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// Returns the directory of the products.
+/// Builds the programs, and returns their directory.
 fn build(out: &Path, sysroot: Option<&Sysroot>, debug: bool) -> Result<PathBuf> {
     step("Building");
-    // With a target named, build scripts are still linked for this machine.
+    // Name the target explicitly, so that the linker flags do not apply to build scripts.
     let target = format!("{}-unknown-linux-gnu", env::consts::ARCH);
     let mut cargo = cargo();
     cargo.args(["build", "--target", &target, "--target-dir"]).arg(out.join("build"));
     cargo.args((!debug).then_some("--release")).env("CARGO_PROFILE_DEV_DEBUG", "false");
 
-    // Messages about a panic should not name the packager's directories.
+    // Panic messages should not show the packager's directories.
     let hidden = [(host::home()?, "~"), (host::repository(), ".")];
     let mut flags =
         hidden.map(|(path, to)| format!("--remap-path-prefix={}={to}", path.display())).to_vec();

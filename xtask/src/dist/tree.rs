@@ -14,7 +14,7 @@ pub const PROGRAMS: [&str; 2] = ["lockstep", "node-agent"];
 pub const LIBRARY: &str = "liblockstep_pmpi.so";
 
 const UNITS: &str = "lib/systemd/system";
-/// A file or directory of the repository, and where it goes.
+/// Files and directories of the repository, each with its path in the packages.
 const COPIED: [(&str, &str); 11] = [
     ("CHANGELOG.md", "share/doc/lockstep/CHANGELOG.md"),
     ("LICENSE-APACHE", "share/doc/lockstep/LICENSE-APACHE"),
@@ -32,7 +32,7 @@ const COPIED: [(&str, &str); 11] = [
 /// A directory with `bin`, `lib` and `share`.
 pub struct Tree {
     root: PathBuf,
-    /// Where it is meant to be installed.
+    /// The prefix under which the tree will be installed.
     prefix: &'static str,
 }
 
@@ -85,7 +85,7 @@ impl Tree {
         })
     }
 
-    /// Has systemd check copies of the units that name the programs and pages where they are now.
+    /// Runs `systemd-analyze verify` on copies of the units whose paths point into the staged tree.
     pub fn verify_units(&self) -> Result<()> {
         if host::which("systemd-analyze").is_none() {
             eprintln!("warning: without systemd-analyze the units are not checked");
@@ -102,7 +102,7 @@ impl Tree {
             fs::write(&copy, text.replace(self.prefix, &self.root.to_string_lossy()))?;
             verify.arg(copy);
         }
-        // A misspelt setting gives only a warning.
+        // A misspelt setting gives only a warning, so check the messages too.
         let output = verify.output()?;
         let complaints = String::from_utf8_lossy(&output.stderr);
         let is_clean = output.status.success() && !complaints.contains("lockstep-");

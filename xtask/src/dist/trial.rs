@@ -1,4 +1,4 @@
-//! Each way of installing Lockstep, tried outside the checkout on a real job.
+//! Tests each way of installing Lockstep, outside the checkout and on a real job.
 
 use std::fs;
 use std::path::Path;

@@ -1,4 +1,5 @@
-//! What the committed objects were built from. It lets any toolchain tell that they are stale.
+//! A record of what the committed BPF objects were built from, by which any toolchain can tell that
+//! they are stale.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -20,7 +21,7 @@ pub struct Record {
 }
 
 impl Record {
-    /// Describes the files and the compiler that are here now.
+    /// The record of the current sources, objects and compiler.
     pub fn of_checkout() -> Result<Self> {
         let mut objects = BTreeMap::new();
         for arch in ARCHITECTURES {

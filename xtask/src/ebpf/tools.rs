@@ -73,12 +73,14 @@ pub fn versions() -> Result<String> {
     Ok(format!("{rustc} on {host}, bpf-linker {LINKER_VERSION}"))
 }
 
-/// One for each architecture, since their flags differ and would rebuild `core` in turns.
+/// Each architecture has its own target directory. Their flags differ, so a shared one would
+/// rebuild `core` every time.
 fn target_directory(arch: &str) -> PathBuf {
     workspace().join("target").join(arch)
 }
 
-/// The directories that hold the unpacked dependencies. Their names tell of the local mirror.
+/// The directories of the unpacked dependencies. Their names depend on the registry mirror, so they
+/// must not reach the objects.
 fn registry_directories() -> Result<Vec<PathBuf>> {
     let listing =
         cargo().current_dir(workspace()).args(["metadata", "--format-version=1"]).read()?;

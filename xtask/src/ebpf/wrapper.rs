@@ -1,4 +1,4 @@
-//! This program as `RUSTC_WRAPPER`, to make the BPF objects the same on every machine.
+//! Runs xtask as `RUSTC_WRAPPER`, to make the BPF objects the same on every machine.
 //!
 //! Cargo derives `-C metadata` from, among other things, where a package and its dependencies
 //! came from. The value seeds the hashes in symbol names, and through them the order of functions.
@@ -16,9 +16,9 @@ use super::objects::TARGET;
 
 const REQUEST: &str = "LOCKSTEP_XTASK_WRAPS_RUSTC";
 
-/// Makes `cargo` call rustc through us.
+/// Makes `cargo` call rustc through this program.
 pub fn install(cargo: &mut Command) {
-    // Unlike the path that it links to, this survives another cargo rebuilding us.
+    // Unlike the executable's own path, this one stays valid if another cargo rebuilds xtask.
     cargo.env("RUSTC_WRAPPER", format!("/proc/{}/exe", std::process::id())).env(REQUEST, "1");
 }
 
@@ -27,7 +27,7 @@ pub fn is_requested() -> bool {
     env::var_os(REQUEST).is_some()
 }
 
-/// Becomes the compiler that cargo asked for.
+/// Executes the compiler that cargo asked for, with `-C metadata` replaced.
 pub fn exec_rustc() -> Result<Infallible> {
     let mut words = env::args_os().skip(1);
     let rustc = words.next().context("expected the path of rustc")?;

@@ -9,14 +9,15 @@ run_job='HOME=/run/tmp TMPDIR=/run/tmp /bin/sh /run/job </dev/null
     /run/busybox poweroff -f'
 
 mount_host() {
-    # Each pass loads the modules whose dependencies the last one loaded.
+    # Modules load in no particular order, so repeat: each pass loads those whose dependencies are
+    # now there.
     for pass in 1 2 3 4; do
         for module in /modules/*.ko; do insmod "$module" 2>/dev/null; done
     done
     mount -t 9p -o trans=virtio,version=9p2000.L,ro,cache=loose,msize=512000 host /host
 }
 
-# Writes go to memory, and none of the host's own services or mounts start.
+# Adds a writable overlay in memory, and keeps the host's own services and mounts from starting.
 make_writable() {
     mount -t tmpfs tmpfs /changes &&
         mkdir /changes/upper /changes/work &&
@@ -51,5 +52,5 @@ if [ -e /systemd ]; then
     printf '[Service]\nExecStart=/bin/sh /run/run-job\nStandardOutput=tty\n' >etc/systemd/system/job.service
     exec switch_root /host /lib/systemd/systemd --unit=job.service --show-status=no
 fi
-# Unlike chroot, this leaves user namespaces and mount propagation working.
+# Unlike chroot, switch_root leaves user namespaces and mount propagation working.
 exec switch_root /host /run/busybox sh /run/run-job

@@ -10,7 +10,7 @@ use clap::ValueEnum;
 use crate::shell::{Run, step};
 use crate::{apt, host};
 
-/// What the guest needs to mount the host's files, and what the tests need.
+/// The kernel modules that the guest needs to mount the host's files and to run the tests.
 const MODULES: &str = r".*/(virtio(_ring|_pci.*)?|netfs|fscache|9p|9pnet|9pnet_virtio|overlay)\.ko";
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
@@ -37,7 +37,8 @@ impl Kernel {
         }
     }
 
-    /// The best route that it has. Multi-uprobe links came in 6.6, and attach cookies in 5.15.
+    /// The best probe route of this kernel. Multi-uprobe links came in 6.6, and attach cookies in
+    /// 5.15.
     pub fn route(self) -> &'static str {
         match self {
             Self::Bookworm => "classic-uprobe",

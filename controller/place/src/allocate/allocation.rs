@@ -10,15 +10,15 @@ use crate::topology::{NodeId, SwitchId, Topology};
 /// The nodes that a job gets.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Allocation<'t> {
-    /// In the order of the ranks. The cost holds only if the launcher keeps it.
+    /// The nodes in rank order. `cost` holds only if the launcher keeps this order.
     pub nodes: Vec<NodeId>,
-    /// The same, by leaf.
+    /// The same nodes, grouped by leaf.
     pub layout: Layout<'t>,
     /// The layout's cost under the job's pattern.
     pub cost: f64,
     /// The switch beneath which the nodes were chosen.
     pub scope: SwitchId,
-    /// Why these.
+    /// Why these nodes were chosen, as a phrase for the user.
     pub reason: String,
 }
 
@@ -65,9 +65,9 @@ impl Allocation<'_> {
 pub struct LoggedJob<'a> {
     /// The job's name. It is logged as one word.
     pub name: &'a str,
-    /// The job's number.
+    /// The job's id.
     pub id: u64,
-    /// Its comment.
+    /// The job's profile, logged in the form of a Slurm comment such as `1:2`.
     pub profile: Profile,
 }
 

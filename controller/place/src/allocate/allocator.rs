@@ -16,24 +16,25 @@ use crate::topology::{NodeId, Topology};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Algorithm {
-    /// Slurm's best fit.
+    /// Slurm's best fit: the leaves with the fewest free nodes first.
     Default,
     /// The least contended leaves first.
     Greedy,
-    /// Halves of the job, on the emptiest leaves.
+    /// Halves the job until its parts fit on the emptiest leaves.
     Balanced,
     /// The better of greedy and balanced.
     Adaptive,
-    /// The best of many aligned layouts, counting the harm to later jobs.
+    /// Tries many layouts aligned to powers of two, and scores each by its own cost plus the harm
+    /// to later jobs.
     Search,
 }
 
 impl Algorithm {
-    /// All five.
+    /// Every algorithm.
     pub const ALL: [Self; 5] =
         [Self::Default, Self::Greedy, Self::Balanced, Self::Adaptive, Self::Search];
 
-    /// Its name on the command line.
+    /// The algorithm's name on the command line.
     pub fn name(self) -> &'static str {
         match self {
             Self::Default => "default",
@@ -51,8 +52,8 @@ impl fmt::Display for Algorithm {
     }
 }
 
-/// Chooses nodes for one job after another. `search` learns from what it is told, so one allocator
-/// serves one topology.
+/// Chooses nodes for one job after another. The `search` algorithm learns from the jobs that start
+/// and end, so an allocator must stay with one topology.
 ///
 /// ```
 /// use lockstep_place::{Algorithm, Allocator, Occupancy, Request, Topology};
@@ -71,7 +72,7 @@ impl fmt::Display for Algorithm {
 pub struct Allocator {
     algorithm: Algorithm,
     trials: Trials,
-    /// A strategy that overrules the trials.
+    /// If set, `search` always uses this strategy and runs no trials.
     fixed: Option<Strategy>,
 }
 
@@ -82,7 +83,8 @@ impl Allocator {
         Self { algorithm, trials, fixed: None }
     }
 
-    /// A `search` that keeps to one strategy, for when there is no run of jobs to learn from.
+    /// A `search` allocator that always uses `strategy`, for callers with no job history to learn
+    /// from.
     pub fn with_strategy(topology: &Topology, strategy: Strategy) -> Self {
         Self { fixed: Some(strategy), ..Self::new(topology, Algorithm::Search) }
     }
@@ -116,7 +118,7 @@ impl Allocator {
         Some(Allocation { nodes, layout, cost, scope, reason })
     }
 
-    /// Notes that a job has ended. One that never started is ignored.
+    /// Records that a job has ended. A job that never started is ignored.
     pub fn end(&mut self, job: u64) {
         self.trials.end(job);
     }

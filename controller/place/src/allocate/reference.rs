@@ -12,12 +12,13 @@ use crate::topology::SwitchId;
 
 type Leaf = (SwitchId, Load);
 
-/// The lowest switch that can hold a job and, of those, the one with the fewest free nodes.
+/// The switch under which a job's nodes are chosen: the lowest that can hold the job and, among
+/// those, the one with the fewest free nodes.
 pub(super) struct Scope<'a> {
     pub cluster: Counts<'a>,
     pub request: Request,
     pub switch: SwitchId,
-    /// Its leaves that have a free node, in file order.
+    /// The switch's leaves that have a free node, in file order.
     leaves: Vec<Leaf>,
 }
 

@@ -3,12 +3,12 @@
 use crate::profile::Profile;
 use crate::topology::SwitchId;
 
-/// What a job asks for.
+/// What a job asks of the allocator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request {
-    /// How many whole nodes.
+    /// The number of whole nodes.
     pub nodes: u32,
-    /// Its class and pattern.
+    /// The job's class and communication pattern.
     pub profile: Profile,
 }
 

@@ -1,4 +1,4 @@
-//! From what a file says, in any format, to a checked [`Topology`].
+//! Builds a validated [`Topology`] from the entries that either format's parser has read.
 
 use std::collections::HashMap;
 use std::fmt::Display;
@@ -17,7 +17,7 @@ const MOST_LISTED_BYTES: usize = 128 << 20;
 /// The most steps taken to find which leaves are under which switch.
 const MOST_PATHS: usize = 1 << 26;
 
-/// Where in the input something was said.
+/// The file and line of an entry, for error messages.
 #[derive(Clone, Default)]
 pub(super) struct Origin {
     pub file: Option<PathBuf>,
@@ -30,7 +30,7 @@ impl Origin {
     }
 }
 
-/// What hangs from a switch, as a host list.
+/// The nodes or switches directly beneath a switch, as a host list.
 pub(super) enum Below<'a> {
     Nodes(&'a str),
     Switches(&'a str),
@@ -208,7 +208,8 @@ impl Draft {
     fn set_levels(&self, switches: &mut [Switch]) -> Result<(), InputError> {
         let mut known = vec![false; switches.len()];
         for start in 0..switches.len() {
-            // The way down from `start`, with the next child to visit at each switch.
+            // A depth-first search from `start`: the switches on the current path, each with its
+            // next child to visit.
             let mut path = vec![(start, 0)];
             while let Some((at, next)) = path.pop() {
                 let Some(child) = switches[at].children.get(next).map(|child| child.index()) else {
@@ -241,7 +242,7 @@ impl Draft {
     }
 }
 
-/// Whether a character in a node's name suggests another syntax for lists, or a wrong keyboard.
+/// Whether a character in a node's name suggests another tool's list syntax, or a typing error.
 fn is_mistyped(c: char) -> bool {
     !c.is_ascii() || "'\"(){};".contains(c)
 }

@@ -24,7 +24,7 @@ struct Parser<'a> {
     draft: Draft,
     read: Reader<'a>,
     includes: usize,
-    /// Of all files, each counted as often as it is included.
+    /// The bytes read so far. A file counts each time that it is included.
     bytes: usize,
 }
 
@@ -117,7 +117,8 @@ impl Parser<'_> {
     }
 }
 
-/// The text without comments, with continued lines joined, each under its first line's number.
+/// The file's statements, each with its first line's number. Comments are removed and continued
+/// lines joined.
 fn statements(text: &str) -> impl Iterator<Item = (usize, String)> {
     let mut lines = (1..).zip(text.lines()).peekable();
     let all = std::iter::from_fn(move || {

@@ -1,4 +1,4 @@
-//! A topology for the nodes that a cluster really has.
+//! Fits a topology to the nodes that a cluster really has.
 
 use super::graph::{Kind, Switch, SwitchId, Topology};
 use crate::hostlist::{compress, natural_order};
@@ -12,8 +12,8 @@ impl Topology {
         flat
     }
 
-    /// The same switches, with exactly these nodes. A listed node that is not among them is
-    /// dropped, and those that are not listed share a leaf that touches no other.
+    /// The same switches with exactly `nodes`. A node of the file that is not in `nodes` is
+    /// dropped. Nodes that the file does not list share an extra, disconnected leaf.
     pub fn fitted_to<S: AsRef<str>>(&self, nodes: impl IntoIterator<Item = S>) -> Self {
         if self.kind == Kind::Flat {
             return Self::flat(nodes);

@@ -4,23 +4,23 @@ use serde::Serialize;
 
 use crate::hostlist::natural_order;
 
-/// A node, by its place in the natural order of all the topology's names.
+/// A node's index among the topology's node names, in natural order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct NodeId(pub(super) u32);
 
-/// A switch, by its place in the topology file.
+/// A switch's index in the topology file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SwitchId(pub(super) u32);
 
 impl NodeId {
-    /// From 0 to the number of nodes.
+    /// The index, from 0 to below the number of nodes.
     pub fn index(self) -> usize {
         self.0 as usize
     }
 }
 
 impl SwitchId {
-    /// From 0 to the number of switches.
+    /// The index, from 0 to below the number of switches.
     pub fn index(self) -> usize {
         self.0 as usize
     }
@@ -30,22 +30,22 @@ impl SwitchId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
-    /// Switches under switches.
+    /// A hierarchy of switches.
     Tree,
-    /// Blocks, which are leaves, joined by powers of two.
+    /// Blocks, each taken as a leaf, grouped in powers of two.
     Block,
     /// Rings, each taken as a leaf on its own.
     Ring,
     /// Toruses, each taken as a leaf on its own.
     Torus3d,
-    /// Every node is as near as any other.
+    /// All nodes are equally far apart.
     Flat,
 }
 
 /// A switch, a block or a ring.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Switch {
-    /// Its name in the file.
+    /// The switch's name in the file.
     pub name: String,
     /// 0 for a leaf, else one more than its highest child.
     pub level: u32,
@@ -57,7 +57,8 @@ pub struct Switch {
     pub nodes: Vec<NodeId>,
     /// The leaves at or beneath it, in file order.
     pub leaves: Vec<SwitchId>,
-    /// The file does not name it: it is a group of blocks, or holds nodes that are not listed.
+    /// Whether the switch was added here and is not in the file: a group of blocks, or the leaf for
+    /// unlisted nodes.
     pub implied: bool,
     /// For a leaf, itself and every switch above it, by rising level.
     pub(super) ancestors: Vec<(u32, SwitchId)>,
@@ -78,7 +79,7 @@ impl Switch {
     }
 }
 
-/// A checked network.
+/// A validated network topology.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topology {
     pub(super) kind: Kind,
@@ -90,7 +91,7 @@ pub struct Topology {
 }
 
 impl Topology {
-    /// Switches without nodes.
+    /// A topology with these switches and no nodes yet.
     pub(super) fn empty(kind: Kind, switches: Vec<Switch>, warnings: Vec<String>) -> Self {
         Self {
             kind,
@@ -114,7 +115,7 @@ impl Topology {
         self.kind
     }
 
-    /// What is odd about the file, but not wrong.
+    /// Warnings about a file that is valid but suspicious.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }
@@ -135,7 +136,7 @@ impl Topology {
         &self.names[node.index()]
     }
 
-    /// The leaf that a node hangs from.
+    /// The leaf that a node is connected to.
     pub fn leaf_of(&self, node: NodeId) -> SwitchId {
         self.leaf_of[node.index()]
     }

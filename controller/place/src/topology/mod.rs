@@ -1,7 +1,7 @@
-//! A cluster's network: which nodes hang from which switches.
+//! A cluster's network: which nodes are connected to which switches.
 //!
-//! Switches form an acyclic graph, not a tree: a leaf of a fat tree has several parents, and a
-//! file may hold networks that do not touch.
+//! Switches form an acyclic graph, not a tree: a leaf of a fat tree has several parents, and a file
+//! may hold disconnected networks.
 
 mod build;
 mod conf;

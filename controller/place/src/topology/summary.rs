@@ -4,16 +4,17 @@ use serde::Serialize;
 
 use super::graph::{Kind, Switch, Topology};
 
-/// What a file declares. Blocks count as leaves, and their groups do not count.
+/// Counts of what a topology file declares. Blocks count as leaves, and groups of blocks do not
+/// count.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Summary {
     /// The kind of network.
     pub kind: Kind,
     /// Distinct nodes.
     pub nodes: usize,
-    /// Switches with nodes, and not switches, beneath them.
+    /// Switches that have nodes directly beneath them.
     pub leaf_switches: usize,
-    /// Leaves alone are 1.
+    /// Levels of switches; 1 if there are only leaves.
     pub levels: u32,
     /// All switches.
     pub switches: usize,
@@ -21,9 +22,9 @@ pub struct Summary {
     pub roots: usize,
     /// Nodes that are listed on more than one leaf.
     pub multi_leaf_nodes: usize,
-    /// The nodes of the smallest leaf.
+    /// The number of nodes on the smallest leaf.
     pub min_leaf: usize,
-    /// The nodes of the largest leaf.
+    /// The number of nodes on the largest leaf.
     pub max_leaf: usize,
 }
 

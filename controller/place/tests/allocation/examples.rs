@@ -1,4 +1,4 @@
-//! Examples that were worked out apart from this code.
+//! Allocations and costs that were computed independently of this crate.
 
 use lockstep_place::Algorithm::{self, Adaptive, Balanced, Greedy};
 use lockstep_place::Class::{self, Comm, Compute};

@@ -25,7 +25,7 @@ fn tree(sizes: &[u32], group: usize) -> Topology {
     Topology::parse(&text).unwrap()
 }
 
-/// A cluster whose leaves have so many busy nodes, of which so many communicate.
+/// A cluster in which leaf `i` has `loads[i].0` busy nodes, of which `loads[i].1` communicate.
 fn occupied<'t>(topology: &'t Topology, loads: &[(usize, usize)]) -> Occupancy<'t> {
     let mut cluster = Occupancy::idle(topology);
     for ((_, leaf), &(busy, comm)) in topology.switches().zip(loads) {

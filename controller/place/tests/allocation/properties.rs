@@ -10,7 +10,8 @@ use proptest::test_runner::RngSeed;
 
 use crate::tree;
 
-/// Any acyclic network: uneven, with shared children and shared nodes, and perhaps in pieces.
+/// Arbitrary acyclic networks: uneven, with shared children and shared nodes, and possibly
+/// disconnected.
 fn networks() -> impl Strategy<Value = Topology> {
     let leaves = prop::collection::vec((0..120_u32, 0..20_u32), 1..12);
     let uppers = prop::collection::vec(prop::collection::vec(any::<Index>(), 1..6), 0..8);
@@ -37,7 +38,7 @@ fn jobs() -> impl Strategy<Value = Vec<(Request, bool)>> {
     prop::collection::vec((request, any::<bool>()), 1..25)
 }
 
-/// Each job's nodes and cost. It checks every allocation on the way.
+/// Allocates `jobs` in order, checking every allocation. Returns each job's nodes and cost.
 fn play(
     topology: &Topology,
     mut allocator: Allocator,
@@ -66,7 +67,7 @@ fn play(
     placed
 }
 
-/// The cost as it is defined, pair by pair, of a comm job on an idle cluster.
+/// The cost of a comm job on an idle cluster, computed pair by pair from the definition.
 fn by_definition(topology: &Topology, nodes: &[NodeId], pattern: Pattern) -> f64 {
     let leaf = |rank: usize| {
         let leaf = topology.leaf_of(nodes[rank]);

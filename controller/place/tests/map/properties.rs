@@ -1,4 +1,4 @@
-//! What holds for every mapping.
+//! Properties that hold for every mapping.
 
 use std::collections::HashSet;
 
@@ -40,7 +40,7 @@ fn options() -> impl Strategy<Value = String> {
         .prop_map(|words| words.concat())
 }
 
-/// Every rank's host and cores, in order of place.
+/// Every rank's host and cores, sorted.
 fn places(mapping: &Mapping) -> Vec<(usize, Vec<u32>)> {
     let places = mapping.ranks().iter().map(|rank| {
         (rank.host, mapping.cores(rank).unwrap_or_default().iter().map(|it| it.index).collect())

@@ -50,7 +50,7 @@ pub fn measure(rig: &Rig) -> Result<Table> {
     Ok(table)
 }
 
-/// How far each freeze and thaw on one node was from the nearest on the other, ascending.
+/// The time from each freeze and thaw on one node to the nearest on the other, in ascending order.
 fn skews(cluster: &Cluster) -> Result<Vec<f64>> {
     let rig = cluster.rig;
     let program = format!("./gaps.{}", rig.mpis[rig.mpis.len() - 1].suffix());
@@ -71,7 +71,7 @@ fn skews(cluster: &Cluster) -> Result<Vec<f64>> {
     for job in ["first", "second"] {
         let (here, there) = (gaps(&format!("{job}.0"))?, gaps(&format!("{job}.1"))?);
         ensure!(here.len() > 40, "the jobs did not take turns");
-        // At either end, the other job is starting or ending on the same cores.
+        // Skip the first and last gaps, when the other job is starting or ending on the same cores.
         for &(frozen, thawed) in &here[15..here.len() - 15] {
             let nearest = |edge: fn(&(f64, f64)) -> f64, time: f64| {
                 there.iter().map(|gap| (edge(gap) - time).abs()).fold(f64::MAX, f64::min)
@@ -83,7 +83,8 @@ fn skews(cluster: &Cluster) -> Result<Vec<f64>> {
     Ok(skews)
 }
 
-/// Each job has one rank on each node, and its heavy rank where the other has its light one.
+/// The time of two jobs under `adaptive` over that under `serial`. Each has one rank on each node,
+/// and their heavy ranks are on different nodes.
 fn sharing_gain(rig: &Rig) -> Result<Sample> {
     let program = format!("./step.{}", rig.mpis[rig.mpis.len() - 1].suffix());
     let mut times: [Sample; 2] = Default::default();
@@ -105,7 +106,7 @@ fn sharing_gain(rig: &Rig) -> Result<Sample> {
     Ok(times[1].over(&times[0]))
 }
 
-/// Milliseconds for Slurm, and for us.
+/// The milliseconds that a trivial job takes under Slurm, and under Lockstep.
 fn latencies(cluster: &Cluster) -> Result<[Sample; 2]> {
     let rig = cluster.rig;
     fs::write(rig.path("slurm.sh"), include_str!("slurm.sh"))?;

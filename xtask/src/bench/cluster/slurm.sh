@@ -1,5 +1,5 @@
-# Starts a one-node Slurm in the namespaces that this runs in, and prints the seconds of $1 rounds:
-# `srun true`, and then Lockstep's `submit` and `wait`. Its daemons end with the PID namespace.
+# Starts a one-node Slurm in the current namespaces, and prints the start and end times of $1
+# rounds: `srun true`, then Lockstep's `submit` and `wait`. The daemons end with the PID namespace.
 set -eu
 declare -i rounds=$1
 declare -r lockstep=$2 dir=$PWD/slurm
@@ -39,7 +39,7 @@ slurmd -D -N n1 -d "$(command -v slurmstepd)" 2>"$dir/slurmd.log" &
 timeout 60 sh -c 'until [ "$(sinfo --noheader --format=%T 2>&1)" = idle ]; do sleep 0.2; done'
 
 for ((; rounds > 0; rounds--)); do
-    # Each has cleared up after its last job before the other begins.
+    # Pause, so that each system has cleaned up after its last job before the other is timed.
     sleep 0.2
     declare times=$EPOCHREALTIME
     srun true

@@ -1,4 +1,4 @@
-//! What the controller takes, beside thousands of simulated agents.
+//! The controller's CPU and memory use with thousands of simulated agents.
 
 mod crowd;
 
@@ -29,7 +29,7 @@ pub fn measure(rig: &Rig) -> Result<Table> {
 fn under_load(rig: &Rig, agents: usize, queued: usize) -> Result<Vec<String>> {
     let cluster = Cluster::start(rig, &format!("crowd{agents}"), &[])?;
     let crowd = Crowd::new(&cluster.directory, &cluster.address)?;
-    // About this many leave the queue to run.
+    // About `agents` jobs leave the queue to run, so submit that many more.
     crowd.submit(queued + agents)?;
     crowd.join(agents)?;
     cluster.wait_for_nodes(agents)?;

@@ -64,7 +64,7 @@ fn rate(count: usize, run: impl FnOnce() -> Result<()>) -> Result<f64> {
 }
 
 fn farm_rate(rig: &Rig, mode: &str, program: &str, count: usize) -> Result<f64> {
-    // Kept to the end: ext4 is slow to make files where many were just deleted.
+    // Keep the directory until the end: ext4 is slow to create files where many were just deleted.
     let outdir = tempfile::tempdir_in(rig.path(""))?.keep();
     let mut farm = rig.product("lockstep");
     farm.args(["farm", "--mode", mode, "--cores", CORES, "--logs", "progress.txt"]);

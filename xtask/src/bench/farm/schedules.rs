@@ -15,7 +15,8 @@ use crate::shell::{Run, step};
 const MOST_OVER_BOUND: f64 = 1.1;
 const TASKS_A_CORE: [u32; 2] = [4, 16];
 
-/// Each name with what draws a task's cores and cost, given its size and the most cores.
+/// A named distribution of tasks. Its function draws a task's cores and cost, given its size and
+/// the most cores allowed.
 type Shape = (&'static str, fn(&mut Rng, f64, u32) -> (u32, f64));
 
 const SHAPES: [Shape; 3] = [
@@ -69,7 +70,7 @@ pub fn measure(rig: &Rig) -> Result<Table> {
                 ours.push(farm.makespan / farm.lower_bound);
                 theirs.push(farm.mpi_scheduler / farm.lower_bound);
                 is_near &= farm.makespan <= farm.lower_bound * MOST_OVER_BOUND;
-                // Equal schedules can differ in the order of their additions.
+                // Allow for rounding: equal schedules can add up their times in different orders.
                 is_ahead &= farm.makespan <= farm.mpi_scheduler * (1.0 + 1e-9);
             }
             let mut row = vec![cores.to_string(), name.into()];

@@ -38,7 +38,7 @@ impl Cluster {
         Self { leaves, hosts_a_leaf, slots }
     }
 
-    /// Describes it to Lockstep and to Scotch.
+    /// Writes the cluster's description for Lockstep and for Scotch.
     fn write(self, rig: &Rig) -> Result<()> {
         let Self { leaves, hosts_a_leaf, slots } = self;
         let host = |number| format!("n{number} slots={slots} sockets=2 cores={slots}\n");
@@ -52,7 +52,7 @@ impl Cluster {
         Ok(fs::write(rig.path("target"), format!("tleaf 2 {leaves} 2 {hosts_a_leaf} 2\n"))?)
     }
 
-    /// Bytes times links, given each rank's host.
+    /// The sum of bytes times network links, given each rank's host.
     fn cost(self, pattern: &Pattern, hosts: &[usize]) -> Result<f64> {
         ensure!(hosts.len() == pattern.ranks, "{} of {} ranks", hosts.len(), pattern.ranks);
         let links = |a: usize, b: usize| match a / self.hosts_a_leaf == b / self.hosts_a_leaf {
@@ -89,7 +89,8 @@ fn speed(rig: &Rig) -> Result<Table> {
     row("By slot", seconds("-n 100000", true)?.median());
     let bound = "-n 100000 --map-by socket --bind-to core";
     row("By socket, bound to cores", seconds(bound, true)?.median());
-    // Asking for the wrong number of ranks ends the command just after it has read its files.
+    // Asking for the wrong number of ranks ends the command just after it has read its files, which
+    // gives the reading time.
     let reading = seconds("--traffic traffic.json -n 1", false)?.median();
     row("By traffic, files read", seconds("--traffic traffic.json", true)?.median() - reading);
     table.row(["Reading the report and the other files".into(), format!("{reading:.2}")]);
@@ -166,7 +167,7 @@ fn by_lockstep(rig: &Rig) -> Result<Vec<usize>> {
     ranks.iter().map(|rank| Ok(rank.host.trim_start_matches('n').parse()?)).collect()
 }
 
-/// Scotch may put a few ranks too many on a host. That only helps its figure, so it stands.
+/// Scotch may put a few ranks too many on a host. That only improves its figure, so it is allowed.
 fn by_scotch(rig: &Rig, strategy: &[&str]) -> Result<Vec<usize>> {
     let text = rig.shell(&format!("scotch_gmap -Cd {} graph target", strategy.join(" "))).read()?;
     let pair = |line: &str| -> Option<(usize, usize)> {

@@ -1,4 +1,4 @@
-//! Who sends how much to whom, in the formats of Lockstep and of Scotch.
+//! Traffic between ranks, written in the formats of Lockstep and of Scotch.
 
 use std::collections::BTreeMap;
 
@@ -50,7 +50,7 @@ impl Pattern {
         Ok(Self { ranks: ranks.len(), flows })
     }
 
-    /// With the ranks numbered at random.
+    /// The same traffic with the ranks renumbered at random.
     pub fn shuffled(mut self) -> Self {
         let mut numbers: Vec<usize> = (0..self.ranks).collect();
         fastrand::Rng::with_seed(1).shuffle(&mut numbers);
@@ -60,7 +60,7 @@ impl Pattern {
         self
     }
 
-    /// A report with little in it but this traffic.
+    /// A minimal Lockstep report that holds this traffic.
     pub fn report(&self) -> String {
         let mut peers = vec![Vec::new(); self.ranks];
         for &(from, to, bytes) in &self.flows {

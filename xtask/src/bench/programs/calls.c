@@ -1,4 +1,4 @@
-/* Times calls that do nothing, through the PMPI library and past it, beside one clock_gettime. */
+/* Times empty MPI calls with and without the PMPI library, and one clock_gettime for scale. */
 #include "common.h"
 
 enum { ROUNDS = 501, CALLS = 1000 };

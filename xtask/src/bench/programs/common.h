@@ -12,7 +12,8 @@ static inline double now(void) {
     return time.tv_sec + time.tv_nsec * 1e-9;
 }
 
-/* Work is counted in iterations, so a rank that is frozen or descheduled gets none for free. */
+/* Work is counted in iterations, not time, so a rank that is frozen or descheduled makes no
+ * progress. */
 static inline uint64_t work(uint64_t state, long iterations) {
     for (long i = 0; i < iterations; i++) {
         state = state * 6364136223846793005u + 1442695040888963407u;
@@ -27,7 +28,7 @@ static inline int compare_doubles(const void *a, const void *b) {
     return (x > y) - (x < y);
 }
 
-/* Sorts the values. */
+/* Sorts `values` in place. */
 static inline double median(double *values, size_t count) {
     qsort(values, count, sizeof *values, compare_doubles);
     return values[count / 2];

@@ -12,7 +12,8 @@ enum { ROUND_TRIPS = 100, POLLS = 1500, MAX_BLOCKS = 1 << 16 };
 static int rank;
 static MPI_Request never;
 
-/* A block is told whether rank 0's time is up, and returns whether it was the last. */
+/* Each block function is told whether rank 0's time is up, and returns whether it was the last
+ * block. */
 static int pingpong(int is_last) {
     for (int i = 0; i < ROUND_TRIPS; i++) {
         if (rank == 0) MPI_Send(&is_last, 1, MPI_INT, 1, 0, MPI_COMM_WORLD);
@@ -49,7 +50,7 @@ int main(int argc, char **argv) {
             seconds[count++] = time - last;
             last = time;
         }
-        /* In ping-pong rank 0 times both ranks, and must not see rank 1 stop to sort. */
+        /* In ping-pong, rank 0's times cover both ranks, so rank 1 must not stop to sort. */
         if (block == pingpong && rank == 1) continue;
         mine.taken += last - start;
         mine.undisturbed += count * median(seconds, count);

@@ -1,9 +1,9 @@
-/* Two ranks alternate computing with exchanges, and keep their own account of time and calls. */
+/* Two ranks alternate computing with exchanges, and measure their own MPI time and calls. */
 #include "common.h"
 
 enum { EXCHANGES_PER_ROUND = 100 };
 
-/* An interval between two readings includes the time of one. */
+/* The cost of reading the clock, which every measured interval includes once. */
 static double reading_cost(void) {
     enum { TRIES = 101, READINGS = 1000 };
     double seconds[TRIES];

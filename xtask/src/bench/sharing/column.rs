@@ -5,7 +5,7 @@ use clap::ValueEnum;
 use crate::bench::mpi::Mpi;
 use crate::bench::sample::Sample;
 
-/// Where nothing is frozen, a mix can take minutes.
+/// The columns in which nothing is frozen. A mix can take minutes under them.
 pub const RIVALS: [Column; 2] = [Column::Kernel, Column::Yield];
 
 /// A way of sharing.

@@ -19,7 +19,8 @@ const SHORT: Job = Job { index: 1, program: EVEN, heavy: None, length: 0.32 };
 const DELAY_S: f64 = 1.0;
 const LIMIT: f64 = 1.2;
 
-/// The columns that it is run under. In turn it would only wait, and the kernel can take minutes.
+/// Whether a column is measured. Under `serial` the short job would only wait, and without freezing
+/// it can take minutes.
 fn is_shown(column: &Column) -> bool {
     !RIVALS.contains(column) && *column != Column::Serial
 }
@@ -58,7 +59,8 @@ pub fn measure(rig: &Rig, columns: &[Column], rounds: usize) -> Result<Table> {
     Ok(table)
 }
 
-/// The short job's seconds from when it was due, and its result. With no column it runs alone.
+/// Returns the short job's seconds from when it was due to start, and its result. With no column it
+/// runs alone.
 fn run(rig: &Rig, mpi: Mpi, column: Option<Column>) -> Result<(f64, String)> {
     let long = LONG.prepare(rig, mpi, "")?;
     let short = format!("sleep {DELAY_S}; {}", SHORT.prepare(rig, mpi, "")?);

@@ -11,7 +11,7 @@ use crate::bench::rig::Rig;
 use crate::bench::workload::{Workload, hpcc_input};
 use crate::shell::quote;
 
-/// The busier rank's work. With MPI's start-up, a job takes about 3 s alone.
+/// The seconds of work of the busier rank. With MPI's start-up, a job takes about 3 s alone.
 const WORK_S: f64 = 2.5;
 
 pub struct Mix {
@@ -19,9 +19,9 @@ pub struct Mix {
     pub program: Program,
     /// Each job's rank with most of the work, if it has one.
     pub heavy: Option<[u8; 2]>,
-    /// The greatest ratio to the time in turn that `adaptive` may take.
+    /// The target for `adaptive`: the highest acceptable ratio to the serial time.
     pub limit: f64,
-    /// The same for `gang`.
+    /// The target for `gang`, if it has one.
     pub gang_limit: Option<f64>,
 }
 
@@ -55,12 +55,12 @@ pub enum Program {
     /// `programs/step.c`, with these arguments.
     Step(&'static str),
     Hpcc,
-    /// With `programs/slab.in`.
+    /// LAMMPS, with `programs/slab.in`.
     Lammps,
 }
 
 impl Program {
-    /// Fails if it is not installed for this MPI.
+    /// The program's executable. Fails if it is not installed for this MPI.
     pub fn executable(self, rig: &Rig, mpi: Mpi) -> Result<PathBuf> {
         match self {
             Self::Step(_) => Ok(rig.path(&format!("step.{}", mpi.suffix()))),
@@ -71,7 +71,7 @@ impl Program {
 }
 
 pub struct Job {
-    /// Its position, which also names its directory and its result.
+    /// The job's position in its pair, which also names its directory and its result.
     pub index: usize,
     pub program: Program,
     pub heavy: Option<u8>,
@@ -89,7 +89,7 @@ impl Mix {
 }
 
 impl Job {
-    /// Writes its input, and returns its shell command with `wrapper` before the launcher.
+    /// Writes the job's input, and returns its shell command with `wrapper` before the launcher.
     pub fn prepare(&self, rig: &Rig, mpi: Mpi, wrapper: &str) -> Result<String> {
         let (index, directory) = (self.index, self.directory(rig));
         fs::create_dir_all(&directory)?;
@@ -123,7 +123,7 @@ impl Job {
         ))
     }
 
-    /// What it computed.
+    /// The result that the job computed.
     pub fn result(&self, rig: &Rig, printed: &Printed) -> Result<String> {
         if !matches!(self.program, Program::Hpcc) {
             return Ok(printed.text(&format!("result_{}", self.index))?.into());

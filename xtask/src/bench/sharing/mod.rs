@@ -17,10 +17,11 @@ use super::sample::{Sample, turns};
 use super::table::{Table, verdict};
 use crate::shell::step;
 
-/// `adaptive` may take this multiple of the best other column.
+/// `adaptive` may take at most this multiple of the time of the best other column.
 const NEAR_THE_BEST: f64 = 1.05;
 
-/// A rival is stopped at this multiple of the time in turn, when it can no longer be the best.
+/// A run of one of [`RIVALS`] is stopped at this multiple of the serial time, when it can no longer
+/// be the best.
 const CUT_OFF: f64 = 1.25;
 
 /// The part of the section to measure.
@@ -43,7 +44,7 @@ impl Selection {
         MIXES.iter().filter(|mix| self.includes(mix.name))
     }
 
-    /// `Serial` comes first.
+    /// The chosen columns. `Serial` is always the first.
     fn columns(&self) -> Vec<Column> {
         let is_chosen = |column: &Column| {
             *column == Column::Serial || self.columns.is_empty() || self.columns.contains(column)
@@ -110,7 +111,7 @@ fn measure_mixes<'a>(
 /// All runs of one mix on one MPI.
 #[derive(Default)]
 struct Runs {
-    /// Seconds, which are infinite for a run that was cut off.
+    /// The times in seconds. A run that was cut off counts as infinite.
     times: BTreeMap<Column, Sample>,
     results: BTreeSet<[String; 2]>,
 }
@@ -168,7 +169,8 @@ impl Runs {
     }
 }
 
-/// The seconds until both jobs have ended and what they computed, unless they were cut off.
+/// Runs a mix once. Returns the seconds until both jobs ended and their results, or `None` if the
+/// run was cut off.
 fn run(
     rig: &Rig,
     mix: &Mix,

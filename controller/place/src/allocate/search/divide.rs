@@ -1,7 +1,12 @@
-//! Divides a job down a tree, so that each boundary falls on the highest power of two it can.
+//! Divides a job among the switches of a tree, so that each boundary between switches falls on a
+//! multiple of the highest possible power of two.
 //!
-//! Ranks `s` apart cross a boundary only if it is not a multiple of `2s`, and a step costs as much
-//! as its worst pair. One odd boundary therefore makes every step as dear as the last.
+//! Ranks that are `s` apart cross a boundary only if it is not a multiple of `2s`, and a step costs
+//! as much as its worst pair. So a single boundary at an odd rank makes every step as expensive as
+//! the longest one.
+//!
+//! The *grain* is the power of two in whose multiples leaves give nodes. The *ceiling* is the
+//! largest share of a leaf's nodes that may be communicating.
 
 use std::cmp::{Ordering, Reverse};
 
@@ -10,14 +15,14 @@ use crate::allocate::request::Take;
 use crate::occupancy::Counts;
 use crate::topology::SwitchId;
 
-/// Which of a switch's children are asked first.
+/// The order in which a switch's children are asked for nodes.
 #[derive(Clone, Copy)]
 pub(super) enum Preference {
-    /// Those whose loss harms later jobs least.
+    /// The children whose use harms later jobs least come first.
     Sparing,
-    /// Those with the least contention.
+    /// The least contended children come first.
     Quiet,
-    /// Those with the most room.
+    /// The children with the most free nodes come first.
     Roomy,
 }
 
@@ -33,20 +38,20 @@ impl Preference {
     }
 }
 
-/// What a branch can give, at one grain and under one ceiling.
+/// The nodes that a branch can give, for one grain and one ceiling.
 #[derive(Clone, Copy, Default)]
 struct Offer {
-    /// Nodes in whole grains.
+    /// The nodes available in whole multiples of the grain.
     whole: u32,
-    /// The largest part of a grain beside them. Only the job's last ranks may use one.
+    /// The largest remainder smaller than a grain. Only the job's last ranks may use a remainder.
     odd: u32,
-    /// The mean over those nodes, were they taken.
+    /// The mean harm to later jobs for each of the `whole` nodes, if they were taken.
     harm: f64,
-    /// Likewise.
+    /// The mean contention of those nodes' leaves, if they were taken.
     contention: f64,
 }
 
-/// A switch with free nodes beneath it. One with several parents is a branch of the first.
+/// A switch with free nodes beneath it. A switch with several parents appears under the first only.
 pub(super) struct Branch {
     switch: SwitchId,
     children: Vec<Branch>,
@@ -75,8 +80,8 @@ impl Branch {
         self.offer.whole + self.offer.odd
     }
 
-    /// Works out every offer, with at most the share `ceiling` of a leaf communicating, and gives
-    /// the largest job that fits.
+    /// Computes the offer of this branch and all beneath it, with at most the share `ceiling` of
+    /// each leaf communicating. Returns the size of the largest job that fits.
     pub fn offer(&mut self, judge: &Judge, grain: u32, ceiling: f64) -> u32 {
         if self.children.is_empty() {
             let load = judge.cluster.load(self.switch);
@@ -101,7 +106,8 @@ impl Branch {
         self.room()
     }
 
-    /// Appends takes of `nodes` in all, which must be within the last [offer](Self::offer).
+    /// Divides `nodes` among this branch's leaves and appends the shares to `takes`. `nodes` must
+    /// not exceed the result of the last [`offer`](Self::offer).
     pub fn divide(&self, nodes: u32, grain: u32, preference: Preference, takes: &mut Vec<Take>) {
         if self.children.is_empty() {
             return takes.push((self.switch, nodes));
@@ -109,7 +115,7 @@ impl Branch {
         let mut asked: Vec<&Self> = self.children.iter().filter(|child| child.room() > 0).collect();
         asked.sort_by(|a, b| preference.compare(&a.offer, &b.offer));
 
-        // Each child gives a multiple of `unit`, but for one that takes the job's tail.
+        // Each child gives a multiple of `unit`, except the one that takes the job's remainder.
         let in_units = |unit| asked.iter().map(|child| child.room() / unit * unit).sum::<u32>();
         let tail = |unit| asked.iter().rposition(|child| child.room() % unit >= nodes % unit);
         let fits = |unit| match in_units(unit) {
@@ -131,7 +137,8 @@ impl Branch {
             needed -= share;
         }
         debug_assert_eq!(needed, 0);
-        // The largest first, since the early steps of a binomial tree use only the first ranks.
+        // The largest share goes first, since the early steps of a binomial tree use only the first
+        // ranks.
         shares.sort_by_key(|&(_, share)| (share % unit != 0, Reverse(share)));
         for (child, share) in shares {
             child.divide(share, grain, preference, takes);

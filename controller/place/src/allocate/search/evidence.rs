@@ -1,22 +1,24 @@
-//! Whether a strategy has proved better than the cautious one.
+//! The statistical test of whether a strategy has done better than the cautious one.
 //!
-//! The bar is high because a lead is often a loan: a strategy gains by breaking up leaves, and
-//! pays when the cluster fills. Going back does not mend the leaves at once.
+//! The thresholds are high because an early lead often does not last: a strategy gains by
+//! fragmenting leaves, and loses when the cluster fills. Switching back does not undo the
+//! fragmentation at once.
 
-/// What is left of the evidence after each further job. It halves in 700 jobs.
+/// The factor by which the sums decay with each job. They halve in 700 jobs.
 const MEMORY: f64 = 0.999;
-/// The jobs' relative gains must be this many standard errors above nothing.
+/// The sum of the jobs' relative gains must be this many standard errors above zero.
 const STANDARD_ERRORS: f64 = 7.0;
-/// The lead must be this share of all costs,
+/// The lead must be at least this share of the cautious strategy's total cost.
 const OF_ALL_COSTS: f64 = 0.04;
-/// plus this many times the cost of the jobs that are running, whose harm is yet to show.
+/// The required lead grows by this many times the cost of the running jobs, whose harm to later
+/// jobs is not yet known.
 const OF_RUNNING_COSTS: f64 = 2.0;
-/// It must also be this many times the deepest fall that it has ever taken.
+/// The lead must also be this many times its largest drop from an earlier peak.
 const OF_DEEPEST_FALL: f64 = 6.0;
-/// A strategy that is being followed need only clear this share of each bar.
+/// The strategy in use has to reach only this share of each threshold to stay in use.
 const LEADERS_ALLOWANCE: f64 = 0.8;
 
-/// Sums over comm jobs, in which old jobs fade.
+/// Exponentially decaying sums over the communication-intensive jobs.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Evidence {
     baseline: f64,
@@ -28,13 +30,13 @@ pub(super) struct Evidence {
 }
 
 impl Evidence {
-    /// Notes what a job cost under the cautious strategy, and under this one.
+    /// Records a job's cost under the cautious strategy (`baseline`) and under this one (`cost`).
     pub fn add(&mut self, baseline: f64, cost: f64) {
         if baseline + cost == 0.0 {
             return;
         }
         let saved = baseline - cost;
-        // Relative, so that a few huge jobs do not drown the rest.
+        // The gain is relative, so that a few huge jobs do not outweigh all others.
         let gain = saved / (baseline + cost);
         self.baseline = self.baseline * MEMORY + baseline;
         self.lead = self.lead * MEMORY + saved;
@@ -44,7 +46,7 @@ impl Evidence {
         self.deepest_fall = (self.deepest_fall * MEMORY).max(self.fall);
     }
 
-    /// The cost that the strategy has saved, if that clears every bar.
+    /// The cost that the strategy has saved, if that passes every threshold.
     pub fn proven_lead(&self, running_costs: f64, is_followed: bool) -> Option<f64> {
         let share = if is_followed { LEADERS_ALLOWANCE } else { 1.0 };
         let margin = OF_ALL_COSTS * self.baseline + OF_RUNNING_COSTS * running_costs;

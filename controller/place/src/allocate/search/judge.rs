@@ -6,7 +6,8 @@ use crate::occupancy::{Counts, Load};
 use crate::profile::Pattern;
 use crate::topology::SwitchId;
 
-/// What a later job's cost counts for, against the job's own. It may never come.
+/// The weight of a later job's cost relative to this job's. It is below 1 because the later job may
+/// never come.
 const FORESIGHT: f64 = 0.5;
 
 #[derive(Clone, Copy)]
@@ -33,13 +34,15 @@ impl<'a> Judge<'a> {
         Run::new(self.cluster, leaf, nodes, self.request.profile.class)
     }
 
-    /// How a run changes the price of the rest of its leaf. It is lowest for taking scraps.
+    /// How much a run raises the [`price`] of its leaf's remaining free nodes. It is lowest for a
+    /// run that uses up a small remainder.
     pub fn harm(&self, run: &Run) -> f64 {
         let before = self.cluster.load(run.leaf);
         price(Load { free: before.free - run.nodes, comm: run.comm, ..before }) - price(before)
     }
 
-    /// The score, unless it reaches `bound`. Most layouts do so within a few steps.
+    /// The layout's score, or `None` if it reaches `bound`. Most layouts reach it within a few
+    /// steps, which ends the calculation early.
     pub fn score_below(&self, bound: f64, runs: &[Run]) -> Option<f64> {
         let harm = self.harm_weight * runs.iter().map(|run| self.harm(run)).sum::<f64>();
         let steps = cost::steps(self.cluster.topology, runs, self.request.profile.pattern);
@@ -47,8 +50,9 @@ impl<'a> Judge<'a> {
     }
 }
 
-/// About what later RHVD jobs would pay for a leaf's free nodes, taken in powers of two. Of such a
-/// piece's traffic, one node's worth leaves the leaf and the rest stays on it.
+/// Estimates what later RHVD jobs would pay for a leaf's free nodes, taken in pieces that are
+/// powers of two. Of each piece's traffic, one node's worth leaves the leaf and the rest stays on
+/// it.
 fn price(load: Load) -> f64 {
     let contention = f64::from(load.comm + load.free) / f64::from(load.size);
     let (within, across) = (2.0 * (1.0 + contention), 4.0 * (1.0 + 2.5 * contention));

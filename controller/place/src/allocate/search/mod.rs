@@ -1,8 +1,8 @@
 //! `search`: tries many layouts of a job, and keeps the best.
 //!
-//! The cheapest layout for one job is often dear for those that follow, and how dear depends on
-//! the site's work. So there are three [strategies](Strategy), and [`Trials`] finds out from the
-//! site's own jobs which of them to follow.
+//! The cheapest layout for one job is often expensive for the jobs that follow, by an amount that
+//! depends on the site's workload. So there are three [strategies](Strategy), and [`Trials`]
+//! measures on the site's own jobs which to follow.
 
 mod divide;
 mod evidence;

@@ -1,13 +1,13 @@
-//! Looks for a cheaper order of a job's leaves. The order costs other jobs nothing.
+//! Looks for a cheaper order of a job's leaves. The order has no effect on other jobs.
 
 use crate::cost::{self, Run, TOLERANCE};
 use crate::profile::Pattern;
 use crate::topology::Topology;
 
-/// About how many runs are costed for one job, over all the orders that are tried.
+/// Bounds the work for one job: about this many runs are costed, over all orders tried.
 const EFFORT: usize = 4000;
 
-/// Moves the leaves of the steps' worst pairs while that lowers the cost, and gives the saving.
+/// Moves the leaves of each step's worst pair while that lowers the cost. Returns the saving.
 pub(super) fn improve(topology: &Topology, runs: &mut Vec<Run>, pattern: Pattern) -> f64 {
     let first = cost::cost(topology, runs, pattern);
     let count = runs.len();
@@ -37,7 +37,7 @@ pub(super) fn improve(topology: &Topology, runs: &mut Vec<Run>, pattern: Pattern
     first - cost
 }
 
-/// The places of the runs that make some step's worst pair.
+/// The indices of the runs that belong to some step's worst pair.
 fn culprits_of(topology: &Topology, runs: &[Run], pattern: Pattern) -> Vec<usize> {
     let leaves = cost::steps(topology, runs, pattern).flat_map(|step| <[_; 2]>::from(step.between));
     leaves.filter_map(|leaf| runs.iter().position(|run| run.leaf == leaf)).collect()

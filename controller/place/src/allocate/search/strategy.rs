@@ -18,22 +18,23 @@ const CEILINGS: [f64; 4] = [0.25, 0.5, 0.75, 1.0];
 /// The most switches of one level that are tried as the job's scope, fullest first.
 const SCOPES_PER_LEVEL: usize = 32;
 
-/// How far `search` departs from `adaptive`. Each puts the leaves in the cheapest order it finds.
+/// How far `search` departs from `adaptive`. Every strategy also puts the chosen leaves in the
+/// cheapest order that it finds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Strategy {
-    /// The very nodes that `adaptive` takes, so it is never dearer.
+    /// Takes the same nodes as `adaptive`, so it never costs more.
     Cautious,
-    /// Powers of two from each leaf and from each switch above, on few leaves.
+    /// Takes powers of two from each leaf and each switch above, on few leaves.
     Packed,
-    /// As packed, but it may leave part of each leaf free, to lower contention.
+    /// Like `Packed`, but may leave part of each leaf free to lower contention.
     Spread,
 }
 
 impl Strategy {
-    /// All three.
+    /// Every strategy.
     pub const ALL: [Self; 3] = [Self::Cautious, Self::Packed, Self::Spread];
 
-    /// Its name on the command line.
+    /// The strategy's name on the command line.
     pub fn name(self) -> &'static str {
         match self {
             Self::Cautious => "cautious",
@@ -60,7 +61,8 @@ impl Strategy {
         Choice { takes: runs.iter().map(|run| (run.leaf, run.nodes)).collect(), scope, reason }
     }
 
-    /// Decides how many nodes each leaf gives. Later jobs see only that, and not the order.
+    /// Decides how many nodes each leaf gives. Only these counts affect later jobs; the order of
+    /// the leaves does not.
     pub(super) fn select<'a>(self, job: &Scope<'a>) -> Best<'a> {
         let mut best = Best::new(Judge::new(job.cluster, job.request), &job.adaptive());
         if self == Self::Cautious || job.request.profile.class == Class::Compute {
@@ -78,8 +80,8 @@ impl Strategy {
     }
 }
 
-/// Where to look: on every leaf that holds the job, or else under the switches of the lowest level
-/// that can hold it and of the next.
+/// The switches to search under: every leaf that can hold the whole job or, if none can, the
+/// switches that can hold it on the lowest such level and the next.
 fn scopes(job: &Scope) -> Vec<SwitchId> {
     let topology = job.cluster.topology;
     let lowest = topology.switch(job.switch).level;
@@ -93,7 +95,7 @@ fn scopes(job: &Scope) -> Vec<SwitchId> {
     if lowest == 0 {
         return fitting.into_iter().map(|(.., id)| id).collect();
     }
-    // The spines of a fat tree all span the same leaves.
+    // The spines of a fat tree all span the same leaves, so one of them is enough.
     let mut spans = HashSet::new();
     fitting.retain(|&(.., id)| spans.insert(&topology.switch(id).leaves));
     let levels = fitting.chunk_by(|a, b| a.0 == b.0);
@@ -129,7 +131,8 @@ impl<'a> Best<'a> {
         }
     }
 
-    /// Tries each grain under the lowest ceiling that leaves room for the job, and under none.
+    /// Tries each grain twice: with the lowest ceiling that leaves room for the job, and with no
+    /// ceiling.
     fn try_under(&mut self, scope: SwitchId, ceilings: &[f64]) {
         let nodes = self.judge.request.nodes;
         let mut tree = Branch::under(self.judge.cluster, scope);

@@ -1,4 +1,4 @@
-//! Plays each strategy on a cluster of its own, with the real jobs' starts and ends.
+//! Simulates each strategy on its own copy of the cluster, with the real jobs' starts and ends.
 
 use std::collections::BTreeMap;
 
@@ -10,11 +10,11 @@ use crate::occupancy::{Counts, Load};
 use crate::profile::Class;
 use crate::topology::Topology;
 
-/// A rival must be this much further ahead than the leader to replace it.
+/// Hysteresis: another strategy's lead must be this many times the current one's to replace it.
 const INCUMBENCY: f64 = 1.1;
 
 /// Decides which strategy the real cluster follows: the cautious one, until another has proved
-/// better, later jobs included.
+/// cheaper even with its effect on later jobs counted.
 #[derive(Clone, Debug)]
 pub(in crate::allocate) struct Trials {
     cautious: Twin,
@@ -60,7 +60,7 @@ impl Trials {
     }
 }
 
-/// The cluster as it would be, had one strategy placed every job.
+/// The cluster as it would be if one strategy had placed every job.
 #[derive(Clone, Debug)]
 struct Twin {
     strategy: Strategy,
@@ -76,7 +76,7 @@ struct Held {
 }
 
 impl Twin {
-    /// Gives the job's cost, if there is room for it here.
+    /// Places the job in this simulation. Returns its cost, or `None` if there is no room.
     fn start(&mut self, id: u64, topology: &Topology, request: Request) -> Option<f64> {
         self.end(id);
         let job = Scope::find(Counts { topology, loads: &self.loads }, request)?;

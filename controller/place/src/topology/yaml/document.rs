@@ -9,28 +9,28 @@ use crate::text::{InputError, quote};
 
 /// How deep lists and maps may nest.
 const DEEPEST: usize = 32;
-/// The most keys, values and brackets. Each takes far more memory than text.
+/// The most YAML events (keys, values and brackets). Each takes far more memory than its text.
 const MOST_EVENTS: usize = 1 << 22;
-/// The most bytes that aliases may stand for, in all.
+/// The most bytes that all aliases together may expand to.
 const MOST_ALIASED: usize = 64 << 20;
 
-/// A value. An alias shares what it names, so that it costs nothing until it is read.
+/// A YAML value. An alias shares the content of its anchor, so it costs nothing until it is read.
 #[derive(Clone)]
 pub(super) struct Value {
     pub line: usize,
     content: Rc<Content>,
-    /// About how many bytes it would take with its aliases written out.
+    /// The value's approximate size in bytes with its aliases expanded.
     size: usize,
 }
 
 enum Content {
     Text(String),
     List(Vec<Value>),
-    /// Keys and values in turn.
+    /// Alternating keys and values.
     Map(Vec<Value>),
 }
 
-/// A list or map that has begun.
+/// A list or map whose end has not been read yet.
 struct Open {
     line: usize,
     anchor: usize,
@@ -38,7 +38,8 @@ struct Open {
 }
 
 pub(super) fn parse(text: &str) -> Result<Value, InputError> {
-    // Text that is copied from a web page has them, and no name may.
+    // Text copied from a web page has no-break spaces. No name may contain one, so they are safe to
+    // replace.
     let text = text.replace('\u{a0}', " ");
     let mut anchors: HashMap<usize, Value> = HashMap::new();
     let (mut open, mut document, mut aliased) = (Vec::<Open>::new(), None, 0);
@@ -92,7 +93,8 @@ pub(super) fn parse(text: &str) -> Result<Value, InputError> {
     document.ok_or_else(|| InputError::new("no topology is defined"))
 }
 
-/// The parser blames a tab on the line where the value before it began.
+/// Converts a parser error. The parser reports a tab at the line where the previous value began, so
+/// this finds the tab's real line.
 fn explain(error: &ScanError, text: &str) -> InputError {
     let line = error.marker().line();
     let mut rest = (1..).zip(text.lines()).skip(line.saturating_sub(1));
@@ -163,7 +165,7 @@ impl Value {
         Ok(found.map(|value| value.filter(|value| !value.is_null())))
     }
 
-    /// A field of this map that must be there.
+    /// Unwraps a required field of this map, or reports that `key` is missing.
     pub fn needs<'a>(&self, key: &str, field: Option<&'a Value>) -> Result<&'a Value, InputError> {
         field.ok_or_else(|| self.error(format!("{key} is missing")))
     }
