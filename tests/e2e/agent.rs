@@ -5,15 +5,17 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::host::{BpfObject, need_program};
 use lockstep_tests::metrics::{self, CALLS};
-use lockstep_tests::{Agent, Ledger, Mpi, Products, Rig, Route, Suite, cmd, each_mpi_and_route};
+use lockstep_tests::{
+    Ledger, Mpi, Products, Rig, Route, Suite, TestAgent, cmd, each_mpi_and_route,
+};
 use nix::sys::signal::Signal;
 
 pub fn register(suite: &mut Suite) {
     suite.test("portable_plain_mpirun", plain_mpirun);
     for (mpi, route) in each_mpi_and_route() {
-        let mut test = |name: &str, body: fn(&Rig, &Agent, Mpi) -> Result<()>| {
+        let mut test = |name: &str, body: fn(&Rig, &TestAgent, Mpi) -> Result<()>| {
             let name = format!("{name}::{mpi}::{route}");
-            suite.test(name, move |rig| body(rig, &Agent::start(rig, route)?, mpi));
+            suite.test(name, move |rig| body(rig, &TestAgent::start(rig, route)?, mpi));
         };
         test("every_family", |rig, agent, mpi| agent.ensure_observes(&rig.job(mpi, "families.c")?));
         test("threads", |rig, agent, mpi| agent.ensure_observes(&rig.job(mpi, "threads.c")?));
@@ -35,10 +37,10 @@ pub fn register(suite: &mut Suite) {
 
 fn plain_mpirun(rig: &Rig) -> Result<()> {
     let job = rig.job(Mpi::Mpich, "ring.c")?;
-    Agent::start_with(rig, &Products::built()?, Route::best(), &[])?.ensure_observes(&job)
+    TestAgent::start_with(rig, &Products::built()?, Route::best(), &[])?.ensure_observes(&job)
 }
 
-fn two_jobs_at_once(rig: &Rig, agent: &Agent, mpi: Mpi) -> Result<()> {
+fn two_jobs_at_once(rig: &Rig, agent: &TestAgent, mpi: Mpi) -> Result<()> {
     let short = rig.job(mpi, "ring.c")?.arg("pause");
     let long = short.named("long").arg("long");
     let launchers = [&short, &long].map(|job| rig.spawn(&agent.visible(job.command())));
@@ -52,7 +54,7 @@ fn two_jobs_at_once(rig: &Rig, agent: &Agent, mpi: Mpi) -> Result<()> {
     agent.ensure_exact(&[&short, &long])
 }
 
-fn killed_rank(rig: &Rig, agent: &Agent, mpi: Mpi) -> Result<()> {
+fn killed_rank(rig: &Rig, agent: &TestAgent, mpi: Mpi) -> Result<()> {
     let job = rig.job(mpi, "ring.c")?.arg("kill");
     rig.run(&agent.visible(job.command()))?.failed()?;
     agent.ensure_exact(&[&job])
@@ -61,14 +63,14 @@ fn killed_rank(rig: &Rig, agent: &Agent, mpi: Mpi) -> Result<()> {
 /// The agent must not export a job that `lockstep run` observes. The second job, which it must
 /// export, shows that it was watching.
 fn beside_run(rig: &Rig, route: Route) -> Result<()> {
-    let agent = Agent::start(rig, Route::Ebpf)?;
+    let agent = TestAgent::start(rig, Route::Ebpf)?;
     let job = rig.job(Mpi::Mpich, "ring.c")?;
     rig.observe(route, &job.command())?.ensure_exact(&job.ledgers()?)?;
     agent.ensure_observes(&job.named("plain").arg("long"))
 }
 
 fn two_agents_count_a_rank_once(rig: &Rig) -> Result<()> {
-    let agents = [Agent::start(rig, Route::Ebpf)?, Agent::start(rig, Route::Ebpf)?];
+    let agents = [TestAgent::start(rig, Route::Ebpf)?, TestAgent::start(rig, Route::Ebpf)?];
     let job = rig.job(Mpi::OpenMpi, "ring.c")?;
     rig.run(&job.command())?.succeeded()?;
     let made = Ledger::counts(&job.ledgers()?);
@@ -85,7 +87,7 @@ fn two_agents_count_a_rank_once(rig: &Rig) -> Result<()> {
 }
 
 fn two_routes_count_a_rank_once(rig: &Rig) -> Result<()> {
-    let agent = Agent::start(rig, Route::Ebpf)?;
+    let agent = TestAgent::start(rig, Route::Ebpf)?;
     let job = rig.job(Mpi::Mpich, "ring.c")?;
     rig.run(&agent.with_shim(job.command()))?.succeeded()?;
     agent.ensure_exact(&[&job])
@@ -94,7 +96,7 @@ fn two_routes_count_a_rank_once(rig: &Rig) -> Result<()> {
 /// Estimates are revised while a job with removed probes runs, which is when a counter could most
 /// easily fall.
 fn counters_never_fall(rig: &Rig) -> Result<()> {
-    let agent = Agent::start(rig, Route::best())?;
+    let agent = TestAgent::start(rig, Route::best())?;
     let job = rig.job(Mpi::Mpich, "hot.c")?;
     let _launcher = rig.spawn(&agent.visible(job.command()))?;
     let mut highest = BTreeMap::new();
@@ -111,7 +113,7 @@ fn counters_never_fall(rig: &Rig) -> Result<()> {
 }
 
 fn job_outlives(rig: &Rig, signal: Signal) -> Result<()> {
-    let agent = Agent::start(rig, Route::Ebpf)?;
+    let agent = TestAgent::start(rig, Route::Ebpf)?;
     let job = rig.job(Mpi::Mpich, "ring.c")?.arg("pause");
     let launcher = rig.spawn(&job.command())?;
     agent.wait_for_ranks(2)?;
@@ -126,7 +128,7 @@ fn job_outlives(rig: &Rig, signal: Signal) -> Result<()> {
 
 fn promtool_finds_nothing_wrong(rig: &Rig) -> Result<()> {
     need_program("promtool")?;
-    let agent = Agent::start(rig, Route::best())?;
+    let agent = TestAgent::start(rig, Route::best())?;
     let ended = rig.job(Mpi::Mpich, "families.c")?;
     agent.ensure_observes(&ended)?;
     let running = rig.job(Mpi::Mpich, "ring.c")?.named("running").arg("pause");
@@ -147,7 +149,7 @@ fn promtool_finds_nothing_wrong(rig: &Rig) -> Result<()> {
 
 fn prometheus_scrapes_it(rig: &Rig) -> Result<()> {
     need_program("prometheus")?;
-    let agent = Agent::start(rig, Route::best())?;
+    let agent = TestAgent::start(rig, Route::best())?;
     let config = serde_json::json!({
         "global": {"scrape_interval": "1s"},
         "scrape_configs": [{"job_name": "node", "static_configs": [{"targets": [agent.address]}]}],

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::host::need_program;
-use lockstep_tests::{Cmd, JobReport, Mpi, Rig, Route, Suite, cmd, need};
+use lockstep_tests::{Cmd, Mpi, ReportedJob, Rig, Route, Suite, cmd, need};
 
 const HPCC_INPUT: &str = "/usr/share/doc/hpcc/examples/_hpccinf.txt";
 
@@ -12,7 +12,7 @@ pub fn register(suite: &mut Suite) {
 }
 
 /// Runs the program under eBPF, and fails if anything is preloaded into its ranks.
-fn observe(rig: &Rig, program: &Cmd) -> Result<(String, JobReport)> {
+fn observe(rig: &Rig, program: &Cmd) -> Result<(String, ReportedJob)> {
     let job = rig.job_of(Mpi::OpenMpi, program.after("test -z \"$LD_PRELOAD\""))?;
     let (output, report) = rig.observe_with(Route::Ebpf, &[], &job.command())?;
     ensure!(report.ranks.len() == 2 && report.unobserved.is_empty());

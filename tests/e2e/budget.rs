@@ -23,7 +23,7 @@ fn sheds(rig: &Rig, mpi: Mpi, pace: &str) -> Result<()> {
     let ledgers = job.ledgers()?;
     report.ensure_honest(&ledgers)?;
     ensure!(report.overhead.is_some_and(|overhead| overhead > 0.0));
-    for (rank, ledger) in report.beside(&ledgers)? {
+    for (rank, ledger) in report.with_ledgers(&ledgers)? {
         let hot = rank.call("MPI_Sendrecv")?;
         ensure!(!hot.exact && !rank.exact, "nothing was shed: {hot:?}");
         ensure!(rank.call("MPI_Allreduce")?.exact, "a cold function was shed");
@@ -50,7 +50,7 @@ fn sheds(rig: &Rig, mpi: Mpi, pace: &str) -> Result<()> {
 fn probes_return_when_it_cools(rig: &Rig) -> Result<()> {
     let job = rig.job(Mpi::Mpich, "hot.c")?.arg("cool");
     let report = rig.observe(Route::Ebpf, &job.command())?;
-    for (rank, _) in report.beside(&job.ledgers()?)? {
+    for (rank, _) in report.with_ledgers(&job.ledgers()?)? {
         ensure!(!rank.call("MPI_Sendrecv")?.exact, "it was never shed, or the gap is hidden");
         let sizes = &rank.histograms.get("send").context("no histogram of sends")?.size_bytes;
         let seen = sizes.iter().find(|bucket| bucket.below == 8192).map(|bucket| bucket.count);

@@ -19,12 +19,13 @@ fn bytes(rig: &Rig, mpi: Mpi, route: Route) -> Result<()> {
     output.succeeded()?;
     let ledgers = job.ledgers()?;
     report.ensure_exact(&ledgers)?;
-    for (rank, ledger) in report.beside(&ledgers)? {
-        let booked = (1 - rank.rank, ledger.fact("messages")? as u64, ledger.fact("bytes")? as u64);
+    for (rank, ledger) in report.with_ledgers(&ledgers)? {
+        let recorded =
+            (1 - rank.rank, ledger.fact("messages")? as u64, ledger.fact("bytes")? as u64);
         let traffic = rank.traffic()?;
         ensure!(
-            traffic.accuracy == "exact" && traffic.rows() == [booked],
-            "{booked:?}: {traffic:?}"
+            traffic.accuracy == "exact" && traffic.rows() == [recorded],
+            "{recorded:?}: {traffic:?}"
         );
     }
     Ok(())

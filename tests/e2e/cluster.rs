@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
-use lockstep_tests::cluster::{HEAD, Layout, USERS};
+use lockstep_tests::cluster::{ClusterLayout, HEAD, USERS};
 use lockstep_tests::host::{self, frozen_by};
-use lockstep_tests::{Cluster, JobReport, Mpi, Products, Rig, Suite, cmd};
+use lockstep_tests::{Mpi, Products, ReportedJob, Rig, Suite, TestCluster, cmd};
 use nix::unistd::Pid;
 
 pub fn register(suite: &mut Suite) {
@@ -34,7 +34,7 @@ pub fn wait_for_turn(rig: &Rig, running: &[Pid], frozen: &[Pid]) -> Result<()> {
 }
 
 fn two_users_share_four_hosts(rig: &Rig) -> Result<()> {
-    let cluster = Cluster::start(rig, 4, &["--policy", "gang"])?;
+    let cluster = TestCluster::start(rig, 4, &["--policy", "gang"])?;
     let mut jobs = Vec::new();
     for (user, mpi) in USERS.into_iter().zip(Mpi::BOTH) {
         let (name, program) = (mpi.to_string(), mpi.compile(rig, "heartbeat.c", &[])?);
@@ -59,7 +59,7 @@ fn two_users_share_four_hosts(rig: &Rig) -> Result<()> {
         rig.run(&cmd!["sh", "-c", "promtool check metrics < scrape"])?.succeeded()?;
     }
     let live = cluster.report(&jobs[0].0)?;
-    ensure!(live.ranks.len() == 4 && live.exit_code == JobReport::NO_EXIT, "{live:?}");
+    ensure!(live.ranks.len() == 4 && live.exit_code == ReportedJob::NO_EXIT, "{live:?}");
 
     for (id, _, name) in &jobs {
         cluster.release(name)?;
@@ -75,7 +75,7 @@ fn two_users_share_four_hosts(rig: &Rig) -> Result<()> {
 
 fn launches(rig: &Rig, mpi: Mpi) -> Result<()> {
     let program = mpi.compile(rig, "ring.c", &[])?;
-    let cluster = Cluster::start(rig, 2, &[])?;
+    let cluster = TestCluster::start(rig, 2, &[])?;
     let submit =
         cluster.command(HEAD, 0, &["submit", "-n", "2", &program, "pause"]).env("JOB", "ring");
     let submit = mpi
@@ -104,7 +104,7 @@ fn own_mpirun(rig: &Rig) -> Result<()> {
         "mpirun.openmpi --bind-to none {} && mpirun.mpich {} && $LOCKSTEP_RSH n2 cat <$LOCKSTEP_NODEFILE",
         open_mpi?, mpich?
     );
-    let cluster = Cluster::start(rig, 2, &[])?;
+    let cluster = TestCluster::start(rig, 2, &[])?;
     let id = cluster.submit(USERS[0], "script", &["-N", "2"], &["sh", "-c", &script])?;
     let output = cluster.finish(&id)?;
     ensure!(output.ends_with("n1 slots=1\nn2 slots=1\n"), "{output}");
@@ -120,9 +120,9 @@ fn turns_agree(rig: &Rig) -> Result<()> {
     lockstep_tests::need(std::path::Path::new("/proc/self/ns/time").exists(), "time namespaces")?;
     let program = Mpi::Mpich.compile(rig, "heartbeat.c", &[])?;
     let serve = &["--policy", "gang", "-t", "400"];
-    let cluster = Cluster::start_with(
+    let cluster = TestCluster::start_with(
         rig,
-        Layout { hosts: 2, serve, clock_step_s: 10_002, ..Layout::default() },
+        ClusterLayout { hosts: 2, serve, clock_step_s: 10_002, ..ClusterLayout::default() },
     )?;
     let wide = cluster.submit(0, "wide", &["-n", "2"], &[&program])?;
     let narrow = cluster.submit(0, "narrow", &["-n", "1"], &[&program])?;
@@ -147,7 +147,7 @@ fn turns_agree(rig: &Rig) -> Result<()> {
 /// A job that sleeps on every node gives up its slices to one that works.
 fn adaptive(rig: &Rig) -> Result<()> {
     let program = Mpi::Mpich.compile(rig, "ring.c", &[])?;
-    let cluster = Cluster::start(rig, 2, &[])?;
+    let cluster = TestCluster::start(rig, 2, &[])?;
     let spin = "echo $$ > spin.$LOCKSTEP_NODE; until [ -e $JOB.go ]; do :; done";
     let script = format!("$LOCKSTEP_RSH n2 '{spin}' & {spin}; wait");
     let busy = cluster.submit(0, "busy", &["-N", "2"], &["sh", "-c", &script])?;
@@ -190,7 +190,7 @@ fn adaptive(rig: &Rig) -> Result<()> {
 fn adopts(rig: &Rig, mpi: Mpi) -> Result<()> {
     let program = mpi.compile(rig, "heartbeat.c", &[])?;
     let by_rule = mpi == Mpi::Mpich;
-    let cluster = Cluster::start(
+    let cluster = TestCluster::start(
         rig,
         2,
         if by_rule { &["--policy", "gang", "--adopt"] } else { &["--policy", "gang"] },
@@ -264,7 +264,7 @@ fn adopts(rig: &Rig, mpi: Mpi) -> Result<()> {
     let report = cluster.report(&id)?;
     report.ensure_honest(&cluster.ledgers("plain", 2, "ledger")?)?;
     ensure!(
-        report.exit_code == JobReport::NO_EXIT
+        report.exit_code == ReportedJob::NO_EXIT
             && report.ranks.iter().map(|rank| &rank.host).eq(["n1", "n2"])
     );
     cluster.shut_down()

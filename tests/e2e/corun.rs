@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::host::{frozen_by, need_freezer};
-use lockstep_tests::{Cmd, Job, JobReport, Mpi, Rig, Route, Suite};
+use lockstep_tests::{Cmd, Mpi, ReportedJob, Rig, Route, Suite, TestJob};
 
 pub const FREEZERS: [&str; 3] = ["v2", "v1", "signal"];
 
@@ -31,17 +31,17 @@ pub fn register(suite: &mut Suite) {
 /// Two tightly coupled jobs.
 pub struct Pair<'rig> {
     rig: &'rig Rig,
-    jobs: [Job<'rig>; 2],
+    jobs: [TestJob<'rig>; 2],
 }
 
 impl<'rig> Pair<'rig> {
     pub fn new(rig: &'rig Rig, mpi: Mpi, arguments: &str) -> Result<Self> {
-        let job = arguments.split_whitespace().fold(rig.job(mpi, "steps.c")?, Job::arg);
+        let job = arguments.split_whitespace().fold(rig.job(mpi, "steps.c")?, TestJob::arg);
         Ok(Self { rig, jobs: [job.named("first"), job.named("second")] })
     }
 
     pub fn commands(&self) -> [Cmd; 2] {
-        self.jobs.each_ref().map(Job::command)
+        self.jobs.each_ref().map(TestJob::command)
     }
 
     /// Waits until each job has been seen frozen whole, and returns what froze it.
@@ -52,11 +52,11 @@ impl<'rig> Pair<'rig> {
 
     pub fn release_once_frozen(&self) -> Result<&'static str> {
         let freezer = self.wait_until_frozen()?;
-        self.jobs.iter().try_for_each(Job::release)?;
+        self.jobs.iter().try_for_each(TestJob::release)?;
         Ok(freezer)
     }
 
-    pub fn ensure_exact(&self) -> Result<[JobReport; 2]> {
+    pub fn ensure_exact(&self) -> Result<[ReportedJob; 2]> {
         let reports = self.rig.report()?;
         for (report, job) in reports.iter().zip(&self.jobs) {
             ensure!(report.exit_code == 0);
@@ -70,14 +70,14 @@ impl<'rig> Pair<'rig> {
     }
 }
 
-pub fn wait_until_frozen(rig: &Rig, job: &Job) -> Result<&'static str> {
+pub fn wait_until_frozen(rig: &Rig, job: &TestJob) -> Result<&'static str> {
     rig.eventually(|| {
         let [first, second] = job.pids()?.map(frozen_by);
         first.filter(|_| first == second).context("the job was never frozen whole")
     })
 }
 
-fn ensure_result(job: &Job) -> Result<()> {
+fn ensure_result(job: &TestJob) -> Result<()> {
     for ledger in job.ledgers()? {
         ensure!(ledger.fact("result")? == RESULT);
     }
@@ -122,7 +122,7 @@ fn none(rig: &Rig, freezer: &str) -> Result<()> {
     let pair = Pair::new(rig, Mpi::Mpich, "pause")?;
     let corun = rig.spawn(&corun(rig, "none", freezer)?.args(pair.commands()))?;
     pair.jobs.iter().try_for_each(|job| job.wait_until_paused().map(drop))?;
-    pair.jobs.iter().try_for_each(Job::release)?;
+    pair.jobs.iter().try_for_each(TestJob::release)?;
     corun.wait()?.succeeded()?;
     pair.ensure_results()?;
     for rank in pair.ensure_exact()?.iter().flat_map(|job| &job.ranks) {

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use lockstep_tests::metrics::CALLS;
-use lockstep_tests::{Agent, Mpi, Rig, Route, Suite, cmd, each_mpi_and_route};
+use lockstep_tests::{Mpi, Rig, Route, Suite, TestAgent, cmd, each_mpi_and_route};
 
 pub fn register(suite: &mut Suite) {
     for mpi in Mpi::BOTH {
@@ -61,7 +61,7 @@ fn threads(rig: &Rig, mpi: Mpi, route: Route) -> Result<()> {
 fn thread_churn(rig: &Rig, mpi: Mpi, route: Route) -> Result<()> {
     // The calls of both ranks before the first wave, and in each wave.
     const CALLS_A_STEP: f64 = 200.0;
-    let agent = Agent::start(rig, route)?;
+    let agent = TestAgent::start(rig, route)?;
     let job = rig.job(mpi, "threads.c")?.arg("churn");
     let launcher = rig.spawn(&agent.visible(job.command()))?;
     for wave in 0..6 {
@@ -83,7 +83,7 @@ fn threads_share_their_mpi_time(rig: &Rig, mpi: Mpi, route: Route) -> Result<()>
     let job = rig.job(mpi, "threads.c")?.arg("overlap");
     let report = rig.observe(route, &job.command())?;
     let ledgers = job.ledgers()?;
-    let (waiter, ledger) = report.beside(&ledgers)?[0];
+    let (waiter, ledger) = report.with_ledgers(&ledgers)?[0];
     let own_mpi_s = ledger.fact("mpi_s")?;
     ensure!(waiter.mpi_s > 0.75 * own_mpi_s);
     ensure!(waiter.mpi_s < 1.05 * own_mpi_s);

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::host::{need_program, need_root, new_cgroup};
-use lockstep_tests::{Agent, Cmd, Mpi, Output, Products, Rig, Route, Suite, cmd};
+use lockstep_tests::{Cmd, Mpi, Output, Products, Rig, Route, Suite, TestAgent, cmd};
 
 use crate::corun::Pair;
 
@@ -96,7 +96,7 @@ fn no_root_run_falls_back(rig: &Rig) -> Result<()> {
 
 fn no_root_agent_falls_back(rig: &Rig) -> Result<()> {
     let products = Products::unprivileged(rig)?;
-    let agent = Agent::start_with(rig, &products, Route::Pmpi, &[])?;
+    let agent = TestAgent::start_with(rig, &products, Route::Pmpi, &[])?;
     ensure!(agent.process.stderr().to_lowercase().contains("pmpi"), "it does not say so");
     let job = rig.job(Mpi::Mpich, "ring.c")?;
     rig.run(&products.as_user(&agent.visible(job.command())))?.succeeded()?;

@@ -1,7 +1,7 @@
 //! The report's details: traffic by peer, call sites, and phases over time.
 
 use anyhow::{Context, Result, ensure};
-use lockstep_tests::{Ledger, Mpi, Rank, Rig, Route, Suite, cmd, each_mpi_and_route};
+use lockstep_tests::{Ledger, Mpi, ReportedRank, Rig, Route, Suite, cmd, each_mpi_and_route};
 
 pub fn register(suite: &mut Suite) {
     let newer = [Mpi::OpenMpi5, Mpi::Mpich5, Mpi::Mpich5Abi, Mpi::Intel];
@@ -27,16 +27,16 @@ fn traffic(rig: &Rig, mpi: Mpi, route: Route) -> Result<()> {
     let (output, report) = rig.observe_with(route, &["--budget", "off"], &job.command())?;
     output.succeeded()?;
     ensure!(report.ranks.len() == 4, "{:?}", report.unobserved);
-    let check = |rank: &Rank| {
+    let check = |rank: &ReportedRank| {
         let ledger: Ledger = rig.read(&format!("job.{}.ledger", rank.rank))?.parse()?;
-        let mut booked = Vec::new();
+        let mut recorded = Vec::new();
         for peer in 0..4 {
             let fact = |what| ledger.fact(&format!("{what}_to_{peer}")).map(|it| it as u64);
-            booked.push((peer, fact("messages")?, fact("bytes")?));
+            recorded.push((peer, fact("messages")?, fact("bytes")?));
         }
-        booked.retain(|&(_, messages, _)| messages > 0);
+        recorded.retain(|&(_, messages, _)| messages > 0);
         let traffic = rank.traffic()?;
-        ensure!(traffic.rows() == booked, "rank {} sent {booked:?}: {traffic:?}", rank.rank);
+        ensure!(traffic.rows() == recorded, "rank {} sent {recorded:?}: {traffic:?}", rank.rank);
         ensure!(traffic.accuracy == "exact", "{traffic:?}");
         Ok(())
     };
@@ -46,12 +46,12 @@ fn traffic(rig: &Rig, mpi: Mpi, route: Route) -> Result<()> {
 fn fortran(rig: &Rig, mpi: Mpi, route: Route) -> Result<()> {
     let job = rig.job_of(mpi, cmd![mpi.compile(rig, "exchange.F90", &["-DF08"])?])?;
     let report = rig.observe(route, &job.command())?;
-    for (rank, ledger) in report.beside(&job.ledgers()?)? {
+    for (rank, ledger) in report.with_ledgers(&job.ledgers()?)? {
         let traffic = rank.traffic()?;
         let sends = ["MPI_Send", "MPI_Startall"].map(|function| ledger.calls[function]);
         let messages = sends.iter().map(|it| it.count).sum();
-        let booked = (1 - rank.rank, messages, sends.iter().filter_map(|it| it.bytes).sum());
-        ensure!(traffic.accuracy == "exact" && traffic.rows() == [booked], "{traffic:?}");
+        let recorded = (1 - rank.rank, messages, sends.iter().filter_map(|it| it.bytes).sum());
+        ensure!(traffic.accuracy == "exact" && traffic.rows() == [recorded], "{traffic:?}");
     }
     Ok(())
 }
@@ -59,7 +59,7 @@ fn fortran(rig: &Rig, mpi: Mpi, route: Route) -> Result<()> {
 fn sites(rig: &Rig, route: Route) -> Result<()> {
     let job = rig.job_of(Mpi::Mpich, cmd![Mpi::Mpich.compile(rig, "sites.c", &["-g"])?])?;
     let report = rig.observe(route, &job.command())?;
-    for (rank, ledger) in report.beside(&job.ledgers()?)? {
+    for (rank, ledger) in report.with_ledgers(&job.ledgers()?)? {
         let sites = &rank.call_sites;
         for (caller, line, count) in
             [("meet_once", "first_line", 1), ("meet_often", "second_line", 5)]

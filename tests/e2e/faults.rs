@@ -5,9 +5,9 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use lockstep_tests::cluster::{HEAD, Layout};
+use lockstep_tests::cluster::{ClusterLayout, HEAD};
 use lockstep_tests::host::frozen_by;
-use lockstep_tests::{Cluster, Mpi, Rig, Suite};
+use lockstep_tests::{Mpi, Rig, Suite, TestCluster};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
@@ -27,7 +27,7 @@ pub fn register(suite: &mut Suite) {
     }
 }
 
-fn sharing_pair(rig: &Rig, cluster: &Cluster) -> Result<[(String, Vec<Pid>); 2]> {
+fn sharing_pair(rig: &Rig, cluster: &TestCluster) -> Result<[(String, Vec<Pid>); 2]> {
     let [first, second] = Mpi::BOTH.map(|mpi| {
         let name = mpi.to_string();
         let id =
@@ -37,19 +37,19 @@ fn sharing_pair(rig: &Rig, cluster: &Cluster) -> Result<[(String, Vec<Pid>); 2]>
     Ok([first?, second?])
 }
 
-fn finish_pair(cluster: &Cluster, pair: &[(String, Vec<Pid>); 2]) -> Result<()> {
+fn finish_pair(cluster: &TestCluster, pair: &[(String, Vec<Pid>); 2]) -> Result<()> {
     Mpi::BOTH.iter().try_for_each(|mpi| cluster.release(&mpi.to_string()))?;
     pair.iter().try_for_each(|(id, _)| cluster.finish(id).map(drop))
 }
 
 fn restarts(rig: &Rig) -> Result<()> {
-    let mut cluster = Cluster::start(rig, 2, &["--policy", "gang"])?;
+    let mut cluster = TestCluster::start(rig, 2, &["--policy", "gang"])?;
     let pair = sharing_pair(rig, &cluster)?;
     let queued = cluster.submit(0, "queued", &["-N", "2"], &["echo", "ran"])?;
     for (host, signal) in [(HEAD, Signal::SIGKILL), (1, Signal::SIGKILL), (2, Signal::SIGTERM)] {
         cluster.end_daemon(host, signal)?;
         cluster.start_daemon(host)?;
-        cluster.wait_until_whole()?;
+        cluster.wait_until_all_up()?;
         wait_for_turn(rig, &pair[0].1, &pair[1].1)?;
         wait_for_turn(rig, &pair[1].1, &pair[0].1)?;
     }
@@ -61,7 +61,7 @@ fn restarts(rig: &Rig) -> Result<()> {
     cluster.release("mpich")?;
     rig.eventually(|| cluster.ledgers("mpich", 2, "ledger"))?;
     (0..=2).try_for_each(|host| cluster.start_daemon(host))?;
-    cluster.wait_until_whole()?;
+    cluster.wait_until_all_up()?;
     finish_pair(&cluster, &pair)?;
     // `lockstep wait` may fail only if it had not yet connected when the controller was killed.
     let waited = waiter.wait()?;
@@ -75,7 +75,7 @@ fn restarts(rig: &Rig) -> Result<()> {
 /// job must not be marked as exact.
 fn lost_ranks(rig: &Rig) -> Result<()> {
     let program = Mpi::Mpich.compile(rig, "ring.c", &[])?;
-    let mut cluster = Cluster::start(rig, 1, &[])?;
+    let mut cluster = TestCluster::start(rig, 1, &[])?;
     let launch = format!("mpirun.mpich -n 1 {program}");
     let script = format!("{launch}; touch between; {WAIT_FOR_TEST}; {launch}");
     let id = cluster.submit(0, "twice", &[], &["sh", "-ec", &script])?;
@@ -92,7 +92,7 @@ fn lost_ranks(rig: &Rig) -> Result<()> {
 
 /// The slices are so long that a rank seen frozen would stay frozen unless its lease expired.
 fn leases(rig: &Rig) -> Result<()> {
-    let cluster = Cluster::start(rig, 2, &["--policy", "gang", "-t", "700"])?;
+    let cluster = TestCluster::start(rig, 2, &["--policy", "gang", "-t", "700"])?;
     let pair = sharing_pair(rig, &cluster)?;
     let on_second_host = [pair[0].1[1], pair[1].1[1]];
     let runs_freely = || {
@@ -122,7 +122,7 @@ fn leases(rig: &Rig) -> Result<()> {
 }
 
 fn lost_node(rig: &Rig) -> Result<()> {
-    let mut cluster = Cluster::start(rig, 2, &["--node-timeout", "1s"])?;
+    let mut cluster = TestCluster::start(rig, 2, &["--node-timeout", "1s"])?;
     let script = format!("echo $LOCKSTEP_NODE $$ >>$JOB.runs; {WAIT_FOR_TEST}");
     cluster.run(&["drain", "n2"])?.succeeded()?;
     let doomed = cluster.submit(0, "doomed", &[], &["sh", "-c", &script])?;
@@ -160,7 +160,7 @@ fn lost_node(rig: &Rig) -> Result<()> {
     cluster.shut_down()
 }
 
-fn set_disk_full(cluster: &Cluster, host: usize, is_full: bool) -> Result<()> {
+fn set_disk_full(cluster: &TestCluster, host: usize, is_full: bool) -> Result<()> {
     let filler = cluster.state_dir(host).join("filler");
     match is_full {
         true => ensure!(fs::write(filler, vec![1; 8 << 20]).is_err(), "the disk did not fill"),
@@ -170,8 +170,10 @@ fn set_disk_full(cluster: &Cluster, host: usize, is_full: bool) -> Result<()> {
 }
 
 fn full_disk(rig: &Rig) -> Result<()> {
-    let mut cluster =
-        Cluster::start_with(rig, Layout { hosts: 1, disk_kib: Some(4096), ..Layout::default() })?;
+    let mut cluster = TestCluster::start_with(
+        rig,
+        ClusterLayout { hosts: 1, disk_kib: Some(4096), ..ClusterLayout::default() },
+    )?;
     let running = cluster.submit(0, "running", &[], &["sh", "-c", WAIT_FOR_TEST])?;
     cluster.wait_for(&running, "running")?;
     set_disk_full(&cluster, HEAD, true)?;
@@ -180,7 +182,7 @@ fn full_disk(rig: &Rig) -> Result<()> {
     rig.until(|| Ok(cluster.metrics()?.sum("lockstep_store_healthy") == 0.0))?;
     cluster.end_daemon(HEAD, Signal::SIGKILL)?;
     cluster.start_daemon(HEAD)?;
-    cluster.wait_until_whole()?;
+    cluster.wait_until_all_up()?;
     set_disk_full(&cluster, HEAD, false)?;
     cluster.finish(&running)?;
 
@@ -194,39 +196,39 @@ fn full_disk(rig: &Rig) -> Result<()> {
 
 /// Each fault begins at a random moment while jobs run, and none outlasts the node timeout.
 fn random(rig: &Rig, seed: u64) -> Result<()> {
-    let layout = Layout {
+    let layout = ClusterLayout {
         hosts: 2,
         serve: &["--policy", "gang", "--share", "4"],
         disk_kib: Some(6144),
-        ..Layout::default()
+        ..ClusterLayout::default()
     };
-    let mut cluster = Cluster::start_with(rig, layout)?;
+    let mut cluster = TestCluster::start_with(rig, layout)?;
     let pair = sharing_pair(rig, &cluster)?;
-    let (mut dice, mut submissions) = (fastrand::Rng::with_seed(seed), Vec::new());
-    let mut submit = |cluster: &Cluster, dice: &mut fastrand::Rng| -> Result<()> {
-        let script = format!("echo {} >>runs; sleep 0.{:02}", submissions.len(), dice.u32(..20));
-        let nodes = dice.u32(1..=2).to_string();
+    let (mut rng, mut submissions) = (fastrand::Rng::with_seed(seed), Vec::new());
+    let mut submit = |cluster: &TestCluster, rng: &mut fastrand::Rng| -> Result<()> {
+        let script = format!("echo {} >>runs; sleep 0.{:02}", submissions.len(), rng.u32(..20));
+        let nodes = rng.u32(1..=2).to_string();
         submissions.push(rig.spawn(&cluster.command(
-            dice.usize(..=2),
+            rng.usize(..=2),
             0,
             &["submit", "-N", &nodes, "sh", "-c", &script],
         ))?);
-        sleep(Duration::from_millis(dice.u64(..120)));
+        sleep(Duration::from_millis(rng.u64(..120)));
         Ok(())
     };
     for round in 0..12 {
-        submit(&cluster, &mut dice)?;
-        submit(&cluster, &mut dice)?;
-        let (host, fault) = (dice.usize(..=2), round % 4);
+        submit(&cluster, &mut rng)?;
+        submit(&cluster, &mut rng)?;
+        let (host, fault) = (rng.usize(..=2), round % 4);
         match fault {
             0 => drop(cluster.end_daemon(host, Signal::SIGKILL)?),
             1 => cluster.daemon(host)?.signal(Signal::SIGSTOP)?,
             2 => cluster.set_link(host.max(1), false)?,
             _ => set_disk_full(&cluster, host, true)?,
         }
-        submit(&cluster, &mut dice)?;
+        submit(&cluster, &mut rng)?;
         match fault {
-            0 => cluster.start_daemon(host).and_then(|()| cluster.wait_until_whole())?,
+            0 => cluster.start_daemon(host).and_then(|()| cluster.wait_until_all_up())?,
             1 => cluster.daemon(host)?.signal(Signal::SIGCONT)?,
             2 => cluster.set_link(host.max(1), true)?,
             _ => set_disk_full(&cluster, host, false)?,

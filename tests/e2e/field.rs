@@ -11,7 +11,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::host::{descendants, frozen_by, need_freezer};
 use lockstep_tests::metrics::CALLS;
-use lockstep_tests::{Agent, Job, Ledger, Mpi, Products, Rig, Route, Suite, cmd, need};
+use lockstep_tests::{Ledger, Mpi, Products, Rig, Route, Suite, TestAgent, TestJob, cmd, need};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
@@ -67,7 +67,7 @@ fn touch(rig: &Rig, name: &str) -> Result<()> {
     Ok(fs::write(rig.path(name), "")?)
 }
 
-fn ensure_unobserved(agent: &Agent, cause: &str, processes: u32) -> Result<()> {
+fn ensure_unobserved(agent: &TestAgent, cause: &str, processes: u32) -> Result<()> {
     let metrics = agent.metrics()?;
     let listed: Vec<_> = metrics.named("lockstep_unobserved_processes").collect();
     let count = listed.iter().filter(|it| it.label("cause") == cause).map(|it| it.value);
@@ -76,7 +76,7 @@ fn ensure_unobserved(agent: &Agent, cause: &str, processes: u32) -> Result<()> {
 }
 
 /// Runs another job, and checks that the agent exports all of its calls and no other job's.
-fn ensure_another_is_counted(rig: &Rig, agent: &Agent) -> Result<()> {
+fn ensure_another_is_counted(rig: &Rig, agent: &TestAgent) -> Result<()> {
     let job = rig.job(Mpi::Mpich, "ring.c")?.named("other");
     rig.run(&job.command())?.succeeded()?;
     let made = [Ledger::counts(&job.ledgers()?)];
@@ -88,7 +88,7 @@ fn ensure_another_is_counted(rig: &Rig, agent: &Agent) -> Result<()> {
 }
 
 /// A running job with its own copy of the MPI library, and the simulated server of that file.
-fn served_job(rig: &Rig) -> Result<(Job<'_>, Server)> {
+fn served_job(rig: &Rig) -> Result<(TestJob<'_>, Server)> {
     Route::Ebpf.need()?;
     let library = rig.path("libmpich.so.12");
     fs::copy(Mpi::system_library("libmpich.so.12")?, &library)?;
@@ -102,7 +102,7 @@ fn served_job(rig: &Rig) -> Result<(Job<'_>, Server)> {
 /// Root cannot read the job's library, as on an NFS mount with `root_squash`.
 fn a_file_that_root_may_not_read(rig: &Rig) -> Result<()> {
     let (job, server) = served_job(rig)?;
-    let agent = Agent::start(rig, Route::Ebpf)?;
+    let agent = TestAgent::start(rig, Route::Ebpf)?;
     rig.eventually(|| server.refuse().and_then(|()| ensure_unobserved(&agent, "unreadable", 2)))?;
     ensure!(agent.metrics()?.named(CALLS).count() == 0);
     job.release()?;
@@ -111,7 +111,7 @@ fn a_file_that_root_may_not_read(rig: &Rig) -> Result<()> {
 
 fn a_dead_file_server(rig: &Rig) -> Result<()> {
     let (job, server) = served_job(rig)?;
-    let agent = Agent::start(rig, Route::Ebpf)?;
+    let agent = TestAgent::start(rig, Route::Ebpf)?;
     ensure_another_is_counted(rig, &agent)?;
     rig.eventually(|| ensure_unobserved(&agent, "stalled", 2))?;
     drop(server);
@@ -130,7 +130,7 @@ fn a_user_has_a_share_of_the_slots(rig: &Rig) -> Result<()> {
     let crowd = cmd![rig.compile_plain("impostor.c", &["-pthread"])?, "crowd"];
     rig.spawn(&Products::unprivileged(rig)?.as_user(&crowd.env("PMI_RANK", 0)))?;
     rig.eventually(|| rig.read("ready"))?;
-    let agent = Agent::start(rig, Route::Ebpf)?;
+    let agent = TestAgent::start(rig, Route::Ebpf)?;
     rig.eventually(|| ensure_unobserved(&agent, "limit", 400 - 384))?;
     rig.until(|| Ok(agent.metrics()?.sum("lockstep_links") >= 384.0))?;
     ensure_another_is_counted(rig, &agent)?;
@@ -141,7 +141,7 @@ fn a_user_has_a_share_of_the_slots(rig: &Rig) -> Result<()> {
 /// The ring buffer is full when a thread makes its first call, so the agent never learns of that
 /// thread's calls.
 fn a_lost_event_is_counted_and_admitted(rig: &Rig) -> Result<()> {
-    let agent = Agent::start(rig, Route::Ebpf)?;
+    let agent = TestAgent::start(rig, Route::Ebpf)?;
     let rank = rig.spawn(&cmd![rig.compile_plain("impostor.c", &["-pthread"])?, "flood"])?;
     rig.until(|| Ok(agent.metrics()?.sum("lockstep_links") > 0.0))?;
     touch(rig, "start")?;
@@ -176,7 +176,7 @@ fn a_dead_guardian_is_replaced(rig: &Rig, freezer: &str) -> Result<()> {
     let job = rig.job(Mpi::Mpich, "heartbeat.c")?;
     let jobs = ["first", "second"].map(|name| job.named(name));
     let corun = rig.lockstep("corun")?.args(["--policy", "gang", "--freezer", freezer]);
-    let corun = rig.spawn(&corun.args(jobs.iter().map(Job::command)))?;
+    let corun = rig.spawn(&corun.args(jobs.iter().map(TestJob::command)))?;
     jobs.iter().try_for_each(|job| wait_until_frozen(rig, job).map(drop))?;
 
     let is_guardian = |pid: &Pid| {
@@ -188,7 +188,7 @@ fn a_dead_guardian_is_replaced(rig: &Rig, freezer: &str) -> Result<()> {
     wait_until_frozen(rig, &jobs[0])?;
     corun.signal(Signal::SIGKILL)?;
     corun.wait()?;
-    jobs.iter().try_for_each(Job::release)?;
+    jobs.iter().try_for_each(TestJob::release)?;
     rig.ensure_nothing_left()?;
     jobs.iter().try_for_each(|job| job.ledgers().map(drop))
 }

@@ -29,7 +29,8 @@ fn escape(rig: &Rig, mpi: Mpi, route: Route, how: &str, callback: &str) -> Resul
     let report = rig.observe(route, &job.command())?;
     let ledgers = job.ledgers()?;
     let abandoned = if callback == "handler" { "MPI_Ssend" } else { "MPI_Reduce" };
-    for ((rank, ledger), alone) in report.beside(&ledgers)?.into_iter().zip(alone.ledgers()?) {
+    for ((rank, ledger), alone) in report.with_ledgers(&ledgers)?.into_iter().zip(alone.ledgers()?)
+    {
         ensure!(ledger.fact("escapes")? == alone.fact("escapes")?);
         rank.ensure_counts(ledger)?;
         if how != "ucontext" && ledger.fact("escapes")? > 0.0 {

@@ -7,20 +7,20 @@ use std::os::unix::ffi::OsStrExt;
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::host::{need_program, need_root};
 use lockstep_tests::metrics::{self, CALLS};
-use lockstep_tests::{Agent, Cmd, Job, Ledger, Mpi, Rig, Route, Suite, cmd, need};
+use lockstep_tests::{Cmd, Ledger, Mpi, Rig, Route, Suite, TestAgent, TestJob, cmd, need};
 
 /// Whether Lockstep launches the job or finds it.
 #[derive(Clone, Copy)]
-enum Watcher {
+enum ObservedBy {
     Run(Route),
-    Agent(Route),
+    TestAgent(Route),
 }
 
-impl Watcher {
-    fn ensure_exact(self, rig: &Rig, job: &Job) -> Result<()> {
+impl ObservedBy {
+    fn ensure_exact(self, rig: &Rig, job: &TestJob) -> Result<()> {
         match self {
             Self::Run(route) => rig.observe(route, &job.command())?.ensure_exact(&job.ledgers()?),
-            Self::Agent(route) => Agent::start(rig, route)?.ensure_observes(job),
+            Self::TestAgent(route) => TestAgent::start(rig, route)?.ensure_observes(job),
         }
     }
 }
@@ -40,9 +40,9 @@ pub fn register(suite: &mut Suite) {
         kind(suite, &mpi.to_string(), &Route::BOTH, move |rig| rig.job(mpi, "families.c"));
     }
     for route in Route::BOTH {
-        let mut test = |name: &str, job: fn(&Rig) -> Result<Job<'_>>| {
+        let mut test = |name: &str, job: fn(&Rig) -> Result<TestJob<'_>>| {
             let name = format!("{name}::{route}");
-            suite.test(name, move |rig| Watcher::Run(route).ensure_exact(rig, &job(rig)?));
+            suite.test(name, move |rig| ObservedBy::Run(route).ensure_exact(rig, &job(rig)?));
         };
         test("sessions_alone", |rig| rig.job(Mpi::Mpich5, "session.c"));
         test("fixed_addresses", |rig| {
@@ -71,17 +71,19 @@ fn kind(
     suite: &mut Suite,
     name: &str,
     routes: &[Route],
-    job: impl Fn(&Rig) -> Result<Job<'_>> + Copy + Send + 'static,
+    job: impl Fn(&Rig) -> Result<TestJob<'_>> + Copy + Send + 'static,
 ) {
     for &route in routes {
-        for (how, watcher) in [("run", Watcher::Run(route)), ("agent", Watcher::Agent(route))] {
+        for (how, observed_by) in
+            [("run", ObservedBy::Run(route)), ("agent", ObservedBy::TestAgent(route))]
+        {
             let name = format!("{name}::{route}::{how}");
-            suite.test(name, move |rig| watcher.ensure_exact(rig, &job(rig)?));
+            suite.test(name, move |rig| observed_by.ensure_exact(rig, &job(rig)?));
         }
     }
 }
 
-fn mpi4py(rig: &Rig) -> Result<Job<'_>> {
+fn mpi4py(rig: &Rig) -> Result<TestJob<'_>> {
     // The distribution's module is built for its own Python and its default MPI.
     let python = "/usr/bin/python3";
     let found = rig.run(&cmd![python, "-c", "import mpi4py"]).is_ok_and(|run| run.code() == 0);
@@ -91,7 +93,7 @@ fn mpi4py(rig: &Rig) -> Result<Job<'_>> {
 
 /// Each rank is the child of a script that has the same rank variables, and the program's path is
 /// not UTF-8.
-fn wrapped_and_oddly_named(rig: &Rig) -> Result<Job<'_>> {
+fn wrapped_and_oddly_named(rig: &Rig) -> Result<TestJob<'_>> {
     let program = Mpi::Mpich.compile(rig, "ring.c", &[])?;
     fs::copy(program, rig.path(OsStr::from_bytes(b"caf\xe9")))?;
     rig.job_of(Mpi::Mpich, cmd!["sh", "-c", "./caf*; exit $?"])
@@ -108,7 +110,7 @@ fn copy_library(rig: &Rig, dir: &str) -> Result<()> {
 }
 
 /// The job in mount and PID namespaces of its own, with its library on an overlay seen only there.
-fn contained<'rig>(rig: &'rig Rig, job: &Job<'rig>) -> Result<Job<'rig>> {
+fn contained<'rig>(rig: &'rig Rig, job: &TestJob<'rig>) -> Result<TestJob<'rig>> {
     need_root()?;
     need_program("unshare")?;
     copy_library(rig, "layer")?;
@@ -124,7 +126,7 @@ fn contained<'rig>(rig: &'rig Rig, job: &Job<'rig>) -> Result<Job<'rig>> {
 
 /// Both jobs' probes land on one underlying file, and their ranks have the same process ids.
 fn containers_that_share_a_layer(rig: &Rig) -> Result<()> {
-    let agent = Agent::start(rig, Route::Ebpf)?;
+    let agent = TestAgent::start(rig, Route::Ebpf)?;
     let short = contained(rig, &rig.job(Mpi::Mpich, "ring.c")?.arg("pause"))?;
     let long = short.named("long").arg("long");
     let launchers = [rig.spawn(&short.command())?, rig.spawn(&long.command())?];
@@ -137,7 +139,7 @@ fn containers_that_share_a_layer(rig: &Rig) -> Result<()> {
     agent.ensure_exact(&[&short, &long])
 }
 
-fn on_private_library(rig: &Rig) -> Result<Job<'_>> {
+fn on_private_library(rig: &Rig) -> Result<TestJob<'_>> {
     copy_library(rig, "lib")?;
     let search = Cmd::default().env("LD_LIBRARY_PATH", rig.path("lib").display());
     Ok(rig.job(Mpi::Mpich, "ring.c")?.arg("pause").each_rank_under(search))
@@ -151,7 +153,7 @@ fn replace_library(rig: &Rig) -> Result<()> {
 }
 
 fn replaced_library(rig: &Rig, route: Route) -> Result<()> {
-    let agent = Agent::start(rig, route)?;
+    let agent = TestAgent::start(rig, route)?;
     let job = on_private_library(rig)?;
     let launcher = rig.spawn(&agent.visible(job.command()))?;
     job.wait_until_paused()?;
@@ -163,12 +165,16 @@ fn replaced_library(rig: &Rig, route: Route) -> Result<()> {
     agent.ensure_exact(&[&job])
 }
 
-fn began_before_the_agent(rig: &Rig, job: &Job, meanwhile: impl Fn() -> Result<()>) -> Result<()> {
+fn began_before_the_agent(
+    rig: &Rig,
+    job: &TestJob,
+    meanwhile: impl Fn() -> Result<()>,
+) -> Result<()> {
     Route::Ebpf.need()?;
     let launcher = rig.spawn(&job.command())?;
     let missed = Ledger::counts(&job.wait_until_paused()?);
     meanwhile()?;
-    let agent = Agent::start(rig, Route::Ebpf)?;
+    let agent = TestAgent::start(rig, Route::Ebpf)?;
     agent.wait_for_ranks(2)?;
     job.release()?;
     launcher.wait()?.succeeded()?;
@@ -186,7 +192,7 @@ fn began_before_the_agent(rig: &Rig, job: &Job, meanwhile: impl Fn() -> Result<(
 
 /// A stripped, statically linked program has no symbols to probe, and preloading cannot intercept
 /// its MPI.
-fn unobservable(rig: &Rig) -> Result<Job<'_>> {
+fn unobservable(rig: &Rig) -> Result<TestJob<'_>> {
     let program = Mpi::StaticMpich.compile(rig, "ring.c", &["-s"])?;
     rig.job_of(Mpi::StaticMpich, cmd![program])
 }
@@ -206,7 +212,7 @@ fn unobservable_is_listed_by_run(rig: &Rig) -> Result<()> {
 }
 
 fn unobservable_is_listed_by_the_agent(rig: &Rig) -> Result<()> {
-    let agent = Agent::start(rig, Route::Ebpf)?;
+    let agent = TestAgent::start(rig, Route::Ebpf)?;
     let job = unobservable(rig)?.arg("pause");
     let launcher = rig.spawn(&job.command())?;
     rig.eventually(|| {

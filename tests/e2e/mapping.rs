@@ -5,9 +5,9 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
 use anyhow::{Context, Result, ensure};
-use lockstep_tests::cluster::{HEAD, Layout, USERS};
+use lockstep_tests::cluster::{ClusterLayout, HEAD, USERS};
 use lockstep_tests::host::need_program;
-use lockstep_tests::{Cluster, Cmd, Mpi, Products, Rig, Slurm, Suite, cmd, need};
+use lockstep_tests::{Cmd, Mpi, Products, Rig, Slurm, Suite, TestCluster, cmd, need};
 use serde::Deserialize;
 
 /// Prints a rank's number and its CPUs. It needs no MPI library, so it starts at once.
@@ -37,7 +37,7 @@ pub fn register(suite: &mut Suite) {
 }
 
 #[derive(Debug, PartialEq, Deserialize)]
-struct Rank {
+struct PrintedRank {
     rank: usize,
     host: String,
     cores: Option<Vec<u32>>,
@@ -47,13 +47,13 @@ fn map(options: &str) -> Result<Cmd> {
     Ok(Products::built()?.lockstep("map").args(options.split_whitespace()))
 }
 
-fn ranks(rig: &Rig, map: Cmd) -> Result<Vec<Rank>> {
+fn ranks(rig: &Rig, map: Cmd) -> Result<Vec<PrintedRank>> {
     #[derive(Deserialize)]
-    struct Mapping {
-        ranks: Vec<Rank>,
+    struct PrintedMapping {
+        ranks: Vec<PrintedRank>,
     }
     let output = rig.run(&map.arg("--json"))?.succeeded()?;
-    let Mapping { ranks } = serde_json::from_str(&output.stdout)?;
+    let PrintedMapping { ranks } = serde_json::from_str(&output.stdout)?;
     ensure!(ranks.iter().map(|rank| rank.rank).eq(0..ranks.len()));
     Ok(ranks)
 }
@@ -175,7 +175,7 @@ fn ranks_are_bound_as_printed(rig: &Rig, mpi: Mpi, format: &str) -> Result<()> {
     ] {
         let options = format!("--host localhost:2 --oversubscribe {options}");
         let mut expected = Vec::new();
-        for Rank { rank, cores, .. } in ranks(rig, map(&options)?)? {
+        for PrintedRank { rank, cores, .. } in ranks(rig, map(&options)?)? {
             let cores = cores.map(|cores| cores.into_iter().map(|core| format!("core:{core}")));
             let cpus = cores.map(|cores| printed(rig, cmd!["hwloc-calc", "--taskset"].args(cores)));
             expected.push(format!("{rank} {}", cpus.unwrap_or(Ok(everything.clone()))?));
@@ -231,8 +231,10 @@ fn submit_maps_and_binds(rig: &Rig, mpi: Mpi) -> Result<()> {
     let [first, second] = core_masks(rig)?;
     let (launcher, user) =
         (mpi.tool("mpirun")?.to_string(), if mpi == Mpi::OpenMpi { USERS[0] } else { 0 });
-    let cluster =
-        Cluster::start_with(rig, Layout { hosts: 2, all_cpus: true, ..Layout::default() })?;
+    let cluster = TestCluster::start_with(
+        rig,
+        ClusterLayout { hosts: 2, all_cpus: true, ..ClusterLayout::default() },
+    )?;
     let show =
         "echo ${PMI_RANK:-$OMPI_COMM_WORLD_RANK} $0 $(hostname) $(hwloc-bind --get --taskset)";
     let programs = ["sh", "-c", show, "A", ":", "-n", "3", "sh", "-c", show, "B"];
@@ -247,7 +249,7 @@ fn submit_maps_and_binds(rig: &Rig, mpi: Mpi) -> Result<()> {
 
 fn a_second_run_sends_less(rig: &Rig) -> Result<()> {
     let program = Mpi::OpenMpi.compile(rig, "stencil.c", &[])?;
-    let cluster = Cluster::start(rig, 2, &[])?;
+    let cluster = TestCluster::start(rig, 2, &[])?;
     let bytes_so_far = || -> Result<u64> {
         let counters =
             ["v1", "v2"].map(|port| format!("/sys/class/net/{port}/statistics/rx_bytes"));

@@ -5,7 +5,7 @@ use std::os::unix::net::UnixDatagram;
 
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::host::{need_program, need_root};
-use lockstep_tests::{Agent, Cmd, Mpi, Process, Products, Rig, Route, Suite, cmd, metrics};
+use lockstep_tests::{Cmd, Mpi, Products, Rig, Route, Suite, TestAgent, TestProcess, cmd, metrics};
 use serde_json::{Value, json};
 
 const MONITORING: [(&str, &str); 3] = [
@@ -30,7 +30,7 @@ fn alerts(rig: &Rig) -> Result<()> {
 }
 
 /// Starts a daemon as systemd does, and waits until it says that it is ready.
-fn start<'rig>(rig: &'rig Rig, daemon: Cmd) -> Result<Process<'rig>> {
+fn start<'rig>(rig: &'rig Rig, daemon: Cmd) -> Result<TestProcess<'rig>> {
     let path = rig.path("notify");
     let manager = UnixDatagram::bind(&path)?;
     manager.set_nonblocking(true)?;
@@ -63,7 +63,7 @@ fn dashboard(rig: &Rig) -> Result<()> {
         start(rig, lockstep("serve").args(flags))?.logged_address("serving metrics on http://")?;
     let join = rig.read("head/address")?;
     let agent =
-        Agent::start_with(rig, &products, Route::best(), &["-a", join.trim(), "--key", "key"])?;
+        TestAgent::start_with(rig, &products, Route::best(), &["-a", join.trim(), "--key", "key"])?;
 
     let targets = json!([{"targets": [controller, agent.address]}]);
     let config = json!({
@@ -117,7 +117,7 @@ fn confined_observer(rig: &Rig) -> Result<()> {
     rig.run(&user.as_user(&job.command()))?.succeeded()?;
     let made: f64 = lockstep_tests::Ledger::counts(&job.ledgers()?).values().sum();
     rig.eventually(|| {
-        let counted = metrics::Metrics::scrape(&address)?.sum(metrics::CALLS);
+        let counted = metrics::Scrape::scrape(&address)?.sum(metrics::CALLS);
         ensure!(counted == made, "made {made} calls, and {counted} were counted");
         Ok(())
     })

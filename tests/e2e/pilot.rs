@@ -108,7 +108,8 @@ fn a_script_submits_mpi_jobs(rig: &Rig) -> Result<()> {
     let sbatch = cmd!["sbatch", "--parsable", "--exclusive", "--wrap", "bin/lockstep pilot ./work"];
     slurm.wait_for(&slurm.run(&products.as_user(&sbatch))?, "COMPLETED")?;
     for mpi in Mpi::BOTH {
-        let [report] = lockstep_tests::Report::read(rig, &format!("{mpi}.json"))?.into_jobs()?;
+        let [report] =
+            lockstep_tests::ReportFile::read(rig, &format!("{mpi}.json"))?.into_jobs()?;
         report.ensure_exact(&rig.job(mpi, "ring.c")?.named(mpi.to_string()).ledgers()?)?;
     }
     Ok(())

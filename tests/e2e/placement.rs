@@ -4,7 +4,7 @@ use std::fs;
 
 use anyhow::{Result, ensure};
 use lockstep_tests::cluster::{HEAD, USERS};
-use lockstep_tests::{Cluster, Cmd, Mpi, Products, Rig, Suite};
+use lockstep_tests::{Cmd, Mpi, Products, Rig, Suite, TestCluster};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
@@ -100,7 +100,7 @@ fn the_controller_follows_the_topology(rig: &Rig) -> Result<()> {
     let site = "SwitchName=a Nodes=n2\nSwitchName=b Nodes=n[1,3]\nSwitchName=top Switches=a,b\n\
                 SwitchName=apart Nodes=n4\n";
     fs::write(rig.path("site.conf"), site)?;
-    let cluster = Cluster::start(rig, 4, SERVE)?;
+    let cluster = TestCluster::start(rig, 4, SERVE)?;
     let submit = |nodes: &str| {
         let command = ["sh", "-c", "cut -d' ' -f1 $LOCKSTEP_NODEFILE | xargs"];
         cluster.submit(0, "job", &["-N", nodes, "--comment", "1:2"], &command)
@@ -121,14 +121,14 @@ fn the_controller_follows_the_topology(rig: &Rig) -> Result<()> {
 fn a_second_run_needs_no_comment(rig: &Rig) -> Result<()> {
     fs::write(rig.path("site.conf"), "SwitchName=a Nodes=n[1-2]\n")?;
     let program = Mpi::OpenMpi.compile(rig, "relay.c", &[])?;
-    let mut cluster = Cluster::start(rig, 2, SERVE)?;
-    let run = |cluster: &Cluster, user, flags: &[&str], program: &[&str]| {
+    let mut cluster = TestCluster::start(rig, 2, SERVE)?;
+    let run = |cluster: &TestCluster, user, flags: &[&str], program: &[&str]| {
         cluster.finish(&cluster.submit(user, "relay", flags, program)?)
     };
     run(&cluster, USERS[0], &["-n", "2"], &[&program])?;
     cluster.end_daemon(HEAD, Signal::SIGTERM)?.succeeded()?;
     cluster.start_daemon(HEAD)?;
-    cluster.wait_until_whole()?;
+    cluster.wait_until_all_up()?;
     // Without `-n`, the program runs once and exits immediately.
     let again = [program.as_str(), "nothing"];
     run(&cluster, USERS[0], &["-N", "2"], &again)?;

@@ -5,9 +5,9 @@ use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, ensure};
-use lockstep_tests::cluster::{HEAD, Layout, USERS};
+use lockstep_tests::cluster::{ClusterLayout, HEAD, USERS};
 use lockstep_tests::host::frozen_by;
-use lockstep_tests::{Cluster, Mpi, Rig, Suite, cmd};
+use lockstep_tests::{Mpi, Rig, Suite, TestCluster, cmd};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
@@ -31,7 +31,7 @@ fn pid_in(rig: &Rig, file: &str) -> Result<Pid> {
 }
 
 fn runs_as_submitted(rig: &Rig) -> Result<()> {
-    let cluster = Cluster::start(rig, 2, &[])?;
+    let cluster = TestCluster::start(rig, 2, &[])?;
     let script = r#"id -u; id -G; pwd; umask; ulimit -n; printf '%s|' "$ODD" "$@" | od -An -c | tr -d ' \n'; echo
         taskset -pc 0-1023 $$ >/dev/null; grep Cpus_allowed_list /proc/$$/status; hostname; echo oops >&2; exit 7"#;
     // Submit on one host, through its agent, to run on the other.
@@ -74,7 +74,7 @@ fn runs_as_submitted(rig: &Rig) -> Result<()> {
 }
 
 fn order(rig: &Rig) -> Result<()> {
-    let cluster = Cluster::start(rig, 2, &["--share", "1"])?;
+    let cluster = TestCluster::start(rig, 2, &["--share", "1"])?;
     let submit = |name: &str, flags: &[&str]| {
         cluster.submit(
             0,
@@ -114,7 +114,7 @@ fn order(rig: &Rig) -> Result<()> {
 }
 
 fn endings(rig: &Rig) -> Result<()> {
-    let cluster = Cluster::start(rig, 2, &[])?;
+    let cluster = TestCluster::start(rig, 2, &[])?;
     let escape = "setsid sleep 600 </dev/null >/dev/null 2>&1 & echo $! >$JOB.$LOCKSTEP_NODE; echo $LOCKSTEP_TMPDIR";
     let script = format!("$LOCKSTEP_RSH n2 '{escape}'; {escape}");
     let output = cluster.finish(&cluster.submit(
@@ -157,7 +157,7 @@ fn endings(rig: &Rig) -> Result<()> {
 
 fn suspension(rig: &Rig) -> Result<()> {
     let program = Mpi::Mpich.compile(rig, "heartbeat.c", &[])?;
-    let mut cluster = Cluster::start(rig, 2, &[])?;
+    let mut cluster = TestCluster::start(rig, 2, &[])?;
     let id = cluster.submit(0, "job", &["-n", "2"], &[&program])?;
     let pids = cluster.pids("job", 2)?;
     let all_are =
@@ -202,12 +202,12 @@ pub fn frame(json: &str) -> Vec<u8> {
 }
 
 fn users(rig: &Rig) -> Result<()> {
-    let cluster = Cluster::start(rig, 2, &[])?;
+    let cluster = TestCluster::start(rig, 2, &[])?;
     let [owner, other] = USERS;
     let script =
         format!("$LOCKSTEP_RSH n2 true 2>&1; echo $LOCKSTEP_RSH >rsh; {WAIT_FOR_TEST} # secret");
     let id = cluster.submit(owner, "mine", &["-w", "n1"], &["sh", "-c", &script])?;
-    let stand_in = rig.eventually(|| {
+    let rsh_agent = rig.eventually(|| {
         rig.read("rsh").and_then(|it| Ok(it.strip_suffix('\n').context("not yet")?.to_owned()))
     })?;
     for host in [HEAD, 1] {
@@ -230,7 +230,7 @@ fn users(rig: &Rig) -> Result<()> {
     }
     // Not even the job's owner may use its rsh agent from outside the job.
     for user in USERS {
-        let intrusion = cmd![stand_in, "n1", "touch intruded"].env("LOCKSTEP_RSH", &stand_in);
+        let intrusion = cmd![rsh_agent, "n1", "touch intruded"].env("LOCKSTEP_RSH", &rsh_agent);
         rig.run(&cluster.on(1, &cluster.as_user(user, &intrusion)))?
             .exited(255)?
             .said(&["only processes of job"])?;
@@ -247,7 +247,8 @@ fn users(rig: &Rig) -> Result<()> {
 }
 
 fn strangers(rig: &Rig) -> Result<()> {
-    let cluster = Cluster::start_with(rig, Layout { hosts: 1, ..Layout::default() })?;
+    let cluster =
+        TestCluster::start_with(rig, ClusterLayout { hosts: 1, ..ClusterLayout::default() })?;
     cluster.run(&["keygen", "other-key"])?.succeeded()?;
     let agent = |flags: &[&str]| rig.spawn(&cluster.on(1, &cluster.agent_command(1)?.args(flags)));
     let wrong = agent(&["--key", "other-key", "--state-dir", "wrong", "--name", "stranger"])?;

@@ -45,7 +45,7 @@ fn ctrl_c_still_gives_a_report(rig: &Rig) -> Result<()> {
     run.press_ctrl_c()?;
     run.wait()?.failed()?;
     let [report] = rig.report()?;
-    for (rank, ledger) in report.beside(&ledgers)? {
+    for (rank, ledger) in report.with_ledgers(&ledgers)? {
         ensure!(rank.call("MPI_Send")?.count == ledger.count("MPI_Send"));
         ensure!(!rank.finalized);
     }
@@ -67,7 +67,7 @@ fn efficiencies(rig: &Rig, route: Route) -> Result<()> {
 
     let ledgers = job.ledgers()?;
     let (mut useful, mut running) = (Vec::new(), 0.0_f64);
-    for (rank, ledger) in report.beside(&ledgers)? {
+    for (rank, ledger) in report.with_ledgers(&ledgers)? {
         let own_share = ledger.fact("mpi_s")? / ledger.fact("wall_s")?;
         ensure!((rank.mpi_s / rank.wall_s - own_share).abs() < 0.15, "{own_share} vs {rank:?}");
         useful.push(rank.running_s() - rank.mpi_s);

@@ -4,7 +4,7 @@ use std::fs;
 
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::host::{descendants, frozen_by};
-use lockstep_tests::{Cmd, Job, Mpi, Products, Rig, Slurm, Suite, cmd};
+use lockstep_tests::{Cmd, Mpi, Products, Rig, Slurm, Suite, TestJob, cmd};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
@@ -75,9 +75,9 @@ fn adopted(rig: &Rig, layout: &str) -> Result<()> {
     ensure_cancelled(rig, &slurm, "1", &ranks)
 }
 
-fn ranks_of(jobs: &[Job]) -> Result<Vec<Pid>> {
+fn ranks_of(jobs: &[TestJob]) -> Result<Vec<Pid>> {
     jobs.iter().try_for_each(|job| job.wait_until_paused().map(drop))?;
-    Ok(jobs.iter().map(Job::pids).collect::<Result<Vec<_>>>()?.concat())
+    Ok(jobs.iter().map(TestJob::pids).collect::<Result<Vec<_>>>()?.concat())
 }
 
 fn corun(rig: &Rig, layout: &str) -> Result<()> {
@@ -86,7 +86,7 @@ fn corun(rig: &Rig, layout: &str) -> Result<()> {
     let jobs = [job.named("a"), job.named("b")];
     let corun = |freezer: &str| {
         let corun = rig.lockstep("corun")?.args(["--policy", "gang", "--freezer", freezer]);
-        anyhow::Ok(without_slurms_variables(&corun.args(jobs.iter().map(Job::command))))
+        anyhow::Ok(without_slurms_variables(&corun.args(jobs.iter().map(TestJob::command))))
     };
     let srun = || cmd!["srun", "-n1", "-c2", "--mpi=none"];
     let refused = rig.run(&slurm.inside(&srun().running(&corun("v1")?)))?;

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::host::{frozen_by, need_freezer, need_program};
-use lockstep_tests::metrics::{self, Metrics};
+use lockstep_tests::metrics::{self, Scrape};
 use lockstep_tests::{
-    Cmd, Job, JobReport, Mpi, Process, Rig, Route, Suite, cmd, each_mpi_and_route,
+    Cmd, Mpi, ReportedJob, Rig, Route, Suite, TestJob, TestProcess, cmd, each_mpi_and_route,
 };
 use nix::sys::signal::Signal;
 
@@ -52,7 +52,7 @@ pub fn register(suite: &mut Suite) {
 }
 
 /// Two jobs of `waits.c`, whose heavy ranks are on different cores.
-fn pair<'rig>(rig: &'rig Rig, mpi: Mpi, pattern: &str) -> Result<[Job<'rig>; 2]> {
+fn pair<'rig>(rig: &'rig Rig, mpi: Mpi, pattern: &str) -> Result<[TestJob<'rig>; 2]> {
     let job = rig.job(mpi, "waits.c")?.arg(pattern);
     let job = job.launched_under(cmd!["env", "HYDRA_BINDING=core"]);
     Ok([job.named("first"), job.named("second").arg("mirrored")])
@@ -61,35 +61,35 @@ fn pair<'rig>(rig: &'rig Rig, mpi: Mpi, pattern: &str) -> Result<[Job<'rig>; 2]>
 /// A running `corun`, whose jobs go on until they are released.
 struct Corun<'rig> {
     rig: &'rig Rig,
-    process: Process<'rig>,
+    process: TestProcess<'rig>,
     address: String,
 }
 
 impl<'rig> Corun<'rig> {
-    fn start(rig: &'rig Rig, flags: Cmd, jobs: &[Job]) -> Result<Self> {
+    fn start(rig: &'rig Rig, flags: Cmd, jobs: &[TestJob]) -> Result<Self> {
         let corun = rig.lockstep("corun")?.args(["--policy", "adaptive", "--slice", "50ms"]);
         let corun = corun.args(["--metrics", "127.0.0.1:0"]).running(&flags);
-        let mut process = rig.spawn(&corun.args(jobs.iter().map(Job::command)))?;
+        let mut process = rig.spawn(&corun.args(jobs.iter().map(TestJob::command)))?;
         let address = process.logged_address("serving metrics on http://")?;
         jobs.iter().try_for_each(|job| job.wait_until_paused().map(drop))?;
         Ok(Self { rig, process, address })
     }
 
-    fn through(rig: &'rig Rig, route: Route, jobs: &[Job]) -> Result<Self> {
+    fn through(rig: &'rig Rig, route: Route, jobs: &[TestJob]) -> Result<Self> {
         route.need()?;
         Self::start(rig, cmd!["--probe", route], jobs)
     }
 
     fn wait_for(&self, least: f64, counter: &str) -> Result<()> {
         self.rig.eventually(|| {
-            let count = Metrics::scrape(&self.address)?.sum(counter);
+            let count = Scrape::scrape(&self.address)?.sum(counter);
             ensure!(count >= least, "{counter} is only {count}");
             Ok(())
         })
     }
 
-    fn finish<const N: usize>(self, jobs: &[Job; N]) -> Result<[JobReport; N]> {
-        jobs.iter().try_for_each(Job::release)?;
+    fn finish<const N: usize>(self, jobs: &[TestJob; N]) -> Result<[ReportedJob; N]> {
+        jobs.iter().try_for_each(TestJob::release)?;
         self.process.wait()?.succeeded()?;
         self.rig.ensure_nothing_left()?;
         let reports = self.rig.report()?;
@@ -98,13 +98,13 @@ impl<'rig> Corun<'rig> {
     }
 }
 
-fn parked_s(job: &JobReport) -> f64 {
+fn parked_s(job: &ReportedJob) -> f64 {
     job.ranks.iter().map(|rank| rank.parked_s).sum()
 }
 
 /// Compares the jobs' results with a run without Lockstep. The ranks themselves check that all
 /// their rounds agree.
-fn ensure_results_as_alone(rig: &Rig, jobs: &[Job]) -> Result<()> {
+fn ensure_results_as_alone(rig: &Rig, jobs: &[TestJob]) -> Result<()> {
     let alone = jobs[0].named("alone").arg("once");
     rig.run(&alone.command())?.succeeded()?;
     let expected = alone.ledgers()?[0].fact("result")?;
@@ -173,7 +173,7 @@ fn killed(rig: &Rig, freezer: &str) -> Result<()> {
         ensure!(frozen_by(heavy).is_none() && frozen_by(light).is_some(), "no rank is parked");
         corun.process.signal(Signal::SIGKILL)
     })?;
-    jobs.iter().try_for_each(Job::release)?;
+    jobs.iter().try_for_each(TestJob::release)?;
     ensure!(corun.process.wait()?.code() == 137);
     rig.ensure_nothing_left()?;
     ensure_results_as_alone(rig, &jobs)
@@ -244,7 +244,7 @@ fn stop_with_a_signal(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-fn were_told(job: &Job) -> Result<[bool; 2]> {
+fn were_told(job: &TestJob) -> Result<[bool; 2]> {
     let [first, second] = job.pids()?.map(|pid| {
         let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
         let mask = status.lines().find_map(|line| line.strip_prefix("ShdPnd:"));

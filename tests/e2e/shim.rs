@@ -1,7 +1,7 @@
 //! The PMPI library does no harm to a job that has no agent, a failing agent, or another PMPI tool.
 
 use anyhow::{Context, Result, ensure};
-use lockstep_tests::{Agent, Mpi, Products, Rig, Route, Suite, cmd, each_mpi_and_route};
+use lockstep_tests::{Mpi, Products, Rig, Route, Suite, TestAgent, cmd, each_mpi_and_route};
 use nix::sys::signal::Signal;
 
 pub fn register(suite: &mut Suite) {
@@ -29,7 +29,7 @@ fn no_agent(rig: &Rig, mpi: Mpi) -> Result<()> {
 }
 
 fn agent_dies(rig: &Rig, mpi: Mpi) -> Result<()> {
-    let agent = Agent::start(rig, Route::Pmpi)?;
+    let agent = TestAgent::start(rig, Route::Pmpi)?;
     let job = rig.job(mpi, "ring.c")?.arg("pause");
     let launcher = rig.spawn(&agent.visible(job.command()))?;
     agent.wait_for_ranks(2)?;
@@ -41,7 +41,7 @@ fn agent_dies(rig: &Rig, mpi: Mpi) -> Result<()> {
 }
 
 fn agent_hangs(rig: &Rig) -> Result<()> {
-    let agent = Agent::start(rig, Route::Pmpi)?;
+    let agent = TestAgent::start(rig, Route::Pmpi)?;
     let job = rig.job(Mpi::Mpich, "ring.c")?;
     agent.process.signal(Signal::SIGSTOP)?;
     rig.run(&agent.visible(job.command()))?.succeeded()?;
@@ -50,7 +50,7 @@ fn agent_hangs(rig: &Rig) -> Result<()> {
 
 /// Links as `docs/pmpi.md` says, and runs with nothing preloaded.
 fn ensure_observed_when_linked(rig: &Rig, mpi: Mpi, more_flags: &[&str]) -> Result<()> {
-    let agent = Agent::start(rig, Route::Pmpi)?;
+    let agent = TestAgent::start(rig, Route::Pmpi)?;
     let shim = Products::built()?.shim();
     let dir = shim.rsplit_once('/').context("no directory")?.0;
     let (search, rpath) = (format!("-L{dir}"), format!("-Wl,-rpath,{dir}"));

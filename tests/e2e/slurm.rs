@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use lockstep_tests::host::frozen_by;
 use lockstep_tests::metrics::CALLS;
 use lockstep_tests::{
-    Agent, Cmd, Job, Ledger, Mpi, Products, Report, Rig, Route, Slurm, Suite, cmd,
+    Cmd, Ledger, Mpi, Products, ReportFile, Rig, Route, Slurm, Suite, TestAgent, TestJob, cmd,
 };
 
 pub fn register(suite: &mut Suite) {
@@ -23,14 +23,14 @@ fn srun(mpi: Mpi) -> Cmd {
 }
 
 /// The command that submits these jobs as one batch script, and prints its id.
-fn sbatch(jobs: &[&Job]) -> Cmd {
+fn sbatch(jobs: &[&TestJob]) -> Cmd {
     let lines: Vec<_> = jobs.iter().map(|job| job.command().to_string()).collect();
     cmd!["sbatch", "--parsable", "-n2", "--wrap", lines.join(" && ")]
 }
 
 fn jobs_have_slurms_ids(rig: &Rig) -> Result<()> {
     let slurm = Slurm::start(rig, 1, &[])?;
-    let agent = Agent::start(rig, Route::Ebpf)?;
+    let agent = TestAgent::start(rig, Route::Ebpf)?;
     let [openmpi, mpich] = Mpi::BOTH.map(|mpi| rig.job(mpi, "ring.c"));
     let (openmpi, mpich) = (openmpi?, mpich?);
 
@@ -72,7 +72,7 @@ fn jobs_have_slurms_ids(rig: &Rig) -> Result<()> {
 
 fn the_epilog_leaves_a_report(rig: &Rig) -> Result<()> {
     let products = Products::unprivileged(rig)?;
-    let agent = Agent::start(rig, Route::Ebpf)?;
+    let agent = TestAgent::start(rig, Route::Ebpf)?;
     let (lockstep, epilog) = (rig.path("bin/lockstep"), rig.path("epilog"));
     let example = cmd![concat!(env!("CARGO_MANIFEST_DIR"), "/../agent/slurm/epilog.sh")]
         .env("LOCKSTEP", lockstep.display())
@@ -87,7 +87,7 @@ fn the_epilog_leaves_a_report(rig: &Rig) -> Result<()> {
     slurm.wait_for(&slurm.run(&products.as_user(&sbatch(&[&job])))?, "COMPLETED")?;
     slurm.run(&products.as_user(&cmd!["srun", "true"]))?;
     slurm.wait_until_idle()?;
-    let [report] = Report::read(rig, "lockstep-1.n1.json")?.into_jobs()?;
+    let [report] = ReportFile::read(rig, "lockstep-1.n1.json")?.into_jobs()?;
     report.ensure_exact(&job.ledgers()?)?;
     let owner = |name| fs::metadata(rig.path(name)).map(|file| file.uid());
     ensure!(owner("lockstep-1.n1.html")? == owner("job.0.ledger")?);
@@ -105,16 +105,16 @@ fn the_epilog_leaves_a_report(rig: &Rig) -> Result<()> {
 
 fn suspend_and_scancel_work(rig: &Rig) -> Result<()> {
     let slurm = Slurm::start(rig, 1, &[])?;
-    let agent = Agent::start(rig, Route::Ebpf)?;
+    let agent = TestAgent::start(rig, Route::Ebpf)?;
     let job = rig.job(Mpi::Mpich, "heartbeat.c")?.launched_by(srun(Mpi::Mpich));
-    let ensure_held = |job: &Job, expected: bool| {
+    let ensure_held = |job: &TestJob, expected: bool| {
         rig.eventually(|| {
             let held = job.pids()?.map(|pid| frozen_by(pid).is_some());
             ensure!(held == [expected; 2], "held: {held:?}");
             Ok(())
         })
     };
-    let start = |job: &Job| -> Result<String> {
+    let start = |job: &TestJob| -> Result<String> {
         let id = slurm.run(&sbatch(&[job]))?;
         job.wait_until_paused()?;
         agent.wait_for_ranks(2)?;

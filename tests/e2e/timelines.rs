@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use lockstep_tests::{Job, JobReport, Mpi, Products, Rig, Route, Suite, cmd, need};
+use lockstep_tests::{Mpi, Products, ReportedJob, Rig, Route, Suite, TestJob, cmd, need};
 use serde::Deserialize;
 
 use crate::corun::Pair;
@@ -49,7 +49,7 @@ fn on<'a>(slices: &'a [Slice], track: &str) -> Vec<&'a Slice> {
     slices.iter().filter(|slice| slice.track == track).collect()
 }
 
-fn trace(rig: &Rig, route: Route, job: &Job) -> Result<(JobReport, Vec<Slice>)> {
+fn trace(rig: &Rig, route: Route, job: &TestJob) -> Result<(ReportedJob, Vec<Slice>)> {
     let (output, report) = rig.observe_with(route, &FLAGS, &job.command())?;
     output.succeeded()?;
     Ok((report, read(rig)?))
@@ -59,12 +59,12 @@ fn has_every_call(rig: &Rig, route: Route) -> Result<()> {
     let job = rig.job(Mpi::OpenMpi, "ring.c")?;
     let (report, slices) = trace(rig, route, &job)?;
     ensure!(slices.iter().all(|slice| slice.job == "Job 1: ring" && !slice.track.contains("gaps")));
-    for (rank, ledger) in report.beside(&job.ledgers()?)? {
+    for (rank, ledger) in report.with_ledgers(&job.ledgers()?)? {
         let calls = on(&slices, &format!("Rank {}", rank.rank));
         let mut counts = BTreeMap::<&str, u64>::new();
         calls.iter().for_each(|call| *counts.entry(&call.name).or_default() += 1);
-        let booked = ledger.calls.iter().map(|(name, booked)| (name.as_str(), booked.count));
-        ensure!(counts == booked.collect(), "{counts:?}");
+        let recorded = ledger.calls.iter().map(|(name, recorded)| (name.as_str(), recorded.count));
+        ensure!(counts == recorded.collect(), "{counts:?}");
         ensure!((seconds(calls) - rank.mpi_s).abs() < 1e-3);
     }
     Ok(())
@@ -92,7 +92,7 @@ fn shows_freezes(rig: &Rig, route: Route) -> Result<()> {
 fn marks_where_probes_were_shed(rig: &Rig) -> Result<()> {
     let job = rig.job(Mpi::Mpich, "hot.c")?;
     let (report, slices) = trace(rig, Route::Ebpf, &job)?;
-    for (rank, ledger) in report.beside(&job.ledgers()?)? {
+    for (rank, ledger) in report.with_ledgers(&job.ledgers()?)? {
         let gaps = on(&slices, &format!("Rank {}, gaps", rank.rank));
         ensure!(gaps.iter().any(|gap| gap.name == "No probes on MPI_Sendrecv"), "{gaps:?}");
         let calls = on(&slices, &format!("Rank {}", rank.rank));
@@ -106,10 +106,13 @@ fn marks_where_probes_were_shed(rig: &Rig) -> Result<()> {
 fn accounts_for_a_flood_of_calls(rig: &Rig) -> Result<()> {
     let job = rig.job(Mpi::Mpich, "hot.c")?.arg("brief");
     let (report, slices) = trace(rig, Route::Pmpi, &job)?;
-    for (rank, ledger) in report.beside(&job.ledgers()?)? {
+    for (rank, ledger) in report.with_ledgers(&job.ledgers()?)? {
         let shown: u64 =
             on(&slices, &format!("Rank {}", rank.rank)).iter().map(|it| it.count).sum();
-        ensure!(shown == ledger.calls.values().map(|booked| booked.count).sum::<u64>(), "{shown}");
+        ensure!(
+            shown == ledger.calls.values().map(|recorded| recorded.count).sum::<u64>(),
+            "{shown}"
+        );
         let has_lost =
             |track: String| on(&slices, &track).iter().any(|it| it.name.contains("lost"));
         let marks = ["", ", gaps"].map(|suffix| has_lost(format!("Rank {}{suffix}", rank.rank)));

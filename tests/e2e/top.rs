@@ -1,7 +1,7 @@
 //! `lockstep top` in a real pseudo-terminal, and in a pipe.
 
 use anyhow::{Result, ensure};
-use lockstep_tests::{Agent, Mpi, Rig, Route, Suite, Terminal, cmd};
+use lockstep_tests::{Mpi, Rig, Route, Suite, Terminal, TestAgent, cmd};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
@@ -12,13 +12,13 @@ pub fn register(suite: &mut Suite) {
     suite.test("gives_the_terminal_back", gives_the_terminal_back);
 }
 
-fn start_straggler(rig: &Rig, agent: &Agent) -> Result<()> {
+fn start_straggler(rig: &Rig, agent: &TestAgent) -> Result<()> {
     rig.spawn(&agent.visible(rig.hang(Mpi::Mpich, "straggler")?.command()))?;
     agent.wait_for_ranks(2)
 }
 
 fn in_a_terminal(rig: &Rig) -> Result<()> {
-    let agent = Agent::start(rig, Route::Pmpi)?;
+    let agent = TestAgent::start(rig, Route::Pmpi)?;
     let (mut terminal, top) = Terminal::run(rig, &agent.ask("top")?.args(["--interval", "100ms"]))?;
     terminal.wait_for(&["No MPI job"])?;
     start_straggler(rig, &agent)?;
@@ -44,7 +44,7 @@ fn in_a_terminal(rig: &Rig) -> Result<()> {
 }
 
 fn piped(rig: &Rig) -> Result<()> {
-    let agent = Agent::start(rig, Route::Pmpi)?;
+    let agent = TestAgent::start(rig, Route::Pmpi)?;
     start_straggler(rig, &agent)?;
     let table = rig.run(&agent.ask("top")?)?.succeeded()?.stdout;
     let lines: Vec<_> = table.lines().collect();
@@ -62,7 +62,7 @@ fn piped(rig: &Rig) -> Result<()> {
 }
 
 fn gives_the_terminal_back(rig: &Rig) -> Result<()> {
-    let agent = Agent::start(rig, Route::Pmpi)?;
+    let agent = TestAgent::start(rig, Route::Pmpi)?;
     for by_key in [true, false] {
         let plain = cmd!["env", "NO_COLOR=1"].running(&agent.ask("top")?);
         let (mut terminal, top) = Terminal::run(rig, &plain)?;
@@ -80,7 +80,7 @@ fn gives_the_terminal_back(rig: &Rig) -> Result<()> {
 }
 
 fn static_program(rig: &Rig) -> Result<()> {
-    let agent = Agent::start(rig, Route::Ebpf)?;
+    let agent = TestAgent::start(rig, Route::Ebpf)?;
     rig.spawn(&rig.hang(Mpi::StaticMpich, "barriers")?.command())?;
     agent.wait_for_ranks(2)?;
     ensure!(rig.run(&agent.ask("top")?)?.succeeded()?.stdout.contains("hang"));

@@ -11,7 +11,9 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 use lockstep_tests::cluster::{HEAD, USERS};
 use lockstep_tests::host::{frozen_by, need_program, need_root};
-use lockstep_tests::{Cluster, Cmd, Mpi, Process, Products, Rig, Suite, Terminal, cmd, need};
+use lockstep_tests::{
+    Cmd, Mpi, Products, Rig, Suite, Terminal, TestCluster, TestProcess, cmd, need,
+};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
@@ -35,15 +37,15 @@ pub fn register(suite: &mut Suite) {
 /// Replaces the first host's agent by one that `wrap` starts.
 fn restart_agent<'rig>(
     rig: &'rig Rig,
-    cluster: &mut Cluster,
+    cluster: &mut TestCluster,
     wrap: impl FnOnce(Cmd) -> Cmd,
-) -> Result<Process<'rig>> {
+) -> Result<TestProcess<'rig>> {
     cluster.end_daemon(1, Signal::SIGTERM)?.succeeded()?;
     let agent = wrap(cluster.agent_command(1)?.args(["--key", "key"]));
     rig.spawn(&cluster.on(1, &agent))
 }
 
-fn stop(rig: &Rig, cluster: Cluster, agent: Process) -> Result<()> {
+fn stop(rig: &Rig, cluster: TestCluster, agent: TestProcess) -> Result<()> {
     rig.until(|| Ok(fs::read_dir(cluster.state_dir(1).join("jobs"))?.count() == 0))?;
     agent.signal(Signal::SIGTERM)?;
     agent.wait()?.succeeded()?;
@@ -69,7 +71,7 @@ fn hold_a_key() -> bool {
 
 fn inheritance(rig: &Rig) -> Result<()> {
     need_program("chrt")?;
-    let mut cluster = Cluster::start(rig, 1, &[])?;
+    let mut cluster = TestCluster::start(rig, 1, &[])?;
     let urgent = cmd!["nice", "-n", "-5", "chrt", "--fifo", 1];
     need(rig.run(&urgent.clone().arg("true"))?.code() == 0, "real-time priority")?;
     let start = || {
@@ -100,7 +102,7 @@ fn inheritance(rig: &Rig) -> Result<()> {
 
 /// The submitter is in a Slurm job on another node, which has other devices.
 fn node_variables(rig: &Rig) -> Result<()> {
-    let mut cluster = Cluster::start(rig, 1, &[])?;
+    let mut cluster = TestCluster::start(rig, 1, &[])?;
     let agent = restart_agent(rig, &mut cluster, |agent| agent.env("SLINGSHOT_VNIS", "node"))?;
     let script = "echo $SLINGSHOT_VNIS,$CUDA_VISIBLE_DEVICES,$SLURM_JOB_ID,\
                   $HYDRA_LAUNCHER_EXTRA_ARGS,$MV2_ENABLE_AFFINITY,$OWN";
@@ -116,7 +118,7 @@ fn node_variables(rig: &Rig) -> Result<()> {
 }
 
 fn temporary_trees(rig: &Rig) -> Result<()> {
-    let mut cluster = Cluster::start(rig, 1, &[])?;
+    let mut cluster = TestCluster::start(rig, 1, &[])?;
     let surroundings = "mkdir tmp kept; touch kept/file; export TMPDIR=$PWD/tmp; ulimit -n 512";
     let agent = restart_agent(rig, &mut cluster, |agent| {
         agent.args(["--cgroup", "/lockstep-none"]).after(surroundings)
@@ -136,7 +138,7 @@ fn temporary_trees(rig: &Rig) -> Result<()> {
 
 fn detail(rig: &Rig) -> Result<()> {
     let program = Mpi::Mpich.compile(rig, "ring.c", &[])?;
-    let mut cluster = Cluster::start(rig, 1, &[])?;
+    let mut cluster = TestCluster::start(rig, 1, &[])?;
     let id = cluster.submit(OWNER, "mine", &["-n", "1"], &[&program, "pause"])?;
     let rank = cluster.pids("mine", 1)?[0];
     cluster.wait_for(&id, "running")?;
@@ -146,7 +148,7 @@ fn detail(rig: &Rig) -> Result<()> {
     rig.run(&cluster.command(1, OTHER, &["thaw", "--under", &under]))?;
     ensure!(frozen_by(rank).is_some(), "another user thawed it");
 
-    let check = |cluster: &Cluster, host| {
+    let check = |cluster: &TestCluster, host| {
         let run = |user, words: &[&str]| rig.run(&cluster.command(host, user, words));
         let sees = |user| {
             let shown = run(user, &["top", "--json"])?.succeeded()?.stdout;
@@ -163,7 +165,7 @@ fn detail(rig: &Rig) -> Result<()> {
     cluster.end_daemon(HEAD, Signal::SIGTERM)?;
     check(&cluster, 1)?;
     cluster.start_daemon(HEAD)?;
-    cluster.wait_until_whole()?;
+    cluster.wait_until_all_up()?;
     cluster.run(&["resume", &id])?.succeeded()?;
     cluster.release("mine")?;
     cluster.finish(&id)?;
@@ -171,7 +173,7 @@ fn detail(rig: &Rig) -> Result<()> {
 }
 
 fn text_and_paths(rig: &Rig) -> Result<()> {
-    let cluster = Cluster::start(rig, 1, &[])?;
+    let cluster = TestCluster::start(rig, 1, &[])?;
     let name = "\x1b]0;x\x07\n'); DROP TABLE jobs; --";
     let failed = cluster.submit(OWNER, name, &["-o", &format!("no/{name}")], &["true"])?;
     ensure!(cluster.wait_for(&failed, "failed")?["name"] == name);
@@ -207,7 +209,7 @@ fn send(socket: &Path, request: &Value) -> Result<UnixStream> {
 }
 
 fn floods(rig: &Rig) -> Result<()> {
-    let cluster = Cluster::start(rig, 1, &["--max-queued", "4"])?;
+    let cluster = TestCluster::start(rig, 1, &["--max-queued", "4"])?;
     let running = cluster.submit(OWNER, "running", &[], &["sh", "-c", WAIT_FOR_TEST])?;
     cluster.wait_for(&running, "running")?;
     let submit = |user| cluster.submit(user, "large", &["-w", "x[1-9999]"], &["true"]);
@@ -241,7 +243,7 @@ fn floods(rig: &Rig) -> Result<()> {
 }
 
 fn planted_state(rig: &Rig) -> Result<()> {
-    let mut cluster = Cluster::start(rig, 1, &[])?;
+    let mut cluster = TestCluster::start(rig, 1, &[])?;
     fs::create_dir(rig.path("precious"))?;
     for shared in ["state1", "shared"] {
         fs::create_dir_all(rig.path(shared))?;
@@ -282,8 +284,9 @@ fn ordinary_controller(rig: &Rig) -> Result<()> {
         rig.until(|| Ok(controller.stderr().contains("taking requests")))?;
         Ok::<_, anyhow::Error>(controller)
     };
-    let end =
-        |daemon: Process| daemon.signal(Signal::SIGTERM).and_then(|()| daemon.wait()?.succeeded());
+    let end = |daemon: TestProcess| {
+        daemon.signal(Signal::SIGTERM).and_then(|()| daemon.wait()?.succeeded())
+    };
     let controller = serve()?;
     let submit =
         cmd!["setpriv", "--reuid=7", "--regid=7", "--clear-groups", "bin/lockstep", "submit"]

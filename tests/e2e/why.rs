@@ -3,7 +3,9 @@
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::cluster::{HEAD, USERS};
 use lockstep_tests::host::{descendants, frozen_by, need_freezer, need_program, need_root};
-use lockstep_tests::{Agent, Cluster, Cmd, Diagnosis, Mpi, Products, Rig, Route, Suite, cmd, need};
+use lockstep_tests::{
+    Cmd, Mpi, Products, Rig, Route, Suite, TestAgent, TestCluster, WhyOutput, cmd, need,
+};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
@@ -13,9 +15,9 @@ use crate::applications::hpcc_input;
 const STALLED: &str = "lockstep_job_stalled_seconds";
 
 /// A scenario of `hang.c`, its expected verdict, and a check of the rest of the diagnosis.
-type Scene = (&'static str, &'static str, fn(&Diagnosis) -> Result<()>);
+type Scenario = (&'static str, &'static str, fn(&WhyOutput) -> Result<()>);
 
-const ON_BOTH: [Scene; 8] = [
+const ON_BOTH: [Scenario; 8] = [
     ("cycle", "deadlock", cycle),
     ("sends", "deadlock", sends),
     ("reversed", "deadlock", cycle_of_receives),
@@ -25,7 +27,7 @@ const ON_BOTH: [Scene; 8] = [
     ("straggler", "straggler", straggler),
     ("barriers", "healthy", |it| every_rank(it, "progressing", "MPI_Barrier")),
 ];
-const ON_ONE: [Scene; 5] = [
+const ON_ONE: [Scenario; 5] = [
     ("tags", "deadlock", tags),
     ("anyone", "deadlock", |it| cause(it, "no_sender")),
     ("polls", "stalled", |it| every_rank(it, "polling", "MPI_Iprobe")),
@@ -34,17 +36,17 @@ const ON_ONE: [Scene; 5] = [
 ];
 
 pub fn register(suite: &mut Suite) {
-    let on_both = Mpi::BOTH.into_iter().flat_map(|mpi| ON_BOTH.map(|scene| (mpi, scene)));
+    let on_both = Mpi::BOTH.into_iter().flat_map(|mpi| ON_BOTH.map(|scenario| (mpi, scenario)));
     let on_one = Mpi::BOTH.into_iter().cycle().zip(ON_ONE);
     let others = [Mpi::OpenMpi5, Mpi::Mpich5, Mpi::Mpich5Abi, Mpi::StaticMpich];
     for (mpi, it) in on_both.chain(on_one).chain(others.map(|mpi| (mpi, ON_BOTH[0]))) {
-        suite.test(format!("{}::{mpi}", it.0), move |rig| scene(rig, mpi, it));
+        suite.test(format!("{}::{mpi}", it.0), move |rig| scenario(rig, mpi, it));
     }
     for (mpi, freezer) in Mpi::BOTH.into_iter().zip(["v2", "v1"]) {
         suite.test(format!("frozen::{freezer}::{mpi}"), move |rig| frozen(rig, mpi, freezer));
         suite.test(format!("after_a_million_calls::{mpi}"), move |rig| after_a_million(rig, mpi));
     }
-    suite.test("mismatch::intel", |rig| scene(rig, Mpi::Intel, ON_BOTH[3]));
+    suite.test("mismatch::intel", |rig| scenario(rig, Mpi::Intel, ON_BOTH[3]));
     suite.test("across_hosts", across_hosts);
     suite.test("agent_after_the_hang", agent_after_the_hang);
     suite.test("stopped_rank", stopped_rank);
@@ -54,7 +56,7 @@ pub fn register(suite: &mut Suite) {
     suite.test("hpcc", hpcc);
 }
 
-fn scene(rig: &Rig, mpi: Mpi, (name, verdict, check): Scene) -> Result<()> {
+fn scenario(rig: &Rig, mpi: Mpi, (name, verdict, check): Scenario) -> Result<()> {
     need_root()?;
     rig.spawn(&rig.hang(mpi, name)?.command())?;
     let why = why_pid(rig.hanging("job")?[1])?;
@@ -69,12 +71,12 @@ fn is_program(pid: Pid, name: &str) -> bool {
     std::fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|path| path.ends_with(name))
 }
 
-fn cause(diagnosis: &Diagnosis, kind: &str) -> Result<()> {
+fn cause(diagnosis: &WhyOutput, kind: &str) -> Result<()> {
     ensure!(diagnosis.worlds[0]["cause"]["kind"] == kind, "{diagnosis:?}");
     Ok(())
 }
 
-fn every_rank(diagnosis: &Diagnosis, stance: &str, function: &str) -> Result<()> {
+fn every_rank(diagnosis: &WhyOutput, stance: &str, function: &str) -> Result<()> {
     ensure!(diagnosis.ranks.len() == 2);
     for rank in &diagnosis.ranks {
         ensure!(rank["stance"] == stance && rank["function"] == function, "{rank}");
@@ -82,14 +84,17 @@ fn every_rank(diagnosis: &Diagnosis, stance: &str, function: &str) -> Result<()>
     Ok(())
 }
 
-fn cycle_of_receives(diagnosis: &Diagnosis) -> Result<()> {
-    for (rank, look) in diagnosis.ranks.iter().enumerate() {
-        ensure!(look["wait"]["from"] == json!({"peer": {"rank": 1 - rank}, "tag": 7}), "{look}");
+fn cycle_of_receives(diagnosis: &WhyOutput) -> Result<()> {
+    for (rank, inspection) in diagnosis.ranks.iter().enumerate() {
+        ensure!(
+            inspection["wait"]["from"] == json!({"peer": {"rank": 1 - rank}, "tag": 7}),
+            "{inspection}"
+        );
     }
     cause(diagnosis, "cycle")
 }
 
-pub fn cycle(diagnosis: &Diagnosis) -> Result<()> {
+pub fn cycle(diagnosis: &WhyOutput) -> Result<()> {
     for rank in 0..2 {
         diagnosis.ensure_call(rank, "MPI_Recv", "cycle")?;
         let frames = &diagnosis.ranks[rank]["frames"];
@@ -98,44 +103,44 @@ pub fn cycle(diagnosis: &Diagnosis) -> Result<()> {
     cycle_of_receives(diagnosis)
 }
 
-fn sends(diagnosis: &Diagnosis) -> Result<()> {
+fn sends(diagnosis: &WhyOutput) -> Result<()> {
     let wait = &diagnosis.ranks[0]["wait"];
     ensure!(wait["to"] == json!({"peer": {"rank": 1}, "tag": 3}) && wait["bytes"] == 1 << 20);
     diagnosis.ensure_call(1, "MPI_Send", "sends")?;
     cause(diagnosis, "cycle")
 }
 
-fn tags(diagnosis: &Diagnosis) -> Result<()> {
+fn tags(diagnosis: &WhyOutput) -> Result<()> {
     ensure!(diagnosis.ranks[0]["wait"]["to"]["tag"] == 8);
     ensure!(diagnosis.ranks[1]["wait"]["from"]["tag"] == 7);
     cause(diagnosis, "cycle")
 }
 
-fn mismatch(diagnosis: &Diagnosis) -> Result<()> {
+fn mismatch(diagnosis: &WhyOutput) -> Result<()> {
     diagnosis.ensure_call(0, "MPI_Barrier", "barrier")?;
     diagnosis.ensure_call(1, "MPI_Bcast", "bcast")?;
     cause(diagnosis, "mismatched_collectives")
 }
 
-fn gone(diagnosis: &Diagnosis) -> Result<()> {
+fn gone(diagnosis: &WhyOutput) -> Result<()> {
     ensure!(diagnosis.worlds[0]["culprits"] == json!([1]));
     ensure!(diagnosis.ranks[1]["stance"] == "finalized");
     cause(diagnosis, "peer_gone")
 }
 
-fn requests(diagnosis: &Diagnosis) -> Result<()> {
+fn requests(diagnosis: &WhyOutput) -> Result<()> {
     ensure!(diagnosis.worlds[0]["groups"][0]["waits_on"].is_null());
     diagnosis.ensure_call(0, "MPI_Wait", "wait")
 }
 
-fn straggler(diagnosis: &Diagnosis) -> Result<()> {
+fn straggler(diagnosis: &WhyOutput) -> Result<()> {
     let (world, slow) = (&diagnosis.worlds[0], &diagnosis.ranks[1]);
     ensure!(world["culprits"] == json!([1]) && world["groups"][0]["waits_on"] == json!([1]));
     ensure!(slow["stance"] == "computing" && slow["frames"][0]["function"] == "crunch");
     diagnosis.ensure_call(0, "MPI_Allreduce", "allreduce")
 }
 
-fn sleeper(diagnosis: &Diagnosis) -> Result<()> {
+fn sleeper(diagnosis: &WhyOutput) -> Result<()> {
     let slow = &diagnosis.ranks[1];
     ensure!(diagnosis.worlds[0]["culprits"] == json!([1]));
     ensure!(slow["stance"] == "asleep" && slow["frames"][0]["function"] == "sleeper");
@@ -162,7 +167,7 @@ fn frozen(rig: &Rig, mpi: Mpi, freezer: &str) -> Result<()> {
 }
 
 /// Waits for the metric to flag the agent's only job, and returns the command that asks about it.
-fn why_stalled(rig: &Rig, agent: &Agent) -> Result<Cmd> {
+fn why_stalled(rig: &Rig, agent: &TestAgent) -> Result<Cmd> {
     let job = rig.eventually(|| {
         let metrics = agent.metrics()?;
         let flagged = metrics.named(STALLED).find(|sample| sample.value >= 3.0);
@@ -172,7 +177,7 @@ fn why_stalled(rig: &Rig, agent: &Agent) -> Result<Cmd> {
 }
 
 fn after_a_million(rig: &Rig, mpi: Mpi) -> Result<()> {
-    let agent = Agent::start(rig, Route::Ebpf)?;
+    let agent = TestAgent::start(rig, Route::Ebpf)?;
     rig.spawn(&rig.hang(mpi, "cycle")?.arg("hot").command())?;
     rig.hanging("job")?;
     let diagnosis = rig.expect_verdict(&why_stalled(rig, &agent)?, "deadlock")?;
@@ -185,7 +190,7 @@ fn agent_after_the_hang(rig: &Rig) -> Result<()> {
     Route::Ebpf.need()?;
     rig.spawn(&rig.hang(Mpi::OpenMpi, "cycle")?.command())?;
     let [pid, _] = rig.hanging("job")?;
-    let agent = Agent::start(rig, Route::Ebpf)?;
+    let agent = TestAgent::start(rig, Route::Ebpf)?;
     cycle(&rig.expect_verdict(&why_stalled(rig, &agent)?, "deadlock")?)?;
 
     let text = rig.run(&agent.ask("why")?.args(["--watch", "0.5", "--pid"]).arg(pid))?.stdout;
@@ -197,14 +202,14 @@ fn agent_after_the_hang(rig: &Rig) -> Result<()> {
 /// afterwards.
 fn stopped_rank(rig: &Rig) -> Result<()> {
     need_root()?;
-    let agent = Agent::start(rig, Route::Pmpi)?;
+    let agent = TestAgent::start(rig, Route::Pmpi)?;
     rig.spawn(&agent.visible(rig.hang(Mpi::Mpich, "barriers")?.command()))?;
     let [first, second] = rig.hanging("job")?;
     agent.wait_for_ranks(2)?;
     kill(second, Signal::SIGSTOP)?;
     let why = agent.ask("why")?.arg("--pid").arg(first);
     rig.until(|| Ok(frozen_by(second).is_some()))?;
-    let Diagnosis { ranks, .. } = rig.expect_verdict(&why, "frozen")?;
+    let WhyOutput { ranks, .. } = rig.expect_verdict(&why, "frozen")?;
     ensure!(ranks[1]["stance"] == "stopped" && ranks[0]["is_timed"] == true, "{ranks:?}");
     kill(second, Signal::SIGCONT)?;
     rig.expect_verdict(&why, "healthy")?;
@@ -214,7 +219,7 @@ fn stopped_rank(rig: &Rig) -> Result<()> {
 
 /// The deadlock spans two hosts, so neither agent could prove it alone.
 fn across_hosts(rig: &Rig) -> Result<()> {
-    let cluster = Cluster::start(rig, 2, &[])?;
+    let cluster = TestCluster::start(rig, 2, &[])?;
     let [owner, stranger] = USERS;
     for mpi in Mpi::BOTH {
         let (name, program) = (mpi.to_string(), mpi.compile(rig, "hang.c", &["-g"])?);
@@ -271,7 +276,7 @@ fn no_such_job(rig: &Rig) -> Result<()> {
     let sleep = rig.spawn(&cmd!["sleep", "600"])?;
     rig.run(&why_pid(sleep.pid())?)?.failed()?.said(&["has no MPI library"])?;
     rig.run(&why_pid(Pid::from_raw(i32::MAX))?)?.failed()?.said(&["there is no process"])?;
-    let agent = Agent::start(rig, Route::Pmpi)?;
+    let agent = TestAgent::start(rig, Route::Pmpi)?;
     rig.run(&agent.ask("why")?.arg("77"))?.failed()?.said(&["no running job"])?;
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use lockstep_tests::{Agent, Products, Rig, Route, Suite, Terminal, cmd};
+use lockstep_tests::{Products, Rig, Route, Suite, Terminal, TestAgent, cmd};
 use vt100::{Cell, Color, Screen};
 
 const CELL: (u16, u16) = (9, 20);
@@ -22,7 +22,7 @@ fn main() -> ExitCode {
 fn take(rig: &Rig) -> Result<()> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let flags = ["--name", "node1", "--probe", "ebpf"];
-    let agent = Agent::start_with(rig, &Products::built()?, Route::Ebpf, &flags)?;
+    let agent = TestAgent::start_with(rig, &Products::built()?, Route::Ebpf, &flags)?;
     let mpirun = cmd!["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", 4];
     let input = std::fs::read_to_string(root.join("xtask/src/bench/programs/slab.in"))?;
     std::fs::write(rig.path("slab.in"), input.replace("processors 2 1 1", "processors 2 2 1"))?;
@@ -59,9 +59,9 @@ fn svg(screen: &Screen) -> Result<String> {
     for row in 0..rows {
         let cells: Vec<&Cell> = (0..columns).filter_map(|it| screen.cell(row, it)).collect();
         let (mut x, y) = (MARGIN, MARGIN + row * CELL.1);
-        for run in cells.chunk_by(|a, b| look(a) == look(b)) {
-            let (Look { colour, is_bold, shade, is_blank }, length) =
-                (look(run[0]), run.len() as u16 * CELL.0);
+        for run in cells.chunk_by(|a, b| style_of(a) == style_of(b)) {
+            let (CellStyle { colour, is_bold, shade, is_blank }, length) =
+                (style_of(run[0]), run.len() as u16 * CELL.0);
             let text: String = run.iter().map(|cell| cell.contents()).collect();
             let text = text.replace('&', "&amp;").replace('<', "&lt;");
             let weight = if is_bold { "bold" } else { "normal" };
@@ -85,7 +85,7 @@ fn svg(screen: &Screen) -> Result<String> {
 }
 
 #[derive(PartialEq)]
-struct Look {
+struct CellStyle {
     colour: &'static str,
     is_bold: bool,
     /// The opacity of a block character. Blocks are drawn as rectangles, since fonts leave gaps
@@ -94,7 +94,7 @@ struct Look {
     is_blank: bool,
 }
 
-fn look(cell: &Cell) -> Look {
+fn style_of(cell: &Cell) -> CellStyle {
     let colour = match cell.fgcolor() {
         Color::Idx(index) => PALETTE[usize::from(index) % PALETTE.len()],
         _ if cell.dim() => "#8b949e",
@@ -102,5 +102,5 @@ fn look(cell: &Cell) -> Look {
     };
     let shades = [("█", 1.0), ("▒", 0.8), ("░", 0.6)];
     let shade = shades.iter().find(|(glyph, _)| *glyph == cell.contents()).map(|it| it.1);
-    Look { colour, is_bold: cell.bold(), shade, is_blank: cell.contents().trim().is_empty() }
+    CellStyle { colour, is_bold: cell.bold(), shade, is_blank: cell.contents().trim().is_empty() }
 }

@@ -6,22 +6,22 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::{Result, ensure};
 
-use crate::metrics::{self, CALLS, Metrics};
-use crate::{Cmd, Job, Ledger, Process, Products, Rig, Route};
+use crate::metrics::{self, CALLS, Scrape};
+use crate::{Cmd, Ledger, Products, Rig, Route, TestJob, TestProcess};
 
 /// A running agent, with its exporter on a free port of the loopback address.
-pub struct Agent<'rig> {
+pub struct TestAgent<'rig> {
     rig: &'rig Rig,
     route: Route,
     shim: String,
     socket: PathBuf,
     /// The agent's process.
-    pub process: Process<'rig>,
+    pub process: TestProcess<'rig>,
     /// The address at which the agent serves metrics.
     pub address: String,
 }
 
-impl<'rig> Agent<'rig> {
+impl<'rig> TestAgent<'rig> {
     /// Starts an agent on this route, and waits until it is ready.
     pub fn start(rig: &'rig Rig, route: Route) -> Result<Self> {
         Self::start_with(rig, &Products::built()?, route, &["--probe", &route.to_string()])
@@ -63,7 +63,7 @@ impl<'rig> Agent<'rig> {
 
     /// Runs a job that must succeed, and checks that the agent exports only that job, with exact
     /// counts.
-    pub fn ensure_observes(&self, job: &Job) -> Result<()> {
+    pub fn ensure_observes(&self, job: &TestJob) -> Result<()> {
         self.rig.run(&self.visible(job.command()))?.succeeded()?;
         self.ensure_exact(&[job])
     }
@@ -75,8 +75,8 @@ impl<'rig> Agent<'rig> {
     }
 
     /// Scrapes the agent's metrics.
-    pub fn metrics(&self) -> Result<Metrics> {
-        Metrics::parse(&metrics::get(&self.address, "/metrics")?)
+    pub fn metrics(&self) -> Result<Scrape> {
+        Scrape::parse(&metrics::get(&self.address, "/metrics")?)
     }
 
     /// Waits until the agent counts `count` running ranks.
@@ -92,7 +92,7 @@ impl<'rig> Agent<'rig> {
     }
 
     /// The metrics once no job is running and at least `jobs` have been seen.
-    pub fn final_metrics(&self, jobs: usize) -> Result<Metrics> {
+    pub fn final_metrics(&self, jobs: usize) -> Result<Scrape> {
         self.rig.eventually(|| {
             let metrics = self.metrics()?;
             ensure!(metrics.sum("lockstep_jobs") == 0.0, "a job is still listed as running");
@@ -103,7 +103,7 @@ impl<'rig> Agent<'rig> {
     }
 
     /// Checks that the metrics have these ended jobs and no other, with exact counts and bytes.
-    pub fn ensure_exact(&self, jobs: &[&Job]) -> Result<()> {
+    pub fn ensure_exact(&self, jobs: &[&TestJob]) -> Result<()> {
         let metrics = self.final_metrics(jobs.len())?;
         ensure!(metrics.sum("lockstep_job_partial_ranks") == 0.0, "a rank was observed late");
         let mut unmatched = metrics.by_job(CALLS);
@@ -126,8 +126,8 @@ impl<'rig> Agent<'rig> {
 
 fn ensure_bytes(exported: &BTreeMap<String, f64>, ledgers: &[Ledger]) -> Result<()> {
     let mut sent = BTreeMap::<String, f64>::new();
-    for (function, booked) in ledgers.iter().flat_map(|ledger| &ledger.calls) {
-        if let Some(bytes) = booked.bytes {
+    for (function, recorded) in ledgers.iter().flat_map(|ledger| &ledger.calls) {
+        if let Some(bytes) = recorded.bytes {
             *sent.entry(function.clone()).or_default() += bytes as f64;
         }
     }

@@ -13,8 +13,8 @@ use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use serde_json::Value;
 
-use crate::metrics::Metrics;
-use crate::{Cmd, JobReport, Ledger, Output, Process, Products, Report, Rig, cmd, host};
+use crate::metrics::Scrape;
+use crate::{Cmd, Ledger, Output, Products, ReportFile, ReportedJob, Rig, TestProcess, cmd, host};
 
 /// The head node, which has the network bridge and runs the controller and users' commands. The
 /// compute hosts are 1, 2 and so on.
@@ -26,7 +26,7 @@ const CONTROLLER_METRICS: &str = "127.0.0.1:9465";
 
 /// How a cluster is set up.
 #[derive(Clone, Default)]
-pub struct Layout<'a> {
+pub struct ClusterLayout<'a> {
     /// How many hosts there are, named `n1`, `n2` and so on.
     pub hosts: usize,
     /// Whether each host offers all of this machine's CPUs. Otherwise it offers one.
@@ -42,23 +42,23 @@ pub struct Layout<'a> {
 }
 
 /// A running cluster.
-pub struct Cluster<'rig> {
+pub struct TestCluster<'rig> {
     rig: &'rig Rig,
-    layout: Layout<'rig>,
+    layout: ClusterLayout<'rig>,
     products: Products,
     holders: Vec<Pid>,
     /// The controller, and then each host's agent.
-    daemons: Vec<Option<Process<'rig>>>,
+    daemons: Vec<Option<TestProcess<'rig>>>,
 }
 
-impl<'rig> Cluster<'rig> {
+impl<'rig> TestCluster<'rig> {
     /// Starts this many hosts of one core each, and waits until all have joined.
     pub fn start(rig: &'rig Rig, hosts: usize, serve: &'rig [&'rig str]) -> Result<Self> {
-        Self::start_with(rig, Layout { hosts, serve, ..Layout::default() })
+        Self::start_with(rig, ClusterLayout { hosts, serve, ..ClusterLayout::default() })
     }
 
     /// Starts a cluster with any layout, and waits until all hosts have joined.
-    pub fn start_with(rig: &'rig Rig, layout: Layout<'rig>) -> Result<Self> {
+    pub fn start_with(rig: &'rig Rig, layout: ClusterLayout<'rig>) -> Result<Self> {
         host::need_root()?;
         ["ip", "nsenter", "setpriv", "unshare"]
             .iter()
@@ -70,7 +70,7 @@ impl<'rig> Cluster<'rig> {
         cluster.wire_up()?;
         rig.run(&cluster.products.lockstep("keygen").arg("key"))?.succeeded()?;
         (0..=cluster.layout.hosts).try_for_each(|host| cluster.start_daemon(host))?;
-        cluster.wait_until_whole()?;
+        cluster.wait_until_all_up()?;
         Ok(cluster)
     }
 
@@ -182,7 +182,7 @@ impl<'rig> Cluster<'rig> {
     }
 
     /// The controller, or a host's agent.
-    pub fn daemon(&self, host: usize) -> Result<&Process<'rig>> {
+    pub fn daemon(&self, host: usize) -> Result<&TestProcess<'rig>> {
         self.daemons[host].as_ref().context("it does not run")
     }
 
@@ -200,7 +200,7 @@ impl<'rig> Cluster<'rig> {
     }
 
     /// Waits until every host is up.
-    pub fn wait_until_whole(&self) -> Result<()> {
+    pub fn wait_until_all_up(&self) -> Result<()> {
         self.rig.eventually(|| {
             let nodes = self.json(&["nodes"])?;
             let up = nodes["nodes"]
@@ -284,9 +284,9 @@ impl<'rig> Cluster<'rig> {
     }
 
     /// A job's report, which is left in `report.json`.
-    pub fn report(&self, id: &str) -> Result<JobReport> {
+    pub fn report(&self, id: &str) -> Result<ReportedJob> {
         self.run(&["report", id, "--report", "report.json"])?.succeeded()?;
-        Report::read(self.rig, "report.json")?.into_jobs().map(|[job]| job)
+        ReportFile::read(self.rig, "report.json")?.into_jobs().map(|[job]| job)
     }
 
     /// The ledger of each rank of a job. `kind` is `ledger` for the final one, or `ready` for the
@@ -312,14 +312,14 @@ impl<'rig> Cluster<'rig> {
     }
 
     /// The controller's metrics.
-    pub fn metrics(&self) -> Result<Metrics> {
-        self.in_network(HEAD, || Metrics::scrape(CONTROLLER_METRICS))
+    pub fn metrics(&self) -> Result<Scrape> {
+        self.in_network(HEAD, || Scrape::scrape(CONTROLLER_METRICS))
     }
 
     /// The metrics of a host's agent.
-    pub fn agent_metrics(&self, host: usize) -> Result<Metrics> {
+    pub fn agent_metrics(&self, host: usize) -> Result<Scrape> {
         let address = self.daemon(host)?.address_after("serving metrics on http://")?;
-        self.in_network(host, || Metrics::scrape(&address))
+        self.in_network(host, || Scrape::scrape(&address))
     }
 
     /// Stops the daemons, and checks that they and their jobs have left nothing behind.

@@ -9,18 +9,18 @@ use anyhow::{Context, Result};
 use nix::sys::signal::{SigHandler, Signal, signal};
 
 /// The time limit of one test.
-const DEADLINE: Duration = Duration::from_secs(360);
+const TEST_TIMEOUT: Duration = Duration::from_secs(360);
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
-pub(crate) fn stretched(time: Duration) -> Duration {
+pub(crate) fn scaled(time: Duration) -> Duration {
     if std::env::var_os("LOCKSTEP_TEST_SLOW").is_some() { time * 5 } else { time }
 }
 
 /// The timeout of a single wait. It is generous, since only a failing test reaches it.
-fn patience() -> Duration {
+fn wait_timeout() -> Duration {
     let chosen = std::env::var("LOCKSTEP_TEST_PATIENCE").ok().and_then(|text| text.parse().ok());
-    chosen.map_or(stretched(Duration::from_secs(60)), Duration::from_secs)
+    chosen.map_or(scaled(Duration::from_secs(60)), Duration::from_secs)
 }
 
 /// The time at which the running test's waits give up.
@@ -28,17 +28,17 @@ pub(crate) struct Deadline(Mutex<Instant>);
 
 impl Deadline {
     pub(crate) fn new() -> Self {
-        Self(Mutex::new(Instant::now() + stretched(DEADLINE)))
+        Self(Mutex::new(Instant::now() + scaled(TEST_TIMEOUT)))
     }
 
     pub(crate) fn renew(&self) {
-        *self.instant() = Instant::now() + stretched(DEADLINE);
+        *self.instant() = Instant::now() + scaled(TEST_TIMEOUT);
     }
 
     /// Retries `attempt` until it succeeds. Returns its last error if time runs out.
     pub(crate) fn eventually<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         let began = Instant::now();
-        let deadline = self.instant().min(began + patience());
+        let deadline = self.instant().min(began + wait_timeout());
         loop {
             match attempt() {
                 Err(_) if Instant::now() < deadline && !interrupted() => {

@@ -7,13 +7,13 @@ use nix::unistd::Pid;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{Cmd, Job, Mpi, Rig, cmd, host};
+use crate::{Cmd, Mpi, Rig, TestJob, cmd, host};
 
 const SOURCE: &str = include_str!("../programs/hang.c");
 
 /// A job's diagnosis.
 #[derive(Debug, Deserialize)]
-pub struct Diagnosis {
+pub struct WhyOutput {
     /// The daemon's name for the job.
     pub job: Option<String>,
     /// The verdict, such as `deadlock`.
@@ -24,7 +24,7 @@ pub struct Diagnosis {
     pub ranks: Vec<Value>,
 }
 
-impl Diagnosis {
+impl WhyOutput {
     /// Checks that a rank is in this function, called from the line of `hang.c` with this mark.
     pub fn ensure_call(&self, rank: usize, function: &str, mark: &str) -> Result<()> {
         let rank = self.ranks.get(rank).context("a rank is missing")?;
@@ -38,8 +38,8 @@ impl Diagnosis {
 
 impl Rig {
     /// A job that runs one scenario of `hang.c`.
-    pub fn hang(&self, mpi: Mpi, scene: &str) -> Result<Job<'_>> {
-        self.job_of(mpi, cmd![mpi.compile(self, "hang.c", &["-g"])?, scene])
+    pub fn hang(&self, mpi: Mpi, scenario: &str) -> Result<TestJob<'_>> {
+        self.job_of(mpi, cmd![mpi.compile(self, "hang.c", &["-g"])?, scenario])
     }
 
     /// Waits until both ranks of the `hang.c` job with this name have reached the point where they
@@ -63,13 +63,13 @@ impl Rig {
     }
 
     /// Runs a `lockstep why` command once.
-    pub fn diagnose(&self, why: &Cmd) -> Result<Diagnosis> {
+    pub fn diagnose(&self, why: &Cmd) -> Result<WhyOutput> {
         let output = self.run(&why.clone().args(["--json", "--watch", "0.5"]))?.succeeded()?;
         Ok(serde_json::from_str(&output.stdout)?)
     }
 
     /// Runs `lockstep why` until it answers, and checks that the answer is `verdict`.
-    pub fn expect_verdict(&self, why: &Cmd, verdict: &str) -> Result<Diagnosis> {
+    pub fn expect_verdict(&self, why: &Cmd, verdict: &str) -> Result<WhyOutput> {
         let diagnosis = self.eventually(|| self.diagnose(why))?;
         ensure!(diagnosis.verdict == verdict, "{diagnosis:?}");
         Ok(diagnosis)

@@ -27,7 +27,7 @@ pub fn need_program(name: &str) -> Result<PathBuf> {
 /// Skips the test unless this value of `--freezer` can work here.
 pub fn need_freezer(freezer: &str) -> Result<()> {
     let hierarchy = match freezer {
-        "v2" => Hierarchy::Unified,
+        "v2" => CgroupTree::Unified,
         "v1" => FREEZER,
         _ => return Ok(()),
     };
@@ -74,15 +74,15 @@ pub(crate) fn describe(pid: Pid) -> String {
 }
 
 #[derive(Clone, Copy)]
-enum Hierarchy {
+enum CgroupTree {
     Unified,
     /// The v1 tree of this controller.
     Legacy(&'static str),
 }
 
-const FREEZER: Hierarchy = Hierarchy::Legacy("freezer");
+const FREEZER: CgroupTree = CgroupTree::Legacy("freezer");
 
-impl Hierarchy {
+impl CgroupTree {
     fn cgroup_of(self, pid: Pid) -> Option<PathBuf> {
         let has = |list: &str, wanted| list.split(',').any(|name| name == wanted);
         let mounts = proc_file(Pid::this(), "mounts");
@@ -108,11 +108,11 @@ impl Hierarchy {
 
 /// The freezer that has stopped a process, named as `--freezer` does. `None` if it is not stopped.
 pub fn frozen_by(pid: Pid) -> Option<&'static str> {
-    let says = |hierarchy: Hierarchy, file, word| {
+    let says = |hierarchy: CgroupTree, file, word| {
         let text = hierarchy.cgroup_of(pid).and_then(|dir| fs::read_to_string(dir.join(file)).ok());
         text.is_some_and(|text| text.contains(word))
     };
-    if says(Hierarchy::Unified, "cgroup.events", "frozen 1") {
+    if says(CgroupTree::Unified, "cgroup.events", "frozen 1") {
         Some("v2")
     } else if says(FREEZER, "freezer.state", "FROZEN") {
         Some("v1")
@@ -124,9 +124,9 @@ pub fn frozen_by(pid: Pid) -> Option<&'static str> {
 /// The cgroups that the Lockstep process `pid` has created under this process's cgroups.
 pub(crate) fn cgroups_made_by(pid: Pid) -> impl Iterator<Item = PathBuf> {
     ["freezer", "cpuset", "memory", "cpu"]
-        .map(Hierarchy::Legacy)
+        .map(CgroupTree::Legacy)
         .into_iter()
-        .chain([Hierarchy::Unified])
+        .chain([CgroupTree::Unified])
         .filter_map(|hierarchy| hierarchy.cgroup_of(Pid::this()))
         .flat_map(|own| fs::read_dir(own).into_iter().flatten().flatten())
         .filter(move |it| {
@@ -138,7 +138,7 @@ pub(crate) fn cgroups_made_by(pid: Pid) -> impl Iterator<Item = PathBuf> {
 /// Creates a cgroup of a v1 controller, named so that the rig removes it along with the process
 /// `owner`.
 pub fn new_cgroup(controller: &'static str, owner: Pid) -> Result<PathBuf> {
-    let own = Hierarchy::Legacy(controller).cgroup_of(Pid::this());
+    let own = CgroupTree::Legacy(controller).cgroup_of(Pid::this());
     let own = own.with_context(|| format!("no v1 {controller} controller"))?;
     let cgroup = own.join(format!("lockstep-{owner}"));
     fs::create_dir(&cgroup)?;

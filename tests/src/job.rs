@@ -9,7 +9,7 @@ use crate::{Cmd, Ledger, Mpi, Rig, cmd};
 
 /// A job that has yet to be started, by `mpirun` or under Lockstep.
 #[derive(Clone)]
-pub struct Job<'rig> {
+pub struct TestJob<'rig> {
     rig: &'rig Rig,
     name: String,
     launcher: Cmd,
@@ -18,17 +18,17 @@ pub struct Job<'rig> {
 
 impl Rig {
     /// A job that runs a program from `tests/programs`.
-    pub fn job(&self, mpi: Mpi, source: &str) -> Result<Job<'_>> {
+    pub fn job(&self, mpi: Mpi, source: &str) -> Result<TestJob<'_>> {
         self.job_of(mpi, cmd![mpi.compile(self, source, &[])?])
     }
 
     /// A job that runs any command.
-    pub fn job_of(&self, mpi: Mpi, program: Cmd) -> Result<Job<'_>> {
-        Ok(Job { rig: self, name: "job".into(), launcher: mpi.launcher(self)?, program })
+    pub fn job_of(&self, mpi: Mpi, program: Cmd) -> Result<TestJob<'_>> {
+        Ok(TestJob { rig: self, name: "job".into(), launcher: mpi.launcher(self)?, program })
     }
 }
 
-impl Job<'_> {
+impl TestJob<'_> {
     /// A copy with files of its own, for a test with several jobs.
     pub fn named(&self, name: impl Into<String>) -> Self {
         Self { name: name.into(), ..self.clone() }

@@ -6,28 +6,28 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::Call;
+use crate::ReportedCall;
 
 /// The calls and measurements that one rank recorded.
 #[derive(Clone, Debug, Default)]
 pub struct Ledger {
     /// The calls, by the function's C name.
-    pub calls: BTreeMap<String, Booked>,
+    pub calls: BTreeMap<String, LedgerEntry>,
     facts: BTreeMap<String, f64>,
 }
 
 /// A rank's calls of one function.
 #[derive(Clone, Copy, Debug)]
-pub struct Booked {
+pub struct LedgerEntry {
     /// The number of calls.
     pub count: u64,
     /// The bytes sent, for a function that sends any.
     pub bytes: Option<u64>,
 }
 
-impl Booked {
+impl LedgerEntry {
     /// Whether Lockstep reported this count and these bytes.
-    pub fn agrees_with(&self, call: &Call) -> bool {
+    pub fn agrees_with(&self, call: &ReportedCall) -> bool {
         call.count == self.count && call.bytes == self.bytes
     }
 }
@@ -35,14 +35,14 @@ impl Booked {
 impl Ledger {
     /// The calls of a function; 0 if it was not called.
     pub fn count(&self, function: &str) -> u64 {
-        self.calls.get(function).map_or(0, |booked| booked.count)
+        self.calls.get(function).map_or(0, |recorded| recorded.count)
     }
 
     /// The call counts by function, summed over ranks as the metrics are.
     pub fn counts(ledgers: &[Self]) -> BTreeMap<String, f64> {
         let mut counts = BTreeMap::<String, f64>::new();
-        for (function, booked) in ledgers.iter().flat_map(|ledger| &ledger.calls) {
-            *counts.entry(function.clone()).or_default() += booked.count as f64;
+        for (function, recorded) in ledgers.iter().flat_map(|ledger| &ledger.calls) {
+            *counts.entry(function.clone()).or_default() += recorded.count as f64;
         }
         counts
     }
@@ -61,11 +61,11 @@ impl FromStr for Ledger {
         for line in text.lines() {
             match *line.split(' ').collect::<Vec<_>>() {
                 ["call", function, count, bytes] => {
-                    let booked = Booked {
+                    let recorded = LedgerEntry {
                         count: count.parse()?,
                         bytes: (bytes != "-").then(|| bytes.parse()).transpose()?,
                     };
-                    ledger.calls.insert(function.into(), booked);
+                    ledger.calls.insert(function.into(), recorded);
                 }
                 ["fact", name, value] => drop(ledger.facts.insert(name.into(), value.parse()?)),
                 _ => bail!("a stray line: {line}"),

@@ -24,7 +24,7 @@ pub fn get(address: &str, path: &str) -> Result<String> {
 
 /// One sample in Prometheus's text format.
 #[derive(Debug)]
-pub struct Sample {
+pub struct MetricSample {
     /// The metric's name.
     pub name: String,
     /// The labels, with their values still escaped.
@@ -33,7 +33,7 @@ pub struct Sample {
     pub value: f64,
 }
 
-impl Sample {
+impl MetricSample {
     /// A label's value, which is empty if it is absent.
     pub fn label(&self, name: &str) -> &str {
         self.labels.get(name).map_or("", String::as_str)
@@ -51,9 +51,9 @@ impl Sample {
 
 /// One scrape.
 #[derive(Debug)]
-pub struct Metrics(pub Vec<Sample>);
+pub struct Scrape(pub Vec<MetricSample>);
 
-impl Metrics {
+impl Scrape {
     /// Fetches the metrics from an exporter.
     pub fn scrape(address: &str) -> Result<Self> {
         Self::parse(&get(address, "/metrics")?)
@@ -61,12 +61,12 @@ impl Metrics {
 
     pub(crate) fn parse(text: &str) -> Result<Self> {
         let lines = text.lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
-        let samples = lines.map(|line| Sample::parse(line).context(line.to_owned()));
+        let samples = lines.map(|line| MetricSample::parse(line).context(line.to_owned()));
         Ok(Self(samples.collect::<Result<_>>()?))
     }
 
     /// The samples of one metric.
-    pub fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Sample> {
+    pub fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a MetricSample> {
         self.0.iter().filter(move |sample| sample.name == name)
     }
 

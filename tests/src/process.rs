@@ -15,13 +15,13 @@ use crate::deadline::Deadline;
 /// A started command and its log files. Output goes to files because a pipe could fill up, or be
 /// held open by a process that outlives its parent.
 #[derive(Clone)]
-pub(crate) struct Record {
+pub(crate) struct CommandLog {
     pub(crate) command: Cmd,
     pub(crate) pid: Pid,
     logs: PathBuf,
 }
 
-impl Record {
+impl CommandLog {
     fn log(&self, stream: &str) -> String {
         String::from_utf8_lossy(&fs::read(self.logs.with_extension(stream)).unwrap_or_default())
             .into_owned()
@@ -50,13 +50,13 @@ impl Record {
 }
 
 /// A process of the test. It may be left running: the [`Rig`](crate::Rig) ends it.
-pub struct Process<'rig> {
+pub struct TestProcess<'rig> {
     deadline: &'rig Deadline,
     child: Child,
-    pub(crate) record: Record,
+    pub(crate) record: CommandLog,
 }
 
-impl<'rig> Process<'rig> {
+impl<'rig> TestProcess<'rig> {
     pub(crate) fn start(
         command: &Cmd,
         directory: &Path,
@@ -80,7 +80,7 @@ impl<'rig> Process<'rig> {
         unsafe { builder.pre_exec(|| Ok(setsid().map(drop)?)) };
         let child = builder.spawn().with_context(|| format!("starting {command}"))?;
         let pid = Pid::from_raw(child.id().cast_signed());
-        Ok(Self { deadline, child, record: Record { command: command.clone(), pid, logs } })
+        Ok(Self { deadline, child, record: CommandLog { command: command.clone(), pid, logs } })
     }
 
     /// The process id.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-use crate::{Cmd, JobReport, Output, Report, Rig, cmd, host, need};
+use crate::{Cmd, Output, ReportFile, ReportedJob, Rig, cmd, host, need};
 
 const FILES: [&str; 3] = ["lockstep", "node-agent", "liblockstep_pmpi.so"];
 const NOBODY: u32 = 65534;
@@ -127,8 +127,8 @@ impl Rig {
     }
 
     /// The jobs in `report.json`, of which there must be `N`.
-    pub fn report<const N: usize>(&self) -> Result<[JobReport; N]> {
-        Report::read(self, "report.json")?.into_jobs()
+    pub fn report<const N: usize>(&self) -> Result<[ReportedJob; N]> {
+        ReportFile::read(self, "report.json")?.into_jobs()
     }
 
     /// Runs a command under `lockstep run`, and returns its output and report even if it fails.
@@ -137,7 +137,7 @@ impl Rig {
         route: Route,
         flags: &[&str],
         command: &Cmd,
-    ) -> Result<(Output, JobReport)> {
+    ) -> Result<(Output, ReportedJob)> {
         route.need()?;
         let run = self.lockstep("run")?.arg("--probe").arg(route).args(flags);
         let output = self.run(&run.arg("--").running(command))?;
@@ -148,7 +148,7 @@ impl Rig {
     }
 
     /// Runs a command that must succeed under `lockstep run`.
-    pub fn observe(&self, route: Route, command: &Cmd) -> Result<JobReport> {
+    pub fn observe(&self, route: Route, command: &Cmd) -> Result<ReportedJob> {
         let (output, report) = self.observe_with(route, &[], command)?;
         output.succeeded()?;
         Ok(report)

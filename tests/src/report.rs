@@ -13,13 +13,13 @@ use crate::{Ledger, Rig};
 const ROUNDING_S: f64 = 0.002;
 
 #[derive(Debug, Deserialize)]
-pub struct Report {
+pub struct ReportFile {
     pub schema: u32,
-    pub jobs: Vec<JobReport>,
+    pub jobs: Vec<ReportedJob>,
 }
 
 #[derive(Debug, Deserialize)]
-pub struct JobReport {
+pub struct ReportedJob {
     pub name: String,
     #[serde(deserialize_with = "exit_code")]
     pub exit_code: i32,
@@ -28,28 +28,28 @@ pub struct JobReport {
     pub probe: Option<String>,
     pub exact: bool,
     pub overhead: Option<f64>,
-    pub efficiency: Option<Efficiency>,
-    pub ranks: Vec<Rank>,
+    pub efficiency: Option<ReportedEfficiency>,
+    pub ranks: Vec<ReportedRank>,
     #[serde(default)]
-    pub unobserved: Vec<Unobserved>,
+    pub unobserved: Vec<ReportedUnobserved>,
 }
 
 #[derive(Debug, Deserialize)]
-pub struct Efficiency {
+pub struct ReportedEfficiency {
     pub parallel: f64,
     pub load_balance: f64,
     pub communication: f64,
 }
 
 #[derive(Debug, Deserialize)]
-pub struct Unobserved {
+pub struct ReportedUnobserved {
     pub pid: u32,
     pub cause: String,
     pub reason: String,
 }
 
 #[derive(Debug, Deserialize)]
-pub struct Rank {
+pub struct ReportedRank {
     pub rank: u32,
     pub world: u32,
     pub host: String,
@@ -60,32 +60,32 @@ pub struct Rank {
     pub exact: bool,
     pub partial: bool,
     pub finalized: bool,
-    pub calls: BTreeMap<String, Call>,
-    pub histograms: BTreeMap<String, Histograms>,
+    pub calls: BTreeMap<String, ReportedCall>,
+    pub histograms: BTreeMap<String, ReportedHistograms>,
     #[serde(default)]
     pub cpus: Vec<u32>,
-    traffic: Option<Traffic>,
+    traffic: Option<ReportedTraffic>,
     #[serde(default)]
-    pub call_sites: Vec<CallSite>,
-    pub phases: Option<Phases>,
+    pub call_sites: Vec<ReportedCallSite>,
+    pub phases: Option<ReportedPhases>,
 }
 
 #[derive(Debug, Deserialize)]
-pub struct Traffic {
+pub struct ReportedTraffic {
     pub accuracy: String,
-    peers: Vec<Peer>,
+    peers: Vec<ReportedPeer>,
     pub untranslated: BTreeMap<String, u64>,
 }
 
 #[derive(Debug, Deserialize)]
-struct Peer {
+struct ReportedPeer {
     rank: u32,
     messages: u64,
     bytes: u64,
 }
 
 #[derive(Debug, Deserialize)]
-pub struct CallSite {
+pub struct ReportedCallSite {
     pub function: String,
     pub caller: Option<String>,
     pub file: Option<String>,
@@ -96,13 +96,13 @@ pub struct CallSite {
 }
 
 #[derive(Debug, Deserialize)]
-pub struct Phases {
+pub struct ReportedPhases {
     pub step_s: f64,
     pub collective: Vec<u8>,
 }
 
 #[derive(Debug, Deserialize)]
-pub struct Call {
+pub struct ReportedCall {
     pub count: u64,
     pub time_s: f64,
     pub bytes: Option<u64>,
@@ -112,45 +112,49 @@ pub struct Call {
 }
 
 #[derive(Debug, Deserialize)]
-pub struct Histograms {
-    pub duration_ns: Vec<Bucket>,
-    pub size_bytes: Vec<Bucket>,
+pub struct ReportedHistograms {
+    pub duration_ns: Vec<ReportedBucket>,
+    pub size_bytes: Vec<ReportedBucket>,
 }
 
 #[derive(Debug, Deserialize)]
-pub struct Bucket {
+pub struct ReportedBucket {
     pub below: u64,
     pub count: u64,
 }
 
 fn exit_code<'de, D: serde::Deserializer<'de>>(from: D) -> Result<i32, D::Error> {
-    Ok(Option::deserialize(from)?.unwrap_or(JobReport::NO_EXIT))
+    Ok(Option::deserialize(from)?.unwrap_or(ReportedJob::NO_EXIT))
 }
 
-impl Report {
+impl ReportFile {
     /// Reads a report, and checks what must hold of every report.
     pub fn read(rig: &Rig, name: &str) -> Result<Self> {
         let report: Self = serde_json::from_str(&rig.read(name)?).context(name.to_owned())?;
         ensure!(report.schema == 1);
         for job in &report.jobs {
-            job.check_sense().with_context(|| format!("{name} contradicts itself: {job:?}"))?;
+            job.check_consistency()
+                .with_context(|| format!("{name} contradicts itself: {job:?}"))?;
         }
         Ok(report)
     }
 
     /// The jobs, of which there must be `N`.
-    pub fn into_jobs<const N: usize>(self) -> Result<[JobReport; N]> {
+    pub fn into_jobs<const N: usize>(self) -> Result<[ReportedJob; N]> {
         let found = self.jobs.len();
         self.jobs.try_into().ok().with_context(|| format!("{found} jobs are reported, not {N}"))
     }
 }
 
-impl JobReport {
+impl ReportedJob {
     /// Stands for an exit code of `null`.
     pub const NO_EXIT: i32 = -1;
 
     /// Pairs each rank with its ledger. Fails unless every rank was observed from its start.
-    pub fn beside<'a>(&'a self, ledgers: &'a [Ledger]) -> Result<Vec<(&'a Rank, &'a Ledger)>> {
+    pub fn with_ledgers<'a>(
+        &'a self,
+        ledgers: &'a [Ledger],
+    ) -> Result<Vec<(&'a ReportedRank, &'a Ledger)>> {
         let numbers: Vec<_> = self.ranks.iter().map(|rank| (rank.world, rank.rank)).collect();
         let size = self.world_size.unwrap_or(2);
         let expected: Vec<_> = (0..ledgers.len() as u32).map(|n| (n / size, n % size)).collect();
@@ -162,7 +166,7 @@ impl JobReport {
 
     /// Checks that every count and size is true, and that every figure is marked as exact.
     pub fn ensure_exact(&self, ledgers: &[Ledger]) -> Result<()> {
-        for (rank, ledger) in self.beside(ledgers)? {
+        for (rank, ledger) in self.with_ledgers(ledgers)? {
             rank.ensure_counts(ledger)?;
             let inexact: Vec<_> = rank.calls.iter().filter(|(_, call)| !call.exact).collect();
             ensure!(rank.exact, "rank {} is not marked as exact: {inexact:?}", rank.rank);
@@ -172,7 +176,9 @@ impl JobReport {
 
     /// Checks that every figure marked as exact is right. Estimates are not checked.
     pub fn ensure_honest(&self, ledgers: &[Ledger]) -> Result<()> {
-        self.beside(ledgers)?.into_iter().try_for_each(|(rank, ledger)| rank.ensure_honest(ledger))
+        self.with_ledgers(ledgers)?
+            .into_iter()
+            .try_for_each(|(rank, ledger)| rank.ensure_honest(ledger))
     }
 
     /// Like [`Self::ensure_honest`], but allows ranks that are missing or were found late because
@@ -187,7 +193,7 @@ impl JobReport {
         })
     }
 
-    fn check_sense(&self) -> Result<()> {
+    fn check_consistency(&self) -> Result<()> {
         if self.ranks.is_empty() {
             ensure!(self.efficiency.is_none(), "efficiencies without ranks");
             return Ok(());
@@ -205,21 +211,21 @@ impl JobReport {
     }
 }
 
-impl Traffic {
+impl ReportedTraffic {
     /// Each peer with its messages and bytes.
     pub fn rows(&self) -> Vec<(u32, u64, u64)> {
         self.peers.iter().map(|peer| (peer.rank, peer.messages, peer.bytes)).collect()
     }
 }
 
-impl Rank {
+impl ReportedRank {
     /// The rank's messages by peer.
-    pub fn traffic(&self) -> Result<&Traffic> {
+    pub fn traffic(&self) -> Result<&ReportedTraffic> {
         self.traffic.as_ref().with_context(|| format!("rank {} has no traffic", self.rank))
     }
 
     /// The entry of a function.
-    pub fn call(&self, function: &str) -> Result<&Call> {
+    pub fn call(&self, function: &str) -> Result<&ReportedCall> {
         self.calls.get(function).with_context(|| format!("rank {} has no {function}", self.rank))
     }
 
@@ -237,14 +243,19 @@ impl Rank {
         self.compare(ledger, |call| call.map_or(self.exact, |call| call.exact))
     }
 
-    fn compare(&self, ledger: &Ledger, matters: impl Fn(Option<&Call>) -> bool) -> Result<()> {
-        let only_booked = ledger.calls.keys().filter(|name| !self.calls.contains_key(*name));
+    fn compare(
+        &self,
+        ledger: &Ledger,
+        matters: impl Fn(Option<&ReportedCall>) -> bool,
+    ) -> Result<()> {
+        let only_recorded = ledger.calls.keys().filter(|name| !self.calls.contains_key(*name));
         let mut differences = String::new();
-        for name in self.calls.keys().chain(only_booked) {
-            let (call, booked) = (self.calls.get(name), ledger.calls.get(name));
-            let agree = call.zip(booked).is_some_and(|(call, booked)| booked.agrees_with(call));
+        for name in self.calls.keys().chain(only_recorded) {
+            let (call, recorded) = (self.calls.get(name), ledger.calls.get(name));
+            let agree =
+                call.zip(recorded).is_some_and(|(call, recorded)| recorded.agrees_with(call));
             if !agree && matters(call) {
-                differences += &format!("\n  {name}: made {booked:?}, reported {call:?}");
+                differences += &format!("\n  {name}: made {recorded:?}, reported {call:?}");
             }
         }
         if !differences.is_empty() {

@@ -13,15 +13,15 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use tempfile::TempDir;
 
-use crate::deadline::{Deadline, stretched};
-use crate::process::Record;
-use crate::{Cmd, Output, Process, host};
+use crate::deadline::{Deadline, scaled};
+use crate::process::CommandLog;
+use crate::{Cmd, Output, TestProcess, host};
 
 /// One test's environment. Dropping it ends every process that the test started.
 pub struct Rig {
     dir: TempDir,
     deadline: Deadline,
-    started: Mutex<Vec<Record>>,
+    started: Mutex<Vec<CommandLog>>,
     /// The number of commands started, which names the next command's log files.
     logs: AtomicUsize,
 }
@@ -54,10 +54,10 @@ impl Rig {
     }
 
     /// Starts a command in a session of its own.
-    pub fn spawn(&self, command: &Cmd) -> Result<Process<'_>> {
+    pub fn spawn(&self, command: &Cmd) -> Result<TestProcess<'_>> {
         let mut started = self.started();
         let logs = self.path(format!("logs/{}", self.logs.fetch_add(1, Ordering::Relaxed)));
-        let process = Process::start(command, self.dir.path(), logs, &self.deadline)?;
+        let process = TestProcess::start(command, self.dir.path(), logs, &self.deadline)?;
         started.push(process.record.clone());
         Ok(process)
     }
@@ -94,12 +94,12 @@ impl Rig {
 
     /// Lets a test run for any length of time: renews the deadline, reaps orphans, and forgets the
     /// commands that have left nothing behind, since their process ids will be reused.
-    pub fn start_afresh(&self) -> Result<()> {
+    pub fn renew(&self) -> Result<()> {
         self.ensure_nothing_panicked()?;
         self.deadline.renew();
         reap_all();
         let living = host::descendants();
-        let is_over = |record: &mut Record| {
+        let is_over = |record: &mut CommandLog| {
             !living.contains(&record.pid) && host::cgroups_made_by(record.pid).next().is_none()
         };
         self.started().extract_if(.., is_over).for_each(|record| record.remove_logs());
@@ -117,7 +117,7 @@ impl Rig {
     /// running.
     pub(crate) fn transcript(&self) -> String {
         let started = self.started();
-        let last = started[started.len().saturating_sub(10)..].iter().map(Record::excerpt);
+        let last = started[started.len().saturating_sub(10)..].iter().map(CommandLog::excerpt);
         let running =
             host::descendants().into_iter().map(|pid| format!("[runs] {}\n", host::describe(pid)));
         last.chain(running).collect()
@@ -128,14 +128,14 @@ impl Rig {
         self.started().iter().flat_map(|record| host::cgroups_made_by(record.pid)).collect()
     }
 
-    fn started(&self) -> MutexGuard<'_, Vec<Record>> {
+    fn started(&self) -> MutexGuard<'_, Vec<CommandLog>> {
         self.started.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Drop for Rig {
     fn drop(&mut self) {
-        let deadline = Instant::now() + stretched(Duration::from_secs(10));
+        let deadline = Instant::now() + scaled(Duration::from_secs(10));
         while Instant::now() < deadline {
             for pid in host::descendants() {
                 let _ = kill(pid, Signal::SIGKILL);

@@ -10,7 +10,7 @@ use nix::pty::{Winsize, openpty};
 use nix::sys::termios::{LocalFlags, tcgetattr};
 use nix::unistd::ttyname;
 
-use crate::{Cmd, Process, Rig, cmd};
+use crate::{Cmd, Rig, TestProcess, cmd};
 
 nix::ioctl_write_ptr_bad!(set_window_size, libc::TIOCSWINSZ, Winsize);
 
@@ -28,7 +28,7 @@ fn size(ws_col: u16, ws_row: u16) -> Winsize {
 
 impl<'rig> Terminal<'rig> {
     /// Starts a command in a terminal of 80 columns and 24 rows.
-    pub fn run(rig: &'rig Rig, command: &Cmd) -> Result<(Self, Process<'rig>)> {
+    pub fn run(rig: &'rig Rig, command: &Cmd) -> Result<(Self, TestProcess<'rig>)> {
         let pair = openpty(&size(80, 24), None)?;
         for end in [&pair.master, &pair.slave] {
             fcntl(end, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::shell::{Run, step};
+use crate::shell::{RunCommand, step};
 use crate::{host, root};
 
 /// Whether this machine's packages come from apt.

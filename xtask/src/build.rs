@@ -6,7 +6,7 @@ use std::process::Stdio;
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use crate::shell::{Run, cargo};
+use crate::shell::{RunCommand, cargo};
 
 /// The programs that one `cargo build` made.
 pub struct Built(Vec<Artifact>);
@@ -14,17 +14,17 @@ pub struct Built(Vec<Artifact>);
 #[derive(Deserialize)]
 struct Artifact {
     executable: PathBuf,
-    target: Target,
-    profile: Profile,
+    target: CargoTarget,
+    profile: CargoProfile,
 }
 
 #[derive(Deserialize)]
-struct Target {
+struct CargoTarget {
     name: String,
 }
 
 #[derive(Deserialize)]
-struct Profile {
+struct CargoProfile {
     test: bool,
 }
 

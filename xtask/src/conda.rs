@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::shell::Run;
+use crate::shell::RunCommand;
 
 /// Installs conda-forge packages in a new prefix.
 pub fn create_prefix(prefix: &Path, packages: &[&str]) -> Result<()> {

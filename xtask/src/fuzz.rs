@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::shell::{Run, cargo, step};
+use crate::shell::{RunCommand, cargo, step};
 use crate::{apt, host};
 
 /// The crate of the targets, which is outside the workspace.
@@ -20,7 +20,7 @@ const INSTRUMENTATION: &str = "-Cpasses=sancov-module \
     -Cllvm-args=-sanitizer-coverage-trace-compares";
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct Args {
     /// The name of a directory in tests/fuzz/seeds [default: each in turn]
     target: Option<String>,
     /// How long to run each target
@@ -32,7 +32,7 @@ pub struct Options {
 }
 
 /// Builds the fuzzer and runs it. Its corpus is kept in `target/fuzz` for the next run.
-pub fn run(options: &Options) -> Result<()> {
+pub fn run(options: &Args) -> Result<()> {
     let seeds = host::repository().join("tests/fuzz/seeds");
     let work = host::repository().join("target/fuzz");
     let mut targets = names_in(&seeds)?;

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::ebpf::{ARCHITECTURES, Tools};
-use crate::shell::{Run, cargo, step};
+use crate::shell::{RunCommand, cargo, step};
 use crate::std_source::{allow_build_std, fetch_library_source};
 use crate::{apt, host};
 

@@ -25,21 +25,21 @@ use clap::Parser;
 /// Build, test and benchmark Lockstep.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
-enum Task {
+enum Xtask {
     /// Show Lockstep at work on a small MPI program
     Demo,
     /// Run the unit tests, then the end-to-end tests as root
-    Test(test::Options),
+    Test(test::Args),
     /// Measure each promise about speed against its target
-    Bench(bench::Options),
+    Bench(bench::Args),
     /// Run random jobs, cancellations and daemon kills, and look for wrong results and leaks
-    Soak(soak::Options),
+    Soak(soak::Args),
     /// Feed random input to everything that Lockstep parses
-    Fuzz(fuzz::Options),
+    Fuzz(fuzz::Args),
     /// Run the end-to-end tests on an older kernel, in QEMU
-    Vm(vm::Options),
+    Vm(vm::Args),
     /// Make a Debian package and a tarball in target/dist
-    Dist(dist::Options),
+    Dist(dist::Args),
     /// Rebuild the BPF objects in ebpf/objects
     BuildEbpf {
         /// Change nothing; fail if the objects do not match their source
@@ -58,18 +58,18 @@ fn run() -> Result<()> {
     if ebpf::wrapper::is_requested() {
         match ebpf::wrapper::exec_rustc()? {}
     }
-    match Task::parse() {
-        Task::Demo => demo::run(),
-        Task::Test(options) => test::run(&options),
-        Task::Bench(options) => bench::run(&options),
-        Task::Soak(options) => soak::run(&options),
-        Task::Fuzz(options) => fuzz::run(&options),
-        Task::Vm(options) => vm::run(&options),
-        Task::Dist(options) => dist::run(&options),
-        Task::BuildEbpf { check: false } => ebpf::build(),
-        Task::BuildEbpf { check: true } => ebpf::check(),
-        Task::Lint { ebpf: true } => lint::bpf_programs(),
-        Task::Lint { ebpf: false } => lint::everything(),
+    match Xtask::parse() {
+        Xtask::Demo => demo::run(),
+        Xtask::Test(options) => test::run(&options),
+        Xtask::Bench(options) => bench::run(&options),
+        Xtask::Soak(options) => soak::run(&options),
+        Xtask::Fuzz(options) => fuzz::run(&options),
+        Xtask::Vm(options) => vm::run(&options),
+        Xtask::Dist(options) => dist::run(&options),
+        Xtask::BuildEbpf { check: false } => ebpf::build(),
+        Xtask::BuildEbpf { check: true } => ebpf::check(),
+        Xtask::Lint { ebpf: true } => lint::bpf_programs(),
+        Xtask::Lint { ebpf: false } => lint::everything(),
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use nix::unistd::geteuid;
 
-use crate::shell::{Run, step};
+use crate::shell::{RunCommand, step};
 
 /// Whether this process is root or can use sudo. The first call may ask for a password.
 pub fn is_available(purpose: &str) -> bool {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use crate::host;
 
 /// Ways to run a command that treat a non-zero exit as an error.
-pub trait Run {
+pub trait RunCommand {
     /// Runs the command with this process's standard streams.
     fn run(&mut self) -> Result<()>;
     /// Runs the command and returns its trimmed standard output. Standard error is shown only on
@@ -16,7 +16,7 @@ pub trait Run {
     fn read(&mut self) -> Result<String>;
 }
 
-impl Run for Command {
+impl RunCommand for Command {
     fn run(&mut self) -> Result<()> {
         let status = self.status().with_context(|| format!("cannot start `{}`", display(self)))?;
         ensure!(status.success(), "`{}` failed ({status})", display(self));

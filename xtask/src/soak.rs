@@ -3,11 +3,11 @@
 use anyhow::{Result, ensure};
 
 use crate::root;
-use crate::shell::{Run, step};
+use crate::shell::{RunCommand, step};
 use crate::test::{EndToEnd, OnMissing};
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct Args {
     /// How long to run; growth is judged only from 15 minutes up
     #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
     minutes: u32,
@@ -16,7 +16,7 @@ pub struct Options {
     seed: u64,
 }
 
-pub fn run(options: &Options) -> Result<()> {
+pub fn run(options: &Args) -> Result<()> {
     let mut test = EndToEnd::prepare(OnMissing::Ignore)?.command(&["soak::rounds".into()])?;
     ensure!(root::is_available("to probe and freeze the jobs"), "the soak needs root");
     step(format!("Soaking for {} minutes, with the seed {}", options.minutes, options.seed));

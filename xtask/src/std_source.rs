@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 
-use crate::shell::{Run, rustc, step};
+use crate::shell::{RunCommand, rustc, step};
 use crate::{conda, host};
 
 const LIBRARY_SOURCE: &str = "lib/rustlib/src/rust/library";

@@ -10,7 +10,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::build::{Built, build};
-use crate::shell::{Run, cargo, step};
+use crate::shell::{RunCommand, cargo, step};
 use crate::{apt, conda, host, root};
 
 const PACKAGES: &str = include_str!("../../tests/packages.txt");
@@ -37,7 +37,7 @@ const WAITING: &[&str] = &[
 const LANES: usize = 3;
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct Args {
     /// Only the unit tests, which need no root and no download
     #[arg(long)]
     unit: bool,
@@ -79,7 +79,7 @@ fn unit_tests(filter: &[String]) -> Result<()> {
         .run()
 }
 
-pub fn run(Options { unit, strict, filter }: &Options) -> Result<()> {
+pub fn run(Args { unit, strict, filter }: &Args) -> Result<()> {
     if *unit {
         return unit_tests(filter);
     }
@@ -209,7 +209,7 @@ fn fetch_prometheus() -> Result<Option<PathBuf>> {
 /// match.
 pub fn fetch_slurm() -> Result<[PathBuf; 2]> {
     let mut query = Command::new("dpkg-query");
-    query.args(["--show", "--showformat=${Version}", "slurm-wlm-basic-plugins"]);
+    query.args(["--show", "--showformat=${GlibcVersion}", "slurm-wlm-basic-plugins"]);
     let version = query.read()?;
     let root = host::cached(&format!("slurm-{}", version.replace(':', "-")), |root| {
         step("Fetching Slurm");

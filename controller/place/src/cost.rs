@@ -3,7 +3,7 @@
 //! A step of a pattern costs as much as its worst pair of ranks. All ranks on one leaf have the
 //! same distances, so the cost is computed over runs of consecutive ranks on a leaf.
 
-use crate::occupancy::{Counts, Occupancy};
+use crate::occupancy::{LeafCounts, Occupancy};
 use crate::profile::{Class, Pattern};
 use crate::topology::{NodeId, SwitchId, Topology};
 
@@ -21,7 +21,7 @@ pub enum Fabric {
 
 /// Consecutive ranks on one leaf.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Run {
+pub struct LeafRun {
     /// The leaf.
     pub leaf: SwitchId,
     /// The number of ranks, with one rank on each node.
@@ -32,9 +32,9 @@ pub struct Run {
     pub size: u32,
 }
 
-impl Run {
+impl LeafRun {
     /// The run of a job that takes `nodes` nodes of `leaf` in all.
-    pub(crate) fn new(before: Counts, leaf: SwitchId, nodes: u32, class: Class) -> Self {
+    pub(crate) fn new(before: LeafCounts, leaf: SwitchId, nodes: u32, class: Class) -> Self {
         let load = before.load(leaf);
         let own = if class == Class::Comm { nodes } else { 0 };
         Self { leaf, nodes, comm: load.comm + own, size: load.size }
@@ -63,7 +63,7 @@ pub struct Step {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout<'t> {
     topology: &'t Topology,
-    runs: Vec<Run>,
+    runs: Vec<LeafRun>,
 }
 
 impl<'t> Layout<'t> {
@@ -73,20 +73,20 @@ impl<'t> Layout<'t> {
         let leaves: Vec<SwitchId> = nodes.iter().map(|&node| topology.leaf_of(node)).collect();
         let mut taken = vec![0; topology.switches().len()];
         leaves.iter().for_each(|leaf| taken[leaf.index()] += 1);
-        let runs = leaves.chunk_by(|a, b| a == b).map(|run| Run {
+        let runs = leaves.chunk_by(|a, b| a == b).map(|run| LeafRun {
             nodes: run.len() as u32,
-            ..Run::new(before.counts(), run[0], taken[run[0].index()], class)
+            ..LeafRun::new(before.counts(), run[0], taken[run[0].index()], class)
         });
         Self { topology, runs: runs.collect() }
     }
 
     /// One run for each leaf, in the order in which the ranks reach them.
-    pub fn leaves(&self) -> Vec<Run> {
+    pub fn leaves(&self) -> Vec<LeafRun> {
         let mut places = vec![None; self.topology.switches().len()];
         let mut leaves = Vec::new();
         for run in &self.runs {
             let place = *places[run.leaf.index()].get_or_insert_with(|| {
-                leaves.push(Run { nodes: 0, ..*run });
+                leaves.push(LeafRun { nodes: 0, ..*run });
                 leaves.len() - 1
             });
             leaves[place].nodes += run.nodes;
@@ -106,14 +106,14 @@ impl<'t> Layout<'t> {
 }
 
 /// The cost of `runs` on a fat tree.
-pub(crate) fn cost(topology: &Topology, runs: &[Run], pattern: Pattern) -> f64 {
+pub(crate) fn cost(topology: &Topology, runs: &[LeafRun], pattern: Pattern) -> f64 {
     Model { topology, runs, fabric: Fabric::FatTree }.cost(pattern)
 }
 
 /// The steps of `runs` on a fat tree, computed lazily.
 pub(crate) fn steps<'a>(
     topology: &'a Topology,
-    runs: &'a [Run],
+    runs: &'a [LeafRun],
     pattern: Pattern,
 ) -> impl Iterator<Item = Step> {
     Model { topology, runs, fabric: Fabric::FatTree }.steps(pattern)
@@ -158,7 +158,7 @@ impl Senders {
 #[derive(Clone, Copy)]
 struct Model<'a> {
     topology: &'a Topology,
-    runs: &'a [Run],
+    runs: &'a [LeafRun],
     fabric: Fabric,
 }
 
@@ -195,7 +195,7 @@ impl Model<'_> {
     fn worst_pair(self, senders: Senders, stride: u32) -> (f64, (SwitchId, SwitchId)) {
         let runs = self.runs;
         let mut worst = (0.0, (runs[0].leaf, runs[0].leaf));
-        let mut consider = |a: &Run, b: &Run| {
+        let mut consider = |a: &LeafRun, b: &LeafRun| {
             let hops = self.hops(a, b);
             if hops > worst.0 {
                 worst = (hops, (a.leaf, b.leaf));
@@ -226,7 +226,7 @@ impl Model<'_> {
         worst
     }
 
-    fn hops(self, a: &Run, b: &Run) -> f64 {
+    fn hops(self, a: &LeafRun, b: &LeafRun) -> f64 {
         if a.leaf == b.leaf {
             return 2.0 * (1.0 + a.contention());
         }

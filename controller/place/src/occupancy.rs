@@ -36,13 +36,13 @@ pub struct Load {
 
 /// The topology and its leaves' node counts: all that an allocation algorithm reads.
 #[derive(Clone, Copy)]
-pub(crate) struct Counts<'a> {
+pub(crate) struct LeafCounts<'a> {
     pub topology: &'a Topology,
     /// Indexed by switch.
     pub loads: &'a [Load],
 }
 
-impl Counts<'_> {
+impl LeafCounts<'_> {
     pub fn load(self, leaf: SwitchId) -> Load {
         self.loads[leaf.index()]
     }
@@ -99,8 +99,8 @@ impl<'t> Occupancy<'t> {
         self.counts().free_under(switch)
     }
 
-    pub(crate) fn counts(&self) -> Counts<'_> {
-        Counts { topology: self.topology, loads: &self.loads }
+    pub(crate) fn counts(&self) -> LeafCounts<'_> {
+        LeafCounts { topology: self.topology, loads: &self.loads }
     }
 
     /// The size of the largest job that could start now. A job cannot span disconnected networks.

@@ -9,7 +9,7 @@ use crate::text::{self, InputError, quote};
 /// it.
 pub const SIZE_LIMIT: u64 = 1 << 30;
 /// The largest magnitude of a number, so that sums of times stay exact.
-const LARGEST_NUMBER: f64 = 1e12;
+const MAX_NUMBER: f64 = 1e12;
 
 const SWF_FIELDS: usize = 18;
 const PAPER_COLUMNS: [&str; 6] = ["Job_name", "Submit", "Runtime", "Nodes", "Comment", "Perc"];
@@ -112,8 +112,7 @@ fn paper(fields: &[&str]) -> Result<Record, String> {
 }
 
 fn number(field: &str, meaning: &str) -> Result<f64, String> {
-    let parsed = field.parse().ok().filter(|number: &f64| number.abs() <= LARGEST_NUMBER);
-    parsed.ok_or_else(|| {
-        format!("{meaning} is {}, not a number up to {LARGEST_NUMBER:e}", quote(field))
-    })
+    let parsed = field.parse().ok().filter(|number: &f64| number.abs() <= MAX_NUMBER);
+    parsed
+        .ok_or_else(|| format!("{meaning} is {}, not a number up to {MAX_NUMBER:e}", quote(field)))
 }

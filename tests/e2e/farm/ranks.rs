@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
-use lockstep_tests::cluster::{Cluster, USERS};
+use lockstep_tests::cluster::{TestCluster, USERS};
 use lockstep_tests::{Cmd, Mpi, Rig, Suite};
 use nix::sys::signal::Signal;
 
@@ -102,7 +102,7 @@ fn hangs(rig: &Rig, mpi: Mpi) -> Result<()> {
 /// Four nodes of one core, so each task spans two nodes, and the second task has no rank on the
 /// job's first node.
 fn cluster(rig: &Rig, mpi: Mpi) -> Result<()> {
-    let cluster = Cluster::start(rig, 4, &[])?;
+    let cluster = TestCluster::start(rig, 4, &[])?;
     std::fs::write(rig.path("tasks"), "a 2 1\nb 2 1\n")?;
     let lockstep = rig.path("bin/lockstep").display().to_string();
     let runs = [

@@ -11,11 +11,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::{Products, Rig, Suite};
-use page::{Page, Section, repository};
+use page::{ManualPage, PageSection, repository};
 use usage::{Help, ensure_none};
 
 pub fn register(suite: &mut Suite) {
-    match Page::all() {
+    match ManualPage::all() {
         Ok(pages) => {
             for page in pages.into_iter().filter(|page| page.runnable().next().is_some()) {
                 let name = page.path.trim_end_matches(".md").replace('/', "_").to_lowercase();
@@ -36,10 +36,10 @@ pub fn register(suite: &mut Suite) {
 /// Each flag must be described in its command's section, in a section linked from there, or among
 /// the common flags.
 fn every_flag_is_in_the_reference(rig: &Rig) -> Result<()> {
-    let (page, helps) = (Page::read("docs/commands.md")?, Help::all(rig)?);
+    let (page, helps) = (ManualPage::read("docs/commands.md")?, Help::all(rig)?);
     let mut faults = Vec::new();
     for help in &helps {
-        let is_own = |section: &&Section| {
+        let is_own = |section: &&PageSection| {
             let words: Vec<_> = section.heading.split([' ', ',']).collect();
             help.command.iter().all(|word| words.contains(&word.as_str()))
         };
@@ -47,13 +47,13 @@ fn every_flag_is_in_the_reference(rig: &Rig) -> Result<()> {
         let linked = own.links().filter_map(|link| link.strip_prefix('#'));
         let anchors: Vec<_> = linked.chain(["common-flags"]).collect();
         let others = page.sections.iter().filter(|it| anchors.contains(&it.anchor().as_str()));
-        let named: Vec<_> = others.chain([own]).flat_map(Section::spans).collect();
+        let named: Vec<_> = others.chain([own]).flat_map(PageSection::spans).collect();
         let named = words(&named.join(" "));
         let missing = help.flags().filter(|&flag| !named.contains(flag));
         faults.extend(missing.map(|flag| format!("{flag} of {help} is not described")));
     }
     let real: BTreeSet<_> = helps.iter().flat_map(|help| words(&help.text)).collect();
-    let named = page.sections.iter().flat_map(Section::spans).flat_map(|span| words(&span));
+    let named = page.sections.iter().flat_map(PageSection::spans).flat_map(|span| words(&span));
     let unreal = named.filter(|word| word.starts_with("--") && !real.contains(word));
     faults.extend(unreal.map(|flag| format!("{flag} is described, and no command has it")));
     ensure_none(&faults)
@@ -94,7 +94,8 @@ fn every_series_is_in_the_reference() -> Result<()> {
 
 /// Checks that a page has exactly these names, of all that begin with `prefix`.
 fn ensure_same(names: &BTreeSet<String>, page: &str, prefix: &str) -> Result<()> {
-    let spans: Vec<_> = Page::read(page)?.sections.iter().flat_map(Section::spans).collect();
+    let spans: Vec<_> =
+        ManualPage::read(page)?.sections.iter().flat_map(PageSection::spans).collect();
     let mut described = words(&spans.join(" "));
     described.retain(|word| word.starts_with(prefix));
     let odd: Vec<_> = names.symmetric_difference(&described).collect();
@@ -104,14 +105,14 @@ fn ensure_same(names: &BTreeSet<String>, page: &str, prefix: &str) -> Result<()>
 
 /// Also checks that the README links to every page, and that every page named in the source exists.
 fn every_link_resolves() -> Result<()> {
-    let (pages, mut faults) = (Page::all()?, Vec::new());
+    let (pages, mut faults) = (ManualPage::all()?, Vec::new());
     for page in &pages {
         let file = repository().join(&page.path);
         for link in page.links().filter(|link| !link.contains("://")) {
             let (path, anchor) = link.split_once('#').unwrap_or((link, ""));
             let target = if path.is_empty() { file.clone() } else { file.with_file_name(path) };
             let has_anchor = || {
-                let page = Page::read(&target.to_string_lossy());
+                let page = ManualPage::read(&target.to_string_lossy());
                 page.is_ok_and(|page| page.sections.iter().any(|it| it.anchor() == anchor))
             };
             if !target.exists() || !anchor.is_empty() && !has_anchor() {
@@ -119,7 +120,7 @@ fn every_link_resolves() -> Result<()> {
             }
         }
     }
-    let readme = Page::read("README.md")?;
+    let readme = ManualPage::read("README.md")?;
     for page in pages.iter().filter(|page| page.path.starts_with("docs/")) {
         if !readme.links().any(|link| link == page.path) {
             faults.push(format!("README.md has no link to {}", page.path));

@@ -10,22 +10,22 @@ pub fn repository() -> &'static Path {
     Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
 }
 
-pub struct Page {
+pub struct ManualPage {
     pub path: String,
-    pub sections: Vec<Section>,
-    pub blocks: Vec<Block>,
+    pub sections: Vec<PageSection>,
+    pub blocks: Vec<ShellBlock>,
 }
 
 /// A heading, and the text up to the next, without code blocks.
 #[derive(Default)]
-pub struct Section {
+pub struct PageSection {
     pub heading: String,
     prose: String,
 }
 
 /// A block of shell commands, with the settings from the HTML comments before it.
 #[derive(Default)]
-pub struct Block {
+pub struct ShellBlock {
     pub line: usize,
     pub commands: String,
     /// The output that a `console` block shows.
@@ -35,16 +35,16 @@ pub struct Block {
     /// Text that the block's output must eventually contain.
     pub prints: Option<String>,
     /// The environment that the block's page must run in.
-    pub needs: Option<Stage>,
+    pub needs: Option<PageNeeds>,
 }
 
 #[derive(Clone, Copy)]
-pub enum Stage {
+pub enum PageNeeds {
     Cluster,
     Slurm,
 }
 
-impl Page {
+impl ManualPage {
     pub fn all() -> Result<Vec<Self>> {
         let mut paths = vec!["README.md".to_owned(), "tests/README.md".to_owned()];
         for entry in fs::read_dir(repository().join("docs"))? {
@@ -57,14 +57,14 @@ impl Page {
     pub fn read(path: &str) -> Result<Self> {
         let text = fs::read_to_string(repository().join(path)).context(path.to_owned())?;
         let (mut sections, mut blocks) = (Vec::new(), Vec::new());
-        let (mut section, mut block) = (Section::default(), Block::default());
+        let (mut section, mut block) = (PageSection::default(), ShellBlock::default());
         let mut lines = text.lines().zip(1..);
         while let Some((line, number)) = lines.next() {
             if let Some(comment) = line.trim().strip_prefix("<!--") {
                 block.note(comment).with_context(|| format!("{path}:{number}"))?;
             } else if let Some(language) = line.trim().strip_prefix("```") {
                 let body = lines.by_ref().map(|it| it.0).take_while(|it| it.trim() != "```");
-                let block = Block { line: number, ..take(&mut block) };
+                let block = ShellBlock { line: number, ..take(&mut block) };
                 blocks.extend(block.filled(language, body.map(|it| format!("{it}\n")).collect()));
             } else if line.starts_with('#') {
                 sections.push(take(&mut section));
@@ -77,16 +77,16 @@ impl Page {
         Ok(Self { path: path.into(), sections, blocks })
     }
 
-    pub fn runnable(&self) -> impl Iterator<Item = &Block> {
+    pub fn runnable(&self) -> impl Iterator<Item = &ShellBlock> {
         self.blocks.iter().filter(|block| block.not_run.is_none())
     }
 
     pub fn links(&self) -> impl Iterator<Item = &str> {
-        self.sections.iter().flat_map(Section::links)
+        self.sections.iter().flat_map(PageSection::links)
     }
 }
 
-impl Section {
+impl PageSection {
     /// The heading's anchor, as GitHub makes it.
     pub fn anchor(&self) -> String {
         let heading = self.heading.to_lowercase().replace(' ', "-");
@@ -103,13 +103,13 @@ impl Section {
     }
 }
 
-impl Block {
+impl ShellBlock {
     fn note(&mut self, comment: &str) -> Result<()> {
         match comment.trim_end_matches("-->").trim().split_once(": ") {
             Some(("not run", reason)) => self.not_run = Some(reason.into()),
             Some(("prints", text)) => self.prints = Some(text.into()),
-            Some(("needs", "a cluster")) => self.needs = Some(Stage::Cluster),
-            Some(("needs", "Slurm")) => self.needs = Some(Stage::Slurm),
+            Some(("needs", "a cluster")) => self.needs = Some(PageNeeds::Cluster),
+            Some(("needs", "Slurm")) => self.needs = Some(PageNeeds::Slurm),
             _ => bail!("tests/README.md lists no such comment"),
         }
         Ok(())

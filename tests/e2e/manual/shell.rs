@@ -12,10 +12,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::cluster::HEAD;
-use lockstep_tests::{Cluster, Cmd, Mpi, Products, Rig, Slurm, cmd, host, need};
+use lockstep_tests::{Cmd, Mpi, Products, Rig, Slurm, TestCluster, cmd, host, need};
 use nix::sys::stat::Mode;
 
-use super::page::{Block, Page, Stage};
+use super::page::{ManualPage, PageNeeds, ShellBlock};
 
 /// The names that the manual gives to the reader's MPI programs.
 const PROGRAMS: [&str; 4] = ["app", "atmosphere", "heat", "ocean"];
@@ -46,7 +46,7 @@ const PROFILE: &str = r#"top=$PWD
     export HOME=$top/home PATH=$top/tools:$PATH USER=root UCX_TLS=posix,self no_proxy='*'
     cd"#;
 
-pub fn run(rig: &Rig, page: &Page) -> Result<()> {
+pub fn run(rig: &Rig, page: &ManualPage) -> Result<()> {
     host::need_root()?;
     for program in ["bash", "curl", "ip", "unshare"] {
         host::need_program(program)?;
@@ -62,12 +62,12 @@ pub fn run(rig: &Rig, page: &Page) -> Result<()> {
             paste(rig, page, &host.running(&shell.after(OWN_HOST)))?;
             rig.ensure_nothing_left()
         }
-        Some(Stage::Cluster) => {
-            let cluster = Cluster::start(rig, 2, &[])?;
+        Some(PageNeeds::Cluster) => {
+            let cluster = TestCluster::start(rig, 2, &[])?;
             paste(rig, page, &cluster.on(HEAD, &shell))?;
             cluster.shut_down()
         }
-        Some(Stage::Slurm) => {
+        Some(PageNeeds::Slurm) => {
             let slurm = Slurm::start(rig, 2, &[])?;
             paste(rig, page, &slurm.inside(&shell))?;
             slurm.wait_until_idle()
@@ -75,7 +75,7 @@ pub fn run(rig: &Rig, page: &Page) -> Result<()> {
     }
 }
 
-fn paste(rig: &Rig, page: &Page, shell: &Cmd) -> Result<()> {
+fn paste(rig: &Rig, page: &ManualPage, shell: &Cmd) -> Result<()> {
     nix::unistd::mkfifo(&rig.path("keyboard"), Mode::S_IRWXU)?;
     // Opened for reading too, so that this does not wait for the shell.
     let mut keyboard = File::options().read(true).write(true).open(rig.path("keyboard"))?;
@@ -93,7 +93,7 @@ fn paste(rig: &Rig, page: &Page, shell: &Cmd) -> Result<()> {
     outcome.and(ended?.succeeded().map(drop))
 }
 
-fn enter(rig: &Rig, keyboard: &mut File, block: &Block) -> Result<()> {
+fn enter(rig: &Rig, keyboard: &mut File, block: &ShellBlock) -> Result<()> {
     let line = block.line;
     fs::write(rig.path(format!("{line}.sh")), &block.commands)?;
     let name = format!(r#""$top/{line}""#);

@@ -6,7 +6,7 @@ use std::fmt::{self, Display};
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::{Cmd, Products, Rig};
 
-use super::page::{Page, Section};
+use super::page::{ManualPage, PageSection};
 
 const OPERATORS: [&str; 10] = ["|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"];
 
@@ -95,7 +95,7 @@ pub fn every_help_has_an_example(rig: &Rig) -> Result<()> {
 /// Also prints the blocks that are only parsed and never run.
 pub fn every_command_line_parses(rig: &Rig) -> Result<()> {
     let (helps, mut found) = (Help::all(rig)?, BTreeMap::new());
-    for page in Page::all()? {
+    for page in ManualPage::all()? {
         let mut add = |line: &str, is_inline: bool| {
             let calls = calls(line, &helps).into_iter();
             found.extend(calls.map(|call| ((call, is_inline), page.path.clone())));
@@ -106,7 +106,7 @@ pub fn every_command_line_parses(rig: &Rig) -> Result<()> {
                 println!("{}:{} is not run: {reason}", page.path, block.line);
             }
         }
-        for span in page.sections.iter().flat_map(Section::spans) {
+        for span in page.sections.iter().flat_map(PageSection::spans) {
             // Prose may leave the program's name out, as in `serve --listen`.
             let is_short = span.split_once(" -").is_some_and(|it| is_subcommand(it.0, &helps));
             add(&if is_short { format!("lockstep {span}") } else { span }, true);

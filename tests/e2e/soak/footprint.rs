@@ -7,20 +7,20 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::cluster::HEAD;
 use lockstep_tests::host::{self, BpfObject, frozen_by};
-use lockstep_tests::{Cluster, Rig};
+use lockstep_tests::{Rig, TestCluster};
 use nix::unistd::Pid;
 
 /// This host's agent is never killed, since a restart would hide its leaks.
-pub const WITNESS: usize = 1;
+pub const STABLE_HOST: usize = 1;
 /// This host's agent is killed and stopped at random.
-pub const VICTIM: usize = 2;
+pub const FAULTY_HOST: usize = 2;
 
 /// Waits until no job is left, on any list or disk, and nothing is frozen.
-pub fn ensure_at_rest(rig: &Rig, cluster: &Cluster) -> Result<()> {
+pub fn ensure_at_rest(rig: &Rig, cluster: &TestCluster) -> Result<()> {
     rig.eventually(|| {
         let listing = cluster.json(&["jobs"])?;
         ensure!(listing["jobs"][0].is_null(), "jobs are left: {listing}");
-        for host in [WITNESS, VICTIM] {
+        for host in [STABLE_HOST, FAULTY_HOST] {
             let left = below(&cluster.state_dir(host).join("jobs"));
             ensure!(left.is_empty(), "{left:?} is left");
             let running = cluster.agent_metrics(host)?.sum("lockstep_jobs");
@@ -75,9 +75,9 @@ impl Gauge {
 pub struct History(Vec<Gauge>);
 
 impl History {
-    pub fn measure(&mut self, rig: &Rig, cluster: &Cluster) -> Result<()> {
-        let agent_pid = cluster.daemon(WITNESS)?.pid();
-        for (host, daemon) in [(HEAD, "controller"), (WITNESS, "agent")] {
+    pub fn measure(&mut self, rig: &Rig, cluster: &TestCluster) -> Result<()> {
+        let agent_pid = cluster.daemon(STABLE_HOST)?.pid();
+        for (host, daemon) in [(HEAD, "controller"), (STABLE_HOST, "agent")] {
             let pid = cluster.daemon(host)?.pid();
             let entries = |name| fs::read_dir(format!("/proc/{pid}/{name}")).map(Iterator::count);
             let files = below(&cluster.state_dir(host));
@@ -91,7 +91,7 @@ impl History {
         let maps = fs::read_to_string(format!("/proc/{agent_pid}/maps"))?;
         self.note("agent mappings", Slack(0.1, 0.0), maps.lines().count());
         self.note("BPF links and programs", COUNT, BpfObject::held_by(agent_pid).len());
-        self.note("agent series", SERIES, cluster.agent_metrics(WITNESS)?.0.len());
+        self.note("agent series", SERIES, cluster.agent_metrics(STABLE_HOST)?.0.len());
         self.note("controller series", COUNT, cluster.metrics()?.0.len());
         let inner = |cgroup: &PathBuf| below(cgroup).iter().filter(|path| path.is_dir()).count();
         self.note("cgroups", COUNT, rig.cgroups().iter().map(|it| 1 + inner(it)).sum());

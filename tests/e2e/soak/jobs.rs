@@ -5,14 +5,14 @@ use std::fmt::{self, Display};
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use lockstep_tests::cluster::{HEAD, USERS};
-use lockstep_tests::{Cluster, Mpi, Output, Process, Rig, cmd};
+use lockstep_tests::{Mpi, Output, Rig, TestCluster, TestProcess, cmd};
 
 const RANKS: usize = 2;
 /// The longest acceptable freeze: a plan's lease of 3 s, plus a margin.
-const LONGEST_FREEZE_S: f64 = 5.0;
+const MAX_FREEZE_S: f64 = 5.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Kind {
+enum SoakJobKind {
     /// A shell script with no ranks, which exits with this code.
     Script(u8),
     /// Sleeps between calls, until it is released.
@@ -24,7 +24,7 @@ enum Kind {
     /// One rank computes and one waits, so the policy is likely to park it.
     Skewed,
     /// A `Heartbeat` job started by a plain `mpirun` on this host, outside the queue.
-    Outsider(usize),
+    External(usize),
 }
 
 /// Each program, built for each of [`Mpi::BOTH`].
@@ -55,89 +55,89 @@ impl Programs {
     pub fn start<'rig>(
         &self,
         rig: &'rig Rig,
-        cluster: &Cluster,
+        cluster: &TestCluster,
         name: String,
-        dice: &mut Rng,
-    ) -> Result<Ticket<'rig>> {
-        let kind = match dice.u8(..12) {
-            0..3 => Kind::Script(dice.u8(..3)),
-            3..5 => Kind::Heartbeat,
-            5..9 => Kind::Ring { fails: dice.u8(..4) == 0 },
-            9 => Kind::Crash,
-            10 => Kind::Skewed,
-            _ => Kind::Outsider(dice.usize(1..=2)),
+        rng: &mut Rng,
+    ) -> Result<SoakJob<'rig>> {
+        let kind = match rng.u8(..12) {
+            0..3 => SoakJobKind::Script(rng.u8(..3)),
+            3..5 => SoakJobKind::Heartbeat,
+            5..9 => SoakJobKind::Ring { fails: rng.u8(..4) == 0 },
+            9 => SoakJobKind::Crash,
+            10 => SoakJobKind::Skewed,
+            _ => SoakJobKind::External(rng.usize(1..=2)),
         };
-        let (user, mpi) = ([0, USERS[0], USERS[1]][dice.usize(..3)], dice.usize(..2));
+        let (user, mpi) = ([0, USERS[0], USERS[1]][rng.usize(..3)], rng.usize(..2));
         let submit = |flags: &[&str], command: &[&str]| {
-            cluster.submit(user, &name, flags, command).map(Handle::Queued)
+            cluster.submit(user, &name, flags, command).map(SoakJobHandle::Queued)
         };
         let launch = |command: &[&str]| submit(&["-n", &RANKS.to_string()], command);
         let handle = match kind {
-            Kind::Script(code) => {
-                let script = format!("id -u >>$JOB.runs; sleep 0.{}; exit {code}", dice.u8(..10));
-                submit(&["-N", &dice.u8(1..=2).to_string()], &["sh", "-c", &script])?
+            SoakJobKind::Script(code) => {
+                let script = format!("id -u >>$JOB.runs; sleep 0.{}; exit {code}", rng.u8(..10));
+                submit(&["-N", &rng.u8(1..=2).to_string()], &["sh", "-c", &script])?
             }
-            Kind::Heartbeat => launch(&[&self.heartbeat[mpi]])?,
-            Kind::Ring { fails } => {
+            SoakJobKind::Heartbeat => launch(&[&self.heartbeat[mpi]])?,
+            SoakJobKind::Ring { fails } => {
                 launch(&[&self.ring[mpi], if fails { "fail" } else { "long" }])?
             }
-            Kind::Crash => launch(&[&self.ring[mpi], "kill"])?,
-            Kind::Skewed => launch(&[&self.steps[mpi], "skewed"])?,
-            Kind::Outsider(host) => {
+            SoakJobKind::Crash => launch(&[&self.ring[mpi], "kill"])?,
+            SoakJobKind::Skewed => launch(&[&self.steps[mpi], "skewed"])?,
+            SoakJobKind::External(host) => {
                 let job = rig.job(Mpi::Mpich, "heartbeat.c")?.named(&name).command();
                 let pinned = cmd!["taskset", "-c", cluster.cpu_of(host)?].running(&job);
                 let pinned = pinned.env("UCX_TLS", "posix,self");
-                Handle::Plain(rig.spawn(&cluster.on(host, &cluster.as_user(user, &pinned)))?)
+                SoakJobHandle::Plain(rig.spawn(&cluster.on(host, &cluster.as_user(user, &pinned)))?)
             }
         };
-        Ok(Ticket { name, kind, user, handle, suspension: None, was_cancelled: false })
+        Ok(SoakJob { name, kind, user, handle, suspension: None, was_cancelled: false })
     }
 }
 
-enum Handle<'rig> {
+enum SoakJobHandle<'rig> {
     /// The job's id.
     Queued(String),
-    Plain(Process<'rig>),
+    Plain(TestProcess<'rig>),
 }
 
 /// A job, and what has been done to it.
-pub struct Ticket<'rig> {
+pub struct SoakJob<'rig> {
     pub name: String,
-    kind: Kind,
+    kind: SoakJobKind,
     user: u32,
-    handle: Handle<'rig>,
+    handle: SoakJobHandle<'rig>,
     /// `None` if the job was never suspended; otherwise whether it still is.
     suspension: Option<bool>,
     was_cancelled: bool,
 }
 
-pub struct Outcome {
+pub struct SoakJobResult {
     pub was_cancelled: bool,
     pub exact_ranks: usize,
 }
 
-impl Display for Ticket<'_> {
+impl Display for SoakJob<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { name, kind, user, suspension, was_cancelled, .. } = self;
         write!(out, "{name}: {kind:?} of uid {user}, {suspension:?}, cancelled: {was_cancelled}")
     }
 }
 
-impl Ticket<'_> {
+impl SoakJob<'_> {
     /// Runs a command on the job as its owner, and returns whether it was accepted. A refusal is
     /// not an error, since the job may be in any state by then.
-    fn ask(&self, rig: &Rig, cluster: &Cluster, words: &[&str]) -> Result<bool> {
-        let Handle::Queued(id) = &self.handle else { return Ok(false) };
+    fn ask(&self, rig: &Rig, cluster: &TestCluster, words: &[&str]) -> Result<bool> {
+        let SoakJobHandle::Queued(id) = &self.handle else { return Ok(false) };
         let output = rig.run(&cluster.command(HEAD, self.user, &[words, &[id]].concat()))?;
         Ok(output.code() == 0 || output.failed().map(|_| false)?)
     }
 
-    pub fn cancel(&mut self, rig: &Rig, cluster: &Cluster) -> Result<()> {
+    pub fn cancel(&mut self, rig: &Rig, cluster: &TestCluster) -> Result<()> {
         self.was_cancelled |= self.ask(rig, cluster, &["cancel"])?;
         Ok(())
     }
 
-    pub fn suspend_or_resume(&mut self, rig: &Rig, cluster: &Cluster) -> Result<()> {
+    pub fn suspend_or_resume(&mut self, rig: &Rig, cluster: &TestCluster) -> Result<()> {
         let is_suspended = self.suspension == Some(true);
         if self.ask(rig, cluster, &[if is_suspended { "resume" } else { "suspend" }])? {
             self.suspension = Some(!is_suspended);
@@ -145,13 +145,13 @@ impl Ticket<'_> {
         Ok(())
     }
 
-    pub fn look(&self, rig: &Rig, cluster: &Cluster, dice: &mut Rng) -> Result<()> {
-        let looks: [&[&str]; 4] = [&["why", "--watch", "0.5"], &["top"], &["report"], &["logs"]];
-        self.ask(rig, cluster, looks[dice.usize(..looks.len())]).map(drop)
+    pub fn inspect(&self, rig: &Rig, cluster: &TestCluster, rng: &mut Rng) -> Result<()> {
+        let commands: [&[&str]; 4] = [&["why", "--watch", "0.5"], &["top"], &["report"], &["logs"]];
+        self.ask(rig, cluster, commands[rng.usize(..commands.len())]).map(drop)
     }
 
-    pub fn let_finish(&mut self, cluster: &Cluster) -> Result<()> {
-        if let (Some(true), Handle::Queued(id)) = (self.suspension, &self.handle) {
+    pub fn let_finish(&mut self, cluster: &TestCluster) -> Result<()> {
+        if let (Some(true), SoakJobHandle::Queued(id)) = (self.suspension, &self.handle) {
             // The result is ignored: the job may have ended just as it was suspended.
             cluster.run(&["resume", id])?;
         }
@@ -159,19 +159,24 @@ impl Ticket<'_> {
     }
 
     /// Waits for the job, and checks its state, exit code and report against what it really did.
-    pub fn check(self, rig: &Rig, cluster: &Cluster, programs: &Programs) -> Result<Outcome> {
+    pub fn check(
+        self,
+        rig: &Rig,
+        cluster: &TestCluster,
+        programs: &Programs,
+    ) -> Result<SoakJobResult> {
         let id = match self.handle {
-            Handle::Queued(ref id) => id,
-            Handle::Plain(mpirun) => {
+            SoakJobHandle::Queued(ref id) => id,
+            SoakJobHandle::Plain(mpirun) => {
                 mpirun.wait()?.succeeded()?;
-                return Ok(Outcome { was_cancelled: false, exact_ranks: 0 });
+                return Ok(SoakJobResult { was_cancelled: false, exact_ranks: 0 });
             }
         };
         let waited = cluster.run(&["wait", id])?;
         let job = cluster.job(id)?;
         let was_cancelled = job["state"] == "cancelled";
         ensure!(job["uid"] == self.user && (self.was_cancelled || !was_cancelled), "{job}");
-        if let Kind::Script(_) = self.kind {
+        if let SoakJobKind::Script(_) = self.kind {
             let runs = rig.read(&format!("{}.runs", self.name)).unwrap_or_default();
             let ran_once = runs == format!("{}\n", self.user);
             ensure!(ran_once || was_cancelled && runs.is_empty(), "it ran as {runs:?}: {job}");
@@ -182,41 +187,41 @@ impl Ticket<'_> {
             if !job["started_at"].is_null() {
                 cluster.report(id)?;
             }
-            return Ok(Outcome { was_cancelled, exact_ranks: 0 });
+            return Ok(SoakJobResult { was_cancelled, exact_ranks: 0 });
         }
         let exact_ranks = self.check_results(waited, cluster, id, programs).with_context(|| {
             format!("{job}\n{}", rig.read(&format!("lockstep-{id}.out")).unwrap_or_default())
         })?;
-        Ok(Outcome { was_cancelled, exact_ranks })
+        Ok(SoakJobResult { was_cancelled, exact_ranks })
     }
 
     fn check_results(
         &self,
         waited: Output,
-        cluster: &Cluster,
+        cluster: &TestCluster,
         id: &str,
         programs: &Programs,
     ) -> Result<usize> {
         let code = match self.kind {
-            Kind::Script(code) => waited.exited(code.into())?,
-            Kind::Ring { fails: true } => waited.exited(3)?,
+            SoakJobKind::Script(code) => waited.exited(code.into())?,
+            SoakJobKind::Ring { fails: true } => waited.exited(3)?,
             // Each launcher has its own exit code for a killed rank.
-            Kind::Crash => waited.failed()?,
+            SoakJobKind::Crash => waited.failed()?,
             _ => waited.succeeded()?,
         }
         .code();
         let report = cluster.report(id)?;
         ensure!(report.exit_code == code, "the report has the exit code {}", report.exit_code);
-        if let Kind::Script(_) = self.kind {
+        if let SoakJobKind::Script(_) = self.kind {
             ensure!(report.ranks.is_empty(), "a script has ranks");
             return Ok(0);
         }
         let ledgers = cluster.ledgers(&self.name, RANKS, "ledger")?;
         for ledger in &ledgers {
             match self.kind {
-                Kind::Skewed => ensure!(ledger.fact("result")? == programs.result),
-                Kind::Heartbeat if self.suspension.is_none() => {
-                    ensure!(ledger.fact("longest_gap_s")? <= LONGEST_FREEZE_S);
+                SoakJobKind::Skewed => ensure!(ledger.fact("result")? == programs.result),
+                SoakJobKind::Heartbeat if self.suspension.is_none() => {
+                    ensure!(ledger.fact("longest_gap_s")? <= MAX_FREEZE_S);
                 }
                 _ => {}
             }

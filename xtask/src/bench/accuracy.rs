@@ -3,27 +3,28 @@
 
 use anyhow::Result;
 
-use super::mpi::{Layout, Mpi};
-use super::rig::Rig;
-use super::table::{Table, verdict};
+use super::mpi::{Mpi, RankLayout};
+use super::rig::BenchRig;
+use super::table::{ResultTable, verdict};
 use crate::shell::step;
 
 const COMPUTE_US: [f64; 3] = [20.0, 2.0, 0.0];
-const TRANSPORTS: [(&str, Layout); 2] =
-    [("shared memory", Layout::Pair), ("TCP", Layout::PairOverTcp)];
+const TRANSPORTS: [(&str, RankLayout); 2] =
+    [("shared memory", RankLayout::Pair), ("TCP", RankLayout::PairOverTcp)];
 const FUNCTIONS: [&str; 2] = ["MPI_Sendrecv", "MPI_Allreduce"];
 
 const SHARE_LIMIT_POINTS: f64 = 3.0;
 const COUNT_LIMIT_PERCENT: f64 = 15.0;
 
-pub fn measure(rig: &Rig) -> Result<Table> {
+pub fn measure(rig: &BenchRig) -> Result<ResultTable> {
     let seconds = rig.pick(10.0, 0.5);
     let caption = format!(
         "Accuracy over {seconds} s: the report against the ranks' own clocks and counts, for the \
          worse rank."
     );
     let header = ["Compute", "Transport", "MPI", "Own share", "Reported", "Share target"];
-    let mut table = Table::new(caption, &[&header[..], &FUNCTIONS, &["Count target"]].concat());
+    let mut table =
+        ResultTable::new(caption, &[&header[..], &FUNCTIONS, &["Count target"]].concat());
     for compute_us in COMPUTE_US {
         for (transport, layout) in TRANSPORTS {
             for &mpi in &rig.mpis {
@@ -37,7 +38,7 @@ pub fn measure(rig: &Rig) -> Result<Table> {
     Ok(table)
 }
 
-fn compare(rig: &Rig, mpi: Mpi, layout: Layout, arguments: &str) -> Result<Vec<String>> {
+fn compare(rig: &BenchRig, mpi: Mpi, layout: RankLayout, arguments: &str) -> Result<Vec<String>> {
     let run = rig.observed("ebpf", &rig.job(mpi, layout, "truth", arguments))?;
     let ranks = &run.report.job_with(2)?.ranks;
     let truth = |name: &str, rank: u32| run.printed.number(&format!("{name}_{rank}"));

@@ -10,15 +10,15 @@ use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
 
 use super::daemon::Daemon;
-use super::rig::{Rig, cpu_time};
+use super::rig::{BenchRig, cpu_time};
 
-pub struct Agent {
+pub struct BenchAgent {
     daemon: Daemon,
     address: SocketAddr,
 }
 
-impl Agent {
-    pub fn start(rig: &Rig) -> Result<Self> {
+impl BenchAgent {
+    pub fn start(rig: &BenchRig) -> Result<Self> {
         let mut agent = rig.product("node-agent");
         agent.args(["--probe", "ebpf", "--metrics", "127.0.0.1:0"]);
         agent.args(["--under", &process::id().to_string(), "--state-dir"]).arg(rig.path("state"));
@@ -45,13 +45,13 @@ impl Agent {
         self.daemon.megabytes("VmRSS")
     }
 
-    pub fn scrape(&self) -> Result<Metrics> {
+    pub fn scrape(&self) -> Result<MetricsText> {
         let mut stream = TcpStream::connect(self.address)?;
         stream.set_read_timeout(Some(Duration::from_secs(30)))?;
         stream.write_all(b"GET /metrics HTTP/1.0\r\nHost: localhost\r\n\r\n")?;
         let mut text = String::new();
         stream.read_to_string(&mut text).context("cannot scrape the agent")?;
-        Ok(Metrics(text))
+        Ok(MetricsText(text))
     }
 
     /// Stops the agent, and returns how long it took to exit.
@@ -61,9 +61,9 @@ impl Agent {
 }
 
 /// One scrape.
-pub struct Metrics(String);
+pub struct MetricsText(String);
 
-impl Metrics {
+impl MetricsText {
     /// The total of a labelled metric's series, if it has any.
     pub fn sum(&self, name: &str) -> Option<f64> {
         let series = self.0.lines().filter_map(|line| line.strip_prefix(name)?.strip_prefix('{'));

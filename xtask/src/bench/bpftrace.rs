@@ -9,13 +9,13 @@ use nix::sys::signal::Signal;
 
 use super::daemon::Daemon;
 use super::outcome::Printed;
-use super::rig::Rig;
-use crate::shell::Run;
+use super::rig::BenchRig;
+use crate::shell::RunCommand;
 
 /// Runs a shell command while bpftrace sums the time that `executable` spends in `functions`.
 ///
 /// A probe traps every process that maps its file, so the job gets a private copy of the library.
-pub fn trace(rig: &Rig, executable: &Path, functions: &[&str], line: &str) -> Result<Printed> {
+pub fn trace(rig: &BenchRig, executable: &Path, functions: &[&str], line: &str) -> Result<Printed> {
     let directory = tempfile::tempdir_in(rig.path("."))?;
     let libraries = Command::new("ldd").arg(executable).read()?;
     let (name, original) = mpi_library(&libraries).context("ldd names no MPI library")?;

@@ -12,7 +12,7 @@ use nix::unistd::Pid;
 
 use crate::shell::display;
 
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Daemon {
     child: Child,
@@ -54,7 +54,7 @@ impl Daemon {
             if let Some(status) = self.child.try_wait()? {
                 bail!("`{}` ended early ({status})\n{}", self.name, self.log().trim());
             }
-            ensure!(start.elapsed() < PATIENCE, "`{}` never got ready", self.name);
+            ensure!(start.elapsed() < TIMEOUT, "`{}` never got ready", self.name);
             sleep(Duration::from_millis(20));
         }
     }
@@ -74,7 +74,7 @@ impl Daemon {
             kill(self.pid(), signal)?;
         }
         while self.child.try_wait()?.is_none() {
-            if start.elapsed() > PATIENCE {
+            if start.elapsed() > TIMEOUT {
                 self.child.kill()?;
             }
             sleep(Duration::from_millis(2));

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::shell::{Run, step};
+use crate::shell::{RunCommand, step};
 use crate::{apt, host};
 
 const DIRECTORY: &str = "hpcc-mpich";

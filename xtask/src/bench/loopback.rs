@@ -10,18 +10,18 @@ use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use super::daemon::Daemon;
-use super::rig::Rig;
-use crate::shell::Run;
+use super::rig::BenchRig;
+use crate::shell::RunCommand;
 
-pub struct Cluster<'rig> {
-    pub rig: &'rig Rig,
+pub struct LoopbackCluster<'rig> {
+    pub rig: &'rig BenchRig,
     pub directory: PathBuf,
     pub address: String,
     pub controller: Daemon,
 }
 
-impl<'rig> Cluster<'rig> {
-    pub fn start(rig: &'rig Rig, name: &str, flags: &[&str]) -> Result<Self> {
+impl<'rig> LoopbackCluster<'rig> {
+    pub fn start(rig: &'rig BenchRig, name: &str, flags: &[&str]) -> Result<Self> {
         let directory = rig.path(name);
         fs::create_dir(&directory)?;
         rig.product("lockstep").arg("keygen").arg(directory.join("key")).read()?;

@@ -28,19 +28,19 @@ use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use clap::{Args, ValueEnum};
+use clap::ValueEnum;
 use nix::unistd::geteuid;
 
 use self::mpi::Mpi;
-use self::rig::Rig;
-use self::table::Table;
-use crate::shell::{Run, step};
+use self::rig::BenchRig;
+use self::table::ResultTable;
+use crate::shell::{RunCommand, step};
 use crate::{apt, build, host, root};
 
-#[derive(Args)]
-pub struct Options {
+#[derive(clap::Args)]
+pub struct Args {
     /// What to measure [default: everything]
-    sections: Vec<Section>,
+    sections: Vec<BenchSection>,
     /// Make short single runs, which show that the benchmarks work and little else
     #[arg(long)]
     quick: bool,
@@ -51,14 +51,14 @@ pub struct Options {
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: Option<u16>,
     #[command(flatten)]
-    selection: sharing::Selection,
+    selection: sharing::MixSelection,
     /// Measure the programs in this directory, and build none
     #[arg(long, value_name = "DIR")]
     bin_dir: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Section {
+enum BenchSection {
     /// Two jobs on the same cores, under each policy
     Sharing,
     /// What observing costs a job
@@ -81,8 +81,8 @@ enum Section {
     Farm,
 }
 
-impl Section {
-    fn measure(self, rig: &Rig, options: &Options) -> Result<Vec<Table>> {
+impl BenchSection {
+    fn measure(self, rig: &BenchRig, options: &Args) -> Result<Vec<ResultTable>> {
         let table = match self {
             Self::Sharing => return sharing::measure(rig, &options.selection),
             Self::Cluster => cluster::measure(rig),
@@ -99,9 +99,9 @@ impl Section {
     }
 }
 
-pub fn run(options: &Options) -> Result<()> {
+pub fn run(options: &Args) -> Result<()> {
     let sections = match options.sections.as_slice() {
-        [] => Section::value_variants(),
+        [] => BenchSection::value_variants(),
         chosen => chosen,
     };
     let mpis = options.mpi.map_or_else(|| Mpi::value_variants().to_vec(), |mpi| vec![mpi]);
@@ -129,7 +129,7 @@ pub fn run(options: &Options) -> Result<()> {
     }
 
     step("Compiling the benchmark programs");
-    let rig = Rig::new(products, mpis, options.quick, options.rounds)?;
+    let rig = BenchRig::new(products, mpis, options.quick, options.rounds)?;
     let mut failures = 0;
     for section in sections {
         match section.measure(&rig, options) {
@@ -144,21 +144,25 @@ pub fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-fn install(sections: &[Section], selection: &sharing::Selection, mpis: &[Mpi]) -> Result<()> {
+fn install(
+    sections: &[BenchSection],
+    selection: &sharing::MixSelection,
+    mpis: &[Mpi],
+) -> Result<()> {
     let mut packages = vec!["gcc"];
     packages.extend(mpis.iter().flat_map(|mpi| mpi.packages()));
     let [overhead, sharing] =
-        [Section::Overhead, Section::Sharing].map(|it| sections.contains(&it));
+        [BenchSection::Overhead, BenchSection::Sharing].map(|it| sections.contains(&it));
     if overhead {
         packages.push("bpftrace");
     }
     if overhead || sharing {
         packages.extend(["hpcc", "lammps"]);
     }
-    if sections.contains(&Section::Mapping) {
+    if sections.contains(&BenchSection::Mapping) {
         packages.extend(["lammps", "scotch"]);
     }
-    if sections.contains(&Section::Cluster) {
+    if sections.contains(&BenchSection::Cluster) {
         packages.extend(["iproute2", "slurm-wlm-basic-plugins", "util-linux"]);
     }
     apt::install(&packages)?;

@@ -23,7 +23,7 @@ pub enum Mpi {
 
 /// Where ranks run and how they communicate.
 #[derive(Clone, Copy)]
-pub enum Layout {
+pub enum RankLayout {
     /// Two ranks on the first two cores, over shared memory.
     Pair,
     /// Two ranks on the first two cores, over TCP on loopback.
@@ -49,23 +49,23 @@ impl Mpi {
     }
 
     /// The start of a shell command that launches a program.
-    pub fn launcher(self, layout: Layout) -> String {
+    pub fn launcher(self, layout: RankLayout) -> String {
         let flags = match (self, layout) {
-            (Self::Openmpi, Layout::Pair | Layout::PairOverTcp) => {
+            (Self::Openmpi, RankLayout::Pair | RankLayout::PairOverTcp) => {
                 let transport = match layout {
-                    Layout::PairOverTcp => "tcp,self --mca btl_tcp_if_include lo",
+                    RankLayout::PairOverTcp => "tcp,self --mca btl_tcp_if_include lo",
                     _ => "vader,self",
                 };
                 format!("-n 2 --map-by core --bind-to core --mca pml ob1 --mca btl {transport}")
             }
-            (Self::Openmpi, Layout::Crowd(ranks)) => {
+            (Self::Openmpi, RankLayout::Crowd(ranks)) => {
                 format!("-n {ranks} --oversubscribe --bind-to none")
             }
-            (Self::Mpich, Layout::Pair) => "-n 2 -bind-to core".into(),
-            (Self::Mpich, Layout::PairOverTcp) => "-n 2 -bind-to core -genv UCX_TLS tcp,self \
+            (Self::Mpich, RankLayout::Pair) => "-n 2 -bind-to core".into(),
+            (Self::Mpich, RankLayout::PairOverTcp) => "-n 2 -bind-to core -genv UCX_TLS tcp,self \
                  -genv UCX_NET_DEVICES lo -genv MPIR_CVAR_NOLOCAL 1"
                 .into(),
-            (Self::Mpich, Layout::Crowd(ranks)) => format!("-n {ranks}"),
+            (Self::Mpich, RankLayout::Crowd(ranks)) => format!("-n {ranks}"),
         };
         format!("mpirun.{} {flags}", self.suffix())
     }

@@ -24,21 +24,21 @@ impl Printed {
 /// A run of `lockstep`.
 pub struct Observed {
     pub printed: Printed,
-    pub report: Report,
+    pub report: BenchReport,
     /// The processor time of `lockstep` itself, start-up included.
     pub cpu: Duration,
 }
 
 #[derive(Deserialize)]
-pub struct Report {
+pub struct BenchReport {
     pub wall_s: f64,
-    pub jobs: Vec<Job>,
+    pub jobs: Vec<BenchJob>,
 }
 
-impl Report {
+impl BenchReport {
     /// The first job, after checking that every job has `ranks` ranks. An unobserved rank has no
     /// overhead, and would make a target seem met.
-    pub fn job_with(&self, ranks: usize) -> Result<&Job> {
+    pub fn job_with(&self, ranks: usize) -> Result<&BenchJob> {
         for job in &self.jobs {
             ensure!(job.ranks.len() == ranks, "lockstep saw {} of {ranks} ranks", job.ranks.len());
         }
@@ -47,29 +47,29 @@ impl Report {
 }
 
 #[derive(Deserialize)]
-pub struct Job {
+pub struct BenchJob {
     pub wall_s: f64,
     pub overhead: Option<f64>,
-    pub ranks: Vec<Rank>,
+    pub ranks: Vec<BenchRank>,
 }
 
 #[derive(Deserialize)]
-pub struct Rank {
+pub struct BenchRank {
     pub rank: u32,
     pub wall_s: f64,
     pub mpi_s: f64,
     pub overhead_s: f64,
-    pub calls: BTreeMap<String, Calls>,
+    pub calls: BTreeMap<String, BenchCalls>,
 }
 
-impl Rank {
+impl BenchRank {
     pub fn count(&self, function: &str) -> f64 {
         self.calls.get(function).map_or(0.0, |calls| calls.count)
     }
 }
 
 #[derive(Deserialize)]
-pub struct Calls {
+pub struct BenchCalls {
     pub count: f64,
     pub exact: bool,
     #[serde(default)]

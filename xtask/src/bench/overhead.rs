@@ -4,9 +4,9 @@ use anyhow::Result;
 
 use super::bpftrace;
 use super::mpi::Mpi;
-use super::rig::Rig;
-use super::sample::{Sample, turns};
-use super::table::{Table, percent, verdict};
+use super::rig::BenchRig;
+use super::sample::{Measurements, turns};
+use super::table::{ResultTable, percent, verdict};
 use super::workload::{Length, Timing, Workload};
 use crate::shell::step;
 
@@ -23,19 +23,19 @@ loops are judged by. `Whole run` also sees an even slowing. `Agent CPU` includes
 
 /// All the rounds of a workload, either native or observed.
 #[derive(Default)]
-struct Runs {
-    seconds: Sample,
-    interrupted: Sample,
+struct WorkloadRuns {
+    seconds: Measurements,
+    interrupted: Measurements,
 }
 
-impl Runs {
+impl WorkloadRuns {
     fn add(&mut self, timing: &Timing) {
         self.seconds.push(timing.seconds);
         timing.interrupted.into_iter().for_each(|ratio| self.interrupted.push(ratio));
     }
 }
 
-pub fn measure(rig: &Rig) -> Result<Table> {
+pub fn measure(rig: &BenchRig) -> Result<ResultTable> {
     let header = [
         "Program",
         "MPI",
@@ -47,7 +47,7 @@ pub fn measure(rig: &Rig) -> Result<Table> {
         "bpftrace",
         "Target",
     ];
-    let mut table = Table::new(CAPTION, &header);
+    let mut table = ResultTable::new(CAPTION, &header);
     for workload in Workload::ALL {
         for &mpi in &rig.mpis {
             let mut row = vec![workload.name().into(), mpi.to_string()];
@@ -67,10 +67,10 @@ pub fn measure(rig: &Rig) -> Result<Table> {
     Ok(table)
 }
 
-fn compare(rig: &Rig, workload: Workload, mpi: Mpi) -> Result<[String; 7]> {
+fn compare(rig: &BenchRig, workload: Workload, mpi: Mpi) -> Result<[String; 7]> {
     let rounds = rig.rounds(if workload == Workload::Hpcc { 3 } else { 5 });
-    let (mut native, mut observed) = (Runs::default(), Runs::default());
-    let (mut cpu_ms, mut claimed) = (Sample::default(), Sample::default());
+    let (mut native, mut observed) = (WorkloadRuns::default(), WorkloadRuns::default());
+    let (mut cpu_ms, mut claimed) = (Measurements::default(), Measurements::default());
     for turn in (0..rounds).flat_map(|round| turns(round, 2)) {
         let line = workload.prepare(rig, mpi, rig.pick(Length::Full, Length::Short))?;
         if turn == 0 {
@@ -109,7 +109,7 @@ fn judge(ratio: f64) -> String {
     }
 }
 
-fn traced_over_native(rig: &Rig, workload: Workload, mpi: Mpi) -> Result<f64> {
+fn traced_over_native(rig: &BenchRig, workload: Workload, mpi: Mpi) -> Result<f64> {
     let line = || workload.prepare(rig, mpi, Length::Short);
     let native = workload.timing(rig, &rig.native(&line()?)?)?;
     let executable = workload.executable(rig, mpi)?;

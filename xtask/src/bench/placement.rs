@@ -10,15 +10,15 @@ use lockstep_place::{
     Algorithm, Allocator, Class, NodeState, Occupancy, Pattern, Profile, Request, Topology,
 };
 
-use super::rig::Rig;
-use super::sample::Sample;
-use super::table::{Table, verdict};
+use super::rig::BenchRig;
+use super::sample::Measurements;
+use super::table::{ResultTable, verdict};
 use crate::shell::step;
 
 const JOB_NODES: u32 = 1000;
 const LIMIT_MS: f64 = 20.0;
 
-pub fn measure(rig: &Rig) -> Result<Vec<Table>> {
+pub fn measure(rig: &BenchRig) -> Result<Vec<ResultTable>> {
     let topology = five_thousand_nodes()?;
     step("Placing 1,000 nodes of 5,000");
     let speed = speed(&topology, rig.pick(100, 5))?;
@@ -35,9 +35,9 @@ fn five_thousand_nodes() -> Result<Topology> {
     Ok(Topology::parse(&(text + "SwitchName=top Switches=g[0-24]"))?)
 }
 
-fn speed(topology: &Topology, rounds: usize) -> Result<Table> {
+fn speed(topology: &Topology, rounds: usize) -> Result<ResultTable> {
     let caption = "Milliseconds to place 1,000 nodes of 5,000, among other jobs: median and range.";
-    let mut table = Table::new(caption, &["Pattern", "adaptive", "search", "Target"]);
+    let mut table = ResultTable::new(caption, &["Pattern", "adaptive", "search", "Target"]);
     for pattern in Pattern::ALL {
         let adaptive = times(topology, Algorithm::Adaptive, pattern, rounds)?;
         let search = times(topology, Algorithm::Search, pattern, rounds)?;
@@ -53,13 +53,13 @@ fn times(
     algorithm: Algorithm,
     pattern: Pattern,
     rounds: usize,
-) -> Result<Sample> {
+) -> Result<Measurements> {
     const OTHERS: usize = 20;
     let (mut cluster, mut allocator) =
         (Occupancy::idle(topology), Allocator::new(topology, algorithm));
     let request = |nodes| Request { nodes, profile: Profile { class: Class::Comm, pattern } };
     let (mut random, mut running, mut sample) =
-        (fastrand::Rng::with_seed(1), Vec::new(), Sample::default());
+        (fastrand::Rng::with_seed(1), Vec::new(), Measurements::default());
     for id in 1..=(OTHERS + rounds) as u64 {
         let small =
             allocator.start(id, request(random.u32(1..190)), &cluster).context("no room")?;
@@ -78,9 +78,9 @@ fn times(
     Ok(sample)
 }
 
-fn savings(synthetic: &Topology, jobs: usize) -> Result<Table> {
+fn savings(synthetic: &Topology, jobs: usize) -> Result<ResultTable> {
     let caption = format!("Mean cost of the first {jobs} jobs.");
-    let mut table = Table::new(
+    let mut table = ResultTable::new(
         caption,
         &["Replay", "Pattern", "default", "adaptive", "search", "Saving", "Target"],
     );

@@ -11,9 +11,9 @@ use nix::time::ClockId;
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
-use super::mpi::{self, Layout, Mpi};
+use super::mpi::{self, Mpi, RankLayout};
 use super::outcome::{Observed, Printed};
-use crate::shell::{Run, display, quote};
+use crate::shell::{RunCommand, display, quote};
 
 const SOURCES: [(&str, &str); 10] = [
     ("common.h", include_str!("programs/common.h")),
@@ -28,7 +28,7 @@ const SOURCES: [(&str, &str); 10] = [
     ("slab.in", include_str!("programs/slab.in")),
 ];
 
-pub struct Rig {
+pub struct BenchRig {
     pub mpis: Vec<Mpi>,
     /// Iterations of the programs' `work` in a microsecond. It is measured once, so that all runs
     /// do the same work.
@@ -40,7 +40,7 @@ pub struct Rig {
     scratch: TempDir,
 }
 
-impl Rig {
+impl BenchRig {
     pub fn new(
         products: PathBuf,
         mpis: Vec<Mpi>,
@@ -74,7 +74,7 @@ impl Rig {
     }
 
     /// The shell command that launches one of our programs.
-    pub fn job(&self, mpi: Mpi, layout: Layout, program: &str, arguments: &str) -> String {
+    pub fn job(&self, mpi: Mpi, layout: RankLayout, program: &str, arguments: &str) -> String {
         let program = self.path(&format!("{program}.{}", mpi.suffix()));
         format!("{} {} {arguments}", mpi.launcher(layout), quote(&program.to_string_lossy()))
     }

@@ -2,9 +2,9 @@
 
 /// One value from each round.
 #[derive(Clone, Default)]
-pub struct Sample(Vec<f64>);
+pub struct Measurements(Vec<f64>);
 
-impl Sample {
+impl Measurements {
     pub fn push(&mut self, value: f64) {
         self.0.push(value);
     }
@@ -51,9 +51,10 @@ mod tests {
 
     #[test]
     fn ratios_are_taken_within_rounds() {
-        let ratios = Sample(vec![2.0, 30.0, 4.0, 5.0]).over(&Sample(vec![1.0, 10.0, 4.0, 1.0]));
+        let ratios =
+            Measurements(vec![2.0, 30.0, 4.0, 5.0]).over(&Measurements(vec![1.0, 10.0, 4.0, 1.0]));
         assert_eq!(ratios.spread(1), "2.5 (1.0-5.0)");
-        assert_eq!(Sample(vec![7.0]).spread(0), "7");
-        assert!(Sample::default().median().is_nan());
+        assert_eq!(Measurements(vec![7.0]).spread(0), "7");
+        assert!(Measurements::default().median().is_nan());
     }
 }

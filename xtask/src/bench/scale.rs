@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::agent::Agent;
+use super::agent::BenchAgent;
 use super::daemon::Daemon;
-use super::mpi::{Layout, Mpi};
-use super::rig::Rig;
-use super::table::{Table, percent, verdict};
+use super::mpi::{Mpi, RankLayout};
+use super::rig::BenchRig;
+use super::table::{ResultTable, percent, verdict};
 use crate::shell::step;
 
 /// The wait before measuring, which leaves start-up out of the agent's load.
@@ -18,20 +18,20 @@ const SETTLING: Duration = Duration::from_secs(1);
 const EXIT_LIMIT: Duration = Duration::from_secs(2);
 
 /// The targets for CPU use, as a share of a core, and for memory in megabytes.
-struct Limits(f64, f64);
-const IDLE: Limits = Limits(0.001, 30.0);
-const BUSY: Limits = Limits(0.02, 100.0);
+struct AgentTargets(f64, f64);
+const IDLE: AgentTargets = AgentTargets(0.001, 30.0);
+const BUSY: AgentTargets = AgentTargets(0.02, 100.0);
 
-pub fn measure(rig: &Rig) -> Result<Table> {
+pub fn measure(rig: &BenchRig) -> Result<ResultTable> {
     let span = Duration::from_secs(rig.pick(10, 1));
     let caption = format!("The agent over {span:?}. Beside ranks, that includes one scrape.");
-    let mut table = Table::new(caption, &["Beside", "Quantity", "Measured", "Target"]);
+    let mut table = ResultTable::new(caption, &["Beside", "Quantity", "Measured", "Target"]);
     let mut add = |case: &str, rows: Vec<[String; 3]>| {
         rows.into_iter().for_each(|row| table.row([case.to_owned()].into_iter().chain(row)));
     };
 
     step("The idle agent");
-    let agent = Agent::start(rig)?;
+    let agent = BenchAgent::start(rig)?;
     sleep(SETTLING);
     add("nothing", footprint(&agent, agent.load(span, false)?, &IDLE)?);
     agent.stop()?;
@@ -45,11 +45,16 @@ pub fn measure(rig: &Rig) -> Result<Table> {
     Ok(table)
 }
 
-fn beside_ranks(rig: &Rig, mpi: Mpi, ranks: usize, span: Duration) -> Result<Vec<[String; 3]>> {
-    let agent = Agent::start(rig)?;
+fn beside_ranks(
+    rig: &BenchRig,
+    mpi: Mpi,
+    ranks: usize,
+    span: Duration,
+) -> Result<Vec<[String; 3]>> {
+    let agent = BenchAgent::start(rig)?;
     let roll = rig.path("roll");
     fs::write(&roll, "")?;
-    let line = format!("exec {}", rig.job(mpi, Layout::Crowd(ranks), "doze", "roll"));
+    let line = format!("exec {}", rig.job(mpi, RankLayout::Crowd(ranks), "doze", "roll"));
     let mut job = Daemon::start(&mut rig.shell(&line), rig.path("doze.log"))?;
     job.wait_for(|_| fs::read(&roll).ok().filter(|roll| roll.len() == ranks))?;
     sleep(SETTLING);
@@ -71,13 +76,13 @@ fn beside_ranks(rig: &Rig, mpi: Mpi, ranks: usize, span: Duration) -> Result<Vec
 }
 
 fn footprint(
-    agent: &Agent,
+    agent: &BenchAgent,
     load: f64,
-    &Limits(most_load, most_mb): &Limits,
+    &AgentTargets(max_load, max_mb): &AgentTargets,
 ) -> Result<Vec<[String; 3]>> {
     let mb = agent.resident_mb()?;
-    let load_target = verdict(format!("< {}", percent(most_load)), load < most_load);
-    let memory_target = verdict(format!("< {most_mb} MB"), mb < most_mb);
+    let load_target = verdict(format!("< {}", percent(max_load)), load < max_load);
+    let memory_target = verdict(format!("< {max_mb} MB"), mb < max_mb);
     Ok(vec![
         ["share of a core".into(), percent(load), load_target],
         ["resident memory".into(), format!("{mb:.1} MB"), memory_target],

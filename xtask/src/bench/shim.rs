@@ -2,22 +2,22 @@
 
 use anyhow::{Result, ensure};
 
-use super::mpi::Layout;
-use super::rig::Rig;
-use super::table::{Table, verdict};
+use super::mpi::RankLayout;
+use super::rig::BenchRig;
+use super::table::{ResultTable, verdict};
 use crate::shell::step;
 
 const FUNCTIONS: [&str; 2] = ["MPI_Send", "MPI_Test"];
 const LIMIT_IN_READINGS: f64 = 2.0;
 
-pub fn measure(rig: &Rig) -> Result<Table> {
-    let mut table = Table::new(
+pub fn measure(rig: &BenchRig) -> Result<ResultTable> {
+    let mut table = ResultTable::new(
         "The PMPI library: nanoseconds added to an empty call, as medians of interleaved blocks.",
         &["Call", "MPI", "Bare", "Added", "Claimed", "clock_gettime", "Added / clock", "Target"],
     );
     for &mpi in &rig.mpis {
         step(format!("The PMPI library on {mpi}"));
-        let run = rig.observed("pmpi", &rig.job(mpi, Layout::Crowd(1), "calls", ""))?;
+        let run = rig.observed("pmpi", &rig.job(mpi, RankLayout::Crowd(1), "calls", ""))?;
         let rank = &run.report.job_with(1)?.ranks[0];
         let (calls, clock) = (run.printed.number("calls")?, run.printed.number("clock_ns")?);
         let claimed = rank.overhead_s * 1e9 / (calls * FUNCTIONS.len() as f64);

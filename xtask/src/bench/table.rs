@@ -2,13 +2,13 @@
 
 use std::fmt;
 
-pub struct Table {
+pub struct ResultTable {
     caption: String,
     /// The header comes first.
     rows: Vec<Vec<String>>,
 }
 
-impl Table {
+impl ResultTable {
     pub fn new(caption: impl Into<String>, header: &[&str]) -> Self {
         Self { caption: caption.into(), rows: vec![header.iter().map(|&it| it.into()).collect()] }
     }
@@ -20,7 +20,7 @@ impl Table {
     }
 }
 
-impl fmt::Display for Table {
+impl fmt::Display for ResultTable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let width = |column: usize| self.rows.iter().map(|row| row[column].chars().count()).max();
         let widths: Vec<usize> = (0..self.rows[0].len()).filter_map(width).collect();
@@ -51,7 +51,7 @@ mod tests {
 
     #[test]
     fn columns_line_up_and_short_rows_are_padded() {
-        let mut table = Table::new("Steps", &["a", "b"]);
+        let mut table = ResultTable::new("Steps", &["a", "b"]);
         table.row(["2 µs".into()]);
         assert_eq!(table.to_string(), "Steps\n\n| a    | b |\n| ---- | - |\n| 2 µs |   |\n");
     }

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 
 use super::hpcc;
-use super::mpi::{Layout, Mpi};
+use super::mpi::{Mpi, RankLayout};
 use super::outcome::Printed;
-use super::rig::Rig;
+use super::rig::BenchRig;
 use crate::host;
 use crate::shell::quote;
 
@@ -73,7 +73,7 @@ impl Workload {
     }
 
     /// The workload's executable for an MPI. Debian builds the applications only for Open MPI.
-    pub fn executable(self, rig: &Rig, mpi: Mpi) -> Result<PathBuf> {
+    pub fn executable(self, rig: &BenchRig, mpi: Mpi) -> Result<PathBuf> {
         let on_path = |name| host::which(name).with_context(|| format!("no {name} on PATH"));
         match (self, mpi) {
             (Self::PingPong | Self::Polling, _) => Ok(rig.path(&format!("loop.{}", mpi.suffix()))),
@@ -85,9 +85,9 @@ impl Workload {
     }
 
     /// Writes the input for one run, and returns its shell command.
-    pub fn prepare(self, rig: &Rig, mpi: Mpi, length: Length) -> Result<String> {
+    pub fn prepare(self, rig: &BenchRig, mpi: Mpi, length: Length) -> Result<String> {
         let executable = quote(&self.executable(rig, mpi)?.to_string_lossy());
-        let launch = format!("{} {executable}", mpi.launcher(Layout::Pair));
+        let launch = format!("{} {executable}", mpi.launcher(RankLayout::Pair));
         let (seconds, steps, matrix) =
             if length == Length::Full { (2.0, 3000, 2000) } else { (0.3, 300, 400) };
         let timed = |line| format!("TIMEFORMAT=elapsed_s=%R; {{ time {line}; }} 2>&1");
@@ -103,7 +103,7 @@ impl Workload {
         })
     }
 
-    pub fn timing(self, rig: &Rig, printed: &Printed) -> Result<Timing> {
+    pub fn timing(self, rig: &BenchRig, printed: &Printed) -> Result<Timing> {
         if matches!(self, Self::PingPong | Self::Polling) {
             let interrupted = Some(printed.number("interrupted")?);
             return Ok(Timing { seconds: printed.number("block_s")?, interrupted });

@@ -8,7 +8,7 @@ use std::{fs, thread};
 use anyhow::{Context, Result, anyhow};
 
 use crate::build::build;
-use crate::shell::{Run, display, step};
+use crate::shell::{RunCommand, display, step};
 use crate::{apt, host, root};
 
 /// Open MPI 4 and 5 refuse root, and more ranks than cores, unless told otherwise.

@@ -7,16 +7,16 @@ use std::{env, fmt};
 use anyhow::{Context, Result, ensure};
 
 use super::tree::{LIBRARY, PROGRAMS};
-use crate::shell::{Run, step};
+use crate::shell::{RunCommand, step};
 use crate::{conda, host};
 
 /// The oldest supported glibc: that of Red Hat Enterprise Linux 8 and Debian 10.
-const OLDEST: Version = Version(2, 28);
+const OLDEST: GlibcVersion = GlibcVersion(2, 28);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Version(u32, u32);
+pub struct GlibcVersion(u32, u32);
 
-impl fmt::Display for Version {
+impl fmt::Display for GlibcVersion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}", self.0, self.1)
     }
@@ -65,7 +65,7 @@ impl Sysroot {
 
     /// Checks that each program starts on the old glibc, with the PMPI library preloaded and every
     /// symbol bound.
-    pub fn check(&self, needs: Version, products: &Path) -> Result<()> {
+    pub fn check(&self, needs: GlibcVersion, products: &Path) -> Result<()> {
         ensure!(needs <= OLDEST, "the programs need glibc {needs}, and {OLDEST} was promised");
         let libraries = [self.root.join("lib64"), self.prefix.join("lib")];
         for program in PROGRAMS {
@@ -84,15 +84,15 @@ impl Sysroot {
 }
 
 /// The newest glibc that any of the files asks for.
-pub fn needed_by(files: impl IntoIterator<Item = PathBuf>) -> Result<Version> {
+pub fn needed_by(files: impl IntoIterator<Item = PathBuf>) -> Result<GlibcVersion> {
     let listing = Command::new("readelf").args(["--wide", "--version-info"]).args(files).read()?;
     newest_in(&listing).context("the programs name no version of glibc")
 }
 
-fn newest_in(listing: &str) -> Option<Version> {
+fn newest_in(listing: &str) -> Option<GlibcVersion> {
     let versions = listing.split("GLIBC_").skip(1).filter_map(|rest| {
         let mut numbers = rest.split(|c: char| !c.is_ascii_digit()).map(str::parse);
-        Some(Version(numbers.next()?.ok()?, numbers.next()?.ok()?))
+        Some(GlibcVersion(numbers.next()?.ok()?, numbers.next()?.ok()?))
     });
     versions.max()
 }
@@ -104,7 +104,7 @@ mod tests {
     #[test]
     fn versions_compare_as_numbers() {
         let listing = "Name: GLIBC_2.3.4 Name: GLIBC_2.17\n3 (GLIBC_2.9) GLIBC_PRIVATE GCC_4.2.0";
-        assert_eq!(newest_in(listing), Some(Version(2, 17)));
+        assert_eq!(newest_in(listing), Some(GlibcVersion(2, 17)));
     }
 
     #[test]

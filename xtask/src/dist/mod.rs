@@ -11,14 +11,14 @@ use std::{env, fs};
 use anyhow::{Context, Result};
 
 use self::glibc::Sysroot;
-use self::tree::{LIBRARY, PROGRAMS, Tree};
+use self::tree::{LIBRARY, PROGRAMS, PackageTree};
 use crate::host;
-use crate::shell::{Run, cargo, step};
+use crate::shell::{RunCommand, cargo, step};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct Args {
     /// Link with this machine's glibc, which needs no micromamba; older systems cannot run it
     #[arg(long)]
     host_glibc: bool,
@@ -33,7 +33,7 @@ pub struct Options {
     trial: bool,
 }
 
-pub fn run(options: &Options) -> Result<()> {
+pub fn run(options: &Args) -> Result<()> {
     let out = host::repository().join("target/dist");
     fs::create_dir_all(&out)?;
     let links_old_glibc = !options.host_glibc && options.bin_dir.is_none();
@@ -51,7 +51,7 @@ pub fn run(options: &Options) -> Result<()> {
     step("Packing");
     let scratch = tempfile::tempdir()?;
     let name = format!("lockstep-{VERSION}-{}-linux", env::consts::ARCH);
-    Tree::stage(&products, &scratch.path().join(&name), "/usr/local")?.verify_units()?;
+    PackageTree::stage(&products, &scratch.path().join(&name), "/usr/local")?.verify_units()?;
     let tarball = out.join(format!("{name}.tar.gz"));
     let mut tar = Command::new("tar");
     tar.args(["--owner=root:0", "--group=root:0", "--sort=name", "-czf"]).arg(&tarball);
@@ -93,8 +93,8 @@ fn build(out: &Path, sysroot: Option<&Sysroot>, debug: bool) -> Result<PathBuf> 
     Ok(out.join("build").join(target).join(if debug { "debug" } else { "release" }))
 }
 
-fn deb(products: &Path, root: &Path, glibc: glibc::Version, out: &Path) -> Result<PathBuf> {
-    let tree = Tree::stage(products, &root.join("usr"), "/usr")?;
+fn deb(products: &Path, root: &Path, glibc: glibc::GlibcVersion, out: &Path) -> Result<PathBuf> {
+    let tree = PackageTree::stage(products, &root.join("usr"), "/usr")?;
     let architecture = Command::new("dpkg").arg("--print-architecture").read()?;
     let size = Command::new("du").args(["-sk", "--apparent-size"]).arg(root).read()?;
     let control = include_str!("../../dist/debian/control")

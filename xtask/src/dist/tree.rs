@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use crate::host;
-use crate::shell::Run;
+use crate::shell::RunCommand;
 
 pub const PROGRAMS: [&str; 2] = ["lockstep", "node-agent"];
 pub const LIBRARY: &str = "liblockstep_pmpi.so";
@@ -30,13 +30,13 @@ const COPIED: [(&str, &str); 11] = [
 ];
 
 /// A directory with `bin`, `lib` and `share`.
-pub struct Tree {
+pub struct PackageTree {
     root: PathBuf,
     /// The prefix under which the tree will be installed.
     prefix: &'static str,
 }
 
-impl Tree {
+impl PackageTree {
     pub fn stage(products: &Path, root: &Path, prefix: &'static str) -> Result<Self> {
         let tree = Self { root: root.into(), prefix };
         for program in PROGRAMS {

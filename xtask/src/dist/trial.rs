@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use crate::demo::{OPEN_MPI_SETTINGS, compile_program};
-use crate::shell::{Run, cargo, step};
+use crate::shell::{RunCommand, cargo, step};
 use crate::{host, root};
 
 pub fn run(tarball: &Path, deb: Option<&Path>, debug: bool) -> Result<()> {

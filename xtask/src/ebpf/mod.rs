@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 
 pub use self::objects::ARCHITECTURES;
 use self::objects::{object_path, workspace};
-use self::record::Record;
+use self::record::BuildRecord;
 pub use self::tools::Tools;
 use crate::shell::step;
 
@@ -31,13 +31,13 @@ pub fn build() -> Result<()> {
         }
         step(format!("{}: {} bytes", path.display(), object.len()));
     }
-    Record::of_checkout()?.save()
+    BuildRecord::of_checkout()?.save()
 }
 
 /// Fails unless the committed objects come from the committed source.
 pub fn check() -> Result<()> {
-    let recorded = Record::load().context(REMEDY)?;
-    let found = Record::of_checkout().context(REMEDY)?;
+    let recorded = BuildRecord::load().context(REMEDY)?;
+    let found = BuildRecord::of_checkout().context(REMEDY)?;
     ensure!(recorded.sources == found.sources, "the BPF source has changed: {REMEDY}");
     ensure!(recorded.objects == found.objects, "the BPF objects were altered: {REMEDY}");
     if recorded.toolchain != found.toolchain {

@@ -14,13 +14,13 @@ use super::tools;
 
 /// The contents of `ebpf/objects/build.json`. Digests are SHA-256.
 #[derive(Serialize, Deserialize)]
-pub struct Record {
+pub struct BuildRecord {
     pub toolchain: String,
     pub sources: String,
     pub objects: BTreeMap<String, String>,
 }
 
-impl Record {
+impl BuildRecord {
     /// The record of the current sources, objects and compiler.
     pub fn of_checkout() -> Result<Self> {
         let mut objects = BTreeMap::new();

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use super::objects::{TARGET, workspace};
 use super::wrapper;
 use crate::host;
-use crate::shell::{Run, cargo, rustc, step};
+use crate::shell::{RunCommand, cargo, rustc, step};
 use crate::std_source::{allow_build_std, fetch_library_source};
 
 const LINKER_VERSION: &str = "0.10.4";

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 
-use crate::shell::{Run, step};
+use crate::shell::{RunCommand, step};
 use crate::{apt, host};
 
 /// The kernel modules that the guest needs to mount the host's files and to run the tests.

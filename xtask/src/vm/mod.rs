@@ -12,7 +12,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail, ensure};
 
 use self::kernel::Kernel;
-use crate::shell::{Run, display, quote, step};
+use crate::shell::{RunCommand, display, quote, step};
 use crate::test::{EndToEnd, OnMissing};
 use crate::{apt, host};
 
@@ -27,7 +27,7 @@ const MACHINE: &str = "-accel tcg -cpu max -m 2G -smp 4,sockets=2,cores=2,thread
 const EXIT_MARK: &str = "LOCKSTEP-VM-EXIT ";
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct Args {
     /// The version of Linux
     #[arg(long, default_value = "6.1")]
     kernel: Kernel,
@@ -49,7 +49,7 @@ pub struct Options {
 }
 
 /// Boots the kernel, and fails unless the job in it succeeds.
-pub fn run(options: &Options) -> Result<()> {
+pub fn run(options: &Args) -> Result<()> {
     ensure!(cfg!(target_arch = "x86_64"), "the guest runs this machine's programs: use x86-64");
     if host::which(QEMU).is_none() {
         apt::install(&["qemu-system-x86"])?;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::allocation::Allocation;
 use super::reference;
-use super::request::{Choice, Request, Take};
+use super::request::{LeafChoice, Request, Take};
 use super::search::{Strategy, Trials};
 use crate::cost::{Fabric, Layout};
 use crate::occupancy::Occupancy;
@@ -97,8 +97,8 @@ impl Allocator {
         request: Request,
         cluster: &Occupancy<'t>,
     ) -> Option<Allocation<'t>> {
-        let reference = reference::Scope::find(cluster.counts(), request)?;
-        let Choice { takes, scope, reason } = match self.algorithm {
+        let reference = reference::SwitchScope::find(cluster.counts(), request)?;
+        let LeafChoice { takes, scope, reason } = match self.algorithm {
             Algorithm::Default => reference.best_fit(),
             Algorithm::Greedy => reference.greedy(),
             Algorithm::Balanced => reference.balanced(),

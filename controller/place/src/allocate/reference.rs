@@ -4,9 +4,9 @@
 
 use std::cmp::{Ordering, Reverse};
 
-use super::request::{Choice, Request, Take};
-use crate::cost::{self, Run, TOLERANCE};
-use crate::occupancy::{Counts, Load};
+use super::request::{LeafChoice, Request, Take};
+use crate::cost::{self, LeafRun, TOLERANCE};
+use crate::occupancy::{LeafCounts, Load};
 use crate::profile::Class;
 use crate::topology::SwitchId;
 
@@ -14,16 +14,16 @@ type Leaf = (SwitchId, Load);
 
 /// The switch under which a job's nodes are chosen: the lowest that can hold the job and, among
 /// those, the one with the fewest free nodes.
-pub(super) struct Scope<'a> {
-    pub cluster: Counts<'a>,
+pub(super) struct SwitchScope<'a> {
+    pub cluster: LeafCounts<'a>,
     pub request: Request,
     pub switch: SwitchId,
     /// The switch's leaves that have a free node, in file order.
     leaves: Vec<Leaf>,
 }
 
-impl<'a> Scope<'a> {
-    pub fn find(cluster: Counts<'a>, request: Request) -> Option<Self> {
+impl<'a> SwitchScope<'a> {
+    pub fn find(cluster: LeafCounts<'a>, request: Request) -> Option<Self> {
         let topology = cluster.topology;
         let (.., switch) = (topology.switches())
             .map(|(id, switch)| (switch.level, cluster.free_under(id), id))
@@ -34,12 +34,12 @@ impl<'a> Scope<'a> {
         Some(Self { cluster, request, switch, leaves })
     }
 
-    pub fn best_fit(&self) -> Choice {
+    pub fn best_fit(&self) -> LeafChoice {
         let takes = self.fill_by(|a, b| a.free.cmp(&b.free));
         self.choice(takes, "the leaves with the fewest free nodes are filled first")
     }
 
-    pub fn greedy(&self) -> Choice {
+    pub fn greedy(&self) -> LeafChoice {
         if self.request.profile.class == Class::Compute {
             let takes = self.fill_by(|a, b| by_ratio(b, a));
             return self.choice(takes, "a compute job fills the most contended leaves first");
@@ -60,7 +60,7 @@ impl<'a> Scope<'a> {
         unreachable!("the scope has enough free nodes")
     }
 
-    pub fn balanced(&self) -> Choice {
+    pub fn balanced(&self) -> LeafChoice {
         if self.request.profile.class == Class::Compute {
             let takes =
                 self.fill_by(|a, b| (a.free, Reverse(a.comm)).cmp(&(b.free, Reverse(b.comm))));
@@ -85,7 +85,7 @@ impl<'a> Scope<'a> {
         self.choice(takes, "the job is halved until its parts fit on the emptiest leaves")
     }
 
-    pub fn adaptive(&self) -> Choice {
+    pub fn adaptive(&self) -> LeafChoice {
         let (greedy, balanced) = (self.greedy(), self.balanced());
         let (of_greedy, of_balanced) = (self.cost(&greedy.takes), self.cost(&balanced.takes));
         let (advantage, rule) = match self.request.profile.class {
@@ -99,16 +99,16 @@ impl<'a> Scope<'a> {
 
     fn cost(&self, takes: &[Take]) -> f64 {
         let profile = self.request.profile;
-        let run = |&(leaf, nodes): &Take| Run::new(self.cluster, leaf, nodes, profile.class);
-        let runs: Vec<Run> = takes.iter().map(run).collect();
+        let run = |&(leaf, nodes): &Take| LeafRun::new(self.cluster, leaf, nodes, profile.class);
+        let runs: Vec<LeafRun> = takes.iter().map(run).collect();
         cost::cost(self.cluster.topology, &runs, profile.pattern)
     }
 
-    fn choice(&self, takes: Vec<Take>, reason: &str) -> Choice {
+    fn choice(&self, takes: Vec<Take>, reason: &str) -> LeafChoice {
         let is_leaf = self.cluster.topology.switch(self.switch).level == 0;
         let reason =
             if is_leaf { "it is the fullest leaf that holds the whole job" } else { reason };
-        Choice { takes, scope: self.switch, reason: reason.to_owned() }
+        LeafChoice { takes, scope: self.switch, reason: reason.to_owned() }
     }
 
     fn sorted_by(&self, order: impl Fn(&Load, &Load) -> Ordering) -> Vec<Leaf> {

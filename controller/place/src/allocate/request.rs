@@ -16,7 +16,7 @@ pub struct Request {
 pub(super) type Take = (SwitchId, u32);
 
 /// What an algorithm decides.
-pub(super) struct Choice {
+pub(super) struct LeafChoice {
     /// In rank order, with no leaf twice.
     pub takes: Vec<Take>,
     pub scope: SwitchId,

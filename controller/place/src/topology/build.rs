@@ -9,22 +9,22 @@ use crate::hostlist::{self, natural_order};
 use crate::text::{InputError, quote};
 
 /// The most levels of switches.
-const MOST_LEVELS: usize = 64;
+const MAX_LEVELS: usize = 64;
 /// The most names that a file may list, counting repeats.
-const MOST_LISTED: usize = 1 << 22;
+const MAX_LISTED: usize = 1 << 22;
 /// The most bytes in those names.
-const MOST_LISTED_BYTES: usize = 128 << 20;
+const MAX_LISTED_BYTES: usize = 128 << 20;
 /// The most steps taken to find which leaves are under which switch.
-const MOST_PATHS: usize = 1 << 26;
+const MAX_PATHS: usize = 1 << 26;
 
 /// The file and line of an entry, for error messages.
 #[derive(Clone, Default)]
-pub(super) struct Origin {
+pub(super) struct SourceLine {
     pub file: Option<PathBuf>,
     pub line: usize,
 }
 
-impl Origin {
+impl SourceLine {
     pub fn error(&self, cause: impl Display) -> InputError {
         InputError { file: self.file.clone(), ..InputError::at(self.line, cause) }
     }
@@ -36,18 +36,18 @@ pub(super) enum Below<'a> {
     Switches(&'a str),
 }
 
-struct Entry {
+struct DraftSwitch {
     name: String,
-    origin: Origin,
+    origin: SourceLine,
     nodes: Vec<String>,
     children: Vec<String>,
 }
 
 /// A file's switches, before their names are resolved.
 #[derive(Default)]
-pub(super) struct Draft {
+pub(super) struct TopologyDraft {
     kind: Option<Kind>,
-    entries: Vec<Entry>,
+    entries: Vec<DraftSwitch>,
     ids: HashMap<String, SwitchId>,
     listed: usize,
     listed_bytes: usize,
@@ -55,30 +55,30 @@ pub(super) struct Draft {
     warnings: Vec<String>,
 }
 
-impl Draft {
-    pub fn declare(&mut self, kind: Kind, origin: &Origin) -> Result<(), InputError> {
+impl TopologyDraft {
+    pub fn declare(&mut self, kind: Kind, origin: &SourceLine) -> Result<(), InputError> {
         if *self.kind.get_or_insert(kind) != kind {
             return Err(origin.error("one topology cannot mix switches, blocks, rings and toruses"));
         }
         Ok(())
     }
 
-    pub fn add(&mut self, name: &str, below: Below, origin: Origin) -> Result<(), InputError> {
-        const LONGEST_RING: usize = 16;
+    pub fn add(&mut self, name: &str, below: Below, origin: SourceLine) -> Result<(), InputError> {
+        const MAX_RING_NODES: usize = 16;
         hostlist::check_name(name).map_err(|error| origin.error(error))?;
         let (Below::Nodes(list) | Below::Switches(list)) = below;
         let names = hostlist::expand(list).map_err(|error| origin.error(error))?;
         self.listed += names.len() + 1;
-        if self.listed > MOST_LISTED {
-            return Err(origin.error(format!("the file lists more than {MOST_LISTED} names")));
+        if self.listed > MAX_LISTED {
+            return Err(origin.error(format!("the file lists more than {MAX_LISTED} names")));
         }
         self.listed_bytes += names.iter().map(String::len).sum::<usize>();
-        if self.listed_bytes > MOST_LISTED_BYTES {
-            let most = MOST_LISTED_BYTES >> 20;
+        if self.listed_bytes > MAX_LISTED_BYTES {
+            let most = MAX_LISTED_BYTES >> 20;
             return Err(origin.error(format!("the file's names expand to more than {most} MiB")));
         }
-        if self.kind == Some(Kind::Ring) && names.len() > LONGEST_RING {
-            return Err(origin.error(format!("ring {name} has more than {LONGEST_RING} nodes")));
+        if self.kind == Some(Kind::Ring) && names.len() > MAX_RING_NODES {
+            return Err(origin.error(format!("ring {name} has more than {MAX_RING_NODES} nodes")));
         }
         let (nodes, children) = match below {
             Below::Nodes(_) => (names, Vec::new()),
@@ -91,11 +91,11 @@ impl Draft {
             let line = self.entries[first.index()].origin.line;
             return Err(origin.error(format!("{name} is already defined, on line {line}")));
         }
-        self.entries.push(Entry { name: name.to_owned(), origin, nodes, children });
+        self.entries.push(DraftSwitch { name: name.to_owned(), origin, nodes, children });
         Ok(())
     }
 
-    pub fn set_block_sizes(&mut self, list: &str, origin: &Origin) -> Result<(), InputError> {
+    pub fn set_block_sizes(&mut self, list: &str, origin: &SourceLine) -> Result<(), InputError> {
         let sizes: Result<Vec<usize>, _> =
             list.split(',').map(|size| size.trim().parse()).collect();
         let sizes =
@@ -156,7 +156,7 @@ impl Draft {
     }
 
     fn resolve(&self) -> Result<Vec<Switch>, InputError> {
-        let resolve = |entry: &Entry| {
+        let resolve = |entry: &DraftSwitch| {
             let find = |child: &String| {
                 self.ids.get(child).copied().ok_or_else(|| {
                     entry
@@ -176,7 +176,7 @@ impl Draft {
     /// given, every power of two is a size.
     fn join_blocks(&mut self, switches: &mut Vec<Switch>) {
         let mut factors = match &self.block_sizes {
-            None => vec![2; MOST_LEVELS],
+            None => vec![2; MAX_LEVELS],
             Some(sizes) => {
                 for small in self.entries.iter().filter(|block| block.nodes.len() < sizes[0]) {
                     let (name, base) = (&small.name, sizes[0]);
@@ -229,12 +229,12 @@ impl Draft {
                     let cause = format!("the switches form a cycle: {}", names.join(" -> "));
                     return Err(self.entries[child].origin.error(cause));
                 }
-                if path.len() >= MOST_LEVELS {
+                if path.len() >= MAX_LEVELS {
                     return Err(too_deep());
                 }
                 path.push((child, 0));
             }
-            if switches[start].level as usize >= MOST_LEVELS {
+            if switches[start].level as usize >= MAX_LEVELS {
                 return Err(too_deep());
             }
         }
@@ -248,7 +248,7 @@ fn is_mistyped(c: char) -> bool {
 }
 
 fn too_deep() -> InputError {
-    InputError::new(format!("the switches form a cycle, or more than {MOST_LEVELS} levels"))
+    InputError::new(format!("the switches form a cycle, or more than {MAX_LEVELS} levels"))
 }
 
 /// Fills in `parents`, `leaves` and `ancestors`.
@@ -274,8 +274,8 @@ fn link(switches: &mut [Switch]) -> Result<(), InputError> {
                 steps += switch.parents.len();
             }
         }
-        if steps > MOST_PATHS {
-            let cause = format!("there are more than {MOST_PATHS} links above the leaves, in sum");
+        if steps > MAX_PATHS {
+            let cause = format!("there are more than {MAX_PATHS} links above the leaves, in sum");
             return Err(InputError::new(cause));
         }
         ancestors.sort_unstable();

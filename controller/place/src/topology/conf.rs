@@ -2,27 +2,32 @@
 
 use std::path::Path;
 
-use super::build::{Below, Draft, Origin};
+use super::build::{Below, SourceLine, TopologyDraft};
 use super::graph::Kind;
 use crate::text::{CONFIGURATION_LIMIT, InputError, quote};
 
 /// The most files that one topology may include, directly or not.
-const MOST_INCLUDES: usize = 4096;
+const MAX_INCLUDES: usize = 4096;
 /// How deep includes may nest.
-const DEEPEST_INCLUDE: usize = 16;
+const MAX_INCLUDE_DEPTH: usize = 16;
 
 /// Gives the text of an included file.
-pub(super) type Reader<'a> = &'a dyn Fn(&Path) -> Result<String, InputError>;
+pub(super) type IncludeReader<'a> = &'a dyn Fn(&Path) -> Result<String, InputError>;
 
-pub(super) fn parse(text: &str, file: Option<&Path>, read: Reader) -> Result<Draft, InputError> {
-    let mut parser = Parser { draft: Draft::default(), read, includes: 0, bytes: text.len() };
+pub(super) fn parse(
+    text: &str,
+    file: Option<&Path>,
+    read: IncludeReader,
+) -> Result<TopologyDraft, InputError> {
+    let mut parser =
+        Parser { draft: TopologyDraft::default(), read, includes: 0, bytes: text.len() };
     parser.file(text, file, 0)?;
     Ok(parser.draft)
 }
 
 struct Parser<'a> {
-    draft: Draft,
-    read: Reader<'a>,
+    draft: TopologyDraft,
+    read: IncludeReader<'a>,
     includes: usize,
     /// The bytes read so far. A file counts each time that it is included.
     bytes: usize,
@@ -31,16 +36,16 @@ struct Parser<'a> {
 impl Parser<'_> {
     fn file(&mut self, text: &str, file: Option<&Path>, depth: usize) -> Result<(), InputError> {
         for (line, statement) in statements(text) {
-            let origin = Origin { file: file.map(Path::to_owned), line };
+            let origin = SourceLine { file: file.map(Path::to_owned), line };
             let Some(name) = included(&statement) else {
                 let pairs = Pairs::parse(&statement).map_err(|cause| origin.error(cause))?;
                 self.statement(&pairs, origin)?;
                 continue;
             };
             self.includes += 1;
-            if depth == DEEPEST_INCLUDE || self.includes > MOST_INCLUDES {
+            if depth == MAX_INCLUDE_DEPTH || self.includes > MAX_INCLUDES {
                 return Err(origin.error(format!(
-                    "includes form a loop, or go past {DEEPEST_INCLUDE} levels or {MOST_INCLUDES} files"
+                    "includes form a loop, or go past {MAX_INCLUDE_DEPTH} levels or {MAX_INCLUDES} files"
                 )));
             }
             let path = file.and_then(Path::parent).unwrap_or(Path::new("")).join(name);
@@ -57,7 +62,7 @@ impl Parser<'_> {
         Ok(())
     }
 
-    fn statement(&mut self, pairs: &Pairs, origin: Origin) -> Result<(), InputError> {
+    fn statement(&mut self, pairs: &Pairs, origin: SourceLine) -> Result<(), InputError> {
         let first = pairs.0[0].0;
         let (kind, others): (_, &[&str]) = match first.to_ascii_lowercase().as_str() {
             "switchname" => (Kind::Tree, &["Nodes", "Switches", "LinkSpeed", "Level"]),

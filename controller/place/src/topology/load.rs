@@ -40,7 +40,7 @@ impl Topology {
         text: &str,
         name: Option<&str>,
         file: Option<&Path>,
-        include: conf::Reader,
+        include: conf::IncludeReader,
     ) -> Result<Self, InputError> {
         match name {
             _ if yaml::is_yaml(text) => yaml::parse(text, name)?.build(),

@@ -5,22 +5,25 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::loopback::Cluster;
-use super::rig::Rig;
-use super::sample::Sample;
-use super::table::{Table, verdict};
-use crate::shell::{Run, step};
+use super::loopback::LoopbackCluster;
+use super::rig::BenchRig;
+use super::sample::Measurements;
+use super::table::{ResultTable, verdict};
+use crate::shell::{RunCommand, step};
 
 const SLICE: Duration = Duration::from_millis(20);
 
-pub fn measure(rig: &Rig) -> Result<Table> {
-    let mut table = Table::new(
+pub fn measure(rig: &BenchRig) -> Result<ResultTable> {
+    let mut table = ResultTable::new(
         "A cluster of two agents, one on each core.",
         &["Quantity", "Measured", "Target"],
     );
     step("Two nodes that switch together");
-    let cluster =
-        Cluster::start(rig, "pair", &["--policy", "gang", "-t", &SLICE.as_millis().to_string()])?;
+    let cluster = LoopbackCluster::start(
+        rig,
+        "pair",
+        &["--policy", "gang", "-t", &SLICE.as_millis().to_string()],
+    )?;
     let agents = cluster.two_agents()?;
     let skews = skews(&cluster)?;
     let at = |fraction: f64| skews[((skews.len() - 1) as f64 * fraction).round() as usize] * 1e3;
@@ -51,7 +54,7 @@ pub fn measure(rig: &Rig) -> Result<Table> {
 }
 
 /// The time from each freeze and thaw on one node to the nearest on the other, in ascending order.
-fn skews(cluster: &Cluster) -> Result<Vec<f64>> {
+fn skews(cluster: &LoopbackCluster) -> Result<Vec<f64>> {
     let rig = cluster.rig;
     let program = format!("./gaps.{}", rig.mpis[rig.mpis.len() - 1].suffix());
     let (seconds, shortest) = (rig.pick("12", "3"), (SLICE / 2).as_secs_f64().to_string());
@@ -85,12 +88,13 @@ fn skews(cluster: &Cluster) -> Result<Vec<f64>> {
 
 /// The time of two jobs under `adaptive` over that under `serial`. Each has one rank on each node,
 /// and their heavy ranks are on different nodes.
-fn sharing_gain(rig: &Rig) -> Result<Sample> {
+fn sharing_gain(rig: &BenchRig) -> Result<Measurements> {
     let program = format!("./step.{}", rig.mpis[rig.mpis.len() - 1].suffix());
-    let mut times: [Sample; 2] = Default::default();
+    let mut times: [Measurements; 2] = Default::default();
     for round in 0..rig.rounds(3) {
         for (policy, sample) in ["serial", "adaptive"].into_iter().zip(&mut times) {
-            let cluster = Cluster::start(rig, &format!("{policy}{round}"), &["--policy", policy])?;
+            let cluster =
+                LoopbackCluster::start(rig, &format!("{policy}{round}"), &["--policy", policy])?;
             let (_agents, began) = (cluster.two_agents()?, Instant::now());
             for heavy in [0, 1] {
                 let line = format!(
@@ -107,7 +111,7 @@ fn sharing_gain(rig: &Rig) -> Result<Sample> {
 }
 
 /// The milliseconds that a trivial job takes under Slurm, and under Lockstep.
-fn latencies(cluster: &Cluster) -> Result<[Sample; 2]> {
+fn latencies(cluster: &LoopbackCluster) -> Result<[Measurements; 2]> {
     let rig = cluster.rig;
     fs::write(rig.path("slurm.sh"), include_str!("slurm.sh"))?;
     let inherited = std::env::var_os("PATH").unwrap_or_default();
@@ -117,7 +121,7 @@ fn latencies(cluster: &Cluster) -> Result<[Sample; 2]> {
     let mut script =
         rig.shell("exec unshare --net --uts --pid --fork --mount-proc bash slurm.sh \"$@\"");
     script.args(["sh", rig.pick("21", "3")]).arg(rig.product("lockstep").get_program());
-    let mut samples: [Sample; 2] = Default::default();
+    let mut samples: [Measurements; 2] = Default::default();
     for line in
         script.env("PATH", path).env("LOCKSTEP_STATE_DIR", &cluster.directory).read()?.lines()
     {

@@ -9,16 +9,16 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use self::crowd::Crowd;
-use super::loopback::Cluster;
-use super::rig::{Rig, cpu_time};
-use super::sample::Sample;
-use super::table::{Table, percent, verdict};
-use crate::shell::{Run, step};
+use super::loopback::LoopbackCluster;
+use super::rig::{BenchRig, cpu_time};
+use super::sample::Measurements;
+use super::table::{ResultTable, percent, verdict};
+use crate::shell::{RunCommand, step};
 
-pub fn measure(rig: &Rig) -> Result<Table> {
+pub fn measure(rig: &BenchRig) -> Result<ResultTable> {
     let header =
         ["Agents", "Queued", "Running", "Share of a core", "Peak memory", "`jobs`, ms", "Target"];
-    let mut load = Table::new("One controller with simulated agents of 64 cores.", &header);
+    let mut load = ResultTable::new("One controller with simulated agents of 64 cores.", &header);
     for agents in rig.pick([200, 2000], [10, 100]) {
         step(format!("{agents} simulated agents"));
         load.row(under_load(rig, agents, agents * 50)?);
@@ -26,8 +26,8 @@ pub fn measure(rig: &Rig) -> Result<Table> {
     Ok(load)
 }
 
-fn under_load(rig: &Rig, agents: usize, queued: usize) -> Result<Vec<String>> {
-    let cluster = Cluster::start(rig, &format!("crowd{agents}"), &[])?;
+fn under_load(rig: &BenchRig, agents: usize, queued: usize) -> Result<Vec<String>> {
+    let cluster = LoopbackCluster::start(rig, &format!("crowd{agents}"), &[])?;
     let crowd = Crowd::new(&cluster.directory, &cluster.address)?;
     // About `agents` jobs leave the queue to run, so submit that many more.
     crowd.submit(queued + agents)?;
@@ -36,7 +36,7 @@ fn under_load(rig: &Rig, agents: usize, queued: usize) -> Result<Vec<String>> {
     sleep(Duration::from_secs(rig.pick(10, 1)));
 
     let pid = cluster.controller.pid();
-    let (began, before, mut listings) = (Instant::now(), cpu_time(pid)?, Sample::default());
+    let (began, before, mut listings) = (Instant::now(), cpu_time(pid)?, Measurements::default());
     for _ in 0..rig.pick(15, 2) {
         sleep(Duration::from_secs(1));
         let asked = Instant::now();

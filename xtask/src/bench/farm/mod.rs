@@ -9,20 +9,20 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::mpi::Layout;
-use super::rig::Rig;
-use super::sample::{Sample, turns};
-use super::table::{Table, verdict};
-use crate::shell::{Run, step};
+use super::mpi::RankLayout;
+use super::rig::BenchRig;
+use super::sample::{Measurements, turns};
+use super::table::{ResultTable, verdict};
+use crate::shell::{RunCommand, step};
 
 const CORES: &str = "2";
-const LEAST_SHARE_OF_XARGS: f64 = 0.6;
-const LEAST_GAIN_OVER_MPIRUN: f64 = 50.0;
-const MOST_LOAD_S: f64 = 2.0;
-const MOST_LOAD_MB: f64 = 300.0;
+const MIN_SHARE_OF_XARGS: f64 = 0.6;
+const MIN_GAIN_OVER_MPIRUN: f64 = 50.0;
+const MAX_LOAD_S: f64 = 2.0;
+const MAX_LOAD_MB: f64 = 300.0;
 
-pub fn measure(rig: &Rig) -> Result<Vec<Table>> {
-    let mut rates = Table::new(
+pub fn measure(rig: &BenchRig) -> Result<Vec<ResultTable>> {
+    let mut rates = ResultTable::new(
         "The farm on two cores: trivial tasks a second, start-up, logs and checkpoint included.",
         &["Tasks", "Farm", "Compared with", "Its rate", "Ratio", "Target"],
     );
@@ -33,7 +33,7 @@ pub fn measure(rig: &Rig) -> Result<Vec<Table>> {
     let rival = || rate(count, || rig.native(&xargs).map(drop));
     let ours = || farm_rate(rig, "fork", "/bin/true", count);
     let names = ["fork, 1 core".into(), "xargs -P".into()];
-    rates.row(compare(rig, names, [&ours, &rival], LEAST_SHARE_OF_XARGS)?);
+    rates.row(compare(rig, names, [&ours, &rival], MIN_SHARE_OF_XARGS)?);
 
     fs::write(rig.path("task.c"), include_str!("../programs/task.c"))?;
     for &mpi in &rig.mpis {
@@ -42,17 +42,17 @@ pub fn measure(rig: &Rig) -> Result<Vec<Table>> {
         rig.native(&format!("mpicc.{suffix} -O2 task.c -o task.{suffix}"))?;
         rig.native(&format!("mpicc.{suffix} -O2 -shared -fPIC task.c -o task.{suffix}.so"))?;
         write_tasks(rig, count, 2)?;
-        let line = rig.job(mpi, Layout::Crowd(2), "task", "");
+        let line = rig.job(mpi, RankLayout::Crowd(2), "task", "");
         let rival =
             || rate(launches, || (0..launches).try_for_each(|_| rig.native(&line).map(drop)));
         let ours = || farm_rate(rig, "split", &format!("./task.{suffix}.so"), count);
         let names = [format!("split, 2 ranks, {mpi}"), "an mpirun each".into()];
-        rates.row(compare(rig, names, [&ours, &rival], LEAST_GAIN_OVER_MPIRUN)?);
+        rates.row(compare(rig, names, [&ours, &rival], MIN_GAIN_OVER_MPIRUN)?);
     }
     Ok(vec![rates, loading(rig)?, schedules::measure(rig)?])
 }
 
-fn write_tasks(rig: &Rig, count: usize, ranks: u32) -> Result<()> {
+fn write_tasks(rig: &BenchRig, count: usize, ranks: u32) -> Result<()> {
     let line = |n| format!("task{n} {ranks} {} --input data/gene{n}.fasta\n", n * 7919 % 10_007);
     Ok(fs::write(rig.path("tasks.txt"), (0..count).map(line).collect::<String>())?)
 }
@@ -63,7 +63,7 @@ fn rate(count: usize, run: impl FnOnce() -> Result<()>) -> Result<f64> {
     Ok(count as f64 / began.elapsed().as_secs_f64())
 }
 
-fn farm_rate(rig: &Rig, mode: &str, program: &str, count: usize) -> Result<f64> {
+fn farm_rate(rig: &BenchRig, mode: &str, program: &str, count: usize) -> Result<f64> {
     // Keep the directory until the end: ext4 is slow to create files where many were just deleted.
     let outdir = tempfile::tempdir_in(rig.path(""))?.keep();
     let mut farm = rig.product("lockstep");
@@ -76,8 +76,13 @@ fn farm_rate(rig: &Rig, mode: &str, program: &str, count: usize) -> Result<f64> 
 
 type Runner<'a> = &'a dyn Fn() -> Result<f64>;
 
-fn compare(rig: &Rig, names: [String; 2], runs: [Runner; 2], least: f64) -> Result<[String; 6]> {
-    let mut samples: [Sample; 2] = Default::default();
+fn compare(
+    rig: &BenchRig,
+    names: [String; 2],
+    runs: [Runner; 2],
+    least: f64,
+) -> Result<[String; 6]> {
+    let mut samples: [Measurements; 2] = Default::default();
     for turn in (0..rig.rounds(3)).flat_map(|round| turns(round, runs.len())) {
         samples[turn].push(runs[turn]()?);
     }
@@ -88,7 +93,7 @@ fn compare(rig: &Rig, names: [String; 2], runs: [Runner; 2], least: f64) -> Resu
 }
 
 /// The first task to start reads the farm's peak memory and fails, which ends the farm.
-fn loading(rig: &Rig) -> Result<Table> {
+fn loading(rig: &BenchRig) -> Result<ResultTable> {
     step("A huge commands file");
     let count = rig.pick(1_000_000, 10_000);
     write_tasks(rig, count, 1)?;
@@ -106,12 +111,12 @@ fn loading(rig: &Rig) -> Result<Table> {
     let kilobytes: f64 = peak.split_whitespace().nth(1).context("no peak")?.parse()?;
     let megabytes = kilobytes * 1024.0 / 1e6;
 
-    let mut table = Table::new(
+    let mut table = ResultTable::new(
         "Loading a commands file, until the first task starts.",
         &["Lines", "Seconds", "Peak MB", "Target"],
     );
-    let is_met = seconds <= MOST_LOAD_S && megabytes <= MOST_LOAD_MB;
-    let target = verdict(format!("≤ {MOST_LOAD_S} s and {MOST_LOAD_MB} MB"), is_met);
+    let is_met = seconds <= MAX_LOAD_S && megabytes <= MAX_LOAD_MB;
+    let target = verdict(format!("≤ {MAX_LOAD_S} s and {MAX_LOAD_MB} MB"), is_met);
     table.row([count.to_string(), format!("{seconds:.2}"), format!("{megabytes:.0}"), target]);
     Ok(table)
 }

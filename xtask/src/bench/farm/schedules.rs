@@ -7,12 +7,12 @@ use anyhow::Result;
 use fastrand::Rng;
 use serde::Deserialize;
 
-use crate::bench::rig::Rig;
-use crate::bench::sample::Sample;
-use crate::bench::table::{Table, verdict};
-use crate::shell::{Run, step};
+use crate::bench::rig::BenchRig;
+use crate::bench::sample::Measurements;
+use crate::bench::table::{ResultTable, verdict};
+use crate::shell::{RunCommand, step};
 
-const MOST_OVER_BOUND: f64 = 1.1;
+const MAX_OVER_BOUND: f64 = 1.1;
 const TASKS_A_CORE: [u32; 2] = [4, 16];
 
 /// A named distribution of tasks. Its function draws a task's cores and cost, given its size and
@@ -37,26 +37,26 @@ const SIZES: [fn(&mut Rng) -> f64; 2] = [
 ];
 
 #[derive(Deserialize)]
-struct Checked {
-    forecast: Forecast,
+struct FarmCheckOutput {
+    forecast: SimulatedMakespans,
 }
 
 #[derive(Deserialize)]
-struct Forecast {
+struct SimulatedMakespans {
     makespan: f64,
     lower_bound: f64,
     mpi_scheduler: f64,
 }
 
-pub fn measure(rig: &Rig) -> Result<Table> {
+pub fn measure(rig: &BenchRig) -> Result<ResultTable> {
     step("Simulated schedules");
-    let mut table = Table::new(
+    let mut table = ResultTable::new(
         "Simulated makespans: the median and range over farms with heavy-tailed costs.",
         &["Cores", "Widths", "Over the bound", "MPIScheduler's", "Ours / its", "Targets"],
     );
     for &cores in rig.pick(&[16, 64, 256, 1024][..], &[16]) {
         for (name, shape) in SHAPES {
-            let [mut ours, mut theirs]: [Sample; 2] = Default::default();
+            let [mut ours, mut theirs]: [Measurements; 2] = Default::default();
             let (mut is_near, mut is_ahead) = (true, true);
             let mut random = Rng::with_seed(cores.into());
             let recipes = SIZES.iter().flat_map(|size| TASKS_A_CORE.map(|each| (size, each)));
@@ -69,13 +69,13 @@ pub fn measure(rig: &Rig) -> Result<Table> {
                 let farm = forecast(rig, cores, (0..cores * each).map(line).collect())?;
                 ours.push(farm.makespan / farm.lower_bound);
                 theirs.push(farm.mpi_scheduler / farm.lower_bound);
-                is_near &= farm.makespan <= farm.lower_bound * MOST_OVER_BOUND;
+                is_near &= farm.makespan <= farm.lower_bound * MAX_OVER_BOUND;
                 // Allow for rounding: equal schedules can add up their times in different orders.
                 is_ahead &= farm.makespan <= farm.mpi_scheduler * (1.0 + 1e-9);
             }
             let mut row = vec![cores.to_string(), name.into()];
             row.extend([&ours, &theirs, &ours.over(&theirs)].map(|ratios| ratios.spread(3)));
-            let near = verdict(format!("≤ {MOST_OVER_BOUND}"), is_near);
+            let near = verdict(format!("≤ {MAX_OVER_BOUND}"), is_near);
             row.push(format!("{near}; {}", verdict("never behind", is_ahead)));
             table.row(row);
         }
@@ -83,10 +83,10 @@ pub fn measure(rig: &Rig) -> Result<Table> {
     Ok(table)
 }
 
-fn forecast(rig: &Rig, cores: u32, tasks: String) -> Result<Forecast> {
+fn forecast(rig: &BenchRig, cores: u32, tasks: String) -> Result<SimulatedMakespans> {
     fs::write(rig.path("tasks.txt"), tasks)?;
     let mut check = rig.product("lockstep");
     check.args(["farm", "--check", "--json", "--mode", "fork", "--cores", &cores.to_string()]);
     let printed = check.args(["true", "tasks.txt", "out"]).read()?;
-    Ok(serde_json::from_str::<Checked>(&printed)?.forecast)
+    Ok(serde_json::from_str::<FarmCheckOutput>(&printed)?.forecast)
 }

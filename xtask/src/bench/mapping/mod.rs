@@ -9,29 +9,29 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use self::pattern::Pattern;
-use super::mpi::{Layout, Mpi};
-use super::rig::Rig;
-use super::sample::Sample;
-use super::table::{Table, verdict};
-use crate::shell::{Run, step};
+use self::pattern::TrafficPattern;
+use super::mpi::{Mpi, RankLayout};
+use super::rig::BenchRig;
+use super::sample::Measurements;
+use super::table::{ResultTable, verdict};
+use crate::shell::{RunCommand, step};
 
 /// Scotch's default, its best quality, and its best quality by recursive bisection alone.
 const SCOTCH_STRATEGIES: [&[&str]; 3] = [&[], &["-cq"], &["-cqr"]];
 
-pub fn measure(rig: &Rig) -> Result<Vec<Table>> {
+pub fn measure(rig: &BenchRig) -> Result<Vec<ResultTable>> {
     Ok(vec![speed(rig)?, quality(rig)?])
 }
 
 /// Equal hosts under equal leaf switches, under one root.
 #[derive(Clone, Copy)]
-struct Cluster {
+struct UniformCluster {
     leaves: usize,
     hosts_a_leaf: usize,
     slots: usize,
 }
 
-impl Cluster {
+impl UniformCluster {
     const OPTIONS: [&str; 5] = ["map", "--hostfile", "hosts", "--topology", "topology.conf"];
 
     fn new([leaves, hosts_a_leaf, slots]: [usize; 3]) -> Self {
@@ -39,7 +39,7 @@ impl Cluster {
     }
 
     /// Writes the cluster's description for Lockstep and for Scotch.
-    fn write(self, rig: &Rig) -> Result<()> {
+    fn write(self, rig: &BenchRig) -> Result<()> {
         let Self { leaves, hosts_a_leaf, slots } = self;
         let host = |number| format!("n{number} slots={slots} sockets=2 cores={slots}\n");
         fs::write(rig.path("hosts"), (0..leaves * hosts_a_leaf).map(host).collect::<String>())?;
@@ -53,7 +53,7 @@ impl Cluster {
     }
 
     /// The sum of bytes times network links, given each rank's host.
-    fn cost(self, pattern: &Pattern, hosts: &[usize]) -> Result<f64> {
+    fn cost(self, pattern: &TrafficPattern, hosts: &[usize]) -> Result<f64> {
         ensure!(hosts.len() == pattern.ranks, "{} of {} ranks", hosts.len(), pattern.ranks);
         let links = |a: usize, b: usize| match a / self.hosts_a_leaf == b / self.hosts_a_leaf {
             true => 2 * u64::from(a != b),
@@ -64,15 +64,18 @@ impl Cluster {
     }
 }
 
-fn speed(rig: &Rig) -> Result<Table> {
+fn speed(rig: &BenchRig) -> Result<ResultTable> {
     step("Mapping 100,000 ranks");
-    Cluster::new([125, 25, 32]).write(rig)?;
-    fs::write(rig.path("traffic.json"), Pattern::stencil([50, 50, 40], false).shuffled().report())?;
-    let seconds = |options: &str, should_succeed: bool| -> Result<Sample> {
-        let mut sample = Sample::default();
+    UniformCluster::new([125, 25, 32]).write(rig)?;
+    fs::write(
+        rig.path("traffic.json"),
+        TrafficPattern::stencil([50, 50, 40], false).shuffled().report(),
+    )?;
+    let seconds = |options: &str, should_succeed: bool| -> Result<Measurements> {
+        let mut sample = Measurements::default();
         for _ in 0..rig.rounds(3) {
             let mut map = rig.product("lockstep");
-            map.args(Cluster::OPTIONS).arg("--json").args(options.split(' '));
+            map.args(UniformCluster::OPTIONS).arg("--json").args(options.split(' '));
             let began = Instant::now();
             let status = map.stdout(Stdio::null()).stderr(Stdio::null()).status()?;
             sample.push(began.elapsed().as_secs_f64());
@@ -82,7 +85,7 @@ fn speed(rig: &Rig) -> Result<Table> {
     };
 
     let caption = "Mapping 100,000 ranks to 3,125 hosts under 125 switches";
-    let mut table = Table::new(caption, &["Mapping", "Seconds", "Target"]);
+    let mut table = ResultTable::new(caption, &["Mapping", "Seconds", "Target"]);
     let mut row = |name: &str, seconds: f64| {
         table.row([name.into(), format!("{seconds:.2}"), verdict("under 1 s", seconds < 1.0)]);
     };
@@ -97,7 +100,7 @@ fn speed(rig: &Rig) -> Result<Table> {
     Ok(table)
 }
 
-fn quality(rig: &Rig) -> Result<Table> {
+fn quality(rig: &BenchRig) -> Result<ResultTable> {
     step("Measuring the traffic of LAMMPS");
     let (ranks, clusters) = rig.pick((48, [[2, 3, 8], [3, 4, 4]]), (12, [[2, 2, 3], [3, 2, 2]]));
     let lammps = lammps(rig, ranks)?;
@@ -115,14 +118,14 @@ fn quality(rig: &Rig) -> Result<Table> {
         ("16 × 16 × 16 torus", [16, 16, 16], true, [8, 8, 64]),
         ("32 × 32 × 16 grid", [32, 32, 16], false, [16, 16, 64]),
     ] {
-        cases.push((name, Pattern::stencil(sides, is_periodic).shuffled(), cluster));
+        cases.push((name, TrafficPattern::stencil(sides, is_periodic).shuffled(), cluster));
     }
 
     step("Mapping by traffic, and with Scotch");
     let header = ["Traffic", "Switches × hosts × slots", "Of by slot", "Of Scotch", "Target"];
-    let mut table = Table::new("Bytes times links after mapping by traffic", &header);
+    let mut table = ResultTable::new("Bytes times links after mapping by traffic", &header);
     for (name, pattern, shape) in cases {
-        let cluster = Cluster::new(shape);
+        let cluster = UniformCluster::new(shape);
         cluster.write(rig)?;
         fs::write(rig.path("traffic.json"), pattern.report())?;
         fs::write(rig.path("graph"), pattern.scotch_graph())?;
@@ -144,31 +147,32 @@ fn quality(rig: &Rig) -> Result<Table> {
     Ok(table)
 }
 
-fn lammps(rig: &Rig, ranks: usize) -> Result<Pattern> {
-    let launcher = Mpi::Openmpi.launcher(Layout::Crowd(ranks));
+fn lammps(rig: &BenchRig, ranks: usize) -> Result<TrafficPattern> {
+    let launcher = Mpi::Openmpi.launcher(RankLayout::Crowd(ranks));
     let line = format!("{launcher} lmp -in melt.in -var steps 20 -log none");
     let options = ["--probe", "pmpi", "--budget", "off", "--", "bash", "-c", &line];
     rig.lockstep("run", &options)?.report.job_with(ranks)?;
-    Pattern::from_report(&fs::read(rig.path("report.json"))?)
+    TrafficPattern::from_report(&fs::read(rig.path("report.json"))?)
 }
 
-fn by_lockstep(rig: &Rig) -> Result<Vec<usize>> {
+fn by_lockstep(rig: &BenchRig) -> Result<Vec<usize>> {
     #[derive(Deserialize)]
-    struct Mapping {
-        ranks: Vec<Rank>,
+    struct MapOutput {
+        ranks: Vec<MapOutputRank>,
     }
     #[derive(Deserialize)]
-    struct Rank {
+    struct MapOutputRank {
         host: String,
     }
     let mut map = rig.product("lockstep");
-    let json = map.args(Cluster::OPTIONS).args(["--traffic", "traffic.json", "--json"]).read()?;
-    let Mapping { ranks } = serde_json::from_str(&json)?;
+    let json =
+        map.args(UniformCluster::OPTIONS).args(["--traffic", "traffic.json", "--json"]).read()?;
+    let MapOutput { ranks } = serde_json::from_str(&json)?;
     ranks.iter().map(|rank| Ok(rank.host.trim_start_matches('n').parse()?)).collect()
 }
 
 /// Scotch may put a few ranks too many on a host. That only improves its figure, so it is allowed.
-fn by_scotch(rig: &Rig, strategy: &[&str]) -> Result<Vec<usize>> {
+fn by_scotch(rig: &BenchRig, strategy: &[&str]) -> Result<Vec<usize>> {
     let text = rig.shell(&format!("scotch_gmap -Cd {} graph target", strategy.join(" "))).read()?;
     let pair = |line: &str| -> Option<(usize, usize)> {
         let (rank, host) = line.split_once('\t')?;

@@ -11,13 +11,13 @@ const SCOTCH_TOTAL: u64 = 1 << 24;
 const REQUIRED: &str = r#""host":"n","wall_s":1,"mpi_s":0,"frozen_s":0,"parked_s":0,"calls":{}"#;
 
 #[derive(Clone)]
-pub struct Pattern {
+pub struct TrafficPattern {
     pub ranks: usize,
     /// Sender, receiver and bytes.
     pub flows: Vec<(usize, usize, u64)>,
 }
 
-impl Pattern {
+impl TrafficPattern {
     /// Each cell exchanges the same amount with its neighbour along each axis.
     pub fn stencil(sides: [usize; 3], is_periodic: bool) -> Self {
         let ranks = sides.iter().product();

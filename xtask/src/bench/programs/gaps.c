@@ -2,7 +2,7 @@
  * Each rank writes PREFIX.RANK: a line for each gap, with when it began and ended. */
 #include "common.h"
 
-#define MOST_GAPS 65536
+#define MAX_GAPS 65536
 
 static double wall(void) {
     struct timespec time;
@@ -11,11 +11,11 @@ static double wall(void) {
 }
 
 int main(int argc, char **argv) {
-    static double gaps[MOST_GAPS][2];
+    static double gaps[MAX_GAPS][2];
     if (argc != 4) usage("gaps PREFIX SECONDS SHORTEST_GAP_S");
     int rank = start_mpi(), count = 0;
     double end = wall() + atof(argv[2]), shortest = atof(argv[3]);
-    for (double last = wall(), time; (time = wall()) < end && count < MOST_GAPS; last = time) {
+    for (double last = wall(), time; (time = wall()) < end && count < MAX_GAPS; last = time) {
         if (time - last < shortest) continue;
         gaps[count][0] = last;
         gaps[count++][1] = time;

@@ -3,14 +3,14 @@
 use clap::ValueEnum;
 
 use crate::bench::mpi::Mpi;
-use crate::bench::sample::Sample;
+use crate::bench::sample::Measurements;
 
 /// The columns in which nothing is frozen. A mix can take minutes under them.
-pub const RIVALS: [Column; 2] = [Column::Kernel, Column::Yield];
+pub const RIVALS: [SharingColumn; 2] = [SharingColumn::Kernel, SharingColumn::Yield];
 
 /// A way of sharing.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
-pub enum Column {
+pub enum SharingColumn {
     /// One job after the other
     Serial,
     /// Both at once
@@ -24,7 +24,7 @@ pub enum Column {
     Adaptive,
 }
 
-impl Column {
+impl SharingColumn {
     pub fn name(self) -> &'static str {
         match self {
             Self::Serial => "in turn",
@@ -48,7 +48,7 @@ impl Column {
     }
 }
 
-pub fn ratio_cell(ratio: &Sample) -> String {
+pub fn ratio_cell(ratio: &Measurements) -> String {
     ratio.spread(2).replace("inf", "cut")
 }
 

@@ -4,29 +4,29 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 
-use super::column::{Column, RIVALS, ratio_cell, yes_or_no};
-use super::mixes::{EVEN, Job};
+use super::column::{RIVALS, SharingColumn, ratio_cell, yes_or_no};
+use super::mixes::{EVEN, MixJob};
 use crate::bench::mpi::Mpi;
-use crate::bench::rig::Rig;
-use crate::bench::sample::{Sample, turns};
-use crate::bench::table::{Table, verdict};
+use crate::bench::rig::BenchRig;
+use crate::bench::sample::{Measurements, turns};
+use crate::bench::table::{ResultTable, verdict};
 use crate::shell::step;
 
 pub const NAME: &str = "interactive";
 
-const LONG: Job = Job { index: 0, program: EVEN, heavy: None, length: 1.2 };
-const SHORT: Job = Job { index: 1, program: EVEN, heavy: None, length: 0.32 };
+const LONG: MixJob = MixJob { index: 0, program: EVEN, heavy: None, length: 1.2 };
+const SHORT: MixJob = MixJob { index: 1, program: EVEN, heavy: None, length: 0.32 };
 const DELAY_S: f64 = 1.0;
 const LIMIT: f64 = 1.2;
 
 /// Whether a column is measured. Under `serial` the short job would only wait, and without freezing
 /// it can take minutes.
-fn is_shown(column: &Column) -> bool {
-    !RIVALS.contains(column) && *column != Column::Serial
+fn is_shown(column: &SharingColumn) -> bool {
+    !RIVALS.contains(column) && *column != SharingColumn::Serial
 }
 
-pub fn measure(rig: &Rig, columns: &[Column], rounds: usize) -> Result<Table> {
-    let columns: Vec<Column> = columns.iter().copied().filter(is_shown).collect();
+pub fn measure(rig: &BenchRig, columns: &[SharingColumn], rounds: usize) -> Result<ResultTable> {
+    let columns: Vec<SharingColumn> = columns.iter().copied().filter(is_shown).collect();
     let caption = format!(
         "An interactive job that begins {DELAY_S} s into a long one: its time, over its time \
          alone. Median and range, rounds: {rounds}."
@@ -34,12 +34,12 @@ pub fn measure(rig: &Rig, columns: &[Column], rounds: usize) -> Result<Table> {
     let mut header = vec!["MPI", "Alone, s"];
     header.extend(columns.iter().map(|column| column.name()));
     header.extend(["Same results", "Target"]);
-    let mut table = Table::new(caption, &header);
+    let mut table = ResultTable::new(caption, &header);
 
     let runs: Vec<_> = [None].into_iter().chain(columns.iter().copied().map(Some)).collect();
     for &mpi in &rig.mpis {
         step(format!("Sharing: {NAME} on {mpi}"));
-        let mut times = vec![Sample::default(); runs.len()];
+        let mut times = vec![Measurements::default(); runs.len()];
         let mut results = BTreeSet::new();
         for index in (0..rounds).flat_map(|round| turns(round, runs.len())) {
             let (seconds, result) = run(rig, mpi, runs[index])?;
@@ -50,7 +50,7 @@ pub fn measure(rig: &Rig, columns: &[Column], rounds: usize) -> Result<Table> {
         let mut row = vec![mpi.to_string(), times[0].spread(2)];
         row.extend(ratios.iter().map(ratio_cell));
         row.push(yes_or_no(results.len() == 1));
-        let adaptive = columns.iter().position(|&column| column == Column::Adaptive);
+        let adaptive = columns.iter().position(|&column| column == SharingColumn::Adaptive);
         row.extend(adaptive.map(|index| {
             verdict(format!("≤ {LIMIT}"), ratios[index].median() <= LIMIT && results.len() == 1)
         }));
@@ -61,12 +61,14 @@ pub fn measure(rig: &Rig, columns: &[Column], rounds: usize) -> Result<Table> {
 
 /// Returns the short job's seconds from when it was due to start, and its result. With no column it
 /// runs alone.
-fn run(rig: &Rig, mpi: Mpi, column: Option<Column>) -> Result<(f64, String)> {
+fn run(rig: &BenchRig, mpi: Mpi, column: Option<SharingColumn>) -> Result<(f64, String)> {
     let long = LONG.prepare(rig, mpi, "")?;
     let short = format!("sleep {DELAY_S}; {}", SHORT.prepare(rig, mpi, "")?);
     let arguments: &[&str] = match column {
         None => &["--policy", "none", &short],
-        Some(Column::Adaptive) => &["--policy", "adaptive", "--interactive", "2", &long, &short],
+        Some(SharingColumn::Adaptive) => {
+            &["--policy", "adaptive", "--interactive", "2", &long, &short]
+        }
         Some(column) => &["--policy", column.policy(), &long, &short],
     };
     let run = rig.lockstep("corun", arguments)?;

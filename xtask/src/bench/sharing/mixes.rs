@@ -5,9 +5,9 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use crate::bench::mpi::{Layout, Mpi};
+use crate::bench::mpi::{Mpi, RankLayout};
 use crate::bench::outcome::Printed;
-use crate::bench::rig::Rig;
+use crate::bench::rig::BenchRig;
 use crate::bench::workload::{Workload, hpcc_input};
 use crate::shell::quote;
 
@@ -16,7 +16,7 @@ const WORK_S: f64 = 2.5;
 
 pub struct Mix {
     pub name: &'static str,
-    pub program: Program,
+    pub program: MixProgram,
     /// Each job's rank with most of the work, if it has one.
     pub heavy: Option<[u8; 2]>,
     /// The target for `adaptive`: the highest acceptable ratio to the serial time.
@@ -27,31 +27,31 @@ pub struct Mix {
 
 const OPPOSITE: Option<[u8; 2]> = Some([0, 1]);
 
-const fn mix(name: &'static str, program: Program, heavy: Option<[u8; 2]>, limit: f64) -> Mix {
+const fn mix(name: &'static str, program: MixProgram, heavy: Option<[u8; 2]>, limit: f64) -> Mix {
     Mix { name, program, heavy, limit, gang_limit: None }
 }
 
-pub const EVEN: Program = Program::Step("--step-us 50");
+pub const EVEN: MixProgram = MixProgram::Step("--step-us 50");
 
 pub const MIXES: &[Mix] = &[
-    mix("skewed allreduce, 20 ms", Program::Step("--step-us 20000"), OPPOSITE, 0.70),
-    mix("skewed allreduce, 2 ms", Program::Step("--step-us 2000"), OPPOSITE, 0.70),
-    mix("skewed small exchanges", Program::Step("--step-us 5000 --wait small"), OPPOSITE, 0.80),
-    mix("skewed large exchanges", Program::Step("--step-us 5000 --wait large"), OPPOSITE, 0.80),
+    mix("skewed allreduce, 20 ms", MixProgram::Step("--step-us 20000"), OPPOSITE, 0.70),
+    mix("skewed allreduce, 2 ms", MixProgram::Step("--step-us 2000"), OPPOSITE, 0.70),
+    mix("skewed small exchanges", MixProgram::Step("--step-us 5000 --wait small"), OPPOSITE, 0.80),
+    mix("skewed large exchanges", MixProgram::Step("--step-us 5000 --wait large"), OPPOSITE, 0.80),
     mix(
         "changing heavy rank",
-        Program::Step("--step-us 5000 --wait small --swaps 3"),
+        MixProgram::Step("--step-us 5000 --wait small --swaps 3"),
         OPPOSITE,
         0.80,
     ),
     Mix { gang_limit: Some(1.05), ..mix("even, 50 µs", EVEN, None, 1.05) },
-    mix("heavy ranks on one core", Program::Step("--step-us 20000"), Some([0, 0]), 1.05),
-    mix("HPCC", Program::Hpcc, None, 1.05),
-    mix("imbalanced LAMMPS", Program::Lammps, OPPOSITE, 1.0),
+    mix("heavy ranks on one core", MixProgram::Step("--step-us 20000"), Some([0, 0]), 1.05),
+    mix("HPCC", MixProgram::Hpcc, None, 1.05),
+    mix("imbalanced LAMMPS", MixProgram::Lammps, OPPOSITE, 1.0),
 ];
 
 #[derive(Clone, Copy)]
-pub enum Program {
+pub enum MixProgram {
     /// `programs/step.c`, with these arguments.
     Step(&'static str),
     Hpcc,
@@ -59,9 +59,9 @@ pub enum Program {
     Lammps,
 }
 
-impl Program {
+impl MixProgram {
     /// The program's executable. Fails if it is not installed for this MPI.
-    pub fn executable(self, rig: &Rig, mpi: Mpi) -> Result<PathBuf> {
+    pub fn executable(self, rig: &BenchRig, mpi: Mpi) -> Result<PathBuf> {
         match self {
             Self::Step(_) => Ok(rig.path(&format!("step.{}", mpi.suffix()))),
             Self::Hpcc => Workload::Hpcc.executable(rig, mpi),
@@ -70,44 +70,44 @@ impl Program {
     }
 }
 
-pub struct Job {
+pub struct MixJob {
     /// The job's position in its pair, which also names its directory and its result.
     pub index: usize,
-    pub program: Program,
+    pub program: MixProgram,
     pub heavy: Option<u8>,
     /// A multiple of the usual amount of work. HPCC's is fixed.
     pub length: f64,
 }
 
 impl Mix {
-    pub fn jobs(&self) -> [Job; 2] {
+    pub fn jobs(&self) -> [MixJob; 2] {
         [0, 1].map(|index| {
             let heavy = self.heavy.map(|ranks| ranks[index]);
-            Job { index, program: self.program, heavy, length: 1.0 }
+            MixJob { index, program: self.program, heavy, length: 1.0 }
         })
     }
 }
 
-impl Job {
+impl MixJob {
     /// Writes the job's input, and returns its shell command with `wrapper` before the launcher.
-    pub fn prepare(&self, rig: &Rig, mpi: Mpi, wrapper: &str) -> Result<String> {
+    pub fn prepare(&self, rig: &BenchRig, mpi: Mpi, wrapper: &str) -> Result<String> {
         let (index, directory) = (self.index, self.directory(rig));
         fs::create_dir_all(&directory)?;
         let length = self.length * rig.pick(1.0, 0.1);
         let arguments = match self.program {
-            Program::Step(arguments) => {
+            MixProgram::Step(arguments) => {
                 let (rate, seconds) = (rig.rate, WORK_S * length);
                 let heavy = self.heavy.map_or(-1, i16::from);
                 format!(
                     "--name {index} --rate {rate} --seconds {seconds} --heavy {heavy} {arguments}"
                 )
             }
-            Program::Hpcc => {
+            MixProgram::Hpcc => {
                 fs::write(directory.join("hpccinf.txt"), hpcc_input(rig.pick(1000, 400))?)?;
                 fs::write(directory.join("hpccoutf.txt"), "")?;
                 String::new()
             }
-            Program::Lammps => format!(
+            MixProgram::Lammps => format!(
                 "-in ../slab.in -log none -var name {index} -var steps {:.0} -var heavy {}",
                 850.0 * length,
                 self.heavy.unwrap_or(0)
@@ -119,13 +119,13 @@ impl Job {
         Ok(format!(
             "cd {directory} && OMPI_MCA_orte_tmpdir_base={directory} {wrapper} {} {executable} \
              {arguments}",
-            mpi.launcher(Layout::Pair)
+            mpi.launcher(RankLayout::Pair)
         ))
     }
 
     /// The result that the job computed.
-    pub fn result(&self, rig: &Rig, printed: &Printed) -> Result<String> {
-        if !matches!(self.program, Program::Hpcc) {
+    pub fn result(&self, rig: &BenchRig, printed: &Printed) -> Result<String> {
+        if !matches!(self.program, MixProgram::Hpcc) {
             return Ok(printed.text(&format!("result_{}", self.index))?.into());
         }
         let results = Printed(fs::read_to_string(self.directory(rig).join("hpccoutf.txt"))?);
@@ -133,7 +133,7 @@ impl Job {
         Ok(results.text("HPL_RnormI")?.into())
     }
 
-    fn directory(&self, rig: &Rig) -> PathBuf {
+    fn directory(&self, rig: &BenchRig) -> PathBuf {
         rig.path(&format!("job-{}", self.index))
     }
 }

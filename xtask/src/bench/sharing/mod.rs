@@ -9,12 +9,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 
-use self::column::{Column, RIVALS, ratio_cell, yes_or_no};
-use self::mixes::{MIXES, Mix, Program};
+use self::column::{RIVALS, SharingColumn, ratio_cell, yes_or_no};
+use self::mixes::{MIXES, Mix, MixProgram};
 use super::mpi::Mpi;
-use super::rig::Rig;
-use super::sample::{Sample, turns};
-use super::table::{Table, verdict};
+use super::rig::BenchRig;
+use super::sample::{Measurements, turns};
+use super::table::{ResultTable, verdict};
 use crate::shell::step;
 
 /// `adaptive` may take at most this multiple of the time of the best other column.
@@ -26,16 +26,16 @@ const CUT_OFF: f64 = 1.25;
 
 /// The part of the section to measure.
 #[derive(Args)]
-pub struct Selection {
+pub struct MixSelection {
     /// In `sharing`, run only the mixes with this in their name; may be repeated
     #[arg(long, value_name = "TEXT")]
     only: Vec<String>,
     /// In `sharing`, run only these columns, and `serial` as their base
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
-    columns: Vec<Column>,
+    columns: Vec<SharingColumn>,
 }
 
-impl Selection {
+impl MixSelection {
     fn includes(&self, name: &str) -> bool {
         self.only.is_empty() || self.only.iter().any(|text| mentions(name, text))
     }
@@ -45,15 +45,17 @@ impl Selection {
     }
 
     /// The chosen columns. `Serial` is always the first.
-    fn columns(&self) -> Vec<Column> {
-        let is_chosen = |column: &Column| {
-            *column == Column::Serial || self.columns.is_empty() || self.columns.contains(column)
+    fn columns(&self) -> Vec<SharingColumn> {
+        let is_chosen = |column: &SharingColumn| {
+            *column == SharingColumn::Serial
+                || self.columns.is_empty()
+                || self.columns.contains(column)
         };
-        Column::value_variants().iter().copied().filter(is_chosen).collect()
+        SharingColumn::value_variants().iter().copied().filter(is_chosen).collect()
     }
 
     pub fn needs_hpcc(&self) -> bool {
-        self.mixes().any(|mix| matches!(mix.program, Program::Hpcc))
+        self.mixes().any(|mix| matches!(mix.program, MixProgram::Hpcc))
     }
 
     pub fn check(&self) -> Result<()> {
@@ -70,7 +72,7 @@ fn mentions(name: &str, text: &str) -> bool {
     name.to_lowercase().contains(&text.to_lowercase())
 }
 
-pub fn measure(rig: &Rig, selection: &Selection) -> Result<Vec<Table>> {
+pub fn measure(rig: &BenchRig, selection: &MixSelection) -> Result<Vec<ResultTable>> {
     let (columns, rounds) = (selection.columns(), rig.rounds(3));
     let mut tables = Vec::new();
     if selection.mixes().next().is_some() {
@@ -83,11 +85,11 @@ pub fn measure(rig: &Rig, selection: &Selection) -> Result<Vec<Table>> {
 }
 
 fn measure_mixes<'a>(
-    rig: &Rig,
+    rig: &BenchRig,
     mixes: impl Iterator<Item = &'a Mix>,
-    columns: &[Column],
+    columns: &[SharingColumn],
     rounds: usize,
-) -> Result<Table> {
+) -> Result<ResultTable> {
     let caption = format!(
         "Sharing two cores: time until both jobs end, over their time in turn. \
          Median and range, rounds: {rounds}. `cut` is a run that was stopped at {CUT_OFF} or later."
@@ -95,11 +97,11 @@ fn measure_mixes<'a>(
     let mut header = vec!["Mix", "MPI", "In turn, s"];
     header.extend(columns[1..].iter().map(|column| column.name()));
     header.extend(["Same results", "Target", "Against the best other"]);
-    let mut table = Table::new(caption, &header);
+    let mut table = ResultTable::new(caption, &header);
     for mix in mixes {
         for &mpi in &rig.mpis {
             let cells = match mix.program.executable(rig, mpi) {
-                Ok(_) => Runs::take(rig, mix, mpi, columns, rounds)?.cells(mix, columns),
+                Ok(_) => MixRuns::take(rig, mix, mpi, columns, rounds)?.cells(mix, columns),
                 Err(error) => vec![format!("skipped: {error}")],
             };
             table.row([mix.name.into(), mpi.to_string()].into_iter().chain(cells));
@@ -110,19 +112,26 @@ fn measure_mixes<'a>(
 
 /// All runs of one mix on one MPI.
 #[derive(Default)]
-struct Runs {
+struct MixRuns {
     /// The times in seconds. A run that was cut off counts as infinite.
-    times: BTreeMap<Column, Sample>,
+    times: BTreeMap<SharingColumn, Measurements>,
     results: BTreeSet<[String; 2]>,
 }
 
-impl Runs {
-    fn take(rig: &Rig, mix: &Mix, mpi: Mpi, columns: &[Column], rounds: usize) -> Result<Self> {
+impl MixRuns {
+    fn take(
+        rig: &BenchRig,
+        mix: &Mix,
+        mpi: Mpi,
+        columns: &[SharingColumn],
+        rounds: usize,
+    ) -> Result<Self> {
         step(format!("Sharing: {} on {mpi}", mix.name));
         let mut runs = Self::default();
         let order = (0..rounds).flat_map(|round| turns(round, columns.len()));
         for column in order.map(|index| columns[index]).filter(|column| column.applies_to(mpi)) {
-            let in_turn = runs.times.get(&Column::Serial).filter(|_| RIVALS.contains(&column));
+            let in_turn =
+                runs.times.get(&SharingColumn::Serial).filter(|_| RIVALS.contains(&column));
             let limit_s = in_turn.map(|time| CUT_OFF * time.median());
             let ended = run(rig, mix, mpi, column, limit_s)?;
             let seconds = ended.as_ref().map_or(f64::INFINITY, |&(seconds, _)| seconds);
@@ -132,22 +141,22 @@ impl Runs {
         Ok(runs)
     }
 
-    fn ratio(&self, column: Column, base: Column) -> Option<Sample> {
+    fn ratio(&self, column: SharingColumn, base: SharingColumn) -> Option<Measurements> {
         Some(self.times.get(&column)?.over(self.times.get(&base)?))
     }
 
-    fn cells(&self, mix: &Mix, columns: &[Column]) -> Vec<String> {
-        let over_turn = |column| self.ratio(column, Column::Serial);
+    fn cells(&self, mix: &Mix, columns: &[SharingColumn]) -> Vec<String> {
+        let over_turn = |column| self.ratio(column, SharingColumn::Serial);
         let is_same = self.results.len() == 1;
-        let judge = |column: Column, limit: f64| {
+        let judge = |column: SharingColumn, limit: f64| {
             let is_met = over_turn(column)?.median() <= limit && is_same;
             Some(verdict(format!("{} ≤ {limit:.2}", column.name()), is_met))
         };
         let targets = [
-            judge(Column::Adaptive, mix.limit),
-            mix.gang_limit.and_then(|limit| judge(Column::Gang, limit)),
+            judge(SharingColumn::Adaptive, mix.limit),
+            mix.gang_limit.and_then(|limit| judge(SharingColumn::Gang, limit)),
         ];
-        let mut cells = vec![self.times[&Column::Serial].spread(2)];
+        let mut cells = vec![self.times[&SharingColumn::Serial].spread(2)];
         cells.extend(
             columns[1..].iter().map(|&it| over_turn(it).as_ref().map_or("-".into(), ratio_cell)),
         );
@@ -161,10 +170,12 @@ impl Runs {
     }
 
     /// The other column that `adaptive` fares worst against, and the ratio to it.
-    fn against_the_best(&self) -> Option<(Column, f64)> {
-        let others = self.times.keys().filter(|&&column| column != Column::Adaptive);
+    fn against_the_best(&self) -> Option<(SharingColumn, f64)> {
+        let others = self.times.keys().filter(|&&column| column != SharingColumn::Adaptive);
         others
-            .filter_map(|&other| Some((other, self.ratio(Column::Adaptive, other)?.median())))
+            .filter_map(|&other| {
+                Some((other, self.ratio(SharingColumn::Adaptive, other)?.median()))
+            })
             .max_by(|(_, a), (_, b)| a.total_cmp(b))
     }
 }
@@ -172,13 +183,14 @@ impl Runs {
 /// Runs a mix once. Returns the seconds until both jobs ended and their results, or `None` if the
 /// run was cut off.
 fn run(
-    rig: &Rig,
+    rig: &BenchRig,
     mix: &Mix,
     mpi: Mpi,
-    column: Column,
+    column: SharingColumn,
     limit_s: Option<f64>,
 ) -> Result<Option<(f64, [String; 2])>> {
-    let setting = if column == Column::Yield { "OMPI_MCA_mpi_yield_when_idle=1" } else { "" };
+    let setting =
+        if column == SharingColumn::Yield { "OMPI_MCA_mpi_yield_when_idle=1" } else { "" };
     let (timeout, excuse) = limit_s.map_or_else(Default::default, |limit_s| {
         let timeout = format!("timeout --foreground {limit_s:.2}");
         (timeout, " || { test $? = 124 && echo ' cut=1'; }")
@@ -202,14 +214,14 @@ mod tests {
 
     #[test]
     fn adaptive_is_held_against_the_fastest_other_column() {
-        let mut runs = Runs::default();
+        let mut runs = MixRuns::default();
         for (&column, seconds) in
-            Column::value_variants().iter().zip([8., f64::INFINITY, 4., 9., 5.])
+            SharingColumn::value_variants().iter().zip([8., f64::INFINITY, 4., 9., 5.])
         {
             runs.times.entry(column).or_default().push(seconds);
         }
         runs.results.insert(Default::default());
-        let cells = runs.cells(&MIXES[0], Column::value_variants());
+        let cells = runs.cells(&MIXES[0], SharingColumn::value_variants());
         assert_eq!(cells[..3], ["8.00", "cut", "0.50"]);
         assert_eq!(cells[5..], ["yes", "adaptive ≤ 0.70: met", "1.25 of yield, ≤ 1.05: MISSED"]);
     }

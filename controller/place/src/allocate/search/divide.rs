@@ -10,9 +10,9 @@
 
 use std::cmp::{Ordering, Reverse};
 
-use super::judge::Judge;
+use super::scorer::Scorer;
 use crate::allocate::request::Take;
-use crate::occupancy::Counts;
+use crate::occupancy::LeafCounts;
 use crate::topology::SwitchId;
 
 /// The order in which a switch's children are asked for nodes.
@@ -59,11 +59,11 @@ pub(super) struct Branch {
 }
 
 impl Branch {
-    pub fn under(cluster: Counts, switch: SwitchId) -> Self {
+    pub fn under(cluster: LeafCounts, switch: SwitchId) -> Self {
         Self::claim(cluster, switch, &mut vec![false; cluster.loads.len()])
     }
 
-    fn claim(cluster: Counts, switch: SwitchId, claimed: &mut [bool]) -> Self {
+    fn claim(cluster: LeafCounts, switch: SwitchId, claimed: &mut [bool]) -> Self {
         let mut children = Vec::new();
         for &child in &cluster.topology.switch(switch).children {
             if !std::mem::replace(&mut claimed[child.index()], true) {
@@ -82,20 +82,20 @@ impl Branch {
 
     /// Computes the offer of this branch and all beneath it, with at most the share `ceiling` of
     /// each leaf communicating. Returns the size of the largest job that fits.
-    pub fn offer(&mut self, judge: &Judge, grain: u32, ceiling: f64) -> u32 {
+    pub fn offer(&mut self, scorer: &Scorer, grain: u32, ceiling: f64) -> u32 {
         if self.children.is_empty() {
-            let load = judge.cluster.load(self.switch);
+            let load = scorer.cluster.load(self.switch);
             let allowed = ((ceiling * f64::from(load.size)) as u32).saturating_sub(load.comm);
             let room = allowed.min(load.free);
             let (whole, odd) = (room - room % grain, room % grain);
-            let run = judge.run(self.switch, if whole > 0 { whole } else { odd });
-            let harm = judge.harm(&run) / f64::from(run.nodes.max(1));
+            let run = scorer.run(self.switch, if whole > 0 { whole } else { odd });
+            let harm = scorer.harm(&run) / f64::from(run.nodes.max(1));
             self.offer = Offer { whole, odd, harm, contention: run.contention() };
             return room;
         }
         let mut sum = Offer::default();
         for child in &mut self.children {
-            child.offer(judge, grain, ceiling);
+            child.offer(scorer, grain, ceiling);
             sum.whole += child.offer.whole;
             sum.odd = sum.odd.max(child.offer.odd);
             sum.harm += child.offer.harm * f64::from(child.offer.whole);

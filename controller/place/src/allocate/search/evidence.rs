@@ -5,7 +5,7 @@
 //! fragmentation at once.
 
 /// The factor by which the sums decay with each job. They halve in 700 jobs.
-const MEMORY: f64 = 0.999;
+const DECAY: f64 = 0.999;
 /// The sum of the jobs' relative gains must be this many standard errors above zero.
 const STANDARD_ERRORS: f64 = 7.0;
 /// The lead must be at least this share of the cautious strategy's total cost.
@@ -16,11 +16,11 @@ const OF_RUNNING_COSTS: f64 = 2.0;
 /// The lead must also be this many times its largest drop from an earlier peak.
 const OF_DEEPEST_FALL: f64 = 6.0;
 /// The strategy in use has to reach only this share of each threshold to stay in use.
-const LEADERS_ALLOWANCE: f64 = 0.8;
+const LEADER_THRESHOLD_SHARE: f64 = 0.8;
 
 /// Exponentially decaying sums over the communication-intensive jobs.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Evidence {
+pub(super) struct StrategyEvidence {
     baseline: f64,
     lead: f64,
     gains: f64,
@@ -29,7 +29,7 @@ pub(super) struct Evidence {
     deepest_fall: f64,
 }
 
-impl Evidence {
+impl StrategyEvidence {
     /// Records a job's cost under the cautious strategy (`baseline`) and under this one (`cost`).
     pub fn add(&mut self, baseline: f64, cost: f64) {
         if baseline + cost == 0.0 {
@@ -38,17 +38,17 @@ impl Evidence {
         let saved = baseline - cost;
         // The gain is relative, so that a few huge jobs do not outweigh all others.
         let gain = saved / (baseline + cost);
-        self.baseline = self.baseline * MEMORY + baseline;
-        self.lead = self.lead * MEMORY + saved;
-        self.gains = self.gains * MEMORY + gain;
-        self.squared_gains = self.squared_gains * MEMORY * MEMORY + gain * gain;
-        self.fall = (self.fall * MEMORY - saved).max(0.0);
-        self.deepest_fall = (self.deepest_fall * MEMORY).max(self.fall);
+        self.baseline = self.baseline * DECAY + baseline;
+        self.lead = self.lead * DECAY + saved;
+        self.gains = self.gains * DECAY + gain;
+        self.squared_gains = self.squared_gains * DECAY * DECAY + gain * gain;
+        self.fall = (self.fall * DECAY - saved).max(0.0);
+        self.deepest_fall = (self.deepest_fall * DECAY).max(self.fall);
     }
 
     /// The cost that the strategy has saved, if that passes every threshold.
     pub fn proven_lead(&self, running_costs: f64, is_followed: bool) -> Option<f64> {
-        let share = if is_followed { LEADERS_ALLOWANCE } else { 1.0 };
+        let share = if is_followed { LEADER_THRESHOLD_SHARE } else { 1.0 };
         let margin = OF_ALL_COSTS * self.baseline + OF_RUNNING_COSTS * running_costs;
         let is_steady = self.gains > share * STANDARD_ERRORS * self.squared_gains.sqrt();
         let is_large = self.lead > share * margin.max(OF_DEEPEST_FALL * self.deepest_fall);
@@ -60,8 +60,8 @@ impl Evidence {
 mod tests {
     use super::*;
 
-    fn after(stretches: &[(usize, f64)]) -> Evidence {
-        let mut evidence = Evidence::default();
+    fn after(stretches: &[(usize, f64)]) -> StrategyEvidence {
+        let mut evidence = StrategyEvidence::default();
         for &(jobs, cost) in stretches {
             (0..jobs).for_each(|_| evidence.add(100.0, cost));
         }

@@ -6,8 +6,8 @@
 
 mod divide;
 mod evidence;
-mod judge;
 mod reorder;
+mod scorer;
 mod strategy;
 mod trials;
 

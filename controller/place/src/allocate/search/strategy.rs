@@ -3,11 +3,11 @@
 use std::collections::HashSet;
 
 use super::divide::{Branch, Preference};
-use super::judge::Judge;
 use super::reorder;
-use crate::allocate::reference::Scope;
-use crate::allocate::request::{Choice, Take};
-use crate::cost::{self, Run, TOLERANCE};
+use super::scorer::Scorer;
+use crate::allocate::reference::SwitchScope;
+use crate::allocate::request::{LeafChoice, Take};
+use crate::cost::{self, LeafRun, TOLERANCE};
 use crate::profile::{Class, Pattern};
 use crate::topology::SwitchId;
 
@@ -43,7 +43,7 @@ impl Strategy {
         }
     }
 
-    pub(in crate::allocate) fn choose(self, job: &Scope) -> Choice {
+    pub(in crate::allocate) fn choose(self, job: &SwitchScope) -> LeafChoice {
         let Best { mut runs, scope, tried, .. } = self.select(job);
         let (topology, pattern) = (job.cluster.topology, job.request.profile.pattern);
         let saved = reorder::improve(topology, &mut runs, pattern);
@@ -58,13 +58,13 @@ impl Strategy {
         if saved > TOLERANCE {
             reason += &format!("; reordering the leaves saved {saved:.2}");
         }
-        Choice { takes: runs.iter().map(|run| (run.leaf, run.nodes)).collect(), scope, reason }
+        LeafChoice { takes: runs.iter().map(|run| (run.leaf, run.nodes)).collect(), scope, reason }
     }
 
     /// Decides how many nodes each leaf gives. Only these counts affect later jobs; the order of
     /// the leaves does not.
-    pub(super) fn select<'a>(self, job: &Scope<'a>) -> Best<'a> {
-        let mut best = Best::new(Judge::new(job.cluster, job.request), &job.adaptive());
+    pub(super) fn select<'a>(self, job: &SwitchScope<'a>) -> Best<'a> {
+        let mut best = Best::new(Scorer::new(job.cluster, job.request), &job.adaptive());
         if self == Self::Cautious || job.request.profile.class == Class::Compute {
             return best;
         }
@@ -82,7 +82,7 @@ impl Strategy {
 
 /// The switches to search under: every leaf that can hold the whole job or, if none can, the
 /// switches that can hold it on the lowest such level and the next.
-fn scopes(job: &Scope) -> Vec<SwitchId> {
+fn scopes(job: &SwitchScope) -> Vec<SwitchId> {
     let topology = job.cluster.topology;
     let lowest = topology.switch(job.switch).level;
     let highest = if lowest == 0 { 0 } else { lowest + 1 };
@@ -104,29 +104,29 @@ fn scopes(job: &Scope) -> Vec<SwitchId> {
 
 /// The best layout so far.
 pub(super) struct Best<'a> {
-    judge: Judge<'a>,
-    pub runs: Vec<Run>,
+    scorer: Scorer<'a>,
+    pub runs: Vec<LeafRun>,
     score: f64,
     scope: SwitchId,
     tried: usize,
 }
 
 impl<'a> Best<'a> {
-    fn new(judge: Judge<'a>, first: &Choice) -> Self {
+    fn new(scorer: Scorer<'a>, first: &LeafChoice) -> Self {
         let mut best =
-            Self { judge, runs: Vec::new(), score: f64::INFINITY, scope: first.scope, tried: 0 };
+            Self { scorer, runs: Vec::new(), score: f64::INFINITY, scope: first.scope, tried: 0 };
         best.consider(&first.takes, first.scope);
         best
     }
 
     pub fn cost(&self) -> f64 {
-        cost::cost(self.judge.cluster.topology, &self.runs, self.judge.request.profile.pattern)
+        cost::cost(self.scorer.cluster.topology, &self.runs, self.scorer.request.profile.pattern)
     }
 
     fn consider(&mut self, takes: &[Take], scope: SwitchId) {
         self.tried += 1;
-        let runs: Vec<Run> = takes.iter().map(|&(leaf, n)| self.judge.run(leaf, n)).collect();
-        if let Some(score) = self.judge.score_below(self.score - TOLERANCE, &runs) {
+        let runs: Vec<LeafRun> = takes.iter().map(|&(leaf, n)| self.scorer.run(leaf, n)).collect();
+        if let Some(score) = self.scorer.score_below(self.score - TOLERANCE, &runs) {
             (self.runs, self.score, self.scope) = (runs, score, scope);
         }
     }
@@ -134,8 +134,8 @@ impl<'a> Best<'a> {
     /// Tries each grain twice: with the lowest ceiling that leaves room for the job, and with no
     /// ceiling.
     fn try_under(&mut self, scope: SwitchId, ceilings: &[f64]) {
-        let nodes = self.judge.request.nodes;
-        let mut tree = Branch::under(self.judge.cluster, scope);
+        let nodes = self.scorer.request.nodes;
+        let mut tree = Branch::under(self.scorer.cluster, scope);
         let mut takes = Vec::new();
         for grain in self.grains(scope) {
             let mut tightest = None;
@@ -143,7 +143,7 @@ impl<'a> Best<'a> {
                 if tightest.is_some() && ceiling < 1.0 {
                     continue;
                 }
-                let room = tree.offer(&self.judge, grain, ceiling);
+                let room = tree.offer(&self.scorer, grain, ceiling);
                 if room < nodes || tightest.replace(room) == Some(room) {
                     continue;
                 }
@@ -159,7 +159,7 @@ impl<'a> Best<'a> {
     /// The powers of two in whose multiples leaves may give nodes. With a grain of `2^k`, the
     /// first `k` steps of RHVD and RD stay within leaves.
     fn grains(&self, scope: SwitchId) -> Vec<u32> {
-        let Judge { cluster, request, .. } = self.judge;
+        let Scorer { cluster, request, .. } = self.scorer;
         let free = || cluster.topology.switch(scope).leaves.iter().map(|&l| cluster.load(l).free);
         let widest = free().max().unwrap_or(1).min(request.nodes);
         let mut grains: Vec<u32> = ((0..=widest.ilog2()).rev().map(|bit| 1 << bit))

@@ -2,38 +2,43 @@
 
 use std::collections::BTreeMap;
 
-use super::evidence::Evidence;
+use super::evidence::StrategyEvidence;
 use super::strategy::Strategy;
-use crate::allocate::reference::Scope;
-use crate::allocate::request::{Choice, Request, Take};
-use crate::occupancy::{Counts, Load};
+use crate::allocate::reference::SwitchScope;
+use crate::allocate::request::{LeafChoice, Request, Take};
+use crate::occupancy::{LeafCounts, Load};
 use crate::profile::Class;
 use crate::topology::Topology;
 
 /// Hysteresis: another strategy's lead must be this many times the current one's to replace it.
-const INCUMBENCY: f64 = 1.1;
+const HYSTERESIS: f64 = 1.1;
 
 /// Decides which strategy the real cluster follows: the cautious one, until another has proved
 /// cheaper even with its effect on later jobs counted.
 #[derive(Clone, Debug)]
 pub(in crate::allocate) struct Trials {
-    cautious: Twin,
-    rivals: [(Twin, Evidence); 2],
+    cautious: ShadowCluster,
+    rivals: [(ShadowCluster, StrategyEvidence); 2],
     leader: Strategy,
 }
 
 impl Trials {
-    pub fn new(idle: Counts) -> Self {
-        let twin = |strategy| Twin { strategy, loads: idle.loads.to_vec(), jobs: BTreeMap::new() };
-        let rivals = [Strategy::Packed, Strategy::Spread].map(|it| (twin(it), Evidence::default()));
-        Self { cautious: twin(Strategy::Cautious), rivals, leader: Strategy::Cautious }
+    pub fn new(idle: LeafCounts) -> Self {
+        let shadow = |strategy| ShadowCluster {
+            strategy,
+            loads: idle.loads.to_vec(),
+            jobs: BTreeMap::new(),
+        };
+        let rivals = [Strategy::Packed, Strategy::Spread]
+            .map(|it| (shadow(it), StrategyEvidence::default()));
+        Self { cautious: shadow(Strategy::Cautious), rivals, leader: Strategy::Cautious }
     }
 
-    pub fn start(&mut self, id: u64, job: &Scope) -> Choice {
+    pub fn start(&mut self, id: u64, job: &SwitchScope) -> LeafChoice {
         let (topology, request) = (job.cluster.topology, job.request);
         let baseline = self.cautious.start(id, topology, request);
-        for (twin, evidence) in &mut self.rivals {
-            if let Some((baseline, cost)) = baseline.zip(twin.start(id, topology, request))
+        for (shadow, evidence) in &mut self.rivals {
+            if let Some((baseline, cost)) = baseline.zip(shadow.start(id, topology, request))
                 && request.profile.class == Class::Comm
             {
                 evidence.add(baseline, cost);
@@ -45,16 +50,16 @@ impl Trials {
 
     pub fn end(&mut self, id: u64) {
         self.cautious.end(id);
-        self.rivals.iter_mut().for_each(|(twin, _)| twin.end(id));
+        self.rivals.iter_mut().for_each(|(shadow, _)| shadow.end(id));
     }
 
     fn elect(&self) -> Strategy {
         let running = self.cautious.jobs.values().filter(|job| job.class == Class::Comm);
         let at_stake = running.map(|job| job.cost).sum();
-        let proven = self.rivals.iter().filter_map(|(twin, evidence)| {
-            let leads = twin.strategy == self.leader;
+        let proven = self.rivals.iter().filter_map(|(shadow, evidence)| {
+            let leads = shadow.strategy == self.leader;
             let lead = evidence.proven_lead(at_stake, leads)?;
-            Some((if leads { lead * INCUMBENCY } else { lead }, twin.strategy))
+            Some((if leads { lead * HYSTERESIS } else { lead }, shadow.strategy))
         });
         proven.max_by(|a, b| a.0.total_cmp(&b.0)).map_or(Strategy::Cautious, |(_, best)| best)
     }
@@ -62,24 +67,24 @@ impl Trials {
 
 /// The cluster as it would be if one strategy had placed every job.
 #[derive(Clone, Debug)]
-struct Twin {
+struct ShadowCluster {
     strategy: Strategy,
     loads: Vec<Load>,
-    jobs: BTreeMap<u64, Held>,
+    jobs: BTreeMap<u64, ShadowJob>,
 }
 
 #[derive(Clone, Debug)]
-struct Held {
+struct ShadowJob {
     class: Class,
     takes: Vec<Take>,
     cost: f64,
 }
 
-impl Twin {
+impl ShadowCluster {
     /// Places the job in this simulation. Returns its cost, or `None` if there is no room.
     fn start(&mut self, id: u64, topology: &Topology, request: Request) -> Option<f64> {
         self.end(id);
-        let job = Scope::find(Counts { topology, loads: &self.loads }, request)?;
+        let job = SwitchScope::find(LeafCounts { topology, loads: &self.loads }, request)?;
         let best = self.strategy.select(&job);
         let (cost, runs) = (best.cost(), best.runs);
         for run in &runs {
@@ -87,12 +92,12 @@ impl Twin {
             (load.free, load.comm) = (load.free - run.nodes, run.comm);
         }
         let takes = runs.iter().map(|run| (run.leaf, run.nodes)).collect();
-        self.jobs.insert(id, Held { class: request.profile.class, takes, cost });
+        self.jobs.insert(id, ShadowJob { class: request.profile.class, takes, cost });
         Some(cost)
     }
 
     fn end(&mut self, id: u64) {
-        let Some(Held { class, takes, .. }) = self.jobs.remove(&id) else { return };
+        let Some(ShadowJob { class, takes, .. }) = self.jobs.remove(&id) else { return };
         for (leaf, nodes) in takes {
             let load = &mut self.loads[leaf.index()];
             load.free += nodes;

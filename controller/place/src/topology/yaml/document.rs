@@ -8,65 +8,73 @@ use saphyr_parser::{Event, Parser, ScanError};
 use crate::text::{InputError, quote};
 
 /// How deep lists and maps may nest.
-const DEEPEST: usize = 32;
+const MAX_DEPTH: usize = 32;
 /// The most YAML events (keys, values and brackets). Each takes far more memory than its text.
-const MOST_EVENTS: usize = 1 << 22;
+const MAX_EVENTS: usize = 1 << 22;
 /// The most bytes that all aliases together may expand to.
-const MOST_ALIASED: usize = 64 << 20;
+const MAX_ALIASED_BYTES: usize = 64 << 20;
 
 /// A YAML value. An alias shares the content of its anchor, so it costs nothing until it is read.
 #[derive(Clone)]
-pub(super) struct Value {
+pub(super) struct YamlValue {
     pub line: usize,
-    content: Rc<Content>,
+    content: Rc<YamlContent>,
     /// The value's approximate size in bytes with its aliases expanded.
     size: usize,
 }
 
-enum Content {
+enum YamlContent {
     Text(String),
-    List(Vec<Value>),
+    List(Vec<YamlValue>),
     /// Alternating keys and values.
-    Map(Vec<Value>),
+    Map(Vec<YamlValue>),
 }
 
 /// A list or map whose end has not been read yet.
 struct Open {
     line: usize,
     anchor: usize,
-    items: Vec<Value>,
+    items: Vec<YamlValue>,
 }
 
-pub(super) fn parse(text: &str) -> Result<Value, InputError> {
+pub(super) fn parse(text: &str) -> Result<YamlValue, InputError> {
     // Text copied from a web page has no-break spaces. No name may contain one, so they are safe to
     // replace.
     let text = text.replace('\u{a0}', " ");
-    let mut anchors: HashMap<usize, Value> = HashMap::new();
+    let mut anchors: HashMap<usize, YamlValue> = HashMap::new();
     let (mut open, mut document, mut aliased) = (Vec::<Open>::new(), None, 0);
     for (count, event) in Parser::new_from_str(&text).enumerate() {
         let (event, span) = event.map_err(|error| explain(&error, &text))?;
         let line = span.start.line();
-        if count == MOST_EVENTS {
-            return Err(InputError::at(line, format!("more than {MOST_EVENTS} keys and values")));
+        if count == MAX_EVENTS {
+            return Err(InputError::at(line, format!("more than {MAX_EVENTS} keys and values")));
         }
         let (value, anchor) = match event {
             Event::Scalar(text, _, anchor, _) => {
                 let size = text.len() + 1;
-                (Value { line, size, content: Rc::new(Content::Text(text.into_owned())) }, anchor)
+                (
+                    YamlValue {
+                        line,
+                        size,
+                        content: Rc::new(YamlContent::Text(text.into_owned())),
+                    },
+                    anchor,
+                )
             }
             Event::Alias(anchor) => {
                 let value = anchors.get(&anchor).cloned();
                 let value =
                     value.ok_or_else(|| InputError::at(line, "an alias is inside itself"))?;
                 aliased += value.size;
-                if aliased > MOST_ALIASED {
-                    let cause = format!("aliases stand for more than {} MiB", MOST_ALIASED >> 20);
+                if aliased > MAX_ALIASED_BYTES {
+                    let cause =
+                        format!("aliases stand for more than {} MiB", MAX_ALIASED_BYTES >> 20);
                     return Err(InputError::at(line, cause));
                 }
                 (value, 0)
             }
-            Event::SequenceStart(..) | Event::MappingStart(..) if open.len() == DEEPEST => {
-                return Err(InputError::at(line, format!("nested more than {DEEPEST} deep")));
+            Event::SequenceStart(..) | Event::MappingStart(..) if open.len() == MAX_DEPTH => {
+                return Err(InputError::at(line, format!("nested more than {MAX_DEPTH} deep")));
             }
             Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) => {
                 open.push(Open { line, anchor, items: Vec::new() });
@@ -75,8 +83,9 @@ pub(super) fn parse(text: &str) -> Result<Value, InputError> {
             Event::SequenceEnd | Event::MappingEnd => {
                 let Some(Open { line, anchor, items }) = open.pop() else { continue };
                 let size = items.iter().map(|item| item.size).sum::<usize>() + 1;
-                let content = if event == Event::MappingEnd { Content::Map } else { Content::List };
-                (Value { line, size, content: Rc::new(content(items)) }, anchor)
+                let content =
+                    if event == Event::MappingEnd { YamlContent::Map } else { YamlContent::List };
+                (YamlValue { line, size, content: Rc::new(content(items)) }, anchor)
             }
             _ => continue,
         };
@@ -106,7 +115,7 @@ fn explain(error: &ScanError, text: &str) -> InputError {
     }
 }
 
-impl Value {
+impl YamlValue {
     pub fn error(&self, cause: impl std::fmt::Display) -> InputError {
         InputError::at(self.line, cause)
     }
@@ -117,7 +126,7 @@ impl Value {
 
     pub fn text(&self) -> Result<&str, InputError> {
         match &*self.content {
-            Content::Text(text) => Ok(text.trim()),
+            YamlContent::Text(text) => Ok(text.trim()),
             _ => Err(self.error("expected a single value, not a list or a map")),
         }
     }
@@ -130,9 +139,9 @@ impl Value {
         }
     }
 
-    pub fn list(&self) -> Result<&[Value], InputError> {
+    pub fn list(&self) -> Result<&[YamlValue], InputError> {
         match &*self.content {
-            Content::List(items) => Ok(items),
+            YamlContent::List(items) => Ok(items),
             _ => Err(self.error("expected a list, whose items start with \"- \"")),
         }
     }
@@ -147,8 +156,8 @@ impl Value {
     pub fn fields<const N: usize>(
         &self,
         keys: [&str; N],
-    ) -> Result<[Option<&Value>; N], InputError> {
-        let Content::Map(items) = &*self.content else {
+    ) -> Result<[Option<&YamlValue>; N], InputError> {
+        let YamlContent::Map(items) = &*self.content else {
             return Err(self.error(format!("expected a map with {}", keys.join(", "))));
         };
         let mut found = [None; N];
@@ -166,7 +175,11 @@ impl Value {
     }
 
     /// Unwraps a required field of this map, or reports that `key` is missing.
-    pub fn needs<'a>(&self, key: &str, field: Option<&'a Value>) -> Result<&'a Value, InputError> {
+    pub fn needs<'a>(
+        &self,
+        key: &str,
+        field: Option<&'a YamlValue>,
+    ) -> Result<&'a YamlValue, InputError> {
         field.ok_or_else(|| self.error(format!("{key} is missing")))
     }
 }

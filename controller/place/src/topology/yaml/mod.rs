@@ -2,8 +2,8 @@
 
 mod document;
 
-use self::document::Value;
-use super::build::{Below, Draft, Origin};
+use self::document::YamlValue;
+use super::build::{Below, SourceLine, TopologyDraft};
 use super::graph::Kind;
 use crate::text::{self, InputError, quote};
 
@@ -14,9 +14,10 @@ pub(super) fn is_yaml(text: &str) -> bool {
 }
 
 /// Reads the topology called `wanted`; else the first that is the cluster's default; else the first.
-pub(super) fn parse(text: &str, wanted: Option<&str>) -> Result<Draft, InputError> {
+pub(super) fn parse(text: &str, wanted: Option<&str>) -> Result<TopologyDraft, InputError> {
     let document = document::parse(text)?;
-    let entries = document.list()?.iter().map(Entry::read).collect::<Result<Vec<_>, _>>()?;
+    let entries =
+        document.list()?.iter().map(NamedTopology::read).collect::<Result<Vec<_>, _>>()?;
     let chosen = match wanted {
         Some(wanted) => entries.iter().find(|entry| entry.name == wanted).ok_or_else(|| {
             let names: Vec<String> = entries.iter().map(|entry| quote(entry.name)).collect();
@@ -28,15 +29,15 @@ pub(super) fn parse(text: &str, wanted: Option<&str>) -> Result<Draft, InputErro
     chosen.map_err(InputError::new)?.draft()
 }
 
-struct Entry<'a> {
+struct NamedTopology<'a> {
     name: &'a str,
     is_default: bool,
     kind: Kind,
-    body: &'a Value,
+    body: &'a YamlValue,
 }
 
-impl<'a> Entry<'a> {
-    fn read(entry: &'a Value) -> Result<Self, InputError> {
+impl<'a> NamedTopology<'a> {
+    fn read(entry: &'a YamlValue) -> Result<Self, InputError> {
         let [name, default, _, bodies @ ..] = entry.fields([
             "topology",
             "cluster_default",
@@ -48,7 +49,7 @@ impl<'a> Entry<'a> {
             "flat",
         ])?;
         let name = entry.needs("topology", name)?.text()?;
-        let is_default = default.map(Value::flag).transpose()?.unwrap_or(false);
+        let is_default = default.map(YamlValue::flag).transpose()?.unwrap_or(false);
         let kinds = [Kind::Tree, Kind::Block, Kind::Ring, Kind::Torus3d, Kind::Flat];
         let mut given = (kinds.into_iter().zip(bodies))
             .filter_map(|(kind, body)| Some((kind, body?)))
@@ -62,8 +63,8 @@ impl<'a> Entry<'a> {
         }
     }
 
-    fn draft(&self) -> Result<Draft, InputError> {
-        let (mut draft, body) = (Draft::default(), self.body);
+    fn draft(&self) -> Result<TopologyDraft, InputError> {
+        let (mut draft, body) = (TopologyDraft::default(), self.body);
         draft.declare(self.kind, &origin(body))?;
         match self.kind {
             Kind::Tree => {
@@ -95,7 +96,7 @@ impl<'a> Entry<'a> {
     }
 }
 
-fn add_switch(draft: &mut Draft, switch: &Value) -> Result<(), InputError> {
+fn add_switch(draft: &mut TopologyDraft, switch: &YamlValue) -> Result<(), InputError> {
     let [name, nodes, children] = switch.fields(["switch", "nodes", "children"])?;
     let name = switch.needs("switch", name)?.text()?;
     match (nodes, children) {
@@ -105,10 +106,10 @@ fn add_switch(draft: &mut Draft, switch: &Value) -> Result<(), InputError> {
     }
 }
 
-fn add_leaves(draft: &mut Draft, key: &str, leaves: &Value) -> Result<(), InputError> {
+fn add_leaves(draft: &mut TopologyDraft, key: &str, leaves: &YamlValue) -> Result<(), InputError> {
     leaves.list()?.iter().try_for_each(|leaf| {
         let [name, nodes] = leaf.fields([key, "nodes"])?;
-        let list = nodes.map(Value::hostlist).transpose()?.unwrap_or_default();
+        let list = nodes.map(YamlValue::hostlist).transpose()?.unwrap_or_default();
         draft.add(
             leaf.needs(key, name)?.text()?,
             Below::Nodes(&list),
@@ -117,17 +118,17 @@ fn add_leaves(draft: &mut Draft, key: &str, leaves: &Value) -> Result<(), InputE
     })
 }
 
-fn add_torus(draft: &mut Draft, torus: &Value) -> Result<(), InputError> {
+fn add_torus(draft: &mut TopologyDraft, torus: &YamlValue) -> Result<(), InputError> {
     let [name, nodes, regions, ..] =
         torus.fields(["name", "nodes", "regions", "dims", "placements"])?;
-    let mut lists = Vec::from_iter(nodes.map(Value::hostlist).transpose()?);
-    for region in regions.map(Value::list).transpose()?.unwrap_or_default() {
+    let mut lists = Vec::from_iter(nodes.map(YamlValue::hostlist).transpose()?);
+    for region in regions.map(YamlValue::list).transpose()?.unwrap_or_default() {
         let [nodes, ..] = region.fields(["nodes", "anchor", "dims"])?;
         lists.push(region.needs("nodes", nodes)?.hostlist()?);
     }
     draft.add(torus.needs("name", name)?.text()?, Below::Nodes(&lists.join(",")), origin(torus))
 }
 
-fn origin(value: &Value) -> Origin {
-    Origin { file: None, line: value.line }
+fn origin(value: &YamlValue) -> SourceLine {
+    SourceLine { file: None, line: value.line }
 }
