@@ -221,7 +221,9 @@ fn random(rig: &Rig, seed: u64) -> Result<()> {
         submit(&cluster, &mut rng)?;
         let (host, fault) = (rng.usize(..=2), round % 4);
         match fault {
-            0 => drop(cluster.end_daemon(host, Signal::SIGKILL)?),
+            0 => {
+                cluster.end_daemon(host, Signal::SIGKILL)?;
+            }
             1 => cluster.daemon(host)?.signal(Signal::SIGSTOP)?,
             2 => cluster.set_link(host.max(1), false)?,
             _ => set_disk_full(&cluster, host, true)?,

@@ -182,7 +182,9 @@ fn began_before_the_agent(
     let metrics = agent.final_metrics(1)?;
     ensure!(metrics.sum("lockstep_job_partial_ranks") == 2.0);
     let mut made = Ledger::counts(&job.ledgers()?);
-    missed.iter().for_each(|(function, count)| *made.entry(function.clone()).or_default() -= count);
+    for (function, count) in &missed {
+        *made.entry(function.clone()).or_default() -= count;
+    }
     let mut exported = metrics.by_job(CALLS).into_values().next().context("no calls")?;
     // The agent attached at an unknown point among the broadcasts of the pause.
     ensure!(exported.remove("MPI_Bcast") <= made.remove("MPI_Bcast"));

@@ -117,7 +117,7 @@ fn confined_observer(rig: &Rig) -> Result<()> {
     rig.run(&user.as_user(&job.command()))?.succeeded()?;
     let made: f64 = lockstep_tests::Ledger::counts(&job.ledgers()?).values().sum();
     rig.eventually(|| {
-        let counted = metrics::Scrape::scrape(&address)?.sum(metrics::CALLS);
+        let counted = metrics::Scrape::fetch(&address)?.sum(metrics::CALLS);
         ensure!(counted == made, "made {made} calls, and {counted} were counted");
         Ok(())
     })

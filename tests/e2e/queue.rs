@@ -280,7 +280,9 @@ fn strangers(rig: &Rig) -> Result<()> {
     }
     cluster.run(&["submit", "--wait", "true"])?.succeeded()?;
     // The daemons must close each stalled connection, or these reads would never return.
-    stalled.iter_mut().for_each(|stream| drop(stream.read_to_end(&mut Vec::new())));
+    for stream in &mut stalled {
+        let _ = stream.read_to_end(&mut Vec::new());
+    }
 
     for (agent, complaint) in [(wrong, "different keys"), (twin, "another agent has joined as n1")]
     {

@@ -33,7 +33,9 @@ pub fn register(suite: &mut Suite) {
         parked(&format!("random={seed}"), setting);
     }
     for pattern in ["rendezvous", "one_sided", "nonblocking", "subcommunicators"] {
-        CROSSED.into_iter().for_each(|setting| parked(pattern, setting));
+        for setting in CROSSED {
+            parked(pattern, setting);
+        }
     }
     suite.test("parks_are_in_the_timeline", parks_are_in_the_timeline);
     for (mpi, route) in CROSSED {
@@ -82,7 +84,7 @@ impl<'rig> Corun<'rig> {
 
     fn wait_for(&self, least: f64, counter: &str) -> Result<()> {
         self.rig.eventually(|| {
-            let count = Scrape::scrape(&self.address)?.sum(counter);
+            let count = Scrape::fetch(&self.address)?.sum(counter);
             ensure!(count >= least, "{counter} is only {count}");
             Ok(())
         })

@@ -62,7 +62,9 @@ fn has_every_call(rig: &Rig, route: Route) -> Result<()> {
     for (rank, ledger) in report.with_ledgers(&job.ledgers()?)? {
         let calls = on(&slices, &format!("Rank {}", rank.rank));
         let mut counts = BTreeMap::<&str, u64>::new();
-        calls.iter().for_each(|call| *counts.entry(&call.name).or_default() += 1);
+        for call in &calls {
+            *counts.entry(&call.name).or_default() += 1;
+        }
         let recorded = ledger.calls.iter().map(|(name, recorded)| (name.as_str(), recorded.count));
         ensure!(counts == recorded.collect(), "{counts:?}");
         ensure!((seconds(calls) - rank.mpi_s).abs() < 1e-3);

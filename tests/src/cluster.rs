@@ -313,13 +313,13 @@ impl<'rig> TestCluster<'rig> {
 
     /// The controller's metrics.
     pub fn metrics(&self) -> Result<Scrape> {
-        self.in_network(HEAD, || Scrape::scrape(CONTROLLER_METRICS))
+        self.in_network(HEAD, || Scrape::fetch(CONTROLLER_METRICS))
     }
 
     /// The metrics of a host's agent.
     pub fn agent_metrics(&self, host: usize) -> Result<Scrape> {
         let address = self.daemon(host)?.address_after("serving metrics on http://")?;
-        self.in_network(host, || Scrape::scrape(&address))
+        self.in_network(host, || Scrape::fetch(&address))
     }
 
     /// Stops the daemons, and checks that they and their jobs have left nothing behind.

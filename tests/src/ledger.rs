@@ -67,7 +67,9 @@ impl FromStr for Ledger {
                     };
                     ledger.calls.insert(function.into(), recorded);
                 }
-                ["fact", name, value] => drop(ledger.facts.insert(name.into(), value.parse()?)),
+                ["fact", name, value] => {
+                    ledger.facts.insert(name.into(), value.parse()?);
+                }
                 _ => bail!("a stray line: {line}"),
             }
         }

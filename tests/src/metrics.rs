@@ -55,7 +55,7 @@ pub struct Scrape(pub Vec<MetricSample>);
 
 impl Scrape {
     /// Fetches the metrics from an exporter.
-    pub fn scrape(address: &str) -> Result<Self> {
+    pub fn fetch(address: &str) -> Result<Self> {
         Self::parse(&get(address, "/metrics")?)
     }
 

@@ -102,7 +102,9 @@ impl Rig {
         let is_over = |record: &mut CommandLog| {
             !living.contains(&record.pid) && host::cgroups_made_by(record.pid).next().is_none()
         };
-        self.started().extract_if(.., is_over).for_each(|record| record.remove_logs());
+        for record in self.started().extract_if(.., is_over) {
+            record.remove_logs();
+        }
         Ok(())
     }
 
@@ -141,7 +143,9 @@ impl Drop for Rig {
                 let _ = kill(pid, Signal::SIGKILL);
             }
             let cgroups = self.cgroups();
-            cgroups.iter().for_each(|cgroup| host::thaw_and_remove(cgroup));
+            for cgroup in &cgroups {
+                host::thaw_and_remove(cgroup);
+            }
             if reap_all() && cgroups.is_empty() {
                 return;
             }

@@ -122,7 +122,11 @@ fn side_by_side(command: impl Fn(&str) -> Result<Command> + Sync) -> Result<()> 
             }
         }
     };
-    std::thread::scope(|scope| (0..LANES).for_each(|_| _ = scope.spawn(lane)));
+    std::thread::scope(|scope| {
+        for _ in 0..LANES {
+            scope.spawn(lane);
+        }
+    });
     let failed = failed.into_inner().unwrap_or_else(PoisonError::into_inner);
     ensure!(failed.is_empty(), "tests of {} failed, further up", failed.join(" "));
     Ok(())

@@ -72,7 +72,9 @@ impl<'t> Layout<'t> {
         let topology = before.topology();
         let leaves: Vec<SwitchId> = nodes.iter().map(|&node| topology.leaf_of(node)).collect();
         let mut taken = vec![0; topology.switches().len()];
-        leaves.iter().for_each(|leaf| taken[leaf.index()] += 1);
+        for leaf in &leaves {
+            taken[leaf.index()] += 1;
+        }
         let runs = leaves.chunk_by(|a, b| a == b).map(|run| LeafRun {
             nodes: run.len() as u32,
             ..LeafRun::new(before.counts(), run[0], taken[run[0].index()], class)

@@ -148,7 +148,9 @@ mod tests {
     fn collectives_have_their_usual_patterns() {
         let pattern = |calls: &[(&str, u64)]| {
             let mut job = Recogniser::new(8);
-            calls.iter().for_each(|&(function, count)| job.called(function, count, 8 * count));
+            for &(function, count) in calls {
+                job.called(function, count, 8 * count);
+            }
             job.profile(0.5).pattern
         };
         assert_eq!(pattern(&[("MPI_Iallreduce", 90), ("MPI_Bcast", 10)]), Pattern::Rd);

@@ -137,7 +137,9 @@ fn random_kills(rig: &Rig) -> Result<()> {
     let read = |name| rig.read(name).unwrap_or_default();
     let runs = || {
         let mut runs = BTreeMap::<String, usize>::new();
-        read("ran").lines().for_each(|id| *runs.entry(id.into()).or_default() += 1);
+        for id in read("ran").lines() {
+            *runs.entry(id.into()).or_default() += 1;
+        }
         runs
     };
     let (mut random, mut settled) = (fastrand::Rng::with_seed(7), BTreeMap::new());

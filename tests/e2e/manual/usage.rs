@@ -101,7 +101,9 @@ pub fn every_command_line_parses(rig: &Rig) -> Result<()> {
             found.extend(calls.map(|call| ((call, is_inline), page.path.clone())));
         };
         for block in &page.blocks {
-            block.commands.replace("\\\n", " ").lines().for_each(|line| add(line, false));
+            for line in block.commands.replace("\\\n", " ").lines() {
+                add(line, false);
+            }
             if let Some(reason) = &block.not_run {
                 println!("{}:{} is not run: {reason}", page.path, block.line);
             }

@@ -144,7 +144,9 @@ fn own_kilobytes(pid: Pid) -> Result<usize> {
 pub fn tells_a_leak_from_noise() -> Result<()> {
     let judge = |value: fn(usize) -> usize| {
         let mut history = History::default();
-        (0..120).for_each(|round| history.note("descriptors", COUNT, value(round)));
+        for round in 0..120 {
+            history.note("descriptors", COUNT, value(round));
+        }
         history.ensure_flat()
     };
     ensure!(judge(|round| 40 + round / 10).is_err(), "one lost in ten rounds is a leak");

@@ -133,7 +133,11 @@ pub fn run(options: &Args) -> Result<()> {
     let mut failures = 0;
     for section in sections {
         match section.measure(&rig, options) {
-            Ok(tables) => tables.iter().for_each(|table| println!("\n{table}")),
+            Ok(tables) => {
+                for table in tables {
+                    println!("\n{table}");
+                }
+            }
             Err(error) => {
                 eprintln!("error: {error:#}");
                 failures += 1;

@@ -31,7 +31,9 @@ struct WorkloadRuns {
 impl WorkloadRuns {
     fn add(&mut self, timing: &Timing) {
         self.seconds.push(timing.seconds);
-        timing.interrupted.into_iter().for_each(|ratio| self.interrupted.push(ratio));
+        if let Some(ratio) = timing.interrupted {
+            self.interrupted.push(ratio);
+        }
     }
 }
 

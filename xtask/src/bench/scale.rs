@@ -27,7 +27,9 @@ pub fn measure(rig: &BenchRig) -> Result<ResultTable> {
     let caption = format!("The agent over {span:?}. Beside ranks, that includes one scrape.");
     let mut table = ResultTable::new(caption, &["Beside", "Quantity", "Measured", "Target"]);
     let mut add = |case: &str, rows: Vec<[String; 3]>| {
-        rows.into_iter().for_each(|row| table.row([case.to_owned()].into_iter().chain(row)));
+        for row in rows {
+            table.row([case.to_owned()].into_iter().chain(row));
+        }
     };
 
     step("The idle agent");

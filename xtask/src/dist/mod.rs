@@ -68,7 +68,9 @@ pub fn run(options: &Args) -> Result<()> {
         trial::run(&tarball, deb.as_deref(), options.debug)?;
     }
     step(format!("Made, for glibc {needs} or later:"));
-    deb.iter().chain([&tarball]).for_each(|file| println!("{}", file.display()));
+    for file in deb.iter().chain([&tarball]) {
+        println!("{}", file.display());
+    }
     Ok(())
 }
 

@@ -8,7 +8,9 @@ impl Topology {
     pub fn flat<S: AsRef<str>>(nodes: impl IntoIterator<Item = S>) -> Self {
         let mut flat = Self::empty(Kind::Flat, Vec::new(), Vec::new());
         let leaf = flat.add_lone_leaf("all");
-        sorted(nodes).into_iter().for_each(|name| flat.add_node(name, leaf));
+        for name in sorted(nodes) {
+            flat.add_node(name, leaf);
+        }
         flat
     }
 

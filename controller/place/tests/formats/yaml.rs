@@ -90,6 +90,8 @@ fn faults_are_named_with_their_line() {
 fn nesting_and_aliases_are_bounded() {
     assert_refused(&"- ".repeat(10_000), "line 1: nested more than 32 deep");
     let mut doubling = String::from("- &a0 [x, x]\n");
-    (1..60).for_each(|n| doubling += &format!("- &a{n} [*a{0}, *a{0}]\n", n - 1));
+    for n in 1..60 {
+        doubling += &format!("- &a{n} [*a{0}, *a{0}]\n", n - 1);
+    }
     assert!(Topology::parse(&doubling).unwrap_err().cause.starts_with("aliases stand for more"));
 }

@@ -126,10 +126,9 @@ fn latencies(cluster: &LoopbackCluster) -> Result<[Measurements; 2]> {
         script.env("PATH", path).env("LOCKSTEP_STATE_DIR", &cluster.directory).read()?.lines()
     {
         let times: Vec<f64> = line.split(' ').map(str::parse).collect::<Result<_, _>>()?;
-        samples
-            .iter_mut()
-            .zip(times.chunks_exact(2))
-            .for_each(|(sample, span)| sample.push((span[1] - span[0]) * 1e3));
+        for (sample, span) in samples.iter_mut().zip(times.chunks_exact(2)) {
+            sample.push((span[1] - span[0]) * 1e3);
+        }
     }
     Ok(samples)
 }

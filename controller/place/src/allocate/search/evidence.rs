@@ -63,7 +63,9 @@ mod tests {
     fn after(stretches: &[(usize, f64)]) -> StrategyEvidence {
         let mut evidence = StrategyEvidence::default();
         for &(jobs, cost) in stretches {
-            (0..jobs).for_each(|_| evidence.add(100.0, cost));
+            for _ in 0..jobs {
+                evidence.add(100.0, cost);
+            }
         }
         evidence
     }

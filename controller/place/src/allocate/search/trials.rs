@@ -50,7 +50,9 @@ impl Trials {
 
     pub fn end(&mut self, id: u64) {
         self.cautious.end(id);
-        self.rivals.iter_mut().for_each(|(shadow, _)| shadow.end(id));
+        for (shadow, _) in &mut self.rivals {
+            shadow.end(id);
+        }
     }
 
     fn elect(&self) -> Strategy {
