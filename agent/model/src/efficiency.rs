@@ -34,6 +34,15 @@ impl Efficiency {
         Self::from_sums(useful, balanced, slowest_times_ranks(RankTotals::running_s))
     }
 
+    /// Each efficiency, with its name in metric labels.
+    pub fn by_name(&self) -> [(&'static str, f64); 3] {
+        [
+            ("parallel", self.parallel),
+            ("load_balance", self.load_balance),
+            ("communication", self.communication),
+        ]
+    }
+
     /// From rank-seconds: the useful ones, those if all had the most, and those that they could run.
     pub(crate) fn from_sums(useful: f64, balanced: f64, available: f64) -> Option<Self> {
         (available > 0.0).then(|| Self {

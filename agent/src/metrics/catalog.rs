@@ -21,7 +21,7 @@ catalog! {
     EXACT: "lockstep_mpi_exact", Kind::Gauge,
         "1 if the function's counters are exact, 0 if they are estimated or incomplete.";
     LOWER_BOUND: "lockstep_mpi_lower_bound", Kind::Gauge,
-        "1 where calls came too fast to estimate, so that calls and bytes are too low.";
+        "1 if calls were missed and cannot be estimated, so that calls and bytes are too low.";
     DURATIONS: "lockstep_mpi_call_duration_seconds", Kind::Histogram(Scale::Nanoseconds),
         "Durations of the calls that were seen one by one.";
     SIZES: "lockstep_mpi_call_size_bytes", Kind::Histogram(Scale::Bytes),

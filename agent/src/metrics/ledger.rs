@@ -10,6 +10,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use lockstep_model::{JobSummary, NodeCoverage};
 use lockstep_observe::JobView;
 
 use super::catalog;
@@ -63,9 +64,12 @@ impl Ledger {
     pub fn record(&mut self, jobs: &[JobView], user_name: impl Fn(u32) -> String, now: Instant) {
         self.jobs.retain(|_, account| account.ended_for(now) <= RETENTION);
         for job in jobs {
-            let account = self.jobs.entry(job.id.clone()).or_insert_with(|| Account::new(job, now));
-            account.entry = Entry::of(job);
-            account.update(readings::of_job(&job.totals, &user_name(job.uid)));
+            let summary = JobSummary::of(&job.totals, NodeCoverage::Local);
+            let entry = || Entry::of(job, &summary);
+            let account =
+                self.jobs.entry(job.id.clone()).or_insert_with(|| Account::new(entry(), now));
+            account.entry = entry();
+            account.update(readings::of_job(&job.totals, &summary, &user_name(job.uid)));
         }
         // A job that is missing has ended as far as we can tell.
         let running: BTreeSet<&str> =
@@ -132,9 +136,8 @@ impl Ledger {
 }
 
 impl Account {
-    fn new(job: &JobView, began_at: Instant) -> Self {
+    fn new(entry: Entry, began_at: Instant) -> Self {
         let (groups, values, refused) = Default::default();
-        let entry = Entry::of(job);
         Self { entry, began_at, ended_at: None, groups, admitted: 0, values, refused }
     }
 

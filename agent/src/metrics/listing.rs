@@ -1,10 +1,8 @@
 //! The `/jobs` page. Any local user can read it, so it says nothing of single ranks.
 
-use lockstep_model::{Efficiency, Route, Unobserved};
+use lockstep_model::{Efficiency, JobSummary, Route, Unobserved};
 use lockstep_observe::JobView;
 use serde::Serialize;
-
-use super::readings;
 
 #[derive(Serialize)]
 pub struct Entry {
@@ -20,7 +18,7 @@ pub struct Entry {
 }
 
 impl Entry {
-    pub fn of(job: &JobView) -> Self {
+    pub fn of(job: &JobView, summary: &JobSummary) -> Self {
         let totals = &job.totals;
         Self {
             job_id: job.id.clone(),
@@ -28,9 +26,9 @@ impl Entry {
             ended: job.ended,
             program: totals.program.clone(),
             probe: totals.route,
-            ranks: totals.ranks.len(),
-            efficiency: Efficiency::of(&totals.ranks),
-            exact: readings::is_exact(totals),
+            ranks: summary.ranks,
+            efficiency: summary.efficiency,
+            exact: summary.accuracy.is_exact(),
             unobserved: totals.unobserved.clone(),
         }
     }

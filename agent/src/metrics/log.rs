@@ -2,12 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use lockstep_model::Efficiency;
+use lockstep_model::{JobSummary, NodeCoverage};
 use lockstep_observe::JobView;
 use tracing::field::display;
 use tracing::{info, warn};
-
-use super::readings;
 
 /// The running jobs, each with the unobserved processes that were already logged.
 #[derive(Default)]
@@ -29,9 +27,10 @@ impl JobLog {
                 warn!(job_id, pid = process.pid, cause, reason, "process not observed");
             }
             if job.ended {
-                let efficiency = Efficiency::of(&totals.ranks);
-                let efficiency = efficiency.map(|it| display(format!("{:.2}", it.parallel)));
-                let (ranks, exact) = (totals.ranks.len(), readings::is_exact(totals));
+                let summary = JobSummary::of(totals, NodeCoverage::Local);
+                let efficiency =
+                    summary.efficiency.map(|it| display(format!("{:.2}", it.parallel)));
+                let (ranks, exact) = (summary.ranks, summary.accuracy.is_exact());
                 info!(job_id, program, ranks, efficiency, exact, "job ended");
             } else {
                 self.0.insert(job.id.clone(), totals.unobserved.iter().map(|it| it.pid).collect());

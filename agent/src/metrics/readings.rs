@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use lockstep_model::{
-    Bucket, CallTotals, Efficiency, JobTotals, KindHistograms, Phase, RankTotals, SharingTotals,
+    Bucket, Efficiency, FunctionSum, JobSummary, JobTotals, KindHistograms, RankTotals,
+    SharingTotals,
 };
 
 use super::catalog;
@@ -17,24 +18,17 @@ const LONGEST_PROGRAM: usize = 128;
 pub type Group = Vec<Reading>;
 
 /// The job's readings, the most important first.
-pub fn of_job(job: &JobTotals, user: &str) -> Vec<Group> {
-    let mut groups = vec![overview(job, user)];
-    groups.extend(functions(job));
+pub fn of_job(job: &JobTotals, summary: &JobSummary, user: &str) -> Vec<Group> {
+    let mut groups = vec![overview(job, summary, user)];
+    // By name, so that a limit leaves out the same functions at every scrape.
+    let mut functions: Vec<_> = summary.functions.iter().collect();
+    functions.sort_by_key(|function| &function.name);
+    groups.extend(functions.into_iter().map(of_function));
     groups.extend(histograms(&job.ranks).into_iter().map(|reading| vec![reading]));
     groups
 }
 
-/// Whether no process and no stretch of time is missing from the sums.
-fn is_complete(job: &JobTotals) -> bool {
-    job.unobserved.is_empty() && job.ranks.iter().all(|rank| !rank.partial)
-}
-
-/// Whether the job's times can be taken at their word.
-pub fn is_exact(job: &JobTotals) -> bool {
-    is_complete(job) && job.ranks.iter().all(|rank| rank.exact)
-}
-
-fn overview(job: &JobTotals, user: &str) -> Group {
+fn overview(job: &JobTotals, summary: &JobSummary, user: &str) -> Group {
     let program: String =
         job.program.iter().flat_map(|name| name.chars()).take(LONGEST_PROGRAM).collect();
     let probe = job.route.map_or("", |route| route.name());
@@ -51,52 +45,36 @@ fn overview(job: &JobTotals, user: &str) -> Group {
         return group;
     }
 
-    let ranks = || job.ranks.iter();
-    group.extend(Phase::ALL.map(|phase| {
-        let count = ranks().filter(|rank| rank.phase == phase).count();
-        catalog::RANKS.at(&[("phase", phase.name())], count)
-    }));
-    group.extend([
-        catalog::PARTIAL_RANKS.at(&[], ranks().filter(|rank| rank.partial).count()),
-        catalog::JOB_WALL.at(&[], ranks().map(|rank| rank.wall_s).sum::<f64>()),
-        catalog::JOB_MPI.at(&[], ranks().map(|rank| rank.mpi_s).sum::<f64>()),
-        catalog::JOB_FROZEN.at(&[], ranks().map(|rank| rank.frozen_s).sum::<f64>()),
-        catalog::JOB_STALLED.at(&[], job.stalled_s()),
-        catalog::JOB_EXACT.at(&[], is_exact(job)),
-    ]);
-    if let Some(Efficiency { parallel, load_balance, communication }) = Efficiency::of(&job.ranks) {
-        group.extend([
-            catalog::EFFICIENCY.at(&[("kind", "parallel")], parallel),
-            catalog::EFFICIENCY.at(&[("kind", "load_balance")], load_balance),
-            catalog::EFFICIENCY.at(&[("kind", "communication")], communication),
-        ]);
+    for (phase, &ranks) in &summary.phases {
+        group.push(catalog::RANKS.at(&[("phase", phase.name())], ranks));
     }
-    group.extend(job.overhead().map(|overhead| catalog::OVERHEAD.at(&[], overhead)));
+    group.extend([
+        catalog::PARTIAL_RANKS.at(&[], summary.partial_ranks),
+        catalog::JOB_WALL.at(&[], summary.time.wall_s),
+        catalog::JOB_MPI.at(&[], summary.time.mpi_s),
+        catalog::JOB_FROZEN.at(&[], summary.time.frozen_s),
+        catalog::JOB_STALLED.at(&[], summary.stalled_s),
+        catalog::JOB_EXACT.at(&[], summary.accuracy.is_exact()),
+    ]);
+    for (kind, ratio) in summary.efficiency.iter().flat_map(Efficiency::by_name) {
+        group.push(catalog::EFFICIENCY.at(&[("kind", kind)], ratio));
+    }
+    group.extend(summary.overhead.map(|overhead| catalog::OVERHEAD.at(&[], overhead)));
     group
 }
 
-fn functions(job: &JobTotals) -> impl Iterator<Item = Group> {
-    let nothing = CallTotals { bytes: Some(0), exact: is_complete(job), ..CallTotals::default() };
-    let mut sums: BTreeMap<&str, CallTotals> = BTreeMap::new();
-    for (function, calls) in job.ranks.iter().flat_map(|rank| &rank.calls) {
-        let sum = sums.entry(function).or_insert_with(|| nothing.clone());
-        sum.count = sum.count.saturating_add(calls.count);
-        sum.time_s += calls.time_s;
-        sum.bytes = sum.bytes.zip(calls.bytes).and_then(|(sum, more)| sum.checked_add(more));
-        sum.exact &= calls.exact;
-        sum.at_least |= calls.at_least;
+fn of_function(FunctionSum { name, calls, .. }: &FunctionSum) -> Group {
+    let labels = [("function", name.as_str())];
+    let mut group = vec![
+        catalog::CALLS.at(&labels, calls.count as f64),
+        catalog::SECONDS.at(&labels, calls.time_s),
+        catalog::EXACT.at(&labels, calls.count_accuracy.is_exact()),
+    ];
+    group.extend(calls.bytes.map(|bytes| catalog::BYTES.at(&labels, bytes as f64)));
+    if !calls.count_accuracy.is_complete() {
+        group.push(catalog::LOWER_BOUND.at(&labels, true));
     }
-    sums.into_iter().map(|(function, sum)| {
-        let labels = [("function", function)];
-        let mut group = vec![
-            catalog::CALLS.at(&labels, sum.count as f64),
-            catalog::SECONDS.at(&labels, sum.time_s),
-            catalog::EXACT.at(&labels, sum.exact),
-        ];
-        group.extend(sum.bytes.map(|bytes| catalog::BYTES.at(&labels, bytes as f64)));
-        group.extend(sum.at_least.then(|| catalog::LOWER_BOUND.at(&labels, true)));
-        group
-    })
+    group
 }
 
 fn histograms(ranks: &[RankTotals]) -> Vec<Reading> {

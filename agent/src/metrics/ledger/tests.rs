@@ -82,6 +82,24 @@ fn one_estimated_or_late_rank_makes_the_sum_inexact() {
 }
 
 #[test]
+fn calls_are_a_lower_bound_while_a_process_is_unobserved() {
+    const LOWER_BOUND: &str = r#"lockstep_mpi_lower_bound{job_id="a",function="MPI_Send"}"#;
+    let (mut rig, mut job) = (Rig::new(ROOMY), job("a", 0, vec![sender(1)]));
+    assert_eq!(rig.scrape(0, std::slice::from_ref(&job)).get(LOWER_BOUND), None);
+    let (cause, reason) = ("unreadable".to_owned(), String::new());
+    job.totals.unobserved.push(Unobserved { pid: 1, cause, reason });
+    let samples = rig.scrape(1, &[job]);
+    assert_eq!((samples[EXACT], samples[LOWER_BOUND]), (0.0, 1.0));
+}
+
+#[test]
+fn ranks_on_other_nodes_leave_this_nodes_sums_exact() {
+    let mut job = job("a", 0, vec![sender(1)]);
+    job.totals.world_size = Some(2);
+    assert_eq!(Rig::new(ROOMY).scrape(0, &[job])[EXACT], 1.0);
+}
+
+#[test]
 fn bytes_are_withdrawn_when_a_size_is_unknown() {
     let mut rig = Rig::new(ROOMY);
     assert_eq!(rig.scrape(0, &[job("a", 0, vec![sender(1)])])[BYTES], 8.0);
@@ -118,7 +136,8 @@ fn a_job_stays_five_minutes_after_it_ends_or_vanishes() {
 
 /// The series of a job with one `sender`: in its overview, and in all.
 fn sizes() -> (usize, usize) {
-    let groups = readings::of_job(&job("a", 0, vec![sender(1)]).totals, "u");
+    let totals = job("a", 0, vec![sender(1)]).totals;
+    let groups = readings::of_job(&totals, &JobSummary::of(&totals, NodeCoverage::Local), "u");
     (groups[0].len(), groups.iter().map(Vec::len).sum())
 }
 
