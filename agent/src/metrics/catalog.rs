@@ -1,6 +1,6 @@
-//! Every metric. `docs/metrics.md` describes them for users.
+//! The name, type and help text of each of the agent's metrics. `docs/metrics.md` lists them too.
 
-use super::series::{Kind, Metric, Scale};
+use super::series::{BucketScale, Metric, MetricKind};
 
 macro_rules! catalog {
     ($($id:ident: $name:literal, $kind:expr, $help:literal;)*) => {
@@ -12,70 +12,70 @@ macro_rules! catalog {
 }
 
 catalog! {
-    CALLS: "lockstep_mpi_calls_total", Kind::Counter,
+    CALLS: "lockstep_mpi_calls_total", MetricKind::Counter,
         "Outermost MPI calls begun by the job's ranks.";
-    SECONDS: "lockstep_mpi_seconds_total", Kind::Counter,
+    SECONDS: "lockstep_mpi_seconds_total", MetricKind::Counter,
         "Seconds inside those calls, without frozen time.";
-    BYTES: "lockstep_mpi_bytes_total", Kind::Counter,
+    BYTES: "lockstep_mpi_bytes_total", MetricKind::Counter,
         "Bytes given to those calls to send; absent where any size is unknown.";
-    EXACT: "lockstep_mpi_exact", Kind::Gauge,
+    EXACT: "lockstep_mpi_exact", MetricKind::Gauge,
         "1 if the function's counters are exact, 0 if they are estimated or incomplete.";
-    LOWER_BOUND: "lockstep_mpi_lower_bound", Kind::Gauge,
+    LOWER_BOUND: "lockstep_mpi_lower_bound", MetricKind::Gauge,
         "1 if calls were missed and cannot be estimated, so that calls and bytes are too low.";
-    DURATIONS: "lockstep_mpi_call_duration_seconds", Kind::Histogram(Scale::Nanoseconds),
+    DURATIONS: "lockstep_mpi_call_duration_seconds", MetricKind::Histogram(BucketScale::Nanoseconds),
         "Durations of the calls that were seen one by one.";
-    SIZES: "lockstep_mpi_call_size_bytes", Kind::Histogram(Scale::Bytes),
+    SIZES: "lockstep_mpi_call_size_bytes", MetricKind::Histogram(BucketScale::Bytes),
         "Sizes of the calls that were seen one by one, where known.";
 
-    JOB_INFO: "lockstep_job_info", Kind::Gauge,
+    JOB_INFO: "lockstep_job_info", MetricKind::Gauge,
         "Always 1; the labels describe the job.";
-    RANKS: "lockstep_ranks", Kind::Gauge,
+    RANKS: "lockstep_ranks", MetricKind::Gauge,
         "The job's ranks on this node, by phase.";
-    PARTIAL_RANKS: "lockstep_job_partial_ranks", Kind::Gauge,
+    PARTIAL_RANKS: "lockstep_job_partial_ranks", MetricKind::Gauge,
         "Ranks that were found late, so that their earlier time and calls are missing.";
-    JOB_WALL: "lockstep_job_wall_seconds_total", Kind::Counter,
+    JOB_WALL: "lockstep_job_wall_seconds_total", MetricKind::Counter,
         "Seconds between MPI_Init and MPI_Finalize, summed over ranks.";
-    JOB_MPI: "lockstep_job_mpi_seconds_total", Kind::Counter,
+    JOB_MPI: "lockstep_job_mpi_seconds_total", MetricKind::Counter,
         "Seconds in which a thread was inside MPI, summed over ranks.";
-    JOB_FROZEN: "lockstep_job_frozen_seconds_total", Kind::Counter,
+    JOB_FROZEN: "lockstep_job_frozen_seconds_total", MetricKind::Counter,
         "Seconds frozen by Lockstep, summed over ranks.";
-    JOB_STALLED: "lockstep_job_stalled_seconds", Kind::Gauge,
+    JOB_STALLED: "lockstep_job_stalled_seconds", MetricKind::Gauge,
         "Seconds for which every running rank on this node has been in one MPI call, or 0.";
-    JOB_EXACT: "lockstep_job_exact", Kind::Gauge,
+    JOB_EXACT: "lockstep_job_exact", MetricKind::Gauge,
         "1 if the job's times and efficiencies are exact, 0 if estimated or incomplete.";
-    EFFICIENCY: "lockstep_job_efficiency_ratio", Kind::Gauge,
+    EFFICIENCY: "lockstep_job_efficiency_ratio", MetricKind::Gauge,
         "The POP efficiencies of the job's ranks on this node, since they began.";
-    OVERHEAD: "lockstep_job_overhead_ratio", Kind::Gauge,
+    OVERHEAD: "lockstep_job_overhead_ratio", MetricKind::Gauge,
         "The cost of observing, as a fraction of the ranks' time.";
-    UNOBSERVED: "lockstep_unobserved_processes", Kind::Gauge,
+    UNOBSERVED: "lockstep_unobserved_processes", MetricKind::Gauge,
         "The job's processes that have an MPI library and could not be observed.";
 
-    SWITCHES: "lockstep_switches_total", Kind::Counter,
+    SWITCHES: "lockstep_switches_total", MetricKind::Counter,
         "Times that jobs were frozen or thawed for a turn.";
-    SWITCH_LATENCY: "lockstep_switch_latency_seconds", Kind::Histogram(Scale::Nanoseconds),
+    SWITCH_LATENCY: "lockstep_switch_latency_seconds", MetricKind::Histogram(BucketScale::Nanoseconds),
         "From when a switch was due until its last freeze or thaw was written.";
-    PARKS: "lockstep_parks_total", Kind::Counter,
+    PARKS: "lockstep_parks_total", MetricKind::Counter,
         "Times that a waiting rank was parked.";
-    MISSED_DEADLINES: "lockstep_park_deadlines_missed_total", Kind::Counter,
+    MISSED_DEADLINES: "lockstep_park_deadlines_missed_total", MetricKind::Counter,
         "Times that parks ended by their deadline and not by a peer's call.";
 
-    JOBS: "lockstep_jobs", Kind::Gauge,
+    JOBS: "lockstep_jobs", MetricKind::Gauge,
         "Jobs running on this node.";
-    LOST_EVENTS: "lockstep_lost_events_total", Kind::Counter,
+    LOST_EVENTS: "lockstep_lost_events_total", MetricKind::Counter,
         "Events that the agent lost.";
-    LINKS: "lockstep_links", Kind::Gauge,
+    LINKS: "lockstep_links", MetricKind::Gauge,
         "Open BPF links and perf events that hold probes.";
-    SERIES: "lockstep_series", Kind::Gauge,
+    SERIES: "lockstep_series", MetricKind::Gauge,
         "Series held for jobs.";
-    DROPPED_SERIES: "lockstep_dropped_series_total", Kind::Counter,
+    DROPPED_SERIES: "lockstep_dropped_series_total", MetricKind::Counter,
         "Series of jobs that were left out at a limit.";
-    AGENT_INFO: "lockstep_agent_info", Kind::Gauge,
+    AGENT_INFO: "lockstep_agent_info", MetricKind::Gauge,
         "Always 1; the labels describe the agent.";
-    AGENT_BUDGET: "lockstep_agent_budget_ratio", Kind::Gauge,
+    AGENT_BUDGET: "lockstep_agent_budget_ratio", MetricKind::Gauge,
         "The share of a rank's time that observing may take; absent if there is no limit.";
-    AGENT_CPU: "lockstep_agent_cpu_seconds_total", Kind::Counter,
+    AGENT_CPU: "lockstep_agent_cpu_seconds_total", MetricKind::Counter,
         "Processor time used by the agent.";
-    AGENT_MEMORY: "lockstep_agent_resident_memory_bytes", Kind::Gauge,
+    AGENT_MEMORY: "lockstep_agent_resident_memory_bytes", MetricKind::Gauge,
         "The agent's resident memory.";
 }
 

@@ -1,5 +1,7 @@
-//! The one task that takes snapshots. A job's end is in a single snapshot, which a request handler
-//! could lose by being cancelled.
+//! The task that takes the observer's snapshots and renders the pages.
+//!
+//! HTTP handlers do not take snapshots themselves: an ended job appears in only one snapshot, and a
+//! cancelled handler would lose it.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -15,71 +17,76 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
-use super::ledger::{Ledger, Limits};
 use super::log::JobLog;
-use super::series::Reading;
-use super::{catalog, listing, readings, text};
+use super::registry::{SeriesLimits, SeriesRegistry};
+use super::series::MetricSample;
+use super::{catalog, exposition, job_list, samples};
 
-/// The longest time between snapshots. The observer holds on to ended jobs until the next.
-const PERIOD: Duration = Duration::from_secs(2);
-/// The shortest, so that no client can keep the observer from its work.
-const PAUSE: Duration = Duration::from_millis(20);
+/// Snapshots are taken this often even with no scrape, since the observer keeps each ended job in
+/// memory until the next snapshot.
+const MAX_SNAPSHOT_INTERVAL: Duration = Duration::from_secs(2);
+/// Snapshots are at least this far apart, so that a client cannot keep the observer busy.
+const MIN_SNAPSHOT_INTERVAL: Duration = Duration::from_millis(20);
 /// How long a snapshot waits for a user's name, which may come from a directory server.
-const NAME_PATIENCE: Duration = Duration::from_millis(250);
+const NAME_LOOKUP_TIMEOUT: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Page {
+pub enum HttpPage {
     Metrics,
     Jobs,
 }
 
-pub type Request = (Page, oneshot::Sender<Option<Bytes>>);
+pub type PageRequest = (HttpPage, oneshot::Sender<Option<Bytes>>);
 
-/// Asks the exporter for pages.
+/// The handle through which HTTP handlers ask the exporter for pages.
 #[derive(Clone)]
-pub struct Pages(mpsc::Sender<Request>);
+pub struct PageRequester(mpsc::Sender<PageRequest>);
 
-impl Pages {
-    /// The page, from a snapshot taken after this call.
-    pub async fn get(&self, page: Page) -> Option<Bytes> {
+impl PageRequester {
+    /// Renders `page` from a snapshot taken after this call. `None` if rendering failed.
+    pub async fn get(&self, page: HttpPage) -> Option<Bytes> {
         let (reply, answer) = oneshot::channel();
         self.0.send((page, reply)).await.ok()?;
         answer.await.ok()?
     }
 }
 
-pub fn channel() -> (Pages, mpsc::Receiver<Request>) {
+pub fn channel() -> (PageRequester, mpsc::Receiver<PageRequest>) {
     let (sender, receiver) = mpsc::channel(64);
-    (Pages(sender), receiver)
+    (PageRequester(sender), receiver)
 }
 
-/// Keeps the ledger up to date, and answers all waiting requests from one snapshot.
+/// Keeps the registry up to date, and answers all waiting requests from one snapshot.
 pub async fn run(
     observer: &Observer,
     node: &str,
-    limits: Limits,
+    limits: SeriesLimits,
     sharing: Option<watch::Receiver<SharingTotals>>,
-    mut requests: mpsc::Receiver<Request>,
+    mut requests: mpsc::Receiver<PageRequest>,
 ) -> Infallible {
-    let (mut ledger, mut log) = (Ledger::new(limits), JobLog::default());
+    let (mut registry, mut log) = (SeriesRegistry::new(limits), JobLog::default());
     let mut names = UserNames::default();
     loop {
         let mut waiting = Vec::new();
-        let _ = timeout(PERIOD, requests.recv_many(&mut waiting, requests.max_capacity())).await;
+        let _ = timeout(
+            MAX_SNAPSHOT_INTERVAL,
+            requests.recv_many(&mut waiting, requests.max_capacity()),
+        )
+        .await;
 
         let snapshot = observer.snapshot();
         log.record(&snapshot.jobs);
         names.learn(&snapshot.jobs).await;
-        ledger.record(&snapshot.jobs, |uid| names.get(uid), Instant::now());
+        registry.record(&snapshot.jobs, |uid| names.get(uid), Instant::now());
 
         let render = |page| -> anyhow::Result<String> {
             Ok(match page {
-                Page::Metrics => {
+                HttpPage::Metrics => {
                     let mut own = of_node(observer, node, &snapshot);
-                    own.extend(sharing.iter().flat_map(|it| readings::of_sharing(&it.borrow())));
-                    text::render(&ledger, &own)?
+                    own.extend(sharing.iter().flat_map(|it| samples::of_sharing(&it.borrow())));
+                    exposition::render(&registry, &own)?
                 }
-                Page::Jobs => listing::render(ledger.entries())?,
+                HttpPage::Jobs => job_list::render(registry.entries())?,
             })
         };
         let mut rendered = BTreeMap::new();
@@ -90,26 +97,26 @@ pub async fn run(
             });
             let _ = reply.send(body.clone());
         }
-        sleep(PAUSE).await;
+        sleep(MIN_SNAPSHOT_INTERVAL).await;
     }
 }
 
-fn of_node(observer: &Observer, node: &str, snapshot: &Snapshot) -> Vec<Reading> {
+fn of_node(observer: &Observer, node: &str, snapshot: &Snapshot) -> Vec<MetricSample> {
     let (probe, version) = (observer.route().name(), env!("CARGO_PKG_VERSION"));
-    let mut readings = vec![
+    let mut samples = vec![
         catalog::AGENT_INFO.at(&[("node", node), ("probe", probe), ("version", version)], true),
         catalog::LINKS.at(&[], snapshot.links),
     ];
     for (&cause, &count) in &snapshot.losses {
-        readings.push(catalog::LOST_EVENTS.at(&[("cause", cause)], count as f64));
+        samples.push(catalog::LOST_EVENTS.at(&[("cause", cause)], count as f64));
     }
     if let Budget::Share(share) = observer.budget() {
-        readings.push(catalog::AGENT_BUDGET.at(&[], share));
+        samples.push(catalog::AGENT_BUDGET.at(&[], share));
     }
     let cpu = ClockId::CLOCK_PROCESS_CPUTIME_ID.now().ok().map(Duration::from);
-    readings.extend(cpu.map(|cpu| catalog::AGENT_CPU.at(&[], cpu.as_secs_f64())));
-    readings.extend(resident_bytes().map(|bytes| catalog::AGENT_MEMORY.at(&[], bytes)));
-    readings
+    samples.extend(cpu.map(|cpu| catalog::AGENT_CPU.at(&[], cpu.as_secs_f64())));
+    samples.extend(resident_bytes().map(|bytes| catalog::AGENT_MEMORY.at(&[], bytes)));
+    samples
 }
 
 fn resident_bytes() -> Option<usize> {
@@ -118,11 +125,11 @@ fn resident_bytes() -> Option<usize> {
     Some(field.strip_suffix("kB")?.trim().parse::<usize>().ok()? * 1024)
 }
 
-/// The names of the users who have jobs, looked up on other threads.
+/// The names of the users who have jobs, by uid. Lookups can block, so they run on other threads.
 #[derive(Default)]
-struct UserNames(BTreeMap<u32, Name>);
+struct UserNames(BTreeMap<u32, NameLookup>);
 
-enum Name {
+enum NameLookup {
     Asked(JoinHandle<String>),
     Known(Option<String>),
 }
@@ -131,22 +138,22 @@ impl UserNames {
     async fn learn(&mut self, jobs: &[JobView]) {
         self.0.retain(|&uid, _| jobs.iter().any(|job| job.uid == uid));
         for &JobView { uid, .. } in jobs {
-            let mut patience = Duration::ZERO;
+            let mut wait = Duration::ZERO;
             let name = self.0.entry(uid).or_insert_with(|| {
-                patience = NAME_PATIENCE;
-                Name::Asked(spawn_blocking(move || user_name(uid)))
+                wait = NAME_LOOKUP_TIMEOUT;
+                NameLookup::Asked(spawn_blocking(move || user_name(uid)))
             });
-            if let Name::Asked(lookup) = name
-                && let Ok(answer) = timeout(patience, lookup).await
+            if let NameLookup::Asked(lookup) = name
+                && let Ok(answer) = timeout(wait, lookup).await
             {
-                *name = Name::Known(answer.ok());
+                *name = NameLookup::Known(answer.ok());
             }
         }
     }
 
     fn get(&self, uid: u32) -> String {
         match self.0.get(&uid) {
-            Some(Name::Known(Some(name))) => name.clone(),
+            Some(NameLookup::Known(Some(name))) => name.clone(),
             _ => uid.to_string(),
         }
     }

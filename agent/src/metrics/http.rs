@@ -1,4 +1,5 @@
-//! The HTTP server. Probes need file descriptors too, so clients may hold only a few, briefly.
+//! The HTTP server for metrics. It limits the number and age of connections, because probes need
+//! the process's file descriptors too.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -17,25 +18,27 @@ use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use super::exporter::{Page, Pages};
+use super::exporter::{HttpPage, PageRequester};
 
-/// One more closes the oldest, so that idle clients cannot lock Prometheus out.
-const MOST_CONNECTIONS: usize = 32;
-const CONNECTION_LIFE: Duration = Duration::from_secs(30);
+/// A connection beyond this number closes the oldest, so that idle clients cannot lock Prometheus
+/// out.
+const MAX_CONNECTIONS: usize = 32;
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 const ACCEPT_BACKOFF: Duration = Duration::from_secs(1);
 
 const METRICS_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-pub async fn serve(listener: TcpListener, pages: Pages) -> Infallible {
+pub async fn serve(listener: TcpListener, pages: PageRequester) -> Infallible {
     let router = Router::new()
         .route("/", get(async || "Lockstep's node agent. See /metrics and /jobs.\n"))
-        .route("/metrics", get(|pages| respond(pages, Page::Metrics)))
-        .route("/jobs", get(|pages| respond(pages, Page::Jobs)))
+        .route("/metrics", get(|pages| respond(pages, HttpPage::Metrics)))
+        .route("/jobs", get(|pages| respond(pages, HttpPage::Jobs)))
         .with_state(pages);
     serve_routes(listener, router).await
 }
 
-/// Serves `/metrics` alone, from `page`, until the future is dropped.
+/// Serves only `/metrics`, with the text that `page` returns, until the future is dropped. The
+/// controller uses this.
 pub async fn serve_page<F: Future<Output = Option<String>> + Send + 'static>(
     listener: TcpListener,
     page: impl Fn() -> F + Clone + Send + Sync + 'static,
@@ -59,7 +62,7 @@ async fn serve_routes(listener: TcpListener, router: Router) -> Infallible {
             }
         };
         connections.retain(|connection| !connection.is_finished());
-        if connections.len() >= MOST_CONNECTIONS
+        if connections.len() >= MAX_CONNECTIONS
             && let Some(oldest) = connections.pop_front()
         {
             oldest.abort();
@@ -69,14 +72,14 @@ async fn serve_routes(listener: TcpListener, router: Router) -> Infallible {
             .keep_alive(false)
             .half_close(true)
             .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()));
-        connections.push_back(tokio::spawn(timeout(CONNECTION_LIFE, connection)));
+        connections.push_back(tokio::spawn(timeout(CONNECTION_TIMEOUT, connection)));
     }
 }
 
-async fn respond(State(pages): State<Pages>, page: Page) -> Response {
+async fn respond(State(pages): State<PageRequester>, page: HttpPage) -> Response {
     let content_type = match page {
-        Page::Metrics => METRICS_TYPE,
-        Page::Jobs => "application/json",
+        HttpPage::Metrics => METRICS_TYPE,
+        HttpPage::Jobs => "application/json",
     };
     answer(content_type, pages.get(page).await)
 }

@@ -1,4 +1,4 @@
-//! Tells the operator of jobs as they come and go. Users' text is quoted, so it forges no line.
+//! Logs each job's start and end. Text that users control is quoted, so it cannot forge a log line.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,7 +7,7 @@ use lockstep_observe::JobView;
 use tracing::field::display;
 use tracing::{info, warn};
 
-/// The running jobs, each with the unobserved processes that were already logged.
+/// For each running job, the pids of the unobserved processes that were already logged.
 #[derive(Default)]
 pub struct JobLog(BTreeMap<String, BTreeSet<u32>>);
 

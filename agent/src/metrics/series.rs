@@ -1,23 +1,23 @@
-//! A series and its value.
+//! Metrics, their labelled series, and samples of those series.
 
-/// How a metric's value behaves.
+/// A metric's Prometheus type.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
+pub enum MetricKind {
     Counter,
     Gauge,
-    Histogram(Scale),
+    Histogram(BucketScale),
 }
 
-/// The buckets of a histogram.
+/// The unit of a histogram, which fixes its buckets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Scale {
+pub enum BucketScale {
     Nanoseconds,
     Bytes,
 }
 
-impl Scale {
-    /// Each bucket holds the values below one of these. They must be powers of two, like the
-    /// observer's, or its buckets would have to be split.
+impl BucketScale {
+    /// The buckets' exclusive upper limits. They must be powers of two, like the observer's, so
+    /// that each of the observer's buckets falls into exactly one.
     pub fn limits(self) -> &'static [u64] {
         match self {
             Self::Nanoseconds => &[1 << 10, 1 << 13, 1 << 17, 1 << 20, 1 << 23, 1 << 27, 1 << 30],
@@ -34,23 +34,28 @@ impl Scale {
     }
 }
 
-/// An entry of the catalog.
+/// A metric's declaration in the catalog.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Metric {
     pub name: &'static str,
-    pub kind: Kind,
+    pub kind: MetricKind,
     pub help: &'static str,
 }
 
 impl Metric {
-    /// A value of this metric.
-    pub fn at(&'static self, labels: &[(&'static str, &str)], value: impl Into<Value>) -> Reading {
+    /// A sample of this metric with the given labels.
+    pub fn at(
+        &'static self,
+        labels: &[(&'static str, &str)],
+        value: impl Into<SampleValue>,
+    ) -> MetricSample {
         let labels = labels.iter().map(|&(name, value)| (name, value.to_owned())).collect();
         (Series { metric: self, labels }, value.into())
     }
 }
 
-/// A metric with its labels. A job's series get their `job_id` only when they are written.
+/// A metric with its labels. The `job_id` label is not among them; it is added when the page is
+/// written.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Series {
     pub metric: &'static Metric,
@@ -61,22 +66,25 @@ impl Series {
     /// How many series Prometheus stores for this one.
     pub fn cost(&self) -> usize {
         match self.metric.kind {
-            Kind::Counter | Kind::Gauge => 1,
-            // With `+Inf` and `_count`.
-            Kind::Histogram(scale) => scale.limits().len() + 2,
+            MetricKind::Counter | MetricKind::Gauge => 1,
+            // One series for each bucket, plus `+Inf` and `_count`.
+            MetricKind::Histogram(scale) => scale.limits().len() + 2,
         }
     }
 }
 
+/// The current value of a series.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Value {
+pub enum SampleValue {
     Number(f64),
-    /// The calls in each bucket of a [`Scale`], then those beyond the last. Not cumulative.
+    /// The count in each bucket of a [`BucketScale`], then the count above the last limit. The
+    /// counts are not cumulative.
     Buckets(Vec<u64>),
 }
 
-impl Value {
-    /// Takes the new value wherever it is higher.
+impl SampleValue {
+    /// Updates a counter or histogram without ever lowering it, since Prometheus takes a fall for a
+    /// restart.
     pub fn raise_to(&mut self, new: Self) {
         match (self, new) {
             (Self::Number(old), Self::Number(new)) => *old = old.max(new),
@@ -88,22 +96,23 @@ impl Value {
     }
 }
 
-impl From<f64> for Value {
+impl From<f64> for SampleValue {
     fn from(number: f64) -> Self {
         Self::Number(number)
     }
 }
 
-impl From<usize> for Value {
+impl From<usize> for SampleValue {
     fn from(count: usize) -> Self {
         Self::Number(count as f64)
     }
 }
 
-impl From<bool> for Value {
+impl From<bool> for SampleValue {
     fn from(flag: bool) -> Self {
         Self::Number(flag.into())
     }
 }
 
-pub type Reading = (Series, Value);
+/// A series with its current value.
+pub type MetricSample = (Series, SampleValue);

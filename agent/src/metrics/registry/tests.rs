@@ -1,4 +1,4 @@
-//! The ledger on a virtual clock, judged by the pages that it gives.
+//! Tests of the registry on a virtual clock, through the pages that it renders.
 
 use lockstep_model::{
     Bucket, CallTotals, JobTotals, KindHistograms, RankTotals, Route, Unobserved,
@@ -7,28 +7,32 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::metrics::{listing, text};
+use crate::metrics::{exposition, job_list};
 
-const ROOMY: Limits = Limits { node: 10_000, user: 10_000 };
+const ROOMY: SeriesLimits = SeriesLimits { node: 10_000, user: 10_000 };
 const SENDS: &str = r#"lockstep_mpi_calls_total{job_id="a",function="MPI_Send"}"#;
 const BYTES: &str = r#"lockstep_mpi_bytes_total{job_id="a",function="MPI_Send"}"#;
 const EXACT: &str = r#"lockstep_mpi_exact{job_id="a",function="MPI_Send"}"#;
 
 type Samples = BTreeMap<String, f64>;
 
-struct Rig {
-    ledger: Ledger,
+struct Scraper {
+    registry: SeriesRegistry,
     start: Instant,
 }
 
-impl Rig {
-    fn new(limits: Limits) -> Self {
-        Self { ledger: Ledger::new(limits), start: Instant::now() }
+impl Scraper {
+    fn new(limits: SeriesLimits) -> Self {
+        Self { registry: SeriesRegistry::new(limits), start: Instant::now() }
     }
 
     fn scrape(&mut self, second: u64, jobs: &[JobView]) -> Samples {
-        self.ledger.record(jobs, |uid| format!("u{uid}"), self.start + Duration::from_secs(second));
-        let page = text::render(&self.ledger, &[]).unwrap();
+        self.registry.record(
+            jobs,
+            |uid| format!("u{uid}"),
+            self.start + Duration::from_secs(second),
+        );
+        let page = exposition::render(&self.registry, &[]).unwrap();
         let samples = page.lines().filter(|line| !line.starts_with('#'));
         let samples = samples.map(|line| line.rsplit_once(' ').unwrap());
         samples.map(|(series, value)| (series.to_owned(), value.parse().unwrap())).collect()
@@ -60,7 +64,7 @@ fn series_of(samples: &Samples, id: &str) -> usize {
 
 #[test]
 fn ranks_are_summed() {
-    let samples = Rig::new(ROOMY).scrape(0, &[job("a", 7, vec![sender(3), sender(4)])]);
+    let samples = Scraper::new(ROOMY).scrape(0, &[job("a", 7, vec![sender(3), sender(4)])]);
     assert_eq!((samples[SENDS], samples[BYTES], samples[EXACT]), (7.0, 56.0, 1.0));
     assert_eq!(samples[r#"lockstep_job_wall_seconds_total{job_id="a"}"#], 4.0);
     assert_eq!(samples[r#"lockstep_job_efficiency_ratio{job_id="a",kind="parallel"}"#], 0.75);
@@ -75,7 +79,7 @@ fn one_estimated_or_late_rank_makes_the_sum_inexact() {
     let late = RankTotals { partial: true, ..sender(1) };
     for doubtful in [sender_with(|sends| sends.exact = false), late] {
         assert_eq!(
-            Rig::new(ROOMY).scrape(0, &[job("a", 0, vec![doubtful, sender(1)])])[EXACT],
+            Scraper::new(ROOMY).scrape(0, &[job("a", 0, vec![doubtful, sender(1)])])[EXACT],
             0.0
         );
     }
@@ -84,11 +88,11 @@ fn one_estimated_or_late_rank_makes_the_sum_inexact() {
 #[test]
 fn calls_are_a_lower_bound_while_a_process_is_unobserved() {
     const LOWER_BOUND: &str = r#"lockstep_mpi_lower_bound{job_id="a",function="MPI_Send"}"#;
-    let (mut rig, mut job) = (Rig::new(ROOMY), job("a", 0, vec![sender(1)]));
-    assert_eq!(rig.scrape(0, std::slice::from_ref(&job)).get(LOWER_BOUND), None);
+    let (mut scraper, mut job) = (Scraper::new(ROOMY), job("a", 0, vec![sender(1)]));
+    assert_eq!(scraper.scrape(0, std::slice::from_ref(&job)).get(LOWER_BOUND), None);
     let (cause, reason) = ("unreadable".to_owned(), String::new());
     job.totals.unobserved.push(Unobserved { pid: 1, cause, reason });
-    let samples = rig.scrape(1, &[job]);
+    let samples = scraper.scrape(1, &[job]);
     assert_eq!((samples[EXACT], samples[LOWER_BOUND]), (0.0, 1.0));
 }
 
@@ -96,48 +100,48 @@ fn calls_are_a_lower_bound_while_a_process_is_unobserved() {
 fn ranks_on_other_nodes_leave_this_nodes_sums_exact() {
     let mut job = job("a", 0, vec![sender(1)]);
     job.totals.world_size = Some(2);
-    assert_eq!(Rig::new(ROOMY).scrape(0, &[job])[EXACT], 1.0);
+    assert_eq!(Scraper::new(ROOMY).scrape(0, &[job])[EXACT], 1.0);
 }
 
 #[test]
 fn bytes_are_withdrawn_when_a_size_is_unknown() {
-    let mut rig = Rig::new(ROOMY);
-    assert_eq!(rig.scrape(0, &[job("a", 0, vec![sender(1)])])[BYTES], 8.0);
+    let mut scraper = Scraper::new(ROOMY);
+    assert_eq!(scraper.scrape(0, &[job("a", 0, vec![sender(1)])])[BYTES], 8.0);
     let unknown = sender_with(|sends| sends.bytes = None);
-    let samples = rig.scrape(1, &[job("a", 0, vec![sender(1), unknown])]);
+    let samples = scraper.scrape(1, &[job("a", 0, vec![sender(1), unknown])]);
     assert_eq!((samples.get(BYTES), samples[SENDS]), (None, 2.0));
 }
 
 #[test]
 fn an_unobserved_job_has_a_cause_and_no_zeros() {
-    let mut rig = Rig::new(ROOMY);
+    let mut scraper = Scraper::new(ROOMY);
     let mut hidden = job("a", 0, Vec::new());
     let (cause, reason) = ("unreadable".to_owned(), "permission denied".to_owned());
     hidden.totals.unobserved.push(Unobserved { pid: 1, cause, reason });
-    let samples = rig.scrape(0, &[hidden]);
+    let samples = scraper.scrape(0, &[hidden]);
     assert_eq!(samples[r#"lockstep_unobserved_processes{job_id="a",cause="unreadable"}"#], 1.0);
     assert_eq!(series_of(&samples, "a"), 2);
-    assert!(listing::render(rig.ledger.entries()).unwrap().contains("permission denied"));
+    assert!(job_list::render(scraper.registry.entries()).unwrap().contains("permission denied"));
 }
 
 #[test]
 fn a_job_stays_five_minutes_after_it_ends_or_vanishes() {
     let running = job("a", 0, vec![sender(1)]);
     for last in [vec![JobView { ended: true, ..running.clone() }], Vec::new()] {
-        let mut rig = Rig::new(ROOMY);
-        assert_eq!(rig.scrape(0, std::slice::from_ref(&running))["lockstep_jobs"], 1.0);
-        assert_eq!(rig.scrape(1000, &last)["lockstep_jobs"], 0.0);
-        assert_eq!(rig.scrape(1300, &[])[SENDS], 1.0);
-        let after = rig.scrape(1301, &[]);
+        let mut scraper = Scraper::new(ROOMY);
+        assert_eq!(scraper.scrape(0, std::slice::from_ref(&running))["lockstep_jobs"], 1.0);
+        assert_eq!(scraper.scrape(1000, &last)["lockstep_jobs"], 0.0);
+        assert_eq!(scraper.scrape(1300, &[])[SENDS], 1.0);
+        let after = scraper.scrape(1301, &[]);
         assert_eq!((series_of(&after, "a"), after["lockstep_series"]), (0, 0.0));
-        assert_eq!(rig.ledger.entries().count(), 0);
+        assert_eq!(scraper.registry.entries().count(), 0);
     }
 }
 
-/// The series of a job with one `sender`: in its overview, and in all.
+/// The number of series of a job with one `sender` rank: in its overview, and in total.
 fn sizes() -> (usize, usize) {
     let totals = job("a", 0, vec![sender(1)]).totals;
-    let groups = readings::of_job(&totals, &JobSummary::of(&totals, NodeCoverage::Local), "u");
+    let groups = samples::of_job(&totals, &JobSummary::of(&totals, NodeCoverage::Local), "u");
     (groups[0].len(), groups.iter().map(Vec::len).sum())
 }
 
@@ -145,31 +149,31 @@ fn sizes() -> (usize, usize) {
 fn a_user_at_the_limit_crowds_out_nobody_and_is_counted_once() {
     let jobs = [("a", 1), ("b", 1), ("c", 2)].map(|(id, uid)| job(id, uid, vec![sender(1)]));
     let (_, each) = sizes();
-    let mut rig = Rig::new(Limits { node: 2 * each, user: each });
+    let mut scraper = Scraper::new(SeriesLimits { node: 2 * each, user: each });
     for second in 0..3 {
-        let samples = rig.scrape(second, &jobs);
+        let samples = scraper.scrape(second, &jobs);
         assert_eq!(["a", "b", "c"].map(|id| series_of(&samples, id)), [each, 0, each]);
         assert_eq!(samples[r#"lockstep_dropped_series_total{limit="user"}"#], each as f64);
         assert_eq!(samples[r#"lockstep_dropped_series_total{limit="node"}"#], 0.0);
     }
-    assert_eq!(series_of(&rig.scrape(3, &jobs[1..]), "b"), each);
+    assert_eq!(series_of(&scraper.scrape(3, &jobs[1..]), "b"), each);
 }
 
 #[test]
 fn ended_jobs_give_way_to_a_running_one_and_the_oldest_goes_first() {
     let (_, each) = sizes();
-    let of_one_user = (Limits { node: 10_000, user: 3 * each }, 0);
-    let of_several = (Limits { node: 3 * each, user: 10_000 }, 1);
+    let of_one_user = (SeriesLimits { node: 10_000, user: 3 * each }, 0);
+    let of_several = (SeriesLimits { node: 3 * each, user: 10_000 }, 1);
     for (limits, uid_step) in [of_one_user, of_several] {
-        let mut rig = Rig::new(limits);
+        let mut scraper = Scraper::new(limits);
         for (nth, id) in (0..).zip(["a", "b", "c", "d"]) {
             let short = JobView { ended: true, ..job(id, nth * uid_step, vec![sender(1)]) };
-            assert_eq!(series_of(&rig.scrape(u64::from(nth) * 40, &[short]), id), each);
+            assert_eq!(series_of(&scraper.scrape(u64::from(nth) * 40, &[short]), id), each);
         }
-        let samples = rig.scrape(160, &[job("e", 4 * uid_step, vec![sender(1)])]);
+        let samples = scraper.scrape(160, &[job("e", 4 * uid_step, vec![sender(1)])]);
         let held = ["a", "b", "c", "d", "e"].map(|id| series_of(&samples, id));
         assert_eq!(held, [0, 0, each, each, each]);
-        assert_eq!(rig.ledger.dropped, [0, 0], "they had been there for a scrape");
+        assert_eq!(scraper.registry.dropped, [0, 0], "they had been there for a scrape");
     }
 }
 
@@ -177,14 +181,14 @@ fn ended_jobs_give_way_to_a_running_one_and_the_oldest_goes_first() {
 fn running_jobs_give_up_their_calls_for_the_overview_of_another() {
     let (overview, each) = sizes();
     let jobs = [("a", 1), ("b", 2)].map(|(id, uid)| job(id, uid, vec![sender(5)]));
-    let mut rig = Rig::new(Limits { node: 2 * overview, user: 10_000 });
-    assert_eq!(series_of(&rig.scrape(0, &jobs[..1]), "a"), each);
-    let samples = rig.scrape(1, &jobs);
+    let mut scraper = Scraper::new(SeriesLimits { node: 2 * overview, user: 10_000 });
+    assert_eq!(series_of(&scraper.scrape(0, &jobs[..1]), "a"), each);
+    let samples = scraper.scrape(1, &jobs);
     assert_eq!(["a", "b"].map(|id| series_of(&samples, id)), [overview; 2]);
     let dropped = samples[r#"lockstep_dropped_series_total{limit="node"}"#];
     assert_eq!(dropped, 2.0 * (each - overview) as f64);
-    // A lower estimate does not make the counter fall when it returns.
-    assert_eq!(rig.scrape(2, &[job("a", 1, vec![sender(4)])])[SENDS], 5.0);
+    // The counter is exported again, and a lower estimate does not make it fall.
+    assert_eq!(scraper.scrape(2, &[job("a", 1, vec![sender(4)])])[SENDS], 5.0);
 }
 
 #[test]
@@ -194,7 +198,7 @@ fn a_call_falls_in_the_first_bucket_that_can_hold_it() {
     let size_bytes = size_bytes.map(|(below, count)| Bucket { below, count }).into();
     let histograms = [("send".to_owned(), KindHistograms { size_bytes, duration_ns: vec![] })];
     let rank = RankTotals { histograms: histograms.into(), ..sender(7) };
-    let samples = Rig::new(ROOMY).scrape(0, &[job("a", 0, vec![rank])]);
+    let samples = Scraper::new(ROOMY).scrape(0, &[job("a", 0, vec![rank])]);
     let up_to = |le| {
         samples
             [&format!(r#"lockstep_mpi_call_size_bytes_bucket{{job_id="a",kind="send",le="{le}"}}"#)]
@@ -208,10 +212,10 @@ fn a_program_name_stays_inside_its_label() {
     let mut odd = job("a", 0, vec![sender(1)]);
     odd.totals.program = Some("\"} 1\nx\\\x1b".to_owned());
     let expected = r#"lockstep_job_info{job_id="a",program="\"} 1�x\\�",user="u0",probe="ebpf"}"#;
-    assert_eq!(Rig::new(ROOMY).scrape(0, &[odd])[expected], 1.0);
+    assert_eq!(Scraper::new(ROOMY).scrape(0, &[odd])[expected], 1.0);
 }
 
-/// Figures that jump about, as an honest observer's never would.
+/// A rank with random figures, which can fall between snapshots as real ones never should.
 fn any_rank() -> impl Strategy<Value = RankTotals> {
     let calls =
         (0..50_u64, any::<Option<u8>>(), any::<bool>()).prop_map(|(count, bytes, exact)| {
@@ -251,17 +255,18 @@ proptest! {
         user in 0..120_usize,
         snapshots in prop::collection::vec(any_snapshot(), 1..12),
     ) {
-        let mut rig = Rig::new(Limits { node, user });
+        let mut scraper = Scraper::new(SeriesLimits { node, user });
         let mut highest = Samples::new();
         for (second, jobs) in (0..).zip(&snapshots) {
-            let samples = rig.scrape(second, jobs);
+            let samples = scraper.scrape(second, jobs);
             let [even, odd] = [["0", "2", "4"], ["1", "3", "5"]]
                 .map(|ids| ids.iter().map(|id| series_of(&samples, id)).sum::<usize>());
             prop_assert!(even <= user && odd <= user && even + odd <= node);
-            // A job that has given way is forgotten, and the observer never uses its id again.
+            // An evicted job is forgotten, so its counters may restart here. The real observer
+            // never reuses an id.
             let is_known = |id: &String, series: &str| series.contains(&format!("job_id=\"{id}\""));
             highest.retain(|series, _| {
-                !series.contains("job_id") || rig.ledger.jobs.keys().any(|id| is_known(id, series))
+                !series.contains("job_id") || scraper.registry.jobs.keys().any(|id| is_known(id, series))
             });
             for (series, &value) in &samples {
                 if ["_total{", "_bucket{", "_count{"].iter().any(|end| series.contains(end)) {
@@ -274,8 +279,8 @@ proptest! {
                 }
             }
         }
-        rig.scrape(100, &[]);
-        prop_assert_eq!(rig.scrape(401, &[])["lockstep_series"], 0.0);
-        prop_assert!(rig.ledger.jobs.is_empty());
+        scraper.scrape(100, &[]);
+        prop_assert_eq!(scraper.scrape(401, &[])["lockstep_series"], 0.0);
+        prop_assert!(scraper.registry.jobs.is_empty());
     }
 }

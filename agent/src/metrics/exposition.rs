@@ -1,20 +1,21 @@
-//! Prometheus's text format.
+//! Writes samples in Prometheus's text exposition format.
 
 use std::collections::BTreeMap;
 
 use prometheus::TextEncoder;
 use prometheus::proto::{self, MetricFamily, MetricType};
 
-use super::ledger::Ledger;
-use super::series::{Kind, Metric, Reading, Scale, Series, Value};
+use super::registry::SeriesRegistry;
+use super::series::{BucketScale, Metric, MetricKind, MetricSample, SampleValue, Series};
 
-type Row<'a> = (Option<&'a str>, &'a Series, &'a Value);
+/// A series and its value, with its `job_id` if it belongs to a job.
+type Row<'a> = (Option<&'a str>, &'a Series, &'a SampleValue);
 
-/// Writes the ledger's series and those of the node.
-pub fn render(ledger: &Ledger, node: &[Reading]) -> prometheus::Result<String> {
-    let own = ledger.readings();
+/// Writes the jobs' series from `registry`, and the `node` samples, which belong to no job.
+pub fn render(registry: &SeriesRegistry, node: &[MetricSample]) -> prometheus::Result<String> {
+    let own = registry.samples();
     let of_node = node.iter().chain(&own).map(|(series, value)| (None, series, value));
-    let of_jobs = ledger.job_series().map(|(job, series, value)| (Some(job), series, value));
+    let of_jobs = registry.job_series().map(|(job, series, value)| (Some(job), series, value));
     let mut metrics: BTreeMap<&Metric, Vec<Row>> = BTreeMap::new();
     for row @ (_, series, _) in of_node.chain(of_jobs) {
         metrics.entry(series.metric).or_default().push(row);
@@ -23,7 +24,8 @@ pub fn render(ledger: &Ledger, node: &[Reading]) -> prometheus::Result<String> {
     let mut page = String::new();
     for (metric, rows) in metrics {
         let text = TextEncoder::new().encode_to_string(&[family(metric, rows)])?;
-        // We have no sum of the very calls that are in a histogram, and the encoder would say 0.
+        // Drop the `_sum` line. A histogram holds only the calls that were seen one by one, their
+        // sum is not recorded, and the encoder would print 0.
         let sum = format!("{}_sum", metric.name);
         page.extend(text.split_inclusive('\n').filter(|line| !line.starts_with(&sum)));
     }
@@ -35,9 +37,9 @@ fn family(metric: &Metric, rows: Vec<Row>) -> MetricFamily {
     family.set_name(metric.name.to_owned());
     family.set_help(metric.help.to_owned());
     family.set_field_type(match metric.kind {
-        Kind::Counter => MetricType::COUNTER,
-        Kind::Gauge => MetricType::GAUGE,
-        Kind::Histogram(_) => MetricType::HISTOGRAM,
+        MetricKind::Counter => MetricType::COUNTER,
+        MetricKind::Gauge => MetricType::GAUGE,
+        MetricKind::Histogram(_) => MetricType::HISTOGRAM,
     });
     family.set_metric(rows.into_iter().map(sample).collect());
     family
@@ -48,20 +50,20 @@ fn sample((job, series, value): Row) -> proto::Metric {
     let labels = job.map(|id| ("job_id", id)).into_iter().chain(own);
     let mut sample = proto::Metric::from_label(labels.map(label).collect());
     match (&series.metric.kind, value) {
-        (Kind::Counter, &Value::Number(number)) => {
+        (MetricKind::Counter, &SampleValue::Number(number)) => {
             let mut counter = proto::Counter::default();
             counter.set_value(number);
             sample.set_counter(counter);
         }
-        (_, &Value::Number(number)) => {
+        (_, &SampleValue::Number(number)) => {
             let mut gauge = proto::Gauge::default();
             gauge.set_value(number);
             sample.set_gauge(gauge);
         }
-        (&Kind::Histogram(scale), Value::Buckets(counts)) => {
+        (&MetricKind::Histogram(scale), SampleValue::Buckets(counts)) => {
             sample.set_histogram(histogram(scale, counts));
         }
-        (_, Value::Buckets(_)) => debug_assert!(false, "{series:?} is not a histogram"),
+        (_, SampleValue::Buckets(_)) => debug_assert!(false, "{series:?} is not a histogram"),
     }
     sample
 }
@@ -69,12 +71,12 @@ fn sample((job, series, value): Row) -> proto::Metric {
 fn label((name, value): (&str, &str)) -> proto::LabelPair {
     let mut pair = proto::LabelPair::default();
     pair.set_name(name.to_owned());
-    // People read this page in terminals.
+    // Replace control characters, since people also read this page in terminals.
     pair.set_value(value.replace(char::is_control, "\u{fffd}"));
     pair
 }
 
-fn histogram(scale: Scale, counts: &[u64]) -> proto::Histogram {
+fn histogram(scale: BucketScale, counts: &[u64]) -> proto::Histogram {
     let up_to = |end: usize| counts.iter().take(end).copied().fold(0, u64::saturating_add);
     let buckets = scale.limits().iter().enumerate().map(|(index, &limit)| {
         let mut bucket = proto::Bucket::default();

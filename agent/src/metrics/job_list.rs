@@ -1,11 +1,13 @@
-//! The `/jobs` page. Any local user can read it, so it says nothing of single ranks.
+//! The `/jobs` page. Any local user can read it, so it has totals for each job and nothing about
+//! individual ranks.
 
 use lockstep_model::{Efficiency, JobSummary, Route, Unobserved};
 use lockstep_observe::JobView;
 use serde::Serialize;
 
+/// One job in the page's JSON. `docs/report.md` lists the fields.
 #[derive(Serialize)]
-pub struct Entry {
+pub struct ListedJob {
     pub job_id: String,
     pub uid: u32,
     pub ended: bool,
@@ -17,7 +19,7 @@ pub struct Entry {
     pub unobserved: Vec<Unobserved>,
 }
 
-impl Entry {
+impl ListedJob {
     pub fn of(job: &JobView, summary: &JobSummary) -> Self {
         let totals = &job.totals;
         Self {
@@ -34,11 +36,11 @@ impl Entry {
     }
 }
 
-pub fn render<'a>(entries: impl Iterator<Item = &'a Entry>) -> serde_json::Result<String> {
+pub fn render<'a>(entries: impl Iterator<Item = &'a ListedJob>) -> serde_json::Result<String> {
     #[derive(Serialize)]
-    struct Listing<'a> {
+    struct JobList<'a> {
         schema: u32,
-        jobs: Vec<&'a Entry>,
+        jobs: Vec<&'a ListedJob>,
     }
-    Ok(serde_json::to_string(&Listing { schema: 1, jobs: entries.collect() })? + "\n")
+    Ok(serde_json::to_string(&JobList { schema: 1, jobs: entries.collect() })? + "\n")
 }

@@ -1,4 +1,4 @@
-//! A job's series, summed over its ranks.
+//! Turns a job's summary, and the time slicer's counters, into metric samples.
 
 use std::collections::BTreeMap;
 
@@ -8,29 +8,30 @@ use lockstep_model::{
 };
 
 use super::catalog;
-use super::series::{Reading, Scale, Value};
+use super::series::{BucketScale, MetricSample, SampleValue};
 
-/// Users choose their programs' names, and Prometheus has to store them.
-const LONGEST_PROGRAM: usize = 128;
+/// The `program` label is cut to this length, since users choose it and Prometheus has to store it.
+const MAX_PROGRAM_CHARS: usize = 128;
 
-/// Readings that are exported together or not at all, such as an estimate and the flag that says
-/// that it is one.
-pub type Group = Vec<Reading>;
+/// Samples that are exported together or not at all, such as a counter and the gauge that says
+/// whether the counter is exact.
+pub type SampleGroup = Vec<MetricSample>;
 
-/// The job's readings, the most important first.
-pub fn of_job(job: &JobTotals, summary: &JobSummary, user: &str) -> Vec<Group> {
+/// A job's samples, in the order in which they get room under the series limits.
+pub fn of_job(job: &JobTotals, summary: &JobSummary, user: &str) -> Vec<SampleGroup> {
     let mut groups = vec![overview(job, summary, user)];
-    // By name, so that a limit leaves out the same functions at every scrape.
+    // Sort by name, not time, so that a series limit leaves out the same functions at every scrape.
     let mut functions: Vec<_> = summary.functions.iter().collect();
     functions.sort_by_key(|function| &function.name);
     groups.extend(functions.into_iter().map(of_function));
-    groups.extend(histograms(&job.ranks).into_iter().map(|reading| vec![reading]));
+    groups.extend(histograms(&job.ranks).into_iter().map(|sample| vec![sample]));
     groups
 }
 
-fn overview(job: &JobTotals, summary: &JobSummary, user: &str) -> Group {
+/// The samples that describe a job as a whole.
+fn overview(job: &JobTotals, summary: &JobSummary, user: &str) -> SampleGroup {
     let program: String =
-        job.program.iter().flat_map(|name| name.chars()).take(LONGEST_PROGRAM).collect();
+        job.program.iter().flat_map(|name| name.chars()).take(MAX_PROGRAM_CHARS).collect();
     let probe = job.route.map_or("", |route| route.name());
     let labels = [("program", &*program), ("user", user), ("probe", probe)];
     let mut group = vec![catalog::JOB_INFO.at(&labels, true)];
@@ -40,7 +41,7 @@ fn overview(job: &JobTotals, summary: &JobSummary, user: &str) -> Group {
         *causes.entry(&process.cause).or_default() += 1;
     }
     group.extend(causes.into_iter().map(|(it, n)| catalog::UNOBSERVED.at(&[("cause", it)], n)));
-    // Zeros would say that an unobserved job does nothing.
+    // A job with no observed rank gets no further samples: zeros would claim that it does nothing.
     if job.ranks.is_empty() {
         return group;
     }
@@ -63,7 +64,7 @@ fn overview(job: &JobTotals, summary: &JobSummary, user: &str) -> Group {
     group
 }
 
-fn of_function(FunctionSum { name, calls, .. }: &FunctionSum) -> Group {
+fn of_function(FunctionSum { name, calls, .. }: &FunctionSum) -> SampleGroup {
     let labels = [("function", name.as_str())];
     let mut group = vec![
         catalog::CALLS.at(&labels, calls.count as f64),
@@ -77,39 +78,46 @@ fn of_function(FunctionSum { name, calls, .. }: &FunctionSum) -> Group {
     group
 }
 
-fn histograms(ranks: &[RankTotals]) -> Vec<Reading> {
+/// Histograms of call durations and sizes for each kind of call, summed over ranks.
+fn histograms(ranks: &[RankTotals]) -> Vec<MetricSample> {
     let mut kinds: BTreeMap<&str, Vec<&KindHistograms>> = BTreeMap::new();
     for (kind, histograms) in ranks.iter().flat_map(|rank| &rank.histograms) {
         kinds.entry(kind).or_default().push(histograms);
     }
-    let mut readings = Vec::new();
+    let mut samples = Vec::new();
     for (kind, ranks) in kinds {
         let labels = [("kind", kind)];
-        let durations = coarsen(Scale::Nanoseconds, ranks.iter().flat_map(|it| &it.duration_ns));
-        let sizes = coarsen(Scale::Bytes, ranks.iter().flat_map(|it| &it.size_bytes));
-        readings.extend(durations.map(|buckets| catalog::DURATIONS.at(&labels, buckets)));
-        readings.extend(sizes.map(|buckets| catalog::SIZES.at(&labels, buckets)));
+        let durations =
+            coarsen(BucketScale::Nanoseconds, ranks.iter().flat_map(|it| &it.duration_ns));
+        let sizes = coarsen(BucketScale::Bytes, ranks.iter().flat_map(|it| &it.size_bytes));
+        samples.extend(durations.map(|buckets| catalog::DURATIONS.at(&labels, buckets)));
+        samples.extend(sizes.map(|buckets| catalog::SIZES.at(&labels, buckets)));
     }
-    readings
+    samples
 }
 
-/// The series of an agent that freezes jobs.
-pub fn of_sharing(totals: &SharingTotals) -> Vec<Reading> {
-    let mut readings = vec![
+/// The time slicer's counters, for an agent that freezes jobs.
+pub fn of_sharing(totals: &SharingTotals) -> Vec<MetricSample> {
+    let mut samples = vec![
         catalog::SWITCHES.at(&[], totals.switches as f64),
         catalog::PARKS.at(&[], totals.parks as f64),
         catalog::MISSED_DEADLINES.at(&[], totals.missed_deadlines as f64),
     ];
-    let latency = coarsen(Scale::Nanoseconds, totals.switch_latency_ns.iter());
-    readings.extend(latency.map(|buckets| catalog::SWITCH_LATENCY.at(&[], buckets)));
-    readings
+    let latency = coarsen(BucketScale::Nanoseconds, totals.switch_latency_ns.iter());
+    samples.extend(latency.map(|buckets| catalog::SWITCH_LATENCY.at(&[], buckets)));
+    samples
 }
 
-fn coarsen<'a>(scale: Scale, buckets: impl Iterator<Item = &'a Bucket>) -> Option<Value> {
+/// Sums the observer's power-of-two buckets into the fewer buckets of `scale`. `None` if all are
+/// empty.
+fn coarsen<'a>(
+    scale: BucketScale,
+    buckets: impl Iterator<Item = &'a Bucket>,
+) -> Option<SampleValue> {
     let mut counts = vec![0_u64; scale.limits().len() + 1];
     for bucket in buckets {
         let count = &mut counts[scale.limits().partition_point(|&limit| limit < bucket.below)];
         *count = count.saturating_add(bucket.count);
     }
-    counts.iter().any(|&count| count > 0).then_some(Value::Buckets(counts))
+    counts.iter().any(|&count| count > 0).then_some(SampleValue::Buckets(counts))
 }

@@ -1,33 +1,35 @@
-//! Serves what an observer sees: `/metrics` for Prometheus, and `/jobs` as JSON.
+//! The agent's HTTP pages: `/metrics` for Prometheus, and `/jobs` as JSON.
 //!
-//! The [`exporter`] takes snapshots. [`readings`] turns each job into series, the [`ledger`]
-//! decides which of them are kept and for how long, and [`text`] writes them out.
+//! The [`exporter`] takes snapshots of the observer. [`samples`] turns each job's summary into
+//! metric samples, the [`registry`] decides which series are exported and for how long, and
+//! [`exposition`] writes them in Prometheus's text format.
 
 mod catalog;
 mod exporter;
+mod exposition;
 mod http;
-mod ledger;
-mod listing;
+mod job_list;
 mod log;
-mod readings;
+mod registry;
+mod samples;
 mod series;
-mod text;
 
 use std::convert::Infallible;
 
 pub use http::serve_page;
-pub use ledger::Limits;
 use lockstep_model::SharingTotals;
 use lockstep_observe::Observer;
+pub use registry::{SeriesLimits, SeriesLimits as Limits};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-/// Serves until the future is dropped. An agent that freezes jobs gives its `sharing` totals.
+/// Serves both pages until the future is dropped. `sharing` has the time slicer's counters, if this
+/// agent freezes jobs.
 pub async fn serve(
     listener: TcpListener,
     observer: &Observer,
     node: &str,
-    limits: Limits,
+    limits: SeriesLimits,
     sharing: Option<watch::Receiver<SharingTotals>>,
 ) -> Infallible {
     let (pages, requests) = exporter::channel();
