@@ -1,51 +1,54 @@
-//! A rank in more detail: whom it sends to, where it calls from, and how its time went by.
+//! The detail recorded for each rank: its traffic to peers, its call sites, and its phases over
+//! time.
 //!
-//! Each part has a fixed greatest size, however long or large the job is.
+//! Each has a fixed maximum size, however long or large the job is.
 
 use serde::{Deserialize, Serialize};
 
 use crate::accuracy::Accuracy;
 
-/// Some messages.
+/// A number of messages and their total size.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Flow {
-    /// How many.
+    /// The number of messages.
     pub messages: u64,
-    /// The bytes in those whose size is known.
+    /// The bytes in the messages whose size is known.
     pub bytes: u64,
 }
 
-/// What a rank sent to one other, or to itself.
+/// What a rank sent to one receiver, which may be the rank itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PeerTraffic {
     /// The receiver's rank in the sender's `MPI_COMM_WORLD`.
     pub rank: u32,
-    /// How many messages.
+    /// The number of messages.
     pub messages: u64,
-    /// The bytes in those whose size is known.
+    /// The bytes in the messages whose size is known.
     pub bytes: u64,
 }
 
-/// A rank's point-to-point messages. Collectives are not in it: their routes are the library's own.
+/// A rank's point-to-point messages. Collectives are left out, since only the MPI library knows
+/// which messages they send.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Traffic {
-    /// Of the figures in `peers`. It is `Incomplete` unless the last three fields are zero.
+    /// The accuracy of `peers`. It is `Incomplete` unless `untranslated`, `overflow` and
+    /// `unsized_messages` are all zero.
     pub accuracy: Accuracy,
-    /// In order of rank, and at most [`MAX_PEERS`](Self::MAX_PEERS).
+    /// The receivers, sorted by rank. There are at most [`MAX_PEERS`](Self::MAX_PEERS).
     pub peers: Vec<PeerTraffic>,
-    /// Sent to receivers whose world rank is not known.
+    /// Messages to receivers whose rank in `MPI_COMM_WORLD` is unknown.
     pub untranslated: Flow,
-    /// Sent to receivers for which there was no room.
+    /// Messages to receivers that did not fit in `peers`.
     pub overflow: Flow,
-    /// Messages, counted in any of the above, whose size is not known.
+    /// The number of messages of unknown size. They are also counted in the fields above.
     pub unsized_messages: u64,
 }
 
 impl Traffic {
-    /// The most peers of one rank.
+    /// The most receivers that are listed for one rank.
     pub const MAX_PEERS: usize = 256;
 }
 
@@ -53,56 +56,58 @@ impl Traffic {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct CallSite {
-    /// What it calls, such as `MPI_Send`.
+    /// The MPI function that is called, such as `MPI_Send`.
     pub function: String,
-    /// The base name of the program or library that it is in, if that could be found.
+    /// The base name of the executable or library that makes the call, if known.
     pub object: Option<String>,
-    /// Where the call returns to, as `addr2line` takes it for that file, and so the same in every
-    /// rank. Without an `object` it is an address in the process.
+    /// The return address as `addr2line` takes it for `object`, and so the same in every rank.
+    /// Without an `object`, it is a virtual address in the process.
     pub offset: u64,
     /// The calling function, if the file has symbols.
     pub caller: Option<String>,
     /// The source file, if the file has debug information.
     pub file: Option<String>,
-    /// The line in it.
+    /// The line in `file`.
     pub line: Option<u32>,
-    /// Calls made from here, where all were counted.
+    /// The number of calls made from this site, if all were counted.
     pub count: Option<u64>,
-    /// Seconds inside them, without frozen time.
+    /// Seconds inside those calls, without frozen time.
     pub time_s: f64,
-    /// Of `time_s`.
+    /// The accuracy of `time_s`.
     pub accuracy: Accuracy,
 }
 
 impl CallSite {
-    /// The most sites of one rank: those with the most time.
+    /// The most call sites that are kept for one rank. Those with the most time are kept.
     pub const MAX: usize = 16;
 }
 
-/// A rank's time in equal steps, which double in length when there would be too many.
+/// A rank's time in steps of equal length. The length doubles whenever there would be more than
+/// [`MAX_STEPS`](Self::MAX_STEPS).
 ///
-/// The lists have one entry a step, in percent of that step. The rest of 100 is the program's own
-/// time. The last step ends with the rank, so it can be short.
+/// Each list has one entry for each step, as a percentage of that step. The rest of 100 is time
+/// outside MPI. The last step ends when the rank does, so it can be shorter.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PhaseSeries {
-    /// `Estimated` where samples stood in for probes, and `Incomplete` if it began late.
+    /// `Estimated` if sampling replaced probes at any time, and `Incomplete` if observation began
+    /// late.
     pub accuracy: Accuracy,
-    /// When the first step began, in seconds since 1970 by its machine's clock.
+    /// The start of the first step, in Unix time by the clock of the rank's host.
     pub start_unix_s: f64,
-    /// The length of a step: a power of two, so that any two ranks' steps nest.
+    /// The length of a step in seconds. It is a power of two, so that any two ranks' steps nest.
     pub step_s: f64,
-    /// In sends, receives, waits, tests and one-sided calls.
+    /// Time in sends, receives, waits, tests and one-sided calls.
     pub point_to_point: Vec<u8>,
-    /// In collectives, and in making communicators and windows.
+    /// Time in collectives, and in creating communicators and windows.
     pub collective: Vec<u8>,
-    /// In MPI-IO.
+    /// Time in MPI-IO.
     pub io: Vec<u8>,
-    /// Frozen for other jobs' slices or by suspension.
+    /// Time frozen for other jobs' slices or by suspension.
     pub frozen: Vec<u8>,
 }
 
 impl PhaseSeries {
-    /// The most steps.
+    /// The most steps in a series.
     pub const MAX_STEPS: usize = 64;
 }

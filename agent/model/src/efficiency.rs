@@ -1,4 +1,4 @@
-//! The efficiencies of the POP centre of excellence.
+//! The parallel efficiency metrics of POP (Performance Optimisation and Productivity).
 
 use std::collections::BTreeMap;
 
@@ -6,20 +6,21 @@ use serde::{Deserialize, Serialize};
 
 use crate::totals::RankTotals;
 
-/// Fractions from 0 to 1, where 1 is ideal.
+/// A job's POP efficiencies, as fractions from 0 to 1, where 1 is ideal. Useful time is time
+/// neither in MPI nor frozen.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Efficiency {
-    /// The product of the other two: the share of the job's time that was useful.
+    /// `load_balance` times `communication`: the share of the ranks' time that was useful.
     pub parallel: f64,
-    /// Mean over maximum useful time.
+    /// The ranks' mean useful time divided by their maximum useful time.
     pub load_balance: f64,
-    /// Maximum useful time over the longest time that a rank was allowed to run.
+    /// The ranks' maximum useful time divided by their maximum unfrozen time.
     pub communication: f64,
 }
 
 impl Efficiency {
-    /// `None` until a rank has run. Several worlds are weighted by their ranks' time, since ranks
-    /// of different worlds never wait for each other.
+    /// The efficiencies of `ranks`, or `None` until a rank has run. Maxima are taken within each
+    /// world, since ranks of different worlds never wait for each other.
     pub fn of(ranks: &[RankTotals]) -> Option<Self> {
         let mut worlds: BTreeMap<u32, Vec<&RankTotals>> = BTreeMap::new();
         for rank in ranks {
@@ -43,7 +44,8 @@ impl Efficiency {
         ]
     }
 
-    /// From rank-seconds: the useful ones, those if all had the most, and those that they could run.
+    /// The efficiencies from three sums over ranks: useful time, useful time if every rank had the
+    /// maximum, and unfrozen time if every rank had the maximum.
     pub(crate) fn from_sums(useful: f64, balanced: f64, available: f64) -> Option<Self> {
         (available > 0.0).then(|| Self {
             parallel: useful / available,

@@ -1,79 +1,82 @@
-//! One rank's calls, freezes and parks, one by one.
+//! One rank's calls, freezes and parks as individual spans of time, for a Perfetto trace.
 //!
-//! Its size is bounded. When it is full, neighbours that are short are folded into one span, so the
-//! whole run stays covered and the long calls stay as they were.
+//! A timeline has a maximum size. When it is full, adjacent short spans are folded into one, so the
+//! whole run stays covered and long calls stay as they were.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-/// A row of a timeline. The spans of one are in order and never overlap.
+/// A row of a timeline. A track's spans are in time order and never overlap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Track {
-    /// The outermost calls of one thread. Threads are numbered as they first call MPI.
+    /// The MPI calls of one thread. Threads are numbered in the order of their first MPI call.
     Calls(u16),
-    /// Times frozen for other jobs' slices or by suspension.
+    /// Periods frozen for other jobs' slices or by suspension.
     Freezes,
-    /// Times frozen while it waited in MPI.
+    /// Periods parked, which means frozen while waiting in MPI.
     Parks,
-    /// Times in which some calls are missing. The name says which and why.
+    /// Periods in which some calls were not recorded. The span's name says which calls and why.
     Gaps,
 }
 
 /// One event, or several that were folded together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
-    /// Nanoseconds on the machine's monotonic clock.
+    /// The start, in nanoseconds on the host's monotonic clock.
     pub start_ns: u64,
-    /// The same.
+    /// The end, on the same clock.
     pub end_ns: u64,
-    /// The part of it that the events took, as far as they were timed.
+    /// The nanoseconds within the span that its events took, as far as they were timed.
     pub busy_ns: u64,
-    /// How many events it stands for.
+    /// The number of events in the span.
     pub events: u32,
-    /// An index into [`Timeline::names`], unless the events differ.
+    /// An index into [`Timeline::names`], or `None` if the span's events have different names.
     pub name: Option<u16>,
 }
 
-/// What happened to a rank, and when.
+/// The spans of one rank.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Timeline {
     /// When the rank started, on the clock of its spans.
     pub start_ns: u64,
-    /// When it ended.
+    /// When the rank ended, on the same clock.
     pub end_ns: u64,
-    /// What the spans are called.
+    /// The names that spans refer to by index.
     pub names: Vec<String>,
-    /// The tracks that have a span.
+    /// The spans of each track that has any.
     pub tracks: BTreeMap<Track, Vec<Span>>,
-    /// Neighbours that together last no longer than this have been folded.
+    /// Adjacent spans that together last no longer than this have been folded into one.
     pub resolution_ns: u64,
     spans: usize,
     limit: usize,
 }
 
 impl Timeline {
-    /// The most spans of one job, unless that leaves a rank less than [`FEWEST`](Self::FEWEST).
-    pub const MOST: usize = 400_000;
-    /// What a rank may always keep.
-    pub const FEWEST: usize = 512;
-    /// The name of the time before a rank was observed.
+    /// The most spans of all of a job's ranks together, unless that would leave a rank fewer than
+    /// [`MIN_RANK_SPANS`](Self::MIN_RANK_SPANS).
+    pub const MAX_JOB_SPANS: usize = 400_000;
+    /// The number of spans that a rank may keep however large its job is.
+    pub const MIN_RANK_SPANS: usize = 512;
+    /// The name of the span that covers the time before a rank was observed.
     pub const LATE: &str = "Not yet observed";
     const MAX_NAMES: usize = 1024;
 
-    /// An empty timeline with its share of a job's spans.
+    /// An empty timeline for one rank of a job with `ranks` ranks.
     pub fn for_one_of(ranks: usize) -> Self {
         let mut timeline = Self::default();
         timeline.share_with(ranks);
         timeline
     }
 
-    /// Folds it down to its share of a job's spans.
+    /// Limits the timeline to one rank's share of the spans of a job with `ranks` ranks, folding
+    /// spans if need be.
     pub fn share_with(&mut self, ranks: usize) {
-        self.limit = (Self::MOST / ranks.max(1)).max(Self::FEWEST);
+        self.limit = (Self::MAX_JOB_SPANS / ranks.max(1)).max(Self::MIN_RANK_SPANS);
         self.fit();
     }
 
-    /// The index of a name. When there are too many names, it is that of none.
+    /// The index of `name`, which is added if it is new. If the table is full, the index is out of
+    /// range and the span has no name.
     pub fn name(&mut self, name: &str) -> u16 {
         let known = self.names.iter().position(|known| known == name);
         if known.is_none() && self.names.len() < Self::MAX_NAMES {
@@ -83,14 +86,15 @@ impl Timeline {
         known.map_or(u16::MAX, |index| index as u16)
     }
 
-    /// Adds an event. It is moved to begin no earlier than the end of the one before it.
+    /// Adds an event. If it overlaps the track's previous span, its start is moved to that span's
+    /// end.
     pub fn push(&mut self, track: Track, name: u16, time: Range<u64>) {
         let busy_ns = time.end.saturating_sub(time.start);
         let (start_ns, end_ns) = (time.start, time.end);
         self.push_span(track, Span { start_ns, end_ns, busy_ns, events: 1, name: Some(name) });
     }
 
-    /// Adds calls of which only the number is known.
+    /// Adds a period in which `calls` calls were made but their records were lost.
     pub fn push_loss(&mut self, thread: u16, name: u16, time: Range<u64>, calls: u64) {
         let (start_ns, end_ns, events) = (time.start, time.end, calls.min(u32::MAX.into()) as u32);
         let span = Span { start_ns, end_ns, busy_ns: 0, events, name: Some(name) };
@@ -120,7 +124,8 @@ impl Timeline {
         if self.spans <= self.limit {
             return;
         }
-        // With room to spare, so that it is not done again at once.
+        // Fold down to three quarters of the limit, so that the next span does not trigger another
+        // pass.
         while self.spans > self.limit / 4 * 3 && self.resolution_ns < u64::MAX {
             self.resolution_ns = self.resolution_ns.saturating_mul(2).max(1000);
             for spans in self.tracks.values_mut() {
@@ -132,7 +137,8 @@ impl Timeline {
 }
 
 impl Span {
-    /// Takes in the next span if the two together are short enough, and says whether it did.
+    /// Extends this span over `next` if together they last at most `resolution_ns`. Returns whether
+    /// it did.
     fn absorb(&mut self, next: &Self, resolution_ns: u64) -> bool {
         let fits = resolution_ns > 0 && next.end_ns - self.start_ns <= resolution_ns;
         if fits {
@@ -160,7 +166,7 @@ mod tests {
             now += length + 200;
         }
         let spans = &timeline.tracks[&Track::Calls(0)];
-        assert!(spans.len() <= Timeline::FEWEST);
+        assert!(spans.len() <= Timeline::MIN_RANK_SPANS);
         assert!(spans.is_sorted_by(|a, b| a.end_ns <= b.start_ns));
         assert_eq!(spans.iter().map(|span| span.events).sum::<u32>(), 100_000);
         assert_eq!(spans.iter().filter(|it| (it.name, it.events) == (Some(long), 1)).count(), 10);

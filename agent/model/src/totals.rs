@@ -1,4 +1,5 @@
-//! What was observed of a job. Ranks appear in the JSON report as they are defined here.
+//! What the observer measured of a job's ranks: its output, which is sent to the controller and
+//! stored there. The report's JSON is a separate type, in `lockstep-report`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use crate::timeline::Timeline;
 pub enum Route {
     /// Uprobes and the sampler.
     Ebpf,
-    /// The preloaded library.
+    /// The preloaded PMPI library.
     Pmpi,
 }
 
@@ -40,9 +41,9 @@ pub enum Phase {
     Starting,
     /// Running outside MPI.
     Computing,
-    /// In a call that moves data and has not lasted long.
+    /// In a call that moves data and has not yet lasted long enough to count as waiting.
     Communicating,
-    /// In a call that waits for others.
+    /// In a call that waits for other ranks.
     Waiting,
     /// In MPI-IO, or blocked on a disk.
     Io,
@@ -82,15 +83,18 @@ impl Phase {
     }
 }
 
-/// A rank's outermost calls of one function. While it runs, `bytes` can become unknown, and it
-/// and `count` fall only when an estimate becomes a lower bound.
+/// One rank's calls of one MPI function, not counting calls that MPI makes to itself.
+///
+/// While the rank runs, `bytes` can become unknown. `count` and `bytes` fall only when an estimate
+/// is replaced by a lower bound.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct CallTotals {
-    /// Calls begun.
+    /// The number of calls begun.
     pub count: u64,
-    /// Seconds inside them, without frozen time.
+    /// Seconds inside the calls, without frozen time.
     pub time_s: f64,
-    /// Send counts times their types' sizes. `None` for receives, and if any size was unknown.
+    /// Bytes sent: each call's count times its datatype's size. `None` for receives, and if any
+    /// size was unknown.
     pub bytes: Option<u64>,
     /// Whether every call was counted and timed. If not, the other fields are estimates.
     pub exact: bool,
@@ -99,77 +103,81 @@ pub struct CallTotals {
     pub at_least: bool,
 }
 
-/// The calls with a value from half of `below` up to, and not including, `below`.
+/// A histogram bucket, for values from `below / 2` up to but not including `below`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Bucket {
     /// A power of two. The bucket of 2³⁹ also holds all larger values.
     pub below: u64,
-    /// The number of calls.
+    /// The number of values in the bucket.
     pub count: u64,
 }
 
-/// Distributions over the calls that were seen one by one. Empty buckets are left out.
+/// Histograms of one kind of call, over the calls that were observed one by one. Empty buckets are
+/// left out.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KindHistograms {
-    /// Nanoseconds a call.
+    /// The calls' durations in nanoseconds.
     pub duration_ns: Vec<Bucket>,
-    /// Bytes a call, where known.
+    /// The calls' sizes in bytes, where known.
     pub size_bytes: Vec<Bucket>,
 }
 
-/// One rank, from the end of `MPI_Init` to the start of `MPI_Finalize`, its death, or now.
+/// One rank's totals, from the end of `MPI_Init` to the start of `MPI_Finalize`, the rank's death,
+/// or now.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RankTotals {
     /// The rank in `MPI_COMM_WORLD`, as its launcher gave it; 0 without a launcher.
     pub rank: u32,
-    /// Which of the job's MPI worlds it is in, from 0: a script can call `mpirun` many times.
+    /// The index of the rank's `MPI_COMM_WORLD` among the job's, from 0: a script can run `mpirun`
+    /// many times.
     pub world: u32,
-    /// The machine's name.
+    /// The name of the rank's host.
     pub host: String,
-    /// The process on that machine.
+    /// The rank's process id on that host.
     pub pid: u32,
-    /// What it is doing now.
+    /// What the rank is doing now.
     #[serde(skip)]
     pub phase: Phase,
-    /// Seconds in all.
+    /// Wall time in seconds, frozen time included.
     pub wall_s: f64,
     /// Seconds in which any thread was inside MPI, without frozen time.
     pub mpi_s: f64,
     /// Seconds frozen for other jobs' slices or by suspension.
     pub frozen_s: f64,
-    /// Seconds frozen while it waited in MPI. They are part of `mpi_s`.
+    /// Seconds parked, which means frozen while waiting in MPI. They are part of `mpi_s`.
     pub parked_s: f64,
-    /// Seconds that probes, the sampler or the PMPI library took from it.
+    /// Estimated seconds that probes, the sampler or the PMPI library took from the rank.
     pub overhead_s: f64,
     /// Whether `mpi_s` and every entry of `calls` are exact.
     pub exact: bool,
     /// Whether observation began late, so that earlier time and calls are missing.
     pub partial: bool,
-    /// Whether it reached `MPI_Finalize` or `MPI_Abort`.
+    /// Whether the rank reached `MPI_Finalize` or `MPI_Abort`.
     pub finalized: bool,
-    /// Seconds for which it and all the job's other ranks on its machine have each been in one call.
+    /// Seconds for which every rank of the job on this host has been stuck in one MPI call, or 0.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub stalled_s: f64,
-    /// By C name, such as `MPI_Send`.
+    /// The rank's calls, by the function's C name, such as `MPI_Send`.
     pub calls: BTreeMap<String, CallTotals>,
-    /// By kind of call, such as `send` or `collective`.
+    /// Histograms by kind of call, such as `send` or `collective`.
     pub histograms: BTreeMap<String, KindHistograms>,
-    /// The CPUs on which its first thread was allowed after `MPI_Init`, by the kernel's numbers.
+    /// The CPU affinity of the rank's main thread after `MPI_Init`, in the kernel's CPU numbers.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cpus: Vec<u32>,
-    /// Seconds in which that thread could run and had no CPU, if the kernel counts them.
+    /// Seconds that the main thread waited on a run queue, if the kernel counts them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub runqueue_s: Option<f64>,
-    /// Whom it sent to. This and the next two are filled once it has ended.
+    /// The rank's point-to-point messages. Filled in when the rank ends.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub traffic: Option<Traffic>,
-    /// Where it spent the most time in MPI, the greatest first.
+    /// The call sites with the most time in MPI, the most first. Filled in when the rank ends.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub call_sites: Vec<CallSite>,
-    /// How its time was divided as it went by.
+    /// How the rank's time was divided, step by step. Filled in when the rank ends.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub phases: Option<PhaseSeries>,
-    /// Its calls one by one, if they were traced. They stay in the process that observed them.
+    /// The rank's individual calls, if they were traced. Never sent or stored, so only `run` and
+    /// `corun` have them.
     #[serde(skip)]
     pub timeline: Option<Arc<Timeline>>,
 }
@@ -184,7 +192,7 @@ impl RankTotals {
         if self.partial { Accuracy::Incomplete } else { Accuracy::exact_if(self.exact) }
     }
 
-    /// Seconds in which the rank was allowed to run.
+    /// Seconds in which the rank was not frozen.
     pub fn running_s(&self) -> f64 {
         (self.wall_s - self.frozen_s).max(0.0)
     }
@@ -195,23 +203,24 @@ impl RankTotals {
     }
 }
 
-/// A process that has an MPI library but could not be observed, or that starts ranks elsewhere.
+/// A process that has an MPI library but could not be observed, or a launcher whose ranks run on
+/// other hosts.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Unobserved {
-    /// The process.
+    /// The process id.
     pub pid: u32,
     /// One of a few fixed words, such as `unreadable`, fit for a metric label.
     pub cause: String,
-    /// The same for people, with the details.
+    /// The cause as a sentence for people, with details.
     pub reason: String,
 }
 
 impl Unobserved {
-    /// The cause for a launcher whose ranks are out of sight.
+    /// The `cause` of a launcher whose ranks run on other hosts.
     pub const ELSEWHERE: &str = "elsewhere";
 }
 
-/// A job's ranks on one machine.
+/// A job's ranks on one node or, after [`merge`](Self::merge), on all its nodes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobTotals {
     /// The name of the ranks' program, once there is a rank.
@@ -220,11 +229,11 @@ pub struct JobTotals {
     pub route: Option<Route>,
     /// The size of the largest world, if the launcher gave it. Ranks may be on other machines.
     pub world_size: Option<u32>,
-    /// In order of world and rank.
+    /// The observed ranks, sorted by world and then by rank.
     pub ranks: Vec<RankTotals>,
     /// Processes that are missing from `ranks`, with the reason.
     pub unobserved: Vec<Unobserved>,
-    /// Processor seconds that the agent spent on observing this job.
+    /// CPU seconds that the agent spent on observing this job.
     pub agent_cpu_s: f64,
 }
 
