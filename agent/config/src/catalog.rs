@@ -4,12 +4,15 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::{fs, io};
 
-use crate::check::{self, check};
-use crate::error::unknown;
+use crate::check;
+use crate::choice::{Choice, Group};
+use crate::error::{Error, Origin, unknown};
+use crate::files::{self, Document};
 use crate::json::{self, Content, Node};
+use crate::keys::FormatVersion;
 use crate::radical::{self, Omissions};
-use crate::schema::{self, Shape};
-use crate::{Choice, Document, Error, Group, Origin, Settings, files};
+use crate::settings::{Picked, Settings};
+use crate::values::{PlainName, label};
 
 /// Named alternatives, gathered from one layer of documents after another.
 #[derive(Clone, Debug, Default)]
@@ -51,12 +54,6 @@ impl Alternatives {
     }
 }
 
-pub(crate) struct Picked {
-    pub name: String,
-    pub origin: Origin,
-    pub node: Node,
-}
-
 /// All that can be chosen. Every part of it has been checked, chosen or not.
 #[derive(Clone, Debug, Default)]
 pub struct Catalog {
@@ -67,8 +64,8 @@ pub struct Catalog {
     omissions: BTreeMap<String, Omissions>,
     /// The names of those sites, by their [full names](radical::full_name).
     full_names: BTreeMap<String, String>,
-    /// By the name of a group of the agent document.
-    groups: BTreeMap<&'static str, Alternatives>,
+    /// The groups of the agent documents.
+    groups: BTreeMap<Group, Alternatives>,
 }
 
 impl Catalog {
@@ -110,45 +107,55 @@ impl Catalog {
     }
 
     fn add(&mut self, document: &Document) -> Result<(), Error> {
-        let layer = self.layers.len();
         let root = json::parse(&document.name, &document.bytes)?;
         let is_for_agents = is_for_agents(&document.name, &root);
         let Content::Object(mut members) = root.content else {
             return Err(root.origin.error("expected an object"));
         };
         // A newer format's keys would otherwise be reported as unknown.
-        for (_, mut version) in members.extract_if(.., |(name, _)| name == "schema") {
-            check("schema", &mut version, &Shape::Number(schema::VERSION, schema::VERSION))?;
+        for (_, version) in members.extract_if(.., |(name, _)| name == "schema") {
+            check::holds::<FormatVersion>("schema", &version)?;
         }
-        for (mut name, mut node) in members {
+        for (name, node) in members {
             if is_for_agents {
-                let key =
-                    check::key_of(&name, schema::AGENT).map_err(|it| node.origin.error(it))?;
-                check(&name, &mut node, &key.shape)?;
-                let group = self.groups.entry(key.name).or_default();
-                for (name, variant) in node.members() {
-                    group.insert(layer, name.into(), variant.clone())?;
-                }
+                self.add_group(&name, &node)?;
             } else {
-                check::label(&name).map_err(|cause| node.origin.error(cause))?;
-                let is_flat = radical::is_flat(&node);
-                if let Some(full) = radical::full_name(&document.name, &name).filter(|_| is_flat) {
-                    name = self.choose_name(name, full);
-                }
-                self.omissions.remove(&name);
-                if is_flat {
-                    let omissions;
-                    (node, omissions) = radical::translate(&name, &node)?;
-                    self.omissions.insert(name.clone(), omissions);
-                }
-                match &*name {
-                    "default" => check(&name, &mut node, &Shape::Text(schema::name))?,
-                    _ => check::site(&name, &mut node)?,
-                }
-                self.sites.insert(layer, name, node)?;
+                self.add_site(&document.name, name, node)?;
             }
         }
         Ok(())
+    }
+
+    fn add_group(&mut self, name: &str, variants: &Node) -> Result<(), Error> {
+        let Some(group) = Group::OF_AGENTS.into_iter().find(|group| group.name() == name) else {
+            let valid = Group::OF_AGENTS.into_iter().map(Group::name);
+            return Err(variants.origin.error(unknown("key", name, valid)));
+        };
+        check::group(group, name, variants)?;
+        let alternatives = self.groups.entry(group).or_default();
+        for (name, variant) in variants.members() {
+            alternatives.insert(self.layers.len(), name.into(), variant.clone())?;
+        }
+        Ok(())
+    }
+
+    fn add_site(&mut self, file: &str, mut name: String, mut site: Node) -> Result<(), Error> {
+        label(&name).map_err(|cause| site.origin.error(cause))?;
+        let is_flat = radical::is_flat(&site);
+        if let Some(full) = radical::full_name(file, &name).filter(|_| is_flat) {
+            name = self.choose_name(name, full);
+        }
+        self.omissions.remove(&name);
+        if is_flat {
+            let omissions;
+            (site, omissions) = radical::translate(&name, &site)?;
+            self.omissions.insert(name.clone(), omissions);
+        }
+        match &*name {
+            "default" => check::holds::<PlainName>(&name, &site)?,
+            _ => check::site(&name, &site)?,
+        }
+        self.sites.insert(self.layers.len(), name, site)
     }
 
     /// Sites of two of RADICAL-Pilot's files can have one name, and then both go by their full names.
@@ -178,20 +185,20 @@ impl Catalog {
         if let Some(refusal) = self.omissions.get(&site.name).and_then(|it| it.refusal.clone()) {
             return Err(refusal);
         }
-        let mut variants = Vec::new();
+        let mut variants = BTreeMap::new();
         for group in Group::ALL {
             let kind = format!("{} variant", group.name());
             let picked = self.group(&site.name, group).pick(&kind, choice.variants.get(&group))?;
             variants.extend(picked.map(|picked| (group, picked)));
         }
-        Ok(Settings::new(site, variants))
+        Settings::new(site, variants)
     }
 
     fn group(&self, site: &str, group: Group) -> Alternatives {
         if group != Group::Access {
-            return self.groups.get(group.name()).cloned().unwrap_or_default();
+            return self.groups.get(&group).cloned().unwrap_or_default();
         }
-        let schemas = self.sites.get(site).and_then(|site| site.get("access")?.get("schemas"));
+        let schemas = self.sites.get(site).and_then(|site| site.at(&["access", "schemas"]));
         let members = schemas.into_iter().flat_map(Node::members);
         Alternatives { members: members.map(|(name, it)| (name.into(), (0, it.clone()))).collect() }
     }
@@ -224,7 +231,7 @@ impl Catalog {
             warnings.extend(refusal.as_ref().map(Error::to_string).or(origin.map(without_effect)));
         }
         for site in self.sites.names() {
-            let options = self.sites.get(site).and_then(|it| it.get("bootstrap")?.get("options"));
+            let options = self.sites.get(site).and_then(|it| it.at(&["bootstrap", "options"]));
             let Some(options) = options else { continue };
             let schemas = self.group(site, Group::Access);
             let groups = || self.groups.values().chain([&schemas]);
@@ -241,6 +248,6 @@ impl Catalog {
 /// By the file's name, or else by its keys.
 fn is_for_agents(path: &str, root: &Node) -> bool {
     let name = path.rsplit('/').next().unwrap_or(path);
-    let has_a_group = || schema::AGENT.iter().any(|group| root.get(group.name).is_some());
+    let has_a_group = || Group::OF_AGENTS.iter().any(|group| root.get(group.name()).is_some());
     name.starts_with("agent") || (!name.starts_with("resource") && has_a_group())
 }

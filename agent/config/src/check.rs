@@ -1,37 +1,87 @@
-//! Holds a document against the schema. What passes needs no further checks.
+//! The checks that one struct cannot make: groups of variants, and keys that must agree.
 
-use serde_json::Value;
+use std::collections::BTreeMap;
 
-use crate::error::unknown;
-use crate::json::{Content, Node};
-use crate::schema::{self, FIRST_AGENT, Key, OTHER_AGENT, Shape};
-use crate::{Error, JobManager, pieces};
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+use crate::choice::Group;
+use crate::de::read;
+use crate::error::{Error, unknown};
+use crate::json::Node;
+use crate::keys::{ConfigKeys, EndpointKeys, FirstAgentKeys, OtherAgentKeys, SiteKeys, TuningKeys};
+use crate::values::{PlainName, label};
 
 /// Checks one site, and that its parts agree.
-pub(crate) fn site(name: &str, site: &mut Node) -> Result<(), Error> {
-    check(name, site, &Shape::Record(schema::SITE))?;
-    let Some(schemas) = site.get("access").and_then(|access| access.get("schemas")) else {
-        return Ok(());
-    };
+pub(crate) fn site(name: &str, site: &Node) -> Result<(), Error> {
+    let lrms = read::<SiteKeys>(name, site)?.resource.lrms;
+    let Some(schemas) = site.at(&["access", "schemas"]) else { return Ok(()) };
+    let path = format!("{name}.access.schemas");
+    group(Group::Access, &path, schemas)?;
     let default = schemas.get("default").ok_or_else(|| {
         schemas.origin.error("schemas needs a \"default\", which names one of its variants")
     })?;
-    let names = || schemas.members().map(|(name, _)| name).filter(|&name| name != "default");
-    names_one_of("variant", default, names)?;
+    let variants = || schemas.members().filter(|&(name, _)| name != "default");
+    names_one_of("variant", default, || variants().map(|(name, _)| name))?;
 
-    let lrms = site.get("resource").and_then(|resource| resource.get("lrms")?.text());
-    for url in schemas.members().filter_map(|(_, schema)| schema.get("job_manager_endpoint")) {
-        if let Some((lrms, Ok(manager))) = lrms.zip(url.text().map(str::parse::<JobManager>))
-            && manager.lrms != lrms
+    for (_, variant) in variants() {
+        let manager = read::<EndpointKeys>(&path, variant)?.job_manager_endpoint;
+        if let Some((lrms, manager)) = lrms.zip(manager.map(|url| url.target.lrms))
+            && manager != lrms
         {
-            let cause = format!("the endpoint is for {}, but lrms is {lrms}", manager.lrms);
-            return Err(url.origin.error(cause));
+            let url = variant.get("job_manager_endpoint").unwrap_or(variant);
+            return Err(url
+                .origin
+                .error(format!("the endpoint is for {manager}, but lrms is {lrms}")));
         }
     }
     Ok(())
 }
 
-/// Checks that a `default` names something.
+/// Checks every variant of a group, but not that its `default` names one: a later file may add it.
+pub(crate) fn group(group: Group, path: &str, variants: &Node) -> Result<(), Error> {
+    holds::<BTreeMap<String, IgnoredAny>>(path, variants)?;
+    for (name, variant) in variants.members() {
+        label(name).map_err(|cause| variant.origin.error(format!("{path}: {cause}")))?;
+        let path = format!("{path}.{name}");
+        match group {
+            _ if name == "default" => holds::<PlainName>(&path, variant),
+            Group::Access => holds::<EndpointKeys>(&path, variant),
+            Group::Config => holds::<ConfigKeys>(&path, variant),
+            Group::Tuning => holds::<TuningKeys>(&path, variant),
+            Group::Layout => layout(&path, variant),
+        }?;
+    }
+    Ok(())
+}
+
+fn layout(path: &str, agents: &Node) -> Result<(), Error> {
+    holds::<BTreeMap<String, IgnoredAny>>(path, agents)?;
+    for (name, agent) in agents.members() {
+        match agent_number(name) {
+            Some(0) => holds::<FirstAgentKeys>(&format!("{path}.{name}"), agent)?,
+            Some(_) => holds::<OtherAgentKeys>(&format!("{path}.{name}"), agent)?,
+            None => {
+                let cause = unknown("key", name, ["agent_0", "agent_1", "..."].into_iter());
+                return Err(agent.origin.error(format!("{path}: {cause}")));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The `N` of `agent_N`.
+pub(crate) fn agent_number(name: &str) -> Option<usize> {
+    let number = name.strip_prefix("agent_")?;
+    number.parse::<u16>().ok().filter(|parsed| parsed.to_string() == number).map(usize::from)
+}
+
+/// Checks that the key at `path` holds a `T`.
+pub(crate) fn holds<T: DeserializeOwned>(path: &str, node: &Node) -> Result<(), Error> {
+    read::<T>(path, node)?;
+    Ok(())
+}
+
+/// Checks that a `default` is one of `names`.
 pub(crate) fn names_one_of<'a, I: Iterator<Item = &'a str>>(
     kind: &str,
     default: &Node,
@@ -42,102 +92,4 @@ pub(crate) fn names_one_of<'a, I: Iterator<Item = &'a str>>(
         return Ok(());
     }
     Err(default.origin.error(format!("\"default\" names an {}", unknown(kind, name, names()))))
-}
-
-/// Checks the value of the key at `path`, and puts its words in lower case.
-pub(crate) fn check(path: &str, node: &mut Node, shape: &Shape) -> Result<(), Error> {
-    let origin = node.origin.clone();
-    let members = match (&mut node.content, shape) {
-        (_, Shape::Foreign(reason)) => {
-            return Err(origin.error(format!("{path} has no counterpart in Lockstep: {reason}")));
-        }
-        (Content::Plain(value), _) => {
-            return plain(value, shape).map_err(|cause| origin.error(format!("{path}: {cause}")));
-        }
-        (Content::Object(members), _) => members,
-    };
-    if !matches!(shape, Shape::Record(_) | Shape::Named(_) | Shape::Variants(_) | Shape::Layout) {
-        return Err(origin.error(format!("{path}: expected {}, not an object", expected(shape))));
-    }
-    for (name, member) in members {
-        let shape = shape_of(name, shape)
-            .map_err(|cause| member.origin.error(format!("{path}: {cause}")))?;
-        check(&format!("{path}.{name}"), member, shape)?;
-    }
-    Ok(())
-}
-
-/// The shape of a member of an object.
-fn shape_of<'a>(member: &str, object: &'a Shape) -> Result<&'a Shape, String> {
-    match object {
-        Shape::Record(keys) => key_of(member, keys).map(|key| &key.shape),
-        Shape::Variants(_) if member == "default" => Ok(&Shape::Text(schema::name)),
-        Shape::Named(_) if member == "default" => Err("there is no default here".into()),
-        Shape::Variants(shape) | Shape::Named(shape) => label(member).map(|()| *shape),
-        _ => match agent_number(member) {
-            Some(0) => Ok(&FIRST_AGENT),
-            Some(_) => Ok(&OTHER_AGENT),
-            None => Err(unknown("key", member, ["agent_0", "agent_1", "..."].into_iter())),
-        },
-    }
-}
-
-pub(crate) fn key_of<'a>(name: &str, keys: &'a [Key]) -> Result<&'a Key, String> {
-    let valid = keys.iter().filter(|key| !matches!(key.shape, Shape::Foreign(_)));
-    let found = keys.iter().find(|key| key.name == name);
-    found.ok_or_else(|| unknown("key", name, valid.map(|key| key.name)))
-}
-
-/// Checks the name of a site or a variant.
-pub(crate) fn label(name: &str) -> Result<(), String> {
-    if name.is_empty() || !name.chars().all(|c| c.is_alphanumeric() || "._-+".contains(c)) {
-        return Err(format!("{name:?} is no name: use letters, digits and ._-+"));
-    }
-    Ok(())
-}
-
-pub(crate) fn agent_number(name: &str) -> Option<usize> {
-    let number = name.strip_prefix("agent_")?;
-    number.parse::<u16>().ok().filter(|parsed| parsed.to_string() == number).map(usize::from)
-}
-
-fn plain(value: &mut Value, shape: &Shape) -> Result<(), String> {
-    let mut shown = value.to_string();
-    shown.truncate(shown.floor_char_boundary(60));
-    let verdict = match (value, shape) {
-        (Value::Array(items), Shape::List(shape)) => {
-            return items.iter_mut().try_for_each(|item| plain(item, shape));
-        }
-        (Value::Bool(_), Shape::Switch) => Ok(()),
-        (Value::Number(number), &Shape::Number(least, most))
-            if number.as_u64().is_some_and(|number| (least..=most).contains(&number)) =>
-        {
-            Ok(())
-        }
-        (Value::String(text), _) if text.contains('\0') => Err("expected no NUL".into()),
-        (Value::String(word), Shape::Word(words))
-            if words.iter().any(|known| known.eq_ignore_ascii_case(word)) =>
-        {
-            word.make_ascii_lowercase();
-            Ok(())
-        }
-        (Value::String(text), Shape::Text(approve)) => approve(text),
-        (Value::String(path), Shape::Path) if !path.is_empty() => pieces(path).map(drop),
-        _ => Err(format!("expected {}", expected(shape))),
-    };
-    verdict.map_err(|cause| format!("{cause}, not {shown}"))
-}
-
-fn expected(shape: &Shape) -> String {
-    match shape {
-        Shape::Switch => "true or false".into(),
-        Shape::Number(least, most) if least == most => least.to_string(),
-        Shape::Number(least, most) => format!("a whole number from {least} to {most}"),
-        Shape::Word([only]) => format!("{only:?}"),
-        Shape::Word(words) => format!("one of {}", words.join(", ")),
-        Shape::Text(_) => "a string".into(),
-        Shape::Path => "a path".into(),
-        Shape::List(_) => "a list of strings".into(),
-        _ => "an object".into(),
-    }
 }

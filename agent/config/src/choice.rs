@@ -6,8 +6,7 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use crate::error::unknown;
-use crate::{Error, Origin};
+use crate::error::{Error, Origin, unknown};
 
 const FILES: &str = "LOCKSTEP_CONFIG";
 const SITE: &str = "LOCKSTEP_SITE";
@@ -29,6 +28,8 @@ pub enum Group {
 impl Group {
     /// Every group.
     pub const ALL: [Self; 4] = [Self::Access, Self::Config, Self::Tuning, Self::Layout];
+    /// The groups that an agent document has.
+    pub(crate) const OF_AGENTS: [Self; 3] = [Self::Config, Self::Tuning, Self::Layout];
 
     /// Its name on the command line.
     pub fn name(self) -> &'static str {

@@ -1,6 +1,27 @@
 //! The URLs of an access schema.
 
+use std::fmt;
 use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+/// A site's batch system, which RADICAL-Pilot calls its local resource management system.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Lrms {
+    /// There is none: processes are started directly.
+    Fork,
+    /// Slurm.
+    Slurm,
+    /// PBS Pro or Torque.
+    Pbs,
+}
+
+impl fmt::Display for Lrms {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(out)
+    }
+}
 
 /// A machine that ssh reaches.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,8 +58,8 @@ fn split(url: &str) -> Option<(String, &str)> {
 /// Where batch jobs are submitted.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct JobManager {
-    /// The batch system, as a value of `resource.lrms`.
-    pub lrms: &'static str,
+    /// The batch system.
+    pub lrms: Lrms,
     /// `None` for this machine.
     pub remote: Option<Remote>,
 }
@@ -48,10 +69,10 @@ impl FromStr for JobManager {
 
     fn from_str(url: &str) -> Result<Self, String> {
         let manager = split(url).and_then(|(scheme, authority)| match (&*scheme, authority) {
-            ("fork", "" | "localhost") => Some(Self { lrms: "fork", remote: None }),
-            ("slurm", "" | "localhost") => Some(Self { lrms: "slurm", remote: None }),
+            ("fork", "" | "localhost") => Some(Self { lrms: Lrms::Fork, remote: None }),
+            ("slurm", "" | "localhost") => Some(Self { lrms: Lrms::Slurm, remote: None }),
             ("slurm+ssh", _) => {
-                Some(Self { lrms: "slurm", remote: Some(Remote::parse(authority)?) })
+                Some(Self { lrms: Lrms::Slurm, remote: Some(Remote::parse(authority)?) })
             }
             _ => None,
         });
@@ -90,7 +111,7 @@ mod tests {
     fn a_remote_has_a_destination_and_perhaps_a_port() {
         let remote = Remote { destination: "ada@otter.example".into(), port: Some(2222) };
         let manager: JobManager = "SLURM+ssh://ada@otter.example:2222/".parse().unwrap();
-        assert_eq!(manager, JobManager { lrms: "slurm", remote: Some(remote) });
+        assert_eq!(manager, JobManager { lrms: Lrms::Slurm, remote: Some(remote) });
     }
 
     #[test]

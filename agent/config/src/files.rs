@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-use crate::Error;
+use crate::error::Error;
 
 const SYSTEM_DIRECTORY: &str = "/etc/lockstep";
 const MAX_BYTES: u64 = 1 << 20;

@@ -6,8 +6,10 @@ use std::path::PathBuf;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command, Parser, value_parser};
 
-use crate::schema::{self, Key, Shape};
-use crate::{Catalog, Choice, Error, Origin, Settings, Variant};
+use crate::bindings::bound;
+use crate::catalog::Catalog;
+use crate::choice::{Choice, Variant};
+use crate::error::{Error, Origin};
 
 /// An operator's way out must not depend on a file being right.
 const RESCUE_COMMAND: &str = "thaw";
@@ -75,10 +77,12 @@ fn configure(program: Command, glance: &ArgMatches, choice: &Choice) -> Result<C
     };
     let settings = Catalog::load(&choice.files)?.resolve(choice)?;
     let mut defaults = Vec::new();
-    for (path, key, flag) in bound(command) {
+    for (binding, flag) in bound(command) {
         let source = given.value_source(flag.get_id().as_str());
-        if source.is_none_or(|source| source == ValueSource::DefaultValue) {
-            let value = flag_value(&settings, &path, key)?;
+        let is_given = source.is_some_and(|source| source != ValueSource::DefaultValue);
+        let setting = settings.get(binding.key);
+        if !is_given && setting.origin != Origin::BuiltIn {
+            let value = binding.flag_value(&setting)?;
             // clap keeps defaults for as long as the program runs.
             defaults.extend(value.map(|value| (flag.get_id().clone(), &*value.leak())));
         }
@@ -93,61 +97,4 @@ fn configure(program: Command, glance: &ArgMatches, choice: &Choice) -> Result<C
         Some(name) => program.mut_subcommand(name, apply),
         None => apply(program),
     })
-}
-
-/// The flags of a command that keys set, each with the key's path.
-fn bound(command: &Command) -> impl Iterator<Item = (String, &'static Key, &Arg)> {
-    schema::listed().filter_map(move |(section, key)| {
-        let is_meant = |names: &[&str]| names.is_empty() || names.contains(&command.get_name());
-        let (long, _) = key.flag.filter(|(_, commands)| is_meant(commands))?;
-        let flag = command.get_arguments().find(|flag| flag.get_long() == Some(long))?;
-        Some((format!("{section}.{}", key.name), key, flag))
-    })
-}
-
-/// A key's value as one would type it, if a document sets it.
-fn flag_value(settings: &Settings, path: &str, key: &Key) -> Result<Option<String>, Error> {
-    let Some(setting) = settings.get(path).filter(|it| it.origin != Origin::BuiltIn) else {
-        return Ok(None);
-    };
-    match key.shape {
-        Shape::Path => settings.path(path),
-        _ => Ok(Some(typed(key, &setting.value))),
-    }
-}
-
-fn typed(key: &Key, value: &serde_json::Value) -> String {
-    let unit = key.name.rsplit('_').next().filter(|unit| ["ms", "s"].contains(unit));
-    value.as_str().map_or_else(|| format!("{value}{}", unit.unwrap_or_default()), String::from)
-}
-
-/// For a program's tests: each way in which the schema and its flags have drifted apart.
-pub fn unbound_keys(program: &Command) -> Vec<String> {
-    let commands: Vec<&Command> = program.get_subcommands().chain([program]).collect();
-    let mut faults = Vec::new();
-    for command in commands {
-        let name = command.get_name();
-        for (_, key) in schema::listed() {
-            if let Some((long, _)) = key.flag.filter(|(_, commands)| commands.contains(&name))
-                && command.get_arguments().all(|flag| flag.get_long() != Some(long))
-            {
-                faults.push(format!("{name} has no --{long} for {}", key.name));
-            }
-        }
-        for (path, key, flag) in bound(command) {
-            let built_in =
-                key.built_in.and_then(|json| json.parse().ok()).map(|it| typed(key, &it));
-            let default = flag.get_default_values().first().map(|it| it.to_string_lossy());
-            if built_in.is_some() && built_in.as_deref() != default.as_deref() {
-                faults.push(format!("{path} is {built_in:?}, but {default:?} in {name}"));
-            }
-            let values = flag.get_possible_values();
-            if let (Shape::Word(words), false) = (&key.shape, values.is_empty()) {
-                let refused =
-                    words.iter().filter(|word| !values.iter().any(|it| it.matches(word, false)));
-                faults.extend(refused.map(|word| format!("{name} refuses {path} = {word}")));
-            }
-        }
-    }
-    faults
 }

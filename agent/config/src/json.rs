@@ -9,7 +9,7 @@ use lockstep_text::{InputError, quote, strict, transcode};
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
-use crate::{Error, Origin};
+use crate::error::{Error, Origin};
 
 /// A value, and the line of the key that it stands under.
 #[derive(Clone, Debug)]
@@ -26,6 +26,14 @@ pub(crate) enum Content {
 }
 
 impl Node {
+    pub fn empty_object(origin: &Origin) -> Self {
+        Self { origin: origin.clone(), content: Content::Object(Vec::new()) }
+    }
+
+    pub fn plain(origin: &Origin, value: Value) -> Self {
+        Self { origin: origin.clone(), content: Content::Plain(value) }
+    }
+
     /// Empty unless it is an object.
     pub fn members(&self) -> impl Iterator<Item = (&str, &Self)> {
         let members = if let Content::Object(members) = &self.content { &members[..] } else { &[] };
@@ -34,6 +42,11 @@ impl Node {
 
     pub fn get(&self, key: &str) -> Option<&Self> {
         self.members().find(|&(name, _)| name == key).map(|(_, node)| node)
+    }
+
+    /// The value below a path of keys.
+    pub fn at(&self, path: &[&str]) -> Option<&Self> {
+        path.iter().try_fold(self, |node, key| node.get(key))
     }
 
     pub fn value(&self) -> Option<&Value> {
@@ -59,7 +72,7 @@ pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Node, Error> {
     let bytes = without_comments(transcode(bytes).map_err(located)?);
     let text = strict(&bytes).map_err(located)?;
     if text.trim().is_empty() {
-        return Ok(Node { origin: tree.origin(), content: Content::Object(Vec::new()) });
+        return Ok(Node::empty_object(&tree.origin()));
     }
     let source = Lines { rest: text.as_bytes(), line: &line };
     let mut json = serde_json::Deserializer::from_reader(source);

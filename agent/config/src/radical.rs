@@ -6,9 +6,11 @@
 
 use serde_json::{Value, json};
 
-use crate::error::unknown;
+use crate::endpoint::{FileSystem, JobManager, Lrms};
+use crate::error::{Error, unknown};
+use crate::expand::pieces;
 use crate::json::{Content, Node};
-use crate::{Error, FileSystem, JobManager, Origin, check, pieces, schema};
+use crate::values::label;
 
 /// Each key that only moves, with its place in our layout.
 const MOVED: [(&str, [&str; 2]); 5] = [
@@ -54,18 +56,21 @@ fn known_keys() -> impl Iterator<Item = &'static str> {
 /// Whether a site has keys of the flat layout, and no section of ours.
 pub(crate) fn is_flat(site: &Node) -> bool {
     known_keys().any(|key| site.get(key).is_some())
-        && schema::SITE.iter().all(|section| site.get(section.name).is_none())
+        && ["resource", "access", "bootstrap", "service"]
+            .iter()
+            .all(|section| site.get(section).is_none())
 }
 
 /// RADICAL-Pilot's own name for a site: `tacc.frontera` for `frontera` in `resource_tacc.json`.
 pub(crate) fn full_name(path: &str, site: &str) -> Option<String> {
     let group = path.rsplit('/').next()?.strip_prefix("resource_")?.strip_suffix(".json")?;
-    Some(format!("{group}.{site}")).filter(|name| check::label(name).is_ok())
+    Some(format!("{group}.{site}")).filter(|name| label(name).is_ok())
 }
 
 /// The site in our layout, each value with the line that it came from. It has yet to be checked.
 pub(crate) fn translate(name: &str, flat: &Node) -> Result<(Node, Omissions), Error> {
-    let mut site = Site { name, node: object(&flat.origin), omissions: Omissions::default() };
+    let mut site =
+        Site { name, node: Node::empty_object(&flat.origin), omissions: Omissions::default() };
     // RADICAL-Pilot writes an empty value for one that is not set.
     let is_set = |node: &&Node| {
         ![json!(null), json!(""), json!(0), json!([]), json!({})].contains(&node.to_json())
@@ -108,23 +113,23 @@ impl Site<'_> {
         self.omissions.refusal.get_or_insert(error);
     }
 
-    fn set_lrms(&mut self, manager: &Node) -> Option<&'static str> {
+    fn set_lrms(&mut self, manager: &Node) -> Option<Lrms> {
         let lrms = match &*manager.text().unwrap_or_default().to_ascii_lowercase() {
-            "fork" => "fork",
-            "slurm" => "slurm",
-            "pbspro" | "torque" => "pbs",
+            "fork" => Lrms::Fork,
+            "slurm" => Lrms::Slurm,
+            "pbspro" | "torque" => Lrms::Pbs,
             _ => {
                 let known = "FORK, SLURM, PBSPRO or TORQUE";
                 self.refuse(manager, &format!("its manager is {}, not {known}", manager.to_json()));
                 return None;
             }
         };
-        insert(&mut self.node, &["resource", "lrms"], plain(&manager.origin, lrms.into()));
+        insert(&mut self.node, &["resource", "lrms"], Node::plain(&manager.origin, json!(lrms)));
         Some(lrms)
     }
 
-    fn set_schemas(&mut self, schemas: &Node, default: Option<&Node>, lrms: Option<&str>) {
-        let mut usable = object(&schemas.origin);
+    fn set_schemas(&mut self, schemas: &Node, default: Option<&Node>, lrms: Option<Lrms>) {
+        let mut usable = Node::empty_object(&schemas.origin);
         for (name, schema) in schemas.members() {
             // A schema can be just the name of another.
             let schema = schema.text().and_then(|other| schemas.get(other)).unwrap_or(schema);
@@ -133,7 +138,7 @@ impl Site<'_> {
                 None => self.omissions.keys.push(format!("schemas.{name}")),
             }
         }
-        let first = schemas.members().next().map(|(name, it)| plain(&it.origin, name.into()));
+        let first = schemas.members().next().map(|(name, it)| Node::plain(&it.origin, name.into()));
         let Some(default) = default.cloned().or(first) else {
             return insert(&mut self.node, &["access", "schemas"], schemas.clone());
         };
@@ -167,21 +172,21 @@ impl Site<'_> {
         }
         if let Some(origin) = origin {
             let place = ["bootstrap", "pre_bootstrap_0"];
-            insert(&mut self.node, &place, plain(origin, commands.into()));
+            insert(&mut self.node, &place, Node::plain(origin, commands.into()));
         }
     }
 }
 
 /// `None` for a transport that we lack, such as `gsissh`.
-fn endpoints(schema: &Node, lrms: Option<&str>) -> Option<Node> {
-    let mut endpoints = object(&schema.origin);
+fn endpoints(schema: &Node, lrms: Option<Lrms>) -> Option<Node> {
+    let mut endpoints = Node::empty_object(&schema.origin);
     for (key, node) in schema.members().filter(|&(key, _)| !WITHOUT_EFFECT.contains(&key)) {
         let url = node.text().unwrap_or_default();
         // Without a transport in its scheme, a URL means this machine, whichever host it names.
         let url = match (key, url.split_once("://").map(|(scheme, _)| scheme)) {
             // The pilot is started inside an allocation, which ours finds by itself.
             ("job_manager_endpoint", Some("fork" | "pbspro" | "torque"))
-                if lrms != Some("fork") =>
+                if lrms != Some(Lrms::Fork) =>
             {
                 continue;
             }
@@ -193,17 +198,9 @@ fn endpoints(schema: &Node, lrms: Option<&str>) -> Option<Node> {
             // A mistake, which the check of the site names.
             _ => url,
         };
-        insert(&mut endpoints, &[key], plain(&node.origin, url.into()));
+        insert(&mut endpoints, &[key], Node::plain(&node.origin, url.into()));
     }
     Some(endpoints)
-}
-
-fn object(origin: &Origin) -> Node {
-    Node { origin: origin.clone(), content: Content::Object(Vec::new()) }
-}
-
-fn plain(origin: &Origin, value: Value) -> Node {
-    Node { origin: origin.clone(), content: Content::Plain(value) }
 }
 
 /// Puts a value below an object, and makes the objects on the way.
@@ -214,7 +211,7 @@ fn insert(parent: &mut Node, path: &[&str], node: Node) {
     };
     let place = members.iter().position(|(name, _)| name == key).unwrap_or(members.len());
     if place == members.len() {
-        members.push((key.to_string(), object(&node.origin)));
+        members.push((key.to_string(), Node::empty_object(&node.origin)));
     }
     insert(&mut members[place].1, rest, node);
 }

@@ -1,154 +1,215 @@
-//! The values in force, each with its origin.
+//! The settings in force: typed for commands, and listed with their origins for `lockstep config`.
 
 use std::collections::BTreeMap;
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::catalog::Picked;
 use crate::check::agent_number;
-use crate::json::Node;
-use crate::{Document, Error, Group, Origin, expand, schema};
+use crate::choice::Group;
+use crate::de::read;
+use crate::error::{Error, Origin};
+use crate::expand::expand;
+use crate::files::Document;
+use crate::json::{self, Node};
+use crate::keys::{
+    AccessKeys, BootstrapKeys, ConfigKeys, EndpointKeys, ResourceKeys, ServiceKeys, SiteKeys,
+    TuningKeys,
+};
 
-/// One value.
+/// The site or variant that was chosen.
+#[derive(Clone, Debug)]
+pub(crate) struct Picked {
+    pub name: String,
+    /// The flag, variable or `default` that chose it.
+    pub origin: Origin,
+    pub node: Node,
+}
+
+/// One line of the listing.
 #[derive(Clone, Debug)]
 pub struct Setting {
-    /// Its section and name, without the site or variant: `tuning.timeslice_ms`.
+    /// The section and name, without the site or variant: `tuning.timeslice_ms`.
+    /// The keys `site`, `access`, `config`, `tuning` and `layout` hold the names that were chosen.
     pub key: String,
-    /// `Null` if nothing sets it and it has no built-in value of its own.
+    /// `Null` if no document sets the key and it has no built-in value.
     pub value: Value,
-    /// Who set it.
+    /// Where the value came from.
     pub origin: Origin,
 }
 
-/// One site with one variant of each group.
-///
-/// The keys `site`, `access`, `config`, `tuning` and `layout` hold the names that were chosen.
+/// One site, with one variant of each group.
 #[derive(Clone, Debug)]
 pub struct Settings {
-    frozen: [Document; 2],
-    all: Vec<Setting>,
+    /// The site's `resource` section.
+    pub resource: ResourceKeys,
+    /// The site's `access` section.
+    pub access: AccessKeys,
+    /// The chosen variant of the site's `access.schemas`.
+    pub endpoints: EndpointKeys,
+    /// The site's `bootstrap` section.
+    pub bootstrap: BootstrapKeys,
+    /// The site's `service` section.
+    pub service: ServiceKeys,
+    /// The chosen variant of `config`.
+    pub config: ConfigKeys,
+    /// The chosen variant of `tuning`.
+    pub tuning: TuningKeys,
+    site: Picked,
+    variants: BTreeMap<Group, Picked>,
 }
 
 impl Settings {
-    pub(crate) fn new(site: Picked, variants: Vec<(Group, Picked)>) -> Self {
-        let frozen = freeze(&site, &variants);
-        let name_of = |key: &str, picked: &Picked| Setting {
-            key: key.into(),
-            value: picked.name.as_str().into(),
-            origin: picked.origin.clone(),
-        };
-        let mut all = vec![name_of("site", &site)];
-        all.extend(variants.iter().map(|(group, picked)| name_of(group.name(), picked)));
-        all.extend(schema::listed().map(|(section, key)| Setting {
-            key: format!("{section}.{}", key.name),
-            value: key.built_in.and_then(|json| json.parse().ok()).unwrap_or_default(),
-            origin: Origin::BuiltIn,
-        }));
-        let options = site.node.get("bootstrap").and_then(|bootstrap| bootstrap.get("options"));
-        for (section, node) in site.node.members() {
-            for (name, node) in node.members().filter(|(_, node)| node.value().is_some()) {
-                set(&mut all, format!("{section}.{name}"), node);
-            }
+    pub(crate) fn new(site: Picked, variants: BTreeMap<Group, Picked>) -> Result<Self, Error> {
+        fn keys<T: DeserializeOwned + Default>(picked: Option<&Picked>) -> Result<T, Error> {
+            picked.map_or_else(|| Ok(T::default()), |picked| read(&picked.name, &picked.node))
         }
-        for (group, Picked { name, node, .. }) in variants {
-            set(&mut all, group.name().into(), &node);
-            if let Some(option) = options.and_then(|options| options.get(&name)) {
-                set(&mut all, format!("bootstrap.options.{name}"), option);
-            }
-        }
-        // The keys that the schema does not list were added last.
-        let section = |setting: &Setting| {
-            let section = setting.key.split_once('.').map(|(section, _)| section);
-            section
-                .map(|own| schema::SITE.iter().chain(schema::AGENT).position(|it| it.name == own))
-        };
-        all.sort_by_key(section);
-        Self { frozen, all }
+        let SiteKeys { resource, access, bootstrap, service } = keys(Some(&site))?;
+        let endpoints = keys(variants.get(&Group::Access))?;
+        let config = keys(variants.get(&Group::Config))?;
+        let tuning = keys(variants.get(&Group::Tuning))?;
+        Ok(Self { resource, access, endpoints, bootstrap, service, config, tuning, site, variants })
     }
 
-    /// A resource and an agent document whose defaults are these settings, but for `service`.
-    /// A pilot takes them along, since its nodes may not see the files that were read.
-    pub fn frozen(&self) -> &[Document; 2] {
-        &self.frozen
+    /// The site's name.
+    pub fn site(&self) -> &str {
+        &self.site.name
     }
 
-    /// Every setting, set or not.
-    pub fn iter(&self) -> impl Iterator<Item = &Setting> {
-        self.all.iter()
+    /// The name of a group's chosen variant. A site need not have any `access` variants.
+    pub fn variant(&self, group: Group) -> Option<&str> {
+        self.variants.get(&group).map(|picked| &*picked.name)
     }
 
-    /// A setting that has a value.
-    pub fn get(&self, key: &str) -> Option<&Setting> {
-        let setting = self.all.iter().find(|setting| setting.key == key);
-        debug_assert!(setting.is_some() || key == Group::Access.name(), "{key} is no key");
-        setting.filter(|setting| !setting.value.is_null())
+    /// `bootstrap.default_sandbox_base`, expanded on this machine.
+    pub fn sandbox_base(&self) -> Result<Option<String>, Error> {
+        self.get("bootstrap.default_sandbox_base").expanded()
     }
 
-    /// A string as it was written.
-    pub fn text(&self, key: &str) -> Option<&str> {
-        self.get(key)?.value.as_str()
-    }
-
-    /// A number.
-    pub fn number(&self, key: &str) -> Option<u64> {
-        self.get(key)?.value.as_u64()
-    }
-
-    /// A list of strings as they were written. Empty if it is not set.
-    pub fn list(&self, key: &str) -> Vec<&str> {
-        self.get(key).into_iter().flat_map(|setting| strings(&setting.value)).collect()
-    }
-
-    /// A path, with its variables expanded on this machine.
-    pub fn path(&self, key: &str) -> Result<Option<String>, Error> {
-        let Some((setting, path)) = self.get(key).zip(self.text(key)) else { return Ok(None) };
-        expand(path).map(Some).map_err(|cause| setting.origin.error(format!("{key}: {cause}")))
+    /// `config.task_launch_method`, expanded on this machine.
+    pub fn task_launch_method(&self) -> Result<Option<String>, Error> {
+        self.get("config.task_launch_method").expanded()
     }
 
     /// The shell commands that prepare a pilot: the site's, then those for the chosen variants.
     pub fn bootstrap_commands(&self) -> Vec<&str> {
-        let options = self.all.iter().filter(|it| it.key.starts_with("bootstrap.options."));
-        let mut commands = self.list("bootstrap.pre_bootstrap_0");
-        commands.extend(options.flat_map(|setting| strings(&setting.value)));
-        commands
+        let options = self.variant_names().into_iter().filter_map(|name| {
+            self.bootstrap.options.iter().find(|(variant, _)| ***variant == *name)
+        });
+        let later = options.flat_map(|(_, option)| &option.pre_bootstrap_2);
+        self.bootstrap.pre_bootstrap_0.iter().chain(later).map(String::as_str).collect()
     }
 
     /// For each node of an allocation that the layout mentions, from 0, whether jobs may use it.
     pub fn shared_nodes(&self) -> BTreeMap<usize, bool> {
         let mut nodes = BTreeMap::new();
-        for Setting { key, value, .. } in &self.all {
-            let agent_and_key = key.strip_prefix("layout.").and_then(|rest| rest.split_once('.'));
-            if let Some(node) = agent_and_key.and_then(|(agent, _)| agent_number(agent)) {
-                *nodes.entry(node).or_insert(true) &= value.as_bool().unwrap_or(true);
+        for (name, agent) in self.written(Group::Layout).into_iter().flat_map(Node::members) {
+            if let Some(number) = agent_number(name).filter(|_| !leaves(name, agent).is_empty()) {
+                let shared = agent.get("shared").and_then(|shared| shared.value()?.as_bool());
+                nodes.insert(number, shared.unwrap_or(true));
             }
         }
         nodes
     }
+
+    /// A resource and an agent document whose defaults are these settings, except for `service`.
+    /// A pilot takes them along, since its nodes may not see the files that were read.
+    pub fn frozen(&self) -> [Document; 2] {
+        let alone = |name: &str, content: Value| json!({"default": name, name: content});
+        let sections = self.site.node.members().filter(|&(section, _)| section != "service");
+        let resource =
+            alone(self.site(), sections.map(|(key, node)| (key, node.to_json())).collect());
+        let agent = (self.variants.iter().filter(|(group, _)| **group != Group::Access))
+            .map(|(group, picked)| (group.name(), alone(&picked.name, picked.node.to_json())))
+            .collect();
+        [("resource.json", resource), ("agent.json", agent)]
+            .map(|(name, json)| Document { name: name.into(), bytes: json.to_string().into() })
+    }
+
+    /// Every setting, set or not, section by section.
+    pub fn listing(&self) -> Vec<Setting> {
+        let site = &self.site.node;
+        let chosen = self.variants.iter().map(|(group, picked)| (group.name(), picked));
+        let mut all = Vec::new();
+        for (key, Picked { name, origin, .. }) in [("site", &self.site)].into_iter().chain(chosen) {
+            all.push(Setting { key: key.into(), value: json!(name), origin: origin.clone() });
+        }
+        all.extend(section("resource", &self.resource, site.get("resource")));
+        all.extend(section("access", &self.access, site.get("access")));
+        all.extend(section("access", &self.endpoints, self.written(Group::Access)));
+        all.extend(section("bootstrap", &self.bootstrap, site.get("bootstrap")));
+        for name in self.variant_names() {
+            if let Some(option) = site.at(&["bootstrap", "options", name]) {
+                all.extend(leaves(&format!("bootstrap.options.{name}"), option));
+            }
+        }
+        all.extend(section("service", &self.service, site.get("service")));
+        all.extend(section("config", &self.config, self.written(Group::Config)));
+        all.extend(section("tuning", &self.tuning, self.written(Group::Tuning)));
+        if let Some(layout) = self.written(Group::Layout) {
+            all.extend(leaves("layout", layout));
+        }
+        all
+    }
+
+    /// The listing's line for a key that every site has.
+    pub(crate) fn get(&self, key: &str) -> Setting {
+        let setting = self.listing().into_iter().find(|setting| setting.key == key);
+        setting.expect("the key is a field of one of the sections")
+    }
+
+    /// The chosen variant of a group, as its document has it.
+    fn written(&self, group: Group) -> Option<&Node> {
+        self.variants.get(&group).map(|picked| &picked.node)
+    }
+
+    /// The chosen variants' names, each once, in the order of the groups.
+    fn variant_names(&self) -> Vec<&str> {
+        let mut names = Vec::new();
+        for Picked { name, .. } in self.variants.values() {
+            if !names.contains(&name.as_str()) {
+                names.push(name);
+            }
+        }
+        names
+    }
 }
 
-fn freeze(site: &Picked, variants: &[(Group, Picked)]) -> [Document; 2] {
-    let alone = |name: &str, content: Value| json!({"default": name, name: content});
-    let sections = site.node.members().filter(|&(section, _)| section != "service");
-    let resource = alone(&site.name, sections.map(|(key, node)| (key, node.to_json())).collect());
-    let agent = (variants.iter().filter(|(group, _)| *group != Group::Access))
-        .map(|(group, picked)| (group.name(), alone(&picked.name, picked.node.to_json())))
-        .collect();
-    [("resource.json", resource), ("agent.json", agent)]
-        .map(|(name, json)| Document { name: name.into(), bytes: json.to_string().into() })
+impl Setting {
+    /// The value as a path, with its variables expanded on this machine.
+    pub(crate) fn expanded(&self) -> Result<Option<String>, Error> {
+        let path = self.value.as_str().map(expand).transpose();
+        path.map_err(|cause| self.origin.error(format!("{}: {cause}", self.key)))
+    }
 }
 
-fn strings(list: &Value) -> impl Iterator<Item = &str> {
-    list.as_array().into_iter().flatten().filter_map(Value::as_str)
-}
-
-/// Sets `key`, or every key below it.
-fn set(all: &mut Vec<Setting>, key: String, node: &Node) {
-    let Some(value) = node.value() else {
-        return node.members().for_each(|(name, node)| set(all, format!("{key}.{name}"), node));
+/// A setting for each field of `keys`, with the origin that it has in `written`.
+fn section(name: &str, keys: &impl Serialize, written: Option<&Node>) -> Vec<Setting> {
+    // By way of text, because `serde_json::Value` would sort the fields.
+    let text = serde_json::to_vec(keys).expect("the keys are plain data");
+    let fields = json::parse(name, &text).expect("serde_json writes valid JSON");
+    let setting = |(field, node): (&str, &Node)| {
+        let (key, value) = (format!("{name}.{field}"), node.to_json());
+        match written.and_then(|written| written.get(field)) {
+            Some(written) => Setting { key, value, origin: written.origin.clone() },
+            None if value == json!([]) => {
+                Setting { key, value: Value::Null, origin: Origin::BuiltIn }
+            }
+            None => Setting { key, value, origin: Origin::BuiltIn },
+        }
     };
-    let setting = Setting { key, value: value.clone(), origin: node.origin.clone() };
-    match all.iter_mut().find(|known| known.key == setting.key) {
-        Some(known) => *known = setting,
-        None => all.push(setting),
+    fields.members().map(setting).collect()
+}
+
+/// A setting for each value at or below `key`, as it was written.
+fn leaves(key: &str, node: &Node) -> Vec<Setting> {
+    match node.value() {
+        Some(value) => {
+            vec![Setting { key: key.into(), value: value.clone(), origin: node.origin.clone() }]
+        }
+        None => {
+            node.members().flat_map(|(name, it)| leaves(&format!("{key}.{name}"), it)).collect()
+        }
     }
 }

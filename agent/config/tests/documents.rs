@@ -6,7 +6,9 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use clap::Parser;
-use lockstep_config::{Catalog, Choice, Document, Error, Origin, Settings};
+use lockstep_config::keys::{MandatoryArg, ProbeName};
+use lockstep_config::values::Bounded;
+use lockstep_config::{Catalog, Choice, Document, Error, Group, Lrms, Origin, Setting, Settings};
 
 fn samples() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples")
@@ -26,22 +28,27 @@ fn resolve(catalog: &Catalog, site: &str, variants: &[&str]) -> Result<Settings,
     catalog.resolve(&variants.fold(Choice::default().site(site), Choice::variant))
 }
 
+fn listed(settings: &Settings, key: &str) -> Setting {
+    settings.listing().into_iter().find(|setting| setting.key == key).unwrap()
+}
+
 #[test]
 fn groups_are_chosen_one_by_one() {
     let catalog = sample_catalog();
     let settings = resolve(&catalog, "otter", &["config=mpich"]).unwrap();
-    assert_eq!(settings.text("config.probe"), Some("pmpi"));
-    assert_eq!(settings.number("tuning.timeslice_ms"), Some(2000));
-    assert_eq!(settings.text("access.job_manager_endpoint"), Some("slurm://localhost/"));
-    assert_eq!(settings.text("resource.description"), Some("Rack #4"));
-    assert_eq!(settings.text("resource.lrms"), Some("slurm"));
+    assert_eq!(settings.config.probe, ProbeName::Pmpi);
+    assert_eq!(settings.tuning.timeslice_ms.get(), 2000);
+    assert_eq!(listed(&settings, "access.job_manager_endpoint").value, "slurm://localhost/");
+    assert_eq!(settings.resource.description.as_deref(), Some("Rack #4"));
+    assert_eq!(settings.resource.lrms, Some(Lrms::Slurm));
+    assert_eq!(listed(&settings, "resource.lrms").value, "slurm");
     assert_eq!(settings.bootstrap_commands(), ["module purge", "module load mpich"]);
     assert_eq!(settings.shared_nodes(), [(0, false), (1, true)].into());
-    assert_eq!(settings.get("config.probe").unwrap().origin.to_string(), "agent.json:10");
+    assert_eq!(listed(&settings, "config.probe").origin.to_string(), "agent.json:10");
 
     let plain = resolve(&catalog, "otter", &[]).unwrap();
     assert_eq!(plain.bootstrap_commands(), ["module purge"]);
-    assert_eq!(plain.get("config.budget").unwrap().origin, Origin::BuiltIn);
+    assert_eq!(listed(&plain, "config.budget").origin, Origin::BuiltIn);
     assert_eq!(catalog.warnings(), [""; 0]);
 }
 
@@ -49,7 +56,7 @@ fn groups_are_chosen_one_by_one() {
 fn the_samples_and_the_manual_have_every_key() {
     let settings = resolve(&sample_catalog(), "otter", &["config=mpich", "tuning=fine"]).unwrap();
     let manual = include_str!("../../../docs/configuration.md");
-    for setting in settings.iter() {
+    for setting in settings.listing() {
         assert_ne!(setting.origin, Origin::BuiltIn, "{}", setting.key);
         let name = setting.key.rsplit('.').next().unwrap();
         assert!(manual.contains(&format!("{name}`")), "{}", setting.key);
@@ -61,9 +68,9 @@ fn frozen_documents_give_the_same_values_but_no_service() {
     let chosen = resolve(&sample_catalog(), "otter", &["config=mpich", "tuning=fine"]).unwrap();
     let catalog = Catalog::shipped().with(chosen.frozen().to_vec()).unwrap();
     let thawed = catalog.resolve(&Choice::default()).unwrap();
-    assert_eq!(chosen.iter().count(), thawed.iter().count());
-    for before in chosen.iter() {
-        let after = thawed.iter().find(|after| after.key == before.key).unwrap();
+    assert_eq!(chosen.listing().len(), thawed.listing().len());
+    for before in chosen.listing() {
+        let after = listed(&thawed, &before.key);
         match before.key.starts_with("service.") {
             true => assert_eq!(after.origin, Origin::BuiltIn),
             false => assert_eq!(before.value, after.value, "{}", before.key),
@@ -76,9 +83,9 @@ fn a_later_layer_replaces_a_variant_whole() {
     let later = document("agent.json", r#"{"config": {"mpich": {"budget": "off"}}}"#);
     let catalog = sample_catalog().with(vec![later]).unwrap();
     let settings = resolve(&catalog, "slurm", &["config=mpich"]).unwrap();
-    assert_eq!(settings.text("config.budget"), Some("off"));
-    assert_eq!(settings.text("config.probe"), Some("auto"));
-    assert_eq!(resolve(&catalog, "slurm", &[]).unwrap().text("config"), Some("openmpi"));
+    assert_eq!(&*settings.config.budget, "off");
+    assert_eq!(settings.config.probe, ProbeName::Auto);
+    assert_eq!(resolve(&catalog, "slurm", &[]).unwrap().variant(Group::Config), Some("openmpi"));
 }
 
 #[test]
@@ -98,12 +105,17 @@ fn a_fault_is_named_with_its_line_and_the_valid_names() {
         (r#"{"config": {"a": {"probe": "x"}}}"#, "one of auto, ebpf, pmpi, not \"x\""),
         (r#"{"config": {"a": {"probe": {}}}}"#, "not an object"),
         (r#"{"config": {"a": {"spawner": "POPEN"}}}"#, "spawner has no counterpart"),
-        (r#"{"config": {"a,b": {}}}"#, "\"a,b\" is no name"),
+        (r#"{"config": {"a,b": {}}}"#, "\"a,b\" is not a valid name"),
         (r#"{"layout": {"a": {"agent_0": {"target": "node"}}}}"#, "expected \"local\""),
         (r#"{"layout": {"a": {"agent_0": {"agent_1": {}}}}}"#, "unknown key \"agent_1\""),
         ("{\"config\": {},\n}", "2: trailing comma"),
         (r#"{"new": 1, "schema": 2}"#, "schema: expected 1, not 2"),
         ("[]", "1: expected an object"),
+        (r#"{"tuning": []}"#, "tuning: expected an object, not []"),
+        (r#"{"tuning": {"a": [5]}}"#, "tuning.a: expected an object, not [5]"),
+        (r#"{"tuning": {"a": {"task_timeout_s": null}}}"#, "1000000000, not null"),
+        (r#"{"layout": {"a": {"agent_1": {"shared": 1}}}}"#, "expected true or false, not 1"),
+        (r#"{"layout": {"a": {"agent_1": {"components": {}}}}}"#, "components has no counterpart"),
     ];
     let resource = [
         (r#"{"default": "x"}"#, "unknown site \"x\"; valid: localhost, slurm"),
@@ -111,6 +123,8 @@ fn a_fault_is_named_with_its_line_and_the_valid_names() {
         (r#"{"a": {"access": {"schemas": {"default": "c", "b": {}}}}}"#, "\"c\"; valid: b"),
         (r#"{"a": {"bootstrap": {"export_to_cu": ["A B"]}}}"#, "environment variable, not \"A B\""),
         (r#"{"a": {"bootstrap": {"valid_roots": "/x"}}}"#, "a list of strings"),
+        (r#"{"a": {"bootstrap": {"pre_bootstrap_0": ["\u0000"]}}}"#, "expected no NUL"),
+        (r#"{"a": {"bootstrap": {"options": {"default": {}}}}}"#, "there is no default here"),
         (r#"{"a": {"service": {"state_dir": "${A"}}}"#, "expected $NAME"),
         (
             r#"{"a": {"resource": {"lrms": "pbs"},
@@ -229,17 +243,20 @@ const FLAT: &str = r#"{
 fn the_layout_that_radical_pilot_ships_is_read() {
     let catalog = Catalog::shipped().with(vec![document("resource_x.json", FLAT)]).unwrap();
     let tern = resolve(&catalog, "tern", &[]).unwrap();
-    assert_eq!(tern.text("resource.lrms"), Some("slurm"));
-    assert_eq!(tern.number("resource.cores_per_node"), Some(128));
-    assert_eq!(tern.text("access.job_manager_endpoint"), Some("slurm://localhost/"));
-    assert_eq!(tern.list("access.mandatory_args"), ["project"]);
-    assert_eq!(tern.text("bootstrap.default_sandbox_base"), Some("/scratch/$USER"));
+    assert_eq!(tern.resource.lrms, Some(Lrms::Slurm));
+    assert_eq!(tern.resource.cores_per_node.map(Bounded::get), Some(128));
+    assert_eq!(listed(&tern, "access.job_manager_endpoint").value, "slurm://localhost/");
+    assert_eq!(tern.access.mandatory_args, [MandatoryArg::Project]);
+    assert_eq!(tern.bootstrap.default_sandbox_base.as_deref(), Some("/scratch/$USER"));
     assert_eq!(tern.bootstrap_commands(), ["module purge", "module load mpich"]);
-    let queue = tern.get("access.default_queue").unwrap();
+    let queue = listed(&tern, "access.default_queue");
     assert_eq!(format!("{} {}", queue.value, queue.origin), r#""day" resource_x.json:12"#);
     let remote = resolve(&catalog, "tern", &["access=ssh"]).unwrap();
-    assert_eq!(remote.text("access.job_manager_endpoint"), Some("slurm+ssh://tern.example/"));
-    assert_eq!(resolve(&catalog, "auk", &[]).unwrap().text("bootstrap.default_sandbox_base"), None);
+    assert_eq!(listed(&remote, "access.job_manager_endpoint").value, "slurm+ssh://tern.example/");
+    assert_eq!(
+        resolve(&catalog, "auk", &[]).unwrap().bootstrap.default_sandbox_base.as_deref(),
+        None
+    );
 
     let lsf = r#"resource_x.json:16: the site skua cannot be used: its manager is "LSF", not FORK, SLURM, PBSPRO or TORQUE"#;
     assert_eq!(resolve(&catalog, "skua", &[]).unwrap_err().to_string(), lsf);
@@ -256,7 +273,8 @@ fn its_sites_have_its_names_too_and_only_those_where_two_files_share_one() {
     let other = r#"{"tern": {"resource_manager": "FORK", "cores_per_node": 4}}"#;
     let files = vec![document("a/resource_x.json", FLAT), document("a/resource_y.json", other)];
     let catalog = Catalog::shipped().with(files).unwrap();
-    let cores = |site| resolve(&catalog, site, &[]).map(|it| it.number("resource.cores_per_node"));
+    let cores =
+        |site| resolve(&catalog, site, &[]).map(|it| it.resource.cores_per_node.map(Bounded::get));
     assert_eq!(["x.tern", "y.tern"].map(|site| cores(site).unwrap()), [Some(128), Some(4)]);
     assert!(cores("tern").unwrap_err().to_string().contains("x.tern"));
     assert!(cores("auk").is_ok() && cores("x.auk").is_ok());

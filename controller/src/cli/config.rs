@@ -50,7 +50,7 @@ pub fn run(args: Args, mut choice: Choice) -> Result<ExitCode> {
 
 /// For `site` and each group, all that could be chosen.
 fn alternatives(catalog: &Catalog, settings: &Settings) -> BTreeMap<&'static str, Vec<String>> {
-    let site = settings.text("site").unwrap_or_default();
+    let site = settings.site();
     let groups = Group::ALL.map(|group| (group.name(), catalog.variants(site, group)));
     groups.into_iter().chain([("site", catalog.sites().map(String::from).collect())]).collect()
 }
@@ -61,7 +61,7 @@ fn to_json(catalog: &Catalog, settings: &Settings) -> Value {
         "schema": 1,
         "files": catalog.documents().map(|document| &document.name).collect::<Vec<_>>(),
         "alternatives": alternatives(catalog, settings),
-        "settings": settings.iter().map(|it| (&it.key, entry(it))).collect::<BTreeMap<_, _>>(),
+        "settings": settings.listing().iter().map(|it| (&it.key, entry(it))).collect::<BTreeMap<_, _>>(),
         "warnings": catalog.warnings(),
     })
 }
@@ -81,7 +81,8 @@ fn to_text(catalog: &Catalog, settings: &Settings, all: bool) -> String {
         }
         (printable(&setting.key), printable(&value), setting.origin.clone())
     };
-    let rows: Vec<_> = settings.iter().filter(|it| all || !it.value.is_null()).map(row).collect();
+    let rows: Vec<_> =
+        settings.listing().iter().filter(|it| all || !it.value.is_null()).map(row).collect();
     let width = |cell: &String| Some(cell.chars().count()).filter(|&it| it <= WIDEST_COLUMN);
     let keys = rows.iter().filter_map(|(key, ..)| width(key)).max().unwrap_or_default();
     let values = rows.iter().filter_map(|(_, value, _)| width(value)).max().unwrap_or_default();

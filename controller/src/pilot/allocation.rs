@@ -159,7 +159,10 @@ fn node_file(text: &str, chunk: Option<usize>, host: &str) -> Result<Vec<Node>, 
 
 /// For each of so many nodes, whether the layout lets jobs use it.
 pub fn working_nodes(count: usize, settings: &Settings) -> Result<impl Fn(usize) -> bool + use<>> {
-    let (shared, layout) = (settings.shared_nodes(), settings.text("layout").unwrap_or_default());
+    let (shared, layout) = (
+        settings.shared_nodes(),
+        settings.variant(lockstep_config::Group::Layout).unwrap_or_default(),
+    );
     let mentioned = shared.keys().next_back().map_or(0, |last| last + 1);
     let least = mentioned.max(1 + shared.values().filter(|&&shared| !shared).count());
     ensure!(count >= least, "the layout {layout} needs {least} nodes, not {count}");

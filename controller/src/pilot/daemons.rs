@@ -103,7 +103,7 @@ impl Daemons {
         directory::write_configuration(&self.directory.join(CONFIGURATION), settings)?;
         let address = self.start_controller(nodes.iter().all(|node| node.is_here)).await?;
 
-        let method = settings.path("config.task_launch_method")?;
+        let method = settings.task_launch_method()?;
         for (launcher, words) in launchers(allocation, &nodes, method, &self.node_words(&address)?)
         {
             let mut command = self.command(&launcher);

@@ -13,12 +13,12 @@ pub fn choose(given: Option<&str>, job: &str, settings: &Settings) -> Result<Pat
     let directory = match given {
         Some(given) => PathBuf::from(given),
         None => {
-            let base = settings.path("bootstrap.default_sandbox_base")?.unwrap_or_default();
+            let base = settings.sandbox_base()?.unwrap_or_default();
             Path::new(&base).join(format!("lockstep-pilot-{job}"))
         }
     };
     let directory = resolved(&directory)?;
-    let roots = settings.list("bootstrap.valid_roots");
+    let roots: Vec<&str> = settings.bootstrap.valid_roots.iter().map(|root| &**root).collect();
     let mut known = roots.iter().filter_map(|root| resolved(Path::new(&expand(root).ok()?)).ok());
     ensure!(
         roots.is_empty() || known.any(|root| directory.starts_with(root)),
@@ -60,7 +60,7 @@ pub fn claim(directory: &Path) -> Result<File> {
 /// Writes the settings as a directory of documents.
 pub fn write_configuration(directory: &Path, settings: &Settings) -> Result<()> {
     fs::create_dir_all(directory)?;
-    let mut documents = settings.frozen().iter();
+    let mut documents = settings.frozen().into_iter();
     Ok(documents.try_for_each(|it| fs::write(directory.join(&it.name), &it.bytes))?)
 }
 

@@ -20,7 +20,7 @@ use std::process::{Command, ExitCode, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use lockstep_config::{Catalog, Choice, FileSystem, JobManager, Settings};
+use lockstep_config::{Catalog, Choice, FileSystem, JobManager, Lrms, Settings};
 use lockstep_text::units;
 use serde_json::json;
 
@@ -83,23 +83,23 @@ impl Mission {
 
 pub fn run(args: Args, choice: &Choice) -> Result<ExitCode> {
     let settings = Catalog::load(&choice.files)?.resolve(choice)?;
-    let site = settings.text("site").unwrap_or_default();
-    let endpoint = settings.text("access.job_manager_endpoint").and_then(|url| url.parse().ok());
+    let site = settings.site();
+    let endpoint = settings.endpoints.job_manager_endpoint.clone().map(|url| url.target);
     let (lrms, remote) = match endpoint {
         Some(JobManager { lrms, remote }) => (lrms, remote),
-        None => (settings.text("resource.lrms").unwrap_or("fork"), None),
+        None => (settings.resource.lrms.unwrap_or(Lrms::Fork), None),
     };
     let wants_a_job = args.request.asks_for_anything() || remote.is_some();
-    if !wants_a_job && (lrms == "fork" || allocation::is_present()) {
+    if !wants_a_job && (lrms == Lrms::Fork || allocation::is_present()) {
         return start_here(&args, &settings);
     }
     match lrms {
-        "slurm" => submit(args, &settings, sbatch::Login(remote)),
-        "pbs" => bail!(
+        Lrms::Slurm => submit(args, &settings, sbatch::Login(remote)),
+        Lrms::Pbs => bail!(
             "site {site} runs PBS: put `lockstep pilot`, with no --nodes, --cores, --queue or \
              --account, in a script for qsub"
         ),
-        _ => bail!("site {site} has no batch system to ask for nodes: try --site slurm"),
+        Lrms::Fork => bail!("site {site} has no batch system to ask for nodes: try --site slurm"),
     }
 }
 
@@ -121,12 +121,12 @@ fn submit(mut args: Args, settings: &Settings, login: sbatch::Login) -> Result<E
     let options = args.request.options(args.mission.time, settings)?;
     // Slurm keeps the limit from here on, and may be told to raise it.
     args.mission.time = None;
-    let files = settings.text("access.filesystem_endpoint").and_then(|url| url.parse().ok());
+    let files = settings.endpoints.filesystem_endpoint.clone().map(|url| url.target);
     if login.0.is_none() && !args.dry_run {
         directory::choose(args.mission.dir.as_deref(), "0", settings)?;
         check_farm(&args.mission, settings)?;
     }
-    let program = match (settings.text("bootstrap.program"), files) {
+    let program = match (settings.bootstrap.program.as_deref(), files) {
         (Some(program), _) => script::path(program)?,
         (None, Some(FileSystem::Sftp(_))) if args.dry_run => "COPY/lockstep".into(),
         (None, Some(FileSystem::Sftp(host))) => script::word(login.stage(&host, settings)?),
@@ -134,7 +134,7 @@ fn submit(mut args: Args, settings: &Settings, login: sbatch::Login) -> Result<E
     };
     let value = |name| Some((name, std::env::var(name).ok()?));
     let exports: Vec<_> =
-        settings.list("bootstrap.export_to_cu").into_iter().filter_map(value).collect();
+        settings.bootstrap.export_to_cu.iter().map(|name| &**name).filter_map(value).collect();
     let script = script::of(&program, &args.mission, settings, &exports)?;
     if args.dry_run {
         print(&login.describe(&options, &script))?;
@@ -143,7 +143,7 @@ fn submit(mut args: Args, settings: &Settings, login: sbatch::Login) -> Result<E
     let job = login.submit(&options, &script)?;
     say(format_args!("submitted Slurm job {job}"));
     print(&match args.json {
-        true => format!("{}\n", json!({"schema": 1, "job_id": job, "site": settings.text("site")})),
+        true => format!("{}\n", json!({"schema": 1, "job_id": job, "site": settings.site()})),
         false => format!("{job}\n"),
     })?;
     Ok(ExitCode::SUCCESS)

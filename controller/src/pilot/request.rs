@@ -6,6 +6,8 @@ use anyhow::{Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
 use clap::value_parser;
 use lockstep_config::Settings;
+use lockstep_config::keys::MandatoryArg;
+use lockstep_config::values::Bounded;
 
 /// The flags that ask for a new batch job.
 #[derive(clap::Args, Default, PartialEq)]
@@ -39,24 +41,23 @@ impl Request {
 
     /// The options for `sbatch`, where a later one beats an earlier one.
     pub fn options(&self, time: Option<Duration>, settings: &Settings) -> Result<Vec<String>> {
-        let queue = self.queue.as_deref().or(settings.text("access.default_queue"));
-        let is_missing = |field: &&str| match *field {
-            "queue" => queue.is_none(),
-            "nodes" => self.nodes.or(self.cores).is_none(),
-            "time" => time.is_none(),
-            _ => self.account.is_none(),
-        };
-        let missing = settings.list("access.mandatory_args").into_iter().filter(is_missing);
-        let missing: Vec<_> = missing.map(|field| format!("--{field}")).collect();
-        let site = settings.text("site").unwrap_or_default();
+        let queue = self.queue.as_deref().or(settings.access.default_queue.as_deref());
+        let missing = settings.access.mandatory_args.iter().filter_map(|arg| match arg {
+            MandatoryArg::Account => self.account.is_none().then_some("--account"),
+            MandatoryArg::Project => self.account.is_none().then_some("--project"),
+            MandatoryArg::Queue => queue.is_none().then_some("--queue"),
+            MandatoryArg::Nodes => self.nodes.or(self.cores).is_none().then_some("--nodes"),
+            MandatoryArg::Time => time.is_none().then_some("--time"),
+        });
+        let (site, missing) = (settings.site(), Vec::from_iter(missing));
         ensure!(missing.is_empty(), "site {site} needs {}", missing.join(" and "));
 
         let mut options = ["--parsable", "--job-name=lockstep-pilot", "--output=%x-%j.out"]
             .map(String::from)
             .to_vec();
-        options.extend(settings.list("access.submit_options").into_iter().map(String::from));
+        options.extend(settings.access.submit_options.iter().map(|option| option.to_string()));
         options.extend(self.shape(settings)?);
-        let gpus = settings.number("resource.gpus_per_node").filter(|&gpus| gpus > 0);
+        let gpus = settings.resource.gpus_per_node.map(Bounded::get).filter(|&gpus| gpus > 0);
         options.extend(gpus.map(|gpus| format!("--gpus-per-node={gpus}")));
         options.extend(time.map(|time| format!("--time={}", time.as_secs().div_ceil(60).max(1))));
         options.extend(queue.map(|queue| format!("--partition={queue}")));
@@ -66,7 +67,7 @@ impl Request {
     }
 
     fn shape(&self, settings: &Settings) -> Result<Vec<String>> {
-        let each = settings.number("resource.cores_per_node");
+        let each = settings.resource.cores_per_node.map(Bounded::get);
         let nodes = self.nodes.or(self.cores.is_none().then_some(1));
         let mut options: Vec<_> = nodes.iter().map(|nodes| format!("--nodes={nodes}")).collect();
         if let Some(nodes) = nodes {

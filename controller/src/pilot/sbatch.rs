@@ -44,7 +44,7 @@ impl Login {
 
     /// Copies Lockstep into a new directory of the site's sandbox, and returns the program's path.
     pub fn stage(&self, host: &Remote, settings: &Settings) -> Result<String> {
-        let base = script::path(settings.text("bootstrap.default_sandbox_base").unwrap_or("."))?;
+        let base = script::path(settings.bootstrap.default_sandbox_base.as_deref().unwrap_or("."))?;
         let make = format!("mkdir -p {base} && cd {base} && mktemp -d \"$PWD/lockstep-XXXXXX\"");
         let directory = last_line(&self.words(["sh".into(), "-c".into(), make]), "")?;
         let quoted = |path: &str| format!("\"{}\"", path.replace('\\', r"\\").replace('"', "\\\""));
