@@ -3,23 +3,23 @@
 use clap::builder::PossibleValue;
 use clap::{Arg, Command, ValueEnum};
 
-use crate::catalog::Catalog;
-use crate::choice::Choice;
-use crate::error::Error;
+use crate::catalog::SiteCatalog;
+use crate::choice::ConfigChoice;
+use crate::error::ConfigError;
 use crate::keys::{FreezerName, PlacementName, ProbeName, SchedulerName};
-use crate::settings::Setting;
+use crate::settings::ListedSetting;
 
 pub(crate) struct FlagBinding {
     pub key: &'static str,
     flag: &'static str,
     /// The commands whose flag it is. Empty for every command that has such a flag.
     commands: &'static [&'static str],
-    form: Form,
+    form: FlagForm,
 }
 
 /// How a key's value becomes a flag's.
 #[derive(Clone, Copy)]
-enum Form {
+enum FlagForm {
     AsWritten,
     /// Variables are expanded.
     Path,
@@ -28,7 +28,7 @@ enum Form {
     /// One of these words, all of which the flag must accept.
     OneOf(fn() -> Vec<PossibleValue>),
 }
-use Form::{AsWritten, OneOf, Path, Unit};
+use FlagForm::{AsWritten, OneOf, Path, Unit};
 
 const BINDINGS: &[FlagBinding] = &[
     bind("resource.topology", "topology", &["serve"], Path),
@@ -58,7 +58,7 @@ const fn bind(
     key: &'static str,
     flag: &'static str,
     commands: &'static [&'static str],
-    form: Form,
+    form: FlagForm,
 ) -> FlagBinding {
     FlagBinding { key, flag, commands, form }
 }
@@ -69,7 +69,7 @@ fn words<T: ValueEnum>() -> Vec<PossibleValue> {
 
 impl FlagBinding {
     /// The setting's value as one would type it after the flag, if it has one.
-    pub fn flag_value(&self, setting: &Setting) -> Result<Option<String>, Error> {
+    pub fn flag_value(&self, setting: &ListedSetting) -> Result<Option<String>, ConfigError> {
         let value = &setting.value;
         Ok(match self.form {
             _ if value.is_null() => None,
@@ -95,8 +95,9 @@ pub(crate) fn bound(command: &Command) -> impl Iterator<Item = (&'static FlagBin
 
 /// For a program's tests: each way in which the keys and the program's flags have drifted apart.
 pub fn unbound_keys(program: &Command) -> Vec<String> {
-    let built_in =
-        Catalog::shipped().resolve(&Choice::default()).expect("a default site is shipped");
+    let built_in = SiteCatalog::shipped()
+        .resolve(&ConfigChoice::default())
+        .expect("a default site is shipped");
     let mut faults = Vec::new();
     for command in program.get_subcommands().chain([program]) {
         let name = command.get_name();

@@ -5,24 +5,24 @@ use std::path::PathBuf;
 use std::{fs, io};
 
 use crate::check;
-use crate::choice::{Choice, Group};
-use crate::error::{Error, Origin, unknown};
-use crate::files::{self, Document};
-use crate::json::{self, Content, Node};
+use crate::choice::{ConfigChoice, VariantGroup};
+use crate::error::{ConfigError, ValueOrigin, unknown};
+use crate::files::{self, ConfigDocument};
+use crate::json::{self, JsonContent, JsonNode};
 use crate::keys::FormatVersion;
 use crate::radical::{self, Omissions};
-use crate::settings::{Picked, Settings};
+use crate::settings::{PickedEntry, SiteSettings};
 use crate::values::{PlainName, label};
 
 /// Named alternatives, gathered from one layer of documents after another.
 #[derive(Clone, Debug, Default)]
 struct Alternatives {
     /// With the layer that each came from. `default` is among them.
-    members: BTreeMap<String, (usize, Node)>,
+    members: BTreeMap<String, (usize, JsonNode)>,
 }
 
 impl Alternatives {
-    fn insert(&mut self, layer: usize, name: String, node: Node) -> Result<(), Error> {
+    fn insert(&mut self, layer: usize, name: String, node: JsonNode) -> Result<(), ConfigError> {
         if let Some((_, other)) = self.members.get(&name).filter(|(from, _)| *from == layer) {
             return Err(node.origin.error(format!("{name:?} is also set at {}", other.origin)));
         }
@@ -30,7 +30,7 @@ impl Alternatives {
         Ok(())
     }
 
-    fn get(&self, name: &str) -> Option<&Node> {
+    fn get(&self, name: &str) -> Option<&JsonNode> {
         self.members.get(name).map(|(_, node)| node)
     }
 
@@ -38,17 +38,21 @@ impl Alternatives {
         self.members.keys().map(String::as_str).filter(|&name| name != "default")
     }
 
-    fn check_default(&self, kind: &str) -> Result<(), Error> {
+    fn check_default(&self, kind: &str) -> Result<(), ConfigError> {
         self.get("default").map_or(Ok(()), |node| check::names_one_of(kind, node, || self.names()))
     }
 
     /// The one that is wanted, or else the default: its name, who chose it, and its contents.
-    fn pick(&self, kind: &str, wanted: Option<&(String, Origin)>) -> Result<Option<Picked>, Error> {
+    fn pick(
+        &self,
+        kind: &str,
+        wanted: Option<&(String, ValueOrigin)>,
+    ) -> Result<Option<PickedEntry>, ConfigError> {
         let default =
             || self.get("default").and_then(|it| Some((it.text()?.into(), it.origin.clone())));
         let Some((name, origin)) = wanted.cloned().or_else(default) else { return Ok(None) };
         match self.get(&name).filter(|_| name != "default") {
-            Some(node) => Ok(Some(Picked { name, origin, node: node.clone() })),
+            Some(node) => Ok(Some(PickedEntry { name, origin, node: node.clone() })),
             None => Err(origin.error(unknown(kind, &name, self.names()))),
         }
     }
@@ -56,8 +60,8 @@ impl Alternatives {
 
 /// All that can be chosen. Every part of it has been checked, chosen or not.
 #[derive(Clone, Debug, Default)]
-pub struct Catalog {
-    layers: Vec<Vec<Document>>,
+pub struct SiteCatalog {
+    layers: Vec<Vec<ConfigDocument>>,
     closed: Vec<PathBuf>,
     sites: Alternatives,
     /// By site, for those in RADICAL-Pilot's layout.
@@ -65,17 +69,17 @@ pub struct Catalog {
     /// The names of those sites, by their [full names](radical::full_name).
     full_names: BTreeMap<String, String>,
     /// The groups of the agent documents.
-    groups: BTreeMap<Group, Alternatives>,
+    groups: BTreeMap<VariantGroup, Alternatives>,
 }
 
-impl Catalog {
+impl SiteCatalog {
     /// The sites and variants that come with Lockstep.
     pub fn shipped() -> Self {
         Self::default().with(files::shipped()).expect("the shipped documents are tested")
     }
 
     /// The shipped documents, the administrator's, the user's, and then these files and directories.
-    pub fn load(more: &[PathBuf]) -> Result<Self, Error> {
+    pub fn load(more: &[PathBuf]) -> Result<Self, ConfigError> {
         let mut catalog = Self::shipped();
         for directory in files::standard_directories() {
             // One that holds only the cluster's key may well be closed to users.
@@ -91,14 +95,14 @@ impl Catalog {
             let documents = files::read(path)?;
             if documents.is_empty() {
                 let cause = "the directory has no agent*.json and no resource*.json".into();
-                return Err(Error { place: path.display().to_string(), cause });
+                return Err(ConfigError { place: path.display().to_string(), cause });
             }
             catalog.with(documents)
         })
     }
 
     /// Adds a layer. Its sites, variants and defaults replace, whole, earlier ones of their names.
-    pub fn with(mut self, layer: Vec<Document>) -> Result<Self, Error> {
+    pub fn with(mut self, layer: Vec<ConfigDocument>) -> Result<Self, ConfigError> {
         layer.iter().try_for_each(|document| self.add(document))?;
         self.sites.check_default("site")?;
         self.groups.values().try_for_each(|group| group.check_default("variant"))?;
@@ -106,10 +110,10 @@ impl Catalog {
         Ok(self)
     }
 
-    fn add(&mut self, document: &Document) -> Result<(), Error> {
+    fn add(&mut self, document: &ConfigDocument) -> Result<(), ConfigError> {
         let root = json::parse(&document.name, &document.bytes)?;
         let is_for_agents = is_for_agents(&document.name, &root);
-        let Content::Object(mut members) = root.content else {
+        let JsonContent::Object(mut members) = root.content else {
             return Err(root.origin.error("expected an object"));
         };
         // A newer format's keys would otherwise be reported as unknown.
@@ -126,9 +130,10 @@ impl Catalog {
         Ok(())
     }
 
-    fn add_group(&mut self, name: &str, variants: &Node) -> Result<(), Error> {
-        let Some(group) = Group::OF_AGENTS.into_iter().find(|group| group.name() == name) else {
-            let valid = Group::OF_AGENTS.into_iter().map(Group::name);
+    fn add_group(&mut self, name: &str, variants: &JsonNode) -> Result<(), ConfigError> {
+        let Some(group) = VariantGroup::OF_AGENTS.into_iter().find(|group| group.name() == name)
+        else {
+            let valid = VariantGroup::OF_AGENTS.into_iter().map(VariantGroup::name);
             return Err(variants.origin.error(unknown("key", name, valid)));
         };
         check::group(group, name, variants)?;
@@ -139,7 +144,12 @@ impl Catalog {
         Ok(())
     }
 
-    fn add_site(&mut self, file: &str, mut name: String, mut site: Node) -> Result<(), Error> {
+    fn add_site(
+        &mut self,
+        file: &str,
+        mut name: String,
+        mut site: JsonNode,
+    ) -> Result<(), ConfigError> {
         label(&name).map_err(|cause| site.origin.error(cause))?;
         let is_flat = radical::is_flat(&site);
         if let Some(full) = radical::full_name(file, &name).filter(|_| is_flat) {
@@ -176,30 +186,30 @@ impl Catalog {
     }
 
     /// The settings that a choice leads to. Its files are not looked at: see [`Self::load`].
-    pub fn resolve(&self, choice: &Choice) -> Result<Settings, Error> {
+    pub fn resolve(&self, choice: &ConfigChoice) -> Result<SiteSettings, ConfigError> {
         let wanted = choice.site.as_ref().map(|(name, origin)| {
             (self.full_names.get(name).unwrap_or(name).clone(), origin.clone())
         });
         let site = self.sites.pick("site", wanted.as_ref())?;
-        let site = site.ok_or_else(|| Origin::BuiltIn.error("no site is defined"))?;
+        let site = site.ok_or_else(|| ValueOrigin::BuiltIn.error("no site is defined"))?;
         if let Some(refusal) = self.omissions.get(&site.name).and_then(|it| it.refusal.clone()) {
             return Err(refusal);
         }
         let mut variants = BTreeMap::new();
-        for group in Group::ALL {
+        for group in VariantGroup::ALL {
             let kind = format!("{} variant", group.name());
             let picked = self.group(&site.name, group).pick(&kind, choice.variants.get(&group))?;
             variants.extend(picked.map(|picked| (group, picked)));
         }
-        Settings::new(site, variants)
+        SiteSettings::new(site, variants)
     }
 
-    fn group(&self, site: &str, group: Group) -> Alternatives {
-        if group != Group::Access {
+    fn group(&self, site: &str, group: VariantGroup) -> Alternatives {
+        if group != VariantGroup::Access {
             return self.groups.get(&group).cloned().unwrap_or_default();
         }
         let schemas = self.sites.get(site).and_then(|site| site.at(&["access", "schemas"]));
-        let members = schemas.into_iter().flat_map(Node::members);
+        let members = schemas.into_iter().flat_map(JsonNode::members);
         Alternatives { members: members.map(|(name, it)| (name.into(), (0, it.clone()))).collect() }
     }
 
@@ -209,12 +219,12 @@ impl Catalog {
     }
 
     /// The variants that a site can have in a group.
-    pub fn variants(&self, site: &str, group: Group) -> Vec<String> {
+    pub fn variants(&self, site: &str, group: VariantGroup) -> Vec<String> {
         self.group(site, group).names().map(String::from).collect()
     }
 
     /// The documents that were read, but for the shipped ones, the weakest first.
-    pub fn documents(&self) -> impl Iterator<Item = &Document> {
+    pub fn documents(&self) -> impl Iterator<Item = &ConfigDocument> {
         self.layers.iter().skip(1).flatten()
     }
 
@@ -228,12 +238,14 @@ impl Catalog {
             let without_effect = |origin| {
                 format!("{origin}: these keys of {site} have no effect here: {}", keys.join(", "))
             };
-            warnings.extend(refusal.as_ref().map(Error::to_string).or(origin.map(without_effect)));
+            warnings.extend(
+                refusal.as_ref().map(ConfigError::to_string).or(origin.map(without_effect)),
+            );
         }
         for site in self.sites.names() {
             let options = self.sites.get(site).and_then(|it| it.at(&["bootstrap", "options"]));
             let Some(options) = options else { continue };
-            let schemas = self.group(site, Group::Access);
+            let schemas = self.group(site, VariantGroup::Access);
             let groups = || self.groups.values().chain([&schemas]);
             let unused =
                 options.members().filter(|(name, _)| groups().all(|it| it.get(name).is_none()));
@@ -246,8 +258,9 @@ impl Catalog {
 }
 
 /// By the file's name, or else by its keys.
-fn is_for_agents(path: &str, root: &Node) -> bool {
+fn is_for_agents(path: &str, root: &JsonNode) -> bool {
     let name = path.rsplit('/').next().unwrap_or(path);
-    let has_a_group = || Group::OF_AGENTS.iter().any(|group| root.get(group.name()).is_some());
+    let has_a_group =
+        || VariantGroup::OF_AGENTS.iter().any(|group| root.get(group.name()).is_some());
     name.starts_with("agent") || (!name.starts_with("resource") && has_a_group())
 }

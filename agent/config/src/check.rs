@@ -4,19 +4,19 @@ use std::collections::BTreeMap;
 
 use serde::de::{DeserializeOwned, IgnoredAny};
 
-use crate::choice::Group;
+use crate::choice::VariantGroup;
 use crate::de::read;
-use crate::error::{Error, unknown};
-use crate::json::Node;
+use crate::error::{ConfigError, unknown};
+use crate::json::JsonNode;
 use crate::keys::{ConfigKeys, EndpointKeys, FirstAgentKeys, OtherAgentKeys, SiteKeys, TuningKeys};
 use crate::values::{PlainName, label};
 
 /// Checks one site, and that its parts agree.
-pub(crate) fn site(name: &str, site: &Node) -> Result<(), Error> {
+pub(crate) fn site(name: &str, site: &JsonNode) -> Result<(), ConfigError> {
     let lrms = read::<SiteKeys>(name, site)?.resource.lrms;
     let Some(schemas) = site.at(&["access", "schemas"]) else { return Ok(()) };
     let path = format!("{name}.access.schemas");
-    group(Group::Access, &path, schemas)?;
+    group(VariantGroup::Access, &path, schemas)?;
     let default = schemas.get("default").ok_or_else(|| {
         schemas.origin.error("schemas needs a \"default\", which names one of its variants")
     })?;
@@ -38,23 +38,27 @@ pub(crate) fn site(name: &str, site: &Node) -> Result<(), Error> {
 }
 
 /// Checks every variant of a group, but not that its `default` names one: a later file may add it.
-pub(crate) fn group(group: Group, path: &str, variants: &Node) -> Result<(), Error> {
+pub(crate) fn group(
+    group: VariantGroup,
+    path: &str,
+    variants: &JsonNode,
+) -> Result<(), ConfigError> {
     holds::<BTreeMap<String, IgnoredAny>>(path, variants)?;
     for (name, variant) in variants.members() {
         label(name).map_err(|cause| variant.origin.error(format!("{path}: {cause}")))?;
         let path = format!("{path}.{name}");
         match group {
             _ if name == "default" => holds::<PlainName>(&path, variant),
-            Group::Access => holds::<EndpointKeys>(&path, variant),
-            Group::Config => holds::<ConfigKeys>(&path, variant),
-            Group::Tuning => holds::<TuningKeys>(&path, variant),
-            Group::Layout => layout(&path, variant),
+            VariantGroup::Access => holds::<EndpointKeys>(&path, variant),
+            VariantGroup::Config => holds::<ConfigKeys>(&path, variant),
+            VariantGroup::Tuning => holds::<TuningKeys>(&path, variant),
+            VariantGroup::Layout => layout(&path, variant),
         }?;
     }
     Ok(())
 }
 
-fn layout(path: &str, agents: &Node) -> Result<(), Error> {
+fn layout(path: &str, agents: &JsonNode) -> Result<(), ConfigError> {
     holds::<BTreeMap<String, IgnoredAny>>(path, agents)?;
     for (name, agent) in agents.members() {
         match agent_number(name) {
@@ -76,7 +80,7 @@ pub(crate) fn agent_number(name: &str) -> Option<usize> {
 }
 
 /// Checks that the key at `path` holds a `T`.
-pub(crate) fn holds<T: DeserializeOwned>(path: &str, node: &Node) -> Result<(), Error> {
+pub(crate) fn holds<T: DeserializeOwned>(path: &str, node: &JsonNode) -> Result<(), ConfigError> {
     read::<T>(path, node)?;
     Ok(())
 }
@@ -84,9 +88,9 @@ pub(crate) fn holds<T: DeserializeOwned>(path: &str, node: &Node) -> Result<(), 
 /// Checks that a `default` is one of `names`.
 pub(crate) fn names_one_of<'a, I: Iterator<Item = &'a str>>(
     kind: &str,
-    default: &Node,
+    default: &JsonNode,
     names: impl Fn() -> I,
-) -> Result<(), Error> {
+) -> Result<(), ConfigError> {
     let name = default.text().unwrap_or_default();
     if names().any(|known| known == name) {
         return Ok(());

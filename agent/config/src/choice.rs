@@ -6,7 +6,7 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use crate::error::{Error, Origin, unknown};
+use crate::error::{ConfigError, ValueOrigin, unknown};
 
 const FILES: &str = "LOCKSTEP_CONFIG";
 const SITE: &str = "LOCKSTEP_SITE";
@@ -14,7 +14,7 @@ const VARIANTS: &str = "LOCKSTEP_VARIANT";
 
 /// A group of alternatives, of which one is in force.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Group {
+pub enum VariantGroup {
     /// A site's `access.schemas`.
     Access,
     /// How jobs are observed, scheduled and launched.
@@ -25,7 +25,7 @@ pub enum Group {
     Layout,
 }
 
-impl Group {
+impl VariantGroup {
     /// Every group.
     pub const ALL: [Self; 4] = [Self::Access, Self::Config, Self::Tuning, Self::Layout];
     /// The groups that an agent document has.
@@ -44,9 +44,9 @@ impl Group {
 
 /// One alternative of a group, written `GROUP=NAME`.
 #[derive(Clone, Debug)]
-pub struct Variant(pub Group, pub String);
+pub struct VariantChoice(pub VariantGroup, pub String);
 
-impl FromStr for Variant {
+impl FromStr for VariantChoice {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -56,33 +56,36 @@ impl FromStr for Variant {
             "schemas" | "access.schemas" => "access",
             group => group,
         };
-        let known = Group::ALL.into_iter().find(|known| known.name() == group);
-        let known = known
-            .ok_or_else(|| unknown("group", group, Group::ALL.map(Group::name).into_iter()))?;
+        let known = VariantGroup::ALL.into_iter().find(|known| known.name() == group);
+        let known = known.ok_or_else(|| {
+            unknown("group", group, VariantGroup::ALL.map(VariantGroup::name).into_iter())
+        })?;
         Ok(Self(known, name.trim().into()))
     }
 }
 
 /// A caller's wishes. What it does not mention takes the files' default.
 #[derive(Clone, Debug, Default)]
-pub struct Choice {
+pub struct ConfigChoice {
     /// Files and directories to read after the standard ones.
     pub files: Vec<PathBuf>,
-    pub(crate) site: Option<(String, Origin)>,
-    pub(crate) variants: BTreeMap<Group, (String, Origin)>,
+    pub(crate) site: Option<(String, ValueOrigin)>,
+    pub(crate) variants: BTreeMap<VariantGroup, (String, ValueOrigin)>,
 }
 
-impl Choice {
+impl ConfigChoice {
     /// What `LOCKSTEP_CONFIG`, `LOCKSTEP_SITE` and `LOCKSTEP_VARIANT` ask for.
-    pub fn from_environment() -> Result<Self, Error> {
+    pub fn from_environment() -> Result<Self, ConfigError> {
         let text = |name| env::var_os(name).unwrap_or_default().to_string_lossy().trim().to_owned();
         let mut choice = Self::default();
         let files = env::var_os(FILES).unwrap_or_default();
         choice.files.extend(env::split_paths(&files).filter(|path| !path.as_os_str().is_empty()));
-        choice.site = Some((text(SITE), Origin::Caller(SITE))).filter(|(name, _)| !name.is_empty());
+        choice.site =
+            Some((text(SITE), ValueOrigin::Caller(SITE))).filter(|(name, _)| !name.is_empty());
         for variant in text(VARIANTS).split(',').filter(|variant| !variant.trim().is_empty()) {
-            let origin = Origin::Caller(VARIANTS);
-            let Variant(group, name) = variant.parse().map_err(|cause| origin.error(cause))?;
+            let origin = ValueOrigin::Caller(VARIANTS);
+            let VariantChoice(group, name) =
+                variant.parse().map_err(|cause| origin.error(cause))?;
             choice.variants.insert(group, (name, origin));
         }
         Ok(choice)
@@ -90,12 +93,12 @@ impl Choice {
 
     /// Picks a site.
     pub fn site(self, name: &str) -> Self {
-        Self { site: Some((name.into(), Origin::Caller("--site"))), ..self }
+        Self { site: Some((name.into(), ValueOrigin::Caller("--site"))), ..self }
     }
 
     /// Picks a variant.
-    pub fn variant(mut self, Variant(group, name): Variant) -> Self {
-        self.variants.insert(group, (name, Origin::Caller("--variant")));
+    pub fn variant(mut self, VariantChoice(group, name): VariantChoice) -> Self {
+        self.variants.insert(group, (name, ValueOrigin::Caller("--variant")));
         self
     }
 

@@ -4,26 +4,26 @@ use serde::de::{self, DeserializeOwned, DeserializeSeed, IntoDeserializer, Visit
 use serde::{Deserializer, forward_to_deserialize_any};
 use serde_json::Value;
 
-use crate::error::{Error, unknown};
-use crate::json::{Content, Node};
+use crate::error::{ConfigError, unknown};
+use crate::json::{JsonContent, JsonNode};
 use crate::keys::why_refused;
 
 /// Reads the value of the key at `path`, such as `tuning.batch`.
-pub(crate) fn read<T: DeserializeOwned>(path: &str, node: &Node) -> Result<T, Error> {
+pub(crate) fn read<T: DeserializeOwned>(path: &str, node: &JsonNode) -> Result<T, ConfigError> {
     let reader = NodeReader { path, node };
     T::deserialize(reader).map_err(|fault| reader.locate(fault))
 }
 
 /// Serde raises an error with no position. The innermost reader that sees it adds one.
 #[derive(Debug, thiserror::Error)]
-enum Fault {
+enum ReadFault {
     #[error("{0}")]
     Bare(String),
     #[error(transparent)]
-    Located(Error),
+    Located(ConfigError),
 }
 
-impl de::Error for Fault {
+impl de::Error for ReadFault {
     fn custom<T: std::fmt::Display>(cause: T) -> Self {
         Self::Bare(cause.to_string())
     }
@@ -33,8 +33,8 @@ impl de::Error for Fault {
     }
 }
 
-fn expected(what: &str) -> Fault {
-    Fault::Bare(format!("expected {what}"))
+fn expected(what: &str) -> ReadFault {
+    ReadFault::Bare(format!("expected {what}"))
 }
 
 /// Stricter than serde_json's reader: `null` is not a value, and a list is not a struct.
@@ -42,18 +42,18 @@ fn expected(what: &str) -> Fault {
 #[derive(Clone, Copy)]
 struct NodeReader<'a> {
     path: &'a str,
-    node: &'a Node,
+    node: &'a JsonNode,
 }
 
 impl NodeReader<'_> {
-    fn read<'de, S: DeserializeSeed<'de>>(self, seed: S) -> Result<S::Value, Fault> {
-        seed.deserialize(self).map_err(|fault| Fault::Located(self.locate(fault)))
+    fn read<'de, S: DeserializeSeed<'de>>(self, seed: S) -> Result<S::Value, ReadFault> {
+        seed.deserialize(self).map_err(|fault| ReadFault::Located(self.locate(fault)))
     }
 
-    fn locate(self, fault: Fault) -> Error {
+    fn locate(self, fault: ReadFault) -> ConfigError {
         match fault {
-            Fault::Located(error) => error,
-            Fault::Bare(cause) => {
+            ReadFault::Located(error) => error,
+            ReadFault::Bare(cause) => {
                 let mut found = self.node.value().map_or("an object".into(), Value::to_string);
                 found.truncate(found.floor_char_boundary(60));
                 self.node.origin.error(format!("{}: {cause}, not {found}", self.path))
@@ -63,22 +63,22 @@ impl NodeReader<'_> {
 }
 
 impl<'de> Deserializer<'de> for NodeReader<'_> {
-    type Error = Fault;
+    type Error = ReadFault;
 
-    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ReadFault> {
         self.node.to_json().deserialize_any(visitor).map_err(de::Error::custom)
     }
 
-    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ReadFault> {
         visitor.visit_some(self)
     }
 
-    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ReadFault> {
         let value = self.node.value().and_then(Value::as_bool);
         visitor.visit_bool(value.ok_or_else(|| expected("true or false"))?)
     }
 
-    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ReadFault> {
         match self.node.text() {
             None => Err(expected("a string")),
             Some(text) if text.contains('\0') => Err(expected("no NUL")),
@@ -91,7 +91,7 @@ impl<'de> Deserializer<'de> for NodeReader<'_> {
         _name: &'static str,
         words: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, ReadFault> {
         let text = self.node.text().unwrap_or_default();
         match (words.iter().find(|word| word.eq_ignore_ascii_case(text)), words) {
             (Some(&word), _) => visitor.visit_enum(word.into_deserializer()),
@@ -100,14 +100,16 @@ impl<'de> Deserializer<'de> for NodeReader<'_> {
         }
     }
 
-    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ReadFault> {
         let items = self.node.value().and_then(Value::as_array);
         let rest = items.ok_or_else(|| expected("a list of strings"))?;
         visitor.visit_seq(Items { list: self, rest })
     }
 
-    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        let Content::Object(rest) = &self.node.content else { return Err(expected("an object")) };
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ReadFault> {
+        let JsonContent::Object(rest) = &self.node.content else {
+            return Err(expected("an object"));
+        };
         visitor.visit_map(Members { path: self.path, rest })
     }
 
@@ -116,7 +118,7 @@ impl<'de> Deserializer<'de> for NodeReader<'_> {
         _name: &'static str,
         _keys: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, ReadFault> {
         self.deserialize_map(visitor)
     }
 
@@ -133,14 +135,14 @@ struct Items<'a> {
 }
 
 impl<'de> de::SeqAccess<'de> for Items<'_> {
-    type Error = Fault;
+    type Error = ReadFault;
 
     fn next_element_seed<S: DeserializeSeed<'de>>(
         &mut self,
         seed: S,
-    ) -> Result<Option<S::Value>, Fault> {
+    ) -> Result<Option<S::Value>, ReadFault> {
         let Some(item) = self.rest.split_off_first() else { return Ok(None) };
-        let node = Node::plain(&self.list.node.origin, item.clone());
+        let node = JsonNode::plain(&self.list.node.origin, item.clone());
         NodeReader { path: self.list.path, node: &node }.read(seed).map(Some)
     }
 }
@@ -148,26 +150,26 @@ impl<'de> de::SeqAccess<'de> for Items<'_> {
 /// The unread members of the object at `path`.
 struct Members<'a> {
     path: &'a str,
-    rest: &'a [(String, Node)],
+    rest: &'a [(String, JsonNode)],
 }
 
 impl<'de> de::MapAccess<'de> for Members<'_> {
-    type Error = Fault;
+    type Error = ReadFault;
 
     fn next_key_seed<S: DeserializeSeed<'de>>(
         &mut self,
         seed: S,
-    ) -> Result<Option<S::Value>, Fault> {
+    ) -> Result<Option<S::Value>, ReadFault> {
         let (path, Some((key, node))) = (self.path, self.rest.first()) else { return Ok(None) };
-        seed.deserialize(key.as_str().into_deserializer()).map(Some).map_err(|fault: Fault| {
-            Fault::Located(node.origin.error(match why_refused(key) {
+        seed.deserialize(key.as_str().into_deserializer()).map(Some).map_err(|fault: ReadFault| {
+            ReadFault::Located(node.origin.error(match why_refused(key) {
                 Some(reason) => format!("{path}.{key} has no counterpart in Lockstep: {reason}"),
                 None => format!("{path}: {fault}"),
             }))
         })
     }
 
-    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Fault> {
+    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, ReadFault> {
         let (key, node) = self.rest.split_off_first().expect("serde has just read its key");
         NodeReader { path: &format!("{}.{key}", self.path), node }.read(seed)
     }

@@ -25,14 +25,14 @@ impl fmt::Display for Lrms {
 
 /// A machine that ssh reaches.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Remote {
+pub struct SshTarget {
     /// `HOST` or `USER@HOST`. It cannot be taken for an option.
     pub destination: String,
     /// If it is not ssh's default.
     pub port: Option<u16>,
 }
 
-impl Remote {
+impl SshTarget {
     fn parse(authority: &str) -> Option<Self> {
         let (destination, port) = match authority.rsplit_once(':') {
             Some((destination, port)) => (destination, Some(port.parse().ok()?)),
@@ -61,7 +61,7 @@ pub struct JobManager {
     /// The batch system.
     pub lrms: Lrms,
     /// `None` for this machine.
-    pub remote: Option<Remote>,
+    pub remote: Option<SshTarget>,
 }
 
 impl FromStr for JobManager {
@@ -72,7 +72,7 @@ impl FromStr for JobManager {
             ("fork", "" | "localhost") => Some(Self { lrms: Lrms::Fork, remote: None }),
             ("slurm", "" | "localhost") => Some(Self { lrms: Lrms::Slurm, remote: None }),
             ("slurm+ssh", _) => {
-                Some(Self { lrms: Lrms::Slurm, remote: Some(Remote::parse(authority)?) })
+                Some(Self { lrms: Lrms::Slurm, remote: Some(SshTarget::parse(authority)?) })
             }
             _ => None,
         });
@@ -87,7 +87,7 @@ pub enum FileSystem {
     /// It sees ours, under the same paths.
     Shared,
     /// They are copied to this machine.
-    Sftp(Remote),
+    Sftp(SshTarget),
 }
 
 impl FromStr for FileSystem {
@@ -96,7 +96,7 @@ impl FromStr for FileSystem {
     fn from_str(url: &str) -> Result<Self, String> {
         let files = split(url).and_then(|(scheme, authority)| match (&*scheme, authority) {
             ("file", "" | "localhost") => Some(Self::Shared),
-            ("sftp", _) => Remote::parse(authority).map(Self::Sftp),
+            ("sftp", _) => SshTarget::parse(authority).map(Self::Sftp),
             _ => None,
         });
         files.ok_or_else(|| "expected file:/// or sftp://[USER@]HOST[:PORT]/".into())
@@ -109,7 +109,7 @@ mod tests {
 
     #[test]
     fn a_remote_has_a_destination_and_perhaps_a_port() {
-        let remote = Remote { destination: "ada@otter.example".into(), port: Some(2222) };
+        let remote = SshTarget { destination: "ada@otter.example".into(), port: Some(2222) };
         let manager: JobManager = "SLURM+ssh://ada@otter.example:2222/".parse().unwrap();
         assert_eq!(manager, JobManager { lrms: Lrms::Slurm, remote: Some(remote) });
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 /// The source of a value.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Origin {
+pub enum ValueOrigin {
     /// Nothing sets it.
     BuiltIn,
     /// A line of a document.
@@ -19,13 +19,13 @@ pub enum Origin {
     Caller(&'static str),
 }
 
-impl Origin {
-    pub(crate) fn error(&self, cause: impl fmt::Display) -> Error {
-        Error { place: self.to_string(), cause: cause.to_string() }
+impl ValueOrigin {
+    pub(crate) fn error(&self, cause: impl fmt::Display) -> ConfigError {
+        ConfigError { place: self.to_string(), cause: cause.to_string() }
     }
 }
 
-impl fmt::Display for Origin {
+impl fmt::Display for ValueOrigin {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::BuiltIn => out.write_str("built-in"),
@@ -38,7 +38,7 @@ impl fmt::Display for Origin {
 /// A fault in the configuration.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{place}: {cause}")]
-pub struct Error {
+pub struct ConfigError {
     /// A file and line, a flag or a variable.
     pub place: String,
     /// What is wrong, and what would be right.

@@ -2,7 +2,7 @@
 
 /// A part of a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Piece<'a> {
+pub enum PathPiece<'a> {
     /// Stands for itself.
     Text(&'a str),
     /// Stands for the value of this environment variable.
@@ -18,15 +18,15 @@ pub(crate) fn is_variable(name: &str) -> bool {
 }
 
 /// Splits a path, for whoever expands it on the machine that it is meant for.
-pub fn pieces(path: &str) -> Result<Vec<Piece<'_>>, String> {
+pub fn pieces(path: &str) -> Result<Vec<PathPiece<'_>>, String> {
     let (mut pieces, mut rest) = (Vec::new(), path);
     if path == "~" || path.starts_with("~/") {
-        pieces.push(Piece::Variable("HOME"));
+        pieces.push(PathPiece::Variable("HOME"));
         rest = &path[1..];
     }
     while let Some((text, after)) = rest.split_once('$') {
         let (piece, after) = match after.strip_prefix('$') {
-            Some(after) => (Piece::Text("$"), after),
+            Some(after) => (PathPiece::Text("$"), after),
             None => {
                 let name_and_rest = match after.strip_prefix('{') {
                     Some(braced) => braced.split_once('}'),
@@ -35,22 +35,22 @@ pub fn pieces(path: &str) -> Result<Vec<Piece<'_>>, String> {
                 };
                 let (name, after) = (name_and_rest.filter(|(name, _)| is_variable(name)))
                     .ok_or("expected $NAME, ${NAME}, or $$ for a dollar sign")?;
-                (Piece::Variable(name), after)
+                (PathPiece::Variable(name), after)
             }
         };
-        pieces.extend([Piece::Text(text), piece]);
+        pieces.extend([PathPiece::Text(text), piece]);
         rest = after;
     }
-    pieces.push(Piece::Text(rest));
-    pieces.retain(|&piece| piece != Piece::Text(""));
+    pieces.push(PathPiece::Text(rest));
+    pieces.retain(|&piece| piece != PathPiece::Text(""));
     Ok(pieces)
 }
 
 /// Expands a path on this machine. An empty variable is an error: `$WORK/x` must not become `/x`.
 pub fn expand(path: &str) -> Result<String, String> {
     let value = |piece| match piece {
-        Piece::Text(text) => Ok(text.to_owned()),
-        Piece::Variable(name) => (std::env::var(name).ok().filter(|value| !value.is_empty()))
+        PathPiece::Text(text) => Ok(text.to_owned()),
+        PathPiece::Variable(name) => (std::env::var(name).ok().filter(|value| !value.is_empty()))
             .ok_or_else(|| format!("{path:?} needs ${name}, which is not set")),
     };
     pieces(path)?.into_iter().map(value).collect()
@@ -58,7 +58,7 @@ pub fn expand(path: &str) -> Result<String, String> {
 
 #[cfg(test)]
 mod tests {
-    use super::Piece::{Text, Variable};
+    use super::PathPiece::{Text, Variable};
     use super::*;
 
     #[test]

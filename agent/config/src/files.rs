@@ -7,23 +7,23 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-use crate::error::Error;
+use crate::error::ConfigError;
 
 const SYSTEM_DIRECTORY: &str = "/etc/lockstep";
 const MAX_BYTES: u64 = 1 << 20;
 
 /// A configuration file.
 #[derive(Clone, Debug)]
-pub struct Document {
+pub struct ConfigDocument {
     /// Its path, as errors and origins give it.
     pub name: String,
     /// Its contents.
     pub bytes: Vec<u8>,
 }
 
-pub(crate) fn shipped() -> Vec<Document> {
+pub(crate) fn shipped() -> Vec<ConfigDocument> {
     let document =
-        |name, text: &str| Document { name: format!("shipped/{name}"), bytes: text.into() };
+        |name, text: &str| ConfigDocument { name: format!("shipped/{name}"), bytes: text.into() };
     vec![
         document("agent.json", include_str!("../shipped/agent.json")),
         document("resource_generic.json", include_str!("../shipped/resource_generic.json")),
@@ -44,7 +44,7 @@ pub(crate) fn standard_directories() -> impl Iterator<Item = PathBuf> {
 }
 
 /// A file, or the documents of a directory in the order of their names.
-pub(crate) fn read(path: &Path) -> Result<Vec<Document>, Error> {
+pub(crate) fn read(path: &Path) -> Result<Vec<ConfigDocument>, ConfigError> {
     if !path.is_dir() {
         return Ok(vec![read_file(path)?]);
     }
@@ -58,22 +58,22 @@ pub(crate) fn read(path: &Path) -> Result<Vec<Document>, Error> {
     paths.iter().map(|path| read_file(path)).collect()
 }
 
-fn read_file(path: &Path) -> Result<Document, Error> {
+fn read_file(path: &Path) -> Result<ConfigDocument, ConfigError> {
     /// A command may load its configuration twice, and a pipe would be empty the second time.
-    static PIPED: Mutex<BTreeMap<PathBuf, Document>> = Mutex::new(BTreeMap::new());
+    static PIPED: Mutex<BTreeMap<PathBuf, ConfigDocument>> = Mutex::new(BTreeMap::new());
     let mut piped = PIPED.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(document) = piped.get(path) {
         return Ok(document.clone());
     }
     let bytes = lockstep_text::read_bytes(path, MAX_BYTES);
     let bytes = bytes.map_err(|error| failure(path, error.cause))?;
-    let document = Document { name: path.display().to_string(), bytes };
+    let document = ConfigDocument { name: path.display().to_string(), bytes };
     if !path.is_file() {
         piped.insert(path.into(), document.clone());
     }
     Ok(document)
 }
 
-fn failure(path: &Path, cause: impl Display) -> Error {
-    Error { place: path.display().to_string(), cause: format!("cannot read it: {cause}") }
+fn failure(path: &Path, cause: impl Display) -> ConfigError {
+    ConfigError { place: path.display().to_string(), cause: format!("cannot read it: {cause}") }
 }

@@ -7,32 +7,32 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command, Parser, value_parser};
 
 use crate::bindings::bound;
-use crate::catalog::Catalog;
-use crate::choice::{Choice, Variant};
-use crate::error::{Error, Origin};
+use crate::catalog::SiteCatalog;
+use crate::choice::{ConfigChoice, VariantChoice};
+use crate::error::{ConfigError, ValueOrigin};
 
 /// An operator's way out must not depend on a file being right.
 const RESCUE_COMMAND: &str = "thaw";
 
 /// Parses this process's command line as `T::parse` would, with `--site`, `--variant` and
 /// `--config` added, and with defaults from the configuration.
-pub fn parse<T: Parser>() -> Result<(T, Choice), Error> {
+pub fn parse<T: Parser>() -> Result<(T, ConfigChoice), ConfigError> {
     parse_from(std::env::args_os().collect())
 }
 
 /// The same for these words, of which the first names the program.
-pub fn parse_from<T: Parser>(words: Vec<OsString>) -> Result<(T, Choice), Error> {
+pub fn parse_from<T: Parser>(words: Vec<OsString>) -> Result<(T, ConfigChoice), ConfigError> {
     let mut command = T::command().args(choosing_flags());
-    let mut choice = Choice::default();
+    let mut choice = ConfigChoice::default();
     // A first look, which forgives a missing flag since the files may supply it.
-    if let Ok(glance) = command.clone().ignore_errors(true).try_get_matches_from(&words) {
-        let outcome = choose(&glance).and_then(|chosen| {
+    if let Ok(first_pass) = command.clone().ignore_errors(true).try_get_matches_from(&words) {
+        let outcome = choose(&first_pass).and_then(|chosen| {
             choice = chosen;
-            configure(command.clone(), &glance, &choice)
+            configure(command.clone(), &first_pass, &choice)
         });
         match outcome {
             Ok(configured) => command = configured,
-            Err(error) if glance.subcommand_name() == Some(RESCUE_COMMAND) => {
+            Err(error) if first_pass.subcommand_name() == Some(RESCUE_COMMAND) => {
                 eprintln!("ignoring the configuration: {}", error.to_string().escape_debug());
             }
             Err(error) => return Err(error),
@@ -49,7 +49,7 @@ pub fn choosing_flags() -> [Arg; 3] {
     [
         flag("site").value_name("NAME").help("Take defaults from this site"),
         (flag("variant").value_name("GROUP=NAME").action(ArgAction::Append).value_delimiter(','))
-            .value_parser(value_parser!(Variant))
+            .value_parser(value_parser!(VariantChoice))
             .help("Choose a variant of access, config, tuning or layout"),
         (flag("config").value_name("PATH").action(ArgAction::Append))
             .value_parser(value_parser!(PathBuf))
@@ -57,31 +57,40 @@ pub fn choosing_flags() -> [Arg; 3] {
     ]
 }
 
-fn choose(matches: &ArgMatches) -> Result<Choice, Error> {
-    let mut choice = Choice::from_environment()?;
+fn choose(matches: &ArgMatches) -> Result<ConfigChoice, ConfigError> {
+    let mut choice = ConfigChoice::from_environment()?;
     choice.files.extend(matches.get_many("config").into_iter().flatten().cloned());
     if let Some(site) = matches.get_one::<String>("site") {
         choice = choice.site(site);
     }
-    Ok(matches.get_many("variant").into_iter().flatten().cloned().fold(choice, Choice::variant))
+    Ok(matches
+        .get_many("variant")
+        .into_iter()
+        .flatten()
+        .cloned()
+        .fold(choice, ConfigChoice::variant))
 }
 
-fn configure(program: Command, glance: &ArgMatches, choice: &Choice) -> Result<Command, Error> {
-    let (command, given) = match glance.subcommand() {
+fn configure(
+    program: Command,
+    first_pass: &ArgMatches,
+    choice: &ConfigChoice,
+) -> Result<Command, ConfigError> {
+    let (command, given) = match first_pass.subcommand() {
         Some((name, given)) => (program.find_subcommand(name), given),
-        None => (Some(&program), glance),
+        None => (Some(&program), first_pass),
     };
     // Hidden commands run inside jobs, which a file edited meanwhile must not break.
     let Some(command) = command.filter(|it| !it.is_hide_set() && bound(it).next().is_some()) else {
         return Ok(program);
     };
-    let settings = Catalog::load(&choice.files)?.resolve(choice)?;
+    let settings = SiteCatalog::load(&choice.files)?.resolve(choice)?;
     let mut defaults = Vec::new();
     for (binding, flag) in bound(command) {
         let source = given.value_source(flag.get_id().as_str());
         let is_given = source.is_some_and(|source| source != ValueSource::DefaultValue);
         let setting = settings.get(binding.key);
-        if !is_given && setting.origin != Origin::BuiltIn {
+        if !is_given && setting.origin != ValueOrigin::BuiltIn {
             let value = binding.flag_value(&setting)?;
             // clap keeps defaults for as long as the program runs.
             defaults.extend(value.map(|value| (flag.get_id().clone(), &*value.leak())));
@@ -93,7 +102,7 @@ fn configure(program: Command, glance: &ArgMatches, choice: &Choice) -> Result<C
             None => flag,
         })
     };
-    Ok(match glance.subcommand_name() {
+    Ok(match first_pass.subcommand_name() {
         Some(name) => program.mut_subcommand(name, apply),
         None => apply(program),
     })

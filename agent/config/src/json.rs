@@ -9,34 +9,35 @@ use lockstep_text::{InputError, quote, strict, transcode};
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
-use crate::error::{Error, Origin};
+use crate::error::{ConfigError, ValueOrigin};
 
 /// A value, and the line of the key that it stands under.
 #[derive(Clone, Debug)]
-pub(crate) struct Node {
-    pub origin: Origin,
-    pub content: Content,
+pub(crate) struct JsonNode {
+    pub origin: ValueOrigin,
+    pub content: JsonContent,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Content {
-    Object(Vec<(String, Node)>),
+pub(crate) enum JsonContent {
+    Object(Vec<(String, JsonNode)>),
     /// Anything else. No list in the schema holds an object.
     Plain(Value),
 }
 
-impl Node {
-    pub fn empty_object(origin: &Origin) -> Self {
-        Self { origin: origin.clone(), content: Content::Object(Vec::new()) }
+impl JsonNode {
+    pub fn empty_object(origin: &ValueOrigin) -> Self {
+        Self { origin: origin.clone(), content: JsonContent::Object(Vec::new()) }
     }
 
-    pub fn plain(origin: &Origin, value: Value) -> Self {
-        Self { origin: origin.clone(), content: Content::Plain(value) }
+    pub fn plain(origin: &ValueOrigin, value: Value) -> Self {
+        Self { origin: origin.clone(), content: JsonContent::Plain(value) }
     }
 
     /// Empty unless it is an object.
     pub fn members(&self) -> impl Iterator<Item = (&str, &Self)> {
-        let members = if let Content::Object(members) = &self.content { &members[..] } else { &[] };
+        let members =
+            if let JsonContent::Object(members) = &self.content { &members[..] } else { &[] };
         members.iter().map(|(key, node)| (key.as_str(), node))
     }
 
@@ -50,7 +51,7 @@ impl Node {
     }
 
     pub fn value(&self) -> Option<&Value> {
-        if let Content::Plain(value) = &self.content { Some(value) } else { None }
+        if let JsonContent::Plain(value) = &self.content { Some(value) } else { None }
     }
 
     pub fn text(&self) -> Option<&str> {
@@ -64,17 +65,17 @@ impl Node {
 }
 
 /// A document of nothing but comments is an empty object.
-pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<Node, Error> {
+pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<JsonNode, ConfigError> {
     let (name, line) = (Arc::<str>::from(name), Cell::new(1));
-    let tree = Tree { name: &name, line: &line };
-    let at = |line: usize| Origin::File { name: name.clone(), line: line.max(1) as u32 };
+    let tree = NodeSeed { name: &name, line: &line };
+    let at = |line: usize| ValueOrigin::File { name: name.clone(), line: line.max(1) as u32 };
     let located = |error: InputError| at(error.line.unwrap_or(1)).error(error.cause);
     let bytes = without_comments(transcode(bytes).map_err(located)?);
     let text = strict(&bytes).map_err(located)?;
     if text.trim().is_empty() {
-        return Ok(Node::empty_object(&tree.origin()));
+        return Ok(JsonNode::empty_object(&tree.origin()));
     }
-    let source = Lines { rest: text.as_bytes(), line: &line };
+    let source = LineCounter { rest: text.as_bytes(), line: &line };
     let mut json = serde_json::Deserializer::from_reader(source);
     let root = tree.deserialize(&mut json).and_then(|node| json.end().map(|()| node));
     root.map_err(|error| at(error.line()).error(explain(&error, text)))
@@ -116,12 +117,12 @@ fn without_comments(mut text: Vec<u8>) -> Vec<u8> {
 }
 
 /// Hands over one byte at a time, so that `line` is the parser's own.
-struct Lines<'a> {
+struct LineCounter<'a> {
     rest: &'a [u8],
     line: &'a Cell<u32>,
 }
 
-impl io::Read for Lines<'_> {
+impl io::Read for LineCounter<'_> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let Some(slot) = into.first_mut() else { return Ok(0) };
         let Some(&byte) = self.rest.split_off_first() else { return Ok(0) };
@@ -132,35 +133,35 @@ impl io::Read for Lines<'_> {
 }
 
 #[derive(Clone, Copy)]
-struct Tree<'a> {
+struct NodeSeed<'a> {
     name: &'a Arc<str>,
     line: &'a Cell<u32>,
 }
 
-impl Tree<'_> {
-    fn origin(self) -> Origin {
-        Origin::File { name: self.name.clone(), line: self.line.get() }
+impl NodeSeed<'_> {
+    fn origin(self) -> ValueOrigin {
+        ValueOrigin::File { name: self.name.clone(), line: self.line.get() }
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Tree<'_> {
-    type Value = Node;
+impl<'de> DeserializeSeed<'de> for NodeSeed<'_> {
+    type Value = JsonNode;
 
-    fn deserialize<D: de::Deserializer<'de>>(self, json: D) -> Result<Node, D::Error> {
-        Ok(Node { origin: self.origin(), content: json.deserialize_any(self)? })
+    fn deserialize<D: de::Deserializer<'de>>(self, json: D) -> Result<JsonNode, D::Error> {
+        Ok(JsonNode { origin: self.origin(), content: json.deserialize_any(self)? })
     }
 }
 
 macro_rules! plain {
     ($($visit:ident: $type:ty),*) => {$(
-        fn $visit<E>(self, value: $type) -> Result<Content, E> {
-            Ok(Content::Plain(value.into()))
+        fn $visit<E>(self, value: $type) -> Result<JsonContent, E> {
+            Ok(JsonContent::Plain(value.into()))
         }
     )*};
 }
 
-impl<'de> Visitor<'de> for Tree<'_> {
-    type Value = Content;
+impl<'de> Visitor<'de> for NodeSeed<'_> {
+    type Value = JsonContent;
 
     fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str("a JSON value")
@@ -168,16 +169,16 @@ impl<'de> Visitor<'de> for Tree<'_> {
 
     plain!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64, visit_str: &str);
 
-    fn visit_unit<E>(self) -> Result<Content, E> {
-        Ok(Content::Plain(Value::Null))
+    fn visit_unit<E>(self) -> Result<JsonContent, E> {
+        Ok(JsonContent::Plain(Value::Null))
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Content, A::Error> {
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<JsonContent, A::Error> {
         let items = std::iter::from_fn(|| items.next_element::<Value>().transpose());
-        Ok(Content::Plain(items.collect::<Result<_, _>>()?))
+        Ok(JsonContent::Plain(items.collect::<Result<_, _>>()?))
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Content, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<JsonContent, A::Error> {
         let (mut members, mut lines) = (Vec::new(), HashMap::new());
         while let Some(key) = map.next_key::<String>()? {
             let origin = self.origin();
@@ -185,9 +186,9 @@ impl<'de> Visitor<'de> for Tree<'_> {
                 let cause = format_args!("duplicate key {key:?}, first on line {first}");
                 return Err(de::Error::custom(cause));
             }
-            members.push((key, Node { origin, ..map.next_value_seed(self)? }));
+            members.push((key, JsonNode { origin, ..map.next_value_seed(self)? }));
         }
-        Ok(Content::Object(members))
+        Ok(JsonContent::Object(members))
     }
 }
 
@@ -199,7 +200,7 @@ mod tests {
     fn a_hash_in_a_string_is_data() {
         let text = r##"{"a": "x\"#y\\" # "b": 1"##.to_owned() + "\n}";
         let node = parse("f", text.as_bytes()).unwrap();
-        assert_eq!(node.get("a").and_then(Node::text), Some(r##"x"#y\"##));
+        assert_eq!(node.get("a").and_then(JsonNode::text), Some(r##"x"#y\"##));
         assert!(node.get("b").is_none());
     }
 
@@ -225,7 +226,7 @@ mod tests {
         assert_eq!(error("{\"a\":\u{a0}1}".as_bytes()), r#"f:1: expected value, at "\u{a0}1}""#);
         assert!(error(b"{\n\"a\": \"caf\xe9\"}").starts_with("f:2: the line is not UTF-8"));
         let replacement = parse("f", "{\"a\": \"\u{fffd}\"}".as_bytes()).unwrap();
-        assert_eq!(replacement.get("a").and_then(Node::text), Some("\u{fffd}"));
+        assert_eq!(replacement.get("a").and_then(JsonNode::text), Some("\u{fffd}"));
     }
 
     #[test]

@@ -7,9 +7,9 @@
 use serde_json::{Value, json};
 
 use crate::endpoint::{FileSystem, JobManager, Lrms};
-use crate::error::{Error, unknown};
+use crate::error::{ConfigError, unknown};
 use crate::expand::pieces;
-use crate::json::{Content, Node};
+use crate::json::{JsonContent, JsonNode};
 use crate::values::label;
 
 /// Each key that only moves, with its place in our layout.
@@ -46,7 +46,7 @@ pub(crate) struct Omissions {
     /// The keys that have no effect.
     pub keys: Vec<String>,
     /// Why the site cannot be chosen, if so.
-    pub refusal: Option<Error>,
+    pub refusal: Option<ConfigError>,
 }
 
 fn known_keys() -> impl Iterator<Item = &'static str> {
@@ -54,7 +54,7 @@ fn known_keys() -> impl Iterator<Item = &'static str> {
 }
 
 /// Whether a site has keys of the flat layout, and no section of ours.
-pub(crate) fn is_flat(site: &Node) -> bool {
+pub(crate) fn is_flat(site: &JsonNode) -> bool {
     known_keys().any(|key| site.get(key).is_some())
         && ["resource", "access", "bootstrap", "service"]
             .iter()
@@ -68,11 +68,14 @@ pub(crate) fn full_name(path: &str, site: &str) -> Option<String> {
 }
 
 /// The site in our layout, each value with the line that it came from. It has yet to be checked.
-pub(crate) fn translate(name: &str, flat: &Node) -> Result<(Node, Omissions), Error> {
-    let mut site =
-        Site { name, node: Node::empty_object(&flat.origin), omissions: Omissions::default() };
+pub(crate) fn translate(name: &str, flat: &JsonNode) -> Result<(JsonNode, Omissions), ConfigError> {
+    let mut site = Translation {
+        name,
+        node: JsonNode::empty_object(&flat.origin),
+        omissions: Omissions::default(),
+    };
     // RADICAL-Pilot writes an empty value for one that is not set.
-    let is_set = |node: &&Node| {
+    let is_set = |node: &&JsonNode| {
         ![json!(null), json!(""), json!(0), json!([]), json!({})].contains(&node.to_json())
     };
     let get = |key| flat.get(key).filter(is_set);
@@ -101,19 +104,19 @@ pub(crate) fn translate(name: &str, flat: &Node) -> Result<(Node, Omissions), Er
     Ok((site.node, site.omissions))
 }
 
-struct Site<'a> {
+struct Translation<'a> {
     name: &'a str,
-    node: Node,
+    node: JsonNode,
     omissions: Omissions,
 }
 
-impl Site<'_> {
-    fn refuse(&mut self, node: &Node, cause: &str) {
+impl Translation<'_> {
+    fn refuse(&mut self, node: &JsonNode, cause: &str) {
         let error = node.origin.error(format!("the site {} cannot be used: {cause}", self.name));
         self.omissions.refusal.get_or_insert(error);
     }
 
-    fn set_lrms(&mut self, manager: &Node) -> Option<Lrms> {
+    fn set_lrms(&mut self, manager: &JsonNode) -> Option<Lrms> {
         let lrms = match &*manager.text().unwrap_or_default().to_ascii_lowercase() {
             "fork" => Lrms::Fork,
             "slurm" => Lrms::Slurm,
@@ -124,12 +127,16 @@ impl Site<'_> {
                 return None;
             }
         };
-        insert(&mut self.node, &["resource", "lrms"], Node::plain(&manager.origin, json!(lrms)));
+        insert(
+            &mut self.node,
+            &["resource", "lrms"],
+            JsonNode::plain(&manager.origin, json!(lrms)),
+        );
         Some(lrms)
     }
 
-    fn set_schemas(&mut self, schemas: &Node, default: Option<&Node>, lrms: Option<Lrms>) {
-        let mut usable = Node::empty_object(&schemas.origin);
+    fn set_schemas(&mut self, schemas: &JsonNode, default: Option<&JsonNode>, lrms: Option<Lrms>) {
+        let mut usable = JsonNode::empty_object(&schemas.origin);
         for (name, schema) in schemas.members() {
             // A schema can be just the name of another.
             let schema = schema.text().and_then(|other| schemas.get(other)).unwrap_or(schema);
@@ -138,7 +145,8 @@ impl Site<'_> {
                 None => self.omissions.keys.push(format!("schemas.{name}")),
             }
         }
-        let first = schemas.members().next().map(|(name, it)| Node::plain(&it.origin, name.into()));
+        let first =
+            schemas.members().next().map(|(name, it)| JsonNode::plain(&it.origin, name.into()));
         let Some(default) = default.cloned().or(first) else {
             return insert(&mut self.node, &["access", "schemas"], schemas.clone());
         };
@@ -152,7 +160,7 @@ impl Site<'_> {
     }
 
     /// A directory with a field of the pilot's description, or with shell syntax, is left out.
-    fn set_sandbox(&mut self, directory: &Node) {
+    fn set_sandbox(&mut self, directory: &JsonNode) {
         if directory.text().is_some_and(|path| path.contains("%(") || pieces(path).is_err()) {
             self.omissions.keys.push("default_remote_workdir".into());
         } else {
@@ -161,7 +169,7 @@ impl Site<'_> {
     }
 
     /// We have one stage, which runs the commands of both.
-    fn set_commands<'n>(&mut self, stages: impl Iterator<Item = &'n Node>) {
+    fn set_commands<'n>(&mut self, stages: impl Iterator<Item = &'n JsonNode>) {
         let (mut commands, mut origin) = (Vec::new(), None);
         for stage in stages {
             origin.get_or_insert(&stage.origin);
@@ -172,14 +180,14 @@ impl Site<'_> {
         }
         if let Some(origin) = origin {
             let place = ["bootstrap", "pre_bootstrap_0"];
-            insert(&mut self.node, &place, Node::plain(origin, commands.into()));
+            insert(&mut self.node, &place, JsonNode::plain(origin, commands.into()));
         }
     }
 }
 
 /// `None` for a transport that we lack, such as `gsissh`.
-fn endpoints(schema: &Node, lrms: Option<Lrms>) -> Option<Node> {
-    let mut endpoints = Node::empty_object(&schema.origin);
+fn endpoints(schema: &JsonNode, lrms: Option<Lrms>) -> Option<JsonNode> {
+    let mut endpoints = JsonNode::empty_object(&schema.origin);
     for (key, node) in schema.members().filter(|&(key, _)| !WITHOUT_EFFECT.contains(&key)) {
         let url = node.text().unwrap_or_default();
         // Without a transport in its scheme, a URL means this machine, whichever host it names.
@@ -198,20 +206,20 @@ fn endpoints(schema: &Node, lrms: Option<Lrms>) -> Option<Node> {
             // A mistake, which the check of the site names.
             _ => url,
         };
-        insert(&mut endpoints, &[key], Node::plain(&node.origin, url.into()));
+        insert(&mut endpoints, &[key], JsonNode::plain(&node.origin, url.into()));
     }
     Some(endpoints)
 }
 
 /// Puts a value below an object, and makes the objects on the way.
-fn insert(parent: &mut Node, path: &[&str], node: Node) {
-    let (Content::Object(members), [key, rest @ ..]) = (&mut parent.content, path) else {
+fn insert(parent: &mut JsonNode, path: &[&str], node: JsonNode) {
+    let (JsonContent::Object(members), [key, rest @ ..]) = (&mut parent.content, path) else {
         *parent = node;
         return;
     };
     let place = members.iter().position(|(name, _)| name == key).unwrap_or(members.len());
     if place == members.len() {
-        members.push((key.to_string(), Node::empty_object(&node.origin)));
+        members.push((key.to_string(), JsonNode::empty_object(&node.origin)));
     }
     insert(&mut members[place].1, rest, node);
 }

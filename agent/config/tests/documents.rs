@@ -8,27 +8,34 @@ use std::path::{Path, PathBuf};
 use clap::Parser;
 use lockstep_config::keys::{MandatoryArg, ProbeName};
 use lockstep_config::values::Bounded;
-use lockstep_config::{Catalog, Choice, Document, Error, Group, Lrms, Origin, Setting, Settings};
+use lockstep_config::{
+    ConfigChoice, ConfigDocument, ConfigError, ListedSetting, Lrms, SiteCatalog, SiteSettings,
+    ValueOrigin, VariantGroup,
+};
 
 fn samples() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples")
 }
 
-fn document(name: &str, text: &str) -> Document {
-    Document { name: name.into(), bytes: text.into() }
+fn document(name: &str, text: &str) -> ConfigDocument {
+    ConfigDocument { name: name.into(), bytes: text.into() }
 }
 
-fn sample_catalog() -> Catalog {
+fn sample_catalog() -> SiteCatalog {
     let read = |name| document(name, &fs::read_to_string(samples().join(name)).unwrap());
-    Catalog::shipped().with(vec![read("agent.json"), read("resource_lab.json")]).unwrap()
+    SiteCatalog::shipped().with(vec![read("agent.json"), read("resource_lab.json")]).unwrap()
 }
 
-fn resolve(catalog: &Catalog, site: &str, variants: &[&str]) -> Result<Settings, Error> {
+fn resolve(
+    catalog: &SiteCatalog,
+    site: &str,
+    variants: &[&str],
+) -> Result<SiteSettings, ConfigError> {
     let variants = variants.iter().map(|variant| variant.parse().unwrap());
-    catalog.resolve(&variants.fold(Choice::default().site(site), Choice::variant))
+    catalog.resolve(&variants.fold(ConfigChoice::default().site(site), ConfigChoice::variant))
 }
 
-fn listed(settings: &Settings, key: &str) -> Setting {
+fn listed(settings: &SiteSettings, key: &str) -> ListedSetting {
     settings.listing().into_iter().find(|setting| setting.key == key).unwrap()
 }
 
@@ -48,7 +55,7 @@ fn groups_are_chosen_one_by_one() {
 
     let plain = resolve(&catalog, "otter", &[]).unwrap();
     assert_eq!(plain.bootstrap_commands(), ["module purge"]);
-    assert_eq!(listed(&plain, "config.budget").origin, Origin::BuiltIn);
+    assert_eq!(listed(&plain, "config.budget").origin, ValueOrigin::BuiltIn);
     assert_eq!(catalog.warnings(), [""; 0]);
 }
 
@@ -57,7 +64,7 @@ fn the_samples_and_the_manual_have_every_key() {
     let settings = resolve(&sample_catalog(), "otter", &["config=mpich", "tuning=fine"]).unwrap();
     let manual = include_str!("../../../docs/configuration.md");
     for setting in settings.listing() {
-        assert_ne!(setting.origin, Origin::BuiltIn, "{}", setting.key);
+        assert_ne!(setting.origin, ValueOrigin::BuiltIn, "{}", setting.key);
         let name = setting.key.rsplit('.').next().unwrap();
         assert!(manual.contains(&format!("{name}`")), "{}", setting.key);
     }
@@ -66,13 +73,13 @@ fn the_samples_and_the_manual_have_every_key() {
 #[test]
 fn frozen_documents_give_the_same_values_but_no_service() {
     let chosen = resolve(&sample_catalog(), "otter", &["config=mpich", "tuning=fine"]).unwrap();
-    let catalog = Catalog::shipped().with(chosen.frozen().to_vec()).unwrap();
-    let thawed = catalog.resolve(&Choice::default()).unwrap();
+    let catalog = SiteCatalog::shipped().with(chosen.frozen().to_vec()).unwrap();
+    let thawed = catalog.resolve(&ConfigChoice::default()).unwrap();
     assert_eq!(chosen.listing().len(), thawed.listing().len());
     for before in chosen.listing() {
         let after = listed(&thawed, &before.key);
         match before.key.starts_with("service.") {
-            true => assert_eq!(after.origin, Origin::BuiltIn),
+            true => assert_eq!(after.origin, ValueOrigin::BuiltIn),
             false => assert_eq!(before.value, after.value, "{}", before.key),
         }
     }
@@ -85,7 +92,10 @@ fn a_later_layer_replaces_a_variant_whole() {
     let settings = resolve(&catalog, "slurm", &["config=mpich"]).unwrap();
     assert_eq!(&*settings.config.budget, "off");
     assert_eq!(settings.config.probe, ProbeName::Auto);
-    assert_eq!(resolve(&catalog, "slurm", &[]).unwrap().variant(Group::Config), Some("openmpi"));
+    assert_eq!(
+        resolve(&catalog, "slurm", &[]).unwrap().variant(VariantGroup::Config),
+        Some("openmpi")
+    );
 }
 
 #[test]
@@ -135,7 +145,7 @@ fn a_fault_is_named_with_its_line_and_the_valid_names() {
     for (name, cases) in [("agent.json", &agent[..]), ("resource_x.json", &resource[..])] {
         for (text, expected) in cases {
             let error =
-                Catalog::shipped().with(vec![document(name, text)]).unwrap_err().to_string();
+                SiteCatalog::shipped().with(vec![document(name, text)]).unwrap_err().to_string();
             assert!(error.starts_with(name) && error.contains(expected), "{text}\n{error}");
         }
     }
@@ -144,7 +154,7 @@ fn a_fault_is_named_with_its_line_and_the_valid_names() {
 #[test]
 fn one_layer_cannot_define_a_site_twice() {
     let layer = ["resource_a.json", "resource_b.json"].map(|name| document(name, r#"{"x": {}}"#));
-    let error = Catalog::shipped().with(layer.into()).unwrap_err();
+    let error = SiteCatalog::shipped().with(layer.into()).unwrap_err();
     assert_eq!(error.to_string(), "resource_b.json:1: \"x\" is also set at resource_a.json:1");
 }
 
@@ -162,13 +172,13 @@ fn an_unknown_choice_lists_the_known_ones() {
 #[test]
 fn no_cut_or_damaged_document_panics() {
     let whole = fs::read(samples().join("resource_lab.json")).unwrap();
-    let shipped = Catalog::shipped();
-    let load = |bytes| shipped.clone().with(vec![Document { name: "x".into(), bytes }]);
+    let shipped = SiteCatalog::shipped();
+    let load = |bytes| shipped.clone().with(vec![ConfigDocument { name: "x".into(), bytes }]);
     for at in (whole.iter().position(|&byte| byte == b'{').unwrap() + 1..whole.len() - 2).step_by(3)
     {
         assert!(load(whole[..at].to_vec()).is_err(), "cut at {at}");
         if let Ok(catalog) = load([&whole[..at], &whole[at + 1..]].concat()) {
-            catalog.resolve(&Choice::default()).unwrap();
+            catalog.resolve(&ConfigChoice::default()).unwrap();
         }
     }
 }
@@ -177,7 +187,7 @@ fn no_cut_or_damaged_document_panics() {
 fn a_huge_file_is_refused() {
     let file = tempfile::NamedTempFile::new().unwrap();
     file.as_file().set_len(1 << 40).unwrap();
-    assert!(Catalog::load(&[file.path().into()]).unwrap_err().cause.contains("1 MiB"));
+    assert!(SiteCatalog::load(&[file.path().into()]).unwrap_err().cause.contains("1 MiB"));
 }
 
 #[test]
@@ -187,7 +197,7 @@ fn a_pipe_says_the_same_each_time_it_is_loaded() {
     drop(writer);
     let files = [format!("/dev/fd/{}", pipe.as_raw_fd()).into()];
     for _ in 0..2 {
-        assert!(Catalog::load(&files).unwrap().sites().any(|site| site == "piped"));
+        assert!(SiteCatalog::load(&files).unwrap().sites().any(|site| site == "piped"));
     }
 }
 
@@ -241,7 +251,7 @@ const FLAT: &str = r#"{
 
 #[test]
 fn the_layout_that_radical_pilot_ships_is_read() {
-    let catalog = Catalog::shipped().with(vec![document("resource_x.json", FLAT)]).unwrap();
+    let catalog = SiteCatalog::shipped().with(vec![document("resource_x.json", FLAT)]).unwrap();
     let tern = resolve(&catalog, "tern", &[]).unwrap();
     assert_eq!(tern.resource.lrms, Some(Lrms::Slurm));
     assert_eq!(tern.resource.cores_per_node.map(Bounded::get), Some(128));
@@ -272,7 +282,7 @@ fn the_layout_that_radical_pilot_ships_is_read() {
 fn its_sites_have_its_names_too_and_only_those_where_two_files_share_one() {
     let other = r#"{"tern": {"resource_manager": "FORK", "cores_per_node": 4}}"#;
     let files = vec![document("a/resource_x.json", FLAT), document("a/resource_y.json", other)];
-    let catalog = Catalog::shipped().with(files).unwrap();
+    let catalog = SiteCatalog::shipped().with(files).unwrap();
     let cores =
         |site| resolve(&catalog, site, &[]).map(|it| it.resource.cores_per_node.map(Bounded::get));
     assert_eq!(["x.tern", "y.tern"].map(|site| cores(site).unwrap()), [Some(128), Some(4)]);
@@ -292,7 +302,7 @@ fn a_mistake_in_that_layout_has_its_line() {
         (r#": "local""#, r#": "near""#, r#"resource_x.json:4: "default" names an unknown variant"#),
     ] {
         let changed = document("resource_x.json", &FLAT.replace(right, wrong));
-        let error = Catalog::shipped().with(vec![changed]).unwrap_err().to_string();
+        let error = SiteCatalog::shipped().with(vec![changed]).unwrap_err().to_string();
         assert!(error.starts_with(start), "{error}");
     }
 }

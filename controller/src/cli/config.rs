@@ -6,7 +6,9 @@ use std::process::ExitCode;
 
 use anstyle::Style;
 use anyhow::Result;
-use lockstep_config::{Catalog, Choice, Group, Origin, Setting, Settings};
+use lockstep_config::{
+    ConfigChoice, ListedSetting, SiteCatalog, SiteSettings, ValueOrigin, VariantGroup,
+};
 use lockstep_text::printable;
 use serde_json::{Value, json};
 
@@ -36,9 +38,9 @@ pub struct Args {
     paths: Vec<PathBuf>,
 }
 
-pub fn run(args: Args, mut choice: Choice) -> Result<ExitCode> {
+pub fn run(args: Args, mut choice: ConfigChoice) -> Result<ExitCode> {
     choice.files.extend(args.paths);
-    let catalog = Catalog::load(&choice.files)?;
+    let catalog = SiteCatalog::load(&choice.files)?;
     let settings = catalog.resolve(&choice)?;
     catalog.warnings().iter().for_each(|warning| say(format_args!("warning: {warning}")));
     print(&match args.json {
@@ -49,14 +51,17 @@ pub fn run(args: Args, mut choice: Choice) -> Result<ExitCode> {
 }
 
 /// For `site` and each group, all that could be chosen.
-fn alternatives(catalog: &Catalog, settings: &Settings) -> BTreeMap<&'static str, Vec<String>> {
+fn alternatives(
+    catalog: &SiteCatalog,
+    settings: &SiteSettings,
+) -> BTreeMap<&'static str, Vec<String>> {
     let site = settings.site();
-    let groups = Group::ALL.map(|group| (group.name(), catalog.variants(site, group)));
+    let groups = VariantGroup::ALL.map(|group| (group.name(), catalog.variants(site, group)));
     groups.into_iter().chain([("site", catalog.sites().map(String::from).collect())]).collect()
 }
 
-fn to_json(catalog: &Catalog, settings: &Settings) -> Value {
-    let entry = |Setting { value, origin, .. }: &Setting| json!({"value": value, "origin": origin.to_string()});
+fn to_json(catalog: &SiteCatalog, settings: &SiteSettings) -> Value {
+    let entry = |ListedSetting { value, origin, .. }: &ListedSetting| json!({"value": value, "origin": origin.to_string()});
     json!({
         "schema": 1,
         "files": catalog.documents().map(|document| &document.name).collect::<Vec<_>>(),
@@ -66,9 +71,9 @@ fn to_json(catalog: &Catalog, settings: &Settings) -> Value {
     })
 }
 
-fn to_text(catalog: &Catalog, settings: &Settings, all: bool) -> String {
+fn to_text(catalog: &SiteCatalog, settings: &SiteSettings, all: bool) -> String {
     let alternatives = alternatives(catalog, settings);
-    let row = |setting: &Setting| {
+    let row = |setting: &ListedSetting| {
         let mut value = match &setting.value {
             Value::Null => "-".into(),
             Value::String(text) => text.clone(),
@@ -93,7 +98,8 @@ fn to_text(catalog: &Catalog, settings: &Settings, all: bool) -> String {
         if std::mem::replace(&mut section, own) != own {
             text.push('\n');
         }
-        let style = if *origin == Origin::BuiltIn { Style::new().dimmed() } else { Style::new() };
+        let style =
+            if *origin == ValueOrigin::BuiltIn { Style::new().dimmed() } else { Style::new() };
         let origin = printable(&origin.to_string());
         text += &format!("{style}{key:keys$}  {value:values$}  {origin}{style:#}\n");
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use lockstep_config::Settings;
+use lockstep_config::SiteSettings;
 use lockstep_place::hostlist;
 use lockstep_place::text::{self, InputError};
 use lockstep_text::units;
@@ -158,10 +158,13 @@ fn node_file(text: &str, chunk: Option<usize>, host: &str) -> Result<Vec<Node>, 
 }
 
 /// For each of so many nodes, whether the layout lets jobs use it.
-pub fn working_nodes(count: usize, settings: &Settings) -> Result<impl Fn(usize) -> bool + use<>> {
+pub fn working_nodes(
+    count: usize,
+    settings: &SiteSettings,
+) -> Result<impl Fn(usize) -> bool + use<>> {
     let (shared, layout) = (
         settings.shared_nodes(),
-        settings.variant(lockstep_config::Group::Layout).unwrap_or_default(),
+        settings.variant(lockstep_config::VariantGroup::Layout).unwrap_or_default(),
     );
     let mentioned = shared.keys().next_back().map_or(0, |last| last + 1);
     let least = mentioned.max(1 + shared.values().filter(|&&shared| !shared).count());
@@ -171,7 +174,7 @@ pub fn working_nodes(count: usize, settings: &Settings) -> Result<impl Fn(usize)
 
 #[cfg(test)]
 mod tests {
-    use lockstep_config::{Catalog, Choice};
+    use lockstep_config::{ConfigChoice, SiteCatalog};
 
     use super::*;
 
@@ -197,8 +200,8 @@ mod tests {
 
     #[test]
     fn a_dedicated_node_needs_another() {
-        let choice = Choice::default().variant("layout=dedicated".parse().unwrap());
-        let settings = Catalog::shipped().resolve(&choice).unwrap();
+        let choice = ConfigChoice::default().variant("layout=dedicated".parse().unwrap());
+        let settings = SiteCatalog::shipped().resolve(&choice).unwrap();
         assert!(working_nodes(1, &settings).is_err());
         assert_eq!([0, 1].map(working_nodes(2, &settings).unwrap()), [false, true]);
     }

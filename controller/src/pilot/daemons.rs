@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use lockstep_agent::keeper::is_srun_setting;
-use lockstep_config::{Choice, Settings};
+use lockstep_config::{ConfigChoice, SiteSettings};
 use lockstep_model::{NodeState, Reply, Request};
 use lockstep_place::hostlist;
 use lockstep_wire::Key;
@@ -80,7 +80,7 @@ impl Daemons {
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = command(program);
         command
-            .envs(Choice::environment_for(&self.directory.join(CONFIGURATION)))
+            .envs(ConfigChoice::environment_for(&self.directory.join(CONFIGURATION)))
             .env("LOCKSTEP_STATE_DIR", &self.directory)
             .env("LOCKSTEP_PILOT", &self.job);
         command
@@ -95,7 +95,7 @@ impl Daemons {
     pub async fn start(
         &mut self,
         allocation: &Allocation,
-        settings: &Settings,
+        settings: &SiteSettings,
     ) -> Result<Vec<String>> {
         let is_working = allocation::working_nodes(allocation.nodes.len(), settings)?;
         let numbered = allocation.nodes.iter().enumerate();

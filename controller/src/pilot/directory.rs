@@ -5,11 +5,11 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use lockstep_config::{Settings, expand};
+use lockstep_config::{SiteSettings, expand};
 use lockstep_sys::daemon::ensure_ours;
 
 /// Where the pilot of this batch job works, if the site allows it. Nothing is made.
-pub fn choose(given: Option<&str>, job: &str, settings: &Settings) -> Result<PathBuf> {
+pub fn choose(given: Option<&str>, job: &str, settings: &SiteSettings) -> Result<PathBuf> {
     let directory = match given {
         Some(given) => PathBuf::from(given),
         None => {
@@ -58,7 +58,7 @@ pub fn claim(directory: &Path) -> Result<File> {
 }
 
 /// Writes the settings as a directory of documents.
-pub fn write_configuration(directory: &Path, settings: &Settings) -> Result<()> {
+pub fn write_configuration(directory: &Path, settings: &SiteSettings) -> Result<()> {
     fs::create_dir_all(directory)?;
     let mut documents = settings.frozen().into_iter();
     Ok(documents.try_for_each(|it| fs::write(directory.join(&it.name), &it.bytes))?)
@@ -66,7 +66,7 @@ pub fn write_configuration(directory: &Path, settings: &Settings) -> Result<()> 
 
 #[cfg(test)]
 mod tests {
-    use lockstep_config::{Catalog, Choice, Document};
+    use lockstep_config::{ConfigChoice, ConfigDocument, SiteCatalog};
 
     use super::*;
 
@@ -79,8 +79,9 @@ mod tests {
         let bootstrap =
             serde_json::json!({"valid_roots": ["$NEVER_SET", root], "default_sandbox_base": root});
         let bytes = format!(r#"{{"x": {{"bootstrap": {bootstrap}}}}}"#).into();
-        let catalog = Catalog::shipped().with(vec![Document { name: "x".into(), bytes }]).unwrap();
-        let settings = catalog.resolve(&Choice::default().site("x")).unwrap();
+        let catalog =
+            SiteCatalog::shipped().with(vec![ConfigDocument { name: "x".into(), bytes }]).unwrap();
+        let settings = catalog.resolve(&ConfigChoice::default().site("x")).unwrap();
 
         assert_eq!(choose(None, "7", &settings).unwrap(), root.join("lockstep-pilot-7"));
         for outside in ["/out/a", "/new/../../a", "2/a"] {

@@ -20,7 +20,7 @@ use std::process::{Command, ExitCode, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use lockstep_config::{Catalog, Choice, FileSystem, JobManager, Lrms, Settings};
+use lockstep_config::{ConfigChoice, FileSystem, JobManager, Lrms, SiteCatalog, SiteSettings};
 use lockstep_text::units;
 use serde_json::json;
 
@@ -81,8 +81,8 @@ impl Mission {
     }
 }
 
-pub fn run(args: Args, choice: &Choice) -> Result<ExitCode> {
-    let settings = Catalog::load(&choice.files)?.resolve(choice)?;
+pub fn run(args: Args, choice: &ConfigChoice) -> Result<ExitCode> {
+    let settings = SiteCatalog::load(&choice.files)?.resolve(choice)?;
     let site = settings.site();
     let endpoint = settings.endpoints.job_manager_endpoint.clone().map(|url| url.target);
     let (lrms, remote) = match endpoint {
@@ -107,7 +107,7 @@ fn own_program() -> Result<PathBuf> {
     std::env::current_exe().context("cannot find this program")
 }
 
-fn start_here(args: &Args, settings: &Settings) -> Result<ExitCode> {
+fn start_here(args: &Args, settings: &SiteSettings) -> Result<ExitCode> {
     let program = script::word(own_program()?.display());
     let script = script::of(&program, &args.mission, settings, &[])?;
     if args.dry_run {
@@ -117,7 +117,7 @@ fn start_here(args: &Args, settings: &Settings) -> Result<ExitCode> {
     Err(Command::new("bash").arg("-c").arg(script).exec()).context("cannot run bash")
 }
 
-fn submit(mut args: Args, settings: &Settings, login: sbatch::Login) -> Result<ExitCode> {
+fn submit(mut args: Args, settings: &SiteSettings, login: sbatch::Login) -> Result<ExitCode> {
     let options = args.request.options(args.mission.time, settings)?;
     // Slurm keeps the limit from here on, and may be told to raise it.
     args.mission.time = None;
@@ -150,12 +150,12 @@ fn submit(mut args: Args, settings: &Settings, login: sbatch::Login) -> Result<E
 }
 
 /// A mistake should not have to wait in the queue to be found.
-fn check_farm(mission: &Mission, settings: &Settings) -> Result<()> {
+fn check_farm(mission: &Mission, settings: &SiteSettings) -> Result<()> {
     let Some(arguments) = mission.farm() else { return Ok(()) };
     let mut check = Command::new(own_program()?);
     let scratch = tempfile::tempdir()?;
     directory::write_configuration(scratch.path(), settings)?;
-    check.envs(Choice::environment_for(scratch.path())).stdout(Stdio::null());
+    check.envs(ConfigChoice::environment_for(scratch.path())).stdout(Stdio::null());
     let status = check.args(["farm", "--check"]).args(arguments).status()?;
     if !status.success() {
         ensure!(!settings.bootstrap_commands().is_empty(), "nothing was submitted");

@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use lockstep_config::Choice;
+use lockstep_config::ConfigChoice;
 use lockstep_sys::hardware;
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
@@ -65,7 +65,7 @@ async fn attend(args: &Args) -> Result<ExitCode> {
         .arg(args.dir.join(KEY))
         .arg("--state-dir")
         .arg(state.path())
-        .envs(Choice::environment_for(&args.dir.join(CONFIGURATION)));
+        .envs(ConfigChoice::environment_for(&args.dir.join(CONFIGURATION)));
     let mut agent = agent.spawn().with_context(|| format!("cannot run {}", program.display()))?;
     let is_as_asked = tokio::select! {
         _ = agent.wait() => false,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
 use clap::value_parser;
-use lockstep_config::Settings;
+use lockstep_config::SiteSettings;
 use lockstep_config::keys::MandatoryArg;
 use lockstep_config::values::Bounded;
 
@@ -40,7 +40,7 @@ impl Request {
     }
 
     /// The options for `sbatch`, where a later one beats an earlier one.
-    pub fn options(&self, time: Option<Duration>, settings: &Settings) -> Result<Vec<String>> {
+    pub fn options(&self, time: Option<Duration>, settings: &SiteSettings) -> Result<Vec<String>> {
         let queue = self.queue.as_deref().or(settings.access.default_queue.as_deref());
         let missing = settings.access.mandatory_args.iter().filter_map(|arg| match arg {
             MandatoryArg::Account => self.account.is_none().then_some("--account"),
@@ -66,7 +66,7 @@ impl Request {
         Ok(options)
     }
 
-    fn shape(&self, settings: &Settings) -> Result<Vec<String>> {
+    fn shape(&self, settings: &SiteSettings) -> Result<Vec<String>> {
         let each = settings.resource.cores_per_node.map(Bounded::get);
         let nodes = self.nodes.or(self.cores.is_none().then_some(1));
         let mut options: Vec<_> = nodes.iter().map(|nodes| format!("--nodes={nodes}")).collect();
@@ -90,14 +90,15 @@ impl Request {
 
 #[cfg(test)]
 mod tests {
-    use lockstep_config::{Catalog, Choice, Document};
+    use lockstep_config::{ConfigChoice, ConfigDocument, SiteCatalog};
 
     use super::*;
 
     fn options(site: &str, request: Request, seconds: Option<u64>) -> Result<String> {
         let bytes = format!(r#"{{"default": "x", "x": {site}}}"#).into();
-        let catalog = Catalog::shipped().with(vec![Document { name: "resource".into(), bytes }])?;
-        let settings = catalog.resolve(&Choice::default())?;
+        let catalog =
+            SiteCatalog::shipped().with(vec![ConfigDocument { name: "resource".into(), bytes }])?;
+        let settings = catalog.resolve(&ConfigChoice::default())?;
         Ok(request.options(seconds.map(Duration::from_secs), &settings)?[3..].join(" "))
     }
 

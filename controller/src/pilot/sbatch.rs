@@ -4,19 +4,19 @@ use std::io::{Seek, Write};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use lockstep_config::{Remote, Settings};
+use lockstep_config::{SiteSettings, SshTarget};
 
 use super::{own_program, script};
 
 const PRODUCTS: [&str; 3] = ["lockstep", "node-agent", "liblockstep_pmpi.so"];
 
 /// Where jobs are submitted. `None` is here.
-pub struct Login(pub Option<Remote>);
+pub struct Login(pub Option<SshTarget>);
 
 impl Login {
     /// The words that run these words there.
     fn words(&self, words: impl IntoIterator<Item = String>) -> Vec<String> {
-        let Some(Remote { destination, port }) = &self.0 else {
+        let Some(SshTarget { destination, port }) = &self.0 else {
             return words.into_iter().collect();
         };
         // A login shell has the site's PATH and modules, which the job inherits.
@@ -43,7 +43,7 @@ impl Login {
     }
 
     /// Copies Lockstep into a new directory of the site's sandbox, and returns the program's path.
-    pub fn stage(&self, host: &Remote, settings: &Settings) -> Result<String> {
+    pub fn stage(&self, host: &SshTarget, settings: &SiteSettings) -> Result<String> {
         let base = script::path(settings.bootstrap.default_sandbox_base.as_deref().unwrap_or("."))?;
         let make = format!("mkdir -p {base} && cd {base} && mktemp -d \"$PWD/lockstep-XXXXXX\"");
         let directory = last_line(&self.words(["sh".into(), "-c".into(), make]), "")?;

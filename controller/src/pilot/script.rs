@@ -3,7 +3,7 @@
 use std::fmt::{Display, Write};
 
 use anyhow::{Result, anyhow};
-use lockstep_config::{Piece, Settings, pieces};
+use lockstep_config::{PathPiece, SiteSettings, pieces};
 use lockstep_report::JobCommand;
 
 use super::{Mission, session};
@@ -22,8 +22,8 @@ pub fn line(words: impl IntoIterator<Item = impl Display>) -> String {
 /// A path of the configuration as one word, whose variables the shell expands.
 pub fn path(path: &str) -> Result<String> {
     let piece = |piece| match piece {
-        Piece::Text(text) => word(text),
-        Piece::Variable(name) => format!("\"${{{name}:?}}\""),
+        PathPiece::Text(text) => word(text),
+        PathPiece::Variable(name) => format!("\"${{{name}:?}}\""),
     };
     Ok(pieces(path).map_err(|cause| anyhow!(cause))?.into_iter().map(piece).collect())
 }
@@ -32,7 +32,7 @@ pub fn path(path: &str) -> Result<String> {
 pub(super) fn of(
     program: &str,
     mission: &Mission,
-    settings: &Settings,
+    settings: &SiteSettings,
     exports: &[(&str, String)],
 ) -> Result<String> {
     let mut script = String::from("#!/bin/bash\n");
@@ -61,15 +61,16 @@ mod tests {
     use std::process::Command;
     use std::time::Duration;
 
-    use lockstep_config::{Catalog, Choice, Document};
+    use lockstep_config::{ConfigChoice, ConfigDocument, SiteCatalog};
 
     use super::*;
 
     fn run(commands: &str, work: &str) -> (Option<i32>, String) {
         let bytes =
             format!(r#"{{"x": {{"bootstrap": {{"pre_bootstrap_0": {commands}}}}}}}"#).into();
-        let catalog = Catalog::shipped().with(vec![Document { name: "x".into(), bytes }]).unwrap();
-        let settings = catalog.resolve(&Choice::default().site("x")).unwrap();
+        let catalog =
+            SiteCatalog::shipped().with(vec![ConfigDocument { name: "x".into(), bytes }]).unwrap();
+        let settings = catalog.resolve(&ConfigChoice::default().site("x")).unwrap();
         let (margin, work) = (Duration::from_secs(1), vec![work.into()]);
         let mission = Mission { time: None, margin, idle: None, dir: None, work };
         let program = format!("printf '%s|' \"$KEPT\" {}", path("$BASE/a b").unwrap());

@@ -5,7 +5,7 @@ use std::process::{ExitCode, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use lockstep_config::{Catalog, Choice, Document, Settings};
+use lockstep_config::{ConfigChoice, ConfigDocument, SiteCatalog, SiteSettings};
 use lockstep_model::{Act, JobId, JobInfo, JobState, Reply, Request, Selection};
 use lockstep_place::hostlist;
 use lockstep_report::summary::figures::plural;
@@ -47,13 +47,13 @@ struct Session<'a> {
 }
 
 impl Args {
-    fn settings(&self) -> Result<Settings> {
-        let document = |text: &String| Document {
+    fn settings(&self) -> Result<SiteSettings> {
+        let document = |text: &String| ConfigDocument {
             name: "the pilot's settings".into(),
             bytes: text.clone().into(),
         };
-        let catalog = Catalog::shipped().with(self.document.iter().map(document).collect())?;
-        Ok(catalog.resolve(&Choice::default())?)
+        let catalog = SiteCatalog::shipped().with(self.document.iter().map(document).collect())?;
+        Ok(catalog.resolve(&ConfigChoice::default())?)
     }
 }
 
@@ -66,7 +66,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     outcome.map(ExitCode::from)
 }
 
-async fn fly(mission: &Mission, settings: &Settings) -> Result<u8> {
+async fn fly(mission: &Mission, settings: &SiteSettings) -> Result<u8> {
     let [mut terminate, mut interrupt] =
         [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
     let allocation = Allocation::find()?;
@@ -103,7 +103,7 @@ async fn fly(mission: &Mission, settings: &Settings) -> Result<u8> {
 type Outcome = Result<u8, String>;
 
 impl Session<'_> {
-    async fn work(&mut self, allocation: &Allocation, settings: &Settings) -> Result<Outcome> {
+    async fn work(&mut self, allocation: &Allocation, settings: &SiteSettings) -> Result<Outcome> {
         self.nodes = self.daemons.start(allocation, settings).await?;
         // An earlier pilot in this directory drained its nodes as it left.
         self.daemons.ask(Request::Drain(self.nodes.clone(), None)).await?;

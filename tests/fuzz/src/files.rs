@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::num::NonZeroU64;
 use std::sync::LazyLock;
 
-use lockstep_config::{Catalog, Choice, Document};
+use lockstep_config::{SiteCatalog, ConfigChoice, ConfigDocument};
 use lockstep_place::hostlist::{compress, expand};
 use lockstep_place::map::{self, Hosts, Launcher, Layout, MapBy, Program, Rules, Shape};
 use lockstep_place::replay::{self, Replay};
@@ -97,13 +97,13 @@ pub fn options(text: &str) {
 
 /// What a pilot takes along is again a sound configuration.
 pub fn config(bytes: &[u8]) {
-    let document = Document { name: "file".into(), bytes: bytes.into() };
-    let Ok(catalog) = Catalog::shipped().with(vec![document]) else { return };
+    let document = ConfigDocument { name: "file".into(), bytes: bytes.into() };
+    let Ok(catalog) = SiteCatalog::shipped().with(vec![document]) else { return };
     let _ = catalog.warnings();
     for site in catalog.sites() {
-        let settings = catalog.resolve(&Choice::default().site(site)).expect("all was checked");
+        let settings = catalog.resolve(&ConfigChoice::default().site(site)).expect("all was checked");
         let _ = (settings.shared_nodes(), settings.bootstrap_commands());
-        Catalog::shipped().with(settings.frozen().to_vec()).expect("it was sound");
+        SiteCatalog::shipped().with(settings.frozen().to_vec()).expect("it was sound");
     }
 }
 
