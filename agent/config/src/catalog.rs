@@ -17,7 +17,7 @@ use crate::values::{PlainName, label};
 /// Named alternatives, gathered from one layer of documents after another.
 #[derive(Clone, Debug, Default)]
 struct Alternatives {
-    /// With the layer that each came from. `default` is among them.
+    /// Each alternative by name, with the number of its layer. `default` is one of the names.
     members: BTreeMap<String, (usize, JsonNode)>,
 }
 
@@ -42,7 +42,7 @@ impl Alternatives {
         self.get("default").map_or(Ok(()), |node| check::names_one_of(kind, node, || self.names()))
     }
 
-    /// The one that is wanted, or else the default: its name, who chose it, and its contents.
+    /// The alternative that is wanted, or else the default.
     fn pick(
         &self,
         kind: &str,
@@ -58,15 +58,16 @@ impl Alternatives {
     }
 }
 
-/// All that can be chosen. Every part of it has been checked, chosen or not.
+/// Every site and variant that can be chosen. All are checked as they are added.
 #[derive(Clone, Debug, Default)]
 pub struct SiteCatalog {
     layers: Vec<Vec<ConfigDocument>>,
+    /// The standard directories that this user may not read.
     closed: Vec<PathBuf>,
     sites: Alternatives,
-    /// By site, for those in RADICAL-Pilot's layout.
+    /// For each site in RADICAL-Pilot's layout, what its translation left out.
     omissions: BTreeMap<String, Omissions>,
-    /// The names of those sites, by their [full names](radical::full_name).
+    /// The names of the sites in that layout, by their [full names](radical::full_name).
     full_names: BTreeMap<String, String>,
     /// The groups of the agent documents.
     groups: BTreeMap<VariantGroup, Alternatives>,
@@ -82,7 +83,7 @@ impl SiteCatalog {
     pub fn load(more: &[PathBuf]) -> Result<Self, ConfigError> {
         let mut catalog = Self::shipped();
         for directory in files::standard_directories() {
-            // One that holds only the cluster's key may well be closed to users.
+            // `/etc/lockstep` may hold only the cluster's key, and be unreadable to users.
             if fs::read_dir(&directory)
                 .is_err_and(|it| it.kind() == io::ErrorKind::PermissionDenied)
             {
@@ -101,7 +102,7 @@ impl SiteCatalog {
         })
     }
 
-    /// Adds a layer. Its sites, variants and defaults replace, whole, earlier ones of their names.
+    /// Adds a layer. Its sites, variants and defaults wholly replace earlier ones of the same name.
     pub fn with(mut self, layer: Vec<ConfigDocument>) -> Result<Self, ConfigError> {
         layer.iter().try_for_each(|document| self.add(document))?;
         self.sites.check_default("site")?;
@@ -116,7 +117,7 @@ impl SiteCatalog {
         let JsonContent::Object(mut members) = root.content else {
             return Err(root.origin.error("expected an object"));
         };
-        // A newer format's keys would otherwise be reported as unknown.
+        // The version is checked first, or a newer format's keys would be reported as unknown.
         for (_, version) in members.extract_if(.., |(name, _)| name == "schema") {
             check::holds::<FormatVersion>("schema", &version)?;
         }
@@ -168,7 +169,7 @@ impl SiteCatalog {
         self.sites.insert(self.layers.len(), name, site)
     }
 
-    /// Sites of two of RADICAL-Pilot's files can have one name, and then both go by their full names.
+    /// A site's short name, unless two of RADICAL-Pilot's files use it: then both get their full names.
     fn choose_name(&mut self, short: String, full: String) -> String {
         let (mut name, ending) = (short.clone(), format!(".{short}"));
         let namesakes =
@@ -185,7 +186,7 @@ impl SiteCatalog {
         name
     }
 
-    /// The settings that a choice leads to. Its files are not looked at: see [`Self::load`].
+    /// The settings that a choice leads to. The choice's files are not read here: see [`Self::load`].
     pub fn resolve(&self, choice: &ConfigChoice) -> Result<SiteSettings, ConfigError> {
         let wanted = choice.site.as_ref().map(|(name, origin)| {
             (self.full_names.get(name).unwrap_or(name).clone(), origin.clone())
@@ -223,12 +224,12 @@ impl SiteCatalog {
         self.group(site, group).names().map(String::from).collect()
     }
 
-    /// The documents that were read, but for the shipped ones, the weakest first.
+    /// The documents that were read from disk, the lowest precedence first.
     pub fn documents(&self) -> impl Iterator<Item = &ConfigDocument> {
         self.layers.iter().skip(1).flatten()
     }
 
-    /// What is allowed but probably not meant.
+    /// Warnings about what is allowed but probably not meant.
     pub fn warnings(&self) -> Vec<String> {
         let closed =
             self.closed.iter().map(|it| format!("{}: skipped: permission denied", it.display()));
@@ -257,7 +258,7 @@ impl SiteCatalog {
     }
 }
 
-/// By the file's name, or else by its keys.
+/// Tells an agent document from a resource document, by its file name or else by its keys.
 fn is_for_agents(path: &str, root: &JsonNode) -> bool {
     let name = path.rsplit('/').next().unwrap_or(path);
     let has_a_group =

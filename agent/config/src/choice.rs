@@ -31,7 +31,7 @@ impl VariantGroup {
     /// The groups that an agent document has.
     pub(crate) const OF_AGENTS: [Self; 3] = [Self::Config, Self::Tuning, Self::Layout];
 
-    /// Its name on the command line.
+    /// The group's name, on the command line and in an agent document.
     pub fn name(self) -> &'static str {
         match self {
             Self::Access => "access",
@@ -64,7 +64,7 @@ impl FromStr for VariantChoice {
     }
 }
 
-/// A caller's wishes. What it does not mention takes the files' default.
+/// The files, site and variants that a caller asks for. The files' defaults supply the rest.
 #[derive(Clone, Debug, Default)]
 pub struct ConfigChoice {
     /// Files and directories to read after the standard ones.
@@ -102,7 +102,7 @@ impl ConfigChoice {
         self
     }
 
-    /// The variables by which a child process takes the defaults that `path` has.
+    /// The environment that makes a child process take its defaults from the documents at `path`.
     pub fn environment_for(path: &Path) -> [(&'static str, &OsStr); 3] {
         [(FILES, path.as_os_str()), (SITE, OsStr::new("")), (VARIANTS, OsStr::new(""))]
     }

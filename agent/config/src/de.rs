@@ -14,7 +14,7 @@ pub(crate) fn read<T: DeserializeOwned>(path: &str, node: &JsonNode) -> Result<T
     T::deserialize(reader).map_err(|fault| reader.locate(fault))
 }
 
-/// Serde raises an error with no position. The innermost reader that sees it adds one.
+/// Serde raises an error with no position. The innermost [`NodeReader`] that sees it adds one.
 #[derive(Debug, thiserror::Error)]
 enum ReadFault {
     #[error("{0}")]

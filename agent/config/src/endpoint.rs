@@ -26,9 +26,9 @@ impl fmt::Display for Lrms {
 /// A machine that ssh reaches.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SshTarget {
-    /// `HOST` or `USER@HOST`. It cannot be taken for an option.
+    /// `HOST` or `USER@HOST`. It never starts with `-`, so ssh cannot take it for an option.
     pub destination: String,
-    /// If it is not ssh's default.
+    /// The port, if the URL gives one.
     pub port: Option<u16>,
 }
 
@@ -84,9 +84,9 @@ impl FromStr for JobManager {
 /// How files reach the site.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FileSystem {
-    /// It sees ours, under the same paths.
+    /// The site sees our files, under the same paths.
     Shared,
-    /// They are copied to this machine.
+    /// Files are copied to this machine of the site.
     Sftp(SshTarget),
 }
 

@@ -6,16 +6,16 @@ use std::sync::Arc;
 /// The source of a value.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ValueOrigin {
-    /// Nothing sets it.
+    /// No document sets the value.
     BuiltIn,
     /// A line of a document.
     File {
         /// The document's name.
         name: Arc<str>,
-        /// From 1.
+        /// The line number, from 1.
         line: u32,
     },
-    /// A flag or a variable, by its name.
+    /// The flag or environment variable of this name.
     Caller(&'static str),
 }
 
@@ -35,7 +35,7 @@ impl fmt::Display for ValueOrigin {
     }
 }
 
-/// A fault in the configuration.
+/// A mistake in the configuration.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{place}: {cause}")]
 pub struct ConfigError {

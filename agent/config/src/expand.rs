@@ -3,9 +3,9 @@
 /// A part of a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PathPiece<'a> {
-    /// Stands for itself.
+    /// Literal text.
     Text(&'a str),
-    /// Stands for the value of this environment variable.
+    /// The value of this environment variable.
     Variable(&'a str),
 }
 
@@ -17,7 +17,7 @@ pub(crate) fn is_variable(name: &str) -> bool {
     name.starts_with(|c: char| !c.is_ascii_digit()) && name.chars().all(is_in_name)
 }
 
-/// Splits a path, for whoever expands it on the machine that it is meant for.
+/// Splits a path into text and variables, so that a script can expand it on another machine.
 pub fn pieces(path: &str) -> Result<Vec<PathPiece<'_>>, String> {
     let (mut pieces, mut rest) = (Vec::new(), path);
     if path == "~" || path.starts_with("~/") {

@@ -1,4 +1,4 @@
-//! Finds and reads the documents.
+//! Finds and reads the configuration files.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -15,9 +15,9 @@ const MAX_BYTES: u64 = 1 << 20;
 /// A configuration file.
 #[derive(Clone, Debug)]
 pub struct ConfigDocument {
-    /// Its path, as errors and origins give it.
+    /// The file's path, as errors and origins show it.
     pub name: String,
-    /// Its contents.
+    /// The file's contents.
     pub bytes: Vec<u8>,
 }
 
@@ -35,7 +35,7 @@ pub(crate) fn standard_directories() -> impl Iterator<Item = PathBuf> {
     let base = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from);
     let base = base.filter(|base| base.is_absolute());
     let own = base.or_else(|| Some(std::env::home_dir()?.join(".config")));
-    // Under `sudo`, HOME can be another user's, whose files must not steer root.
+    // Under `sudo`, HOME can be another user's, whose files must not configure root's commands.
     let is_own = |directory: &PathBuf| {
         fs::metadata(directory).is_ok_and(|found| found.uid() == nix::unistd::geteuid().as_raw())
     };
@@ -43,7 +43,7 @@ pub(crate) fn standard_directories() -> impl Iterator<Item = PathBuf> {
     system.into_iter().chain(own.map(|base| base.join("lockstep")).filter(is_own))
 }
 
-/// A file, or the documents of a directory in the order of their names.
+/// Reads a file, or the documents of a directory in the order of their names.
 pub(crate) fn read(path: &Path) -> Result<Vec<ConfigDocument>, ConfigError> {
     if !path.is_dir() {
         return Ok(vec![read_file(path)?]);

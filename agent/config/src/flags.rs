@@ -11,7 +11,7 @@ use crate::catalog::SiteCatalog;
 use crate::choice::{ConfigChoice, VariantChoice};
 use crate::error::{ConfigError, ValueOrigin};
 
-/// An operator's way out must not depend on a file being right.
+/// This command runs even if the configuration is broken: an operator must always be able to thaw.
 const RESCUE_COMMAND: &str = "thaw";
 
 /// Parses this process's command line as `T::parse` would, with `--site`, `--variant` and
@@ -20,11 +20,11 @@ pub fn parse<T: Parser>() -> Result<(T, ConfigChoice), ConfigError> {
     parse_from(std::env::args_os().collect())
 }
 
-/// The same for these words, of which the first names the program.
+/// As [`parse`], for these arguments. The first is the program's name.
 pub fn parse_from<T: Parser>(words: Vec<OsString>) -> Result<(T, ConfigChoice), ConfigError> {
     let mut command = T::command().args(choosing_flags());
     let mut choice = ConfigChoice::default();
-    // A first look, which forgives a missing flag since the files may supply it.
+    // The first pass finds the configuration. It allows a missing flag, which the files may supply.
     if let Ok(first_pass) = command.clone().ignore_errors(true).try_get_matches_from(&words) {
         let outcome = choose(&first_pass).and_then(|chosen| {
             choice = chosen;
@@ -92,7 +92,7 @@ fn configure(
         let setting = settings.get(binding.key);
         if !is_given && setting.origin != ValueOrigin::BuiltIn {
             let value = binding.flag_value(&setting)?;
-            // clap keeps defaults for as long as the program runs.
+            // clap wants a `'static` default, hence the leak.
             defaults.extend(value.map(|value| (flag.get_id().clone(), &*value.leak())));
         }
     }

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::error::{ConfigError, ValueOrigin};
 
-/// A value, and the line of the key that it stands under.
+/// A JSON value, with the file and line of its key.
 #[derive(Clone, Debug)]
 pub(crate) struct JsonNode {
     pub origin: ValueOrigin,
@@ -21,7 +21,7 @@ pub(crate) struct JsonNode {
 #[derive(Clone, Debug)]
 pub(crate) enum JsonContent {
     Object(Vec<(String, JsonNode)>),
-    /// Anything else. No list in the schema holds an object.
+    /// Any other value. A list needs no lines inside it, since no key takes a list of objects.
     Plain(Value),
 }
 
@@ -34,7 +34,7 @@ impl JsonNode {
         Self { origin: origin.clone(), content: JsonContent::Plain(value) }
     }
 
-    /// Empty unless it is an object.
+    /// An object's members, in the order written. Any other value has none.
     pub fn members(&self) -> impl Iterator<Item = (&str, &Self)> {
         let members =
             if let JsonContent::Object(members) = &self.content { &members[..] } else { &[] };
@@ -64,7 +64,7 @@ impl JsonNode {
     }
 }
 
-/// A document of nothing but comments is an empty object.
+/// Parses a document. One with nothing but comments is an empty object.
 pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<JsonNode, ConfigError> {
     let (name, line) = (Arc::<str>::from(name), Cell::new(1));
     let tree = NodeSeed { name: &name, line: &line };
@@ -116,7 +116,7 @@ fn without_comments(mut text: Vec<u8>) -> Vec<u8> {
     text
 }
 
-/// Hands over one byte at a time, so that `line` is the parser's own.
+/// Gives serde_json one byte at a time, so that `line` is always the line that it is parsing.
 struct LineCounter<'a> {
     rest: &'a [u8],
     line: &'a Cell<u32>,
@@ -132,6 +132,7 @@ impl io::Read for LineCounter<'_> {
     }
 }
 
+/// Builds a [`JsonNode`] as serde_json parses, and refuses repeated keys.
 #[derive(Clone, Copy)]
 struct NodeSeed<'a> {
     name: &'a Arc<str>,

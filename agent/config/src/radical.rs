@@ -1,8 +1,8 @@
 //! Sites in the flat layout of the `resource_*.json` files that RADICAL-Pilot ships. Pure.
 //!
-//! Such a file is another program's, so what has no meaning here is passed over and listed, and a
-//! site that we cannot serve is refused only when it is chosen. The keys are those of
-//! `ResourceConfig` in RADICAL-Pilot's `resource_config.py`.
+//! These files are written for another program. So a key with no meaning here is skipped with a
+//! warning, and a site that we cannot serve is refused only when it is chosen. The keys are those
+//! of `ResourceConfig` in RADICAL-Pilot's `resource_config.py`.
 
 use serde_json::{Value, json};
 
@@ -12,7 +12,7 @@ use crate::expand::pieces;
 use crate::json::{JsonContent, JsonNode};
 use crate::values::label;
 
-/// Each key that only moves, with its place in our layout.
+/// The keys whose values need no translation, each with its place in our layout.
 const MOVED: [(&str, [&str; 2]); 5] = [
     ("description", ["resource", "description"]),
     ("cores_per_node", ["resource", "cores_per_node"]),
@@ -67,7 +67,7 @@ pub(crate) fn full_name(path: &str, site: &str) -> Option<String> {
     Some(format!("{group}.{site}")).filter(|name| label(name).is_ok())
 }
 
-/// The site in our layout, each value with the line that it came from. It has yet to be checked.
+/// Translates a site into our layout, keeping each value's line. The result is not yet checked.
 pub(crate) fn translate(name: &str, flat: &JsonNode) -> Result<(JsonNode, Omissions), ConfigError> {
     let mut site = Translation {
         name,
@@ -159,7 +159,7 @@ impl Translation<'_> {
         insert(&mut self.node, &["access", "schemas"], usable);
     }
 
-    /// A directory with a field of the pilot's description, or with shell syntax, is left out.
+    /// A directory is left out if it has a Python placeholder, such as `%(pd.project)s`, or shell syntax.
     fn set_sandbox(&mut self, directory: &JsonNode) {
         if directory.text().is_some_and(|path| path.contains("%(") || pieces(path).is_err()) {
             self.omissions.keys.push("default_remote_workdir".into());
@@ -168,7 +168,7 @@ impl Translation<'_> {
         }
     }
 
-    /// We have one stage, which runs the commands of both.
+    /// Joins RADICAL-Pilot's two bootstrap stages into our one.
     fn set_commands<'n>(&mut self, stages: impl Iterator<Item = &'n JsonNode>) {
         let (mut commands, mut origin) = (Vec::new(), None);
         for stage in stages {
@@ -185,14 +185,14 @@ impl Translation<'_> {
     }
 }
 
-/// `None` for a transport that we lack, such as `gsissh`.
+/// Translates one access schema. `None` if it needs a transport that we lack, such as `gsissh`.
 fn endpoints(schema: &JsonNode, lrms: Option<Lrms>) -> Option<JsonNode> {
     let mut endpoints = JsonNode::empty_object(&schema.origin);
     for (key, node) in schema.members().filter(|&(key, _)| !WITHOUT_EFFECT.contains(&key)) {
         let url = node.text().unwrap_or_default();
         // Without a transport in its scheme, a URL means this machine, whichever host it names.
         let url = match (key, url.split_once("://").map(|(scheme, _)| scheme)) {
-            // The pilot is started inside an allocation, which ours finds by itself.
+            // These mean "start inside an allocation", which our pilot detects with no endpoint.
             ("job_manager_endpoint", Some("fork" | "pbspro" | "torque"))
                 if lrms != Some(Lrms::Fork) =>
             {
@@ -203,7 +203,7 @@ fn endpoints(schema: &JsonNode, lrms: Option<Lrms>) -> Option<JsonNode> {
             ("job_manager_endpoint", Some(_)) => url.parse::<JobManager>().ok().and(Some(url))?,
             ("filesystem_endpoint", Some("file")) => "file:///",
             ("filesystem_endpoint", Some(_)) => url.parse::<FileSystem>().ok().and(Some(url))?,
-            // A mistake, which the check of the site names.
+            // A wrong key or URL is kept, for the site's check to report.
             _ => url,
         };
         insert(&mut endpoints, &[key], JsonNode::plain(&node.origin, url.into()));
