@@ -286,7 +286,10 @@ mod tests {
         let command = Args::augment_args(clap::Command::new(COMMAND));
         let matches = command.try_get_matches_from(words.into_iter().chain(rest)).unwrap();
         let args = Args::from_arg_matches(&matches).unwrap();
-        assert_eq!((COMMAND, args.settings().unwrap().text("layout")), (words[0], Some("flat")));
+        assert_eq!(
+            (COMMAND, args.settings().unwrap().variant(lockstep_config::VariantGroup::Layout)),
+            (words[0], Some("flat"))
+        );
         let Mission { time, margin, idle, dir, .. } = &args.mission;
         let seconds = [*time, Some(*margin), *idle].map(|it| it.unwrap().as_secs());
         assert_eq!((seconds, dir.as_deref()), ([3600, 60, 300], Some("/data/p")));
