@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::launcher::Launcher;
 use crate::options::FarmMode;
 use crate::output::directory::Outdir;
-use crate::process::host::CpuList;
+use crate::process::cpus::CpuIds;
 
 /// The protocol version. Both ends must be the same build, as they are when the nodes share one
 /// executable.
@@ -38,7 +38,7 @@ pub struct WorkerSetup {
     /// How many cores the worker offers. `None` offers all.
     pub slots: Option<u32>,
     /// The CPUs to take the cores from. `None` means the worker's own affinity mask.
-    pub cpus: Option<CpuList>,
+    pub cpus: Option<CpuIds>,
 }
 
 /// A message from the coordinator to a worker, after the setup.
@@ -66,12 +66,12 @@ pub struct TaskAssignment {
     /// The task's nodes, each with its number of cores.
     pub hosts: Vec<(String, u32)>,
     /// The CPUs of each of the task's cores, in the order of `hosts`.
-    pub cores: Vec<CpuList>,
+    pub cores: Vec<CpuIds>,
 }
 
 impl TaskAssignment {
     /// The CPUs of the task's cores on the worker's node.
-    pub fn cpus_here(&self) -> CpuList {
+    pub fn cpus_here(&self) -> CpuIds {
         self.cores[..self.cores_here].concat()
     }
 }
@@ -80,7 +80,7 @@ impl TaskAssignment {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OfferedCore {
     pub socket: u32,
-    pub cpus: CpuList,
+    pub cpus: CpuIds,
 }
 
 /// A message from a worker to the coordinator.

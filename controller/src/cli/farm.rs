@@ -48,10 +48,10 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 0)]
     retries: u32,
     /// Fail a task that runs for longer, such as 90s, 20m or 2h; a bare number is seconds
-    #[arg(long, value_name = "TIME", value_parser = time)]
+    #[arg(long, value_name = "TIME", value_parser = units::timeout)]
     timeout: Option<Duration>,
     /// How long a task has between SIGTERM and SIGKILL
-    #[arg(long, value_name = "TIME", value_parser = time, default_value = "5s")]
+    #[arg(long, value_name = "TIME", value_parser = units::timeout, default_value = "5s")]
     grace: Duration,
     /// On resuming, do not run the tasks that failed before
     #[arg(long)]
@@ -170,8 +170,4 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 fn cores() -> RangedI64ValueParser<u32> {
     clap::value_parser!(u32).range(1..=i64::from(MAX_SLOTS))
-}
-
-fn time(text: &str) -> Result<Duration, &'static str> {
-    units::span(text).or_else(|error| units::span(&format!("{text}s")).or(Err(error)))
 }

@@ -5,13 +5,13 @@ use std::fmt;
 use anyhow::Result;
 use lockstep_sched::farm::CorePool;
 use lockstep_sched::farm::simulation::{self, MpiSchedulerMode, SimulatedTask};
+use lockstep_text::figures::plural;
 use serde::Serialize;
 
 use super::plan;
 use crate::input::commands_file::CommandsFile;
 use crate::input::demands::DemandFitter;
 use crate::options::{FarmOptions, Warn};
-use crate::output::summary::counted;
 
 /// The result of a successful `--check`.
 #[derive(Debug, Serialize)]
@@ -66,9 +66,9 @@ pub fn check(options: &FarmOptions, warn: Warn) -> Result<FarmCheck> {
 
 impl fmt::Display for FarmCheck {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}, and no bad line", counted(self.tasks, "task"))?;
+        writeln!(f, "{}, and no bad line", plural(self.tasks, "task"))?;
         let Some(forecast) = &self.forecast else { return Ok(()) };
-        let (cores, balance) = (counted(forecast.cores as usize, "core"), forecast.load_balance);
+        let (cores, balance) = (plural(forecast.cores as usize, "core"), forecast.load_balance);
         writeln!(f, "If the costs are true, the load balance on {cores} will be {balance:.2}.")?;
         writeln!(
             f,

@@ -2,6 +2,7 @@
 //! runs.
 
 use anyhow::{Context, Result, ensure};
+use lockstep_sys::host_name;
 use lockstep_text::{self as text, CONFIGURATION_LIMIT};
 
 use super::rendezvous::LaunchedCopy;
@@ -12,7 +13,6 @@ use crate::input::program::TaskProgram;
 use crate::launcher::Launcher;
 use crate::options::{FarmOptions, Warn};
 use crate::output::directory::Outdir;
-use crate::process::host::host_name;
 use crate::protocol::{VERSION, WorkerSetup};
 use crate::rank::locate_shim;
 

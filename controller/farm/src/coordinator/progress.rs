@@ -8,10 +8,11 @@ use std::io::{self, BufWriter, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use lockstep_text::figures::{elapsed, plural};
 
 use crate::options::{FarmMode, FarmOptions, Warn};
 use crate::output::directory::{Outdir, cannot_write};
-use crate::output::summary::{self, FarmSummary, TaskCounts, counted, span};
+use crate::output::summary::{self, FarmSummary, TaskCounts};
 use crate::process::signals::signal_name;
 use crate::protocol::{TaskAssignment, TaskEnd};
 
@@ -32,7 +33,7 @@ impl FarmProgress {
     fn describe(&self) -> String {
         let TaskCounts { total, done, failed, .. } = self.counts;
         let failed = if failed > 0 { format!(" · {failed} failed") } else { String::new() };
-        let left = self.seconds_left.map(|left| format!(" · about {} left", span(left.ceil())));
+        let left = self.seconds_left.map(|left| format!(" · about {} left", elapsed(left.ceil())));
         format!(
             "{done}/{total} done{failed} · {} running{}",
             self.running,
@@ -94,7 +95,7 @@ impl<'a> ProgressDisplay<'a> {
     }
 
     pub fn begin(&mut self, counts: TaskCounts, mode: FarmMode, cores: u32) {
-        let (tasks, cores) = (counted(counts.total, "task"), counted(cores as usize, "core"));
+        let (tasks, cores) = (plural(counts.total, "task"), plural(cores as usize, "core"));
         let (left, mode) = (counts.unfinished, mode.name());
         let line = match left {
             0 if counts.total > 0 => format!("nothing is left to run of {tasks}"),
@@ -122,7 +123,7 @@ impl<'a> ProgressDisplay<'a> {
         self.log(format_args!(
             "start {} on {} ({places})",
             task.id,
-            counted(task.cores.len(), "core")
+            plural(task.cores.len(), "core")
         ));
     }
 
@@ -167,7 +168,7 @@ impl<'a> ProgressDisplay<'a> {
 
     pub fn finish(mut self, summary: &FarmSummary, outdir: &Outdir) -> Result<()> {
         let TaskCounts { total, done, failed, unfinished } = summary.counts;
-        let mut line = format!("{done} of {} done", counted(total, "task"));
+        let mut line = format!("{done} of {} done", plural(total, "task"));
         line.extend((failed > 0).then(|| format!(" · {failed} failed")));
         line.extend((unfinished > 0).then(|| format!(" · {unfinished} unfinished")));
         line = format!("{line} · {}", summary.figures());

@@ -5,16 +5,17 @@
 //! files and runs the farm on all those CPUs.
 
 use std::fs;
+use std::os::unix::process::parent_id;
 use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use nix::unistd::{Pid, getppid};
+use lockstep_sys::{affinity, host_name};
 
 use crate::input::nodefile::FarmNode;
 use crate::output::directory::{Outdir, replace};
-use crate::process::host::{CpuList, affinity, host_name};
+use crate::process::cpus::CpuIds;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -47,7 +48,7 @@ impl LaunchedCopy {
     /// does not collect it in time.
     pub fn announce(&self, outdir: &Outdir) -> Result<()> {
         let path = announcement_path(outdir, self.rank);
-        let host_and_cpus = (host_name(), affinity(Pid::this())?);
+        let host_and_cpus = (host_name(), affinity::get(0)?);
         replace(&path, |file| Ok(serde_json::to_writer(file, &host_and_cpus)?))?;
         if poll_until_timeout(|| (!path.exists()).then_some(())).is_none() {
             fs::remove_file(path)?;
@@ -60,15 +61,15 @@ impl LaunchedCopy {
         if self.size == 1 {
             // The launcher has bound its only rank to one core, so use the CPUs of the launcher
             // itself.
-            let cpus = affinity(getppid()).ok();
+            let cpus = affinity::get(parent_id()).ok();
             return Ok(vec![FarmNode { name: host_name(), slots: cores, cpus, is_here: true }]);
         }
-        let cpus = Some(affinity(Pid::this())?);
+        let cpus = Some(affinity::get(0)?);
         let mut nodes = vec![FarmNode { name: host_name(), slots: Some(1), cpus, is_here: true }];
         for rank in 1..self.size {
             let path = announcement_path(outdir, rank);
             let read = || serde_json::from_slice(&fs::read(&path).ok()?).ok();
-            let (name, cpus): (String, CpuList) = poll_until_timeout(read).with_context(|| {
+            let (name, cpus): (String, CpuIds) = poll_until_timeout(read).with_context(|| {
                 format!("rank {rank} did not answer: do all nodes see the output directory?")
             })?;
             fs::remove_file(path)?;

@@ -7,12 +7,12 @@ use std::time::SystemTime;
 
 use anyhow::{Result, ensure};
 use bstr::ByteSlice;
+use lockstep_text::figures::plural;
 use lockstep_text::{self as text, InputError};
 
 use super::arguments::ArgumentSyntax;
 use super::commands::{MAX_FILE_BYTES, TaskList};
 use crate::options::{FarmMode, Warn};
-use crate::output::summary::counted;
 
 const MAX_PROBLEMS_SHOWN: usize = 20;
 
@@ -45,7 +45,7 @@ impl CommandsFile {
     }
 
     pub fn ensure_no_bad_lines(&self) -> Result<()> {
-        let (path, lines) = (self.path.display(), counted(self.refused, "bad line"));
+        let (path, lines) = (self.path.display(), plural(self.refused, "bad line"));
         ensure!(self.refused == 0, "{path} has {lines}, so nothing was run");
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use lockstep_text::{InputError, lines, quote};
 
-use crate::process::host::CpuList;
+use crate::process::cpus::CpuIds;
 
 /// The maximum number of cores of one node.
 pub const MAX_SLOTS: u32 = 65_536;
@@ -17,7 +17,7 @@ pub struct FarmNode {
     pub name: String,
     /// How many cores to use. `None` takes all the cores that the node's worker may run on.
     pub slots: Option<u32>,
-    pub cpus: Option<CpuList>,
+    pub cpus: Option<CpuIds>,
     /// Whether this is the coordinator's own node, whose worker needs no remote shell.
     pub is_here: bool,
 }

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use lockstep_model::Efficiency;
+use lockstep_text::figures::{elapsed, plural};
 use serde::Serialize;
 
 use super::directory::{Outdir, replace};
@@ -109,7 +110,7 @@ impl FarmSummary {
     pub fn figures(&self) -> String {
         let balance = self.load_balance.map(|ratio| format!(" · load balance {ratio:.2}"));
         let mpi = self.mpi_efficiency.map(|ratio| format!(" · MPI efficiency {ratio:.2}"));
-        let (time, cores) = (span(self.wall_s), counted(self.cores as usize, "core"));
+        let (time, cores) = (elapsed(self.wall_s), plural(self.cores as usize, "core"));
         format!("{time} on {cores}{}{}", balance.unwrap_or_default(), mpi.unwrap_or_default())
     }
 
@@ -125,19 +126,4 @@ impl FarmSummary {
             file.write_all(b"\n]}\n")
         })
     }
-}
-
-/// A length of time for people.
-pub fn span(seconds: f64) -> String {
-    let whole = seconds.round() as u64;
-    match whole {
-        _ if seconds < 0.9995 => format!("{:.0} ms", seconds * 1e3),
-        0..60 => format!("{seconds:.1} s"),
-        60..3600 => format!("{} min {} s", whole / 60, whole % 60),
-        _ => format!("{} h {} min", whole / 3600, whole / 60 % 60),
-    }
-}
-
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

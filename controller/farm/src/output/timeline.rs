@@ -6,10 +6,11 @@ use std::io::{self, Write};
 use anyhow::Result;
 use lockstep_model::Efficiency;
 use lockstep_sched::farm::{PoolCore, TaskId};
+use lockstep_text::figures::{elapsed, plural};
 
 use super::directory::{Outdir, replace};
 use super::journal::TaskStatus;
-use super::summary::{FarmSummary, counted, span};
+use super::summary::FarmSummary;
 use crate::input::commands::TaskList;
 
 const LEFT: f64 = 130.0;
@@ -132,7 +133,7 @@ impl FarmTimeline {
         let row_height = (MAX_PLOT_HEIGHT / self.rows as f64).min(MAX_ROW_HEIGHT);
         let (plot_height, pixel) = (row_height * self.rows as f64, summary.wall_s / PLOT_WIDTH);
         let (width, height) = (LEFT + PLOT_WIDTH + 30.0, TOP + plot_height + 48.0);
-        let (done, tasks) = (summary.counts.done, counted(summary.counts.total, "task"));
+        let (done, tasks) = (summary.counts.done, plural(summary.counts.total, "task"));
         writeln!(
             out,
             r##"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height:.0}" viewBox="0 0 {width} {height:.0}" font-family="sans-serif" font-size="11" fill="#1d2733">
@@ -154,9 +155,10 @@ impl FarmTimeline {
             let (width, height) = ((bar.end - bar.start) / pixel, f64::from(bar.rows) * row_height);
             let label = match bar.tasks {
                 1 => commands.get(bar.task).id.into(),
-                many => counted(many as usize, "task"),
+                many => plural(many as usize, "task"),
             };
-            let ((fill, status), time) = (KINDS[usize::from(bar.kind)], span(bar.end - bar.start));
+            let ((fill, status), time) =
+                (KINDS[usize::from(bar.kind)], elapsed(bar.end - bar.start));
             let efficiency = bar.efficiency.filter(|_| bar.tasks == 1);
             let efficiency = efficiency.map(|it| format!(", MPI efficiency {it:.2}"));
             let edge = (width.min(height) / 8.0).min(1.0);

@@ -22,8 +22,8 @@ use super::mpi::{CommWorld, LoadedMpi};
 use super::startup::{bind_rank, end_with_launcher, parse_setup, preload};
 use crate::input::arguments;
 use crate::output::directory::cannot_write;
+use crate::process::cpus::CpuIds;
 use crate::process::helper::log_error;
-use crate::process::host::CpuList;
 use crate::process::reaper;
 use crate::protocol::send;
 
@@ -44,7 +44,7 @@ pub struct WorldSetup {
 pub struct TaskCall {
     pub args: String,
     /// The CPUs of each rank.
-    pub cores: Vec<CpuList>,
+    pub cores: Vec<CpuIds>,
     /// The task's logs: standard output and standard error.
     pub logs: [PathBuf; 2],
     /// How many ranks are on the worker's node.
@@ -166,7 +166,7 @@ struct SplitRank {
     directory: File,
     /// Where output goes between calls.
     own_output: OwnedFd,
-    cpus: CpuList,
+    cpus: CpuIds,
 }
 
 impl SplitRank {

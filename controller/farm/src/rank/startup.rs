@@ -6,13 +6,13 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use lockstep_sys::affinity;
 use lockstep_sys::process::kill_descendants;
 use nix::sys::signal::Signal;
-use nix::unistd::Pid;
 use serde::de::DeserializeOwned;
 
+use crate::process::cpus::CpuIds;
 use crate::process::helper::log_error;
-use crate::process::host::{CpuList, affinity, pin};
 
 pub fn parse_setup<T: DeserializeOwned>(words: &mut impl Iterator<Item = OsString>) -> Result<T> {
     let word = words.next().unwrap_or_default();
@@ -21,13 +21,13 @@ pub fn parse_setup<T: DeserializeOwned>(words: &mut impl Iterator<Item = OsStrin
 
 /// Binds every thread of this process to the rank's core, and logs a warning if the kernel grants
 /// other CPUs.
-pub fn bind_rank(rank: usize, cores: &[CpuList]) {
+pub fn bind_rank(rank: usize, cores: &[CpuIds]) {
     let Some(cpus) = cores.get(rank).filter(|cpus| !cpus.is_empty()) else { return };
     let threads = procfs::process::Process::myself().and_then(|process| process.tasks());
     for thread in threads.into_iter().flatten().flatten() {
-        let _ = pin(Pid::from_raw(thread.tid), cpus);
+        let _ = affinity::set(thread.tid.cast_unsigned(), cpus);
     }
-    let got = affinity(Pid::this()).unwrap_or_default();
+    let got = affinity::get(0).unwrap_or_default();
     if got != *cpus {
         log_error(format_args!("rank {rank} should run on CPUs {cpus:?}, and has {got:?}"));
     }

@@ -17,8 +17,8 @@ use serde::{Deserialize, Serialize};
 
 use super::meter::Listener;
 use super::startup::{bind_rank, end_with_launcher, parse_setup, preload};
+use crate::process::cpus::CpuIds;
 use crate::process::helper::log_error;
-use crate::process::host::CpuList;
 use crate::process::{reaper, signals};
 
 /// A task's settings, passed to each rank's wrapper as a JSON argument.
@@ -26,7 +26,7 @@ use crate::process::{reaper, signals};
 pub struct RankSetup {
     pub id: String,
     /// The CPUs of each rank.
-    pub cores: Vec<CpuList>,
+    pub cores: Vec<CpuIds>,
     pub shim: Option<PathBuf>,
     /// The path prefix of the files to which the ranks write their times.
     pub times: PathBuf,

@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use lockstep_model::{Efficiency, RankTotals};
+use lockstep_sys::host_name;
 use tempfile::TempDir;
 
 use super::watchdog::Watchdog;
 use crate::launcher::Launch;
 use crate::process::helper::HELPER_ARGUMENT;
-use crate::process::host::host_name;
 use crate::protocol::{TaskAssignment, WorkerSetup};
 use crate::rank::RankTimes;
 

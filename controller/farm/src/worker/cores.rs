@@ -1,14 +1,15 @@
 //! Works out which of this node's cores the worker offers for tasks.
 
 use anyhow::Result;
-use nix::unistd::Pid;
 
-use crate::process::host::pin;
+use crate::process::cpus::bind_thread;
 use crate::protocol::{OfferedCore, WorkerSetup};
 
 /// The cores to offer, and the number of CPUs that the worker may use.
 pub fn offer(setup: &WorkerSetup) -> Result<(Vec<OfferedCore>, usize)> {
-    setup.cpus.as_deref().map(|cpus| pin(Pid::this(), cpus)).transpose()?;
+    if let Some(cpus) = &setup.cpus {
+        bind_thread(cpus)?;
+    }
     let cores = lockstep_sys::hardware::read(None)?.cores.into_iter();
     let cores: Vec<_> = cores.map(|it| OfferedCore { socket: it.socket, cpus: it.cpus }).collect();
     let cpus = cores.iter().map(|core| core.cpus.len()).sum();

@@ -23,8 +23,8 @@ use tempfile::TempDir;
 use super::context::{WorkerContext, efficiency, scratch_directory};
 use super::variables;
 use crate::output::directory::{cannot_write, open_log};
+use crate::process::cpus::bind_thread;
 use crate::process::helper::HELPER_ARGUMENT;
-use crate::process::host::pin;
 use crate::protocol::{TaskAssignment, TaskEnd, TaskResult, send};
 use crate::rank::{CallResult, TaskCall, WorldSetup};
 
@@ -106,9 +106,7 @@ impl PersistentWorld {
         let words = worker.launch(task, scratch.path(), role)?;
         let mut output = tempfile::tempfile_in(&scratch)?;
         // `mpirun` inherits this thread's CPU affinity.
-        let cpus = task.cpus_here();
-        pin(nix::unistd::gettid(), &cpus)
-            .with_context(|| format!("cannot run on CPUs {cpus:?}"))?;
+        bind_thread(&task.cpus_here())?;
         let mut command = Command::new(&worker.own_program);
         command.args([HELPER_ARGUMENT, "launcher"]).args(words).envs(variables::thread_limits(1));
         command.process_group(0).stderr(output.try_clone()?);

@@ -15,12 +15,11 @@ use std::process::{Child, ChildStdout, Command, ExitCode, Stdio};
 use anyhow::{Context, Result};
 use lockstep_model::Exit;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use crate::output::directory::{Outdir, cannot_write, open_log};
+use crate::process::cpus::{CpuIds, bind_thread};
 use crate::process::helper::HELPER_ARGUMENT;
-use crate::process::host::{CpuList, pin};
 use crate::process::{reaper, shell, signals};
 use crate::protocol::{TaskEnd, receive, send};
 
@@ -30,7 +29,7 @@ pub struct SlotRequest {
     pub outdir: Outdir,
     pub id: String,
     pub attempt: u32,
-    pub cpus: CpuList,
+    pub cpus: CpuIds,
     /// In mpi mode, the `mpirun` command line that goes before the program.
     pub prefix: Vec<OsString>,
     /// The program and its arguments, as shell text.
@@ -77,7 +76,7 @@ pub fn serve() -> Result<ExitCode> {
     reaper::adopt_orphans()?;
     signals::pass_to_parent()?;
     std::thread::spawn(end_with_worker);
-    let (mut runs, mut pinned) = (io::stdin().lock(), CpuList::new());
+    let (mut runs, mut pinned) = (io::stdin().lock(), CpuIds::new());
     while let Some(run) = receive::<SlotRequest>(&mut runs)? {
         let end = pin_to(&run.cpus, &mut pinned).and_then(|()| run_marked(&run));
         send(io::stdout(), &end.unwrap_or_else(|error| TaskEnd::Broken(format!("{error:#}"))))?;
@@ -95,9 +94,9 @@ fn end_with_worker() {
 }
 
 /// Binds this process to `cpus`, so that the task is bound from its first instruction.
-fn pin_to(cpus: &CpuList, pinned: &mut CpuList) -> Result<()> {
+fn pin_to(cpus: &CpuIds, pinned: &mut CpuIds) -> Result<()> {
     if cpus != pinned {
-        pin(Pid::this(), cpus).with_context(|| format!("cannot run on CPUs {cpus:?}"))?;
+        bind_thread(cpus)?;
         pinned.clone_from(cpus);
     }
     Ok(())

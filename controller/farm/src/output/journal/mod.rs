@@ -14,12 +14,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use lockstep_model::Efficiency;
 use lockstep_sched::farm::TaskId;
+use lockstep_text::figures::plural;
 use serde::{Deserialize, Serialize};
 
 use crate::input::arguments::ArgumentSyntax;
 use crate::input::commands::{TaskLine, TaskList};
 use crate::output::directory::{Outdir, cannot_write, replace};
-use crate::output::summary::counted;
 
 const SCHEMA: u32 = 1;
 const JOURNAL: &str = "journal.jsonl";
@@ -263,7 +263,7 @@ impl Journal {
             ),
         ];
         let notes = notes.into_iter().filter(|(count, ..)| *count > 0);
-        notes.map(|(count, noun, rest)| format!("{} {rest}", counted(count, noun))).collect()
+        notes.map(|(count, noun, rest)| format!("{} {rest}", plural(count, noun))).collect()
     }
 
     pub fn entries(&self) -> &[TaskState] {
