@@ -27,8 +27,8 @@ pub struct WorkerSetup {
     pub program: String,
     pub launcher: Option<Launcher>,
     pub rsh: String,
-    /// The PMPI library, if tasks are measured.
-    pub shim: Option<PathBuf>,
+    /// Whether ranks preload the PMPI library.
+    pub is_measured: bool,
     pub outdir: Outdir,
     pub directory: PathBuf,
     pub environment: Vec<(OsString, OsString)>,

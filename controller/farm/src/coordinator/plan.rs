@@ -2,6 +2,7 @@
 //! runs.
 
 use anyhow::{Context, Result, ensure};
+use lockstep_observe::shim;
 use lockstep_sys::host_name;
 use lockstep_text::{self as text, CONFIGURATION_LIMIT};
 
@@ -14,7 +15,6 @@ use crate::launcher::Launcher;
 use crate::options::{FarmOptions, Warn};
 use crate::output::directory::Outdir;
 use crate::protocol::{VERSION, WorkerSetup};
-use crate::rank::locate_shim;
 
 pub struct FarmPlan {
     pub source: CommandsFile,
@@ -38,10 +38,10 @@ impl FarmPlan {
         let Some(nodes) = nodes(options)? else { return Ok(None) };
         let (program, launcher) = examine(options)?;
         let (source, commands) = CommandsFile::open(&options.commands, program.mode, warn)?;
-        let is_measured = options.measures && program.mode.uses_mpi();
-        let shim = is_measured.then(locate_shim).flatten();
-        if is_measured && shim.is_none() {
-            warn("tasks will have no MPI efficiency: `lockstep doctor` says why PMPI is unusable");
+        let mut is_measured = options.measures && program.mode.uses_mpi();
+        if is_measured && let Err(error) = shim::locate() {
+            warn(&format!("tasks will have no MPI efficiency: {error}"));
+            is_measured = false;
         }
         let setup = WorkerSetup {
             version: VERSION.into(),
@@ -49,7 +49,7 @@ impl FarmPlan {
             program: program.text,
             launcher,
             rsh: options.rsh.clone(),
-            shim,
+            is_measured,
             outdir: Outdir::create(&options.outdir)?,
             directory: std::env::current_dir().context("cannot find the working directory")?,
             environment: std::env::vars_os().collect(),

@@ -2,12 +2,12 @@
 //! around the program's rank, and in `split` mode it is the rank itself.
 
 mod library;
-mod meter;
+mod measure;
 mod mpi;
 mod split;
 mod startup;
 mod wrapper;
 
-pub use self::meter::{RankTimes, locate_shim};
+pub use self::measure::{RankTimes, efficiency};
 pub use self::split::{CallResult, TaskCall, WorldSetup, serve_calls};
 pub use self::wrapper::{RankSetup, run_program, task_variables};

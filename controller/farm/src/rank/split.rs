@@ -12,14 +12,15 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
 use lockstep_abi::shim::SOCKET_VARIABLE;
+use lockstep_observe::shim::{ShimCounters, ShimListener};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout};
 use serde::{Deserialize, Serialize};
 
 use super::library::SharedLibrary;
-use super::meter::{Listener, Meter, RankTimes};
+use super::measure::{RankTimes, find_shim, preload};
 use super::mpi::{CommWorld, LoadedMpi};
-use super::startup::{bind_rank, end_with_launcher, parse_setup, preload};
+use super::startup::{bind_rank, end_with_launcher, parse_setup};
 use crate::input::arguments;
 use crate::output::directory::cannot_write;
 use crate::process::cpus::CpuIds;
@@ -36,7 +37,8 @@ pub struct WorldSetup {
     pub library: PathBuf,
     /// The MPI libraries to try.
     pub mpi: Vec<PathBuf>,
-    pub shim: Option<PathBuf>,
+    /// Whether ranks preload the PMPI library.
+    pub is_measured: bool,
 }
 
 /// One task for a persistent world.
@@ -75,10 +77,11 @@ pub struct CallResult {
 /// The `main` of a rank: runs tasks until the worker closes the connection.
 pub fn serve_calls(mut words: impl Iterator<Item = OsString>) -> Result<ExitCode> {
     let world_setup: WorldSetup = parse_setup(&mut words)?;
-    if let Some(shim) = &world_setup.shim {
+    let shim = find_shim(world_setup.is_measured);
+    if let Some(shim) = &shim {
         restart_with(shim)?;
     }
-    let listener = world_setup.shim.as_ref().and_then(|_| Listener::open().ok());
+    let listener = shim.and_then(|_| ShimListener::private().ok());
     if let Some(listener) = &listener {
         // SAFETY: no other thread has started.
         unsafe { std::env::set_var(SOCKET_VARIABLE, listener.address()) };
@@ -97,7 +100,7 @@ pub fn serve_calls(mut words: impl Iterator<Item = OsString>) -> Result<ExitCode
     dup2_stdin(File::open("/dev/null")?)?;
     let mut rank = SplitRank {
         library: world_setup.library,
-        meter: listener.and_then(|listener| listener.meter()),
+        counters: listener.and_then(|listener| listener.take_own_rank()),
         directory: File::open(".")?,
         own_output: io::stderr().as_fd().try_clone_to_owned()?,
         cpus: Vec::new(),
@@ -161,7 +164,7 @@ fn buffer_stdout_by_line() {
 
 struct SplitRank {
     library: PathBuf,
-    meter: Option<Meter>,
+    counters: Option<ShimCounters>,
     /// The working directory, which is restored after each task.
     directory: File,
     /// Where output goes between calls.
@@ -193,12 +196,13 @@ impl SplitRank {
         let entry_point = library.entry_point()?;
         let outcome = world.with_duplicate(|mut communicator| {
             reset_getopt();
-            let before = self.meter.as_ref().map(|meter| (meter, meter.read()));
+            let before = self.counters.as_ref().map(|counters| (counters, counters.read()));
             let (argc, communicator) = (args.len() as c_int, (&raw mut communicator).cast());
             // SAFETY: these are the arguments that an entry point expects, and they outlive it.
             let result = unsafe { entry_point(argc, argv.as_mut_ptr(), communicator) };
-            let times = before.and_then(|(meter, before)| meter.between(before, meter.read()));
-            CallResult { result, times }
+            let times =
+                before.and_then(|(counters, before)| counters.between(before, counters.read()));
+            CallResult { result, times: times.map(RankTimes::from) }
         });
         library.flush_output();
         drop(library);

@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::os::unix::process::parent_id;
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -31,14 +30,6 @@ pub fn bind_rank(rank: usize, cores: &[CpuIds]) {
     if got != *cpus {
         log_error(format_args!("rank {rank} should run on CPUs {cpus:?}, and has {got:?}"));
     }
-}
-
-/// The value of `LD_PRELOAD` with the PMPI library added. It goes first, since it forwards each
-/// call to any other PMPI tool.
-pub fn preload(shim: &Path) -> OsString {
-    let mut value = OsString::from(shim);
-    value.extend(std::env::var_os("LD_PRELOAD").into_iter().flat_map(|rest| [":".into(), rest]));
-    value
 }
 
 /// Kills this process and its descendants when the launcher dies, which would otherwise leave the

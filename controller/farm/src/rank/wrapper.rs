@@ -10,13 +10,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use lockstep_abi::shim::SOCKET_VARIABLE;
 use lockstep_model::Exit;
+use lockstep_observe::shim::ShimListener;
 use lockstep_sys::process::reap;
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
-use super::meter::Listener;
-use super::startup::{bind_rank, end_with_launcher, parse_setup, preload};
+use super::measure::{RankTimes, find_shim, preload};
+use super::startup::{bind_rank, end_with_launcher, parse_setup};
 use crate::process::cpus::CpuIds;
 use crate::process::helper::log_error;
 use crate::process::{reaper, signals};
@@ -27,7 +28,8 @@ pub struct RankSetup {
     pub id: String,
     /// The CPUs of each rank.
     pub cores: Vec<CpuIds>,
-    pub shim: Option<PathBuf>,
+    /// Whether ranks preload the PMPI library.
+    pub is_measured: bool,
     /// The path prefix of the files to which the ranks write their times.
     pub times: PathBuf,
 }
@@ -54,11 +56,11 @@ pub fn run_program(mut words: impl Iterator<Item = OsString>) -> Result<ExitCode
     let program = words.next().context("there is no program")?;
     let mut command = Command::new(&program);
     command.args(words).envs(task_variables(&rank_setup.id, rank_setup.cores.len()));
-    let listener = rank_setup.shim.as_ref().and_then(|shim| {
-        let listener = Listener::open().ok()?;
+    let shim = find_shim(rank_setup.is_measured);
+    let listener = shim.as_ref().and_then(|_| ShimListener::private().ok());
+    if let (Some(shim), Some(listener)) = (&shim, &listener) {
         command.env("LD_PRELOAD", preload(shim)).env(SOCKET_VARIABLE, listener.address());
-        Some(listener)
-    });
+    }
     // SAFETY: the closure only calls `prctl`, which is async-signal-safe.
     unsafe { command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?)) };
     // Launchers signal a rank's whole process group, so the wrapper need not forward signals. It
@@ -75,9 +77,10 @@ pub fn run_program(mut words: impl Iterator<Item = OsString>) -> Result<ExitCode
     }
     reaper::kill_rest();
 
-    if let Some(times) = listener.and_then(|listener| listener.meter()?.whole_life()) {
+    if let Some(times) = listener.and_then(|listener| listener.take_own_rank()?.whole_life()) {
         // Without this file the task has no efficiency, which is no reason to fail it.
-        let _ = std::fs::write(rank_setup.times_of(rank), serde_json::to_vec(&times)?);
+        let _ =
+            std::fs::write(rank_setup.times_of(rank), serde_json::to_vec(&RankTimes::from(times))?);
     }
     if let Exit::Signal(signal) = exit {
         log_error(format_args!("rank {rank} was ended by {}", signals::signal_name(signal.into())));

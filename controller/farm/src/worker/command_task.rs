@@ -6,12 +6,12 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::context::{WorkerContext, efficiency, scratch_directory};
+use super::context::{WorkerContext, scratch_directory};
 use super::slot::{SlotProcess, SlotRequest};
 use super::variables;
 use crate::options::FarmMode;
 use crate::protocol::{TaskAssignment, TaskResult};
-use crate::rank::{RankSetup, RankTimes, task_variables};
+use crate::rank::{RankSetup, RankTimes, efficiency, task_variables};
 
 pub fn run(
     worker: &WorkerContext,
@@ -23,7 +23,7 @@ pub fn run(
     let rank_setup = scratch.as_ref().map(|_| RankSetup {
         id: task.id.clone(),
         cores: task.cores.clone(),
-        shim: setup.shim.clone(),
+        is_measured: setup.is_measured,
         times: setup.outdir.scratch(task.task),
     });
     let prefix = match scratch.as_ref().zip(rank_setup.as_ref()) {

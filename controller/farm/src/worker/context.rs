@@ -4,7 +4,6 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use lockstep_model::{Efficiency, RankTotals};
 use lockstep_sys::host_name;
 use tempfile::TempDir;
 
@@ -12,7 +11,6 @@ use super::watchdog::Watchdog;
 use crate::launcher::Launch;
 use crate::process::helper::HELPER_ARGUMENT;
 use crate::protocol::{TaskAssignment, WorkerSetup};
-use crate::rank::RankTimes;
 
 /// Launchers put sockets in their temporary directory, and a socket's path has 107 bytes at most.
 const MAX_TMPDIR_BYTES: usize = 24;
@@ -62,12 +60,4 @@ pub fn scratch_directory() -> Result<TempDir> {
     let parent = if is_short { usual } else { "/tmp".into() };
     TempDir::with_prefix_in("farm", &parent)
         .with_context(|| format!("cannot make a directory in {}", parent.display()))
-}
-
-/// A task's efficiency, from the times of its ranks. `None` unless every rank was measured, since a
-/// figure for some ranks would be mistaken for the whole task's.
-pub fn efficiency(ranks: impl Iterator<Item = Option<RankTimes>>) -> Option<Efficiency> {
-    let totals =
-        |RankTimes { wall_s, mpi_s }| RankTotals { wall_s, mpi_s, ..RankTotals::default() };
-    Efficiency::of(&ranks.map(|times| times.map(totals)).collect::<Option<Vec<_>>>()?)
 }

@@ -20,13 +20,13 @@ use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
-use super::context::{WorkerContext, efficiency, scratch_directory};
+use super::context::{WorkerContext, scratch_directory};
 use super::variables;
 use crate::output::directory::{cannot_write, open_log};
 use crate::process::cpus::bind_thread;
 use crate::process::helper::HELPER_ARGUMENT;
 use crate::protocol::{TaskAssignment, TaskEnd, TaskResult, send};
-use crate::rank::{CallResult, TaskCall, WorldSetup};
+use crate::rank::{CallResult, TaskCall, WorldSetup, efficiency};
 
 /// How long `mpirun` has to exit once its ranks have.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -99,7 +99,7 @@ impl PersistentWorld {
             socket: (task.cores_here > 0).then(|| scratch.path().join("world")),
             library: setup.program.clone().into(),
             mpi: setup.launcher.iter().flat_map(|launcher| launcher.libraries()).collect(),
-            shim: setup.shim.clone(),
+            is_measured: setup.is_measured,
         };
         let listener = world_setup.socket.as_ref().map(UnixListener::bind).transpose()?;
         let role = ["world", &serde_json::to_string(&world_setup)?];
