@@ -18,7 +18,9 @@ fn node(cores: u32) -> CorePool {
 
 fn farm(cores: u32, demands: &[TaskDemand]) -> FarmScheduler {
     let mut farm = FarmScheduler::new(node(cores), 0);
-    (0..).zip(demands).for_each(|(id, &demand)| farm.add(TaskId(id), demand));
+    for (id, &demand) in (0..).zip(demands) {
+        farm.add(TaskId(id), demand);
+    }
     farm
 }
 
@@ -85,7 +87,9 @@ fn a_family_that_proves_slow_moves_ahead() {
 fn the_time_left_is_learnt_from_finished_tasks() {
     let mut farm = farm(2, &[exactly(1, 1000); 10]);
     starts(&mut farm, 0.0);
-    (0..2).for_each(|task| succeed(&mut farm, task, 3.0));
+    for task in 0..2 {
+        succeed(&mut farm, task, 3.0);
+    }
     starts(&mut farm, 3.0);
     assert!((farm.time_left(4.0).unwrap() - 11.0).abs() < 1e-9);
 }

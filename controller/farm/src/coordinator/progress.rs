@@ -87,11 +87,19 @@ impl<'a> ProgressDisplay<'a> {
 
     fn log(&mut self, line: Arguments) {
         let time = self.began.elapsed().as_secs_f64();
-        self.log.take_if(|log| writeln!(log, "[{time:9.3}] {line}").is_err());
+        if let Some(log) = &mut self.log
+            && writeln!(log, "[{time:9.3}] {line}").is_err()
+        {
+            self.log = None;
+        }
     }
 
     fn flush(&mut self) {
-        self.log.take_if(|log| log.flush().is_err());
+        if let Some(log) = &mut self.log
+            && log.flush().is_err()
+        {
+            self.log = None;
+        }
     }
 
     pub fn begin(&mut self, counts: TaskCounts, mode: FarmMode, cores: u32) {
@@ -169,8 +177,12 @@ impl<'a> ProgressDisplay<'a> {
     pub fn finish(mut self, summary: &FarmSummary, outdir: &Outdir) -> Result<()> {
         let TaskCounts { total, done, failed, unfinished } = summary.counts;
         let mut line = format!("{done} of {} done", plural(total, "task"));
-        line.extend((failed > 0).then(|| format!(" · {failed} failed")));
-        line.extend((unfinished > 0).then(|| format!(" · {unfinished} unfinished")));
+        if failed > 0 {
+            line += &format!(" · {failed} failed");
+        }
+        if unfinished > 0 {
+            line += &format!(" · {unfinished} unfinished");
+        }
         line = format!("{line} · {}", summary.figures());
         self.log(format_args!("{line}"));
         self.flush();

@@ -47,7 +47,9 @@ pub fn run(options: &FarmOptions, warn: Warn) -> Result<FarmStatus> {
     if options.skips_failed {
         journal.skip_failed();
     }
-    journal.notes().iter().for_each(|note| warn(note));
+    for note in journal.notes() {
+        warn(&note);
+    }
 
     signals::catch()?;
     let mut workers = Workers::start(&nodes, &setup, warn)?;
@@ -152,14 +154,13 @@ impl Coordinator<'_> {
         }
     }
 
-    /// Admits tasks that were appended to the commands file, and returns whether there were any.
-    fn admit_appended(&mut self, is_final: bool) -> bool {
+    /// Admits tasks that were appended to the commands file.
+    fn admit_appended(&mut self, is_final: bool) {
         let known = self.commands.len();
         self.source.follow(&mut self.commands, is_final, &|text| self.progress.warn(text));
         self.journal.grow(self.commands.len());
         self.admit(known);
         self.counts.total = self.commands.len();
-        self.commands.len() > known
     }
 
     fn event_loop(&mut self) -> Result<()> {
@@ -171,7 +172,11 @@ impl Coordinator<'_> {
                 }
             }
             if self.running.is_empty() {
-                if self.stop.is_some() || !self.admit_appended(true) {
+                let known = self.commands.len();
+                if self.stop.is_none() {
+                    self.admit_appended(true);
+                }
+                if self.commands.len() == known {
                     return Ok(());
                 }
                 continue;
@@ -197,7 +202,7 @@ impl Coordinator<'_> {
                 match self.stop {
                     Some((_, since)) if since.elapsed() > timeout => return Ok(()),
                     Some(_) => {}
-                    None => _ = self.admit_appended(false),
+                    None => self.admit_appended(false),
                 }
             }
         }
@@ -329,7 +334,10 @@ impl Coordinator<'_> {
         self.lose(node, reason);
         let orphans = self.running.values().filter(|(worker, _)| *worker == node);
         let orphans: Vec<TaskId> = orphans.map(|(_, start)| start.task).collect();
-        orphans.into_iter().try_for_each(|task| self.end(task, TaskEnd::Stopped.into()))
+        for task in orphans {
+            self.end(task, TaskEnd::Stopped.into())?;
+        }
+        Ok(())
     }
 
     fn finish(self, outdir: &Outdir) -> Result<FarmStatus> {

@@ -60,7 +60,8 @@ impl Workers {
                 let (name, was_silent) = (&link.name, std::mem::take(&mut silent[index]));
                 match event {
                     Some(WorkerEvent::Ready { cores, cpus }) => {
-                        if let Some(asked) = Some(cores.len()).filter(|&asked| asked > cpus) {
+                        let asked = cores.len();
+                        if asked > cpus {
                             warn(&format!(
                                 "{name} has {cpus} CPUs for {asked} cores: tasks will share them"
                             ));
@@ -111,25 +112,25 @@ impl Workers {
     }
 
     pub fn send_to_all(&mut self, request: &WorkerRequest) {
-        self.0.iter_mut().for_each(|link| link.send(request));
+        for link in &mut self.0 {
+            link.send(request);
+        }
     }
 
     /// Disconnects the workers that have been silent for too long, and returns their nodes. The
     /// caller says how much time has passed, so that time in which the whole job was suspended does
     /// not count.
     pub fn drop_silent(&mut self, passed: Duration) -> Vec<usize> {
-        let is_dropped = |link: &mut WorkerLink| {
+        let mut dropped = Vec::new();
+        for (node, link) in self.0.iter_mut().enumerate() {
             link.silence += passed;
-            let is_dropped = link.silence > SILENCE_TIMEOUT && link.process.stdout.take().is_some();
-            link.process.stdin.take_if(|_| is_dropped);
-            is_dropped
-        };
-        self.0
-            .iter_mut()
-            .map(is_dropped)
-            .zip(0..)
-            .filter_map(|(is, node)| is.then_some(node))
-            .collect()
+            if link.silence > SILENCE_TIMEOUT && link.process.stdout.is_some() {
+                link.process.stdin = None;
+                link.process.stdout = None;
+                dropped.push(node);
+            }
+        }
+        dropped
     }
 
     /// Waits for events from workers, a signal or the timeout. An event of `None` means that the
@@ -154,7 +155,9 @@ impl Workers {
 
 impl Drop for Workers {
     fn drop(&mut self) {
-        self.0.iter_mut().for_each(|link| link.process.stdin = None);
+        for link in &mut self.0 {
+            link.process.stdin = None;
+        }
         let deadline = Instant::now() + EXIT_TIMEOUT;
         for WorkerLink { process, .. } in &mut self.0 {
             while matches!(process.try_wait(), Ok(None)) && Instant::now() < deadline {
@@ -185,7 +188,9 @@ impl WorkerLink {
         let whole = self.unread.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
         // Skip lines that are not messages: a login script may print its own.
         let lines = self.unread[..whole].split_inclusive(|&byte| byte == b'\n');
-        lines.filter_map(|line| serde_json::from_slice(line).ok()).map(Some).for_each(deliver);
+        for event in lines.filter_map(|line| serde_json::from_slice(line).ok()) {
+            deliver(Some(event));
+        }
         self.unread.drain(..whole);
     }
 }

@@ -46,7 +46,9 @@ pub fn normalise(text: &str, syntax: ArgumentSyntax, out: &mut String) -> Result
         {
             return Ok(true);
         }
-        out.extend(std::mem::take(&mut owes_space).then_some(' '));
+        if std::mem::take(&mut owes_space) {
+            out.push(' ');
+        }
         out.push(c);
         let before = previous.replace(c);
         match (inner, c) {

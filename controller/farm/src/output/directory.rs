@@ -140,5 +140,9 @@ pub fn replace(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>)
         file.flush()?;
         fs::rename(&draft, path)
     };
-    write().inspect_err(|_| _ = fs::remove_file(&draft)).with_context(|| cannot_write(path))
+    let written = write();
+    if written.is_err() {
+        let _ = fs::remove_file(&draft);
+    }
+    written.with_context(|| cannot_write(path))
 }

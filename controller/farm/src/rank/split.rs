@@ -114,8 +114,10 @@ pub fn serve_calls(mut words: impl Iterator<Item = OsString>) -> Result<ExitCode
         world.broadcast(&mut message);
         let Ok(call) = serde_json::from_slice::<TaskCall>(&message) else { break };
         let returns = world.gather(rank.run_task(&call, &world)?, call.cores.len());
-        // If the worker has gone, the next read finds the end of the stream.
-        let _ = worker.as_ref().map(|(_, answers)| send(answers, &returns));
+        if let Some((_, answers)) = &worker {
+            // If the worker has gone, the next read finds the end of the stream.
+            let _ = send(answers, &returns);
+        }
     }
     world.finalize();
     Ok(ExitCode::SUCCESS)
@@ -147,9 +149,11 @@ fn restart_with(shim: &Path) -> io::Result<()> {
 /// Restores the default actions of the signals that Rust's runtime handles or ignores. Its handler
 /// would swallow a task's `raise(SIGSEGV)`.
 fn restore_signals() -> nix::Result<()> {
-    // SAFETY: `SIG_DFL` installs no handler.
-    let restore = |which| unsafe { signal(which, SigHandler::SigDfl) }.map(drop);
-    [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGPIPE].into_iter().try_for_each(restore)
+    for which in [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGPIPE] {
+        // SAFETY: `SIG_DFL` installs no handler.
+        unsafe { signal(which, SigHandler::SigDfl) }?;
+    }
+    Ok(())
 }
 
 /// Makes C's `stdout` line-buffered, so that a crash loses no output and the lines of different

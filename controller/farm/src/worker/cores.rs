@@ -15,7 +15,9 @@ pub fn offer(setup: &WorkerSetup) -> Result<(Vec<OfferedCore>, usize)> {
     let cpus = cores.iter().map(|core| core.cpus.len()).sum();
     let mut cores = divide(cores, setup.slots.map(|slots| slots as usize));
     if !setup.pins {
-        cores.iter_mut().for_each(|core| core.cpus.clear());
+        for core in &mut cores {
+            core.cpus.clear();
+        }
     }
     Ok((cores, cpus))
 }

@@ -83,7 +83,9 @@ impl IdleWorlds {
         let surplus: Vec<PersistentWorld> = idle.drain(..surplus).collect();
         drop(idle);
         // Hang up on all before `drop` waits for each, so that they run `MPI_Finalize` in parallel.
-        surplus.iter().for_each(PersistentWorld::hang_up);
+        for world in &surplus {
+            world.hang_up();
+        }
     }
 
     pub fn shut_down_all(&self) {
@@ -237,7 +239,10 @@ pub fn call(
     };
     let ended_logs = outdir.logs(&task.id);
     if task.attempt > 1 {
-        ended_logs.iter().zip(&call.logs).for_each(|(from, to)| _ = fs::rename(from, to));
+        for (from, to) in ended_logs.iter().zip(&call.logs) {
+            // A retry continues the logs of the earlier attempt, if they are still there.
+            let _ = fs::rename(from, to);
+        }
     } else {
         outdir.set_logs_aside(&task.id)?;
     }

@@ -64,7 +64,9 @@ impl Watchdog {
     }
 
     fn change(&self, task: u32, change: impl FnOnce(&mut WatchedTask)) {
-        self.tasks().get_mut(&task).map(change);
+        if let Some(watched) = self.tasks().get_mut(&task) {
+            change(watched);
+        }
     }
 
     pub fn admit(&self, task: u32) {
@@ -123,7 +125,9 @@ impl Watchdog {
     }
 
     pub fn stop_all(&self, grace: Duration) {
-        self.tasks().values_mut().for_each(|watched| watched.stop(TaskEnd::Stopped, grace));
+        for watched in self.tasks().values_mut() {
+            watched.stop(TaskEnd::Stopped, grace);
+        }
     }
 
     pub fn postpone(&self, time: Duration) {

@@ -184,8 +184,10 @@ impl SchedulingPass {
         let (mut free, mut by_node) = (farm.pool.free(), Vec::from_iter(farm.pool.free_by_node()));
         for (wait, task) in ends {
             let cores = || task.cores.iter().filter(|core| !farm.pool.is_lost(core.node));
-            cores().for_each(|core| by_node[core.node] += 1);
-            free += cores().count() as u32;
+            for core in cores() {
+                by_node[core.node] += 1;
+                free += 1;
+            }
             let node = cores().map(|core| core.node).max_by_key(|&node| by_node[node]);
             let node = node.filter(|_| !spans);
             let room = if spans { free } else { node.map_or(0, |node| by_node[node]) };

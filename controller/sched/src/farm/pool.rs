@@ -71,7 +71,9 @@ impl CorePool {
         let node = |socket_of: Vec<u32>| {
             let mut node =
                 PoolNode { socket_of, free: BTreeMap::new(), free_count: 0, is_lost: false };
-            (0..node.socket_of.len()).rev().for_each(|index| node.release(index));
+            for index in (0..node.socket_of.len()).rev() {
+                node.release(index);
+            }
             node
         };
         let nodes = nodes.into_iter().map(node).collect();
@@ -180,7 +182,9 @@ mod tests {
     fn freed_cores_merge() {
         let mut pool = CorePool::new([vec![0; 7]], false);
         let parts = [3, 1, 3].map(|count| pool.take(count, None));
-        parts.iter().for_each(|part| pool.release(part));
+        for part in &parts {
+            pool.release(part);
+        }
         assert_eq!(pool.take(7, None).len(), 7);
     }
 

@@ -22,7 +22,9 @@ pub struct SimulatedTask {
 /// The time that our scheduler takes to finish all tasks.
 pub fn makespan(pool: CorePool, tasks: &[SimulatedTask]) -> f64 {
     let mut farm = FarmScheduler::new(pool, 0);
-    (0..).zip(tasks).for_each(|(id, task)| farm.add(TaskId(id), task.demand));
+    for (id, task) in (0..).zip(tasks) {
+        farm.add(TaskId(id), task.demand);
+    }
     farm.choose_rule_by_dry_runs();
     farm.simulate(|id, running| tasks[id.0 as usize].core_seconds / running.cores.len() as f64)
 }

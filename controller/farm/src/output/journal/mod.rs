@@ -180,7 +180,9 @@ impl Journal {
         for line in listed.split_inclusive('\n') {
             let (id, is_whole) = (line.trim(), line.ends_with('\n'));
             let Some(task) = commands.find(id) else {
-                kept.extend(is_whole.then_some(line));
+                if is_whole {
+                    kept.push_str(line);
+                }
                 continue;
             };
             let entry = self.entries[task.0 as usize];
@@ -227,7 +229,9 @@ impl Journal {
     /// run a task, not what it computes.
     fn fingerprint(&self, task: &TaskLine) -> String {
         let mut hasher = fnv::FnvHasher::default();
-        [&self.program, "\n", task.args].iter().for_each(|part| hasher.write(part.as_bytes()));
+        for part in [&self.program, "\n", task.args] {
+            hasher.write(part.as_bytes());
+        }
         // Split mode once passed quotes on as plain characters. A task that ran that way got other
         // arguments from the same text, so it must not match.
         if self.syntax == ArgumentSyntax::Words && task.args.contains(['"', '\'', '\\']) {
@@ -276,7 +280,9 @@ impl Journal {
     }
 
     pub fn skip_failed(&mut self) {
-        self.entries.iter_mut().for_each(|entry| entry.is_due &= !entry.has_failed());
+        for entry in &mut self.entries {
+            entry.is_due &= !entry.has_failed();
+        }
     }
 
     /// Stores the end of an attempt. Once this returns, killing the farm does not undo it.

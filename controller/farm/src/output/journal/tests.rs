@@ -9,7 +9,9 @@ const TASKS: &str = "a 1 1 x.fa\na1 1 1 y.fa\nb 2 5 z.fa\n";
 
 fn directory(files: &[(&str, &str)]) -> (TempDir, Outdir) {
     let directory = TempDir::new().unwrap();
-    files.iter().for_each(|(name, text)| fs::write(directory.path().join(name), text).unwrap());
+    for (name, text) in files {
+        fs::write(directory.path().join(name), text).unwrap();
+    }
     let outdir = Outdir::create(directory.path()).unwrap();
     (directory, outdir)
 }
