@@ -5,12 +5,13 @@ use anyhow::Result;
 use crate::ebpf::{ARCHITECTURES, Tools};
 use crate::shell::{RunCommand, cargo, step};
 use crate::std_source::{allow_build_std, fetch_library_source};
-use crate::{apt, host};
+use crate::{apt, host, layers};
 
 const DENY_WARNINGS: [&str; 3] = ["--", "--deny", "warnings"];
 
 /// Checks both workspaces.
 pub fn everything() -> Result<()> {
+    layers::check()?;
     step("Linting the workspace");
     cargo().args(["fmt", "--all", "--check"]).run()?;
     // Only check the fuzzer's format: clippy would have to build libFuzzer, and every dependency

@@ -9,6 +9,7 @@ mod dist;
 mod ebpf;
 mod fuzz;
 mod host;
+mod layers;
 mod lint;
 mod root;
 mod shell;
