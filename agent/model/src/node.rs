@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// The versions of the protocol that this build speaks.
-pub const PROTOCOLS: RangeInclusive<u32> = 1..=1;
+pub const PROTOCOLS: RangeInclusive<u32> = 2..=2;
 
 /// The controller's port, where an address names none.
 const DEFAULT_PORT: u16 = 7464;

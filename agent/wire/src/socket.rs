@@ -185,7 +185,7 @@ mod tests {
         }));
         let ask = async |request| {
             let mut stream = connect_async(&path).unwrap();
-            frames::send(&mut stream, &Envelope { protocol: 1, request }).await.unwrap();
+            frames::send(&mut stream, &Envelope { protocol: 2, request }).await.unwrap();
         };
         let mut held = Vec::new();
         for _ in 0..MOST_HEAVY {
