@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use lockstep_abi::{Function, Kind};
-use lockstep_model::{Activity, JobTotals, Phase, RankTotals, Time};
+use lockstep_model::{JobTotals, JobUsage, Phase, RankTotals, Time};
 use lockstep_sys::process::{cpu_time, family, family_cpu_time};
 
 use crate::launch::is_launcher;
 
 /// For how long a launcher with no running rank is taken to be starting or ending some.
-const LONGEST_TRANSIT: Duration = Duration::from_secs(2);
+const MAX_TRANSIT: Duration = Duration::from_secs(2);
 
 /// What is remembered of a job between two looks.
 #[derive(Default)]
@@ -28,7 +28,7 @@ impl Meter {
         leader: Option<u32>,
         ranks: Vec<u32>,
         running: Duration,
-    ) -> Activity {
+    ) -> JobUsage {
         let (cpu, has_launcher) = if ranks.is_empty() {
             let family = leader.map(family).unwrap_or_default();
             (family_cpu_time(&family), family.iter().any(|stat| is_launcher(&stat.comm)))
@@ -41,25 +41,25 @@ impl Meter {
         }
         self.last = (ranks, cpu);
         self.transit_since = has_launcher.then(|| self.transit_since.unwrap_or(now));
-        let is_launching = self.transit_since.is_some_and(|at| now.since(at) < LONGEST_TRANSIT);
-        Activity {
+        let is_launching = self.transit_since.is_some_and(|at| now.since(at) < MAX_TRANSIT);
+        JobUsage {
             running_s: running.as_secs_f64(),
             cpu_s: self.cpu.as_secs_f64(),
             exact: true,
             in_transit: is_launching || !is_comparable,
-            ..Activity::default()
+            ..JobUsage::default()
         }
     }
 }
 
 /// Adds what was observed of the job's running ranks, if it has any.
-pub(crate) fn with_ranks(whole: Activity, totals: &JobTotals) -> Activity {
+pub(crate) fn with_ranks(whole: JobUsage, totals: &JobTotals) -> JobUsage {
     let is_running = |rank: &&RankTotals| !matches!(rank.phase, Phase::Starting | Phase::Finished);
     let ranks: Vec<&RankTotals> = totals.ranks.iter().filter(is_running).collect();
     if ranks.is_empty() {
         return whole;
     }
-    let mut activity = Activity { ranks: ranks.len() as u32, running_s: 0.0, ..whole };
+    let mut activity = JobUsage { ranks: ranks.len() as u32, running_s: 0.0, ..whole };
     for rank in &ranks {
         activity.running_s += rank.running_s() / ranks.len() as f64;
         activity.mpi_s += rank.mpi_s;
@@ -100,7 +100,7 @@ mod tests {
             ..RankTotals::default()
         };
         let ranks = [Phase::Computing, Phase::Frozen, Phase::Finished].map(rank).into();
-        let seen = with_ranks(Activity::default(), &JobTotals { ranks, ..JobTotals::default() });
+        let seen = with_ranks(JobUsage::default(), &JobTotals { ranks, ..JobTotals::default() });
         assert_eq!((seen.ranks, seen.running_s, seen.calls, seen.calls_per_step), (2, 2.0, 200, 4));
     }
 }

@@ -27,7 +27,7 @@ const SERIES: Limits = Limits { node: 30_000, user: 30_000 };
 
 /// What an agent does besides launching and observing.
 #[derive(Debug, Default)]
-pub struct Duties {
+pub struct AgentOptions {
     /// Without one it makes no cgroup and no guardian, and ignores plans. With one, see
     /// [`GUARDIAN_ARGUMENT`](crate::GUARDIAN_ARGUMENT).
     pub freezer: Option<FreezerChoice>,
@@ -75,7 +75,10 @@ pub struct Agent {
 
 impl Agent {
     /// Starts its threads.
-    pub fn start(observe: lockstep_observe::Config, duties: Duties) -> Result<Self, StartError> {
+    pub fn start(
+        observe: lockstep_observe::Config,
+        duties: AgentOptions,
+    ) -> Result<Self, StartError> {
         Self::start_in(None, observe, duties)
     }
 
@@ -83,7 +86,7 @@ impl Agent {
     pub fn start_in(
         cgroup: Option<&Path>,
         mut observe: lockstep_observe::Config,
-        duties: Duties,
+        duties: AgentOptions,
     ) -> Result<Self, StartError> {
         // If we inherited it as ignored, the kernel would discard our jobs' exit codes.
         // SAFETY: no handler is installed.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::process::Child;
 use std::time::Duration;
 
-use lockstep_model::{Activity, Description, Exit, StopWith, Time};
+use lockstep_model::{Description, Exit, JobUsage, StopWith, Time};
 use lockstep_sys::process::{Pidfd, Variables, catches, family, pid};
 use nix::sys::signal::Signal;
 use nix::unistd::{getpgid, getpgrp};
@@ -140,7 +140,7 @@ impl Launched {
     }
 
     /// Its totals as a whole, after `frozen` in all.
-    pub(crate) fn measure(&mut self, now: Time, frozen: Duration) -> Activity {
+    pub(crate) fn measure(&mut self, now: Time, frozen: Duration) -> JobUsage {
         let running = now.since(self.began).saturating_sub(frozen);
         self.meter.read(now, self.leader.id(), self.running_ranks(), running)
     }
@@ -186,7 +186,7 @@ impl Launched {
 
     /// Signals what a terminal would: the command, and its descendants in its process group.
     /// Launchers keep their ranks in other groups, and pass the signal on themselves.
-    pub(crate) fn signal(&mut self, signal: Signal, group_had_it_at: Option<Time>) {
+    pub(crate) fn signal(&mut self, signal: Signal, group_signalled_at: Option<Time>) {
         let leader = match &self.leader {
             Leader::Child(child) => child.id(),
             Leader::Keeper(keeper) => return keeper.tell(Order::Signal(signal as i32)),
@@ -195,7 +195,7 @@ impl Launched {
             }
         };
         let group = getpgid(Some(pid(leader))).ok();
-        let was_running = group_had_it_at.is_some_and(|then| self.executed < then);
+        let was_running = group_signalled_at.is_some_and(|then| self.executed < then);
         let has_it = was_running && group == Some(getpgrp());
         let leaving = self.leaving.get_or_insert_default();
         for stat in family(leader) {

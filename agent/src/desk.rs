@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use lockstep_model::{Question, Reply, Request, Response, User};
+use lockstep_model::{Query, Reply, Request, Response, User};
 use lockstep_observe::{JobView, Observer, is_part_of};
 use lockstep_wire::socket;
 use nix::unistd::geteuid;
@@ -14,25 +14,25 @@ use crate::questions;
 use crate::uplink::Relayed;
 
 /// How many questions are worked on at once, so that users cannot keep the observer from its work.
-const MOST_QUESTIONS: usize = 2;
+const MAX_QUESTIONS: usize = 2;
 
 /// What the users of one node can ask.
 #[derive(Clone)]
-pub struct Desk {
+pub struct ApiServer {
     node: String,
     observer: Arc<Observer>,
     controller: Option<mpsc::Sender<Relayed>>,
     turns: Arc<Semaphore>,
 }
 
-impl Desk {
+impl ApiServer {
     /// `controller` leads to the [`Uplink`](crate::Uplink), if there is one.
     pub fn new(
         node: String,
         observer: Arc<Observer>,
         controller: Option<mpsc::Sender<Relayed>>,
     ) -> Self {
-        Self { node, observer, controller, turns: Semaphore::new(MOST_QUESTIONS).into() }
+        Self { node, observer, controller, turns: Semaphore::new(MAX_QUESTIONS).into() }
     }
 
     /// Serves until the future is dropped.
@@ -47,7 +47,7 @@ impl Desk {
         let relayed = self.relay(user.clone(), request.clone()).await;
         match (request, relayed) {
             (_, Some(response @ Ok(Reply::Answers(_)))) => response,
-            (Request::Ask(name, question), _) => self.answer(user.uid, name, question).await,
+            (Request::Query(name, question), _) => self.answer(user.uid, name, question).await,
             (_, Some(response)) => response,
             (_, None) => Ok(Reply::NoController),
         }
@@ -62,14 +62,10 @@ impl Desk {
         Some(response.await.unwrap_or_else(lost))
     }
 
-    async fn answer(self, uid: u32, name: Option<String>, question: Question) -> Response {
+    async fn answer(self, uid: u32, name: Option<String>, question: Query) -> Response {
         // A look takes seconds but leaves the observer alone, and has a limit of its own.
-        let turn = self
-            .turns
-            .acquire_owned()
-            .await
-            .ok()
-            .filter(|_| !matches!(question, Question::Look(_)));
+        let turn =
+            self.turns.acquire_owned().await.ok().filter(|_| !matches!(question, Query::Look(_)));
         let answer = tokio::task::spawn_blocking(move || {
             let _turn = turn;
             let may_see = |view: &JobView| [0, geteuid().as_raw(), view.uid].contains(&uid);

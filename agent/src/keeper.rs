@@ -29,7 +29,7 @@ pub use environment::{
     ALLOCATION_VARIABLE, LAUNCHER_VARIABLES, NO_BINDING, STAND_IN_NAME, is_device_variable,
     is_srun_setting,
 };
-use lockstep_model::{Exit, Grant, OsText, Peer};
+use lockstep_model::{Exit, LaunchRequest, OsText, Peer};
 use serde::{Deserialize, Serialize};
 pub use service::keep;
 pub use stand_in::stand_in;
@@ -45,7 +45,7 @@ const SOCKET: &str = "keeper.sock";
 /// All that a keeper is told at its start.
 #[derive(Debug, Serialize, Deserialize)]
 struct Duty {
-    grant: Grant,
+    grant: LaunchRequest,
     /// For its socket and the files that describe the job.
     directory: PathBuf,
     /// For the job's own temporary files.

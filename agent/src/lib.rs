@@ -25,8 +25,8 @@ mod sudo;
 mod supervisor;
 mod uplink;
 
-pub use agent::{Agent, Duties, StartError};
-pub use desk::Desk;
+pub use agent::{Agent, AgentOptions, StartError};
+pub use desk::ApiServer;
 pub use guardian::{GUARDIAN_ARGUMENT, guard};
 pub use sudo::Caller;
 pub use uplink::Uplink;

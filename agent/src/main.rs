@@ -12,7 +12,9 @@ use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueP
 use clap::{CommandFactory, Parser, value_parser};
 use lockstep_agent::freezer::FreezerChoice;
 use lockstep_agent::keeper::{self, ENTER_ARGUMENT, KEEPER_ARGUMENT};
-use lockstep_agent::{Agent, Desk, Duties, GUARDIAN_ARGUMENT, Uplink, guard, manuals, metrics};
+use lockstep_agent::{
+    Agent, AgentOptions, ApiServer, GUARDIAN_ARGUMENT, Uplink, guard, manuals, metrics,
+};
 use lockstep_model::{Hello, PROTOCOLS, with_port};
 use lockstep_observe::{Budget, Config, RouteChoice, Scope};
 use lockstep_sys::{daemon, hardware};
@@ -146,7 +148,7 @@ async fn serve(options: &Options) -> Result<()> {
     daemon::announce_ready();
 
     let (relay, requests) = mpsc::channel(64);
-    let desk = Desk::new(node, Arc::clone(&agent.observer), uplink.is_some().then_some(relay));
+    let desk = ApiServer::new(node, Arc::clone(&agent.observer), uplink.is_some().then_some(relay));
     let work = async {
         match &uplink {
             Some(uplink) => uplink.run(&mut agent, requests).await,
@@ -203,7 +205,7 @@ fn start(
         host: node.into(),
         traces: false,
     };
-    let duties = Duties {
+    let duties = AgentOptions {
         freezer: uplink.map(|_| options.freezer),
         metrics: Some(metrics),
         series: Some(metrics::Limits {

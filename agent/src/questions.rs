@@ -4,13 +4,13 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use lockstep_model::look::Look;
-use lockstep_model::{Answer, LiveJob, Question};
+use lockstep_model::{Answer, LiveJob, Query};
 use lockstep_observe::{JobView, Observer};
 
 /// Answers for the jobs that `is_asked` picks, which the asker may see. It can block.
 pub(crate) fn answer(
     observer: &Observer,
-    question: &Question,
+    question: &Query,
     is_asked: impl Fn(&JobView) -> bool,
 ) -> Result<Answer, String> {
     let pack = |views: Vec<JobView>| {
@@ -18,9 +18,9 @@ pub(crate) fn answer(
         Answer::Jobs(views.into_iter().filter(&is_asked).map(pack).collect())
     };
     Ok(match question {
-        Question::Look(duration) => Answer::Look(look(observer, *duration, &is_asked)?),
-        Question::Live => pack(observer.live()),
-        Question::Report => {
+        Query::Look(duration) => Answer::Look(look(observer, *duration, &is_asked)?),
+        Query::Live => pack(observer.live()),
+        Query::Report => {
             // In this order, a job that ends between the two is seen twice, and not missed.
             let (mut live, mut views) = (observer.live(), observer.recently_ended());
             live.retain(|job| views.iter().all(|ended| ended.id != job.id));
@@ -54,12 +54,12 @@ static TURNS: Mutex<Vec<u32>> = Mutex::new(Vec::new());
 
 impl Turn {
     const MOST: usize = 8;
-    const MOST_OF_A_USER: usize = 3;
+    const MAX_OF_A_USER: usize = 3;
 
     fn take(uid: u32) -> Option<Self> {
         let mut turns = TURNS.lock().unwrap_or_else(PoisonError::into_inner);
         let held = turns.iter().filter(|&&user| user == uid).count();
-        (turns.len() < Self::MOST && held < Self::MOST_OF_A_USER).then(|| {
+        (turns.len() < Self::MOST && held < Self::MAX_OF_A_USER).then(|| {
             turns.push(uid);
             Self(uid)
         })

@@ -66,7 +66,7 @@ pub(crate) struct Supervisor {
     /// Those of the latest plans.
     slots: Vec<Slot>,
     /// How often the controller wants to hear what jobs are doing.
-    census_every: Option<Duration>,
+    usage_interval: Option<Duration>,
     schedule: Schedule,
     cores: u32,
     totals: watch::Sender<SharingTotals>,
@@ -81,7 +81,7 @@ impl Supervisor {
         events: UnboundedSender<Event>,
         totals: watch::Sender<SharingTotals>,
     ) -> Self {
-        let (jobs, concluded, facts, slots, census_every, schedule) = Default::default();
+        let (jobs, concluded, facts, slots, usage_interval, schedule) = Default::default();
         let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
         Self {
             sharing,
@@ -93,7 +93,7 @@ impl Supervisor {
             concluded,
             facts,
             slots,
-            census_every,
+            usage_interval,
             schedule,
             cores,
             totals,
@@ -153,12 +153,12 @@ impl Supervisor {
             ToAgent::Begin(job, peers) => self.begin(job, peers),
             ToAgent::Track { job, local, adopted } => self.track(job, local, adopted),
             ToAgent::Forget(job) => self.forget(job),
-            ToAgent::Recount => self.recount(),
-            ToAgent::Signal { job, signal, group_had_it_at } => {
+            ToAgent::SendInventory => self.recount(),
+            ToAgent::Signal { job, signal, group_signalled_at } => {
                 self.tell_engine(Order::Release(job));
                 if let (Some(job), Ok(signal)) = (self.jobs.get_mut(&job), Signal::try_from(signal))
                 {
-                    job.signal(signal, group_had_it_at);
+                    job.signal(signal, group_signalled_at);
                 }
             }
             ToAgent::Kill(job) => {
@@ -174,7 +174,7 @@ impl Supervisor {
         if slots.len() != self.slots.len() || !slots.iter().all(|slot| self.slots.contains(slot)) {
             self.slots_changed();
         }
-        (self.slots, self.census_every) = (slots, plans.census_every);
+        (self.slots, self.usage_interval) = (slots, plans.usage_interval);
         self.tell_engine(Order::Plans(plans));
     }
 

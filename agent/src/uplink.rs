@@ -12,12 +12,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lockstep_model::{
-    Down, Hello, Reply, Request, Response, ToAgent, ToController, Up, User, Welcome,
+    AgentMessage, ControllerMessage, Hello, Reply, Request, Response, ToAgent, ToController, User,
+    Welcome,
 };
 use lockstep_observe::Observer;
 use lockstep_sys::clock::now;
 use lockstep_sys::random;
-use lockstep_wire::frames::{self, DAEMON_LIMIT, OPENING, Reader, SILENCE, within};
+use lockstep_wire::frames::{self, DAEMON_LIMIT, OPENING_TIMEOUT, Reader, SILENCE_TIMEOUT, within};
 use lockstep_wire::{Key, SecureStream};
 use tokio::io::{ReadHalf, WriteHalf};
 use tokio::net::TcpStream;
@@ -30,11 +31,11 @@ use self::clock::Clock;
 use crate::{Agent, questions};
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
-const LONGEST_RETRY: Duration = Duration::from_secs(4);
+const MAX_RETRY: Duration = Duration::from_secs(4);
 const PING_EVERY: Duration = Duration::from_secs(1);
 const OPENING_PINGS: usize = 4;
 /// How many of the controller's questions are worked on at once. Any more are refused.
-const MOST_QUESTIONS: usize = 16;
+const MAX_QUESTIONS: usize = 16;
 
 /// A local user's request, on its way to the controller.
 pub type Relayed = (User, Request, oneshot::Sender<Response>);
@@ -87,7 +88,7 @@ impl Uplink {
                 warn!("{trouble}; trying again");
                 complaint = trouble;
             }
-            pause = (pause * 2).clamp(FIRST_RETRY, LONGEST_RETRY);
+            pause = (pause * 2).clamp(FIRST_RETRY, MAX_RETRY);
         }
     }
 
@@ -112,15 +113,16 @@ impl Uplink {
     }
 
     async fn connect(&self) -> io::Result<Connection> {
-        let stream = within(OPENING, TcpStream::connect(&self.address)).await?;
+        let stream = within(OPENING_TIMEOUT, TcpStream::connect(&self.address)).await?;
         let own_address = self.own_address.unwrap_or(stream.local_addr()?.ip().to_canonical());
         let (reader, mut writer) = tokio::io::split(self.key.connect(stream).await?);
         let (mut reader, mut clock) = (Reader::new(reader, DAEMON_LIMIT), Clock::default());
         frames::send(&mut writer, &self.hello).await?;
-        reader.within::<Welcome>(SILENCE).await?.map_err(io::Error::other)?;
+        reader.within::<Welcome>(SILENCE_TIMEOUT).await?.map_err(io::Error::other)?;
         for _ in 0..OPENING_PINGS {
-            frames::send(&mut writer, &Up::Ping { sent: now(), clock_error: None }).await?;
-            if let Down::Pong { sent, heard } = reader.within(SILENCE).await? {
+            frames::send(&mut writer, &AgentMessage::Ping { sent: now(), clock_error: None })
+                .await?;
+            if let ControllerMessage::Pong { sent, heard } = reader.within(SILENCE_TIMEOUT).await? {
                 clock.record(sent, heard, now());
             }
         }
@@ -138,7 +140,7 @@ impl Connection {
         let mut open: HashMap<u64, oneshot::Sender<Response>> = HashMap::new();
         let mut answers = JoinSet::new();
         // The next order waits here, so that facts keep flowing while the agent has no room for it.
-        let mut order = Some(ToAgent::Recount);
+        let mut order = Some(ToAgent::SendInventory);
         let (mut is_recounted, mut serial) = (false, 0);
         let (mut ping_at, mut heard_at) = (Instant::now(), Instant::now());
         loop {
@@ -146,20 +148,20 @@ impl Connection {
                 message = self.reader.next(), if order.is_none() => {
                     heard_at = Instant::now();
                     match message? {
-                        Down::Order(given) => order = Some(self.localize(given)),
-                        Down::Pong { sent, heard } => self.clock.record(sent, heard, now()),
-                        Down::Response(number, response) => {
+                        ControllerMessage::Order(given) => order = Some(self.localize(given)),
+                        ControllerMessage::Pong { sent, heard } => self.clock.record(sent, heard, now()),
+                        ControllerMessage::Response(number, response) => {
                             let _ = open.remove(&number).map(|reply| reply.send(*response));
                         }
-                        Down::Question(number, ..) if answers.len() >= MOST_QUESTIONS => {
-                            let refusal = Up::Answer(number, Err("its agent is busy; ask again".into()));
-                            within(SILENCE, frames::send(&mut self.writer, &refusal)).await?;
+                        ControllerMessage::Query(number, ..) if answers.len() >= MAX_QUESTIONS => {
+                            let refusal = AgentMessage::Answer(number, Err("its agent is busy; ask again".into()));
+                            within(SILENCE_TIMEOUT, frames::send(&mut self.writer, &refusal)).await?;
                         }
-                        Down::Question(number, jobs, question) => {
+                        ControllerMessage::Query(number, jobs, question) => {
                             let observer: Arc<Observer> = Arc::clone(&agent.observer);
                             answers.spawn_blocking(move || {
                                 let is_asked = |view: &lockstep_observe::JobView| view.launched.is_some_and(|job| jobs.contains(&job));
-                                Up::Answer(number, questions::answer(&observer, &question, is_asked))
+                                AgentMessage::Answer(number, questions::answer(&observer, &question, is_asked))
                             });
                         }
                     }
@@ -171,31 +173,31 @@ impl Connection {
                 }
                 fact = agent.facts.recv() => {
                     let fact = fact.ok_or_else(failed)?;
-                    is_recounted |= matches!(fact, ToController::Holding(_));
+                    is_recounted |= matches!(fact, ToController::JobInventory(_));
                     if !is_recounted {
                         continue;
                     }
-                    Up::Fact(self.publish(fact))
+                    AgentMessage::Fact(self.publish(fact))
                 }
                 Some((user, request, reply)) = requests.recv(), if is_recounted => {
                     serial += 1;
                     open.insert(serial, reply);
-                    Up::Request(serial, user, request.into())
+                    AgentMessage::Request(serial, user, request.into())
                 }
                 Some(Ok(answer)) = answers.join_next() => answer,
                 () = sleep_until(ping_at) => {
-                    if heard_at.elapsed() > SILENCE {
-                        return Err(io::Error::other(format!("it has been silent for {SILENCE:?}")));
+                    if heard_at.elapsed() > SILENCE_TIMEOUT {
+                        return Err(io::Error::other(format!("it has been silent for {SILENCE_TIMEOUT:?}")));
                     }
                     for (number, _) in open.extract_if(|_, reply| reply.is_closed()).collect::<Vec<_>>() {
-                        within(SILENCE, frames::send(&mut self.writer, &Up::Withdraw(number))).await?;
+                        within(SILENCE_TIMEOUT, frames::send(&mut self.writer, &AgentMessage::Withdraw(number))).await?;
                     }
                     ping_at = Instant::now() + PING_EVERY;
                     let clock_error = self.clock.best(now()).map(|best| best.error_at(now()));
-                    Up::Ping { sent: now(), clock_error }
+                    AgentMessage::Ping { sent: now(), clock_error }
                 }
             };
-            within(SILENCE, frames::send(&mut self.writer, &message)).await?;
+            within(SILENCE_TIMEOUT, frames::send(&mut self.writer, &message)).await?;
         }
     }
 
@@ -217,7 +219,9 @@ impl Connection {
     /// Puts a fact in the controller's terms.
     fn publish(&self, mut fact: ToController) -> ToController {
         match (&mut fact, self.clock.best(now())) {
-            (ToController::Census(census), Some(best)) => census.at = best.to_theirs(census.at),
+            (ToController::UsageSample(census), Some(best)) => {
+                census.at = best.to_theirs(census.at)
+            }
             (ToController::Warning(text), _) => warn!("{text}"),
             _ => {}
         }

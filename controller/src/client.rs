@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use lockstep_model::{
-    Answer, Envelope, JobId, JobInfo, PROTOCOLS, Question, Reply, Request, Response,
+    Answer, Envelope, JobId, JobInfo, PROTOCOLS, Query, Reply, Request, Response,
 };
 use lockstep_wire::frames::{self, DAEMON_LIMIT, Reader, within};
 use lockstep_wire::socket;
@@ -15,7 +15,7 @@ use tokio::net::UnixStream;
 use crate::terminal::say;
 
 /// How long any request but a wait may take.
-const PATIENCE: Duration = Duration::from_secs(60);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_millis(250);
 
 /// Where to find a daemon.
@@ -42,7 +42,8 @@ pub enum Unanswered {
 impl Client {
     /// One request, and its reply.
     pub fn request(&self, request: Request) -> Result<Reply> {
-        let patience = if matches!(request, Request::Wait(_)) { Duration::MAX } else { PATIENCE };
+        let timeout =
+            if matches!(request, Request::Wait(_)) { Duration::MAX } else { REQUEST_TIMEOUT };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let response = runtime.block_on(async {
             let mut stream = self.connect()?;
@@ -55,7 +56,7 @@ impl Client {
             };
             let lost =
                 |error| Unanswered::Interrupted(format!("the daemon did not answer: {error}"));
-            within(patience, exchange).await.map_err(lost)
+            within(timeout, exchange).await.map_err(lost)
         })?;
         match response.map_err(|refusal| anyhow!(refusal))? {
             Reply::Unavailable(reason) => Err(Unanswered::Interrupted(reason).into()),
@@ -118,9 +119,9 @@ impl Client {
     pub fn ask(
         &self,
         name: Option<&str>,
-        question: Question,
+        question: Query,
     ) -> Result<Vec<(String, Result<Answer, String>)>> {
-        match self.request(Request::Ask(name.map(String::from), question))? {
+        match self.request(Request::Query(name.map(String::from), question))? {
             Reply::Answers(answers) => Ok(answers),
             other => unexpected(&other),
         }

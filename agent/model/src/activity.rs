@@ -8,23 +8,23 @@ use crate::{Bucket, JobId, Time};
 
 /// Some of an agent's jobs, at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Census {
+pub struct UsageSample {
     /// When it was taken.
     pub at: Time,
     /// How many cores the jobs share.
     pub cores: u32,
     /// The jobs that were looked at.
-    pub jobs: BTreeMap<JobId, Activity>,
+    pub jobs: BTreeMap<JobId, JobUsage>,
 }
 
-impl Census {
+impl UsageSample {
     /// How often one is taken, unless there are too many nodes for that.
     pub const EVERY: std::time::Duration = std::time::Duration::from_millis(100);
 }
 
 /// A job's running totals. Two can be subtracted if they have the same number of ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Activity {
+pub struct JobUsage {
     /// The running ranks that the figures are of, or 0 if they are of the whole command.
     pub ranks: u32,
     /// Seconds in which it was allowed to run; the mean over ranks.

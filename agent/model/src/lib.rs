@@ -26,7 +26,7 @@ mod totals;
 pub mod verdict;
 
 pub use accuracy::Accuracy;
-pub use activity::{Activity, Census, SharingTotals};
+pub use activity::{JobUsage, SharingTotals, UsageSample};
 pub use description::{Description, StopWith};
 pub use detail::{CallSite, Flow, PeerTraffic, PhaseSeries, Traffic};
 pub use dialect::{Dialect, RankFile, RankFileFormat};
@@ -37,17 +37,17 @@ pub use ids::JobId;
 pub use location::Location;
 pub use messages::{Exit, JobEnd, Launch, Plan, Plans, Slot, ToAgent, ToController, Turn};
 pub use node::{
-    Allocation, Beat, Conclusion, Down, Grant, Hello, Holding, PROTOCOLS, Peer, Progress, Share,
-    Sighting, Up, Welcome, agree, with_port,
+    AgentMessage, Allocation, Conclusion, ControllerMessage, ExternalJob, Heartbeat, Hello,
+    InventoryEntry, LaunchRequest, PROTOCOLS, Peer, Progress, Share, Welcome, agree, with_port,
 };
 pub use os_text::OsText;
-pub use question::{Answer, LiveJob, Question};
+pub use question::{Answer, LiveJob, Query};
 pub use requests::{
     Act, Envelope, JobDetail, JobInfo, JobState, Listing, NodeInfo, NodeState, Reply, Request,
     Response, Results, Selection,
 };
 pub use submission::{
-    LONGEST_LINE, LONGEST_NAME, Limits, Logs, MOST_RANKS, Needs, Script, Submission, User,
+    Limits, Logs, MAX_LINE_BYTES, MAX_NAME_BYTES, MAX_RANKS, Needs, Script, Submission, User,
 };
 pub use summary::{JobSummary, NodeCoverage, Straggler};
 pub use sums::{CallSum, FunctionSum, TimeShares, TimeSum};

@@ -8,8 +8,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Beat, Census, Conclusion, Description, Grant, Holding, JobId, JobTotals, Peer, SharingTotals,
-    Time,
+    Conclusion, Description, Heartbeat, InventoryEntry, JobId, JobTotals, LaunchRequest, Peer,
+    SharingTotals, Time, UsageSample,
 };
 
 /// An order from the controller.
@@ -27,27 +27,27 @@ pub enum ToAgent {
         signal: i32,
         /// When the agent's whole process group had the signal, if it did, as by Ctrl-C. A job
         /// that was in the group then does not get it again.
-        group_had_it_at: Option<Time>,
+        group_signalled_at: Option<Time>,
     },
     /// Thaw a job and kill all its processes.
     Kill(JobId),
     /// Get ready for a part in a job, and run nothing yet.
-    Prepare(Box<Grant>),
+    Prepare(Box<LaunchRequest>),
     /// All the job's nodes are ready. The first runs the command, once however often it is told.
     Begin(JobId, Vec<Peer>),
     /// Know a job that something else started by this id.
     Track {
         /// The id.
         job: JobId,
-        /// As in its [`Sighting`](crate::Sighting).
+        /// As in its [`ExternalJob`](crate::ExternalJob).
         local: String,
         /// Whether it may be frozen.
         adopted: bool,
     },
     /// The job's [`Conclusion`] is on the controller's disk, or the job is of no interest.
     Forget(JobId),
-    /// Answered by [`ToController::Holding`].
-    Recount,
+    /// Answered by [`ToController::JobInventory`].
+    SendInventory,
 }
 
 /// A job to start, in the agent's directory and environment.
@@ -77,8 +77,8 @@ pub struct Plans {
     pub suspended: BTreeSet<JobId>,
     /// The jobs in them that run on other nodes too.
     pub spread: BTreeSet<JobId>,
-    /// How often the controller wants a [`Census`], if at all.
-    pub census_every: Option<Duration>,
+    /// How often the controller wants a [`UsageSample`], if at all.
+    pub usage_interval: Option<Duration>,
 }
 
 /// Who runs when. A job that the plan names is frozen outside its slots; any other is left alone.
@@ -157,7 +157,7 @@ pub enum ToController {
     /// What a job says of itself, at its launch and whenever that changes.
     Described(JobId, Description),
     /// What jobs that share cores have done.
-    Census(Census),
+    UsageSample(UsageSample),
     /// What the agent has done. It comes before each [`Ended`](Self::Ended).
     Totals(SharingTotals),
     /// A job has ended.
@@ -174,7 +174,7 @@ pub enum ToController {
     /// Something that the user should hear of.
     Warning(String),
     /// Every job that the agent has a part in. The conclusions of those that have ended follow.
-    Holding(Vec<Holding>),
+    JobInventory(Vec<InventoryEntry>),
     /// It is ready for a job, whose keeper listens here.
     Prepared(JobId, SocketAddr),
     /// It cannot get ready, for this reason. Nothing of the job is left.
@@ -184,7 +184,7 @@ pub enum ToController {
     /// Its part in a job has ended. It says so on each connection until it is told to forget.
     Concluded(Box<Conclusion>),
     /// The news of each second.
-    Beat(Beat),
+    Heartbeat(Heartbeat),
 }
 
 /// How a job's first process ended.

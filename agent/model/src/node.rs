@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Answer, Bucket, Core, Description, Efficiency, Hardware, JobEnd, JobId, JobTotals, Logs, Phase,
-    Question, RankTotals, Request, Response, Script, Time, ToAgent, ToController, User,
+    Query, RankTotals, Request, Response, Script, Time, ToAgent, ToController, User,
 };
 
 /// The versions of the protocol that this build speaks.
@@ -19,7 +19,7 @@ pub const PROTOCOLS: RangeInclusive<u32> = 2..=2;
 const DEFAULT_PORT: u16 = 7464;
 
 /// The most cores of one node, and so the highest number of one.
-const MOST_CORES: usize = 8192;
+const MAX_CORES: usize = 8192;
 
 /// A controller's address, with the usual port if it has none.
 pub fn with_port(address: &str) -> String {
@@ -66,9 +66,8 @@ impl Hello {
         if !(1..=253).contains(&name.len()) || !name.bytes().all(is_plain) || name.starts_with('-')
         {
             Err(format!("{name:?} cannot name a node: use letters, digits, `.`, `_` and `-`"))
-        } else if !is_in_order || cores.last().is_none_or(|last| last.index as usize >= MOST_CORES)
-        {
-            Err(format!("a node needs from 1 to {MOST_CORES} cores, in order"))
+        } else if !is_in_order || cores.last().is_none_or(|last| last.index as usize >= MAX_CORES) {
+            Err(format!("a node needs from 1 to {MAX_CORES} cores, in order"))
         } else {
             Ok(())
         }
@@ -80,7 +79,7 @@ pub type Welcome = Result<u32, String>;
 
 /// From an agent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Up {
+pub enum AgentMessage {
     /// News of its jobs.
     Fact(ToController),
     /// Asks for the controller's time.
@@ -100,7 +99,7 @@ pub enum Up {
 
 /// From the controller.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Down {
+pub enum ControllerMessage {
     /// An order, with any times on the controller's clock.
     Order(ToAgent),
     /// The answer to a ping.
@@ -113,7 +112,7 @@ pub enum Down {
     /// The response to the request with this number.
     Response(u64, Box<Response>),
     /// A question about these jobs, which the asker may see, with a number for the answer.
-    Question(u64, Vec<JobId>, Question),
+    Query(u64, Vec<JobId>, Query),
 }
 
 /// One node's part in a job.
@@ -140,7 +139,7 @@ pub struct Allocation {
 
 /// All that a node needs to take part in a job.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Grant {
+pub struct LaunchRequest {
     /// The job.
     pub job: JobId,
     /// Names the controller's store, since another store gives out the same ids.
@@ -167,7 +166,7 @@ pub struct Grant {
     pub address: IpAddr,
 }
 
-impl Grant {
+impl LaunchRequest {
     /// The kernel's numbers for the job's hardware threads on this node.
     pub fn cpus(&self) -> Vec<usize> {
         let own = self.allocation.shares.iter().take(1).flat_map(|share| &share.cores);
@@ -186,10 +185,10 @@ pub struct Peer {
 
 /// A job of which an agent has a part.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Holding {
+pub struct InventoryEntry {
     /// The job.
     pub job: JobId,
-    /// As in its [`Grant`]. `None` for a job that was found.
+    /// As in its [`LaunchRequest`]. `None` for a job that was found.
     pub cluster: Option<u64>,
     /// Whether it can be frozen.
     pub schedulable: bool,
@@ -211,13 +210,13 @@ pub struct Conclusion {
 /// An agent's news of each second.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Beat {
+pub struct Heartbeat {
     /// Its jobs that have ranks.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub jobs: BTreeMap<JobId, Progress>,
     /// Jobs that something else started, and that have no id yet.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub found: Vec<Sighting>,
+    pub found: Vec<ExternalJob>,
     /// The switches since the last beat, by how many nanoseconds they were late.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub switches: Vec<Bucket>,
@@ -296,7 +295,7 @@ impl Progress {
 /// One node's part of a job that something else started.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Sighting {
+pub struct ExternalJob {
     /// The agent's name for it.
     pub local: String,
     /// The same on each of its nodes, and for no other job of its user, if its launcher allows.

@@ -9,7 +9,7 @@ use crate::{JobId, JobTotals, Phase};
 
 /// A question. The daemons have chosen the jobs that it is about.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Question {
+pub enum Query {
     /// The figures so far of those that run.
     Live,
     /// The same in all detail, and of those that have lately ended too.
@@ -21,9 +21,9 @@ pub enum Question {
 /// One node's answer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Answer {
-    /// To [`Question::Live`] and [`Question::Report`].
+    /// To [`Query::Live`] and [`Query::Report`].
     Jobs(Vec<LiveJob>),
-    /// To [`Question::Look`], with the name of the job if the node has it.
+    /// To [`Query::Look`], with the name of the job if the node has it.
     Look(Option<(String, Look)>),
 }
 

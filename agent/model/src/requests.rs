@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Answer, Efficiency, JobEnd, JobId, Logs, Needs, Phase, Question, Script, Submission};
+use crate::{Answer, Efficiency, JobEnd, JobId, Logs, Needs, Phase, Query, Script, Submission};
 
 /// A request, with the version of the protocol that it is written in.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -35,7 +35,7 @@ pub enum Request {
     /// Give these nodes no new jobs, for this reason; with no reason, let them have jobs again.
     Drain(Vec<String>, Option<String>),
     /// Ask the agents about the caller's jobs, or about those that go by this name.
-    Ask(Option<String>, Question),
+    Query(Option<String>, Query),
     /// Forget nodes that have gone for good. No agent passes it on, since the first release's
     /// controller would hang up on it.
     Remove(Vec<String>),

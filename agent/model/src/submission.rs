@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 use crate::{Description, JobId, OsText};
 
 /// The most ranks, or nodes, of one job.
-pub const MOST_RANKS: u32 = 1 << 24;
+pub const MAX_RANKS: u32 = 1 << 24;
 /// The most bytes in a job's name or comment.
-pub const LONGEST_NAME: usize = 256;
+pub const MAX_NAME_BYTES: usize = 256;
 /// The most bytes in a path, or in a command as it is shown.
-pub const LONGEST_LINE: usize = 4096;
+pub const MAX_LINE_BYTES: usize = 4096;
 
 /// Who a process runs as. It always comes from the kernel, never from a request.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,8 +60,8 @@ impl Needs {
     /// Refuses what no cluster could give.
     pub fn check(&self) -> Result<(), String> {
         let counts = [self.ranks, self.nodes, self.ranks_per_node, self.cores_per_rank];
-        if counts.into_iter().flatten().any(|count| !(1..=MOST_RANKS).contains(&count)) {
-            return Err(format!("ranks, nodes and cores must be from 1 to {MOST_RANKS}"));
+        if counts.into_iter().flatten().any(|count| !(1..=MAX_RANKS).contains(&count)) {
+            return Err(format!("ranks, nodes and cores must be from 1 to {MAX_RANKS}"));
         }
         let tasks = self.tasks();
         match (self.nodes, self.ranks_per_node) {
@@ -101,7 +101,7 @@ impl Script {
         let path = self.lockstep.as_encoded_bytes();
         if self.command.is_empty() {
             Err("the command is empty".into())
-        } else if !path.starts_with(b"/") || path.len() >= LONGEST_LINE || path.contains(&0) {
+        } else if !path.starts_with(b"/") || path.len() >= MAX_LINE_BYTES || path.contains(&0) {
             Err("the path of `lockstep` is not an absolute path".into())
         } else {
             Ok(())
@@ -182,12 +182,12 @@ impl Submission {
     /// Refuses what is impossible or too large.
     pub fn check(&self) -> Result<(), String> {
         let texts = [
-            ("name", self.name.len(), LONGEST_NAME),
-            ("comment", self.comment.as_ref().map_or(0, String::len), LONGEST_NAME),
-            ("command", self.command.len(), LONGEST_LINE),
-            ("program", self.program.len(), LONGEST_LINE),
-            ("output path", self.logs.output.len(), LONGEST_LINE),
-            ("error path", self.logs.error.as_ref().map_or(0, |path| path.len()), LONGEST_LINE),
+            ("name", self.name.len(), MAX_NAME_BYTES),
+            ("comment", self.comment.as_ref().map_or(0, String::len), MAX_NAME_BYTES),
+            ("command", self.command.len(), MAX_LINE_BYTES),
+            ("program", self.program.len(), MAX_LINE_BYTES),
+            ("output path", self.logs.output.len(), MAX_LINE_BYTES),
+            ("error path", self.logs.error.as_ref().map_or(0, |path| path.len()), MAX_LINE_BYTES),
             ("node list", self.needs.only_nodes.iter().map(|it| it.len() + 1).sum(), 1 << 16),
         ];
         match texts.into_iter().find(|(_, length, most)| length > most) {

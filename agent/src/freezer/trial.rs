@@ -81,11 +81,11 @@ fn confine(cgroup: &Cgroup, child: u32) -> io::Result<String> {
 }
 
 fn wait_until(failure: &str, done: impl Fn() -> bool) -> io::Result<()> {
-    const PATIENCE: Duration = Duration::from_secs(2);
+    const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
     let start = Instant::now();
     while !done() {
-        if start.elapsed() > PATIENCE {
-            return Err(io::Error::other(format!("{failure} within {PATIENCE:?}")));
+        if start.elapsed() > REQUEST_TIMEOUT {
+            return Err(io::Error::other(format!("{failure} within {REQUEST_TIMEOUT:?}")));
         }
         std::thread::sleep(Duration::from_millis(1));
     }

@@ -3,7 +3,7 @@
 use std::io;
 
 use lockstep_model::JobId;
-use lockstep_wire::frames::{self, DAEMON_LIMIT, OPENING, Reader};
+use lockstep_wire::frames::{self, DAEMON_LIMIT, OPENING_TIMEOUT, Reader};
 use nix::unistd::geteuid;
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
@@ -39,7 +39,7 @@ impl Line {
             return frames::send(&mut writer, &refuse(self.job)).await;
         }
         let mut reader = Reader::new(reader, CALL_LIMIT);
-        match reader.within(OPENING).await? {
+        match reader.within(OPENING_TIMEOUT).await? {
             Call::Attend if caller.uid() == geteuid().as_raw() => {
                 reader.set_limit(DAEMON_LIMIT);
                 self.obey(reader, writer).await

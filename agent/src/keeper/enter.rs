@@ -12,7 +12,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
-use lockstep_model::{Grant, Logs, OsText, User};
+use lockstep_model::{LaunchRequest, Logs, OsText, User};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
@@ -43,7 +43,7 @@ fn run(
 ) -> Result<Infallible, LaunchError> {
     let read = || -> io::Result<Duty> { Ok(serde_json::from_slice(&std::fs::read(duty)?)?) };
     let duty = read().map_err(cannot("hear from the job's keeper"))?;
-    let Grant { user, script, logs, .. } = &duty.grant;
+    let LaunchRequest { user, script, logs, .. } = &duty.grant;
     confine(&duty).map_err(cannot("confine the job"))?;
     become_user(user).map_err(cannot(format!("become user {}", user.uid)))?;
     umask(Mode::from_bits_truncate(script.umask));

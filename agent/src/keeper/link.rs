@@ -10,7 +10,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use bytes::Bytes;
-use lockstep_model::{Description, Grant, JobId, OsText};
+use lockstep_model::{Description, JobId, LaunchRequest, OsText};
 use lockstep_observe::Observer;
 use lockstep_sys::daemon::ensure_ours;
 use lockstep_wire::frames::{self, REQUEST_LIMIT, Reader};
@@ -54,7 +54,7 @@ pub(crate) struct Contact {
 
 /// Starts the keeper of a job.
 pub(crate) fn start(
-    grant: Grant,
+    grant: LaunchRequest,
     state_dir: &Path,
     parents: &Cgroups,
     observer: &Observer,

@@ -7,7 +7,7 @@ use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStringExt;
 
-use lockstep_wire::frames::{OPENING, REQUEST_LIMIT, Reader, within};
+use lockstep_wire::frames::{OPENING_TIMEOUT, REQUEST_LIMIT, Reader, within};
 use lockstep_wire::{Handshakes, Key, SecureStream};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpListener;
@@ -53,7 +53,7 @@ pub(super) async fn serve(listener: TcpListener, key: Key, events: mpsc::Sender<
 async fn run(stream: SecureStream, events: mpsc::Sender<Event>) -> io::Result<()> {
     let (reader, mut writer) = tokio::io::split(stream);
     let mut reader = Reader::new(reader, REQUEST_LIMIT);
-    let [COMMAND, line @ ..] = &within(OPENING, reader.bytes()).await?[..] else {
+    let [COMMAND, line @ ..] = &within(OPENING_TIMEOUT, reader.bytes()).await?[..] else {
         return Err(ErrorKind::InvalidData.into());
     };
     let (reply, started) = oneshot::channel();

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use lockstep_model::{Census, JobId, Time, ToController};
+use lockstep_model::{JobId, Time, ToController, UsageSample};
 use lockstep_sys::clock::now;
 
 use super::Supervisor;
@@ -22,7 +22,8 @@ pub(super) struct Schedule {
 
 impl Supervisor {
     pub(super) fn census_due(&self) -> Option<Time> {
-        let wanted = self.census_every.is_some() && self.sharing.is_some() && !self.jobs.is_empty();
+        let wanted =
+            self.usage_interval.is_some() && self.sharing.is_some() && !self.jobs.is_empty();
         wanted.then_some(self.schedule.next)
     }
 
@@ -30,7 +31,7 @@ impl Supervisor {
     pub(super) fn begin_census(&mut self) {
         let is_urgent = self.jobs.values().any(|job| job.description().is_interactive());
         self.schedule.next = now()
-            + self.census_every.unwrap_or_default()
+            + self.usage_interval.unwrap_or_default()
                 / if is_urgent { INTERACTIVE_FACTOR } else { 1 };
         self.tell_engine(Order::Count);
     }
@@ -42,7 +43,7 @@ impl Supervisor {
         let is_full = at >= self.schedule.next_full;
         let mut views = Vec::new();
         if is_full {
-            let every = self.census_every.unwrap_or_default();
+            let every = self.usage_interval.unwrap_or_default();
             self.schedule.next_full = at + (every - every / INTERACTIVE_FACTOR / 2);
             views = self.observer.live();
         }
@@ -56,7 +57,7 @@ impl Supervisor {
             let view = views.iter().find(|view| view.launched == Some(id) && !is_interactive);
             jobs.insert(id, view.map_or(whole, |view| with_ranks(whole, &view.totals)));
         }
-        self.facts.push(ToController::Census(Census { at, cores: self.cores, jobs }));
+        self.facts.push(ToController::UsageSample(UsageSample { at, cores: self.cores, jobs }));
     }
 
     /// A census at once divides what was done under the old slots from what follows.

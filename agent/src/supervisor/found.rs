@@ -1,6 +1,8 @@
 //! The news of each second, and jobs that something else started.
 
-use lockstep_model::{Beat, Exit, Hardware, JobId, Phase, Progress, Sighting, ToController};
+use lockstep_model::{
+    Exit, ExternalJob, Hardware, Heartbeat, JobId, Phase, Progress, ToController,
+};
 use lockstep_observe::{JobView, batch_system_of};
 use lockstep_sys::clock::now;
 use lockstep_sys::process::{Variables, pid};
@@ -12,13 +14,14 @@ use crate::child::{Launched, Leader};
 use crate::engine::Order;
 
 /// How far above a rank its launcher's daemon is looked for.
-const MOST_WRAPPERS: usize = 8;
+const MAX_WRAPPERS: usize = 8;
 
 impl Supervisor {
     pub(super) fn beat(&mut self) {
         let Some(node) = &mut self.node else { return };
         let totals = self.totals.borrow().clone();
-        let mut beat = Beat { switches: totals.switches_since(&node.reported), ..Beat::default() };
+        let mut beat =
+            Heartbeat { switches: totals.switches_since(&node.reported), ..Heartbeat::default() };
         node.reported = totals;
         let views = self.observer.live();
         for view in &views {
@@ -34,7 +37,7 @@ impl Supervisor {
             // Only what started it knows its exit, and the controller does not take this for one.
             job.exit.get_or_insert((Exit::Code(0), now()));
         }
-        self.facts.push(ToController::Beat(beat));
+        self.facts.push(ToController::Heartbeat(beat));
     }
 
     pub(super) fn track(&mut self, id: JobId, local: String, adopted: bool) {
@@ -69,7 +72,7 @@ impl Supervisor {
     }
 }
 
-fn sighting(view: &JobView, hardware: &Hardware) -> Option<Sighting> {
+fn sighting(view: &JobView, hardware: &Hardware) -> Option<ExternalJob> {
     let ranks = || view.totals.ranks.iter().filter(|rank| rank.phase != Phase::Finished);
     let first = ranks().next()?.pid;
     let variables = Variables::of(first);
@@ -77,7 +80,7 @@ fn sighting(view: &JobView, hardware: &Hardware) -> Option<Sighting> {
         ranks().filter_map(|rank| sched_getaffinity(pid(rank.pid)).ok()).collect();
     let is_used = |cpu: &usize| allowed.iter().any(|set| set.is_set(*cpu) == Ok(true));
     let used = hardware.cores.iter().filter(|core| core.cpus.iter().any(is_used));
-    Some(Sighting {
+    Some(ExternalJob {
         key: world_key(first, &variables),
         local: view.id.clone(),
         uid: view.uid,
@@ -114,7 +117,7 @@ const FNV_PRIME: u64 = 0x100_0000_01b3;
 fn hydra_port(rank: u32) -> Option<String> {
     let parent = |child: &Process| Process::new(child.stat().ok()?.ppid).ok();
     let rank = Process::new(rank.cast_signed()).ok()?;
-    std::iter::successors(parent(&rank), parent).take(MOST_WRAPPERS).find_map(|process| {
+    std::iter::successors(parent(&rank), parent).take(MAX_WRAPPERS).find_map(|process| {
         let line = std::fs::read(format!("/proc/{}/cmdline", process.pid)).ok()?;
         let line = String::from_utf8_lossy(&line);
         let mut words = line.split('\0');

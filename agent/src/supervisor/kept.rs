@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use lockstep_model::{
-    Conclusion, Exit, Grant, Hardware, Holding, JobEnd, JobId, Peer, SharingTotals, Time,
-    ToController, Unobserved,
+    Conclusion, Exit, Hardware, InventoryEntry, JobEnd, JobId, LaunchRequest, Peer, SharingTotals,
+    Time, ToController, Unobserved,
 };
 use lockstep_sys::clock::now;
 use tokio::sync::mpsc::UnboundedSender;
@@ -16,7 +16,7 @@ use crate::keeper::link::{self, Contact};
 use crate::keeper::{Cgroups, Order, Status};
 
 /// The most ranks of one job that a node reports, however many launches its script made.
-const MOST_REPORTED: usize = 4096;
+const MAX_REPORTED: usize = 4096;
 
 /// What an agent needs to serve a controller.
 pub(crate) struct Node {
@@ -57,7 +57,7 @@ pub(crate) struct Concluded {
 }
 
 impl Supervisor {
-    pub(super) fn prepare(&mut self, grant: Grant) {
+    pub(super) fn prepare(&mut self, grant: LaunchRequest) {
         let job = grant.job;
         let contact = match &self.node {
             _ if self.jobs.contains_key(&job) || self.concluded.contains_key(&job) => {
@@ -123,15 +123,15 @@ impl Supervisor {
     /// Reports the end of a job that has a keeper, or was found.
     pub(super) fn hold_conclusion(&mut self, mut end: JobEnd, keeper: Option<Keeper>) {
         let ranks = &mut end.totals.ranks;
-        if let Some(first) = ranks.get(MOST_REPORTED) {
+        if let Some(first) = ranks.get(MAX_REPORTED) {
             let reason =
-                format!("it and later ranks are beyond the {MOST_REPORTED} that a node reports");
+                format!("it and later ranks are beyond the {MAX_REPORTED} that a node reports");
             end.totals.unobserved.push(Unobserved {
                 pid: first.pid,
                 cause: "limit".into(),
                 reason,
             });
-            ranks.truncate(MOST_REPORTED);
+            ranks.truncate(MAX_REPORTED);
         }
         // Ranks that ended before we came have left no other sign of the gap.
         if let Some(&Keeper { pid, is_inherited: true, .. }) = keeper.as_ref()
@@ -158,7 +158,7 @@ impl Supervisor {
     }
 
     pub(super) fn recount(&mut self) {
-        let running = self.jobs.iter().map(|(&id, job)| Holding {
+        let running = self.jobs.iter().map(|(&id, job)| InventoryEntry {
             job: id,
             cluster: if let Leader::Keeper(keeper) = &job.leader {
                 Some(keeper.cluster)
@@ -168,13 +168,14 @@ impl Supervisor {
             schedulable: job.schedulable,
             description: job.description(),
         });
-        let ended = self.concluded.iter().map(|(&job, Concluded { conclusion, keeper })| Holding {
-            job,
-            cluster: keeper.as_ref().map(|keeper| keeper.cluster),
-            schedulable: false,
-            description: conclusion.end.description,
-        });
-        self.facts.push(ToController::Holding(running.chain(ended).collect()));
+        let ended =
+            self.concluded.iter().map(|(&job, Concluded { conclusion, keeper })| InventoryEntry {
+                job,
+                cluster: keeper.as_ref().map(|keeper| keeper.cluster),
+                schedulable: false,
+                description: conclusion.end.description,
+            });
+        self.facts.push(ToController::JobInventory(running.chain(ended).collect()));
         let conclusions = self.concluded.values().map(|it| it.conclusion.clone().into());
         self.facts.extend(conclusions.map(ToController::Concluded));
     }

@@ -15,9 +15,9 @@ pub const REQUEST_LIMIT: usize = 4 << 20;
 /// The most bytes in a message from a daemon.
 pub const DAEMON_LIMIT: usize = 1 << 30;
 /// How long a new connection may take to say what it wants.
-pub const OPENING: Duration = Duration::from_secs(5);
+pub const OPENING_TIMEOUT: Duration = Duration::from_secs(5);
 /// A daemon that says nothing for this long is taken to be gone.
-pub const SILENCE: Duration = Duration::from_secs(10);
+pub const SILENCE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Reads messages.
 pub struct Reader<R>(FramedRead<R, LengthDelimitedCodec>);
@@ -52,18 +52,18 @@ impl<R: AsyncRead + Unpin> Reader<R> {
     }
 
     /// The next message, unless it takes longer than `patience`.
-    pub async fn within<T: DeserializeOwned>(&mut self, patience: Duration) -> io::Result<T> {
-        within(patience, self.next()).await
+    pub async fn within<T: DeserializeOwned>(&mut self, timeout: Duration) -> io::Result<T> {
+        within(timeout, self.next()).await
     }
 }
 
 /// Gives up on `work` after `patience`.
 pub async fn within<T>(
-    patience: Duration,
+    timeout: Duration,
     work: impl Future<Output = io::Result<T>>,
 ) -> io::Result<T> {
-    let late = |_| io::Error::new(ErrorKind::TimedOut, format!("no answer within {patience:?}"));
-    tokio::time::timeout(patience, work).await.map_err(late)?
+    let late = |_| io::Error::new(ErrorKind::TimedOut, format!("no answer within {timeout:?}"));
+    tokio::time::timeout(timeout, work).await.map_err(late)?
 }
 
 fn invalid(reason: String) -> io::Error {

@@ -17,13 +17,13 @@ use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::{self, ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
-use crate::frames::{OPENING, within};
+use crate::frames::{OPENING_TIMEOUT, within};
 
 const HEADER: &str = "Lockstep cluster key, format 1. Whoever holds it commands every node.\n";
 const NAME: &str = "lockstep.invalid";
 /// A peer finds the certificate that it trusts by this, so every release must have the same.
 const ISSUER: &str = "rcgen self signed cert";
-const LONGEST_FILE: u64 = 4096;
+const MAX_FILE: u64 = 4096;
 
 /// A connection with another holder of the key.
 pub type SecureStream = TlsStream<TcpStream>;
@@ -58,7 +58,7 @@ impl Key {
                     "every user can read or change it; run `chmod 600` on it",
                 ));
             }
-            file.take(LONGEST_FILE).read_to_end(&mut bytes)?;
+            file.take(MAX_FILE).read_to_end(&mut bytes)?;
             // Dropping the zeros of UTF-16 leaves its ASCII.
             bytes.retain(|&byte| byte != 0 && byte.is_ascii());
             Self::parse(&String::from_utf8_lossy(&bytes))
@@ -106,13 +106,16 @@ impl Key {
     pub async fn connect(&self, stream: TcpStream) -> io::Result<SecureStream> {
         stream.set_nodelay(true)?;
         let name = ServerName::try_from(NAME).map_err(io::Error::other)?;
-        within(OPENING, self.connector.connect(name, stream)).await.map(Into::into).map_err(explain)
+        within(OPENING_TIMEOUT, self.connector.connect(name, stream))
+            .await
+            .map(Into::into)
+            .map_err(explain)
     }
 
     /// Secures a connection that we accepted.
     pub async fn accept(&self, stream: TcpStream) -> io::Result<SecureStream> {
         stream.set_nodelay(true)?;
-        within(OPENING, self.acceptor.accept(stream)).await.map(Into::into).map_err(explain)
+        within(OPENING_TIMEOUT, self.acceptor.accept(stream)).await.map(Into::into).map_err(explain)
     }
 }
 

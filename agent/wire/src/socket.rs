@@ -20,7 +20,7 @@ use tokio::io::AsyncReadExt;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use crate::frames::{self, OPENING, REQUEST_LIMIT, Reader, SILENCE, within};
+use crate::frames::{self, OPENING_TIMEOUT, REQUEST_LIMIT, Reader, SILENCE_TIMEOUT, within};
 
 /// The name of a controller's socket.
 pub const CONTROLLER: &str = "controller.sock";
@@ -32,10 +32,10 @@ pub const CONTROLLER_DIRECTORY: &str = "/var/lib/lockstep";
 pub const AGENT_DIRECTORY: &str = "/run/lockstep";
 
 /// The most connections that one user may hold at once.
-const MOST_OF_A_USER: usize = 512;
+const MAX_OF_A_USER: usize = 512;
 /// How many of a user's requests are worked on at once, of those that are long or can have a long
 /// reply. The others wait their turn.
-const MOST_HEAVY: usize = 8;
+const MAX_HEAVY: usize = 8;
 /// A request of this many bytes is long.
 const LONG: usize = 256 << 10;
 pub(crate) const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
@@ -113,13 +113,13 @@ pub async fn serve<F: Future<Output = Response> + Send + 'static>(
         };
         let Ok(user) = caller(&stream) else { continue };
         users.retain(|_, turns| Arc::strong_count(turns) > 1);
-        let turns = users.entry(user.uid).or_insert_with(|| Semaphore::new(MOST_HEAVY).into());
-        let turns = (Arc::strong_count(turns) <= MOST_OF_A_USER).then(|| Arc::clone(turns));
+        let turns = users.entry(user.uid).or_insert_with(|| Semaphore::new(MAX_HEAVY).into());
+        let turns = (Arc::strong_count(turns) <= MAX_OF_A_USER).then(|| Arc::clone(turns));
         let answer = answer.clone();
         tokio::spawn(async move {
             let admitted = match &turns {
                 Some(turns) => admit(&mut stream, turns).await,
-                None => Err(format!("you have {MOST_OF_A_USER} requests open already")),
+                None => Err(format!("you have {MAX_OF_A_USER} requests open already")),
             };
             let (response, _turn) = match admitted {
                 Ok((request @ Request::Wait(_), turn)) => tokio::select! {
@@ -131,7 +131,7 @@ pub async fn serve<F: Future<Output = Response> + Send + 'static>(
                 Err(reason) => (Err(reason), None),
             };
             // The caller may have gone.
-            let _ = within(SILENCE, frames::send(&mut stream, &response)).await;
+            let _ = within(SILENCE_TIMEOUT, frames::send(&mut stream, &response)).await;
         });
     }
 }
@@ -146,18 +146,18 @@ async fn admit<'a>(
         format!("the daemon (version {version}) cannot read the request: {error}")
     };
     let (began, mut turn) = (Instant::now(), None);
-    let length = within(OPENING, stream.read_u32()).await.map_err(unreadable)?;
-    let patience = OPENING.saturating_sub(began.elapsed());
+    let length = within(OPENING_TIMEOUT, stream.read_u32()).await.map_err(unreadable)?;
+    let timeout = OPENING_TIMEOUT.saturating_sub(began.elapsed());
     if (LONG..=REQUEST_LIMIT).contains(&(length as usize)) {
         turn = turns.acquire().await.ok();
     }
     let header = length.to_be_bytes();
     let mut reader = Reader::new(header.as_slice().chain(stream), REQUEST_LIMIT);
-    let Envelope { protocol, request } = reader.within(patience).await.map_err(unreadable)?;
+    let Envelope { protocol, request } = reader.within(timeout).await.map_err(unreadable)?;
     agree(&(protocol..=protocol))?;
     let has_long_reply = matches!(
         request,
-        Request::Jobs(_) | Request::Results(_) | Request::Nodes | Request::Ask(..)
+        Request::Jobs(_) | Request::Results(_) | Request::Nodes | Request::Query(..)
     );
     if has_long_reply && turn.is_none() {
         turn = turns.acquire().await.ok();
@@ -188,7 +188,7 @@ mod tests {
             frames::send(&mut stream, &Envelope { protocol: 2, request }).await.unwrap();
         };
         let mut held = Vec::new();
-        for _ in 0..MOST_HEAVY {
+        for _ in 0..MAX_HEAVY {
             ask(Request::Nodes).await;
             held.push(begun.recv().await.unwrap());
         }

@@ -9,5 +9,5 @@ mod rotation;
 mod scheduler;
 
 pub use adaptive::{Account, Mode};
-pub use policy::{LONGEST_FREEZE, Policy, SHORTEST_SLICE, SliceError};
+pub use policy::{MAX_FREEZE, MIN_SLICE, Policy, SliceError};
 pub use scheduler::{Action, Event, LEASE, Scheduler};

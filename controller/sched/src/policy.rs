@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 /// Below this, switching takes much of the slice.
-pub const SHORTEST_SLICE: Duration = Duration::from_millis(1);
+pub const MIN_SLICE: Duration = Duration::from_millis(1);
 
 /// The longest that a job may wait for its turn. Its peers' clocks keep running, and UCX's UD
 /// transport gives up after 30 s.
-pub const LONGEST_FREEZE: Duration = Duration::from_secs(10);
+pub const MAX_FREEZE: Duration = Duration::from_secs(10);
 
 /// How jobs share the same cores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,13 +45,13 @@ impl Policy {
 /// Why a slice is refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SliceError {
-    /// It is below [`SHORTEST_SLICE`].
-    #[error("a slice of {0:?} would be spent on switching; use at least {SHORTEST_SLICE:?}")]
+    /// It is below [`MIN_SLICE`].
+    #[error("a slice of {0:?} would be spent on switching; use at least {MIN_SLICE:?}")]
     TooShort(Duration),
-    /// A job would wait for longer than [`LONGEST_FREEZE`].
+    /// A job would wait for longer than [`MAX_FREEZE`].
     #[error(
         "a slice of {slice:?} would keep each of {jobs} jobs frozen for more than \
-         {LONGEST_FREEZE:?} at a time, which risks MPI transport timeouts; use a slice of at most \
+         {MAX_FREEZE:?} at a time, which risks MPI transport timeouts; use a slice of at most \
          {}ms, or the serial policy",
         longest.as_millis()
     )]
@@ -67,8 +67,8 @@ pub enum SliceError {
 
 pub(crate) fn check_slice(slice: Duration, jobs: usize) -> Result<(), SliceError> {
     let others = u32::try_from(jobs.saturating_sub(1)).unwrap_or(u32::MAX);
-    match LONGEST_FREEZE.checked_div(others) {
-        _ if slice < SHORTEST_SLICE => Err(SliceError::TooShort(slice)),
+    match MAX_FREEZE.checked_div(others) {
+        _ if slice < MIN_SLICE => Err(SliceError::TooShort(slice)),
         Some(longest) if slice > longest => Err(SliceError::TooLong { slice, jobs, longest }),
         _ => Ok(()),
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
-use lockstep_model::{Census, Description, JobId, Plan, Time};
+use lockstep_model::{Description, JobId, Plan, Time, UsageSample};
 
 use crate::adaptive::{Account, Adaptive};
 use crate::policy::{Policy, SliceError, check_slice};
@@ -105,7 +105,7 @@ impl Scheduler {
     }
 
     /// Takes in an agent's measurements, which only the adaptive policy needs.
-    pub fn observe(&mut self, now: Time, census: &Census) {
+    pub fn observe(&mut self, now: Time, census: &UsageSample) {
         self.adapt(|adaptive| adaptive.observe(now, census));
         self.replan(now);
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use lockstep_model::{JobId, Plan, Time};
-use lockstep_sched::{Action, Event, LEASE, LONGEST_FREEZE, Policy, Scheduler, SliceError};
+use lockstep_sched::{Action, Event, LEASE, MAX_FREEZE, Policy, Scheduler, SliceError};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -109,7 +109,7 @@ fn plans_are_renewed_and_lapse_without_the_controller() {
 #[test]
 fn slices_that_risk_a_timeout_are_refused() {
     let refusal = |policy, slice, jobs| Scheduler::new(policy, slice, (0..jobs).map(JobId)).err();
-    assert_eq!(refusal(Policy::Gang, LONGEST_FREEZE, 2), None);
+    assert_eq!(refusal(Policy::Gang, MAX_FREEZE, 2), None);
     assert_eq!(refusal(Policy::Serial, Duration::MAX, 9), None);
     assert!(matches!(refusal(Policy::Gang, ms(1) / 2, 2), Some(SliceError::TooShort(_))));
     let message = refusal(Policy::Gang, ms(3000), 5).unwrap().to_string();

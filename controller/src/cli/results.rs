@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use lockstep_model::{
-    Answer, Exit, JobEnd, JobId, JobInfo, JobTotals, NodeCoverage, Question, Reply, Request,
-    Results,
+    Answer, Exit, JobEnd, JobId, JobInfo, JobTotals, NodeCoverage, Query, Reply, Request, Results,
 };
 use lockstep_report::{JobCommand, JobReport, Report, Sharing};
 use lockstep_sched::Policy;
@@ -52,7 +51,7 @@ fn of_cluster_job(
         notes.extend((missing > 0).then(|| format!("{missing} of its nodes reported nothing")));
     } else {
         notes.push(RUNNING.into());
-        for (node, answer) in client.ask(Some(&job.id.to_string()), Question::Report)? {
+        for (node, answer) in client.ask(Some(&job.id.to_string()), Query::Report)? {
             match answer {
                 Ok(Answer::Jobs(jobs)) => totals
                     .extend(jobs.into_iter().filter(|it| !it.ended).map(|it| it.into_totals())),
@@ -104,7 +103,7 @@ fn of_parts(
 
 fn of_observed_jobs(client: &Client, name: &str) -> Result<Report> {
     let mut jobs: BTreeMap<(Option<JobId>, String), (bool, Vec<JobTotals>)> = BTreeMap::new();
-    for (node, answer) in client.ask(Some(name), Question::Report)? {
+    for (node, answer) in client.ask(Some(name), Query::Report)? {
         let Ok(Answer::Jobs(found)) = answer else {
             bail!("node {node}: {}", answer.err().unwrap_or_default())
         };

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use lockstep_agent::freezer::FreezerChoice;
-use lockstep_agent::{Agent, Caller, Duties};
+use lockstep_agent::{Agent, AgentOptions, Caller};
 use lockstep_model::{Description, JobId, Launch};
 use lockstep_report::{Destination, JobCommand, JobReport, Report, Sharing, summary};
 use lockstep_sched::{Policy, Scheduler};
@@ -138,8 +138,12 @@ fn execute(batch: &Batch, observing: &Observing) -> Result<ExitCode> {
     let witness = Sleeper::spawn().context("cannot start a process")?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let _in_runtime = runtime.enter();
-    let duties =
-        Duties { freezer: batch.freezer, metrics, caller: caller.clone(), ..Duties::default() };
+    let duties = AgentOptions {
+        freezer: batch.freezer,
+        metrics,
+        caller: caller.clone(),
+        ..AgentOptions::default()
+    };
     let traces = destinations.iter().any(Destination::is_timeline);
     let mut agent = Agent::start(observing.config(traces), duties)?;
     agent.fallbacks.iter().for_each(say);

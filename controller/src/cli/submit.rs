@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use lockstep_model::{
-    Description, JobInfo, LONGEST_LINE, LONGEST_NAME, Limits, Logs, Needs, OsText, Reply, Request,
-    Script, StopWith, Submission,
+    Description, JobInfo, Limits, Logs, MAX_LINE_BYTES, MAX_NAME_BYTES, Needs, OsText, Reply,
+    Request, Script, StopWith, Submission,
 };
 use lockstep_report::JobCommand;
-use lockstep_sched::cluster::Wait;
+use lockstep_sched::cluster::WaitReason;
 use lockstep_text::units;
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::stat::{Mode, umask};
@@ -117,11 +117,11 @@ fn unambiguous_time(text: &str) -> Result<Duration, &'static str> {
 pub fn run(args: &Args) -> Result<ExitCode> {
     let job = submit(args)?;
     print(&if args.json { serde_json::to_string(&job)? + "\n" } else { format!("{}\n", job.id) })?;
-    if job.reason.as_deref() == Some(Wait::TooLarge.explanation()) {
+    if job.reason.as_deref() == Some(WaitReason::TooLarge.explanation()) {
         say(format_args!(
             "job {} will wait: {}; see `lockstep nodes`",
             job.id,
-            Wait::TooLarge.explanation()
+            WaitReason::TooLarge.explanation()
         ));
     }
     if args.wait {
@@ -188,9 +188,12 @@ fn submission(args: &Args, directory: &Path) -> Result<Submission> {
         text
     };
     Ok(Submission {
-        name: args.name.clone().unwrap_or_else(|| cut(command.base_name(), LONGEST_NAME)),
-        command: cut(command.to_string(), LONGEST_LINE),
-        program: cut(program.canonicalize().unwrap_or(program).display().to_string(), LONGEST_LINE),
+        name: args.name.clone().unwrap_or_else(|| cut(command.base_name(), MAX_NAME_BYTES)),
+        command: cut(command.to_string(), MAX_LINE_BYTES),
+        program: cut(
+            program.canonicalize().unwrap_or(program).display().to_string(),
+            MAX_LINE_BYTES,
+        ),
         needs,
         time_limit_s: args.time.or(args.short_time).map(|time| time.as_secs_f64().ceil() as u64),
         priority: args.priority,

@@ -27,7 +27,7 @@ pub enum Interrupt {
     /// Start nothing more, and thaw.
     Heard(Signal),
     /// Pass the signal on.
-    Forward { signal: Signal, group_had_it_at: Option<Time> },
+    Forward { signal: Signal, group_signalled_at: Option<Time> },
     /// Another signal came, or the grace period ended.
     Kill,
 }
@@ -73,8 +73,8 @@ impl Interrupts {
             State::Echoing { signal, heard_at, until } => {
                 while self.signal_before(until).await {}
                 self.state = State::Waiting(until + GRACE);
-                let group_had_it_at = self.witness.has_received(signal).then_some(heard_at);
-                Interrupt::Forward { signal, group_had_it_at }
+                let group_signalled_at = self.witness.has_received(signal).then_some(heard_at);
+                Interrupt::Forward { signal, group_signalled_at }
             }
             State::Waiting(until) => {
                 self.signal_before(until).await;

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use anyhow::{Context, Result};
 use lockstep_agent::Agent;
 use lockstep_model::{
-    Census, JobEnd, JobId, Launch, Plan, Plans, SharingTotals, ToAgent, ToController,
+    JobEnd, JobId, Launch, Plan, Plans, SharingTotals, ToAgent, ToController, UsageSample,
 };
 use lockstep_sched::{Account, Action, Event, Scheduler};
 use lockstep_sys::clock::now;
@@ -94,9 +94,9 @@ impl Controller {
             }
         }
         let census = self.scheduler.account().is_some() && self.running.len() > 1;
-        let census = census.then_some(Census::EVERY);
-        if plan.is_some() || census != self.plans.census_every {
-            self.plans.census_every = census;
+        let census = census.then_some(UsageSample::EVERY);
+        if plan.is_some() || census != self.plans.usage_interval {
+            self.plans.usage_interval = census;
             plan.into_iter().for_each(|plan| self.plans.plans = vec![plan]);
             self.outbox.retain(|order| !matches!(order, ToAgent::Plans(_)));
             self.outbox.push_front(ToAgent::Plans(self.plans.clone()));
@@ -111,7 +111,7 @@ impl Controller {
             ToController::Described(job, description) => {
                 self.scheduler.handle(now(), Event::Described(job, description));
             }
-            ToController::Census(census) => self.scheduler.observe(now(), &census),
+            ToController::UsageSample(census) => self.scheduler.observe(now(), &census),
             ToController::Totals(totals) => self.outcome.totals = Some(totals),
             ToController::Ended(end) => {
                 self.end(end.job);
@@ -124,12 +124,12 @@ impl Controller {
             }
             ToController::Warning(text) => say(text),
             // These are for a cluster.
-            ToController::Holding(_)
+            ToController::JobInventory(_)
             | ToController::Prepared(..)
             | ToController::Refused(..)
             | ToController::Begun(_)
             | ToController::Concluded(_)
-            | ToController::Beat(_) => {}
+            | ToController::Heartbeat(_) => {}
         }
     }
 
@@ -145,13 +145,13 @@ impl Controller {
                 self.outcome.interrupted_by = Some(signal);
                 self.scheduler.handle(now(), Event::Drain);
             }
-            Interrupt::Forward { signal, group_had_it_at } => {
+            Interrupt::Forward { signal, group_signalled_at } => {
                 say(format_args!("{signal}: waiting up to {GRACE:?}; signal again to kill"));
                 let signal = signal as i32;
                 self.outbox.extend(running.map(|job| ToAgent::Signal {
                     job,
                     signal,
-                    group_had_it_at,
+                    group_signalled_at,
                 }));
             }
             Interrupt::Kill => {

@@ -5,9 +5,11 @@ use std::convert::Infallible;
 use std::io;
 use std::time::Duration;
 
-use lockstep_model::{Answer, Down, Hello, JobId, Question, ToAgent, Up, Welcome, agree};
+use lockstep_model::{
+    AgentMessage, Answer, ControllerMessage, Hello, JobId, Query, ToAgent, Welcome, agree,
+};
 use lockstep_sys::clock::now;
-use lockstep_wire::frames::{self, DAEMON_LIMIT, OPENING, Reader, SILENCE, within};
+use lockstep_wire::frames::{self, DAEMON_LIMIT, OPENING_TIMEOUT, Reader, SILENCE_TIMEOUT, within};
 use lockstep_wire::{Handshakes, Key, SecureStream};
 use tokio::io::{ReadHalf, WriteHalf};
 use tokio::net::TcpListener;
@@ -21,11 +23,11 @@ use super::service::{Desk, Event, Line};
 /// The most orders that may wait for one agent. At one more, its connection is dropped.
 pub const OUTBOX: usize = 4096;
 /// The most connections that have yet to prove that they hold the key.
-const MOST_STRANGERS: usize = 4096;
+const MAX_STRANGERS: usize = 4096;
 /// The room between the reading and the writing half of a connection.
 const HANDOVER: usize = 16;
 /// The most requests that the users of one node may have open.
-const MOST_REQUESTS: usize = 4096;
+const MAX_REQUESTS: usize = 4096;
 /// Refusals are logged no more often, since anyone on the network can cause them.
 const COMPLAIN_EVERY: Duration = Duration::from_secs(1);
 
@@ -34,11 +36,11 @@ type Answerer = oneshot::Sender<Result<Answer, String>>;
 /// From the service to an agent.
 pub enum Outgoing {
     Order(ToAgent),
-    Question(Vec<JobId>, Question, Answerer),
+    Query(Vec<JobId>, Query, Answerer),
 }
 
 pub async fn serve(listener: TcpListener, key: Key, desk: Desk) -> Infallible {
-    let mut handshakes = Handshakes::new(listener, key, MOST_STRANGERS);
+    let mut handshakes = Handshakes::new(listener, key, MAX_STRANGERS);
     let mut quiet_until = Instant::now();
     loop {
         match handshakes.next().await {
@@ -60,7 +62,7 @@ pub async fn serve(listener: TcpListener, key: Key, desk: Desk) -> Infallible {
 async fn admit(stream: SecureStream, desk: Desk) -> io::Result<()> {
     let (reader, mut writer) = tokio::io::split(stream);
     let mut reader = Reader::new(reader, frames::REQUEST_LIMIT);
-    let hello: Hello = reader.within(OPENING).await?;
+    let hello: Hello = reader.within(OPENING_TIMEOUT).await?;
     let (name, version) = (hello.name.clone(), hello.version.clone());
     let (outbox, outgoing) = mpsc::channel(OUTBOX);
     let joined = async {
@@ -74,7 +76,7 @@ async fn admit(stream: SecureStream, desk: Desk) -> io::Result<()> {
     let joined: Result<_, String> = joined.await;
     let welcome: Welcome = joined.clone().map(|(protocol, _)| protocol);
     // If this fails, so does what follows.
-    let _ = within(SILENCE, frames::send(&mut writer, &welcome)).await;
+    let _ = within(SILENCE_TIMEOUT, frames::send(&mut writer, &welcome)).await;
     let (_, line) = joined.map_err(io::Error::other)?;
     info!(node = name, version, "joined");
 
@@ -93,7 +95,7 @@ async fn admit(stream: SecureStream, desk: Desk) -> io::Result<()> {
 async fn speak(
     mut writer: WriteHalf<SecureStream>,
     mut outgoing: mpsc::Receiver<Outgoing>,
-    mut replies: mpsc::Receiver<Down>,
+    mut replies: mpsc::Receiver<ControllerMessage>,
     asked: mpsc::Sender<(u64, Answerer)>,
 ) -> io::Result<Infallible> {
     let mut serial = 0;
@@ -101,17 +103,17 @@ async fn speak(
         let message = tokio::select! {
             Some(reply) = replies.recv() => reply,
             next = outgoing.recv() => match next.ok_or_else(|| io::Error::other("it was replaced"))? {
-                Outgoing::Order(order) => Down::Order(order),
-                Outgoing::Question(jobs, question, answerer) => {
+                Outgoing::Order(order) => ControllerMessage::Order(order),
+                Outgoing::Query(jobs, question, answerer) => {
                     serial += 1;
                     if asked.try_send((serial, answerer)).is_err() {
                         continue;
                     }
-                    Down::Question(serial, jobs, question)
+                    ControllerMessage::Query(serial, jobs, question)
                 }
             },
         };
-        within(SILENCE, frames::send(&mut writer, &message)).await?;
+        within(SILENCE_TIMEOUT, frames::send(&mut writer, &message)).await?;
     }
 }
 
@@ -119,12 +121,12 @@ async fn listen(
     mut reader: Reader<ReadHalf<SecureStream>>,
     line: Line,
     desk: &Desk,
-    replies: mpsc::Sender<Down>,
+    replies: mpsc::Sender<ControllerMessage>,
     mut asked: mpsc::Receiver<(u64, Answerer)>,
 ) -> io::Result<Infallible> {
     let mut questions: HashMap<u64, Answerer> = HashMap::new();
     let mut requests = Requests::default();
-    let mut deadline = Instant::now() + SILENCE;
+    let mut deadline = Instant::now() + SILENCE_TIMEOUT;
     loop {
         let message = tokio::select! {
             biased;
@@ -134,26 +136,28 @@ async fn listen(
                 continue;
             }
             message = timeout_at(deadline, reader.next()) => {
-                message.map_err(|_| io::Error::other(format!("it has been silent for {SILENCE:?}")))??
+                message.map_err(|_| io::Error::other(format!("it has been silent for {SILENCE_TIMEOUT:?}")))??
             }
         };
         match message {
-            Up::Fact(fact) => desk.tell(Event::Fact(line, fact)).await,
-            Up::Ping { sent, clock_error } => {
+            AgentMessage::Fact(fact) => desk.tell(Event::Fact(line, fact)).await,
+            AgentMessage::Ping { sent, clock_error } => {
                 // A ping is only one of many.
-                let _ = replies.try_send(Down::Pong { sent, heard: now() });
+                let _ = replies.try_send(ControllerMessage::Pong { sent, heard: now() });
                 desk.tell(Event::ClockError(line, clock_error)).await;
             }
-            Up::Answer(number, answer) => _ = questions.remove(&number).map(|to| to.send(answer)),
-            Up::Request(number, user, request) => {
+            AgentMessage::Answer(number, answer) => {
+                _ = questions.remove(&number).map(|to| to.send(answer))
+            }
+            AgentMessage::Request(number, user, request) => {
                 let response = desk.clone().request(user, *request);
                 requests.start(number, response, replies.clone())?;
             }
-            Up::Withdraw(number) => {
+            AgentMessage::Withdraw(number) => {
                 requests.open.remove(&number).iter().for_each(AbortHandle::abort)
             }
         }
-        deadline = Instant::now() + SILENCE;
+        deadline = Instant::now() + SILENCE_TIMEOUT;
     }
 }
 
@@ -169,21 +173,21 @@ impl Requests {
         &mut self,
         number: u64,
         response: impl Future<Output = lockstep_model::Response> + Send + 'static,
-        replies: mpsc::Sender<Down>,
+        replies: mpsc::Sender<ControllerMessage>,
     ) -> io::Result<()> {
         while self.tasks.try_join_next().is_some() {}
         self.open.retain(|_, task| !task.is_finished());
-        if self.tasks.len() >= 2 * MOST_REQUESTS {
+        if self.tasks.len() >= 2 * MAX_REQUESTS {
             return Err(io::Error::other("it sends requests and takes no responses"));
         }
-        let is_full = self.tasks.len() >= MOST_REQUESTS;
+        let is_full = self.tasks.len() >= MAX_REQUESTS;
         let task = self.tasks.spawn(async move {
             let response = if is_full {
                 Err("this node has too many requests open".into())
             } else {
                 response.await
             };
-            let _ = replies.send(Down::Response(number, response.into())).await;
+            let _ = replies.send(ControllerMessage::Response(number, response.into())).await;
         });
         self.open.insert(number, task);
         Ok(())

@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use lockstep_model::{Bucket, JobState, NodeState};
-use lockstep_sched::cluster::{Cluster, Wait};
+use lockstep_sched::cluster::{Cluster, WaitReason};
 use prometheus::{
     GaugeVec, Histogram, HistogramOpts, IntCounterVec, Opts, Registry, Result, TextEncoder,
     exponential_buckets,
 };
 
 /// The most jobs that get series of their own.
-const MOST_JOBS: usize = 5000;
+const MAX_JOBS: usize = 5000;
 /// No node switches more often between two beats, whatever it says.
-const MOST_SWITCHES: u64 = 10_000;
+const MAX_SWITCHES: u64 = 10_000;
 
 const LIVE: [JobState; 6] = [
     JobState::Pending,
@@ -75,7 +75,7 @@ impl Metrics {
         let Some(clock_error) = clock_error else { return };
         for &Bucket { below, count } in lateness {
             let skew = Duration::from_nanos(below).saturating_add(clock_error).as_secs_f64();
-            (0..count.min(MOST_SWITCHES)).for_each(|_| self.skew.observe(skew));
+            (0..count.min(MAX_SWITCHES)).for_each(|_| self.skew.observe(skew));
         }
     }
 
@@ -97,7 +97,7 @@ impl Metrics {
         let jobs = gauge("lockstep_queue_jobs", &["state"], "Jobs that have not ended, by state.")?;
         let waiting =
             gauge("lockstep_queue_waiting_jobs", &["reason"], "Pending jobs, by why they wait.")?;
-        let mut waits: BTreeMap<Wait, f64> = Wait::ALL.map(|wait| (wait, 0.0)).into();
+        let mut waits: BTreeMap<WaitReason, f64> = WaitReason::ALL.map(|wait| (wait, 0.0)).into();
         cluster
             .queued()
             .filter_map(|job| job.wait())
@@ -137,7 +137,7 @@ impl Metrics {
             &["job_id"],
             "1 if those are of all its ranks, and not estimated.",
         )?;
-        for job in cluster.placed().take(MOST_JOBS) {
+        for job in cluster.placed().take(MAX_JOBS) {
             let (id, progress) = (job.id.to_string(), job.progress());
             let Some(of_job) = progress.efficiency() else { continue };
             efficiency(&[&id, "parallel"], of_job.parallel);

@@ -18,7 +18,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::value_parser;
 use lockstep_model::with_port;
 use lockstep_sched::Policy;
-use lockstep_sched::cluster::{Cluster, MOST_SHARING, Settings};
+use lockstep_sched::cluster::{Cluster, ClusterSettings, MAX_SHARING};
 use lockstep_sys::daemon;
 use lockstep_text::units;
 use lockstep_wire::{Key, socket};
@@ -56,7 +56,7 @@ pub struct Args {
     #[arg(short = 't', long, default_value = "100ms", value_name = "TIME", value_parser = options::slice)]
     slice: Duration,
     /// The most jobs on one core
-    #[arg(long, value_name = "JOBS", default_value_t = 2, value_parser = value_parser!(u16).range(1..=i64::from(MOST_SHARING)))]
+    #[arg(long, value_name = "JOBS", default_value_t = 2, value_parser = value_parser!(u16).range(1..=i64::from(MAX_SHARING)))]
     share: u16,
     /// Adopt every job that a plain mpirun starts, unless a batch system is in charge of it
     #[arg(long)]
@@ -116,12 +116,12 @@ async fn serve(args: &Args) -> Result<()> {
     daemon::warn_if_exposed(directory);
     let (store, stored) =
         Store::open(directory, Retention { age: args.keep, jobs: args.keep_jobs })?;
-    let settings = Settings {
+    let settings = ClusterSettings {
         policy: args.policy,
         slice: args.slice,
         share: args.share,
         node_timeout: args.node_timeout,
-        most_queued: args.max_queued,
+        max_queued: args.max_queued,
         adopts: args.adopt,
         operator: nix::unistd::geteuid().as_raw(),
     };

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use lockstep_model::{
-    JobId, JobInfo, LONGEST_NAME, Listing, Question, Reply, Request, Response, Results, Selection,
+    JobId, JobInfo, Listing, MAX_NAME_BYTES, Query, Reply, Request, Response, Results, Selection,
     Submission, User,
 };
-use lockstep_sched::cluster::Job;
+use lockstep_sched::cluster::ClusterJob;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
@@ -14,13 +14,13 @@ use super::agents::{OUTBOX, Outgoing};
 use super::service::Service;
 
 /// The most jobs in one listing, since the service does nothing else while it is made.
-const LONGEST_LISTING: usize = 20_000;
+const MAX_LISTING: usize = 20_000;
 /// A listing ends early once its jobs take about this much memory.
 const LISTING_BYTES: usize = 32 << 20;
 /// What a name in a list takes of memory beside its text.
 const NAME_BYTES: usize = 64;
 /// How long nodes have to answer a question.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(20);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 
 type Responder = oneshot::Sender<Response>;
 
@@ -29,7 +29,7 @@ fn unreadable(error: anyhow::Error) -> String {
 }
 
 /// About how many bytes a job's texts take.
-fn footprint(job: &Job) -> usize {
+fn footprint(job: &ClusterJob) -> usize {
     let Submission { name, command, needs, logs, .. } = &job.submission;
     let nodes = needs.only_nodes.iter().chain(job.parts.iter().map(|part| &part.node));
     let texts = name.len() + command.len() + logs.output.len();
@@ -66,14 +66,14 @@ impl Service {
             }),
             Request::Results(id) => self.results(uid, id),
             Request::Nodes => Ok(Reply::Nodes(self.cluster.nodes().collect())),
-            Request::Drain(_, Some(reason)) if reason.len() > LONGEST_NAME => {
-                Err(format!("the reason is longer than {LONGEST_NAME} bytes"))
+            Request::Drain(_, Some(reason)) if reason.len() > MAX_NAME_BYTES => {
+                Err(format!("the reason is longer than {MAX_NAME_BYTES} bytes"))
             }
             Request::Drain(names, reason) => {
                 self.cluster.drain(uid, &names, reason).map(|()| Reply::Done)
             }
             Request::Remove(names) => self.cluster.remove(uid, &names).map(|()| Reply::Done),
-            Request::Ask(name, question) => return self.ask(uid, name.as_deref(), &question, to),
+            Request::Query(name, question) => return self.ask(uid, name.as_deref(), &question, to),
         };
         match response {
             Ok(reply) if changes_state => self.replies.push((reply, to)),
@@ -81,17 +81,17 @@ impl Service {
         }
     }
 
-    fn find(&self, id: JobId) -> Result<Job, String> {
+    fn find(&self, id: JobId) -> Result<ClusterJob, String> {
         let job =
             self.cluster.job(id).cloned().map_or_else(|| self.store.job(id), |job| Ok(Some(job)));
         job.map_err(unreadable)?.ok_or_else(|| format!("there is no job {id}"))
     }
 
-    fn own_job(&self, uid: u32, id: JobId) -> Result<Job, String> {
+    fn own_job(&self, uid: u32, id: JobId) -> Result<ClusterJob, String> {
         self.find(id).and_then(|job| self.cluster.check_access(uid, &job).map(|()| job))
     }
 
-    fn describe(&self, uid: u32, job: &Job) -> JobInfo {
+    fn describe(&self, uid: u32, job: &ClusterJob) -> JobInfo {
         let mut info = self.cluster.describe(uid, job);
         if let Some((cause, _)) = self.store_failure.as_ref().filter(|_| job.wait().is_some()) {
             info.reason = Some(format!("waiting, since {cause}"));
@@ -104,9 +104,9 @@ impl Service {
     }
 
     fn list(&self, uid: u32, mut selection: Selection) -> Result<Listing, String> {
-        selection.limit = selection.limit.min(LONGEST_LISTING);
+        selection.limit = selection.limit.min(MAX_LISTING);
         let (mut jobs, mut bytes) = (Vec::new(), 0);
-        let mut add = |job: &Job| {
+        let mut add = |job: &ClusterJob| {
             let has_room = bytes < LISTING_BYTES;
             if has_room {
                 bytes += footprint(job);
@@ -141,7 +141,7 @@ impl Service {
         Ok(Reply::Results(results.into()))
     }
 
-    fn ask(&self, uid: u32, name: Option<&str>, question: &Question, to: Responder) {
+    fn ask(&self, uid: u32, name: Option<&str>, question: &Query, to: Responder) {
         let nodes = match self.cluster.to_ask(uid, name, lockstep_observe::is_part_of) {
             Ok(nodes) => nodes,
             Err(refusal) => return drop(to.send(Err(refusal))),
@@ -150,12 +150,10 @@ impl Service {
             let (reply, answer) = oneshot::channel();
             // Questions leave room for orders.
             let line = self.lines.get(&node).filter(|(_, outbox)| outbox.capacity() > OUTBOX / 2);
-            line.map(|(_, outbox)| {
-                outbox.try_send(Outgoing::Question(jobs, question.clone(), reply))
-            });
+            line.map(|(_, outbox)| outbox.try_send(Outgoing::Query(jobs, question.clone(), reply)));
             (self.cluster.node(node).name.clone(), answer)
         });
-        let (asked, deadline): (Vec<_>, _) = (asked.collect(), Instant::now() + ANSWER_PATIENCE);
+        let (asked, deadline): (Vec<_>, _) = (asked.collect(), Instant::now() + ANSWER_TIMEOUT);
         tokio::spawn(async move {
             let mut answers = Vec::new();
             for (node, answer) in asked {

@@ -163,7 +163,7 @@ impl Service {
             Event::Fact(line, _) | Event::ClockError(line, _) | Event::Left(line, _)
                 if !self.is_current(line) => {}
             Event::Fact((node, _), fact) => {
-                if let ToController::Beat(beat) = &fact {
+                if let ToController::Heartbeat(beat) = &fact {
                     self.metrics.count_switches(&beat.switches, self.cluster.clock_error(node));
                 }
                 self.cluster.hear(node, fact);

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use lockstep_sched::Policy;
-use lockstep_sched::cluster::{Cluster, Effect, Job, NodeIndex, Settings, Stored};
+use lockstep_sched::cluster::{Cluster, Effect, ClusterJob, NodeIndex, ClusterSettings, StoredState};
 use lockstep_model::look::Look;
 use lockstep_model::verdict::Finding;
 use lockstep_model::Answer;
-use lockstep_model::Down;
+use lockstep_model::ControllerMessage;
 use lockstep_model::Efficiency;
 use lockstep_model::Envelope;
 use lockstep_model::Hello;
@@ -20,7 +20,7 @@ use lockstep_model::Script;
 use lockstep_model::Time;
 use lockstep_model::ToAgent;
 use lockstep_model::ToController;
-use lockstep_model::Up;
+use lockstep_model::AgentMessage;
 use lockstep_model::User;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -43,15 +43,15 @@ pub fn wire(text: &str) {
     for (kind, json) in messages(text) {
         match kind {
             "Up" => match decode(json) {
-                Some(Up::Fact(ToController::Concluded(it))) => totals.push(it.end.totals),
-                Some(Up::Answer(_, Ok(Answer::Jobs(jobs)))) => {
+                Some(AgentMessage::Fact(ToController::Concluded(it))) => totals.push(it.end.totals),
+                Some(AgentMessage::Answer(_, Ok(Answer::Jobs(jobs)))) => {
                     totals.extend(jobs.into_iter().map(LiveJob::into_totals));
                 }
-                Some(Up::Answer(_, Ok(Answer::Look(Some((_, look)))))) => looks.push(look),
+                Some(AgentMessage::Answer(_, Ok(Answer::Look(Some((_, look)))))) => looks.push(look),
                 _ => {}
             },
             "Down" => {
-                if let Some(Down::Order(ToAgent::Plans(plans))) = decode(json) {
+                if let Some(ControllerMessage::Order(ToAgent::Plans(plans))) = decode(json) {
                     let [here, there] = [81, 9].map(|seconds| Time(Duration::from_secs(seconds)));
                     for plan in plans.plans {
                         let _ = plan.translated(here, there).turn_at(there);
@@ -74,17 +74,17 @@ pub fn wire(text: &str) {
 /// Drives a controller. A second passes after each line; `Node` turns to the next connected node,
 /// and `Leave` cuts the present one off.
 pub fn cluster(text: &str) {
-    let settings = Settings {
+    let settings = ClusterSettings {
         policy: Policy::Adaptive,
         slice: Duration::from_millis(100),
         share: 2,
         node_timeout: Duration::from_secs(3),
-        most_queued: 100,
+        max_queued: 100,
         adopts: true,
         operator: 0,
     };
     // The ids of the stored sample of messages.
-    let stored = Stored { cluster: 99, last_id: 6, ..Stored::default() };
+    let stored = StoredState { cluster: 99, last_id: 6, ..StoredState::default() };
     let mut cluster = Cluster::new(settings, stored).expect("the slice is sound");
     let mut nodes: Vec<NodeIndex> = Vec::new();
     for (second, (kind, json)) in (1..).zip(messages(text)) {
@@ -98,9 +98,9 @@ pub fn cluster(text: &str) {
             ("Node", Some(_)) => nodes.rotate_left(1),
             ("Leave", _) => nodes.pop().into_iter().for_each(|node| cluster.leave(node)),
             ("Up", Some(node)) => match serde_json::from_str(json) {
-                Ok(Up::Fact(fact)) => cluster.hear(node, fact),
-                Ok(Up::Ping { clock_error, .. }) => cluster.set_clock_error(node, clock_error),
-                Ok(Up::Request(_, user, request)) => serve(&mut cluster, user, *request),
+                Ok(AgentMessage::Fact(fact)) => cluster.hear(node, fact),
+                Ok(AgentMessage::Ping { clock_error, .. }) => cluster.set_clock_error(node, clock_error),
+                Ok(AgentMessage::Request(_, user, request)) => serve(&mut cluster, user, *request),
                 _ => {}
             },
             ("Envelope", _) => {
@@ -129,7 +129,7 @@ fn turn(cluster: &mut Cluster) {
     cluster.tick();
     for job in cluster.changes().into_iter().flat_map(|changes| changes.jobs) {
         let stored = serde_json::to_string(job).expect("it is JSON");
-        serde_json::from_str::<Job>(&stored).expect("a stored job opens");
+        serde_json::from_str::<ClusterJob>(&stored).expect("a stored job opens");
     }
     cluster.saved();
     cluster.schedule(|choice| Some(choice.candidates[..choice.count].to_vec()));

@@ -59,7 +59,7 @@ pub(super) struct Rule {
     stirred_at: Time,
     /// When the present parks began.
     parked_at: Time,
-    patience: Duration,
+    timeout: Duration,
     /// Whether parks have ended by their deadline, and no call has begun since.
     is_overdue: bool,
     /// Whether the same synchronising collective has so far meant the same communicator.
@@ -77,7 +77,7 @@ impl Rule {
             grace: LEAST_GRACE,
             stirred_at: now,
             parked_at: now,
-            patience: LONGEST_PARK / 4,
+            timeout: LONGEST_PARK / 4,
             is_overdue: false,
             trusts_collectives: true,
         }
@@ -99,14 +99,14 @@ impl Rule {
         let mut missed_deadline = false;
         if self.any_parked() {
             if needs_the_parked || all_inside || !is_clear {
-                self.patience = (now.since(self.parked_at) * 2)
-                    .max(self.patience * 7 / 8)
+                self.timeout = (now.since(self.parked_at) * 2)
+                    .max(self.timeout * 7 / 8)
                     .clamp(SHORTEST_PARK, LONGEST_PARK);
                 self.grace = (self.grace * 15 / 16).max(LEAST_GRACE);
                 self.wake(now, ranks);
-            } else if now >= self.parked_at + self.patience {
+            } else if now >= self.parked_at + self.timeout {
                 (missed_deadline, self.is_overdue) = (true, true);
-                self.patience = (self.patience * 2).min(LONGEST_PARK);
+                self.timeout = (self.timeout * 2).min(LONGEST_PARK);
                 self.wake(now, ranks);
             }
         }
@@ -117,7 +117,7 @@ impl Rule {
             self.ranks.iter_mut().for_each(|rank| rank.is_completing = true);
         }
         let look_at = self.park_if_quiet(now, ranks, all_inside);
-        let deadline = self.any_parked().then(|| self.parked_at + self.patience);
+        let deadline = self.any_parked().then(|| self.parked_at + self.timeout);
         let bells: &[Kind] = match look_at {
             _ if deadline.is_some() => &Kind::COUNTED,
             // Each wake-up takes a core from a rank for longer than it would gain so soon before a look.
@@ -147,7 +147,7 @@ impl Rule {
         // A call that ends as soon as its rank runs again, with no peer's help, was not waiting.
         if self.is_overdue && !was_stirred && pairs().any(went_on) {
             self.grace = (self.grace * 4).min(MOST_GRACE);
-            self.patience = SHORTEST_PARK;
+            self.timeout = SHORTEST_PARK;
             self.trusts_collectives = false;
             self.is_overdue = false;
         }

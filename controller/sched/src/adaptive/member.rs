@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lockstep_model::{Activity, Description, StopWith, Time};
+use lockstep_model::{Description, JobUsage, StopWith, Time};
 
 use super::account::Mode;
 use super::window::{Speed, Stretch, Window};
@@ -51,14 +51,14 @@ pub(super) struct Member {
     pub shared: Window,
     /// When it last changed between the two. A stretch that began earlier is a mixture.
     placed_at: Time,
-    last: Option<(Time, Activity)>,
+    last: Option<(Time, JobUsage)>,
     watched: Stretch,
     bar: Bar,
 }
 
 impl Member {
     /// Takes in its totals. Returns the new stretch, if that was all spent in its present place.
-    pub fn record(&mut self, at: Time, activity: Activity) -> Option<Stretch> {
+    pub fn record(&mut self, at: Time, activity: JobUsage) -> Option<Stretch> {
         self.asleep &= !activity.in_transit;
         let (then, old) = self.last.replace((at, activity))?;
         let Some(stretch) = Stretch::between(&old, &activity) else {

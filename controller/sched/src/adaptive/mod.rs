@@ -12,12 +12,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 pub use account::{Account, Mode};
-use lockstep_model::{Census, Description, JobId, Slot, Time};
+use lockstep_model::{Description, JobId, Slot, Time, UsageSample};
 
 use self::group::{Finding, Group};
 use self::member::Member;
 use self::window::Window;
-use crate::policy::SHORTEST_SLICE;
+use crate::policy::MIN_SLICE;
 use crate::rotation::own_slot;
 
 /// Sharing is tried only if a job leaves this fraction of the cores' time unused.
@@ -64,7 +64,7 @@ impl Adaptive {
         &self.account
     }
 
-    pub fn observe(&mut self, now: Time, census: &Census) {
+    pub fn observe(&mut self, now: Time, census: &UsageSample) {
         self.cores = census.cores;
         let mut shared_s = Vec::new();
         for (job, member) in &mut self.members {
@@ -136,9 +136,9 @@ impl Adaptive {
         } else {
             for slot in &mut slots {
                 let length = OTHERS_TURN * slot.jobs.len() as u32 / competing.len() as u32;
-                slot.length = length.max(SHORTEST_SLICE);
+                slot.length = length.max(MIN_SLICE);
             }
-            let length = (INTERACTIVE_TURN / urgent.len() as u32).max(SHORTEST_SLICE);
+            let length = (INTERACTIVE_TURN / urgent.len() as u32).max(MIN_SLICE);
             slots.extend(urgent.iter().map(|&job| own_slot(job, length)));
             first = urgent.first().copied().filter(|_| self.urgent_since.is_none());
             self.urgent_since.get_or_insert(now);

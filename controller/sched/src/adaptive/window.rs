@@ -1,6 +1,6 @@
 //! A job's recent activity, and the speeds that follow from it.
 
-use lockstep_model::Activity;
+use lockstep_model::JobUsage;
 
 /// A window holds between one and two times this much running time.
 const MEMORY_S: f64 = 0.4;
@@ -40,7 +40,7 @@ pub(super) struct Speed {
 
 impl Stretch {
     /// `None` if the two are not of the same processes.
-    pub fn between(old: &Activity, new: &Activity) -> Option<Self> {
+    pub fn between(old: &JobUsage, new: &JobUsage) -> Option<Self> {
         let calls = new.calls.checked_sub(old.calls)? as f64;
         (old.ranks == new.ranks && old.running_s <= new.running_s + ROUNDING_S).then(|| Self {
             running_s: (new.running_s - old.running_s).max(0.0),

@@ -6,19 +6,19 @@ use std::hash::{BuildHasher, RandomState};
 use std::ops::Bound;
 
 use super::room::{Assume, Demand, Room, Rooms};
-use super::{Cluster, Job, NodeIndex, Part};
+use super::{Cluster, ClusterJob, JobPart, NodeIndex};
 
 /// One pass ends after this many waiting jobs, or shapes of job, or starts.
-const MOST_WAITING: usize = 2000;
-const MOST_SHAPES: usize = 200;
-const MOST_STARTS: usize = 256;
+const MAX_WAITING: usize = 2000;
+const MAX_SHAPES: usize = 200;
+const MAX_STARTS: usize = 256;
 /// A user with this many shapes that no ending job can help is passed over, so that they hold up
 /// nobody else.
-const MOST_HOPELESS: usize = 50;
+const MAX_HOPELESS: usize = 50;
 
 /// Why a job is in the queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Wait {
+pub enum WaitReason {
     /// Others come first.
     #[default]
     Priority,
@@ -34,7 +34,7 @@ pub enum Wait {
     TooLarge,
 }
 
-impl Wait {
+impl WaitReason {
     /// Every reason.
     pub const ALL: [Self; 6] =
         [Self::Priority, Self::Cores, Self::Memory, Self::Network, Self::Nodes, Self::TooLarge];
@@ -65,11 +65,11 @@ impl Wait {
 }
 
 /// Nodes to pick for a job.
-pub struct Choice<'a> {
+pub struct NodeChoice<'a> {
     /// The cluster, without the job.
     pub cluster: &'a Cluster,
     /// The job.
-    pub job: &'a Job,
+    pub job: &'a ClusterJob,
     /// Any of these will do. Those that waste least room come first.
     pub candidates: &'a [NodeIndex],
     /// How many to pick. The first runs the command.
@@ -92,20 +92,20 @@ impl Cluster {
 
     /// Starts what can start. An answer from `choose` that breaks the rules is ignored, and
     /// `None` makes the job wait.
-    pub fn schedule(&mut self, mut choose: impl FnMut(Choice) -> Option<Vec<NodeIndex>>) {
+    pub fn schedule(&mut self, mut choose: impl FnMut(NodeChoice) -> Option<Vec<NodeIndex>>) {
         let (mut after, mut reservation) = (Bound::Unbounded, None);
         let (mut refused, hasher) = (HashMap::new(), RandomState::new());
         let (mut waiting, mut shapes, mut starts) = (0, 0, 0);
         let mut hopeless: HashMap<u32, usize> = HashMap::new();
         while let Some(&place @ (_, id)) = self.queue.range((after, Bound::Unbounded)).next()
-            && waiting < MOST_WAITING
-            && shapes < MOST_SHAPES
-            && starts < MOST_STARTS
+            && waiting < MAX_WAITING
+            && shapes < MAX_SHAPES
+            && starts < MAX_STARTS
         {
             after = Bound::Excluded(place);
             let job = &self.jobs[&id];
             let hopeless = hopeless.entry(job.user.uid).or_default();
-            if *hopeless >= MOST_HOPELESS {
+            if *hopeless >= MAX_HOPELESS {
                 continue;
             }
             let asked = &job.submission;
@@ -123,13 +123,13 @@ impl Cluster {
                 }
                 Err(mut wait) => {
                     if refused.insert(shape, wait).is_none() {
-                        *if wait <= Wait::Memory { &mut shapes } else { hopeless } += 1;
+                        *if wait <= WaitReason::Memory { &mut shapes } else { hopeless } += 1;
                     }
-                    if wait <= Wait::Memory {
+                    if wait <= WaitReason::Memory {
                         waiting += 1;
                         match &reservation {
                             None => reservation = Some(self.reserve(job)),
-                            Some(_) if wait == Wait::Cores => wait = Wait::Priority,
+                            Some(_) if wait == WaitReason::Cores => wait = WaitReason::Priority,
                             Some(_) => {}
                         }
                     }
@@ -137,10 +137,10 @@ impl Cluster {
                 }
             }
         }
-        self.wants_pass = starts == MOST_STARTS;
+        self.wants_pass = starts == MAX_STARTS;
     }
 
-    fn demand<'a>(&self, job: &'a Job) -> Demand<'a> {
+    fn demand<'a>(&self, job: &'a ClusterJob) -> Demand<'a> {
         let needs = &job.submission.needs;
         let named = needs.only_nodes.iter().filter_map(|name| self.names.get(name).copied());
         let only = (!needs.only_nodes.is_empty()).then(|| named.collect());
@@ -148,32 +148,32 @@ impl Cluster {
     }
 
     /// Whether the job could run if the cluster were idle and whole.
-    pub(super) fn could_ever_fit(&self, job: &Job) -> bool {
+    pub(super) fn could_ever_fit(&self, job: &ClusterJob) -> bool {
         Rooms(self.rooms.iter().collect()).would_fit(&self.demand(job), 1, Assume::NodesAreOpen)
     }
 
     fn find_room(
         &self,
-        job: &Job,
+        job: &ClusterJob,
         reservation: Option<&mut Reservation>,
-        choose: &mut impl FnMut(Choice) -> Option<Vec<NodeIndex>>,
-    ) -> Result<Vec<Part>, Wait> {
+        choose: &mut impl FnMut(NodeChoice) -> Option<Vec<NodeIndex>>,
+    ) -> Result<Vec<JobPart>, WaitReason> {
         let (demand, share) = (self.demand(job), self.settings.share);
         let mut rooms = Rooms(self.rooms.iter().collect());
         let fits = |assume| rooms.would_fit(&demand, share, assume);
         if !fits(Assume::Nothing) {
             let causes = [
-                (Assume::MemoryIsFree, Wait::Memory),
-                (Assume::CoresAreFree, Wait::Cores),
-                (Assume::NodesAreOpen, Wait::Nodes),
+                (Assume::MemoryIsFree, WaitReason::Memory),
+                (Assume::CoresAreFree, WaitReason::Cores),
+                (Assume::NodesAreOpen, WaitReason::Nodes),
             ];
             return Err(causes
                 .into_iter()
                 .find(|&(it, _)| fits(it))
-                .map_or(Wait::TooLarge, |it| it.1));
+                .map_or(WaitReason::TooLarge, |it| it.1));
         }
         let mut choose = |candidates: &[NodeIndex], count| {
-            choose(Choice { cluster: self, job, candidates, count })
+            choose(NodeChoice { cluster: self, job, candidates, count })
         };
         // A job that shares its cores takes that many times as long.
         let turns = if rooms.would_fit(&demand, 1, Assume::Nothing) { 1 } else { share };
@@ -181,10 +181,10 @@ impl Cluster {
         let Some(reservation) =
             reservation.filter(|it| lasts.is_none_or(|lasts| lasts > it.starts_in))
         else {
-            return rooms.fit(&demand, share, &mut choose).ok_or(Wait::Network);
+            return rooms.fit(&demand, share, &mut choose).ok_or(WaitReason::Network);
         };
         reservation.rooms.iter().for_each(|(&index, (_, both))| rooms.0[index] = both);
-        let parts = rooms.fit(&demand, share, choose).ok_or(Wait::Priority)?;
+        let parts = rooms.fit(&demand, share, choose).ok_or(WaitReason::Priority)?;
         for part in &parts {
             reservation
                 .rooms
@@ -194,16 +194,16 @@ impl Cluster {
         Ok(parts)
     }
 
-    fn reserve(&self, job: &Job) -> Reservation {
+    fn reserve(&self, job: &ClusterJob) -> Reservation {
         let (demand, share) = (self.demand(job), self.settings.share);
-        let ends_in = |job: &Job| match job.submission.time_limit_s {
+        let ends_in = |job: &ClusterJob| match job.submission.time_limit_s {
             _ if job.verdict.is_some() => 0.0,
             Some(limit) if !job.suspended => {
                 (limit as f64 - job.used_s).max(0.0) * self.sharing.turns(job.id)
             }
             _ => f64::INFINITY,
         };
-        let mut ends: Vec<(f64, &Job)> =
+        let mut ends: Vec<(f64, &ClusterJob)> =
             self.placed().filter(|it| it.occupies()).map(|it| (ends_in(it), it)).collect();
         ends.sort_by(|a, b| a.0.total_cmp(&b.0));
         let after = |count: usize| {
@@ -233,8 +233,8 @@ impl Cluster {
 }
 
 impl Reservation {
-    fn refresh(&mut self, now: &[Room], started: &Job) {
-        for &Part { index, .. } in &started.parts {
+    fn refresh(&mut self, now: &[Room], started: &ClusterJob) {
+        for &JobPart { index, .. } in &started.parts {
             self.rooms.entry(index).and_modify(|(then, both)| *both = now[index].and(then));
         }
     }

@@ -6,19 +6,19 @@ use lockstep_model::{Act, JobId, JobState, StopWith, Submission, User};
 
 use super::job::{Origin, Phase};
 use super::nodes::Node;
-use super::{Cluster, Job, NodeIndex, Wait};
+use super::{Cluster, ClusterJob, NodeIndex, WaitReason};
 
 /// The most that one ordinary user's waiting jobs may take of the controller's disk and memory.
-const MOST_BYTES: usize = 1 << 30;
+const MAX_BYTES: usize = 1 << 30;
 
 impl Cluster {
     /// Whether a user may act on a job, and see its detail.
-    pub fn may_access(&self, uid: u32, job: &Job) -> bool {
+    pub fn may_access(&self, uid: u32, job: &ClusterJob) -> bool {
         uid == job.user.uid || self.is_operator(uid)
     }
 
     /// The same, with the refusal.
-    pub fn check_access(&self, uid: u32, job: &Job) -> Result<(), String> {
+    pub fn check_access(&self, uid: u32, job: &ClusterJob) -> Result<(), String> {
         let refusal = || format!("permission denied: job {} is another user's", job.id);
         self.may_access(uid, job).then_some(()).ok_or_else(refusal)
     }
@@ -40,7 +40,7 @@ impl Cluster {
         bytes: usize,
     ) -> Result<JobId, String> {
         submission.check()?;
-        let (is_operator, most) = (self.is_operator(user.uid), self.settings.most_queued);
+        let (is_operator, most) = (self.is_operator(user.uid), self.settings.max_queued);
         let (own, own_bytes) = self.queued_by_user.get(&user.uid).copied().unwrap_or_default();
         if !self.serves(user.uid) {
             return Err(format!(
@@ -51,12 +51,13 @@ impl Cluster {
             return Err("permission denied: only root may give a priority above 0".into());
         } else if self.queue.len() >= most {
             return Err(format!("the queue is full: {most} jobs wait already"));
-        } else if (own >= most.div_ceil(2) || own_bytes + bytes > MOST_BYTES) && !is_operator {
+        } else if (own >= most.div_ceil(2) || own_bytes + bytes > MAX_BYTES) && !is_operator {
             return Err(format!("your part of the queue is full: {own} of your jobs wait already"));
         }
-        let id = self.add_job(|id, now| Job { bytes, ..Job::new(id, user, submission, now) });
+        let id = self
+            .add_job(|id, now| ClusterJob { bytes, ..ClusterJob::new(id, user, submission, now) });
         if !self.could_ever_fit(&self.jobs[&id]) {
-            self.jobs.entry(id).and_modify(|job| job.wait = Wait::TooLarge);
+            self.jobs.entry(id).and_modify(|job| job.wait = WaitReason::TooLarge);
         }
         self.enqueue(id);
         Ok(id)
@@ -85,7 +86,9 @@ impl Cluster {
                 return Err(format!("job {id} was submitted, and is scheduled already"));
             }
             Act::Adopt => {
-                if let Some(Job { origin: Origin::Found { adopted, .. }, .. }) = self.change(id) {
+                if let Some(ClusterJob { origin: Origin::Found { adopted, .. }, .. }) =
+                    self.change(id)
+                {
                     *adopted = true;
                 }
                 self.place(id);
@@ -161,7 +164,7 @@ impl Cluster {
         name: Option<&str>,
         is_called: impl Fn(&str, &str) -> bool,
     ) -> Result<BTreeMap<NodeIndex, Vec<JobId>>, String> {
-        let jobs: Vec<&Job> =
+        let jobs: Vec<&ClusterJob> =
             match name.map(|name| (name, name.parse().ok().and_then(|id| self.job(JobId(id))))) {
                 None => self.placed().filter(|job| self.may_access(uid, job)).collect(),
                 Some((_, Some(job))) => self.check_access(uid, job).map(|()| vec![job])?,

@@ -1,15 +1,15 @@
 //! Jobs that something else started, put together from what each node sees of them.
 
-use lockstep_model::{Beat, JobId, Needs, Sighting, Submission, ToAgent, User};
+use lockstep_model::{ExternalJob, Heartbeat, JobId, Needs, Submission, ToAgent, User};
 
 use super::job::{Origin, Phase};
-use super::{Cluster, Job, NodeIndex, Part};
+use super::{Cluster, ClusterJob, JobPart, NodeIndex};
 
 /// An agent that has just started is given this many beats to find its ranks again.
 const SEARCH_BEATS: u32 = 5;
 
 impl Cluster {
-    pub(super) fn beat(&mut self, node: NodeIndex, beat: Beat) {
+    pub(super) fn beat(&mut self, node: NodeIndex, beat: Heartbeat) {
         for (id, progress) in beat.jobs {
             let part = self.jobs.get_mut(&id).and_then(|job| job.part_on(node));
             part.into_iter().for_each(|part| part.progress.clone_from(&progress));
@@ -20,7 +20,7 @@ impl Cluster {
         let beats = &mut self.nodes[node].beats;
         *beats = beats.saturating_add(1);
         if *beats >= SEARCH_BEATS {
-            let is_gone = |part: &Part| {
+            let is_gone = |part: &JobPart| {
                 !part.tracked && part.local.as_ref().is_some_and(|it| !locals.contains(it))
             };
             let gone: Vec<JobId> =
@@ -29,7 +29,7 @@ impl Cluster {
         }
     }
 
-    fn found_on(&self, node: NodeIndex) -> impl Iterator<Item = (JobId, &Part)> {
+    fn found_on(&self, node: NodeIndex) -> impl Iterator<Item = (JobId, &JobPart)> {
         let jobs = self.nodes[node].jobs.iter().map(|id| &self.jobs[id]);
         let found = jobs.filter(|job| job.origin != Origin::Submitted);
         found.filter_map(move |job| {
@@ -37,7 +37,7 @@ impl Cluster {
         })
     }
 
-    fn sight(&mut self, node: NodeIndex, sighting: Sighting) {
+    fn sight(&mut self, node: NodeIndex, sighting: ExternalJob) {
         let known =
             self.found_on(node).find(|(_, part)| part.local.as_ref() == Some(&sighting.local));
         let id = match known {
@@ -59,8 +59,8 @@ impl Cluster {
             .extend(local.map(|local| (node, ToAgent::Track { job, local, adopted })));
     }
 
-    fn add_sighting(&mut self, node: NodeIndex, sighting: Sighting) -> JobId {
-        let Sighting { local, key, uid, program, world_size, mut cores, age_s, is_batch } =
+    fn add_sighting(&mut self, node: NodeIndex, sighting: ExternalJob) -> JobId {
+        let ExternalJob { local, key, uid, program, world_size, mut cores, age_s, is_batch } =
             sighting;
         let same = key.clone().and_then(|key| self.found.get(&(uid, key)).copied());
         let id = match same {
@@ -76,12 +76,12 @@ impl Cluster {
                 };
                 let origin =
                     Origin::Found { key: key.clone(), adopted: self.settings.adopts && !is_batch };
-                let id = self.add_job(|id, now| Job {
+                let id = self.add_job(|id, now| ClusterJob {
                     origin,
                     phase: Phase::Running,
                     attempts: 1,
                     started_at: Some(now - age_s),
-                    ..Job::new(id, User { uid, ..User::default() }, submission, now - age_s)
+                    ..ClusterJob::new(id, User { uid, ..User::default() }, submission, now - age_s)
                 });
                 self.found.extend(key.map(|key| ((uid, key), id)));
                 id
@@ -89,7 +89,8 @@ impl Cluster {
         };
         cores.sort_unstable();
         let name = self.node(node).name.clone();
-        let part = Part { node: name, index: node, cores, local: Some(local), ..Part::default() };
+        let part =
+            JobPart { node: name, index: node, cores, local: Some(local), ..JobPart::default() };
         self.change(id).into_iter().for_each(|job| job.parts.push(part.clone()));
         self.place(id);
         id
@@ -99,7 +100,7 @@ impl Cluster {
     pub(super) fn found_by_name(
         &self,
         is_meant: impl Fn(&str) -> bool,
-    ) -> impl Iterator<Item = &Job> {
+    ) -> impl Iterator<Item = &ClusterJob> {
         self.placed().filter(move |job| {
             job.parts.iter().any(|it| it.local.as_deref().is_some_and(&is_meant))
         })

@@ -6,7 +6,7 @@ use std::time::Duration;
 use lockstep_model::{Description, JobId, JobState, Progress, StopWith, Submission, User};
 use serde::{Deserialize, Serialize};
 
-use super::{NodeIndex, Wait};
+use super::{NodeIndex, WaitReason};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Phase {
@@ -31,7 +31,7 @@ pub(super) enum Origin {
 
 /// A job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Job {
+pub struct ClusterJob {
     /// Its id.
     pub id: JobId,
     /// Whose it is.
@@ -39,7 +39,7 @@ pub struct Job {
     /// What was asked for.
     pub submission: Submission,
     /// Where it runs or ran. The first node runs the command.
-    pub parts: Vec<Part>,
+    pub parts: Vec<JobPart>,
     /// How often it has been started.
     pub attempts: u32,
     pub(super) origin: Origin,
@@ -57,7 +57,7 @@ pub struct Job {
     /// How much of its time limit it has used.
     pub(super) used_s: f64,
     #[serde(skip)]
-    pub(super) wait: Wait,
+    pub(super) wait: WaitReason,
     /// Whether its first node has said that the command was started.
     #[serde(skip)]
     pub(super) begun: bool,
@@ -72,7 +72,7 @@ pub struct Job {
 /// A job's part on one node.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Part {
+pub struct JobPart {
     /// The node's name.
     pub node: String,
     /// The node.
@@ -98,7 +98,7 @@ pub struct Part {
     pub(super) progress: Progress,
 }
 
-impl Job {
+impl ClusterJob {
     pub(super) fn new(id: JobId, user: User, submission: Submission, submitted_at: f64) -> Self {
         Self {
             id,
@@ -117,7 +117,7 @@ impl Job {
             ended_at: None,
             bytes: 0,
             used_s: 0.0,
-            wait: Wait::default(),
+            wait: WaitReason::default(),
             begun: false,
             grace: None,
             said: Description::default(),
@@ -138,7 +138,7 @@ impl Job {
     }
 
     /// Why it waits, if it does.
-    pub fn wait(&self) -> Option<Wait> {
+    pub fn wait(&self) -> Option<WaitReason> {
         (self.phase == Phase::Queued).then_some(self.wait)
     }
 
@@ -166,11 +166,11 @@ impl Job {
         !matches!(self.origin, Origin::Found { adopted: false, .. })
     }
 
-    pub(super) fn live_parts(&self) -> impl Iterator<Item = &Part> {
+    pub(super) fn live_parts(&self) -> impl Iterator<Item = &JobPart> {
         self.parts.iter().filter(|part| !part.done)
     }
 
-    pub(super) fn part_on(&mut self, node: NodeIndex) -> Option<&mut Part> {
+    pub(super) fn part_on(&mut self, node: NodeIndex) -> Option<&mut JobPart> {
         self.parts.iter_mut().find(|part| part.index == node && !part.done)
     }
 }

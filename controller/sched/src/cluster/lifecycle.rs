@@ -6,11 +6,12 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use lockstep_model::{
-    Allocation, Conclusion, Description, Grant, JobId, JobState, Peer, Script, Share, ToAgent,
+    Allocation, Conclusion, Description, JobId, JobState, LaunchRequest, Peer, Script, Share,
+    ToAgent,
 };
 
 use super::job::{Origin, Phase};
-use super::{Cluster, Effect, NodeIndex, Part};
+use super::{Cluster, Effect, JobPart, NodeIndex};
 
 /// From asking a job to end until it is killed.
 const GRACE: Duration = Duration::from_secs(10);
@@ -18,7 +19,7 @@ const SIGTERM: u8 = 15;
 /// How often the use of a time limit is saved. A restart forgives the rest.
 const SAVE_USE_EVERY_S: f64 = 60.0;
 /// A job is not started again after this many attempts, since it may be what kills its nodes.
-const MOST_ATTEMPTS: u32 = 5;
+const MAX_ATTEMPTS: u32 = 5;
 
 impl Cluster {
     /// What each of a job's nodes needs to get ready. `token` and `key` are fresh secrets.
@@ -28,22 +29,22 @@ impl Cluster {
         script: &Script,
         token: u64,
         key: &str,
-    ) -> Vec<(NodeIndex, Grant)> {
+    ) -> Vec<(NodeIndex, LaunchRequest)> {
         let Some(job) = self.job(id) else { return Vec::new() };
-        let share = |part: &Part| {
+        let share = |part: &JobPart| {
             let all = self.node(part.index).hardware.cores.iter();
             let cores = all.filter(|core| part.cores.binary_search(&core.index).is_ok());
             Share { node: part.node.clone(), ranks: part.ranks, cores: cores.cloned().collect() }
         };
         let needs = &job.submission.needs;
-        let grant = |(at, part): (usize, &Part)| {
+        let grant = |(at, part): (usize, &JobPart)| {
             let known = if at == 0 { &job.parts[..] } else { std::slice::from_ref(part) };
             let allocation = Allocation {
                 shares: known.iter().map(share).collect(),
                 cores_per_rank: needs.cores_per_task(),
                 has_ranks: needs.ranks.is_some(),
             };
-            let grant = Grant {
+            let grant = LaunchRequest {
                 job: id,
                 cluster: self.id,
                 token,
@@ -70,7 +71,7 @@ impl Cluster {
         nodes.into_iter().for_each(|node| self.end_part(id, node));
     }
 
-    pub(super) fn prepare(&mut self, id: JobId, mut parts: Vec<Part>) {
+    pub(super) fn prepare(&mut self, id: JobId, mut parts: Vec<JobPart>) {
         self.dequeue(id);
         parts.iter_mut().for_each(|part| part.node.clone_from(&self.node(part.index).name));
         self.jobs.entry(id).and_modify(|job| (job.phase, job.parts) = (Phase::Preparing, parts));
@@ -109,7 +110,7 @@ impl Cluster {
         &mut self,
         id: JobId,
         node: NodeIndex,
-        update: impl FnOnce(&mut Part),
+        update: impl FnOnce(&mut JobPart),
     ) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.part_on(node).map(update);
@@ -127,7 +128,8 @@ impl Cluster {
     }
 
     pub(super) fn prepared(&mut self, id: JobId, node: NodeIndex, address: SocketAddr) {
-        let is_waiting = |job: &super::Job| job.phase == Phase::Preparing && job.verdict.is_none();
+        let is_waiting =
+            |job: &super::ClusterJob| job.phase == Phase::Preparing && job.verdict.is_none();
         let Some(job) = self.jobs.get_mut(&id).filter(|job| is_waiting(job)) else { return };
         job.part_on(node).into_iter().for_each(|part| part.address = Some(address));
         if job.parts.iter().all(|part| part.address.is_some()) {
@@ -152,12 +154,12 @@ impl Cluster {
             (_, Some(_), Some(_)) => {
                 self.order(
                     node,
-                    ToAgent::Signal { job: id, signal: SIGTERM.into(), group_had_it_at: None },
+                    ToAgent::Signal { job: id, signal: SIGTERM.into(), group_signalled_at: None },
                 );
             }
             (Origin::Submitted, None, _) if is_first => {
                 let peer =
-                    |part: &Part| Some(Peer { node: part.node.clone(), address: part.address? });
+                    |part: &JobPart| Some(Peer { node: part.node.clone(), address: part.address? });
                 let peers = job.parts.iter().filter_map(peer).collect();
                 self.unsaved.orders.push((node, ToAgent::Begin(id, peers)));
             }
@@ -228,7 +230,7 @@ impl Cluster {
         let reason = format!("node {} {cause}", self.node(node).name);
         let is_here = self.nodes[node].jobs.contains(&id);
         let Some(job) = self.change(id).filter(|_| is_here) else { return };
-        let may_repeat = job.submission.requeue && job.attempts < MOST_ATTEMPTS;
+        let may_repeat = job.submission.requeue && job.attempts < MAX_ATTEMPTS;
         let is_news = job.origin == Origin::Submitted && job.verdict.is_none();
         if is_news {
             let is_queued_again = job.phase == Phase::Preparing || may_repeat;

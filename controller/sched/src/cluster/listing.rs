@@ -3,11 +3,11 @@
 use lockstep_model::{JobDetail, JobInfo, NodeInfo, Selection};
 
 use super::job::{Origin, Phase};
-use super::{Cluster, Job};
+use super::{Cluster, ClusterJob};
 
 impl Cluster {
     /// A job, live or stored, as a user may see it.
-    pub fn describe(&self, uid: u32, job: &Job) -> JobInfo {
+    pub fn describe(&self, uid: u32, job: &ClusterJob) -> JobInfo {
         let asked = &job.submission;
         let away = job
             .live_parts()
@@ -59,8 +59,8 @@ impl Cluster {
     }
 
     /// The first of the jobs that are on nodes and then of those that wait, and how many there are.
-    pub fn select(&self, selection: &Selection) -> (Vec<&Job>, usize) {
-        let is_selected = |job: &&Job| selection.uid.is_none_or(|uid| uid == job.user.uid);
+    pub fn select(&self, selection: &Selection) -> (Vec<&ClusterJob>, usize) {
+        let is_selected = |job: &&ClusterJob| selection.uid.is_none_or(|uid| uid == job.user.uid);
         let selected = self.placed().chain(self.queued()).filter(is_selected);
         let of_user = |uid| self.queued_by_user.get(&uid).map_or(0, |&(count, _)| count);
         let queued = selection.uid.map_or(self.queue.len(), of_user);

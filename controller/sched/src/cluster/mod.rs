@@ -22,13 +22,13 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
-pub use backfill::{Choice, Wait};
-pub use job::{Job, Part};
+pub use backfill::{NodeChoice, WaitReason};
+pub use job::{ClusterJob, JobPart};
 use job::{Origin, Phase};
 use lockstep_model::{JobEnd, JobId, Time, ToAgent};
 use nodes::Node;
 pub use nodes::{NodeIndex, NodeRecord};
-pub use room::MOST_SHARING;
+pub use room::MAX_SHARING;
 use room::Room;
 use sharing::Sharing;
 
@@ -38,21 +38,21 @@ use crate::policy::{Policy, SliceError, check_slice};
 pub const TICK: Duration = Duration::from_millis(100);
 
 /// A controller that stood still for longer holds the rest against neither nodes nor jobs.
-const LONGEST_TICK: Duration = Duration::from_secs(1);
+const MAX_TICK: Duration = Duration::from_secs(1);
 
 /// How a cluster is run.
 #[derive(Clone, Debug)]
-pub struct Settings {
+pub struct ClusterSettings {
     /// How jobs share cores.
     pub policy: Policy,
     /// The length of a job's turn.
     pub slice: Duration,
-    /// The most jobs on one core, up to [`MOST_SHARING`].
+    /// The most jobs on one core, up to [`MAX_SHARING`].
     pub share: u16,
     /// For how long a node may be out of reach before its jobs are given up.
     pub node_timeout: Duration,
     /// The most jobs that may wait. One ordinary user may have half of them.
-    pub most_queued: usize,
+    pub max_queued: usize,
     /// Whether jobs that something else started, other than a batch system, are adopted unasked.
     pub adopts: bool,
     /// The user who, like root, may do anything.
@@ -61,7 +61,7 @@ pub struct Settings {
 
 /// What a store holds.
 #[derive(Debug, Default)]
-pub struct Stored {
+pub struct StoredState {
     /// Random, and made with the store.
     pub cluster: u64,
     /// The highest id ever given out.
@@ -69,7 +69,7 @@ pub struct Stored {
     /// Every node.
     pub nodes: Vec<NodeRecord>,
     /// The jobs that have not ended.
-    pub jobs: Vec<Job>,
+    pub jobs: Vec<ClusterJob>,
 }
 
 /// What has to be written to the store, all or nothing.
@@ -77,7 +77,7 @@ pub struct Changes<'a> {
     /// The highest id ever given out.
     pub last_id: u64,
     /// New and changed jobs.
-    pub jobs: Vec<&'a Job>,
+    pub jobs: Vec<&'a ClusterJob>,
     /// New and changed nodes.
     pub nodes: Vec<&'a NodeRecord>,
     /// The names of nodes that have been removed.
@@ -110,14 +110,14 @@ struct Unsaved {
 
 /// The state machine.
 pub struct Cluster {
-    settings: Settings,
+    settings: ClusterSettings,
     id: u64,
     last_id: u64,
     now: Time,
     unix_s: f64,
     last_tick: Option<Time>,
     /// Those that have not ended, or whose end has not been saved.
-    jobs: BTreeMap<JobId, Box<Job>>,
+    jobs: BTreeMap<JobId, Box<ClusterJob>>,
     queue: BTreeSet<(Reverse<i32>, JobId)>,
     /// How many jobs, and how many bytes.
     queued_by_user: HashMap<u32, (usize, usize)>,
@@ -136,8 +136,8 @@ pub struct Cluster {
 
 impl Cluster {
     /// Takes up where `stored` left off. Running jobs are taken to run on until their nodes say.
-    pub fn new(mut settings: Settings, stored: Stored) -> Result<Self, SliceError> {
-        let most = if settings.policy == Policy::Serial { 1 } else { MOST_SHARING };
+    pub fn new(mut settings: ClusterSettings, stored: StoredState) -> Result<Self, SliceError> {
+        let most = if settings.policy == Policy::Serial { 1 } else { MAX_SHARING };
         settings.share = settings.share.clamp(1, most);
         check_slice(settings.slice, settings.share.into())?;
         let mut cluster = Self {
@@ -166,7 +166,7 @@ impl Cluster {
     }
 
     /// How it is run.
-    pub fn settings(&self) -> &Settings {
+    pub fn settings(&self) -> &ClusterSettings {
         &self.settings
     }
 
@@ -178,7 +178,7 @@ impl Cluster {
     /// Renews leases, and acts on what has run out of time.
     pub fn tick(&mut self) {
         let last = self.last_tick.replace(self.now).unwrap_or(self.now);
-        let elapsed = self.now.since(last).min(LONGEST_TICK);
+        let elapsed = self.now.since(last).min(MAX_TICK);
         self.sharing.renew(self.now);
         self.age_nodes(elapsed);
         self.age_jobs(elapsed);
@@ -201,7 +201,7 @@ impl Cluster {
     }
 
     /// The store is up to date. Returns the jobs that have ended, which only it knows from now on.
-    pub fn saved(&mut self) -> Vec<Job> {
+    pub fn saved(&mut self) -> Vec<ClusterJob> {
         let Unsaved { jobs, orders, .. } = std::mem::take(&mut self.unsaved);
         self.effects.extend(orders.into_iter().map(|(node, order)| Effect::Order(node, order)));
         let over: Vec<JobId> = jobs
@@ -225,17 +225,17 @@ impl Cluster {
     }
 
     /// A job that has not ended.
-    pub fn job(&self, id: JobId) -> Option<&Job> {
+    pub fn job(&self, id: JobId) -> Option<&ClusterJob> {
         self.jobs.get(&id).map(Box::as_ref)
     }
 
     /// The jobs that are on nodes.
-    pub fn placed(&self) -> impl Iterator<Item = &Job> {
+    pub fn placed(&self) -> impl Iterator<Item = &ClusterJob> {
         self.placed.iter().filter_map(|&id| self.job(id))
     }
 
     /// The jobs that wait, in their order.
-    pub fn queued(&self) -> impl Iterator<Item = &Job> {
+    pub fn queued(&self) -> impl Iterator<Item = &ClusterJob> {
         self.queue.iter().filter_map(|&(_, id)| self.job(id))
     }
 
@@ -244,13 +244,13 @@ impl Cluster {
     }
 
     /// For a change that must be saved.
-    fn change(&mut self, id: JobId) -> Option<&mut Job> {
+    fn change(&mut self, id: JobId) -> Option<&mut ClusterJob> {
         let job = self.jobs.get_mut(&id)?;
         self.unsaved.jobs.insert(id);
         Some(job)
     }
 
-    fn add_job(&mut self, make: impl FnOnce(JobId, f64) -> Job) -> JobId {
+    fn add_job(&mut self, make: impl FnOnce(JobId, f64) -> ClusterJob) -> JobId {
         self.last_id += 1;
         let id = JobId(self.last_id);
         self.jobs.insert(id, make(id, self.unix_s).into());
@@ -275,7 +275,7 @@ impl Cluster {
         }
     }
 
-    fn restore(&mut self, mut job: Job) {
+    fn restore(&mut self, mut job: ClusterJob) {
         let id = job.id;
         for part in &mut job.parts {
             let unknown = || NodeRecord { name: part.node.clone(), ..NodeRecord::default() };

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use lockstep_model::{Hardware, Hello, Holding, JobId, NodeState, ToAgent, ToController};
+use lockstep_model::{Hardware, Hello, InventoryEntry, JobId, NodeState, ToAgent, ToController};
 use serde::{Deserialize, Serialize};
 
 use super::job::{Origin, Phase};
@@ -160,7 +160,7 @@ impl Cluster {
     /// Takes in what a connected node says.
     pub fn hear(&mut self, index: NodeIndex, fact: ToController) {
         match fact {
-            ToController::Holding(holdings) => self.reconcile(index, &holdings),
+            ToController::JobInventory(holdings) => self.reconcile(index, &holdings),
             _ if !self.nodes[index].is_up() => {}
             ToController::Prepared(job, address) => self.prepared(job, index, address),
             ToController::Refused(job, reason) => {
@@ -173,8 +173,8 @@ impl Cluster {
                 self.update_part(job, index, |part| part.schedulable = schedulable);
             }
             ToController::Described(job, description) => self.described(job, index, description),
-            ToController::Census(census) => self.sharing.count(self.now, index, &census),
-            ToController::Beat(beat) => self.beat(index, beat),
+            ToController::UsageSample(census) => self.sharing.count(self.now, index, &census),
+            ToController::Heartbeat(beat) => self.beat(index, beat),
             ToController::Warning(text) => self.warn(index, &text),
             // These are for `lockstep run`.
             ToController::Totals(_)
@@ -245,11 +245,11 @@ impl Cluster {
     }
 
     /// Brings a node's jobs and ours into agreement, whatever was lost between us.
-    fn reconcile(&mut self, index: NodeIndex, holdings: &[Holding]) {
+    fn reconcile(&mut self, index: NodeIndex, holdings: &[InventoryEntry]) {
         self.nodes[index].link = Link::Up;
         self.nodes[index].strays.clear();
         let mut missing = self.nodes[index].jobs.clone();
-        for &Holding { job: id, cluster, schedulable, description } in holdings {
+        for &InventoryEntry { job: id, cluster, schedulable, description } in holdings {
             let expected =
                 self.job(id).map(|job| (job.origin == Origin::Submitted).then_some(self.id));
             if expected == Some(cluster) && missing.remove(&id) {

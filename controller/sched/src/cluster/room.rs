@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use lockstep_model::Needs;
 
-use super::{NodeIndex, NodeRecord, Part};
+use super::{JobPart, NodeIndex, NodeRecord};
 
 /// The most jobs that may be put on one core.
-pub const MOST_SHARING: u16 = 8;
+pub const MAX_SHARING: u16 = 8;
 
 /// What jobs have taken of one node.
 #[derive(Clone, Debug, Default)]
@@ -18,10 +18,10 @@ pub(super) struct Room {
     name: (usize, Arc<str>),
     /// Logical numbers, ascending.
     cores: Vec<u32>,
-    /// The jobs on each. One that is alone counts as [`MOST_SHARING`].
+    /// The jobs on each. One that is alone counts as [`MAX_SHARING`].
     load: Vec<u16>,
     /// How many cores have each load below that.
-    counts: [u32; MOST_SHARING as usize],
+    counts: [u32; MAX_SHARING as usize],
     memory: u64,
     pub(super) used: u64,
     /// What a job that does not say is taken to use for each core: all can then be shared.
@@ -76,19 +76,19 @@ impl Room {
         self.cores.len() as u32 - self.counts[0]
     }
 
-    pub(super) fn take(&mut self, part: &Part, is_alone: bool) {
+    pub(super) fn take(&mut self, part: &JobPart, is_alone: bool) {
         self.used = self.used.saturating_add(part.memory_bytes);
         self.shift(part, is_alone, u16::saturating_add);
     }
 
-    pub(super) fn give_back(&mut self, part: &Part, is_alone: bool) {
+    pub(super) fn give_back(&mut self, part: &JobPart, is_alone: bool) {
         self.used = self.used.saturating_sub(part.memory_bytes);
         self.shift(part, is_alone, u16::saturating_sub);
     }
 
-    fn shift(&mut self, part: &Part, is_alone: bool, by: fn(u16, u16) -> u16) {
+    fn shift(&mut self, part: &JobPart, is_alone: bool, by: fn(u16, u16) -> u16) {
         for at in part.cores.iter().filter_map(|core| self.cores.binary_search(core).ok()) {
-            self.load[at] = by(self.load[at], if is_alone { MOST_SHARING } else { 1 });
+            self.load[at] = by(self.load[at], if is_alone { MAX_SHARING } else { 1 });
         }
         self.recount();
     }
@@ -125,7 +125,7 @@ impl Room {
         (cores / needs.cores_per_task()).min(needs.ranks_per_node.unwrap_or(u32::MAX))
     }
 
-    fn seat(&self, index: NodeIndex, ranks: u32, needs: &Needs) -> Part {
+    fn seat(&self, index: NodeIndex, ranks: u32, needs: &Needs) -> JobPart {
         let count =
             if needs.exclusive { usize::MAX } else { (ranks * needs.cores_per_task()) as usize };
         let mut by_load: Vec<(u16, u32)> =
@@ -134,7 +134,7 @@ impl Room {
         let mut cores: Vec<u32> = by_load.into_iter().take(count).map(|(_, core)| core).collect();
         cores.sort_unstable();
         let memory_bytes = needs.memory_bytes.unwrap_or(self.usual_memory * cores.len() as u64);
-        Part { index, ranks, cores, memory_bytes, ..Part::default() }
+        JobPart { index, ranks, cores, memory_bytes, ..JobPart::default() }
     }
 }
 
@@ -175,7 +175,7 @@ impl Rooms<'_> {
         demand: &Demand,
         share: u16,
         choose: impl FnOnce(&[NodeIndex], usize) -> Option<Vec<NodeIndex>>,
-    ) -> Option<Vec<Part>> {
+    ) -> Option<Vec<JobPart>> {
         let ((able, count), level) = (1..=share)
             .find_map(|level| Some((self.survey(demand, level, Assume::Nothing)?, level)))?;
         let mut left = demand.needs.tasks();
@@ -200,7 +200,7 @@ impl Rooms<'_> {
         let capacity = |at: usize| self.0[chosen[at]].capacity(demand, level, Assume::Nothing);
         let mut order: Vec<usize> = (0..count).collect();
         order.sort_by_cached_key(|&at| capacity(at));
-        let mut parts = vec![Part::default(); count];
+        let mut parts = vec![JobPart::default(); count];
         for (done, at) in order.into_iter().enumerate() {
             let ranks = capacity(at).min(left.div_ceil((count - done) as u32));
             left -= ranks;

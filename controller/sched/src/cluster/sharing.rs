@@ -7,10 +7,10 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
-use lockstep_model::{Activity, Census, Description, JobId, Plan, Plans, Time};
+use lockstep_model::{Description, JobId, JobUsage, Plan, Plans, Time, UsageSample};
 
 use super::NodeIndex;
-use crate::policy::{LONGEST_FREEZE, Policy, SHORTEST_SLICE};
+use crate::policy::{MAX_FREEZE, MIN_SLICE, Policy};
 use crate::scheduler::{Action, Event, Scheduler};
 
 /// The controller hears no more than one census in this time, however many nodes there are.
@@ -32,7 +32,7 @@ struct Row {
     description: Description,
     /// How many parts its jobs have, and those that have been counted since its last census.
     parts: usize,
-    counted: BTreeMap<(JobId, NodeIndex), (Time, Activity)>,
+    counted: BTreeMap<(JobId, NodeIndex), (Time, JobUsage)>,
 }
 
 struct Group {
@@ -112,7 +112,7 @@ impl Sharing {
     }
 
     /// Takes in a node's census. A scheduler hears of its rows once all their parts are counted.
-    pub(super) fn count(&mut self, now: Time, node: NodeIndex, census: &Census) {
+    pub(super) fn count(&mut self, now: Time, node: NodeIndex, census: &UsageSample) {
         let mut touched = BTreeSet::new();
         for (id, &activity) in &census.jobs {
             let seat = self
@@ -178,8 +178,8 @@ impl Sharing {
         Plans {
             plans: plans.filter(|plan| !plan.slots.is_empty()).collect(),
             spread: here.copied().filter(|id| self.members[id].cores.len() > 1).collect(),
-            census_every: (self.policy == Policy::Adaptive && !serials.is_empty())
-                .then(|| Census::EVERY.max(CENSUS_SPACING * self.on_node.len() as u32)),
+            usage_interval: (self.policy == Policy::Adaptive && !serials.is_empty())
+                .then(|| UsageSample::EVERY.max(CENSUS_SPACING * self.on_node.len() as u32)),
             ..Plans::default()
         }
     }
@@ -223,7 +223,7 @@ impl Sharing {
         let first = self.serial as usize % rows.len();
         rows.rotate_left(first);
         let rows: BTreeMap<JobId, Row> = (1..).map(JobId).zip(rows).collect();
-        let slice = self.slice.min(LONGEST_FREEZE / (rows.len() as u32 - 1)).max(SHORTEST_SLICE);
+        let slice = self.slice.min(MAX_FREEZE / (rows.len() as u32 - 1)).max(MIN_SLICE);
         let Ok(scheduler) = Scheduler::new(self.policy, slice, rows.keys().copied()) else {
             return;
         };
@@ -261,15 +261,15 @@ impl Group {
     }
 
     /// Ordinary rows are compared, and so go together. Interactive ones are counted more often.
-    fn take_census(&mut self) -> Option<Census> {
+    fn take_census(&mut self) -> Option<UsageSample> {
         let is_counted = |row: &Row| row.counted.len() == row.parts;
         let has_all =
             self.rows.values().all(|row| is_counted(row) || row.description.is_interactive());
         let mut census =
-            Census { at: Time(Duration::MAX), cores: self.cores, jobs: BTreeMap::new() };
+            UsageSample { at: Time(Duration::MAX), cores: self.cores, jobs: BTreeMap::new() };
         for (&name, row) in &mut self.rows {
             if is_counted(row) && (has_all || row.description.is_interactive()) {
-                let (times, parts): (Vec<Time>, Vec<Activity>) =
+                let (times, parts): (Vec<Time>, Vec<JobUsage>) =
                     std::mem::take(&mut row.counted).into_values().unzip();
                 census.at = times.into_iter().fold(census.at, Time::min);
                 census.jobs.insert(name, sum(&parts));
@@ -279,13 +279,13 @@ impl Group {
     }
 }
 
-fn sum(parts: &[Activity]) -> Activity {
+fn sum(parts: &[JobUsage]) -> JobUsage {
     let ranks = parts.iter().map(|part| part.ranks).fold(0, u32::saturating_add);
-    let weight = |part: &Activity| match ranks {
+    let weight = |part: &JobUsage| match ranks {
         0 => 1.0 / parts.len() as f64,
         _ => f64::from(part.ranks) / f64::from(ranks),
     };
-    Activity {
+    JobUsage {
         ranks,
         running_s: parts.iter().map(|part| part.running_s * weight(part)).sum(),
         cpu_s: parts.iter().map(|part| part.cpu_s).sum(),

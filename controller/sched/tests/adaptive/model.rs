@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lockstep_model::{Activity, Census, Description, JobId, Plan, Time};
+use lockstep_model::{Description, JobId, JobUsage, Plan, Time, UsageSample};
 use lockstep_sched::{Account, Action, Event, Policy, Scheduler};
 
 const STEP: Duration = Duration::from_millis(5);
@@ -42,7 +42,7 @@ pub struct Job {
     pub longest_freeze: Duration,
     frozen_for: Duration,
     steps: f64,
-    activity: Activity,
+    activity: JobUsage,
     interactive: bool,
 }
 
@@ -63,7 +63,7 @@ impl World {
             longest_freeze: Duration::ZERO,
             frozen_for: Duration::ZERO,
             steps: 0.0,
-            activity: Activity { ranks: 2, calls_per_step: 2, exact: true, ..Activity::default() },
+            activity: JobUsage { ranks: 2, calls_per_step: 2, exact: true, ..JobUsage::default() },
             interactive: false,
         };
         let scheduler =
@@ -122,7 +122,7 @@ impl World {
         let is_urgent = self.jobs.iter().any(|job| job.interactive);
         self.census_at = self.now + Duration::from_millis(if is_urgent { 25 } else { 100 });
         let jobs = (0..).map(JobId).zip(self.jobs.iter().map(|job| job.activity)).collect();
-        self.scheduler.observe(self.now, &Census { at: self.now, cores: 2, jobs });
+        self.scheduler.observe(self.now, &UsageSample { at: self.now, cores: 2, jobs });
     }
 
     fn step(&mut self) {

@@ -6,8 +6,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use lockstep_model::JobState::{Completed, Pending, Running, Timeout};
-use lockstep_model::{Act, Beat, JobId, JobState, Needs, Sighting, Submission, ToController};
-use lockstep_sched::cluster::Wait;
+use lockstep_model::{
+    Act, ExternalJob, Heartbeat, JobId, JobState, Needs, Submission, ToController,
+};
+use lockstep_sched::cluster::WaitReason;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use world::{MEMORY, NODE_TIMEOUT, World, job, ranks};
@@ -28,7 +30,7 @@ fn idle_cores_are_used_before_any_is_shared() {
         [("n0".into(), vec![0, 1, 2]), ("n1".into(), vec![0, 1, 2])]
     );
     let third = world.start(job(ranks(3), None));
-    assert_eq!(world.job(third).wait(), Some(Wait::Cores));
+    assert_eq!(world.job(third).wait(), Some(WaitReason::Cores));
 }
 
 #[test]
@@ -36,11 +38,11 @@ fn jobs_share_only_if_their_memory_fits_and_neither_is_exclusive() {
     let mut world = World::new(1, 2, 2);
     let big = || job(Needs { memory_bytes: Some(MEMORY * 3 / 4), ..ranks(2) }, None);
     let [first, second] = [big(), big()].map(|it| world.start(it));
-    assert_eq!(world.job(second).wait(), Some(Wait::Memory));
+    assert_eq!(world.job(second).wait(), Some(WaitReason::Memory));
     world.cluster.act(0, second, Act::Cancel).unwrap();
     let alone =
         world.start(job(Needs { exclusive: true, memory_bytes: Some(1), ..ranks(1) }, None));
-    assert_eq!(world.job(alone).wait(), Some(Wait::Cores));
+    assert_eq!(world.job(alone).wait(), Some(WaitReason::Cores));
     world.exit(first);
     let small = world.start(job(ranks(1), None));
     assert_eq!([alone, small].map(|id| world.state(id)), [Running, Pending]);
@@ -117,20 +119,20 @@ fn adopting_spares_a_batch_systems_job_and_keeps_freezes_short() {
     world.restart_with(|it| (it.adopts, it.slice) = (true, Duration::from_secs(5)));
     world.connect(0);
     world.settle();
-    let sighting = |number: u32| Sighting {
+    let sighting = |number: u32| ExternalJob {
         local: number.to_string(),
         cores: vec![0],
         is_batch: number == 1,
-        ..Sighting::default()
+        ..ExternalJob::default()
     };
-    let beat = Beat { found: (1..=6).map(sighting).collect(), ..Beat::default() };
-    world.cluster.hear(0, ToController::Beat(beat));
+    let beat = Heartbeat { found: (1..=6).map(sighting).collect(), ..Heartbeat::default() };
+    world.cluster.hear(0, ToController::Heartbeat(beat));
     world.settle();
     assert_eq!([1, 2].map(|id| world.state(JobId(id))), [JobState::Observed, Running]);
     let [plan] = &world.agents[0].plans.plans[..] else { panic!("there is no one plan") };
     assert!(!plan.names(JobId(1)));
     let lengths: Vec<Duration> = plan.slots.iter().map(|slot| slot.length).collect();
-    assert_eq!(lengths, [lockstep_sched::LONGEST_FREEZE / 4; 5]);
+    assert_eq!(lengths, [lockstep_sched::MAX_FREEZE / 4; 5]);
 }
 
 #[test]
@@ -148,7 +150,10 @@ fn a_node_is_removed_only_without_its_agent_and_jobs_and_can_come_back() {
     assert_eq!(remove(&mut world, 0).unwrap_err(), "there is no node \"n0\"");
 
     let wide = world.start(job(ranks(2), None));
-    assert_eq!((names(&world), world.job(wide).wait()), (vec!["n1".into()], Some(Wait::TooLarge)));
+    assert_eq!(
+        (names(&world), world.job(wide).wait()),
+        (vec!["n1".into()], Some(WaitReason::TooLarge))
+    );
     world.connect(0);
     world.settle();
     assert_eq!(world.state(wide), Running);
@@ -168,7 +173,7 @@ enum Step {
     Reboot(usize),
     Restart,
     Disk(bool),
-    Wait(u32),
+    WaitReason(u32),
 }
 
 fn step() -> impl Strategy<Value = Step> {
@@ -183,7 +188,7 @@ fn step() -> impl Strategy<Value = Step> {
         1 => (0..3_usize).prop_map(Step::Reboot),
         1 => Just(Step::Restart),
         2 => prop::bool::weighted(0.3).prop_map(Step::Disk),
-        2 => (1..40_u32).prop_map(Step::Wait),
+        2 => (1..40_u32).prop_map(Step::WaitReason),
     ]
 }
 
@@ -212,7 +217,7 @@ proptest! {
                 Step::Reboot(node) => world.reboot(node),
                 Step::Restart => world.restart_controller(),
                 Step::Disk(is_full) => world.is_disk_full = is_full,
-                Step::Wait(ticks) => (0..ticks).for_each(|_| world.tick()),
+                Step::WaitReason(ticks) => (0..ticks).for_each(|_| world.tick()),
             }
             let mut load: BTreeMap<_, u32> = BTreeMap::new();
             for node in world.cluster.nodes() {

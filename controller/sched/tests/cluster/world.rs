@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use lockstep_model::{
-    Conclusion, Core, Exit, Hardware, Hello, Holding, JobEnd, JobId, JobState, Needs, PROTOCOLS,
-    Plans, Script, Submission, Time, ToAgent, ToController, User,
+    Conclusion, Core, Exit, Hardware, Hello, InventoryEntry, JobEnd, JobId, JobState, Needs,
+    PROTOCOLS, Plans, Script, Submission, Time, ToAgent, ToController, User,
 };
 use lockstep_sched::Policy;
 use lockstep_sched::cluster::{
-    Cluster, Effect, Job, NodeIndex, NodeRecord, Settings, Stored, TICK,
+    Cluster, ClusterJob, ClusterSettings, Effect, NodeIndex, NodeRecord, StoredState, TICK,
 };
 
 pub const MEMORY: u64 = 64 << 30;
@@ -57,17 +57,18 @@ pub fn ranks(ranks: u32) -> Needs {
 
 impl World {
     pub fn new(nodes: usize, cores: u32, share: u16) -> Self {
-        let settings = Settings {
+        let settings = ClusterSettings {
             policy: Policy::Gang,
             slice: Duration::from_millis(100),
             share,
             node_timeout: NODE_TIMEOUT,
-            most_queued: 1000,
+            max_queued: 1000,
             adopts: false,
             operator: 0,
         };
         let cluster =
-            Cluster::new(settings, Stored { cluster: CLUSTER, ..Stored::default() }).unwrap();
+            Cluster::new(settings, StoredState { cluster: CLUSTER, ..StoredState::default() })
+                .unwrap();
         let agents = (0..nodes).map(|_| Agent::default()).collect();
         let (is_disk_full, runs, now, last_id, jobs, records) = Default::default();
         let mut world =
@@ -91,14 +92,15 @@ impl World {
             .join(Hello { protocols: PROTOCOLS, version, name, identity, hardware, only_user })
             .unwrap();
         let agent = &mut self.agents[node];
-        let holding = |&job| Holding {
+        let holding = |&job| InventoryEntry {
             job,
             cluster: Some(CLUSTER),
             schedulable: true,
             description: Default::default(),
         };
         (agent.index, agent.orders) = (Some(index), VecDeque::new());
-        agent.facts = [ToController::Holding(agent.keepers.keys().map(holding).collect())].into();
+        agent.facts =
+            [ToController::JobInventory(agent.keepers.keys().map(holding).collect())].into();
         for (job, keeper) in agent.keepers.clone() {
             if let Keeper::Ended(exit) = keeper {
                 agent.conclude(job, exit);
@@ -120,11 +122,11 @@ impl World {
         self.restart_with(|_| {});
     }
 
-    pub fn restart_with(&mut self, change: impl FnOnce(&mut Settings)) {
+    pub fn restart_with(&mut self, change: impl FnOnce(&mut ClusterSettings)) {
         let mut settings = self.cluster.settings().clone();
         change(&mut settings);
-        let jobs = self.jobs.values().map(|json| serde_json::from_str::<Job>(json).unwrap());
-        let stored = Stored {
+        let jobs = self.jobs.values().map(|json| serde_json::from_str::<ClusterJob>(json).unwrap());
+        let stored = StoredState {
             cluster: CLUSTER,
             last_id: self.last_id,
             nodes: self.nodes.values().cloned().collect(),
@@ -223,7 +225,7 @@ impl World {
         }
     }
 
-    pub fn job(&self, id: JobId) -> Job {
+    pub fn job(&self, id: JobId) -> ClusterJob {
         self.cluster
             .job(id)
             .cloned()

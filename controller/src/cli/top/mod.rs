@@ -21,7 +21,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use lockstep_model::{Answer, JobTotals, Question};
+use lockstep_model::{Answer, JobTotals, Query};
 use lockstep_report::summary::figures::list as names;
 use lockstep_sys::users::user_name;
 
@@ -82,7 +82,7 @@ impl Source {
     fn fetch(&mut self) -> Result<Scene> {
         let mut parts: BTreeMap<_, (u32, Vec<JobTotals>)> = BTreeMap::new();
         let mut silent = Vec::new();
-        for (node, answer) in self.client.ask(self.job.as_deref(), Question::Live)? {
+        for (node, answer) in self.client.ask(self.job.as_deref(), Query::Live)? {
             let Ok(Answer::Jobs(jobs)) = answer else {
                 silent.push(node);
                 continue;

@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail, ensure};
 use lockstep_model::look::{Look, RankLook};
 use lockstep_model::verdict::{Finding, Verdict};
-use lockstep_model::{Answer, Question};
+use lockstep_model::{Answer, Query};
 use lockstep_observe::Roster;
 use nix::unistd::gethostname;
 use serde::Serialize;
@@ -76,7 +76,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 
 fn of_job(args: &Args, name: &str) -> Result<Diagnosis> {
     let (mut jobs, mut looks, mut silent) = (BTreeSet::new(), Vec::new(), Vec::new());
-    for (node, answer) in args.client.ask(Some(name), Question::Look(args.watch))? {
+    for (node, answer) in args.client.ask(Some(name), Query::Look(args.watch))? {
         match answer {
             Ok(Answer::Look(found)) => found.into_iter().for_each(|(job, look)| {
                 jobs.insert(job);
@@ -105,7 +105,7 @@ fn of_process(args: &Args, pid: u32) -> Result<Diagnosis> {
 
 /// The job that has all of these ranks, with their process ids, on one node.
 fn job_with(client: &Client, ranks: &[(u32, u32)]) -> Option<String> {
-    let answers = client.ask(None, Question::Live).ok()?;
+    let answers = client.ask(None, Query::Live).ok()?;
     let parts = answers.into_iter().flat_map(|(_, answer)| match answer {
         Ok(Answer::Jobs(parts)) => parts,
         _ => Vec::new(),

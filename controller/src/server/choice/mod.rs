@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use lockstep_model::JobId;
 use lockstep_place::{Algorithm, Class, LoggedJob, Profile, Request, Topology};
-use lockstep_sched::cluster::{Choice, Job, NodeIndex};
+use lockstep_sched::cluster::{ClusterJob, NodeChoice, NodeIndex};
 use tracing::{info, warn};
 
 use self::network::Network;
@@ -70,8 +70,8 @@ impl Chooser {
     }
 
     /// The nodes in rank order, or `None` if too few of the candidates can reach one another.
-    pub fn choose(&mut self, choice: Choice, store: &Store) -> Option<Vec<NodeIndex>> {
-        let Choice { cluster, job, mut candidates, count } = choice;
+    pub fn choose(&mut self, choice: NodeChoice, store: &Store) -> Option<Vec<NodeIndex>> {
+        let NodeChoice { cluster, job, mut candidates, count } = choice;
         let Some(network) = &mut self.network else { return Some(candidates[..count].to_vec()) };
 
         let (mut communicating, mut best_is_in_use) = (Vec::new(), false);
@@ -103,7 +103,7 @@ impl Chooser {
     }
 
     /// A job has ended, and its results are in the store.
-    pub fn learn(&mut self, job: &Job, store: &Store) {
+    pub fn learn(&mut self, job: &ClusterJob, store: &Store) {
         let Some(network) = &mut self.network else { return };
         network.end(job.id);
         self.profiles.remove(&job.id);
@@ -119,7 +119,7 @@ impl Chooser {
 }
 
 /// What its comment says, or else what its program did when this user last ran it.
-fn profile_of(job: &Job, store: &Store) -> Profile {
+fn profile_of(job: &ClusterJob, store: &Store) -> Profile {
     let declared = job.submission.comment.as_deref().and_then(|comment| comment.parse().ok());
     let remembered = || {
         store

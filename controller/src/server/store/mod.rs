@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use lockstep_model::{JobEnd, JobId, Script};
 use lockstep_place::Profile;
-use lockstep_sched::cluster::{Changes, Job, Stored};
+use lockstep_sched::cluster::{Changes, ClusterJob, StoredState};
 use lockstep_sys::daemon::ensure_ours;
 use lockstep_sys::random;
 use rusqlite::{Connection, ErrorCode, Params, params};
@@ -50,7 +50,7 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn open(directory: &Path, retention: Retention) -> Result<(Self, Stored)> {
+    pub fn open(directory: &Path, retention: Retention) -> Result<(Self, StoredState)> {
         let path = directory.join(FILE);
         let open = || {
             keep_private(&path)?;
@@ -95,11 +95,11 @@ impl Store {
         Ok(transaction.commit()?)
     }
 
-    fn load(&self) -> Result<Stored> {
+    fn load(&self) -> Result<StoredState> {
         let (cluster, last_id) =
             self.database
                 .query_row("SELECT id, last_job FROM cluster", [], |row| row.try_into())?;
-        Ok(Stored {
+        Ok(StoredState {
             cluster,
             last_id,
             nodes: self.read("SELECT record FROM nodes ORDER BY rowid", [])?,
@@ -157,13 +157,13 @@ impl Store {
             .context("it is missing")
     }
 
-    pub fn job(&self, job: JobId) -> Result<Option<Job>> {
+    pub fn job(&self, job: JobId) -> Result<Option<ClusterJob>> {
         let Ok(id) = i64::try_from(job.0) else { return Ok(None) };
         Ok(self.read("SELECT record FROM jobs WHERE id = ?", [id])?.pop())
     }
 
     /// What the nodes of a job's last attempt observed.
-    pub fn results(&self, job: &Job) -> Result<Vec<JobEnd>> {
+    pub fn results(&self, job: &ClusterJob) -> Result<Vec<JobEnd>> {
         self.read(
             "SELECT result FROM results WHERE job = ? AND attempt = ?",
             params![job.id.0, job.attempts],
@@ -172,14 +172,14 @@ impl Store {
 
     /// Notes how a job's program communicated, for as long as that job is kept. Each user has
     /// habits of their own, so that nobody steers another's jobs.
-    pub fn remember(&self, job: &Job, profile: Profile) -> Result<()> {
+    pub fn remember(&self, job: &ClusterJob, profile: Profile) -> Result<()> {
         let row = params![job.user.uid, job.submission.program, json(&profile)?, job.id.0];
         self.database.prepare_cached("REPLACE INTO habits VALUES (?, ?, ?, ?)")?.execute(row)?;
         Ok(())
     }
 
     /// How a job's program communicated when its user last ran it.
-    pub fn habit(&self, job: &Job) -> Result<Option<Profile>> {
+    pub fn habit(&self, job: &ClusterJob) -> Result<Option<Profile>> {
         let query = "SELECT profile FROM habits WHERE uid = ? AND program = ?";
         Ok(self.read(query, params![job.user.uid, job.submission.program])?.pop())
     }
@@ -189,7 +189,7 @@ impl Store {
         &self,
         uid: Option<u32>,
         limit: usize,
-        mut wants_more: impl FnMut(&Job) -> bool,
+        mut wants_more: impl FnMut(&ClusterJob) -> bool,
     ) -> Result<usize> {
         const CHOSEN: &str = "FROM jobs WHERE ended_at IS NOT NULL AND (?1 IS NULL OR uid = ?1)";
         let query = format!("SELECT record {CHOSEN} ORDER BY ended_at DESC LIMIT ?2");

@@ -1,5 +1,5 @@
 use lockstep_model::{Act, JobState, Submission, User};
-use lockstep_sched::cluster::{Cluster, Settings};
+use lockstep_sched::cluster::{Cluster, ClusterSettings};
 
 use super::*;
 
@@ -8,12 +8,12 @@ const DAY: Duration = Duration::from_secs(86400);
 fn open(directory: &Path) -> Result<(Store, Cluster)> {
     let (store, stored) = Store::open(directory, Retention { age: DAY, jobs: 2 })?;
     let (policy, slice) = (lockstep_sched::Policy::Gang, Duration::from_millis(100));
-    let settings = Settings {
+    let settings = ClusterSettings {
         policy,
         slice,
         share: 2,
         node_timeout: DAY,
-        most_queued: 10,
+        max_queued: 10,
         adopts: false,
         operator: 0,
     };

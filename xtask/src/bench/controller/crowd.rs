@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use lockstep_model::{
-    Activity, Beat, Census, Conclusion, Core, Down, Envelope, Exit, Hardware, Hello, JobEnd, JobId,
-    JobTotals, Needs, PROTOCOLS, Phase, Progress, RankTotals, Reply, Request, Response, Script,
-    Submission, Time, ToAgent, ToController, Up, Welcome,
+    AgentMessage, Conclusion, ControllerMessage, Core, Envelope, Exit, Hardware, Heartbeat, Hello,
+    JobEnd, JobId, JobTotals, JobUsage, Needs, PROTOCOLS, Phase, Progress, RankTotals, Reply,
+    Request, Response, Script, Submission, Time, ToAgent, ToController, UsageSample, Welcome,
 };
 use lockstep_wire::frames::{self, DAEMON_LIMIT, Reader};
 use lockstep_wire::{Key, SecureStream, socket};
@@ -136,39 +136,39 @@ async fn pretend(stream: SecureStream, number: usize) -> Result<()> {
     .await?;
     reader.next::<Welcome>().await?.map_err(|reason| anyhow!(reason))?;
 
-    let (mut jobs, mut facts) = (Jobs::new(), vec![ToController::Holding(Vec::new())]);
+    let (mut jobs, mut facts) = (Jobs::new(), vec![ToController::JobInventory(Vec::new())]);
     let mut beat_at = Instant::now() + BEAT.mul_f64(fastrand::f64());
-    let (mut census_at, mut census_every) = (beat_at, None);
+    let (mut census_at, mut usage_interval) = (beat_at, None);
     loop {
         for fact in facts.drain(..) {
-            frames::send(&mut writer, &Up::Fact(fact)).await?;
+            frames::send(&mut writer, &AgentMessage::Fact(fact)).await?;
         }
         tokio::select! {
             message = reader.next() => match message? {
-                Down::Order(ToAgent::Prepare(grant)) => {
+                ControllerMessage::Order(ToAgent::Prepare(grant)) => {
                     jobs.insert(grant.job, (Instant::now(), None));
                     facts.push(ToController::Prepared(grant.job, ([10, 0, 0, 1], 40_000).into()));
                     facts.push(ToController::Schedulable { job: grant.job, schedulable: true });
                 }
-                Down::Order(ToAgent::Begin(job, _)) => {
+                ControllerMessage::Order(ToAgent::Begin(job, _)) => {
                     jobs.insert(job, (Instant::now(), Some(Duration::from_secs(fastrand::u64(5..300)))));
                     facts.push(ToController::Begun(job));
                 }
-                Down::Order(ToAgent::Kill(job)) => facts.extend(conclude(&mut jobs, job)),
-                Down::Order(ToAgent::Plans(plans)) => census_every = plans.census_every,
+                ControllerMessage::Order(ToAgent::Kill(job)) => facts.extend(conclude(&mut jobs, job)),
+                ControllerMessage::Order(ToAgent::Plans(plans)) => usage_interval = plans.usage_interval,
                 _ => {}
             },
             () = sleep_until(beat_at) => {
                 beat_at += BEAT;
                 let clock_error = Some(Duration::from_micros(50));
-                frames::send(&mut writer, &Up::Ping { sent: now(), clock_error }).await?;
+                frames::send(&mut writer, &AgentMessage::Ping { sent: now(), clock_error }).await?;
                 let progress = Progress { phases: [(Phase::Computing, CORES)].into(), useful_s: 1.0, ..Progress::default() };
-                facts.push(ToController::Beat(Beat { jobs: jobs.keys().map(|&job| (job, progress.clone())).collect(), ..Beat::default() }));
+                facts.push(ToController::Heartbeat(Heartbeat { jobs: jobs.keys().map(|&job| (job, progress.clone())).collect(), ..Heartbeat::default() }));
                 let over = jobs.iter().find(|(_, (began, lasts))| lasts.is_some_and(|it| began.elapsed() > it));
                 facts.extend(over.map(|(&job, _)| job).and_then(|job| conclude(&mut jobs, job)));
             }
-            () = sleep_until(census_at), if census_every.is_some() => {
-                census_at = Instant::now() + census_every.unwrap_or_default();
+            () = sleep_until(census_at), if usage_interval.is_some() => {
+                census_at = Instant::now() + usage_interval.unwrap_or_default();
                 facts.push(census(&jobs));
             }
         }
@@ -179,16 +179,16 @@ async fn pretend(stream: SecureStream, number: usize) -> Result<()> {
 fn census(jobs: &Jobs) -> ToController {
     let activity = |began: &Instant| {
         let running_s = began.elapsed().as_secs_f64() / 2.0;
-        Activity {
+        JobUsage {
             ranks: CORES,
             running_s,
             cpu_s: running_s * f64::from(CORES),
             exact: true,
-            ..Activity::default()
+            ..JobUsage::default()
         }
     };
     let jobs = jobs.iter().map(|(&job, (began, _))| (job, activity(began))).collect();
-    ToController::Census(Census { at: now(), cores: CORES, jobs })
+    ToController::UsageSample(UsageSample { at: now(), cores: CORES, jobs })
 }
 
 fn conclude(jobs: &mut Jobs, job: JobId) -> Option<ToController> {
