@@ -14,11 +14,11 @@ use tokio::sync::mpsc::{self, Receiver, Sender};
 use tokio::sync::watch;
 
 use crate::Caller;
-use crate::engine::{EngineThread, Order, Step};
 use crate::freezer::{Freezer, FreezerChoice, FreezerError};
 use crate::keeper::{Cgroups, link};
 use crate::metrics::{self, Limits};
 use crate::supervisor::{Event, Node, Sharing, Supervisor};
+use crate::time_slicer::{EngineThread, Order, Step};
 
 const CHANNEL_CAPACITY: usize = 64;
 
@@ -92,7 +92,7 @@ impl Agent {
         // SAFETY: no handler is installed.
         unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }.map_err(io::Error::from)?;
 
-        std::sync::LazyLock::force(&crate::launch::FILE_LIMIT);
+        std::sync::LazyLock::force(&crate::spawn::FILE_LIMIT);
 
         // Unbounded, since their writers must not block; there are a few events for each process.
         let (events, inbox) = mpsc::unbounded_channel();

@@ -21,7 +21,7 @@ use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType, sockop
 use nix::sys::time::TimeVal;
 use serde::{Deserialize, Serialize};
 
-use crate::freezer::cgroup::{Cgroup, Version, children, remove_tree, thaw_children};
+use crate::cgroup::{Cgroup, Version, children, remove_tree, thaw_children};
 
 /// A program that starts an agent with a freezer must call [`guard`] when given this argument.
 pub const GUARDIAN_ARGUMENT: &str = "guardian";

@@ -8,25 +8,22 @@
 //!
 //! The supervisor does what is slow, and the engine what must be punctual.
 
-mod activity;
 mod agent;
-mod child;
-mod desk;
-mod engine;
+mod api;
+mod cgroup;
 pub mod freezer;
 mod guardian;
 pub mod keeper;
-mod launch;
 pub mod manuals;
 pub mod metrics;
-mod questions;
-mod rank_search;
+mod spawn;
 mod sudo;
 mod supervisor;
+mod time_slicer;
 mod uplink;
 
 pub use agent::{Agent, AgentOptions, StartError};
-pub use desk::ApiServer;
+pub use api::ApiServer;
 pub use guardian::{GUARDIAN_ARGUMENT, guard};
 pub use sudo::Caller;
 pub use uplink::Uplink;

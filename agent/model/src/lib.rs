@@ -1,7 +1,6 @@
 //! The data that Lockstep's programs share: ids, totals, verdicts and messages. No I/O.
 
 mod accuracy;
-mod activity;
 mod description;
 mod detail;
 mod dialect;
@@ -9,24 +8,25 @@ mod efficiency;
 mod freezer;
 mod hardware;
 mod ids;
+mod job_result;
+mod launch_request;
 mod location;
 pub mod look;
 mod merge;
-mod messages;
-mod node;
 mod os_text;
-mod question;
-mod requests;
+mod plan;
+mod progress;
+mod protocol;
 mod submission;
 mod summary;
 mod sums;
 mod time;
 mod timeline;
 mod totals;
+mod usage;
 pub mod verdict;
 
 pub use accuracy::Accuracy;
-pub use activity::{JobUsage, SharingTotals, UsageSample};
 pub use description::{Description, StopWith};
 pub use detail::{CallSite, Flow, PeerTraffic, PhaseSeries, Traffic};
 pub use dialect::{Dialect, RankFile, RankFileFormat};
@@ -34,18 +34,13 @@ pub use efficiency::Efficiency;
 pub use freezer::FreezerKind;
 pub use hardware::{Core, Hardware};
 pub use ids::JobId;
+pub use job_result::{Exit, JobEnd};
+pub use launch_request::{Allocation, LaunchRequest, Peer, Share};
 pub use location::Location;
-pub use messages::{Exit, JobEnd, Launch, Plan, Plans, Slot, ToAgent, ToController, Turn};
-pub use node::{
-    AgentMessage, Allocation, Conclusion, ControllerMessage, ExternalJob, Heartbeat, Hello,
-    InventoryEntry, LaunchRequest, PROTOCOLS, Peer, Progress, Share, Welcome, agree, with_port,
-};
 pub use os_text::OsText;
-pub use question::{Answer, LiveJob, Query};
-pub use requests::{
-    Act, Envelope, JobDetail, JobInfo, JobState, Listing, NodeInfo, NodeState, Reply, Request,
-    Response, Results, Selection,
-};
+pub use plan::{Plan, Plans, Slot, Turn};
+pub use progress::Progress;
+pub use protocol::*;
 pub use submission::{
     Limits, Logs, MAX_LINE_BYTES, MAX_NAME_BYTES, MAX_RANKS, Needs, Script, Submission, User,
 };
@@ -56,3 +51,4 @@ pub use timeline::{Span, Timeline, Track};
 pub use totals::{
     Bucket, CallTotals, JobTotals, KindHistograms, Phase, RankTotals, Route, Unobserved,
 };
+pub use usage::{JobUsage, SharingTotals, UsageSample};

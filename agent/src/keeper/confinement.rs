@@ -8,8 +8,8 @@ use lockstep_sys::process::Pidfd;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
+use crate::cgroup::{Cgroup, Hierarchy, Version, members, remove_tree, thaw_children};
 use crate::freezer::LAUNCH;
-use crate::freezer::cgroup::{Cgroup, Hierarchy, Version, members, remove_tree, thaw_children};
 
 /// Where processes are moved to, since a v2 cgroup that has any cannot hand out controllers.
 const DAEMON: &str = "daemon";

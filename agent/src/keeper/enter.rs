@@ -20,7 +20,7 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Gid, Pid, Uid, dup2_stderr, dup2_stdout, geteuid, setgid, setgroups, setuid};
 
 use super::{Duty, environment};
-use crate::launch::{LaunchError, explain};
+use crate::spawn::{LaunchError, explain};
 
 /// The `main` of that process. Its arguments are the file with its keeper's duty, and a shell line
 /// to run in place of the job's command. It returns only if it fails.

@@ -3,9 +3,9 @@
 use lockstep_model::JobId;
 use lockstep_sys::clock::now;
 
+use super::job::Leader;
 use super::{Sharing, Supervisor, runs_freely};
-use crate::child::Leader;
-use crate::engine::{Order, Part, Step};
+use crate::time_slicer::{Order, Part, Step};
 
 impl Supervisor {
     pub(super) fn follow_process(&mut self, id: JobId, pid: u32, step: Option<Step>) {

@@ -4,9 +4,9 @@
 //! tasks of [`agents`], of users' requests and of [`metrics`] reach it over one bounded channel.
 
 mod agents;
-mod choice;
 mod metrics;
 mod requests;
+mod selection;
 mod service;
 mod store;
 
@@ -25,7 +25,7 @@ use lockstep_wire::{Key, socket};
 use tokio::net::{TcpListener, UnixListener};
 use tracing::{info, warn};
 
-use self::choice::Chooser;
+use self::selection::Chooser;
 use self::service::Service;
 use self::store::{Retention, Store};
 use crate::cli::options;
@@ -77,7 +77,7 @@ pub struct Args {
     #[arg(long, value_name = "ADDR")]
     metrics: Option<String>,
     #[command(flatten)]
-    choosing: choice::Args,
+    choosing: selection::Args,
 }
 
 #[derive(clap::Args)]

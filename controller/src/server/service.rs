@@ -17,8 +17,8 @@ use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 use tracing::{error, info, warn};
 
 use super::agents::Outgoing;
-use super::choice::Chooser;
 use super::metrics::Metrics;
+use super::selection::Chooser;
 use super::store::Store;
 
 const INBOX: usize = 1024;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Bound;
 
-use super::room::{Assume, Demand, Room, Rooms};
+use super::capacity::{Assume, Demand, Room, Rooms};
 use super::{Cluster, ClusterJob, JobPart, NodeIndex};
 
 /// One pass ends after this many waiting jobs, or shapes of job, or starts.

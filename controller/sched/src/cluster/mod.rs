@@ -9,13 +9,13 @@
 //! 3. Carry out its [`effects`](Cluster::effects).
 
 mod backfill;
+mod capacity;
 mod commands;
-mod found;
+mod external;
 mod job;
 mod lifecycle;
 mod listing;
 mod nodes;
-mod room;
 mod sharing;
 
 use std::cmp::Reverse;
@@ -23,13 +23,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 pub use backfill::{NodeChoice, WaitReason};
+pub use capacity::MAX_SHARING;
+use capacity::Room;
 pub use job::{ClusterJob, JobPart};
 use job::{Origin, Phase};
 use lockstep_model::{JobEnd, JobId, Time, ToAgent};
 use nodes::Node;
 pub use nodes::{NodeIndex, NodeRecord};
-pub use room::MAX_SHARING;
-use room::Room;
 use sharing::Sharing;
 
 use crate::policy::{Policy, SliceError, check_slice};

@@ -6,8 +6,8 @@ use std::time::Duration;
 use lockstep_model::{Hardware, Hello, InventoryEntry, JobId, NodeState, ToAgent, ToController};
 use serde::{Deserialize, Serialize};
 
+use super::capacity::Room;
 use super::job::{Origin, Phase};
-use super::room::Room;
 use super::{Cluster, Effect};
 
 /// How long a node that could not get ready for a job is given none.

@@ -7,8 +7,8 @@ use std::time::Duration;
 use lockstep_model::{Description, StopWith, Time};
 use lockstep_observe::{RankClock, Stage};
 
-use super::gate::{Extent, Gate, Part, Step};
-use super::latch::{Latch, Reason};
+use super::eligibility::{Extent, Gate, Part, Step};
+use super::freeze_state::{Latch, Reason};
 use super::parking::{Counters, Parking};
 use super::warning::Warning;
 use crate::freezer::Leaf;
@@ -203,7 +203,7 @@ impl Job {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::freezer::cgroup::{Cgroup, Version};
+    use crate::cgroup::{Cgroup, Version};
 
     /// A plain command in a directory that looks like a cgroup whose task never stops.
     fn stuck_job() -> (Job, tempfile::TempDir) {

@@ -12,8 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lockstep_model::{
-    AgentMessage, ControllerMessage, Hello, Reply, Request, Response, ToAgent, ToController, User,
-    Welcome,
+    AgentMessage, ControllerMessage, Hello, Reply, Response, ToAgent, ToController, Welcome,
 };
 use lockstep_observe::Observer;
 use lockstep_sys::clock::now;
@@ -28,7 +27,8 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{info, warn};
 
 use self::clock::Clock;
-use crate::{Agent, questions};
+use crate::agent::Agent;
+use crate::api::{Relayed, queries};
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const MAX_RETRY: Duration = Duration::from_secs(4);
@@ -36,9 +36,6 @@ const PING_EVERY: Duration = Duration::from_secs(1);
 const OPENING_PINGS: usize = 4;
 /// How many of the controller's questions are worked on at once. Any more are refused.
 const MAX_QUESTIONS: usize = 16;
-
-/// A local user's request, on its way to the controller.
-pub type Relayed = (User, Request, oneshot::Sender<Response>);
 
 /// How to reach the controller.
 pub struct Uplink {
@@ -161,7 +158,7 @@ impl Connection {
                             let observer: Arc<Observer> = Arc::clone(&agent.observer);
                             answers.spawn_blocking(move || {
                                 let is_asked = |view: &lockstep_observe::JobView| view.launched.is_some_and(|job| jobs.contains(&job));
-                                AgentMessage::Answer(number, questions::answer(&observer, &question, is_asked))
+                                AgentMessage::Answer(number, queries::answer(&observer, &question, is_asked))
                             });
                         }
                     }

@@ -6,11 +6,11 @@ use lockstep_model::{Exit, Launch, ToController};
 use lockstep_observe::JOB_VARIABLE;
 use lockstep_sys::clock::now;
 
+use super::job::{Launched, Leader};
+use super::rank_search::RankSearch;
 use super::{Event, Supervisor, runs_freely};
-use crate::child::{Launched, Leader};
-use crate::engine::Order;
-use crate::launch::{self, LaunchError, Placement};
-use crate::rank_search::RankSearch;
+use crate::spawn::{self, LaunchError, Placement};
+use crate::time_slicer::Order;
 
 impl Supervisor {
     pub(super) fn launch(&mut self, launch: &Launch) {
@@ -46,7 +46,7 @@ impl Supervisor {
         let wait = move || {
             let Ok(pid) = pid.recv() else { return };
             // Only a lost `SIGCHLD` disposition fails; the job is then gone, in a way unknown.
-            let exit = launch::wait_for_exit(pid).unwrap_or(Exit::Code(u8::MAX));
+            let exit = spawn::wait_for_exit(pid).unwrap_or(Exit::Code(u8::MAX));
             let _ = events.send(Event::Exited(job, exit, now()));
         };
         std::thread::Builder::new().name(format!("job-{job}")).spawn(wait).map_err(|error| {
@@ -54,7 +54,7 @@ impl Supervisor {
         })?;
 
         let began = now();
-        let leader = launch::spawn(launch, environment, placement, self.caller.as_ref())?;
+        let leader = spawn::spawn(launch, environment, placement, self.caller.as_ref())?;
         self.observer.follow(job, leader.id());
         let _ = send_pid.send(leader.id());
         let described = (launch.flagged, launch.inherited);

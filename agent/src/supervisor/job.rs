@@ -10,12 +10,12 @@ use nix::sys::signal::Signal;
 use nix::unistd::{getpgid, getpgrp};
 use procfs::process::Stat;
 
-use crate::activity::Meter;
-use crate::engine::{GRACE, Part, Step};
+use super::meter::Meter;
+use super::rank_search::RankSearch;
 use crate::keeper::Order;
-use crate::launch::is_launcher;
-use crate::rank_search::RankSearch;
+use crate::spawn::is_launcher;
 use crate::supervisor::Keeper;
+use crate::time_slicer::{GRACE, Part, Step};
 
 /// How long ranks may outlive the command before the job is reported without their end.
 const LINGER: Duration = Duration::from_secs(2);

@@ -1,14 +1,17 @@
 //! Obeys the controller, and does all that is too slow for the engine: launching, making cgroups
 //! and moving processes.
 //!
-//! This file has the loop, and the end of every job. A job is [`direct`], [`kept`] or [`found`];
-//! all three have [`leaves`] and are counted in a [`census`].
+//! This file has the loop, and the end of every job. A job is [`local`], [`managed`] or [`external`];
+//! all three have [`leaves`] and are counted in a [`usage`] sample.
 
-mod census;
-mod direct;
-mod found;
-mod kept;
+mod external;
+mod job;
 mod leaves;
+mod local;
+mod managed;
+mod meter;
+mod rank_search;
+mod usage;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -24,14 +27,14 @@ use tokio::sync::mpsc::{Receiver, Sender, UnboundedReceiver, UnboundedSender};
 use tokio::sync::watch;
 use tokio::time::MissedTickBehavior;
 
-use self::census::Schedule;
-use self::kept::Concluded;
-pub(crate) use self::kept::{Keeper, Node};
+use self::job::{Launched, Leader};
+use self::managed::Concluded;
+pub(crate) use self::managed::{Keeper, Node};
+use self::usage::Schedule;
 use crate::Caller;
-use crate::child::{Launched, Leader};
-use crate::engine::{EngineThread, Order, Report, Step};
 use crate::freezer::Freezer;
 use crate::keeper::Status;
+use crate::time_slicer::{EngineThread, Order, Report, Step};
 
 /// How often jobs are looked at while they share cores or are ending.
 const TICK: Duration = Duration::from_millis(250);

@@ -8,7 +8,7 @@ use lockstep_sys::process::{Pidfd, pid};
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, killpg};
 
-use super::cgroup::{Cgroup, Version};
+use crate::cgroup::{Cgroup, Version};
 
 /// Freezing and thawing it take one system call, and do not wait for its processes.
 #[derive(Debug)]

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use lockstep_sys::process::{Pidfd, Variables, family};
 use nix::sys::signal::Signal;
 
-use super::cgroup::{Version, children, members};
+use crate::cgroup::{Version, children, members};
 
 /// Something that was frozen.
 #[derive(Debug)]

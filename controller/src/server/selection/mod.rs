@@ -1,6 +1,6 @@
 //! Which of the nodes that would do a job gets: with a topology, those that cost it least.
 
-mod habit;
+mod learned_profile;
 mod network;
 
 use std::collections::HashMap;
@@ -108,8 +108,8 @@ impl Chooser {
         network.end(job.id);
         self.profiles.remove(&job.id);
         let learn = || -> Result<()> {
-            let measured =
-                habit::of(store.results(job)?).filter(|_| !job.submission.program.is_empty());
+            let measured = learned_profile::of(store.results(job)?)
+                .filter(|_| !job.submission.program.is_empty());
             measured.map_or(Ok(()), |profile| store.remember(job, profile))
         };
         if let Err(cause) = learn() {

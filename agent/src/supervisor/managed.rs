@@ -9,11 +9,11 @@ use lockstep_model::{
 use lockstep_sys::clock::now;
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::job::{Launched, Leader};
 use super::{Event, Supervisor, runs_freely};
-use crate::child::{Launched, Leader};
-use crate::engine::Order as EngineOrder;
 use crate::keeper::link::{self, Contact};
 use crate::keeper::{Cgroups, Order, Status};
+use crate::time_slicer::Order as EngineOrder;
 
 /// The most ranks of one job that a node reports, however many launches its script made.
 const MAX_REPORTED: usize = 4096;

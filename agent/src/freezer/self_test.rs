@@ -8,7 +8,7 @@ use lockstep_sys::process::{Sleeper, pid};
 use nix::sched::{CpuSet, sched_getaffinity};
 
 use super::Leaf;
-use super::cgroup::{Cgroup, Hierarchy, remove_tree};
+use crate::cgroup::{Cgroup, Hierarchy, remove_tree};
 
 /// What worked, or why it did not; both are for people.
 pub type Trial = Result<String, String>;

@@ -11,7 +11,7 @@ use lockstep_observe::{Absence, JOB_VARIABLE};
 use lockstep_sys::process::{Variables, family, stat_of};
 use procfs::process::Stat;
 
-use crate::launch::is_launcher;
+use crate::spawn::is_launcher;
 
 /// A launch that goes wrong can be over in 30 ms, and a script can run for days.
 const PAUSES: [Duration; 2] = [Duration::from_millis(2), Duration::from_secs(1)];

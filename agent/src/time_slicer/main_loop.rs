@@ -1,15 +1,4 @@
-//! Carries out the plan, on its own thread and by its own clock.
-//!
-//! This thread alone freezes and thaws. It does nothing slow: the supervisor makes cgroups, moves
-//! processes and hands over open leaves. [`gate`] and [`turns`] hold its decisions.
-
-mod gate;
-mod job;
-mod latch;
-mod mailbox;
-mod parking;
-mod turns;
-mod warning;
+//! The time slicer's thread: it follows the plans, and freezes and thaws each job when that is due.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -17,16 +6,16 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-pub(crate) use gate::{GRACE, Part, Step};
-use lockstep_model::{Description, JobId, Plans, SharingTotals, Time, ToController};
+use lockstep_model::{JobId, Plans, SharingTotals, Time, ToController};
 use lockstep_observe::Notice;
 use lockstep_sys::clock::now;
 
-use self::job::Job;
-use self::mailbox::Mailbox;
-use self::parking::{Counters, Parking};
-use self::turns::Verdicts;
-use crate::freezer::Leaf;
+use super::command_queue::Mailbox;
+use super::job::Job;
+use super::messages::{Order, Report};
+use super::parking::{Counters, Parking};
+use super::turns::Verdicts;
+use super::warning;
 use crate::guardian::{Pulse, SILENCE};
 
 /// The time between pulses. The engine never sleeps for longer, which also ends graces and pauses.
@@ -34,45 +23,6 @@ const BEAT: Duration = Duration::from_millis(200);
 
 /// How long a job that could not be frozen is left alone.
 const BACK_OFF: Duration = Duration::from_secs(10);
-
-/// What the engine is told.
-pub(crate) enum Order {
-    /// A job is about to be launched.
-    Admit(JobId),
-    Describe(JobId, Description),
-    Notice(Notice),
-    AddLeaf(JobId, Part, Leaf),
-    /// Answered by [`Report::LeafRemoved`].
-    RemoveLeaf(JobId, Part),
-    Plans(Plans),
-    /// The answer to [`Report::WarningDue`].
-    Warned(JobId),
-    /// Answered by [`Report::Counted`].
-    Count,
-    /// Answered by [`Report::Totals`].
-    Totals,
-    /// Never freeze this job again.
-    Release(JobId),
-    /// Answered by [`Report::Retired`].
-    Retire(JobId),
-    Stop,
-}
-
-/// What it tells.
-pub(crate) enum Report {
-    /// For the controller.
-    Fact(ToController),
-    /// The job must be told that it is about to be frozen.
-    WarningDue(JobId),
-    /// How long each job had been frozen by then.
-    Counted(Time, BTreeMap<JobId, Duration>),
-    /// Also sent before each [`Retired`](Self::Retired).
-    Totals(SharingTotals),
-    /// The leaf is thawed and closed.
-    LeafRemoved(JobId, Part),
-    /// The job is thawed and forgotten, after this much frozen time.
-    Retired(JobId, Duration),
-}
 
 /// Sends orders to an engine, without blocking.
 #[derive(Clone)]

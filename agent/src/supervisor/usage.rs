@@ -7,8 +7,8 @@ use lockstep_model::{JobId, Time, ToController, UsageSample};
 use lockstep_sys::clock::now;
 
 use super::Supervisor;
-use crate::activity::with_ranks;
-use crate::engine::Order;
+use super::meter::with_ranks;
+use crate::time_slicer::Order;
 
 /// An interactive job's processor time is read this many times as often, to see if it has work.
 const INTERACTIVE_FACTOR: u32 = 4;

@@ -10,11 +10,13 @@ use nix::unistd::geteuid;
 use tokio::net::UnixListener;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
-use crate::questions;
-use crate::uplink::Relayed;
+use super::queries;
 
 /// How many questions are worked on at once, so that users cannot keep the observer from its work.
 const MAX_QUESTIONS: usize = 2;
+
+/// A local user's request, on its way to the controller.
+pub type Relayed = (User, Request, oneshot::Sender<Response>);
 
 /// What the users of one node can ask.
 #[derive(Clone)]
@@ -71,7 +73,7 @@ impl ApiServer {
             let may_see = |view: &JobView| [0, geteuid().as_raw(), view.uid].contains(&uid);
             let is_named =
                 |view: &JobView| name.as_ref().is_none_or(|name| is_part_of(&view.id, name));
-            questions::answer(&self.observer, &question, |view| may_see(view) && is_named(view))
+            queries::answer(&self.observer, &question, |view| may_see(view) && is_named(view))
         });
         Ok(Reply::Answers(vec![(self.node, answer.await.map_err(|error| error.to_string())?)]))
     }

@@ -6,7 +6,7 @@ use lockstep_abi::{Function, Kind};
 use lockstep_model::{JobTotals, JobUsage, Phase, RankTotals, Time};
 use lockstep_sys::process::{cpu_time, family, family_cpu_time};
 
-use crate::launch::is_launcher;
+use crate::spawn::is_launcher;
 
 /// For how long a launcher with no running rank is taken to be starting or ending some.
 const MAX_TRANSIT: Duration = Duration::from_secs(2);

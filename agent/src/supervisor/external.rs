@@ -10,8 +10,8 @@ use nix::sched::sched_getaffinity;
 use procfs::process::Process;
 
 use super::Supervisor;
-use crate::child::{Launched, Leader};
-use crate::engine::Order;
+use super::job::{Launched, Leader};
+use crate::time_slicer::Order;
 
 /// How far above a rank its launcher's daemon is looked for.
 const MAX_WRAPPERS: usize = 8;

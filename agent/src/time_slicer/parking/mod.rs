@@ -1,7 +1,7 @@
 //! Freezes a job's waiting ranks one by one, so that other jobs get the time they would spin.
 
-mod nap;
 mod rule;
+mod timed_park;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -10,10 +10,10 @@ use std::os::fd::BorrowedFd;
 use lockstep_model::Time;
 use lockstep_observe::{Glimpse, RankClock, Watch};
 
-use self::nap::Naps;
 use self::rule::{Ranks, Rule};
-use super::gate::Part;
-use super::latch::{Latch, Reason};
+use self::timed_park::Naps;
+use super::eligibility::Part;
+use super::freeze_state::{Latch, Reason};
 
 /// A look can find a call that rang no bell, and then needs another. Busy ranks must not hold us.
 const MOST_LOOKS: usize = 3;

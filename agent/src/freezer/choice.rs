@@ -1,0 +1,35 @@
+//! Which of the three freezers to use.
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use lockstep_model::FreezerKind;
+
+use crate::cgroup::Version;
+
+/// The cgroup version that a freezer needs.
+pub(crate) const fn cgroup_version(kind: FreezerKind) -> Option<Version> {
+    match kind {
+        FreezerKind::V2 => Some(Version::V2),
+        FreezerKind::V1 => Some(Version::V1),
+        FreezerKind::Signal => None,
+    }
+}
+
+/// Which freezer to use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FreezerChoice {
+    /// The best that works.
+    Auto,
+    /// This one, or an error.
+    Only(FreezerKind),
+}
+
+impl FreezerChoice {
+    /// For the value of `--freezer`.
+    pub fn parser() -> impl TypedValueParser<Value = Self> {
+        let names = ["auto"].into_iter().chain(FreezerKind::ALL.map(FreezerKind::name));
+        PossibleValuesParser::new(names).map(|name| {
+            let kind = FreezerKind::ALL.into_iter().find(|kind| kind.name() == name);
+            kind.map_or(Self::Auto, Self::Only)
+        })
+    }
+}

@@ -1,0 +1,275 @@
+//! Makes the cgroups of jobs and ranks, and moves processes into them.
+//!
+//! These steps are slow. Their result is a [`Leaf`], which freezes and thaws in one system call.
+//!
+//! ```text
+//! OUR CGROUP/lockstep-PID/job-N/launch     the command, its launchers and their daemons
+//!                              /rank-PID   one MPI process and its children
+//! OUR CGROUP/lockstep-PID-job-N-TOKEN/     the same for a job with a keeper, which outlives us
+//! ITS CGROUP/lockstep-PID-rank-PID         one rank of an adopted job
+//! ```
+//!
+//! A batch system's processes are never moved, and are held by signals.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::PathBuf;
+
+use lockstep_model::{FreezerKind, JobId};
+use lockstep_observe::batch_system_of;
+
+use super::choice::{FreezerChoice, cgroup_version};
+use super::freeze::Leaf;
+use crate::cgroup::{self, Cgroup, Version, thaw_children};
+use crate::guardian::{Guardian, Ward};
+use crate::spawn::Placement;
+
+/// Why jobs cannot be frozen.
+#[derive(Debug, thiserror::Error)]
+pub enum FreezerError {
+    /// Nothing is frozen without a guardian.
+    #[error("cannot start the guardian, which thaws jobs if Lockstep dies: {0}")]
+    Guardian(io::Error),
+    /// The freezer does not work here.
+    #[error(
+        "the {} freezer cannot be used: {cause}; `lockstep doctor` lists the freezers that work",
+        kind.name()
+    )]
+    Unusable {
+        /// Which.
+        kind: FreezerKind,
+        /// What went wrong.
+        cause: io::Error,
+    },
+}
+
+/// Where a job's leaves are, if not under our root.
+enum Home {
+    Kept(Version, Cgroup),
+    /// By rank.
+    Borrowed(BTreeMap<u32, Cgroup>),
+}
+
+/// A freezer that works, with its guardian. Dropping it removes its cgroups.
+pub(crate) struct Freezer {
+    kind: FreezerKind,
+    /// `None` when signals do the freezing.
+    root: Option<(Version, Cgroup)>,
+    homes: BTreeMap<JobId, Home>,
+    /// The ranks that signals stop, of which the guardian has heard.
+    signalled: BTreeSet<(JobId, u32)>,
+    guardian: Guardian,
+    fallback_reason: Option<String>,
+}
+
+impl Freezer {
+    pub(crate) fn open(choice: FreezerChoice) -> Result<Self, FreezerError> {
+        let guardian = Guardian::spawn().map_err(FreezerError::Guardian)?;
+        let open = |kind: FreezerKind| match cgroup_version(kind) {
+            Some(version) => make_root(version, &guardian).map(|root| Some((version, root))),
+            None => Leaf::process(std::process::id()).map(|_| None),
+        };
+        let mut refusals = Vec::new();
+        let kind_and_root = match choice {
+            FreezerChoice::Only(kind) => (kind, open(kind)),
+            FreezerChoice::Auto => [FreezerKind::V2, FreezerKind::V1]
+                .into_iter()
+                .find_map(|kind| match open(kind) {
+                    Ok(root) => Some((kind, Ok(root))),
+                    Err(cause) => {
+                        refusals.push(format!("{}: {cause}", kind.name()));
+                        None
+                    }
+                })
+                .unwrap_or_else(|| (FreezerKind::Signal, open(FreezerKind::Signal))),
+        };
+        let (kind, root) = kind_and_root;
+        let root = root.map_err(|cause| FreezerError::Unusable { kind, cause })?;
+        let fallback_reason = (root.is_none() && !refusals.is_empty()).then(|| refusals.join("; "));
+        let (homes, signalled) = Default::default();
+        Ok(Self { kind, root, homes, signalled, guardian, fallback_reason })
+    }
+
+    pub(crate) fn kind(&self) -> FreezerKind {
+        self.kind
+    }
+
+    /// Why no cgroup could be used, if [`FreezerChoice::Auto`] ended up with signals.
+    pub(crate) fn fallback_reason(&self) -> Option<&str> {
+        self.fallback_reason.as_deref()
+    }
+
+    pub(crate) fn guardian(&self) -> &Guardian {
+        &self.guardian
+    }
+
+    /// Makes room for a job, and says where its first process must go.
+    pub(crate) fn add_job(&self, job: JobId) -> io::Result<Placement> {
+        let Some((_, job)) = self.job(job) else { return Ok(Placement::OwnSession) };
+        let launch = job.child(LAUNCH);
+        job.create()?;
+        launch.create()?;
+        launch.open("cgroup.procs").map(Placement::Cgroup)
+    }
+
+    /// Takes on a job whose keeper makes its cgroup, if it has one.
+    pub(crate) fn add_kept(
+        &mut self,
+        job: JobId,
+        place: Option<(Version, Cgroup)>,
+    ) -> io::Result<()> {
+        let Some((version, cgroup)) = place else { return Ok(()) };
+        // An earlier agent may have died together with its guardian.
+        thaw_children(version, cgroup.dir());
+        self.guardian.watch(Ward::Kept(version, cgroup.clone()))?;
+        self.homes.insert(job, Home::Kept(version, cgroup));
+        Ok(())
+    }
+
+    /// Takes on a job that something else started. Its ranks stay under their own cgroups.
+    pub(crate) fn add_found(&mut self, job: JobId) {
+        if self.root.is_some() {
+            self.homes.insert(job, Home::Borrowed(BTreeMap::new()));
+        }
+    }
+
+    /// Gives an MPI process a leaf of its own.
+    pub(crate) fn add_rank(&mut self, job: JobId, pid: u32) -> io::Result<Leaf> {
+        if batch_system_of(pid).is_some() {
+            return self.add_signalled(job, pid);
+        }
+        if let (Some(Home::Borrowed(leaves)), &Some((version, _))) =
+            (self.homes.get_mut(&job), &self.root)
+        {
+            let name = format!("lockstep-{}-{}", std::process::id(), rank_name(pid));
+            let rank = Cgroup::of(version.hierarchy(), pid)?.child(&name);
+            self.guardian.watch(Ward::Borrowed(version, rank.clone()))?;
+            let rank = leaves.entry(pid).or_insert(rank);
+            rank.create()?;
+            rank.admit(pid)?;
+            return Leaf::cgroup(version, rank);
+        }
+        let Some((version, job)) = self.job(job) else { return self.add_signalled(job, pid) };
+        // Whoever moved it, such as a container runtime, counts on its staying there.
+        if !job.holds(version.hierarchy(), pid)? {
+            return Err(io::Error::other("something else has moved it out of the job's cgroup"));
+        }
+        let rank = job.child(&rank_name(pid));
+        rank.create()?;
+        rank.admit(pid)?;
+        Leaf::cgroup(version, &rank)
+    }
+
+    fn add_signalled(&mut self, job: JobId, pid: u32) -> io::Result<Leaf> {
+        let leaf = Leaf::process(pid)?;
+        self.guardian.watch(Ward::Process(pid))?;
+        self.signalled.insert((job, pid));
+        Ok(leaf)
+    }
+
+    /// Undoes [`add_rank`](Self::add_rank). Children that outlive the rank stay in the job.
+    pub(crate) fn remove_rank(&mut self, job: JobId, pid: u32) {
+        if self.signalled.remove(&(job, pid)) {
+            // At worst it gets a `SIGCONT` that it does not need.
+            let _ = self.guardian.forget(Ward::Process(pid));
+        } else if let Some(Home::Borrowed(leaves)) = self.homes.get_mut(&job) {
+            if let Some(leaf) = leaves.remove(&pid) {
+                self.give_back(leaf);
+            }
+        } else if let Some((_, job)) = self.job(job) {
+            // What cannot be removed yet goes with the job.
+            let _ = job.child(&rank_name(pid)).dissolve_into(&job.child(LAUNCH));
+        }
+    }
+
+    /// What cannot be removed yet is left to the guardian.
+    fn give_back(&self, leaf: Cgroup) {
+        if let (Some(version), Ok(())) =
+            (cgroup_version(self.kind), leaf.dissolve_into(&leaf.parent()))
+        {
+            let _ = self.guardian.forget(Ward::Borrowed(version, leaf));
+        }
+    }
+
+    /// The leaf for all of a command but its MPI processes. `leader` must not have been reaped.
+    pub(crate) fn add_whole(&self, job: JobId, leader: u32) -> io::Result<Leaf> {
+        let is_kept = self.homes.contains_key(&job);
+        let Some((version, job)) = self.job(job) else {
+            self.guardian.watch(Ward::Group(leader))?;
+            return Leaf::group(leader);
+        };
+        if !is_kept && !job.holds(version.hierarchy(), leader)? {
+            return Err(io::Error::other("it is not in the job's cgroup"));
+        }
+        Leaf::cgroup(version, &job.child(LAUNCH))
+    }
+
+    /// Undoes [`add_whole`](Self::add_whole), once the leaf is thawed.
+    pub(crate) fn remove_whole(&self, leader: Option<u32>) {
+        if let (None, Some(leader)) = (&self.root, leader) {
+            // At worst the group gets a `SIGCONT` that it does not need.
+            let _ = self.guardian.forget(Ward::Group(leader));
+        }
+    }
+
+    /// Removes a job's cgroups. What it left running carries on in the cgroup that we started in.
+    pub(crate) fn remove_job(&mut self, job: JobId) {
+        for (_, pid) in self.signalled.extract_if((job, 0)..=(job, u32::MAX), |_| true) {
+            let _ = self.guardian.forget(Ward::Process(pid));
+        }
+        match (self.homes.remove(&job), &self.root, self.job(job)) {
+            (Some(Home::Kept(version, job)), ..) => {
+                _ = self.guardian.forget(Ward::Kept(version, job))
+            }
+            (Some(Home::Borrowed(leaves)), ..) => {
+                leaves.into_values().for_each(|it| self.give_back(it))
+            }
+            // The guardian removes what is still busy.
+            (None, Some((_, root)), Some((_, job))) => _ = job.dissolve_into(&root.parent()),
+            (None, ..) => {}
+        }
+    }
+
+    fn job(&self, job: JobId) -> Option<(Version, Cgroup)> {
+        if let Some(Home::Kept(version, cgroup)) = self.homes.get(&job) {
+            return Some((*version, cgroup.clone()));
+        }
+        self.root.as_ref().map(|(version, root)| (*version, root.child(&format!("job-{job}"))))
+    }
+}
+
+impl Drop for Freezer {
+    fn drop(&mut self) {
+        if let Some((_, root)) = &self.root {
+            // The guardian removes what is still busy.
+            let _ = cgroup::remove_tree(root.dir());
+        }
+    }
+}
+
+pub(crate) const LAUNCH: &str = "launch";
+
+fn rank_name(pid: u32) -> String {
+    format!("rank-{pid}")
+}
+
+/// The guardian hears of the cgroup before it exists, so that no death of ours leaves it behind.
+fn make_root(version: Version, guardian: &Guardian) -> io::Result<Cgroup> {
+    let own = Cgroup::own(version.hierarchy())?;
+    let root = own.unused_child();
+    let ward = || Ward::Tree(version, PathBuf::from(root.dir()));
+    guardian.watch(ward())?;
+    // Moving a process needs this file of the common ancestor.
+    let made = own
+        .open("cgroup.procs")
+        .and_then(|_| root.create())
+        .and_then(|()| Leaf::cgroup(version, &root));
+    match made {
+        Ok(_) => Ok(root),
+        Err(cause) => {
+            let _ = std::fs::remove_dir(root.dir());
+            guardian.forget(ward())?;
+            Err(cause)
+        }
+    }
+}
