@@ -18,7 +18,7 @@ use crate::freezer::{Freezer, FreezerChoice, FreezerError};
 use crate::keeper::{Cgroups, link};
 use crate::metrics::{self, Limits};
 use crate::supervisor::{Event, Node, Sharing, Supervisor};
-use crate::time_slicer::{EngineThread, Order, Step};
+use crate::time_slicer::{SlicerCommand, Step, TimeSlicerThread};
 
 const CHANNEL_CAPACITY: usize = 64;
 
@@ -112,7 +112,7 @@ impl Agent {
             let event = Event::Process(notice.job, notice.pid, Step::of(&notice.stage));
             // The engine hears directly, so that a slow move never keeps `MPI_Init` frozen.
             if let Some(engine) = &engine {
-                engine.send(Order::Notice(notice));
+                engine.send(SlicerCommand::Notice(notice));
             }
             let _ = supervisor.send(event);
         })?;
@@ -179,7 +179,7 @@ fn inherit(
     let inherited = link::recover(state_dir);
     for link::Contact { record, .. } in &inherited {
         followed.push((record.job, record.keeper));
-        sharing.inspect(|sharing| sharing.engine.orders.send(Order::Admit(record.job)));
+        sharing.inspect(|sharing| sharing.engine.orders.send(SlicerCommand::Admit(record.job)));
     }
     let parents = parents
         .with_freezer(sharing.and_then(|it| crate::freezer::cgroup_version(it.freezer.kind())));
@@ -198,7 +198,7 @@ fn start_sharing(
 ) -> Result<Sharing, StartError> {
     let freezer = Freezer::open(choice)?;
     let report = move |report| _ = events.send(Event::Engine(report));
-    Ok(Sharing { engine: EngineThread::start(freezer.guardian().pulse(), report)?, freezer })
+    Ok(Sharing { engine: TimeSlicerThread::start(freezer.guardian().pulse(), report)?, freezer })
 }
 
 struct JoinOnDrop(Option<JoinHandle<()>>);

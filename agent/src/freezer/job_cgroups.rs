@@ -104,7 +104,7 @@ impl Freezer {
     }
 
     /// Makes room for a job, and says where its first process must go.
-    pub(crate) fn add_job(&self, job: JobId) -> io::Result<Placement> {
+    pub(crate) fn add_child(&self, job: JobId) -> io::Result<Placement> {
         let Some((_, job)) = self.job(job) else { return Ok(Placement::OwnSession) };
         let launch = job.child(LAUNCH);
         job.create()?;
@@ -113,7 +113,7 @@ impl Freezer {
     }
 
     /// Takes on a job whose keeper makes its cgroup, if it has one.
-    pub(crate) fn add_kept(
+    pub(crate) fn add_managed(
         &mut self,
         job: JobId,
         place: Option<(Version, Cgroup)>,
@@ -127,7 +127,7 @@ impl Freezer {
     }
 
     /// Takes on a job that something else started. Its ranks stay under their own cgroups.
-    pub(crate) fn add_found(&mut self, job: JobId) {
+    pub(crate) fn add_external(&mut self, job: JobId) {
         if self.root.is_some() {
             self.homes.insert(job, Home::Borrowed(BTreeMap::new()));
         }

@@ -11,7 +11,7 @@ use procfs::process::Process;
 
 use super::Supervisor;
 use super::job::{Launched, Leader};
-use crate::time_slicer::Order;
+use crate::time_slicer::SlicerCommand;
 
 /// How far above a rank its launcher's daemon is looked for.
 const MAX_WRAPPERS: usize = 8;
@@ -42,8 +42,8 @@ impl Supervisor {
 
     pub(super) fn track(&mut self, id: JobId, local: String, adopted: bool) {
         if !self.jobs.contains_key(&id) && !self.concluded.contains_key(&id) {
-            self.tell_engine(Order::Admit(id));
-            self.sharing.iter_mut().for_each(|sharing| sharing.freezer.add_found(id));
+            self.tell_engine(SlicerCommand::Admit(id));
+            self.sharing.iter_mut().for_each(|sharing| sharing.freezer.add_external(id));
             // If it has just ended, the next beat sees that.
             self.observer.track(&local, Some(id));
             let leader = Leader::Found { local, adopted: false };
@@ -67,7 +67,7 @@ impl Supervisor {
         {
             self.observer.track(local, None);
             job.exit.get_or_insert((Exit::Code(0), now()));
-            self.tell_engine(Order::Release(id));
+            self.tell_engine(SlicerCommand::Release(id));
         }
     }
 }

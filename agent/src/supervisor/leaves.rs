@@ -5,7 +5,7 @@ use lockstep_sys::clock::now;
 
 use super::job::Leader;
 use super::{Sharing, Supervisor, runs_freely};
-use crate::time_slicer::{Order, Part, Step};
+use crate::time_slicer::{Part, SlicerCommand, Step};
 
 impl Supervisor {
     pub(super) fn follow_process(&mut self, id: JobId, pid: u32, step: Option<Step>) {
@@ -44,7 +44,7 @@ impl Supervisor {
             return;
         };
         if !wanted && job.parts.remove(&part) {
-            engine.orders.send(Order::RemoveLeaf(id, part));
+            engine.orders.send(SlicerCommand::RemoveLeaf(id, part));
         } else if wanted && job.parts.insert(part) {
             let (pid, leaf) = match (part, job.leader.id()) {
                 (Part::Rest, Some(leader)) => (leader, freezer.add_whole(id, leader)),
@@ -52,7 +52,7 @@ impl Supervisor {
                 (Part::Process(pid), _) => (pid, freezer.add_rank(id, pid)),
             };
             match leaf {
-                Ok(leaf) => engine.orders.send(Order::AddLeaf(id, part, leaf)),
+                Ok(leaf) => engine.orders.send(SlicerCommand::AddLeaf(id, part, leaf)),
                 Err(_) if lockstep_sys::process::is_ending(pid) => {}
                 Err(cause) => self.facts.push(runs_freely(id, &format!("process {pid}: {cause}"))),
             }

@@ -10,14 +10,14 @@ use super::job::{Launched, Leader};
 use super::rank_search::RankSearch;
 use super::{Event, Supervisor, runs_freely};
 use crate::spawn::{self, LaunchError, Placement};
-use crate::time_slicer::Order;
+use crate::time_slicer::SlicerCommand;
 
 impl Supervisor {
     pub(super) fn launch(&mut self, launch: &Launch) {
         if let Err(LaunchError { exit_code, reason }) = self.try_launch(launch) {
             let job = launch.job;
             self.observer.finish(job);
-            self.tell_engine(Order::Retire(job));
+            self.tell_engine(SlicerCommand::Retire(job));
             self.facts.push(ToController::LaunchFailed { job, exit_code, reason });
         }
     }
@@ -31,8 +31,8 @@ impl Supervisor {
         let environment = self.observer.prepare(job, preloaded);
         let mark = environment.iter().find(|(name, _)| name == JOB_VARIABLE);
         let mark = mark.map(|(_, value)| value.to_string_lossy().into_owned()).unwrap_or_default();
-        self.tell_engine(Order::Admit(job));
-        let placement = match self.sharing.as_ref().map(|sharing| sharing.freezer.add_job(job)) {
+        self.tell_engine(SlicerCommand::Admit(job));
+        let placement = match self.sharing.as_ref().map(|sharing| sharing.freezer.add_child(job)) {
             Some(Ok(placement)) => placement,
             Some(Err(cause)) => {
                 self.facts.push(runs_freely(job, &cause));

@@ -13,7 +13,7 @@ use super::job::{Launched, Leader};
 use super::{Event, Supervisor, runs_freely};
 use crate::keeper::link::{self, Contact};
 use crate::keeper::{Cgroups, Order, Status};
-use crate::time_slicer::Order as EngineOrder;
+use crate::time_slicer::SlicerCommand;
 
 /// The most ranks of one job that a node reports, however many launches its script made.
 const MAX_REPORTED: usize = 4096;
@@ -77,9 +77,9 @@ impl Supervisor {
         let record = contact.record.clone();
         let (job, pid, events) = (record.job, record.keeper, self.events.clone());
         self.observer.follow(job, pid);
-        self.tell_engine(EngineOrder::Admit(job));
+        self.tell_engine(SlicerCommand::Admit(job));
         if let Some(sharing) = &mut self.sharing
-            && let Err(cause) = sharing.freezer.add_kept(job, record.cgroups.freezer)
+            && let Err(cause) = sharing.freezer.add_managed(job, record.cgroups.freezer)
         {
             self.facts.push(runs_freely(job, &cause));
         }
@@ -117,7 +117,7 @@ impl Supervisor {
         // After our restart, only the keeper knows when the job began.
         let at = now();
         (job.began, job.exit) = (Time(at.0.saturating_sub(wall)), Some((exit, at)));
-        self.tell_engine(EngineOrder::Release(id));
+        self.tell_engine(SlicerCommand::Release(id));
     }
 
     /// Reports the end of a job that has a keeper, or was found.

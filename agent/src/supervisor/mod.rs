@@ -34,7 +34,7 @@ use self::usage::Schedule;
 use crate::Caller;
 use crate::freezer::Freezer;
 use crate::keeper::Status;
-use crate::time_slicer::{EngineThread, Order, Report, Step};
+use crate::time_slicer::{SlicerCommand, SlicerEvent, Step, TimeSlicerThread};
 
 /// How often jobs are looked at while they share cores or are ending.
 const TICK: Duration = Duration::from_millis(250);
@@ -48,12 +48,12 @@ pub(crate) enum Event {
     Exited(JobId, Exit, Time),
     /// The keeper with this process id has a new status, or has gone.
     Keeper(JobId, u32, Option<Status>),
-    Engine(Report),
+    Engine(SlicerEvent),
 }
 
 /// What sharing cores needs. The engine is dropped first, so that cgroups are removed thawed.
 pub(crate) struct Sharing {
-    pub(crate) engine: EngineThread,
+    pub(crate) engine: TimeSlicerThread,
     pub(crate) freezer: Freezer,
 }
 
@@ -129,7 +129,7 @@ impl Supervisor {
                 Some(event) = events.recv() => self.handle(event),
                 _ = ticks.tick(), if ticking => {
                     self.find_plain_commands();
-                    self.tell_engine(Order::Totals);
+                    self.tell_engine(SlicerCommand::Totals);
                 }
                 _ = beats.tick(), if self.node.is_some() => self.beat(),
                 () = tokio::time::sleep(pause.unwrap_or_default()), if pause.is_some() => {
@@ -158,14 +158,14 @@ impl Supervisor {
             ToAgent::Forget(job) => self.forget(job),
             ToAgent::SendInventory => self.recount(),
             ToAgent::Signal { job, signal, group_signalled_at } => {
-                self.tell_engine(Order::Release(job));
+                self.tell_engine(SlicerCommand::Release(job));
                 if let (Some(job), Ok(signal)) = (self.jobs.get_mut(&job), Signal::try_from(signal))
                 {
                     job.signal(signal, group_signalled_at);
                 }
             }
             ToAgent::Kill(job) => {
-                self.tell_engine(Order::Release(job));
+                self.tell_engine(SlicerCommand::Release(job));
                 self.jobs.get_mut(&job).map(Launched::kill);
             }
         }
@@ -178,33 +178,33 @@ impl Supervisor {
             self.slots_changed();
         }
         (self.slots, self.usage_interval) = (slots, plans.usage_interval);
-        self.tell_engine(Order::Plans(plans));
+        self.tell_engine(SlicerCommand::Plans(plans));
     }
 
     fn handle(&mut self, event: Event) {
         match event {
             Event::Process(job, pid, step) => self.follow_process(job, pid, step),
             Event::Exited(id, exit, at) => {
-                self.tell_engine(Order::Release(id));
+                self.tell_engine(SlicerCommand::Release(id));
                 if let Some(job) = self.jobs.get_mut(&id) {
                     job.exit = Some((exit, at));
                 }
             }
             Event::Keeper(job, pid, status) => self.hear_keeper(job, pid, status),
-            Event::Engine(Report::Fact(fact)) => {
+            Event::Engine(SlicerEvent::Fact(fact)) => {
                 if let ToController::Schedulable { job, schedulable } = fact {
                     self.jobs.entry(job).and_modify(|job| job.schedulable = schedulable);
                 }
                 self.facts.push(fact);
             }
-            Event::Engine(Report::Counted(at, frozen)) => self.finish_census(at, &frozen),
-            Event::Engine(Report::Totals(totals)) => _ = self.totals.send_replace(totals),
-            Event::Engine(Report::WarningDue(id)) => {
+            Event::Engine(SlicerEvent::Counted(at, frozen)) => self.finish_census(at, &frozen),
+            Event::Engine(SlicerEvent::Totals(totals)) => _ = self.totals.send_replace(totals),
+            Event::Engine(SlicerEvent::WarningDue(id)) => {
                 self.jobs.get(&id).map(Launched::warn);
-                self.tell_engine(Order::Warned(id));
+                self.tell_engine(SlicerCommand::Warned(id));
             }
-            Event::Engine(Report::LeafRemoved(job, part)) => self.clear_away(job, part),
-            Event::Engine(Report::Retired(job, frozen)) => self.conclude(job, frozen),
+            Event::Engine(SlicerEvent::LeafRemoved(job, part)) => self.clear_away(job, part),
+            Event::Engine(SlicerEvent::Retired(job, frozen)) => self.conclude(job, frozen),
         }
     }
 
@@ -213,8 +213,10 @@ impl Supervisor {
         for (&id, job) in over {
             job.retiring = true;
             match &self.sharing {
-                Some(sharing) => sharing.engine.orders.send(Order::Retire(id)),
-                None => _ = self.events.send(Event::Engine(Report::Retired(id, Duration::ZERO))),
+                Some(sharing) => sharing.engine.orders.send(SlicerCommand::Retire(id)),
+                None => {
+                    _ = self.events.send(Event::Engine(SlicerEvent::Retired(id, Duration::ZERO)))
+                }
             }
         }
     }
@@ -251,7 +253,7 @@ impl Supervisor {
         }
     }
 
-    fn tell_engine(&self, order: Order) {
+    fn tell_engine(&self, order: SlicerCommand) {
         if let Some(sharing) = &self.sharing {
             sharing.engine.orders.send(order);
         }

@@ -8,7 +8,7 @@ use lockstep_sys::clock::now;
 
 use super::Supervisor;
 use super::meter::with_ranks;
-use crate::time_slicer::Order;
+use crate::time_slicer::SlicerCommand;
 
 /// An interactive job's processor time is read this many times as often, to see if it has work.
 const INTERACTIVE_FACTOR: u32 = 4;
@@ -33,7 +33,7 @@ impl Supervisor {
         self.schedule.next = now()
             + self.usage_interval.unwrap_or_default()
                 / if is_urgent { INTERACTIVE_FACTOR } else { 1 };
-        self.tell_engine(Order::Count);
+        self.tell_engine(SlicerCommand::Count);
     }
 
     pub(super) fn finish_census(&mut self, at: Time, frozen: &BTreeMap<JobId, Duration>) {
@@ -67,7 +67,7 @@ impl Supervisor {
 
     pub(super) fn announce(&mut self, id: JobId) {
         let Some(job) = self.jobs.get(&id) else { return };
-        self.tell_engine(Order::Describe(id, job.description()));
+        self.tell_engine(SlicerCommand::Describe(id, job.description()));
         self.facts.push(ToController::Described(id, job.description()));
     }
 

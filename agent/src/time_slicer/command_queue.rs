@@ -11,12 +11,12 @@ use std::time::Duration;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-pub(super) struct Mailbox<T> {
+pub(super) struct CommandQueue<T> {
     letters: Mutex<Vec<T>>,
     bell: EventFd,
 }
 
-impl<T> Mailbox<T> {
+impl<T> CommandQueue<T> {
     pub(super) fn new() -> io::Result<Self> {
         let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
         Ok(Self { letters: Mutex::default(), bell })

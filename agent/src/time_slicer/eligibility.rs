@@ -51,13 +51,13 @@ impl Step {
 
 /// What is known of one job.
 #[derive(Debug, Default)]
-pub(super) struct Gate {
+pub(super) struct Eligibility {
     /// Each process's step, and until when it is expected to enter `MPI_Init`.
     processes: BTreeMap<u32, (Step, Time)>,
     exempt_until: Time,
 }
 
-impl Gate {
+impl Eligibility {
     pub(super) fn record(&mut self, now: Time, pid: u32, step: Option<Step>) {
         let Some(step) = step else {
             self.processes.remove(&pid);
@@ -113,55 +113,64 @@ mod tests {
 
     const START: Time = Time(Duration::from_secs(100));
 
-    fn gate(steps: &[Step]) -> Gate {
-        let mut gate = Gate::default();
-        (1..).zip(steps).for_each(|(pid, &step)| gate.record(START, pid, Some(step)));
-        gate
+    fn eligibility(steps: &[Step]) -> Eligibility {
+        let mut eligibility = Eligibility::default();
+        (1..).zip(steps).for_each(|(pid, &step)| eligibility.record(START, pid, Some(step)));
+        eligibility
     }
 
     #[test]
     fn nothing_is_frozen_during_mpi_init() {
-        assert_eq!(gate(&[Running, Initializing]).extent(START + GRACE * 99, |_| true), None);
+        assert_eq!(
+            eligibility(&[Running, Initializing]).extent(START + GRACE * 99, |_| true),
+            None
+        );
     }
 
     #[test]
     fn a_candidate_that_started_with_the_ranks_is_waited_for_but_not_for_ever() {
-        let gate = gate(&[Candidate, Running]);
-        assert_eq!(gate.extent(START, |_| true), None);
-        assert_eq!(gate.extent(START + GRACE, |_| true), Some(Extent::Ranks));
+        let eligibility = eligibility(&[Candidate, Running]);
+        assert_eq!(eligibility.extent(START, |_| true), None);
+        assert_eq!(eligibility.extent(START + GRACE, |_| true), Some(Extent::Ranks));
     }
 
     #[test]
     fn a_ranks_child_does_not_buy_the_job_free_time() {
-        assert_eq!(gate(&[Running, Candidate]).extent(START, |_| true), Some(Extent::Ranks));
+        assert_eq!(eligibility(&[Running, Candidate]).extent(START, |_| true), Some(Extent::Ranks));
     }
 
     #[test]
     fn one_rank_without_a_leaf_keeps_all_running() {
-        assert_eq!(gate(&[Running, Running]).extent(START, |part| part != Part::Process(2)), None);
+        assert_eq!(
+            eligibility(&[Running, Running]).extent(START, |part| part != Part::Process(2)),
+            None
+        );
     }
 
     #[test]
     fn launchers_and_finished_ranks_keep_running() {
-        let gate = gate(&[Running, Finished]);
+        let eligibility = eligibility(&[Running, Finished]);
         let covered = [Part::Rest, Part::Process(1), Part::Process(2)];
-        assert_eq!(covered.map(|part| gate.covers(Extent::Ranks, part)), [false, true, false]);
+        assert_eq!(
+            covered.map(|part| eligibility.covers(Extent::Ranks, part)),
+            [false, true, false]
+        );
     }
 
     #[test]
     fn only_a_plain_command_is_frozen_as_a_whole() {
         let later = START + GRACE;
-        assert_eq!(gate(&[Candidate]).extent(later, |_| true), Some(Extent::Whole));
-        assert_eq!(gate(&[]).extent(later, |_| false), None);
-        assert_eq!(gate(&[Finished]).extent(later, |_| true), None);
+        assert_eq!(eligibility(&[Candidate]).extent(later, |_| true), Some(Extent::Whole));
+        assert_eq!(eligibility(&[]).extent(later, |_| false), None);
+        assert_eq!(eligibility(&[Finished]).extent(later, |_| true), None);
     }
 
     #[test]
     fn a_short_exemption_does_not_end_a_long_one() {
-        let mut gate = gate(&[Running]);
-        gate.exempt(START + GRACE * 2);
-        gate.exempt(START + GRACE);
-        assert_eq!(gate.extent(START + GRACE, |_| true), None);
-        assert_eq!(gate.extent(START + GRACE * 2, |_| true), Some(Extent::Ranks));
+        let mut eligibility = eligibility(&[Running]);
+        eligibility.exempt(START + GRACE * 2);
+        eligibility.exempt(START + GRACE);
+        assert_eq!(eligibility.extent(START + GRACE, |_| true), None);
+        assert_eq!(eligibility.extent(START + GRACE * 2, |_| true), Some(Extent::Ranks));
     }
 }

@@ -18,7 +18,7 @@ pub(super) enum Reason {
 
 /// Keeps a leaf frozen while any reason holds, so that one thaw cannot undo another's freeze.
 /// Dropping it thaws.
-pub(super) struct Latch {
+pub(super) struct FreezeState {
     leaf: Leaf,
     reasons: u8,
     /// The rank's clock, while we keep it stopped.
@@ -26,7 +26,7 @@ pub(super) struct Latch {
     confirmed: bool,
 }
 
-impl Latch {
+impl FreezeState {
     pub(super) fn new(leaf: Leaf) -> Self {
         Self { leaf, reasons: 0, stopped: None, confirmed: false }
     }
@@ -101,7 +101,7 @@ impl Latch {
     }
 }
 
-impl Drop for Latch {
+impl Drop for FreezeState {
     fn drop(&mut self) {
         // Removing the cgroup, or the guardian, is the next line of defence.
         let _ = self.thaw();

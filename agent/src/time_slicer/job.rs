@@ -7,8 +7,8 @@ use std::time::Duration;
 use lockstep_model::{Description, StopWith, Time};
 use lockstep_observe::{RankClock, Stage};
 
-use super::eligibility::{Extent, Gate, Part, Step};
-use super::freeze_state::{Latch, Reason};
+use super::eligibility::{Eligibility, Extent, Part, Step};
+use super::freeze_state::{FreezeState, Reason};
 use super::parking::{Counters, Parking};
 use super::warning::Warning;
 use crate::freezer::Leaf;
@@ -24,7 +24,7 @@ const MOST_MISSES: u32 = 100;
 
 #[derive(Default)]
 pub(super) struct Job {
-    pub(super) gate: Gate,
+    pub(super) eligibility: Eligibility,
     pub(super) description: Description,
     pub(super) warning: Warning,
     /// Whether it runs on other nodes too.
@@ -34,7 +34,7 @@ pub(super) struct Job {
     released: bool,
     /// What may be frozen, as of the last [`review`](Self::review).
     extent: Option<Extent>,
-    latches: BTreeMap<Part, Latch>,
+    latches: BTreeMap<Part, FreezeState>,
     clocks: BTreeMap<Part, RankClock>,
     frozen_since: Option<Time>,
     frozen: Duration,
@@ -45,7 +45,7 @@ pub(super) struct Job {
 
 impl Job {
     pub(super) fn record(&mut self, now: Time, pid: u32, stage: Stage) {
-        self.gate.record(now, pid, Step::of(&stage));
+        self.eligibility.record(now, pid, Step::of(&stage));
         // It starts again with the ranks as they are now. A failed thaw is tried again by `park`.
         let _ = self.stop_parking();
         match stage {
@@ -55,7 +55,7 @@ impl Job {
     }
 
     pub(super) fn add(&mut self, part: Part, leaf: Leaf) {
-        self.latches.insert(part, Latch::new(leaf));
+        self.latches.insert(part, FreezeState::new(leaf));
     }
 
     pub(super) fn remove(&mut self, part: Part) {
@@ -98,8 +98,10 @@ impl Job {
     /// Asks the gate again.
     pub(super) fn review(&mut self, now: Time) -> io::Result<()> {
         let may_stop = !self.released && self.description.stop() != StopWith::Never;
-        let extent =
-            self.gate.extent(now, |part| self.latches.contains_key(&part)).filter(|_| may_stop);
+        let extent = self
+            .eligibility
+            .extent(now, |part| self.latches.contains_key(&part))
+            .filter(|_| may_stop);
         // With signals the leaves of two extents overlap, so a late thaw could undo a freeze.
         if std::mem::replace(&mut self.extent, extent) == extent { Ok(()) } else { self.thaw(now) }
     }
@@ -109,7 +111,7 @@ impl Job {
         let Some(extent) = self.extent else { return self.thaw(now) };
         self.frozen_since.get_or_insert(now);
         for (&part, latch) in &mut self.latches {
-            if !self.gate.covers(extent, part) {
+            if !self.eligibility.covers(extent, part) {
                 latch.release(Reason::Slice)?;
                 continue;
             }
@@ -138,9 +140,10 @@ impl Job {
             return Ok(());
         }
         if self.misses == 0 {
-            self.latches.values_mut().for_each(Latch::doubt);
+            self.latches.values_mut().for_each(FreezeState::doubt);
         }
-        let laggards = self.latches.values_mut().map(Latch::confirm).filter(|done| !done).count();
+        let laggards =
+            self.latches.values_mut().map(FreezeState::confirm).filter(|done| !done).count();
         self.misses = if laggards == 0 { 0 } else { self.misses + 1 };
         if self.misses >= MOST_MISSES {
             self.misses = 0;
@@ -158,7 +161,7 @@ impl Job {
         counters: &mut Counters,
     ) -> io::Result<()> {
         // A rank that is in `MPI_Finalize` may need the others at any moment.
-        if !wanted || self.extent != Some(Extent::Ranks) || self.gate.is_finishing() {
+        if !wanted || self.extent != Some(Extent::Ranks) || self.eligibility.is_finishing() {
             return self.stop_parking();
         }
         let parking = match &mut self.parking {
@@ -186,7 +189,7 @@ impl Job {
     fn thaw_each(
         &mut self,
         at: Time,
-        mut thaw: impl FnMut(&mut Latch) -> io::Result<()>,
+        mut thaw: impl FnMut(&mut FreezeState) -> io::Result<()>,
     ) -> io::Result<()> {
         self.check_at = None;
         if let Some(since) = self.frozen_since.take() {

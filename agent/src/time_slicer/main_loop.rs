@@ -10,9 +10,9 @@ use lockstep_model::{JobId, Plans, SharingTotals, Time, ToController};
 use lockstep_observe::Notice;
 use lockstep_sys::clock::now;
 
-use super::command_queue::Mailbox;
+use super::command_queue::CommandQueue;
 use super::job::Job;
-use super::messages::{Order, Report};
+use super::messages::{SlicerCommand, SlicerEvent};
 use super::parking::{Counters, Parking};
 use super::turns::Verdicts;
 use super::warning;
@@ -26,31 +26,31 @@ const BACK_OFF: Duration = Duration::from_secs(10);
 
 /// Sends orders to an engine, without blocking.
 #[derive(Clone)]
-pub(crate) struct Orders(Arc<Mailbox<Order>>);
+pub(crate) struct SlicerHandle(Arc<CommandQueue<SlicerCommand>>);
 
-impl Orders {
-    pub(crate) fn send(&self, order: Order) {
+impl SlicerHandle {
+    pub(crate) fn send(&self, order: SlicerCommand) {
         self.0.post(order);
     }
 }
 
 /// A running engine. Dropping it thaws everything.
-pub(crate) struct EngineThread {
-    pub(crate) orders: Orders,
+pub(crate) struct TimeSlicerThread {
+    pub(crate) orders: SlicerHandle,
     thread: Option<JoinHandle<()>>,
 }
 
-impl EngineThread {
+impl TimeSlicerThread {
     /// `report` runs on the engine's thread and must not block.
     pub(crate) fn start(
         pulse: Pulse,
-        report: impl Fn(Report) + Send + 'static,
+        report: impl Fn(SlicerEvent) + Send + 'static,
     ) -> io::Result<Self> {
-        let mailbox = Arc::new(Mailbox::new()?);
-        let orders = Orders(Arc::clone(&mailbox));
-        let thread = std::thread::Builder::new().name("engine".into()).spawn(move || {
+        let queue = Arc::new(CommandQueue::new()?);
+        let orders = SlicerHandle(Arc::clone(&queue));
+        let thread = std::thread::Builder::new().name("time-slicer".into()).spawn(move || {
             lockstep_observe::become_punctual();
-            let engine = Engine {
+            let engine = TimeSlicer {
                 report: Box::new(report),
                 jobs: BTreeMap::new(),
                 plans: Plans::default(),
@@ -62,22 +62,22 @@ impl EngineThread {
                 paused_until: Time::default(),
                 is_guarded: true,
             };
-            engine.run(&mailbox);
+            engine.run(&queue);
         })?;
         Ok(Self { orders, thread: Some(thread) })
     }
 }
 
-impl Drop for EngineThread {
+impl Drop for TimeSlicerThread {
     fn drop(&mut self) {
-        self.orders.send(Order::Stop);
+        self.orders.send(SlicerCommand::Stop);
         // A panic has been printed, and has thawed everything as it unwound.
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
-struct Engine {
-    report: Box<dyn Fn(Report)>,
+struct TimeSlicer {
+    report: Box<dyn Fn(SlicerEvent)>,
     jobs: BTreeMap<JobId, Job>,
     plans: Plans,
     pulse: Pulse,
@@ -93,12 +93,12 @@ struct Engine {
     is_guarded: bool,
 }
 
-impl Engine {
-    fn run(mut self, mailbox: &Mailbox<Order>) {
+impl TimeSlicer {
+    fn run(mut self, queue: &CommandQueue<SlicerCommand>) {
         let mut wake_at = now();
         loop {
             let parking = || self.jobs.values().filter_map(|job| job.parking.as_ref());
-            let orders = mailbox.collect(wake_at.since(now()), parking().flat_map(Parking::bells));
+            let orders = queue.collect(wake_at.since(now()), parking().flat_map(Parking::bells));
             parking().for_each(Parking::silence);
             self.keep_guardian_calm();
             let now = now();
@@ -114,46 +114,46 @@ impl Engine {
     }
 
     /// `false` to stop.
-    fn obey(&mut self, now: Time, order: Order) -> bool {
+    fn obey(&mut self, now: Time, order: SlicerCommand) -> bool {
         match order {
-            Order::Admit(job) => _ = self.jobs.entry(job).or_default(),
-            Order::Describe(job, what) => self.with(job, |job| job.description = what),
-            Order::Notice(Notice { job, pid, stage }) => {
+            SlicerCommand::Admit(job) => _ = self.jobs.entry(job).or_default(),
+            SlicerCommand::Describe(job, what) => self.with(job, |job| job.description = what),
+            SlicerCommand::Notice(Notice { job, pid, stage }) => {
                 self.with(job, |j| j.record(now, pid, stage))
             }
-            Order::AddLeaf(job, part, leaf) => self.with(job, |job| job.add(part, leaf)),
-            Order::RemoveLeaf(job, part) => {
+            SlicerCommand::AddLeaf(job, part, leaf) => self.with(job, |job| job.add(part, leaf)),
+            SlicerCommand::RemoveLeaf(job, part) => {
                 self.with(job, |job| job.remove(part));
-                (self.report)(Report::LeafRemoved(job, part));
+                (self.report)(SlicerEvent::LeafRemoved(job, part));
             }
-            Order::Plans(plans) => {
+            SlicerCommand::Plans(plans) => {
                 self.jobs
                     .iter_mut()
                     .for_each(|(id, job)| job.is_spread = plans.spread.contains(id));
                 self.plans = plans;
             }
-            Order::Warned(job) => {
+            SlicerCommand::Warned(job) => {
                 let grace_ends = now + warning::grace(&self.plans);
                 self.with(job, |job| job.warning.was_given(grace_ends));
             }
-            Order::Count => {
+            SlicerCommand::Count => {
                 let frozen = self.jobs.iter().map(|(&id, job)| (id, job.frozen_by(now)));
-                (self.report)(Report::Counted(now, frozen.collect()));
+                (self.report)(SlicerEvent::Counted(now, frozen.collect()));
             }
-            Order::Totals => self.report_totals(),
-            Order::Release(job) => self.with(job, Job::release),
-            Order::Retire(job) => {
+            SlicerCommand::Totals => self.report_totals(),
+            SlicerCommand::Release(job) => self.with(job, Job::release),
+            SlicerCommand::Retire(job) => {
                 let frozen = self.jobs.remove(&job).map(|job| job.finish(now));
                 self.report_totals();
-                (self.report)(Report::Retired(job, frozen.unwrap_or_default()));
+                (self.report)(SlicerEvent::Retired(job, frozen.unwrap_or_default()));
             }
-            Order::Stop => return false,
+            SlicerCommand::Stop => return false,
         }
         true
     }
 
     fn report_totals(&self) {
-        (self.report)(Report::Totals(SharingTotals {
+        (self.report)(SlicerEvent::Totals(SharingTotals {
             parks: self.counters.parks,
             missed_deadlines: self.counters.missed_deadlines,
             ..self.switches.clone()
@@ -174,7 +174,7 @@ impl Engine {
             let may_freeze = job.is_schedulable() && now >= self.paused_until;
             let [waits, soon] = [&current, &coming].map(|it| may_freeze && it.must_wait(id));
             if job.warning.update(now, waits, soon) {
-                (self.report)(Report::WarningDue(id));
+                (self.report)(SlicerEvent::WarningDue(id));
             }
             look_at = look_at.into_iter().chain(job.warning.deadline(now)).min();
         }
@@ -196,7 +196,10 @@ impl Engine {
             note(id, job.review(now));
             let schedulable = job.is_schedulable();
             if schedulable != was_schedulable {
-                (self.report)(Report::Fact(ToController::Schedulable { job: id, schedulable }));
+                (self.report)(SlicerEvent::Fact(ToController::Schedulable {
+                    job: id,
+                    schedulable,
+                }));
             }
         }
 
@@ -230,7 +233,7 @@ impl Engine {
         let until = verdict.until().into_iter().chain(next_warning).min();
         for (id, cause) in failures {
             let Some(job) = self.jobs.get_mut(&id) else { continue };
-            job.gate.exempt(now + BACK_OFF);
+            job.eligibility.exempt(now + BACK_OFF);
             // If this fails too, each later pass tries again.
             let _ = job.thaw(now).and(job.stop_parking());
             if !std::mem::replace(&mut job.has_failed, true) {
@@ -270,6 +273,6 @@ impl Engine {
     }
 
     fn warn(&self, text: String) {
-        (self.report)(Report::Fact(ToController::Warning(text)));
+        (self.report)(SlicerEvent::Fact(ToController::Warning(text)));
     }
 }

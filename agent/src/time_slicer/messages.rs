@@ -10,30 +10,30 @@ use super::eligibility::Part;
 use crate::freezer::Leaf;
 
 /// What the engine is told.
-pub(crate) enum Order {
+pub(crate) enum SlicerCommand {
     /// A job is about to be launched.
     Admit(JobId),
     Describe(JobId, Description),
     Notice(Notice),
     AddLeaf(JobId, Part, Leaf),
-    /// Answered by [`Report::LeafRemoved`].
+    /// Answered by [`SlicerEvent::LeafRemoved`].
     RemoveLeaf(JobId, Part),
     Plans(Plans),
-    /// The answer to [`Report::WarningDue`].
+    /// The answer to [`SlicerEvent::WarningDue`].
     Warned(JobId),
-    /// Answered by [`Report::Counted`].
+    /// Answered by [`SlicerEvent::Counted`].
     Count,
-    /// Answered by [`Report::Totals`].
+    /// Answered by [`SlicerEvent::Totals`].
     Totals,
     /// Never freeze this job again.
     Release(JobId),
-    /// Answered by [`Report::Retired`].
+    /// Answered by [`SlicerEvent::Retired`].
     Retire(JobId),
     Stop,
 }
 
 /// What it tells.
-pub(crate) enum Report {
+pub(crate) enum SlicerEvent {
     /// For the controller.
     Fact(ToController),
     /// The job must be told that it is about to be frozen.

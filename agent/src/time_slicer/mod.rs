@@ -15,5 +15,5 @@ mod turns;
 mod warning;
 
 pub(crate) use eligibility::{GRACE, Part, Step};
-pub(crate) use main_loop::EngineThread;
-pub(crate) use messages::{Order, Report};
+pub(crate) use main_loop::TimeSlicerThread;
+pub(crate) use messages::{SlicerCommand, SlicerEvent};

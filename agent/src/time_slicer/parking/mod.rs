@@ -13,7 +13,7 @@ use lockstep_observe::{Glimpse, RankClock, Watch};
 use self::rule::{Ranks, Rule};
 use self::timed_park::Naps;
 use super::eligibility::Part;
-use super::freeze_state::{Latch, Reason};
+use super::freeze_state::{FreezeState, Reason};
 
 /// A look can find a call that rang no bell, and then needs another. Busy ranks must not hold us.
 const MOST_LOOKS: usize = 3;
@@ -98,7 +98,7 @@ impl Parking {
     pub(super) fn step(
         &mut self,
         now: Time,
-        latches: &mut BTreeMap<Part, Latch>,
+        latches: &mut BTreeMap<Part, FreezeState>,
         counters: &mut Counters,
     ) -> io::Result<()> {
         self.watched.refresh(&self.rule);
@@ -122,7 +122,7 @@ impl Parking {
     fn apply(
         &self,
         is_napping: bool,
-        latches: &mut BTreeMap<Part, Latch>,
+        latches: &mut BTreeMap<Part, FreezeState>,
         counters: &mut Counters,
     ) -> io::Result<()> {
         for (rank, (part, watch)) in
