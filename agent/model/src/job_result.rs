@@ -25,19 +25,22 @@ impl Exit {
     }
 }
 
-/// The last word on a job.
+/// How a job ended on one node, and what was observed of it there. The controller stores it as is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct JobEnd {
+pub struct JobResult {
     /// The job.
     pub job: JobId,
-    /// How it ended.
-    pub exit: Exit,
-    /// From its launch to the end of its first process.
+    /// How its first process on this node ended. Unknown for an external job, and for a managed
+    /// job whose keeper was killed.
+    pub exit: Option<Exit>,
+    /// The time from the job's launch to the end of its first process.
     pub wall: Duration,
     /// The time for which its ranks, or the whole command, were frozen for other jobs.
     pub frozen: Duration,
-    /// What it said of itself.
+    /// How the job asked to be scheduled.
     pub description: Description,
     /// What was observed.
     pub totals: JobTotals,
+    /// What went wrong that the exit status does not show, such as running out of memory.
+    pub trouble: Option<String>,
 }

@@ -34,7 +34,7 @@ pub use efficiency::Efficiency;
 pub use freezer::FreezerKind;
 pub use hardware::{Core, Hardware};
 pub use ids::JobId;
-pub use job_result::{Exit, JobEnd};
+pub use job_result::{Exit, JobResult};
 pub use launch_request::{Allocation, LaunchRequest, Peer, Share};
 pub use location::Location;
 pub use os_text::OsText;

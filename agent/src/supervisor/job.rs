@@ -42,6 +42,14 @@ impl Leader {
         }
     }
 
+    pub(crate) fn knows_exit(&self) -> bool {
+        match self {
+            Self::Child(_) => true,
+            Self::Keeper(keeper) => keeper.status.end.is_some(),
+            Self::Found { .. } => false,
+        }
+    }
+
     /// The job's processes, as far as they descend from it.
     fn family(&self) -> Vec<Stat> {
         let all = self.id().map(family).unwrap_or_default();

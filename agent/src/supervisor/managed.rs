@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use lockstep_model::{
-    Conclusion, Exit, Hardware, InventoryEntry, JobEnd, JobId, LaunchRequest, Peer, SharingTotals,
-    Time, ToController, Unobserved,
+    Exit, Hardware, InventoryEntry, JobId, JobResult, LaunchRequest, Peer, SharingTotals, Time,
+    ToController, Unobserved,
 };
 use lockstep_sys::clock::now;
 use tokio::sync::mpsc::UnboundedSender;
@@ -36,7 +36,7 @@ pub(crate) struct Keeper {
     cluster: u64,
     /// Whether an earlier agent started it.
     is_inherited: bool,
-    status: Status,
+    pub(super) status: Status,
 }
 
 impl Keeper {
@@ -52,7 +52,7 @@ impl Keeper {
 
 /// A part that has ended, until the controller has it on disk.
 pub(crate) struct Concluded {
-    conclusion: Conclusion,
+    conclusion: JobResult,
     keeper: Option<Keeper>,
 }
 
@@ -121,7 +121,7 @@ impl Supervisor {
     }
 
     /// Reports the end of a job that has a keeper, or was found.
-    pub(super) fn hold_conclusion(&mut self, mut end: JobEnd, keeper: Option<Keeper>) {
+    pub(super) fn hold_conclusion(&mut self, mut end: JobResult, keeper: Option<Keeper>) {
         let ranks = &mut end.totals.ranks;
         if let Some(first) = ranks.get(MAX_REPORTED) {
             let reason =
@@ -140,14 +140,14 @@ impl Supervisor {
             let reason = "its node's agent restarted, so any earlier ranks are missing".into();
             end.totals.unobserved.push(Unobserved { pid, cause: "restart".into(), reason });
         }
-        let (trouble, is_lost) = match keeper.as_ref().map(|keeper| &keeper.status.end) {
-            Some(Some(end)) => (end.trouble.clone(), false),
-            Some(None) => (Some("its keeper was killed".into()), true),
-            None => (None, false),
+        end.trouble = match keeper.as_ref().map(|keeper| &keeper.status.end) {
+            Some(Some(end)) => end.trouble.clone(),
+            Some(None) => Some("its keeper was killed".into()),
+            None => None,
         };
-        let conclusion = Conclusion { end, trouble, is_lost };
-        self.facts.push(ToController::Concluded(conclusion.clone().into()));
-        self.concluded.insert(conclusion.end.job, Concluded { conclusion, keeper });
+        let conclusion = end;
+        self.facts.push(ToController::Ended(conclusion.clone().into()));
+        self.concluded.insert(conclusion.job, Concluded { conclusion, keeper });
     }
 
     pub(super) fn forget(&mut self, job: JobId) {
@@ -173,10 +173,10 @@ impl Supervisor {
                 job,
                 cluster: keeper.as_ref().map(|keeper| keeper.cluster),
                 schedulable: false,
-                description: conclusion.end.description,
+                description: conclusion.description,
             });
         self.facts.push(ToController::JobInventory(running.chain(ended).collect()));
         let conclusions = self.concluded.values().map(|it| it.conclusion.clone().into());
-        self.facts.extend(conclusions.map(ToController::Concluded));
+        self.facts.extend(conclusions.map(ToController::Ended));
     }
 }

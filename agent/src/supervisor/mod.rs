@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lockstep_model::{
-    Exit, JobEnd, JobId, Plans, SharingTotals, Slot, Time, ToAgent, ToController,
+    Exit, JobId, JobResult, Plans, SharingTotals, Slot, Time, ToAgent, ToController,
 };
 use lockstep_observe::Observer;
 use lockstep_sys::clock::now;
@@ -241,12 +241,21 @@ impl Supervisor {
         }
         let Some((exit, ended)) = job.exit else { return };
         let (wall, description) = (ended.since(job.began), job.description());
-        let end = JobEnd { job: id, exit, wall, frozen: frozen.min(wall), description, totals };
+        let exit = Some(exit).filter(|_| job.leader.knows_exit());
+        let end = JobResult {
+            job: id,
+            exit,
+            wall,
+            frozen: frozen.min(wall),
+            description,
+            totals,
+            trouble: None,
+        };
         match job.leader {
             Leader::Child(mut child) => {
                 // Its status is known already.
                 let _ = child.wait();
-                self.facts.push(ToController::Ended(end));
+                self.facts.push(ToController::Ended(end.into()));
             }
             Leader::Keeper(keeper) => self.hold_conclusion(end, Some(keeper)),
             Leader::Found { .. } => self.hold_conclusion(end, None),

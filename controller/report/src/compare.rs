@@ -319,7 +319,7 @@ mod tests {
 
     #[test]
     fn a_run_that_failed_at_once_has_solved_nothing() {
-        let failed = job("x", Vec::new(), |end| end.exit = lockstep_model::Exit::Code(1));
+        let failed = job("x", Vec::new(), |end| end.exit = Some(lockstep_model::Exit::Code(1)));
         let change = JobChange::new([&uneven(), &failed]);
         assert!(change.solved.is_empty() && change.notes[0] == "The second run failed: exit 1.");
         assert_eq!(cells(&change.calls, "MPI_Wait"), ["375 ms", "-", "-"]);

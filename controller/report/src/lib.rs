@@ -17,7 +17,7 @@ use std::time::Duration;
 
 pub use command::JobCommand;
 pub use destination::Destination;
-use lockstep_model::{Efficiency, Exit, JobEnd, RankTotals, Route, Unobserved};
+use lockstep_model::{Efficiency, Exit, JobResult, RankTotals, Route, Unobserved};
 use serde::{Deserialize, Serialize, Serializer};
 pub use sharing::Sharing;
 
@@ -89,16 +89,16 @@ pub struct JobReport {
 }
 
 impl JobReport {
-    pub fn new(command: &JobCommand, end: &JobEnd) -> Self {
+    pub fn new(command: &JobCommand, end: &JobResult) -> Self {
         let totals = &end.totals;
         let mut report = Self {
             id: end.job.0,
             name: totals.program.clone().unwrap_or_else(|| command.base_name()),
             command: command.to_string(),
-            exit_code: Some(end.exit.code()),
+            exit_code: end.exit.map(Exit::code),
             signal: match end.exit {
-                Exit::Signal(signal) => Some(signal),
-                Exit::Code(_) => None,
+                Some(Exit::Signal(signal)) => Some(signal),
+                Some(Exit::Code(_)) | None => None,
             },
             note: None,
             wall_s: end.wall.as_secs_f64(),
@@ -142,7 +142,11 @@ pub mod samples {
     use super::*;
 
     /// A job that ran for 4.12 s, with these ranks.
-    pub fn job(command: &str, ranks: Vec<RankTotals>, change: impl Fn(&mut JobEnd)) -> JobReport {
+    pub fn job(
+        command: &str,
+        ranks: Vec<RankTotals>,
+        change: impl Fn(&mut JobResult),
+    ) -> JobReport {
         let is_mpi = !ranks.is_empty();
         let totals = JobTotals {
             program: is_mpi.then(|| "lmp".into()),
@@ -152,9 +156,10 @@ pub mod samples {
             ..JobTotals::default()
         };
         let (wall, frozen) = (Duration::from_millis(4120), Duration::ZERO);
-        let mut end = JobEnd {
+        let mut end = JobResult {
             job: JobId(1),
-            exit: Exit::Code(0),
+            exit: Some(Exit::Code(0)),
+            trouble: None,
             wall,
             frozen,
             description: Default::default(),
@@ -223,7 +228,7 @@ mod tests {
 
     #[test]
     fn a_job_is_exact_only_if_nothing_is_missing_or_estimated() {
-        let exact = |change: fn(&mut JobEnd)| job("x", vec![rank(0, 1.0)], change).exact;
+        let exact = |change: fn(&mut JobResult)| job("x", vec![rank(0, 1.0)], change).exact;
         assert!(exact(|_| {}));
         assert!(!exact(|end| end.totals.ranks[0].exact = false));
         assert!(!exact(|end| end.totals.ranks[0].partial = true));

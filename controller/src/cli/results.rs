@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use lockstep_model::{
-    Answer, Exit, JobEnd, JobId, JobInfo, JobTotals, NodeCoverage, Query, Reply, Request, Results,
+    Answer, Exit, JobId, JobInfo, JobResult, JobTotals, NodeCoverage, Query, Reply, Request,
+    Results,
 };
 use lockstep_report::{JobCommand, JobReport, Report, Sharing};
 use lockstep_sched::Policy;
@@ -72,17 +73,19 @@ fn of_cluster_job(
 
 fn of_parts(
     job: &JobInfo,
-    parts: &[JobEnd],
+    parts: &[JobResult],
     totals: Vec<JobTotals>,
     notes: Vec<String>,
 ) -> JobReport {
     let (mut totals, coverage) = JobTotals::merge(totals);
     totals.world_size = totals.world_size.or(job.needs.ranks);
     // Other nodes' parts end by being killed, which is not the job's end.
-    let exit = parts.iter().map(|part| part.exit).find(|exit| Some(exit.code()) == job.exit_code);
-    let end = JobEnd {
+    let exit =
+        parts.iter().filter_map(|part| part.exit).find(|exit| Some(exit.code()) == job.exit_code);
+    let end = JobResult {
         job: job.id,
-        exit: exit.unwrap_or(Exit::Code(job.exit_code.unwrap_or_default())),
+        exit: exit.or(job.exit_code.map(Exit::Code)),
+        trouble: None,
         wall: seconds(job.elapsed_s.unwrap_or_default()),
         frozen: parts.iter().map(|part| part.frozen).max().unwrap_or_default(),
         description: parts
@@ -124,8 +127,16 @@ fn of_observed_jobs(client: &Client, name: &str) -> Result<Report> {
         let (totals, coverage) = JobTotals::merge(totals);
         let wall = seconds(totals.ranks.iter().map(|rank| rank.wall_s).fold(0.0, f64::max));
         let command = JobCommand::Shell(totals.program.clone().unwrap_or_default().into());
-        let (job, exit, description) = (id.unwrap_or(JobId(0)), Exit::Code(0), Default::default());
-        let end = JobEnd { job, exit, wall, frozen: Duration::ZERO, description, totals };
+        let (job, exit, description) = (id.unwrap_or(JobId(0)), None, Default::default());
+        let end = JobResult {
+            job,
+            exit,
+            wall,
+            frozen: Duration::ZERO,
+            description,
+            totals,
+            trouble: None,
+        };
         let notes = [format!("known here as {local}")]
             .into_iter()
             .chain(is_running.then(|| RUNNING.into()));

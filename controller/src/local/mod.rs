@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use anyhow::{Context, Result};
 use lockstep_agent::Agent;
 use lockstep_model::{
-    JobEnd, JobId, Launch, Plan, Plans, SharingTotals, ToAgent, ToController, UsageSample,
+    JobId, JobResult, Launch, Plan, Plans, SharingTotals, ToAgent, ToController, UsageSample,
 };
 use lockstep_sched::{Account, Action, Event, Scheduler};
 use lockstep_sys::clock::now;
@@ -19,7 +19,7 @@ use crate::terminal::say;
 /// What became of the jobs. One that an interruption kept from starting is in neither map.
 #[derive(Default)]
 pub struct Outcome {
-    pub ended: BTreeMap<JobId, JobEnd>,
+    pub ended: BTreeMap<JobId, JobResult>,
     /// The exit codes of those that could not start.
     pub failed: BTreeMap<JobId, u8>,
     pub interrupted_by: Option<Signal>,
@@ -30,7 +30,7 @@ pub struct Outcome {
 impl Outcome {
     /// As a shell would have it.
     pub fn exit_code(&self, job: JobId) -> u8 {
-        let ended = self.ended.get(&job).map(|end| end.exit.code());
+        let ended = self.ended.get(&job).and_then(|end| end.exit).map(|exit| exit.code());
         let skipped = self.interrupted_by.map(|signal| 128 | signal as u8);
         ended.or(self.failed.get(&job).copied()).or(skipped).unwrap_or_default()
     }
@@ -115,7 +115,7 @@ impl Controller {
             ToController::Totals(totals) => self.outcome.totals = Some(totals),
             ToController::Ended(end) => {
                 self.end(end.job);
-                self.outcome.ended.insert(end.job, end);
+                self.outcome.ended.insert(end.job, *end);
             }
             ToController::LaunchFailed { job, exit_code, reason } => {
                 say(reason);
@@ -128,7 +128,6 @@ impl Controller {
             | ToController::Prepared(..)
             | ToController::Refused(..)
             | ToController::Begun(_)
-            | ToController::Concluded(_)
             | ToController::Heartbeat(_) => {}
         }
     }

@@ -43,7 +43,7 @@ pub fn wire(text: &str) {
     for (kind, json) in messages(text) {
         match kind {
             "Up" => match decode(json) {
-                Some(AgentMessage::Fact(ToController::Concluded(it))) => totals.push(it.end.totals),
+                Some(AgentMessage::Fact(ToController::Ended(it))) => totals.push(it.totals),
                 Some(AgentMessage::Answer(_, Ok(Answer::Jobs(jobs)))) => {
                     totals.extend(jobs.into_iter().map(LiveJob::into_totals));
                 }

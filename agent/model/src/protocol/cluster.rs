@@ -7,8 +7,8 @@ use std::net::SocketAddr;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Bucket, Description, JobEnd, JobId, LaunchRequest, Peer, Plans, Progress, SharingTotals, Time,
-    UsageSample,
+    Bucket, Description, JobId, JobResult, LaunchRequest, Peer, Plans, Progress, SharingTotals,
+    Time, UsageSample,
 };
 
 /// An order from the controller.
@@ -43,7 +43,7 @@ pub enum ToAgent {
         /// Whether it may be frozen.
         adopted: bool,
     },
-    /// The job's [`Conclusion`] is on the controller's disk, or the job is of no interest.
+    /// The job's [`JobResult`] is on the controller's disk, or the job is of no interest.
     Forget(JobId),
     /// Answered by [`ToController::JobInventory`].
     SendInventory,
@@ -82,8 +82,6 @@ pub enum ToController {
     UsageSample(UsageSample),
     /// What the agent has done. It comes before each [`Ended`](Self::Ended).
     Totals(SharingTotals),
-    /// A job has ended.
-    Ended(JobEnd),
     /// A job could not be started.
     LaunchFailed {
         /// The job.
@@ -103,8 +101,8 @@ pub enum ToController {
     Refused(JobId, String),
     /// The job's command has been started.
     Begun(JobId),
-    /// Its part in a job has ended. It says so on each connection until it is told to forget.
-    Concluded(Box<Conclusion>),
+    /// A job has ended here. A cluster's agent repeats this until it is told to forget the job.
+    Ended(Box<JobResult>),
     /// The news of each second.
     Heartbeat(Heartbeat),
 }
@@ -120,17 +118,6 @@ pub struct InventoryEntry {
     pub schedulable: bool,
     /// What it says of itself.
     pub description: Description,
-}
-
-/// The end of a node's part in a job.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Conclusion {
-    /// What was observed. Only the first node of a submitted job knows the exit.
-    pub end: JobEnd,
-    /// What went wrong, beyond the exit code.
-    pub trouble: Option<String>,
-    /// Whether the part vanished, so that even the first node does not know the exit.
-    pub is_lost: bool,
 }
 
 /// An agent's news of each second.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Answer, Efficiency, JobEnd, JobId, Logs, Needs, Phase, Query, Script, Submission};
+use crate::{Answer, Efficiency, JobId, JobResult, Logs, Needs, Phase, Query, Script, Submission};
 
 /// A request, with the version of the protocol that it is written in.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -111,7 +111,7 @@ pub struct Results {
     /// Its slice in seconds.
     pub slice_s: f64,
     /// One for each node that reported.
-    pub parts: Vec<JobEnd>,
+    pub parts: Vec<JobResult>,
 }
 
 /// How far a job has come.

@@ -18,7 +18,7 @@ fn healthy() -> JobReport {
 /// All that can go wrong, with long names and large numbers.
 fn troubled() -> JobReport {
     job("x", (0..9).map(|index| rank(index, 1.0)).collect(), |end| {
-        end.exit = Exit::Signal(9);
+        end.exit = Some(Exit::Signal(9));
         end.totals.program = Some("\x1b]0;a very long name indeed".repeat(3));
         end.totals.world_size = Some(16);
         let (cause, reason) = ("unreadable".into(), format!("cannot read /{}", "x".repeat(99)));

@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use lockstep_model::{
-    Allocation, Conclusion, Description, JobId, JobState, LaunchRequest, Peer, Script, Share,
+    Allocation, Description, Exit, JobId, JobResult, JobState, LaunchRequest, Peer, Script, Share,
     ToAgent,
 };
 
@@ -191,16 +191,18 @@ impl Cluster {
         self.settle(id);
     }
 
-    pub(super) fn concluded(&mut self, node: NodeIndex, conclusion: Conclusion) {
-        let Conclusion { end, trouble, is_lost } = conclusion;
+    pub(super) fn concluded(&mut self, node: NodeIndex, end: JobResult) {
         let (id, name) = (end.job, self.node(node).name.clone());
         self.unsaved.orders.push((node, ToAgent::Forget(id)));
         if self.nodes[node].strays.remove(&id) || !self.nodes[node].jobs.contains(&id) {
             return self.refresh(node);
         }
         let Some(job) = self.change(id) else { return };
-        let (code, attempt) = (end.exit.code(), job.attempts);
-        let has_exit = job.origin == Origin::Submitted && job.parts[0].index == node && !is_lost;
+        let (trouble, attempt) = (end.trouble.clone(), job.attempts);
+        // Only the first node runs the command. The other parts end by being killed.
+        let ran_command = job.origin == Origin::Submitted && job.parts[0].index == node;
+        let code = end.exit.filter(|_| ran_command).map(Exit::code);
+        let has_exit = code.is_some();
         let is_early = job.origin == Origin::Submitted && job.verdict.is_none();
         let cause =
             format!("gave it up: {}", trouble.as_deref().unwrap_or("its keeper was told to stop"));
@@ -214,9 +216,10 @@ impl Cluster {
         }
         let Some(job) = self.change(id) else { return };
         job.reason = job.reason.take().or(trouble.map(|trouble| format!("on {name}: {trouble}")));
-        job.exit_code = job.exit_code.or(has_exit.then_some(code));
+        job.exit_code = job.exit_code.or(code);
         if is_early {
-            job.verdict = Some(if code == 0 { JobState::Completed } else { JobState::Failed });
+            job.verdict =
+                Some(if code == Some(0) { JobState::Completed } else { JobState::Failed });
         }
         let kills_the_rest = has_exit && (is_early || job.grace.is_some());
         self.end_part(id, node);

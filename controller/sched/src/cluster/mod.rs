@@ -27,7 +27,7 @@ pub use capacity::MAX_SHARING;
 use capacity::Room;
 pub use job::{ClusterJob, JobPart};
 use job::{Origin, Phase};
-use lockstep_model::{JobEnd, JobId, Time, ToAgent};
+use lockstep_model::{JobId, JobResult, Time, ToAgent};
 use nodes::Node;
 pub use nodes::{NodeIndex, NodeRecord};
 use sharing::Sharing;
@@ -83,7 +83,7 @@ pub struct Changes<'a> {
     /// The names of nodes that have been removed.
     pub removed_nodes: Vec<&'a str>,
     /// What nodes observed, each with the job's attempt and the node's name.
-    pub results: &'a [(u32, String, JobEnd)],
+    pub results: &'a [(u32, String, JobResult)],
 }
 
 /// What the driver must do.
@@ -103,7 +103,7 @@ pub enum Effect {
 struct Unsaved {
     jobs: BTreeSet<JobId>,
     nodes: BTreeSet<NodeIndex>,
-    results: Vec<(u32, String, JobEnd)>,
+    results: Vec<(u32, String, JobResult)>,
     /// They go out once the rest is saved.
     orders: Vec<(NodeIndex, ToAgent)>,
 }

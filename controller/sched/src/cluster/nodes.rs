@@ -168,7 +168,7 @@ impl Cluster {
                 self.lose_part(job, index, &format!("could not take it: {reason}"));
             }
             ToController::Begun(job) => _ = self.jobs.entry(job).and_modify(|job| job.begun = true),
-            ToController::Concluded(conclusion) => self.concluded(index, *conclusion),
+            ToController::Ended(result) => self.concluded(index, *result),
             ToController::Schedulable { job, schedulable } => {
                 self.update_part(job, index, |part| part.schedulable = schedulable);
             }
@@ -177,9 +177,7 @@ impl Cluster {
             ToController::Heartbeat(beat) => self.beat(index, beat),
             ToController::Warning(text) => self.warn(index, &text),
             // These are for `lockstep run`.
-            ToController::Totals(_)
-            | ToController::Ended(_)
-            | ToController::LaunchFailed { .. } => {}
+            ToController::Totals(_) | ToController::LaunchFailed { .. } => {}
         }
     }
 

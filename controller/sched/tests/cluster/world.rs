@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use lockstep_model::{
-    Conclusion, Core, Exit, Hardware, Hello, InventoryEntry, JobEnd, JobId, JobState, Needs,
-    PROTOCOLS, Plans, Script, Submission, Time, ToAgent, ToController, User,
+    Core, Exit, Hardware, Hello, InventoryEntry, JobId, JobResult, JobState, Needs, PROTOCOLS,
+    Plans, Script, Submission, Time, ToAgent, ToController, User,
 };
 use lockstep_sched::Policy;
 use lockstep_sched::cluster::{
@@ -283,9 +283,8 @@ impl Agent {
     fn conclude(&mut self, job: JobId, exit: Exit) {
         self.keepers.insert(job, Keeper::Ended(exit));
         let (wall, frozen, description, totals) = Default::default();
-        let end = JobEnd { job, exit, wall, frozen, description, totals };
-        self.facts.push_back(ToController::Concluded(
-            Conclusion { end, trouble: None, is_lost: false }.into(),
-        ));
+        let end =
+            JobResult { job, exit: Some(exit), wall, frozen, description, totals, trouble: None };
+        self.facts.push_back(ToController::Ended(end.into()));
     }
 }

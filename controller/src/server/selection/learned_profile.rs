@@ -1,6 +1,6 @@
 //! A program's class and pattern, from what was observed of one run.
 
-use lockstep_model::{JobEnd, JobTotals, RankTotals};
+use lockstep_model::{JobResult, JobTotals, RankTotals};
 use lockstep_place::{Profile, Recogniser};
 
 /// A run that never reached `MPI_Finalize` is typical only if it lasted this many seconds, as one
@@ -8,7 +8,7 @@ use lockstep_place::{Profile, Recogniser};
 const LONG_ENOUGH_S: f64 = 60.0;
 
 /// `parts` has what each of the job's nodes observed.
-pub fn of(parts: Vec<JobEnd>) -> Option<Profile> {
+pub fn of(parts: Vec<JobResult>) -> Option<Profile> {
     let (totals, _) = JobTotals::merge(parts.into_iter().map(|part| part.totals).collect());
     of_ranks(&totals.ranks)
 }

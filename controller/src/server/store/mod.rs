@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use lockstep_model::{JobEnd, JobId, Script};
+use lockstep_model::{JobId, JobResult, Script};
 use lockstep_place::Profile;
 use lockstep_sched::cluster::{Changes, ClusterJob, StoredState};
 use lockstep_sys::daemon::ensure_ours;
@@ -163,7 +163,7 @@ impl Store {
     }
 
     /// What the nodes of a job's last attempt observed.
-    pub fn results(&self, job: &ClusterJob) -> Result<Vec<JobEnd>> {
+    pub fn results(&self, job: &ClusterJob) -> Result<Vec<JobResult>> {
         self.read(
             "SELECT result FROM results WHERE job = ? AND attempt = ?",
             params![job.id.0, job.attempts],

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use lockstep_model::{
-    AgentMessage, Conclusion, ControllerMessage, Core, Envelope, Exit, Hardware, Heartbeat, Hello,
-    JobEnd, JobId, JobTotals, JobUsage, Needs, PROTOCOLS, Phase, Progress, RankTotals, Reply,
-    Request, Response, Script, Submission, Time, ToAgent, ToController, UsageSample, Welcome,
+    AgentMessage, ControllerMessage, Core, Envelope, Exit, Hardware, Heartbeat, Hello, JobId,
+    JobResult, JobTotals, JobUsage, Needs, PROTOCOLS, Phase, Progress, RankTotals, Reply, Request,
+    Response, Script, Submission, Time, ToAgent, ToController, UsageSample, Welcome,
 };
 use lockstep_wire::frames::{self, DAEMON_LIMIT, Reader};
 use lockstep_wire::{Key, SecureStream, socket};
@@ -201,13 +201,14 @@ fn conclude(jobs: &mut Jobs, job: JobId) -> Option<ToController> {
         ..RankTotals::default()
     });
     let totals = JobTotals { ranks: ranks.collect(), ..JobTotals::default() };
-    let end = JobEnd {
+    let end = JobResult {
         job,
-        exit: Exit::Code(0),
+        exit: Some(Exit::Code(0)),
+        trouble: None,
         wall,
         frozen: wall / 2,
         description: Default::default(),
         totals,
     };
-    Some(ToController::Concluded(Conclusion { end, trouble: None, is_lost: false }.into()))
+    Some(ToController::Ended(end.into()))
 }
