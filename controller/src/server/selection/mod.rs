@@ -110,7 +110,7 @@ impl Chooser {
         let learn = || -> Result<()> {
             let measured = learned_profile::of(store.results(job)?)
                 .filter(|_| !job.submission.program.is_empty());
-            measured.map_or(Ok(()), |profile| store.remember(job, profile))
+            measured.map_or(Ok(()), |profile| store.save_profile(job, profile))
         };
         if let Err(cause) = learn() {
             warn!("cannot remember how job {} communicated: {cause:#}", job.id);
@@ -123,7 +123,7 @@ fn profile_of(job: &ClusterJob, store: &Store) -> Profile {
     let declared = job.submission.comment.as_deref().and_then(|comment| comment.parse().ok());
     let remembered = || {
         store
-            .habit(job)
+            .learned_profile(job)
             .inspect_err(|cause| warn!("cannot read a remembered pattern: {cause:#}"))
             .ok()?
     };

@@ -1,38 +1,22 @@
 //! The controller's state on disk, in SQLite. `docs/cluster.md` describes the tables.
 
+mod migrations;
+
 use std::fs::{File, Permissions};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use lockstep_model::{JobId, JobResult, Script};
 use lockstep_place::Profile;
 use lockstep_sched::cluster::{Changes, ClusterJob, StoredState};
 use lockstep_sys::daemon::ensure_ours;
-use lockstep_sys::random;
 use rusqlite::{Connection, ErrorCode, Params, params};
 use serde::de::DeserializeOwned;
 use serde_json::to_string as json;
 
 const FILE: &str = "state.db";
-
-/// Each takes the schema to the next version. A released one never changes.
-const MIGRATIONS: [&str; 1] = ["
-    CREATE TABLE cluster (id INTEGER NOT NULL, last_job INTEGER NOT NULL);
-    CREATE TABLE nodes (name TEXT PRIMARY KEY, record TEXT NOT NULL);
-    CREATE TABLE jobs (id INTEGER PRIMARY KEY, uid INTEGER NOT NULL, ended_at REAL, record TEXT NOT NULL);
-    CREATE INDEX jobs_by_end ON jobs (ended_at);
-    CREATE TABLE scripts (job INTEGER PRIMARY KEY, script TEXT NOT NULL);
-    CREATE TABLE results (
-        job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE,
-        attempt INTEGER NOT NULL, node TEXT NOT NULL, result TEXT NOT NULL,
-        PRIMARY KEY (job, attempt, node));
-    CREATE TABLE habits (
-        uid INTEGER NOT NULL, program TEXT NOT NULL, profile TEXT NOT NULL,
-        job INTEGER NOT NULL UNIQUE REFERENCES jobs ON DELETE CASCADE,
-        PRIMARY KEY (uid, program));
-"];
 
 /// The most jobs that one pruning removes, so that it never holds up the service for long.
 const PRUNE_BATCH: u32 = 2000;
@@ -55,7 +39,7 @@ impl Store {
         let open = || {
             keep_private(&path)?;
             let mut store = Self { database: Connection::open(&path)?, retention };
-            store.migrate()?;
+            store.lock_and_upgrade()?;
             store.load().map(|stored| (store, stored))
         };
         open().or_else(|error: anyhow::Error| {
@@ -68,7 +52,7 @@ impl Store {
         })
     }
 
-    fn migrate(&mut self) -> Result<()> {
+    fn lock_and_upgrade(&mut self) -> Result<()> {
         // Long enough for a controller that has just been killed to let go.
         self.database.busy_timeout(Duration::from_secs(1))?;
         // The lock keeps a second controller out, and lets the log do without shared memory.
@@ -76,23 +60,7 @@ impl Store {
             "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL;
              PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;",
         )?;
-        let transaction =
-            self.database.transaction_with_behavior(rusqlite::TransactionBehavior::Exclusive)?;
-        let version: usize =
-            transaction.pragma_query_value(None, "user_version", |row| row.get(0))?;
-        let latest = MIGRATIONS.len();
-        ensure!(
-            version <= latest,
-            "its schema is version {version}, and this release knows only {latest}"
-        );
-        if version < latest {
-            MIGRATIONS[version..].iter().try_for_each(|step| transaction.execute_batch(step))?;
-            transaction.pragma_update(None, "user_version", latest)?;
-        }
-        if version == 0 {
-            transaction.execute("INSERT INTO cluster VALUES (?, 0)", [random() >> 1])?;
-        }
-        Ok(transaction.commit()?)
+        migrations::upgrade(&mut self.database)
     }
 
     fn load(&self) -> Result<StoredState> {
@@ -172,15 +140,17 @@ impl Store {
 
     /// Notes how a job's program communicated, for as long as that job is kept. Each user has
     /// habits of their own, so that nobody steers another's jobs.
-    pub fn remember(&self, job: &ClusterJob, profile: Profile) -> Result<()> {
+    pub fn save_profile(&self, job: &ClusterJob, profile: Profile) -> Result<()> {
         let row = params![job.user.uid, job.submission.program, json(&profile)?, job.id.0];
-        self.database.prepare_cached("REPLACE INTO habits VALUES (?, ?, ?, ?)")?.execute(row)?;
+        self.database
+            .prepare_cached("REPLACE INTO learned_profiles VALUES (?, ?, ?, ?)")?
+            .execute(row)?;
         Ok(())
     }
 
     /// How a job's program communicated when its user last ran it.
-    pub fn habit(&self, job: &ClusterJob) -> Result<Option<Profile>> {
-        let query = "SELECT profile FROM habits WHERE uid = ? AND program = ?";
+    pub fn learned_profile(&self, job: &ClusterJob) -> Result<Option<Profile>> {
+        let query = "SELECT profile FROM learned_profiles WHERE uid = ? AND program = ?";
         Ok(self.read(query, params![job.user.uid, job.submission.program])?.pop())
     }
 

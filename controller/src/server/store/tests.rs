@@ -66,6 +66,21 @@ fn a_store_of_version_1_opens_whole() {
 }
 
 #[test]
+fn a_profile_learned_by_version_1_is_kept() {
+    let directory = tempfile::tempdir().unwrap();
+    let learned = "INSERT INTO habits VALUES (0, '/data/ring', ?, 1)";
+    let profile = "1:4".parse().ok();
+    let old = Connection::open(directory.path().join(FILE)).unwrap();
+    old.execute_batch(include_str!("version-1.sql")).unwrap();
+    old.execute(learned, [json(&profile).unwrap()]).unwrap();
+    drop(old);
+    let (store, _) = open(directory.path()).unwrap();
+    let job = store.job(JobId(1)).unwrap().unwrap();
+    assert!(profile.is_some());
+    assert_eq!(store.learned_profile(&job).unwrap(), profile);
+}
+
+#[test]
 fn a_store_from_a_later_release_is_left_alone() {
     let directory = tempfile::tempdir().unwrap();
     Connection::open(directory.path().join(FILE))
