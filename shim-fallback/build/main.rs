@@ -8,23 +8,28 @@ use std::{env, fs, io};
 use lockstep_abi::{Function, Kind, shim};
 
 fn main() -> io::Result<()> {
-    let (mut wrappers, mut c_functions) = (String::new(), String::new());
+    let (mut wrappers, mut c_functions) = (Vec::new(), String::new());
     for function in Function::all() {
         let (name, request) = (function.to_string(), usize::from(function.signature().request));
         assert!(
             request == 0 || request + 1 == arity::in_c(function),
             "{name} returns its request last"
         );
-        wrappers += &wrapper(&name, function, "C", arity::in_c(function));
-        c_functions += &format!("(c\"{name}\", &{name}::NEXT),\n");
+        c_functions += &format!("(c\"{name}\", {}),\n", wrappers.len());
+        wrappers.push(wrapper(&name, wrappers.len(), function, "C", arity::in_c(function)));
         for (suffix, binding) in fortran_suffixes(function) {
             let name = format!("mpi_{}{suffix}", function.stem().to_lowercase());
-            wrappers += &wrapper(&name, function, binding, arity::in_fortran(function));
+            let arity = arity::in_fortran(function);
+            wrappers.push(wrapper(&name, wrappers.len(), function, binding, arity));
         }
     }
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or(io::ErrorKind::NotFound)?);
-    fs::write(out.join("wrappers.rs"), wrappers)?;
-    fs::write(out.join("c_functions.rs"), format!("[{c_functions}]"))?;
+    fs::write(out.join("wrappers.rs"), wrappers.concat())?;
+    let next = format!(
+        "const WRAPPERS: usize = {};\npub static C_FUNCTIONS: &[(&CStr, usize)] = &[{c_functions}];",
+        wrappers.len()
+    );
+    fs::write(out.join("next.rs"), next)?;
 
     // The name makes a copy that is both linked and preloaded load once. Thread and fork handlers
     // must outlive a `dlclose`. Only the old hash table says how many symbols there are.
@@ -48,15 +53,15 @@ fn fortran_suffixes(function: Function) -> Vec<(&'static str, &'static str)> {
     plain.chain(described.iter().map(|&suffix| (suffix, "FortranDescriptors"))).collect()
 }
 
-fn wrapper(name: &str, function: Function, binding: &str, arity: usize) -> String {
+fn wrapper(name: &str, index: usize, function: Function, binding: &str, arity: usize) -> String {
     let hooks = match function.kind() {
-        kind if kind.is_lifecycle() => "rank",
+        kind if kind.is_lifecycle() => "lifecycle",
         kind if binding == "C" && (function.is_common() || kind == Kind::Poll) => "call",
         _ => "call::shared",
     };
     let arguments: Vec<_> = (0..arity).map(|position| format!("a{position}")).collect();
     format!(
-        "wrapper!({name}({}), c\"{name}\", {hooks}, Entry::new({}, Binding::{binding}, {}));\n",
+        "wrapper!({name}({}), c\"{name}\", {index}, {hooks}, Entry::new({}, Binding::{binding}, {}));\n",
         arguments.join(", "),
         function.index(),
         arity::error_position(function),

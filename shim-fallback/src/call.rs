@@ -2,13 +2,14 @@
 //!
 //! A wrapper's `arguments` lie in its frame, so their address names the call.
 
-use lockstep_abi::{Addressee, Kind, Peer, Persistence, RankBlock, ThreadBlock};
+use lockstep_abi::{Addressee, Kind, Persistence, RankBlock, ThreadBlock};
 
 use crate::entry::{Binding, Entry};
+use crate::errno::keeping_errno;
 use crate::rank::{self, Rank};
 use crate::sizes::Size;
 use crate::thread::Thread;
-use crate::{keeping_errno, nesting, peers};
+use crate::{lifecycle, nesting, peers};
 
 /// Records the start of a call, if it is an outermost one.
 ///
@@ -19,7 +20,7 @@ pub unsafe fn before(entry: &Entry, arguments: &[usize]) {
     if entry.kind == Kind::Setup {
         peers::forget();
     }
-    let Some(rank) = rank::counting() else { return };
+    let Some(rank) = lifecycle::counting() else { return };
     let thread = Thread::current();
     let frame = arguments.as_ptr().addr();
     if thread.frame.get() != 0 {
@@ -161,24 +162,4 @@ fn is_nested(thread: &Thread, entry: &Entry, rank: &Rank, frame: usize) -> bool 
         return true;
     }
     nesting::has_frame_between(&rank.own_code, frame, outer)
-}
-
-/// What recording a call costs, in picoseconds, from a few rounds on blocks that nobody reads.
-pub fn measure_cost(rank: &Rank) -> u64 {
-    const CALLS: u64 = 64;
-    // SAFETY: all zeroes is a fresh block.
-    let scratch = unsafe { Box::<(RankBlock, ThreadBlock)>::new_zeroed().assume_init() };
-    let round = |_| {
-        let start = rank.now();
-        for _ in 0..CALLS {
-            let (shared, block) = std::hint::black_box(&*scratch);
-            block.return_address.set(1);
-            block.enter(shared, 0, 0, rank.now());
-            block.sent(8);
-            block.leave(shared, rank.now());
-            block.sent_to(Addressee::Known(Peer::Own, 0), Some(8));
-        }
-        rank.now().saturating_sub(start).saturating_mul(1000) / CALLS
-    };
-    (0..8).map(round).min().unwrap_or(0)
 }

@@ -1,14 +1,12 @@
-//! What a wrapper knows about its function, and where it sends the call.
+//! What a wrapper knows about its function.
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{CStr, c_int};
 use std::io::Write;
-use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::ptr::NonNull;
 
 use lockstep_abi::{Function, Kind, MpiAbi, Signature};
 
-use crate::keeping_errno;
+use crate::errno::keeping_errno;
 use crate::loader::Libraries;
 
 /// How arguments are passed.
@@ -82,35 +80,5 @@ impl Entry {
     fn ierror(&self, arguments: &[usize]) -> Option<NonNull<c_int>> {
         let address = arguments.get(usize::from(self.error)).filter(|_| self.binding != Binding::C);
         NonNull::new(*address? as *mut c_int)
-    }
-}
-
-/// The definition that a wrapper hides: another tool's, or MPI's own.
-pub struct Next(AtomicPtr<c_void>);
-
-impl Next {
-    pub const fn unbound() -> Self {
-        Self(AtomicPtr::new(ptr::null_mut()))
-    }
-
-    /// Looks `name` up on first use, as the dynamic linker would.
-    #[inline(always)]
-    pub fn get(&self, name: &CStr) -> Option<NonNull<c_void>> {
-        match NonNull::new(self.0.load(Acquire)) {
-            None => self.look_up(name),
-            bound => bound,
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn look_up(&self, name: &CStr) -> Option<NonNull<c_void>> {
-        keeping_errno(|| self.bind(name, &Libraries::now()))
-    }
-
-    pub fn bind(&self, name: &CStr, libraries: &Libraries) -> Option<NonNull<c_void>> {
-        let next = libraries.next(name)?;
-        self.0.store(next.as_ptr(), Release);
-        Some(next)
     }
 }

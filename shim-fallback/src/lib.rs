@@ -11,8 +11,11 @@ mod agent;
 mod call;
 mod clock;
 mod entry;
+mod errno;
+mod lifecycle;
 mod loader;
 mod nesting;
+mod next;
 mod peers;
 mod rank;
 mod requests;
@@ -21,11 +24,3 @@ mod sizes;
 mod thread;
 mod withdraw;
 mod wrappers;
-
-/// Runs work that may set `errno`, which the program must find as MPI left it.
-fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
-    let errno = nix::errno::Errno::last_raw();
-    let result = work();
-    nix::errno::Errno::set_raw(errno);
-    result
-}

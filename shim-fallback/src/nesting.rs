@@ -7,7 +7,7 @@
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 
-use crate::keeping_errno;
+use crate::errno::keeping_errno;
 
 const GO_ON: c_int = 0;
 const STOP: c_int = 4;

@@ -11,7 +11,7 @@ use lockstep_abi::shim::MAX_THREADS;
 use lockstep_abi::{MpiAbi, Peer, Word};
 
 use crate::entry::{Binding, Entry};
-use crate::keeping_errno;
+use crate::errno::keeping_errno;
 use crate::loader::Libraries;
 
 /// Answers for each thread. Pages that no thread touches take no memory.

@@ -1,38 +1,28 @@
-//! The life of a rank: meeting the agent, starting, finishing, and being forked.
+//! The process-wide state that recording a call needs, and whether calls are being recorded.
 
-use std::ffi::c_int;
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::sync::atomic::{AtomicU8, compiler_fence};
-use std::sync::{Mutex, OnceLock};
 
-use lockstep_abi::Kind;
 use lockstep_abi::shim::Segment;
+use lockstep_abi::{Addressee, Peer, RankBlock, ThreadBlock};
 
-use crate::agent::Agent;
-use crate::clock::{self, Calibration};
-use crate::entry::Entry;
-use crate::loader::Libraries;
-use crate::peers::{self, Peers};
+use crate::clock;
+use crate::peers::Peers;
 use crate::requests::Requests;
 use crate::sizes::Sizes;
-use crate::thread::{self, Thread};
-use crate::wrappers::C_FUNCTIONS;
-use crate::{call, keeping_errno, seccomp, withdraw};
 
 /// MPI has not been seen to start.
-const UNSEEN: u8 = 0;
-const INITIALIZING: u8 = 1;
-const COUNTING: u8 = 2;
-const FINISHED: u8 = 3;
+pub const UNSEEN: u8 = 0;
+pub const INITIALIZING: u8 = 1;
+pub const COUNTING: u8 = 2;
+pub const FINISHED: u8 = 3;
 /// There is no agent, or this is a child of the rank.
-const UNOBSERVED: u8 = 4;
+pub const UNOBSERVED: u8 = 4;
 
-static STAGE: AtomicU8 = AtomicU8::new(UNSEEN);
-static AGENT: OnceLock<Agent> = OnceLock::new();
-static RANK: OnceLock<Rank> = OnceLock::new();
-/// Held while the rank starts. It is only ever tried: its holder may wait for the loader's lock.
-static STARTING: Mutex<Option<Calibration>> = Mutex::new(None);
+pub static STAGE: AtomicU8 = AtomicU8::new(UNSEEN);
+pub static RANK: OnceLock<Rank> = OnceLock::new();
 
 /// What recording a call needs.
 pub struct Rank {
@@ -62,143 +52,28 @@ impl Rank {
     }
 }
 
-/// The rank, if a call that begins now counts.
-#[inline(always)]
-pub fn counting() -> Option<&'static Rank> {
-    match STAGE.load(Acquire) {
-        COUNTING => RANK.get(),
-        UNSEEN => start_late(),
-        _ => None,
-    }
-}
-
 /// The rank, if this process may write to its blocks.
 #[inline(always)]
 pub fn started() -> Option<&'static Rank> {
     if matches!(STAGE.load(Acquire), COUNTING | FINISHED) { RANK.get() } else { None }
 }
 
-/// Runs as a call that starts or ends a rank begins.
-pub fn before(entry: &Entry, _arguments: &[usize]) {
-    if entry.function.stem() == "Session_init" {
-        peers::note_session();
-    }
-    keeping_errno(|| if entry.kind == Kind::Init { prepare() } else { finish() });
-}
-
-/// Runs when such a call has returned.
-///
-/// # Safety
-/// `arguments` are those of a call of `entry`.
-pub unsafe fn after(entry: &Entry, arguments: &[usize], result: usize) {
-    // SAFETY: by this function's contract.
-    if entry.kind == Kind::Init && unsafe { entry.succeeded(arguments, result) } {
-        keeping_errno(start);
-    }
-}
-
-/// Starts a rank whose `MPI_Init` went past us, as when another tool calls `PMPI_Init`.
-#[cold]
-fn start_late() -> Option<&'static Rank> {
-    keeping_errno(|| {
-        if mpi_says(c"PMPI_Initialized") && !mpi_says(c"PMPI_Finalized") {
-            prepare();
-            start();
+/// What recording a call costs, in picoseconds, from a few rounds on blocks that nobody reads.
+pub fn measure_cost(rank: &Rank) -> u64 {
+    const CALLS: u64 = 64;
+    // SAFETY: all zeroes is a fresh block.
+    let scratch = unsafe { Box::<(RankBlock, ThreadBlock)>::new_zeroed().assume_init() };
+    let round = |_| {
+        let start = rank.now();
+        for _ in 0..CALLS {
+            let (shared, block) = std::hint::black_box(&*scratch);
+            block.return_address.set(1);
+            block.enter(shared, 0, 0, rank.now());
+            block.sent(8);
+            block.leave(shared, rank.now());
+            block.sent_to(Addressee::Known(Peer::Own, 0), Some(8));
         }
-    });
-    started()
-}
-
-fn mpi_says(query: &std::ffi::CStr) -> bool {
-    let Some(query) = Libraries::now().find(query) else { return false };
-    let mut flag = 0;
-    // SAFETY: both queries have this signature, and may be called at any time by any thread.
-    unsafe {
-        let query: unsafe extern "C" fn(*mut c_int) -> c_int = std::mem::transmute(query);
-        query(&raw mut flag);
-    }
-    flag != 0
-}
-
-fn prepare() {
-    if STAGE.load(Acquire) != UNSEEN {
-        return;
-    }
-    let Ok(mut calibration) = STARTING.try_lock() else { return };
-    let libraries = Libraries::now();
-    // Serial builds of some programs bring a stub `MPI_Init`, which makes nobody a rank.
-    if libraries.find(c"PMPI_Init").is_none() || !advance(UNSEEN, INITIALIZING) {
-        return;
-    }
-    let missing = C_FUNCTIONS.iter().filter(|(name, next)| next.bind(name, &libraries).is_none());
-    withdraw::withdraw(&missing.map(|&(name, _)| name).collect(), &libraries);
-
-    // SAFETY: the handler is async-signal-safe, and the library is never unloaded.
-    let sees_forks = unsafe { libc::pthread_atfork(None, None, Some(forget_in_child)) } == 0;
-    if !sees_forks || !seccomp::survives(rehearse) {
-        return STAGE.store(UNOBSERVED, Release);
-    }
-    *calibration = Calibration::begin();
-    agent();
-}
-
-/// Makes each system call that observing needs.
-fn rehearse() {
-    clock::may_read_counter();
-    Agent::rehearse();
-}
-
-/// Tries again if the agent was too busy to connect to when `MPI_Init` began.
-fn agent() -> Option<&'static Agent> {
-    if AGENT.get().is_none() {
-        let _ = AGENT.set(Agent::meet()?);
-    }
-    AGENT.get()
-}
-
-fn start() {
-    if STAGE.load(Acquire) != INITIALIZING {
-        return;
-    }
-    let Ok(mut calibration) = STARTING.try_lock() else { return };
-    if RANK.get().is_some() {
-        return;
-    }
-    let Some(agent) = agent() else { return STAGE.store(UNOBSERVED, Release) };
-    let segment = agent.segment;
-    segment.clock.scale.set(calibration.take().and_then(Calibration::end).unwrap_or(0));
-    thread::reuse_blocks_of_ended_threads();
-    let libraries = Libraries::now();
-    let (sizes, own_code) = (Sizes::new(&libraries), libraries.own_range());
-    let (peers, requests) = (Peers::new(&libraries), Requests::new(libraries.abi()));
-    let rank = RANK.get_or_init(|| Rank { segment, sizes, peers, requests, own_code });
-    segment.call_cost_ps.set(call::measure_cost(rank));
-    // Whoever sees the start must see the scale.
-    std::sync::atomic::fence(Release);
-    segment.rank.start(rank.now());
-    advance(INITIALIZING, COUNTING);
-    agent.notify();
-}
-
-fn finish() {
-    if advance(COUNTING, FINISHED)
-        && let (Some(rank), Some(agent)) = (RANK.get(), AGENT.get())
-    {
-        Thread::current().abandon_call(rank);
-        rank.segment.rank.finish(rank.now());
-        agent.notify();
-    }
-}
-
-fn advance(from: u8, to: u8) -> bool {
-    STAGE.compare_exchange(from, to, SeqCst, SeqCst).is_ok()
-}
-
-extern "C" fn forget_in_child() {
-    // A grandchild has nothing left to close.
-    if STAGE.swap(UNOBSERVED, SeqCst) != UNOBSERVED
-        && let Some(agent) = AGENT.get()
-    {
-        keeping_errno(|| agent.hang_up());
-    }
+        rank.now().saturating_sub(start).saturating_mul(1000) / CALLS
+    };
+    (0..8).map(round).min().unwrap_or(0)
 }

@@ -10,7 +10,7 @@ use std::ffi::c_int;
 use lockstep_abi::{Items, MpiAbi};
 
 use crate::entry::{Binding, Entry};
-use crate::keeping_errno;
+use crate::errno::keeping_errno;
 use crate::loader::Libraries;
 
 /// Open MPI has some 80 predefined types, each padded to 512 bytes.

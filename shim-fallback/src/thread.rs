@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use lockstep_abi::ThreadBlock;
 use lockstep_abi::shim::MAX_THREADS;
 
-use crate::keeping_errno;
+use crate::errno::keeping_errno;
 use crate::rank::{self, Rank};
 
 /// One bit for each block that a live thread holds.

@@ -1,9 +1,8 @@
 //! The exported functions. `build/main.rs` lists them from the table.
 #![expect(non_snake_case, reason = "the names are MPI's")]
 
-use std::ffi::CStr;
-
-use crate::entry::{Binding, Entry, Next};
+use crate::entry::{Binding, Entry};
+use crate::next::NEXT;
 
 macro_rules! word {
     ($argument:ident) => {
@@ -12,7 +11,7 @@ macro_rules! word {
 }
 
 macro_rules! wrapper {
-    ($name:ident($($argument:ident),*), $symbol:literal, $($hooks:ident)::+, $entry:expr) => {
+    ($name:ident($($argument:ident),*), $symbol:literal, $index:literal, $($hooks:ident)::+, $entry:expr) => {
         #[unsafe(no_mangle)]
         #[unsafe(naked)]
         unsafe extern "C-unwind" fn $name() {
@@ -20,9 +19,7 @@ macro_rules! wrapper {
         }
 
         mod $name {
-            use super::{Binding, Entry, Next};
-
-            pub static NEXT: Next = Next::unbound();
+            use super::{Binding, Entry, NEXT};
 
             pub unsafe extern "C-unwind" fn wrapper($($argument: usize),*) -> usize {
                 static ENTRY: Entry = $entry;
@@ -31,7 +28,7 @@ macro_rules! wrapper {
                 // SAFETY: the program passed what MPI requires of a function with this name, and
                 // the next definition of that name has the same signature.
                 unsafe {
-                    let Some(next) = NEXT.get($symbol) else {
+                    let Some(next) = NEXT[$index].get($symbol) else {
                         return ENTRY.refuse($symbol, &arguments);
                     };
                     crate::$($hooks)::+::before(&ENTRY, &arguments);
@@ -45,6 +42,3 @@ macro_rules! wrapper {
 }
 
 include!(concat!(env!("OUT_DIR"), "/wrappers.rs"));
-
-/// Each C function's name, and where it forwards to.
-pub static C_FUNCTIONS: &[(&CStr, &Next)] = &include!(concat!(env!("OUT_DIR"), "/c_functions.rs"));
