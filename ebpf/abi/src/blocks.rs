@@ -3,6 +3,7 @@
 //! Times are nanoseconds on the *rank's clock*, which stands still while we keep the rank frozen.
 //! That is how frozen time stays out of every call without a correction afterwards.
 
+use crate::word::bounded;
 use crate::{Addressee, Caller, Function, Kind, Ranking, Stopwatch, Word};
 
 /// The number of buckets in a [`Histogram`].
@@ -22,12 +23,6 @@ impl Histogram {
     pub(crate) fn bucket(value: u64) -> usize {
         bounded((u64::BITS - value.leading_zeros()) as usize).min(BUCKETS - 1)
     }
-}
-
-/// Hides a value's range from LLVM, which would otherwise drop the check that the verifier needs.
-#[inline(always)]
-pub(crate) fn bounded(value: usize) -> usize {
-    if cfg!(target_arch = "bpf") { core::hint::black_box(value) } else { value }
 }
 
 /// One thread's outermost calls of one function.

@@ -5,7 +5,7 @@
 //! serves a probe at the moment of a send, and the agent from outside.
 
 use crate::mpich::{COMMUNICATOR, Pool};
-use crate::{MpiAbi, Word};
+use crate::{MpiAbi, Word, halves};
 
 /// How a library keeps a communicator's members.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,12 +58,6 @@ pub enum Member {
     World(u32),
     /// The group is not that large.
     Beyond,
-}
-
-/// The two `int`s of a word.
-#[inline(always)]
-pub fn halves(word: u64) -> (u32, u32) {
-    (word as u32, (word >> 32) as u32)
 }
 
 impl Layout {

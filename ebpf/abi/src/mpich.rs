@@ -1,8 +1,7 @@
 //! MPICH's objects, which it keeps in a pool for each kind: the first few in one array, and the rest
 //! in blocks. See `MPIR_Object_alloc_t` in its `mpir_objects.h`.
 
-use crate::communicator::halves;
-use crate::{MpiAbi, Word};
+use crate::{MpiAbi, Word, halves};
 
 /// The kinds of object, as they stand in a handle and in a pool.
 pub const COMMUNICATOR: u32 = 1;

@@ -277,7 +277,7 @@ impl RankSlot {
     /// Whether the function with this index is in [`muted`](Self::muted).
     #[inline(always)]
     pub fn is_muted(&self, function: usize) -> bool {
-        let word = self.muted.get(crate::blocks::bounded(function / 64));
+        let word = self.muted.get(crate::word::bounded(function / 64));
         word.is_some_and(|word| word.get() >> (function % 64) & 1 == 1)
     }
 }

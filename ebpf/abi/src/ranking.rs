@@ -1,7 +1,7 @@
 //! A table of fixed size that keeps the keys with the largest sums. One thread writes it.
 
 use crate::Word;
-use crate::blocks::bounded;
+use crate::word::bounded;
 
 /// How many rows can hold a given key.
 const WAYS: usize = 4;

@@ -1,6 +1,6 @@
 //! A thread's latest calls, one by one, for timelines. The writer never waits for the reader.
 
-use crate::blocks::bounded;
+use crate::word::bounded;
 use crate::{Function, RankBlock, ThreadBlock, Word};
 
 const FUNCTION_BITS: u32 = 10;

@@ -92,6 +92,18 @@ impl Stopwatch {
     }
 }
 
+/// The two `int`s of a word.
+#[inline(always)]
+pub fn halves(word: u64) -> (u32, u32) {
+    (word as u32, (word >> 32) as u32)
+}
+
+/// Hides a value's range from LLVM, which would otherwise drop the check that the verifier needs.
+#[inline(always)]
+pub(crate) fn bounded(value: usize) -> usize {
+    if cfg!(target_arch = "bpf") { core::hint::black_box(value) } else { value }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
