@@ -11,9 +11,8 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::account::detail::{Tracer, Unnamed};
 use crate::account::rank::Rank;
-use crate::binary::Binary;
-use crate::binary::elf::{Frames, Image, Object, landings};
 use crate::binary::mapping::Mapping;
+use crate::binary::{Binary, Frames, Image, Object, landings};
 use crate::counters::clock::Source;
 use crate::discover::identity::{Environment, Identity, lineage};
 use crate::sample::unwinder::{Registers, Stacks, Tables};

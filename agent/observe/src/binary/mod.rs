@@ -1,126 +1,29 @@
-//! Turns addresses in a process into functions and source lines.
+//! Reads the programs and libraries that ranks map, and MPI's structures in their memory.
 //!
-//! The files are a user's and can be on a dead server, so every call here belongs on a worker.
+//! - [`elf`]: headers, symbols, unwind tables and source lines of any ELF file.
+//! - [`sites`]: decodes a function and chooses the instructions to probe.
+//! - [`mpi`]: what a file has to do with MPI, and how an MPI library stores communicators.
+//!
+//! Users control these files. They are read and never mapped, since a truncated mapping would kill
+//! the agent, and every size in them is checked against a limit. A file can be on a dead server, so
+//! call this module only from a worker thread.
 
-pub(crate) mod communicators;
-pub(crate) mod elf;
-mod lines;
+mod elf;
+mod mapped;
 pub(crate) mod mapping;
-mod names;
+mod mpi;
 pub(crate) mod remote;
+mod sites;
+#[cfg(all(test, target_arch = "x86_64"))]
+pub(crate) mod tests;
 
-use std::fs::{self, File};
-use std::io;
-use std::ops::Range;
-use std::os::unix::fs::MetadataExt;
-
-use lockstep_model::Location;
-
-pub(crate) use self::names::Names;
-use crate::binary::elf::{Image, open_regular};
-use crate::binary::mapping::Mapping;
-
-/// A program or library as one process maps it. It stays readable after the process has gone.
-#[derive(Debug)]
-pub(crate) struct Binary {
-    pub file: File,
-    pub name: String,
-    /// Its code in the process.
-    pub addresses: Range<u64>,
-    /// What turns an address in the file into one in the process.
-    pub bias: u64,
-}
-
-impl Binary {
-    pub fn open(pid: u32, mapping: &Mapping) -> io::Result<Self> {
-        let file = open_mapped(pid, mapping)?;
-        let bias = Image::parse(&file)?
-            .load_bias(&mapping.addresses, mapping.offset)
-            .ok_or(io::ErrorKind::InvalidData)?;
-        Ok(Self { file, name: mapping.name.clone(), addresses: mapping.addresses.clone(), bias })
-    }
-
-    /// Names each address, with one reading of the file. For a call, give its return address less 1.
-    pub fn locate(&self, addresses: &[u64]) -> Vec<Location> {
-        let offsets: Vec<u64> = addresses.iter().map(|it| it.wrapping_sub(self.bias)).collect();
-        let image = Image::parse(&self.file).ok();
-        let names = image.as_ref().map(Names::read).unwrap_or_default();
-        let lines = image.as_ref().map(|image| lines::find(image, &offsets)).unwrap_or_default();
-        let locate = |offset| {
-            let (file, line) = lines.get(&offset).cloned().unzip();
-            let function = names.function_at(offset).map(|(_, symbol)| names::demangle(symbol));
-            Location { object: self.name.clone(), offset, function, file, line }
-        };
-        offsets.iter().copied().map(locate).collect()
-    }
-}
-
-/// Only root may follow the link to a mapped file. Others take its name, if that is still the file.
-fn open_mapped(pid: u32, mapping: &Mapping) -> io::Result<File> {
-    let link = mapping.path(pid);
-    match open_regular(&link) {
-        Err(error) if error.raw_os_error() == Some(libc::EPERM) => {
-            let file = open_regular(&fs::read_link(link)?)?;
-            let is_same = file.metadata()?.ino() == mapping.file.1;
-            if is_same { Ok(file) } else { Err(io::ErrorKind::NotFound.into()) }
-        }
-        opened => opened,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::os::unix::fs::FileExt;
-    use std::process::Command;
-
-    use proptest::prelude::*;
-    use proptest::test_runner::{Config, RngSeed};
-
-    use super::*;
-
-    const SOURCE: &str =
-        "\n\nint answer(void) { return 42; }\nint main(void) { return answer(); }\n";
-
-    /// A program, and the address of its function `answer`.
-    fn build(flags: &[&str]) -> (Binary, u64) {
-        let dir = tempfile::tempdir().unwrap();
-        fs::write(dir.path().join("deep.c"), SOURCE).unwrap();
-        let mut cc = Command::new("cc");
-        assert!(cc.current_dir(&dir).arg("deep.c").args(flags).status().unwrap().success());
-        let file = File::options().read(true).write(true).open(dir.path().join("a.out")).unwrap();
-        let address = Names::read(&Image::parse(&file).unwrap()).address_of("answer").unwrap();
-        (Binary { file, name: "a.out".into(), addresses: 0..0, bias: 0x7000 }, address + 0x7000)
-    }
-
-    #[test]
-    fn every_version_of_dwarf_gives_the_line() {
-        for version in ["-gdwarf-3", "-gdwarf-4", "-gdwarf-5"] {
-            let (binary, address) = build(&[version]);
-            assert_eq!(binary.locate(&[address + 1])[0].to_string(), "answer (deep.c:3)");
-        }
-    }
-
-    #[test]
-    fn without_a_line_table_the_offset_stands_in() {
-        let (binary, address) = build(&[]);
-        let shown: Vec<_> =
-            binary.locate(&[address, 0x7001]).iter().map(|it| it.to_string()).collect();
-        assert_eq!(shown, [format!("answer (a.out+{:#x})", address - 0x7000), "a.out+0x1".into()]);
-    }
-
-    #[test]
-    fn a_damaged_file_still_gives_each_address_back() {
-        let (binary, address) = build(&["-g"]);
-        let mut whole = vec![0; binary.file.metadata().unwrap().len() as usize];
-        binary.file.read_exact_at(&mut whole, 0).unwrap();
-        // The tables are at the end.
-        let damage = prop::collection::vec((whole.len() * 3 / 4..whole.len(), any::<u8>()), 1..80);
-        let config = Config { cases: 500, rng_seed: RngSeed::Fixed(1), ..Config::default() };
-        proptest!(config, |(damage in damage)| {
-            let mut bytes = whole.clone();
-            damage.into_iter().for_each(|(at, byte)| bytes[at] = byte);
-            binary.file.write_all_at(&bytes, 0).unwrap();
-            prop_assert_eq!(binary.locate(&[address])[0].offset, address - 0x7000);
-        });
-    }
-}
+pub(crate) use self::elf::image::{Image, Section, open_regular};
+pub(crate) use self::elf::symbols::Names;
+pub(crate) use self::elf::unwind_table::{Entries, Frames};
+pub(crate) use self::mapped::Binary;
+pub(crate) use self::mpi::communicators::Communicators;
+pub(crate) use self::mpi::file_cache::Catalog;
+pub(crate) use self::mpi::globals::Landmarks;
+pub(crate) use self::mpi::library::{Library, Plan};
+pub(crate) use self::mpi::symbols::{Object, reachable_functions};
+pub(crate) use self::sites::return_sites::landings;

@@ -1,6 +1,6 @@
 //! Decides which of the functions that a process can call get probes at all. Pure.
 
-use crate::binary::elf::Plan;
+use crate::binary::Plan;
 use crate::probe::LinkKind;
 
 /// With classic probes, a process that can call more functions than this gets the short list.

@@ -12,8 +12,8 @@ use lockstep_model::Unobserved;
 use procfs::process::{MMPermissions, MMapPath, Process};
 
 use crate::account::jobs::NO_CALLS;
-use crate::binary::elf::{Catalog, Object};
 use crate::binary::mapping::is_mpi_plugin;
+use crate::binary::{Catalog, Object};
 use crate::discover::identity::Environment;
 
 /// A script can start processes without end, and the first tell enough.

@@ -9,11 +9,10 @@ use std::sync::Arc;
 
 use lockstep_abi::{Function, FunctionSet, MpiAbi, shim};
 
-use crate::binary::communicators::Landmarks;
-use crate::binary::elf::{
-    Catalog, Image, Library, Object, Plan, landings, open_regular, reachable_functions,
-};
 use crate::binary::mapping::{Mapping, is_mpi_plugin, mapped_file};
+use crate::binary::{
+    Catalog, Image, Landmarks, Library, Object, Plan, landings, open_regular, reachable_functions,
+};
 use crate::discover::identity::{Environment, Identity, Incarnation, OPT_OUT_VARIABLE, lineage};
 use crate::discover::mmap_events::FileId;
 use crate::discover::ownership::{Origin, Ownership};

@@ -5,10 +5,11 @@ use std::{fs, io};
 
 use lockstep_abi::Function;
 
-use super::events::{PERIOD_NS, STACK_BYTES, Samples, Tripwire};
-use super::place::{Call, Place};
-use super::space::Space;
-use super::unwind::{Registers, STACK_POINTER, Stack, unwind};
+use super::address_space::Space;
+use super::perf_events::{PERIOD_NS, STACK_BYTES, Samples, Tripwire};
+use super::position::{Call, Place};
+use super::unwind::{Stack, unwind};
+use super::unwind_rules::{Registers, STACK_POINTER};
 use crate::binary::remote::{self, Rest};
 
 /// How many stacks are kept. A sample in a function's own loop hides that function's frame.

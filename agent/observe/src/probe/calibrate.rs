@@ -10,7 +10,7 @@ use lockstep_abi::probe::{Frame, Role, Site};
 use procfs::process::Process;
 
 use super::{Linker, RankLease, Target};
-use crate::binary::elf::Plan;
+use crate::binary::Plan;
 use crate::counters::clock::monotonic;
 
 const FEWEST_CALLS: usize = 3;

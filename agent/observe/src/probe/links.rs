@@ -16,7 +16,7 @@ use lockstep_sys::perf;
 use perf_event_open_sys::bindings::perf_event_attr;
 
 use super::{RankLease, sys};
-use crate::binary::elf::Plan;
+use crate::binary::Plan;
 
 /// No system has smaller pages.
 const PAGE_BYTES: u64 = 4096;

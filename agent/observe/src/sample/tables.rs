@@ -13,8 +13,8 @@ use gimli::{
 };
 use parking_lot::Mutex;
 
-use crate::binary::elf::{Entries, Image, Section};
 use crate::binary::mapping::{Inode, Mapping};
+use crate::binary::{Entries, Image, Section};
 
 /// Larger unwind tables are left out. Frames in their code are unwound by the frame pointer.
 const MAX_TABLE_BYTES: u64 = 16 << 20;

@@ -14,9 +14,9 @@ use lockstep_abi::{Caller, Function};
 pub(crate) use super::tables::Tables;
 use super::tables::{Table, Unwinding};
 use crate::account::thread::Place;
-use crate::binary::elf::{Image, Plan, open_regular};
 use crate::binary::mapping::{Mapping, is_transport};
 use crate::binary::remote::ADDRESS_BITS;
+use crate::binary::{Image, Plan, open_regular};
 
 const MAX_FRAMES: usize = 64;
 /// The most that is read for one process.
@@ -162,9 +162,8 @@ fn find<T>(ranges: &[(Range<u64>, T)], address: u64) -> Option<&T> {
 #[cfg(all(test, target_arch = "x86_64"))]
 mod tests {
     use super::*;
-    use crate::binary::Names;
-    use crate::binary::elf::Object;
-    use crate::binary::elf::tests::{assemble, function};
+    use crate::binary::tests::{assemble, function};
+    use crate::binary::{Names, Object};
 
     /// Where a thread is whose function `inner`, with these unwind rules, was called by `MPI_Send`.
     fn place_under(rules: &str, kind: &str) -> Place {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use lockstep_abi::MpiAbi;
 
-use crate::binary::elf::Catalog;
+use crate::binary::Catalog;
 use crate::discover::mmap_events;
 use crate::probe::{LinkKind, Probes};
 use crate::sample::sampler;

@@ -11,9 +11,8 @@ use lockstep_model::CallSite;
 use crate::account::detail::{MAX_KEYS, Sites, Unnamed};
 use crate::account::thread::ThreadAccount;
 use crate::account::traffic;
-use crate::binary::Binary;
-use crate::binary::communicators::{Communicators, Landmarks};
 use crate::binary::mapping::Mapping;
+use crate::binary::{Binary, Communicators, Landmarks};
 use crate::counters::clock::{Source, monotonic};
 use crate::probe::RankLease;
 

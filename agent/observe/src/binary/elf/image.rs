@@ -38,7 +38,7 @@ impl Section {
 /// Tells a file from any other, and from what it was. Inode numbers are used again and repeat
 /// between overlays, so the size and the change time count too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Stamp {
+pub struct Stamp {
     inode: (u64, u64),
     size: u64,
     changed: (i64, i64),
@@ -63,7 +63,7 @@ pub(crate) fn open_regular(path: &Path) -> io::Result<File> {
 
 pub(crate) struct Image<'a> {
     file: &'a File,
-    pub(super) stamp: Stamp,
+    pub stamp: Stamp,
     /// Whether it is a program and not a library.
     pub is_program: bool,
     /// Each loaded segment, and whether it is executable.

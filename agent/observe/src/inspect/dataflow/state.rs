@@ -6,8 +6,7 @@ use iced_x86::{
     Code, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register, UsedMemory,
 };
 
-use super::Arguments;
-use crate::inspect::unwind::{Frame, PRESERVED};
+use crate::inspect::unwind_rules::{Frame, PRESERVED};
 
 /// The most arguments that are followed.
 pub(crate) const ARGUMENTS: usize = 12;
@@ -17,6 +16,9 @@ const MAX_CELLS: usize = 128;
 const IN_REGISTERS: [usize; 6] = [5, 4, 1, 2, 8, 9];
 /// x86-64's, also in a build for arm64. There a state is made, and no instruction is decoded.
 const STACK_POINTER: usize = 7;
+
+/// By position, where known. The upper half of an `int` is undefined.
+pub(crate) type Arguments = [Option<u64>; ARGUMENTS];
 
 /// An address that is not known until the process is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use super::*;
-use crate::inspect::unwind::{Registers, STACK_POINTER};
+use crate::inspect::unwind_rules::{Registers, STACK_POINTER};
 
 const CODE: u64 = 0x1000;
 const STACK: u64 = 0x8000;

@@ -27,7 +27,7 @@ use self::stalls::Stalls;
 use crate::account::detail::{Inspected, Named};
 use crate::account::jobs::{JobKey, Jobs};
 use crate::account::rank::Rank;
-use crate::binary::elf::Catalog;
+use crate::binary::Catalog;
 use crate::counters::clock;
 use crate::counters::memory::Shared;
 use crate::discover::mmap_events::{Sighting, Unrelated};

@@ -6,20 +6,20 @@ use std::ops::Range;
 
 use lockstep_abi::probe::Frame;
 
-use super::Image;
-use super::code::{self, Instruction};
-use super::frames::Frames;
-use super::sites::Code;
+use super::choose::Code;
+use super::decode::{Instruction, decode};
+use crate::binary::elf::image::Image;
+use crate::binary::elf::unwind_table::Frames;
 
 /// Where the stubs are that lead to other files.
-pub(super) const STUB_SECTIONS: [&str; 4] = [".plt", ".plt.got", ".plt.sec", ".iplt"];
+pub const STUB_SECTIONS: [&str; 4] = [".plt", ".plt.got", ".plt.sec", ".iplt"];
 /// The largest function that is decoded, and the most code for one purpose.
 const MAX_FUNCTION_BYTES: u64 = 1 << 20;
 const MAX_TOTAL_BYTES: u64 = 64 << 20;
 /// What a read counts for at least, however short.
 const LEAST_BYTES: u64 = 256;
 
-pub(super) struct Text<'a> {
+pub struct Text<'a> {
     pub image: &'a Image<'a>,
     frames: Frames,
     room: Cell<u64>,
@@ -41,7 +41,7 @@ impl Code for Text<'_> {
         let size =
             bounds.end.checked_sub(bounds.start).filter(|&size| size <= MAX_FUNCTION_BYTES)?;
         self.room.set(self.room.get().checked_sub(size.max(LEAST_BYTES))?);
-        let instructions = code::decode(&self.image.read_code(&bounds)?, bounds.start)?;
+        let instructions = decode(&self.image.read_code(&bounds)?, bounds.start)?;
         instructions.iter().any(|op| op.address == address).then_some((bounds, instructions))
     }
 

@@ -10,11 +10,10 @@ use lockstep_abi::probe::{Role, Site};
 use lockstep_abi::{Function, FunctionSet};
 use parking_lot::Mutex;
 
-use super::image::Stamp;
-use super::symbols::Symbols;
-use super::text::Text;
-use super::{Image, sites};
-use crate::binary::communicators::Landmarks;
+use super::globals::Landmarks;
+use crate::binary::elf::image::{Image, Stamp};
+use crate::binary::sites::choose::choose;
+use crate::binary::sites::text::Text;
 
 /// How to probe one function.
 #[derive(Clone, Debug)]
@@ -56,8 +55,7 @@ pub(crate) struct Library {
 }
 
 impl Library {
-    pub(super) fn new(image: &Image, symbols: &Symbols) -> Self {
-        let address = |name: &str| symbols.defined.get(name).copied();
+    pub fn new(image: &Image, address: impl Fn(&str) -> Option<u64>) -> Self {
         let mut starts = BTreeMap::new();
         let mut taken = BTreeSet::new();
         for function in Function::all() {
@@ -68,7 +66,7 @@ impl Library {
         }
         Self {
             stamp: image.stamp,
-            landmarks: Landmarks::find(image, address),
+            landmarks: Landmarks::find(image, &address),
             holds_only_mpi: !image.is_program
                 && address("mpi_init_").is_none()
                 && address("MPI_Init") == address("PMPI_Init"),
@@ -104,7 +102,7 @@ impl Library {
     }
 
     fn plan_one(&self, text: &Text, function: Function, start: u64) -> Option<Plan> {
-        let choice = sites::choose(text, start, function.signature().request != 0)?;
+        let choice = choose(text, start, function.signature().request != 0)?;
         let sites = choice
             .sites
             .iter()

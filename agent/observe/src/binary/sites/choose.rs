@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use lockstep_abi::probe::{Frame, Role, Site};
 
-use super::code::{BARE_FRAME, Flow, Instruction};
+use super::decode::{BARE_FRAME, Flow, Instruction};
 
 /// The most pieces of code that one function is followed into: its cold part and its tail calls.
 const MAX_PIECES: usize = 12;
@@ -25,7 +25,7 @@ const MAX_CONDITIONAL: usize = 3;
 const MAX_DISTANCE: usize = 48;
 
 /// What the choice needs to know about a library.
-pub(super) trait Code {
+pub trait Code {
     /// The function around an address, decoded. `None` for linkage stubs and unknown code.
     fn piece(&self, address: u64) -> Option<(Range<u64>, Vec<Instruction>)>;
     /// The frame just before the instruction at this address.
@@ -34,7 +34,7 @@ pub(super) trait Code {
 
 /// The probes of one function.
 #[derive(Debug, PartialEq)]
-pub(super) struct Choice {
+pub struct Choice {
     pub sites: BTreeSet<(u64, Site)>,
     /// The code that the function is made of.
     pub pieces: Vec<Range<u64>>,
@@ -44,7 +44,7 @@ pub(super) struct Choice {
 
 /// `None` if the function cannot be probed safely. If its `outputs_are_read`, no probe stands in
 /// for a return, since the last of them may be stored after it.
-pub(super) fn choose(code: &impl Code, start: u64, outputs_are_read: bool) -> Option<Choice> {
+pub fn choose(code: &impl Code, start: u64, outputs_are_read: bool) -> Option<Choice> {
     let body = Body::follow(code, start)?;
     let (entry, mut entry_site) = body.entry(start)?;
     let mut sites = BTreeSet::new();
@@ -214,7 +214,7 @@ impl<'a, C: Code> Body<'a, C> {
 
 #[cfg(all(test, target_arch = "x86_64"))]
 mod tests {
-    use super::super::code::{decode_arm64, decode_x86};
+    use super::super::decode::{decode_arm64, decode_x86};
     use super::*;
 
     /// Functions of 256 bytes at most, the first at address 0. Every frame is the same.

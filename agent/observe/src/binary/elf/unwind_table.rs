@@ -6,12 +6,15 @@ use std::ops::Range;
 
 use gimli::{
     BaseAddresses, CfaRule, CieOrFde, EhFrame, EhFrameOffset, EndianSlice, FrameDescriptionEntry,
-    LittleEndian, UnwindContext, UnwindSection, UnwindTableRow, Vendor,
+    LittleEndian, Register, UnwindContext, UnwindSection, UnwindTableRow, Vendor,
 };
 use lockstep_abi::probe::Frame;
 
-use super::Image;
-use super::code::{FRAME_POINTER, STACK_POINTER};
+use super::image::Image;
+
+const ARM: bool = cfg!(target_arch = "aarch64");
+pub const STACK_POINTER: Register = if ARM { gimli::AArch64::SP } else { gimli::X86_64::RSP };
+pub const FRAME_POINTER: Register = if ARM { gimli::AArch64::X29 } else { gimli::X86_64::RBP };
 
 /// The most functions of one file that are known.
 const MAX_FUNCTIONS: usize = 1 << 21;
@@ -108,7 +111,7 @@ impl Frames {
     }
 
     /// How to find the call's frame just before the instruction at this address.
-    pub(super) fn frame(&self, address: u64) -> Option<Frame> {
+    pub fn frame(&self, address: u64) -> Option<Frame> {
         let row = self.row(address)?;
         let &CfaRule::RegisterAndOffset { register, offset } = row.cfa() else { return None };
         let known = [STACK_POINTER, FRAME_POINTER].contains(&register) && offset % 8 == 0;

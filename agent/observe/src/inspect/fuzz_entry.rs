@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::dataflow::{self, Memory};
-use super::unwind::{Frame, UnwindTable};
-use crate::binary::elf::Image;
+use super::unwind_rules::{Frame, UnwindTable};
+use crate::binary::Image;
 
 /// A process that consists of one function of a file.
 struct Lone<'a>(&'a Image<'a>, &'a Range<u64>);

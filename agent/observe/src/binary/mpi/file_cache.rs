@@ -7,8 +7,8 @@ use std::{fs, io};
 
 use parking_lot::Mutex;
 
-use super::image::Stamp;
-use super::{Image, Object, open_regular};
+use super::symbols::Object;
+use crate::binary::elf::image::{Image, Stamp, open_regular};
 
 /// When either is passed the catalog starts afresh.
 const MAX_FILES: usize = 8192;

@@ -11,11 +11,11 @@ use lockstep_abi::{Function, FunctionSet};
 use object::pod::slice_from_all_bytes;
 use object::{LittleEndian as LE, elf};
 
-use super::Image;
-use super::code::Flow;
-use super::sites::Code;
-use super::symbols::name_of_interest;
+use super::choose::Code;
+use super::decode::Flow;
 use super::text::{STUB_SECTIONS, Text};
+use crate::binary::elf::image::Image;
+use crate::binary::mpi::symbols::name_of_interest;
 
 const CALL: &[u8] = &[0xe8];
 const CALL_THROUGH_SLOT: &[u8] = &[0xff, 0x15];

@@ -16,10 +16,10 @@ use iced_x86::{
     Register,
 };
 
-pub(super) use self::state::ARGUMENTS;
-use self::state::{Destination, State};
-use super::space::{PAGE_BYTES, Space};
-use super::unwind::Frame;
+pub(super) use self::state::Arguments;
+use self::state::{ARGUMENTS, Destination, State};
+use super::address_space::{PAGE_BYTES, Space};
+use super::unwind_rules::Frame;
 
 /// The most instructions that are followed in one function, and the most functions.
 const MAX_STEPS: usize = 400_000;
@@ -28,9 +28,6 @@ const MAX_DEPTH: usize = 5;
 const MAX_TARGETS: usize = 1 << 15;
 const MAX_CASES: u64 = 1024;
 const LONGEST_INSTRUCTION: u64 = 15;
-
-/// By position, where known. The upper half of an `int` is undefined.
-pub(super) type Arguments = [Option<u64>; ARGUMENTS];
 
 /// What is needed of a process.
 pub(super) trait Memory {

@@ -3,12 +3,12 @@
 use lockstep_abi::{Function, Items, MpiAbi, count_in};
 use lockstep_model::look::{Collective, Communicator, Envelope, Peer, RankLook, Wait};
 
+use super::address_space::{Module, Space};
 use super::dataflow::{self, Arguments};
-use super::place::call_from;
-use super::space::{Module, Space};
-use super::unwind::{Frame, Stack};
-use crate::binary::communicators::{Communicators, Landmarks};
-use crate::binary::elf::Image;
+use super::position::call_from;
+use super::unwind::Stack;
+use super::unwind_rules::Frame;
+use crate::binary::{Communicators, Image, Landmarks};
 
 /// The most members that are listed. Each rank lists them, so the answer grows with their square.
 const MAX_MEMBERS: usize = 512;

@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 use lockstep_sys::perf::{self, Ring, Subject};
 use perf_event_open_sys::{bindings as sys, ioctls};
 
-use super::unwind::Registers;
+use super::unwind_rules::Registers;
 
 /// CPU time between samples. Not round, so as not to fall in step with a program.
 pub(super) const PERIOD_NS: u64 = 13_711_003;

@@ -2,9 +2,10 @@
 
 use lockstep_abi::Function;
 
+use super::address_space::{Space, serves_mpi};
 use super::dataflow::callee;
-use super::space::{Space, serves_mpi};
-use super::unwind::{STACK_POINTER, Stack};
+use super::unwind::Stack;
+use super::unwind_rules::STACK_POINTER;
 
 /// Runtimes whose idle workers never call MPI by themselves.
 const THREAD_POOLS: [&str; 4] = ["libgomp", "libomp", "libiomp", "libtbb"];

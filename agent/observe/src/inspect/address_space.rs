@@ -8,10 +8,9 @@ use std::{fs, io};
 
 use lockstep_abi::shim;
 
-use super::unwind::UnwindTable;
-use crate::binary::elf::Image;
+use super::unwind_rules::UnwindTable;
 use crate::binary::mapping::{Inode, Mapping, is_transport};
-use crate::binary::{Binary, Names, remote};
+use crate::binary::{Binary, Image, Names, remote};
 
 /// The most that one look keeps of all files' tables.
 const MAX_TABLE_BYTES: u64 = 512 << 20;

@@ -2,20 +2,23 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::rc::Rc;
+use std::time::Duration;
 use std::{fs, io};
 
 use lockstep_abi::{Function, Kind};
 use lockstep_model::look::{RankLook, Stance};
 use procfs::process::MountInfo;
 
-use super::books::Books;
+use super::address_space::{Files, Space};
+use super::arguments;
+use super::counters::Books;
 use super::freezer::Freezer;
-use super::place::{self, Place};
-use super::roster::Member;
-use super::space::{Files, Space};
+use super::position::{self, Place};
+use super::rank_list::Member;
 use super::thread::{State, Thread};
-use super::{LONGEST, wait};
 
+/// A look goes on for up to this long, for ranks that get little time on a core.
+pub(super) const LONGEST: Duration = Duration::from_secs(10);
 const MAX_THREADS: usize = 256;
 /// A rank must be seen for this long, on a CPU or asleep, before anything is said of it.
 const ENOUGH_S: f64 = 0.2;
@@ -136,7 +139,7 @@ impl<'a> Subject<'a> {
         look.function.take_if(|_| is_busy);
         let example = thread.examples.get(&function.filter(|_| !is_busy));
         let frames =
-            example.map(|(place, stack)| place::program_frames(&self.space, stack, *place));
+            example.map(|(place, stack)| position::program_frames(&self.space, stack, *place));
         (look, frames.unwrap_or_default())
     }
 
@@ -200,7 +203,7 @@ impl<'a> Subject<'a> {
         let tid = thread.tid;
         self.threads.iter().filter(move |other| {
             let is_the_programs = |(place, stack): &(Place, _)| {
-                *place != Place::Outside || place::may_call_mpi(&self.space, stack, caller)
+                *place != Place::Outside || position::may_call_mpi(&self.space, stack, caller)
             };
             let is_unseen = other.stacks.is_empty() && other.state == State::Running;
             other.tid != tid
@@ -222,7 +225,7 @@ impl<'a> Subject<'a> {
         }
         look.has_other_threads = self.others(thread, caller).next().is_some();
         let stacks = thread.stacks.iter().map(|(_, stack)| stack);
-        let wait = wait::recover(&self.space, function, stacks, look);
+        let wait = arguments::recover(&self.space, function, stacks, look);
         look.wait = Some(wait.unwrap_or_default());
         let Some(books) = self.books() else { return };
         if let Some((_, for_s)) = books.call().filter(|&(booked, _)| booked == function) {

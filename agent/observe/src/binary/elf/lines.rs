@@ -10,7 +10,7 @@ use gimli::{
     Reader,
 };
 
-use crate::binary::elf::Image;
+use super::image::Image;
 
 /// A header's table of files takes a hundred times its size in memory.
 const MAX_HEADER_BYTES: usize = 1 << 20;
@@ -20,7 +20,7 @@ const MAX_NAME_CHARS: usize = 128;
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
 
 /// The file and line of each address that has one.
-pub(super) fn find(image: &Image, addresses: &[u64]) -> BTreeMap<u64, (String, u32)> {
+pub fn find(image: &Image, addresses: &[u64]) -> BTreeMap<u64, (String, u32)> {
     let section = image.read_named(".debug_line").unwrap_or_default();
     let mut wanted: BTreeSet<u64> = addresses.iter().copied().collect();
     let mut found = BTreeMap::new();

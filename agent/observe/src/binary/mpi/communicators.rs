@@ -5,14 +5,13 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::ffi::CStr;
 use std::ops::Range;
 use std::sync::atomic::{Ordering, fence};
 
-use lockstep_abi::communicator::{Layout, Member, Shape, halves};
-use lockstep_abi::{MpiAbi, Word, mpich};
+use lockstep_abi::communicator::{Layout, Member, Shape};
+use lockstep_abi::{MpiAbi, Word, halves, mpich};
 
-use crate::binary::elf::{Image, Section};
+use super::globals::Landmarks;
 use crate::binary::remote;
 
 const PAGE: u64 = 4096;
@@ -23,64 +22,6 @@ const OPEN_MPI_COMMUNICATOR: u64 = 512;
 /// MPICH's predefined communicators are no further than this from the first of the others.
 const NEARBY: u64 = 32 << 10;
 const MAX_MEMBERS: u32 = 1 << 20;
-
-/// What a library's file says of where to look.
-#[derive(Clone, Debug)]
-pub(crate) struct Landmarks {
-    pub abi: MpiAbi,
-    /// Where Open MPI keeps the handles of `MPI_COMM_WORLD` and `MPI_COMM_SELF`.
-    pub predefined_at: Option<[u64; 2]>,
-    /// Where MPICH's pool of datatypes points to the first few, and the bytes in one.
-    pub datatypes: Option<(u64, u64)>,
-    data: Range<u64>,
-}
-
-impl Landmarks {
-    /// As addresses in the file, of which `address_of` gives those of its symbols.
-    pub fn find(image: &Image, address_of: impl Fn(&str) -> Option<u64>) -> Self {
-        let address = |name: &CStr| address_of(name.to_str().ok()?);
-        let abi = MpiAbi::recognise(
-            |name| address(name).is_some(),
-            |name, offset| image.read_word(address(name)?.checked_add(offset.into())?),
-        );
-        let [world, own] = [c"ompi_mpi_comm_world_addr", c"ompi_mpi_comm_self_addr"].map(address);
-        let data = image.section(".data").map(Section::addresses).unwrap_or_default();
-        let is_mpich = matches!(abi, MpiAbi::Mpich | MpiAbi::Standard);
-        let contents = is_mpich.then(|| image.read_named(".data").ok()).flatten();
-        let datatypes = contents.and_then(|bytes| datatype_pool(&bytes, data.start));
-        Self { abi, predefined_at: world.zip(own).map(Into::into), datatypes, data }
-    }
-
-    /// As addresses in a process that has loaded the file with this bias.
-    pub fn moved(&self, bias: u64) -> Self {
-        let moved = |address: u64| address.wrapping_add(bias);
-        Self {
-            abi: self.abi,
-            predefined_at: self.predefined_at.map(|addresses| addresses.map(moved)),
-            datatypes: self.datatypes.map(|(direct_at, stride)| (moved(direct_at), stride)),
-            data: moved(self.data.start)..moved(self.data.end),
-        }
-    }
-}
-
-/// Finds the pool in the initial contents of `.data`, so that probes know it from the first call:
-/// zeroes, the kind, an object's size, and on the next word a pointer and a number, which MPICH 5
-/// leaves at 0. A probe checks each object that it finds through the pool.
-fn datatype_pool(data: &[u8], start: u64) -> Option<(u64, u64)> {
-    let int = |address: u64| {
-        let bytes = data.get(usize::try_from(address.checked_sub(start)?).ok()?..)?;
-        bytes.first_chunk().copied().map(u32::from_ne_bytes)
-    };
-    let addresses = (start..start.checked_add(data.len() as u64 + 32)? - 32).step_by(4);
-    addresses.filter(|&it| int(it) == Some(mpich::DATATYPE)).find_map(|kind| {
-        let (stride, pointer) = (int(kind + 4)?, (kind + 8).next_multiple_of(8));
-        let is_pool = (1..=7).all(|back| kind.checked_sub(4 * back).and_then(int) == Some(0))
-            && (128..=4096).contains(&stride)
-            && stride % 8 == 0
-            && int(pointer + 8)? <= 4096;
-        is_pool.then_some((pointer, stride.into()))
-    })
-}
 
 /// The communicators of a process that is past `MPI_Init`. Memory is read once and then
 /// remembered, so make a new one for each look.

@@ -6,8 +6,8 @@ use std::rc::Rc;
 
 use lockstep_model::look::RankLook;
 
-use super::books::Books;
-use super::space::Space;
+use super::address_space::Space;
+use super::counters::Books;
 use crate::discover::identity::{Environment, Identity, lineage};
 
 /// A process that is, or may be, a rank.

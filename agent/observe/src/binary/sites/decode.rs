@@ -1,21 +1,14 @@
 //! Decodes machine code as far as choosing probe sites needs.
 
-use gimli::Register;
 use lockstep_abi::probe::Frame;
 
 const ARM: bool = cfg!(target_arch = "aarch64");
 
-pub(super) const STACK_POINTER: Register =
-    if ARM { gimli::AArch64::SP } else { gimli::X86_64::RSP };
-pub(super) const FRAME_POINTER: Register =
-    if ARM { gimli::AArch64::X29 } else { gimli::X86_64::RBP };
-
 /// The frame at a function's first instruction and at those by which it leaves.
-pub(super) const BARE_FRAME: Frame =
-    Frame { from_frame_pointer: false, offset: if ARM { 0 } else { 1 } };
+pub const BARE_FRAME: Frame = Frame { from_frame_pointer: false, offset: if ARM { 0 } else { 1 } };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Flow {
+pub enum Flow {
     Next,
     Call,
     Jump(u64),
@@ -30,7 +23,7 @@ pub(super) enum Flow {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Instruction {
+pub struct Instruction {
     pub address: u64,
     pub flow: Flow,
     /// Whether the kernel emulates it when probed, and so needs no single step.
@@ -43,13 +36,13 @@ pub(super) struct Instruction {
 
 /// Decodes a whole function. `None` if any of it is not code, since a probe in the middle of an
 /// instruction would corrupt the program.
-pub(super) fn decode(bytes: &[u8], address: u64) -> Option<Vec<Instruction>> {
+pub fn decode(bytes: &[u8], address: u64) -> Option<Vec<Instruction>> {
     if ARM { Some(decode_arm64(bytes, address)) } else { decode_x86(bytes, address) }
 }
 
 /// What the kernel emulates is in `branch_setup_xol_ops` and `push_setup_xol_ops`, and what it
 /// refuses in `is_prefix_bad`, all in `arch/x86/kernel/uprobes.c`.
-pub(super) fn decode_x86(bytes: &[u8], address: u64) -> Option<Vec<Instruction>> {
+pub fn decode_x86(bytes: &[u8], address: u64) -> Option<Vec<Instruction>> {
     use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Mnemonic, OpKind, Register as R};
 
     const ARGUMENTS: [R; 6] = [R::RDI, R::RSI, R::RDX, R::RCX, R::R8, R::R9];
@@ -103,7 +96,7 @@ pub(super) fn decode_x86(bytes: &[u8], address: u64) -> Option<Vec<Instruction>>
 
 /// Branches are all that matter here. The kernel simulates each of them, `ret` included, but refuses
 /// those that authenticate a pointer: see `arm_probe_decode_insn` in `arch/arm64/kernel/probes`.
-pub(super) fn decode_arm64(bytes: &[u8], address: u64) -> Vec<Instruction> {
+pub fn decode_arm64(bytes: &[u8], address: u64) -> Vec<Instruction> {
     let (words, _) = bytes.as_chunks::<4>();
     let decode = |(index, &word): (usize, &[u8; 4])| {
         let (word, address) = (u32::from_le_bytes(word), address + 4 * index as u64);

@@ -1,0 +1,210 @@
+//! What a file has to do with MPI, judging by its symbols.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+
+use lockstep_abi::{Function, FunctionSet, Kind};
+use object::{LittleEndian as LE, elf};
+
+use super::globals::Landmarks;
+use super::library::Library;
+use crate::binary::elf::image::Image;
+
+/// A program smaller than this cannot hold an MPI library.
+const SMALLEST_STATIC_MPI: u64 = 1 << 20;
+/// The most symbols of one file that look like MPI's.
+const MAX_SYMBOLS: usize = 1 << 19;
+
+/// One mapped file.
+#[derive(Debug, Default)]
+pub(crate) struct Object {
+    /// Set if it defines `PMPI_Init` or `PMPI_Init_thread`.
+    pub library: Option<Arc<Library>>,
+    /// Set if it has Open MPI's predefined objects but not its functions: version 6's `libopen_mpi`.
+    pub backend: Option<Landmarks>,
+    /// The functions in the table that it imports, by their C or Fortran names.
+    pub imports: FunctionSet,
+    /// Whether it imports a `PMPI_` name, as a profiling tool does.
+    pub calls_pmpi: bool,
+    /// Whether it imports `dlopen` or `dlsym`, so that `imports` may not be all that it calls.
+    pub loads_code: bool,
+    /// Whether it is an MPI's Fortran layer, which imports everything and calls nothing by itself.
+    pub is_binding: bool,
+    /// Whether it seems to hold an MPI library whose symbols were stripped.
+    pub hides_mpi: bool,
+}
+
+/// The symbols of one table that concern us.
+#[derive(Default)]
+struct Symbols {
+    defined: HashMap<String, u64>,
+    imported: Vec<String>,
+}
+
+impl Symbols {
+    fn read(image: &Image, table: &str, strings: &str) -> io::Result<Option<Self>> {
+        let (Some(table), Some(strings)) = (image.section(table), image.section(strings)) else {
+            return Ok(None);
+        };
+        let (table, strings) = (image.read(table)?, image.read(strings)?);
+        let entries =
+            object::pod::slice_from_all_bytes::<elf::Sym64<LE>>(&table).unwrap_or_default();
+        let mut symbols = Self::default();
+        for entry in entries {
+            let rest = strings.get(entry.st_name.get(LE) as usize..).unwrap_or_default();
+            let Some(name) = name_of_interest(rest) else { continue };
+            if symbols.defined.len() + symbols.imported.len() >= MAX_SYMBOLS {
+                return Err(io::Error::other(format!("it has over {MAX_SYMBOLS} MPI symbols")));
+            } else if entry.st_shndx.get(LE) == elf::SHN_UNDEF {
+                symbols.imported.push(name.to_owned());
+            } else {
+                symbols.defined.insert(name.to_owned(), entry.st_value.get(LE));
+            }
+        }
+        Ok(Some(symbols))
+    }
+
+    fn address_of(&self, name: &str) -> Option<u64> {
+        self.defined.get(name).copied()
+    }
+
+    fn is_mpi(&self) -> bool {
+        // A static link takes only the one that the program calls.
+        ["PMPI_Init", "PMPI_Init_thread"].iter().any(|&name| self.defined.contains_key(name))
+    }
+}
+
+/// The name at the start of `strings`, if it may be MPI's or the loader's.
+pub fn name_of_interest(strings: &[u8]) -> Option<&str> {
+    const PREFIXES: [&[u8]; 7] =
+        [b"MPI", b"PMPI", b"mpi", b"pmpi", b"ompi_mpi_", b"dlopen", b"dlsym"];
+    const LONGEST: usize = 64;
+    if !PREFIXES.iter().any(|prefix| strings.starts_with(prefix)) {
+        return None;
+    }
+    let length = strings.iter().take(LONGEST).position(|&byte| byte == 0)?;
+    str::from_utf8(&strings[..length]).ok()
+}
+
+impl Object {
+    pub fn read(image: &Image) -> io::Result<Self> {
+        let dynamic = Symbols::read(image, ".dynsym", ".dynstr")?.unwrap_or_default();
+        let mut object = Self {
+            imports: dynamic.imported.iter().flat_map(|name| functions_behind(name)).collect(),
+            calls_pmpi: dynamic.imported.iter().any(|name| name.starts_with("PMPI_")),
+            loads_code: dynamic.imported.iter().any(|name| name.starts_with("dl")),
+            is_binding: !image.is_program
+                && ["mpi_init_", "mpi_init_f08_"]
+                    .iter()
+                    .any(|&name| dynamic.defined.contains_key(name)),
+            ..Self::default()
+        };
+        let is_large = image.section(".text").is_some_and(|text| text.size >= SMALLEST_STATIC_MPI);
+        if image.is_program && object.imports.is_empty() {
+            match Symbols::read(image, ".symtab", ".strtab")? {
+                Some(all) if all.is_mpi() => {
+                    object.library =
+                        Some(Arc::new(Library::new(image, |name| all.address_of(name))))
+                }
+                Some(_) => {}
+                None => object.hides_mpi = is_large && !dynamic.is_mpi() && mentions_mpi(image),
+            }
+        }
+        if object.library.is_none() && dynamic.is_mpi() {
+            object.library = Some(Arc::new(Library::new(image, |name| dynamic.address_of(name))));
+        } else if dynamic.defined.contains_key("ompi_mpi_comm_world_addr") && !image.is_program {
+            object.backend = Some(Landmarks::find(image, |name| dynamic.address_of(name)));
+        }
+        Ok(object)
+    }
+
+    /// Whether mapping it can change what is probed.
+    pub fn matters(&self) -> bool {
+        self.library.is_some() || self.backend.is_some() || self.hides_mpi || self.calls_mpi()
+    }
+
+    /// Whether outermost calls can come from its code.
+    pub fn is_caller(&self) -> bool {
+        !self.imports.is_empty() && self.library.is_none()
+    }
+
+    fn calls_mpi(&self) -> bool {
+        self.is_caller() && !self.is_binding
+    }
+}
+
+/// MPI libraries name their functions in their error messages.
+fn mentions_mpi(image: &Image) -> bool {
+    let text = image.section(".rodata").and_then(|section| image.read(section).ok());
+    text.is_some_and(|text| memchr::memmem::find(&text, b"MPI_Comm_rank").is_some())
+}
+
+/// The C functions that a call to this symbol can reach.
+fn functions_behind(symbol: &str) -> impl Iterator<Item = Function> {
+    let lower = symbol.to_ascii_lowercase();
+    let is_fortran = lower == symbol || symbol.to_ascii_uppercase() == symbol;
+    let stem = ["mpi_", "pmpi_", "pmpir_"].iter().find_map(|prefix| lower.strip_prefix(prefix));
+    let function = stem.and_then(|stem| {
+        let suffixes = ["_large", "_f08ts", "_f08", "_fts", "_f", "_cptr"];
+        let stem = stem.trim_end_matches('_');
+        Function::from_stem(
+            suffixes.iter().fold(stem, |s, suffix| s.strip_suffix(suffix).unwrap_or(s)),
+        )
+    });
+    function.into_iter().chain(function.filter(|_| is_fortran).and_then(Function::large))
+}
+
+/// The functions that a process made of these objects can call.
+///
+/// Each probe costs a private copy of a page, and the kernel visits every process that maps the
+/// library to place or remove it. So only what the program imports is probed, where that is known.
+pub(crate) fn reachable_functions<'a>(objects: impl Iterator<Item = &'a Object>) -> FunctionSet {
+    let callers: Vec<_> = objects.filter(|object| object.calls_mpi()).collect();
+    let imports = callers.iter().fold(FunctionSet::default(), |all, object| all | object.imports);
+    let is_complete = imports.iter().any(|function| function.kind() == Kind::Init)
+        && !callers.iter().any(|object| object.loads_code);
+    Function::all()
+        .filter(|&f| !is_complete || imports.contains(f) || f.kind().is_lifecycle())
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn names(symbol: &str) -> Vec<String> {
+        functions_behind(symbol).map(|function| function.to_string()).collect()
+    }
+
+    fn importing(symbols: &[&str]) -> Object {
+        Object {
+            imports: symbols.iter().flat_map(|s| functions_behind(s)).collect(),
+            ..Object::default()
+        }
+    }
+
+    fn reaches_bcast(objects: &[Object]) -> bool {
+        reachable_functions(objects.iter()).contains(Function::from_stem("Bcast").unwrap())
+    }
+
+    #[test]
+    fn fortran_names_lead_to_c_functions() {
+        assert_eq!(names("PMPI_Send"), ["MPI_Send"]);
+        assert_eq!(names("MPI_Send_c"), ["MPI_Send_c"]);
+        assert_eq!(names("mpi_barrier_"), ["MPI_Barrier"]);
+        assert_eq!(names("MPI_BARRIER"), ["MPI_Barrier"]);
+        assert_eq!(names("mpi_send_f08ts_large_"), ["MPI_Send", "MPI_Send_c"]);
+        assert!(names("MPI_Comm_rank").is_empty());
+    }
+
+    #[test]
+    fn imports_narrow_the_probes_only_when_they_tell_all() {
+        let program = || importing(&["MPI_Init", "MPI_Send"]);
+        let binding = Object { is_binding: true, ..importing(&["PMPI_Init", "PMPI_Bcast"]) };
+        assert!(!reaches_bcast(&[program(), binding]));
+        assert!(reaches_bcast(&[program(), importing(&["MPI_Bcast"])]));
+        assert!(reaches_bcast(&[Object { loads_code: true, ..program() }]));
+        assert!(reaches_bcast(&[importing(&["MPI_Send"])]));
+    }
+}

@@ -1,0 +1,108 @@
+//! The rules of `.eh_frame` that restore a caller's registers from its callee's frame.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ops::Range;
+
+use gimli::{CfaRule, RegisterRule};
+
+use crate::binary::remote::ADDRESS_BITS;
+use crate::binary::{Frames, Image};
+
+const ARM: bool = cfg!(target_arch = "aarch64");
+
+// Registers by their DWARF numbers.
+pub(super) const STACK_POINTER: usize = if ARM { 31 } else { 7 };
+const FRAME_POINTER: usize = if ARM { 29 } else { 6 };
+const RETURN_ADDRESS: usize = if ARM { 30 } else { 16 };
+/// Those that a call leaves as they were.
+pub(super) const PRESERVED: &[usize] =
+    if ARM { &[19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29] } else { &[3, 6, 12, 13, 14, 15] };
+
+/// By DWARF number, where known.
+pub(super) type Registers = [Option<u64>; 32];
+
+/// One function's activation.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Frame {
+    /// Where it goes on: a return address in all but the innermost frame.
+    pub resume: u64,
+    /// An address inside the instruction that it is at.
+    pub inside: u64,
+    pub registers: Registers,
+}
+
+/// How to get from a frame to its caller's.
+#[derive(Clone)]
+pub(super) struct Step {
+    /// The register and offset that give the caller's stack pointer.
+    base: (usize, i64),
+    /// Registers, with their offsets from there.
+    saved: Vec<(usize, i64)>,
+    pub is_outermost: bool,
+}
+
+pub(super) struct UnwindTable {
+    frames: Frames,
+    steps: RefCell<HashMap<u64, Option<Step>>>,
+}
+
+impl UnwindTable {
+    pub fn read(image: &Image) -> Self {
+        Self { frames: Frames::read(image).unwrap_or_default(), steps: RefCell::default() }
+    }
+
+    /// The function, or the separate part of one, that holds an address in the file.
+    pub fn bounds(&self, address: u64) -> Option<Range<u64>> {
+        self.frames.bounds(address)
+    }
+
+    pub fn step(&self, address: u64) -> Option<Step> {
+        self.steps.borrow_mut().entry(address).or_insert_with(|| self.work_out(address)).clone()
+    }
+
+    fn work_out(&self, address: u64) -> Option<Step> {
+        let row = self.frames.row(address)?;
+        let &CfaRule::RegisterAndOffset { register, offset } = row.cfa() else { return None };
+        let mut step =
+            Step { base: (register.0.into(), offset), saved: vec![], is_outermost: false };
+        for (register, rule) in row.registers() {
+            let register = usize::from(register.0);
+            match *rule {
+                _ if register != RETURN_ADDRESS && !PRESERVED.contains(&register) => {}
+                RegisterRule::Offset(offset) => step.saved.push((register, offset)),
+                RegisterRule::Undefined if register == RETURN_ADDRESS => step.is_outermost = true,
+                RegisterRule::SameValue => {}
+                _ => return None,
+            }
+        }
+        Some(step)
+    }
+}
+
+impl Step {
+    /// The step for code that has no unwind table but keeps frame pointers.
+    pub fn by_frame_pointer() -> Self {
+        let saved = vec![(FRAME_POINTER, -16), (RETURN_ADDRESS, -8)];
+        Self { base: (FRAME_POINTER, 16), saved, is_outermost: false }
+    }
+
+    pub fn take(&self, frame: &Frame, read: impl Fn(u64) -> Option<u64>) -> Option<Frame> {
+        let top = (*frame.registers.get(self.base.0)?)?.checked_add_signed(self.base.1)?;
+        let mut registers = Registers::default();
+        // Only the innermost frame can have its return address in a register.
+        for &register in PRESERVED.iter().chain([&RETURN_ADDRESS]) {
+            registers[register] = frame.registers[register];
+        }
+        for &(register, offset) in &self.saved {
+            let address = top.checked_add_signed(offset)?;
+            // An epilogue pops registers without saying so; they then hold their old values.
+            if Some(address) >= frame.registers[STACK_POINTER] {
+                registers[register] = read(address);
+            }
+        }
+        registers[STACK_POINTER] = Some(top);
+        let resume = registers[RETURN_ADDRESS].take()? & ADDRESS_BITS;
+        Some(Frame { resume, inside: resume.checked_sub(1)?, registers })
+    }
+}
