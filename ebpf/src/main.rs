@@ -13,7 +13,7 @@ use aya_ebpf::helpers::{bpf_get_attach_cookie, bpf_ktime_get_ns};
 use aya_ebpf::macros::{raw_tracepoint, uprobe};
 use aya_ebpf::programs::{ProbeContext, RawTracePointContext};
 use lockstep_abi::Kind;
-use lockstep_abi::probe::{Cookie, Happening, Loss, RankSlot, Role, ThreadSlot};
+use lockstep_abi::probe::{Cookie, EventKind, Loss, RankSlot, Role, ThreadSlot};
 
 use crate::registers::{Registers, read_word};
 use crate::sends::Sender;
@@ -42,7 +42,7 @@ fn on_site(context: ProbeContext) -> u32 {
         if rank.meter.charge(cookie.function(), cookie.stepped(), is_muted, hit.now) {
             // Set first: the agent can hear and clear it before this thread runs on.
             rank.meter.alarmed.set(1);
-            if !maps::tell(Happening::Overspent, cookie.rank(), 0) {
+            if !maps::tell(EventKind::Overspent, cookie.rank(), 0) {
                 rank.meter.alarmed.set(0);
             }
         }
@@ -77,7 +77,7 @@ fn on_thread_exit(_: RawTracePointContext) -> u32 {
             thread.block.close(&rank.block, rank_time(rank));
         }
         rank.live_threads.add_shared(1_u64.wrapping_neg());
-        maps::tell(Happening::ThreadEnded, owner, index);
+        maps::tell(EventKind::ThreadEnded, owner, index);
     }
     0
 }
@@ -123,7 +123,7 @@ impl Hit<'_> {
         } else {
             return;
         }
-        maps::tell(Happening::Stage, self.cookie.rank(), 0);
+        maps::tell(EventKind::Stage, self.cookie.rank(), 0);
     }
 
     #[inline(always)]
@@ -149,7 +149,7 @@ impl Hit<'_> {
             if self.rank.block.started_at.get() == 0 {
                 self.rank.found_late.set(1);
                 self.start_rank();
-                maps::tell(Happening::Stage, self.cookie.rank(), 0);
+                maps::tell(EventKind::Stage, self.cookie.rank(), 0);
             }
             if let Some(thread) =
                 known.or_else(|| maps::claim_thread(context, self.cookie.rank(), self.rank))
@@ -186,8 +186,8 @@ impl Hit<'_> {
         thread.block.enter(&self.rank.block, self.cookie.function(), self.cookie.kind(), self.now);
         self.rank.meter.allowance.set(self.rank.meter.allowance.get().saturating_sub(1));
         self.measure_gap(thread);
-        if self.rank.block.take_bell(self.cookie.kind()) {
-            maps::ring_bell();
+        if self.rank.block.take_wakeup(self.cookie.kind()) {
+            maps::wake_parking_thread();
         }
         if self.cookie.has(Role::EntryAndEscape) {
             self.abandon(thread);

@@ -6,7 +6,7 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, LruHashMap, ProgramArray, Queue, RingBuf};
 use aya_ebpf::programs::ProbeContext;
 use aya_log_ebpf::warn;
-use lockstep_abi::probe::{Event, Happening, Loss, MAX_THREADS, RankSlot, ThreadSlot};
+use lockstep_abi::probe::{EventKind, Loss, MAX_THREADS, ProbeEvent, RankSlot, ThreadSlot};
 use lockstep_abi::{Function, Prepared, Signature, SpanRing, Word};
 
 #[map]
@@ -104,7 +104,7 @@ pub fn claim_thread(
             thread.index.set(index.into());
             rank.live_threads.add_shared(1);
             rank.block.threads.add_shared(1);
-            tell(Happening::ThreadStarted, owner, index);
+            tell(EventKind::ThreadStarted, owner, index);
             return Some(thread);
         }
         // There is room, since the index has just left the queue.
@@ -134,9 +134,10 @@ pub fn release_thread() -> Option<(u32, &'static ThreadSlot)> {
 
 /// Wakes the agent, and says whether that worked.
 #[inline(always)]
-pub fn tell(what: Happening, rank: u32, thread: u32) -> bool {
-    let sent =
-        EVENTS.output::<Event>(Event { what: what as u32, rank, thread, tid: tid() }, 0).is_ok();
+pub fn tell(what: EventKind, rank: u32, thread: u32) -> bool {
+    let sent = EVENTS
+        .output::<ProbeEvent>(ProbeEvent { what: what as u32, rank, thread, tid: tid() }, 0)
+        .is_ok();
     if !sent {
         lose(Loss::RingFull);
     }
@@ -145,7 +146,7 @@ pub fn tell(what: Happening, rank: u32, thread: u32) -> bool {
 
 /// Wakes the thread that parks ranks. It reads the rest from the rank's block.
 #[inline(always)]
-pub fn ring_bell() {
+pub fn wake_parking_thread() {
     if BELLS.output::<u64>(0, 0).is_err() {
         lose(Loss::RingFull);
     }

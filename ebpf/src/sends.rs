@@ -1,9 +1,9 @@
 //! What a call sends, and to whom: from its arguments, or from those that prepared its requests.
 
-use lockstep_abi::communicator::{Member, Shape};
+use lockstep_abi::communicator::{CommMember, CommShape};
 use lockstep_abi::persistent::MAX_RETURNING;
 use lockstep_abi::probe::{Loss, RankSlot, ThreadSlot};
-use lockstep_abi::{Addressee, MpiAbi, Peer, Persistence, Prepared, Signature, count_in};
+use lockstep_abi::{Addressee, MessagePeer, MpiAbi, Persistence, Prepared, Signature, count_in};
 
 use crate::maps;
 use crate::registers::{Arguments, read_word};
@@ -125,16 +125,16 @@ impl Sender<'_> {
     fn translate(&self, communicator: u64, rank: u32, function: usize) -> Addressee {
         let layout = &self.rank.layout;
         let peer = match communicator {
-            0 => Peer::Untranslated,
-            handle if handle == layout.world.get() => Peer::World(rank),
-            handle if handle == layout.own.get() => Peer::Own,
-            handle if layout.is(Shape::Pending) => match Addressee::early(handle, rank) {
-                None => Peer::Untranslated,
+            0 => MessagePeer::Untranslated,
+            handle if handle == layout.world.get() => MessagePeer::World(rank),
+            handle if handle == layout.own.get() => MessagePeer::Own,
+            handle if layout.is(CommShape::Pending) => match Addressee::early(handle, rank) {
+                None => MessagePeer::Untranslated,
                 Some(early) => return early,
             },
             handle => match layout.member(self.abi(), handle, rank, read_word) {
-                Some(Member::World(rank)) => Peer::World(rank),
-                Some(Member::Beyond) | None => Peer::Untranslated,
+                Some(CommMember::World(rank)) => MessagePeer::World(rank),
+                Some(CommMember::Beyond) | None => MessagePeer::Untranslated,
             },
         };
         Addressee::Known(peer, function as u16)

@@ -39,8 +39,8 @@ pub unsafe fn before(entry: &Entry, arguments: &[usize]) {
     let Some(block) = thread.block_or_claim(rank) else { return shared.unrecorded.add_shared(1) };
     block.return_address.set(thread.return_address.get());
     block.enter(shared, entry.function.index(), entry.kind as usize, rank.now());
-    if shared.take_bell(entry.kind as usize) {
-        ring_bell(shared);
+    if shared.take_wakeup(entry.kind as usize) {
+        wake_parking_thread(shared);
     }
     // SAFETY: by this function's contract.
     let size = unsafe {
@@ -72,7 +72,7 @@ fn note_size(entry: &Entry, thread: &Thread, block: &ThreadBlock, bytes: u64) {
 
 /// The one system call beside a counted call, and only while the agent is parking this job's ranks.
 #[cold]
-fn ring_bell(shared: &RankBlock) {
+fn wake_parking_thread(shared: &RankBlock) {
     // SAFETY: the word lives as long as the process, and waking reads no other argument.
     keeping_errno(|| unsafe {
         libc::syscall(libc::SYS_futex, &raw const shared.calls, libc::FUTEX_WAKE, 1)

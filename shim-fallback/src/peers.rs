@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use lockstep_abi::shim::MAX_THREADS;
-use lockstep_abi::{MpiAbi, Peer, Word};
+use lockstep_abi::{MessagePeer, MpiAbi, Word};
 
 use crate::entry::{Binding, Entry};
 use crate::errno::keeping_errno;
@@ -69,7 +69,12 @@ impl Peers {
     /// # Safety
     /// `arguments` are those of a call of `entry` that succeeded.
     #[inline(always)]
-    pub unsafe fn of(&self, entry: &Entry, arguments: &[usize], slot: usize) -> Option<Peer> {
+    pub unsafe fn of(
+        &self,
+        entry: &Entry,
+        arguments: &[usize],
+        slot: usize,
+    ) -> Option<MessagePeer> {
         if entry.signature.communicator == 0 {
             return None;
         }
@@ -83,9 +88,9 @@ impl Peers {
         };
         // A negative rank is `MPI_PROC_NULL`.
         let rank = u32::try_from(rank).ok()?;
-        let Some(queries) = &self.queries else { return Some(Peer::Untranslated) };
+        let Some(queries) = &self.queries else { return Some(MessagePeer::Untranslated) };
         if handle == queries.world {
-            return Some(Peer::World(rank));
+            return Some(MessagePeer::World(rank));
         }
         let place = (handle.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize + rank as usize;
         let [known_handle, known_epoch, ranks] = &ANSWERS.get(slot)?[place % REMEMBERED];
@@ -97,7 +102,10 @@ impl Peers {
             known_epoch.set(epoch);
             ranks.set(u64::from(world.cast_unsigned()) << 32 | u64::from(rank));
         }
-        Some(u32::try_from((ranks.get() >> 32) as c_int).map_or(Peer::Untranslated, Peer::World))
+        Some(
+            u32::try_from((ranks.get() >> 32) as c_int)
+                .map_or(MessagePeer::Untranslated, MessagePeer::World),
+        )
     }
 }
 

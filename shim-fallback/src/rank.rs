@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::sync::atomic::{AtomicU8, compiler_fence};
 
 use lockstep_abi::shim::Segment;
-use lockstep_abi::{Addressee, Peer, RankBlock, ThreadBlock};
+use lockstep_abi::{Addressee, MessagePeer, RankBlock, ThreadBlock};
 
 use crate::clock;
 use crate::peers::Peers;
@@ -71,7 +71,7 @@ pub fn measure_cost(rank: &Rank) -> u64 {
             block.enter(shared, 0, 0, rank.now());
             block.sent(8);
             block.leave(shared, rank.now());
-            block.sent_to(Addressee::Known(Peer::Own, 0), Some(8));
+            block.sent_to(Addressee::Known(MessagePeer::Own, 0), Some(8));
         }
         rank.now().saturating_sub(start).saturating_mul(1000) / CALLS
     };

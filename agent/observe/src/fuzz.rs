@@ -12,7 +12,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use crate::account::detail::{Tracer, Unnamed};
 use crate::account::rank::Rank;
 use crate::binary::mapping::Mapping;
-use crate::binary::{Binary, Frames, Image, Object, landings};
+use crate::binary::{Binary, Image, MpiSymbols, UnwindTable, return_sites};
 use crate::counters::clock::Source;
 use crate::discover::identity::{Environment, Identity, lineage};
 use crate::sample::unwinder::{Registers, Stacks, Tables};
@@ -36,13 +36,13 @@ pub fn elf(bytes: &[u8]) {
     let file = memory_file(bytes);
     let (Ok(image), Ok(mapping)) = (Image::parse(&file), Mapping::whole(&file)) else { return };
     let all = Function::all().collect();
-    let library = Object::read(&image).ok().and_then(|object| object.library);
+    let library = MpiSymbols::read(&image).ok().and_then(|object| object.library);
     let plans = library.and_then(|library| library.plan(&file, all).ok()).unwrap_or_default();
-    drop(landings(&image, all));
+    drop(return_sites(&image, all));
 
-    let frames = Frames::read(&image).unwrap_or_default();
+    let frames = UnwindTable::read(&image).unwrap_or_default();
     let functions: Vec<_> = frames.functions().take(FUNCTIONS).collect();
-    inspect::rehearse(&image, &functions);
+    inspect::fuzz_functions(&image, &functions);
 
     let bias = image.load_bias(&mapping.addresses, mapping.offset).unwrap_or(0);
     let places = functions.iter().flat_map(|it| [it.start, it.start.midpoint(it.end)]);

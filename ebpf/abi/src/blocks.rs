@@ -4,7 +4,7 @@
 //! That is how frozen time stays out of every call without a correction afterwards.
 
 use crate::word::bounded;
-use crate::{Addressee, Caller, Function, Kind, Ranking, Stopwatch, Word};
+use crate::{Addressee, CallSiteKey, Function, Kind, Ranking, Stopwatch, Word};
 
 /// The number of buckets in a [`Histogram`].
 pub const BUCKETS: usize = 40;
@@ -64,7 +64,7 @@ pub struct RankBlock {
     /// Outermost calls begun. Exact only while there is one thread.
     pub calls: Word,
     /// A bit for each [`Kind`] of which the agent must hear at once. The first such call clears it.
-    pub bell: Word,
+    pub wake_on: Word,
     /// Non-zero if each call is to go into its thread's [`SpanRing`](crate::SpanRing) too.
     pub is_traced: Word,
 }
@@ -93,10 +93,10 @@ impl RankBlock {
 
     /// Whether to wake the agent for the call that has just been entered. It says so only once.
     #[inline(always)]
-    pub fn take_bell(&self, kind: usize) -> bool {
-        let is_armed = self.bell.get() >> (kind % 64) & 1 == 1;
+    pub fn take_wakeup(&self, kind: usize) -> bool {
+        let is_armed = self.wake_on.get() >> (kind % 64) & 1 == 1;
         if is_armed {
-            self.bell.set(0);
+            self.wake_on.set(0);
         }
         is_armed
     }
@@ -129,7 +129,7 @@ pub struct ThreadBlock {
     pub durations: [Histogram; Kind::COUNTED.len()],
     /// Bytes a call, by [`Kind`].
     pub sizes: [Histogram; Kind::COUNTED.len()],
-    /// Nanoseconds by [`Caller`], of the calls whose ends were seen.
+    /// Nanoseconds by [`CallSiteKey`], of the calls whose ends were seen.
     pub sites: Ranking<64>,
     /// Messages whose size is not known.
     pub unsized_messages: Word,
@@ -198,7 +198,7 @@ impl ThreadBlock {
             durations.record(duration);
         }
         self.close(rank, now);
-        self.sites.add(Caller::key(self.function.get(), self.return_address.get()), duration);
+        self.sites.add(CallSiteKey::key(self.function.get(), self.return_address.get()), duration);
     }
 
     /// Ends a call whose real end was not seen, as after a `longjmp` out of an error handler.

@@ -4,13 +4,13 @@
 //! process, from `MPI_COMM_WORLD` and `MPI_COMM_SELF`, whose contents it knows. The same code then
 //! serves a probe at the moment of a send, and the agent from outside.
 
-use crate::mpich::{COMMUNICATOR, Pool};
+use crate::mpich::{COMMUNICATOR, ObjectPool};
 use crate::{MpiAbi, Word, halves};
 
 /// How a library keeps a communicator's members.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u64)]
-pub enum Shape {
+pub enum CommShape {
     /// The agent has not looked yet.
     Pending,
     /// It has, and recognised nothing.
@@ -26,8 +26,8 @@ pub enum Shape {
 /// Where to find a communicator's members in one process.
 #[derive(Debug, Default)]
 #[repr(C)]
-pub struct Layout {
-    /// A [`Shape`]. It is set last.
+pub struct CommLayout {
+    /// A [`CommShape`]. It is set last.
     pub shape: Word,
     /// The handle of `MPI_COMM_WORLD`.
     pub world: Word,
@@ -53,17 +53,17 @@ pub struct Layout {
 
 /// One rank of a communicator, or of an intercommunicator's remote group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Member {
+pub enum CommMember {
     /// It has this rank in `MPI_COMM_WORLD`.
     World(u32),
     /// The group is not that large.
     Beyond,
 }
 
-impl Layout {
+impl CommLayout {
     /// Whether it has this shape.
     #[inline(always)]
-    pub fn is(&self, shape: Shape) -> bool {
+    pub fn is(&self, shape: CommShape) -> bool {
         self.shape.get() == shape as u64
     }
 
@@ -78,19 +78,19 @@ impl Layout {
         handle: u64,
         rank: u32,
         read: impl Fn(u64) -> Option<u64>,
-    ) -> Option<Member> {
+    ) -> Option<CommMember> {
         let members = self.members.get();
-        if self.is(Shape::Processes) {
+        if self.is(CommShape::Processes) {
             return self.in_processes(read(handle.wrapping_add(members))?, rank, read);
         }
-        let is_rank_map = self.is(Shape::RankMap);
-        if !is_rank_map && !self.is(Shape::Group) {
+        let is_rank_map = self.is(CommShape::RankMap);
+        if !is_rank_map && !self.is(CommShape::Group) {
             return None;
         }
         let (stride, direct, indirect) =
             (self.stride.get(), self.direct.get(), self.indirect.get());
-        let object =
-            Pool { kind: COMMUNICATOR, stride, direct, indirect }.object(abi, handle, &read)?;
+        let object = ObjectPool { kind: COMMUNICATOR, stride, direct, indirect }
+            .object(abi, handle, &read)?;
         if is_rank_map {
             return in_rank_map(object.wrapping_add(members), rank, read);
         }
@@ -107,10 +107,10 @@ impl Layout {
         group: u64,
         rank: u32,
         read: impl Fn(u64) -> Option<u64>,
-    ) -> Option<Member> {
+    ) -> Option<CommMember> {
         let size = group.wrapping_add(self.group_size.get());
         if rank >= halves(read(size)?).0 {
-            return Some(Member::Beyond);
+            return Some(CommMember::Beyond);
         }
         let process = read(read(size.wrapping_add(16))?.wrapping_add(u64::from(rank) * 8))?;
         // Until it is first used, a process is an odd word that holds its name.
@@ -120,17 +120,17 @@ impl Layout {
         } else {
             halves(read(process.wrapping_add(self.name.get()))?)
         };
-        (u64::from(job) == self.job.get()).then_some(Member::World(world))
+        (u64::from(job) == self.job.get()).then_some(CommMember::World(world))
     }
 }
 
 /// `MPIDI_rank_map_t`: a mode, a world, a size, a formula, and a table.
 #[inline(always)]
-fn in_rank_map(map: u64, rank: u32, read: impl Fn(u64) -> Option<u64>) -> Option<Member> {
+fn in_rank_map(map: u64, rank: u32, read: impl Fn(u64) -> Option<u64>) -> Option<CommMember> {
     let (mode, world) = halves(read(map)?);
     let (size, offset) = halves(read(map.wrapping_add(8))?);
     if rank >= size {
-        return Some(Member::Beyond);
+        return Some(CommMember::Beyond);
     }
     // Modes come in pairs: the second of each is a faster form of the first.
     let member = match mode / 2 {
@@ -149,14 +149,14 @@ fn in_rank_map(map: u64, rank: u32, read: impl Fn(u64) -> Option<u64>) -> Option
         }
         _ => return None,
     };
-    Some(Member::World(member))
+    Some(CommMember::World(member))
 }
 
 /// `MPIR_Group`: a size, then a table or a formula.
 #[inline(always)]
-fn in_group(group: u64, rank: u32, read: impl Fn(u64) -> Option<u64>) -> Option<Member> {
+fn in_group(group: u64, rank: u32, read: impl Fn(u64) -> Option<u64>) -> Option<CommMember> {
     if rank >= halves(read(group.wrapping_add(8))?).0 {
-        return Some(Member::Beyond);
+        return Some(CommMember::Beyond);
     }
     let (has_table, first) = (read(group.wrapping_add(16))? & 0xff, read(group.wrapping_add(24))?);
     let (member, world) = halves(if has_table == 0 {
@@ -164,7 +164,7 @@ fn in_group(group: u64, rank: u32, read: impl Fn(u64) -> Option<u64>) -> Option<
     } else {
         read(first.wrapping_add(u64::from(rank) * 8))?
     });
-    (world == 0).then_some(Member::World(member))
+    (world == 0).then_some(CommMember::World(member))
 }
 
 #[cfg(test)]
@@ -180,8 +180,8 @@ mod tests {
     fn a_rank_map_can_be_strided_in_blocks() {
         let map = [7, 5 | 10 << 32, 8 | 2 << 32];
         let members = [0, 1, 2, 3, 4].map(|rank| in_rank_map(0, rank, memory(&map)));
-        assert_eq!(members, [10, 11, 18, 19, 26].map(|rank| Some(Member::World(rank))));
-        assert_eq!(in_rank_map(0, 5, memory(&map)), Some(Member::Beyond));
+        assert_eq!(members, [10, 11, 18, 19, 26].map(|rank| Some(CommMember::World(rank))));
+        assert_eq!(in_rank_map(0, 5, memory(&map)), Some(CommMember::Beyond));
     }
 
     #[test]
@@ -189,10 +189,10 @@ mod tests {
         assert_eq!(in_rank_map(0, 0, memory(&[1 << 32, 4])), None);
         assert_eq!(in_group(0, 0, memory(&[0, 4, 0, 1 << 32, 1])), None);
 
-        let layout = Layout::default();
+        let layout = CommLayout::default();
         layout.job.set(0xabcd_0001);
         let group = [2, 0, 24, 9 << 32 | 0xabcd_0003, 9 << 32 | 0xabcd_0005];
-        assert_eq!(layout.in_processes(0, 0, memory(&group)), Some(Member::World(9)));
+        assert_eq!(layout.in_processes(0, 0, memory(&group)), Some(CommMember::World(9)));
         assert_eq!(layout.in_processes(0, 1, memory(&group)), None);
     }
 }

@@ -4,7 +4,7 @@ use crate::Function;
 
 /// Whom a message went to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Peer {
+pub enum MessagePeer {
     /// This rank of `MPI_COMM_WORLD`.
     World(u32),
     /// The sender, through `MPI_COMM_SELF`.
@@ -17,7 +17,7 @@ pub enum Peer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Addressee {
     /// A peer, and the [`Function::index`] of the call.
-    Known(Peer, u16),
+    Known(MessagePeer, u16),
     /// A communicator and a rank in it, from before the probes were told the library's layout.
     Early(u64, u16),
 }
@@ -39,9 +39,9 @@ impl Addressee {
             Self::Early(communicator, rank) => EARLY | communicator << 16 | u64::from(rank),
             Self::Known(peer, function) => {
                 let peer = match peer {
-                    Peer::World(rank) => 1 << 32 | u64::from(rank),
-                    Peer::Own => 2 << 32,
-                    Peer::Untranslated => 3 << 32,
+                    MessagePeer::World(rank) => 1 << 32 | u64::from(rank),
+                    MessagePeer::Own => 2 << 32,
+                    MessagePeer::Untranslated => 3 << 32,
                 };
                 u64::from(function) << 34 | peer
             }
@@ -61,9 +61,9 @@ impl Addressee {
             return Self::Early((key & !EARLY) >> 16, key as u16);
         }
         let peer = match key >> 32 & 3 {
-            1 => Peer::World(key as u32),
-            2 => Peer::Own,
-            _ => Peer::Untranslated,
+            1 => MessagePeer::World(key as u32),
+            2 => MessagePeer::Own,
+            _ => MessagePeer::Untranslated,
         };
         Self::Known(peer, (key >> 34) as u16)
     }
@@ -71,14 +71,14 @@ impl Addressee {
 
 /// A key of [`ThreadBlock::sites`](crate::ThreadBlock::sites).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Caller {
+pub struct CallSiteKey {
     /// What was called.
     pub function: Function,
     /// Where the call returns to.
     pub address: u64,
 }
 
-impl Caller {
+impl CallSiteKey {
     /// No counted function has the index 0, so no key is zero.
     #[inline(always)]
     pub(crate) fn key(function: u64, address: u64) -> u64 {
@@ -98,7 +98,12 @@ mod tests {
 
     #[test]
     fn a_key_gives_back_what_went_in() {
-        let peers = [Peer::World(0), Peer::World(u32::MAX), Peer::Own, Peer::Untranslated];
+        let peers = [
+            MessagePeer::World(0),
+            MessagePeer::World(u32::MAX),
+            MessagePeer::Own,
+            MessagePeer::Untranslated,
+        ];
         let early = Addressee::early(0x7fff_ffff_fff8, 65_535);
         for addressee in peers.map(|peer| Addressee::Known(peer, 40)).into_iter().chain(early) {
             assert_eq!(Addressee::from_key(addressee.to_key()), addressee);

@@ -23,7 +23,7 @@ mod word;
 
 pub use blocks::{BUCKETS, Histogram, RankBlock, Tally, ThreadBlock};
 pub use function::{Function, FunctionSet};
-pub use keys::{Addressee, Caller, Peer};
+pub use keys::{Addressee, CallSiteKey, MessagePeer};
 pub use kind::Kind;
 pub use mpi::MpiAbi;
 pub use persistent::Prepared;

@@ -10,7 +10,7 @@ pub const DATATYPE: u32 = 3;
 
 /// Where the objects of one kind are.
 #[derive(Clone, Copy)]
-pub(crate) struct Pool {
+pub(crate) struct ObjectPool {
     pub kind: u32,
     /// The bytes in an object.
     pub stride: u64,
@@ -20,7 +20,7 @@ pub(crate) struct Pool {
     pub indirect: u64,
 }
 
-impl Pool {
+impl ObjectPool {
     /// Each object begins with its own handle, which shows that the address is right.
     #[inline(always)]
     pub fn object(
@@ -73,7 +73,7 @@ impl Datatypes {
     pub fn size(&self, abi: MpiAbi, handle: u64, read: impl Fn(u64) -> Option<u64>) -> Option<u64> {
         let (direct_at, stride) = (self.direct_at.get(), self.stride.get());
         let indirect = indirect_at(direct_at, &read)?;
-        let pool = Pool { kind: DATATYPE, stride, direct: read(direct_at)?, indirect };
+        let pool = ObjectPool { kind: DATATYPE, stride, direct: read(direct_at)?, indirect };
         let object = pool.object(abi, abi.handle(handle), &read)?;
         // They follow the handle and the reference count, and their agreement proves the layout.
         let field = |index: u64| read(object.wrapping_add(8 * index));

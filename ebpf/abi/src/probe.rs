@@ -1,6 +1,6 @@
 //! What only the BPF programs and the agent share: cookies, map values and events.
 
-use crate::communicator::Layout;
+use crate::communicator::CommLayout;
 use crate::mpich::Datatypes;
 use crate::persistent::{MAX_RETURNING, Returning, Starting};
 use crate::{BUCKETS, Function, FunctionSet, Histogram, Kind, RankBlock, ThreadBlock, Word};
@@ -24,7 +24,7 @@ pub enum Role {
 
 /// How to find the stack pointer from before the call, which tells one call from another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Frame {
+pub struct FrameRule {
     /// Whether `offset` is from the frame pointer rather than the stack pointer.
     pub from_frame_pointer: bool,
     /// In units of eight bytes.
@@ -33,11 +33,11 @@ pub struct Frame {
 
 /// A probed instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Site {
+pub struct ProbeSite {
     /// What reaching it means.
     pub role: Role,
     /// Where the call's frame is at that point.
-    pub frame: Frame,
+    pub frame: FrameRule,
     /// For a conditional jump, the x86 condition code under which `role` applies.
     pub condition: Option<u8>,
     /// Whether the kernel must single-step it, which costs a second trap.
@@ -69,7 +69,13 @@ impl Cookie {
     pub const MAX_RANKS: u32 = 1 << RANK.1;
 
     /// `forwards` says that the function can end by jumping to another in the table.
-    pub fn new(rank: u32, generation: u8, function: Function, forwards: bool, site: Site) -> Self {
+    pub fn new(
+        rank: u32,
+        generation: u8,
+        function: Function,
+        forwards: bool,
+        site: ProbeSite,
+    ) -> Self {
         let fields: [(Field, u64); 11] = [
             (RANK, rank.into()),
             (FUNCTION, function.index() as u64),
@@ -121,7 +127,7 @@ impl Cookie {
         self.get(ROLE) == role as u64
     }
 
-    /// See [`Site::stepped`].
+    /// See [`ProbeSite::stepped`].
     #[inline(always)]
     pub fn stepped(self) -> bool {
         self.get(STEPPED) != 0
@@ -168,7 +174,7 @@ impl Cookie {
 
 /// A token bucket for the time that probes take from a rank.
 #[repr(C)]
-pub struct Meter {
+pub struct ProbeMeter {
     /// What a hit costs: an emulated instruction, then a single-stepped one.
     pub hit_ns: [Word; 2],
     /// The running time that pays for one nanosecond of hits. Zero turns the meter off.
@@ -179,7 +185,7 @@ pub struct Meter {
     pub paid_until: Word,
     /// Calls that are still free.
     pub allowance: Word,
-    /// Non-zero once [`Happening::Overspent`] has been sent. The agent clears it.
+    /// Non-zero once [`EventKind::Overspent`] has been sent. The agent clears it.
     pub alarmed: Word,
     /// Hits still to pass before the next alarm, while the last one's debt is paid off.
     pub quiet_hits: Word,
@@ -189,7 +195,7 @@ pub struct Meter {
     pub spent_ns: [Word; Function::LIMIT],
 }
 
-impl Meter {
+impl ProbeMeter {
     /// What one hit costs.
     #[inline(always)]
     pub fn cost(&self, stepped: bool) -> u64 {
@@ -221,12 +227,12 @@ impl Meter {
 
 /// A range of addresses.
 #[repr(C)]
-pub struct Span {
+pub struct AddressRange {
     start: Word,
     length: Word,
 }
 
-impl Span {
+impl AddressRange {
     /// Replaces the range. In between it is empty.
     pub fn set(&self, addresses: &core::ops::Range<u64>) {
         self.length.set(0);
@@ -255,22 +261,22 @@ pub struct RankSlot {
     /// Functions whose hits record nothing, because their probes are coming or going.
     pub muted: [Word; FunctionSet::WORDS],
     /// Calls from this range of code are the library's own, made inside a call that was shed.
-    pub internal: Span,
+    pub internal: AddressRange,
     /// The program's code that calls MPI, or the first few stretches of it.
-    pub callers: [Span; 4],
+    pub callers: [AddressRange; 4],
     /// Gaps still to leave out of [`ThreadSlot::gaps`], while the agent may be in the way.
     pub warm_up: Word,
     /// Where Open MPI keeps the handles of `MPI_COMM_WORLD` and `MPI_COMM_SELF`, or zeroes.
     pub predefined_at: [Word; 2],
     /// How to translate its communicators' ranks.
-    pub layout: Layout,
+    pub layout: CommLayout,
     /// Where to find the sizes of its derived datatypes, outside Open MPI.
     pub datatypes: Datatypes,
     /// The first half of its keys in the map of persistent requests. No other rank has had it, and
     /// the agent replaces it to forget them all. While it is 0, none is remembered.
     pub request_space: Word,
     /// Its budget.
-    pub meter: Meter,
+    pub meter: ProbeMeter,
 }
 
 impl RankSlot {
@@ -328,7 +334,7 @@ impl ThreadSlot {
 /// What the agent must hear at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
-pub enum Happening {
+pub enum EventKind {
     /// The rank began to initialise, started or finished.
     Stage,
     /// A thread took a slot.
@@ -339,7 +345,7 @@ pub enum Happening {
     Overspent,
 }
 
-impl Happening {
+impl EventKind {
     /// In the order of their discriminants.
     pub const ALL: [Self; 4] =
         [Self::Stage, Self::ThreadStarted, Self::ThreadEnded, Self::Overspent];
@@ -348,8 +354,8 @@ impl Happening {
 /// A record in the ring buffer.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct Event {
-    /// A [`Happening`].
+pub struct ProbeEvent {
+    /// A [`EventKind`].
     pub what: u32,
     /// The index of the [`RankSlot`].
     pub rank: u32,
@@ -388,8 +394,8 @@ mod tests {
     use super::*;
 
     fn cookie(condition: Option<u8>) -> Cookie {
-        let frame = Frame { from_frame_pointer: true, offset: 2 };
-        let site = Site { role: Role::Exit, frame, condition, stepped: true };
+        let frame = FrameRule { from_frame_pointer: true, offset: 2 };
+        let site = ProbeSite { role: Role::Exit, frame, condition, stepped: true };
         Cookie::new(9000, 63, Function::from_stem("Gather_c").unwrap(), false, site)
     }
 
@@ -406,7 +412,7 @@ mod tests {
     #[test]
     fn a_new_hot_function_raises_the_alarm_while_a_shed_one_departs() {
         // SAFETY: all zeroes is a fresh meter.
-        let meter: Meter = unsafe { core::mem::zeroed() };
+        let meter: ProbeMeter = unsafe { core::mem::zeroed() };
         meter.hit_ns[0].set(1000);
         meter.price.set(100);
         meter.depth_ns.set(250_000);

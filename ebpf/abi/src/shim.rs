@@ -3,7 +3,7 @@
 //! As `MPI_Init` begins, the library makes a memfd that holds one [`Segment`] and seals its size.
 //! It connects a `SOCK_SEQPACKET` socket to the agent and sends one byte with the descriptor. It
 //! sends another byte whenever the rank starts or finishes. It never waits for an answer, and the
-//! agent trusts nothing in the segment. When [`RankBlock::take_bell`] says so, which happens only
+//! agent trusts nothing in the segment. When [`RankBlock::take_wakeup`] says so, which happens only
 //! while ranks are being parked, it wakes the futex at [`RankBlock::calls`].
 
 use crate::{RankBlock, SpanRing, ThreadBlock, Word};

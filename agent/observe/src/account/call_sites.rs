@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use lockstep_abi::{Caller, Function, ThreadBlock};
+use lockstep_abi::{CallSiteKey, Function, ThreadBlock};
 use lockstep_model::{Accuracy, CallSite, CallTotals};
 
 use super::detail::room_for;
@@ -19,13 +19,14 @@ struct Site {
 
 /// The call sites of some threads.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Sites(BTreeMap<Caller, Site>);
+pub(crate) struct Sites(BTreeMap<CallSiteKey, Site>);
 
 impl Sites {
     /// The site of the call in progress, if there is one.
-    pub fn current(block: &ThreadBlock) -> Option<Caller> {
+    pub fn current(block: &ThreadBlock) -> Option<CallSiteKey> {
         let function = Function::from_index(block.function.get() as usize)?;
-        (block.since.get() != 0).then(|| Caller { function, address: block.return_address.get() })
+        (block.since.get() != 0)
+            .then(|| CallSiteKey { function, address: block.return_address.get() })
     }
 
     /// Takes in a thread as it is at `now`.
@@ -38,13 +39,13 @@ impl Sites {
             }
         };
         for row in block.sites.rows() {
-            if let Some(caller) = Caller::from_key(row.key) {
+            if let Some(caller) = CallSiteKey::from_key(row.key) {
                 add(caller, row.count, row.sum, !row.is_whole);
             }
         }
         // If its probes were shed meanwhile, the call may have ended long ago.
         let is_timed =
-            |it: &Caller| account.entries.get(&it.function).is_some_and(|it| !it.estimated);
+            |it: &CallSiteKey| account.entries.get(&it.function).is_some_and(|it| !it.estimated);
         if let Some(caller) = Self::current(block).filter(is_timed) {
             add(caller, 1, now.saturating_sub(block.since.get()), false);
         }
@@ -64,7 +65,7 @@ impl Sites {
             *weights += weight(site);
             *calls = calls.saturating_add(site.calls);
         }
-        let report = |(caller, site): (&Caller, &Site)| {
+        let report = |(caller, site): (&CallSiteKey, &Site)| {
             let (call, (weights, counted)) = (calls.get(&caller.function)?, sums[&caller.function]);
             let (time_s, accuracy) = if !call.exact {
                 (call.time_s * weight(site) / weights.max(1.0), Accuracy::Estimated)
@@ -98,7 +99,7 @@ mod tests {
         let function = Function::from_stem("Wait").unwrap();
         let site = |address, probed_ns, sampled_ns| {
             (
-                Caller { function, address },
+                CallSiteKey { function, address },
                 Site { calls: 5, probed_ns, sampled_ns, has_lost: false },
             )
         };

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use lockstep_abi::{Addressee, Caller, Function, FunctionSet, Tally};
+use lockstep_abi::{Addressee, CallSiteKey, Function, FunctionSet, Tally};
 
 use crate::account::detail::room_for;
 use crate::account::estimate::{Evidence, Stretch, Unseen, Window};
@@ -53,7 +53,7 @@ pub(crate) type Profile = BTreeMap<Place, f64>;
 pub(crate) struct Sampled {
     pub profile: Profile,
     /// Nanoseconds in calls, by where they came from.
-    pub callers: Vec<(Caller, u64)>,
+    pub callers: Vec<(CallSiteKey, u64)>,
     /// Time in which the thread could run and had no CPU.
     pub queued_ns: u64,
 }
@@ -105,7 +105,7 @@ pub(crate) struct ThreadAccount {
     pub entries: BTreeMap<Function, Entry>,
     pub unseen_messages: BTreeMap<Addressee, Unseen>,
     /// Nanoseconds that samples found in functions that the probes do not time.
-    pub sampled_sites: BTreeMap<Caller, u64>,
+    pub sampled_sites: BTreeMap<CallSiteKey, u64>,
     /// Time outside probed calls that waits for samples, and the part of it with probes shed.
     unsampled_ns: u64,
     unsampled_shed_ns: u64,

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use lockstep_abi::{Addressee, Function, Peer, ThreadBlock};
+use lockstep_abi::{Addressee, Function, MessagePeer, ThreadBlock};
 use lockstep_model::{Accuracy, CallTotals, Flow, PeerTraffic, Traffic};
 
 use super::detail::room_for;
@@ -100,11 +100,11 @@ impl Messages {
 }
 
 /// The world rank of a peer that the probes or the PMPI library have translated.
-pub(crate) fn world_rank(peer: Peer, own: Option<u32>) -> Option<u32> {
+pub(crate) fn world_rank(peer: MessagePeer, own: Option<u32>) -> Option<u32> {
     match peer {
-        Peer::World(rank) => Some(rank),
-        Peer::Own => own,
-        Peer::Untranslated => None,
+        MessagePeer::World(rank) => Some(rank),
+        MessagePeer::Own => own,
+        MessagePeer::Untranslated => None,
     }
 }
 
@@ -112,7 +112,7 @@ pub(crate) fn world_rank(peer: Peer, own: Option<u32>) -> Option<u32> {
 mod tests {
     use super::*;
 
-    fn report(stem: &str, peers: impl IntoIterator<Item = (Peer, u64)>) -> Traffic {
+    fn report(stem: &str, peers: impl IntoIterator<Item = (MessagePeer, u64)>) -> Traffic {
         let function = Function::from_stem(stem).unwrap();
         // SAFETY: all zeroes is a fresh block.
         let block = unsafe { Box::<ThreadBlock>::new_zeroed().assume_init() };
@@ -130,14 +130,14 @@ mod tests {
 
     #[test]
     fn one_peer_by_two_names_is_one_row() {
-        let traffic = report("Send", [(Peer::Own, 8), (Peer::World(3), 16)]);
+        let traffic = report("Send", [(MessagePeer::Own, 8), (MessagePeer::World(3), 16)]);
         assert_eq!(traffic.peers, [PeerTraffic { rank: 3, messages: 2, bytes: 24 }]);
         assert_eq!(traffic.accuracy, Accuracy::Exact);
     }
 
     #[test]
     fn what_cannot_be_placed_is_counted_apart_and_marked() {
-        let traffic = report("Send", [(Peer::Untranslated, 8), (Peer::World(0), 1)]);
+        let traffic = report("Send", [(MessagePeer::Untranslated, 8), (MessagePeer::World(0), 1)]);
         assert_eq!(traffic.untranslated, Flow { messages: 1, bytes: 8 });
         assert_eq!(traffic.accuracy, Accuracy::Incomplete);
         assert_eq!(report("Send_init", []).accuracy, Accuracy::Exact);
@@ -147,7 +147,8 @@ mod tests {
     #[test]
     fn of_ten_thousand_peers_the_heaviest_stay_and_the_sums_are_true() {
         let bytes = |rank| if rank % 1000 == 0 { 1000 } else { 1 };
-        let traffic = report("Isend", (0..10_000).map(|rank| (Peer::World(rank), bytes(rank))));
+        let traffic =
+            report("Isend", (0..10_000).map(|rank| (MessagePeer::World(rank), bytes(rank))));
         assert_eq!((traffic.peers.len(), traffic.accuracy), (256, Accuracy::Incomplete));
         assert_eq!(traffic.peers.iter().filter(|peer| peer.bytes == 1000).count(), 10);
         let listed: u64 = traffic.peers.iter().map(|peer| peer.bytes).sum();

@@ -9,7 +9,7 @@ use lockstep_model::Location;
 
 use super::elf::image::{Image, open_regular};
 use super::elf::lines;
-use super::elf::symbols::{Names, demangle};
+use super::elf::symbols::{SymbolTable, demangle};
 use super::mapping::Mapping;
 
 /// A program or library as one process maps it. It stays readable after the process has gone.
@@ -36,7 +36,7 @@ impl Binary {
     pub fn locate(&self, addresses: &[u64]) -> Vec<Location> {
         let offsets: Vec<u64> = addresses.iter().map(|it| it.wrapping_sub(self.bias)).collect();
         let image = Image::parse(&self.file).ok();
-        let names = image.as_ref().map(Names::read).unwrap_or_default();
+        let names = image.as_ref().map(SymbolTable::read).unwrap_or_default();
         let lines = image.as_ref().map(|image| lines::find(image, &offsets)).unwrap_or_default();
         let locate = |offset| {
             let (file, line) = lines.get(&offset).cloned().unzip();
@@ -80,7 +80,8 @@ mod tests {
         let mut cc = Command::new("cc");
         assert!(cc.current_dir(&dir).arg("deep.c").args(flags).status().unwrap().success());
         let file = File::options().read(true).write(true).open(dir.path().join("a.out")).unwrap();
-        let address = Names::read(&Image::parse(&file).unwrap()).address_of("answer").unwrap();
+        let address =
+            SymbolTable::read(&Image::parse(&file).unwrap()).address_of("answer").unwrap();
         (Binary { file, name: "a.out".into(), addresses: 0..0, bias: 0x7000 }, address + 0x7000)
     }
 

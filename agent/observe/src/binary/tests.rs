@@ -23,11 +23,11 @@ pub(crate) fn assemble(text: &str, kind: &str) -> File {
     File::open(dir.path().join("a.out")).unwrap()
 }
 
-fn library(file: &File) -> Arc<Library> {
-    Object::read(&Image::parse(file).unwrap()).unwrap().library.unwrap()
+fn library(file: &File) -> Arc<MpiLibrary> {
+    MpiSymbols::read(&Image::parse(file).unwrap()).unwrap().library.unwrap()
 }
 
-fn plans(file: &File) -> Vec<Arc<Plan>> {
+fn plans(file: &File) -> Vec<Arc<ProbePlan>> {
     library(file).plan(file, Function::all().collect()).unwrap()
 }
 

@@ -1,6 +1,6 @@
 //! Decides which of the functions that a process can call get probes at all. Pure.
 
-use crate::binary::Plan;
+use crate::binary::ProbePlan;
 use crate::probe::LinkKind;
 
 /// With classic probes, a process that can call more functions than this gets the short list.
@@ -21,9 +21,9 @@ impl Ration {
     }
 
     /// Whether a function gets its probes, in a process that can call so many `functions`.
-    pub fn grants(&mut self, plan: &Plan, functions: usize) -> bool {
+    pub fn grants(&mut self, plan: &ProbePlan, functions: usize) -> bool {
         let is_short = self.is_classic && functions > MOST_CLASSIC_FUNCTIONS;
-        let left = self.probes_left.checked_sub(plan.sites.len() + plan.landings.len());
+        let left = self.probes_left.checked_sub(plan.sites.len() + plan.return_sites.len());
         let left = left.filter(|_| !is_short || plan.function.is_common());
         self.probes_left = left.unwrap_or(self.probes_left);
         left.is_some()
@@ -33,21 +33,21 @@ impl Ration {
 #[cfg(test)]
 mod tests {
     use lockstep_abi::Function;
-    use lockstep_abi::probe::{Frame, Role, Site};
+    use lockstep_abi::probe::{FrameRule, ProbeSite, Role};
 
     use super::*;
 
     /// How many functions get probes, of the first so many, if each needs so many.
     fn granted(kind: LinkKind, functions: usize, sites: usize) -> usize {
-        let frame = Frame { from_frame_pointer: false, offset: 1 };
-        let site = Site { role: Role::Exit, frame, condition: None, stepped: false };
-        let plan = |function| Plan {
+        let frame = FrameRule { from_frame_pointer: false, offset: 1 };
+        let site = ProbeSite { role: Role::Exit, frame, condition: None, stepped: false };
+        let plan = |function| ProbePlan {
             function,
             sites: vec![(0, site); sites],
             pieces: Vec::new(),
             forwards: false,
-            hands_off: false,
-            landings: Vec::new(),
+            needs_return_sites: false,
+            return_sites: Vec::new(),
         };
         let mut ration = Ration::new(kind);
         Function::all().take(functions).filter(|&it| ration.grants(&plan(it), functions)).count()

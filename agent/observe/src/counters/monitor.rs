@@ -62,7 +62,7 @@ impl Watch {
     /// Asks for [`bell`](Self::bell) to ring once, when the rank next begins a call of one of these
     /// kinds. A glimpse taken afterwards shows any call that began too early to ring it.
     pub fn arm(&self, kinds: &[Kind]) {
-        self.clock.source().block().bell.set(kinds.iter().map(|&kind| 1 << kind as u8).sum());
+        self.clock.source().block().wake_on.set(kinds.iter().map(|&kind| 1 << kind as u8).sum());
         fence(Ordering::SeqCst);
     }
 
@@ -97,7 +97,7 @@ impl Watch {
 impl Drop for Watch {
     fn drop(&mut self) {
         let block = self.clock.source().block();
-        block.bell.set(0);
+        block.wake_on.set(0);
         self.clock.set_parked(false);
         self.clock.set_watched(false);
         if let Some(relay) = &self.relay {

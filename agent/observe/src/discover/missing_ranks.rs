@@ -13,7 +13,7 @@ use procfs::process::{MMPermissions, MMapPath, Process};
 
 use crate::account::jobs::NO_CALLS;
 use crate::binary::mapping::is_mpi_plugin;
-use crate::binary::{Catalog, Object};
+use crate::binary::{FileCache, MpiSymbols};
 use crate::discover::identity::Environment;
 
 /// A script can start processes without end, and the first tell enough.
@@ -62,7 +62,7 @@ impl Absence {
 
     /// Each process that had an MPI library, with the reason that it was not seen.
     pub fn explain(&self) -> Vec<Unobserved> {
-        let catalog = Catalog::default();
+        let catalog = FileCache::default();
         let explain = |(&pid, loaded): (&u32, &Loaded)| {
             let (cause, reason) = loaded.explain(&self.shim, |file| catalog.look_up(file).ok())?;
             Some(Unobserved { pid, cause: cause.into(), reason })
@@ -112,11 +112,12 @@ impl Loaded {
     fn explain(
         &self,
         shim: &Path,
-        read: impl Fn(&Path) -> Option<Arc<Object>>,
+        read: impl Fn(&Path) -> Option<Arc<MpiSymbols>>,
     ) -> Option<(&'static str, String)> {
         let others = self.files.iter().filter(|file| name(file) != FILE_NAME);
         let objects: Vec<_> = others.filter_map(|file| Some((file, read(file)?))).collect();
-        let (library, _) = objects.iter().find(|(_, it)| it.library.is_some() || it.hides_mpi)?;
+        let (library, _) =
+            objects.iter().find(|(_, it)| it.library.is_some() || it.has_stripped_mpi)?;
         let callers = objects.iter().filter(|(_, it)| it.is_caller()).map(|(file, _)| name(file));
         let is_mpis_own = |name: &str| name.starts_with("libmpi") || is_mpi_plugin(name.as_bytes());
         let callers: Vec<String> = callers.filter(|name| !is_mpis_own(name)).collect();

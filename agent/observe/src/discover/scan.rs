@@ -11,7 +11,8 @@ use lockstep_abi::{Function, FunctionSet, MpiAbi, shim};
 
 use crate::binary::mapping::{Mapping, is_mpi_plugin, mapped_file};
 use crate::binary::{
-    Catalog, Image, Landmarks, Library, Object, Plan, landings, open_regular, reachable_functions,
+    FileCache, Image, MpiGlobals, MpiLibrary, MpiSymbols, ProbePlan, open_regular,
+    reachable_functions, return_sites,
 };
 use crate::discover::identity::{Environment, Identity, Incarnation, OPT_OUT_VARIABLE, lineage};
 use crate::discover::mmap_events::FileId;
@@ -40,17 +41,17 @@ impl Refusal {
 
 /// An MPI library in a process.
 pub(crate) struct Found {
-    pub library: Arc<Library>,
+    pub library: Arc<MpiLibrary>,
     pub file: File,
     pub mapping: Mapping,
     /// What turns an address in the file into one in the process.
     pub bias: u64,
     /// As addresses in the process.
-    pub landmarks: Landmarks,
+    pub globals: MpiGlobals,
     /// The library's functions that the process can call.
     pub functions: FunctionSet,
     /// For those of them that can be probed.
-    pub plans: Vec<Arc<Plan>>,
+    pub plans: Vec<Arc<ProbePlan>>,
     /// The code that outermost calls can come from.
     pub callers: Vec<Range<u64>>,
 }
@@ -100,7 +101,7 @@ pub(crate) struct Request {
 pub(crate) fn survey(
     pid: u32,
     request: &Request,
-    catalog: &Catalog,
+    catalog: &FileCache,
     ownership: &Ownership,
 ) -> Survey {
     // Ownership comes first: the files of a process that is not ours are not even opened.
@@ -111,7 +112,7 @@ pub(crate) fn survey(
     let (mut survey, mut is_whole) = (Survey::default(), request.is_whole);
     for (addresses, file) in &request.mappings {
         let path = mapped_file(pid, addresses);
-        if !catalog.look_up(&path).is_ok_and(|object| !object.matters()) {
+        if !catalog.look_up(&path).is_ok_and(|object| !object.affects_probes()) {
             is_whole = true;
         } else if fs::metadata(path).is_ok_and(|metadata| metadata.ino() == file[1]) {
             survey.unrelated.push(*file);
@@ -123,7 +124,7 @@ pub(crate) fn survey(
 
 fn survey_all(
     lineage: &[Incarnation],
-    catalog: &Catalog,
+    catalog: &FileCache,
     ownership: &Ownership,
 ) -> Option<(Subject, Result<Found, Refusal>)> {
     let (pid, mut result) = (lineage.first()?.pid, None);
@@ -152,7 +153,7 @@ fn survey_all(
 fn judge(
     pid: u32,
     subject: &Subject,
-    objects: &[(&Mapping, io::Result<Arc<Object>>)],
+    objects: &[(&Mapping, io::Result<Arc<MpiSymbols>>)],
 ) -> Option<Result<Found, Refusal>> {
     let readable = || {
         objects.iter().filter_map(|(mapping, object)| Some((*mapping, &**object.as_ref().ok()?)))
@@ -182,7 +183,8 @@ fn judge(
     let found = open_regular(&mapping.path(pid)).and_then(|file| {
         let mut plans = library.plan(&file, functions)?;
         let callers = || readable().filter(|(_, object)| object.is_caller());
-        let handing_off = plans.iter().filter(|plan| plan.hands_off).map(|plan| plan.function);
+        let handing_off =
+            plans.iter().filter(|plan| plan.needs_return_sites).map(|plan| plan.function);
         let handing_off: FunctionSet = handing_off.collect();
         let wanted = callers().map(|(mapping, object)| (mapping, object.imports & handing_off));
         for (mapping, functions) in wanted.filter(|(_, it)| !it.is_empty()).take(MAX_CALLERS) {
@@ -192,18 +194,16 @@ fn judge(
         let callers = callers().map(|(mapping, _)| mapping.addresses.clone()).collect();
         let bias = load_bias(&file, mapping)?;
         let backend = readable().find_map(|(mapping, it)| Some((mapping, it.backend.as_ref()?)));
-        let landmarks = match backend.filter(|_| library.landmarks.abi == MpiAbi::Unknown) {
-            Some((its, landmarks)) => {
-                landmarks.moved(load_bias(&open_regular(&its.path(pid))?, its)?)
-            }
-            None => library.landmarks.moved(bias),
+        let globals = match backend.filter(|_| library.globals.abi == MpiAbi::Unknown) {
+            Some((its, globals)) => globals.moved(load_bias(&open_regular(&its.path(pid))?, its)?),
+            None => library.globals.moved(bias),
         };
         Ok(Found {
             library: Arc::clone(library),
             file,
             mapping: mapping.clone(),
             bias,
-            landmarks,
+            globals,
             functions,
             plans,
             callers,
@@ -219,20 +219,24 @@ fn load_bias(file: &File, mapping: &Mapping) -> io::Result<u64> {
     bias.ok_or(io::ErrorKind::InvalidData.into())
 }
 
-fn add_landings(plans: &mut [Arc<Plan>], functions: FunctionSet, caller: &Path) -> io::Result<()> {
+fn add_landings(
+    plans: &mut [Arc<ProbePlan>],
+    functions: FunctionSet,
+    caller: &Path,
+) -> io::Result<()> {
     let file = Arc::new(open_regular(caller)?);
-    for (function, offset, site) in landings(&Image::parse(&file)?, functions)? {
+    for (function, offset, site) in return_sites(&Image::parse(&file)?, functions)? {
         for plan in plans.iter_mut().filter(|plan| plan.function == function) {
-            Arc::make_mut(plan).land_at((Arc::clone(&file), offset, site));
+            Arc::make_mut(plan).add_return_site((Arc::clone(&file), offset, site));
         }
     }
     Ok(())
 }
 
 /// What may hide an MPI library from us.
-fn obstacle(objects: &[(&Mapping, io::Result<Arc<Object>>)]) -> Option<Refusal> {
+fn obstacle(objects: &[(&Mapping, io::Result<Arc<MpiSymbols>>)]) -> Option<Refusal> {
     objects.iter().find_map(|(Mapping { name, .. }, object)| match object {
-        Ok(object) if object.hides_mpi => Some(Refusal::new(
+        Ok(object) if object.has_stripped_mpi => Some(Refusal::new(
             "stripped",
             format!("{name} has MPI linked in and its symbols stripped; run it unstripped"),
         )),

@@ -8,9 +8,9 @@ use std::{fs, io};
 
 use lockstep_abi::shim;
 
-use super::unwind_rules::UnwindTable;
+use super::unwind_rules::UnwindRules;
 use crate::binary::mapping::{Inode, Mapping, is_transport};
-use crate::binary::{Binary, Image, Names, remote};
+use crate::binary::{Binary, Image, SymbolTable, remote};
 
 /// The most that one look keeps of all files' tables.
 const MAX_TABLE_BYTES: u64 = 512 << 20;
@@ -21,8 +21,8 @@ pub(super) const PAGE_BYTES: u64 = 4096;
 pub(super) struct Code {
     /// As the first of them maps it.
     pub binary: Binary,
-    pub names: Names,
-    pub unwind: UnwindTable,
+    pub names: SymbolTable,
+    pub unwind: UnwindRules,
 }
 
 type FileKey = (String, Inode, u64);
@@ -45,7 +45,7 @@ impl Files {
         let sizes = TABLES.iter().filter_map(|name| Some(image.section(name)?.size));
         let bytes = sizes.fold(self.bytes.get(), u64::saturating_add);
         self.bytes.set(Some(bytes).filter(|&bytes| bytes <= MAX_TABLE_BYTES)?);
-        let (names, unwind) = (Names::read(&image), UnwindTable::read(&image));
+        let (names, unwind) = (SymbolTable::read(&image), UnwindRules::read(&image));
         let code = Rc::new(Code { binary, names, unwind });
         self.read.borrow_mut().insert(key, Rc::clone(&code));
         Some(code)

@@ -8,7 +8,7 @@ use super::dataflow::{self, Arguments};
 use super::position::call_from;
 use super::unwind::Stack;
 use super::unwind_rules::Frame;
-use crate::binary::{Communicators, Image, Landmarks};
+use crate::binary::{Communicators, Image, MpiGlobals};
 
 /// The most members that are listed. Each rank lists them, so the answer grows with their square.
 const MAX_MEMBERS: usize = 512;
@@ -79,8 +79,8 @@ pub(super) fn recover<'a>(
     let (stack, caller, (_, entry)) =
         stacks.into_iter().filter_map(calls).max_by_key(|&(_, caller, _)| caller)?;
     let mut candidates = space.module(entry).into_iter().chain(space.open_mpi_backend());
-    let (library, landmarks) = candidates.find_map(|it| Some((it, landmarks_of(it)?)))?;
-    let abi = landmarks.abi;
+    let (library, globals) = candidates.find_map(|it| Some((it, globals_of(it)?)))?;
+    let abi = globals.abi;
     let (wide, wanted) = signature.masks(function, abi);
     let mut arguments = dataflow::arguments(space, entry, &stack.frames[1..caller], wide, wanted);
     let Frame { resume, inside, .. } = stack.frames[caller];
@@ -92,7 +92,7 @@ pub(super) fn recover<'a>(
         arguments.iter_mut().zip(constants).for_each(|(value, it)| *value = it.or(*value));
     }
     let communicator = arguments[signature.communicator]
-        .map_or(Communicator::Unknown, |handle| identify(space, library, &landmarks, handle));
+        .map_or(Communicator::Unknown, |handle| identify(space, library, &globals, handle));
     let size = |&count: &usize| {
         let (count, datatype) = (arguments[count]?, arguments[count + 1]?);
         let items = Items { count: count_in(count, function.is_large())?, datatype };
@@ -127,14 +127,14 @@ fn summarise(communicator: &Communicator, look: &RankLook) -> Communicator {
 }
 
 /// As addresses in the process. `None` if the ABI is not known.
-fn landmarks_of(library: &Module) -> Option<Landmarks> {
+fn globals_of(library: &Module) -> Option<MpiGlobals> {
     let image = Image::parse(&library.code.binary.file).ok()?;
-    let landmarks = Landmarks::find(&image, |name| library.code.names.address_of(name));
-    (landmarks.abi != MpiAbi::Unknown).then(|| landmarks.moved(library.bias))
+    let globals = MpiGlobals::find(&image, |name| library.code.names.address_of(name));
+    (globals.abi != MpiAbi::Unknown).then(|| globals.moved(library.bias))
 }
 
-fn identify(space: &Space, library: &Module, landmarks: &Landmarks, handle: u64) -> Communicator {
-    let is_world = match landmarks.abi {
+fn identify(space: &Space, library: &Module, globals: &MpiGlobals, handle: u64) -> Communicator {
+    let is_world = match globals.abi {
         MpiAbi::Mpich => handle == 0x4400_0000,
         MpiAbi::Standard => handle == 0x101,
         // The loader copies the object into a program that refers to it.
@@ -146,7 +146,7 @@ fn identify(space: &Space, library: &Module, landmarks: &Landmarks, handle: u64)
     if is_world {
         return Communicator::World;
     }
-    let members = Communicators::discover(space.pid, landmarks).world_ranks(handle);
+    let members = Communicators::discover(space.pid, globals).world_ranks(handle);
     members.map_or(Communicator::Unknown, Communicator::Members)
 }
 

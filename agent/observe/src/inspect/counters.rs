@@ -5,29 +5,29 @@ use lockstep_abi::{Function, FunctionSet};
 use crate::counters::clock::RankClock;
 
 /// Changes whenever a probe sees a call begin or end.
-pub(crate) type Pulse = (u64, bool);
+pub(crate) type CallProgress = (u64, bool);
 
 #[derive(Clone, Debug)]
-pub(crate) struct Books {
+pub(crate) struct ProbeCounters {
     pub clock: RankClock,
     /// The functions whose every call is seen to begin, and has been since `steady_since`.
     pub counted: FunctionSet,
     /// Whether no call can be in progress that the probes do not know of.
     pub is_complete: bool,
-    pub pulse: Pulse,
+    pub progress: CallProgress,
     /// On the rank's clock.
     pub steady_since: u64,
 }
 
-impl Books {
-    pub fn pulse(clock: &RankClock) -> Pulse {
+impl ProbeCounters {
+    pub fn progress(clock: &RankClock) -> CallProgress {
         let block = clock.source().block();
         (block.calls.get(), block.any_inside.is_running())
     }
 
     /// For how long no call has been seen to begin or end, unless one just has.
     pub fn steady_s(&self) -> Option<f64> {
-        (Self::pulse(&self.clock) == self.pulse).then(|| self.age_s(self.steady_since))
+        (Self::progress(&self.clock) == self.progress).then(|| self.age_s(self.steady_since))
     }
 
     /// The newest call that is certainly in progress, and for how long.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::dataflow::{self, Memory};
-use super::unwind_rules::{Frame, UnwindTable};
+use super::unwind_rules::{Frame, UnwindRules};
 use crate::binary::Image;
 
 /// A process that consists of one function of a file.
@@ -23,8 +23,8 @@ impl Memory for Lone<'_> {
     }
 }
 
-pub(crate) fn rehearse(image: &Image, functions: &[Range<u64>]) {
-    let table = UnwindTable::read(image);
+pub(crate) fn fuzz_functions(image: &Image, functions: &[Range<u64>]) {
+    let table = UnwindRules::read(image);
     for function in functions {
         let (memory, inside) = (Lone(image, function), function.start.midpoint(function.end));
         table.step(inside);

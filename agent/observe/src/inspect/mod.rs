@@ -2,7 +2,7 @@
 //!
 //! Each [`thread`] is sampled, and its stack is [unwound](unwind) to find its [`place`]. A tripwire
 //! says whether a call ever returns. If it does not, [`dataflow`] recovers its arguments, and
-//! [`wait`] says whom they name. An observer's [`books`] add exact times where it has them.
+//! [`wait`] says whom they name. An observer's [`counters`] add exact times where it has them.
 
 mod address_space;
 mod arguments;
@@ -19,7 +19,7 @@ mod thread;
 mod unwind;
 mod unwind_rules;
 
-pub(crate) use self::counters::{Books, Pulse};
-pub(crate) use self::fuzz_entry::rehearse;
-pub(crate) use self::rank_list::Member;
+pub(crate) use self::counters::{CallProgress, ProbeCounters};
+pub(crate) use self::fuzz_entry::fuzz_functions;
+pub(crate) use self::rank_list::ListedRank;
 pub use self::rank_list::Roster;

@@ -11,10 +11,10 @@ use procfs::process::MountInfo;
 
 use super::address_space::{Files, Space};
 use super::arguments;
-use super::counters::Books;
+use super::counters::ProbeCounters;
 use super::freezer::Freezer;
 use super::position::{self, Place};
-use super::rank_list::Member;
+use super::rank_list::ListedRank;
 use super::thread::{State, Thread};
 
 /// A look goes on for up to this long, for ranks that get little time on a core.
@@ -26,7 +26,7 @@ const ENOUGH_S: f64 = 0.2;
 const ENOUGH_FOR_SHARE_S: f64 = 0.4;
 
 pub(super) struct Subject<'a> {
-    member: &'a Member,
+    member: &'a ListedRank,
     pub space: Space,
     threads: Vec<Thread>,
     freezers: Vec<Freezer>,
@@ -39,7 +39,11 @@ pub(super) struct Subject<'a> {
 }
 
 impl<'a> Subject<'a> {
-    pub fn open(member: &'a Member, files: &Rc<Files>, mounts: &[MountInfo]) -> io::Result<Self> {
+    pub fn open(
+        member: &'a ListedRank,
+        files: &Rc<Files>,
+        mounts: &[MountInfo],
+    ) -> io::Result<Self> {
         let pid = member.look.pid;
         // The kernel gives these files to root when a process's memory is not its user's to read.
         if fs::metadata(format!("/proc/{pid}/mem"))?.uid() != member.uid {
@@ -55,14 +59,14 @@ impl<'a> Subject<'a> {
             halt: None,
             free_s: 0.0,
             had_finished: member
-                .books
+                .counters
                 .iter()
                 .any(|it| it.clock.source().block().finished_at.get() != 0),
         })
     }
 
-    fn books(&self) -> Option<&Books> {
-        self.member.books.as_ref()
+    fn counters(&self) -> Option<&ProbeCounters> {
+        self.member.counters.as_ref()
     }
 
     pub fn advance(&mut self, elapsed_s: f64) {
@@ -76,7 +80,7 @@ impl<'a> Subject<'a> {
 
     fn present_halt(&self) -> Option<Stance> {
         let any_is = |state| self.threads.iter().any(|thread| thread.state == state);
-        let moment = self.books().map(|books| books.clock.moment());
+        let moment = self.counters().map(|counters| counters.clock.moment());
         if moment.is_some_and(|moment| moment.is_frozen) {
             return Some(Stance::Frozen);
         } else if any_is(State::Running) {
@@ -118,7 +122,8 @@ impl<'a> Subject<'a> {
         };
         let in_calls = thread.seconds.iter().filter_map(|(function, it)| Some(((*function)?, *it)));
         let usual = in_calls.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(function, _)| function);
-        let booked = self.books().and_then(Books::call).filter(|_| thread.stacks.is_empty());
+        let booked =
+            self.counters().and_then(ProbeCounters::call).filter(|_| thread.stacks.is_empty());
         let function = usual.or(booked.map(|(function, _)| function));
         look.function = function.map(|function| function.to_string());
         look.mpi_share =
@@ -130,7 +135,8 @@ impl<'a> Subject<'a> {
         if let Some(function) = function.filter(|_| look.stance == Stance::Blocked) {
             self.describe_wait(thread, function, &mut look);
         } else if function.is_none() && self.halt.is_none() {
-            let steady_s = self.books().filter(|it| it.is_complete).and_then(Books::steady_s);
+            let steady_s =
+                self.counters().filter(|it| it.is_complete).and_then(ProbeCounters::steady_s);
             look.for_s = look.for_s.max(steady_s.unwrap_or(0.0));
         }
         // Of a rank that hardly calls MPI, what it does between the calls is the news.
@@ -144,7 +150,7 @@ impl<'a> Subject<'a> {
     }
 
     fn stance(&self, thread: &Thread, function: Option<Function>) -> Result<Stance, String> {
-        let block = self.books().map(|books| books.clock.source().block());
+        let block = self.counters().map(|counters| counters.clock.source().block());
         let kind = function.map(Function::kind);
         // A rank that finished during the look may have just sent what another waited for.
         let has_finished =
@@ -158,8 +164,8 @@ impl<'a> Subject<'a> {
         } else if is_starting || kind == Some(Kind::Init) {
             return Ok(Stance::Starting);
         }
-        let has_moved = self.books().is_some_and(|books| books.steady_s().is_none());
-        let is_booked = self.books().and_then(Books::call).is_some() && !has_moved;
+        let has_moved = self.counters().is_some_and(|counters| counters.steady_s().is_none());
+        let is_booked = self.counters().and_then(ProbeCounters::call).is_some() && !has_moved;
         let only_polls = thread.seconds.keys().flatten().all(|it| it.kind() == Kind::Poll);
         let is_seen = thread.seen_s() >= ENOUGH_S;
         // A rank that yields while it waits gets hardly any of a core that it shares.
@@ -176,7 +182,9 @@ impl<'a> Subject<'a> {
             (_, Some((_, Err(error)))) => {
                 Err(format!("no breakpoint can tell whether the call returns: {error}"))
             }
-            (None, _) if is_seen || self.books().is_some_and(|books| books.is_complete) => {
+            (None, _)
+                if is_seen || self.counters().is_some_and(|counters| counters.is_complete) =>
+            {
                 Ok(self.outside(thread))
             }
             _ => Err(match thread.sampling_error() {
@@ -227,11 +235,11 @@ impl<'a> Subject<'a> {
         let stacks = thread.stacks.iter().map(|(_, stack)| stack);
         let wait = arguments::recover(&self.space, function, stacks, look);
         look.wait = Some(wait.unwrap_or_default());
-        let Some(books) = self.books() else { return };
-        if let Some((_, for_s)) = books.call().filter(|&(booked, _)| booked == function) {
+        let Some(counters) = self.counters() else { return };
+        if let Some((_, for_s)) = counters.call().filter(|&(booked, _)| booked == function) {
             (look.for_s, look.is_timed) = (for_s, true);
-        } else if books.counted.contains(function) {
-            look.for_s = look.for_s.max(books.steady_s().unwrap_or(0.0));
+        } else if counters.counted.contains(function) {
+            look.for_s = look.for_s.max(counters.steady_s().unwrap_or(0.0));
         }
     }
 }

@@ -7,19 +7,19 @@ use std::rc::Rc;
 use lockstep_model::look::RankLook;
 
 use super::address_space::Space;
-use super::counters::Books;
+use super::counters::ProbeCounters;
 use crate::discover::identity::{Environment, Identity, lineage};
 
 /// A process that is, or may be, a rank.
 #[derive(Clone, Debug)]
-pub(crate) struct Member {
+pub(crate) struct ListedRank {
     /// Says who it is.
     pub look: RankLook,
     pub uid: u32,
-    pub books: Option<Books>,
+    pub counters: Option<ProbeCounters>,
 }
 
-impl Member {
+impl ListedRank {
     pub fn new(pid: u32, identity: &Identity, world: u32, host: &str) -> Self {
         let look = RankLook {
             rank: identity.rank.unwrap_or(0),
@@ -29,7 +29,7 @@ impl Member {
             pid,
             ..RankLook::default()
         };
-        Self { look, uid: identity.uid, books: None }
+        Self { look, uid: identity.uid, counters: None }
     }
 }
 
@@ -37,7 +37,7 @@ impl Member {
 #[derive(Clone, Debug, Default)]
 pub struct Roster {
     pub(crate) program: Option<String>,
-    pub(crate) members: Vec<Member>,
+    pub(crate) members: Vec<ListedRank>,
     /// Ranks that have ended, or that asked not to be observed.
     pub(crate) settled: Vec<RankLook>,
 }
@@ -60,13 +60,13 @@ impl Roster {
             let next = worlds.len() as u32;
             let world =
                 *worlds.entry((identity.launcher, identity.namespace.clone())).or_insert(next);
-            roster.admit(Member::new(pid, &identity, world, host), opts_out);
+            roster.admit(ListedRank::new(pid, &identity, world, host), opts_out);
             roster.program.get_or_insert(identity.program);
         }
         Ok(roster)
     }
 
-    pub(crate) fn admit(&mut self, member: Member, opts_out: bool) {
+    pub(crate) fn admit(&mut self, member: ListedRank, opts_out: bool) {
         if opts_out {
             let obstacle = Some("it has LOCKSTEP_OBSERVE=off".into());
             self.settled.push(RankLook { obstacle, ..member.look });

@@ -7,7 +7,7 @@ use std::ops::Range;
 use gimli::{CfaRule, RegisterRule};
 
 use crate::binary::remote::ADDRESS_BITS;
-use crate::binary::{Frames, Image};
+use crate::binary::{Image, UnwindTable};
 
 const ARM: bool = cfg!(target_arch = "aarch64");
 
@@ -42,14 +42,14 @@ pub(super) struct Step {
     pub is_outermost: bool,
 }
 
-pub(super) struct UnwindTable {
-    frames: Frames,
+pub(super) struct UnwindRules {
+    frames: UnwindTable,
     steps: RefCell<HashMap<u64, Option<Step>>>,
 }
 
-impl UnwindTable {
+impl UnwindRules {
     pub fn read(image: &Image) -> Self {
-        Self { frames: Frames::read(image).unwrap_or_default(), steps: RefCell::default() }
+        Self { frames: UnwindTable::read(image).unwrap_or_default(), steps: RefCell::default() }
     }
 
     /// The function, or the separate part of one, that holds an address in the file.

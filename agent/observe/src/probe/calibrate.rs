@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::{io, thread};
 
 use lockstep_abi::Function;
-use lockstep_abi::probe::{Frame, Role, Site};
+use lockstep_abi::probe::{FrameRule, ProbeSite, Role};
 use procfs::process::Process;
 
 use super::{Linker, RankLease, Target};
-use crate::binary::Plan;
+use crate::binary::ProbePlan;
 use crate::counters::clock::monotonic;
 
 const FEWEST_CALLS: usize = 3;
@@ -27,7 +27,7 @@ pub(crate) struct HitCosts {
 
 cfg_select! {
     target_arch = "aarch64" => {
-        const FRAME: Frame = Frame { from_frame_pointer: false, offset: 0 };
+        const FRAME: FrameRule = FrameRule { from_frame_pointer: false, offset: 0 };
         const SECOND: u64 = 4;
 
         #[unsafe(naked)]
@@ -41,7 +41,7 @@ cfg_select! {
         }
     }
     _ => {
-        const FRAME: Frame = Frame { from_frame_pointer: false, offset: 1 };
+        const FRAME: FrameRule = FrameRule { from_frame_pointer: false, offset: 1 };
         const SECOND: u64 = 2;
 
         #[unsafe(naked)]
@@ -61,7 +61,7 @@ pub(super) fn calibrate(linker: &Arc<Linker>, lease: Arc<RankLease>) -> io::Resu
     let mut sites = Vec::new();
     for code in [two_emulated, one_stepped] {
         let offset = file_offset(code as *const () as u64)?;
-        let site = |role| Site { role, frame: FRAME, condition: None, stepped: false };
+        let site = |role| ProbeSite { role, frame: FRAME, condition: None, stepped: false };
         sites.extend([(offset, site(Role::Entry)), (offset + SECOND, site(Role::Exit))]);
     }
     // At a price of one nanosecond, the meter counts hits.
@@ -69,13 +69,13 @@ pub(super) fn calibrate(linker: &Arc<Linker>, lease: Arc<RankLease>) -> io::Resu
     let target = Target::new(std::process::id(), File::open("/proc/self/exe")?, lease);
     let link = linker.attach(
         &target,
-        &[&Plan {
+        &[&ProbePlan {
             function,
             sites,
             pieces: Vec::new(),
             forwards: false,
-            hands_off: false,
-            landings: Vec::new(),
+            needs_return_sites: false,
+            return_sites: Vec::new(),
         }],
     )?;
 

@@ -16,7 +16,7 @@ use lockstep_sys::perf;
 use perf_event_open_sys::bindings::perf_event_attr;
 
 use super::{RankLease, sys};
-use crate::binary::Plan;
+use crate::binary::ProbePlan;
 
 /// No system has smaller pages.
 const PAGE_BYTES: u64 = 4096;
@@ -88,7 +88,7 @@ impl Linker {
         self: &Arc<Self>,
         target: &Target,
         links: &mut Vec<Link>,
-        plans: &[Arc<Plan>],
+        plans: &[Arc<ProbePlan>],
     ) -> io::Result<Vec<Link>> {
         let wanted: FunctionSet = plans.iter().map(|plan| plan.function).collect();
         let stays = |link: &Link| (link.functions - wanted).is_empty();
@@ -96,7 +96,7 @@ impl Linker {
             .iter()
             .filter(|link| stays(link))
             .fold(FunctionSet::default(), |all, link| all | link.functions);
-        let missing: Vec<&Plan> = plans
+        let missing: Vec<&ProbePlan> = plans
             .iter()
             .filter(|plan| !covered.contains(plan.function))
             .map(|plan| &**plan)
@@ -108,14 +108,18 @@ impl Linker {
         Ok(links.extract_if(.., |link| !stays(link)).collect())
     }
 
-    pub(super) fn attach(self: &Arc<Self>, target: &Target, plans: &[&Plan]) -> io::Result<Link> {
+    pub(super) fn attach(
+        self: &Arc<Self>,
+        target: &Target,
+        plans: &[&ProbePlan],
+    ) -> io::Result<Link> {
         let generation = target.generation.fetch_add(1, Relaxed);
         let (mut sites, mut pages) = (Vec::new(), BTreeSet::new());
         for plan in plans {
             let own = plan.sites.iter().map(|&(offset, site)| (&target.file, offset, site));
-            for (file, offset, site) in own
-                .chain(plan.landings.iter().map(|(file, offset, site)| (&**file, *offset, *site)))
-            {
+            for (file, offset, site) in own.chain(
+                plan.return_sites.iter().map(|(file, offset, site)| (&**file, *offset, *site)),
+            ) {
                 // A dead file server must stall us here. In the kernel's attach we would hold locks
                 // that every other user of probes needs.
                 if pages.insert((file.as_raw_fd(), offset / PAGE_BYTES)) {

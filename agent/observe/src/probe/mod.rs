@@ -16,7 +16,7 @@ use aya_log::EbpfLogger;
 use aya_obj::generated::{bpf_attach_type, bpf_prog_type};
 use aya_obj::{EbpfSectionKind, Object};
 use bytes::Buf;
-use lockstep_abi::probe::{Cookie, Event, Happening, Loss};
+use lockstep_abi::probe::{Cookie, EventKind, Loss, ProbeEvent};
 
 use self::bells::Bells;
 pub(crate) use self::calibrate::HitCosts;
@@ -118,15 +118,15 @@ impl Probes {
     }
 
     /// Takes the waiting events. New threads are already in their ranks' leases on return.
-    pub fn take_events(&mut self) -> Vec<(Happening, Event)> {
+    pub fn take_events(&mut self) -> Vec<(EventKind, ProbeEvent)> {
         let mut events = Vec::new();
         while let Some(record) = self.events.next() {
             let mut bytes = &*record;
             let [what, rank, thread, tid] =
                 [(); 4].map(|()| bytes.try_get_u32_ne().unwrap_or(u32::MAX));
-            let Some(&happening) = Happening::ALL.get(what as usize) else { continue };
-            let event = Event { what, rank, thread, tid };
-            if happening == Happening::ThreadStarted
+            let Some(&happening) = EventKind::ALL.get(what as usize) else { continue };
+            let event = ProbeEvent { what, rank, thread, tid };
+            if happening == EventKind::ThreadStarted
                 && let Err(error) = self.slots.adopt_thread(&event)
             {
                 tracing::warn!("cannot read the calls of thread {tid}: {error}");

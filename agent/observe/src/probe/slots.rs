@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 
 use aya::maps::{HashMap, MapData, Queue};
 use lockstep_abi::SpanRing;
-use lockstep_abi::probe::{Event, RankSlot, ThreadSlot};
+use lockstep_abi::probe::{ProbeEvent, RankSlot, ThreadSlot};
 use parking_lot::Mutex;
 
 use super::Bells;
@@ -64,7 +64,7 @@ impl Slots {
     }
 
     /// Gives a slot that a thread has taken to its rank, or frees it if the rank is gone.
-    pub fn adopt_thread(self: &Arc<Self>, event: &Event) -> io::Result<()> {
+    pub fn adopt_thread(self: &Arc<Self>, event: &ProbeEvent) -> io::Result<()> {
         let slot = Shared::map(self.threads.fd().as_fd(), event.thread)?;
         let spans = self.spans.as_ref().map(|spans| Shared::map(spans.fd().as_fd(), event.thread));
         let (index, tid, spans) = (event.thread, event.tid, spans.transpose()?);

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use bytes::Buf;
-use lockstep_abi::Caller;
+use lockstep_abi::CallSiteKey;
 use lockstep_sys::perf::{self, Ring, Subject};
 use nix::unistd::gettid;
 use perf_event_open_sys::bindings as sys;
@@ -176,7 +176,7 @@ impl Thread {
     }
 
     /// Notes where it sleeps, and returns the site of the call if it is in one.
-    fn look_while_asleep(&mut self, pid: u32, stacks: &mut Stacks) -> Option<Caller> {
+    fn look_while_asleep(&mut self, pid: u32, stacks: &mut Stacks) -> Option<CallSiteKey> {
         let Rest { instruction, stack, .. } =
             Rest::of(pid, self.tid).filter(Rest::is_in_system_call)?;
         let mut copy = [0; STACK_BYTES];

@@ -14,7 +14,7 @@ use gimli::{
 use parking_lot::Mutex;
 
 use crate::binary::mapping::{Inode, Mapping};
-use crate::binary::{Entries, Image, Section};
+use crate::binary::{EhFrameReader, Image, Section};
 
 /// Larger unwind tables are left out. Frames in their code are unwound by the frame pointer.
 const MAX_TABLE_BYTES: u64 = 16 << 20;
@@ -99,9 +99,9 @@ impl Unwinding {
 
     /// Finds the entry just as the unwinder will.
     fn check(&self, address: u64) -> Option<bool> {
-        let mut entries = Entries::new(&self.entries.1, self.entries.0);
+        let mut entries = EhFrameReader::new(&self.entries.1, self.entries.0);
         entries.bases = entries.bases.clone().set_eh_frame_hdr(self.index.0).set_text(0).set_got(0);
-        let Entries { section, bases, .. } = &entries;
+        let EhFrameReader { section, bases, .. } = &entries;
         let index = EhFrameHdr::new(&self.index.1, LittleEndian).parse(bases, 8).ok()?;
         // With no entry it goes by the frame pointer.
         let Some(table) = index.table() else { return Some(true) };
@@ -140,7 +140,7 @@ impl Unwinding {
 fn make_index(entries: &[u8], address: u64) -> Vec<u8> {
     const VERSION: u8 = 1;
     const WORD: u8 = gimli::DW_EH_PE_udata8.0;
-    let index = Entries::new(entries, address).index();
+    let index = EhFrameReader::new(entries, address).index();
     let rows = index.iter().flat_map(|(addresses, offset)| [addresses.start, *offset as u64]);
     // With the entries said to start at 0, an entry's address is its offset.
     let words = [0, index.len() as u64].into_iter().chain(rows);

@@ -9,14 +9,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use framehop::{CacheNative, MayAllocateDuringUnwind, UnwindRegsNative, Unwinder, UnwinderNative};
-use lockstep_abi::{Caller, Function};
+use lockstep_abi::{CallSiteKey, Function};
 
 pub(crate) use super::tables::Tables;
 use super::tables::{Table, Unwinding};
 use crate::account::thread::Place;
 use crate::binary::mapping::{Mapping, is_transport};
 use crate::binary::remote::ADDRESS_BITS;
-use crate::binary::{Image, Plan, open_regular};
+use crate::binary::{Image, ProbePlan, open_regular};
 
 const MAX_FRAMES: usize = 64;
 /// The most that is read for one process.
@@ -56,7 +56,7 @@ impl Stacks {
     /// Reads the process's files, so it can block. `library` is the code that is all MPI's.
     pub fn load(
         pid: u32,
-        plans: &[Arc<Plan>],
+        plans: &[Arc<ProbePlan>],
         bias: u64,
         library: Range<u64>,
         tables: &Tables,
@@ -68,7 +68,7 @@ impl Stacks {
     pub fn new(
         mappings: Vec<Mapping>,
         open: impl Fn(&Mapping) -> Option<File>,
-        plans: &[Arc<Plan>],
+        plans: &[Arc<ProbePlan>],
         bias: u64,
         library: Range<u64>,
         tables: &Tables,
@@ -114,7 +114,7 @@ impl Stacks {
     }
 
     /// `stack` is the memory from the stack pointer upwards. It may reach to the call's caller too.
-    pub fn place(&mut self, registers: Registers, stack: &[u8]) -> (Place, Option<Caller>) {
+    pub fn place(&mut self, registers: Registers, stack: &[u8]) -> (Place, Option<CallSiteKey>) {
         let mut read = |address: u64| {
             let rest =
                 stack.get(address.checked_sub(registers.stack).ok_or(())? as usize..).ok_or(())?;
@@ -135,7 +135,7 @@ impl Stacks {
                 Some(&function) => (call, caller) = (Some(function), None),
                 None => {
                     let address = frame.address();
-                    caller = caller.or(call.map(|function| Caller { function, address }));
+                    caller = caller.or(call.map(|function| CallSiteKey { function, address }));
                 }
             }
             ends_in_mpi = code.is_mpi;
@@ -163,7 +163,7 @@ fn find<T>(ranges: &[(Range<u64>, T)], address: u64) -> Option<&T> {
 mod tests {
     use super::*;
     use crate::binary::tests::{assemble, function};
-    use crate::binary::{Names, Object};
+    use crate::binary::{MpiSymbols, SymbolTable};
 
     /// Where a thread is whose function `inner`, with these unwind rules, was called by `MPI_Send`.
     fn place_under(rules: &str, kind: &str) -> Place {
@@ -175,12 +175,12 @@ mod tests {
         let file = assemble(&(text + &sized.concat()), kind);
         let (image, mapping) = (Image::parse(&file).unwrap(), Mapping::whole(&file).unwrap());
         let bias = image.load_bias(&mapping.addresses, 0).unwrap();
-        let library = Object::read(&image).unwrap().library.unwrap();
+        let library = MpiSymbols::read(&image).unwrap().library.unwrap();
         let plans = library.plan(&file, library.functions()).unwrap();
         let open = |_: &Mapping| file.try_clone().ok();
         let mut stacks = Stacks::new(vec![mapping], open, &plans, bias, 0..0, &Tables::default());
 
-        let address = |name| Names::read(&image).address_of(name).unwrap().wrapping_add(bias);
+        let address = |name| SymbolTable::read(&image).address_of(name).unwrap().wrapping_add(bias);
         let registers =
             Registers { instruction: address("inner") + 1, stack: 4096, frame: 0, link: 0 };
         stacks.place(registers, &(address("PMPI_Send") + 2).to_ne_bytes()).0

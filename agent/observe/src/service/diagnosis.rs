@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use lockstep_abi::MpiAbi;
 
-use crate::binary::Catalog;
+use crate::binary::FileCache;
 use crate::discover::mmap_events;
 use crate::probe::{LinkKind, Probes};
 use crate::sample::sampler;
@@ -155,8 +155,8 @@ fn library_paths() -> BTreeSet<PathBuf> {
 }
 
 fn describe(path: &Path) -> Option<Finding> {
-    let library = Catalog::default().look_up(path).ok()?.library.clone()?;
-    let abi = match library.landmarks.abi {
+    let library = FileCache::default().look_up(path).ok()?.library.clone()?;
+    let abi = match library.globals.abi {
         MpiAbi::OpenMpi { .. } => "Open MPI ABI",
         MpiAbi::Mpich => "MPICH ABI",
         MpiAbi::Standard => "standard ABI",

@@ -14,7 +14,7 @@ use crate::account::rank::Rank;
 use crate::account::thread::{Coverage, Place};
 use crate::account::window::OpenWindow;
 use crate::binary::mapping::Mapping;
-use crate::binary::{Landmarks, Plan};
+use crate::binary::{MpiGlobals, ProbePlan};
 use crate::budget::governor::{ALLOWANCE, DEPTH_NS, Governor, Spending};
 use crate::budget::selection::Ration;
 use crate::counters::clock::Source;
@@ -51,7 +51,7 @@ pub(crate) struct Probing {
     budget: Budget,
     governor: Option<Governor>,
     /// For all that the process can call.
-    plans: Vec<Arc<Plan>>,
+    plans: Vec<Arc<ProbePlan>>,
     ration: Ration,
     probeable: FunctionSet,
     /// What the process can call and gets no probes.
@@ -109,14 +109,14 @@ impl Probing {
             window: OpenWindow::default(),
             starting_sampler: (false, 0),
         };
-        probing.set_landmarks(&mut rank, found.landmarks);
+        probing.set_landmarks(&mut rank, found.globals);
         probing.widen(found.functions, found.plans, &found.callers);
         Ok((probing, rank))
     }
 
     /// Tells the probes how to read the library's arguments. Open MPI 6 keeps what says so in a
     /// second file, which can be mapped after the first was surveyed.
-    pub fn set_landmarks(&self, rank: &mut Rank, landmarks: Landmarks) {
+    pub fn set_landmarks(&self, rank: &mut Rank, globals: MpiGlobals) {
         let slot = self.slot();
         if MpiAbi::from_word(slot.abi.get()) != MpiAbi::Unknown {
             return;
@@ -126,14 +126,11 @@ impl Probing {
                 word.set(value);
             }
         };
-        set([&slot.layout.world, &slot.layout.own], landmarks.abi.predefined_communicators());
-        set(slot.predefined_at.each_ref(), landmarks.predefined_at);
-        set(
-            [&slot.datatypes.direct_at, &slot.datatypes.stride],
-            landmarks.datatypes.map(Into::into),
-        );
-        slot.abi.set(landmarks.abi.to_word());
-        rank.inspection.landmarks = Some(landmarks);
+        set([&slot.layout.world, &slot.layout.own], globals.abi.predefined_communicators());
+        set(slot.predefined_at.each_ref(), globals.predefined_at);
+        set([&slot.datatypes.direct_at, &slot.datatypes.stride], globals.datatypes.map(Into::into));
+        slot.abi.set(globals.abi.to_word());
+        rank.inspection.globals = Some(globals);
     }
 
     /// Whether this is the library that is probed, where it was. If not, the process is a new one.
@@ -150,7 +147,12 @@ impl Probing {
     }
 
     /// The process has loaded code that can call these functions.
-    pub fn widen(&mut self, functions: FunctionSet, plans: Vec<Arc<Plan>>, callers: &[Range<u64>]) {
+    pub fn widen(
+        &mut self,
+        functions: FunctionSet,
+        plans: Vec<Arc<ProbePlan>>,
+        callers: &[Range<u64>],
+    ) {
         self.slot().callers.iter().zip(callers).for_each(|(span, caller)| span.set(caller));
         let known = self.probeable | self.unprobed;
         let callable = (known | functions).iter().count();

@@ -4,15 +4,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use lockstep_abi::communicator::Member;
-use lockstep_abi::{Addressee, Caller, Function, FunctionSet};
+use lockstep_abi::communicator::CommMember;
+use lockstep_abi::{Addressee, CallSiteKey, Function, FunctionSet};
 use lockstep_model::CallSite;
 
 use crate::account::detail::{MAX_KEYS, Sites, Unnamed};
 use crate::account::thread::ThreadAccount;
 use crate::account::traffic;
 use crate::binary::mapping::Mapping;
-use crate::binary::{Binary, Communicators, Landmarks};
+use crate::binary::{Binary, Communicators, MpiGlobals};
 use crate::counters::clock::{Source, monotonic};
 use crate::probe::RankLease;
 
@@ -29,7 +29,7 @@ type Early = (u64, u16);
 #[derive(Default)]
 pub(crate) struct Inspection {
     /// Set on the eBPF route.
-    pub landmarks: Option<Landmarks>,
+    pub globals: Option<MpiGlobals>,
     /// The receivers of messages that were sent before the probes knew the layout.
     early: BTreeMap<Early, Option<u32>>,
     binaries: Vec<(Mapping, Arc<Binary>)>,
@@ -76,17 +76,17 @@ impl Inspection {
             return None;
         }
         (self.tasks, self.is_busy) = (self.tasks + 1, true);
-        let probed = match (source, &self.landmarks) {
-            (Source::Probes(lease), Some(landmarks)) if is_first || !early.is_empty() => {
-                Some((Arc::clone(lease), landmarks.clone()))
+        let probed = match (source, &self.globals) {
+            (Source::Probes(lease), Some(globals)) if is_first || !early.is_empty() => {
+                Some((Arc::clone(lease), globals.clone()))
             }
             _ => None,
         };
         let room = MAX_BINARIES - self.binaries.len();
         Some(move || {
             let mut ranks = BTreeMap::new();
-            if let Some((lease, landmarks)) = probed {
-                let communicators = Communicators::discover(pid, &landmarks);
+            if let Some((lease, globals)) = probed {
+                let communicators = Communicators::discover(pid, &globals);
                 if is_first {
                     communicators.publish(&lease.slot.layout);
                 }
@@ -106,13 +106,13 @@ impl Inspection {
         accounts: &BTreeMap<u32, ThreadAccount>,
     ) -> (BTreeSet<Early>, BTreeSet<u64>) {
         let (mut early, mut sought) = (BTreeSet::new(), BTreeSet::new());
-        let mut seek = |Caller { address, .. }| {
+        let mut seek = |CallSiteKey { address, .. }| {
             if self.binary(address).is_none() && !self.strays.contains(&address) {
                 sought.insert(address);
             }
         };
         source.each_thread(|thread| {
-            let ended = thread.block.sites.rows().filter_map(|row| Caller::from_key(row.key));
+            let ended = thread.block.sites.rows().filter_map(|row| CallSiteKey::from_key(row.key));
             ended.chain(Sites::current(thread.block)).for_each(&mut seek);
             for row in thread.probed.iter().flat_map(|_| thread.block.messages.rows()) {
                 if let Addressee::Early(handle, rank) = Addressee::from_key(row.key)
@@ -165,8 +165,8 @@ fn translate(
     unprobed: FunctionSet,
 ) -> BTreeMap<Early, u32> {
     let member = |&(handle, rank): &Early| match communicators.member(handle, rank.into())? {
-        Member::World(world) => Some(((handle, rank), world)),
-        Member::Beyond => None,
+        CommMember::World(world) => Some(((handle, rank), world)),
+        CommMember::Beyond => None,
     };
     let ranks = early.iter().filter_map(member).collect();
     let frees = ["Comm_free", "Comm_disconnect", "Session_finalize"];

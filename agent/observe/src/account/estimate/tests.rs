@@ -1,4 +1,4 @@
-use lockstep_abi::{BUCKETS, Peer};
+use lockstep_abi::{BUCKETS, MessagePeer};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -144,8 +144,9 @@ fn time_in_a_function_that_no_window_saw_leaves_its_count_open() {
 
 #[test]
 fn only_the_messages_of_shed_functions_are_scaled() {
-    let to =
-        |stem| Addressee::Known(Peer::World(1), Function::from_stem(stem).unwrap().index() as u16);
+    let to = |stem| {
+        Addressee::Known(MessagePeer::World(1), Function::from_stem(stem).unwrap().index() as u16)
+    };
     let quarter = Amount { calls: 100.0, bytes: 800.0 };
     let messages = [(to("Send"), quarter), (to("Isend"), quarter)].into();
     let (window, stretch) = (Window { messages, ..STEADY.window(&QUIET) }, STEADY.stretch());

@@ -12,13 +12,13 @@ const MAX_SYMBOL_BYTES: usize = 2048;
 const MAX_NAME_BYTES: usize = 256;
 
 #[derive(Default)]
-pub(crate) struct Names {
+pub(crate) struct SymbolTable {
     /// Those that the file defines, in order of address.
     symbols: Vec<elf::Sym64<LE>>,
     strings: Vec<u8>,
 }
 
-impl Names {
+impl SymbolTable {
     /// From the full table, or the dynamic one if the file is stripped. Empty if neither is sound.
     pub fn read(image: &Image) -> Self {
         let read = |(table, strings)| {

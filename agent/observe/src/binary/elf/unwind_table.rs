@@ -8,7 +8,7 @@ use gimli::{
     BaseAddresses, CfaRule, CieOrFde, EhFrame, EhFrameOffset, EndianSlice, FrameDescriptionEntry,
     LittleEndian, Register, UnwindContext, UnwindSection, UnwindTableRow, Vendor,
 };
-use lockstep_abi::probe::Frame;
+use lockstep_abi::probe::FrameRule;
 
 use super::image::Image;
 
@@ -26,13 +26,13 @@ const MAX_TOTAL_BYTES: usize = 64 << 20;
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
 
 /// The bytes of an `.eh_frame`, whose entries are read in a time that their contents cannot raise.
-pub(crate) struct Entries<'a> {
+pub(crate) struct EhFrameReader<'a> {
     bytes: &'a [u8],
     pub section: EhFrame<Slice<'a>>,
     pub bases: BaseAddresses,
 }
 
-impl<'a> Entries<'a> {
+impl<'a> EhFrameReader<'a> {
     pub fn new(bytes: &'a [u8], address: u64) -> Self {
         let mut section = EhFrame::new(bytes, LittleEndian);
         if cfg!(target_arch = "aarch64") {
@@ -69,19 +69,19 @@ impl<'a> Entries<'a> {
 
 /// A file's unwind table, by address.
 #[derive(Default)]
-pub(crate) struct Frames {
+pub(crate) struct UnwindTable {
     bytes: Vec<u8>,
     address: u64,
     index: Vec<(Range<u64>, usize)>,
     room: Cell<usize>,
 }
 
-impl Frames {
+impl UnwindTable {
     pub fn read(image: &Image) -> io::Result<Self> {
         let section =
             image.section(".eh_frame").ok_or(io::Error::other("it has no unwind table"))?;
         let (bytes, address) = (image.read(section)?, section.address);
-        let index = Entries::new(&bytes, address).index();
+        let index = EhFrameReader::new(&bytes, address).index();
         Ok(Self { bytes, address, index, room: Cell::new(MAX_TOTAL_BYTES) })
     }
 
@@ -101,7 +101,7 @@ impl Frames {
 
     /// The rules that hold just before the instruction at this address.
     pub fn row(&self, address: u64) -> Option<UnwindTableRow<usize>> {
-        let entries = Entries::new(&self.bytes, self.address);
+        let entries = EhFrameReader::new(&self.bytes, self.address);
         let entry = entries.at(self.find(address)?.1)?;
         self.room.set(self.room.get().checked_sub(entry.entry_len() + entry.cie().entry_len())?);
         let mut context = UnwindContext::new();
@@ -111,11 +111,11 @@ impl Frames {
     }
 
     /// How to find the call's frame just before the instruction at this address.
-    pub fn frame(&self, address: u64) -> Option<Frame> {
+    pub fn frame(&self, address: u64) -> Option<FrameRule> {
         let row = self.row(address)?;
         let &CfaRule::RegisterAndOffset { register, offset } = row.cfa() else { return None };
         let known = [STACK_POINTER, FRAME_POINTER].contains(&register) && offset % 8 == 0;
         let offset = u16::try_from(offset / 8).ok().filter(|_| known)?;
-        Some(Frame { from_frame_pointer: register == FRAME_POINTER, offset })
+        Some(FrameRule { from_frame_pointer: register == FRAME_POINTER, offset })
     }
 }

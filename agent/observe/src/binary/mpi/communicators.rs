@@ -8,10 +8,10 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::{Ordering, fence};
 
-use lockstep_abi::communicator::{Layout, Member, Shape};
+use lockstep_abi::communicator::{CommLayout, CommMember, CommShape};
 use lockstep_abi::{MpiAbi, Word, halves, mpich};
 
-use super::globals::Landmarks;
+use super::globals::MpiGlobals;
 use crate::binary::remote;
 
 const PAGE: u64 = 4096;
@@ -28,26 +28,26 @@ const MAX_MEMBERS: u32 = 1 << 20;
 pub(crate) struct Communicators {
     abi: MpiAbi,
     memory: Memory,
-    layout: Layout,
+    layout: CommLayout,
     /// The process's world rank and the world's size, if the layout was recognised.
     place: Option<(u32, u32)>,
 }
 
 impl Communicators {
-    pub fn discover(pid: u32, landmarks: &Landmarks) -> Self {
-        let (abi, memory, layout) = (landmarks.abi, Memory::of(pid), Layout::default());
+    pub fn discover(pid: u32, globals: &MpiGlobals) -> Self {
+        let (abi, memory, layout) = (globals.abi, Memory::of(pid), CommLayout::default());
         let read_handles = |[world, own]: [u64; 2]| Some([memory.word(world)?, memory.word(own)?]);
         let handles =
-            abi.predefined_communicators().or_else(|| read_handles(landmarks.predefined_at?));
+            abi.predefined_communicators().or_else(|| read_handles(globals.predefined_at?));
         let found = handles.and_then(|[world, own]| {
             layout.world.set(world);
             layout.own.set(own);
             match abi {
                 MpiAbi::OpenMpi { size_offset } => open_mpi(&memory, size_offset, &layout),
-                _ => mpich(&memory, landmarks.data.clone(), &layout),
+                _ => mpich(&memory, globals.data.clone(), &layout),
             }
         });
-        layout.shape.set(found.map_or(Shape::Unknown, |(shape, ..)| shape) as u64);
+        layout.shape.set(found.map_or(CommShape::Unknown, |(shape, ..)| shape) as u64);
         Self { abi, memory, layout, place: found.map(|(_, rank, size)| (rank, size)) }
     }
 
@@ -63,24 +63,25 @@ impl Communicators {
         let mut ranks = Vec::new();
         for rank in 0..=size {
             match self.member(handle, rank)? {
-                Member::World(rank) if rank < size => ranks.push(rank),
-                Member::World(_) => return None,
-                Member::Beyond => return Some(ranks),
+                CommMember::World(rank) if rank < size => ranks.push(rank),
+                CommMember::World(_) => return None,
+                CommMember::Beyond => return Some(ranks),
             }
         }
         None
     }
 
     /// One rank of a communicator that is not predefined.
-    pub fn member(&self, handle: u64, rank: u32) -> Option<Member> {
+    pub fn member(&self, handle: u64, rank: u32) -> Option<CommMember> {
         self.layout.member(self.abi, handle, rank, |address| self.memory.word(address))
     }
 
     /// Tells the process's probes what was found.
-    pub fn publish(&self, to: &Layout) {
-        fn fields(layout: &Layout) -> [&Word; 8] {
-            let Layout { members, remote, stride, direct, indirect, group_size, name, job, .. } =
-                layout;
+    pub fn publish(&self, to: &CommLayout) {
+        fn fields(layout: &CommLayout) -> [&Word; 8] {
+            let CommLayout {
+                members, remote, stride, direct, indirect, group_size, name, job, ..
+            } = layout;
             [members, remote, stride, direct, indirect, group_size, name, job]
         }
         fields(to).into_iter().zip(fields(&self.layout)).for_each(|(to, from)| to.set(from.get()));
@@ -90,10 +91,10 @@ impl Communicators {
 }
 
 /// A shape, with the process's world rank and the world's size.
-type Found = Option<(Shape, u32, u32)>;
+type Found = Option<(CommShape, u32, u32)>;
 
 /// A communicator has a local and then a remote group, which are the same in these two.
-fn open_mpi(memory: &Memory, size_offset: u8, layout: &Layout) -> Found {
+fn open_mpi(memory: &Memory, size_offset: u8, layout: &CommLayout) -> Found {
     // Every object starts alike, and a debug build makes that start longer.
     let header = u64::from(size_offset) - 8;
     let group = |communicator: u64, offset: u64| {
@@ -113,14 +114,14 @@ fn open_mpi(memory: &Memory, size_offset: u8, layout: &Layout) -> Found {
             layout.group_size.set(header);
             layout.name.set(name);
             layout.job.set(job.into());
-            (Shape::Processes, rank, size)
+            (CommShape::Processes, rank, size)
         })
     })
 }
 
 /// MPICH's symbols are often stripped, so its pool of communicators is known by its contents: the
 /// kind 1, an object's size, and on the next word a pointer to the first few and their number.
-fn mpich(memory: &Memory, data: Range<u64>, layout: &Layout) -> Found {
+fn mpich(memory: &Memory, data: Range<u64>, layout: &CommLayout) -> Found {
     let first = data.start & !(PAGE - 1);
     let pages = (first..data.end).step_by(PAGE as usize).take(MAX_PAGES / 2);
     let mut kinds = pages.flat_map(|page| memory.find(page, mpich::COMMUNICATOR));
@@ -141,7 +142,7 @@ fn mpich(memory: &Memory, data: Range<u64>, layout: &Layout) -> Found {
             let (world, own) = (world + offset, world + stride + offset);
             Some((offset, rank_maps(memory, world, own).or_else(|| groups(memory, world, own))?))
         })?;
-        if let (Shape::Group, _, size) = found {
+        if let (CommShape::Group, _, size) = found {
             layout.remote.set(remote_group(memory, world, stride, size)?);
         }
         layout.indirect.set(mpich::indirect_at(pointer, |address| memory.word(address))?);
@@ -158,7 +159,7 @@ fn rank_maps(memory: &Memory, world: u64, own: u64) -> Found {
     let ((size, 0), (1, rank)) = (memory.ints(world + 8)?, memory.ints(own + 8)?) else {
         return None;
     };
-    (modes == ((1, 0), (3, 0)) && is_place(rank, size)).then_some((Shape::RankMap, rank, size))
+    (modes == ((1, 0), (3, 0)) && is_place(rank, size)).then_some((CommShape::RankMap, rank, size))
 }
 
 /// Each has a predefined local group with a formula.
@@ -172,7 +173,7 @@ fn groups(memory: &Memory, world: u64, own: u64) -> Found {
     };
     let ((size, rank), (0, 1)) = group(world)? else { return None };
     (is_place(rank, size) && group(own)? == ((1, 0), (rank.into(), 1))).then_some((
-        Shape::Group,
+        CommShape::Group,
         rank,
         size,
     ))
@@ -254,9 +255,9 @@ mod tests {
         words[..2].fill(pool[1]);
         let (data, predefined_at) = (pool[1]..pool[1] + 2048 * 8, Some([pool[1], pool[1] + 8]));
         for abi in [MpiAbi::Mpich, MpiAbi::Standard, MpiAbi::OpenMpi { size_offset: 24 }] {
-            let landmarks = Landmarks { abi, predefined_at, datatypes: None, data: data.clone() };
-            let communicators = Communicators::discover(std::process::id(), &landmarks);
-            assert!(communicators.layout.is(Shape::Unknown));
+            let globals = MpiGlobals { abi, predefined_at, datatypes: None, data: data.clone() };
+            let communicators = Communicators::discover(std::process::id(), &globals);
+            assert!(communicators.layout.is(CommShape::Unknown));
             for handle in [0x4400_0000, 0x8400_0001, start(&words), u64::MAX] {
                 assert_eq!(communicators.world_ranks(handle), None);
             }

@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use parking_lot::Mutex;
 
-use super::symbols::Object;
+use super::symbols::MpiSymbols;
 use crate::binary::elf::image::{Image, Stamp, open_regular};
 
 /// When either is passed the catalog starts afresh.
@@ -15,17 +15,17 @@ const MAX_FILES: usize = 8192;
 const MAX_LIBRARIES: usize = 32;
 
 /// Locked while its file is read, so that a stalled file holds up only those who need it.
-type Entry = Arc<Mutex<Option<Arc<Object>>>>;
+type Entry = Arc<Mutex<Option<Arc<MpiSymbols>>>>;
 
 #[derive(Default)]
-pub(crate) struct Catalog {
+pub(crate) struct FileCache {
     entries: Mutex<HashMap<Stamp, Entry>>,
     libraries: Mutex<usize>,
 }
 
-impl Catalog {
+impl FileCache {
     /// What the file is. Anything but an ELF file of this machine is an object with nothing in it.
-    pub fn look_up(&self, path: &Path) -> io::Result<Arc<Object>> {
+    pub fn look_up(&self, path: &Path) -> io::Result<Arc<MpiSymbols>> {
         let metadata = fs::metadata(path)?;
         if !metadata.is_file() {
             return Ok(Arc::default());
@@ -48,8 +48,8 @@ impl Catalog {
             return Err(io::ErrorKind::NotFound.into());
         }
         let object = match Image::parse(&file) {
-            Ok(image) => Object::read(&image)?,
-            Err(_) => Object::default(),
+            Ok(image) => MpiSymbols::read(&image)?,
+            Err(_) => MpiSymbols::default(),
         };
         *self.libraries.lock() += usize::from(object.library.is_some());
         Ok(Arc::clone(entry.insert(Arc::new(object))))

@@ -9,7 +9,7 @@ use crate::binary::elf::image::{Image, Section};
 
 /// What a library's file says of where to look.
 #[derive(Clone, Debug)]
-pub(crate) struct Landmarks {
+pub(crate) struct MpiGlobals {
     pub abi: MpiAbi,
     /// Where Open MPI keeps the handles of `MPI_COMM_WORLD` and `MPI_COMM_SELF`.
     pub predefined_at: Option<[u64; 2]>,
@@ -18,7 +18,7 @@ pub(crate) struct Landmarks {
     pub(super) data: Range<u64>,
 }
 
-impl Landmarks {
+impl MpiGlobals {
     /// As addresses in the file, of which `address_of` gives those of its symbols.
     pub fn find(image: &Image, address_of: impl Fn(&str) -> Option<u64>) -> Self {
         let address = |name: &CStr| address_of(name.to_str().ok()?);

@@ -6,55 +6,55 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use lockstep_abi::probe::{Role, Site};
+use lockstep_abi::probe::{ProbeSite, Role};
 use lockstep_abi::{Function, FunctionSet};
 use parking_lot::Mutex;
 
-use super::globals::Landmarks;
+use super::globals::MpiGlobals;
 use crate::binary::elf::image::{Image, Stamp};
 use crate::binary::sites::choose::choose;
 use crate::binary::sites::text::Text;
 
 /// How to probe one function.
 #[derive(Clone, Debug)]
-pub(crate) struct Plan {
+pub(crate) struct ProbePlan {
     pub function: Function,
     /// By file offset.
-    pub sites: Vec<(u64, Site)>,
+    pub sites: Vec<(u64, ProbeSite)>,
     /// The addresses of its code, to recognise it on a stack. Its own come first.
     pub pieces: Vec<Range<u64>>,
     /// Whether it can end by jumping to another function of the table.
     pub forwards: bool,
     /// Whether its usual end is a jump to code that we cannot follow.
-    pub hands_off: bool,
+    pub needs_return_sites: bool,
     /// For such a function, the instructions in its callers' files that it returns to.
-    pub landings: Vec<(Arc<File>, u64, Site)>,
+    pub return_sites: Vec<(Arc<File>, u64, ProbeSite)>,
 }
 
-impl Plan {
+impl ProbePlan {
     /// Lets the instructions that the function returns to mark its end.
-    pub fn land_at(&mut self, landing: (Arc<File>, u64, Site)) {
+    pub fn add_return_site(&mut self, return_site: (Arc<File>, u64, ProbeSite)) {
         self.sites.retain(|(_, site)| site.role != Role::Escape);
         for (_, site) in self.sites.iter_mut().filter(|(_, site)| site.role == Role::EntryAndEscape)
         {
             site.role = Role::Entry;
         }
-        self.landings.push(landing);
+        self.return_sites.push(return_site);
     }
 }
 
 #[derive(Debug)]
-pub(crate) struct Library {
+pub(crate) struct MpiLibrary {
     stamp: Stamp,
-    pub landmarks: Landmarks,
+    pub globals: MpiGlobals,
     /// Whether calls from its own code are always made inside another MPI call.
     pub holds_only_mpi: bool,
     starts: BTreeMap<Function, u64>,
     /// Worked out on demand. `None` for a function that cannot be probed safely.
-    plans: Mutex<BTreeMap<Function, Option<Arc<Plan>>>>,
+    plans: Mutex<BTreeMap<Function, Option<Arc<ProbePlan>>>>,
 }
 
-impl Library {
+impl MpiLibrary {
     pub fn new(image: &Image, address: impl Fn(&str) -> Option<u64>) -> Self {
         let mut starts = BTreeMap::new();
         let mut taken = BTreeSet::new();
@@ -66,7 +66,7 @@ impl Library {
         }
         Self {
             stamp: image.stamp,
-            landmarks: Landmarks::find(image, &address),
+            globals: MpiGlobals::find(image, &address),
             holds_only_mpi: !image.is_program
                 && address("mpi_init_").is_none()
                 && address("MPI_Init") == address("PMPI_Init"),
@@ -80,7 +80,7 @@ impl Library {
     }
 
     /// The plans of those of the functions that can be probed.
-    pub fn plan(&self, file: &File, functions: FunctionSet) -> io::Result<Vec<Arc<Plan>>> {
+    pub fn plan(&self, file: &File, functions: FunctionSet) -> io::Result<Vec<Arc<ProbePlan>>> {
         // A process can map another file in the library's place. Plans made from that would break
         // instructions in every job that shares the library.
         if Stamp::of(&file.metadata()?) != self.stamp {
@@ -101,7 +101,7 @@ impl Library {
         Ok(functions.iter().filter_map(|function| plans.get(&function)?.clone()).collect())
     }
 
-    fn plan_one(&self, text: &Text, function: Function, start: u64) -> Option<Plan> {
+    fn plan_one(&self, text: &Text, function: Function, start: u64) -> Option<ProbePlan> {
         let choice = choose(text, start, function.signature().request != 0)?;
         let sites = choice
             .sites
@@ -110,12 +110,12 @@ impl Library {
         let is_reached = |other: &u64| {
             *other != start && choice.pieces.iter().any(|piece| piece.contains(other))
         };
-        Some(Plan {
+        Some(ProbePlan {
             function,
             sites: sites.collect::<Option<_>>()?,
             forwards: self.starts.values().any(is_reached),
-            hands_off: choice.hands_off && !function.kind().is_lifecycle(),
-            landings: Vec::new(),
+            needs_return_sites: choice.needs_return_sites && !function.kind().is_lifecycle(),
+            return_sites: Vec::new(),
             pieces: choice.pieces,
         })
     }

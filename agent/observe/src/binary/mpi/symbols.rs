@@ -7,8 +7,8 @@ use std::sync::Arc;
 use lockstep_abi::{Function, FunctionSet, Kind};
 use object::{LittleEndian as LE, elf};
 
-use super::globals::Landmarks;
-use super::library::Library;
+use super::globals::MpiGlobals;
+use super::library::MpiLibrary;
 use crate::binary::elf::image::Image;
 
 /// A program smaller than this cannot hold an MPI library.
@@ -18,11 +18,11 @@ const MAX_SYMBOLS: usize = 1 << 19;
 
 /// One mapped file.
 #[derive(Debug, Default)]
-pub(crate) struct Object {
+pub(crate) struct MpiSymbols {
     /// Set if it defines `PMPI_Init` or `PMPI_Init_thread`.
-    pub library: Option<Arc<Library>>,
+    pub library: Option<Arc<MpiLibrary>>,
     /// Set if it has Open MPI's predefined objects but not its functions: version 6's `libopen_mpi`.
-    pub backend: Option<Landmarks>,
+    pub backend: Option<MpiGlobals>,
     /// The functions in the table that it imports, by their C or Fortran names.
     pub imports: FunctionSet,
     /// Whether it imports a `PMPI_` name, as a profiling tool does.
@@ -32,7 +32,7 @@ pub(crate) struct Object {
     /// Whether it is an MPI's Fortran layer, which imports everything and calls nothing by itself.
     pub is_binding: bool,
     /// Whether it seems to hold an MPI library whose symbols were stripped.
-    pub hides_mpi: bool,
+    pub has_stripped_mpi: bool,
 }
 
 /// The symbols of one table that concern us.
@@ -87,7 +87,7 @@ pub fn name_of_interest(strings: &[u8]) -> Option<&str> {
     str::from_utf8(&strings[..length]).ok()
 }
 
-impl Object {
+impl MpiSymbols {
     pub fn read(image: &Image) -> io::Result<Self> {
         let dynamic = Symbols::read(image, ".dynsym", ".dynstr")?.unwrap_or_default();
         let mut object = Self {
@@ -105,23 +105,29 @@ impl Object {
             match Symbols::read(image, ".symtab", ".strtab")? {
                 Some(all) if all.is_mpi() => {
                     object.library =
-                        Some(Arc::new(Library::new(image, |name| all.address_of(name))))
+                        Some(Arc::new(MpiLibrary::new(image, |name| all.address_of(name))))
                 }
                 Some(_) => {}
-                None => object.hides_mpi = is_large && !dynamic.is_mpi() && mentions_mpi(image),
+                None => {
+                    object.has_stripped_mpi = is_large && !dynamic.is_mpi() && mentions_mpi(image)
+                }
             }
         }
         if object.library.is_none() && dynamic.is_mpi() {
-            object.library = Some(Arc::new(Library::new(image, |name| dynamic.address_of(name))));
+            object.library =
+                Some(Arc::new(MpiLibrary::new(image, |name| dynamic.address_of(name))));
         } else if dynamic.defined.contains_key("ompi_mpi_comm_world_addr") && !image.is_program {
-            object.backend = Some(Landmarks::find(image, |name| dynamic.address_of(name)));
+            object.backend = Some(MpiGlobals::find(image, |name| dynamic.address_of(name)));
         }
         Ok(object)
     }
 
     /// Whether mapping it can change what is probed.
-    pub fn matters(&self) -> bool {
-        self.library.is_some() || self.backend.is_some() || self.hides_mpi || self.calls_mpi()
+    pub fn affects_probes(&self) -> bool {
+        self.library.is_some()
+            || self.backend.is_some()
+            || self.has_stripped_mpi
+            || self.calls_mpi()
     }
 
     /// Whether outermost calls can come from its code.
@@ -159,7 +165,9 @@ fn functions_behind(symbol: &str) -> impl Iterator<Item = Function> {
 ///
 /// Each probe costs a private copy of a page, and the kernel visits every process that maps the
 /// library to place or remove it. So only what the program imports is probed, where that is known.
-pub(crate) fn reachable_functions<'a>(objects: impl Iterator<Item = &'a Object>) -> FunctionSet {
+pub(crate) fn reachable_functions<'a>(
+    objects: impl Iterator<Item = &'a MpiSymbols>,
+) -> FunctionSet {
     let callers: Vec<_> = objects.filter(|object| object.calls_mpi()).collect();
     let imports = callers.iter().fold(FunctionSet::default(), |all, object| all | object.imports);
     let is_complete = imports.iter().any(|function| function.kind() == Kind::Init)
@@ -177,14 +185,14 @@ mod tests {
         functions_behind(symbol).map(|function| function.to_string()).collect()
     }
 
-    fn importing(symbols: &[&str]) -> Object {
-        Object {
+    fn importing(symbols: &[&str]) -> MpiSymbols {
+        MpiSymbols {
             imports: symbols.iter().flat_map(|s| functions_behind(s)).collect(),
-            ..Object::default()
+            ..MpiSymbols::default()
         }
     }
 
-    fn reaches_bcast(objects: &[Object]) -> bool {
+    fn reaches_bcast(objects: &[MpiSymbols]) -> bool {
         reachable_functions(objects.iter()).contains(Function::from_stem("Bcast").unwrap())
     }
 
@@ -201,10 +209,10 @@ mod tests {
     #[test]
     fn imports_narrow_the_probes_only_when_they_tell_all() {
         let program = || importing(&["MPI_Init", "MPI_Send"]);
-        let binding = Object { is_binding: true, ..importing(&["PMPI_Init", "PMPI_Bcast"]) };
+        let binding = MpiSymbols { is_binding: true, ..importing(&["PMPI_Init", "PMPI_Bcast"]) };
         assert!(!reaches_bcast(&[program(), binding]));
         assert!(reaches_bcast(&[program(), importing(&["MPI_Bcast"])]));
-        assert!(reaches_bcast(&[Object { loads_code: true, ..program() }]));
+        assert!(reaches_bcast(&[MpiSymbols { loads_code: true, ..program() }]));
         assert!(reaches_bcast(&[importing(&["MPI_Send"])]));
     }
 }

@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use lockstep_abi::probe::{Frame, Role, Site};
+use lockstep_abi::probe::{FrameRule, ProbeSite, Role};
 
 use super::decode::{BARE_FRAME, Flow, Instruction};
 
@@ -29,17 +29,17 @@ pub trait Code {
     /// The function around an address, decoded. `None` for linkage stubs and unknown code.
     fn piece(&self, address: u64) -> Option<(Range<u64>, Vec<Instruction>)>;
     /// The frame just before the instruction at this address.
-    fn frame(&self, address: u64) -> Option<Frame>;
+    fn frame(&self, address: u64) -> Option<FrameRule>;
 }
 
 /// The probes of one function.
 #[derive(Debug, PartialEq)]
 pub struct Choice {
-    pub sites: BTreeSet<(u64, Site)>,
+    pub sites: BTreeSet<(u64, ProbeSite)>,
     /// The code that the function is made of.
     pub pieces: Vec<Range<u64>>,
     /// Whether it can escape other than to a named function, such as an error handler, or only so.
-    pub hands_off: bool,
+    pub needs_return_sites: bool,
 }
 
 /// `None` if the function cannot be probed safely. If its `outputs_are_read`, no probe stands in
@@ -48,7 +48,7 @@ pub fn choose(code: &impl Code, start: u64, outputs_are_read: bool) -> Option<Ch
     let body = Body::follow(code, start)?;
     let (entry, mut entry_site) = body.entry(start)?;
     let mut sites = BTreeSet::new();
-    let mut hands_off = false;
+    let mut needs_return_sites = false;
     for (index, op) in body.instructions.iter().enumerate() {
         if sites.len() >= MAX_SITES {
             return None;
@@ -75,22 +75,22 @@ pub fn choose(code: &impl Code, start: u64, outputs_are_read: bool) -> Option<Ch
             }
             _ => continue,
         };
-        hands_off |= op.flow == Flow::IndirectJump;
+        needs_return_sites |= op.flow == Flow::IndirectJump;
         if op.probeable {
             sites.insert(escape);
         }
     }
-    hands_off |= sites.iter().all(|(_, site)| site.role != Role::Exit);
+    needs_return_sites |= sites.iter().all(|(_, site)| site.role != Role::Exit);
     // Two probes on one instruction run in no fixed order.
     if sites.extract_if(.., |&(address, _)| address == entry).count() > 0 {
         entry_site.role = Role::EntryAndEscape;
     }
     sites.insert((entry, entry_site));
-    Some(Choice { sites, pieces: body.pieces, hands_off })
+    Some(Choice { sites, pieces: body.pieces, needs_return_sites })
 }
 
-fn bare(op: &Instruction, role: Role, condition: Option<u8>) -> (u64, Site) {
-    (op.address, Site { role, frame: BARE_FRAME, condition, stepped: !op.emulated })
+fn bare(op: &Instruction, role: Role, condition: Option<u8>) -> (u64, ProbeSite) {
+    (op.address, ProbeSite { role, frame: BARE_FRAME, condition, stepped: !op.emulated })
 }
 
 /// A function with the code that it jumps into.
@@ -137,13 +137,18 @@ impl<'a, C: Code> Body<'a, C> {
         self.pieces.iter().any(|piece| piece.contains(&address))
     }
 
-    fn site(&self, op: &Instruction, role: Role, condition: Option<u8>) -> Option<(u64, Site)> {
+    fn site(
+        &self,
+        op: &Instruction,
+        role: Role,
+        condition: Option<u8>,
+    ) -> Option<(u64, ProbeSite)> {
         let frame = self.code.frame(op.address).filter(|_| op.probeable)?;
-        Some((op.address, Site { role, frame, condition, stepped: !op.emulated }))
+        Some((op.address, ProbeSite { role, frame, condition, stepped: !op.emulated }))
     }
 
     /// The first emulated instruction that every call reaches once, with its arguments in place.
-    fn entry(&self, start: u64) -> Option<(u64, Site)> {
+    fn entry(&self, start: u64) -> Option<(u64, ProbeSite)> {
         let first = self.instructions.iter().position(|op| op.address == start)?;
         let opening = self.instructions[first..].iter().take(MAX_DISTANCE);
         opening
@@ -159,7 +164,7 @@ impl<'a, C: Code> Body<'a, C> {
 
     /// For a return that the kernel will not probe: the instruction before it, if only that leads
     /// there. It is the end of the epilogue.
-    fn exit_before(&self, ret: usize) -> Option<(u64, Site)> {
+    fn exit_before(&self, ret: usize) -> Option<(u64, ProbeSite)> {
         let (op, before) = (&self.instructions[ret], &self.instructions[ret.checked_sub(1)?]);
         let is_only_way = before.flow == Flow::Next
             && self.jumps_to(op.address).is_empty()
@@ -168,7 +173,7 @@ impl<'a, C: Code> Body<'a, C> {
     }
 
     /// Probes of which every path to this `ret` passes one, with no call or choice left to make.
-    fn stand_ins(&self, ret: usize, entry: u64) -> Option<Vec<(u64, Site)>> {
+    fn stand_ins(&self, ret: usize, entry: u64) -> Option<Vec<(u64, ProbeSite)>> {
         let mut sites = Vec::new();
         let mut index = ret;
         loop {
@@ -226,7 +231,7 @@ mod tests {
             Some((start..start + bytes.len() as u64, decode_x86(bytes, start)?))
         }
 
-        fn frame(&self, _: u64) -> Option<Frame> {
+        fn frame(&self, _: u64) -> Option<FrameRule> {
             Some(BARE_FRAME)
         }
     }
@@ -240,7 +245,7 @@ mod tests {
             Some((0..bytes.len() as u64, decode_arm64(&bytes, 0)))
         }
 
-        fn frame(&self, _: u64) -> Option<Frame> {
+        fn frame(&self, _: u64) -> Option<FrameRule> {
             Some(BARE_FRAME)
         }
     }

@@ -1,11 +1,12 @@
 //! Decodes machine code as far as choosing probe sites needs.
 
-use lockstep_abi::probe::Frame;
+use lockstep_abi::probe::FrameRule;
 
 const ARM: bool = cfg!(target_arch = "aarch64");
 
 /// The frame at a function's first instruction and at those by which it leaves.
-pub const BARE_FRAME: Frame = Frame { from_frame_pointer: false, offset: if ARM { 0 } else { 1 } };
+pub const BARE_FRAME: FrameRule =
+    FrameRule { from_frame_pointer: false, offset: if ARM { 0 } else { 1 } };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flow {

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use lockstep_abi::probe::{Frame, Role, Site};
+use lockstep_abi::probe::{FrameRule, ProbeSite, Role};
 use lockstep_abi::{Function, FunctionSet};
 use object::pod::slice_from_all_bytes;
 use object::{LittleEndian as LE, elf};
@@ -23,16 +23,16 @@ const JUMP_THROUGH_SLOT: &[u8] = &[0xff, 0x25];
 /// A stub's jump can come after `endbr64` and a `bnd` prefix.
 const LONGEST_STUB_PREFIX: u64 = 5;
 /// The most calls in one file that are probed, and the most slots and stubs that they go through.
-const MAX_LANDINGS: usize = 256;
+const MAX_RETURN_SITES: usize = 256;
 
 /// The return has popped the address, so the stack pointer is the frame.
-const AFTER_RETURN: Frame = Frame { from_frame_pointer: false, offset: 0 };
+const AFTER_RETURN: FrameRule = FrameRule { from_frame_pointer: false, offset: 0 };
 
 /// Each function with the file offset of an instruction that it returns to.
-pub(crate) fn landings(
+pub(crate) fn return_sites(
     image: &Image,
     functions: FunctionSet,
-) -> io::Result<Vec<(Function, u64, Site)>> {
+) -> io::Result<Vec<(Function, u64, ProbeSite)>> {
     if !cfg!(target_arch = "x86_64") {
         return Ok(Vec::new());
     }
@@ -54,16 +54,16 @@ pub(crate) fn landings(
         calls.extend(found.into_iter().map(|(address, target)| (address, targets[&target])));
     }
     let text = Text::read(image)?;
-    let landing = |(address, function): (u64, Function)| {
+    let return_site = |(address, function): (u64, Function)| {
         // The bytes may only look like a call, so the function around them is decoded.
         let (_, instructions) = text.piece(address)?;
         let pair = instructions.windows(2).find(|pair| pair[0].address == address)?;
         let next = Some(pair[1]).filter(|next| pair[0].flow == Flow::Call && next.probeable)?;
         let stepped = !next.emulated;
-        let site = Site { role: Role::Exit, frame: AFTER_RETURN, condition: None, stepped };
+        let site = ProbeSite { role: Role::Exit, frame: AFTER_RETURN, condition: None, stepped };
         Some((function, image.offset_of(next.address)?, site))
     };
-    Ok(calls.into_iter().take(MAX_LANDINGS).filter_map(landing).collect())
+    Ok(calls.into_iter().take(MAX_RETURN_SITES).filter_map(return_site).collect())
 }
 
 /// The addresses at which the loader stores these functions' addresses.
@@ -81,7 +81,7 @@ fn import_slots(image: &Image, functions: FunctionSet) -> io::Result<BTreeMap<u6
     for table in [".rela.plt", ".rela.dyn"] {
         let bytes = image.read_named(table)?;
         let relocations = slice_from_all_bytes(&bytes).unwrap_or_default();
-        slots.extend(relocations.iter().filter_map(slot).take(MAX_LANDINGS));
+        slots.extend(relocations.iter().filter_map(slot).take(MAX_RETURN_SITES));
     }
     Ok(slots)
 }
@@ -102,5 +102,8 @@ fn references(
             address.wrapping_add(opcode.len() as u64 + 4).wrapping_add_signed(distance.into());
         wanted(target).then_some((address, target))
     };
-    Ok(memchr::memmem::find_iter(&bytes, opcode).filter_map(reference).take(MAX_LANDINGS).collect())
+    Ok(memchr::memmem::find_iter(&bytes, opcode)
+        .filter_map(reference)
+        .take(MAX_RETURN_SITES)
+        .collect())
 }

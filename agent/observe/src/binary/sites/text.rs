@@ -4,12 +4,12 @@ use std::cell::Cell;
 use std::io;
 use std::ops::Range;
 
-use lockstep_abi::probe::Frame;
+use lockstep_abi::probe::FrameRule;
 
 use super::choose::Code;
 use super::decode::{Instruction, decode};
 use crate::binary::elf::image::Image;
-use crate::binary::elf::unwind_table::Frames;
+use crate::binary::elf::unwind_table::UnwindTable;
 
 /// Where the stubs are that lead to other files.
 pub const STUB_SECTIONS: [&str; 4] = [".plt", ".plt.got", ".plt.sec", ".iplt"];
@@ -21,13 +21,13 @@ const LEAST_BYTES: u64 = 256;
 
 pub struct Text<'a> {
     pub image: &'a Image<'a>,
-    frames: Frames,
+    frames: UnwindTable,
     room: Cell<u64>,
 }
 
 impl<'a> Text<'a> {
     pub fn read(image: &'a Image<'a>) -> io::Result<Self> {
-        Ok(Self { image, frames: Frames::read(image)?, room: Cell::new(MAX_TOTAL_BYTES) })
+        Ok(Self { image, frames: UnwindTable::read(image)?, room: Cell::new(MAX_TOTAL_BYTES) })
     }
 }
 
@@ -45,7 +45,7 @@ impl Code for Text<'_> {
         instructions.iter().any(|op| op.address == address).then_some((bounds, instructions))
     }
 
-    fn frame(&self, address: u64) -> Option<Frame> {
+    fn frame(&self, address: u64) -> Option<FrameRule> {
         self.frames.frame(address)
     }
 }

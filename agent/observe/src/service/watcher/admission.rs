@@ -182,7 +182,7 @@ impl Watcher {
                 if probing.is_for(&found) =>
             {
                 if let Ok(rank) = rank {
-                    probing.set_landmarks(rank, found.landmarks);
+                    probing.set_landmarks(rank, found.globals);
                 }
                 probing.widen(found.functions, found.plans, &found.callers);
                 self.update(pid, |_| {});

@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::sync::{Arc, mpsc as reply};
 
-use lockstep_abi::probe::{Happening, Loss};
+use lockstep_abi::probe::{EventKind, Loss};
 use lockstep_abi::shim::Segment;
 use lockstep_model::look::Look;
 use lockstep_model::{JobId, JobTotals};
@@ -27,7 +27,7 @@ use self::stalls::Stalls;
 use crate::account::detail::{Inspected, Named};
 use crate::account::jobs::{JobKey, Jobs};
 use crate::account::rank::Rank;
-use crate::binary::Catalog;
+use crate::binary::FileCache;
 use crate::counters::clock;
 use crate::counters::memory::Shared;
 use crate::discover::mmap_events::{Sighting, Unrelated};
@@ -78,7 +78,7 @@ pub(crate) struct Watcher {
     traces: bool,
     probes: Option<Probes>,
     ownership: Arc<Ownership>,
-    catalog: Arc<Catalog>,
+    catalog: Arc<FileCache>,
     tables: Arc<Tables>,
     notify: Box<dyn Fn(Notice) + Send>,
     outbox: mpsc::Sender<Message>,
@@ -218,8 +218,8 @@ impl Watcher {
                 continue;
             };
             self.update(pid, |process| match (happening, process.probed()) {
-                (Happening::Overspent, Some((probing, rank))) => probing.on_overspent(rank),
-                (Happening::ThreadEnded, Some((_, rank))) => {
+                (EventKind::Overspent, Some((probing, rank))) => probing.on_overspent(rank),
+                (EventKind::ThreadEnded, Some((_, rank))) => {
                     if read.insert(pid) {
                         rank.advance();
                     }

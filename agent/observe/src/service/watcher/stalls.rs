@@ -13,7 +13,7 @@ use lockstep_model::{Phase, RankTotals};
 use super::{Message, ProcessId, Watcher};
 use crate::account::jobs::{Contribution, JobKey};
 use crate::counters::clock::monotonic;
-use crate::inspect::{Books, Member, Pulse, Roster};
+use crate::inspect::{CallProgress, ListedRank, ProbeCounters, Roster};
 use crate::service::process::Process;
 use crate::service::workers;
 
@@ -28,7 +28,7 @@ const UNDER_WAY: u64 = u64::MAX;
 /// A stretch in which a rank's probes have seen nothing.
 #[derive(Default)]
 struct Quiet {
-    pulse: Pulse,
+    progress: CallProgress,
     /// On the rank's clock.
     since: u64,
     /// What the latest look in this stretch found.
@@ -47,36 +47,39 @@ pub(super) struct Stalls {
 }
 
 impl Stalls {
-    fn books(&self, process: &Process) -> Option<Books> {
+    fn counters(&self, process: &Process) -> Option<ProbeCounters> {
         let rank = process.rank.as_ref().ok()?;
-        let (pulse, now) = (Books::pulse(&rank.clock), rank.clock.moment().now);
-        let quiet = self.quiet.get(&(process.pid, process.serial)).filter(|it| it.pulse == pulse);
+        let (progress, now) = (ProbeCounters::progress(&rank.clock), rank.clock.moment().now);
+        let quiet =
+            self.quiet.get(&(process.pid, process.serial)).filter(|it| it.progress == progress);
         let has_gaps = !(rank.coverage.sampled | rank.uncounted).is_empty()
             || quiet.is_some_and(|it| it.follows_gap);
-        Some(Books {
+        Some(ProbeCounters {
             clock: rank.clock.clone(),
             counted: match rank.coverage.shed.is_empty() {
                 true => rank.functions - rank.uncounted,
                 false => FunctionSet::default(),
             },
             // Late probes know all from the first call that they see begin.
-            is_complete: rank.has_started() && !has_gaps && (pulse.0 > 0 || !rank.attached_late),
-            pulse,
+            is_complete: rank.has_started() && !has_gaps && (progress.0 > 0 || !rank.attached_late),
+            progress,
             steady_since: quiet.map_or(now, |quiet| quiet.since),
         })
     }
 
     fn stance(&self, process: &Process) -> Option<Stance> {
         let quiet = self.quiet.get(&(process.pid, process.serial))?;
-        quiet.stance.filter(|_| self.books(process).is_some_and(|it| it.pulse == quiet.pulse))
+        quiet
+            .stance
+            .filter(|_| self.counters(process).is_some_and(|it| it.progress == quiet.progress))
     }
 
     /// For how long a rank is known to have been in its present call.
     fn blocked_s(&self, process: &Process) -> Option<f64> {
-        let books = self.books(process)?;
-        match books.call() {
+        let counters = self.counters(process)?;
+        match counters.call() {
             Some((_, for_s)) => Some(for_s),
-            None => books.steady_s().filter(|_| self.stance(process) == Some(Stance::Blocked)),
+            None => counters.steady_s().filter(|_| self.stance(process) == Some(Stance::Blocked)),
         }
     }
 
@@ -101,10 +104,12 @@ impl Watcher {
         let mut before = std::mem::take(&mut self.stalls.quiet);
         for process in self.processes.values() {
             let Ok(rank) = &process.rank else { continue };
-            let (id, pulse) = ((process.pid, process.serial), Books::pulse(&rank.clock));
-            let fresh = || Quiet { pulse, since: rank.clock.moment().now, ..Quiet::default() };
-            let kept =
-                before.remove(&id).filter(|it| it.pulse == pulse && rank.coverage.shed.is_empty());
+            let (id, progress) =
+                ((process.pid, process.serial), ProbeCounters::progress(&rank.clock));
+            let fresh = || Quiet { progress, since: rank.clock.moment().now, ..Quiet::default() };
+            let kept = before
+                .remove(&id)
+                .filter(|it| it.progress == progress && rank.coverage.shed.is_empty());
             let mut quiet = kept.unwrap_or_else(fresh);
             quiet.follows_gap |= !rank.coverage.sampled.is_empty();
             self.stalls.quiet.insert(id, quiet);
@@ -130,14 +135,14 @@ impl Watcher {
     fn is_due(&self, key: &JobKey, processes: &[&Process]) -> bool {
         let is_live =
             |process: &&&Process| process.rank.as_ref().is_ok_and(|it| !it.has_finished());
-        let books: Vec<Books> =
-            processes.iter().filter(is_live).filter_map(|it| self.stalls.books(it)).collect();
+        let counters: Vec<ProbeCounters> =
+            processes.iter().filter(is_live).filter_map(|it| self.stalls.counters(it)).collect();
         let quiet = |it: &&Process| self.stalls.quiet.get(&(it.pid, it.serial));
         self.stalls.next_look.get(key).is_none_or(|&at| at <= monotonic())
             && !processes.iter().filter_map(quiet).any(|quiet| quiet.is_outside)
-            && books.iter().all(|it| it.steady_s().is_some_and(|steady_s| steady_s >= QUIET_S))
-            && books.iter().all(|it| !it.is_complete || it.call().is_some())
-            && books.iter().any(|it| !it.is_complete)
+            && counters.iter().all(|it| it.steady_s().is_some_and(|steady_s| steady_s >= QUIET_S))
+            && counters.iter().all(|it| !it.is_complete || it.call().is_some())
+            && counters.iter().any(|it| !it.is_complete)
     }
 
     pub(super) fn on_looked(&mut self, key: JobKey, look: &Look) {
@@ -146,7 +151,7 @@ impl Watcher {
         for process in self.processes.values().filter(|process| process.job == key) {
             let seen = look.ranks.iter().find(|rank| rank.pid == process.pid);
             // A stretch that began during the look is not the one that was looked at.
-            let steady_s = self.stalls.books(process).and_then(|books| books.steady_s());
+            let steady_s = self.stalls.counters(process).and_then(|counters| counters.steady_s());
             if let Some(quiet) = self.stalls.quiet.get_mut(&(process.pid, process.serial)) {
                 let seen = seen.filter(|_| steady_s.is_some_and(|steady_s| steady_s >= QUIET_S));
                 quiet.stance = seen.map(|rank| rank.stance).filter(|_| is_in_mpi);
@@ -202,9 +207,10 @@ impl Watcher {
                 worlds.push(world);
                 worlds.len() - 1
             });
-            let member = Member::new(process.pid, identity, index as u32, record.host);
+            let member = ListedRank::new(process.pid, identity, index as u32, record.host);
             let opts_out = process.is_refused_as("opted_out");
-            roster.admit(Member { books: self.stalls.books(process), ..member }, opts_out);
+            roster
+                .admit(ListedRank { counters: self.stalls.counters(process), ..member }, opts_out);
             roster.program.get_or_insert_with(|| identity.program.clone());
         }
         let ended = record.ended.iter().filter_map(|rank| {
