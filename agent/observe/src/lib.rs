@@ -21,10 +21,10 @@ pub use discover::identity::JOB_VARIABLE;
 pub use discover::missing_ranks::Absence;
 pub use discover::ownership::{Reservation, reserve_descendants};
 pub use inspect::Roster;
+pub use lockstep_sys::priority::become_punctual;
 pub use service::api::{
     Budget, Config, Diagnosis, Finding, JobView, Notice, RouteChoice, Scope, Snapshot, Stage,
     StartError,
 };
 pub use service::diagnosis::{check_priority, diagnose};
 pub use service::observer::Observer;
-pub use service::workers::become_punctual;

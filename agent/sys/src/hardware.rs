@@ -125,7 +125,9 @@ fn numa_nodes(directory: &Path) -> Vec<CpuGroup> {
 fn list(file: &Path) -> io::Result<CpuGroup> {
     let named = |kind, cause: String| io::Error::new(kind, format!("{}: {cause}", file.display()));
     let text = fs::read_to_string(file).map_err(|error| named(error.kind(), error.to_string()))?;
-    parse_cpu_list(&text).map(CpuGroup::from_iter).map_err(|cause| named(ErrorKind::InvalidData, cause))
+    parse_cpu_list(&text)
+        .map(CpuGroup::from_iter)
+        .map_err(|cause| named(ErrorKind::InvalidData, cause))
 }
 
 #[cfg(test)]

@@ -6,7 +6,10 @@ pub mod daemon;
 pub mod hardware;
 pub mod os;
 pub mod perf;
+pub mod priority;
 pub mod process;
+pub mod remote;
+pub mod schedstat;
 pub mod users;
 
 /// A number that others cannot guess, from the kernel's generator.

@@ -12,7 +12,7 @@ use perf_event_open_sys::bindings::{
 
 /// What an event observes.
 #[derive(Clone, Copy)]
-pub enum Subject {
+pub enum PerfTarget {
     /// The thread with this id, on any CPU.
     Thread(u32),
     /// Every thread, while it runs on this CPU.
@@ -20,11 +20,11 @@ pub enum Subject {
 }
 
 /// `perf_event_open(2)`, for an event with no ring buffer.
-pub fn open(mut attributes: perf_event_attr, subject: Subject) -> io::Result<OwnedFd> {
+pub fn open(mut attributes: perf_event_attr, subject: PerfTarget) -> io::Result<OwnedFd> {
     attributes.size = size_of::<perf_event_attr>() as u32;
     let (pid, cpu) = match subject {
-        Subject::Thread(tid) => (tid.cast_signed(), -1),
-        Subject::Cpu(cpu) => (-1, cpu.cast_signed()),
+        PerfTarget::Thread(tid) => (tid.cast_signed(), -1),
+        PerfTarget::Cpu(cpu) => (-1, cpu.cast_signed()),
     };
     // SAFETY: the attributes are initialised and carry their own size. The kernel validates any
     // address in them, and only reads from it.
@@ -69,16 +69,20 @@ pub fn parse_sample(mut body: &[u8], registers: u64) -> Option<(impl Iterator<It
 }
 
 /// An event with the buffer that the kernel writes its records into.
-pub struct Ring {
+pub struct PerfRing {
     map: MmapRaw,
     /// Where the records begin: after one page of control fields.
     start: usize,
     event: OwnedFd,
 }
 
-impl Ring {
+impl PerfRing {
     /// Opens an event and maps its buffer. `bytes` must be a power of two, and at least a page.
-    pub fn open(attributes: perf_event_attr, subject: Subject, bytes: usize) -> io::Result<Self> {
+    pub fn open(
+        attributes: perf_event_attr,
+        subject: PerfTarget,
+        bytes: usize,
+    ) -> io::Result<Self> {
         let event = open(attributes, subject)?;
         let start = procfs::page_size() as usize;
         Ok(Self { map: MmapOptions::new().len(start + bytes).map_raw(&event)?, start, event })
@@ -128,13 +132,13 @@ impl Ring {
     }
 }
 
-impl AsFd for Ring {
+impl AsFd for PerfRing {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.event.as_fd()
     }
 }
 
-impl AsRawFd for Ring {
+impl AsRawFd for PerfRing {
     fn as_raw_fd(&self) -> RawFd {
         self.event.as_raw_fd()
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use lockstep_abi::ThreadBlock;
+use lockstep_sys::schedstat::SchedstatFile;
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 
@@ -11,7 +12,6 @@ pub(crate) use super::phase_series::{Phases, Share};
 pub(crate) use super::timeline::Tracer;
 pub(crate) use super::traffic::Messages;
 use crate::account::thread::ThreadAccount;
-use crate::sample::statistics::Statistics;
 pub(crate) use crate::service::resolver::{Inspected, Inspection};
 pub(crate) use crate::service::symbolize::{Named, Unnamed};
 
@@ -40,7 +40,7 @@ impl Gathered {
 /// Where a rank's first thread may run, and how long it has waited to.
 pub(crate) struct Placement {
     pub cpus: Vec<u32>,
-    statistics: Statistics,
+    statistics: SchedstatFile,
     /// At the rank's start, and at the last look.
     queued_ns: Option<[u64; 2]>,
 }
@@ -49,7 +49,7 @@ impl Placement {
     pub fn of(pid: u32) -> Self {
         let allowed = sched_getaffinity(Pid::from_raw(pid.cast_signed())).unwrap_or_default();
         let cpus = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true));
-        let statistics = Statistics::open(pid, pid);
+        let statistics = SchedstatFile::open(pid, pid);
         Self {
             cpus: cpus.map(|cpu| cpu as u32).collect(),
             queued_ns: statistics.read().map(|it| [it.queued_ns; 2]),

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use lockstep_abi::{Function, FunctionSet, SpanRing};
 use lockstep_model::{Timeline, Track};
+use lockstep_sys::clock::monotonic_ns;
 
 use super::call_sites::Sites;
 use crate::account::rank::Thread;
-use crate::counters::clock::{RankClock, monotonic};
+use crate::counters::clock::RankClock;
 
 const TOO_FAST: &str = "Calls lost: they came faster than they were read";
 const UNTRACED: &str = "Calls lost: too many threads";
@@ -41,7 +42,7 @@ impl Tracer {
         clock.source().block().is_traced.set(1);
         Self {
             timeline: Timeline::for_one_of(world_size.unwrap_or(1) as usize),
-            began: monotonic(),
+            began: monotonic_ns(),
             cursors: BTreeMap::new(),
             lanes: 0,
             names: BTreeMap::new(),
@@ -80,7 +81,7 @@ impl Tracer {
     /// From the source's clock to ours. It is measured each time, since the two can drift apart.
     fn conversion(clock: &RankClock) -> impl Fn(u64) -> u64 + use<> {
         let reading = |_| {
-            let (before, theirs, after) = (monotonic(), clock.source().time(), monotonic());
+            let (before, theirs, after) = (monotonic_ns(), clock.source().time(), monotonic_ns());
             (after - before, before.wrapping_sub(theirs))
         };
         let (_, offset) = (0..3).map(reading).min().unwrap_or_default();

@@ -12,7 +12,6 @@ mod elf;
 mod mapped;
 pub(crate) mod mapping;
 mod mpi;
-pub(crate) mod remote;
 mod sites;
 #[cfg(all(test, target_arch = "x86_64"))]
 pub(crate) mod tests;

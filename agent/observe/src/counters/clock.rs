@@ -1,43 +1,19 @@
 //! The clock that a rank's times are taken from.
 
 use std::fmt;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use lockstep_abi::shim::Segment;
 use lockstep_abi::{RankBlock, Stopwatch};
-use nix::time::ClockId;
+use lockstep_sys::clock::{kernel_monotonic_ns, monotonic_ns};
 use parking_lot::Mutex;
 
 use crate::counters::memory::Shared;
 use crate::probe::RankLease;
 
-/// Nanoseconds on one of the system's clocks.
-pub(crate) fn read(clock: ClockId) -> u64 {
-    clock.now().map_or(0, |time| Duration::from(time).as_nanos() as u64)
-}
-
 /// The most freezes and parks that wait to be taken.
 const MAX_PAUSES: usize = 1 << 14;
-
-/// Our own clock.
-pub(crate) fn monotonic() -> u64 {
-    read(ClockId::CLOCK_MONOTONIC)
-}
-
-/// The clock that BPF programs read, which a time namespace does not move.
-pub(crate) fn kernel_time() -> u64 {
-    static OFFSET_NS: LazyLock<i64> = LazyLock::new(|| {
-        let offsets = std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
-        offsets.lines().find_map(monotonic_offset_ns).unwrap_or(0)
-    });
-    monotonic().wrapping_sub(OFFSET_NS.cast_unsigned())
-}
-
-fn monotonic_offset_ns(line: &str) -> Option<i64> {
-    let mut numbers = line.strip_prefix("monotonic")?.split_whitespace().map(str::parse::<i64>);
-    numbers.next()?.ok()?.checked_mul(1_000_000_000)?.checked_add(numbers.next()?.ok()?)
-}
 
 /// Where a rank's blocks are.
 pub(crate) enum Source {
@@ -56,8 +32,8 @@ impl Source {
     /// The clock of its blocks, before frozen time is taken out.
     pub fn time(&self) -> u64 {
         match self {
-            Self::Probes(_) => kernel_time(),
-            Self::Shim(segment) => segment.clock.now(monotonic),
+            Self::Probes(_) => kernel_monotonic_ns(),
+            Self::Shim(segment) => segment.clock.now(monotonic_ns),
         }
     }
 }
@@ -234,12 +210,5 @@ mod tests {
             clock.moment().disturbed
         };
         assert_eq!([is_disturbed_by(50, 1), is_disturbed_by(0, 2)], [false, true]);
-    }
-
-    #[test]
-    fn a_time_namespace_can_be_ahead_or_behind() {
-        assert_eq!(monotonic_offset_ns("monotonic        7200         5"), Some(7_200_000_000_005));
-        assert_eq!(monotonic_offset_ns("monotonic          -2 500000000"), Some(-1_500_000_000));
-        assert_eq!(monotonic_offset_ns("boottime            1         0"), None);
     }
 }

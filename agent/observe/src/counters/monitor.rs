@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 
 use lockstep_abi::{Function, Kind, Word};
+use lockstep_sys::schedstat::SchedstatFile;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use crate::counters::clock::{RankClock, Source};
-use crate::sample::statistics::Statistics;
 
 /// What a rank is doing at this instant.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,7 +25,7 @@ pub struct Glimpse {
 /// While one exists, the rank's probes may exceed the usual budget, since they earn it back.
 pub struct Watch {
     clock: RankClock,
-    statistics: Statistics,
+    statistics: SchedstatFile,
     /// For the PMPI library, which can wake a futex but has no descriptor of ours to write to.
     relay: Option<Arc<Relay>>,
 }
@@ -42,7 +42,7 @@ impl Watch {
             .then(|| Relay::start(clock.clone()))
             .transpose()?;
         clock.set_watched(true);
-        Ok(Self { clock: clock.clone(), statistics: Statistics::open(pid, pid), relay })
+        Ok(Self { clock: clock.clone(), statistics: SchedstatFile::open(pid, pid), relay })
     }
 
     /// Reads shared memory, and makes no system call.
@@ -113,7 +113,7 @@ impl Relay {
         let relay = Arc::new(Self { bell, is_done: AtomicBool::new(false) });
         let own = Arc::clone(&relay);
         std::thread::Builder::new().name("bell".into()).spawn(move || {
-            crate::service::workers::raise();
+            lockstep_sys::priority::raise();
             let calls = &clock.source().block().calls;
             let mut seen = calls.get();
             while !own.is_done.load(Ordering::Relaxed) {

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use bytes::{Buf, TryGetError};
-use lockstep_sys::perf::{Ring, Subject};
+use lockstep_sys::perf::{PerfRing, PerfTarget};
 use perf_event_open_sys::bindings as sys;
 
 use crate::binary::mapping::is_mpi_plugin;
@@ -32,7 +32,7 @@ pub(crate) enum Sighting {
 }
 
 /// One ring for each online CPU.
-pub(crate) fn open_rings() -> io::Result<Vec<Ring>> {
+pub(crate) fn open_rings() -> io::Result<Vec<PerfRing>> {
     let mut attributes = sys::perf_event_attr {
         type_: sys::PERF_TYPE_SOFTWARE,
         config: sys::PERF_COUNT_SW_DUMMY.into(),
@@ -45,10 +45,12 @@ pub(crate) fn open_rings() -> io::Result<Vec<Ring>> {
     attributes.set_watermark(1);
     attributes.__bindgen_anon_2.wakeup_watermark = 1;
     let cpus = aya::util::online_cpus().map_err(|(_, error)| error)?;
-    cpus.into_iter().map(|cpu| Ring::open(attributes, Subject::Cpu(cpu), RING_BYTES)).collect()
+    cpus.into_iter()
+        .map(|cpu| PerfRing::open(attributes, PerfTarget::Cpu(cpu), RING_BYTES))
+        .collect()
 }
 
-pub(crate) fn drain(ring: &mut Ring) -> Vec<Sighting> {
+pub(crate) fn drain(ring: &mut PerfRing) -> Vec<Sighting> {
     let mut sightings = Vec::new();
     ring.drain(|kind, misc, body| sightings.extend(parse(kind, misc, body).ok().flatten()));
     sightings

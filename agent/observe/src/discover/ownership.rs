@@ -10,9 +10,8 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::sync::Arc;
 
 use lockstep_model::JobId;
+use lockstep_sys::affinity;
 use nix::fcntl::{FcntlArg, fcntl};
-use nix::sched::{CpuSet, sched_getaffinity};
-use nix::unistd::Pid;
 use parking_lot::Mutex;
 
 use crate::Scope;
@@ -198,9 +197,7 @@ impl Ownership {
 }
 
 fn runs_within(pid: u32, cpus: &[usize]) -> bool {
-    sched_getaffinity(Pid::from_raw(pid.cast_signed())).is_ok_and(|allowed| {
-        (0..CpuSet::count()).all(|cpu| allowed.is_set(cpu) != Ok(true) || cpus.contains(&cpu))
-    })
+    affinity::get(pid).is_ok_and(|allowed| allowed.iter().all(|cpu| cpus.contains(cpu)))
 }
 
 #[cfg(test)]

@@ -7,10 +7,11 @@ use std::rc::Rc;
 use std::{fs, io};
 
 use lockstep_abi::shim;
+use lockstep_sys::remote;
 
 use super::unwind_rules::UnwindRules;
 use crate::binary::mapping::{Inode, Mapping, is_transport};
-use crate::binary::{Binary, Image, SymbolTable, remote};
+use crate::binary::{Binary, Image, SymbolTable};
 
 /// The most that one look keeps of all files' tables.
 const MAX_TABLE_BYTES: u64 = 512 << 20;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 
-use lockstep_sys::perf::{self, Ring, Subject};
+use lockstep_sys::perf::{self, PerfRing, PerfTarget};
 use perf_event_open_sys::{bindings as sys, ioctls};
 
 use super::unwind_rules::Registers;
@@ -31,12 +31,13 @@ fn dwarf_number(perf_number: usize) -> Option<usize> {
 }
 
 /// Copies of a thread's registers and stack, taken as it runs.
-pub(super) struct Samples(Ring);
+pub(super) struct Samples(PerfRing);
 
 impl Samples {
     pub fn open(tid: u32) -> io::Result<Self> {
         let mut attributes = perf::stack_samples(PERIOD_NS, SAMPLED, STACK_BYTES);
-        let open = |attributes| Ring::open(attributes, Subject::Thread(tid), RING_BYTES).map(Self);
+        let open =
+            |attributes| PerfRing::open(attributes, PerfTarget::Thread(tid), RING_BYTES).map(Self);
         open(attributes).or_else(|_| {
             // An ordinary user may sample only what falls outside the kernel.
             attributes.set_exclude_kernel(1);
@@ -87,7 +88,7 @@ impl Tripwire {
         attributes.set_disabled(1);
         attributes.set_exclude_kernel(1);
         attributes.set_exclude_hv(1);
-        let event = perf::open(attributes, Subject::Thread(tid))?;
+        let event = perf::open(attributes, PerfTarget::Thread(tid))?;
         // SAFETY: the descriptor is a perf event, and the argument is a count. This enables the
         // event for one hit, after which the kernel disables it.
         match unsafe { ioctls::REFRESH(event.as_raw_fd(), 1) } {

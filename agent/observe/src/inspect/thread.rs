@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::{fs, io};
 
 use lockstep_abi::Function;
+use lockstep_sys::remote::{self, BlockedThread};
 
 use super::address_space::Space;
 use super::perf_events::{PERIOD_NS, STACK_BYTES, Samples, Tripwire};
 use super::position::{Call, Place};
 use super::unwind::{Stack, unwind};
 use super::unwind_rules::{Registers, STACK_POINTER};
-use crate::binary::remote::{self, Rest};
 
 /// How many stacks are kept. A sample in a function's own loop hides that function's frame.
 const KEPT_STACKS: usize = 8;
@@ -113,11 +113,11 @@ impl Thread {
     }
 
     fn stack_at_rest(&self, space: &Space) -> Option<Stack> {
-        let rest = Rest::of(space.pid, self.tid)?;
+        let rest = BlockedThread::of(space.pid, self.tid)?;
         let mut copy = [0; STACK_BYTES];
         let length = remote::read(space.pid, rest.stack, &mut copy);
         // It may have woken while its stack was copied.
-        Rest::of(space.pid, self.tid).filter(|again| *again == rest)?;
+        BlockedThread::of(space.pid, self.tid).filter(|again| *again == rest)?;
         let mut registers = Registers::default();
         registers[STACK_POINTER] = Some(rest.stack);
         Some(unwind(space, rest.instruction, registers, &copy[..length]))

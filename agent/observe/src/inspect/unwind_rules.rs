@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use gimli::{CfaRule, RegisterRule};
+use lockstep_sys::remote::ADDRESS_BITS;
 
-use crate::binary::remote::ADDRESS_BITS;
 use crate::binary::{Image, UnwindTable};
 
 const ARM: bool = cfg!(target_arch = "aarch64");

@@ -7,11 +7,11 @@ use std::{io, thread};
 
 use lockstep_abi::Function;
 use lockstep_abi::probe::{FrameRule, ProbeSite, Role};
+use lockstep_sys::clock::monotonic_ns;
 use procfs::process::Process;
 
 use super::{Linker, RankLease, Target};
 use crate::binary::ProbePlan;
-use crate::counters::clock::monotonic;
 
 const FEWEST_CALLS: usize = 3;
 const MOST_CALLS: usize = 101;
@@ -95,11 +95,11 @@ pub(super) fn calibrate(linker: &Arc<Linker>, lease: Arc<RankLease>) -> io::Resu
 
 /// The median time of a call, so that an interrupt does not count, and the number of calls made.
 fn time_of(code: extern "C" fn()) -> (u64, u64) {
-    let start = monotonic();
+    let start = monotonic_ns();
     let (mut times, mut last) = (Vec::new(), start);
     while times.len() < FEWEST_CALLS || (times.len() < MOST_CALLS && last - start < LONGEST_NS) {
         code();
-        let now = monotonic();
+        let now = monotonic_ns();
         times.push(now - std::mem::replace(&mut last, now));
     }
     times.sort_unstable();

@@ -176,5 +176,5 @@ fn open_uprobe(path: &CStr, offset: u64, pid: u32) -> io::Result<OwnedFd> {
     };
     attributes.__bindgen_anon_3.uprobe_path = path.as_ptr() as u64;
     attributes.__bindgen_anon_4.probe_offset = offset;
-    perf::open(attributes, perf::Subject::Thread(pid))
+    perf::open(attributes, perf::PerfTarget::Thread(pid))
 }

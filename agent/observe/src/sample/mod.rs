@@ -1,6 +1,5 @@
 //! Samples the stacks of a rank's threads.
 
 pub(crate) mod sampler;
-pub(crate) mod statistics;
 pub(crate) mod tables;
 pub(crate) mod unwinder;

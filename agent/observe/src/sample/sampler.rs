@@ -10,15 +10,15 @@ use std::sync::OnceLock;
 
 use bytes::Buf;
 use lockstep_abi::CallSiteKey;
-use lockstep_sys::perf::{self, Ring, Subject};
+use lockstep_sys::clock::monotonic_ns;
+use lockstep_sys::perf::{self, PerfRing, PerfTarget};
+use lockstep_sys::remote::{self, BlockedThread};
+use lockstep_sys::schedstat::{Schedstat, SchedstatFile};
 use nix::unistd::gettid;
 use perf_event_open_sys::bindings as sys;
 
 use crate::account::thread::{Place, Profile, Sampled};
-use crate::binary::remote::{self, Rest};
 use crate::budget::governor::SAMPLER_SHARE;
-use crate::counters::clock::monotonic;
-use crate::sample::statistics::{Scheduling, Statistics};
 use crate::sample::unwinder::{Registers, Stacks};
 
 const STACK_BYTES: usize = 6 << 10;
@@ -32,12 +32,12 @@ const LONGEST_PERIOD_NS: u64 = 47_123_399;
 const REGISTERS: u64 = if cfg!(target_arch = "aarch64") { 0b1111 << 29 } else { 0b111 << 6 };
 
 /// Opens a CPU-clock event that copies the user stack, also when the thread is in the kernel.
-fn open_event(tid: u32, period_ns: u64) -> io::Result<Ring> {
+fn open_event(tid: u32, period_ns: u64) -> io::Result<PerfRing> {
     let mut attributes = perf::stack_samples(period_ns, REGISTERS, STACK_BYTES);
     // Nobody waits on the ring, and a wake-up would cost the rank another interrupt.
     attributes.set_watermark(1);
     attributes.__bindgen_anon_2.wakeup_watermark = RING_BYTES as u32;
-    Ring::open(attributes, Subject::Thread(tid), RING_BYTES)
+    PerfRing::open(attributes, PerfTarget::Thread(tid), RING_BYTES)
 }
 
 /// What a sample takes from its thread, measured once, as the gaps that samples leave in a loop.
@@ -48,10 +48,10 @@ pub(crate) fn sample_cost_ns() -> io::Result<u64> {
     }
     let _event = open_event(gettid().as_raw().cast_unsigned(), 100_000)?;
     Ok(*COST.get_or_init(|| {
-        let start = monotonic();
+        let start = monotonic_ns();
         let (mut gaps, mut last) = (Vec::new(), start);
         while last - start < 1_000_000 {
-            let now = monotonic();
+            let now = monotonic_ns();
             gaps.push(now - last);
             last = now;
         }
@@ -63,8 +63,8 @@ pub(crate) fn sample_cost_ns() -> io::Result<u64> {
 
 struct Thread {
     tid: u32,
-    samples: Ring,
-    statistics: Statistics,
+    samples: PerfRing,
+    statistics: SchedstatFile,
     /// Time on a CPU and in the queue for one, at the last look.
     awake_ns: Option<[u64; 2]>,
     /// Where it has been found asleep, the latest counting most.
@@ -160,7 +160,7 @@ impl Thread {
         Some(Self {
             tid,
             samples: open_event(tid, period_ns).ok()?,
-            statistics: Statistics::open(pid, tid),
+            statistics: SchedstatFile::open(pid, tid),
             awake_ns: None,
             // Until it is caught asleep, its sleeps are taken to be its own.
             sleeps: [(Place::Program, 1e-3)].into(),
@@ -170,15 +170,15 @@ impl Thread {
 
     /// The time on a CPU and in the queue for one since the last call, if the kernel counts them.
     fn newly_awake_ns(&mut self) -> Option<[u64; 2]> {
-        let Scheduling { running_ns, queued_ns, .. } = self.statistics.read()?;
+        let Schedstat { running_ns, queued_ns, .. } = self.statistics.read()?;
         let [ran, queued] = self.awake_ns.replace([running_ns, queued_ns])?;
         Some([running_ns.saturating_sub(ran), queued_ns.saturating_sub(queued)])
     }
 
     /// Notes where it sleeps, and returns the site of the call if it is in one.
     fn look_while_asleep(&mut self, pid: u32, stacks: &mut Stacks) -> Option<CallSiteKey> {
-        let Rest { instruction, stack, .. } =
-            Rest::of(pid, self.tid).filter(Rest::is_in_system_call)?;
+        let BlockedThread { instruction, stack, .. } =
+            BlockedThread::of(pid, self.tid).filter(BlockedThread::is_in_system_call)?;
         let mut copy = [0; STACK_BYTES];
         let length = Some(remote::read(pid, stack, &mut copy)).filter(|&length| length > 0)?;
         let caller;

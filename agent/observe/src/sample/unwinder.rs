@@ -10,12 +10,12 @@ use std::sync::Arc;
 
 use framehop::{CacheNative, MayAllocateDuringUnwind, UnwindRegsNative, Unwinder, UnwinderNative};
 use lockstep_abi::{CallSiteKey, Function};
+use lockstep_sys::remote::ADDRESS_BITS;
 
 pub(crate) use super::tables::Tables;
 use super::tables::{Table, Unwinding};
 use crate::account::thread::Place;
 use crate::binary::mapping::{Mapping, is_transport};
-use crate::binary::remote::ADDRESS_BITS;
 use crate::binary::{Image, ProbePlan, open_regular};
 
 const MAX_FRAMES: usize = 64;

@@ -6,13 +6,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use lockstep_abi::MpiAbi;
+use lockstep_sys::priority;
 
 use crate::binary::FileCache;
 use crate::discover::mmap_events;
 use crate::probe::{LinkKind, Probes};
 use crate::sample::sampler;
 use crate::service::api::{Diagnosis, Finding};
-use crate::service::workers;
 use crate::shim;
 
 /// Why eBPF failed, and what to do about it.
@@ -111,7 +111,7 @@ pub fn diagnose() -> Diagnosis {
 
 /// Tries the real-time priority that lets probes and freezes come on time beside busy ranks.
 pub fn check_priority() -> Finding {
-    match workers::try_real_time() {
+    match priority::try_real_time() {
         Ok(()) => works("priority", "real-time, so probes and freezes come on time".into()),
         Err((cause, fix)) => {
             let detail =

@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use lockstep_abi::shim::SOCKET_VARIABLE;
 use lockstep_model::{JobId, JobTotals, Route};
-use lockstep_sys::perf::Ring;
+use lockstep_sys::perf::PerfRing;
+use lockstep_sys::priority;
 use tokio::sync::mpsc;
 
 use crate::discover::identity::JOB_VARIABLE;
@@ -20,8 +21,8 @@ use crate::probe::Probes;
 use crate::service::api::{
     Budget, Config, JobView, Notice, RouteChoice, Scope, Snapshot, StartError,
 };
+use crate::service::diagnosis;
 use crate::service::watcher::{Inputs, Message, Watcher};
-use crate::service::{diagnosis, workers};
 use crate::shim::{self, ShimListener};
 
 const INBOX_MESSAGES: usize = 1024;
@@ -133,7 +134,7 @@ impl Observer {
         }
         thread::Builder::new().name("observe".into()).spawn(move || {
             // Workers inherit it.
-            workers::raise();
+            priority::raise();
             runtime.block_on(watch);
             // A worker can be stuck on a dead file server for good.
             runtime.shutdown_timeout(Duration::from_millis(500));
@@ -235,7 +236,7 @@ impl Drop for Observer {
     }
 }
 
-fn start_ebpf(traces: bool) -> io::Result<(Probes, Vec<Ring>)> {
+fn start_ebpf(traces: bool) -> io::Result<(Probes, Vec<PerfRing>)> {
     Ok((Probes::load(traces)?, mmap_events::open_rings()?))
 }
 

@@ -75,7 +75,7 @@ impl Probing {
         let lease = probes.lease()?;
         let governor = match budget {
             Budget::Share(share) => {
-                Some(Governor::new(share, crate::counters::clock::kernel_time()))
+                Some(Governor::new(share, lockstep_sys::clock::kernel_monotonic_ns()))
             }
             Budget::Off => None,
         };
@@ -335,7 +335,7 @@ impl Probing {
         rank: &Rank,
         tables: &Arc<Tables>,
     ) -> Option<impl FnOnce() -> io::Result<Sampler> + Send + use<>> {
-        let now = crate::counters::clock::monotonic();
+        let now = lockstep_sys::clock::monotonic_ns();
         let (is_starting, began) = self.starting_sampler;
         let is_needed = rank.is_running() && !rank.coverage.sampled.is_empty();
         let is_due = now - began >= RELOAD_NS;

@@ -7,13 +7,14 @@ use std::sync::Arc;
 use lockstep_abi::communicator::CommMember;
 use lockstep_abi::{Addressee, CallSiteKey, Function, FunctionSet};
 use lockstep_model::CallSite;
+use lockstep_sys::clock::monotonic_ns;
 
 use crate::account::detail::{MAX_KEYS, Sites, Unnamed};
 use crate::account::thread::ThreadAccount;
 use crate::account::traffic;
 use crate::binary::mapping::Mapping;
 use crate::binary::{Binary, Communicators, MpiGlobals};
-use crate::counters::clock::{Source, monotonic};
+use crate::counters::clock::Source;
 use crate::probe::RankLease;
 
 /// The most files that are held open for one rank.
@@ -50,7 +51,7 @@ pub(crate) struct Inspected {
 impl Inspection {
     /// Whether to look now. A rank that has just finished is looked at before it goes.
     pub fn is_due(&mut self, has_finished: bool) -> bool {
-        let now = monotonic();
+        let now = monotonic_ns();
         let is_due =
             self.looked.is_none_or(|(at, had)| now - at >= PAUSE_NS || had != has_finished);
         if is_due {

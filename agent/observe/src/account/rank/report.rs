@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use lockstep_abi::{BUCKETS, Function, Histogram, Kind, ThreadBlock};
 use lockstep_model::{Accuracy, Bucket, CallTotals, KindHistograms, Phase, RankTotals};
-use nix::time::ClockId;
+use lockstep_sys::clock;
 
 use super::Rank;
 use crate::account::detail::Unnamed;
 use crate::account::thread::Entry;
-use crate::counters::clock::{self, Source};
+use crate::counters::clock::Source;
 use crate::discover::identity::Identity;
 
 /// Durations and sizes, by kind.
@@ -119,7 +119,7 @@ impl Rank {
             false => Accuracy::Estimated,
         };
         let age_ns = self.clock.source().time().saturating_sub(self.block().started_at.get());
-        let start_unix_s = seconds(clock::read(ClockId::CLOCK_REALTIME).saturating_sub(age_ns));
+        let start_unix_s = seconds(clock::realtime_ns().saturating_sub(age_ns));
         let timeline = self.tracer.take().map(|it| it.finish(&self.clock, self.coverage.sampled));
         RankTotals {
             traffic: Some(traffic),

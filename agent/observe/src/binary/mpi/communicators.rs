@@ -10,9 +10,9 @@ use std::sync::atomic::{Ordering, fence};
 
 use lockstep_abi::communicator::{CommLayout, CommMember, CommShape};
 use lockstep_abi::{MpiAbi, Word, halves, mpich};
+use lockstep_sys::remote;
 
 use super::globals::MpiGlobals;
-use crate::binary::remote;
 
 const PAGE: u64 = 4096;
 /// The most of a process that one [`Communicators`] reads.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lockstep_sys::os;
-use lockstep_sys::perf::Ring;
+use lockstep_sys::perf::PerfRing;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::mpsc::Sender;
@@ -31,7 +31,7 @@ const MAX_CHANGES: usize = 4;
 
 pub(crate) struct Inputs {
     pub probe_events: Option<OwnedFd>,
-    pub mappings: Vec<Ring>,
+    pub mappings: Vec<PerfRing>,
     pub listener: ShimListener,
 }
 
@@ -43,7 +43,7 @@ impl Inputs {
             }));
         }
         for ring in self.mappings {
-            let sightings = |ring: &mut Ring| {
+            let sightings = |ring: &mut PerfRing| {
                 Some(mmap_events::drain(ring)).filter(|all| !all.is_empty()).map(Message::Sightings)
             };
             tokio::spawn(forward(readable(ring)?, outbox.clone(), sightings));

@@ -15,7 +15,7 @@ use lockstep_abi::probe::{EventKind, Loss};
 use lockstep_abi::shim::Segment;
 use lockstep_model::look::Look;
 use lockstep_model::{JobId, JobTotals};
-use nix::time::ClockId;
+use lockstep_sys::clock;
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio::time::Instant;
@@ -28,7 +28,6 @@ use crate::account::detail::{Inspected, Named};
 use crate::account::jobs::{JobKey, Jobs};
 use crate::account::rank::Rank;
 use crate::binary::FileCache;
-use crate::counters::clock;
 use crate::counters::memory::Shared;
 use crate::discover::mmap_events::{Sighting, Unrelated};
 use crate::discover::ownership::Ownership;
@@ -303,7 +302,7 @@ impl Watcher {
         let Some(mut process) = self.processes.remove(&pid) else { return };
         let contribution =
             process.last_contribution(&mut self.naming.entry(process.job).or_default().unnamed);
-        self.jobs.leave(process.job, &process.identity, contribution, clock::monotonic());
+        self.jobs.leave(process.job, &process.identity, contribution, clock::monotonic_ns());
         self.name_sites(process.job, process.identity.uid);
         close(process.probing.as_mut().map(|probing| probing.take_links()).unwrap_or_default());
         if let Some(job) = self.jobs.launched(process.job) {
@@ -313,7 +312,7 @@ impl Watcher {
 
     /// Divides our processor time since the last call between the ranks that ran all through it.
     fn charge_jobs(&mut self) {
-        let used = clock::read(ClockId::CLOCK_PROCESS_CPUTIME_ID);
+        let used = clock::process_cpu_ns();
         let cpu_s = used.saturating_sub(std::mem::replace(&mut self.charged_ns, used)) as f64 / 1e9;
         let payers = self.processes.values().filter(|process| process.was_running).count();
         for process in self.processes.values_mut() {
@@ -333,7 +332,7 @@ impl Watcher {
 
     fn live(&mut self) -> Vec<JobView> {
         self.take_probe_events();
-        self.jobs.expire(clock::monotonic());
+        self.jobs.expire(clock::monotonic_ns());
         let mut contributions: Vec<_> =
             self.processes.values_mut().map(Process::contribution).collect();
         self.mark_stalls(&mut contributions);

@@ -4,12 +4,12 @@ use std::sync::mpsc::SyncSender;
 use std::time::Duration;
 
 use lockstep_model::{JobId, JobTotals};
+use lockstep_sys::clock;
 
 use super::{Message, Watcher};
 use crate::account::detail::{Named, Unnamed};
 use crate::account::jobs::JobKey;
 use crate::account::rank::Rank;
-use crate::counters::clock;
 use crate::service::workers;
 
 /// After this the sites keep only their files and offsets.
@@ -49,7 +49,7 @@ impl Watcher {
     }
 
     pub(super) fn on_named(&mut self, job: JobKey, named: &Named) {
-        self.jobs.release(job, clock::monotonic(), |rank| named.apply(rank));
+        self.jobs.release(job, clock::monotonic_ns(), |rank| named.apply(rank));
         self.naming.entry(job).and_modify(|naming| naming.tasks -= 1);
         self.end_naming(job);
     }

@@ -9,10 +9,10 @@ use std::time::Duration;
 use lockstep_abi::FunctionSet;
 use lockstep_model::look::{Look, RankLook, Stance};
 use lockstep_model::{Phase, RankTotals};
+use lockstep_sys::clock::monotonic_ns;
 
 use super::{Message, ProcessId, Watcher};
 use crate::account::jobs::{Contribution, JobKey};
-use crate::counters::clock::monotonic;
 use crate::inspect::{CallProgress, ListedRank, ProbeCounters, Roster};
 use crate::service::process::Process;
 use crate::service::workers;
@@ -138,7 +138,7 @@ impl Watcher {
         let counters: Vec<ProbeCounters> =
             processes.iter().filter(is_live).filter_map(|it| self.stalls.counters(it)).collect();
         let quiet = |it: &&Process| self.stalls.quiet.get(&(it.pid, it.serial));
-        self.stalls.next_look.get(key).is_none_or(|&at| at <= monotonic())
+        self.stalls.next_look.get(key).is_none_or(|&at| at <= monotonic_ns())
             && !processes.iter().filter_map(quiet).any(|quiet| quiet.is_outside)
             && counters.iter().all(|it| it.steady_s().is_some_and(|steady_s| steady_s >= QUIET_S))
             && counters.iter().all(|it| !it.is_complete || it.call().is_some())
@@ -146,7 +146,7 @@ impl Watcher {
     }
 
     pub(super) fn on_looked(&mut self, key: JobKey, look: &Look) {
-        self.stalls.next_look.insert(key, monotonic() + LOOK_AGAIN_NS);
+        self.stalls.next_look.insert(key, monotonic_ns() + LOOK_AGAIN_NS);
         let is_in_mpi = look.ranks.iter().any(|rank| rank.function.is_some());
         for process in self.processes.values().filter(|process| process.job == key) {
             let seen = look.ranks.iter().find(|rank| rank.pid == process.pid);

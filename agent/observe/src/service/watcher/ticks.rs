@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use nix::time::ClockId;
+use lockstep_sys::clock;
 use tokio::time::Instant;
 
 use super::Watcher;
 use crate::account::rank::Rank;
-use crate::counters::clock;
 
 /// Ticks fall on multiples of this on the wall clock, so they agree between machines.
 const TICK_NS: u64 = 62_500_000;
@@ -34,7 +33,7 @@ impl Watcher {
     /// When the next tick is, and its number. An idle observer has none.
     pub(super) fn next_tick(&self) -> Option<(Instant, u64)> {
         let every = self.ranks().map(pace).min().unwrap_or(TICKS_A_WINDOW);
-        let now = clock::read(ClockId::CLOCK_REALTIME);
+        let now = clock::realtime_ns();
         let number = (now / TICK_NS + 1).next_multiple_of(every);
         let at = Instant::now() + Duration::from_nanos(number * TICK_NS - now);
         (!self.jobs.is_empty()).then_some((at, number))
@@ -66,7 +65,7 @@ impl Watcher {
                 (_, Err(_)) => {}
             });
         }
-        self.jobs.expire(clock::monotonic());
+        self.jobs.expire(clock::monotonic_ns());
         if window_due && self.serves_node {
             self.watch_for_stalls();
         }

@@ -1,0 +1,47 @@
+//! Reads another process's memory and registers without stopping it. Each call can block, for
+//! example on a page that must be read from disk.
+
+use std::fs;
+use std::io::IoSliceMut;
+
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
+
+/// The bits of a saved return address that hold the address. arm64's pointer authentication puts a
+/// signature in the others.
+pub const ADDRESS_BITS: u64 = if cfg!(target_arch = "aarch64") { (1 << 48) - 1 } else { u64::MAX };
+
+/// Copies the process's memory at `address` into `buffer`. Returns how many bytes could be read.
+pub fn read(pid: u32, address: u64, buffer: &mut [u8]) -> usize {
+    let remote = [RemoteIoVec { base: address as usize, len: buffer.len() }];
+    let pid = Pid::from_raw(pid.cast_signed());
+    process_vm_readv(pid, &mut [IoSliceMut::new(buffer)], &remote).unwrap_or(0)
+}
+
+/// A thread that is not running, as `/proc/PID/task/TID/syscall` describes it.
+#[derive(PartialEq)]
+pub struct BlockedThread {
+    /// The instruction pointer.
+    pub instruction: u64,
+    /// The stack pointer.
+    pub stack: u64,
+    /// The whole line: the system call's number and arguments, or -1, and then the two pointers.
+    line: String,
+}
+
+impl BlockedThread {
+    /// `None` if the thread is running or has exited.
+    pub fn of(pid: u32, tid: u32) -> Option<Self> {
+        let line = fs::read_to_string(format!("/proc/{pid}/task/{tid}/syscall")).ok()?;
+        let number = |word: &str| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok();
+        let mut words = line.split_whitespace().rev().map(number);
+        let (instruction, stack) = (words.next()??, words.next()??);
+        Some(Self { instruction, stack, line })
+    }
+
+    /// Whether the thread is blocked in a system call, as opposed to frozen or stopped in user
+    /// code.
+    pub fn is_in_system_call(&self) -> bool {
+        !self.line.starts_with('-')
+    }
+}
