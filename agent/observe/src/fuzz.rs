@@ -9,13 +9,13 @@ use lockstep_abi::{Function, SpanRing, ThreadBlock};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
-use crate::account::detail::{Tracer, Unnamed};
+use crate::account::detail::{Tracer, UnnamedSites};
 use crate::account::rank::Rank;
 use crate::binary::mapping::Mapping;
 use crate::binary::{Binary, Image, MpiSymbols, UnwindTable, return_sites};
 use crate::counters::clock::Source;
-use crate::discover::identity::{Environment, Identity, lineage};
-use crate::sample::unwinder::{Registers, Stacks, Tables};
+use crate::discover::identity::{ProcessIdentity, ProcessVariables, ancestry};
+use crate::sample::unwinder::{SampledRegisters, StackUnwinder, UnwindTables};
 use crate::{inspect, shim};
 
 /// How many of a file's functions a thread is supposed to be in.
@@ -49,11 +49,17 @@ pub fn elf(bytes: &[u8]) {
     let addresses: Vec<u64> = places.map(|address| address.wrapping_add(bias)).collect();
     let stack: Vec<u8> = addresses.iter().flat_map(|address| address.to_ne_bytes()).collect();
     let open = |_: &Mapping| file.try_clone().ok();
-    let mut stacks =
-        Stacks::new(vec![mapping.clone()], open, &plans, bias, 0..0, &Tables::default());
+    let mut stacks = StackUnwinder::new(
+        vec![mapping.clone()],
+        open,
+        &plans,
+        bias,
+        0..0,
+        &UnwindTables::default(),
+    );
     for &instruction in &addresses {
         let registers =
-            Registers { instruction, stack: 1 << 44, frame: 1 << 44, link: instruction };
+            SampledRegisters { instruction, stack: 1 << 44, frame: 1 << 44, link: instruction };
         stacks.place(registers, &stack);
     }
     let binary = Binary { file, name: mapping.name, addresses: mapping.addresses, bias };
@@ -105,8 +111,9 @@ pub fn shim_memory(script: &[u8]) {
     }
     rank.advance();
     rank.settle();
-    let identity = Identity::of(&lineage(pid)[..1], &Environment::default()).expect("we exist");
-    let totals = rank.final_totals(&identity, &mut Unnamed::default());
+    let identity =
+        ProcessIdentity::of(&ancestry(pid)[..1], &ProcessVariables::default()).expect("we exist");
+    let totals = rank.final_totals(&identity, &mut UnnamedSites::default());
     assert!(totals.overhead_s <= totals.wall_s, "{totals:?}");
     assert!(totals.call_sites.iter().all(|site| site.time_s.is_finite()), "{totals:?}");
 }

@@ -9,7 +9,7 @@ use super::detail::room_for;
 use crate::account::thread::ThreadAccount;
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Site {
+struct SiteSum {
     calls: u64,
     probed_ns: u64,
     sampled_ns: u64,
@@ -19,9 +19,9 @@ struct Site {
 
 /// The call sites of some threads.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Sites(BTreeMap<CallSiteKey, Site>);
+pub(crate) struct SiteSums(BTreeMap<CallSiteKey, SiteSum>);
 
-impl Sites {
+impl SiteSums {
     /// The site of the call in progress, if there is one.
     pub fn current(block: &ThreadBlock) -> Option<CallSiteKey> {
         let function = Function::from_index(block.function.get() as usize)?;
@@ -58,14 +58,14 @@ impl Sites {
 
     /// The sites with the most time, each with its address in the process for an offset.
     pub fn report(&self, calls: &BTreeMap<Function, CallTotals>) -> Vec<CallSite> {
-        let weight = |site: &Site| site.probed_ns as f64 + site.sampled_ns as f64;
+        let weight = |site: &SiteSum| site.probed_ns as f64 + site.sampled_ns as f64;
         let mut sums = BTreeMap::<Function, (f64, u64)>::new();
         for (caller, site) in &self.0 {
             let (weights, calls) = sums.entry(caller.function).or_default();
             *weights += weight(site);
             *calls = calls.saturating_add(site.calls);
         }
-        let report = |(caller, site): (&CallSiteKey, &Site)| {
+        let report = |(caller, site): (&CallSiteKey, &SiteSum)| {
             let (call, (weights, counted)) = (calls.get(&caller.function)?, sums[&caller.function]);
             let (time_s, accuracy) = if !call.exact {
                 (call.time_s * weight(site) / weights.max(1.0), Accuracy::Estimated)
@@ -100,10 +100,10 @@ mod tests {
         let site = |address, probed_ns, sampled_ns| {
             (
                 CallSiteKey { function, address },
-                Site { calls: 5, probed_ns, sampled_ns, has_lost: false },
+                SiteSum { calls: 5, probed_ns, sampled_ns, has_lost: false },
             )
         };
-        let sites = Sites([site(1, 100, 0), site(2, 0, 300)].into());
+        let sites = SiteSums([site(1, 100, 0), site(2, 0, 300)].into());
         let report = |exact| {
             let call = CallTotals { count: 10, time_s: 8.0, exact, ..CallTotals::default() };
             let sites = sites.report(&[(function, call)].into());

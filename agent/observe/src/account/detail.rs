@@ -7,13 +7,13 @@ use lockstep_sys::schedstat::SchedstatFile;
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 
-pub(crate) use super::call_sites::Sites;
-pub(crate) use super::phase_series::{Phases, Share};
+pub(crate) use super::call_sites::SiteSums;
+pub(crate) use super::phase_series::{PhaseSteps, TimeClass};
 pub(crate) use super::timeline::Tracer;
-pub(crate) use super::traffic::Messages;
+pub(crate) use super::traffic::MessageSums;
 use crate::account::thread::ThreadAccount;
 pub(crate) use crate::service::resolver::{Inspected, Inspection};
-pub(crate) use crate::service::symbolize::{Named, Unnamed};
+pub(crate) use crate::service::symbolize::{SiteNames, UnnamedSites};
 
 /// The most keys that a rank keeps in any one map, whatever its threads have written.
 pub(crate) const MAX_KEYS: usize = 2048;
@@ -26,8 +26,8 @@ pub(crate) fn room_for<K: Ord, V: Default>(map: &mut BTreeMap<K, V>, key: K) -> 
 /// What some threads' tables hold.
 #[derive(Clone, Default)]
 pub(crate) struct Gathered {
-    pub messages: Messages,
-    pub sites: Sites,
+    pub messages: MessageSums,
+    pub sites: SiteSums,
 }
 
 impl Gathered {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use lockstep_model::{JobId, JobTotals, RankTotals, Route, Unobserved};
 
-use crate::discover::identity::{Identity, Incarnation};
-use crate::discover::ownership::Origin;
+use crate::discover::identity::{ProcessIdentity, UniquePid};
+use crate::discover::ownership::JobOrigin;
 use crate::service::api::JobView;
 
 /// The cause for a process that was started as a rank and never seen to be one.
@@ -25,7 +25,7 @@ const MAX_REMEMBERED: usize = 16_384;
 pub(crate) enum JobKey {
     Launched(JobId),
     /// By user and launcher.
-    Found(u32, Incarnation),
+    External(u32, UniquePid),
 }
 
 /// What a process adds to its job.
@@ -37,12 +37,12 @@ pub(crate) enum Contribution {
     Nothing,
 }
 
-struct Job {
+struct JobAccount {
     id: String,
     /// The name that our owner knows it by.
     launched: Option<JobId>,
     uid: u32,
-    worlds: Vec<(Incarnation, Option<String>)>,
+    worlds: Vec<(UniquePid, Option<String>)>,
     /// Of the processes that have gone.
     totals: JobTotals,
     processes: usize,
@@ -50,17 +50,17 @@ struct Job {
 }
 
 /// What is kept of a live job beside its processes.
-pub(crate) struct Record<'a> {
+pub(crate) struct RunningJob<'a> {
     pub id: &'a str,
     pub host: &'a str,
-    pub worlds: &'a [(Incarnation, Option<String>)],
+    pub worlds: &'a [(UniquePid, Option<String>)],
     pub ended: &'a [RankTotals],
 }
 
 #[derive(Default)]
-pub(crate) struct Jobs {
+pub(crate) struct JobAccounts {
     host: String,
-    live: BTreeMap<JobKey, Job>,
+    live: BTreeMap<JobKey, JobAccount>,
     ended: VecDeque<JobView>,
     recent: VecDeque<JobView>,
     /// Names that later jobs must not take, the newest last.
@@ -68,7 +68,7 @@ pub(crate) struct Jobs {
     pub forgotten: u64,
 }
 
-impl Jobs {
+impl JobAccounts {
     pub fn new(host: String) -> Self {
         Self { host, ..Self::default() }
     }
@@ -77,17 +77,17 @@ impl Jobs {
         self.live.is_empty()
     }
 
-    pub fn join(&mut self, origin: Origin, identity: &Identity) -> JobKey {
+    pub fn join(&mut self, origin: JobOrigin, identity: &ProcessIdentity) -> JobKey {
         let key = match origin {
-            Origin::Launched(job) => JobKey::Launched(job),
-            Origin::Found => JobKey::Found(identity.uid, identity.launcher),
+            JobOrigin::Launched(job) => JobKey::Launched(job),
+            JobOrigin::External => JobKey::External(identity.uid, identity.launcher),
         };
         let id = match key {
             _ if self.live.contains_key(&key) => String::new(),
             JobKey::Launched(job) => self.unused_id(&job.to_string()),
-            JobKey::Found(..) => self.unused_id(&identity.job_name),
+            JobKey::External(..) => self.unused_id(&identity.job_name),
         };
-        let job = self.live.entry(key).or_insert_with(|| Job {
+        let job = self.live.entry(key).or_insert_with(|| JobAccount {
             id,
             launched: if let JobKey::Launched(job) = key { Some(job) } else { None },
             uid: identity.uid,
@@ -111,7 +111,7 @@ impl Jobs {
     pub fn leave(
         &mut self,
         key: JobKey,
-        identity: &Identity,
+        identity: &ProcessIdentity,
         contribution: Contribution,
         now: u64,
     ) {
@@ -147,16 +147,16 @@ impl Jobs {
 
     /// Ends the found jobs that have had no process for a while.
     pub fn expire(&mut self, now: u64) {
-        let is_over = |key: &JobKey, job: &mut Job| {
-            matches!(key, JobKey::Found(..))
+        let is_over = |key: &JobKey, job: &mut JobAccount| {
+            matches!(key, JobKey::External(..))
                 && job.processes == 0
                 && now - job.emptied_at >= LINGER_NS
         };
-        let over: Vec<Job> = self.live.extract_if(.., is_over).map(|(_, job)| job).collect();
+        let over: Vec<JobAccount> = self.live.extract_if(.., is_over).map(|(_, job)| job).collect();
         over.iter().for_each(|job| self.remember(job));
     }
 
-    fn remember(&mut self, job: &Job) {
+    fn remember(&mut self, job: &JobAccount) {
         if let Some(view) = view(job, job.totals.clone(), true) {
             self.recent.push_back(view.clone());
             self.ended.push_back(view);
@@ -178,9 +178,9 @@ impl Jobs {
         self.live.get(&key)?.launched
     }
 
-    pub fn record(&self, key: JobKey) -> Option<Record<'_>> {
-        let Job { id, worlds, totals, .. } = self.live.get(&key)?;
-        Some(Record { id, host: &self.host, worlds, ended: &totals.ranks })
+    pub fn record(&self, key: JobKey) -> Option<RunningJob<'_>> {
+        let JobAccount { id, worlds, totals, .. } = self.live.get(&key)?;
+        Some(RunningJob { id, host: &self.host, worlds, ended: &totals.ranks })
     }
 
     /// The jobs that have ended since the last call.
@@ -196,7 +196,7 @@ impl Jobs {
     /// Every live job, given what each of its processes adds.
     pub fn views<'a>(
         &mut self,
-        processes: impl Iterator<Item = (JobKey, &'a Identity, Contribution)>,
+        processes: impl Iterator<Item = (JobKey, &'a ProcessIdentity, Contribution)>,
     ) -> Vec<JobView> {
         let mut totals: BTreeMap<JobKey, JobTotals> =
             self.live.iter().map(|(&key, job)| (key, job.totals.clone())).collect();
@@ -215,18 +215,18 @@ impl Jobs {
             return tracked.map(|view| view.totals.clone()).unwrap_or_default();
         };
         if is_remembered {
-            self.remember(&Job { launched: None, totals: job.totals.clone(), ..job });
+            self.remember(&JobAccount { launched: None, totals: job.totals.clone(), ..job });
         }
         sorted(job.totals)
     }
 }
 
 /// Drops the oldest jobs until the rest are within both limits, or one is left. Says how many went.
-fn trim(jobs: &mut VecDeque<JobView>, most_jobs: usize, most_processes: usize) -> usize {
+fn trim(jobs: &mut VecDeque<JobView>, max_jobs: usize, max_processes: usize) -> usize {
     let mut processes = 0;
-    let fitting = jobs.iter().rev().take(most_jobs).take_while(|job| {
+    let fitting = jobs.iter().rev().take(max_jobs).take_while(|job| {
         processes += job.totals.ranks.len() + job.totals.unobserved.len();
-        processes <= most_processes
+        processes <= max_processes
     });
     let excess = jobs.len().saturating_sub(fitting.count().max(1));
     jobs.drain(..excess).count()
@@ -234,9 +234,9 @@ fn trim(jobs: &mut VecDeque<JobView>, most_jobs: usize, most_processes: usize) -
 
 fn add(
     totals: &mut JobTotals,
-    worlds: &mut Vec<(Incarnation, Option<String>)>,
+    worlds: &mut Vec<(UniquePid, Option<String>)>,
     host: &str,
-    identity: &Identity,
+    identity: &ProcessIdentity,
     contribution: Contribution,
 ) {
     match contribution {
@@ -276,9 +276,9 @@ fn sorted(mut totals: JobTotals) -> JobTotals {
     totals
 }
 
-fn view(job: &Job, totals: JobTotals, ended: bool) -> Option<JobView> {
-    let has_news = !totals.ranks.is_empty() || !totals.unobserved.is_empty();
-    has_news.then(|| JobView {
+fn view(job: &JobAccount, totals: JobTotals, ended: bool) -> Option<JobView> {
+    let has_processes = !totals.ranks.is_empty() || !totals.unobserved.is_empty();
+    has_processes.then(|| JobView {
         id: job.id.clone(),
         launched: job.launched,
         uid: job.uid,
@@ -291,9 +291,9 @@ fn view(job: &Job, totals: JobTotals, ended: bool) -> Option<JobView> {
 mod tests {
     use super::*;
 
-    fn identity(uid: u32, launcher: u32) -> Identity {
-        let launcher = Incarnation { pid: launcher, started: 1 };
-        Identity {
+    fn identity(uid: u32, launcher: u32) -> ProcessIdentity {
+        let launcher = UniquePid { pid: launcher, started: 1 };
+        ProcessIdentity {
             uid,
             program: "a".into(),
             rank: Some(0),
@@ -311,10 +311,10 @@ mod tests {
 
     #[test]
     fn an_ended_job_is_seen_once_and_its_name_is_not_reused() {
-        let mut jobs = Jobs::new("n1".into());
+        let mut jobs = JobAccounts::new("n1".into());
         let mut names = Vec::new();
         for identity in [identity(1000, 5), identity(1001, 6)] {
-            let key = jobs.join(Origin::Found, &identity);
+            let key = jobs.join(JobOrigin::External, &identity);
             jobs.leave(key, &identity, rank(), 0);
             jobs.expire(LINGER_NS);
             names.extend(jobs.take_ended().map(|job| (job.id, job.ended)));
@@ -324,11 +324,11 @@ mod tests {
 
     #[test]
     fn ended_jobs_are_kept_by_their_size_as_well_as_their_number() {
-        let mut jobs = Jobs::new("n1".into());
+        let mut jobs = JobAccounts::new("n1".into());
         let mut kept_after = |launches: u32, ranks: usize| {
             for identity in (0..launches).map(|launcher| identity(1000, launcher)) {
                 for _ in 0..ranks {
-                    let key = jobs.join(Origin::Found, &identity);
+                    let key = jobs.join(JobOrigin::External, &identity);
                     jobs.leave(key, &identity, rank(), 0);
                 }
                 jobs.expire(LINGER_NS);
@@ -342,9 +342,9 @@ mod tests {
 
     #[test]
     fn each_launcher_in_a_launched_job_is_a_world() {
-        let mut jobs = Jobs::new("n1".into());
+        let mut jobs = JobAccounts::new("n1".into());
         for identity in [identity(0, 5), identity(0, 6), identity(0, 5)] {
-            let key = jobs.join(Origin::Launched(JobId(1)), &identity);
+            let key = jobs.join(JobOrigin::Launched(JobId(1)), &identity);
             jobs.leave(key, &identity, rank(), 0);
         }
         let worlds: Vec<u32> =

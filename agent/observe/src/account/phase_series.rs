@@ -7,14 +7,14 @@ const FIRST_STEP_NS: u64 = 125_000_000;
 
 /// What a part of a step is spent on.
 #[derive(Clone, Copy)]
-pub(crate) enum Share {
+pub(crate) enum TimeClass {
     PointToPoint,
     Collective,
     Io,
     Frozen,
 }
 
-impl Share {
+impl TimeClass {
     pub fn of(kind: Kind) -> Self {
         match kind {
             Kind::Collective | Kind::PostCollective | Kind::Setup => Self::Collective,
@@ -24,26 +24,26 @@ impl Share {
     }
 }
 
-/// Nanoseconds by [`Share`].
-type Times = [f64; 4];
+/// Nanoseconds by [`TimeClass`].
+type ClassTimes = [f64; 4];
 
 #[derive(Debug)]
-pub(crate) struct Phases {
+pub(crate) struct PhaseSteps {
     step_ns: u64,
-    steps: Vec<Times>,
+    steps: Vec<ClassTimes>,
     /// The arguments of the last [`extend`](Self::extend).
     wall_ns: u64,
     mpi_ns: u64,
-    totals: Times,
+    totals: ClassTimes,
 }
 
-impl Default for Phases {
+impl Default for PhaseSteps {
     fn default() -> Self {
         Self { step_ns: FIRST_STEP_NS, steps: Vec::new(), wall_ns: 0, mpi_ns: 0, totals: [0.0; 4] }
     }
 }
 
-impl Phases {
+impl PhaseSteps {
     /// Readings should come at least this often.
     pub fn step_ns(&self) -> u64 {
         self.step_ns
@@ -52,12 +52,13 @@ impl Phases {
     /// Takes in the rank's totals so far, and spreads what is new evenly since the last reading.
     ///
     /// Threads' calls overlap, so `totals` only says how to divide `mpi_ns`.
-    pub fn extend(&mut self, wall_ns: u64, mpi_ns: u64, totals: Times) {
-        let mut new: Times = std::array::from_fn(|nth| (totals[nth] - self.totals[nth]).max(0.0));
+    pub fn extend(&mut self, wall_ns: u64, mpi_ns: u64, totals: ClassTimes) {
+        let mut new: ClassTimes =
+            std::array::from_fn(|nth| (totals[nth] - self.totals[nth]).max(0.0));
         let in_mpi = mpi_ns.saturating_sub(self.mpi_ns) as f64;
-        let calls = &mut new[..Share::Frozen as usize];
+        let calls = &mut new[..TimeClass::Frozen as usize];
         match calls.iter().sum::<f64>() {
-            0.0 => calls[Share::PointToPoint as usize] = in_mpi,
+            0.0 => calls[TimeClass::PointToPoint as usize] = in_mpi,
             sum => calls.iter_mut().for_each(|time| *time *= in_mpi / sum),
         }
         let to = wall_ns.max(self.wall_ns).max(1);
@@ -65,8 +66,9 @@ impl Phases {
         (self.wall_ns, self.mpi_ns, self.totals) = (to, mpi_ns, totals);
 
         while to.div_ceil(self.step_ns) > PhaseSeries::MAX_STEPS as u64 {
-            let sum =
-                |pair: &[Times]| std::array::from_fn(|nth| pair.iter().map(|it| it[nth]).sum());
+            let sum = |pair: &[ClassTimes]| {
+                std::array::from_fn(|nth| pair.iter().map(|it| it[nth]).sum())
+            };
             self.steps = self.steps.chunks(2).map(sum).collect();
             self.step_ns *= 2;
         }
@@ -105,7 +107,7 @@ mod tests {
 
     #[test]
     fn a_long_run_keeps_its_shape_in_few_steps() {
-        let mut phases = Phases::default();
+        let mut phases = PhaseSteps::default();
         // It computes for 2,048 s, and then is in collectives for a quarter of its time.
         for second in 1..=4000_u64 {
             let mpi_ns = second.saturating_sub(2048) * SECOND / 4;
@@ -118,7 +120,7 @@ mod tests {
 
     #[test]
     fn threads_that_overlap_share_the_time_in_mpi() {
-        let mut phases = Phases::default();
+        let mut phases = PhaseSteps::default();
         phases.extend(100, 60, [60.0, 0.0, 30.0, 40.0]);
         let series = phases.report(0.0, Accuracy::Exact);
         assert_eq!([series.point_to_point, series.io, series.frozen], [[40], [20], [40]]);

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use lockstep_abi::{Addressee, CallSiteKey, Function, FunctionSet, Tally};
 
 use crate::account::detail::room_for;
-use crate::account::estimate::{Evidence, Stretch, Unseen, Window};
+use crate::account::estimate::{ProbeWindow, ShedInterval, Unseen, WindowEvidence};
 
 /// A [`Tally`] at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Reading {
+pub(crate) struct CallReading {
     pub calls: u64,
     pub time_ns: u64,
     pub bytes: u64,
@@ -18,7 +18,7 @@ pub(crate) struct Reading {
     pub in_progress: bool,
 }
 
-impl Reading {
+impl CallReading {
     /// `None` for a function that was never called.
     pub fn of(tally: &Tally, now: u64) -> Option<Self> {
         // The count is written first and read first, so sizes lag it by one call at most.
@@ -36,7 +36,7 @@ impl Reading {
 
 /// Where a thread was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Place {
+pub(crate) enum StackPlace {
     /// In its own work.
     Program,
     /// In this outermost call.
@@ -46,12 +46,12 @@ pub(crate) enum Place {
 }
 
 /// How a stretch of time was divided between places, in any unit.
-pub(crate) type Profile = BTreeMap<Place, f64>;
+pub(crate) type PlaceWeights = BTreeMap<StackPlace, f64>;
 
 /// What the sampler knows of a stretch.
 #[derive(Debug, Default)]
-pub(crate) struct Sampled {
-    pub profile: Profile,
+pub(crate) struct SampleReading {
+    pub profile: PlaceWeights,
     /// Nanoseconds in calls, by where they came from.
     pub callers: Vec<(CallSiteKey, u64)>,
     /// Time in which the thread could run and had no CPU.
@@ -61,7 +61,7 @@ pub(crate) struct Sampled {
 /// One function's totals.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Entry {
-    pub seen: Reading,
+    pub seen: CallReading,
     pub time_ns: u64,
     pub unseen: Unseen,
     /// Whether some of its time comes from samples.
@@ -110,12 +110,12 @@ pub(crate) struct ThreadAccount {
     unsampled_ns: u64,
     unsampled_shed_ns: u64,
     /// The latest division of such time, in fractions.
-    shares: Profile,
+    shares: PlaceWeights,
     /// The time since the last window.
-    stretch: Stretch,
-    last_window: Option<Window>,
+    stretch: ShedInterval,
+    last_window: Option<ProbeWindow>,
     /// How many windows have measured the work between calls.
-    witnesses: u32,
+    measured_windows: u32,
 }
 
 impl ThreadAccount {
@@ -123,9 +123,9 @@ impl ThreadAccount {
     pub fn advance(
         &mut self,
         elapsed_ns: u64,
-        readings: impl Iterator<Item = (Function, Reading)>,
+        readings: impl Iterator<Item = (Function, CallReading)>,
         coverage: Coverage,
-        sampled: &Sampled,
+        sampled: &SampleReading,
     ) -> u64 {
         let mut probed_ns = 0_u64;
         for (function, mut reading) in readings {
@@ -133,7 +133,7 @@ impl ThreadAccount {
             if coverage.sampled.contains(function) {
                 entry.estimated = true;
                 entry.lacks_evidence |= coverage.shed.contains(function)
-                    && !Evidence::suffices(self.witnesses, function);
+                    && !WindowEvidence::suffices(self.measured_windows, function);
             } else {
                 reading.time_ns = reading.time_ns.max(entry.seen.time_ns);
                 entry.time_ns = entry.time_ns.saturating_add(reading.time_ns - entry.seen.time_ns);
@@ -171,7 +171,7 @@ impl ThreadAccount {
         let shed_time = std::mem::take(&mut self.unsampled_shed_ns) as f64;
         self.stretch.useful_ns += (shed_time * self.useful_share()) as u64;
         for (place, share) in &self.shares {
-            if let Place::Call(function) = place {
+            if let StackPlace::Call(function) = place {
                 let entry = self.entries.entry(*function).or_default();
                 entry.time_ns += (time * share) as u64;
                 entry.estimated = true;
@@ -186,21 +186,22 @@ impl ThreadAccount {
         if self.shares.is_empty() {
             1.0
         } else {
-            self.shares.get(&Place::Program).copied().unwrap_or(0.0)
+            self.shares.get(&StackPlace::Program).copied().unwrap_or(0.0)
         }
     }
 
     /// Estimates the calls since the last window, from that one and the one that has just ended.
-    pub fn settle(&mut self, window: Option<Window>) {
+    pub fn settle(&mut self, window: Option<ProbeWindow>) {
         let stretch = std::mem::take(&mut self.stretch);
         let before = self.last_window.take();
         if !stretch.shed.is_empty() {
-            let evidence = Evidence::new(before.as_ref(), &stretch, window.as_ref());
-            self.witnesses += evidence.new_witnesses;
+            let evidence = WindowEvidence::new(before.as_ref(), &stretch, window.as_ref());
+            self.measured_windows += evidence.newly_measured;
             for (&function, entry) in &mut self.entries {
                 if stretch.shed.contains(function) {
                     entry.unseen = entry.unseen + evidence.calls(function);
-                    entry.lacks_evidence = !Evidence::suffices(self.witnesses, function);
+                    entry.lacks_evidence =
+                        !WindowEvidence::suffices(self.measured_windows, function);
                 }
             }
             for (addressee, more) in evidence.messages() {
@@ -220,10 +221,11 @@ impl ThreadAccount {
 }
 
 /// Fractions of the time outside probed calls. `None` if the profile says nothing about that time.
-fn shares(profile: &Profile, sampled: FunctionSet) -> Option<Profile> {
+fn shares(profile: &PlaceWeights, sampled: FunctionSet) -> Option<PlaceWeights> {
     let mut shares = profile.clone();
     shares.retain(|place, weight| {
-        *weight > 0.0 && !matches!(place, Place::Call(function) if !sampled.contains(*function))
+        *weight > 0.0
+            && !matches!(place, StackPlace::Call(function) if !sampled.contains(*function))
     });
     let total: f64 = shares.values().sum();
     shares.values_mut().for_each(|weight| *weight /= total);
@@ -252,8 +254,8 @@ mod tests {
         Function::from_stem(stem).unwrap()
     }
 
-    fn reading(stem: &str, calls: u64, time_ns: u64) -> (Function, Reading) {
-        (function(stem), Reading { calls, time_ns, ..Reading::default() })
+    fn reading(stem: &str, calls: u64, time_ns: u64) -> (Function, CallReading) {
+        (function(stem), CallReading { calls, time_ns, ..CallReading::default() })
     }
 
     #[test]
@@ -264,7 +266,7 @@ mod tests {
                 100,
                 [reading("Recv", 1, time)].into_iter(),
                 Coverage::default(),
-                &Sampled::default(),
+                &SampleReading::default(),
             )
         };
         assert_eq!([advance(50), advance(48), advance(70)], [50, 0, 20]);
@@ -276,12 +278,18 @@ mod tests {
         let coverage = Coverage { sampled: hot, shed: hot, ..Coverage::default() };
         let readings = || [reading("Barrier", 1, 400), reading("Test", 9, 12345)].into_iter();
         let mut account = ThreadAccount::default();
-        assert_eq!(account.advance(1000, readings(), coverage, &Sampled::default()), 400);
+        assert_eq!(account.advance(1000, readings(), coverage, &SampleReading::default()), 400);
 
-        let call = |stem| Place::Call(function(stem));
-        let profile = [(Place::Program, 1.0), (call("Test"), 3.0), (call("Barrier"), 4.0)].into();
+        let call = |stem| StackPlace::Call(function(stem));
+        let profile =
+            [(StackPlace::Program, 1.0), (call("Test"), 3.0), (call("Barrier"), 4.0)].into();
         assert_eq!(
-            account.advance(200, readings(), coverage, &Sampled { profile, ..Sampled::default() }),
+            account.advance(
+                200,
+                readings(),
+                coverage,
+                &SampleReading { profile, ..SampleReading::default() }
+            ),
             600
         );
         let (test, barrier) =
@@ -296,7 +304,7 @@ mod tests {
         let coverage = Coverage { sampled: hot, shed: hot, ..Coverage::default() };
         let readings = [reading("Barrier", 1, 400), reading("Send", 5000, 9)].into_iter();
         let mut account = ThreadAccount::default();
-        account.advance(1000, readings, coverage, &Sampled::default());
+        account.advance(1000, readings, coverage, &SampleReading::default());
         let bounds = |account: &ThreadAccount| {
             ["Send", "Barrier"].map(|stem| account.entries[&function(stem)].is_lower_bound())
         };

@@ -6,7 +6,7 @@ use lockstep_abi::{Function, FunctionSet, SpanRing};
 use lockstep_model::{Timeline, Track};
 use lockstep_sys::clock::monotonic_ns;
 
-use super::call_sites::Sites;
+use super::call_sites::SiteSums;
 use crate::account::rank::Thread;
 use crate::counters::clock::RankClock;
 
@@ -145,7 +145,7 @@ impl Tracer {
     pub fn finish(mut self, clock: &RankClock, sampled: FunctionSet) -> Timeline {
         let (ours, end) = (Self::conversion(clock), self.timeline.end_ns);
         clock.source().each_thread(|thread| {
-            let call = Sites::current(thread.block).filter(|it| !sampled.contains(it.function));
+            let call = SiteSums::current(thread.block).filter(|it| !sampled.contains(it.function));
             if let (Some(call), Some(cursor)) = (call, self.cursors.get(&thread.index)) {
                 self.push_call(cursor.lane, call.function, ours(thread.block.began()), end);
             }

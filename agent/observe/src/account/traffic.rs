@@ -12,7 +12,7 @@ use crate::account::thread::ThreadAccount;
 
 /// The messages of some threads.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Messages {
+pub(crate) struct MessageSums {
     flows: BTreeMap<Addressee, (Flow, Unseen)>,
     overflow: Flow,
     unsized_messages: u64,
@@ -23,7 +23,7 @@ fn add(flow: &mut Flow, messages: u64, bytes: u64) {
     flow.bytes = flow.bytes.saturating_add(bytes);
 }
 
-impl Messages {
+impl MessageSums {
     pub fn add(&mut self, block: &ThreadBlock, account: &ThreadAccount) {
         let (messages, bytes) = block.messages.spilled();
         add(&mut self.overflow, messages, bytes);
@@ -119,7 +119,7 @@ mod tests {
         for (peer, bytes) in peers {
             block.sent_to(Addressee::Known(peer, function.index() as u16), Some(bytes));
         }
-        let mut messages = Messages::default();
+        let mut messages = MessageSums::default();
         messages.add(&block, &ThreadAccount::default());
         let calls = [(function, CallTotals { exact: true, ..CallTotals::default() })].into();
         messages.report(&calls, true, |addressee| match addressee {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use lockstep_abi::probe::ThreadSlot;
 use lockstep_abi::{Addressee, Function, FunctionSet, Word};
 
-use crate::account::estimate::{Amount, Window};
+use crate::account::estimate::{Amount, ProbeWindow};
 use crate::account::rank::Rank;
 use crate::sample::sampler::Sampler;
 
@@ -86,7 +86,7 @@ impl OpenWindow {
             let queued_ns = after.queued_ns.saturating_sub(before.queued_ns);
             let lead_ns = slot.resumed_at.get().saturating_sub(opened + queued_ns);
             let gaps = after.gaps.into_iter().enumerate();
-            account.settle(Some(Window {
+            account.settle(Some(ProbeWindow {
                 is_opening: rank.coverage.sampled.is_empty(),
                 elapsed_ns: now.saturating_sub(opened),
                 lead_ns: (lead_ns as f64 * account.useful_share()) as u64,

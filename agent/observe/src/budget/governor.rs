@@ -17,17 +17,17 @@ pub(crate) const SAMPLER_SHARE: f64 = 0.18;
 /// What probes may take from a rank that is being parked, which wins back far more.
 const PARKING_BUDGET: f64 = 0.05;
 /// Calls that cost nothing at first, so that short runs are exact.
-pub(crate) const ALLOWANCE: u64 = 2000;
+pub(crate) const FREE_CALLS: u64 = 2000;
 /// The most running time whose budget can be saved for a burst.
 pub(crate) const DEPTH_NS: u64 = 1_000_000_000;
 /// A window needs the budget of this much running time.
 const WINDOW_SAVINGS_NS: u64 = 100_000_000;
 /// One that ends this soon can give no count, and only shows that the rank is still hot.
-const FRANTIC_NS: u64 = 5_000_000;
+const SHORT_WINDOW_NS: u64 = 5_000_000;
 /// A window that lasts this long has found the rank cool.
-const COOL_NS: u64 = 1_000_000_000;
+const COOL_WINDOW_NS: u64 = 1_000_000_000;
 /// One that lasts this long is spending slowly enough to be given the exact state's share.
-const CALM_NS: u64 = 150_000_000;
+const CALM_WINDOW_NS: u64 = 150_000_000;
 
 /// The cost of each function's hits so far, in nanoseconds.
 pub(crate) type Spending = BTreeMap<Function, u64>;
@@ -85,7 +85,7 @@ impl Governor {
     /// The bucket is empty.
     pub fn on_overspent(&mut self, now: u64, spent: &Spending) {
         self.skips_window |=
-            self.window.is_some_and(|opened| now.saturating_sub(opened) < FRANTIC_NS);
+            self.window.is_some_and(|opened| now.saturating_sub(opened) < SHORT_WINDOW_NS);
         (self.window, self.is_calm) = (None, false);
         let (since, before) = &self.marks[0];
         let mut recent: Vec<(u64, Function)> = spent
@@ -123,9 +123,10 @@ impl Governor {
         if now.saturating_sub(self.marks[1].0) >= DEPTH_NS {
             self.marks = [std::mem::take(&mut self.marks[1]), (now, spent.clone())];
         }
-        self.is_calm = self.window.is_some_and(|opened| now.saturating_sub(opened) >= CALM_NS);
+        self.is_calm =
+            self.window.is_some_and(|opened| now.saturating_sub(opened) >= CALM_WINDOW_NS);
         match self.window {
-            Some(opened) if now.saturating_sub(opened) >= COOL_NS && in_step => {
+            Some(opened) if now.saturating_sub(opened) >= COOL_WINDOW_NS && in_step => {
                 (self.hot, self.window) = (FunctionSet::default(), None);
                 self.marks = [(now, spent.clone()), (now, spent.clone())];
             }
@@ -155,14 +156,14 @@ mod tests {
     }
 
     /// A rank and its meter, in steps of a millisecond.
-    struct Rank {
+    struct SimulatedRank {
         governor: Governor,
         now: u64,
         paid_until: u64,
         spent: Spending,
     }
 
-    impl Rank {
+    impl SimulatedRank {
         fn new() -> Self {
             Self { governor: Governor::new(0.01, 0), now: 0, paid_until: 0, spent: Spending::new() }
         }
@@ -194,14 +195,14 @@ mod tests {
 
     #[test]
     fn an_affordable_rank_keeps_every_probe() {
-        let mut rank = Rank::new();
+        let mut rank = SimulatedRank::new();
         rank.run(10, &[("Send", 1000), ("Recv", 1000)]);
         assert!(rank.governor.hot().is_empty());
     }
 
     #[test]
     fn only_the_hot_function_is_shed_and_it_comes_back_when_cool() {
-        let mut rank = Rank::new();
+        let mut rank = SimulatedRank::new();
         rank.run(5, &[("Test", 1_000_000), ("Allreduce", 100)]);
         assert_eq!(rank.governor.hot(), [function("Test")].into_iter().collect());
         rank.run(5, &[("Test", 1000), ("Allreduce", 100)]);
@@ -213,7 +214,7 @@ mod tests {
 
         #[test]
         fn probes_stay_within_the_budget(phases in prop::collection::vec([0..21_u32, 0..21, 0..21], 5)) {
-            let mut rank = Rank::new();
+            let mut rank = SimulatedRank::new();
             for [send, recv, test] in phases {
                 rank.run(4, &[("Send", 1 << send), ("Recv", 1 << recv), ("Test", 1 << test)]);
             }

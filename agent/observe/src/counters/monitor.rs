@@ -13,7 +13,7 @@ use crate::counters::clock::{RankClock, Source};
 
 /// What a rank is doing at this instant.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Glimpse {
+pub struct CallState {
     /// How many calls it has begun.
     pub calls: u64,
     /// The call that it is in.
@@ -23,7 +23,7 @@ pub struct Glimpse {
 }
 
 /// While one exists, the rank's probes may exceed the usual budget, since they earn it back.
-pub struct Watch {
+pub struct RankMonitor {
     clock: RankClock,
     statistics: SchedstatFile,
     /// For the PMPI library, which can wake a futex but has no descriptor of ours to write to.
@@ -35,7 +35,7 @@ struct Relay {
     is_done: AtomicBool,
 }
 
-impl Watch {
+impl RankMonitor {
     /// Starts to watch the rank with this process id.
     pub fn new(pid: u32, clock: &RankClock) -> io::Result<Self> {
         let relay = matches!(clock.source(), Source::Shim(_))
@@ -46,13 +46,13 @@ impl Watch {
     }
 
     /// Reads shared memory, and makes no system call.
-    pub fn glimpse(&self) -> Glimpse {
+    pub fn glimpse(&self) -> CallState {
         let block = self.clock.source().block();
         let is_shed = match self.clock.source() {
             Source::Probes(lease) => lease.slot.muted.iter().any(|word| word.get() != 0),
             Source::Shim(_) => false,
         };
-        Glimpse {
+        CallState {
             calls: block.calls.get(),
             inside: block.sole_call(),
             is_clear: !is_shed && block.threads.get() <= 1,
@@ -69,7 +69,7 @@ impl Watch {
     /// Readable once it has rung, until [`silence`](Self::silence). Ranks can share one.
     pub fn bell(&self) -> Option<BorrowedFd<'_>> {
         match self.clock.source() {
-            Source::Probes(lease) => Some(lease.bells().fd()),
+            Source::Probes(lease) => Some(lease.wakeups().fd()),
             Source::Shim(_) => self.relay.as_ref().map(|relay| relay.bell.as_fd()),
         }
     }
@@ -77,7 +77,7 @@ impl Watch {
     /// Makes the bell unreadable again.
     pub fn silence(&self) {
         match (self.clock.source(), &self.relay) {
-            (Source::Probes(lease), _) => lease.bells().silence(),
+            (Source::Probes(lease), _) => lease.wakeups().silence(),
             (_, Some(relay)) => _ = relay.bell.read(),
             (_, None) => {}
         }
@@ -94,7 +94,7 @@ impl Watch {
     }
 }
 
-impl Drop for Watch {
+impl Drop for RankMonitor {
     fn drop(&mut self) {
         let block = self.clock.source().block();
         block.wake_on.set(0);

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use procfs::process::MountInfo;
 
-use crate::discover::identity::Environment;
+use crate::discover::identity::ProcessVariables;
 
 /// Whether the job called `id` is what a user means by `name`. A Slurm job's number stands for all
 /// its steps, and a step for every launch in it.
@@ -23,7 +23,7 @@ pub(crate) struct BatchId<'a> {
 impl<'a> BatchId<'a> {
     /// `cgroups` is the text of `/proc/PID/cgroup`. It comes first: Slurm wrote it, whereas a job
     /// can clear its environment or inherit one from the job that submitted it.
-    pub fn of(cgroups: &'a str, environment: &'a Environment) -> Option<Self> {
+    pub fn of(cgroups: &'a str, environment: &'a ProcessVariables) -> Option<Self> {
         let word = |name| {
             environment.get(name).filter(|id| {
                 !id.is_empty() && id.chars().all(|c| c.is_alphanumeric() || "._-[]".contains(c))
@@ -126,7 +126,7 @@ mod tests {
     use super::*;
 
     fn name(cgroups: &str, variables: &str) -> Option<String> {
-        let environment = Environment::parse(variables.replace(' ', "\0").as_bytes());
+        let environment = ProcessVariables::parse(variables.replace(' ', "\0").as_bytes());
         BatchId::of(cgroups, &environment).map(|id| format!("{}.{}", id.job, id.step.unwrap_or("")))
     }
 

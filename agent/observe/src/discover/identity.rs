@@ -44,12 +44,12 @@ const OTHERS: [&str; 7] = [
 const MAX_ENVIRONMENT_BYTES: u64 = 8 << 20;
 const MAX_VALUE_BYTES: usize = 128;
 const MAX_ANCESTORS: usize = 128;
-const EXEC_PATIENCE_MS: u32 = 1000;
+const EXEC_TIMEOUT_MS: u32 = 1000;
 
 #[derive(Debug, Default)]
-pub(crate) struct Environment(HashMap<&'static str, String>);
+pub(crate) struct ProcessVariables(HashMap<&'static str, String>);
 
-impl Environment {
+impl ProcessVariables {
     pub fn of(pid: u32) -> Self {
         let mut bytes = Vec::new();
         // A process that we cannot read has no variables.
@@ -62,7 +62,7 @@ impl Environment {
         let is_in_exec =
             || stat(pid.cast_signed()).is_some_and(|stat| stat.vsize > 0 && stat.startcode == 0);
         if read().is_ok_and(|length| length == 0) {
-            (0..EXEC_PATIENCE_MS)
+            (0..EXEC_TIMEOUT_MS)
                 .take_while(|_| is_in_exec())
                 .for_each(|_| thread::sleep(Duration::from_millis(1)));
             let _ = read();
@@ -108,7 +108,7 @@ impl Environment {
 
 /// A process, told from any other that has had its id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Incarnation {
+pub(crate) struct UniquePid {
     pub pid: u32,
     /// In clock ticks after boot.
     pub started: u64,
@@ -119,22 +119,22 @@ fn stat(pid: i32) -> Option<Stat> {
 }
 
 /// A process, its parent, and so on.
-pub(crate) fn lineage(pid: u32) -> Vec<Incarnation> {
+pub(crate) fn ancestry(pid: u32) -> Vec<UniquePid> {
     std::iter::successors(stat(pid.cast_signed()), |child| stat(child.ppid))
         .take(MAX_ANCESTORS)
-        .map(|stat| Incarnation { pid: stat.pid.cast_unsigned(), started: stat.starttime })
+        .map(|stat| UniquePid { pid: stat.pid.cast_unsigned(), started: stat.starttime })
         .collect()
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Identity {
+pub(crate) struct ProcessIdentity {
     pub uid: u32,
     pub program: String,
     /// `None` if no launcher gave one.
     pub rank: Option<u32>,
     pub world_size: Option<u32>,
     /// What started it, or itself if nothing did. One launcher's ranks are one job.
-    pub launcher: Incarnation,
+    pub launcher: UniquePid,
     /// Tells worlds apart that share a launcher, as after `MPI_Comm_spawn`.
     pub namespace: Option<String>,
     /// What to call the job if we did not launch it.
@@ -143,16 +143,17 @@ pub(crate) struct Identity {
     pub suspension_flag: Option<PathBuf>,
 }
 
-impl Identity {
+impl ProcessIdentity {
     /// `None` if the process has gone.
-    pub fn of(lineage: &[Incarnation], environment: &Environment) -> Option<Self> {
-        let own = *lineage.first()?;
+    pub fn of(ancestry: &[UniquePid], environment: &ProcessVariables) -> Option<Self> {
+        let own = *ancestry.first()?;
         let process = Process::new(own.pid.cast_signed()).ok()?;
         process.stat().ok().filter(|stat| stat.starttime == own.started)?;
         let status = os::status(own.pid)?;
         let rank = environment.rank();
-        let is_launcher = |it: &&Incarnation| !Environment::of(it.pid).is_wrapper_of(environment);
-        let launcher = rank.and_then(|_| lineage[1..].iter().find(is_launcher));
+        let is_launcher =
+            |it: &&UniquePid| !ProcessVariables::of(it.pid).is_wrapper_of(environment);
+        let launcher = rank.and_then(|_| ancestry[1..].iter().find(is_launcher));
         let launcher = launcher.copied().unwrap_or(own);
         let path = process.exe().ok();
         let program =
@@ -189,14 +190,14 @@ mod tests {
 
     #[test]
     fn the_mpi_launcher_wins_over_the_batch_system() {
-        let environment = Environment::parse(
+        let environment = ProcessVariables::parse(
             b"SLURM_PROCID=0\0PMI_RANK=1\0PMI_SIZE=2\0SLURM_JOB_ID=7\0SLURM_STEP_ID=3\0",
         );
         assert_eq!(environment.rank(), Some(("PMI_RANK", 1, Some(2))));
     }
 
-    fn environment(variables: &str) -> Environment {
-        Environment::parse(variables.replace(' ', "\0").as_bytes())
+    fn environment(variables: &str) -> ProcessVariables {
+        ProcessVariables::parse(variables.replace(' ', "\0").as_bytes())
     }
 
     #[test]
@@ -224,7 +225,7 @@ mod tests {
 
     #[test]
     fn secrets_and_odd_values_are_dropped() {
-        let environment = Environment::parse(b"PMI_SHARED_SECRET=1\0PMI_RANK=x\0\xff=\0");
+        let environment = ProcessVariables::parse(b"PMI_SHARED_SECRET=1\0PMI_RANK=x\0\xff=\0");
         assert_eq!(environment.get("PMI_SHARED_SECRET"), None);
         assert_eq!(environment.rank(), None);
     }

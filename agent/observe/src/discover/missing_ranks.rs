@@ -14,19 +14,19 @@ use procfs::process::{MMPermissions, MMapPath, Process};
 use crate::account::jobs::NO_CALLS;
 use crate::binary::mapping::is_mpi_plugin;
 use crate::binary::{FileCache, MpiSymbols};
-use crate::discover::identity::Environment;
+use crate::discover::identity::ProcessVariables;
 
 /// A script can start processes without end, and the first tell enough.
 const MAX_PROCESSES: usize = 1024;
 
 /// What was seen of the processes that may be ranks.
-pub struct Absence {
+pub struct MissingRanks {
     shim: PathBuf,
-    processes: BTreeMap<u32, Loaded>,
+    processes: BTreeMap<u32, LoadedFiles>,
 }
 
 #[derive(Default)]
-struct Loaded {
+struct LoadedFiles {
     program: PathBuf,
     has_rank_number: bool,
     /// The files of its code.
@@ -39,7 +39,7 @@ fn name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-impl Absence {
+impl MissingRanks {
     /// For a job that was given this PMPI library.
     pub fn new(shim: PathBuf) -> Self {
         Self { shim, processes: BTreeMap::new() }
@@ -50,7 +50,7 @@ impl Absence {
         if self.processes.len() >= MAX_PROCESSES {
             return;
         }
-        let Some(now) = Loaded::of(pid) else { return };
+        let Some(now) = LoadedFiles::of(pid) else { return };
         match self.processes.get_mut(&pid) {
             // A process that is exiting shows only some of its files.
             Some(known) if known.program == now.program => known.files.extend(now.files),
@@ -63,7 +63,7 @@ impl Absence {
     /// Each process that had an MPI library, with the reason that it was not seen.
     pub fn explain(&self) -> Vec<Unobserved> {
         let catalog = FileCache::default();
-        let explain = |(&pid, loaded): (&u32, &Loaded)| {
+        let explain = |(&pid, loaded): (&u32, &LoadedFiles)| {
             let (cause, reason) = loaded.explain(&self.shim, |file| catalog.look_up(file).ok())?;
             Some(Unobserved { pid, cause: cause.into(), reason })
         };
@@ -79,7 +79,7 @@ impl Absence {
     }
 }
 
-impl Loaded {
+impl LoadedFiles {
     /// `None` unless a launcher started it as a rank, or it has a library with MPI's name.
     fn of(pid: u32) -> Option<Self> {
         let process = Process::new(pid.cast_signed()).ok()?;
@@ -92,7 +92,7 @@ impl Loaded {
             )
             .collect();
         let has_mpi = files.iter().any(|file| name(file).starts_with("libmpi"));
-        let has_rank_number = Environment::of(pid).rank().is_some();
+        let has_rank_number = ProcessVariables::of(pid).rank().is_some();
         if !has_mpi && !has_rank_number {
             return None;
         }

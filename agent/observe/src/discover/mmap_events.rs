@@ -23,7 +23,7 @@ const MAX_REMEMBERED: usize = 1 << 16;
 pub(crate) type FileId = [u64; 3];
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum Sighting {
+pub(crate) enum MmapEvent {
     Mapped { pid: u32, addresses: Range<u64>, file: FileId },
     Executed { pid: u32 },
     Forked { parent: u32, child: u32 },
@@ -32,7 +32,7 @@ pub(crate) enum Sighting {
 }
 
 /// One ring for each online CPU.
-pub(crate) fn open_rings() -> io::Result<Vec<PerfRing>> {
+pub(crate) fn open_mmap_rings() -> io::Result<Vec<PerfRing>> {
     let mut attributes = sys::perf_event_attr {
         type_: sys::PERF_TYPE_SOFTWARE,
         config: sys::PERF_COUNT_SW_DUMMY.into(),
@@ -50,17 +50,17 @@ pub(crate) fn open_rings() -> io::Result<Vec<PerfRing>> {
         .collect()
 }
 
-pub(crate) fn drain(ring: &mut PerfRing) -> Vec<Sighting> {
-    let mut sightings = Vec::new();
-    ring.drain(|kind, misc, body| sightings.extend(parse(kind, misc, body).ok().flatten()));
-    sightings
+pub(crate) fn drain(ring: &mut PerfRing) -> Vec<MmapEvent> {
+    let mut events = Vec::new();
+    ring.drain(|kind, misc, body| events.extend(parse(kind, misc, body).ok().flatten()));
+    events
 }
 
 /// The layouts are in `perf_event_open(2)`.
-fn parse(kind: u32, misc: u16, mut body: &[u8]) -> Result<Option<Sighting>, TryGetError> {
+fn parse(kind: u32, misc: u16, mut body: &[u8]) -> Result<Option<MmapEvent>, TryGetError> {
     let [pid, second] = [body.try_get_u32_ne()?, body.try_get_u32_ne()?];
     Ok(match kind {
-        sys::PERF_RECORD_LOST => Some(Sighting::Lost(body.try_get_u64_ne()?)),
+        sys::PERF_RECORD_LOST => Some(MmapEvent::Lost(body.try_get_u64_ne()?)),
         // Process 0 stands for any that is outside our PID namespace.
         _ if pid == 0 => None,
         sys::PERF_RECORD_MMAP2 => {
@@ -71,28 +71,28 @@ fn parse(kind: u32, misc: u16, mut body: &[u8]) -> Result<Option<Sighting>, TryG
             let path = body.split(|&byte| byte == 0).next().unwrap_or_default();
             let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
             let addresses = address..address.saturating_add(length);
-            (file[1] != 0 && !is_mpi_plugin(name)).then_some(Sighting::Mapped {
+            (file[1] != 0 && !is_mpi_plugin(name)).then_some(MmapEvent::Mapped {
                 pid,
                 addresses,
                 file,
             })
         }
         sys::PERF_RECORD_COMM if u32::from(misc) & sys::PERF_RECORD_MISC_COMM_EXEC != 0 => {
-            Some(Sighting::Executed { pid })
+            Some(MmapEvent::Executed { pid })
         }
         sys::PERF_RECORD_FORK if pid != second => {
-            Some(Sighting::Forked { parent: second, child: pid })
+            Some(MmapEvent::Forked { parent: second, child: pid })
         }
-        sys::PERF_RECORD_EXIT if body.try_get_u32_ne()? == pid => Some(Sighting::Exited { pid }),
+        sys::PERF_RECORD_EXIT if body.try_get_u32_ne()? == pid => Some(MmapEvent::Exited { pid }),
         _ => None,
     })
 }
 
 /// Files known to have nothing to do with MPI, which are nearly all.
 #[derive(Default)]
-pub(crate) struct Unrelated(HashMap<FileId, Instant>);
+pub(crate) struct UnrelatedFiles(HashMap<FileId, Instant>);
 
-impl Unrelated {
+impl UnrelatedFiles {
     pub fn contains(&self, file: &FileId) -> bool {
         self.0.get(file).is_some_and(|seen| seen.elapsed() < FORGET_AFTER)
     }

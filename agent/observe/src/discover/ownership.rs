@@ -15,7 +15,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 use parking_lot::Mutex;
 
 use crate::Scope;
-use crate::discover::identity::{Environment, Incarnation, JOB_VARIABLE};
+use crate::discover::identity::{JOB_VARIABLE, ProcessVariables, UniquePid};
 
 const DIRECTORY: &str = "/run/lockstep";
 /// Ranks are locked at their process id, and commands this far beyond it.
@@ -25,9 +25,9 @@ const NETWORKS: i64 = 1 << 33;
 
 /// Why a process is ours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Origin {
+pub(crate) enum JobOrigin {
     Launched(JobId),
-    Found,
+    External,
 }
 
 pub(crate) struct Ownership {
@@ -42,9 +42,9 @@ pub(crate) struct Ownership {
 }
 
 /// A rank that no other observer will take while this lives.
-pub(crate) struct Claim(Arc<Ownership>, u32);
+pub(crate) struct RankClaim(Arc<Ownership>, u32);
 
-impl Drop for Claim {
+impl Drop for RankClaim {
     fn drop(&mut self) {
         self.0.lock(self.1.into(), libc::F_UNLCK);
     }
@@ -62,13 +62,13 @@ fn byte(offset: i64, kind: i32) -> libc::flock {
 
 /// While it lives, only an observer that [follows](crate::Observer::follow) this process takes
 /// its descendants.
-pub struct Reservation {
+pub struct DescendantReservation {
     _ownership: Arc<Ownership>,
 }
 
 /// Keeps other observers away from this process's descendants.
-pub fn reserve_descendants() -> Reservation {
-    Reservation { _ownership: Ownership::new(Scope::Launched) }
+pub fn reserve_descendants() -> DescendantReservation {
+    DescendantReservation { _ownership: Ownership::new(Scope::Launched) }
 }
 
 fn network_of(process: impl std::fmt::Display) -> Option<i64> {
@@ -141,21 +141,21 @@ impl Ownership {
     }
 
     /// Whether this is a launched job that has been forgotten since. A survey can outlast its job.
-    pub fn is_over(&self, origin: Origin) -> bool {
-        matches!(origin, Origin::Launched(job) if !self.jobs.lock().contains(&job))
+    pub fn is_over(&self, origin: JobOrigin) -> bool {
+        matches!(origin, JobOrigin::Launched(job) if !self.jobs.lock().contains(&job))
     }
 
-    pub fn claim(self: &Arc<Self>, pid: u32) -> Option<Claim> {
-        self.lock(pid.into(), libc::F_WRLCK).then(|| Claim(Arc::clone(self), pid))
+    pub fn claim(self: &Arc<Self>, pid: u32) -> Option<RankClaim> {
+        self.lock(pid.into(), libc::F_WRLCK).then(|| RankClaim(Arc::clone(self), pid))
     }
 
     /// Given a process that is not ours, those in its lineage whose new children never will be.
-    pub fn strangers(&self, lineage: &[Incarnation]) -> Vec<u32> {
+    pub fn foreign(&self, ancestry: &[UniquePid]) -> Vec<u32> {
         let root = match self.scope {
             Scope::Launched => Some(std::process::id()),
             Scope::Node { under, .. } => under,
         };
-        let mut pids: Vec<u32> = lineage.iter().map(|ancestor| ancestor.pid).collect();
+        let mut pids: Vec<u32> = ancestry.iter().map(|ancestor| ancestor.pid).collect();
         // A lineage cut short by an exit proves nothing. Orphans of our own jobs go to process 1.
         let is_whole = pids.pop() == Some(1);
         let is_outside = |root| !pids.contains(&root) && !pids.contains(&std::process::id());
@@ -167,10 +167,14 @@ impl Ownership {
     }
 
     /// The mark finds processes whose parents have gone, and lineage those that cleared it.
-    pub fn origin(&self, lineage: &[Incarnation], environment: &Environment) -> Option<Origin> {
+    pub fn origin(
+        &self,
+        ancestry: &[UniquePid],
+        environment: &ProcessVariables,
+    ) -> Option<JobOrigin> {
         let mark = environment.get(JOB_VARIABLE);
         if let Some(job) = mark.and_then(|mark| mark.strip_prefix(&self.token)?.parse().ok()) {
-            return Some(Origin::Launched(JobId(job)));
+            return Some(JobOrigin::Launched(JobId(job)));
         }
         if mark
             .and_then(|mark| mark.split(':').next()?.parse().ok())
@@ -178,21 +182,21 @@ impl Ownership {
         {
             return None;
         }
-        for ancestor in lineage {
+        for ancestor in ancestry {
             if let Some(&job) = self.first_processes.lock().get(&ancestor.pid) {
-                return Some(Origin::Launched(job));
+                return Some(JobOrigin::Launched(job));
             }
             if self.is_another_command(ancestor.pid) {
                 return None;
             }
         }
         let Scope::Node { cpus, under, .. } = &self.scope else { return None };
-        let is_ours = under.is_none_or(|root| lineage.iter().any(|ancestor| ancestor.pid == root))
+        let is_ours = under.is_none_or(|root| ancestry.iter().any(|ancestor| ancestor.pid == root))
             && cpus
                 .as_ref()
-                .is_none_or(|cpus| lineage.first().is_some_and(|own| runs_within(own.pid, cpus)));
-        let is_here = lineage.first().is_some_and(|own| !self.is_on_another_host(own.pid));
-        (is_ours && is_here).then_some(Origin::Found)
+                .is_none_or(|cpus| ancestry.first().is_some_and(|own| runs_within(own.pid, cpus)));
+        let is_here = ancestry.first().is_some_and(|own| !self.is_on_another_host(own.pid));
+        (is_ours && is_here).then_some(JobOrigin::External)
     }
 }
 
@@ -210,9 +214,9 @@ mod tests {
         let (scope, token) = (Scope::Launched, "1:secret:".into());
         let ownership = Ownership { scope, token, jobs, first_processes, locks: None };
         let mark = format!("{JOB_VARIABLE}={}", ownership.mark(JobId(7)));
-        let origin = ownership.origin(&[], &Environment::parse(mark.as_bytes())).unwrap();
-        assert!(origin == Origin::Launched(JobId(7)) && !ownership.is_over(origin));
+        let origin = ownership.origin(&[], &ProcessVariables::parse(mark.as_bytes())).unwrap();
+        assert!(origin == JobOrigin::Launched(JobId(7)) && !ownership.is_over(origin));
         ownership.forget(JobId(7));
-        assert!(ownership.is_over(origin) && !ownership.is_over(Origin::Found));
+        assert!(ownership.is_over(origin) && !ownership.is_over(JobOrigin::External));
     }
 }

@@ -14,9 +14,11 @@ use crate::binary::{
     FileCache, Image, MpiGlobals, MpiLibrary, MpiSymbols, ProbePlan, open_regular,
     reachable_functions, return_sites,
 };
-use crate::discover::identity::{Environment, Identity, Incarnation, OPT_OUT_VARIABLE, lineage};
+use crate::discover::identity::{
+    OPT_OUT_VARIABLE, ProcessIdentity, ProcessVariables, UniquePid, ancestry,
+};
 use crate::discover::mmap_events::FileId;
-use crate::discover::ownership::{Origin, Ownership};
+use crate::discover::ownership::{JobOrigin, Ownership};
 
 const ATTEMPTS: usize = 5;
 /// The most files of one process that get probes where calls return to. Each stays open.
@@ -24,12 +26,12 @@ const MAX_CALLERS: usize = 32;
 
 /// Why a process cannot be observed.
 #[derive(Clone, Debug)]
-pub(crate) struct Refusal {
+pub(crate) struct Unobservable {
     pub cause: &'static str,
     pub reason: String,
 }
 
-impl Refusal {
+impl Unobservable {
     pub fn opted_out() -> Self {
         Self::new("opted_out", format!("it has {OPT_OUT_VARIABLE}=off"))
     }
@@ -40,7 +42,7 @@ impl Refusal {
 }
 
 /// An MPI library in a process.
-pub(crate) struct Found {
+pub(crate) struct MappedMpi {
     pub library: Arc<MpiLibrary>,
     pub file: File,
     pub mapping: Mapping,
@@ -57,39 +59,39 @@ pub(crate) struct Found {
 }
 
 /// A process that is ours.
-pub(crate) struct Subject {
-    pub origin: Origin,
-    pub identity: Identity,
+pub(crate) struct OwnedProcess {
+    pub origin: JobOrigin,
+    pub identity: ProcessIdentity,
     pub opts_out: bool,
 }
 
-impl Subject {
+impl OwnedProcess {
     pub fn of(pid: u32, ownership: &Ownership) -> Option<Self> {
-        Self::with_lineage(&lineage(pid), ownership)
+        Self::with_ancestry(&ancestry(pid), ownership)
     }
 
-    fn with_lineage(lineage: &[Incarnation], ownership: &Ownership) -> Option<Self> {
-        let environment = Environment::of(lineage.first()?.pid);
+    fn with_ancestry(ancestry: &[UniquePid], ownership: &Ownership) -> Option<Self> {
+        let environment = ProcessVariables::of(ancestry.first()?.pid);
         Some(Self {
-            origin: ownership.origin(lineage, &environment)?,
-            identity: Identity::of(lineage, &environment)?,
+            origin: ownership.origin(ancestry, &environment)?,
+            identity: ProcessIdentity::of(ancestry, &environment)?,
             opts_out: environment.opts_out(),
         })
     }
 }
 
 #[derive(Default)]
-pub(crate) struct Survey {
+pub(crate) struct ProcessScan {
     /// Those of the files that led to the survey which can be ignored from now on.
     pub unrelated: Vec<FileId>,
     /// Processes of which no descendant can be ours.
-    pub strangers: Vec<u32>,
-    pub result: Option<(Subject, Result<Found, Refusal>)>,
+    pub foreign: Vec<u32>,
+    pub result: Option<(OwnedProcess, Result<MappedMpi, Unobservable>)>,
 }
 
 /// What calls for a survey.
 #[derive(Default)]
-pub(crate) struct Request {
+pub(crate) struct ScanRequest {
     /// New mappings. If none of them matters, nothing else is looked at.
     pub mappings: Vec<(Range<u64>, FileId)>,
     /// Whether to look at everything in any case.
@@ -98,36 +100,36 @@ pub(crate) struct Request {
     pub is_ours: bool,
 }
 
-pub(crate) fn survey(
+pub(crate) fn scan_process(
     pid: u32,
-    request: &Request,
-    catalog: &FileCache,
+    request: &ScanRequest,
+    files: &FileCache,
     ownership: &Ownership,
-) -> Survey {
+) -> ProcessScan {
     // Ownership comes first: the files of a process that is not ours are not even opened.
-    let lineage = lineage(pid);
-    if !request.is_ours && ownership.origin(&lineage, &Environment::of(pid)).is_none() {
-        return Survey { strangers: ownership.strangers(&lineage), ..Survey::default() };
+    let ancestry = ancestry(pid);
+    if !request.is_ours && ownership.origin(&ancestry, &ProcessVariables::of(pid)).is_none() {
+        return ProcessScan { foreign: ownership.foreign(&ancestry), ..ProcessScan::default() };
     }
-    let (mut survey, mut is_whole) = (Survey::default(), request.is_whole);
+    let (mut scan, mut is_whole) = (ProcessScan::default(), request.is_whole);
     for (addresses, file) in &request.mappings {
         let path = mapped_file(pid, addresses);
-        if !catalog.look_up(&path).is_ok_and(|object| !object.affects_probes()) {
+        if !files.look_up(&path).is_ok_and(|object| !object.affects_probes()) {
             is_whole = true;
         } else if fs::metadata(path).is_ok_and(|metadata| metadata.ino() == file[1]) {
-            survey.unrelated.push(*file);
+            scan.unrelated.push(*file);
         }
     }
-    survey.result = is_whole.then(|| survey_all(&lineage, catalog, ownership)).flatten();
-    survey
+    scan.result = is_whole.then(|| scan_mappings(&ancestry, files, ownership)).flatten();
+    scan
 }
 
-fn survey_all(
-    lineage: &[Incarnation],
-    catalog: &FileCache,
+fn scan_mappings(
+    ancestry: &[UniquePid],
+    files: &FileCache,
     ownership: &Ownership,
-) -> Option<(Subject, Result<Found, Refusal>)> {
-    let (pid, mut result) = (lineage.first()?.pid, None);
+) -> Option<(OwnedProcess, Result<MappedMpi, Unobservable>)> {
+    let (pid, mut result) = (ancestry.first()?.pid, None);
     // The loader maps a whole file and then replaces parts of it, so a mapping can go as we look.
     for _ in 0..ATTEMPTS {
         let mappings = Mapping::all(pid).ok()?;
@@ -135,14 +137,14 @@ fn survey_all(
         if mappings.iter().any(|mapping| mapping.name.starts_with(shim::FILE_NAME)) {
             return None;
         }
-        let files = mappings
+        let named = mappings
             .iter()
             .filter(|mapping| !mapping.name.is_empty() && !is_mpi_plugin(mapping.name.as_bytes()));
         let objects: Vec<_> =
-            files.map(|mapping| (mapping, catalog.look_up(&mapping.path(pid)))).collect();
+            named.map(|mapping| (mapping, files.look_up(&mapping.path(pid)))).collect();
         // After the mappings, or an `exec` in between would give a rank its wrapper's environment.
-        let subject = Subject::with_lineage(lineage, ownership)?;
-        result = judge(pid, &subject, &objects).map(|verdict| (subject, verdict));
+        let owned = OwnedProcess::with_ancestry(ancestry, ownership)?;
+        result = find_mpi(pid, &owned, &objects).map(|verdict| (owned, verdict));
         if objects.iter().all(|(_, it)| it.is_ok()) && !matches!(result, Some((_, Err(_)))) {
             break;
         }
@@ -150,11 +152,11 @@ fn survey_all(
     result
 }
 
-fn judge(
+fn find_mpi(
     pid: u32,
-    subject: &Subject,
+    owned: &OwnedProcess,
     objects: &[(&Mapping, io::Result<Arc<MpiSymbols>>)],
-) -> Option<Result<Found, Refusal>> {
+) -> Option<Result<MappedMpi, Unobservable>> {
     let readable = || {
         objects.iter().filter_map(|(mapping, object)| Some((*mapping, &**object.as_ref().ok()?)))
     };
@@ -164,10 +166,10 @@ fn judge(
     let Some((mapping, library)) =
         libraries.rev().max_by_key(|(_, library)| library.functions().iter().count())
     else {
-        return subject.identity.rank.and_then(|_| obstacle(objects)).map(Err);
+        return owned.identity.rank.and_then(|_| hidden_mpi(objects)).map(Err);
     };
-    if subject.opts_out {
-        return Some(Err(Refusal::opted_out()));
+    if owned.opts_out {
+        return Some(Err(Unobservable::opted_out()));
     }
     // A file that is not found was unmapped while we looked, as Open MPI's trial plug-ins are.
     let is_complete = objects
@@ -189,7 +191,7 @@ fn judge(
         let wanted = callers().map(|(mapping, object)| (mapping, object.imports & handing_off));
         for (mapping, functions) in wanted.filter(|(_, it)| !it.is_empty()).take(MAX_CALLERS) {
             // Without them, the calls that need them are counted and marked as not timed.
-            let _ = add_landings(&mut plans, functions, &mapping.path(pid));
+            let _ = add_return_sites(&mut plans, functions, &mapping.path(pid));
         }
         let callers = callers().map(|(mapping, _)| mapping.addresses.clone()).collect();
         let bias = load_bias(&file, mapping)?;
@@ -198,7 +200,7 @@ fn judge(
             Some((its, globals)) => globals.moved(load_bias(&open_regular(&its.path(pid))?, its)?),
             None => library.globals.moved(bias),
         };
-        Ok(Found {
+        Ok(MappedMpi {
             library: Arc::clone(library),
             file,
             mapping: mapping.clone(),
@@ -210,7 +212,7 @@ fn judge(
         })
     });
     Some(found.map_err(|error| {
-        Refusal::new("unreadable", format!("cannot place probes in {}: {error}", mapping.name))
+        Unobservable::new("unreadable", format!("cannot place probes in {}: {error}", mapping.name))
     }))
 }
 
@@ -219,7 +221,7 @@ fn load_bias(file: &File, mapping: &Mapping) -> io::Result<u64> {
     bias.ok_or(io::ErrorKind::InvalidData.into())
 }
 
-fn add_landings(
+fn add_return_sites(
     plans: &mut [Arc<ProbePlan>],
     functions: FunctionSet,
     caller: &Path,
@@ -234,13 +236,13 @@ fn add_landings(
 }
 
 /// What may hide an MPI library from us.
-fn obstacle(objects: &[(&Mapping, io::Result<Arc<MpiSymbols>>)]) -> Option<Refusal> {
+fn hidden_mpi(objects: &[(&Mapping, io::Result<Arc<MpiSymbols>>)]) -> Option<Unobservable> {
     objects.iter().find_map(|(Mapping { name, .. }, object)| match object {
-        Ok(object) if object.has_stripped_mpi => Some(Refusal::new(
+        Ok(object) if object.has_stripped_mpi => Some(Unobservable::new(
             "stripped",
             format!("{name} has MPI linked in and its symbols stripped; run it unstripped"),
         )),
-        Err(error) if error.kind() != io::ErrorKind::NotFound => Some(Refusal::new(
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Some(Unobservable::new(
             "unreadable",
             format!("cannot read {name}: {error}; try the PMPI library"),
         )),

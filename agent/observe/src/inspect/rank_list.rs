@@ -8,7 +8,7 @@ use lockstep_model::look::RankLook;
 
 use super::address_space::Space;
 use super::counters::ProbeCounters;
-use crate::discover::identity::{Environment, Identity, lineage};
+use crate::discover::identity::{ProcessIdentity, ProcessVariables, ancestry};
 
 /// A process that is, or may be, a rank.
 #[derive(Clone, Debug)]
@@ -20,7 +20,7 @@ pub(crate) struct ListedRank {
 }
 
 impl ListedRank {
-    pub fn new(pid: u32, identity: &Identity, world: u32, host: &str) -> Self {
+    pub fn new(pid: u32, identity: &ProcessIdentity, world: u32, host: &str) -> Self {
         let look = RankLook {
             rank: identity.rank.unwrap_or(0),
             world,
@@ -48,8 +48,8 @@ impl Roster {
         let files = Rc::default();
         let has_mpi = |pid| Space::open(pid, &files).map(|space| space.has_mpi());
         let identify = |pid| {
-            let environment = Environment::of(pid);
-            Some((pid, Identity::of(&lineage(pid), &environment)?, environment.opts_out()))
+            let environment = ProcessVariables::of(pid);
+            Some((pid, ProcessIdentity::of(&ancestry(pid), &environment)?, environment.opts_out()))
         };
         let (_, own, _) = identify(pid).ok_or(io::ErrorKind::NotFound)?;
         let top = if has_mpi(pid)? || own.rank.is_some() { own.launcher.pid } else { pid };

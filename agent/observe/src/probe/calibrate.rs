@@ -10,13 +10,13 @@ use lockstep_abi::probe::{FrameRule, ProbeSite, Role};
 use lockstep_sys::clock::monotonic_ns;
 use procfs::process::Process;
 
-use super::{Linker, RankLease, Target};
+use super::{LinkTarget, Linker, RankLease};
 use crate::binary::ProbePlan;
 
-const FEWEST_CALLS: usize = 3;
-const MOST_CALLS: usize = 101;
+const MIN_CALLS: usize = 3;
+const MAX_CALLS: usize = 101;
 /// Under an emulator a single step can take milliseconds.
-const LONGEST_NS: u64 = 2_000_000;
+const MAX_TIME_NS: u64 = 2_000_000;
 
 /// What one hit takes from a rank, in nanoseconds.
 #[derive(Clone, Copy, Debug)]
@@ -66,7 +66,7 @@ pub(super) fn calibrate(linker: &Arc<Linker>, lease: Arc<RankLease>) -> io::Resu
     }
     // At a price of one nanosecond, the meter counts hits.
     lease.slot.meter.hit_ns[0].set(1);
-    let target = Target::new(std::process::id(), File::open("/proc/self/exe")?, lease);
+    let target = LinkTarget::new(std::process::id(), File::open("/proc/self/exe")?, lease);
     let link = linker.attach(
         &target,
         &[&ProbePlan {
@@ -97,7 +97,7 @@ pub(super) fn calibrate(linker: &Arc<Linker>, lease: Arc<RankLease>) -> io::Resu
 fn time_of(code: extern "C" fn()) -> (u64, u64) {
     let start = monotonic_ns();
     let (mut times, mut last) = (Vec::new(), start);
-    while times.len() < FEWEST_CALLS || (times.len() < MOST_CALLS && last - start < LONGEST_NS) {
+    while times.len() < MIN_CALLS || (times.len() < MAX_CALLS && last - start < MAX_TIME_NS) {
         code();
         let now = monotonic_ns();
         times.push(now - std::mem::replace(&mut last, now));

@@ -38,28 +38,28 @@ pub(crate) struct Linker {
 }
 
 /// A process and the library in it.
-pub(crate) struct Target {
+pub(crate) struct LinkTarget {
     pub pid: u32,
     pub file: File,
     pub lease: Arc<RankLease>,
     generation: AtomicU8,
 }
 
-impl Target {
+impl LinkTarget {
     pub fn new(pid: u32, file: File, lease: Arc<RankLease>) -> Self {
         Self { pid, file, lease, generation: AtomicU8::new(0) }
     }
 }
 
 /// Probes that come and go together. Dropping it removes them, and can block for milliseconds.
-pub(crate) struct Link {
+pub(crate) struct ProbeLink {
     pub functions: FunctionSet,
     descriptors: Vec<OwnedFd>,
     linker: Arc<Linker>,
     _lease: Arc<RankLease>,
 }
 
-impl Drop for Link {
+impl Drop for ProbeLink {
     fn drop(&mut self) {
         self.linker.open.fetch_sub(self.descriptors.len(), Relaxed);
     }
@@ -86,12 +86,12 @@ impl Linker {
     /// no call of the functions that stay goes unseen.
     pub fn relink(
         self: &Arc<Self>,
-        target: &Target,
-        links: &mut Vec<Link>,
+        target: &LinkTarget,
+        links: &mut Vec<ProbeLink>,
         plans: &[Arc<ProbePlan>],
-    ) -> io::Result<Vec<Link>> {
+    ) -> io::Result<Vec<ProbeLink>> {
         let wanted: FunctionSet = plans.iter().map(|plan| plan.function).collect();
-        let stays = |link: &Link| (link.functions - wanted).is_empty();
+        let stays = |link: &ProbeLink| (link.functions - wanted).is_empty();
         let covered = links
             .iter()
             .filter(|link| stays(link))
@@ -110,9 +110,9 @@ impl Linker {
 
     pub(super) fn attach(
         self: &Arc<Self>,
-        target: &Target,
+        target: &LinkTarget,
         plans: &[&ProbePlan],
-    ) -> io::Result<Link> {
+    ) -> io::Result<ProbeLink> {
         let generation = target.generation.fetch_add(1, Relaxed);
         let (mut sites, mut pages) = (Vec::new(), BTreeSet::new());
         for plan in plans {
@@ -143,7 +143,7 @@ impl Linker {
             descriptors.extend(self.attach_in_file(&path, target.pid, &probes)?);
         }
         self.open.fetch_add(descriptors.len(), Relaxed);
-        Ok(Link {
+        Ok(ProbeLink {
             functions: plans.iter().map(|plan| plan.function).collect(),
             descriptors,
             linker: Arc::clone(self),

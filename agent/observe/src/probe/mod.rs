@@ -1,10 +1,10 @@
 //! Loads the BPF object and owns its maps.
 
-mod bells;
 mod calibrate;
 mod links;
 mod slots;
 mod sys;
+mod wakeup;
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -18,11 +18,11 @@ use aya_obj::{EbpfSectionKind, Object};
 use bytes::Buf;
 use lockstep_abi::probe::{Cookie, EventKind, Loss, ProbeEvent};
 
-use self::bells::Bells;
 pub(crate) use self::calibrate::HitCosts;
-pub(crate) use self::links::{Link, LinkKind, Linker, Target};
+pub(crate) use self::links::{LinkKind, LinkTarget, Linker, ProbeLink};
 pub(crate) use self::slots::RankLease;
-use self::slots::Slots;
+use self::slots::SlotPool;
+use self::wakeup::WakeupRing;
 
 const OBJECT: &[u8] = cfg_select! {
     target_arch = "aarch64" => aya::include_bytes_aligned!("../../../../ebpf/objects/lockstep-aarch64.bpf.o"),
@@ -30,17 +30,17 @@ const OBJECT: &[u8] = cfg_select! {
 };
 
 /// A machine has four rank slots for each CPU, so this is 128 persistent requests for each.
-const REQUESTS_A_RANK_SLOT: u32 = 32;
+const REQUESTS_PER_RANK_SLOT: u32 = 32;
 
 /// The loaded programs with their maps.
-pub(crate) struct Probes {
+pub(crate) struct BpfPrograms {
     pub linker: Arc<Linker>,
     pub costs: HitCosts,
     /// How many ranks can be probed at once.
     pub capacity: u32,
     /// Why multi-uprobe links are not used, if they are not.
     pub without_multi: Option<io::Error>,
-    slots: Arc<Slots>,
+    slots: Arc<SlotPool>,
     events: RingBuf<MapData>,
     losses: Array<MapData, u64>,
     diagnostics: Option<EbpfLogger<&'static dyn log::Log>>,
@@ -49,7 +49,7 @@ pub(crate) struct Probes {
     _on_starts: MapData,
 }
 
-impl Probes {
+impl BpfPrograms {
     /// Room to trace each thread's calls takes 64 KiB a thread, so it is made only on request.
     pub fn load(traces: bool) -> io::Result<Self> {
         let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)? as u32;
@@ -63,13 +63,13 @@ impl Probes {
         let mut take = |name: &str| {
             maps.remove(name).ok_or_else(|| io::Error::other(format!("no map {name}")))
         };
-        let slots = Slots::new(
+        let slots = SlotPool::new(
             (take("RANK_SLOTS")?, capacity),
             (take("THREAD_SLOTS")?, threads),
             traces.then(|| take("SPANS")).transpose()?,
             Map::Queue(take("THREAD_FREE")?).try_into().map_err(io::Error::other)?,
             Map::HashMap(take("THREAD_BY_TID")?).try_into().map_err(io::Error::other)?,
-            Bells::new(Map::RingBuf(take("BELLS")?).try_into().map_err(io::Error::other)?)?,
+            WakeupRing::new(Map::RingBuf(take("BELLS")?).try_into().map_err(io::Error::other)?)?,
         )?;
         let events = Map::RingBuf(take("EVENTS")?).try_into().map_err(io::Error::other)?;
         let losses = Map::Array(take("LOSSES")?).try_into().map_err(io::Error::other)?;
@@ -124,14 +124,14 @@ impl Probes {
             let mut bytes = &*record;
             let [what, rank, thread, tid] =
                 [(); 4].map(|()| bytes.try_get_u32_ne().unwrap_or(u32::MAX));
-            let Some(&happening) = EventKind::ALL.get(what as usize) else { continue };
+            let Some(&kind) = EventKind::ALL.get(what as usize) else { continue };
             let event = ProbeEvent { what, rank, thread, tid };
-            if happening == EventKind::ThreadStarted
+            if kind == EventKind::ThreadStarted
                 && let Err(error) = self.slots.adopt_thread(&event)
             {
                 tracing::warn!("cannot read the calls of thread {tid}: {error}");
             }
-            events.push((happening, event));
+            events.push((kind, event));
         }
         if let Some(diagnostics) = &mut self.diagnostics {
             diagnostics.flush();
@@ -156,7 +156,7 @@ fn create_maps(
         if name.starts_with("RANK_") {
             definition.set_max_entries(ranks);
         } else if name == "REQUESTS" {
-            definition.set_max_entries(REQUESTS_A_RANK_SLOT * ranks);
+            definition.set_max_entries(REQUESTS_PER_RANK_SLOT * ranks);
         } else if name.starts_with("THREAD_") || name == "SPANS" && traces {
             definition.set_max_entries(threads);
         }

@@ -12,10 +12,10 @@ use lockstep_abi::SpanRing;
 use lockstep_abi::probe::{ProbeEvent, RankSlot, ThreadSlot};
 use parking_lot::Mutex;
 
-use super::Bells;
+use super::WakeupRing;
 use crate::counters::memory::Shared;
 
-pub(super) struct Slots {
+pub(super) struct SlotPool {
     ranks: MapData,
     threads: MapData,
     /// A ring for each thread, if calls are traced.
@@ -25,17 +25,17 @@ pub(super) struct Slots {
     free_threads: Mutex<Queue<MapData, u32>>,
     thread_by_tid: Mutex<HashMap<MapData, u32, u32>>,
     leases: Mutex<BTreeMap<u32, Weak<RankLease>>>,
-    bells: Bells,
+    wakeups: WakeupRing,
 }
 
-impl Slots {
+impl SlotPool {
     pub fn new(
         (ranks, rank_count): (MapData, u32),
         (threads, thread_count): (MapData, u32),
         spans: Option<MapData>,
         mut free_threads: Queue<MapData, u32>,
         thread_by_tid: HashMap<MapData, u32, u32>,
-        bells: Bells,
+        wakeups: WakeupRing,
     ) -> io::Result<Arc<Self>> {
         (0..thread_count)
             .try_for_each(|index| free_threads.push(index, 0))
@@ -48,7 +48,7 @@ impl Slots {
             free_threads: Mutex::new(free_threads),
             thread_by_tid: Mutex::new(thread_by_tid),
             leases: Mutex::default(),
-            bells,
+            wakeups,
         }))
     }
 
@@ -85,17 +85,17 @@ pub(crate) struct RankLease {
     pub threads: Mutex<Vec<ThreadLease>>,
     /// How many threads have ever been in `threads`.
     adopted: AtomicU64,
-    slots: Arc<Slots>,
+    slots: Arc<SlotPool>,
 }
 
 impl RankLease {
-    pub fn bells(&self) -> &Bells {
-        &self.slots.bells
+    pub fn wakeups(&self) -> &WakeupRing {
+        &self.slots.wakeups
     }
 
     /// Marks the rank as incomplete if a thread's start was lost, so that its calls were never
     /// read. Call it once the last events have been taken.
-    pub fn admit_lost_threads(&self) {
+    pub fn record_lost_threads(&self) {
         if self.adopted.load(Relaxed) < self.slot.block.threads.get() {
             self.slot.block.unrecorded.add_shared(1);
         }
@@ -115,7 +115,7 @@ pub(crate) struct ThreadLease {
     pub tid: u32,
     pub slot: Shared<ThreadSlot>,
     pub spans: Option<Shared<SpanRing>>,
-    slots: Arc<Slots>,
+    slots: Arc<SlotPool>,
 }
 
 impl Drop for ThreadLease {

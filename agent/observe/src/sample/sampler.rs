@@ -17,9 +17,9 @@ use lockstep_sys::schedstat::{Schedstat, SchedstatFile};
 use nix::unistd::gettid;
 use perf_event_open_sys::bindings as sys;
 
-use crate::account::thread::{Place, Profile, Sampled};
+use crate::account::thread::{PlaceWeights, SampleReading, StackPlace};
 use crate::budget::governor::SAMPLER_SHARE;
-use crate::sample::unwinder::{Registers, Stacks};
+use crate::sample::unwinder::{SampledRegisters, StackUnwinder};
 
 const STACK_BYTES: usize = 6 << 10;
 /// Holds the samples of one and a half ticks at the highest rate.
@@ -61,24 +61,24 @@ pub(crate) fn sample_cost_ns() -> io::Result<u64> {
     }))
 }
 
-struct Thread {
+struct SampledThread {
     tid: u32,
     samples: PerfRing,
-    statistics: SchedstatFile,
+    schedstat: SchedstatFile,
     /// Time on a CPU and in the queue for one, at the last look.
     awake_ns: Option<[u64; 2]>,
     /// Where it has been found asleep, the latest counting most.
-    sleeps: Profile,
-    last_place: Place,
+    sleeps: PlaceWeights,
+    last_place: StackPlace,
 }
 
 pub(crate) struct Sampler {
     pid: u32,
     period_ns: u64,
     cost_ns: u64,
-    pub stacks: Stacks,
+    pub unwinder: StackUnwinder,
     /// By thread id. `None` if the thread cannot be sampled.
-    threads: BTreeMap<u32, Option<Thread>>,
+    threads: BTreeMap<u32, Option<SampledThread>>,
     /// What samples have cost, and how many were lost, since these were last taken.
     pub spent_ns: u64,
     pub lost: u64,
@@ -86,12 +86,13 @@ pub(crate) struct Sampler {
 
 impl Sampler {
     /// Can block for tens of milliseconds, when the machine has no such event yet.
-    pub fn start(pid: u32, tids: &[u32], budget: f64, stacks: Stacks) -> io::Result<Self> {
+    pub fn start(pid: u32, tids: &[u32], budget: f64, unwinder: StackUnwinder) -> io::Result<Self> {
         let cost_ns = sample_cost_ns()?;
         let period_ns = ((cost_ns as f64 / (budget * SAMPLER_SHARE)) as u64)
             .clamp(SHORTEST_PERIOD_NS, LONGEST_PERIOD_NS);
-        let threads = tids.iter().map(|&tid| (tid, Thread::open(pid, tid, period_ns))).collect();
-        Ok(Self { pid, period_ns, cost_ns, stacks, threads, spent_ns: 0, lost: 0 })
+        let threads =
+            tids.iter().map(|&tid| (tid, SampledThread::open(pid, tid, period_ns))).collect();
+        Ok(Self { pid, period_ns, cost_ns, unwinder, threads, spent_ns: 0, lost: 0 })
     }
 
     pub fn forget(&mut self, tid: u32) {
@@ -99,7 +100,7 @@ impl Sampler {
     }
 
     /// Where the thread's latest sample was.
-    pub fn last_place(&self, tid: u32) -> Option<Place> {
+    pub fn last_place(&self, tid: u32) -> Option<StackPlace> {
         Some(self.threads.get(&tid)?.as_ref()?.last_place)
     }
 
@@ -110,14 +111,16 @@ impl Sampler {
     }
 
     /// Where the thread has been since the last call, which was `elapsed_ns` of running time ago.
-    pub fn profile(&mut self, tid: u32, elapsed_ns: u64) -> Sampled {
-        let entry =
-            self.threads.entry(tid).or_insert_with(|| Thread::open(self.pid, tid, self.period_ns));
+    pub fn profile(&mut self, tid: u32, elapsed_ns: u64) -> SampleReading {
+        let entry = self
+            .threads
+            .entry(tid)
+            .or_insert_with(|| SampledThread::open(self.pid, tid, self.period_ns));
         let Some(thread) = entry else {
             self.lost += elapsed_ns / self.period_ns;
-            return Sampled::default();
+            return SampleReading::default();
         };
-        let (mut profile, mut callers) = (Profile::new(), Vec::new());
+        let (mut profile, mut callers) = (PlaceWeights::new(), Vec::new());
         thread.samples.drain(|kind, _, mut body| {
             if kind == sys::PERF_RECORD_LOST {
                 self.lost += body.try_get_u64_ne().and_then(|_| body.try_get_u64_ne()).unwrap_or(1);
@@ -125,7 +128,7 @@ impl Sampler {
                 (kind, parse_sample(body))
             {
                 let caller;
-                (thread.last_place, caller) = self.stacks.place(registers, stack);
+                (thread.last_place, caller) = self.unwinder.place(registers, stack);
                 callers.extend(caller.map(|caller| (caller, self.period_ns)));
                 *profile.entry(thread.last_place).or_default() += 1.0;
                 self.spent_ns += self.cost_ns;
@@ -135,7 +138,7 @@ impl Sampler {
         let asleep_ns = elapsed_ns.saturating_sub(running_ns + queued_ns);
         // The statistics lag by up to a scheduler tick, which would look like a short sleep.
         if asleep_ns > self.period_ns.max(elapsed_ns / 32) {
-            let caller = thread.look_while_asleep(self.pid, &mut self.stacks);
+            let caller = thread.sample_asleep(self.pid, &mut self.unwinder);
             callers.extend(caller.map(|caller| (caller, asleep_ns)));
             scale(&mut profile, elapsed_ns - asleep_ns);
             let mut sleeps = thread.sleeps.clone();
@@ -144,56 +147,56 @@ impl Sampler {
                 .into_iter()
                 .for_each(|(place, weight)| *profile.entry(place).or_default() += weight);
         }
-        Sampled { profile, callers, queued_ns }
+        SampleReading { profile, callers, queued_ns }
     }
 }
 
-fn scale(profile: &mut Profile, total: u64) {
+fn scale(profile: &mut PlaceWeights, total: u64) {
     let sum: f64 = profile.values().sum();
     profile.values_mut().for_each(|weight| *weight *= total as f64 / sum);
 }
 
-impl Thread {
+impl SampledThread {
     fn open(pid: u32, tid: u32, period_ns: u64) -> Option<Self> {
         // Inside a container our ids are not the probes'. The first thread is the likely caller.
         let tid = if Path::new(&format!("/proc/{pid}/task/{tid}")).exists() { tid } else { pid };
         Some(Self {
             tid,
             samples: open_event(tid, period_ns).ok()?,
-            statistics: SchedstatFile::open(pid, tid),
+            schedstat: SchedstatFile::open(pid, tid),
             awake_ns: None,
             // Until it is caught asleep, its sleeps are taken to be its own.
-            sleeps: [(Place::Program, 1e-3)].into(),
-            last_place: Place::Program,
+            sleeps: [(StackPlace::Program, 1e-3)].into(),
+            last_place: StackPlace::Program,
         })
     }
 
     /// The time on a CPU and in the queue for one since the last call, if the kernel counts them.
     fn newly_awake_ns(&mut self) -> Option<[u64; 2]> {
-        let Schedstat { running_ns, queued_ns, .. } = self.statistics.read()?;
+        let Schedstat { running_ns, queued_ns, .. } = self.schedstat.read()?;
         let [ran, queued] = self.awake_ns.replace([running_ns, queued_ns])?;
         Some([running_ns.saturating_sub(ran), queued_ns.saturating_sub(queued)])
     }
 
     /// Notes where it sleeps, and returns the site of the call if it is in one.
-    fn look_while_asleep(&mut self, pid: u32, stacks: &mut Stacks) -> Option<CallSiteKey> {
+    fn sample_asleep(&mut self, pid: u32, unwinder: &mut StackUnwinder) -> Option<CallSiteKey> {
         let BlockedThread { instruction, stack, .. } =
             BlockedThread::of(pid, self.tid).filter(BlockedThread::is_in_system_call)?;
         let mut copy = [0; STACK_BYTES];
         let length = Some(remote::read(pid, stack, &mut copy)).filter(|&length| length > 0)?;
         let caller;
-        (self.last_place, caller) =
-            stacks.place(Registers { instruction, stack, frame: 0, link: 0 }, &copy[..length]);
+        (self.last_place, caller) = unwinder
+            .place(SampledRegisters { instruction, stack, frame: 0, link: 0 }, &copy[..length]);
         self.sleeps.values_mut().for_each(|weight| *weight *= 0.5);
         *self.sleeps.entry(self.last_place).or_default() += 1.0;
         caller
     }
 }
 
-fn parse_sample(body: &[u8]) -> Option<(Registers, &[u8])> {
+fn parse_sample(body: &[u8]) -> Option<(SampledRegisters, &[u8])> {
     let (mut words, copy) = perf::parse_sample(body, REGISTERS)?;
     let frame = words.next()?;
     let link = if cfg!(target_arch = "aarch64") { words.next()? } else { 0 };
     let (stack, instruction) = (words.next()?, words.next()?);
-    Some((Registers { instruction, stack, frame, link }, copy))
+    Some((SampledRegisters { instruction, stack, frame, link }, copy))
 }

@@ -23,9 +23,9 @@ const MAX_ENTRY_BYTES: usize = 8 << 10;
 
 /// Not an `Arc<[u8]>`, which would need a second copy of what was read.
 #[derive(Clone, Default)]
-pub(super) struct Table(Arc<Vec<u8>>);
+pub(super) struct SectionBytes(Arc<Vec<u8>>);
 
-impl Deref for Table {
+impl Deref for SectionBytes {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
@@ -35,35 +35,40 @@ impl Deref for Table {
 
 /// Tables by file and place, shared by all ranks that are being sampled.
 #[derive(Default)]
-pub(crate) struct Tables(Mutex<HashMap<Key, Weak<Vec<u8>>>>);
+pub(crate) struct UnwindTables(Mutex<HashMap<TableKey, Weak<Vec<u8>>>>);
 
 /// A section's offset and size, and whether the table is an index that we made of it.
-type Key = (Inode, u64, u64, bool);
+type TableKey = (Inode, u64, u64, bool);
 
-impl Tables {
-    fn get(&self, key: Key, make: impl FnOnce() -> Option<Vec<u8>>) -> Option<Table> {
+impl UnwindTables {
+    fn get(&self, key: TableKey, make: impl FnOnce() -> Option<Vec<u8>>) -> Option<SectionBytes> {
         if let Some(table) = self.0.lock().get(&key).and_then(Weak::upgrade) {
-            return Some(Table(table));
+            return Some(SectionBytes(table));
         }
         let table = Arc::new(make()?);
         let mut tables = self.0.lock();
         tables.retain(|_, table| table.strong_count() > 0);
         tables.insert(key, Arc::downgrade(&table));
-        Some(Table(table))
+        Some(SectionBytes(table))
     }
 }
 
 /// One mapped file's `.eh_frame` and the index to it, each with its address in the file.
 #[derive(Clone)]
-pub(super) struct Unwinding {
-    entries: (u64, Table),
-    index: (u64, Table),
+pub(super) struct FileUnwindInfo {
+    entries: (u64, SectionBytes),
+    index: (u64, SectionBytes),
     bias: u64,
 }
 
-impl Unwinding {
+impl FileUnwindInfo {
     /// `room` is how many more bytes may be read for the process.
-    pub fn read(image: &Image, mapping: &Mapping, tables: &Tables, room: &mut u64) -> Option<Self> {
+    pub fn read(
+        image: &Image,
+        mapping: &Mapping,
+        tables: &UnwindTables,
+        room: &mut u64,
+    ) -> Option<Self> {
         let key =
             |section: &Section, is_ours| (mapping.file, section.offset, section.size, is_ours);
         let mut read = |section: &Section| {
@@ -79,9 +84,9 @@ impl Unwinding {
         Some(Self { entries, index, bias: image.load_bias(&mapping.addresses, mapping.offset)? })
     }
 
-    pub fn module(&self, addresses: Range<u64>) -> Module<Table> {
+    pub fn module(&self, addresses: Range<u64>) -> Module<SectionBytes> {
         let place =
-            |(start, table): &(u64, Table)| *start..start.saturating_add(table.len() as u64);
+            |(start, table): &(u64, SectionBytes)| *start..start.saturating_add(table.len() as u64);
         let sections = ExplicitModuleSectionInfo {
             eh_frame_svma: Some(place(&self.entries)),
             eh_frame: Some(self.entries.1.clone()),
@@ -93,7 +98,7 @@ impl Unwinding {
     }
 
     /// Whether a frame at this address in the process is sure to be unwound quickly.
-    pub fn is_harmless(&self, address: u64) -> bool {
+    pub fn is_safe(&self, address: u64) -> bool {
         self.check(address.wrapping_sub(self.bias)).unwrap_or(false)
     }
 

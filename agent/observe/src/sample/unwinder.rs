@@ -12,9 +12,9 @@ use framehop::{CacheNative, MayAllocateDuringUnwind, UnwindRegsNative, Unwinder,
 use lockstep_abi::{CallSiteKey, Function};
 use lockstep_sys::remote::ADDRESS_BITS;
 
-pub(crate) use super::tables::Tables;
-use super::tables::{Table, Unwinding};
-use crate::account::thread::Place;
+pub(crate) use super::tables::UnwindTables;
+use super::tables::{FileUnwindInfo, SectionBytes};
+use crate::account::thread::StackPlace;
 use crate::binary::mapping::{Mapping, is_transport};
 use crate::binary::{Image, ProbePlan, open_regular};
 
@@ -25,7 +25,7 @@ const MAX_TOTAL_BYTES: u64 = 128 << 20;
 const MAX_CHECKED: usize = 1 << 14;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Registers {
+pub(crate) struct SampledRegisters {
     pub instruction: u64,
     pub stack: u64,
     pub frame: u64,
@@ -33,17 +33,17 @@ pub(crate) struct Registers {
     pub link: u64,
 }
 
-struct Code {
+struct MappedCode {
     /// It decides when the stack's copy ends before libmpi.
     is_mpi: bool,
-    unwinding: Option<Unwinding>,
+    unwinding: Option<FileUnwindInfo>,
 }
 
-pub(crate) struct Stacks {
-    unwinder: UnwinderNative<Table, MayAllocateDuringUnwind>,
+pub(crate) struct StackUnwinder {
+    unwinder: UnwinderNative<SectionBytes, MayAllocateDuringUnwind>,
     cache: CacheNative<MayAllocateDuringUnwind>,
     /// Every executable mapping.
-    code: Vec<(Range<u64>, Code)>,
+    code: Vec<(Range<u64>, MappedCode)>,
     /// Addresses from which the unwinder may go on.
     checked: HashSet<u64>,
     /// In order of address.
@@ -52,14 +52,14 @@ pub(crate) struct Stacks {
     pub is_stale: bool,
 }
 
-impl Stacks {
+impl StackUnwinder {
     /// Reads the process's files, so it can block. `library` is the code that is all MPI's.
     pub fn load(
         pid: u32,
         plans: &[Arc<ProbePlan>],
         bias: u64,
         library: Range<u64>,
-        tables: &Tables,
+        tables: &UnwindTables,
     ) -> Self {
         let open = |mapping: &Mapping| open_regular(&mapping.path(pid)).ok();
         Self::new(Mapping::all(pid).unwrap_or_default(), open, plans, bias, library, tables)
@@ -71,20 +71,20 @@ impl Stacks {
         plans: &[Arc<ProbePlan>],
         bias: u64,
         library: Range<u64>,
-        tables: &Tables,
+        tables: &UnwindTables,
     ) -> Self {
         let (mut unwinder, mut code) = (UnwinderNative::new(), Vec::new());
         let mut room = MAX_TOTAL_BYTES;
         for mapping in mappings {
             let file = (!mapping.name.is_empty()).then(|| open(&mapping)).flatten();
             let unwinding = file.and_then(|file| {
-                Unwinding::read(&Image::parse(&file).ok()?, &mapping, tables, &mut room)
+                FileUnwindInfo::read(&Image::parse(&file).ok()?, &mapping, tables, &mut room)
             });
             if let Some(unwinding) = &unwinding {
                 unwinder.add_module(unwinding.module(mapping.addresses.clone()));
             }
             let is_mpi = library.contains(&mapping.addresses.start) || is_transport(&mapping.name);
-            code.push((mapping.addresses, Code { is_mpi, unwinding }));
+            code.push((mapping.addresses, MappedCode { is_mpi, unwinding }));
         }
         let moved =
             |piece: &Range<u64>| piece.start.wrapping_add(bias)..piece.end.wrapping_add(bias);
@@ -114,13 +114,17 @@ impl Stacks {
     }
 
     /// `stack` is the memory from the stack pointer upwards. It may reach to the call's caller too.
-    pub fn place(&mut self, registers: Registers, stack: &[u8]) -> (Place, Option<CallSiteKey>) {
+    pub fn place(
+        &mut self,
+        registers: SampledRegisters,
+        stack: &[u8],
+    ) -> (StackPlace, Option<CallSiteKey>) {
         let mut read = |address: u64| {
             let rest =
                 stack.get(address.checked_sub(registers.stack).ok_or(())? as usize..).ok_or(())?;
             rest.first_chunk().map(|&word| u64::from_ne_bytes(word) & ADDRESS_BITS).ok_or(())
         };
-        let Registers { instruction, stack: stack_pointer, frame, link } = registers;
+        let SampledRegisters { instruction, stack: stack_pointer, frame, link } = registers;
         let first = if cfg!(target_arch = "aarch64") { link & ADDRESS_BITS } else { instruction };
         let start = UnwindRegsNative::new(first, stack_pointer, frame);
         self.is_stale |= find(&self.code, instruction).is_none();
@@ -140,7 +144,7 @@ impl Stacks {
             }
             ends_in_mpi = code.is_mpi;
             if !self.checked.contains(&address) {
-                if !code.unwinding.as_ref().is_none_or(|it| it.is_harmless(address)) {
+                if !code.unwinding.as_ref().is_none_or(|it| it.is_safe(address)) {
                     break;
                 } else if self.checked.len() >= MAX_CHECKED {
                     self.checked.clear();
@@ -148,8 +152,8 @@ impl Stacks {
                 self.checked.insert(address);
             }
         }
-        let elsewhere = if ends_in_mpi { Place::Library } else { Place::Program };
-        (call.map_or(elsewhere, Place::Call), caller)
+        let elsewhere = if ends_in_mpi { StackPlace::Library } else { StackPlace::Program };
+        (call.map_or(elsewhere, StackPlace::Call), caller)
     }
 }
 
@@ -166,7 +170,7 @@ mod tests {
     use crate::binary::{MpiSymbols, SymbolTable};
 
     /// Where a thread is whose function `inner`, with these unwind rules, was called by `MPI_Send`.
-    fn place_under(rules: &str, kind: &str) -> Place {
+    fn place_under(rules: &str, kind: &str) -> StackPlace {
         let text = function("PMPI_Init", "ret")
             + &function("PMPI_Send", "call *%rax; ret")
             + &function("inner", &format!("nop; {rules}; nop; ret"));
@@ -178,17 +182,18 @@ mod tests {
         let library = MpiSymbols::read(&image).unwrap().library.unwrap();
         let plans = library.plan(&file, library.functions()).unwrap();
         let open = |_: &Mapping| file.try_clone().ok();
-        let mut stacks = Stacks::new(vec![mapping], open, &plans, bias, 0..0, &Tables::default());
+        let mut unwinder =
+            StackUnwinder::new(vec![mapping], open, &plans, bias, 0..0, &UnwindTables::default());
 
         let address = |name| SymbolTable::read(&image).address_of(name).unwrap().wrapping_add(bias);
         let registers =
-            Registers { instruction: address("inner") + 1, stack: 4096, frame: 0, link: 0 };
-        stacks.place(registers, &(address("PMPI_Send") + 2).to_ne_bytes()).0
+            SampledRegisters { instruction: address("inner") + 1, stack: 4096, frame: 0, link: 0 };
+        unwinder.place(registers, &(address("PMPI_Send") + 2).to_ne_bytes()).0
     }
 
     #[test]
     fn a_caller_is_found_with_or_without_an_index_in_the_file() {
-        let send = Place::Call(Function::from_stem("Send").unwrap());
+        let send = StackPlace::Call(Function::from_stem("Send").unwrap());
         // The second says by an expression that the frame is at `rsp + 8`.
         for rules in ["", ".cfi_escape 0x0f, 2, 0x77, 8"] {
             assert_eq!(["-shared", "-static"].map(|kind| place_under(rules, kind)), [send; 2]);
@@ -199,7 +204,7 @@ mod tests {
     fn an_unwind_rule_that_loops_is_not_run() {
         let skip_to_itself = ".cfi_escape 0x0f, 3, 0x2f, 0xfd, 0xff";
         for kind in ["-shared", "-static"] {
-            assert_eq!(place_under(skip_to_itself, kind), Place::Program);
+            assert_eq!(place_under(skip_to_itself, kind), StackPlace::Program);
         }
     }
 }

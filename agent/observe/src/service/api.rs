@@ -66,7 +66,7 @@ pub enum RouteChoice {
 
 /// How to observe.
 #[derive(Clone, Debug)]
-pub struct Config {
+pub struct ObserverConfig {
     /// Which processes.
     pub scope: Scope,
     /// By which route.
@@ -82,22 +82,22 @@ pub struct Config {
 /// Why observing could not start. The text says how to fix it.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct StartError(pub(crate) String);
+pub struct ObserverError(pub(crate) String);
 
 /// A change in a process of a launched job. Steps can be skipped, but `Gone` always comes last.
 #[derive(Clone, Debug)]
-pub struct Notice {
+pub struct StageChange {
     /// The job.
     pub job: JobId,
     /// The process.
     pub pid: u32,
     /// Its new stage.
-    pub stage: Stage,
+    pub stage: RankStage,
 }
 
 /// How far a process has come.
 #[derive(Clone, Debug)]
-pub enum Stage {
+pub enum RankStage {
     /// It has an MPI library, and may never call it.
     Candidate,
     /// It is in `MPI_Init`.
@@ -110,7 +110,7 @@ pub enum Stage {
     Gone,
 }
 
-/// A job in a [`Snapshot`].
+/// A job in a [`ObserverSnapshot`].
 #[derive(Clone, Debug)]
 pub struct JobView {
     /// Names the job for as long as the observer runs, and no other job after it.
@@ -128,7 +128,7 @@ pub struct JobView {
 
 /// Everything observed, at one moment.
 #[derive(Clone, Debug, Default)]
-pub struct Snapshot {
+pub struct ObserverSnapshot {
     /// Jobs with a rank or an unobserved process.
     pub jobs: Vec<JobView>,
     /// Events lost since the start, with an entry for every possible cause.
@@ -139,7 +139,7 @@ pub struct Snapshot {
 
 /// One thing that observing needs, as found by trying it.
 #[derive(Clone, Debug)]
-pub struct Finding {
+pub struct HostCheck {
     /// A short fixed name, such as `bpf` or `links`.
     pub name: &'static str,
     /// Whether it works.
@@ -152,9 +152,9 @@ pub struct Finding {
 
 /// What [`diagnose`](crate::diagnose) found.
 #[derive(Clone, Debug)]
-pub struct Diagnosis {
+pub struct HostDiagnosis {
     /// The best way to observe here: `multi-uprobe`, `classic-uprobe` or `pmpi`.
     pub route: Option<&'static str>,
     /// Named `bpf`, `links`, `discovery`, `sampler`, `priority`, `pmpi` and, for each library, `mpi`.
-    pub findings: Vec<Finding>,
+    pub findings: Vec<HostCheck>,
 }

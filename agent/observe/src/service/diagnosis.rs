@@ -10,9 +10,9 @@ use lockstep_sys::priority;
 
 use crate::binary::FileCache;
 use crate::discover::mmap_events;
-use crate::probe::{LinkKind, Probes};
+use crate::probe::{BpfPrograms, LinkKind};
 use crate::sample::sampler;
-use crate::service::api::{Diagnosis, Finding};
+use crate::service::api::{HostCheck, HostDiagnosis};
 use crate::shim;
 
 /// Why eBPF failed, and what to do about it.
@@ -37,12 +37,12 @@ pub(crate) fn explain(error: &io::Error) -> (String, &'static str) {
     }
 }
 
-fn works(name: &'static str, detail: String) -> Finding {
-    Finding { name, works: true, detail, fix: None }
+fn works(name: &'static str, detail: String) -> HostCheck {
+    HostCheck { name, works: true, detail, fix: None }
 }
 
-fn fails(name: &'static str, (detail, fix): (String, &str)) -> Finding {
-    Finding { name, works: false, detail, fix: Some(fix.to_owned()) }
+fn fails(name: &'static str, (detail, fix): (String, &str)) -> HostCheck {
+    HostCheck { name, works: false, detail, fix: Some(fix.to_owned()) }
 }
 
 fn microseconds(nanoseconds: u64) -> String {
@@ -50,17 +50,17 @@ fn microseconds(nanoseconds: u64) -> String {
 }
 
 /// Tries each thing that observing needs.
-pub fn diagnose() -> Diagnosis {
+pub fn diagnose() -> HostDiagnosis {
     let finding = |name, result: io::Result<String>| {
         result.map_or_else(|error| fails(name, explain(&error)), |detail| works(name, detail))
     };
-    let probes = Probes::load(false);
+    let probes = BpfPrograms::load(false);
     let mut findings = match &probes {
-        Ok(Probes { costs, without_multi, .. }) => vec![
+        Ok(BpfPrograms { costs, without_multi, .. }) => vec![
             works("bpf", format!("a probe costs {}, or {} when single-stepped", microseconds(costs.emulated), microseconds(costs.stepped))),
             match without_multi {
                 None => works("links", "multi-uprobe links".into()),
-                Some(_) => Finding {
+                Some(_) => HostCheck {
                     fix: Some("Linux 6.10 and later have multi-uprobe links, which come and go far faster".into()),
                     ..works("links", "classic uprobes, on a short list for programs that can call many functions".into())
                 },
@@ -70,7 +70,7 @@ pub fn diagnose() -> Diagnosis {
     };
     findings.push(finding(
         "discovery",
-        mmap_events::open_rings().map(|_| "mapping records on every CPU".into()),
+        mmap_events::open_mmap_rings().map(|_| "mapping records on every CPU".into()),
     ));
     let is_usable = findings.iter().all(|finding| finding.works);
     findings.push(finding(
@@ -106,11 +106,11 @@ pub fn diagnose() -> Diagnosis {
         ));
     }
     findings.extend(libraries);
-    Diagnosis { route, findings }
+    HostDiagnosis { route, findings }
 }
 
 /// Tries the real-time priority that lets probes and freezes come on time beside busy ranks.
-pub fn check_priority() -> Finding {
+pub fn check_priority() -> HostCheck {
     match priority::try_real_time() {
         Ok(()) => works("priority", "real-time, so probes and freezes come on time".into()),
         Err((cause, fix)) => {
@@ -154,7 +154,7 @@ fn library_paths() -> BTreeSet<PathBuf> {
     named.filter_map(|entry| entry.path().canonicalize().ok()).collect()
 }
 
-fn describe(path: &Path) -> Option<Finding> {
+fn describe(path: &Path) -> Option<HostCheck> {
     let library = FileCache::default().look_up(path).ok()?.library.clone()?;
     let abi = match library.globals.abi {
         MpiAbi::OpenMpi { .. } => "Open MPI ABI",

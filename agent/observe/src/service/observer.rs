@@ -17,9 +17,10 @@ use crate::discover::identity::JOB_VARIABLE;
 use crate::discover::mmap_events;
 use crate::discover::ownership::Ownership;
 use crate::inspect::Roster;
-use crate::probe::Probes;
+use crate::probe::BpfPrograms;
 use crate::service::api::{
-    Budget, Config, JobView, Notice, RouteChoice, Scope, Snapshot, StartError,
+    Budget, JobView, ObserverConfig, ObserverError, ObserverSnapshot, RouteChoice, Scope,
+    StageChange,
 };
 use crate::service::diagnosis;
 use crate::service::watcher::{Inputs, Message, Watcher};
@@ -47,9 +48,9 @@ impl Observer {
     ///
     /// Each rank takes a few descriptors, so this raises the process's limit on them.
     pub fn start(
-        config: Config,
-        notify: impl Fn(Notice) + Send + 'static,
-    ) -> Result<Self, StartError> {
+        config: ObserverConfig,
+        notify: impl Fn(StageChange) + Send + 'static,
+    ) -> Result<Self, ObserverError> {
         lockstep_sys::os::raise_file_limit();
         let mut fallback_reason = None;
         let (probes, mappings) =
@@ -58,7 +59,7 @@ impl Observer {
                 Some(Err(error)) => {
                     let (cause, fix) = diagnosis::explain(&error);
                     if config.route == RouteChoice::Ebpf {
-                        return Err(StartError(format!(
+                        return Err(ObserverError(format!(
                             "cannot use eBPF: {cause}. {fix}, or use --probe pmpi"
                         )));
                     }
@@ -73,14 +74,14 @@ impl Observer {
                     let cause = fallback_reason
                         .iter()
                         .map(|cause| format!("cannot use eBPF ({cause}), and "));
-                    StartError(format!(
+                    ObserverError(format!(
                         "{}cannot use the PMPI library: {error}",
                         cause.collect::<String>()
                     ))
                 })?;
                 (
                     ShimListener::private()
-                        .map_err(|error| StartError(format!("cannot make a socket: {error}")))?,
+                        .map_err(|error| ObserverError(format!("cannot make a socket: {error}")))?,
                     preload,
                 )
             }
@@ -101,8 +102,9 @@ impl Observer {
             outbox,
             thread: None,
         };
-        let failed = |error| StartError(format!("cannot start observing: {error}"));
-        let probe_events = probes.as_ref().map(Probes::event_fd).transpose().map_err(failed)?;
+        let failed = |error| ObserverError(format!("cannot start observing: {error}"));
+        let probe_events =
+            probes.as_ref().map(BpfPrograms::event_fd).transpose().map_err(failed)?;
         let inputs = Inputs { probe_events, mappings, listener };
         let watcher = Watcher::new(
             config,
@@ -183,7 +185,7 @@ impl Observer {
     }
 
     /// Up-to-date figures. Blocks for a few milliseconds at most.
-    pub fn snapshot(&self) -> Snapshot {
+    pub fn snapshot(&self) -> ObserverSnapshot {
         self.ask(Message::Snapshot)
     }
 
@@ -236,14 +238,14 @@ impl Drop for Observer {
     }
 }
 
-fn start_ebpf(traces: bool) -> io::Result<(Probes, Vec<PerfRing>)> {
-    Ok((Probes::load(traces)?, mmap_events::open_rings()?))
+fn start_ebpf(traces: bool) -> io::Result<(BpfPrograms, Vec<PerfRing>)> {
+    Ok((BpfPrograms::load(traces)?, mmap_events::open_mmap_rings()?))
 }
 
-fn cannot_listen(directory: &Path, error: &io::Error) -> StartError {
+fn cannot_listen(directory: &Path, error: &io::Error) -> ObserverError {
     let fix = match error.kind() {
         io::ErrorKind::AddrInUse => "Another agent uses it; give this one its own --state-dir",
         _ => "Run as root, or give a --state-dir that you can write",
     };
-    StartError(format!("cannot listen in {}: {error}. {fix}", directory.display()))
+    ObserverError(format!("cannot listen in {}: {error}. {fix}", directory.display()))
 }

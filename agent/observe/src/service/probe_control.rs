@@ -11,17 +11,17 @@ use lockstep_abi::probe::RankSlot;
 use lockstep_abi::{Function, FunctionSet, MpiAbi, Word};
 
 use crate::account::rank::Rank;
-use crate::account::thread::{Coverage, Place};
+use crate::account::thread::{Coverage, StackPlace};
 use crate::account::window::OpenWindow;
 use crate::binary::mapping::Mapping;
 use crate::binary::{MpiGlobals, ProbePlan};
-use crate::budget::governor::{ALLOWANCE, DEPTH_NS, Governor, Spending};
+use crate::budget::governor::{DEPTH_NS, FREE_CALLS, Governor, Spending};
 use crate::budget::selection::Ration;
 use crate::counters::clock::Source;
-use crate::discover::scan::Found;
-use crate::probe::{Link, LinkKind, Linker, Probes, Target};
+use crate::discover::scan::MappedMpi;
+use crate::probe::{BpfPrograms, LinkKind, LinkTarget, Linker, ProbeLink};
 use crate::sample::sampler::Sampler;
-use crate::sample::unwinder::{Stacks, Tables};
+use crate::sample::unwinder::{StackUnwinder, UnwindTables};
 use crate::service::api::Budget;
 
 /// Gaps at the start of a window that are left out, while caches and the agent settle.
@@ -34,8 +34,8 @@ const DEFAULT_BUDGET: f64 = 0.01;
 const RELOAD_NS: u64 = 5_000_000_000;
 
 pub(crate) struct Relinked {
-    links: Vec<Link>,
-    pub stale: Vec<Link>,
+    links: Vec<ProbeLink>,
+    pub stale: Vec<ProbeLink>,
     pub failure: Option<io::Error>,
     /// Whether the rank had started by the time the probes were in place.
     had_started: bool,
@@ -43,7 +43,7 @@ pub(crate) struct Relinked {
 
 pub(crate) struct Probing {
     linker: Arc<Linker>,
-    target: Arc<Target>,
+    target: Arc<LinkTarget>,
     library: Mapping,
     bias: u64,
     /// The code in which every call is MPI's own; empty if there is none.
@@ -57,7 +57,7 @@ pub(crate) struct Probing {
     /// What the process can call and gets no probes.
     unprobed: FunctionSet,
     /// `None` while a task has them.
-    links: Option<Vec<Link>>,
+    links: Option<Vec<ProbeLink>>,
     attached: FunctionSet,
     ever_attached: FunctionSet,
     window: OpenWindow,
@@ -68,8 +68,8 @@ pub(crate) struct Probing {
 impl Probing {
     pub fn start(
         pid: u32,
-        found: Found,
-        probes: &Probes,
+        found: MappedMpi,
+        probes: &BpfPrograms,
         budget: Budget,
     ) -> io::Result<(Self, Rank)> {
         let lease = probes.lease()?;
@@ -84,12 +84,12 @@ impl Probing {
         meter.hit_ns[1].set(probes.costs.stepped);
         meter.price.set(governor.as_ref().map_or(0, Governor::price));
         meter.depth_ns.set(DEPTH_NS);
-        meter.allowance.set(ALLOWANCE + 1);
+        meter.allowance.set(FREE_CALLS + 1);
         lease.slot.request_space.set(new_request_space());
         let mut rank = Rank::new(pid, Source::Probes(Arc::clone(&lease)));
         let mut probing = Self {
             linker: Arc::clone(&probes.linker),
-            target: Arc::new(Target::new(pid, found.file, lease)),
+            target: Arc::new(LinkTarget::new(pid, found.file, lease)),
             internal: if found.library.holds_only_mpi {
                 found.mapping.addresses.clone()
             } else {
@@ -134,7 +134,7 @@ impl Probing {
     }
 
     /// Whether this is the library that is probed, where it was. If not, the process is a new one.
-    pub fn is_for(&self, found: &Found) -> bool {
+    pub fn is_for(&self, found: &MappedMpi) -> bool {
         (self.library.file, self.bias) == (found.mapping.file, found.bias)
     }
 
@@ -227,7 +227,7 @@ impl Probing {
             let sampled = rank.sampler.as_ref().zip(thread.probed);
             let place = sampled.and_then(|(sampler, (tid, _))| sampler.last_place(tid));
             in_step &= has_called
-                || (place.is_none_or(|place| place == Place::Program)
+                || (place.is_none_or(|place| place == StackPlace::Program)
                     && account.is_none_or(|account| account.useful_share() > 0.5));
         });
         in_step
@@ -325,7 +325,7 @@ impl Probing {
         self.apply(rank);
     }
 
-    pub fn take_links(&mut self) -> Vec<Link> {
+    pub fn take_links(&mut self) -> Vec<ProbeLink> {
         self.links.take().unwrap_or_default()
     }
 
@@ -333,7 +333,7 @@ impl Probing {
     pub fn sample(
         &mut self,
         rank: &Rank,
-        tables: &Arc<Tables>,
+        tables: &Arc<UnwindTables>,
     ) -> Option<impl FnOnce() -> io::Result<Sampler> + Send + use<>> {
         let now = lockstep_sys::clock::monotonic_ns();
         let (is_starting, began) = self.starting_sampler;
@@ -341,7 +341,7 @@ impl Probing {
         let is_due = now - began >= RELOAD_NS;
         if !is_needed
             || is_starting
-            || !rank.sampler.as_ref().is_none_or(|sampler| sampler.stacks.is_stale && is_due)
+            || !rank.sampler.as_ref().is_none_or(|sampler| sampler.unwinder.is_stale && is_due)
         {
             return None;
         }
@@ -352,7 +352,12 @@ impl Probing {
         let (pid, bias, internal) = (self.target.pid, self.bias, self.internal.clone());
         let (plans, tables) = (self.plans.clone(), Arc::clone(tables));
         Some(move || {
-            Sampler::start(pid, &tids, budget, Stacks::load(pid, &plans, bias, internal, &tables))
+            Sampler::start(
+                pid,
+                &tids,
+                budget,
+                StackUnwinder::load(pid, &plans, bias, internal, &tables),
+            )
         })
     }
 

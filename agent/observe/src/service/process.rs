@@ -3,14 +3,14 @@
 use lockstep_model::Unobserved;
 use tokio::task::AbortHandle;
 
-use crate::account::detail::Unnamed;
+use crate::account::detail::UnnamedSites;
 use crate::account::jobs::{Contribution, JobKey, NO_CALLS};
 use crate::account::rank::Rank;
 use crate::counters::clock::Source;
-use crate::discover::identity::Identity;
-use crate::discover::ownership::Claim;
-use crate::discover::scan::Refusal;
-use crate::service::api::Stage;
+use crate::discover::identity::ProcessIdentity;
+use crate::discover::ownership::RankClaim;
+use crate::discover::scan::Unobservable;
+use crate::service::api::RankStage;
 use crate::service::probe_control::Probing;
 
 pub(crate) struct Process {
@@ -18,18 +18,18 @@ pub(crate) struct Process {
     pub serial: u64,
     pub pid: u32,
     pub job: JobKey,
-    pub identity: Identity,
-    pub rank: Result<Rank, Refusal>,
+    pub identity: ProcessIdentity,
+    pub rank: Result<Rank, Unobservable>,
     /// Set on the eBPF route.
     pub probing: Option<Probing>,
     /// The last stage that was announced.
-    pub announced: Option<std::mem::Discriminant<Stage>>,
+    pub announced: Option<std::mem::Discriminant<RankStage>>,
     /// Whether it was running when our processor time was last divided.
     pub was_running: bool,
     /// Whether it was refused and has become observable since.
     pub is_superseded: bool,
     pub exit_watch: AbortHandle,
-    pub _claim: Claim,
+    pub _claim: RankClaim,
 }
 
 impl Process {
@@ -50,13 +50,13 @@ impl Process {
         ["stalled", "unreadable", "stripped"].iter().any(|cause| self.is_refused_as(cause))
     }
 
-    pub fn stage(&self) -> Stage {
+    pub fn stage(&self) -> RankStage {
         match &self.rank {
-            Err(_) => Stage::Gone,
-            Ok(rank) if rank.has_finished() => Stage::Finished,
-            Ok(rank) if rank.has_started() => Stage::Running(rank.clock.clone()),
-            Ok(rank) if rank.block().initializing.get() != 0 => Stage::Initializing,
-            Ok(_) => Stage::Candidate,
+            Err(_) => RankStage::Gone,
+            Ok(rank) if rank.has_finished() => RankStage::Finished,
+            Ok(rank) if rank.has_started() => RankStage::Running(rank.clock.clone()),
+            Ok(rank) if rank.block().initializing.get() != 0 => RankStage::Initializing,
+            Ok(_) => RankStage::Candidate,
         }
     }
 
@@ -66,14 +66,14 @@ impl Process {
     }
 
     /// What it leaves to its job. Its call sites are noted in `unnamed`.
-    pub fn last_contribution(&mut self, unnamed: &mut Unnamed) -> Contribution {
+    pub fn last_contribution(&mut self, unnamed: &mut UnnamedSites) -> Contribution {
         if let Ok(Source::Probes(lease)) = self.rank.as_ref().map(|rank| rank.clock.source()) {
-            lease.admit_lost_threads();
+            lease.record_lost_threads();
         }
         self.contribute(Some(unnamed))
     }
 
-    fn contribute(&mut self, last: Option<&mut Unnamed>) -> Contribution {
+    fn contribute(&mut self, last: Option<&mut UnnamedSites>) -> Contribution {
         let is_gone = last.is_some();
         let unobserved = |cause: &str, reason: &str| {
             Contribution::Unobserved(Unobserved {

@@ -8,13 +8,13 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// How many of a thing each user may hold at once.
 #[derive(Clone)]
-pub(crate) struct Quota {
+pub(crate) struct UserQuota {
     each: usize,
     /// Those who hold some or wait for one.
     users: Arc<Mutex<HashMap<u32, Weak<Semaphore>>>>,
 }
 
-impl Quota {
+impl UserQuota {
     pub fn new(each: usize) -> Self {
         Self { each, users: Arc::default() }
     }
@@ -55,7 +55,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_user_who_has_used_up_a_quota_holds_up_no_other() {
-        let quota = Quota::new(2);
+        let quota = UserQuota::new(2);
         let (held, work) = (quota.take(1000), quota.admit(1000, || 7).await);
         assert!(held.is_some() && quota.take(1000).is_none());
         assert!(quota.take(1001).is_some());
@@ -65,7 +65,7 @@ mod tests {
 
     #[test]
     fn users_who_hold_nothing_are_forgotten() {
-        let quota = Quota::new(1);
+        let quota = UserQuota::new(1);
         (0..1000).for_each(|uid| drop(quota.take(uid)));
         assert_eq!(quota.users.lock().len(), 1);
     }

@@ -9,7 +9,7 @@ use lockstep_abi::{Addressee, CallSiteKey, Function, FunctionSet};
 use lockstep_model::CallSite;
 use lockstep_sys::clock::monotonic_ns;
 
-use crate::account::detail::{MAX_KEYS, Sites, Unnamed};
+use crate::account::detail::{MAX_KEYS, SiteSums, UnnamedSites};
 use crate::account::thread::ThreadAccount;
 use crate::account::traffic;
 use crate::binary::mapping::Mapping;
@@ -114,7 +114,7 @@ impl Inspection {
         };
         source.each_thread(|thread| {
             let ended = thread.block.sites.rows().filter_map(|row| CallSiteKey::from_key(row.key));
-            ended.chain(Sites::current(thread.block)).for_each(&mut seek);
+            ended.chain(SiteSums::current(thread.block)).for_each(&mut seek);
             for row in thread.probed.iter().flat_map(|_| thread.block.messages.rows()) {
                 if let Addressee::Early(handle, rank) = Addressee::from_key(row.key)
                     && !self.early.contains_key(&(handle, rank))
@@ -149,7 +149,7 @@ impl Inspection {
     }
 
     /// Turns the address of a site into a file and an offset, and notes that it wants a name.
-    pub fn place(&self, pid: u32, site: &mut CallSite, unnamed: &mut Unnamed) {
+    pub fn place(&self, pid: u32, site: &mut CallSite, unnamed: &mut UnnamedSites) {
         if let Some((mapping, binary)) = self.binary(site.offset) {
             site.object = Some(binary.name.clone());
             site.offset = site.offset.wrapping_sub(binary.bias);

@@ -16,24 +16,24 @@ const MAX_FILES: usize = 64;
 /// The most sites in one file, and the most ranks.
 const MAX_ENTRIES: usize = 1 << 14;
 
-struct Wanted {
+struct FileSites {
     binary: Arc<Binary>,
     pids: BTreeSet<u32>,
     offsets: BTreeSet<u64>,
 }
 
 /// A file, and the name by which it is mapped.
-type FileKey = (Inode, String);
+type MappedFileKey = (Inode, String);
 
 /// The sites of ranks that have ended.
 #[derive(Default)]
-pub(crate) struct Unnamed(BTreeMap<FileKey, Wanted>);
+pub(crate) struct UnnamedSites(BTreeMap<MappedFileKey, FileSites>);
 
 /// For each file, the ranks that mapped it and its sites by offset.
 #[derive(Default)]
-pub(crate) struct Named(Vec<(BTreeSet<u32>, BTreeMap<u64, Location>)>);
+pub(crate) struct SiteNames(Vec<(BTreeSet<u32>, BTreeMap<u64, Location>)>);
 
-impl Unnamed {
+impl UnnamedSites {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -43,29 +43,29 @@ impl Unnamed {
         if self.0.len() >= MAX_FILES && !self.0.contains_key(&key) {
             return;
         }
-        let wanted = self.0.entry(key).or_insert_with(|| Wanted {
+        let sites = self.0.entry(key).or_insert_with(|| FileSites {
             binary: Arc::clone(binary),
             pids: BTreeSet::new(),
             offsets: BTreeSet::new(),
         });
-        if wanted.pids.len().max(wanted.offsets.len()) < MAX_ENTRIES {
-            wanted.pids.insert(pid);
-            wanted.offsets.insert(offset);
+        if sites.pids.len().max(sites.offsets.len()) < MAX_ENTRIES {
+            sites.pids.insert(pid);
+            sites.offsets.insert(offset);
         }
     }
 
     /// Reads the files, so it can block.
-    pub fn read(self) -> Named {
-        let read = |Wanted { binary, pids, offsets }| {
+    pub fn read(self) -> SiteNames {
+        let read = |FileSites { binary, pids, offsets }| {
             let inside_call = |offset: &u64| offset.wrapping_add(binary.bias).wrapping_sub(1);
             let addresses: Vec<u64> = offsets.iter().map(inside_call).collect();
             (pids, offsets.into_iter().zip(binary.locate(&addresses)).collect())
         };
-        Named(self.0.into_values().map(read).collect())
+        SiteNames(self.0.into_values().map(read).collect())
     }
 }
 
-impl Named {
+impl SiteNames {
     pub fn apply(&self, rank: &mut RankTotals) {
         for (_, locations) in self.0.iter().filter(|(pids, _)| pids.contains(&rank.pid)) {
             for site in &mut rank.call_sites {

@@ -17,10 +17,10 @@ pub use self::library::locate;
 pub(crate) use self::socket::ShimConnection;
 pub use self::socket::ShimListener;
 use crate::counters::memory::Shared;
-use crate::discover::scan::Refusal;
+use crate::discover::scan::Unobservable;
 
 /// Maps a rank's segment for the observer.
-pub(crate) fn map_segment(memory: OwnedFd) -> Result<Shared<Segment>, Refusal> {
-    let refusal = |bad| Refusal::new("bad_segment", format!("its PMPI library {bad}"));
+pub(crate) fn map_segment(memory: OwnedFd) -> Result<Shared<Segment>, Unobservable> {
+    let refusal = |bad| Unobservable::new("bad_segment", format!("its PMPI library {bad}"));
     Ok(ShimCounters::map(memory).map_err(refusal)?.segment)
 }

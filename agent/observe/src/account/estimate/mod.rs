@@ -13,20 +13,20 @@ use std::ops::{Add, Mul};
 use lockstep_abi::{Addressee, Function, FunctionSet, Kind};
 
 /// Fewer gaps than this say nothing about a rate.
-const FEWEST_GAPS: u64 = 8;
+const MIN_GAPS: u64 = 8;
 /// An estimate's bounds are within this factor of it.
 const TOLERANCE: f64 = 2.0;
 /// One window can be fooled in ways that it cannot see.
-const FEWEST_WITNESSES: u32 = 2;
+const MIN_MEASURED_WINDOWS: u32 = 2;
 /// The longest two gaps, and one in this many, may be stalls.
-const GAPS_A_STALL: u64 = 128;
+const GAPS_PER_STALL: u64 = 128;
 /// How many times its calibrated cost a hit can take on a busy host.
-const WORST_SLOWDOWN: f64 = 8.0;
+const MAX_SLOWDOWN: f64 = 8.0;
 /// No program calls MPI more often than this.
-const SHORTEST_CYCLE_NS: f64 = 20.0;
+const MIN_CYCLE_NS: f64 = 20.0;
 /// A wait for the first call that is longer than this many gaps means that calls come in bursts.
 const BURST_GAPS: f64 = 50.0;
-const SHORTEST_LULL_NS: f64 = 1e6;
+const MIN_LULL_NS: f64 = 1e6;
 
 /// Some calls, and the bytes that they sent.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -84,7 +84,7 @@ impl Unseen {
 
 /// What the probes saw of a thread while none was shed.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Window {
+pub(crate) struct ProbeWindow {
     /// Whether it is the time in which the rank turned hot, which is rarely like what follows.
     pub is_opening: bool,
     pub elapsed_ns: u64,
@@ -104,7 +104,7 @@ pub(crate) struct Window {
 
 /// A stretch in which some functions had no probes.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Stretch {
+pub(crate) struct ShedInterval {
     pub shed: FunctionSet,
     pub elapsed_ns: u64,
     pub useful_ns: u64,
@@ -114,7 +114,7 @@ pub(crate) struct Stretch {
 
 /// How many times over a window's calls were made in a stretch.
 #[derive(Clone, Copy, Debug)]
-struct Scale {
+struct WindowScale {
     least: f64,
     likely: f64,
     most: f64,
@@ -122,18 +122,18 @@ struct Scale {
     is_measured: bool,
 }
 
-impl Window {
+impl ProbeWindow {
     fn gap_count(&self) -> u64 {
         self.gaps.iter().map(|[count, _]| count).sum()
     }
 
     fn is_busy(&self) -> bool {
-        self.gap_count() >= FEWEST_GAPS
+        self.gap_count() >= MIN_GAPS
     }
 
     /// The time in the gaps that may be stalls.
     fn suspect_ns(&self) -> f64 {
-        let mut left = 2 + self.gap_count() / GAPS_A_STALL;
+        let mut left = 2 + self.gap_count() / GAPS_PER_STALL;
         let longest = self.gaps.iter().rev().map(|&[count, sum]| {
             let taken = count.min(left);
             left -= taken;
@@ -143,87 +143,87 @@ impl Window {
     }
 
     /// `went_on` says that the thread was still calling when the stretch ended.
-    fn scale(&self, stretch: &Stretch, went_on: bool) -> Scale {
+    fn scale(&self, interval: &ShedInterval, went_on: bool) -> WindowScale {
         let calls = self.calls.values().map(|amount| amount.calls).sum::<f64>().max(1.0);
         let (gaps, elapsed) = (self.gap_count().max(1) as f64, self.elapsed_ns as f64);
         let between = self.gaps.iter().map(|[_, sum]| sum).sum::<u64>() as f64;
         let (hit, lead) = (self.gap_cost_ns as f64 / gaps, self.lead_ns as f64);
         let inside = (elapsed - between - lead).max(1.0);
-        let useful = stretch.useful_ns as f64;
+        let useful = interval.useful_ns as f64;
 
         // Each call had two hits. Taking out one leaves a rate that the unprobed program beats.
         let by_time =
-            stretch.elapsed_ns as f64 / (elapsed - calls * hit).max(elapsed / 2.0).max(1.0);
+            interval.elapsed_ns as f64 / (elapsed - calls * hit).max(elapsed / 2.0).max(1.0);
         let suspect = self.suspect_ns();
         let work = (between - suspect.min(self.queued_ns as f64)) / gaps - hit;
-        let lull = if lead > SHORTEST_LULL_NS.max(BURST_GAPS * work) { lead } else { 0.0 };
+        let lull = if lead > MIN_LULL_NS.max(BURST_GAPS * work) { lead } else { 0.0 };
         let by_work = useful / (calls * work + lull).max(1.0);
 
         // A call's own length holds one whole hit, so it shows how slow hits can have been.
-        let slowdown = (inside / calls / self.hit_ns.max(1) as f64).clamp(1.0, WORST_SLOWDOWN);
+        let slowdown = (inside / calls / self.hit_ns.max(1) as f64).clamp(1.0, MAX_SLOWDOWN);
         let sure_work = (between - suspect) / gaps - 2.0 * hit * slowdown;
         let most = if !self.is_busy() {
             by_time
-        } else if sure_work > SHORTEST_CYCLE_NS {
+        } else if sure_work > MIN_CYCLE_NS {
             by_time.max(useful / (calls * sure_work))
         } else {
-            stretch.elapsed_ns as f64 / (calls * SHORTEST_CYCLE_NS)
+            interval.elapsed_ns as f64 / (calls * MIN_CYCLE_NS)
         };
 
         // A window can be lucky in how long it waits for peers, but not in how long it works.
         let mut least = if self.is_busy() && work > hit { by_time.min(by_work) } else { by_time };
         if !went_on {
             // The calls may have stopped at once. None of them took longer than a probed one.
-            least = least.min(stretch.inside_ns.values().sum::<u64>() as f64 / inside);
+            least = least.min(interval.inside_ns.values().sum::<u64>() as f64 / inside);
         }
         let is_measured = self.is_busy() && most <= by_work * TOLERANCE;
-        Scale { least, likely: if is_measured { by_work } else { least }, most, is_measured }
+        WindowScale { least, likely: if is_measured { by_work } else { least }, most, is_measured }
     }
 }
 
 /// What the windows on either side say of a stretch.
-pub(crate) struct Evidence<'a> {
-    stretch: &'a Stretch,
-    windows: Vec<(&'a Window, Scale)>,
+pub(crate) struct WindowEvidence<'a> {
+    interval: &'a ShedInterval,
+    windows: Vec<(&'a ProbeWindow, WindowScale)>,
     /// How many windows that no earlier stretch had measured the work between calls.
-    pub new_witnesses: u32,
+    pub newly_measured: u32,
 }
 
-impl<'a> Evidence<'a> {
+impl<'a> WindowEvidence<'a> {
     pub fn new(
-        before: Option<&'a Window>,
-        stretch: &'a Stretch,
-        after: Option<&'a Window>,
+        before: Option<&'a ProbeWindow>,
+        interval: &'a ShedInterval,
+        after: Option<&'a ProbeWindow>,
     ) -> Self {
-        let went_on = after.is_some_and(Window::is_busy);
+        let went_on = after.is_some_and(ProbeWindow::is_busy);
         let [before, after] =
-            [before, after].map(|it| it.map(|window| (window, window.scale(stretch, went_on))));
-        let is_opening = |(window, _): &(&Window, Scale)| window.is_opening;
+            [before, after].map(|it| it.map(|window| (window, window.scale(interval, went_on))));
+        let is_opening = |(window, _): &(&ProbeWindow, WindowScale)| window.is_opening;
         let new = before.filter(is_opening).into_iter().chain(after);
         let before = before.filter(|before| !(went_on && is_opening(before)));
         Self {
-            stretch,
+            interval,
             windows: before.into_iter().chain(after).collect(),
-            new_witnesses: new.filter(|(_, scale)| scale.is_measured).count() as u32,
+            newly_measured: new.filter(|(_, scale)| scale.is_measured).count() as u32,
         }
     }
 
     /// Whether this many windows that measured the work are enough to call a count an estimate.
-    pub fn suffices(witnesses: u32, function: Function) -> bool {
+    pub fn suffices(measured_windows: u32, function: Function) -> bool {
         // A loop polls until something happens, so it makes far more calls when they are fast.
-        witnesses >= FEWEST_WITNESSES && function.kind() != Kind::Poll
+        measured_windows >= MIN_MEASURED_WINDOWS && function.kind() != Kind::Poll
     }
 
     /// The calls of a shed function.
     pub fn calls(&self, function: Function) -> Unseen {
         let mut unseen = self.extrapolate(|window| window.calls.get(&function));
-        let shows_rate = |(window, _): &(&Window, Scale)| {
+        let shows_rate = |(window, _): &(&ProbeWindow, WindowScale)| {
             window.is_busy() && window.calls.contains_key(&function)
         };
         if !self.windows.iter().any(shows_rate) {
             // The time that samples found in it may be one long call, or a burst of short ones.
-            let inside_ns = self.stretch.inside_ns.get(&function).copied().unwrap_or(0);
-            unseen.most_calls += inside_ns as f64 / SHORTEST_CYCLE_NS;
+            let inside_ns = self.interval.inside_ns.get(&function).copied().unwrap_or(0);
+            unseen.most_calls += inside_ns as f64 / MIN_CYCLE_NS;
         }
         unseen
     }
@@ -232,7 +232,7 @@ impl<'a> Evidence<'a> {
     pub fn messages(&self) -> BTreeMap<Addressee, Unseen> {
         let is_shed = |addressee: &&Addressee| match addressee {
             Addressee::Known(_, index) => Function::from_index(usize::from(*index))
-                .is_some_and(|function| self.stretch.shed.contains(function)),
+                .is_some_and(|function| self.interval.shed.contains(function)),
             Addressee::Early(..) => false,
         };
         let addressees = self.windows.iter().flat_map(|(window, _)| window.messages.keys());
@@ -242,7 +242,7 @@ impl<'a> Evidence<'a> {
             .collect()
     }
 
-    fn extrapolate(&self, amount_in: impl Fn(&Window) -> Option<&Amount>) -> Unseen {
+    fn extrapolate(&self, amount_in: impl Fn(&ProbeWindow) -> Option<&Amount>) -> Unseen {
         let share = 1.0 / self.windows.len() as f64;
         let each = self.windows.iter().map(|(window, scale)| {
             let amount = amount_in(window).copied().unwrap_or_default();

@@ -14,7 +14,7 @@ fn send() -> Function {
 
 /// A loop that works and then calls.
 #[derive(Clone, Copy, Debug)]
-struct Program {
+struct LoopProgram {
     work_ns: u64,
     call_ns: u64,
 }
@@ -30,8 +30,8 @@ struct Noise {
 
 const QUIET: Noise = Noise { slowdown: 1.0, stalls_ns: Vec::new() };
 
-impl Program {
-    fn window(self, noise: &Noise) -> Window {
+impl LoopProgram {
+    fn window(self, noise: &Noise) -> ProbeWindow {
         let hit = (HIT_NS as f64 * noise.slowdown) as u64;
         let mut gaps = vec![[0; 2]; BUCKETS];
         let stalls = noise.stalls_ns.iter().copied().chain(std::iter::repeat(0));
@@ -40,13 +40,13 @@ impl Program {
             (*count, *sum) = (*count + 1, *sum + gap);
         }
         let calls = Amount { calls: CALLS as f64, bytes: 8.0 * CALLS as f64 };
-        Window {
+        ProbeWindow {
             elapsed_ns: gaps.iter().map(|[_, sum]| sum).sum::<u64>() + CALLS * (self.call_ns + hit),
             calls: [(send(), calls)].into(),
             gaps,
             gap_cost_ns: CALLS * HIT_NS,
             hit_ns: HIT_NS,
-            ..Window::default()
+            ..ProbeWindow::default()
         }
     }
 
@@ -55,8 +55,8 @@ impl Program {
     }
 
     /// One second without probes.
-    fn stretch(self) -> Stretch {
-        Stretch {
+    fn interval(self) -> ShedInterval {
+        ShedInterval {
             shed: [send()].into_iter().collect(),
             elapsed_ns: SECOND,
             useful_ns: self.calls_a_second() * self.work_ns,
@@ -66,27 +66,27 @@ impl Program {
 }
 
 /// The count of a run in which a stretch follows each window, and whether it is a lower bound.
-fn count(mut windows: Vec<Window>, stretch: &Stretch) -> (f64, bool) {
+fn count(mut windows: Vec<ProbeWindow>, interval: &ShedInterval) -> (f64, bool) {
     windows[0].is_opening = true;
-    let (mut unseen, mut witnesses) = (Unseen::default(), 0);
+    let (mut unseen, mut measured_windows) = (Unseen::default(), 0);
     for (nth, before) in windows.iter().enumerate() {
-        let evidence = Evidence::new(Some(before), stretch, windows.get(nth + 1));
+        let evidence = WindowEvidence::new(Some(before), interval, windows.get(nth + 1));
         unseen = unseen + evidence.calls(send());
-        witnesses += evidence.new_witnesses;
+        measured_windows += evidence.newly_measured;
     }
-    let at_least = !(Evidence::suffices(witnesses, send()) && unseen.is_narrow(0));
+    let at_least = !(WindowEvidence::suffices(measured_windows, send()) && unseen.is_narrow(0));
     (unseen.amount(at_least).calls, at_least)
 }
 
 /// The same as a ratio to the truth, for a program that never changes.
-fn ratio(program: Program, noises: &[Noise]) -> (f64, bool) {
+fn ratio(program: LoopProgram, noises: &[Noise]) -> (f64, bool) {
     let windows = noises.iter().map(|noise| program.window(noise)).collect();
-    let (count, at_least) = count(windows, &program.stretch());
+    let (count, at_least) = count(windows, &program.interval());
     (count / (program.calls_a_second() * noises.len() as u64) as f64, at_least)
 }
 
-const STEADY: Program = Program { work_ns: 20_000, call_ns: 400 };
-const FRANTIC: Program = Program { work_ns: 330, call_ns: 230 };
+const STEADY: LoopProgram = LoopProgram { work_ns: 20_000, call_ns: 400 };
+const RAPID: LoopProgram = LoopProgram { work_ns: 330, call_ns: 230 };
 
 #[test]
 fn steady_work_gives_an_estimate() {
@@ -96,10 +96,10 @@ fn steady_work_gives_an_estimate() {
 
 #[test]
 fn time_lost_inside_calls_does_not_change_the_estimate() {
-    let waiting = Program { call_ns: 3000, ..STEADY }.window(&QUIET);
+    let waiting = LoopProgram { call_ns: 3000, ..STEADY }.window(&QUIET);
     let quick = STEADY.window(&QUIET);
-    let stretch = STEADY.stretch();
-    assert_eq!(count(vec![waiting; 4], &stretch), count(vec![quick; 4], &stretch));
+    let interval = STEADY.interval();
+    assert_eq!(count(vec![waiting; 4], &interval), count(vec![quick; 4], &interval));
 }
 
 #[test]
@@ -110,36 +110,38 @@ fn one_window_is_not_evidence() {
 #[test]
 fn slow_hits_do_not_pass_for_work() {
     let slow = Noise { slowdown: 5.0, ..QUIET };
-    let (ratio, at_least) = ratio(FRANTIC, &[slow.clone(), slow]);
+    let (ratio, at_least) = ratio(RAPID, &[slow.clone(), slow]);
     assert!(at_least && ratio <= 1.0, "{ratio}");
 }
 
 #[test]
 fn several_stalls_do_not_pass_for_work() {
     let stalled = Noise { stalls_ns: vec![3_000_000; 4], ..QUIET };
-    let (ratio, at_least) = ratio(FRANTIC, &[stalled.clone(), stalled]);
+    let (ratio, at_least) = ratio(RAPID, &[stalled.clone(), stalled]);
     assert!(at_least && ratio <= 1.0, "{ratio}");
 }
 
 #[test]
 fn a_burst_that_ends_is_not_carried_through_the_computing_after_it() {
-    let computing = Stretch { useful_ns: SECOND, inside_ns: [].into(), ..FRANTIC.stretch() };
-    assert_eq!(count(vec![FRANTIC.window(&QUIET)], &computing), (0.0, true));
+    let computing = ShedInterval { useful_ns: SECOND, inside_ns: [].into(), ..RAPID.interval() };
+    assert_eq!(count(vec![RAPID.window(&QUIET)], &computing), (0.0, true));
 }
 
 #[test]
 fn a_burst_that_ends_is_not_carried_through_a_long_wait() {
     let waiting =
-        Stretch { useful_ns: 0, inside_ns: [(send(), SECOND)].into(), ..FRANTIC.stretch() };
-    let silent = Window { elapsed_ns: SECOND, ..Window::default() };
-    assert_eq!(count(vec![FRANTIC.window(&QUIET), silent], &waiting), (0.0, true));
+        ShedInterval { useful_ns: 0, inside_ns: [(send(), SECOND)].into(), ..RAPID.interval() };
+    let silent = ProbeWindow { elapsed_ns: SECOND, ..ProbeWindow::default() };
+    assert_eq!(count(vec![RAPID.window(&QUIET), silent], &waiting), (0.0, true));
 }
 
 #[test]
 fn time_in_a_function_that_no_window_saw_leaves_its_count_open() {
     let (window, wait) = (STEADY.window(&QUIET), Function::from_stem("Wait").unwrap());
-    let stretch = Stretch { inside_ns: [(wait, SECOND / 100)].into(), ..STEADY.stretch() };
-    assert!(!Evidence::new(Some(&window), &stretch, Some(&window)).calls(wait).is_narrow(1000));
+    let interval = ShedInterval { inside_ns: [(wait, SECOND / 100)].into(), ..STEADY.interval() };
+    assert!(
+        !WindowEvidence::new(Some(&window), &interval, Some(&window)).calls(wait).is_narrow(1000)
+    );
 }
 
 #[test]
@@ -149,8 +151,8 @@ fn only_the_messages_of_shed_functions_are_scaled() {
     };
     let quarter = Amount { calls: 100.0, bytes: 800.0 };
     let messages = [(to("Send"), quarter), (to("Isend"), quarter)].into();
-    let (window, stretch) = (Window { messages, ..STEADY.window(&QUIET) }, STEADY.stretch());
-    let evidence = Evidence::new(Some(&window), &stretch, Some(&window));
+    let (window, interval) = (ProbeWindow { messages, ..STEADY.window(&QUIET) }, STEADY.interval());
+    let evidence = WindowEvidence::new(Some(&window), &interval, Some(&window));
     let scaled: Vec<_> = evidence.messages().iter().map(|(&to, it)| (to, it.likely)).collect();
     assert_eq!(scaled, [(to("Send"), evidence.calls(send()).likely * 0.25)]);
 }
@@ -168,7 +170,7 @@ proptest! {
             slowdown,
             stalls_ns: stalls.iter().map(|bits| bits.exp2() as u64).collect(),
         }).collect();
-        let (ratio, at_least) = ratio(Program { work_ns, call_ns }, &noises);
+        let (ratio, at_least) = ratio(LoopProgram { work_ns, call_ns }, &noises);
         let allowed = if at_least { 0.0..=1.0 } else { 1.0 / TOLERANCE..=TOLERANCE };
         prop_assert!(allowed.contains(&ratio), "{ratio} times the truth; at_least is {at_least}");
     }

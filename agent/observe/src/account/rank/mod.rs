@@ -10,8 +10,10 @@ use lockstep_model::{Phase, Route};
 use procfs::process::Process;
 
 use self::report::Histograms;
-use crate::account::detail::{Gathered, Inspected, Inspection, Phases, Placement, Share, Tracer};
-use crate::account::thread::{Coverage, Entry, Place, Reading, ThreadAccount, union};
+use crate::account::detail::{
+    Gathered, Inspected, Inspection, PhaseSteps, Placement, TimeClass, Tracer,
+};
+use crate::account::thread::{CallReading, Coverage, Entry, StackPlace, ThreadAccount, union};
 use crate::counters::clock::{Moment, RankClock, Source};
 use crate::sample::sampler::Sampler;
 
@@ -77,7 +79,7 @@ pub(crate) struct Rank {
     advanced: Moment,
     any_inside_ns: u64,
     mpi_ns: u64,
-    pub phases: Phases,
+    pub phases: PhaseSteps,
     pub inspection: Inspection,
     pub tracer: Option<Tracer>,
     /// Set once it has started.
@@ -100,7 +102,7 @@ impl Rank {
             advanced: Moment::default(),
             any_inside_ns: 0,
             mpi_ns: 0,
-            phases: Phases::default(),
+            phases: PhaseSteps::default(),
             inspection: Inspection::default(),
             tracer: None,
             placement: None,
@@ -148,7 +150,7 @@ impl Rank {
             let readings = self
                 .functions
                 .iter()
-                .filter_map(|f| Some((f, Reading::of(&thread.block.tallies[f.index()], now)?)));
+                .filter_map(|f| Some((f, CallReading::of(&thread.block.tallies[f.index()], now)?)));
             times.push(self.accounts.entry(thread.index).or_default().advance(
                 elapsed,
                 readings,
@@ -181,11 +183,11 @@ impl Rank {
         let (mut times, mut untimed) = ([0.0; 4], 0_u64);
         let live = self.accounts.values().flat_map(|account| &account.entries);
         for (function, entry) in live.chain(&self.ended.entries) {
-            times[Share::of(function.kind()) as usize] += entry.time_ns as f64;
+            times[TimeClass::of(function.kind()) as usize] += entry.time_ns as f64;
             untimed = untimed.saturating_add(entry.seen.untimed);
         }
         let Moment { now, frozen_ns, .. } = self.advanced;
-        times[Share::Frozen as usize] = frozen_ns as f64;
+        times[TimeClass::Frozen as usize] = frozen_ns as f64;
         self.phases.extend(self.running_ns().saturating_add(frozen_ns), self.mpi_ns, times);
         if let Some(tracer) = &mut self.tracer {
             let unprobed = self.coverage.shed | self.coverage.unprobed;
@@ -262,8 +264,10 @@ impl Rank {
         let (function, lasted_ns) = match probed {
             Some(function) => (function, self.advanced.now.saturating_sub(since)),
             None => match self.sampler.as_ref()?.last_place(thread.probed?.0)? {
-                Place::Call(function) if self.coverage.sampled.contains(function) => (function, 0),
-                Place::Library => return Some(Phase::Communicating),
+                StackPlace::Call(function) if self.coverage.sampled.contains(function) => {
+                    (function, 0)
+                }
+                StackPlace::Library => return Some(Phase::Communicating),
                 _ => return None,
             },
         };

@@ -8,10 +8,10 @@ use lockstep_model::{Accuracy, Bucket, CallTotals, KindHistograms, Phase, RankTo
 use lockstep_sys::clock;
 
 use super::Rank;
-use crate::account::detail::Unnamed;
+use crate::account::detail::UnnamedSites;
 use crate::account::thread::Entry;
 use crate::counters::clock::Source;
-use crate::discover::identity::Identity;
+use crate::discover::identity::ProcessIdentity;
 
 /// Durations and sizes, by kind.
 #[derive(Clone, Default)]
@@ -92,7 +92,11 @@ impl Rank {
     }
 
     /// The last totals, with the detail that is too costly for every snapshot.
-    pub fn final_totals(&mut self, identity: &Identity, unnamed: &mut Unnamed) -> RankTotals {
+    pub fn final_totals(
+        &mut self,
+        identity: &ProcessIdentity,
+        unnamed: &mut UnnamedSites,
+    ) -> RankTotals {
         let (totals, calls) = (self.totals(true), self.calls(&self.entries(), true));
         let mut gathered = self.ended.gathered.clone();
         self.clock.source().each_thread(|thread| {

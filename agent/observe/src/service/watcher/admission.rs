@@ -17,11 +17,13 @@ use crate::account::detail::Tracer;
 use crate::account::rank::Rank;
 use crate::counters::clock::Source;
 use crate::counters::memory::Shared;
-use crate::discover::mmap_events::Sighting;
-use crate::discover::scan::{Found, Refusal, Request, Subject, Survey, survey};
+use crate::discover::mmap_events::MmapEvent;
+use crate::discover::scan::{
+    MappedMpi, OwnedProcess, ProcessScan, ScanRequest, Unobservable, scan_process,
+};
 use crate::service::probe_control::Probing;
 use crate::service::process::Process;
-use crate::service::quota::Quota;
+use crate::service::quota::UserQuota;
 use crate::service::workers;
 
 /// How many processes are surveyed at once, not counting those that are slow.
@@ -39,16 +41,19 @@ const DEFAULT_CAPACITY: usize = 4096;
 #[derive(Clone)]
 pub(super) struct Surveyors {
     turns: Arc<Semaphore>,
-    inquiries: Quota,
+    inquiries: UserQuota,
 }
 
 impl Surveyors {
     pub fn new() -> Self {
-        Self { turns: Arc::new(Semaphore::new(MAX_SURVEYS)), inquiries: Quota::new(MAX_INQUIRIES) }
+        Self {
+            turns: Arc::new(Semaphore::new(MAX_SURVEYS)),
+            inquiries: UserQuota::new(MAX_INQUIRIES),
+        }
     }
 
     /// A slow survey gives up its turn, or a dead file server would hold up other users' ranks.
-    async fn run(&self, work: impl FnOnce() -> Survey + Send + 'static) -> Survey {
+    async fn run(&self, work: impl FnOnce() -> ProcessScan + Send + 'static) -> ProcessScan {
         let turn = self.turns.acquire().await;
         let mut work = pin!(workers::race(work));
         let quick = timeout(workers::LONGEST_URGENCY, &mut work).await;
@@ -67,38 +72,38 @@ impl Watcher {
         processes.for_each(|process| {
             self.request_survey(
                 process.pid.cast_unsigned(),
-                Request { is_whole: true, ..Request::default() },
+                ScanRequest { is_whole: true, ..ScanRequest::default() },
             )
         });
     }
 
-    pub(super) fn on_sightings(&mut self, sightings: Vec<Sighting>) {
-        let mut due: HashMap<u32, Request> = HashMap::new();
-        for sighting in sightings {
+    pub(super) fn on_mmap_events(&mut self, events: Vec<MmapEvent>) {
+        let mut due: HashMap<u32, ScanRequest> = HashMap::new();
+        for event in events {
             let is_known =
                 |pid| self.processes.contains_key(&pid) || self.surveys.contains_key(&pid);
-            match sighting {
-                Sighting::Forked { parent, child } if self.strangers.contains(&parent) => {
+            match event {
+                MmapEvent::Forked { parent, child } if self.foreign.contains(&parent) => {
                     self.add_strangers([child]);
                 }
-                Sighting::Exited { pid } => _ = self.strangers.remove(&pid),
-                Sighting::Mapped { pid, .. } if self.strangers.contains(&pid) => {}
-                Sighting::Mapped { pid, addresses, file } if !self.unrelated.contains(&file) => {
+                MmapEvent::Exited { pid } => _ = self.foreign.remove(&pid),
+                MmapEvent::Mapped { pid, .. } if self.foreign.contains(&pid) => {}
+                MmapEvent::Mapped { pid, addresses, file } if !self.unrelated.contains(&file) => {
                     due.entry(pid).or_default().mappings.push((addresses, file));
                 }
-                Sighting::Executed { pid } if is_known(pid) => {
+                MmapEvent::Executed { pid } if is_known(pid) => {
                     due.entry(pid).or_default().is_whole = true;
                 }
-                Sighting::Forked { parent, child } => {
-                    self.strangers.remove(&child);
+                MmapEvent::Forked { parent, child } => {
+                    self.foreign.remove(&child);
                     // A child can become a rank only if its parent has not initialised MPI.
                     if self.is_candidate(parent) {
                         due.entry(child).or_default().is_whole = true;
                     }
                 }
-                Sighting::Lost(count) => {
+                MmapEvent::Lost(count) => {
                     self.lost_mappings += count;
-                    self.strangers.clear();
+                    self.foreign.clear();
                     self.scan();
                 }
                 _ => {}
@@ -108,20 +113,20 @@ impl Watcher {
     }
 
     fn add_strangers(&mut self, pids: impl IntoIterator<Item = u32>) {
-        if self.strangers.len() >= MAX_STRANGERS {
-            self.strangers.clear();
+        if self.foreign.len() >= MAX_STRANGERS {
+            self.foreign.clear();
         }
-        self.strangers.extend(pids);
+        self.foreign.extend(pids);
     }
 
     fn is_candidate(&self, pid: u32) -> bool {
         match self.processes.get(&pid) {
-            Some(process) => matches!(process.stage(), crate::Stage::Candidate),
+            Some(process) => matches!(process.stage(), crate::RankStage::Candidate),
             None => self.surveys.contains_key(&pid),
         }
     }
 
-    fn request_survey(&mut self, pid: u32, mut request: Request) {
+    fn request_survey(&mut self, pid: u32, mut request: ScanRequest) {
         match self.surveys.entry(pid) {
             _ if self.probes.is_none() => return,
             Entry::Occupied(mut running) => {
@@ -139,14 +144,14 @@ impl Watcher {
         let outbox = self.outbox.clone();
         tokio::spawn(async move {
             let owner = Arc::clone(&ownership);
-            let work = move || survey(pid, &request, &catalog, &owner);
+            let work = move || scan_process(pid, &request, &catalog, &owner);
             let mut work = pin!(async { surveyors.run(readers.admit(uid, work).await).await });
             let report_stall = async {
                 tokio::time::sleep(SURVEY_DEADLINE).await;
-                let identify = move || Subject::of(pid, &ownership);
+                let identify = move || OwnedProcess::of(pid, &ownership);
                 let identify = surveyors.inquiries.admit(uid, identify).await;
-                if let Ok(Some(subject)) = spawn_blocking(identify).await {
-                    drop(outbox.send(Message::Stalled(pid, subject)).await);
+                if let Ok(Some(owned)) = spawn_blocking(identify).await {
+                    drop(outbox.send(Message::Stalled(pid, owned)).await);
                 }
             };
             let survey = tokio::select! {
@@ -157,16 +162,16 @@ impl Watcher {
         });
     }
 
-    pub(super) fn on_stalled(&mut self, pid: u32, subject: Subject) {
-        if subject.identity.rank.is_some() && !self.processes.contains_key(&pid) {
+    pub(super) fn on_stalled(&mut self, pid: u32, owned: OwnedProcess) {
+        if owned.identity.rank.is_some() && !self.processes.contains_key(&pid) {
             let reason =
                 format!("its files could not be read within {} s", SURVEY_DEADLINE.as_secs());
-            self.admit(pid, subject, |_| Err(Refusal::new("stalled", reason)));
+            self.admit(pid, owned, |_| Err(Unobservable::new("stalled", reason)));
         }
     }
 
-    pub(super) fn on_surveyed(&mut self, pid: u32, survey: Survey) {
-        self.add_strangers(survey.strangers);
+    pub(super) fn on_surveyed(&mut self, pid: u32, survey: ProcessScan) {
+        self.add_strangers(survey.foreign);
         survey.unrelated.into_iter().for_each(|file| self.unrelated.insert(file));
         if let Some(mut request) = self.surveys.remove(&pid).flatten() {
             request.mappings.retain(|(_, file)| !self.unrelated.contains(file));
@@ -174,7 +179,7 @@ impl Watcher {
                 self.request_survey(pid, request);
             }
         }
-        let Some((subject, verdict)) = survey.result else { return };
+        let Some((owned, verdict)) = survey.result else { return };
         let known = self.processes.get_mut(&pid);
         let is_probed = known.as_ref().is_some_and(|process| process.probing.is_some());
         match (verdict, known) {
@@ -189,38 +194,38 @@ impl Watcher {
             }
             (Err(_), Some(process)) if !process.is_refused_as("stalled") => {}
             (Ok(_), Some(process)) if !is_probed && !process.may_be_retried() => {}
-            (verdict, _) => self.admit(pid, subject, |watcher| watcher.probe(pid, verdict?)),
+            (verdict, _) => self.admit(pid, owned, |watcher| watcher.probe(pid, verdict?)),
         }
     }
 
-    fn probe(&self, pid: u32, found: Found) -> Result<(Rank, Option<Probing>), Refusal> {
+    fn probe(&self, pid: u32, found: MappedMpi) -> Result<(Rank, Option<Probing>), Unobservable> {
         let probes = self
             .probes
             .as_ref()
-            .ok_or_else(|| Refusal::new("attach_failed", "eBPF is not in use"))?;
+            .ok_or_else(|| Unobservable::new("attach_failed", "eBPF is not in use"))?;
         let (probing, rank) = Probing::start(pid, found, probes, self.budget)
-            .map_err(|error| Refusal::new("limit", error))?;
+            .map_err(|error| Unobservable::new("limit", error))?;
         Ok((rank, Some(probing)))
     }
 
     pub(super) fn on_connected(
         &mut self,
         pid: u32,
-        subject: Subject,
-        segment: Result<Shared<Segment>, Refusal>,
+        owned: OwnedProcess,
+        segment: Result<Shared<Segment>, Unobservable>,
     ) {
-        let segment = if subject.opts_out { Err(Refusal::opted_out()) } else { segment };
-        self.admit(pid, subject, |_| Ok((Rank::new(pid, Source::Shim(segment?)), None)));
+        let segment = if owned.opts_out { Err(Unobservable::opted_out()) } else { segment };
+        self.admit(pid, owned, |_| Ok((Rank::new(pid, Source::Shim(segment?)), None)));
     }
 
     /// Starts to follow a process, in place of whatever it was before an `exec`.
     fn admit(
         &mut self,
         pid: u32,
-        subject: Subject,
-        observe: impl FnOnce(&Self) -> Result<(Rank, Option<Probing>), Refusal>,
+        owned: OwnedProcess,
+        observe: impl FnOnce(&Self) -> Result<(Rank, Option<Probing>), Unobservable>,
     ) {
-        if self.ownership.is_over(subject.origin) {
+        if self.ownership.is_over(owned.origin) {
             return;
         }
         if let Some(earlier) = self.processes.get_mut(&pid).filter(|process| process.rank.is_err())
@@ -230,7 +235,7 @@ impl Watcher {
         self.remove(pid);
         let capacity =
             self.probes.as_ref().map_or(DEFAULT_CAPACITY, |probes| probes.capacity as usize);
-        let uid = subject.identity.uid;
+        let uid = owned.identity.uid;
         let held = self.processes.values().filter(|process| process.identity.uid == uid).count();
         // Past the limit a process is still listed, up to as many again.
         let Some(claim) = self.ownership.claim(pid).filter(|_| held < 2 * capacity) else { return };
@@ -242,7 +247,7 @@ impl Watcher {
         let observed = if held < limit {
             observe(self)
         } else {
-            Err(Refusal::new(
+            Err(Unobservable::new(
                 "limit",
                 format!("its user already has {limit} observed processes here"),
             ))
@@ -250,13 +255,13 @@ impl Watcher {
         let (mut rank, probing) = observed
             .map_or_else(|refusal| (Err(refusal), None), |(rank, probing)| (Ok(rank), probing));
         if let (Ok(rank), true) = (&mut rank, self.traces) {
-            rank.tracer = Some(Tracer::start(&rank.clock, subject.identity.world_size));
+            rank.tracer = Some(Tracer::start(&rank.clock, owned.identity.world_size));
         }
         let process = Process {
             serial: self.serial,
             pid,
-            job: self.jobs.join(subject.origin, &subject.identity),
-            identity: subject.identity,
+            job: self.jobs.join(owned.origin, &owned.identity),
+            identity: owned.identity,
             rank,
             probing,
             announced: None,

@@ -15,8 +15,8 @@ use tokio::task::{AbortHandle, spawn_blocking};
 use super::{Message, ProcessId};
 use crate::discover::mmap_events;
 use crate::discover::ownership::Ownership;
-use crate::discover::scan::Subject;
-use crate::service::quota::Quota;
+use crate::discover::scan::OwnedProcess;
+use crate::service::quota::UserQuota;
 use crate::service::readable::readable;
 use crate::shim::{ShimConnection, ShimListener, map_segment};
 
@@ -43,10 +43,12 @@ impl Inputs {
             }));
         }
         for ring in self.mappings {
-            let sightings = |ring: &mut PerfRing| {
-                Some(mmap_events::drain(ring)).filter(|all| !all.is_empty()).map(Message::Sightings)
+            let events = |ring: &mut PerfRing| {
+                Some(mmap_events::drain(ring))
+                    .filter(|all| !all.is_empty())
+                    .map(Message::MmapEvents)
             };
-            tokio::spawn(forward(readable(ring)?, outbox.clone(), sightings));
+            tokio::spawn(forward(readable(ring)?, outbox.clone(), events));
         }
         tokio::spawn(accept(readable(self.listener)?, Arc::clone(ownership), outbox.clone()));
         Ok(())
@@ -71,7 +73,7 @@ async fn accept(
     ownership: Arc<Ownership>,
     outbox: Sender<Message>,
 ) {
-    let (connections, greeters) = (Quota::new(MAX_CONNECTIONS), Quota::new(MAX_GREETERS));
+    let (connections, greeters) = (UserQuota::new(MAX_CONNECTIONS), UserQuota::new(MAX_GREETERS));
     loop {
         let accepted = listener.async_io(Interest::READABLE, ShimListener::accept).await;
         let Ok(connection) = accepted.and_then(readable) else {
@@ -101,15 +103,15 @@ async fn receive(connection: &AsyncFd<ShimConnection>) -> io::Result<Option<Owne
 async fn greet(
     connection: &AsyncFd<ShimConnection>,
     ownership: Arc<Ownership>,
-    greeters: &Quota,
+    greeters: &UserQuota,
 ) -> Option<Message> {
     let memory =
         tokio::time::timeout(GREETING_DEADLINE, receive(connection)).await.ok()?.ok()??;
     let (pid, uid) = (connection.get_ref().pid, connection.get_ref().uid);
     let admit = move || {
         // A child can keep the connection until another user's process has the id that made it.
-        let subject = Subject::of(pid, &ownership).filter(|it| it.identity.uid == uid)?;
-        Some(Message::Connected(pid, subject, map_segment(memory)))
+        let owned = OwnedProcess::of(pid, &ownership).filter(|it| it.identity.uid == uid)?;
+        Some(Message::Connected(pid, owned, map_segment(memory)))
     };
     spawn_blocking(greeters.admit(uid, admit).await).await.ok()?
 }

@@ -24,22 +24,24 @@ use self::admission::Surveyors;
 pub(crate) use self::inputs::Inputs;
 use self::naming::Naming;
 use self::stalls::Stalls;
-use crate::account::detail::{Inspected, Named};
-use crate::account::jobs::{JobKey, Jobs};
+use crate::account::detail::{Inspected, SiteNames};
+use crate::account::jobs::{JobAccounts, JobKey};
 use crate::account::rank::Rank;
 use crate::binary::FileCache;
 use crate::counters::memory::Shared;
-use crate::discover::mmap_events::{Sighting, Unrelated};
+use crate::discover::mmap_events::{MmapEvent, UnrelatedFiles};
 use crate::discover::ownership::Ownership;
-use crate::discover::scan::{Refusal, Request, Subject, Survey};
+use crate::discover::scan::{OwnedProcess, ProcessScan, ScanRequest, Unobservable};
 use crate::inspect::Roster;
-use crate::probe::{Link, Probes};
+use crate::probe::{BpfPrograms, ProbeLink};
 use crate::sample::sampler::Sampler;
-use crate::sample::unwinder::Tables;
-use crate::service::api::{Budget, Config, JobView, Notice, Scope, Snapshot, Stage};
+use crate::sample::unwinder::UnwindTables;
+use crate::service::api::{
+    Budget, JobView, ObserverConfig, ObserverSnapshot, RankStage, Scope, StageChange,
+};
 use crate::service::probe_control::Relinked;
 use crate::service::process::Process;
-use crate::service::quota::Quota;
+use crate::service::quota::UserQuota;
 use crate::service::workers;
 
 /// The most workers that read one user's files and memory. Each can be stuck there for good.
@@ -49,7 +51,7 @@ const MAX_READERS: usize = 16;
 type ProcessId = (u32, u64);
 
 pub(crate) enum Message {
-    Snapshot(reply::SyncSender<Snapshot>),
+    Snapshot(reply::SyncSender<ObserverSnapshot>),
     Live(reply::SyncSender<Vec<JobView>>),
     RecentlyEnded(reply::SyncSender<Vec<JobView>>),
     Track(String, Option<JobId>),
@@ -58,39 +60,39 @@ pub(crate) enum Message {
     Roster(String, reply::SyncSender<Option<Roster>>),
     Looked(JobKey, Look),
     ProbeEvents,
-    Sightings(Vec<Sighting>),
-    Surveyed(u32, Box<Survey>),
-    Stalled(u32, Subject),
-    Connected(u32, Subject, Result<Shared<Segment>, Refusal>),
+    MmapEvents(Vec<MmapEvent>),
+    Surveyed(u32, Box<ProcessScan>),
+    Stalled(u32, OwnedProcess),
+    Connected(u32, OwnedProcess, Result<Shared<Segment>, Unobservable>),
     /// The PMPI library says that its rank has started or finished.
     Changed(u32),
     Relinked(ProcessId, Relinked),
     Sampling(ProcessId, io::Result<Sampler>),
     Inspected(ProcessId, Inspected),
     Exited(ProcessId),
-    Named(JobKey, Named),
+    SiteNames(JobKey, SiteNames),
 }
 
 pub(crate) struct Watcher {
     budget: Budget,
     serves_node: bool,
     traces: bool,
-    probes: Option<Probes>,
+    probes: Option<BpfPrograms>,
     ownership: Arc<Ownership>,
     catalog: Arc<FileCache>,
-    tables: Arc<Tables>,
-    notify: Box<dyn Fn(Notice) + Send>,
+    tables: Arc<UnwindTables>,
+    notify: Box<dyn Fn(StageChange) + Send>,
     outbox: mpsc::Sender<Message>,
-    unrelated: Unrelated,
+    unrelated: UnrelatedFiles,
     /// Processes outside the tree that we observe, so that a busy machine costs us no surveys.
-    strangers: HashSet<u32>,
+    foreign: HashSet<u32>,
     /// Processes under survey, with the request for another if one has come meanwhile.
-    surveys: HashMap<u32, Option<Request>>,
+    surveys: HashMap<u32, Option<ScanRequest>>,
     surveyors: Surveyors,
-    readers: Quota,
+    readers: UserQuota,
     processes: BTreeMap<u32, Process>,
     serial: u64,
-    jobs: Jobs,
+    jobs: JobAccounts,
     naming: BTreeMap<JobKey, Naming>,
     stalls: Stalls,
     lost_mappings: u64,
@@ -101,10 +103,10 @@ pub(crate) struct Watcher {
 
 impl Watcher {
     pub fn new(
-        config: Config,
-        probes: Option<Probes>,
+        config: ObserverConfig,
+        probes: Option<BpfPrograms>,
         ownership: Arc<Ownership>,
-        notify: Box<dyn Fn(Notice) + Send>,
+        notify: Box<dyn Fn(StageChange) + Send>,
         outbox: mpsc::Sender<Message>,
     ) -> Self {
         Self {
@@ -117,14 +119,14 @@ impl Watcher {
             tables: Arc::default(),
             notify,
             outbox,
-            unrelated: Unrelated::default(),
-            strangers: HashSet::new(),
+            unrelated: UnrelatedFiles::default(),
+            foreign: HashSet::new(),
             surveys: HashMap::new(),
             surveyors: Surveyors::new(),
-            readers: Quota::new(MAX_READERS),
+            readers: UserQuota::new(MAX_READERS),
             processes: BTreeMap::new(),
             serial: 0,
-            jobs: Jobs::new(config.host),
+            jobs: JobAccounts::new(config.host),
             naming: BTreeMap::new(),
             stalls: Stalls::default(),
             lost_mappings: 0,
@@ -174,10 +176,10 @@ impl Watcher {
             Message::Roster(id, reply) => drop(reply.send(self.roster(&id))),
             Message::Looked(job, look) => self.on_looked(job, &look),
             Message::ProbeEvents => self.take_probe_events(),
-            Message::Sightings(sightings) => self.on_sightings(sightings),
+            Message::MmapEvents(events) => self.on_mmap_events(events),
             Message::Surveyed(pid, survey) => self.on_surveyed(pid, *survey),
-            Message::Stalled(pid, subject) => self.on_stalled(pid, subject),
-            Message::Connected(pid, subject, segment) => self.on_connected(pid, subject, segment),
+            Message::Stalled(pid, owned) => self.on_stalled(pid, owned),
+            Message::Connected(pid, owned, segment) => self.on_connected(pid, owned, segment),
             Message::Changed(pid) => self.update(pid, |_| {}),
             Message::Relinked(id, relinked) => self.on_relinked(id, relinked),
             Message::Sampling(id, _) | Message::Inspected(id, _) | Message::Exited(id)
@@ -187,15 +189,14 @@ impl Watcher {
                     rank.inspection.on_inspected(inspected);
                 }
             }),
-            Message::Named(job, named) => self.on_named(job, &named),
+            Message::SiteNames(job, named) => self.on_named(job, &named),
             Message::Sampling((pid, _), Ok(sampler)) => self.update(pid, |process| {
                 if let Some((probing, rank)) = process.probed() {
                     probing.on_sampler(rank, sampler);
                 }
             }),
-            Message::Sampling((pid, _), Err(error)) => {
-                self.refuse(pid, Refusal::new("no_sampler", format!("cannot sample it: {error}")))
-            }
+            Message::Sampling((pid, _), Err(error)) => self
+                .refuse(pid, Unobservable::new("no_sampler", format!("cannot sample it: {error}"))),
             Message::Exited((pid, _)) => self.remove(pid),
         }
     }
@@ -207,7 +208,7 @@ impl Watcher {
     fn take_probe_events(&mut self) {
         // A rank is read once for all its ended threads, or a backlog of them would feed itself.
         let mut read = HashSet::new();
-        for (happening, event) in self.probes.as_mut().map(Probes::take_events).unwrap_or_default()
+        for (kind, event) in self.probes.as_mut().map(BpfPrograms::take_events).unwrap_or_default()
         {
             let owns_slot = |process: &&Process| {
                 process.probing.as_ref().is_some_and(|p| p.slot_index() == event.rank)
@@ -216,7 +217,7 @@ impl Watcher {
             else {
                 continue;
             };
-            self.update(pid, |process| match (happening, process.probed()) {
+            self.update(pid, |process| match (kind, process.probed()) {
                 (EventKind::Overspent, Some((probing, rank))) => probing.on_overspent(rank),
                 (EventKind::ThreadEnded, Some((_, rank))) => {
                     if read.insert(pid) {
@@ -236,7 +237,7 @@ impl Watcher {
             Some(error) if error.raw_os_error() == Some(libc::ESRCH) => self.remove(id.0),
             Some(error) => self.refuse(
                 id.0,
-                Refusal::new("attach_failed", format!("cannot attach probes: {error}")),
+                Unobservable::new("attach_failed", format!("cannot attach probes: {error}")),
             ),
             None => self.update(id.0, |process| {
                 if let Some((probing, rank)) = process.probed() {
@@ -280,14 +281,14 @@ impl Watcher {
         let kind = std::mem::discriminant(&stage);
         if process.announced.replace(kind) != Some(kind) {
             if let Some(job) = self.jobs.launched(process.job) {
-                (self.notify)(Notice { job, pid, stage });
+                (self.notify)(StageChange { job, pid, stage });
             }
             self.charge_jobs();
         }
     }
 
     /// Gives up on a process. Its figures so far go too, since they would pass for the whole.
-    fn refuse(&mut self, pid: u32, refusal: Refusal) {
+    fn refuse(&mut self, pid: u32, refusal: Unobservable) {
         self.update(pid, |process| {
             close(
                 process.probing.take().map(|mut probing| probing.take_links()).unwrap_or_default(),
@@ -306,7 +307,7 @@ impl Watcher {
         self.name_sites(process.job, process.identity.uid);
         close(process.probing.as_mut().map(|probing| probing.take_links()).unwrap_or_default());
         if let Some(job) = self.jobs.launched(process.job) {
-            (self.notify)(Notice { job, pid, stage: Stage::Gone });
+            (self.notify)(StageChange { job, pid, stage: RankStage::Gone });
         }
     }
 
@@ -326,7 +327,7 @@ impl Watcher {
     fn track(&mut self, id: &str, job: Option<JobId>) {
         let Some((key, job)) = self.jobs.track(id, job).zip(job) else { return };
         for process in self.processes.values().filter(|process| process.job == key) {
-            (self.notify)(Notice { job, pid: process.pid, stage: process.stage() });
+            (self.notify)(StageChange { job, pid: process.pid, stage: process.stage() });
         }
     }
 
@@ -344,7 +345,7 @@ impl Watcher {
         self.jobs.views(processes)
     }
 
-    fn snapshot(&mut self) -> Snapshot {
+    fn snapshot(&mut self) -> ObserverSnapshot {
         let live = self.live();
         let jobs = self.jobs.take_ended().chain(live).collect();
         let in_kernel = Loss::ALL.map(|(cause, name)| {
@@ -355,7 +356,7 @@ impl Watcher {
             ("samples", self.lost_samples),
             ("ended_records", self.jobs.forgotten),
         ];
-        Snapshot {
+        ObserverSnapshot {
             jobs,
             losses: in_kernel.into_iter().chain(here).collect(),
             links: self.probes.as_ref().map_or(0, |probes| probes.linker.open_links()),
@@ -375,7 +376,7 @@ impl Watcher {
     }
 }
 
-fn close(links: Vec<Link>) {
+fn close(links: Vec<ProbeLink>) {
     for link in links {
         spawn_blocking(move || drop(link));
     }

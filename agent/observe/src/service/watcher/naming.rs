@@ -7,7 +7,7 @@ use lockstep_model::{JobId, JobTotals};
 use lockstep_sys::clock;
 
 use super::{Message, Watcher};
-use crate::account::detail::{Named, Unnamed};
+use crate::account::detail::{SiteNames, UnnamedSites};
 use crate::account::jobs::JobKey;
 use crate::account::rank::Rank;
 use crate::service::workers;
@@ -18,7 +18,7 @@ const DEADLINE: Duration = Duration::from_secs(3);
 /// One job's sites that have no names yet.
 #[derive(Default)]
 pub(super) struct Naming {
-    pub unnamed: Unnamed,
+    pub unnamed: UnnamedSites,
     tasks: usize,
     /// Who has asked for the job's last totals.
     waiting: Option<SyncSender<JobTotals>>,
@@ -44,11 +44,11 @@ impl Watcher {
             let read = async { workers::idly(readers.admit(uid, || unnamed.read()).await).await };
             let named = tokio::time::timeout(DEADLINE, read).await;
             let named = named.ok().and_then(Result::ok).unwrap_or_default();
-            drop(outbox.send(Message::Named(job, named)).await);
+            drop(outbox.send(Message::SiteNames(job, named)).await);
         });
     }
 
-    pub(super) fn on_named(&mut self, job: JobKey, named: &Named) {
+    pub(super) fn on_named(&mut self, job: JobKey, named: &SiteNames) {
         self.jobs.release(job, clock::monotonic_ns(), |rank| named.apply(rank));
         self.naming.entry(job).and_modify(|naming| naming.tasks -= 1);
         self.end_naming(job);

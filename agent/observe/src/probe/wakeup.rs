@@ -7,12 +7,12 @@ use aya::maps::{MapData, RingBuf};
 use parking_lot::Mutex;
 
 /// Apart from the other events, so that it wakes the thread that parks ranks and no other.
-pub(crate) struct Bells {
+pub(crate) struct WakeupRing {
     ring: Mutex<RingBuf<MapData>>,
     fd: OwnedFd,
 }
 
-impl Bells {
+impl WakeupRing {
     pub(super) fn new(ring: RingBuf<MapData>) -> io::Result<Self> {
         Ok(Self { fd: ring.as_fd().try_clone_to_owned()?, ring: Mutex::new(ring) })
     }
