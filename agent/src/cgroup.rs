@@ -1,4 +1,4 @@
-//! Finding, making and removing cgroups.
+//! Finding, creating and removing cgroups.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -10,7 +10,7 @@ use lockstep_sys::os::cgroup_mounts;
 use procfs::process::MountInfo;
 use serde::{Deserialize, Serialize};
 
-/// Which of the kernel's two cgroup freezers.
+/// The cgroup version of a freezer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Version {
     V2,
@@ -33,7 +33,7 @@ impl Version {
         }
     }
 
-    /// What to write to it.
+    /// The value to write to the [control file](Self::control).
     pub(crate) const fn word(self, frozen: bool) -> &'static [u8] {
         match (self, frozen) {
             (Self::V2, true) => b"1",
@@ -43,7 +43,7 @@ impl Version {
         }
     }
 
-    /// The file that says when every task has stopped, and its line for that.
+    /// The file that shows when every task has stopped, and the line that shows it.
     pub(crate) const fn confirmation(self) -> (&'static str, &'static str) {
         match self {
             Self::V2 => ("cgroup.events", "frozen 1"),
@@ -52,7 +52,7 @@ impl Version {
     }
 }
 
-/// A tree of cgroups.
+/// A cgroup hierarchy.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Hierarchy {
     /// The v2 tree.
@@ -71,13 +71,13 @@ impl Hierarchy {
         }
     }
 
-    /// Where it is mounted.
+    /// The hierarchy's mount points.
     pub(crate) fn mount_points(self) -> Vec<PathBuf> {
         let mounts = cgroup_mounts().into_iter();
         mounts.filter(|mount| self.is_at(mount)).map(|mount| mount.mount_point).collect()
     }
 
-    /// The path of a process's cgroup within this tree.
+    /// The path of a process's cgroup within this hierarchy.
     fn path_of(self, process: u32) -> io::Result<PathBuf> {
         let text = fs::read_to_string(format!("/proc/{process}/cgroup"))?;
         self.path_in(&text).map(PathBuf::from).ok_or_else(|| self.missing())
@@ -106,20 +106,21 @@ impl Hierarchy {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Cgroup {
     dir: PathBuf,
-    /// As `/proc/PID/cgroup` shows it.
+    /// The path within the hierarchy, as `/proc/PID/cgroup` shows it.
     path: PathBuf,
 }
 
 impl Cgroup {
-    /// The one that this process is in.
+    /// The cgroup of this process.
     pub(crate) fn own(hierarchy: Hierarchy) -> io::Result<Self> {
         Self::of(hierarchy, std::process::id())
     }
 
-    /// The one that a process is in, for making others below it.
+    /// The cgroup of a process, as the parent for new cgroups.
     ///
-    /// It fails for a batch system's process. Slurm signals those in one `cgroup.procs` and never
-    /// descends, so a process that we moved would outlive `scancel`, and its node would be drained.
+    /// Fails for a batch system's process. Slurm signals the processes listed in one `cgroup.procs`
+    /// and ignores child cgroups, so a process that we moved would outlive `scancel`, and its node
+    /// would be drained.
     pub(crate) fn of(hierarchy: Hierarchy, pid: u32) -> io::Result<Self> {
         if let Some(system) = batch_system_of(pid) {
             let cause = format!("a {system} job's processes must stay in {system}'s cgroups");
@@ -154,7 +155,8 @@ impl Cgroup {
         Self { dir: up(&self.dir), path: up(&self.path) }
     }
 
-    /// `lockstep-PID`, with a suffix if a process of another PID namespace has taken that.
+    /// The child `lockstep-PID`, with a suffix if a process in another PID namespace has taken that
+    /// name.
     pub(crate) fn unused_child(&self) -> Self {
         let name = format!("lockstep-{}", std::process::id());
         let mut child = self.child(&name);
@@ -176,7 +178,7 @@ impl Cgroup {
         }
     }
 
-    /// Opens one of its files for writing.
+    /// Opens one of the cgroup's files for writing.
     pub(crate) fn open(&self, file: &str) -> io::Result<File> {
         let path = self.dir.join(file);
         File::options().write(true).open(&path).map_err(|error| failed("write", &path, &error))
@@ -192,20 +194,22 @@ impl Cgroup {
         fs::read_to_string(&path).map_err(|error| failed("read", &path, &error))
     }
 
-    /// Moves a process here. It takes milliseconds, in which no other cgroup can be thawed.
+    /// Moves a process into this cgroup. That takes milliseconds, during which the kernel cannot
+    /// thaw any cgroup.
     pub(crate) fn admit(&self, pid: u32) -> io::Result<()> {
         self.write("cgroup.procs", &pid.to_string())
     }
 
-    /// Whether a process is here or below.
+    /// Whether a process is in this cgroup or a descendant.
     pub(crate) fn holds(&self, hierarchy: Hierarchy, pid: u32) -> io::Result<bool> {
         Ok(hierarchy.path_of(pid)?.starts_with(&self.path))
     }
 
-    /// Moves the processes of this cgroup and of its children to `heir`, and removes them all.
-    /// Deeper cgroups were made by the job, and keep their processes.
+    /// Moves the processes of this cgroup and its children to `destination`, and removes these
+    /// cgroups. Deeper cgroups were created by the job, and keep their processes.
     pub(crate) fn dissolve_into(&self, heir: &Self) -> io::Result<()> {
-        // A process can fork during the move, and one that is exiting cannot be moved.
+        // Retry, because a process can fork during the move, and one that is exiting cannot be
+        // moved.
         for _ in 0..20 {
             if remove_tree(&self.dir).is_ok() {
                 return Ok(());
@@ -229,7 +233,7 @@ pub(crate) fn children(dir: &Path) -> Vec<PathBuf> {
 
 fn own_members(dir: &Path) -> Vec<u32> {
     let members = fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default();
-    // A process outside our PID namespace is listed as 0, which would mean us.
+    // A process outside our PID namespace is listed as 0, and writing 0 would move this process.
     members.lines().filter_map(|pid| pid.parse().ok()).filter(|&pid| pid > 0).collect()
 }
 
@@ -238,18 +242,18 @@ pub(crate) fn members(dir: &Path) -> Vec<u32> {
     children(dir).iter().flat_map(|child| members(child)).chain(own_members(dir)).collect()
 }
 
-/// Thaws a job's leaves. Anything deeper was made by the job, and a freeze there is not ours.
+/// Thaws a job's leaves. Deeper cgroups were created by the job, so their freezes are left alone.
 pub(crate) fn thaw_children(version: Version, job: &Path) {
     for leaf in children(job) {
-        // It may have just been removed.
+        // The leaf may have just been removed.
         let _ = fs::write(leaf.join(version.control()), version.word(false));
     }
 }
 
-/// Removes every empty cgroup of a tree. It succeeds if nothing is left.
+/// Removes every empty cgroup of a tree. Fails if any cgroup is left.
 pub(crate) fn remove_tree(dir: &Path) -> io::Result<()> {
     for child in children(dir) {
-        // One that stays makes its parent fail below.
+        // If a child cannot be removed, removing `dir` fails below and reports it.
         let _ = remove_tree(&child);
     }
     match fs::remove_dir(dir) {

@@ -1,7 +1,8 @@
-//! A process of its own that thaws everything if the agent dies or falls silent.
+//! The guardian: a separate process that thaws everything if the agent dies or hangs.
 //!
-//! The agent tells it of each thing before freezing it, and sends a pulse from the thread that
-//! does the thawing. The guardian never answers, and never freezes. One that dies is replaced.
+//! The agent tells the guardian of each cgroup or process before freezing it, and the time slicer's
+//! thread sends it heartbeats. The guardian never replies and never freezes. If it dies, the agent
+//! starts another.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -26,26 +27,28 @@ use crate::cgroup::{Cgroup, Version, children, remove_tree, thaw_children};
 /// A program that starts an agent with a freezer must call [`guard`] when given this argument.
 pub const GUARDIAN_ARGUMENT: &str = "guardian";
 
-/// After this long without a pulse, the guardian thaws.
+/// After this long without a heartbeat, the guardian thaws everything.
 pub(crate) const SILENCE: Duration = Duration::from_secs(2);
 
-/// How often it looks at the time and, after the agent's end, at the cgroups.
+/// How often the guardian checks for a missed heartbeat and, after the agent has exited, retries
+/// removing the cgroups.
 const PATROL: Duration = Duration::from_millis(250);
 
-/// A guardian is started no more often than this.
+/// The least time between two restarts of the guardian.
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
 
-/// The longest note. A user can choose the path of an adopted rank's cgroup.
+/// The size limit of a message. It matters because a user can choose the path of an adopted rank's
+/// cgroup.
 const MAX_NOTE_BYTES: usize = 8192;
 
-/// Something that may be frozen.
+/// Something that may be frozen, and that the guardian must then thaw.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Ward {
-    /// Every leaf of every job in this cgroup, now or later.
+    /// Every leaf of every job in this cgroup, including leaves created later.
     Tree(Version, PathBuf),
-    /// Every leaf of a job whose keeper removes its cgroups.
+    /// Every leaf of a managed job. The job's keeper removes these cgroups.
     Kept(Version, Cgroup),
-    /// The leaf of an adopted rank, which goes back to the cgroup above.
+    /// The leaf of an adopted rank. The guardian also moves the rank back to the parent cgroup.
     Borrowed(Version, Cgroup),
     Process(u32),
     Group(u32),
@@ -59,13 +62,13 @@ enum Note {
 
 const PULSE: &[u8] = b".";
 
-/// What leads to whichever guardian is alive.
+/// The connection to the current guardian, which outlasts restarts.
 struct Line {
-    /// A successor's socket takes over this descriptor, so a pulse needs no lock.
+    /// A new guardian's socket is duplicated onto this descriptor, so a heartbeat needs no lock.
     socket: OwnedFd,
-    /// What a successor must be told. `None` once none is wanted.
+    /// The targets to tell a new guardian of. `None` after shutdown, when no guardian is wanted.
     wards: Mutex<Option<Vec<Ward>>>,
-    /// Set by each succession, until the engine has heard of it.
+    /// Set when the guardian is restarted, and cleared when the time slicer has seen that.
     has_news: AtomicBool,
 }
 
@@ -74,7 +77,8 @@ impl Line {
         self.wards.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Replaces each guardian that dies. It returns when the last has been dismissed and has gone.
+    /// Restarts the guardian whenever it dies. Returns after shutdown, once the last guardian has
+    /// exited.
     fn mind(&self, mut guardian: Child) {
         let mut not_before = Instant::now();
         loop {
@@ -87,7 +91,7 @@ impl Line {
             let Some(successor) = self.wards().as_deref().map(|wards| self.replace(wards)) else {
                 return;
             };
-            // After a failure, pulses go on failing and the next round tries again.
+            // If the restart failed, heartbeats keep failing and the next iteration tries again.
             if let Ok(successor) = successor {
                 guardian = successor;
                 self.has_news.store(true, Ordering::Relaxed);
@@ -95,7 +99,7 @@ impl Line {
         }
     }
 
-    /// Pulses reach the successor only once it has been told of every ward.
+    /// Starts a new guardian. Heartbeats reach it only after it has been told of every target.
     fn replace(&self, wards: &[Ward]) -> io::Result<Child> {
         let (socket, mut successor) = start()?;
         let take_over = || {
@@ -106,7 +110,8 @@ impl Line {
             io::Result::Ok(Errno::result(moved)?)
         };
         if let Err(error) = take_over() {
-            // It would take the end of its socket for ours, and remove our cgroups.
+            // Kill it, or it would take its socket's closing for the agent's death and remove the
+            // cgroups.
             let _ = successor.kill().and_then(|()| successor.wait());
             return Err(error);
         }
@@ -118,7 +123,7 @@ fn start() -> io::Result<(OwnedFd, Child)> {
     let (ours, theirs) =
         socket::socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
     socket::setsockopt(&ours, sockopt::SendTimeout, &TimeVal::new(1, 0))?;
-    // This path works even if our file has been replaced.
+    // This path works even if the executable has been replaced on disk.
     let mut command = Command::new("/proc/self/exe");
     command.arg0("lockstep").arg(GUARDIAN_ARGUMENT).current_dir("/");
     command.stdin(theirs).stdout(Stdio::null()).stderr(Stdio::null());
@@ -133,7 +138,8 @@ fn start() -> io::Result<(OwnedFd, Child)> {
     Ok((ours, command.spawn()?))
 }
 
-/// It succeeds if the guardian has died: a successor is told, and till then pulses fail.
+/// Sends a message. A dead guardian is not an error: its successor is told of every target, and
+/// until then heartbeats fail, so nothing is frozen.
 fn send(socket: &OwnedFd, note: &Note) -> io::Result<()> {
     let bytes = serde_json::to_vec(note)?;
     if bytes.len() > MAX_NOTE_BYTES {
@@ -148,7 +154,7 @@ fn send(socket: &OwnedFd, note: &Note) -> io::Result<()> {
     }
 }
 
-/// The agent's side. Dropping it dismisses the guardian.
+/// The agent's handle to the guardian. Dropping it makes the guardian clean up and exit.
 pub(crate) struct Guardian {
     line: Arc<Line>,
     minder: JoinHandle<()>,
@@ -186,7 +192,7 @@ impl Drop for Guardian {
     fn drop(&mut self) {
         *self.line.wards() = None;
         let _ = socket::shutdown(self.line.socket.as_raw_fd(), socket::Shutdown::Both);
-        // It goes at once, unless it has to wait for a cgroup to empty.
+        // The guardian exits at once, unless it has to wait for a cgroup to empty.
         let start = Instant::now();
         while !self.minder.is_finished() && start.elapsed() < SILENCE {
             thread::sleep(Duration::from_millis(1));
@@ -198,7 +204,8 @@ impl Drop for Guardian {
 pub(crate) struct Pulse(Arc<Line>);
 
 impl Pulse {
-    /// Never blocks. `false` if no guardian is alive, or it has long stopped reading.
+    /// Sends a heartbeat without blocking. Returns `false` if no guardian is alive, or if it
+    /// stopped reading so long ago that the socket is full.
     pub(crate) fn beat(&self) -> bool {
         let flags = MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT;
         socket::send(self.0.socket.as_raw_fd(), PULSE, flags).is_ok()
@@ -210,17 +217,18 @@ impl Pulse {
     }
 }
 
-/// The guardian's `main`. Call it before opening any file. It returns when the agent is gone and
-/// nothing of it is left.
+/// The guardian's `main`. Call it before opening any file. It returns when the agent is gone,
+/// everything is thawed and the agent's cgroups are removed.
 pub fn guard() -> io::Result<()> {
     let agent = io::stdin();
     if socket::getsockopt(&agent, sockopt::SockType) != Ok(SockType::SeqPacket) {
         let reason = "the guardian is started by Lockstep itself";
         return Err(io::Error::new(ErrorKind::InvalidInput, reason));
     }
-    // SAFETY: nothing has been opened yet. What we inherited could keep a job's pipes open.
+    // SAFETY: nothing has been opened yet, so no value owns these descriptors. They are closed
+    // because inherited ones could keep a job's pipes open.
     unsafe { close_from(3) };
-    // Ending every process named `lockstep` must not end this one.
+    // Take another name, so that killing every process named `lockstep` spares the guardian.
     let _ = nix::sys::prctl::set_name(c"freeze-guardian");
 
     let mut wards: Vec<(Ward, Option<Pidfd>)> = Vec::new();
@@ -229,7 +237,7 @@ pub fn guard() -> io::Result<()> {
     loop {
         let mut readable = [PollFd::new(agent.as_fd(), PollFlags::POLLIN)];
         if ppoll(&mut readable, Some(PATROL.into()), None) == Ok(0) {
-            // Again and again: an agent that ran for an instant may have frozen something.
+            // Thaw on every poll: a stalled agent may have run for an instant and frozen something.
             if heard.elapsed() >= SILENCE {
                 wards.iter().for_each(thaw);
             }
@@ -245,7 +253,7 @@ pub fn guard() -> io::Result<()> {
                 }
                 Ok(Note::Watch(ward)) => wards.push((ward, None)),
                 Ok(Note::Forget(ward)) => wards.retain(|(other, _)| *other != ward),
-                // Leaving makes the agent stop freezing.
+                // Exit on an unreadable message. Heartbeats then fail, so the agent stops freezing.
                 Err(_) => break,
             },
         }
@@ -266,7 +274,8 @@ pub fn guard() -> io::Result<()> {
     Ok(())
 }
 
-/// Errors are ignored: they mean that the ward is gone, and there is nobody to tell.
+/// Thaws a target. Errors are ignored: they mean that the target is gone, and there is nobody to
+/// report them to.
 fn thaw((ward, handle): &(Ward, Option<Pidfd>)) {
     match (ward, handle) {
         (Ward::Tree(version, root), _) => {

@@ -17,14 +17,14 @@ pub(crate) const fn cgroup_version(kind: FreezerKind) -> Option<Version> {
 /// Which freezer to use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FreezerChoice {
-    /// The best that works.
+    /// The first kind that works.
     Auto,
-    /// This one, or an error.
+    /// This kind, or an error if it does not work.
     Only(FreezerKind),
 }
 
 impl FreezerChoice {
-    /// For the value of `--freezer`.
+    /// The parser for `--freezer`.
     pub fn parser() -> impl TypedValueParser<Value = Self> {
         let names = ["auto"].into_iter().chain(FreezerKind::ALL.map(FreezerKind::name));
         PossibleValuesParser::new(names).map(|name| {

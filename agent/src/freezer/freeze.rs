@@ -1,4 +1,4 @@
-//! The smallest thing that can be frozen, with its files kept open.
+//! A leaf: the smallest unit that can be frozen. It is a cgroup, a process or a process group.
 
 use std::fs::File;
 use std::io;
@@ -10,11 +10,12 @@ use nix::sys::signal::{Signal, killpg};
 
 use crate::cgroup::{Cgroup, Version};
 
-/// Freezing and thawing it take one system call, and do not wait for its processes.
+/// A leaf with its files kept open, so that freezing or thawing it takes one system call and does
+/// not wait for its processes.
 #[derive(Debug)]
 pub(crate) struct Leaf {
     switch: Switch,
-    /// Says whether the processes have stopped.
+    /// The file that shows whether the processes have stopped.
     state: File,
 }
 
@@ -37,7 +38,8 @@ impl Leaf {
         Ok(Self { switch: Switch::Process(process), state: status(pid)? })
     }
 
-    /// A process group. Drop it before reaping `leader`, after which the id can be used again.
+    /// The leaf for a process group. Drop it before reaping `leader`, since the group's id can be
+    /// reused after that.
     pub(crate) fn group(leader: u32) -> io::Result<Self> {
         Ok(Self { switch: Switch::Group(leader), state: status(leader)? })
     }
@@ -46,7 +48,7 @@ impl Leaf {
         !matches!(self.switch, Switch::Cgroup(..))
     }
 
-    /// Freezes or thaws. It succeeds if the processes are gone.
+    /// Freezes or thaws the leaf. It is not an error if its processes are gone.
     pub(crate) fn set_frozen(&self, frozen: bool) -> io::Result<()> {
         let signal = if frozen { Signal::SIGSTOP } else { Signal::SIGCONT };
         let result = match &self.switch {
@@ -73,7 +75,7 @@ impl Leaf {
     }
 }
 
-/// Unlike `stat`, this file does not wait for an `exec` in progress.
+/// Opens `/proc/PID/status`. Unlike `stat`, reading it does not block during an `exec`.
 fn status(pid: u32) -> io::Result<File> {
     File::open(format!("/proc/{pid}/status"))
 }

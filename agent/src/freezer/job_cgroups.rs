@@ -9,7 +9,7 @@
 //! ITS CGROUP/lockstep-PID-rank-PID         one rank of an adopted job
 //! ```
 //!
-//! A batch system's processes are never moved, and are held by signals.
+//! A batch system's processes are never moved, and are stopped by signals.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -27,7 +27,7 @@ use crate::spawn::Placement;
 /// Why jobs cannot be frozen.
 #[derive(Debug, thiserror::Error)]
 pub enum FreezerError {
-    /// Nothing is frozen without a guardian.
+    /// The guardian could not be started, and nothing is frozen without one.
     #[error("cannot start the guardian, which thaws jobs if Lockstep dies: {0}")]
     Guardian(io::Error),
     /// The freezer does not work here.
@@ -36,27 +36,27 @@ pub enum FreezerError {
         kind.name()
     )]
     Unusable {
-        /// Which.
+        /// The freezer that was tried.
         kind: FreezerKind,
         /// What went wrong.
         cause: io::Error,
     },
 }
 
-/// Where a job's leaves are, if not under our root.
+/// Where a job's leaves are, if not under the agent's root cgroup.
 enum Home {
     Kept(Version, Cgroup),
-    /// By rank.
+    /// An adopted job's leaves, by pid. Each is a child of the cgroup that its rank was in.
     Borrowed(BTreeMap<u32, Cgroup>),
 }
 
-/// A freezer that works, with its guardian. Dropping it removes its cgroups.
+/// A working freezer and its guardian. Dropping it removes its cgroups.
 pub(crate) struct Freezer {
     kind: FreezerKind,
-    /// `None` when signals do the freezing.
+    /// The cgroup under which jobs' cgroups are created. `None` when signals do the freezing.
     root: Option<(Version, Cgroup)>,
     homes: BTreeMap<JobId, Home>,
-    /// The ranks that signals stop, of which the guardian has heard.
+    /// The ranks that are stopped by signals. The guardian has been told of each.
     signalled: BTreeSet<(JobId, u32)>,
     guardian: Guardian,
     fallback_reason: Option<String>,
@@ -103,7 +103,7 @@ impl Freezer {
         &self.guardian
     }
 
-    /// Makes room for a job, and says where its first process must go.
+    /// Creates a job's cgroups, and returns where its first process must be put.
     pub(crate) fn add_child(&self, job: JobId) -> io::Result<Placement> {
         let Some((_, job)) = self.job(job) else { return Ok(Placement::OwnSession) };
         let launch = job.child(LAUNCH);
@@ -112,21 +112,21 @@ impl Freezer {
         launch.open("cgroup.procs").map(Placement::Cgroup)
     }
 
-    /// Takes on a job whose keeper makes its cgroup, if it has one.
+    /// Adds a managed job. Its keeper has created its cgroup, if it has one.
     pub(crate) fn add_managed(
         &mut self,
         job: JobId,
         place: Option<(Version, Cgroup)>,
     ) -> io::Result<()> {
         let Some((version, cgroup)) = place else { return Ok(()) };
-        // An earlier agent may have died together with its guardian.
+        // An earlier agent may have died together with its guardian, and left the job frozen.
         thaw_children(version, cgroup.dir());
         self.guardian.watch(Ward::Kept(version, cgroup.clone()))?;
         self.homes.insert(job, Home::Kept(version, cgroup));
         Ok(())
     }
 
-    /// Takes on a job that something else started. Its ranks stay under their own cgroups.
+    /// Adds an external job. Each rank's leaf will be created under the cgroup that the rank is in.
     pub(crate) fn add_external(&mut self, job: JobId) {
         if self.root.is_some() {
             self.homes.insert(job, Home::Borrowed(BTreeMap::new()));
@@ -150,7 +150,7 @@ impl Freezer {
             return Leaf::cgroup(version, rank);
         }
         let Some((version, job)) = self.job(job) else { return self.add_signalled(job, pid) };
-        // Whoever moved it, such as a container runtime, counts on its staying there.
+        // Whatever moved the process, such as a container runtime, relies on it staying there.
         if !job.holds(version.hierarchy(), pid)? {
             return Err(io::Error::other("something else has moved it out of the job's cgroup"));
         }
@@ -170,19 +170,20 @@ impl Freezer {
     /// Undoes [`add_rank`](Self::add_rank). Children that outlive the rank stay in the job.
     pub(crate) fn remove_rank(&mut self, job: JobId, pid: u32) {
         if self.signalled.remove(&(job, pid)) {
-            // At worst it gets a `SIGCONT` that it does not need.
+            // If this fails, the process at worst gets a needless `SIGCONT`.
             let _ = self.guardian.forget(Ward::Process(pid));
         } else if let Some(Home::Borrowed(leaves)) = self.homes.get_mut(&job) {
             if let Some(leaf) = leaves.remove(&pid) {
                 self.give_back(leaf);
             }
         } else if let Some((_, job)) = self.job(job) {
-            // What cannot be removed yet goes with the job.
+            // A cgroup that is still busy is removed later, with the job's.
             let _ = job.child(&rank_name(pid)).dissolve_into(&job.child(LAUNCH));
         }
     }
 
-    /// What cannot be removed yet is left to the guardian.
+    /// Moves an adopted rank back to its own cgroup and removes its leaf. A leaf that is still busy
+    /// is left to the guardian.
     fn give_back(&self, leaf: Cgroup) {
         if let (Some(version), Ok(())) =
             (cgroup_version(self.kind), leaf.dissolve_into(&leaf.parent()))
@@ -207,12 +208,13 @@ impl Freezer {
     /// Undoes [`add_whole`](Self::add_whole), once the leaf is thawed.
     pub(crate) fn remove_whole(&self, leader: Option<u32>) {
         if let (None, Some(leader)) = (&self.root, leader) {
-            // At worst the group gets a `SIGCONT` that it does not need.
+            // If this fails, the group at worst gets a needless `SIGCONT`.
             let _ = self.guardian.forget(Ward::Group(leader));
         }
     }
 
-    /// Removes a job's cgroups. What it left running carries on in the cgroup that we started in.
+    /// Removes a job's cgroups. Processes that the job left running move to the cgroup that the
+    /// agent started in.
     pub(crate) fn remove_job(&mut self, job: JobId) {
         for (_, pid) in self.signalled.extract_if((job, 0)..=(job, u32::MAX), |_| true) {
             let _ = self.guardian.forget(Ward::Process(pid));
@@ -224,7 +226,7 @@ impl Freezer {
             (Some(Home::Borrowed(leaves)), ..) => {
                 leaves.into_values().for_each(|it| self.give_back(it))
             }
-            // The guardian removes what is still busy.
+            // The guardian removes cgroups that are still busy.
             (None, Some((_, root)), Some((_, job))) => _ = job.dissolve_into(&root.parent()),
             (None, ..) => {}
         }
@@ -241,7 +243,7 @@ impl Freezer {
 impl Drop for Freezer {
     fn drop(&mut self) {
         if let Some((_, root)) = &self.root {
-            // The guardian removes what is still busy.
+            // The guardian removes cgroups that are still busy.
             let _ = cgroup::remove_tree(root.dir());
         }
     }
@@ -253,13 +255,15 @@ fn rank_name(pid: u32) -> String {
     format!("rank-{pid}")
 }
 
-/// The guardian hears of the cgroup before it exists, so that no death of ours leaves it behind.
+/// Creates the root cgroup. The guardian is told of it first, so that it is removed whenever the
+/// agent dies.
 fn make_root(version: Version, guardian: &Guardian) -> io::Result<Cgroup> {
     let own = Cgroup::own(version.hierarchy())?;
     let root = own.unused_child();
     let ward = || Ward::Tree(version, PathBuf::from(root.dir()));
     guardian.watch(ward())?;
-    // Moving a process needs this file of the common ancestor.
+    // Moving a process needs write access to `cgroup.procs` of the common ancestor, so test that
+    // too.
     let made = own
         .open("cgroup.procs")
         .and_then(|_| root.create())

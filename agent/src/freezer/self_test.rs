@@ -1,4 +1,4 @@
-//! Tries the freezers and the cpuset controller on a real process.
+//! Tests the freezers and the cpuset controller on a real process, for `lockstep doctor`.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -10,7 +10,7 @@ use nix::sched::{CpuSet, sched_getaffinity};
 use super::Leaf;
 use crate::cgroup::{Cgroup, Hierarchy, remove_tree};
 
-/// What worked, or why it did not; both are for people.
+/// A description for the user of what worked, or of why it failed.
 pub type Trial = Result<String, String>;
 
 /// Freezes and thaws a child process. It leaves nothing behind.

@@ -1,4 +1,4 @@
-//! Thaws whatever any Lockstep has left frozen, with no help from a daemon.
+//! `lockstep thaw`: thaws whatever any Lockstep process has left frozen, without a daemon.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -12,13 +12,14 @@ use crate::cgroup::{Version, children, members};
 /// Something that was frozen.
 #[derive(Debug)]
 pub enum Frozen {
-    /// A cgroup of ours.
+    /// A cgroup that Lockstep created.
     Cgroup(PathBuf),
     /// A process of one of our jobs, stopped by a signal.
     Process(u32),
 }
 
-/// Thaws everything, or only what holds a descendant of `under`, and says how each went.
+/// Thaws everything, or only the cgroups and processes that hold a descendant of `under`. Returns
+/// the result of each thaw.
 pub fn thaw_all(under: Option<u32>) -> Vec<(Frozen, io::Result<()>)> {
     let scope: Option<BTreeSet<u32>> =
         under.map(|root| family(root).iter().map(|stat| stat.pid.cast_unsigned()).collect());
@@ -46,7 +47,8 @@ pub fn thaw_all(under: Option<u32>) -> Vec<(Frozen, io::Result<()>)> {
     outcomes
 }
 
-/// Anything deeper than a leaf was made by a job, and a freeze there is not ours to clear.
+/// Collects Lockstep's leaves by their names. Cgroups below a leaf were created by the job, so
+/// their freezes are left alone.
 fn find_leaves(directory: &Path, leaves: &mut Vec<PathBuf>) {
     let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
     for child in children(directory) {

@@ -1,7 +1,7 @@
-//! A queue whose reader never waits for a writer.
+//! The time slicer's command queue, whose reader never waits for a writer.
 //!
-//! A real-time thread must not: a channel that spins on a half-written slot would starve the very
-//! thread that it waits for.
+//! The reader is a real-time thread. With an ordinary channel it could spin on a half-written slot,
+//! and so starve the very thread that has to finish the write.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -24,11 +24,12 @@ impl<T> CommandQueue<T> {
 
     pub(super) fn post(&self, letter: T) {
         self.letters.lock().unwrap_or_else(PoisonError::into_inner).push(letter);
-        // It fails only if the bell is ringing already.
+        // The write fails only if the eventfd is already readable.
         let _ = self.bell.write(1);
     }
 
-    /// Waits for at most `timeout`. It may return nothing sooner, and does if one of `others` rings.
+    /// Takes the queued items, waiting for at most `timeout`. It may return early with none, and
+    /// always wakes when one of `others` becomes readable.
     pub(super) fn collect<'a>(
         &'a self,
         timeout: Duration,
@@ -44,7 +45,7 @@ impl<T> CommandQueue<T> {
             return Vec::new();
         }
         let _ = self.bell.read();
-        // A writer that holds the lock will ring again.
+        // A writer that holds the lock now will signal the eventfd again after releasing it.
         self.letters.try_lock().map(|mut letters| std::mem::take(&mut *letters)).unwrap_or_default()
     }
 }

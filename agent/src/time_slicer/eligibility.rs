@@ -1,4 +1,4 @@
-//! Decides what of a job may be frozen. Pure.
+//! Decides which parts of a job may be frozen, from the MPI stages of its processes. Pure.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,28 +6,29 @@ use std::time::Duration;
 use lockstep_model::Time;
 use lockstep_observe::Stage;
 
-/// How long a command or a process is given to reach `MPI_Init` before it is taken not to use MPI.
+/// How long a command or process gets to reach `MPI_Init` before it is assumed not to use MPI.
 pub(crate) const GRACE: Duration = Duration::from_secs(1);
 
-/// A part of a job that has a leaf.
+/// A part of a job that is frozen as a unit, through one leaf.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Part {
-    /// All but the MPI processes. It has a leaf only while the job is a plain command.
+    /// Everything but the MPI processes. This part has a leaf only while the job is a plain
+    /// command, with no ranks and no launcher.
     Rest,
     /// A process with an MPI library.
     Process(u32),
 }
 
-/// What a slice's end freezes.
+/// What is frozen when a job's slice ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Extent {
-    /// The running ranks.
+    /// Only the running ranks.
     Ranks,
-    /// Everything.
+    /// The whole command.
     Whole,
 }
 
-/// A [`Stage`] without its clock.
+/// A process's stage as the observer reports it, without the rank's clock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Step {
     Candidate,
@@ -49,10 +50,10 @@ impl Step {
     }
 }
 
-/// What is known of one job.
+/// The facts about one job that decide whether it may be frozen.
 #[derive(Debug, Default)]
 pub(super) struct Eligibility {
-    /// Each process's step, and until when it is expected to enter `MPI_Init`.
+    /// Each process's stage, and the time until which it is expected to enter `MPI_Init`.
     processes: BTreeMap<u32, (Step, Time)>,
     exempt_until: Time,
 }
@@ -63,17 +64,19 @@ impl Eligibility {
             self.processes.remove(&pid);
             return;
         };
-        // Beside running ranks, a new candidate is likelier their child than their peer.
+        // If ranks are already running, a new MPI process is more likely their child than a late
+        // rank, so it does not delay freezing.
         let may_be_a_peer = step == Step::Candidate && self.ranks().next().is_none();
         self.processes.insert(pid, (step, if may_be_a_peer { now + GRACE } else { now }));
     }
 
-    /// Keeps the job from being frozen until then.
+    /// Keeps the job from being frozen before `until`.
     pub(super) fn exempt(&mut self, until: Time) {
         self.exempt_until = self.exempt_until.max(until);
     }
 
-    /// `None` if the job must run. Its ranks are frozen all together or not at all.
+    /// What may be frozen now, or `None` if the job must keep running. Ranks are frozen all
+    /// together or not at all.
     pub(super) fn extent(&self, now: Time, has_leaf: impl Fn(Part) -> bool) -> Option<Extent> {
         let starting = |&(step, expected_until): &(Step, Time)| {
             step == Step::Initializing || now < expected_until

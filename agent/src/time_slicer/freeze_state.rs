@@ -1,4 +1,4 @@
-//! The one writer of a leaf.
+//! The freeze state of one leaf. Every freeze and thaw of the leaf goes through it.
 
 use std::io;
 use std::time::Duration;
@@ -10,18 +10,18 @@ use crate::freezer::Leaf;
 /// Why a leaf is frozen. Each is a bit in a set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Reason {
-    /// It is another job's turn.
+    /// The job is waiting for its turn.
     Slice = 1 << 0,
-    /// It waits in MPI for a rank that is computing.
+    /// The rank is waiting in MPI for a peer that is computing.
     Park = 1 << 1,
 }
 
-/// Keeps a leaf frozen while any reason holds, so that one thaw cannot undo another's freeze.
-/// Dropping it thaws.
+/// Keeps a leaf frozen while any reason holds, so that the end of a park cannot undo the freeze for
+/// a slice, or the reverse. Dropping it thaws the leaf.
 pub(super) struct FreezeState {
     leaf: Leaf,
     reasons: u8,
-    /// The rank's clock, while we keep it stopped.
+    /// The rank's clock, while it is stopped for this freeze.
     stopped: Option<RankClock>,
     confirmed: bool,
 }
@@ -31,7 +31,7 @@ impl FreezeState {
         Self { leaf, reasons: 0, stopped: None, confirmed: false }
     }
 
-    /// Adds a reason. `clock` then stands still until the thaw.
+    /// Adds a reason, freezing the leaf if it was running. `clock` is stopped until the thaw.
     pub(super) fn hold(&mut self, reason: Reason, clock: Option<&RankClock>) -> io::Result<()> {
         if !self.is_frozen() {
             self.leaf.set_frozen(true)?;
@@ -45,7 +45,8 @@ impl FreezeState {
         Ok(())
     }
 
-    /// Takes a reason away. If the thaw fails the reason stays, so the next call tries again.
+    /// Removes a reason, thawing the leaf if it was the last. If the thaw fails the reason stays,
+    /// so the next call tries again.
     pub(super) fn release(&mut self, reason: Reason) -> io::Result<()> {
         if self.reasons == reason as u8 {
             self.thaw()?;
@@ -54,7 +55,7 @@ impl FreezeState {
         Ok(())
     }
 
-    /// Catches up with a thaw by the guardian, `ago`.
+    /// Updates the state after the guardian thawed the leaf, `ago` before now.
     pub(super) fn was_thawed(&mut self, ago: Duration) -> io::Result<()> {
         if let Some(clock) = self.stopped.take() {
             clock.was_resumed(ago);
@@ -70,17 +71,19 @@ impl FreezeState {
         self.reasons != 0
     }
 
-    /// Has the next [`confirm`](Self::confirm) look again at a stop by signal, for another's turn.
+    /// Makes the next [`confirm`](Self::confirm) check again if the leaf is stopped by signal for
+    /// another job's turn. Any `SIGCONT` undoes such a stop.
     pub(super) fn doubt(&mut self) {
         self.confirmed &= !(self.holds(Reason::Slice) && self.leaf.uses_signals());
     }
 
-    /// `false` while a freeze has not taken effect. It asks again, which a v1 freezer may need.
+    /// Returns `false` while a freeze has not taken effect. It then repeats the freeze, which the
+    /// v1 freezer may need.
     pub(super) fn confirm(&mut self) -> bool {
         if self.is_frozen() && !self.confirmed {
             self.confirmed = self.leaf.has_stopped();
             if !self.confirmed {
-                // A failure shows as one more miss.
+                // An error here shows up as another failed check.
                 let _ = self.leaf.set_frozen(true);
                 return false;
             }
@@ -103,7 +106,7 @@ impl FreezeState {
 
 impl Drop for FreezeState {
     fn drop(&mut self) {
-        // Removing the cgroup, or the guardian, is the next line of defence.
+        // If this fails, removing the cgroup thaws the leaf, or else the guardian does.
         let _ = self.thaw();
     }
 }

@@ -1,4 +1,4 @@
-//! One job's leaves, frozen and thawed together.
+//! The time slicer's state for one job, whose leaves are frozen and thawed together.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -13,13 +13,14 @@ use super::parking::{Counters, Parking};
 use super::warning::Warning;
 use crate::freezer::Leaf;
 
-/// How soon, and then how often, a freeze is checked.
+/// How soon a new freeze is checked, and how often until it has taken effect.
 const CHECK_AFTER: Duration = Duration::from_millis(10);
 
-/// How often a freeze that has taken effect is checked again. Slurm's `SIGCONT` can undo one.
+/// How often a completed freeze is checked again, because Slurm's `SIGCONT` can undo a stop by
+/// signal.
 const RECHECK_AFTER: Duration = Duration::from_secs(1);
 
-/// After this many failed checks in a row, which take a second of freezing, we give up.
+/// A freeze is abandoned after this many failed checks in a row, which span one second.
 const MOST_MISSES: u32 = 100;
 
 #[derive(Default)]
@@ -27,9 +28,9 @@ pub(super) struct Job {
     pub(super) eligibility: Eligibility,
     pub(super) description: Description,
     pub(super) warning: Warning,
-    /// Whether it runs on other nodes too.
+    /// Whether the job also runs on other nodes.
     pub(super) is_spread: bool,
-    /// Whether a freeze or a thaw of it has ever failed. That is said once.
+    /// Whether a freeze or thaw of the job has ever failed. Only the first failure is reported.
     pub(super) has_failed: bool,
     released: bool,
     /// What may be frozen, as of the last [`review`](Self::review).
@@ -46,7 +47,7 @@ pub(super) struct Job {
 impl Job {
     pub(super) fn record(&mut self, now: Time, pid: u32, stage: Stage) {
         self.eligibility.record(now, pid, Step::of(&stage));
-        // It starts again with the ranks as they are now. A failed thaw is tried again by `park`.
+        // Parking restarts with the new set of ranks. If a thaw fails here, `park` tries it again.
         let _ = self.stop_parking();
         match stage {
             Stage::Running(clock) => self.clocks.insert(Part::Process(pid), clock),
@@ -66,7 +67,8 @@ impl Job {
         self.extent.is_some()
     }
 
-    /// Whether others wait during its slot. They do for an interactive job's start-up too.
+    /// Whether other jobs must wait during this job's slot: if it can be frozen in turn, or is
+    /// interactive, even while it is still starting up.
     pub(super) fn has_claim(&self) -> bool {
         self.is_schedulable() || (self.description.is_interactive() && !self.released)
     }
@@ -75,38 +77,39 @@ impl Job {
         matches!(self.description.stop(), StopWith::Signal(_))
     }
 
-    /// Whether it has had all the warning that it asks for.
+    /// Whether the job needs no warning before a freeze, or has had its warning and grace period.
     pub(super) fn is_warned(&self) -> bool {
         !self.needs_warning() || self.warning == Warning::Served
     }
 
-    /// Whether it is frozen for another's turn.
+    /// Whether the job is frozen for another job's turn. Parked ranks do not count.
     pub(super) fn is_frozen(&self) -> bool {
         self.frozen_since.is_some()
     }
 
-    /// For how long it has been so, in all.
+    /// The job's total frozen time up to `now`.
     pub(super) fn frozen_by(&self, now: Time) -> Duration {
         self.frozen + self.frozen_since.map_or(Duration::ZERO, |since| now.since(since))
     }
 
-    /// It is never frozen again.
+    /// Exempts the job from freezing for good.
     pub(super) fn release(&mut self) {
         self.released = true;
     }
 
-    /// Asks the gate again.
+    /// Asks the gate what may be frozen now, and thaws the job if the answer has changed.
     pub(super) fn review(&mut self, now: Time) -> io::Result<()> {
         let may_stop = !self.released && self.description.stop() != StopWith::Never;
         let extent = self
             .eligibility
             .extent(now, |part| self.latches.contains_key(&part))
             .filter(|_| may_stop);
-        // With signals the leaves of two extents overlap, so a late thaw could undo a freeze.
+        // When signals do the freezing, the two scopes cover some of the same processes. Thaw now,
+        // so that a later thaw of the old scope cannot undo a freeze of the new one.
         if std::mem::replace(&mut self.extent, extent) == extent { Ok(()) } else { self.thaw(now) }
     }
 
-    /// Freezes what the gate allows and thaws the rest. It is safe to repeat.
+    /// Freezes the parts that the gate allows and thaws the rest. Idempotent.
     pub(super) fn freeze(&mut self, now: Time) -> io::Result<()> {
         let Some(extent) = self.extent else { return self.thaw(now) };
         self.frozen_since.get_or_insert(now);
@@ -123,18 +126,19 @@ impl Job {
         Ok(())
     }
 
-    /// It is safe to repeat.
+    /// Ends the job's freeze for another job's turn. Idempotent.
     pub(super) fn thaw(&mut self, now: Time) -> io::Result<()> {
         self.thaw_each(now, |latch| latch.release(Reason::Slice))
     }
 
-    /// Catches up with a thaw by the guardian at `then`.
+    /// Updates the state after the guardian thawed the job at the time `then`.
     pub(super) fn was_thawed(&mut self, then: Time, now: Time) -> io::Result<()> {
         self.parking = None;
         self.thaw_each(then, |latch| latch.was_thawed(now.since(then)))
     }
 
-    /// Checks a freeze, if that is due. It fails once the freeze is overdue.
+    /// Checks that a freeze has taken effect, if a check is due. Fails after too many failed
+    /// checks.
     pub(super) fn confirm(&mut self, now: Time) -> io::Result<()> {
         if self.check_at.take_if(|due| *due <= now).is_none() {
             return Ok(());
@@ -153,7 +157,7 @@ impl Job {
         Ok(())
     }
 
-    /// Parks waiting ranks if that is `wanted` and the gate allows it. It is safe to repeat.
+    /// Parks waiting ranks if that is `wanted` and the gate allows it. Idempotent.
     pub(super) fn park(
         &mut self,
         now: Time,
@@ -180,12 +184,12 @@ impl Job {
         self.check_at.into_iter().chain(self.parking.as_ref().and_then(Parking::deadline)).min()
     }
 
-    /// Thaws the job, and says for how long it was frozen in all.
+    /// Returns the job's total frozen time. Dropping its freeze states thaws it.
     pub(super) fn finish(self, now: Time) -> Duration {
         self.frozen_by(now)
     }
 
-    /// One failure does not keep the other leaves frozen.
+    /// Thaws every leaf, even after one has failed, and returns the first error.
     fn thaw_each(
         &mut self,
         at: Time,
@@ -208,7 +212,7 @@ mod tests {
     use super::*;
     use crate::cgroup::{Cgroup, Version};
 
-    /// A plain command in a directory that looks like a cgroup whose task never stops.
+    /// A plain command in a fake cgroup that never reports being frozen.
     fn stuck_job() -> (Job, tempfile::TempDir) {
         let dir = tempfile::tempdir().unwrap();
         std::fs::write(dir.path().join("cgroup.freeze"), "0").unwrap();

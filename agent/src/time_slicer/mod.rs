@@ -1,4 +1,4 @@
-//! Carries out the controller's plans, on its own thread and by its own clock.
+//! The time slicer: carries out the controller's plans, on its own thread and by its own clock.
 //!
 //! This is the only thread that freezes and thaws. It does nothing slow: the supervisor makes
 //! cgroups, moves processes and hands over open leaves. [`eligibility`] and [`turns`] decide when a

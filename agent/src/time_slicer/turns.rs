@@ -1,18 +1,19 @@
-//! Decides from a plan which jobs wait. Pure.
+//! Works out from the plans whose turn it is, and so which jobs wait. Pure.
 
 use lockstep_model::{JobId, Plan, Plans, Slot, Time};
 
-/// What all of a node's plans ask for at one moment.
+/// The current turn of each of a node's plans.
 pub(super) struct Verdicts<'a>(&'a Plans, Vec<Verdict<'a>>);
 
 impl<'a> Verdicts<'a> {
-    /// A job on other nodes always has a claim, so that its neighbours stop on all of theirs.
+    /// A job that runs only on other nodes always has a claim to its slot, so that the jobs that
+    /// take turns with it stop on all of their nodes together.
     pub(super) fn of(all: &'a Plans, now: Time, has_claim: impl Fn(JobId) -> bool) -> Self {
         let has_claim = |job| job == JobId::ELSEWHERE || has_claim(job);
         Self(all, all.plans.iter().map(|plan| Verdict::of(plan, now, has_claim)).collect())
     }
 
-    /// When they next ask for something else.
+    /// When the first of these turns ends.
     pub(super) fn until(&self) -> Option<Time> {
         self.1.iter().filter_map(|verdict| verdict.until).min()
     }
@@ -26,18 +27,18 @@ impl<'a> Verdicts<'a> {
     }
 }
 
-/// What a plan asks for at one moment.
+/// The current turn of one plan.
 struct Verdict<'a> {
     plan: &'a Plan,
-    /// The slot that others wait for, if any.
+    /// The slot whose jobs run while the plan's other jobs wait, if any.
     slot: Option<&'a Slot>,
-    /// When the plan next asks for something else.
+    /// When this turn ends.
     until: Option<Time>,
 }
 
 impl<'a> Verdict<'a> {
-    /// Nobody waits for a slot whose jobs have no claim to it. So a job that ends hands over its
-    /// cores before the controller has heard of it.
+    /// No job waits for a slot whose jobs have no claim to it. So a job that ends hands over its
+    /// cores before the controller has heard of its end.
     fn of(plan: &'a Plan, now: Time, has_claim: impl Fn(JobId) -> bool) -> Self {
         if now >= plan.expires {
             return Self { plan, slot: None, until: None };

@@ -1,13 +1,14 @@
-//! Holds a freeze back until the job has been told of it. Pure.
+//! Delays a job's freeze until it has been sent the warning signal that it asked for. Pure.
 
 use std::time::Duration;
 
 use lockstep_model::{Plans, Time};
 
-/// The time from telling a job to freezing it.
+/// The time from the warning to the freeze.
 const GRACE: Duration = Duration::from_millis(25);
 
-/// The grace under these plans. It is shorter with short slots, or the job would never stop.
+/// The grace period under these plans. It is at most half of the shortest slot, or the job would
+/// never be frozen.
 pub(super) fn grace(all: &Plans) -> Duration {
     all.plans
         .iter()
@@ -20,16 +21,17 @@ pub(super) fn grace(all: &Plans) -> Duration {
 pub(super) enum Warning {
     #[default]
     NotDue,
-    /// The supervisor has been asked to give it.
+    /// The supervisor has been asked to send the signal.
     Asked,
-    /// It was given, and the grace ends then.
+    /// The signal was sent, and the grace period ends at this time.
     Given(Time),
-    /// The grace is over, and the job has had to wait.
+    /// The grace period is over and the job's turn has ended, so it may be frozen.
     Served,
 }
 
 impl Warning {
-    /// Follows whether the job `must_wait` now, or will `soon`. `true` if it must be told.
+    /// Advances the state, given whether the job `must_wait` now or will `soon`. Returns `true` if
+    /// a warning must be sent.
     pub(super) fn update(&mut self, now: Time, must_wait: bool, soon: bool) -> bool {
         let (next, ask) = match *self {
             _ if !must_wait && !soon => (Self::NotDue, false),

@@ -1,4 +1,5 @@
-//! What users write, read and then put to use.
+//! Fuzz targets for the files and options that users write. Each parses its input and then uses the
+//! result.
 
 use std::collections::HashSet;
 use std::num::NonZeroU64;
@@ -15,7 +16,7 @@ use lockstep_report::{Report, html};
 use lockstep_report::summary;
 use lockstep_text::units;
 
-/// A larger input is only read, since using it would take most of the fuzzer's time.
+/// Inputs larger than this are only parsed, since using them would take most of the fuzzer's time.
 const SMALL: usize = 300;
 
 pub fn host_list(text: &str) {
@@ -24,7 +25,7 @@ pub fn host_list(text: &str) {
     }
 }
 
-/// Every algorithm finds distinct nodes for a job that fits.
+/// Checks that every algorithm finds distinct nodes for a job that fits.
 pub fn topology(text: &str) {
     let Some(topology) = Topology::parse(text).ok().filter(|it| it.nodes().len() <= SMALL) else {
         return;
@@ -42,7 +43,8 @@ pub fn topology(text: &str) {
     }
 }
 
-/// The first line is `RANKS MAP-BY [BIND-TO]`, and the rest is the file.
+/// Maps ranks onto a host file. The input's first line is `RANKS MAP-BY [BIND-TO]`, and the rest is
+/// the file.
 pub fn host_file(text: &str) {
     let (options, file) = text.split_once('\n').unwrap_or_default();
     let shape = Shape { sockets: Some(2), cores: Some(4), ..Shape::default() };
@@ -83,7 +85,7 @@ pub fn workload(text: &str) {
     assert!(times.wait_s.is_finite() && times.run_time_s >= 0.0 && times.utilisation.is_finite());
 }
 
-/// The values of flags and variables.
+/// Parses the input as the value of each kind of flag and environment variable.
 pub fn options(text: &str) {
     let _ = (units::span(text), units::memory(text), text.parse::<Profile>());
     let _ = units::time_limit(text).map(|time| lockstep_text::figures::clock(time.as_secs()));
@@ -95,7 +97,7 @@ pub fn options(text: &str) {
     let _ = Hosts::from_list(text, &Layout::default());
 }
 
-/// What a pilot takes along is again a sound configuration.
+/// Checks that the copy of a valid configuration that a pilot takes along is valid too.
 pub fn config(bytes: &[u8]) {
     let document = ConfigDocument { name: "file".into(), bytes: bytes.into() };
     let Ok(catalog) = SiteCatalog::shipped().with(vec![document]) else { return };
@@ -107,14 +109,14 @@ pub fn config(bytes: &[u8]) {
     }
 }
 
-/// The journal, a form feed and the checkpoint.
+/// Reads a farm's journal and checkpoint. In the input, a form feed separates the two.
 pub fn journal(bytes: &[u8]) {
     let mut parts = bytes.splitn(2, |&byte| byte == b'\x0c');
     let [journal, checkpoint] = [(); 2].map(|()| parts.next().unwrap_or_default());
     lockstep_farm::fuzz::journal(journal, checkpoint).expect("there is a temporary directory");
 }
 
-/// No text steers the terminal or the browser, and no figure is nonsense.
+/// Renders a stored report, and checks that no script, control character or NaN reaches the output.
 pub fn report(text: &str) {
     let Ok(report) = Report::from_json(text) else { return };
     let comparison = Comparison::new(("a", &report), ("b", &report));

@@ -1,4 +1,5 @@
-//! What daemons and clients say. The input has a message a line, after the name of its type.
+//! Fuzz targets for the messages of daemons and clients. Each line of the input is a type's name
+//! and a message in JSON.
 
 use std::time::Duration;
 
@@ -29,7 +30,7 @@ fn messages(text: &str) -> impl Iterator<Item = (&str, &str)> {
     text.lines().map(|line| line.split_once(' ').unwrap_or((line, "")))
 }
 
-/// What is read can be passed on, and is then read as the same.
+/// Decodes a message, and checks that encoding and decoding it again gives the same value.
 fn decode<T: Serialize + DeserializeOwned + PartialEq>(json: &str) -> Option<T> {
     let message: T = serde_json::from_str(json).ok()?;
     let again = serde_json::to_string(&message).expect("it is JSON");
@@ -37,7 +38,7 @@ fn decode<T: Serialize + DeserializeOwned + PartialEq>(json: &str) -> Option<T> 
     Some(message)
 }
 
-/// Decodes messages, and works out what their receivers would.
+/// Decodes messages, and runs the calculations that their receivers would.
 pub fn wire(text: &str) {
     let (mut totals, mut looks) = (Vec::new(), Vec::new());
     for (kind, json) in messages(text) {
@@ -71,8 +72,8 @@ pub fn wire(text: &str) {
     let _ = Finding::all(&Look::merge(looks));
 }
 
-/// Drives a controller. A second passes after each line; `Node` turns to the next connected node,
-/// and `Leave` cuts the present one off.
+/// Drives the cluster scheduler. A second passes after each line. A `Node` line switches to the
+/// next connected node, and `Leave` disconnects the current one.
 pub fn cluster(text: &str) {
     let settings = ClusterSettings {
         policy: Policy::Adaptive,
@@ -83,7 +84,7 @@ pub fn cluster(text: &str) {
         adopts: true,
         operator: 0,
     };
-    // The ids of the stored sample of messages.
+    // These ids match the messages in the seed files.
     let stored = StoredState { cluster: 99, last_id: 6, ..StoredState::default() };
     let mut cluster = Cluster::new(settings, stored).expect("the slice is sound");
     let mut nodes: Vec<NodeIndex> = Vec::new();
@@ -124,7 +125,8 @@ fn serve(cluster: &mut Cluster, user: User, request: Request) {
     }
 }
 
-/// One turn of the service. What it stores must open again, and what it lists must reach a client.
+/// One iteration of the controller's loop. Checks that stored jobs and listings can be decoded
+/// again.
 fn turn(cluster: &mut Cluster) {
     cluster.tick();
     for job in cluster.changes().into_iter().flat_map(|changes| changes.jobs) {

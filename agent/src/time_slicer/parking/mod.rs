@@ -1,4 +1,5 @@
-//! Freezes a job's waiting ranks one by one, so that other jobs get the time they would spin.
+//! Parking: freezes a job's waiting ranks individually, so that other jobs get the CPU time that
+//! those ranks would spend spinning.
 
 mod rule;
 mod timed_park;
@@ -15,10 +16,11 @@ use self::timed_park::Naps;
 use super::eligibility::Part;
 use super::freeze_state::{FreezeState, Reason};
 
-/// A look can find a call that rang no bell, and then needs another. Busy ranks must not hold us.
+/// A call can begin before its wake-up is armed, so each check is followed by another until nothing
+/// has changed. This limit keeps busy ranks from holding up the thread.
 const MOST_LOOKS: usize = 3;
 
-/// Totals over all jobs.
+/// Parking counts over all jobs.
 #[derive(Default)]
 pub(super) struct Counters {
     pub(super) parks: u64,
@@ -32,7 +34,8 @@ struct Watched {
 }
 
 impl Watched {
-    /// Says whether any rank has begun a call since the last time, or a parked one has left its own.
+    /// Reads every rank's call state. Returns whether any rank has begun a call since the last
+    /// read, or a parked rank's state has changed.
     fn refresh(&mut self, rule: &Rule) -> bool {
         let mut is_news = false;
         for (rank, (glimpse, watch)) in self.glimpses.iter_mut().zip(&self.watches).enumerate() {
@@ -56,7 +59,7 @@ impl Ranks for Watched {
 pub(super) struct Parking {
     watched: Watched,
     rule: Rule,
-    /// If the job runs on other nodes too.
+    /// Present if the job also runs on other nodes.
     naps: Option<Naps>,
     look_at: Option<Time>,
 }
@@ -85,7 +88,8 @@ impl Parking {
         self.watched.watches.iter().filter_map(Watch::bell)
     }
 
-    /// Call for every job before the first [`step`](Self::step), since jobs can share a bell.
+    /// Clears pending wake-ups. Call it for every job before the first [`step`](Self::step), since
+    /// jobs can share a wake-up ring.
     pub(super) fn silence(&self) {
         self.watched.watches.iter().for_each(Watch::silence);
     }
@@ -94,7 +98,7 @@ impl Parking {
         self.look_at
     }
 
-    /// Looks at the ranks, and parks and wakes them. It is safe to repeat.
+    /// Reads the ranks' call states, and parks and wakes them. Idempotent.
     pub(super) fn step(
         &mut self,
         now: Time,
@@ -106,7 +110,7 @@ impl Parking {
             let outcome = self.rule.look(now, &self.watched);
             let naps = self.naps.as_mut().map(|naps| naps.look(now, &self.watched.glimpses));
             let (is_napping, nap_look_at) = naps.unwrap_or_default();
-            // While all nap, nothing can happen that the rule should see.
+            // During a timed park every rank is frozen, so the rule has nothing to check.
             let look_at = outcome.look_at.filter(|_| !is_napping);
             self.look_at = look_at.into_iter().chain(nap_look_at).min();
             counters.missed_deadlines += u64::from(outcome.missed_deadline);

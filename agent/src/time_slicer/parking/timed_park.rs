@@ -1,6 +1,7 @@
-//! Parks all of a node's ranks while they wait for ranks on other nodes. Pure.
+//! Timed parks: freezes all of a node's ranks while they wait for ranks on other nodes. Pure.
 //!
-//! No bell says when those arrive, so a nap lasts for most of what the same wait took before.
+//! This node gets no wake-up when a remote rank calls MPI, so a timed park lasts for three quarters
+//! of what the same wait took before.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -10,15 +11,17 @@ use lockstep_observe::Glimpse;
 
 use super::rule::{LONGEST_PARK, waits};
 
-/// How long ranks run in a wait before they nap: enough to send their part over a network.
+/// How long ranks run in a wait before a timed park: enough to send their data over a network.
 const GRACE: Duration = Duration::from_micros(300);
-/// Shorter waits are not worth a nap, and say nothing of the longer ones between them.
+/// Shorter waits are ignored: they are not worth a park, and do not predict the longer waits
+/// between them.
 const SHORTEST_WAIT: Duration = Duration::from_millis(1);
-/// After this many naps, a wait is measured again without one.
+/// After this many timed parks, the wait is measured again without one.
 const NAPS_IN_A_ROW: u32 = 15;
-/// One long wait may be another job's doing. This many in a row show that naps only put work off.
+/// One overlong wait may be caused by another job. This many in a row show that parking is only
+/// delaying the ranks' work.
 const MOST_OVERRUNS: u32 = 4;
-/// This many waits then go without one.
+/// After `MAX_OVERRUNS`, this many waits go without a timed park.
 const PENALTY: u32 = 16;
 
 #[derive(Clone, Copy, Default)]
@@ -29,18 +32,18 @@ struct Forecast {
     penalty: u32,
 }
 
-/// A time in which every rank is in the same wait.
+/// A period in which every rank on this node stays in a waiting call.
 struct Lull {
     glimpses: Vec<Glimpse>,
     began: Time,
-    /// When its nap ends, if it has one.
+    /// When the timed park ends, if this wait has one.
     wakes: Option<Time>,
 }
 
 #[derive(Default)]
 pub(super) struct Naps {
     lull: Option<Lull>,
-    /// By the call that the first rank is in.
+    /// Keyed by the MPI function that the first rank is in.
     forecasts: HashMap<&'static str, Forecast>,
 }
 
@@ -50,7 +53,7 @@ fn call_of(glimpses: &[Glimpse]) -> Option<&'static str> {
 }
 
 impl Naps {
-    /// Says whether the ranks nap now, and when to look again.
+    /// Returns whether all ranks should be parked now, and when to check again.
     pub(super) fn look(&mut self, now: Time, glimpses: &[Glimpse]) -> (bool, Option<Time>) {
         if let Some(over) = self.lull.take_if(|lull| lull.glimpses != glimpses) {
             self.learn(&over, now.since(over.began));
@@ -64,7 +67,7 @@ impl Naps {
         match lull.wakes {
             _ if now < lull.began + GRACE => (false, Some(lull.began + GRACE)),
             Some(wakes) if now < wakes => (true, Some(wakes)),
-            // The end of a wait rings no bell either.
+            // The end of a wait causes no wake-up either, so poll for it.
             _ => (false, Some(now + (now.since(lull.began) / 12).max(GRACE))),
         }
     }
@@ -84,7 +87,7 @@ impl Naps {
             }
             return;
         }
-        // The ranks may not have been waiting but working, as in a large transfer.
+        // A wait that a park made much longer was probably work, such as a large transfer.
         forecast.overruns = if lasted > forecast.wait * 3 / 2 { forecast.overruns + 1 } else { 0 };
         forecast.wait = forecast.wait.min(lasted);
         forecast.naps_left -= 1;
@@ -100,7 +103,8 @@ mod tests {
 
     use super::*;
 
-    /// The milliseconds napped in each of some calls, which end after a time or an amount of work.
+    /// Simulates `calls` calls, and returns the milliseconds parked in each. A call ends when
+    /// `is_over(elapsed_us, worked_us)`.
     fn napped(calls: u64, is_over: impl Fn(u64, u64) -> bool) -> Vec<u64> {
         let (mut naps, mut now) = (Naps::default(), Time::default());
         let call = |calls| {

@@ -1,26 +1,27 @@
-//! What the adaptive policy chose, and why.
+//! Statistics of what the adaptive policy chose, and why.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-/// A choice with its reason. Where several hold, for different jobs, the first counts.
+/// What the policy is doing, and why. If different jobs give different reasons, the first variant
+/// counts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mode {
     /// An interactive job goes first.
     Interactive,
     /// Jobs share a slot, and their waiting ranks are parked.
     Sharing,
-    /// Slices, to learn each job's speed alone.
+    /// Time slices, to measure each job's speed alone.
     Measuring,
-    /// Slices, since sharing was tried and did not pay.
+    /// Time slices, since sharing was tried and was no faster.
     NoGain,
-    /// Slices, since a job calls MPI too often to be parked.
+    /// Time slices, since a job calls MPI too often to be parked.
     TightlyCoupled,
-    /// Slices, since a job must be told before it is stopped.
+    /// Time slices, since a job must be warned before it is stopped.
     NeedsNotice,
-    /// Slices, since no job leaves much of the cores unused.
+    /// Time slices, since no job leaves much of the cores' time unused.
     LittleWaiting,
-    /// No turns, since all jobs but one at most are asleep.
+    /// No turns, since at most one job is awake.
     Sleeping,
     /// No turns, since at most one job can be frozen.
     #[default]
@@ -60,12 +61,13 @@ impl Mode {
 /// The policy's choices so far.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Account {
-    /// The time in each mode that was used.
+    /// The time spent in each mode that was used.
     pub modes: BTreeMap<Mode, Duration>,
-    /// How often a group began to share.
+    /// How many times a group of jobs began to share a slot.
     pub trials: u32,
-    /// How many of those were abandoned.
+    /// How many of those trials were abandoned.
     pub failed_trials: u32,
-    /// An estimate of the seconds that sharing saved over slices, less what trials lost.
+    /// An estimate of the seconds that sharing saved over time slices, less what failed trials
+    /// lost.
     pub gained_s: f64,
 }

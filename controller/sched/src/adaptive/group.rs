@@ -1,4 +1,4 @@
-//! The jobs that share a slot, and whether that pays.
+//! The group of jobs that share a slot, and the test of whether that beats time slices.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,44 +7,47 @@ use lockstep_model::JobId;
 use super::member::Member;
 use super::window::Speed;
 
-/// The running time after which a trial that has not clearly failed is decided.
+/// The length of a trial in running time. Only a clear failure ends it sooner.
 const TRIAL_S: f64 = 0.5;
 
-/// The sum of speeds that a trial must reach, and that sharing must then keep. Slices give 1.
+/// The sum of speeds that a trial must reach, and the sum that sharing must keep afterwards. Time
+/// slices give 1.
 const WORTH_STARTING: f64 = 1.1;
 const WORTH_KEEPING: f64 = 1.05;
 
-/// The part of its speed in slices that every job must keep.
+/// The fraction of its speed under time slices that every job must keep while sharing.
 const NEARLY_FAIR: f64 = 0.9;
 
-/// Running time that a window may have lost to the machine, or to arming the probes.
+/// The allowance for running time that a measurement may have lost to system noise, or to arming
+/// the probes.
 const NOISE_S: f64 = 0.02;
 
-/// No job is this much faster for sharing, so it has changed.
+/// Sharing cannot make a job this many times faster than alone, so such a speed means that the
+/// job's behaviour has changed.
 const IMPLAUSIBLE: f64 = 1.3;
 
-/// Sharing goes on for this many times what it costs to measure the jobs alone again.
+/// Sharing lasts for this many times what it costs to measure the jobs alone again.
 const REMEASURE_FACTOR: f64 = 150.0;
 
-/// About how long that takes, for each job.
+/// About how long it takes to measure one job alone.
 const REMEASURE_S: f64 = 0.1;
 
-/// Sharing that ends sooner counts as a failed trial, so that erratic jobs back off too.
+/// Sharing that ends sooner than this counts as a failed trial, so that erratic jobs back off too.
 const ESTABLISHED_S: f64 = 1.5;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Group {
     pub jobs: BTreeSet<JobId>,
-    /// For how long it has run, and how much more work than that it has done.
+    /// How long the group has run, and how many seconds of work it has gained over time slices.
     running_s: f64,
     pub gained_s: f64,
 }
 
 pub(super) enum Finding {
     Continue,
-    /// The speeds alone are old, or no longer fit.
+    /// The jobs' speeds alone are out of date, and must be measured again.
     Remeasure,
-    /// These jobs should leave.
+    /// The trial failed, and these jobs should leave the group.
     Failed(Vec<JobId>),
 }
 
@@ -61,7 +64,7 @@ impl Group {
         self.running_s >= ESTABLISHED_S
     }
 
-    /// Weighs the members' windows, after `running_s` more of sharing.
+    /// Decides whether to go on sharing, after `running_s` more seconds of it.
     pub fn judge(
         &mut self,
         members: &BTreeMap<JobId, Member>,
@@ -75,7 +78,7 @@ impl Group {
         self.running_s += running_s;
         self.gained_s += (total - 1.0) * running_s;
 
-        // Early on, only a failure beyond doubt ends the trial.
+        // During the trial, only a failure beyond the measurement error ends it.
         let noise = NOISE_S / self.running_s.min(TRIAL_S);
         let error = speeds.iter().map(|(_, speed)| speed.error.powi(2)).sum::<f64>().sqrt();
         let doubt = if self.is_on_trial() { error + noise } else { 0.0 };
@@ -99,7 +102,8 @@ impl Group {
         if speeds.len() == 2 {
             return Finding::Failed(self.jobs.iter().copied().collect());
         }
-        // The others may do well without the one that suffers most, or has least to give.
+        // Drop only one job: the one that is starved or has changed, or else the one with the least
+        // slack. The others may do well without it.
         let tightest = members().min_by(|a, b| a.1.slack(cores).total_cmp(&b.1.slack(cores)));
         let culprit = starved.or(changed).map(|(job, _)| job).or(tightest.map(|(job, _)| job));
         Finding::Failed(culprit.copied().into_iter().collect())

@@ -7,33 +7,36 @@ use lockstep_model::{Description, JobUsage, StopWith, Time};
 use super::account::Mode;
 use super::window::{Speed, Stretch, Window};
 
-/// The running time over which a job's speed alone is measured. Estimates need longer.
+/// The running time over which a job's speed alone is measured. A job whose calls are estimated
+/// needs longer.
 const MEASURE_S: f64 = 0.08;
 const MEASURE_ESTIMATED_S: f64 = 0.4;
 
-/// The running time over which a job is found asleep or awake.
+/// The running time over which CPU use is averaged to decide whether a job is asleep.
 const WATCH_S: f64 = 0.08;
 const WATCH_INTERACTIVE_S: f64 = 0.02;
 
-/// A job falls asleep below the first number of busy cores, and wakes above the second.
+/// A job counts as asleep below the first number of busy cores, and as awake again above the
+/// second.
 const ASLEEP_BELOW: f64 = 0.1;
 const AWAKE_ABOVE: f64 = 0.2;
 
-/// The wait after a failed trial doubles from the first to the second.
+/// The back-off after a failed trial starts at the first value and doubles up to the second.
 const FIRST_BACK_OFF: Duration = Duration::from_secs(1);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(32);
 
-/// It is also at least this many times what the trial lost.
+/// The back-off is also at least this many times the time that the trial lost.
 const LOSS_FACTOR: f64 = 50.0;
 
-/// A change in slack this large is new behaviour, on which earlier trials have no bearing.
+/// A change in slack this large means new behaviour, for which earlier failed trials do not count.
 const NEW_SLACK: f64 = 0.2;
 
-/// A job that is kept out of the sharing group after a failed trial.
+/// Keeps a job out of the sharing group after a failed trial.
 #[derive(Clone, Copy, Debug, Default)]
 struct Bar {
     until: Time,
-    /// When the trial's loss is paid off.
+    /// The earliest retry even if the job's behaviour changes: `LOSS_FACTOR` times the trial's
+    /// loss.
     at_least_until: Time,
     slack: f64,
     failures: u32,
@@ -45,11 +48,12 @@ pub(super) struct Member {
     pub schedulable: bool,
     pub asleep: bool,
     pub takes_turns: bool,
-    /// In a slot of its own.
+    /// The job's activity while in a slot of its own.
     pub alone: Window,
-    /// In the sharing group.
+    /// The job's activity while in the sharing group.
     pub shared: Window,
-    /// When it last changed between the two. A stretch that began earlier is a mixture.
+    /// When the job last moved between those two. An interval that began earlier mixes both, and is
+    /// ignored.
     placed_at: Time,
     last: Option<(Time, JobUsage)>,
     watched: Stretch,
@@ -57,7 +61,8 @@ pub(super) struct Member {
 }
 
 impl Member {
-    /// Takes in its totals. Returns the new stretch, if that was all spent in its present place.
+    /// Records the job's latest totals. Returns the activity since the previous ones, unless the
+    /// job changed slots in between.
     pub fn record(&mut self, at: Time, activity: JobUsage) -> Option<Stretch> {
         self.asleep &= !activity.in_transit;
         let (then, old) = self.last.replace((at, activity))?;
@@ -78,13 +83,15 @@ impl Member {
     pub fn add_alone(&mut self, stretch: Stretch) {
         let was_hot = self.alone.sum().is_hot();
         self.alone.add(stretch);
-        // A few hot moments would outweigh all the calls since.
+        // The job has just stopped being hot. Start afresh, or the calls of the hot period would
+        // outweigh all later ones.
         if was_hot && stretch.exact && !self.alone.sum().is_hot() {
             self.alone = Window::default();
         }
     }
 
-    /// Without turns it may run beside anything, so what is measured then does not count.
+    /// A job that takes no turns may run beside any other, so its measurements from that time are
+    /// discarded.
     pub fn set_taking_turns(&mut self, now: Time, takes_turns: bool) {
         if !(std::mem::replace(&mut self.takes_turns, takes_turns) && takes_turns) {
             self.place(now);
@@ -92,7 +99,7 @@ impl Member {
         }
     }
 
-    /// It enters or leaves a slot.
+    /// Records that the job has entered or left a slot.
     pub fn place(&mut self, now: Time) {
         (self.placed_at, self.shared) = (now, Window::default());
     }
@@ -101,7 +108,7 @@ impl Member {
         self.description.is_interactive()
     }
 
-    /// Whether it takes ordinary turns.
+    /// Whether the job takes ordinary turns: it can be frozen, is awake and is not interactive.
     pub fn competes(&self) -> bool {
         self.schedulable && !self.asleep && !self.is_interactive()
     }
@@ -118,13 +125,13 @@ impl Member {
         self.shared.sum().speed(&self.alone.sum())
     }
 
-    /// Why it cannot share now, if it cannot.
+    /// Why the job cannot share now, or `None` if it can.
     pub fn obstacle(&self, now: Time, cores: u32) -> Option<Mode> {
         let alone = self.alone.sum();
         let has_changed = (self.slack(cores) - self.bar.slack).abs() > NEW_SLACK;
         let barred_until = if has_changed { self.bar.at_least_until } else { self.bar.until };
         if self.description.stop() != StopWith::Freeze {
-            // A park comes without notice.
+            // A park cannot be announced to the job in advance.
             Some(Mode::NeedsNotice)
         } else if !self.is_measured() {
             Some(Mode::Measuring)
@@ -139,7 +146,7 @@ impl Member {
         }
     }
 
-    /// Keeps it from sharing for a while, after a trial that lost `loss_s`.
+    /// Keeps the job from sharing for a while, after a trial that lost `loss_s` seconds.
     pub fn back_off(&mut self, now: Time, cores: u32, loss_s: f64) {
         let wait = (FIRST_BACK_OFF * (1 << self.bar.failures.min(16))).min(LONGEST_BACK_OFF);
         let payback = Duration::try_from_secs_f64(loss_s * LOSS_FACTOR).unwrap_or_default();
@@ -151,12 +158,12 @@ impl Member {
         };
     }
 
-    /// It may try again as soon as the last trial's loss is paid off.
+    /// Cuts the back-off to the minimum that the last trial's loss requires.
     pub fn shorten_back_off(&mut self) {
         self.bar.until = self.bar.at_least_until;
     }
 
-    /// Sharing has worked for long enough to forget earlier failures.
+    /// Forgets earlier failures, once sharing has worked for long enough.
     pub fn forgive(&mut self) {
         self.bar = Bar::default();
     }

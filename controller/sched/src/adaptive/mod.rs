@@ -1,7 +1,8 @@
-//! The adaptive policy: slices, until measurement shows that sharing with parking does better.
+//! The adaptive policy: time slices, until measurement shows that sharing with parking is faster.
 //!
-//! A job in a slot of its own shows its speed alone. Jobs that leave time unused then try one slot
-//! together, and keep it while their speeds add up to more than slices would give.
+//! Each job's speed alone is measured while it has a slot of its own. Jobs that leave CPU time
+//! unused then try one slot together, and keep it while their speeds add up to more than time
+//! slices would give.
 
 mod account;
 mod group;
@@ -26,7 +27,7 @@ const WORTHWHILE_SLACK: f64 = 0.15;
 /// The longest slice while a job's speed is unknown, so that the first decision comes soon.
 const MEASURING_SLICE: Duration = Duration::from_millis(50);
 
-/// Interactive jobs run for the first span, and then all others for the second.
+/// Interactive jobs run for at most the first duration, and then all other jobs get the second.
 const INTERACTIVE_TURN: Duration = Duration::from_millis(900);
 const OTHERS_TURN: Duration = Duration::from_millis(100);
 
@@ -35,9 +36,10 @@ pub(crate) struct Adaptive {
     members: BTreeMap<JobId, Member>,
     cores: u32,
     group: Option<Group>,
-    /// Since when interactive jobs have gone first.
+    /// When interactive jobs last began to go first, if they still do.
     urgent_since: Option<Time>,
-    /// Until then the others make up for that, and an interactive job only runs beside them.
+    /// Until this time the other jobs get their compensation for an interactive burst. An
+    /// interactive job runs beside them, but does not freeze them.
     calm_until: Time,
     mode: (Mode, Option<Time>),
     account: Account,
@@ -100,11 +102,12 @@ impl Adaptive {
         }
     }
 
-    /// The slots for now, and a job that must run at once. A job in none of them is never frozen.
+    /// Returns the slots to use now, and a job whose turn must start at once. A job in no slot is
+    /// never frozen.
     pub fn decide(&mut self, now: Time, slice: Duration) -> (Vec<Slot>, Option<JobId>) {
         let competing = self.jobs_that(Member::competes);
         if competing.iter().any(|job| !self.members[job].takes_turns) {
-            // The newcomer may be the partner that the others lacked.
+            // A new job may be the partner that the others lacked, so let them try again soon.
             self.members.values_mut().for_each(Member::shorten_back_off);
         }
         for (job, member) in &mut self.members {
@@ -164,7 +167,8 @@ impl Adaptive {
         let mode = match competing.len() {
             0 | 1 if sleepers && self.members.len() > 1 => Mode::Sleeping,
             0 | 1 => Mode::Uncontended,
-            // A trial with some of the jobs says little about all of them.
+            // Wait until every job is measured: a trial with only some of them says little about
+            // all.
             _ if self.group.is_none() && is_measuring => Mode::Measuring,
             _ if able.len() > 1 && able.iter().any(has_slack) => Mode::Sharing,
             _ => competing.iter().filter_map(obstacle).min().unwrap_or(Mode::LittleWaiting),

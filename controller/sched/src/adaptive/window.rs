@@ -2,19 +2,21 @@
 
 use lockstep_model::JobUsage;
 
-/// A window holds between one and two times this much running time.
+/// A window holds between one and two times this much running time, in seconds.
 const MEMORY_S: f64 = 0.4;
 
-/// Above this many calls a rank-second, the probes that parking needs would cost too much.
+/// A job is *hot* above this many calls a second for each rank: the probes that parking needs would
+/// cost too much.
 const HOTTEST: f64 = 12_000.0;
 
-/// Fewer steps than this say nothing about a rate.
+/// A call rate measured over fewer of the program's steps than this is not trusted.
 const FEWEST_STEPS: f64 = 3.0;
 
-/// The running time of a frozen job is a difference of two that grow, and can seem to fall.
+/// A job's running time is its wall time less its frozen time. While it is frozen both grow, and
+/// rounding can make the difference fall by this much.
 const ROUNDING_S: f64 = 1e-3;
 
-/// Sums over a stretch of a job's running time.
+/// A job's activity, summed over an interval of its running time.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Stretch {
     pub running_s: f64,
@@ -22,7 +24,7 @@ pub(super) struct Stretch {
     mpi_s: f64,
     parked_s: f64,
     calls: f64,
-    /// As of the stretch's end.
+    /// This field and the next two hold their values at the end of the interval.
     ranks: f64,
     calls_per_step: f64,
     pub exact: bool,
@@ -32,14 +34,15 @@ pub(super) struct Stretch {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Speed {
     pub value: f64,
-    /// How far off it may be, since steps are counted whole.
+    /// The possible error of `value`, which comes from counting only whole steps.
     pub error: f64,
-    /// What the calls alone say. Well above 1, the job is not doing what it did alone.
+    /// The speed by the call rate alone. A value well above 1 means that the job's behaviour has
+    /// changed since it was measured alone.
     pub by_calls: f64,
 }
 
 impl Stretch {
-    /// `None` if the two are not of the same processes.
+    /// The activity between two totals, or `None` if they do not come from the same processes.
     pub fn between(old: &JobUsage, new: &JobUsage) -> Option<Self> {
         let calls = new.calls.checked_sub(old.calls)? as f64;
         (old.ranks == new.ranks && old.running_s <= new.running_s + ROUNDING_S).then(|| Self {
@@ -65,25 +68,29 @@ impl Stretch {
         }
     }
 
-    /// The cores that it would keep busy. A parked rank would spin.
+    /// The number of cores that the job would keep busy without parking. Parked time counts, since
+    /// the rank would have spun.
     pub fn demand(&self) -> f64 {
         self.rate(self.cpu_s + self.parked_s)
     }
 
-    /// The fraction of the cores' time that it spends waiting, or does not use at all.
+    /// The job's *slack*: the fraction of the cores' time that it spends waiting in MPI, or does
+    /// not use at all.
     pub fn slack(&self, cores: u32) -> f64 {
         let waiting = self.rate(self.mpi_s) / self.ranks.max(1.0);
         waiting.max(1.0 - self.working_cores() / f64::from(cores.max(1)))
     }
 
-    /// Whether it calls MPI too often to be parked. Shed probes and no estimate yet mean the same.
+    /// Whether the job calls MPI too often to be parked. A job whose probes the budget has removed,
+    /// and that has no estimate yet, counts as hot too.
     pub fn is_hot(&self) -> bool {
         self.rate(self.calls) > HOTTEST * self.ranks
             || (!self.exact && self.calls == 0.0 && self.ranks > 0.0)
     }
 
-    /// Calls are the best measure, where they are counted and frequent. Otherwise it is processor
-    /// time outside MPI, which errs low: a rank that waits for a core inside MPI seems to spin.
+    /// The job's speed relative to `alone`. The call rate is the best measure, if calls are counted
+    /// exactly and are frequent. Otherwise CPU time outside MPI is used, which errs low: a rank
+    /// that waits for a core inside MPI is taken to be spinning.
     pub fn speed(&self, alone: &Self) -> Speed {
         let needed = alone.working_cores().max(f64::EPSILON);
         if !self.exact || alone.calls < FEWEST_STEPS * alone.calls_per_step {
@@ -109,7 +116,8 @@ impl Stretch {
     }
 }
 
-/// The latest stretches. It forgets in whole halves, so that a change leaves no tail.
+/// A job's recent activity. The older half is dropped all at once, so that past behaviour leaves no
+/// trace, as it would in a moving average.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Window {
     older: Stretch,

@@ -1,4 +1,4 @@
-//! Model jobs on two cores, and an agent that does as each plan says, in small steps.
+//! Simulated jobs on two cores, and a simulated agent that carries out each plan in 5 ms steps.
 
 use std::time::Duration;
 
@@ -10,18 +10,18 @@ const STEP: Duration = Duration::from_millis(5);
 /// What a job of two ranks does.
 #[derive(Clone, Copy, Debug)]
 pub struct Behaviour {
-    /// The part of a step in which each rank works. It waits for the rest.
+    /// The fraction of a step in which each rank works. It waits in MPI for the rest.
     pub work: [f64; 2],
     pub step_s: f64,
-    /// Its speed is multiplied by this while it shares.
+    /// The factor on the job's speed while it shares the cores.
     pub tolerance: f64,
 }
 
 impl Behaviour {
     pub const ASLEEP: Self = Self { work: [0.0; 2], step_s: 1.0, tolerance: 1.0 };
-    /// Too hot to be probed.
+    /// Calls MPI too often to be probed.
     pub const HOT: Self = Self { work: [0.95; 2], step_s: 50e-6, tolerance: 0.3 };
-    /// Tightly coupled, which only a trial shows.
+    /// Tightly coupled, in a way that only a trial reveals.
     pub const FRAGILE: Self = Self { work: [0.8; 2], step_s: 300e-6, tolerance: 0.3 };
 
     pub fn skewed(heavy: usize, step_s: f64) -> Self {
@@ -37,7 +37,7 @@ impl Behaviour {
 
 pub struct Job {
     pub behaviour: Behaviour,
-    /// The seconds that its work so far would take alone.
+    /// The seconds that the job's work so far would take alone.
     pub progress_s: f64,
     pub longest_freeze: Duration,
     frozen_for: Duration,
@@ -91,7 +91,7 @@ impl World {
         self.scheduler.account().unwrap()
     }
 
-    /// Lets time pass, and returns each job's speed in it.
+    /// Advances the clock by `ms`, and returns each job's speed over that time.
     pub fn run(&mut self, ms: u32) -> Vec<f64> {
         let before: Vec<f64> = self.jobs.iter().map(|job| job.progress_s).collect();
         let (began, end) = (self.now, self.now + Duration::from_millis(ms.into()));
@@ -144,7 +144,8 @@ impl World {
         for (id, job) in (0..).map(JobId).zip(&mut self.jobs) {
             job.frozen_for = if runs(id) { Duration::ZERO } else { job.frozen_for + STEP };
             job.longest_freeze = job.longest_freeze.max(job.frozen_for);
-            // A real one is rounded, and so wavers while the job is frozen.
+            // A real job's running time is rounded, so it can fall slightly while the job is
+            // frozen.
             job.activity.running_s += if runs(id) { dt } else { -1e-12 };
             if !runs(id) || job.behaviour.is_asleep() {
                 continue;

@@ -1,4 +1,4 @@
-//! Thousands of agents that speak the real protocol, and only pretend to run jobs.
+//! Thousands of simulated agents, which speak the real protocol but run no jobs.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -27,7 +27,7 @@ const BEAT: Duration = Duration::from_secs(1);
 
 pub struct Crowd {
     runtime: Handle,
-    /// Dropping it ends the agents' thread.
+    /// Dropping this sender ends the agents' thread.
     _running: oneshot::Sender<()>,
     socket: PathBuf,
     address: String,
@@ -86,7 +86,7 @@ impl Crowd {
         }))
     }
 
-    /// They stay until the crowd is dropped.
+    /// Connects `count` simulated agents, which stay until this value is dropped.
     pub fn join(&self, count: usize) -> Result<()> {
         self.a_few_at_once((0..count).map(|number| {
             let (key, address) = (self.key.clone(), self.address.clone());
@@ -119,7 +119,7 @@ fn now() -> Time {
     Time(ClockId::CLOCK_MONOTONIC.now().map(Duration::from).unwrap_or_default())
 }
 
-/// When each job began, and for how long it runs if this is its first node.
+/// For each job, when it began and, on its first node only, how long it will run.
 type Jobs = BTreeMap<JobId, (Instant, Option<Duration>)>;
 
 async fn pretend(stream: SecureStream, number: usize) -> Result<()> {
@@ -175,7 +175,7 @@ async fn pretend(stream: SecureStream, number: usize) -> Result<()> {
     }
 }
 
-/// Jobs that compute all the time, and so keep taking turns.
+/// A usage sample in which every job computes all the time, so that the jobs keep taking turns.
 fn census(jobs: &Jobs) -> ToController {
     let activity = |began: &Instant| {
         let running_s = began.elapsed().as_secs_f64() / 2.0;

@@ -1,8 +1,8 @@
 //! Decides which waiting ranks of one job are parked. Pure.
 //!
 //! A waiting rank can make progress only when a peer does something in MPI. So while some rank
-//! computes and MPI has been quiet for a moment, those that wait are parked, and any call that a
-//! peer begins ends their parks. This needs no knowledge of who waits for whom.
+//! computes and no call has begun for a moment, the waiting ranks are parked. Any call that a peer
+//! begins wakes them. This needs no knowledge of which rank waits for which.
 
 use std::time::Duration;
 
@@ -10,24 +10,26 @@ use lockstep_abi::{Function, Kind};
 use lockstep_model::Time;
 use lockstep_observe::Glimpse;
 
-/// How long a rank runs in a call before it is parked: enough to send its part of an exchange.
+/// The grace period: how long a rank runs in a call before it is parked. It is enough to send the
+/// rank's part of an exchange.
 const LEAST_GRACE: Duration = Duration::from_micros(60);
-/// Wrong guesses raise the grace up to this, which all but ends parking.
+/// Parks that delayed a call raise the grace period up to this, which practically ends parking.
 const MOST_GRACE: Duration = Duration::from_millis(100);
-/// The bounds of a park's deadline.
+/// The bounds of a park's timeout.
 const SHORTEST_PARK: Duration = Duration::from_millis(4);
 pub(super) const LONGEST_PARK: Duration = Duration::from_millis(100);
-/// The bounds of the time between looks while nothing can be parked yet.
+/// The bounds of the time between checks while no rank can be parked yet.
 const SHORTEST_RECHECK: Duration = Duration::from_micros(150);
 const LONGEST_RECHECK: Duration = Duration::from_millis(4);
 
 /// The calls in which a rank can be parked.
 const WAITING_KINDS: [Kind; 4] = [Kind::Send, Kind::Receive, Kind::Wait, Kind::Collective];
 
-/// What the rule needs to know of the ranks, which it names by position.
+/// The rule's view of the ranks, which it identifies by index.
 pub(super) trait Ranks {
     fn glimpses(&self) -> &[Glimpse];
-    /// A number that changes when the rank is given a CPU. It costs a system call.
+    /// A counter that changes whenever the rank is scheduled on a CPU. Reading it costs a system
+    /// call.
     fn dispatches(&self, rank: usize) -> Option<u64>;
 }
 
@@ -35,18 +37,19 @@ pub(super) trait Ranks {
 struct Rank {
     seen: Glimpse,
     is_parked: bool,
-    /// Its dispatches when its park ended, until it is known to have run since.
+    /// The rank's dispatch count when its park ended. Cleared once the rank is known to have run
+    /// since.
     woken_at: Option<u64>,
-    /// Whether its present call needs nobody who is not in it already.
+    /// Whether the rank's current call can complete without any further rank entering it.
     is_completing: bool,
 }
 
-/// What one look led to.
+/// The result of one check.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Outcome {
-    /// When to look again if no bell rings.
+    /// When to check again if no wake-up comes first.
     pub(super) look_at: Option<Time>,
-    /// The kinds of call whose start must wake us.
+    /// The kinds of call whose start must wake the time slicer.
     pub(super) bells: &'static [Kind],
     pub(super) missed_deadline: bool,
 }
@@ -57,12 +60,13 @@ pub(super) struct Rule {
     grace: Duration,
     /// When a call last began, or a woken rank was first seen to have run.
     stirred_at: Time,
-    /// When the present parks began.
+    /// When the current parks began.
     parked_at: Time,
     timeout: Duration,
-    /// Whether parks have ended by their deadline, and no call has begun since.
+    /// Whether parks have timed out, and no call has begun since.
     is_overdue: bool,
-    /// Whether the same synchronising collective has so far meant the same communicator.
+    /// Whether ranks in the same synchronising collective are assumed to use the same communicator.
+    /// The first park that delays a call ends this assumption.
     trusts_collectives: bool,
 }
 
@@ -120,14 +124,16 @@ impl Rule {
         let deadline = self.any_parked().then(|| self.parked_at + self.timeout);
         let bells: &[Kind] = match look_at {
             _ if deadline.is_some() => &Kind::COUNTED,
-            // Each wake-up takes a core from a rank for longer than it would gain so soon before a look.
+            // The next check is so near that a wake-up would cost a rank more CPU time than it
+            // gains.
             Some(at) if at <= now + SHORTEST_RECHECK => &[],
             _ => &WAITING_KINDS,
         };
         Outcome { look_at: look_at.into_iter().chain(deadline).min(), bells, missed_deadline }
     }
 
-    /// Says whether anything has begun that a parked rank may be needed for.
+    /// Records the ranks' new call states. Returns whether something happened that a parked rank
+    /// may be needed for.
     fn take_in(&mut self, now: Time, glimpses: &[Glimpse]) -> bool {
         let began =
             |(rank, glimpse): (&Rank, &Glimpse)| glimpse.calls.wrapping_sub(rank.seen.calls);
@@ -137,14 +143,16 @@ impl Rule {
         };
         let was_stirred = pairs().any(|pair| pair.0.seen.inside.is_none() && began(pair) > 0);
         let any_began = pairs().any(|pair| began(pair) > 0);
-        // An arrival at the collective that the parked ranks are in cannot end it while others compute.
+        // A rank that only joins the parked ranks' collective cannot complete it while other ranks
+        // still compute.
         let is_mere_arrival = self.trusts_collectives
             && pairs().all(|pair| began(pair) == 0 || began(pair) == 1 && pair.1.inside.is_some())
             && self.share_a_collective(
                 glimpses.iter().copied().filter(|glimpse| glimpse.inside.is_some()),
             );
 
-        // A call that ends as soon as its rank runs again, with no peer's help, was not waiting.
+        // A call that ends as soon as its rank runs again, with no peer's help, was not waiting:
+        // the park delayed it. So park more cautiously.
         if self.is_overdue && !was_stirred && pairs().any(went_on) {
             self.grace = (self.grace * 4).min(MOST_GRACE);
             self.timeout = SHORTEST_PARK;
@@ -158,7 +166,7 @@ impl Rule {
         for (rank, &glimpse) in
             self.ranks.iter_mut().zip(glimpses).filter(|(rank, glimpse)| rank.seen != **glimpse)
         {
-            // A freeze takes a moment, in which the call can end.
+            // A freeze takes a moment to act, so a parked rank's call may have ended anyway.
             has_moved_on |= rank.is_parked;
             *rank = Rank { seen: glimpse, is_parked: rank.is_parked, ..Rank::default() };
         }
@@ -177,11 +185,13 @@ impl Rule {
         self.stirred_at = now;
     }
 
-    /// Parks all that wait, or says when that may become possible without any call beginning.
+    /// Parks every waiting rank if MPI has been quiet for the grace period. Otherwise returns when
+    /// to check again, if parking can become possible without a new call.
     fn park_if_quiet(&mut self, now: Time, ranks: &impl Ranks, all_inside: bool) -> Option<Time> {
         let is_awake_inside = |rank: &Rank| rank.seen.inside.is_some() && !rank.is_parked;
         if !self.ranks.iter().any(is_awake_inside) {
-            // A burst of short calls must not wake us for each one.
+            // Right after a call, check once more by timer, so that a burst of short calls does not
+            // cause a wake-up for each.
             return (now == self.stirred_at).then(|| now + LEAST_GRACE);
         }
         let recheck = now + now.since(self.stirred_at).clamp(SHORTEST_RECHECK, LONGEST_RECHECK);
@@ -194,7 +204,7 @@ impl Rule {
         if now < self.stirred_at + self.grace {
             return Some(self.stirred_at + self.grace);
         }
-        // A woken rank may be queueing for its core. Its grace begins once it has one.
+        // A woken rank may still be waiting for a CPU. Its grace period starts once it has run.
         let mut woken = self
             .ranks
             .iter_mut()

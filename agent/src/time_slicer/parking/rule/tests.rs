@@ -3,7 +3,8 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 
-/// Ranks on a virtual clock. The rule looks whenever it has asked to, or a bell would ring.
+/// A job's ranks on a virtual clock. The rule is run at the times that it asks for, and on each
+/// call that would cause a wake-up.
 struct Job {
     rule: Rule,
     state: State,
