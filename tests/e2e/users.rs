@@ -204,7 +204,7 @@ fn text_and_paths(rig: &Rig) -> Result<()> {
 
 fn send(socket: &Path, request: &Value) -> Result<UnixStream> {
     let mut stream = UnixStream::connect(socket)?;
-    stream.write_all(&frame(&json!({"protocol": 1, "request": request}).to_string()))?;
+    stream.write_all(&frame(&json!({"protocol": 2, "request": request}).to_string()))?;
     Ok(stream)
 }
 
