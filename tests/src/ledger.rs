@@ -6,8 +6,6 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::ReportedCall;
-
 /// The calls and measurements that one rank recorded.
 #[derive(Clone, Debug, Default)]
 pub struct Ledger {
@@ -23,13 +21,6 @@ pub struct LedgerEntry {
     pub count: u64,
     /// The bytes sent, for a function that sends any.
     pub bytes: Option<u64>,
-}
-
-impl LedgerEntry {
-    /// Whether Lockstep reported this count and these bytes.
-    pub fn agrees_with(&self, call: &ReportedCall) -> bool {
-        call.count == self.count && call.bytes == self.bytes
-    }
 }
 
 impl Ledger {

@@ -252,8 +252,9 @@ impl ReportedRank {
         let mut differences = String::new();
         for name in self.calls.keys().chain(only_recorded) {
             let (call, recorded) = (self.calls.get(name), ledger.calls.get(name));
-            let agree =
-                call.zip(recorded).is_some_and(|(call, recorded)| recorded.agrees_with(call));
+            let agree = call.zip(recorded).is_some_and(|(call, recorded)| {
+                call.count == recorded.count && call.bytes == recorded.bytes
+            });
             if !agree && matters(call) {
                 differences += &format!("\n  {name}: made {recorded:?}, reported {call:?}");
             }
