@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use crate::shell::{Run, cargo, step};
+use crate::shell::{RunCommand, cargo, step};
 
 /// A crate may depend only on those before it.
 const ORDER: [&str; 15] = [
