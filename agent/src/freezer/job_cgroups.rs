@@ -3,10 +3,10 @@
 //! These steps are slow. Their result is a [`Leaf`], which freezes and thaws in one system call.
 //!
 //! ```text
-//! OUR CGROUP/lockstep-PID/job-N/launch     the command, its launchers and their daemons
-//!                              /rank-PID   one MPI process and its children
-//! OUR CGROUP/lockstep-PID-job-N-TOKEN/     the same for a job with a keeper, which outlives us
-//! ITS CGROUP/lockstep-PID-rank-PID         one rank of an adopted job
+//! AGENT CGROUP/lockstep-PID/job-N/launch     the command, its launchers and their daemons
+//!                                /rank-PID   one MPI process and its children
+//! AGENT CGROUP/lockstep-PID-job-N-TOKEN/     the same for a managed job, which outlives the agent
+//! RANK CGROUP/lockstep-PID-rank-PID          one rank of an adopted job
 //! ```
 //!
 //! A batch system's processes are never moved, and are stopped by signals.
