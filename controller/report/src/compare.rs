@@ -2,15 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use lockstep_model::{Efficiency, RankTotals};
+use lockstep_model::{Accuracy, Efficiency, RankTotals};
+use lockstep_text::figures::{bytes, percent, plural, rough_count, seconds};
+use lockstep_text::terminal::fit;
 use serde::Serialize;
 
-use super::advice::{Problem, Verdict};
-use super::analysis::calls::{Sum, by_function};
-use super::analysis::ratio;
-use super::analysis::split::{Part, Split};
-use super::{JobReport, Report, SCHEMA};
-use crate::summary::figures::{Trust, bytes, count, fit, percent, plural, seconds};
+use crate::advice::{JobVerdict, Problem};
+use crate::analysis::calls::{Sum, by_function};
+use crate::analysis::time_split::{TimeCategory, TimeSplit};
+use crate::figures::{count_with, ratio};
+use crate::report::{JobReport, Report, SCHEMA};
 
 /// Two runs of the same job differ by about this much for no reason.
 const NOISE: f64 = 0.03;
@@ -35,27 +36,27 @@ pub struct JobChange {
     pub solved: Vec<Problem>,
     pub remaining: Vec<Problem>,
     pub introduced: Vec<Problem>,
-    pub figures: Vec<Figure>,
+    pub figures: Vec<ComparedFigure>,
     /// The time of the mean rank in each function, the greatest change first.
-    pub calls: Vec<Figure>,
+    pub calls: Vec<ComparedFigure>,
     /// The time of the mean rank, before and after.
     #[serde(skip)]
-    pub splits: [Split; 2],
+    pub splits: [TimeSplit; 2],
 }
 
 #[derive(Serialize)]
-pub struct Figure {
+pub struct ComparedFigure {
     pub name: String,
-    pub unit: Unit,
+    pub unit: FigureUnit,
     pub before: Option<f64>,
     pub after: Option<f64>,
     #[serde(rename = "exact", serialize_with = "both_exact")]
-    trust: [Trust; 2],
+    accuracy: [Accuracy; 2],
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Unit {
+pub enum FigureUnit {
     Seconds,
     Fraction,
     Count,
@@ -83,12 +84,12 @@ impl Comparison {
 impl JobChange {
     fn new(jobs: [&JobReport; 2]) -> Self {
         let [old, new] = jobs.map(|job| -> Vec<Problem> {
-            Verdict::of(job).advice.iter().map(|advice| advice.problem).collect()
+            JobVerdict::of(job).advice.iter().map(|advice| advice.problem).collect()
         });
         let (remaining, introduced) = new.iter().partition(|problem| old.contains(problem));
         // A run with no figures has solved nothing.
         let is_solved = |problem: &Problem| !new.contains(problem) && !jobs[1].ranks.is_empty();
-        let splits = jobs.map(|job| Split::of_all(&job.ranks).times(per_rank(job)));
+        let splits = jobs.map(|job| TimeSplit::of_all(&job.ranks).times(per_rank(job)));
         let calls = calls(jobs);
         Self {
             name: match jobs.map(|job| &job.name) {
@@ -111,64 +112,72 @@ fn per_rank(job: &JobReport) -> f64 {
     ratio(1.0, job.ranks.len() as f64)
 }
 
-fn figures(jobs: [&JobReport; 2]) -> Vec<Figure> {
-    let figure = |name: &str, unit, read: &dyn Fn(&JobReport) -> Option<(f64, Trust)>| {
+fn figures(jobs: [&JobReport; 2]) -> Vec<ComparedFigure> {
+    let figure = |name: &str, unit, read: &dyn Fn(&JobReport) -> Option<(f64, Accuracy)>| {
         let read = jobs.map(read);
         let [before, after] = read.map(|it| it.map(|(value, _)| value));
-        let trust = read.map(|it| it.map_or(Trust::Exact, |(_, trust)| trust));
-        Figure { name: name.into(), unit, before, after, trust }
+        let accuracy = read.map(|it| it.map_or(Accuracy::Exact, |(_, accuracy)| accuracy));
+        ComparedFigure { name: name.into(), unit, before, after, accuracy }
     };
     let mean = |name, time: fn(&RankTotals) -> f64| {
-        figure(name, Unit::Seconds, &|job| {
-            job.ranks.first().map(|_| (job.sum(time) * per_rank(job), job.trust()))
+        figure(name, FigureUnit::Seconds, &|job| {
+            job.ranks.first().map(|_| (job.sum(time) * per_rank(job), job.ratio_accuracy()))
         })
     };
     let efficiency = |name, factor: fn(Efficiency) -> f64| {
-        figure(name, Unit::Fraction, &|job| Some((factor(job.efficiency?), job.trust())))
+        figure(name, FigureUnit::Fraction, &|job| {
+            Some((factor(job.efficiency?), job.ratio_accuracy()))
+        })
     };
     let total = |job: &JobReport, is_counted: fn(&Sum) -> bool| {
         by_function(job).iter().map(|calls| calls.sum).filter(is_counted).reduce(Sum::plus)
     };
     let mut figures = vec![
-        figure("Wall time", Unit::Seconds, &|job| Some((job.wall_s, Trust::Exact))),
-        figure("Ranks", Unit::Count, &|job| Some((job.ranks.len() as f64, Trust::Exact))),
+        figure("Wall time", FigureUnit::Seconds, &|job| Some((job.wall_s, Accuracy::Exact))),
+        figure("Ranks", FigureUnit::Count, &|job| Some((job.ranks.len() as f64, Accuracy::Exact))),
         mean("Compute, mean rank", RankTotals::useful_s),
         mean("MPI, mean rank", |rank| rank.mpi_s),
         mean("Frozen, mean rank", |rank| rank.frozen_s),
         efficiency("Parallel efficiency", |it| it.parallel),
         efficiency("Load balance", |it| it.load_balance),
         efficiency("Communication efficiency", |it| it.communication),
-        figure("Calls, all ranks", Unit::Count, &|job| {
-            total(job, |_| true).map(|sum| (sum.count as f64, sum.count_trust))
+        figure("Calls, all ranks", FigureUnit::Count, &|job| {
+            total(job, |_| true).map(|sum| (sum.count as f64, sum.count_accuracy))
         }),
-        figure("Bytes of known size", Unit::Bytes, &|job| {
+        figure("Bytes of known size", FigureUnit::Bytes, &|job| {
             let sum = total(job, |sum| sum.bytes.is_some())?;
-            Some((sum.bytes? as f64, sum.count_trust))
+            Some((sum.bytes? as f64, sum.count_accuracy))
         }),
     ];
     figures.retain(|figure| figure.before > Some(0.0) || figure.after > Some(0.0));
     figures
 }
 
-fn calls(jobs: [&JobReport; 2]) -> Vec<Figure> {
+fn calls(jobs: [&JobReport; 2]) -> Vec<ComparedFigure> {
     let mut by_name = BTreeMap::new();
     for (side, job) in jobs.into_iter().enumerate() {
         for calls in by_function(job) {
-            let times = by_name.entry(calls.name).or_insert([(0.0, Trust::Exact); 2]);
-            let trust = calls.sum.time_trust.min(Trust::Estimate);
-            times[side] = (calls.sum.time_s * per_rank(job), trust);
+            let times = by_name.entry(calls.name).or_insert([(0.0, Accuracy::Exact); 2]);
+            let accuracy = calls.sum.time_accuracy.of_ratio();
+            times[side] = (calls.sum.time_s * per_rank(job), accuracy);
         }
     }
-    let figure = |(name, times): (&str, [(f64, Trust); 2])| {
+    let figure = |(name, times): (&str, [(f64, Accuracy); 2])| {
         let [before, after] = [0, 1].map(|side| jobs[side].ranks.first().map(|_| times[side].0));
-        Figure { name: name.into(), unit: Unit::Seconds, before, after, trust: times.map(|t| t.1) }
+        ComparedFigure {
+            name: name.into(),
+            unit: FigureUnit::Seconds,
+            before,
+            after,
+            accuracy: times.map(|t| t.1),
+        }
     };
-    let mut figures: Vec<Figure> = by_name.into_iter().map(figure).collect();
+    let mut figures: Vec<ComparedFigure> = by_name.into_iter().map(figure).collect();
     figures.sort_by(|a, b| b.difference().abs().total_cmp(&a.difference().abs()));
     figures
 }
 
-fn verdict(jobs: [&JobReport; 2], [old, new]: [Split; 2], calls: &[Figure]) -> String {
+fn verdict(jobs: [&JobReport; 2], [old, new]: [TimeSplit; 2], calls: &[ComparedFigure]) -> String {
     let [before, after] = jobs.map(|job| job.wall_s);
     let (times, change) = (format!("{} → {}", seconds(before), seconds(after)), after - before);
     if change.abs() <= NOISE * before {
@@ -187,8 +196,8 @@ fn verdict(jobs: [&JobReport; 2], [old, new]: [Split; 2], calls: &[Figure]) -> S
         return headline;
     }
     let causes = [
-        ("computing", new[Part::Compute] - old[Part::Compute]),
-        ("time frozen", new[Part::Frozen] - old[Part::Frozen]),
+        ("computing", new[TimeCategory::Compute] - old[TimeCategory::Compute]),
+        ("time frozen", new[TimeCategory::Frozen] - old[TimeCategory::Frozen]),
         ("starting and ending", change - (new.total() - old.total())),
     ];
     let causes = causes.into_iter().chain(calls.iter().map(|it| (&*it.name, it.difference())));
@@ -216,61 +225,61 @@ fn notes(jobs: [&JobReport; 2]) -> Vec<String> {
     notes
 }
 
-impl Figure {
+impl ComparedFigure {
     fn difference(&self) -> f64 {
         self.after.zip(self.before).map_or(0.0, |(after, before)| after - before)
     }
 
     /// Before, after and the change, with their marks.
     pub fn cells(&self) -> [String; 3] {
-        let show = |value: Option<f64>, trust: Trust| {
+        let show = |value: Option<f64>, accuracy: Accuracy| {
             let Some(value) = value else { return "-".into() };
-            trust.mark(match self.unit {
-                Unit::Seconds => seconds(value),
-                Unit::Fraction => percent(value),
-                Unit::Count => count(value as u64, trust),
-                Unit::Bytes => bytes(value as u64),
+            accuracy.mark(match self.unit {
+                FigureUnit::Seconds => seconds(value),
+                FigureUnit::Fraction => percent(value),
+                FigureUnit::Count => count_with(value as u64, accuracy),
+                FigureUnit::Bytes => bytes(value as u64),
             })
         };
-        [show(self.before, self.trust[0]), show(self.after, self.trust[1]), self.change()]
+        [show(self.before, self.accuracy[0]), show(self.after, self.accuracy[1]), self.change()]
     }
 
     fn change(&self) -> String {
         // Nothing follows from two figures if one is only a bound.
-        let known = self.before.zip(self.after).filter(|_| self.trust() != Trust::LowerBound);
+        let known = self.before.zip(self.after).filter(|_| self.accuracy() != Accuracy::Incomplete);
         let Some((before, after)) = known else { return "-".into() };
         let sign = if after < before { '−' } else { '+' };
         let size = (after - before).abs();
         let change = match self.unit {
             _ if size == 0.0 => return "same".into(),
-            Unit::Fraction => format!("{sign}{:.1} points", size * 100.0),
+            FigureUnit::Fraction => format!("{sign}{:.1} points", size * 100.0),
             _ if before == 0.0 => return "new".into(),
             _ if after == 0.0 => return "gone".into(),
             _ if after >= 10.0 * before => {
-                format!("×{}", count((after / before) as u64, Trust::Estimate))
+                format!("×{}", rough_count((after / before) as u64))
             }
             _ => format!("{sign}{}", percent(size / before).replace("<0.1", "0.0")),
         };
-        if self.trust() == Trust::Exact { change } else { format!("about {change}") }
+        if self.accuracy() == Accuracy::Exact { change } else { format!("about {change}") }
     }
 
-    pub fn trust(&self) -> Trust {
-        self.trust[0].max(self.trust[1])
+    pub fn accuracy(&self) -> Accuracy {
+        self.accuracy[0].max(self.accuracy[1])
     }
 
     /// `None` if the change is slight, or neither good nor bad in itself.
     pub fn is_better(&self) -> Option<bool> {
         let (change, before) = (self.difference(), self.before?);
         match self.unit {
-            Unit::Seconds if change.abs() > NOISE * before => Some(change < 0.0),
-            Unit::Fraction if change.abs() > NOISE => Some(change > 0.0),
+            FigureUnit::Seconds if change.abs() > NOISE * before => Some(change < 0.0),
+            FigureUnit::Fraction if change.abs() > NOISE => Some(change > 0.0),
             _ => None,
         }
     }
 }
 
-fn both_exact<S: serde::Serializer>(trust: &[Trust; 2], to: S) -> Result<S::Ok, S::Error> {
-    to.serialize_bool(*trust == [Trust::Exact; 2])
+fn both_exact<S: serde::Serializer>(accuracy: &[Accuracy; 2], to: S) -> Result<S::Ok, S::Error> {
+    to.serialize_bool(*accuracy == [Accuracy::Exact; 2])
 }
 
 #[cfg(test)]
@@ -289,7 +298,7 @@ mod tests {
         job("x", ranks.into(), |end| end.wall = Duration::from_millis(2620))
     }
 
-    fn cells(figures: &[Figure], name: &str) -> [String; 3] {
+    fn cells(figures: &[ComparedFigure], name: &str) -> [String; 3] {
         figures.iter().find(|figure| figure.name == name).unwrap().cells()
     }
 

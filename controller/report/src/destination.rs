@@ -8,23 +8,24 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::NamedTempFile;
 
-use super::compare::Comparison;
-use super::{Report, html, pftrace};
+use crate::compare::Comparison;
+use crate::report::Report;
+use crate::{html, pftrace};
 
 #[derive(Debug)]
 pub struct Destination {
     path: PathBuf,
-    format: Format,
+    format: ReportFormat,
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Format {
+enum ReportFormat {
     Json,
     Html,
     Timeline,
 }
 
-impl Format {
+impl ReportFormat {
     fn of(path: &Path) -> Result<Self> {
         match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
             Some("json") => Ok(Self::Json),
@@ -39,7 +40,7 @@ impl Destination {
     /// Fails now, so that no job runs for hours and then loses its report.
     pub fn check(path: &Path) -> Result<Self> {
         let check = || {
-            let format = Format::of(path)?;
+            let format = ReportFormat::of(path)?;
             // A link is written through, and not replaced.
             let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
             let names_a_directory = path.as_os_str().as_encoded_bytes().ends_with(b"/");
@@ -54,7 +55,7 @@ impl Destination {
 
     /// Whether it shows each call, which must be asked for before the job starts.
     pub fn is_timeline(&self) -> bool {
-        matches!(self.format, Format::Timeline)
+        matches!(self.format, ReportFormat::Timeline)
     }
 
     /// Whether writing would replace this file.
@@ -64,17 +65,17 @@ impl Destination {
 
     pub fn write(&self, report: &Report) -> Result<()> {
         self.replace(match self.format {
-            Format::Json => json(report)?,
-            Format::Html => html::of_report(report).into(),
-            Format::Timeline => pftrace::of_report(report),
+            ReportFormat::Json => json(report)?,
+            ReportFormat::Html => html::of_report(report).into(),
+            ReportFormat::Timeline => pftrace::of_report(report),
         })
     }
 
     pub fn write_comparison(&self, comparison: &Comparison) -> Result<()> {
         self.replace(match self.format {
-            Format::Json => json(comparison)?,
-            Format::Html => html::of_comparison(comparison).into(),
-            Format::Timeline => bail!("a comparison has no timeline"),
+            ReportFormat::Json => json(comparison)?,
+            ReportFormat::Html => html::of_comparison(comparison).into(),
+            ReportFormat::Timeline => bail!("a comparison has no timeline"),
         })
     }
 
@@ -123,7 +124,7 @@ mod tests {
     use lockstep_sched::Policy;
 
     use super::*;
-    use crate::Sharing;
+    use crate::SharingReport;
 
     #[test]
     fn bad_paths_are_refused_and_checking_leaves_nothing() {
@@ -143,7 +144,7 @@ mod tests {
         fs::write(&file, "old").unwrap();
         fs::set_permissions(&file, Permissions::from_mode(0o600)).unwrap();
         std::os::unix::fs::symlink(&file, &link).unwrap();
-        let sharing = Sharing::new(Policy::None, Duration::ZERO, None);
+        let sharing = SharingReport::new(Policy::None, Duration::ZERO, None);
         let report = Report::new(sharing, Duration::ZERO, Vec::new());
         Destination::check(&link).unwrap().write(&report).unwrap();
         assert!(link.is_symlink() && fs::read_to_string(&file).unwrap().contains("\"schema\": 1"));

@@ -4,7 +4,7 @@
 
 use lockstep_model::{RankTotals, Span, Timeline, Track};
 
-use super::{JobReport, Report};
+use crate::report::{JobReport, Report};
 
 mod trace {
     pub const PACKET: u64 = 1;
@@ -42,9 +42,9 @@ mod annotation {
 
 /// A protocol buffer.
 #[derive(Default)]
-struct Message(Vec<u8>);
+struct Protobuf(Vec<u8>);
 
-impl Message {
+impl Protobuf {
     fn varint(&mut self, mut value: u64) {
         while value >= 0x80 {
             self.0.push(value as u8 | 0x80);
@@ -68,8 +68,8 @@ impl Message {
 }
 
 #[derive(Default)]
-struct Writer {
-    trace: Message,
+struct TraceWriter {
+    trace: Protobuf,
     tracks: u64,
     /// The start of the first rank, which is shown as zero.
     origin_ns: u64,
@@ -78,12 +78,12 @@ struct Writer {
 pub fn of_report(report: &Report) -> Vec<u8> {
     let ranks = report.jobs.iter().flat_map(|job| &job.ranks);
     let origin_ns = ranks.filter_map(|rank| Some(rank.timeline.as_ref()?.start_ns)).min();
-    let mut writer = Writer { origin_ns: origin_ns.unwrap_or(0), ..Writer::default() };
+    let mut writer = TraceWriter { origin_ns: origin_ns.unwrap_or(0), ..TraceWriter::default() };
     report.jobs.iter().for_each(|job| writer.job(job));
     writer.trace.0
 }
 
-impl Writer {
+impl TraceWriter {
     fn job(&mut self, job: &JobReport) {
         let parent = self.track(None, &format!("Job {}: {}", job.id, job.name));
         let has_worlds = job.ranks.iter().any(|rank| rank.world > 0);
@@ -130,7 +130,7 @@ impl Writer {
 
     fn track(&mut self, parent: Option<u64>, name: &str) -> u64 {
         self.tracks += 1;
-        let track = Message::default()
+        let track = Protobuf::default()
             .number(descriptor::UUID, self.tracks)
             .bytes(descriptor::NAME, name)
             .number(descriptor::SIBLING_ORDER, self.tracks);
@@ -138,25 +138,25 @@ impl Writer {
             Some(parent) => track.number(descriptor::PARENT, parent),
             None => track.number(descriptor::CHILD_ORDERING, descriptor::EXPLICIT_ORDERING),
         };
-        self.packet(Message::default().bytes(packet::TRACK_DESCRIPTOR, track.0));
+        self.packet(Protobuf::default().bytes(packet::TRACK_DESCRIPTOR, track.0));
         self.tracks
     }
 
     fn slice(&mut self, track: u64, span: &Span, name: &str, details: &[(&str, u64)]) {
-        let edge = |kind| Message::default().number(event::TYPE, kind).number(event::TRACK, track);
-        let annotate = |event: Message, &(name, value): &(&str, u64)| {
-            let named = Message::default().bytes(annotation::NAME, name);
+        let edge = |kind| Protobuf::default().number(event::TYPE, kind).number(event::TRACK, track);
+        let annotate = |event: Protobuf, &(name, value): &(&str, u64)| {
+            let named = Protobuf::default().bytes(annotation::NAME, name);
             event.bytes(event::ANNOTATION, named.number(annotation::UNSIGNED, value).0)
         };
         let begin = details.iter().fold(edge(event::BEGIN).bytes(event::NAME, name), annotate);
         for (time_ns, event) in [(span.start_ns, begin), (span.end_ns, edge(event::END))] {
-            let timed = Message::default()
+            let timed = Protobuf::default()
                 .number(packet::TIMESTAMP, time_ns.saturating_sub(self.origin_ns));
             self.packet(timed.bytes(packet::TRACK_EVENT, event.0));
         }
     }
 
-    fn packet(&mut self, packet: Message) {
+    fn packet(&mut self, packet: Protobuf) {
         let packet = packet.number(packet::SEQUENCE, 1);
         self.trace = std::mem::take(&mut self.trace).bytes(trace::PACKET, packet.0);
     }

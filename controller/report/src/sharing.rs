@@ -7,17 +7,17 @@ use lockstep_sched::{Account, Mode, Policy};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Sharing {
+pub struct SharingReport {
     #[serde(default = "no_policy")]
     pub policy: String,
     pub slice_s: Option<f64>,
     pub freezer: Option<String>,
-    pub adaptive: Option<Choices>,
+    pub adaptive: Option<AdaptiveReport>,
     #[serde(rename = "freezing")]
     pub totals: Option<SharingTotals>,
 }
 
-impl Sharing {
+impl SharingReport {
     pub fn new(policy: Policy, slice: Duration, freezer: Option<FreezerKind>) -> Self {
         Self {
             policy: policy.name().into(),
@@ -30,14 +30,14 @@ impl Sharing {
 
     /// With what the policy chose and the agent did.
     pub fn after(self, account: Option<&Account>, totals: Option<SharingTotals>) -> Self {
-        Self { adaptive: account.map(Choices::new), totals, ..self }
+        Self { adaptive: account.map(AdaptiveReport::new), totals, ..self }
     }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Choices {
+pub struct AdaptiveReport {
     /// The longest first.
-    pub modes: Vec<Choice>,
+    pub modes: Vec<ModeTime>,
     pub trials: u32,
     pub failed_trials: u32,
     #[serde(rename = "estimated_gain_s")]
@@ -45,19 +45,35 @@ pub struct Choices {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Choice {
+pub struct ModeTime {
     #[serde(serialize_with = "by_name", deserialize_with = "from_name")]
     pub mode: Mode,
     pub time_s: f64,
 }
 
-impl Choices {
+impl AdaptiveReport {
     fn new(account: &Account) -> Self {
-        let choice = |(&mode, time): (_, &Duration)| Choice { mode, time_s: time.as_secs_f64() };
-        let mut modes: Vec<Choice> = account.modes.iter().map(choice).collect();
+        let choice = |(&mode, time): (_, &Duration)| ModeTime { mode, time_s: time.as_secs_f64() };
+        let mut modes: Vec<ModeTime> = account.modes.iter().map(choice).collect();
         modes.sort_by(|a, b| b.time_s.total_cmp(&a.time_s));
         let Account { trials, failed_trials, gained_s, .. } = *account;
         Self { modes, trials, failed_trials, gained_s: (trials > 0).then_some(gained_s) }
+    }
+}
+
+impl ModeTime {
+    pub fn reason(&self) -> &'static str {
+        match self.mode {
+            Mode::Interactive => "priority: an interactive job had work",
+            Mode::Sharing => "sharing: jobs left the cores unused while they waited",
+            Mode::Measuring => "slices: to measure each job's speed alone",
+            Mode::NoGain => "slices: sharing was tried and did not pay",
+            Mode::TightlyCoupled => "slices: a job called MPI too often to be parked",
+            Mode::NeedsNotice => "slices: a job must be told before it is stopped",
+            Mode::LittleWaiting => "slices: no job waited much",
+            Mode::Sleeping => "no turns: a job slept",
+            Mode::Uncontended => "no turns: at most one job could be frozen",
+        }
     }
 }
 

@@ -1,16 +1,17 @@
 //! One rule for each [`Problem`].
 
 use lockstep_abi::Kind;
-use lockstep_model::{Efficiency, RankTotals};
+use lockstep_model::{Accuracy, Efficiency, RankTotals};
+use lockstep_text::figures::{bytes, percent, plural, ranges, rough_count, seconds};
+use lockstep_text::terminal::fit;
 
-use super::{Advice, Problem};
-use crate::JobReport;
-use crate::analysis::calls::{self, Calls, Sum, kind_of};
-use crate::analysis::placement::{Binding, Host, hosts, starvation};
-use crate::analysis::ratio;
-use crate::analysis::split::{Part, Split};
-use crate::analysis::traffic::Matrix;
-use crate::summary::figures::{Trust, bytes, count, fit, percent, plural, ranges, seconds};
+use super::problem::{Advice, Problem};
+use crate::analysis::calls::{self, Calls, Sum};
+use crate::analysis::placement::{AffinityGroup, HostRanks, hosts, starvation};
+use crate::analysis::time_split::{TimeCategory, TimeSplit, kind_of};
+use crate::analysis::traffic::WorldTraffic;
+use crate::figures::ratio;
+use crate::report::JobReport;
 
 /// The least share of a job's time that is worth advice.
 const WORTH_ADVICE: f64 = 0.1;
@@ -21,18 +22,18 @@ const SMALL_BYTES: u64 = 2048;
 /// Calls a second by each rank, from which latency can matter.
 const FREQUENT: f64 = 1000.0;
 
-struct Facts<'a> {
+struct RuleInputs<'a> {
     job: &'a JobReport,
     efficiency: Efficiency,
-    split: Split,
+    split: TimeSplit,
     functions: Vec<Calls<'a>>,
-    hosts: Vec<Host<'a>>,
+    hosts: Vec<HostRanks<'a>>,
 }
 
 /// The costliest first, but a lack of CPUs before all, since it distorts the other figures.
 pub(super) fn apply(job: &JobReport, efficiency: Efficiency) -> Vec<Advice> {
-    let (split, functions) = (Split::of_all(&job.ranks), calls::by_function(job));
-    let facts = Facts { job, efficiency, split, functions, hosts: hosts(job) };
+    let (split, functions) = (TimeSplit::of_all(&job.ranks), calls::by_function(job));
+    let facts = RuleInputs { job, efficiency, split, functions, hosts: hosts(job) };
 
     let cores = facts.shared_cores().or_else(|| facts.busy_cores());
     let specific = [facts.small_messages(), facts.small_collectives(), facts.io()];
@@ -45,14 +46,14 @@ pub(super) fn apply(job: &JobReport, efficiency: Efficiency) -> Vec<Advice> {
     cores.into_iter().chain(advice).collect()
 }
 
-impl Facts<'_> {
+impl RuleInputs<'_> {
     fn shared_cores(&self) -> Option<Advice> {
-        let cost = |binding: &Binding| {
+        let cost = |binding: &AffinityGroup| {
             let by_numbers = 1.0 - binding.cpus.len() as f64 / binding.confined.len() as f64;
             // Ranks that mostly sleep can share a core at no cost.
             starvation(binding.confined.iter().copied()).unwrap_or(by_numbers)
         };
-        let crowded: Vec<(&Host, Binding)> = (self.hosts.iter())
+        let crowded: Vec<(&HostRanks, AffinityGroup)> = (self.hosts.iter())
             .flat_map(|host| host.bindings().into_iter().map(move |binding| (host, binding)))
             .filter(|(_, binding)| binding.is_crowded())
             .collect();
@@ -112,7 +113,8 @@ impl Facts<'_> {
             return None;
         }
         let (slowest, mean) = job.slowest()?;
-        let [most, usual] = [slowest.useful_s(), mean].map(|time| job.trust().mark(seconds(time)));
+        let [most, usual] =
+            [slowest.useful_s(), mean].map(|time| job.ratio_accuracy().mark(seconds(time)));
         let name = job.rank_name(slowest);
         let mut evidence = format!(
             "Rank {name} computed for {most} and the mean rank for {usual}, so the others waited."
@@ -120,7 +122,7 @@ impl Facts<'_> {
         let mut remedy = format!(
             "Divide the work more evenly, beginning with rank {name}. With equal shares the job \
              could end up to {} sooner.",
-            Trust::Estimate.mark(seconds(slowest.useful_s() - mean))
+            Accuracy::Estimated.mark(seconds(slowest.useful_s() - mean))
         );
         if let Some(host) = self.slow_host(slowest, mean) {
             evidence += &format!(" All ranks on {} were slow, and no others.", fit(host, 64));
@@ -142,20 +144,21 @@ impl Facts<'_> {
     }
 
     fn small_messages(&self) -> Option<Advice> {
-        let (cost, evidence) = self.small_calls(Part::PointToPoint, "sent", "messages")?;
+        let (cost, evidence) = self.small_calls(TimeCategory::PointToPoint, "sent", "messages")?;
         let remedy = "Pack what goes to the same rank into fewer, larger messages. At this size \
                       each costs its latency, however little is in it.";
         Some(Advice { problem: Problem::SmallMessages, cost, evidence, remedy: remedy.into() })
     }
 
     fn small_collectives(&self) -> Option<Advice> {
-        let (cost, evidence) = self.small_calls(Part::Collective, "made", "collective calls")?;
+        let (cost, evidence) =
+            self.small_calls(TimeCategory::Collective, "made", "collective calls")?;
         let remedy = "Reduce several values in one call, test for convergence less often, and \
                       remove barriers that guard nothing.";
         Some(Advice { problem: Problem::SmallCollectives, cost, evidence, remedy: remedy.into() })
     }
 
-    fn small_calls(&self, part: Part, verb: &str, noun: &str) -> Option<(f64, String)> {
+    fn small_calls(&self, part: TimeCategory, verb: &str, noun: &str) -> Option<(f64, String)> {
         let with_size = |calls: &Calls| match calls.name {
             "MPI_Barrier" | "MPI_Ibarrier" => Some(Sum { bytes: Some(0), ..calls.sum }),
             _ => calls.sum.bytes.map(|_| calls.sum),
@@ -166,15 +169,15 @@ impl Facts<'_> {
         let rate = ratio(sum.count as f64, self.job.sum(RankTotals::running_s));
         // Receives have no size, but a collective of unknown size may well be large.
         let share = match part {
-            Part::Collective => ratio(sum.time_s, self.job.sum(RankTotals::running_s)),
+            TimeCategory::Collective => ratio(sum.time_s, self.job.sum(RankTotals::running_s)),
             _ => self.split.share_of_running(part),
         }
         .min(self.split.share_of_running(part));
         let cost = share.min(self.lost_in_communication());
         (size <= SMALL_BYTES && rate >= FREQUENT && cost >= 1.5 * WORTH_ADVICE).then(|| {
-            let rate = sum.count_trust.mark(count(rate as u64, Trust::Estimate));
-            let size = Trust::exact_if(sum.count_trust == Trust::Exact).mark(bytes(size));
-            let share = self.job.trust().mark(percent(share));
+            let rate = sum.count_accuracy.mark(rough_count(rate as u64));
+            let size = Accuracy::exact_if(sum.count_accuracy == Accuracy::Exact).mark(bytes(size));
+            let share = self.job.ratio_accuracy().mark(percent(share));
             let text = format!(
                 "The mean rank {verb} {rate} {noun} a second, of {size} on average, and spent \
                  {share} of its time on them."
@@ -184,15 +187,16 @@ impl Facts<'_> {
     }
 
     fn io(&self) -> Option<Advice> {
-        let cost = self.split.share_of_running(Part::Io);
-        let writes = self.functions.iter().filter(|calls| calls.part() == Part::Io);
+        let cost = self.split.share_of_running(TimeCategory::Io);
+        let writes = self.functions.iter().filter(|calls| calls.part() == TimeCategory::Io);
         let writes = writes.map(|calls| calls.sum).filter(|sum| sum.bytes.is_some());
         let written = writes.fold(Sum::NONE, Sum::plus);
-        let share = self.job.trust().mark(percent(cost));
+        let share = self.job.ratio_accuracy().mark(percent(cost));
         let mut evidence = format!("The ranks spent {share} of their time in MPI-IO");
         let size = written.bytes?.checked_div(written.count);
         if let Some(size) = size {
-            let size = Trust::exact_if(written.count_trust == Trust::Exact).mark(bytes(size));
+            let size =
+                Accuracy::exact_if(written.count_accuracy == Accuracy::Exact).mark(bytes(size));
             evidence += &format!(", and wrote {size} at a time");
         }
         let remedy = match size {
@@ -208,7 +212,7 @@ impl Facts<'_> {
         (cost >= WORTH_ADVICE).then(|| Advice {
             problem: Problem::Io,
             cost,
-            evidence: format!("{evidence}.{}", self.largest(Part::Io)),
+            evidence: format!("{evidence}.{}", self.largest(TimeCategory::Io)),
             remedy: remedy.into(),
         })
     }
@@ -223,7 +227,7 @@ impl Facts<'_> {
                 "Either the collectives move much data, or a different rank is late each time. \
                  Overlap them with work (MPI_Iallreduce and its kin), or use fewer ranks."
             }
-            _ if Matrix::of(self.job).and_then(|it| it.between_hosts()) > Some(0.5) => {
+            _ if WorldTraffic::of(self.job).and_then(|it| it.between_hosts()) > Some(0.5) => {
                 "Most traffic crosses the network: place ranks that talk together on one host \
                  (lockstep map --traffic), and compute while MPI_Isend and MPI_Irecv are under way."
             }
@@ -232,7 +236,7 @@ impl Facts<'_> {
                  ranks wait for each other in a chain, break it, or use fewer ranks."
             }
         };
-        let share = self.job.trust().mark(percent(cost));
+        let share = self.job.ratio_accuracy().mark(percent(cost));
         let evidence = format!("Even the busiest rank did no useful work for {share} of the run.");
         Some(Advice {
             problem: Problem::Communication,
@@ -248,7 +252,7 @@ impl Facts<'_> {
     }
 
     /// A sentence to append, on the call of this part that took longest.
-    fn largest(&self, part: Part) -> String {
+    fn largest(&self, part: TimeCategory) -> String {
         let Some(top) = self.functions.iter().find(|calls| calls.part() == part) else {
             return String::new();
         };

@@ -27,8 +27,8 @@ fn changed(mut ranks: Vec<RankTotals>, change: impl Fn(&mut RankTotals)) -> Vec<
     ranks
 }
 
-fn verdict(ranks: Vec<RankTotals>) -> Verdict {
-    Verdict::of(&samples::job("x", ranks, |_| {}))
+fn verdict(ranks: Vec<RankTotals>) -> JobVerdict {
+    JobVerdict::of(&samples::job("x", ranks, |_| {}))
 }
 
 fn problems(ranks: Vec<RankTotals>) -> Vec<Problem> {

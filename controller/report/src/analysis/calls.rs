@@ -1,21 +1,12 @@
 //! Calls, summed over ranks: by function, by place in the program, and by size or duration.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::LazyLock;
+use std::collections::BTreeMap;
 
-use lockstep_abi::{Function, Kind};
-use lockstep_model::{Bucket, CallSite, CallTotals, KindHistograms};
+use lockstep_abi::Kind;
+use lockstep_model::{Accuracy, Bucket, CallSite, CallTotals, KindHistograms};
 
-use super::split::Part;
-use crate::JobReport;
-use crate::summary::figures::Trust;
-
-/// `None` for a function that only a later version knows.
-pub fn kind_of(function: &str) -> Option<Kind> {
-    static KINDS: LazyLock<HashMap<String, Kind>> =
-        LazyLock::new(|| Function::all().map(|it| (it.to_string(), it.kind())).collect());
-    KINDS.get(function).copied()
-}
+use super::time_split::TimeCategory;
+use crate::report::JobReport;
 
 /// Some calls, added up.
 #[derive(Clone, Copy, Debug)]
@@ -25,8 +16,8 @@ pub struct Sum {
     /// Known only if it is known of every part.
     pub bytes: Option<u64>,
     /// Of `count` and `bytes`.
-    pub count_trust: Trust,
-    pub time_trust: Trust,
+    pub count_accuracy: Accuracy,
+    pub time_accuracy: Accuracy,
 }
 
 impl Sum {
@@ -34,15 +25,22 @@ impl Sum {
         count: 0,
         time_s: 0.0,
         bytes: Some(0),
-        count_trust: Trust::Exact,
-        time_trust: Trust::Exact,
+        count_accuracy: Accuracy::Exact,
+        time_accuracy: Accuracy::Exact,
     };
 
     /// If the job is not `complete`, even exact parts add up to a lower bound.
     fn of(call: &CallTotals, complete: bool) -> Self {
-        let time_trust = if complete { Trust::exact_if(call.exact) } else { Trust::LowerBound };
-        let count_trust = if call.at_least { Trust::LowerBound } else { time_trust };
-        Self { count: call.count, time_s: call.time_s, bytes: call.bytes, count_trust, time_trust }
+        let time_accuracy =
+            if complete { Accuracy::exact_if(call.exact) } else { Accuracy::Incomplete };
+        let count_accuracy = if call.at_least { Accuracy::Incomplete } else { time_accuracy };
+        Self {
+            count: call.count,
+            time_s: call.time_s,
+            bytes: call.bytes,
+            count_accuracy,
+            time_accuracy,
+        }
     }
 
     pub fn plus(self, other: Self) -> Self {
@@ -50,8 +48,8 @@ impl Sum {
             count: self.count.saturating_add(other.count),
             time_s: self.time_s + other.time_s,
             bytes: self.bytes.zip(other.bytes).map(|(a, b)| a.saturating_add(b)),
-            count_trust: self.count_trust.max(other.count_trust),
-            time_trust: self.time_trust.max(other.time_trust),
+            count_accuracy: self.count_accuracy.max(other.count_accuracy),
+            time_accuracy: self.time_accuracy.max(other.time_accuracy),
         }
     }
 }
@@ -65,8 +63,8 @@ pub struct Calls<'a> {
 }
 
 impl Calls<'_> {
-    pub fn part(&self) -> Part {
-        Part::of_call(self.name)
+    pub fn part(&self) -> TimeCategory {
+        TimeCategory::of_call(self.name)
     }
 }
 
@@ -85,15 +83,15 @@ pub fn by_function(job: &JobReport) -> Vec<Calls<'_>> {
 }
 
 /// The calls from one place in the program.
-pub struct Site<'a> {
+pub struct SiteSum<'a> {
     pub place: &'a CallSite,
     pub ranks: usize,
     pub count: Option<u64>,
     pub time_s: f64,
-    pub trust: Trust,
+    pub accuracy: Accuracy,
 }
 
-impl Site<'_> {
+impl SiteSum<'_> {
     /// The source line, or else the address.
     pub fn location(&self) -> String {
         let CallSite { file, line, object, offset, .. } = self.place;
@@ -106,15 +104,16 @@ impl Site<'_> {
 }
 
 /// The places, the one with the most time first.
-pub fn by_site(job: &JobReport) -> Vec<Site<'_>> {
+pub fn by_site(job: &JobReport) -> Vec<SiteSum<'_>> {
     let mut by_place = BTreeMap::new();
     for place in job.ranks.iter().flat_map(|rank| &rank.call_sites) {
-        let new = Site { place, ranks: 0, count: Some(0), time_s: 0.0, trust: Trust::Exact };
+        let new =
+            SiteSum { place, ranks: 0, count: Some(0), time_s: 0.0, accuracy: Accuracy::Exact };
         let site = by_place.entry((&place.function, &place.object, place.offset)).or_insert(new);
         site.ranks += 1;
         site.count = site.count.zip(place.count).map(|(a, b)| a.saturating_add(b));
         site.time_s += place.time_s;
-        site.trust = site.trust.max(place.accuracy.into());
+        site.accuracy = site.accuracy.max(place.accuracy);
     }
     // A rank whose list is full may have left this place out.
     let full = job.ranks.iter().any(|rank| rank.call_sites.len() >= CallSite::MAX);
@@ -122,23 +121,23 @@ pub fn by_site(job: &JobReport) -> Vec<Site<'_>> {
     let mut sites: Vec<_> = by_place.into_values().collect();
     for site in sites.iter_mut().filter(|site| !complete || (full && site.ranks < job.ranks.len()))
     {
-        site.trust = Trust::LowerBound;
+        site.accuracy = Accuracy::Incomplete;
     }
     sites.sort_by(|a, b| b.time_s.total_cmp(&a.time_s));
     sites
 }
 
-/// The counts of each [`Part`], by the power of two that their values are below.
+/// The counts of each [`TimeCategory`], by the power of two that their values are below.
 pub fn histogram(
     job: &JobReport,
     pick: fn(&KindHistograms) -> &[Bucket],
-) -> BTreeMap<u32, BTreeMap<Part, u64>> {
-    let mut sums = BTreeMap::<u32, BTreeMap<Part, u64>>::new();
+) -> BTreeMap<u32, BTreeMap<TimeCategory, u64>> {
+    let mut sums = BTreeMap::<u32, BTreeMap<TimeCategory, u64>>::new();
     for (name, histograms) in job.ranks.iter().flat_map(|rank| &rank.histograms) {
         let kind = Kind::COUNTED.into_iter().find(|kind| kind.name() == name);
         for bucket in pick(histograms).iter().filter(|bucket| bucket.count > 0) {
             let parts = sums.entry(bucket.below.max(1).ilog2()).or_default();
-            let sum = parts.entry(Part::of_kind(kind)).or_default();
+            let sum = parts.entry(TimeCategory::of_kind(kind)).or_default();
             *sum = sum.saturating_add(bucket.count);
         }
     }

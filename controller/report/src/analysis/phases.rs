@@ -1,23 +1,22 @@
 //! The ranks' phases, brought onto one time axis.
 
-use lockstep_model::{PhaseSeries, RankTotals};
+use lockstep_model::{Accuracy, PhaseSeries, RankTotals};
 
-use super::split::{Part, Split};
-use crate::JobReport;
-use crate::summary::figures::Trust;
+use super::time_split::{TimeCategory, TimeSplit};
+use crate::report::JobReport;
 
 /// The most steps of the common axis.
 const STEPS: f64 = 96.0;
 
-pub struct Phases<'a> {
+pub struct PhaseGrid<'a> {
     pub step_s: f64,
     pub span_s: f64,
-    pub trust: Trust,
+    pub accuracy: Accuracy,
     /// Each rank that has phases, with its seconds in each step.
-    pub ranks: Vec<(&'a RankTotals, Vec<Split>)>,
+    pub ranks: Vec<(&'a RankTotals, Vec<TimeSplit>)>,
 }
 
-impl<'a> Phases<'a> {
+impl<'a> PhaseGrid<'a> {
     pub fn of(job: &'a JobReport) -> Option<Self> {
         let known: Vec<(&RankTotals, &PhaseSeries)> = (job.ranks.iter())
             .filter_map(|rank| Some((rank, rank.phases.as_ref()?)))
@@ -31,9 +30,9 @@ impl<'a> Phases<'a> {
         let step_s = coarsest * (span_s / coarsest / STEPS).ceil().max(1.0);
         let steps = ((span_s / step_s).ceil() as usize).clamp(1, STEPS as usize);
 
-        let exact = known.iter().all(|(_, series)| Trust::from(series.accuracy) == Trust::Exact);
+        let exact = known.iter().all(|(_, series)| series.accuracy.is_exact());
         let resample = |(rank, series): (&'a RankTotals, &PhaseSeries)| {
-            let mut row = vec![Split::default(); steps];
+            let mut row = vec![TimeSplit::default(); steps];
             let (offset, length) = (series.start_unix_s - origin, length_s(rank, series));
             for step in 0..steps_of(series) {
                 let edge = |step: usize| offset + (step as f64 * series.step_s).min(length);
@@ -49,23 +48,23 @@ impl<'a> Phases<'a> {
             }
             (rank, row)
         };
-        let trust = Trust::exact_if(exact && known.len() == job.ranks.len());
-        Some(Self { step_s, span_s, trust, ranks: known.into_iter().map(resample).collect() })
+        let accuracy = Accuracy::exact_if(exact && known.len() == job.ranks.len());
+        Some(Self { step_s, span_s, accuracy, ranks: known.into_iter().map(resample).collect() })
     }
 }
 
-/// The seconds of some of [`Phases::ranks`], step by step.
-pub fn together(ranks: &[(&RankTotals, Vec<Split>)]) -> Vec<Split> {
+/// The seconds of some of [`PhaseGrid::ranks`], step by step.
+pub fn together(ranks: &[(&RankTotals, Vec<TimeSplit>)]) -> Vec<TimeSplit> {
     let steps = ranks.first().map_or(0, |(_, row)| row.len());
     (0..steps).map(|step| ranks.iter().map(|(_, row)| row[step]).sum()).collect()
 }
 
-fn lists(series: &PhaseSeries) -> [(Part, &[u8]); 4] {
+fn lists(series: &PhaseSeries) -> [(TimeCategory, &[u8]); 4] {
     [
-        (Part::PointToPoint, &series.point_to_point),
-        (Part::Collective, &series.collective),
-        (Part::Io, &series.io),
-        (Part::Frozen, &series.frozen),
+        (TimeCategory::PointToPoint, &series.point_to_point),
+        (TimeCategory::Collective, &series.collective),
+        (TimeCategory::Io, &series.io),
+        (TimeCategory::Frozen, &series.frozen),
     ]
 }
 
@@ -78,12 +77,12 @@ fn length_s(rank: &RankTotals, series: &PhaseSeries) -> f64 {
 }
 
 /// One second of that step.
-fn shares(series: &PhaseSeries, step: usize) -> Split {
-    let mut split = Split::default();
+fn shares(series: &PhaseSeries, step: usize) -> TimeSplit {
+    let mut split = TimeSplit::default();
     for (part, list) in lists(series) {
         split[part] = f64::from(list.get(step).copied().unwrap_or(0));
     }
-    split[Part::Compute] = (100.0 - split.total()).max(0.0);
+    split[TimeCategory::Compute] = (100.0 - split.total()).max(0.0);
     split.times(1.0 / split.total())
 }
 
@@ -105,10 +104,11 @@ mod tests {
         };
         let ranks = vec![with(100.0, 1.0, &[100, 0, 0, 0]), with(101.0, 2.0, &[50, 0])];
         let job = job("x", ranks, |_| {});
-        let phases = Phases::of(&job).unwrap();
+        let phases = PhaseGrid::of(&job).unwrap();
         assert_eq!((phases.step_s, phases.span_s), (2.0, 5.0));
         let steps = together(&phases.ranks).into_iter();
-        let seconds: Vec<_> = steps.map(|step| (step.total(), step[Part::Collective])).collect();
+        let seconds: Vec<_> =
+            steps.map(|step| (step.total(), step[TimeCategory::Collective])).collect();
         assert_eq!(seconds, [(3.0, 1.5), (4.0, 0.5), (1.0, 0.0)]);
     }
 }

@@ -4,16 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use lockstep_model::RankTotals;
 
-use super::ratio;
-use crate::JobReport;
+use crate::figures::ratio;
+use crate::report::JobReport;
 
-pub struct Host<'a> {
+pub struct HostRanks<'a> {
     pub name: &'a str,
     pub ranks: Vec<&'a RankTotals>,
 }
 
 /// The ranks of one world that were allowed the same CPUs.
-pub struct Binding<'a> {
+pub struct AffinityGroup<'a> {
     pub cpus: &'a [u32],
     pub ranks: Vec<&'a RankTotals>,
     /// The ranks that had no other CPUs than these: those above, and those bound to a part of them.
@@ -21,17 +21,18 @@ pub struct Binding<'a> {
 }
 
 /// In the order of their first ranks.
-pub fn hosts(job: &JobReport) -> Vec<Host<'_>> {
+pub fn hosts(job: &JobReport) -> Vec<HostRanks<'_>> {
     let mut by_name = BTreeMap::<&str, Vec<&RankTotals>>::new();
     for rank in &job.ranks {
         by_name.entry(&rank.host).or_default().push(rank);
     }
-    let mut hosts: Vec<_> = by_name.into_iter().map(|(name, ranks)| Host { name, ranks }).collect();
+    let mut hosts: Vec<_> =
+        by_name.into_iter().map(|(name, ranks)| HostRanks { name, ranks }).collect();
     hosts.sort_by_key(|host| (host.ranks[0].world, host.ranks[0].rank));
     hosts
 }
 
-impl<'a> Host<'a> {
+impl<'a> HostRanks<'a> {
     pub fn mean_useful_s(&self) -> f64 {
         self.ranks.iter().map(|rank| rank.useful_s()).sum::<f64>() / self.ranks.len() as f64
     }
@@ -41,7 +42,7 @@ impl<'a> Host<'a> {
     }
 
     /// Worlds are kept apart, since they often run one after another.
-    pub fn bindings(&self) -> Vec<Binding<'a>> {
+    pub fn bindings(&self) -> Vec<AffinityGroup<'a>> {
         let mut groups = BTreeMap::<(u32, &[u32]), Vec<&RankTotals>>::new();
         for rank in self.ranks.iter().filter(|rank| !rank.cpus.is_empty()) {
             groups.entry((rank.world, &rank.cpus)).or_default().push(rank);
@@ -56,13 +57,13 @@ impl<'a> Host<'a> {
             let within = candidates.filter(|((_, it), _)| it.iter().all(|c| allowed.contains(c)));
             let mut confined: Vec<_> = within.flat_map(|(_, ranks)| ranks).copied().collect();
             confined.sort_by_key(|rank| rank.rank);
-            Binding { cpus, ranks: ranks.clone(), confined }
+            AffinityGroup { cpus, ranks: ranks.clone(), confined }
         };
         groups.iter().map(binding).collect()
     }
 }
 
-impl Binding<'_> {
+impl AffinityGroup<'_> {
     pub fn is_crowded(&self) -> bool {
         self.confined.len() > self.cpus.len()
     }

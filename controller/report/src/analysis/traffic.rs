@@ -2,43 +2,42 @@
 
 use std::collections::BTreeMap;
 
-use lockstep_model::{Flow, RankTotals};
+use lockstep_model::{Accuracy, Flow, RankTotals};
 
-use super::ratio;
-use crate::JobReport;
-use crate::summary::figures::Trust;
+use crate::figures::ratio;
+use crate::report::JobReport;
 
 /// The point-to-point messages of one world: the one that sent the most.
-pub struct Matrix<'a> {
+pub struct WorldTraffic<'a> {
     pub world: &'a [RankTotals],
     /// One more than the highest rank that it names.
     pub size: u64,
     /// By sender and receiver.
     pub flows: Vec<([u32; 2], Flow)>,
-    pub trust: Trust,
+    pub accuracy: Accuracy,
     /// Messages whose receivers are not known.
     pub missing: u64,
     /// Whether flows are weighed by their bytes. If most sizes are unknown, messages count.
     pub by_bytes: bool,
 }
 
-impl<'a> Matrix<'a> {
+impl<'a> WorldTraffic<'a> {
     pub fn of(job: &'a JobReport) -> Option<Self> {
         let matrices = job.worlds().map(Self::of_world).filter(|it| !it.flows.is_empty());
         matrices.max_by_key(|matrix| matrix.total().messages)
     }
 
     fn of_world(world: &'a [RankTotals]) -> Self {
-        let (flows, trust) = Default::default();
-        let mut matrix = Self { world, size: 0, flows, trust, missing: 0, by_bytes: true };
+        let (flows, accuracy) = (Vec::new(), Accuracy::Exact);
+        let mut matrix = Self { world, size: 0, flows, accuracy, missing: 0, by_bytes: true };
         let mut without_size = 0u64;
         for rank in world {
             matrix.size = matrix.size.max(u64::from(rank.rank) + 1);
             let Some(traffic) = &rank.traffic else {
-                matrix.trust = Trust::LowerBound;
+                matrix.accuracy = Accuracy::Incomplete;
                 continue;
             };
-            matrix.trust = matrix.trust.max(traffic.accuracy.into());
+            matrix.accuracy = matrix.accuracy.max(traffic.accuracy);
             let missing = plus(traffic.untranslated, traffic.overflow).messages;
             matrix.missing = matrix.missing.saturating_add(missing);
             without_size = without_size.saturating_add(traffic.unsized_messages);

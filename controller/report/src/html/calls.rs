@@ -1,15 +1,16 @@
 //! The calls: by function, by place in the program, by size and by duration.
 
-use lockstep_model::{Bucket, KindHistograms};
+use lockstep_model::{Accuracy, Bucket, KindHistograms};
+use lockstep_text::figures::{bytes, count, percent, seconds};
+use lockstep_text::terminal::fit;
 use maud::{Markup, html};
 
 use super::chart::{self, HEIGHT, Plot, class, column, describe, key, meter};
-use super::parts::{absent, long_table, name, section};
-use crate::JobReport;
-use crate::analysis::calls::{Calls, Site, by_function, by_site, histogram};
-use crate::analysis::ratio;
-use crate::analysis::split::{Part, Split};
-use crate::summary::figures::{Trust, bytes, count, fit, percent, seconds};
+use super::elements::{absent, long_table, name, section};
+use crate::analysis::calls::{Calls, SiteSum, by_function, by_site, histogram};
+use crate::analysis::time_split::{TimeCategory, TimeSplit};
+use crate::figures::{count_with, ratio};
+use crate::report::JobReport;
 
 fn or_dash(cell: Option<String>) -> String {
     cell.unwrap_or_else(|| "-".into())
@@ -19,8 +20,8 @@ fn time_in_calls_s(job: &JobReport) -> f64 {
     job.sum(|rank| rank.calls.values().map(|call| call.time_s).sum())
 }
 
-fn share(fraction: f64, part: Part, trust: Trust) -> Markup {
-    html! { td.n { (trust.mark(percent(fraction))) } td.meter { (meter(fraction, class(part))) } }
+fn share(fraction: f64, part: TimeCategory, accuracy: Accuracy) -> Markup {
+    html! { td.n { (accuracy.mark(percent(fraction))) } td.meter { (meter(fraction, class(part))) } }
 }
 
 pub fn functions(job: &JobReport) -> Markup {
@@ -31,23 +32,23 @@ pub fn functions(job: &JobReport) -> Markup {
     let all_s = time_in_calls_s(job);
     let row = |calls: &Calls| {
         let sum = calls.sum;
-        let trust = sum.time_trust.min(Trust::Estimate);
+        let accuracy = sum.time_accuracy.of_ratio();
         // A time over too low a count would be too high.
-        let is_counted = sum.count > 0 && sum.count_trust != Trust::LowerBound;
+        let is_counted = sum.count > 0 && sum.count_accuracy != Accuracy::Incomplete;
         html! {
             td { code { (fit(calls.name, 40)) } }
-            td.n { (sum.count_trust.mark(count(sum.count, sum.count_trust))) }
-            td.n { (sum.time_trust.mark(seconds(sum.time_s))) }
-            (share(ratio(calls.sum.time_s, all_s), calls.part(), job.trust()))
-            td.n { (or_dash(is_counted.then(|| trust.mark(seconds(sum.time_s / sum.count as f64))))) }
-            td.n { (trust.mark(seconds(calls.longest_s))) }
-            td.n { (or_dash(sum.bytes.map(|sent| sum.count_trust.mark(bytes(sent))))) }
+            td.n { (sum.count_accuracy.mark(count_with(sum.count, sum.count_accuracy))) }
+            td.n { (sum.time_accuracy.mark(seconds(sum.time_s))) }
+            (share(ratio(calls.sum.time_s, all_s), calls.part(), job.ratio_accuracy()))
+            td.n { (or_dash(is_counted.then(|| accuracy.mark(seconds(sum.time_s / sum.count as f64))))) }
+            td.n { (accuracy.mark(seconds(calls.longest_s))) }
+            td.n { (or_dash(sum.bytes.map(|sent| sum.count_accuracy.mark(bytes(sent))))) }
         }
     };
     let headings =
         ["Function", ">Calls", ">Time", ">Share", "", ">Per call", ">Most in a rank", ">Sent"];
     let lead = "Summed over ranks. The share is of the time in all calls.";
-    section("Calls", job.trust(), lead, long_table(&headings, functions.iter().map(row)))
+    section("Calls", job.ratio_accuracy(), lead, long_table(&headings, functions.iter().map(row)))
 }
 
 pub fn sites(job: &JobReport) -> Markup {
@@ -58,7 +59,7 @@ pub fn sites(job: &JobReport) -> Markup {
     }
     // Sites are sampled apart from calls, and can come to a little more.
     let all_s = time_in_calls_s(job).max(sites.iter().map(|site| site.time_s).sum());
-    let row = |site: &Site| {
+    let row = |site: &SiteSum| {
         let place = site.place;
         html! {
             td { code { (fit(&place.function, 40)) } }
@@ -66,10 +67,10 @@ pub fn sites(job: &JobReport) -> Markup {
                 code { (or_dash(place.caller.as_deref().map(|caller| fit(caller, 48)))) }
             }
             td.text title=[place.file.as_deref().map(name)] { code { (fit(&site.location(), 48)) } }
-            td.n { (count(site.ranks as u64, Trust::Exact)) }
-            td.n { (or_dash(site.count.map(|calls| site.trust.mark(count(calls, site.trust))))) }
-            td.n { (site.trust.mark(seconds(site.time_s))) }
-            (share(ratio(site.time_s, all_s), Part::of_call(&place.function), site.trust.max(job.trust())))
+            td.n { (count(site.ranks as u64)) }
+            td.n { (or_dash(site.count.map(|calls| site.accuracy.mark(count_with(calls, site.accuracy))))) }
+            td.n { (site.accuracy.mark(seconds(site.time_s))) }
+            (share(ratio(site.time_s, all_s), TimeCategory::of_call(&place.function), site.accuracy.max(job.ratio_accuracy())))
         }
     };
     let headings = ["Function", "Called from", "At", ">Ranks", ">Calls", ">Time", ">Share", ""];
@@ -79,8 +80,8 @@ pub fn sites(job: &JobReport) -> Markup {
             "The places in the program that spent the most time in MPI. Build with -g for lines."
         }
     };
-    let trust = Trust::exact_if(sites.iter().all(|site| site.trust == Trust::Exact));
-    section(TITLE, trust, lead, long_table(&headings, sites.iter().map(row)))
+    let accuracy = Accuracy::exact_if(sites.iter().all(|site| site.accuracy == Accuracy::Exact));
+    section(TITLE, accuracy, lead, long_table(&headings, sites.iter().map(row)))
 }
 
 pub fn distributions(job: &JobReport) -> Markup {
@@ -97,7 +98,7 @@ pub fn distributions(job: &JobReport) -> Markup {
         false => "The share in each range, of the calls that were seen one by one.",
     };
     let body = html! { .pair { @for chart in charts.into_iter().flatten() { div { (chart) } } } };
-    section(TITLE, job.trust(), lead, body)
+    section(TITLE, job.ratio_accuracy(), lead, body)
 }
 
 /// A power of two, as it is known.
@@ -121,7 +122,7 @@ fn distribution(
 ) -> Option<Markup> {
     let buckets = histogram(job, pick);
     let counts = |power: u32| {
-        let mut split = Split::default();
+        let mut split = TimeSplit::default();
         buckets.get(&power).into_iter().flatten().for_each(|(&part, &n)| split[part] = n as f64);
         split
     };
@@ -129,7 +130,7 @@ fn distribution(
     let (least, most) = (*buckets.first_key_value()?.0, *buckets.last_key_value()?.0);
     let margin = 12u32.saturating_sub(most - least).div_ceil(2);
     let powers: Vec<u32> = (least.saturating_sub(margin)..=(most + margin).min(63)).collect();
-    let all: Split = powers.iter().map(|&power| counts(power)).sum();
+    let all: TimeSplit = powers.iter().map(|&power| counts(power)).sum();
     let tallest = powers.iter().map(|&power| counts(power).total()).fold(0.0, f64::max);
 
     let from = |power: u32| show((1 << power) / 2);
@@ -149,8 +150,8 @@ fn distribution(
     };
     let marks = html! {
         @for (x, &power) in powers.iter().enumerate() {
-            @let calls = count(counts(power).total() as u64, Trust::Exact);
-            @let kinds = describe(counts(power), Trust::Exact);
+            @let calls = count(counts(power).total() as u64);
+            @let kinds = describe(counts(power), Accuracy::Exact);
             @let tip = format!("{} to under {}: {calls} seen; {kinds}", from(power), show(1 << power));
             (column(x, 0.125, counts(power).times(1.0 / tallest), &tip))
         }

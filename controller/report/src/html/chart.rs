@@ -1,10 +1,11 @@
 //! Bars, columns and heat maps. Marks are SVG that stretches; labels are HTML that does not.
 
+use lockstep_model::Accuracy;
+use lockstep_text::figures::{percent, seconds};
 use maud::{Markup, html};
 
-use crate::analysis::ratio;
-use crate::analysis::split::{Part, Split};
-use crate::summary::figures::{Trust, percent, seconds};
+use crate::analysis::time_split::{TimeCategory, TimeSplit};
+use crate::figures::ratio;
 
 /// Labels, each at a fraction of the way along an axis, from the left or from the bottom.
 pub type Ticks = Vec<(f64, String)>;
@@ -12,14 +13,14 @@ pub type Ticks = Vec<(f64, String)>;
 /// A part with less than this share has no place in a key.
 const VISIBLE: f64 = 0.0005;
 
-pub fn class(part: Part) -> &'static str {
+pub fn class(part: TimeCategory) -> &'static str {
     match part {
-        Part::Compute => "compute",
-        Part::PointToPoint => "p2p",
-        Part::Collective => "coll",
-        Part::Io => "io",
-        Part::OtherMpi => "other",
-        Part::Frozen => "frozen",
+        TimeCategory::Compute => "compute",
+        TimeCategory::PointToPoint => "p2p",
+        TimeCategory::Collective => "coll",
+        TimeCategory::Io => "io",
+        TimeCategory::OtherMpi => "other",
+        TimeCategory::Frozen => "frozen",
     }
 }
 
@@ -27,24 +28,26 @@ fn length(fraction: f64) -> String {
     format!("{:.2}%", fraction.clamp(0.0, 1.0) * 100.0)
 }
 
-pub fn visible(split: Split) -> impl Iterator<Item = Part> {
-    Part::ALL.into_iter().filter(move |&part| split.share(part) >= VISIBLE)
+pub fn visible(split: TimeSplit) -> impl Iterator<Item = TimeCategory> {
+    TimeCategory::ALL.into_iter().filter(move |&part| split.share(part) >= VISIBLE)
 }
 
 /// Such as `compute 80%, collectives 20%`.
-pub fn describe(split: Split, trust: Trust) -> String {
-    let part = |part: Part| format!("{} {}", part.name(), trust.mark(percent(split.share(part))));
+pub fn describe(split: TimeSplit, accuracy: Accuracy) -> String {
+    let part = |part: TimeCategory| {
+        format!("{} {}", part.name(), accuracy.mark(percent(split.share(part))))
+    };
     visible(split).map(part).collect::<Vec<_>>().join(", ")
 }
 
-/// The colours of the parts that `split` has. With a `trust`, their shares too.
-pub fn key(split: Split, trust: Option<Trust>, more: Markup) -> Markup {
+/// The colours of the parts that `split` has. With a `accuracy`, their shares too.
+pub fn key(split: TimeSplit, accuracy: Option<Accuracy>, more: Markup) -> Markup {
     html! {
         ul.key {
             @for part in visible(split) {
                 li {
                     i class=(class(part)) {} (part.name())
-                    @if let Some(trust) = trust { " " b { (trust.mark(percent(split.share(part)))) } }
+                    @if let Some(accuracy) = accuracy { " " b { (accuracy.mark(percent(split.share(part)))) } }
                 }
             }
             (more)
@@ -53,9 +56,9 @@ pub fn key(split: Split, trust: Option<Trust>, more: Markup) -> Markup {
 }
 
 /// A bar of several parts, which `full_s` would fill.
-pub fn bar(split: Split, full_s: f64, trust: Trust) -> Markup {
+pub fn bar(split: TimeSplit, full_s: f64, accuracy: Accuracy) -> Markup {
     html! {
-        .bar role="img" title=(describe(split, trust)) {
+        .bar role="img" title=(describe(split, accuracy)) {
             @for part in visible(split) {
                 i class=(class(part)) style={ "width:" (length(ratio(split[part], full_s))) } {}
             }
@@ -138,14 +141,14 @@ impl Plot<'_> {
 pub const HEIGHT: f64 = 100.0;
 
 /// Parts stacked in place `x`, with `gap` of it left free. A total of 1 reaches the top.
-pub fn column(x: usize, gap: f64, split: Split, tip: &str) -> Markup {
+pub fn column(x: usize, gap: f64, split: TimeSplit, tip: &str) -> Markup {
     // Each part is drawn down to the axis, the highest first, so that no seam shows between two.
-    let parts = Part::ALL.into_iter().rev().filter(|&part| split[part] > 0.0);
+    let parts = TimeCategory::ALL.into_iter().rev().filter(|&part| split[part] > 0.0);
     html! {
         g {
             title { (tip) }
             @for part in parts {
-                @let below = Part::ALL.into_iter().filter(|&other| other <= part);
+                @let below = TimeCategory::ALL.into_iter().filter(|&other| other <= part);
                 @let top = HEIGHT * below.map(|other| split[other]).sum::<f64>();
                 rect class=(class(part)) x=(x as f64 + gap / 2.0) width=(1.0 - gap)
                     y=(format!("{:.2}", HEIGHT - top)) height=(format!("{top:.2}")) {}

@@ -1,12 +1,14 @@
 //! The page that compares two runs.
 
+use lockstep_model::Accuracy;
+use lockstep_text::figures::seconds;
+use lockstep_text::terminal::fit;
 use maud::{Markup, html};
 
 use super::chart::{bar, key};
-use super::document;
-use super::parts::{caveats, facts, long_table, name, section};
-use crate::compare::{Comparison, Figure, JobChange};
-use crate::summary::figures::{Trust, fit, seconds};
+use super::document::document;
+use super::elements::{caveats, facts, long_table, name, section};
+use crate::compare::{ComparedFigure, Comparison, JobChange};
 
 pub fn of_comparison(comparison: &Comparison) -> String {
     let runs = [("First run", name(&comparison.before)), ("Second run", name(&comparison.after))];
@@ -30,9 +32,10 @@ pub fn of_comparison(comparison: &Comparison) -> String {
 
 fn verdict(change: &JobChange) -> Markup {
     let is_better = change.figures.first().filter(|_| change.notes.is_empty());
-    let is_better = is_better.and_then(Figure::is_better);
+    let is_better = is_better.and_then(ComparedFigure::is_better);
     let longest_s = change.splits.iter().map(|split| split.total()).fold(0.0, f64::max);
-    let trust = Trust::exact_if(change.calls.iter().all(|it| it.trust() == Trust::Exact));
+    let accuracy =
+        Accuracy::exact_if(change.calls.iter().all(|it| it.accuracy() == Accuracy::Exact));
     let problems = [
         ("Solved", "good", &change.solved),
         ("Remaining", "", &change.remaining),
@@ -44,7 +47,7 @@ fn verdict(change: &JobChange) -> Markup {
             @if longest_s > 0.0 {
                 .runs {
                     @for (label, split) in ["First", "Second"].into_iter().zip(change.splits) {
-                        span { (label) } (bar(split, longest_s, trust)) span { (seconds(split.total())) }
+                        span { (label) } (bar(split, longest_s, accuracy)) span { (seconds(split.total())) }
                     }
                 }
                 (key(change.splits.into_iter().sum(), None, html! { li { "(the mean rank)" } }))
@@ -59,8 +62,8 @@ fn verdict(change: &JobChange) -> Markup {
     }
 }
 
-fn figures(title: &str, heading: &str, figures: &[Figure]) -> Markup {
-    let row = |figure: &Figure| {
+fn figures(title: &str, heading: &str, figures: &[ComparedFigure]) -> Markup {
+    let row = |figure: &ComparedFigure| {
         let ([before, after, change], is_better) = (figure.cells(), figure.is_better());
         html! {
             td { (fit(&figure.name, 40)) }
@@ -70,5 +73,5 @@ fn figures(title: &str, heading: &str, figures: &[Figure]) -> Markup {
         }
     };
     let table = long_table(&[heading, ">First", ">Second", ">Change"], figures.iter().map(row));
-    html! { @if !figures.is_empty() { (section(title, Trust::Exact, "", html! { .even { (table) } })) } }
+    html! { @if !figures.is_empty() { (section(title, Accuracy::Exact, "", html! { .even { (table) } })) } }
 }

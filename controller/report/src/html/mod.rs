@@ -5,22 +5,21 @@
 mod calls;
 mod chart;
 mod compare;
+mod document;
+mod elements;
 mod overview;
-mod parts;
 mod placement;
 #[cfg(test)]
 mod tests;
 mod time;
 mod traffic;
 
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use lockstep_text::figures::plural;
+use maud::{Markup, html};
 
 pub use self::compare::of_comparison;
-use super::{JobReport, Report};
-use crate::summary::figures::{fit, plural};
-
-/// Even a mistake in escaping could neither run nor fetch anything.
-const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
+use self::document::document;
+use crate::report::{JobReport, Report};
 
 pub fn of_report(report: &Report) -> String {
     match &report.jobs[..] {
@@ -49,28 +48,4 @@ fn job(job: &JobReport, is_alone: bool) -> Markup {
             }
         }
     }
-}
-
-fn document(title: &str, body: Markup) -> String {
-    let page = html! {
-        (DOCTYPE)
-        html lang="en" {
-            head {
-                meta charset="utf-8";
-                meta name="viewport" content="width=device-width, initial-scale=1";
-                meta http-equiv="Content-Security-Policy" content=(POLICY);
-                link rel="icon" href="data:,";
-                title { (fit(title, 100)) " · Lockstep" }
-                style { (PreEscaped(include_str!("style.css"))) }
-            }
-            body {
-                main { (body) }
-                footer {
-                    span { "~ marks an estimate, and ≥ a lower bound." }
-                    span { "Made by Lockstep " (env!("CARGO_PKG_VERSION")) }
-                }
-            }
-        }
-    };
-    page.into_string() + "\n"
 }

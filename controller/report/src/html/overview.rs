@@ -1,19 +1,19 @@
 //! The top of the page: what ran, and how well.
 
-use lockstep_model::Route;
+use lockstep_model::{Accuracy, Route};
+use lockstep_text::figures::{count, percent, plural, seconds};
+use lockstep_text::terminal::fit;
 use maud::{Markup, html};
 
 use super::chart::{bar, key, meter};
-use super::parts::{caveats, facts, long_table, name, section, table};
-use crate::advice::Verdict;
+use super::elements::{caveats, facts, long_table, name, section, table};
+use crate::advice::JobVerdict;
 use crate::analysis::placement::hosts;
-use crate::analysis::split::Split;
-use crate::summary::figures::{Trust, count, fit, percent, plural, seconds};
-use crate::summary::reason;
-use crate::{JobReport, Report};
+use crate::analysis::time_split::TimeSplit;
+use crate::report::{JobReport, Report};
 
 pub fn header(job: &JobReport, is_alone: bool) -> Markup {
-    let number = |number: usize| (number > 0).then(|| count(number as u64, Trust::Exact));
+    let number = |number: usize| (number > 0).then(|| count(number as u64));
     let time = |time: f64| (time > 0.0).then(|| seconds(time));
     let route = |route| match route {
         Route::Ebpf => "eBPF".into(),
@@ -26,7 +26,7 @@ pub fn header(job: &JobReport, is_alone: bool) -> Markup {
         ("Frozen", time(job.frozen_s)),
         ("Parked, all ranks", time(job.parked_s)),
         ("Observed by", job.probe.map(route)),
-        ("Overhead", job.overhead.map(|share| Trust::Estimate.mark(percent(share)))),
+        ("Overhead", job.overhead.map(|share| Accuracy::Estimated.mark(percent(share)))),
     ];
     html! {
         header {
@@ -42,14 +42,14 @@ pub fn header(job: &JobReport, is_alone: bool) -> Markup {
 }
 
 pub fn verdict(job: &JobReport) -> Markup {
-    let verdict = Verdict::of(job);
-    let split = Split::of_all(&job.ranks);
+    let verdict = JobVerdict::of(job);
+    let split = TimeSplit::of_all(&job.ranks);
     html! {
         section.verdict.good[verdict.is_good].warn[!verdict.advice.is_empty()] {
             h2 { (verdict.headline) }
             @if split.total() > 0.0 {
-                (bar(split, split.total(), job.trust()))
-                (key(split, Some(job.trust()), html! {}))
+                (bar(split, split.total(), job.ratio_accuracy()))
+                (key(split, Some(job.ratio_accuracy()), html! {}))
             }
             @for advice in &verdict.advice {
                 .advice {
@@ -72,7 +72,7 @@ pub fn efficiencies(job: &JobReport) -> Markup {
         html! {
             .gauge {
                 h3 { (title) }
-                b { (job.trust().mark(percent(fraction))) }
+                b { (job.ratio_accuracy().mark(percent(fraction))) }
                 (meter(fraction, "compute"))
                 p { (meaning) }
             }
@@ -87,7 +87,7 @@ pub fn efficiencies(job: &JobReport) -> Markup {
             (gauge("Communication", efficiency.communication, "The busiest rank's time outside MPI."))
         }
     };
-    section("Efficiency", job.trust(), "", body)
+    section("Efficiency", job.ratio_accuracy(), "", body)
 }
 
 /// Jobs that shared their cores.
@@ -98,23 +98,23 @@ pub fn jobs(report: &Report) -> Markup {
         ("Policy", Some(name(&sharing.policy))),
         ("Slice", sharing.slice_s.map(seconds)),
         ("Freezer", sharing.freezer.as_deref().map(name)),
-        ("Switches", sharing.totals.as_ref().map(|it| count(it.switches, Trust::Exact))),
-        ("Parks", sharing.totals.as_ref().map(|it| count(it.parks, Trust::Exact))),
+        ("Switches", sharing.totals.as_ref().map(|it| count(it.switches))),
+        ("Parks", sharing.totals.as_ref().map(|it| count(it.parks))),
     ];
     let row = |job: &JobReport| {
-        let split = Split::of_all(&job.ranks);
-        let efficiency = job.efficiency.map(|it| job.trust().mark(percent(it.parallel)));
+        let split = TimeSplit::of_all(&job.ranks);
+        let efficiency = job.efficiency.map(|it| job.ratio_accuracy().mark(percent(it.parallel)));
         html! {
             td { a href={ "#job-" (job.id) } { (job.id) ". " (fit(&job.name, 32)) } }
             td.n { (job.ranks.len()) }
             td.n { (seconds(job.wall_s)) }
             td.n { (efficiency.as_deref().unwrap_or("-")) }
-            td.wide { (bar(split, split.total(), job.trust())) }
+            td.wide { (bar(split, split.total(), job.ratio_accuracy())) }
             td.bad[job.has_failed()] { (job.ending().unwrap_or_default()) }
         }
     };
     let headings = ["Job", ">Ranks", ">Wall time", ">Efficiency", "Time", "Ending"];
-    let all = Split::of_all(report.jobs.iter().flat_map(|job| &job.ranks));
+    let all = TimeSplit::of_all(report.jobs.iter().flat_map(|job| &job.ranks));
     let list =
         html! { (long_table(&headings, report.jobs.iter().map(row))) (key(all, None, html! {})) };
     html! {
@@ -124,7 +124,7 @@ pub fn jobs(report: &Report) -> Markup {
                 h1 { (plural(report.jobs.len(), "job")) " on the same cores" }
                 (facts(known.into_iter().filter_map(|(label, value)| Some((label, value?)))))
             }
-            (section("Jobs", Trust::Exact, "", list))
+            (section("Jobs", Accuracy::Exact, "", list))
             (choices(report))
         }
     }
@@ -137,8 +137,8 @@ pub fn choices(report: &Report) -> Markup {
         format!("Sharing {verb} about {} against fixed slices.", seconds(gained_s.abs()))
     });
     let rows = adaptive.modes.iter().map(|choice| {
-        html! { td.n { (seconds(choice.time_s)) } td.rest { (reason(choice.mode)) } }
+        html! { td.n { (seconds(choice.time_s)) } td.rest { (choice.reason()) } }
     });
     let body = table(&[">Time", "Choice"], rows);
-    section("What the policy chose", Trust::Exact, &lead.unwrap_or_default(), body)
+    section("What the policy chose", Accuracy::Exact, &lead.unwrap_or_default(), body)
 }

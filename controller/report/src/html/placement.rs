@@ -1,13 +1,15 @@
 //! The hosts, and the CPUs that the ranks were bound to.
 
+use lockstep_model::Accuracy;
+use lockstep_text::figures::{percent, plural, ranges};
+use lockstep_text::terminal::fit;
 use maud::{Markup, html};
 
 use super::chart::bar;
-use super::parts::{long_table, section};
-use crate::JobReport;
-use crate::analysis::placement::{self, Binding, Host, starvation};
-use crate::analysis::split::Split;
-use crate::summary::figures::{Trust, fit, percent, plural, ranges};
+use super::elements::{long_table, section};
+use crate::analysis::placement::{self, AffinityGroup, HostRanks, starvation};
+use crate::analysis::time_split::TimeSplit;
+use crate::report::JobReport;
 
 /// The most ranks whose CPUs are shown one by one.
 const LISTED: usize = 64;
@@ -19,8 +21,8 @@ pub fn hosts(job: &JobReport) -> Markup {
         hosts.sort_by(|a, b| b.mean_useful_s().total_cmp(&a.mean_useful_s()));
         lead += " The hosts that computed longest come first.";
     }
-    let row = |host: &Host| {
-        let split = Split::of_all(host.ranks.iter().copied());
+    let row = |host: &HostRanks| {
+        let split = TimeSplit::of_all(host.ranks.iter().copied());
         let mut numbers: Vec<u32> = host.ranks.iter().map(|rank| rank.rank).collect();
         numbers.sort_unstable();
         numbers.dedup();
@@ -29,14 +31,14 @@ pub fn hosts(job: &JobReport) -> Markup {
             td { (fit(&ranges(numbers), 24)) }
             td.text.rest { (cpus(host, job.ranks.len() <= LISTED)) }
             td.n { (starvation(host.ranks.iter().copied()).map_or("-".into(), percent)) }
-            td.meter { (bar(split, split.total(), job.trust())) }
+            td.meter { (bar(split, split.total(), job.ratio_accuracy())) }
         }
     };
     let headings = ["Host", "Ranks", "CPUs", ">In line", "Time"];
-    section("Placement", Trust::Exact, &lead, long_table(&headings, hosts.iter().map(row)))
+    section("Placement", Accuracy::Exact, &lead, long_table(&headings, hosts.iter().map(row)))
 }
 
-fn cpus(host: &Host, one_by_one: bool) -> Markup {
+fn cpus(host: &HostRanks, one_by_one: bool) -> Markup {
     let bindings = host.bindings();
     let crowded = bindings.iter().filter(|binding| binding.is_crowded());
     let crowded: usize = crowded.map(|binding| binding.ranks.len()).sum();
@@ -52,7 +54,7 @@ fn cpus(host: &Host, one_by_one: bool) -> Markup {
     }
 }
 
-fn chip(binding: &Binding) -> Markup {
+fn chip(binding: &AffinityGroup) -> Markup {
     let list = |noun, numbers: Vec<u32>| {
         let plural = if numbers.len() == 1 { "" } else { "s" };
         format!("{noun}{plural} {}", fit(&ranges(numbers), 32))

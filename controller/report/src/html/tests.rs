@@ -7,13 +7,13 @@ use serde_json::{Value, json};
 use super::*;
 use crate::compare::Comparison;
 use crate::samples::{self, rank};
-use crate::{Sharing, summary};
+use crate::{SharingReport, text};
 
 /// As the first release wrote it, of a real run. It is never rewritten.
 const STORED: &str = include_str!("../../../../tests/samples/report-1.json");
 
 fn report(jobs: Vec<JobReport>) -> Report {
-    Report::new(Sharing::new(Policy::None, Duration::ZERO, None), Duration::ZERO, jobs)
+    Report::new(SharingReport::new(Policy::None, Duration::ZERO, None), Duration::ZERO, jobs)
 }
 
 fn every_format(report: &Report) -> [String; 4] {
@@ -21,8 +21,8 @@ fn every_format(report: &Report) -> [String; 4] {
     [
         of_report(report),
         of_comparison(&comparison),
-        summary::of_report(report),
-        summary::of_comparison(&comparison),
+        text::of_report(report),
+        text::of_comparison(&comparison),
     ]
 }
 

@@ -1,15 +1,16 @@
 //! Where the time went: rank by rank, and as the job ran.
 
-use lockstep_model::RankTotals;
+use lockstep_model::{Accuracy, RankTotals};
+use lockstep_text::figures::{percent, seconds};
+use lockstep_text::terminal::fit;
 use maud::{Markup, html};
 
 use super::chart::{self, HEIGHT, Plot, bar, cell, column, describe, key};
-use super::parts::{absent, section, table};
-use crate::JobReport;
-use crate::analysis::phases::{Phases, together};
-use crate::analysis::ratio;
-use crate::analysis::split::{Part, Split};
-use crate::summary::figures::{Trust, fit, percent, seconds};
+use super::elements::{absent, section, table};
+use crate::analysis::phases::{PhaseGrid, together};
+use crate::analysis::time_split::{TimeCategory, TimeSplit};
+use crate::figures::ratio;
+use crate::report::JobReport;
 
 /// The most ranks that get a line each.
 const LINES: usize = 16;
@@ -17,22 +18,27 @@ const COLUMNS: usize = 256;
 const HEAT_ROWS: usize = 64;
 
 pub fn by_rank(job: &JobReport) -> Markup {
-    let longest_s = job.ranks.iter().map(|rank| Split::of(rank).total()).fold(0.0, f64::max);
+    let longest_s = job.ranks.iter().map(|rank| TimeSplit::of(rank).total()).fold(0.0, f64::max);
     let row = |rank: &RankTotals| {
-        let trust = Trust::exact_if(rank.exact && !rank.partial);
+        let accuracy = Accuracy::exact_if(rank.exact && !rank.partial);
         html! {
             td { (job.rank_name(rank)) }
             td { (fit(&rank.host, 32)) }
-            td.wide { (bar(Split::of(rank), longest_s, trust)) }
-            td.n { (trust.mark(seconds(rank.useful_s()))) }
-            td.n { (trust.mark(seconds(rank.mpi_s))) }
+            td.wide { (bar(TimeSplit::of(rank), longest_s, accuracy)) }
+            td.n { (accuracy.mark(seconds(rank.useful_s()))) }
+            td.n { (accuracy.mark(seconds(rank.mpi_s))) }
         }
     };
     let headings = |first| [first, "Host", "Time", ">Compute", ">MPI"];
-    let all = Split::of_all(&job.ranks);
+    let all = TimeSplit::of_all(&job.ranks);
     if job.ranks.len() <= LINES {
         let body = html! { (table(&headings("Rank"), job.ranks.iter().map(row))) (key(all, None, html! {})) };
-        return section("Time by rank", job.trust(), "From MPI_Init to MPI_Finalize.", body);
+        return section(
+            "Time by rank",
+            job.ratio_accuracy(),
+            "From MPI_Init to MPI_Finalize.",
+            body,
+        );
     }
 
     let width = job.ranks.len().div_ceil(COLUMNS);
@@ -49,7 +55,7 @@ pub fn by_rank(job: &JobReport) -> Markup {
         (key(all, None, html! { @if width > 1 { li { i.peak {} "most compute of one rank" } } }))
         .pair { @for (title, ranks) in extremes { (table(&headings(title), ranks.iter().map(|it| row(it)))) } }
     };
-    section("Time by rank", job.trust(), &lead, body)
+    section("Time by rank", job.ratio_accuracy(), &lead, body)
 }
 
 fn columns(job: &JobReport, width: usize, longest_s: f64) -> Markup {
@@ -67,8 +73,8 @@ fn columns(job: &JobReport, width: usize, longest_s: f64) -> Markup {
     let gap = if columns <= 64 { 0.125 } else { 0.0 };
     plot.draw(html! {
         @for (x, ranks) in job.ranks.chunks(width).enumerate() {
-            @let mean = Split::of_all(ranks).times(ratio(1.0, ranks.len() as f64 * longest_s));
-            @let tip = format!("{}: {}", span(job, ranks.iter()), describe(mean, job.trust()));
+            @let mean = TimeSplit::of_all(ranks).times(ratio(1.0, ranks.len() as f64 * longest_s));
+            @let tip = format!("{}: {}", span(job, ranks.iter()), describe(mean, job.ratio_accuracy()));
             (column(x, gap, mean, &tip))
         }
         // A mean would hide the one rank that holds up all the others.
@@ -94,7 +100,7 @@ fn span<'a>(job: &JobReport, ranks: impl DoubleEndedIterator<Item = &'a RankTota
 
 pub fn phases(job: &JobReport) -> Markup {
     const TITLE: &str = "Phases over time";
-    let Some(phases) = Phases::of(job) else {
+    let Some(phases) = PhaseGrid::of(job) else {
         return absent(TITLE, "No phases were recorded.");
     };
     let steps = together(&phases.ranks);
@@ -109,7 +115,7 @@ pub fn phases(job: &JobReport) -> Markup {
     };
     let marks = html! {
         @for (x, step) in steps.iter().enumerate() {
-            @let tip = format!("{}: {}", moment(&phases, x), describe(*step, phases.trust));
+            @let tip = format!("{}: {}", moment(&phases, x), describe(*step, phases.accuracy));
             (column(x, 0.0, step.times(ratio(1.0, step.total())), &tip))
         }
     };
@@ -119,14 +125,14 @@ pub fn phases(job: &JobReport) -> Markup {
         @if phases.ranks.len() > 1 { (heat_map(job, &phases)) }
     };
     let lead = format!("All ranks together, in steps of {}.", seconds(phases.step_s));
-    section(TITLE, phases.trust, &lead, body)
+    section(TITLE, phases.accuracy, &lead, body)
 }
 
-fn moment(phases: &Phases, step: usize) -> String {
+fn moment(phases: &PhaseGrid, step: usize) -> String {
     format!("From {}", seconds(step as f64 * phases.step_s))
 }
 
-fn heat_map(job: &JobReport, phases: &Phases) -> Markup {
+fn heat_map(job: &JobReport, phases: &PhaseGrid) -> Markup {
     let (count, height) = (phases.ranks.len(), phases.ranks.len().div_ceil(HEAT_ROWS));
     let rows = count.div_ceil(height);
     let name = |index| job.rank_name(phases.ranks[index as usize].0);
@@ -143,9 +149,9 @@ fn heat_map(job: &JobReport, phases: &Phases) -> Markup {
         @for (y, ranks) in (0..).zip(phases.ranks.chunks(height)) {
             @let who = span(job, ranks.iter().map(|(rank, _)| *rank));
             @for (x, step) in together(ranks).iter().enumerate() {
-                @let heat = step.share_in_mpi() * (1.0 - step.share(Part::Frozen));
+                @let heat = step.share_in_mpi() * (1.0 - step.share(TimeCategory::Frozen));
                 @if heat >= 0.005 {
-                    (cell(x as u64, y, heat, &format!("{who}: {} in MPI", phases.trust.mark(percent(heat)))))
+                    (cell(x as u64, y, heat, &format!("{who}: {} in MPI", phases.accuracy.mark(percent(heat)))))
                 }
             }
         }

@@ -2,14 +2,15 @@
 
 use std::cmp::Reverse;
 
-use lockstep_model::Flow;
+use lockstep_model::{Accuracy, Flow};
+use lockstep_text::figures::{bytes, percent, rough_count};
 use maud::{Markup, html};
 
 use super::chart::{self, Plot, cell};
-use super::parts::{absent, facts, section, table};
-use crate::JobReport;
-use crate::analysis::traffic::Matrix;
-use crate::summary::figures::{Trust, bytes, count, percent};
+use super::elements::{absent, facts, section, table};
+use crate::analysis::traffic::WorldTraffic;
+use crate::figures::count_with;
+use crate::report::JobReport;
 
 const TITLE: &str = "Traffic matrix";
 /// The most cells along a side.
@@ -19,7 +20,7 @@ const PAIRS: usize = 8;
 const FAINTEST: f64 = 0.2;
 
 pub fn matrix(job: &JobReport) -> Markup {
-    let Some(matrix) = Matrix::of(job) else {
+    let Some(matrix) = WorldTraffic::of(job) else {
         return absent(TITLE, "No point-to-point message between known ranks was recorded.");
     };
     let width = matrix.size.div_ceil(SIDE).next_power_of_two();
@@ -31,18 +32,18 @@ pub fn matrix(job: &JobReport) -> Markup {
         lead += &format!(" This is world {}, which sent the most.", matrix.world[0].world);
     }
     if matrix.missing > 0 {
-        let missing = count(matrix.missing, Trust::Estimate);
+        let missing = rough_count(matrix.missing);
         lead += &format!(" Messages to ranks that are not known are left out: {missing}.");
     }
 
-    let [messages, sent] = cells(matrix.total(), matrix.trust);
+    let [messages, sent] = cells(matrix.total(), matrix.accuracy);
     let crossing = matrix.between_hosts().filter(|&share| share > 0.0);
-    let crossing = crossing.map(|share| matrix.trust.min(Trust::Estimate).mark(percent(share)));
+    let crossing = crossing.map(|share| matrix.accuracy.of_ratio().mark(percent(share)));
     let totals = [("Messages", messages), ("Sent", sent)];
     let mut pairs: Vec<_> = matrix.flows.iter().collect();
     pairs.sort_by_key(|(_, flow)| Reverse(matrix.weight(*flow)));
     let rows = pairs.iter().take(PAIRS).map(|([from, to], flow)| {
-        html! { td { (from) " → " (to) } @for it in cells(*flow, matrix.trust) { td.n { (it) } } }
+        html! { td { (from) " → " (to) } @for it in cells(*flow, matrix.accuracy) { td.n { (it) } } }
     });
     let body = html! {
         .pair {
@@ -53,14 +54,14 @@ pub fn matrix(job: &JobReport) -> Markup {
             }
         }
     };
-    section(TITLE, matrix.trust, &lead, body)
+    section(TITLE, matrix.accuracy, &lead, body)
 }
 
-fn cells(flow: Flow, trust: Trust) -> [String; 2] {
-    [count(flow.messages, trust), bytes(flow.bytes)].map(|figure| trust.mark(figure))
+fn cells(flow: Flow, accuracy: Accuracy) -> [String; 2] {
+    [count_with(flow.messages, accuracy), bytes(flow.bytes)].map(|figure| accuracy.mark(figure))
 }
 
-fn heat_map(matrix: &Matrix, width: u64) -> Markup {
+fn heat_map(matrix: &WorldTraffic, width: u64) -> Markup {
     let (blocks, side) = (matrix.blocks(width), matrix.size.div_ceil(width));
     let weights = || blocks.values().map(|flow| matrix.weight(*flow).max(1));
     let most = weights().max().unwrap_or(1);
@@ -86,14 +87,14 @@ fn heat_map(matrix: &Matrix, width: u64) -> Markup {
     };
     let marks = html! {
         @for (&[from, to], &flow) in &blocks {
-            @let [messages, sent] = cells(flow, matrix.trust);
+            @let [messages, sent] = cells(flow, matrix.accuracy);
             @let tip = format!("{} → {}: {sent} in {messages} messages", ranks(from), ranks(to));
             (cell(to, from, FAINTEST + (1.0 - FAINTEST) * heat(flow), &tip))
         }
     };
     let [low, high] = [least, most].map(|weight| match matrix.by_bytes {
         true => bytes(weight),
-        false => count(weight, Trust::Estimate),
+        false => rough_count(weight),
     });
     let unit = if matrix.by_bytes { "" } else { " messages" };
     html! { (plot.draw(marks)) (chart::scale("sent", &low, &format!("{high}{unit}, log scale"))) }

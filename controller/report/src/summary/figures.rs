@@ -39,14 +39,3 @@ impl Trust {
 pub fn count(value: u64, trust: Trust) -> String {
     if trust == Trust::Exact { figures::count(value) } else { figures::rough_count(value) }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_exact_counts_show_every_digit() {
-        let shown = [Trust::Exact, Trust::Estimate, Trust::LowerBound].map(|t| count(1_204_050, t));
-        assert_eq!(shown, ["1,204,050", "1.20M", "1.20M"]);
-    }
-}

@@ -1,8 +1,8 @@
 //! The pieces that every section is made of.
 
+use lockstep_model::Accuracy;
+use lockstep_text::terminal::fit;
 use maud::{Markup, html};
-
-use crate::summary::figures::{Trust, fit};
 
 /// A user's text, at a length that a line can hold.
 pub fn name(text: &str) -> String {
@@ -10,15 +10,15 @@ pub fn name(text: &str) -> String {
 }
 
 /// A titled section. `lead` says how to read it.
-pub fn section(title: &str, trust: Trust, lead: &str, body: Markup) -> Markup {
+pub fn section(title: &str, accuracy: Accuracy, lead: &str, body: Markup) -> Markup {
     html! {
         section {
             h2 {
                 (title)
-                @match trust {
-                    Trust::Exact => {},
-                    Trust::Estimate => { " " span.tag { "estimated" } },
-                    Trust::LowerBound => { " " span.tag { "incomplete" } },
+                @match accuracy {
+                    Accuracy::Exact => {},
+                    Accuracy::Estimated => { " " span.tag { "estimated" } },
+                    Accuracy::Incomplete => { " " span.tag { "incomplete" } },
                 }
             }
             @if !lead.is_empty() { p.lead { (lead) } }
@@ -29,7 +29,7 @@ pub fn section(title: &str, trust: Trust, lead: &str, body: Markup) -> Markup {
 
 /// A section for which nothing was recorded.
 pub fn absent(title: &str, why: &str) -> Markup {
-    section(title, Trust::Exact, why, html! {})
+    section(title, Accuracy::Exact, why, html! {})
 }
 
 pub fn caveats(caveats: &[String]) -> Markup {

@@ -4,7 +4,8 @@ use lockstep_model::{Exit, FreezerKind, JobId, Unobserved};
 use lockstep_sched::Policy;
 
 use super::*;
-use crate::Sharing;
+use crate::SharingReport;
+use crate::report::JobReport;
 use crate::samples::{account, job, rank, totals};
 
 fn plain(text: &str) -> String {
@@ -34,8 +35,9 @@ fn troubled() -> JobReport {
 }
 
 fn corun(jobs: Vec<JobReport>) -> String {
-    let sharing = Sharing::new(Policy::Adaptive, Duration::from_millis(100), Some(FreezerKind::V2))
-        .after(Some(&account()), Some(totals()));
+    let sharing =
+        SharingReport::new(Policy::Adaptive, Duration::from_millis(100), Some(FreezerKind::V2))
+            .after(Some(&account()), Some(totals()));
     plain(&of_corun(&Report::new(sharing, Duration::from_millis(4200), jobs)))
 }
 

@@ -1,17 +1,17 @@
 //! Two runs, side by side.
 
 use anstyle::{AnsiColor, Style};
+use lockstep_text::terminal::fit;
 
-use super::figures::fit;
-use super::page::{ALERT, BOLD, DIM, Page};
-use crate::compare::{Comparison, Figure};
+use super::page::{ALERT, BOLD, DIM, TextPage};
+use crate::compare::{ComparedFigure, Comparison};
 
 const CALLS: usize = 6;
 const GOOD: Style = AnsiColor::Green.on_default().bold();
 
 pub fn of_comparison(comparison: &Comparison) -> String {
     let (before, after) = (fit(&comparison.before, 32), fit(&comparison.after, 32));
-    let mut page = Page::new(&format!("{BOLD}{before}{BOLD:#} → {BOLD}{after}{BOLD:#}"));
+    let mut page = TextPage::new(&format!("{BOLD}{before}{BOLD:#} → {BOLD}{after}{BOLD:#}"));
     for job in &comparison.changes {
         page.blank();
         page.paragraph(&fit(&job.name, 11), &job.verdict);
@@ -30,7 +30,7 @@ pub fn of_comparison(comparison: &Comparison) -> String {
     page.finish()
 }
 
-fn table(page: &mut Page, heading: &str, figures: &[Figure]) {
+fn table(page: &mut TextPage, heading: &str, figures: &[ComparedFigure]) {
     if !figures.is_empty() {
         page.blank();
         page.line(format!(
@@ -40,7 +40,7 @@ fn table(page: &mut Page, heading: &str, figures: &[Figure]) {
     }
     for figure in figures {
         let ([before, after, change], name) = (figure.cells(), fit(&figure.name, 28));
-        page.uses(figure.trust());
+        page.uses(figure.accuracy());
         let style = figure.is_better().map_or(Style::new(), |is| if is { GOOD } else { ALERT });
         page.line(format!("{name:<28}{before:>14}{after:>14}{style}{change:>20}{style:#}"));
     }

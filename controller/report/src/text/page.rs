@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use anstyle::{AnsiColor, Style};
-
-use super::figures::{Trust, fit};
+use lockstep_model::Accuracy;
+use lockstep_text::terminal::fit;
 
 pub const BOLD: Style = Style::new().bold();
 pub const DIM: Style = Style::new().dimmed();
@@ -16,13 +16,13 @@ const WIDTH: usize = 76;
 const LABEL: usize = 12;
 
 #[derive(Default)]
-pub struct Page {
+pub struct TextPage {
     text: String,
     /// The marks that have been used, and so need explaining.
-    marks: BTreeSet<Trust>,
+    marks: BTreeSet<Accuracy>,
 }
 
-impl Page {
+impl TextPage {
     pub fn new(title: &str) -> Self {
         Self { text: format!("\n{DIM}lockstep:{DIM:#} {title}\n"), ..Self::default() }
     }
@@ -46,9 +46,9 @@ impl Page {
         for (index, line) in wrap(text, WIDTH - LABEL).iter().enumerate() {
             self.labelled(if index == 0 { label } else { "" }, line);
         }
-        for trust in [Trust::Estimate, Trust::LowerBound] {
-            if text.contains(trust.sign()) {
-                self.uses(trust);
+        for accuracy in [Accuracy::Estimated, Accuracy::Incomplete] {
+            if text.contains(accuracy.sign()) {
+                self.uses(accuracy);
             }
         }
     }
@@ -60,24 +60,24 @@ impl Page {
         }
     }
 
-    /// Puts the sign of its trust before a figure.
-    pub fn mark(&mut self, trust: Trust, figure: String) -> String {
-        self.uses(trust);
-        trust.mark(figure)
+    /// Puts the sign of its accuracy before a figure.
+    pub fn mark(&mut self, accuracy: Accuracy, figure: String) -> String {
+        self.uses(accuracy);
+        accuracy.mark(figure)
     }
 
     /// Adds a sign to the key.
-    pub fn uses(&mut self, trust: Trust) {
-        self.marks.insert(trust);
+    pub fn uses(&mut self, accuracy: Accuracy) {
+        self.marks.insert(accuracy);
     }
 
     /// The text, with a key to its marks.
     pub fn finish(mut self) -> String {
         let key: Vec<&str> = (self.marks.iter())
-            .filter_map(|trust| match trust {
-                Trust::Exact => None,
-                Trust::Estimate => Some("~ estimated"),
-                Trust::LowerBound => Some("≥ at least"),
+            .filter_map(|accuracy| match accuracy {
+                Accuracy::Exact => None,
+                Accuracy::Estimated => Some("~ estimated"),
+                Accuracy::Incomplete => Some("≥ at least"),
             })
             .collect();
         if !key.is_empty() {

@@ -7,7 +7,7 @@ use lockstep_model::RankTotals;
 use serde::{Deserialize, Deserializer, de};
 use serde_json::{Map, Value, json};
 
-use super::{JobReport, Report, SCHEMA};
+use crate::report::{JobReport, Report, SCHEMA};
 
 /// Enough for about 100,000 ranks.
 const MAX_BYTES: u64 = 1 << 30;
@@ -69,11 +69,11 @@ fn check_times(times: &[(&str, f64)]) -> Result<()> {
     }
 }
 
-pub(super) fn yes() -> bool {
+pub fn yes() -> bool {
     true
 }
 
-pub(super) fn ranks<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<RankTotals>, D::Error> {
+pub fn ranks<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<RankTotals>, D::Error> {
     Ok(Vec::<Rank>::deserialize(from)?.into_iter().map(|Rank(rank)| rank).collect())
 }
 
@@ -120,7 +120,7 @@ mod tests {
     use lockstep_sched::Policy;
 
     use super::*;
-    use crate::Sharing;
+    use crate::SharingReport;
     use crate::samples::{account, job, rank, totals};
 
     const LEAST: &str = r#"{"schema": 1, "jobs": [{"name": "lmp", "exit_code": 0, "wall_s": 4.1,
@@ -136,7 +136,7 @@ mod tests {
 
     #[test]
     fn what_is_written_is_read_back() {
-        let sharing = Sharing::new(Policy::Adaptive, Duration::from_millis(100), None)
+        let sharing = SharingReport::new(Policy::Adaptive, Duration::from_millis(100), None)
             .after(Some(&account()), Some(totals()));
         let jobs = vec![job("x", vec![rank(0, 1.0), rank(1, 2.0)], |_| {})];
         let written = json!(Report::new(sharing, Duration::from_secs(5), jobs));

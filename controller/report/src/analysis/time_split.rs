@@ -1,16 +1,24 @@
 //! The few things that a rank's time goes to.
 
+use std::collections::HashMap;
 use std::iter;
 use std::ops::{Index, IndexMut};
+use std::sync::LazyLock;
 
-use lockstep_abi::Kind;
+use lockstep_abi::{Function, Kind};
 use lockstep_model::RankTotals;
 
-use super::calls::kind_of;
-use super::ratio;
+use crate::figures::ratio;
+
+/// `None` for a function that only a later version knows.
+pub fn kind_of(function: &str) -> Option<Kind> {
+    static KINDS: LazyLock<HashMap<String, Kind>> =
+        LazyLock::new(|| Function::all().map(|it| (it.to_string(), it.kind())).collect());
+    KINDS.get(function).copied()
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Part {
+pub enum TimeCategory {
     Compute,
     PointToPoint,
     Collective,
@@ -20,7 +28,7 @@ pub enum Part {
     Frozen,
 }
 
-impl Part {
+impl TimeCategory {
     pub const ALL: [Self; 6] = [
         Self::Compute,
         Self::PointToPoint,
@@ -56,24 +64,24 @@ impl Part {
     }
 }
 
-/// Seconds for each [`Part`].
+/// Seconds for each [`TimeCategory`].
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Split([f64; Part::ALL.len()]);
+pub struct TimeSplit([f64; TimeCategory::ALL.len()]);
 
-impl Split {
+impl TimeSplit {
     pub fn of(rank: &RankTotals) -> Self {
         let mut split = Self::default();
         for (name, call) in &rank.calls {
-            split[Part::of_call(name)] += call.time_s;
+            split[TimeCategory::of_call(name)] += call.time_s;
         }
         // Calls of several threads overlap, so they can add up to more than the time in MPI.
         let in_calls = split.total();
         if in_calls > rank.mpi_s {
             split = split.times(rank.mpi_s / in_calls);
         }
-        split[Part::OtherMpi] += (rank.mpi_s - in_calls).max(0.0);
-        split[Part::Compute] = rank.useful_s();
-        split[Part::Frozen] = rank.frozen_s;
+        split[TimeCategory::OtherMpi] += (rank.mpi_s - in_calls).max(0.0);
+        split[TimeCategory::Compute] = rank.useful_s();
+        split[TimeCategory::Frozen] = rank.frozen_s;
         split
     }
 
@@ -89,37 +97,37 @@ impl Split {
         Self(self.0.map(|time| time * factor))
     }
 
-    pub fn share(self, part: Part) -> f64 {
+    pub fn share(self, part: TimeCategory) -> f64 {
         ratio(self[part], self.total())
     }
 
     /// A part's share of the time in which the ranks were allowed to run.
-    pub fn share_of_running(self, part: Part) -> f64 {
-        ratio(self[part], self.total() - self[Part::Frozen])
+    pub fn share_of_running(self, part: TimeCategory) -> f64 {
+        ratio(self[part], self.total() - self[TimeCategory::Frozen])
     }
 
     pub fn share_in_mpi(self) -> f64 {
-        let running = self.total() - self[Part::Frozen];
-        ratio(running - self[Part::Compute], running)
+        let running = self.total() - self[TimeCategory::Frozen];
+        ratio(running - self[TimeCategory::Compute], running)
     }
 }
 
-impl iter::Sum for Split {
+impl iter::Sum for TimeSplit {
     fn sum<I: Iterator<Item = Self>>(splits: I) -> Self {
         splits.fold(Self::default(), |a, b| Self(std::array::from_fn(|i| a.0[i] + b.0[i])))
     }
 }
 
-impl Index<Part> for Split {
+impl Index<TimeCategory> for TimeSplit {
     type Output = f64;
 
-    fn index(&self, part: Part) -> &f64 {
+    fn index(&self, part: TimeCategory) -> &f64 {
         &self.0[part as usize]
     }
 }
 
-impl IndexMut<Part> for Split {
-    fn index_mut(&mut self, part: Part) -> &mut f64 {
+impl IndexMut<TimeCategory> for TimeSplit {
+    fn index_mut(&mut self, part: TimeCategory) -> &mut f64 {
         &mut self.0[part as usize]
     }
 }
@@ -132,8 +140,8 @@ mod tests {
     #[test]
     fn the_parts_add_up_to_the_ranks_time_whatever_its_calls_do() {
         for (mpi_s, other_s) in [(0.5, 0.0), (1.0, 0.0), (1.5, 0.5)] {
-            let split = Split::of(&RankTotals { mpi_s, frozen_s: 1.0, ..rank(0, 1.0) });
-            assert_eq!((split.total(), split[Part::OtherMpi]), (4.0, other_s));
+            let split = TimeSplit::of(&RankTotals { mpi_s, frozen_s: 1.0, ..rank(0, 1.0) });
+            assert_eq!((split.total(), split[TimeCategory::OtherMpi]), (4.0, other_s));
             assert_eq!(split.share_in_mpi(), mpi_s / 3.0);
         }
     }

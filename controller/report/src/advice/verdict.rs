@@ -1,0 +1,51 @@
+//! The verdict on a job, and advice drawn from its figures. `docs/report.md` gives the rules.
+
+use lockstep_text::figures::percent;
+use serde::Serialize;
+
+use super::problem::Advice;
+use super::rules;
+use crate::report::JobReport;
+
+/// In less time than this, one late wake-up would look like a problem.
+const MIN_JUDGED_S: f64 = 0.1;
+/// The parallel efficiency from which a job with no advice is called efficient.
+const EFFICIENT: f64 = 0.8;
+
+#[derive(Debug, Serialize)]
+pub struct JobVerdict {
+    /// One sentence.
+    #[serde(rename = "verdict")]
+    pub headline: String,
+    /// The costliest first.
+    pub advice: Vec<Advice>,
+    #[serde(skip)]
+    pub is_good: bool,
+}
+
+impl JobVerdict {
+    pub fn of(job: &JobReport) -> Self {
+        let plain = |text: &str| Self { headline: text.into(), advice: Vec::new(), is_good: false };
+        let Some(efficiency) = job.efficiency.filter(|_| !job.ranks.is_empty()) else {
+            return plain("There are no MPI figures to judge.");
+        };
+        if job.ranks.iter().all(|rank| rank.running_s() < MIN_JUDGED_S) {
+            return plain("The ranks ran too briefly to judge.");
+        }
+        let advice = rules::apply(job, efficiency);
+        let useful = job.ratio_accuracy().mark(percent(efficiency.parallel));
+        let is_good = advice.is_empty() && efficiency.parallel >= EFFICIENT;
+        let subject = if job.is_complete() { "This job" } else { "What was seen of this job" };
+        let headline = match advice.first() {
+            Some(first) => {
+                let cost = percent(first.cost);
+                format!("{} cost about {cost} of this job's time.", first.problem.title())
+            }
+            None if is_good => {
+                format!("{subject} ran efficiently: {useful} of its time was useful.")
+            }
+            None => format!("{subject} was {useful} efficient, and no one loss stands out."),
+        };
+        Self { headline, advice, is_good }
+    }
+}

@@ -1,0 +1,3 @@
+//! The report as JSON: the only format that can be read back.
+
+pub mod read;

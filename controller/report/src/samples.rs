@@ -1,0 +1,73 @@
+//! Reports for tests, in this crate and in the crates that read reports.
+
+use std::time::Duration;
+
+use lockstep_model::{
+    CallTotals, Exit, JobId, JobResult, JobTotals, RankTotals, Route, SharingTotals,
+};
+use lockstep_sched::{Account, Mode};
+
+use crate::{JobCommand, JobReport};
+
+/// A job that ran for 4.12 s, with these ranks.
+pub fn job(command: &str, ranks: Vec<RankTotals>, change: impl Fn(&mut JobResult)) -> JobReport {
+    let is_mpi = !ranks.is_empty();
+    let totals = JobTotals {
+        program: is_mpi.then(|| "lmp".into()),
+        route: is_mpi.then_some(Route::Ebpf),
+        world_size: is_mpi.then_some(ranks.len() as u32),
+        ranks,
+        ..JobTotals::default()
+    };
+    let (wall, frozen) = (Duration::from_millis(4120), Duration::ZERO);
+    let mut end = JobResult {
+        job: JobId(1),
+        exit: Some(Exit::Code(0)),
+        trouble: None,
+        wall,
+        frozen,
+        description: Default::default(),
+        totals,
+    };
+    change(&mut end);
+    JobReport::new(&JobCommand::Shell(command.into()), &end)
+}
+
+/// Of 4.2 s, most spent in sharing.
+pub fn account() -> Account {
+    let modes = [(Mode::Sharing, 3600), (Mode::Measuring, 200), (Mode::Uncontended, 400)];
+    let modes = modes.map(|(mode, ms)| (mode, Duration::from_millis(ms))).into();
+    Account { modes, trials: 1, failed_trials: 0, gained_s: 2.1 }
+}
+
+pub fn totals() -> SharingTotals {
+    let mut totals = SharingTotals { parks: 352, missed_deadlines: 2, ..Default::default() };
+    totals.add_switch(Duration::from_micros(90));
+    totals
+}
+
+/// A rank that ran for 4 s.
+pub fn rank(rank: u32, mpi_s: f64) -> RankTotals {
+    let call = |count, share: f64, bytes| CallTotals {
+        count,
+        time_s: mpi_s * share,
+        bytes,
+        exact: true,
+        at_least: false,
+    };
+    let calls = [
+        ("MPI_Send".into(), call(8130, 0.75, Some(96_000_000))),
+        ("MPI_Wait".into(), call(12, 0.25, None)),
+    ];
+    RankTotals {
+        rank,
+        host: "n1".into(),
+        wall_s: 4.0,
+        mpi_s,
+        overhead_s: 0.016,
+        exact: true,
+        finalized: true,
+        calls: calls.into(),
+        ..RankTotals::default()
+    }
+}

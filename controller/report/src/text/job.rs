@@ -1,0 +1,84 @@
+//! The summary that a person reads when jobs end. It is pure: a report in, coloured text out.
+
+use anstyle::Style;
+use lockstep_model::{Accuracy, Route};
+use lockstep_text::figures::{percent, plural, seconds};
+use lockstep_text::terminal::fit;
+
+use super::bar::{PARTS, bar, shares};
+use super::calls;
+use super::page::{ALERT, BOLD, TextPage};
+use crate::advice::JobVerdict;
+use crate::report::JobReport;
+
+/// All about one job.
+pub fn of_job(job: &JobReport) -> String {
+    let mut title = vec![format!("{BOLD}{}{BOLD:#}", fit(&job.name, 24))];
+    title.extend((!job.ranks.is_empty()).then(|| plural(job.ranks.len(), "rank")));
+    title.push(seconds(job.wall_s));
+    let style = if job.has_failed() { ALERT } else { Style::new() };
+    title.extend(job.ending().map(|ending| format!("{style}{ending}{style:#}")));
+    let mut page = TextPage::new(&title.join(" · "));
+
+    if let Some(shares) = shares(job) {
+        page.blank();
+        page.labelled("Time", bar(shares, 64));
+        let accuracy = Accuracy::exact_if(job.exact);
+        let parts =
+            PARTS.iter().zip(shares).filter(|((name, ..), s)| *s > 0.0 || *name != "frozen");
+        let key: Vec<String> = parts
+            .map(|((name, glyph, style), share)| {
+                format!("{style}{glyph}{style:#} {name} {}", page.mark(accuracy, percent(share)))
+            })
+            .collect();
+        page.labelled("", key.join("   "));
+    }
+    calls::table(&mut page, job);
+    page.blank();
+    efficiencies(&mut page, job);
+    page.blank();
+    verdict(&mut page, job);
+    page.blank();
+    job.caveats().iter().for_each(|caveat| page.caveat(caveat));
+    page.finish()
+}
+
+fn efficiencies(page: &mut TextPage, job: &JobReport) {
+    let accuracy = Accuracy::exact_if(job.exact);
+    if let Some(efficiency) = job.efficiency {
+        let [parallel, balance, communication] =
+            [efficiency.parallel, efficiency.load_balance, efficiency.communication]
+                .map(|fraction| page.mark(accuracy, percent(fraction)));
+        let factors = format!("{balance} load balance × {communication} communication");
+        page.labelled("Efficiency", format!("{BOLD}{parallel} parallel{BOLD:#} = {factors}"));
+    }
+    if let Some((rank, mean)) = job.slowest() {
+        let lead = rank.useful_s() / mean - 1.0;
+        let (time, lead) =
+            (page.mark(accuracy, seconds(rank.useful_s())), page.mark(accuracy, percent(lead)));
+        let name = job.rank_name(rank);
+        page.labelled("Slowest", format!("rank {name} computed for {time}, {lead} above the mean"));
+    }
+    if let (Some(overhead), Some(probe)) = (job.overhead, job.probe) {
+        let route = match probe {
+            Route::Ebpf => "eBPF",
+            Route::Pmpi => "the PMPI library",
+        };
+        page.labelled("Overhead", format!("about {}, observed by {route}", percent(overhead)));
+    }
+}
+
+/// The headline, what to do about it, and the names of any lesser problems.
+fn verdict(page: &mut TextPage, job: &JobReport) {
+    if job.ranks.is_empty() {
+        return;
+    }
+    let verdict = JobVerdict::of(job);
+    page.paragraph("Verdict", &verdict.headline);
+    if let Some((first, rest)) = verdict.advice.split_first() {
+        page.paragraph("", &first.evidence);
+        page.paragraph("Advice", &first.remedy);
+        let rest = rest.iter().map(|it| format!("{} ({})", it.problem.title(), it.cost_text()));
+        page.paragraph("Also", &rest.collect::<Vec<_>>().join("; "));
+    }
+}

@@ -1,0 +1,21 @@
+//! Reports and comparisons as coloured text for a terminal of 80 columns.
+
+mod bar;
+mod calls;
+mod compare;
+mod job;
+mod page;
+mod sharing;
+#[cfg(test)]
+mod tests;
+
+pub use self::compare::of_comparison;
+pub use self::job::of_job;
+pub use self::sharing::of_corun;
+use crate::report::Report;
+
+/// All about each job, after how they shared their cores if there are several.
+pub fn of_report(report: &Report) -> String {
+    let shared = (report.jobs.len() != 1).then(|| of_corun(report));
+    shared.into_iter().chain(report.jobs.iter().map(of_job)).collect()
+}
