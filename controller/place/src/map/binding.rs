@@ -1,4 +1,4 @@
-//! Gives each rank a place inside its host, and confines it to the domain around that place.
+//! Assigns cores to each rank on its host, and binds the rank to the domain around those cores.
 
 use std::ops::Range;
 
@@ -25,11 +25,13 @@ pub(super) fn bind(hosts: &Hosts, rules: Rules, ranks: &mut [Rank]) -> Result<()
     Ok(())
 }
 
-/// Shows the ranks of one host to their seats. A seat is as many cores as a rank needs.
+/// Hands out the slots of one host to its ranks. Here a slot is as many consecutive cores as one
+/// rank needs.
 struct Usher {
     domains: Vec<Domain>,
     width: usize,
-    /// A fixed number of ranks for each domain in turn. Otherwise it is one, for those with room.
+    /// How many consecutive ranks each domain gets in turn. With `None`, each domain that has room
+    /// gets one.
     block: Option<usize>,
     seats: usize,
     seated: usize,
@@ -53,7 +55,8 @@ impl Usher {
         let width = wanted as usize;
         let spans = host.layout.domains(level);
         let sizes = spans.iter().map(Range::len);
-        // A count for each domain needs a seat in each. Otherwise one seat in all will do.
+        // `ppr` puts ranks in every domain, so the smallest must fit a rank. Otherwise the largest
+        // must.
         let cores = if block.is_some() { sizes.min() } else { sizes.max() }.unwrap_or(0);
         if cores < width {
             return Err(MapError::NarrowDomain { wanted, level, host: host.name.clone(), cores });
@@ -68,7 +71,7 @@ impl Usher {
         Ok(Self { domains, width, block, seats, seated: 0, next: 0 })
     }
 
-    /// The places of the next rank's cores, and whether another rank has them already.
+    /// The indices of the next rank's cores, and whether another rank already has them.
     fn seat(&mut self) -> (Range<usize>, bool) {
         let chosen = match self.block {
             Some(block) => self.seated / block % self.domains.len(),
@@ -81,7 +84,8 @@ impl Usher {
         (start..start + self.width, domain.taken > domain.seats)
     }
 
-    /// No seat gets a second rank until every seat has one, and so on.
+    /// The next domain with a free slot. No slot gets a second rank until every slot has one, and
+    /// so on.
     fn next_with_room(&mut self) -> usize {
         let filling = self.seated / self.seats + 1;
         if self.seated.is_multiple_of(self.seats) {

@@ -1,4 +1,4 @@
-//! Deals ranks to hosts.
+//! Assigns ranks to hosts, as `--map-by` asks.
 
 use std::iter::repeat_n;
 
@@ -6,7 +6,7 @@ use super::hosts::Turn;
 use super::network::Network;
 use super::{Level, MOST_RANKS, MapError, Policy, Program, Rank, Request};
 
-/// Every rank with its host, and no cores yet.
+/// Assigns every rank a host. Cores are bound later.
 pub(super) fn deal(request: &Request, network: &Network) -> Result<Vec<Rank>, MapError> {
     let mut dealer =
         Dealer { request, network, used: vec![0; request.hosts.len()], bookmark: None };
@@ -28,12 +28,13 @@ pub(super) fn deal(request: &Request, network: &Network) -> Result<Vec<Rank>, Ma
     Ok(ranks)
 }
 
-/// What carries over from one program to the next. Hosts go by their places in the job's list.
+/// The state that carries over from one program to the next. Hosts are identified by their index in
+/// the job's list.
 struct Dealer<'a> {
     request: &'a Request<'a, 'a>,
     network: &'a Network<'a>,
     used: Vec<u32>,
-    /// Where the next program starts.
+    /// The host at which the next program starts.
     bookmark: Option<usize>,
 }
 
@@ -54,14 +55,14 @@ impl Dealer<'_> {
         soft.min(limit.saturating_sub(self.used[host]))
     }
 
-    /// The ranks that a policy with a count for each domain gives to a host.
+    /// The number of ranks that `ppr:COUNT:PART` gives a host; `None` under other policies.
     fn quota(&self, host: usize) -> Option<u32> {
         let Policy::Per(ranks, level) = self.policy() else { return None };
         let domains = self.request.hosts[host].layout.domains(level).len();
         Some(ranks.get().saturating_mul(domains as u32))
     }
 
-    /// A program's hosts, in the order in which it visits them.
+    /// The hosts that a program may use, in the order in which they get ranks.
     fn ring(&self, program: &Program, name: &str) -> Result<Vec<usize>, MapError> {
         let Request { hosts, rules, local_host, .. } = *self.request;
         let own = program.hosts.as_ref();
@@ -71,7 +72,7 @@ impl Dealer<'_> {
         }
         let is_allowed = |&place: &usize| {
             let host = &hosts[place];
-            // A list that only excludes leaves all other hosts in.
+            // A list with nothing but exclusions allows all other hosts.
             let is_listed = own.is_none_or(|own| own.is_empty() || own.find(&host.name).is_some());
             let is_excluded = own.into_iter().chain([hosts]).any(|list| list.excludes(&host.name));
             let is_local = rules.map_by.no_local && local_host.is_some_and(|it| host.is_local(it));
@@ -137,7 +138,7 @@ impl Dealer<'_> {
         }
     }
 
-    /// The hosts of a program's ranks.
+    /// The host of each of a program's ranks.
     fn place(&mut self, name: &str, count: u32, ring: &[usize]) -> Result<Vec<usize>, MapError> {
         let usable = |&host: &usize| self.room(host).min(self.quota(host).unwrap_or(u32::MAX));
         let room: u64 = ring.iter().map(usable).map(u64::from).sum();
@@ -154,7 +155,8 @@ impl Dealer<'_> {
         let turns = self.request.hosts.turns(ring, by_slot && self.request.topology.is_none());
         let mut hosts = self.walk(turns, count as usize);
         if policy == Policy::Balance {
-            // Dealing singly has given the even shares, with a full host's excess spread out.
+            // Round robin has given even shares, with a full host's excess spread over the others.
+            // Sorting makes each host's ranks consecutive.
             let mut order = vec![0; self.used.len()];
             ring.iter().enumerate().for_each(|(place, &host)| order[host] = place);
             hosts.sort_by_key(|&host| order[host]);
@@ -168,7 +170,7 @@ impl Dealer<'_> {
         Ok(hosts)
     }
 
-    /// Goes round `turns` until `count` ranks are placed, for which there is room.
+    /// Cycles through `turns` until `count` ranks are placed. The caller has checked that they fit.
     fn walk(&mut self, mut turns: Vec<Turn>, count: usize) -> Vec<usize> {
         let mut hosts = Vec::with_capacity(count);
         while hosts.len() < count {

@@ -2,7 +2,8 @@
 
 use super::{MOST_CORES_IN_ALL, MOST_RANKS, Policy};
 
-/// Why a job cannot be mapped. A `program` is its name, or else its place in the job.
+/// Why a job cannot be mapped. A `program` field holds the program's name, or else its position in
+/// the job.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what its variant and fields mean")]
 pub enum MapError {

@@ -10,9 +10,9 @@ use super::{Host, Hosts, Layout, Shape};
 use crate::hostlist::{self, MOST_NAMES};
 use crate::text::{self, InputError, quote};
 
-/// The most different insides that the hosts of one file may have.
+/// The most distinct host layouts in one file.
 const MOST_LAYOUTS: usize = 1024;
-/// The most cores in those together.
+/// The most cores in all distinct layouts together.
 const MOST_LAYOUT_CORES: usize = 1 << 20;
 
 /// The syntax of a host file.
@@ -20,7 +20,8 @@ const MOST_LAYOUT_CORES: usize = 1 << 20;
 pub enum HostfileFormat {
     /// `[user@]host [key=value ...]`. A PBS node file is one of these, with no keys.
     OpenMpi,
-    /// `host[:count] [key=value ...]`, where every line has its own turn.
+    /// `host[:count] [key=value ...]`. Ranks are assigned line by line, even if a host appears on
+    /// several lines.
     Hydra,
 }
 
@@ -47,9 +48,9 @@ impl Hosts {
         Self::parse(&text, format, layout).map_err(|error| error.in_file(path))
     }
 
-    /// Reads the text of a host file. A host is like `layout` unless its line says otherwise.
+    /// Parses the text of a host file. Each host has `layout` unless its line says otherwise.
     ///
-    /// Without a `format`, the file is Hydra's if it has something that only Hydra writes.
+    /// Without a `format`, the file is taken as Hydra's if it uses syntax that only Hydra has.
     pub fn parse(
         text: &str,
         format: Option<HostfileFormat>,
@@ -74,7 +75,7 @@ impl Hosts {
     }
 }
 
-/// Drops `#`, `//` and `/* */` comments, and keeps every line in its place.
+/// Drops `#`, `//` and `/* */` comments, keeping the line numbers.
 fn without_comments(mut text: &str) -> Result<String, InputError> {
     let mut kept = String::with_capacity(text.len());
     while let Some(at) = text.find(['#', '/']) {
@@ -97,7 +98,7 @@ fn without_comments(mut text: &str) -> Result<String, InputError> {
     Ok(kept + text)
 }
 
-/// One line in words. Keys are in lower case, with `_` for `-`.
+/// One line, split into its hosts and `key=value` pairs. Keys are in lower case, with `_` for `-`.
 struct Line<'a> {
     hosts: &'a str,
     keys: Vec<(String, &'a str)>,
@@ -130,7 +131,7 @@ impl<'a> Line<'a> {
     }
 }
 
-/// What a line says of its hosts.
+/// The attributes that a line gives its hosts.
 #[derive(Default)]
 struct Facts<'a> {
     user: Option<&'a str>,
@@ -147,7 +148,7 @@ impl<'a> Facts<'a> {
         if format == HostfileFormat::Hydra {
             match key {
                 "user" => self.user = Some(value),
-                // The mapping decides the binding, and interfaces are the launcher's business.
+                // Ignored: the mapping decides the binding, and the launcher chooses the interface.
                 "binding" | "ifhn" => {}
                 _ => {
                     return Err(format!(

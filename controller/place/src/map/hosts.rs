@@ -1,4 +1,4 @@
-//! A job's hosts, and the lists of them that are not files.
+//! A job's hosts, and parsers for host lists given in options or environment variables.
 
 use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, Ipv6Addr};
@@ -11,17 +11,17 @@ use crate::text::quote;
 /// A machine that ranks may run on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Host {
-    /// Its name or address.
+    /// The host's name or address.
     pub name: String,
-    /// Whom the launcher logs in as.
+    /// The user that the launcher logs in as.
     pub user: Option<String>,
-    /// The port of its ssh server, if that is not the usual one.
+    /// The port of the host's ssh server, if it is not the default.
     pub port: Option<u16>,
-    /// Its soft limit of ranks.
+    /// The soft limit of ranks, which oversubscription may exceed.
     pub slots: u32,
-    /// Its hard limit.
+    /// The hard limit of ranks.
     pub max_slots: Option<u32>,
-    /// Its cores.
+    /// The host's cores.
     pub layout: Layout,
 }
 
@@ -45,20 +45,20 @@ impl Host {
     }
 }
 
-/// One visit to a host when mapping by slot.
+/// One entry of the round robin when mapping by slot: a host, and how many ranks it gets each time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Turn {
     pub host: usize,
     pub slots: u32,
 }
 
-/// Distinct hosts, in the order of their first mention. Names that differ only in case are one.
+/// Distinct hosts, in the order of their first mention. Names are compared without case.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Hosts {
     hosts: Vec<Host>,
     places: HashMap<String, usize>,
     excluded: HashSet<String>,
-    /// Each mention, where the format gives each its own turn. Otherwise a host has one turn.
+    /// One turn for each line of a Hydra file. With `None`, each host has one turn.
     turns: Option<Vec<Turn>>,
 }
 
@@ -70,7 +70,7 @@ impl Deref for Hosts {
     }
 }
 
-/// A host that comes again adds its slots.
+/// The slots of a repeated host add up.
 impl FromIterator<Host> for Hosts {
     fn from_iter<I: IntoIterator<Item = Host>>(hosts: I) -> Self {
         let mut all = Self::default();
@@ -84,7 +84,8 @@ impl FromIterator<Host> for Hosts {
 impl Hosts {
     /// Reads Open MPI's `-host`: `a,a,b` or `a:2,b`. Names may be host list expressions.
     pub fn from_list(text: &str, layout: &Layout) -> Result<Self, String> {
-        // Brackets mean a range in a host list, so a list of addresses is only split.
+        // Brackets mean a range in a host list, so a list with IPv6 addresses is split at commas
+        // and not expanded.
         let has_addresses = text.split(',').any(|entry| split_address(entry.trim()).is_some());
         let entries = match has_addresses {
             true => text.split(',').map(|entry| entry.trim().into()).collect(),
@@ -110,12 +111,12 @@ impl Hosts {
         Ok(names.into_iter().zip(counts).map(host).collect())
     }
 
-    /// A host's place in the list.
+    /// The index of the host with this name.
     pub fn find(&self, name: &str) -> Option<usize> {
         self.places.get(&name.to_ascii_lowercase()).copied()
     }
 
-    /// Adds a host, or its slots and limit to the one of that name. Returns its place.
+    /// Adds a host, or merges it into the known host of that name. Returns its index.
     pub(super) fn add(&mut self, host: Host) -> usize {
         let place = *self.places.entry(host.name.to_ascii_lowercase()).or_insert(self.hosts.len());
         match self.hosts.get_mut(place) {
@@ -147,7 +148,8 @@ impl Hosts {
         !self.excluded.is_empty() && self.excluded.contains(&name.to_ascii_lowercase())
     }
 
-    /// The visits of one lap over `ring`. Mentions keep their own order if `as_listed`.
+    /// The turns of one round over the hosts in `ring`. With `as_listed`, a Hydra file's lines keep
+    /// their order.
     pub(super) fn turns(&self, ring: &[usize], as_listed: bool) -> Vec<Turn> {
         let Some(listed) = self.turns.as_ref().filter(|_| as_listed) else {
             return ring.iter().map(|&host| Turn { host, slots: self[host].slots }).collect();
@@ -169,7 +171,8 @@ pub(super) fn without_domain(name: &str) -> &str {
     }
 }
 
-/// Splits `host:4` and `[::1]:4`. The colons of an IPv6 address are its own.
+/// Splits `host:4` or `[::1]:4` into name and count. A bare IPv6 address is not split at its
+/// colons.
 pub(super) fn split_count(entry: &str) -> Result<(&str, Option<u32>), String> {
     let (name, count) = match (split_address(entry), entry.split_once(':')) {
         (Some((address, "")), _) => (address, None),
@@ -191,7 +194,8 @@ pub(super) fn split_address(entry: &str) -> Option<(&str, &str)> {
     entry.strip_prefix('[')?.split_once(']').filter(|(address, _)| is_ipv6(address))
 }
 
-/// A link-local one ends in its interface, as in `fe80::1%eth0`.
+/// Whether `name` is an IPv6 address. A link-local address may end in its interface, as in
+/// `fe80::1%eth0`.
 pub(super) fn is_ipv6(name: &str) -> bool {
     let (address, zone) = name.split_once('%').unzip();
     address.unwrap_or(name).parse::<Ipv6Addr>().is_ok() && zone.is_none_or(is_plain)
@@ -208,7 +212,7 @@ pub(super) fn slot_count(text: &str) -> Result<u32, String> {
     count.ok_or_else(|| format!("expected a count from 0 to {MOST_RANKS}, not {}", quote(text)))
 }
 
-/// Names end up in launchers' files and on ssh's command line, so they hold nothing special.
+/// Refuses special characters, because names end up in launchers' files and on ssh's command line.
 pub(super) fn check_name(name: &str) -> Result<(), String> {
     if is_plain(name) || is_ipv6(name) {
         return Ok(());

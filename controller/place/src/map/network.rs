@@ -6,16 +6,17 @@ use super::Hosts;
 use super::hosts::without_domain;
 use crate::{SwitchId, Topology};
 
-/// The links between two hosts of one switch.
+/// The number of links between two hosts on one leaf switch.
 const SAME_LEAF: u32 = 2;
 /// The fewest links between hosts of different switches.
 const NEXT_LEAF: u32 = 4;
 
-/// Hosts, by their places in the job's list, in a topology. Without one they share a switch.
+/// The leaf switch of each host, by the host's index in the job's list. Without a topology, all
+/// hosts share one switch.
 pub(super) struct Network<'a> {
     topology: Option<&'a Topology>,
     leaves: Vec<Option<SwitchId>>,
-    /// Stands for the distance where there is no known way: one level above the highest switch.
+    /// The distance between hosts with no known path: that of one level above the highest switch.
     far: u32,
 }
 
@@ -37,13 +38,14 @@ impl<'a> Network<'a> {
         self.topology.is_none() || self.leaves[host].is_some()
     }
 
-    /// The links between two hosts.
+    /// The number of links between two hosts.
     pub fn distance(&self, a: usize, b: usize) -> u32 {
         let known = || self.topology?.leaf_distance(self.leaves[a]?, self.leaves[b]?);
         if a == b { 0 } else { known().unwrap_or(self.far) }
     }
 
-    /// Orders `hosts` so that each is the nearest of the rest to the one before it.
+    /// Orders `hosts` as a nearest-neighbour chain: each host is followed by the nearest remaining
+    /// one.
     ///
     /// The first stays first, ties go to the earlier host, and unknown hosts come last.
     pub fn chain(&self, hosts: Vec<usize>) -> Vec<usize> {
@@ -67,7 +69,8 @@ impl<'a> Network<'a> {
         chain
     }
 
-    /// The place among `others`, which are all on other leaves, of the first that is nearest.
+    /// The index of the first of `others` that is nearest to `host`. All of `others` are on other
+    /// leaves.
     fn nearest(&self, host: usize, others: impl Iterator<Item = usize>) -> usize {
         let mut best = (u32::MAX, 0);
         for (place, other) in others.enumerate() {

@@ -10,10 +10,11 @@ use fastrand::Rng;
 use super::cut::Cut;
 use super::graph::Graph;
 
-/// A graph of no more vertices than this is split as it is.
+/// A graph with at most this many vertices is split without further coarsening.
 const COARSEST: u32 = 24;
 
-/// For each vertex, whether it is among the `wanted` of the first part.
+/// Splits the graph so that the first part has `wanted` ranks. Returns, for each vertex, whether it
+/// is in that part.
 ///
 /// After one multilevel split, each of the `retries` tries both methods.
 pub fn bisect(graph: &Graph, wanted: usize, retries: usize, rng: &mut Rng) -> Vec<bool> {
@@ -26,7 +27,7 @@ pub fn bisect(graph: &Graph, wanted: usize, retries: usize, rng: &mut Rng) -> Ve
     best.into_sides()
 }
 
-/// Splits a coarser graph, and refines what that gives.
+/// Coarsens the graph, splits the coarse graph, and refines that split on the original.
 fn multilevel<'a>(graph: &'a Graph, wanted: usize, rng: &mut Rng) -> Cut<'a> {
     if graph.len() > COARSEST as usize {
         let pairs = heavy_pairs(graph, rng);
@@ -37,12 +38,14 @@ fn multilevel<'a>(graph: &'a Graph, wanted: usize, rng: &mut Rng) -> Cut<'a> {
             return Cut::new(graph, sides, wanted).refined();
         }
     }
-    // Balancing grows the part from its seed, by the best gain each time.
+    // Start with one seed vertex. Refinement balances the sides, growing the part by the best gain
+    // each time.
     let seed = rng.u32(graph.vertices());
     Cut::new(graph, graph.vertices().map(|vertex| vertex == seed).collect(), wanted).refined()
 }
 
-/// Pairs each vertex with the free neighbour that it talks to most, or else with itself.
+/// Heavy-edge matching: pairs each vertex with the unpaired neighbour on its heaviest edge, or else
+/// with itself.
 fn heavy_pairs(graph: &Graph, rng: &mut Rng) -> Vec<[u32; 2]> {
     let ranks: u32 = graph.vertices().map(|vertex| graph.size(vertex)).sum();
     // Vertices that grow too large leave no way to balance the sides.
@@ -64,7 +67,8 @@ fn heavy_pairs(graph: &Graph, rng: &mut Rng) -> Vec<[u32; 2]> {
     pairs
 }
 
-/// Splits by which end of one edge is nearer. In a grid that is a plane across the edge's axis.
+/// Picks a random edge, and splits the vertices by which of its ends is nearer. In a grid, that cut
+/// is a plane across the edge's axis.
 fn flat<'a>(graph: &'a Graph, wanted: usize, rng: &mut Rng) -> Cut<'a> {
     let a = rng.u32(graph.vertices());
     let b = rng.choice(graph.links(a)).map_or(a, |link| link.to);

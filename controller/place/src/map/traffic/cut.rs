@@ -4,31 +4,34 @@ use std::collections::binary_heap::{BinaryHeap, PeekMut};
 
 use super::graph::Graph;
 
-/// Passes stop long before this, unless each gains next to nothing.
+/// Bounds refinement when every pass gains only a little. It usually stops much sooner.
 const MOST_PASSES: usize = 12;
-/// A pass gives up after this many moves without a gain, or half the border's if that is more.
+/// A pass ends after this many moves in a row without a gain, or after half as many as the border
+/// has vertices if that is more.
 const LEAST_PATIENCE: usize = 8;
 
-/// Lower is better: how far the sides are from their sizes, then the weight between them.
+/// The quality of a cut, lower being better: first the imbalance of the sides, then the weight of
+/// the edges between them.
 pub type Score = (i64, i64);
 
 /// Each vertex is on the side `false` or `true`.
 pub struct Cut<'a> {
     graph: &'a Graph,
     sides: Vec<bool>,
-    /// By how much the weight falls if a vertex changes sides.
+    /// For each vertex, how much the cut's weight falls if it changes sides.
     gains: Vec<i64>,
     /// The gain of each vertex while all its neighbours are on its own side.
     least_gains: Vec<i64>,
     weight: i64,
-    /// The ranks that side `true` has too many.
+    /// How many ranks too many side `true` has; negative if too few.
     excess: i64,
-    /// The excess that counts as none: 0 once vertices are single ranks.
+    /// The largest excess that still counts as balanced. It is 0 when every vertex is a single
+    /// rank.
     tolerance: i64,
 }
 
-/// The vertices that may still move in this pass, by side. Among equal gains the one that was
-/// touched last comes first, which lets a run of moves that gain nothing straighten a border.
+/// The vertices that may still move in this pass, by side. Among equal gains the most recently
+/// updated vertex comes first, which lets a series of zero-gain moves straighten a border.
 struct Candidates {
     heaps: [BinaryHeap<(i64, u32, u32)>; 2],
     is_locked: Vec<bool>,
@@ -78,7 +81,8 @@ impl<'a> Cut<'a> {
         self
     }
 
-    /// Moves vertices, each at most once and even at a loss, and returns to the best state seen.
+    /// One pass: moves each vertex at most once, even at a loss, and then rolls back to the best
+    /// state seen.
     fn pass(&mut self) {
         let mut border = [Vec::new(), Vec::new()];
         for (vertex, (&gain, &least)) in (0..).zip(self.gains.iter().zip(&self.least_gains)) {
@@ -127,14 +131,16 @@ impl<'a> Cut<'a> {
         }
         let larger = self.excess > 0;
         self.best_on(larger, candidates).or_else(|| {
-            // No border is left to move, as happens between parts that never talk.
+            // The larger side has no border vertex left, as between parts with no traffic, so offer
+            // all its vertices.
             let inner = self.graph.vertices().filter(|&it| self.sides[it as usize] == larger);
             inner.for_each(|vertex| self.offer(candidates, vertex));
             self.best_on(larger, candidates)
         })
     }
 
-    /// A gain that rises gets a new entry at once. One that falls is corrected only here.
+    /// The movable vertex with the highest gain on `side`. The heap is updated lazily: a gain that
+    /// rises gets a new entry at once, and one that falls is corrected here.
     fn best_on(&self, side: bool, candidates: &mut Candidates) -> Option<u32> {
         loop {
             let mut top = candidates.heaps[usize::from(side)].peek_mut()?;

@@ -20,7 +20,7 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// The graph of these edges. Parallel ones add up, and loops are dropped.
+    /// The graph with these edges. The weights of parallel edges add up, and loops are dropped.
     pub fn new(vertices: u32, edges: impl Iterator<Item = (u32, u32, i64)> + Clone) -> Self {
         let edges = edges.filter(|(a, b, _)| a != b);
         let mut starts = vec![0; vertices as usize + 1];
@@ -28,7 +28,8 @@ impl Graph {
             starts[a as usize] += 1;
             starts[b as usize] += 1;
         }
-        // Each entry becomes its vertex's end, and then steps back to its start.
+        // Counting sort: each entry of `starts` first becomes the end of its vertex's links, and
+        // moves back to their start as they are filled in.
         let mut total = 0;
         for start in &mut starts {
             total += *start;
@@ -55,7 +56,7 @@ impl Graph {
         self.sizes.len()
     }
 
-    /// The work of one walk over everything.
+    /// Vertices plus links: the cost of one traversal.
     pub fn bulk(&self) -> usize {
         self.len() + self.links.len()
     }
@@ -95,7 +96,8 @@ impl Graph {
             pair.iter().for_each(|&vertex| parents[vertex as usize] = parent);
         }
         let mut graph = Self::with_capacity(pairs.len(), self.links.len());
-        // Just past the latest link to each new vertex, which may be an earlier pair's.
+        // For each new vertex, the index just past the latest link to it. A value of at most
+        // `start` belongs to an earlier pair.
         let mut latest = vec![0; pairs.len()];
         for (parent, pair) in (0..).zip(pairs) {
             let (start, mut size) = (graph.links.len(), 0);
@@ -117,8 +119,9 @@ impl Graph {
         (graph, parents)
     }
 
-    /// All vertices, breadth first from `start` and then from whichever is not yet reached, and
-    /// each one's number of steps from where its search began.
+    /// A breadth-first search from `start`, restarted from any vertex that it did not reach.
+    /// Returns the vertices in the order visited, and each vertex's distance from the root of its
+    /// search.
     pub fn breadth_first(&self, start: u32) -> (Vec<u32>, Vec<u32>) {
         let mut order = Vec::with_capacity(self.len());
         let mut steps = vec![NONE; self.len()];

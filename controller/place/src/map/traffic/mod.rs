@@ -1,6 +1,7 @@
-//! Puts ranks that talk close together.
+//! Mapping by traffic: puts ranks that exchange much data close together.
 //!
-//! The rules have already chosen the places. Ranks only exchange them, so every limit still holds.
+//! The mapping rules have already chosen the slots (a host, and cores if bound). Ranks only swap
+//! slots, so every limit still holds.
 
 mod bisect;
 mod cut;
@@ -13,10 +14,10 @@ use serde::Serialize;
 use super::network::Network;
 use super::{Hosts, Level, MOST_RANKS, MapError, Rank, Request};
 
-/// The borders inside a host, from the cheapest to cross.
+/// The boundaries inside a host, from the cheapest to cross to the most expensive.
 const BORDERS: [Level; 3] = [Level::Numa, Level::Socket, Level::Board];
 
-/// Who sent how much to whom.
+/// The bytes sent between each pair of ranks.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Traffic {
     ranks: u32,
@@ -24,7 +25,7 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    /// The traffic among so many ranks. A flow is a sender, a receiver and bytes.
+    /// The traffic of a job with `ranks` ranks. Each flow is a sender, a receiver and a byte count.
     pub fn new(
         ranks: u32,
         flows: impl IntoIterator<Item = (u32, u32, u64)>,
@@ -45,7 +46,7 @@ impl Traffic {
         self.ranks
     }
 
-    /// The senders, receivers and bytes, but for what ranks sent to themselves.
+    /// The flows as sender, receiver and bytes, without what ranks sent to themselves.
     pub fn flows(&self) -> &[(u32, u32, u64)] {
         &self.flows
     }
@@ -56,7 +57,7 @@ impl Traffic {
     }
 
     fn graph(&self) -> Graph {
-        // Weights are summed and doubled in 64 bits.
+        // Scale the weights down so that their sum, doubled, fits in an `i64`.
         let shift = (self.bytes() >> 60).checked_ilog2().map_or(0, |bits| bits + 1);
         let edges = self.flows.iter().map(|&(from, to, bytes)| (from, to, (bytes >> shift) as i64));
         Graph::new(self.ranks, edges)
@@ -76,12 +77,12 @@ pub struct Cost {
     pub between_numa_nodes: u128,
 }
 
-/// The cost without and with mapping by traffic. It never rises.
+/// The cost without and with mapping by traffic. `after` is never higher than `before`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Saving {
-    /// Under the rules alone.
+    /// The cost under the mapping rules alone.
     pub before: Cost,
-    /// After ranks have exchanged places.
+    /// The cost after ranks have swapped slots.
     pub after: Cost,
 }
 
@@ -102,7 +103,7 @@ pub(super) fn rearrange(
     let gaps: Vec<u32> = seats.windows(2).map(|pair| machine.gap(pair[0], pair[1])).collect();
     let mut order = partition::seat(&traffic.graph(), &gaps);
 
-    // Where seats are equally good, ranks ascend.
+    // Among slots that are equally close, keep the ranks in ascending order.
     let mut rest = order.as_mut_slice();
     for alike in gaps.split(|&gap| gap > 0) {
         rest.split_off_mut(..=alike.len()).unwrap_or_default().sort_unstable();
@@ -126,7 +127,7 @@ struct Machine<'a> {
 }
 
 impl Machine<'_> {
-    /// The places of `ranks`, with near ones next to each other.
+    /// The slots of `ranks`, ordered so that close slots are adjacent.
     fn in_a_row<'r>(&self, ranks: &'r [Rank]) -> Vec<&'r Rank> {
         let mut by_host = vec![Vec::new(); self.hosts.len()];
         ranks.iter().for_each(|rank| by_host[rank.host].push(rank));
@@ -137,14 +138,14 @@ impl Machine<'_> {
         self.network.chain(used).into_iter().flat_map(|host| &by_host[host]).copied().collect()
     }
 
-    /// The dearest border between two places of one host, as its place in [`BORDERS`].
+    /// The most expensive boundary between two slots of one host, as an index into [`BORDERS`].
     fn border(&self, a: &Rank, b: &Rank) -> Option<usize> {
         let cores = self.hosts[a.host].layout.cores();
         let (a, b) = (&cores[a.cores.as_ref()?.start], &cores[b.cores.as_ref()?.start]);
         BORDERS.iter().rposition(|level| level.of(a) != level.of(b))
     }
 
-    /// Ranks how far apart two places are; 0 is as near as can be.
+    /// An ordinal distance between two slots; 0 is the closest.
     fn gap(&self, a: &Rank, b: &Rank) -> u32 {
         match self.network.distance(a.host, b.host) {
             0 => self.border(a, b).map_or(0, |border| border as u32 + 1),

@@ -1,7 +1,9 @@
-//! Seats the vertices of a graph in a machine, from the top of its hierarchy down.
+//! Assigns the vertices of a graph to the slots of a machine, by recursive partitioning from the
+//! top of its hierarchy down.
 //!
-//! A machine is a row of seats with a *gap* after each but the last. Its widest gaps divide it
-//! into groups that are all equally far apart, and each group is again a machine.
+//! A machine is a row of slots, with a *gap* (a distance) between neighbours. Its widest gaps
+//! divide it into groups that are all equally far apart, and each group is partitioned in the same
+//! way.
 
 use std::collections::BTreeSet;
 
@@ -11,15 +13,15 @@ use super::bisect::bisect;
 use super::cut::Cut;
 use super::graph::Graph;
 
-/// A graph's bulk times the retries at each bisection stays under this, which bounds the time.
+/// Bounds the time: a graph's `bulk` times the retries at each bisection stays under this.
 const EFFORT: usize = 300_000;
 const MOST_RETRIES: usize = 24;
 
-/// The vertex for each seat. `gaps` has one entry fewer than the graph has vertices.
+/// The vertex for each slot. `gaps` has one entry fewer than the graph has vertices.
 pub fn seat(graph: &Graph, gaps: &[u32]) -> Vec<u32> {
     let retries = (EFFORT / graph.bulk()).min(MOST_RETRIES);
     let mut seater = Seater { retries, rng: Rng::with_seed(1), numbers: vec![None; graph.len()] };
-    // Neighbours get near numbers, which spares the processor's caches from here on.
+    // Renumber breadth first, so that neighbours are close in memory and caches work better.
     let mut order = graph.breadth_first(0).0;
     seater.within(graph, &mut order, |seater, graph| seater.seat(graph, gaps));
     order
@@ -28,7 +30,7 @@ pub fn seat(graph: &Graph, gaps: &[u32]) -> Vec<u32> {
 struct Seater {
     retries: usize,
     rng: Rng,
-    /// All `None` between uses.
+    /// Scratch space: each vertex's number in the subgraph being built. All `None` between uses.
     numbers: Vec<Option<u32>>,
 }
 
@@ -40,7 +42,7 @@ impl Seater {
         subgraph
     }
 
-    /// Reorders `vertices` as `order` does the graph that they make.
+    /// Reorders `vertices` by calling `order` on the subgraph that they induce.
     fn within(
         &mut self,
         graph: &Graph,
@@ -72,7 +74,8 @@ impl Seater {
         parts.concat()
     }
 
-    /// Orders the vertices so that little weight joins the runs of these sizes.
+    /// Orders the vertices so that consecutive groups of these sizes have little weight between
+    /// them.
     fn divide(&mut self, graph: &Graph, sizes: &[usize]) -> Vec<u32> {
         let (first, second) = sizes.split_at(first_share(sizes.len()));
         let wanted = first.iter().sum();
@@ -87,7 +90,8 @@ impl Seater {
         halves.concat()
     }
 
-    /// Lets each two parts that talk exchange vertices, which bisection never saw side by side.
+    /// Refines the cut between each pair of connected parts. Recursive bisection never compares
+    /// parts from different halves, so they may gain by swapping vertices.
     fn trade(&mut self, graph: &Graph, parts: &mut [Vec<u32>]) {
         let mut budget = 4 * self.retries * graph.bulk();
         loop {
