@@ -11,6 +11,7 @@ mod logs;
 pub(crate) mod map;
 mod nodes;
 pub(crate) mod options;
+mod pilot;
 pub(crate) mod placement;
 mod report;
 mod results;
@@ -30,7 +31,7 @@ use lockstep_agent::manuals;
 use lockstep_model::Act;
 
 use crate::terminal::{self, OWN_FAILURE};
-use crate::{launcher, pilot, server};
+use crate::{launcher, server};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -116,10 +117,10 @@ enum Command {
     /// Run a private cluster inside a Slurm or PBS allocation
     #[command(after_help = pilot::EXAMPLES)]
     Pilot(pilot::Args),
-    #[command(name = pilot::node::COMMAND, hide = true)]
-    PilotNode(pilot::node::Args),
-    #[command(name = pilot::session::COMMAND, hide = true)]
-    PilotSession(pilot::session::Args),
+    #[command(name = crate::pilot::NODE_COMMAND, hide = true)]
+    PilotNode(pilot::NodeArgs),
+    #[command(name = crate::pilot::SESSION_COMMAND, hide = true)]
+    PilotSession(pilot::SessionArgs),
     /// Show the report of a job again, as text, HTML or JSON, or compare two
     #[command(after_help = report::EXAMPLES)]
     Report(report::Args),
@@ -185,8 +186,8 @@ pub fn main() -> ExitCode {
         Command::Farm(args) => farm::run(args),
         Command::Map(args) => map::run(&args),
         Command::Pilot(args) => pilot::run(args, &choice),
-        Command::PilotNode(args) => pilot::node::run(&args),
-        Command::PilotSession(args) => pilot::session::run(&args),
+        Command::PilotNode(args) => pilot::run_node(args),
+        Command::PilotSession(args) => pilot::run_session(args),
         Command::Place(args) => placement::place::run(&args),
         Command::Report(args) => report::run(&args),
         Command::Top(args) => top::run(args),

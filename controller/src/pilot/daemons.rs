@@ -8,60 +8,28 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use lockstep_agent::keeper::is_srun_setting;
 use lockstep_config::{ConfigChoice, SiteSettings};
 use lockstep_model::{NodeState, Reply, Request};
 use lockstep_place::hostlist;
+use lockstep_text::terminal::say;
 use lockstep_wire::Key;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use tokio::process::{Child, Command};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::allocation::{self, Allocation, Node, System};
-use super::{directory, node, own_program};
+use super::child::{self, POLL, STOP_PATIENCE};
+use super::directory::{self, CONFIGURATION, KEY};
+use super::own_program::{NODE_COMMAND, own_program};
+use super::script;
 use crate::client::Client;
 use crate::server::ADDRESS_FILE;
-use crate::terminal::say;
 
-/// Names in the pilot's directory.
-pub const KEY: &str = "cluster.key";
-pub const CONFIGURATION: &str = "config";
+// The logs, in the pilot's directory.
 const CONTROLLER_LOG: &str = "controller.log";
 const AGENT_LOG: &str = "agents.log";
 
 /// How long the controller, and then the nodes, may take to appear.
 const START_PATIENCE: Duration = Duration::from_secs(120);
-/// How long a process may take to end when asked.
-pub const STOP_PATIENCE: Duration = Duration::from_secs(10);
-pub const POLL: Duration = Duration::from_millis(50);
-
-/// A child that does not see the batch system, hears no Ctrl-C, and does not outlive us.
-pub fn command(program: impl AsRef<OsStr>) -> Command {
-    let mut command = Command::new(program);
-    for (name, value) in std::env::vars_os() {
-        if name.to_str().is_some_and(allocation::is_batch_variable)
-            || is_srun_setting(&name, &value)
-        {
-            command.env_remove(name);
-        }
-    }
-    // SAFETY: the closure makes one system call, and allocates nothing.
-    unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?)) };
-    command.process_group(0).stdin(Stdio::null());
-    command
-}
-
-/// Asks a child of [`command`] to end, and in time makes it.
-pub async fn terminate(child: &mut Child) {
-    // It has no id once it is reaped, so no stranger is signalled.
-    if let Some(pid) = child.id() {
-        let _ = kill(Pid::from_raw(pid.cast_signed()), Signal::SIGTERM);
-    }
-    if timeout(STOP_PATIENCE, child.wait()).await.is_err() {
-        let _ = child.kill().await;
-    }
-}
 
 pub struct Daemons {
     pub directory: PathBuf,
@@ -78,7 +46,7 @@ impl Daemons {
 
     /// A command for which `lockstep submit` and the rest mean this pilot.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = command(program);
+        let mut command = child::command(program);
         command
             .envs(ConfigChoice::environment_for(&self.directory.join(CONFIGURATION)))
             .env("LOCKSTEP_STATE_DIR", &self.directory)
@@ -154,7 +122,7 @@ impl Daemons {
         };
         let flags =
             [format!("--dir={}", text(&self.directory)?), format!("--controller={address}")];
-        Ok([text(&own_program()?)?, node::COMMAND.into()].into_iter().chain(flags).collect())
+        Ok([text(&own_program()?)?, NODE_COMMAND.into()].into_iter().chain(flags).collect())
     }
 
     /// Waits for the nodes. An allocation is too dear to give up for the lack of some.
@@ -219,7 +187,7 @@ impl Daemons {
             }
         }
         if let Some(controller) = &mut self.controller {
-            terminate(controller).await;
+            child::terminate(controller).await;
         }
         let _ = fs::remove_file(self.directory.join(KEY));
     }
@@ -271,10 +239,7 @@ fn launchers(
             // Word by word: ssh joins them for a shell, but pbs_tmrsh may not.
             false => (
                 method.clone(),
-                [target.name.clone()]
-                    .into_iter()
-                    .chain(words.iter().map(super::script::word))
-                    .collect(),
+                [target.name.clone()].into_iter().chain(words.iter().map(script::word)).collect(),
             ),
         }
     };

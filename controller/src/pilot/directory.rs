@@ -8,6 +8,11 @@ use anyhow::{Context, Result, bail, ensure};
 use lockstep_config::{SiteSettings, expand};
 use lockstep_sys::daemon::ensure_ours;
 
+/// The file in the directory that holds the cluster's key.
+pub const KEY: &str = "cluster.key";
+/// The subdirectory that holds the site's settings, for the pilot's daemons and commands.
+pub const CONFIGURATION: &str = "config";
+
 /// Where the pilot of this batch job works, if the site allows it. Nothing is made.
 pub fn choose(given: Option<&str>, job: &str, settings: &SiteSettings) -> Result<PathBuf> {
     let directory = match given {

@@ -18,36 +18,33 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{Pid, getpid};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::daemons::{self, CONFIGURATION, KEY, POLL, STOP_PATIENCE};
-use super::own_program;
+use super::child::{self, POLL, STOP_PATIENCE};
+use super::directory::{CONFIGURATION, KEY};
+use super::own_program::own_program;
 
-pub const COMMAND: &str = "pilot-node";
-
-#[derive(clap::Args)]
-pub struct Args {
-    #[arg(long)]
-    dir: PathBuf,
-    #[arg(long)]
-    controller: String,
-    #[arg(long, env = "SLURMD_NODENAME")]
-    name: String,
-    /// Our affinity says which cores are ours, unless the batch system confines nobody.
-    #[arg(long, env = "SLURM_CPUS_ON_NODE")]
-    cores: Option<usize>,
+pub struct NodeOptions {
+    /// The pilot's directory.
+    pub dir: PathBuf,
+    /// The controller's address.
+    pub controller: String,
+    /// The node's name.
+    pub name: String,
+    /// The most cores to use. CPU affinity limits them too, if the batch system confines its jobs.
+    pub cores: Option<usize>,
 }
 
-pub fn run(args: &Args) -> Result<ExitCode> {
+pub fn run(options: &NodeOptions) -> Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(attend(args)).with_context(|| format!("node {}", args.name))
+    runtime.block_on(attend(options)).with_context(|| format!("node {}", options.name))
 }
 
-async fn attend(args: &Args) -> Result<ExitCode> {
+async fn attend(options: &NodeOptions) -> Result<ExitCode> {
     let mut terminate = signal(SignalKind::terminate())?;
     let (ended, input_end) = tokio::sync::oneshot::channel();
     std::thread::spawn(|| ended.send(std::io::copy(&mut std::io::stdin(), &mut std::io::sink())));
 
     let cores = hardware::read(None).context("cannot read its hardware")?.cores;
-    let cpus = cores.iter().take(args.cores.unwrap_or(usize::MAX)).flat_map(|core| &core.cpus);
+    let cpus = cores.iter().take(options.cores.unwrap_or(usize::MAX)).flat_map(|core| &core.cpus);
     let cpus: Vec<String> = cpus.map(usize::to_string).collect();
     // Sockets belong on the node's own disk.
     let mode = Permissions::from_mode(0o755);
@@ -57,22 +54,22 @@ async fn attend(args: &Args) -> Result<ExitCode> {
     nix::sys::prctl::set_child_subreaper(true)?;
 
     let program = own_program()?.with_file_name("node-agent");
-    let mut agent = daemons::command(&program);
+    let mut agent = child::command(&program);
     agent
-        .args(["-a", &args.controller, "--name", &args.name, "--cpus", &cpus.join(",")])
+        .args(["-a", &options.controller, "--name", &options.name, "--cpus", &cpus.join(",")])
         .args(["--under", &std::process::id().to_string(), "--metrics", "127.0.0.1:0"])
         .arg("--key")
-        .arg(args.dir.join(KEY))
+        .arg(options.dir.join(KEY))
         .arg("--state-dir")
         .arg(state.path())
-        .envs(ConfigChoice::environment_for(&args.dir.join(CONFIGURATION)));
+        .envs(ConfigChoice::environment_for(&options.dir.join(CONFIGURATION)));
     let mut agent = agent.spawn().with_context(|| format!("cannot run {}", program.display()))?;
     let is_as_asked = tokio::select! {
         _ = agent.wait() => false,
         _ = input_end => true,
         _ = terminate.recv() => true,
     };
-    daemons::terminate(&mut agent).await;
+    child::terminate(&mut agent).await;
     end_orphans().await?;
     Ok(if is_as_asked { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

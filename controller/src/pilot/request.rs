@@ -3,35 +3,19 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use clap::builder::NonEmptyStringValueParser;
-use clap::value_parser;
 use lockstep_config::SiteSettings;
 use lockstep_config::keys::MandatoryArg;
 use lockstep_config::values::Bounded;
 
-/// The flags that ask for a new batch job.
-#[derive(clap::Args, Default, PartialEq)]
+/// The batch job that the user asks for. The site's settings fill in what is left open.
+#[derive(Default, PartialEq)]
 pub struct Request {
-    /// Submit a job of this many nodes [default: 1]
-    #[arg(short = 'N', long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
-    nodes: Option<u32>,
-    /// Submit a job of this many cores, on nodes that others may share
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
-    cores: Option<u32>,
-    /// Submit to this partition
-    #[arg(short = 'p', long, alias = "partition", value_parser = NonEmptyStringValueParser::new())]
-    queue: Option<String>,
-    /// Charge this account
-    #[arg(short = 'A', long, alias = "project", value_parser = NonEmptyStringValueParser::new())]
-    account: Option<String>,
-    /// One more option for sbatch, as in --sbatch=--mem=4G; may be repeated
-    #[arg(long, value_name = "OPTION", allow_hyphen_values = true, value_parser = option)]
-    sbatch: Vec<String>,
-}
-
-/// `sbatch` would take any other word for the script.
-fn option(text: &str) -> Result<String, &'static str> {
-    text.starts_with('-').then(|| text.into()).ok_or("expected an option, such as --qos=debug")
+    pub nodes: Option<u32>,
+    pub cores: Option<u32>,
+    pub queue: Option<String>,
+    pub account: Option<String>,
+    /// More options for `sbatch`, as the user wrote them.
+    pub sbatch: Vec<String>,
 }
 
 impl Request {

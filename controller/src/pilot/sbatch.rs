@@ -6,7 +6,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use lockstep_config::{SiteSettings, SshTarget};
 
-use super::{own_program, script};
+use super::own_program::own_program;
+use super::script;
 
 const PRODUCTS: [&str; 3] = ["lockstep", "node-agent", "liblockstep_pmpi.so"];
 

@@ -6,8 +6,9 @@ use anyhow::{Result, anyhow};
 use lockstep_config::{PathPiece, SiteSettings, pieces};
 use lockstep_report::JobCommand;
 
-use super::{Mission, session};
-use crate::terminal::OWN_FAILURE;
+use super::own_program::SESSION_COMMAND;
+use super::spec::Mission;
+use crate::exit::OWN_FAILURE;
 
 /// Text as one word of a script.
 pub fn word(text: impl Display) -> String {
@@ -44,7 +45,7 @@ pub(super) fn of(
     for (name, value) in exports {
         writeln!(script, "export {name}={}", word(value))?;
     }
-    write!(script, "exec {program} {}", session::COMMAND)?;
+    write!(script, "exec {program} {SESSION_COMMAND}")?;
     for document in settings.frozen() {
         write!(script, " \\\n  --document {}", word(String::from_utf8_lossy(&document.bytes)))?;
     }

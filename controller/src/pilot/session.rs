@@ -5,10 +5,11 @@ use std::process::{ExitCode, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use lockstep_config::{ConfigChoice, ConfigDocument, SiteCatalog, SiteSettings};
+use lockstep_config::SiteSettings;
 use lockstep_model::{Act, JobId, JobInfo, JobState, Reply, Request, Selection};
 use lockstep_place::hostlist;
-use lockstep_report::summary::figures::plural;
+use lockstep_text::figures::plural;
+use lockstep_text::terminal::say;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use tokio::process::Child;
@@ -16,26 +17,16 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::allocation::{Allocation, System};
-use super::daemons::{self, Daemons};
-use super::{Mission, deadline, directory, own_program, script};
-use crate::terminal::say;
-
-pub const COMMAND: &str = "pilot-session";
+use super::daemons::Daemons;
+use super::own_program::own_program;
+use super::spec::Mission;
+use super::{child, deadline, directory, script};
 
 /// `EX_TEMPFAIL`, as `lockstep farm` has it: run the same command again.
 const UNFINISHED: u8 = 75;
 /// How long cancelled jobs may take to end.
 const GRACE: Duration = Duration::from_secs(45);
 const POLL: Duration = Duration::from_millis(200);
-
-#[derive(clap::Args)]
-pub struct Args {
-    /// The text of a configuration file.
-    #[arg(long)]
-    document: Vec<String>,
-    #[command(flatten)]
-    mission: Mission,
-}
 
 struct Session<'a> {
     mission: &'a Mission,
@@ -46,21 +37,10 @@ struct Session<'a> {
     farm: Option<JobId>,
 }
 
-impl Args {
-    fn settings(&self) -> Result<SiteSettings> {
-        let document = |text: &String| ConfigDocument {
-            name: "the pilot's settings".into(),
-            bytes: text.clone().into(),
-        };
-        let catalog = SiteCatalog::shipped().with(self.document.iter().map(document).collect())?;
-        Ok(catalog.resolve(&ConfigChoice::default())?)
-    }
-}
-
-pub fn run(args: &Args) -> Result<ExitCode> {
-    let settings = args.settings()?;
+/// Runs the pilot to its end.
+pub fn run(mission: &Mission, settings: &SiteSettings) -> Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(fly(&args.mission, &settings));
+    let outcome = runtime.block_on(fly(mission, settings));
     // A request that was given up may still be waiting for its answer.
     runtime.shutdown_background();
     outcome.map(ExitCode::from)
@@ -235,7 +215,7 @@ impl Session<'_> {
         if let Some(child) = &mut self.child {
             // The farm's last lines are on their way, and a program may be saving its state.
             let _ = timeout(patience, child.wait()).await;
-            daemons::terminate(child).await;
+            child::terminate(child).await;
         }
         matches!(was_idle, Ok(Ok(true)))
     }
@@ -263,36 +243,5 @@ impl Session<'_> {
             }
             sleep(POLL).await;
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use clap::{Args as _, FromArgMatches};
-
-    use super::*;
-
-    /// A batch script can wait in Slurm's queue through an upgrade. This sample never changes.
-    #[test]
-    fn the_words_of_the_first_releases_script_are_understood() {
-        let words = [
-            "pilot-session",
-            "--document",
-            r#"{"default":"localhost","localhost":{"resource":{"description":"This machine, or the allocation that we are in","lrms":"fork"}}}"#,
-            "--document",
-            r#"{"config":{"default":"standard","standard":{}},"layout":{"default":"flat","flat":{"agent_0":{"shared":true}}},"tuning":{"default":"standard","standard":{}}}"#,
-        ];
-        let rest = "--time=3600s --margin=60s --idle=300s --dir=/data/p -- farm a b c".split(' ');
-        let command = Args::augment_args(clap::Command::new(COMMAND));
-        let matches = command.try_get_matches_from(words.into_iter().chain(rest)).unwrap();
-        let args = Args::from_arg_matches(&matches).unwrap();
-        assert_eq!(
-            (COMMAND, args.settings().unwrap().variant(lockstep_config::VariantGroup::Layout)),
-            (words[0], Some("flat"))
-        );
-        let Mission { time, margin, idle, dir, .. } = &args.mission;
-        let seconds = [*time, Some(*margin), *idle].map(|it| it.unwrap().as_secs());
-        assert_eq!((seconds, dir.as_deref()), ([3600, 60, 300], Some("/data/p")));
-        assert_eq!(args.mission.farm().unwrap(), ["a", "b", "c"]);
     }
 }
