@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use clap::builder::NonEmptyStringValueParser;
 use clap::value_parser;
 use lockstep_config::{ConfigChoice, ConfigDocument, SiteCatalog, SiteSettings};
+use lockstep_launcher::BatchAllocation;
 use lockstep_text::terminal::{print, say};
 use lockstep_text::units;
 use serde_json::json;
@@ -148,14 +149,19 @@ pub struct NodeArgs {
     dir: PathBuf,
     #[arg(long)]
     controller: String,
-    #[arg(long, env = "SLURMD_NODENAME")]
-    name: String,
-    /// Our affinity says which cores are ours, unless the batch system confines nobody.
-    #[arg(long, env = "SLURM_CPUS_ON_NODE")]
+    /// The node's name. One `srun` starts all nodes with the same words, so there Slurm gives it.
+    #[arg(long)]
+    name: Option<String>,
+    #[arg(long)]
     cores: Option<usize>,
 }
 
 pub fn run_node(NodeArgs { dir, controller, name, cores }: NodeArgs) -> Result<ExitCode> {
+    let (name, cores) = match BatchAllocation::current() {
+        Some(BatchAllocation::Slurm(slurm)) => (name.or(slurm.own_node), cores.or(slurm.own_cpus)),
+        _ => (name, cores),
+    };
+    let name = name.context("outside a Slurm step, --name is required")?;
     node::run(&NodeOptions { dir, controller, name, cores })
 }
 

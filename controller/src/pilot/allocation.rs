@@ -1,14 +1,14 @@
 //! The nodes and the time that a batch system has given us.
 
 use std::collections::HashMap;
-use std::env;
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use lockstep_config::SiteSettings;
+use lockstep_config::{SiteSettings, VariantGroup};
+use lockstep_launcher::{BatchAllocation, SlurmAllocation, slurm_options};
 use lockstep_place::hostlist;
 use lockstep_place::text::{self, InputError};
+use lockstep_sys::host_name;
 use lockstep_text::units;
 use tokio::process::Command;
 
@@ -36,62 +36,50 @@ pub struct Allocation {
     pub system: System,
     pub job: String,
     pub nodes: Vec<Node>,
+    /// The whole time limit, if the batch system gives it in a variable, as PBS does.
+    pub stated_limit: Option<Duration>,
 }
 
-fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !value.is_empty())
-}
-
+/// Whether this process runs in a Slurm or PBS job.
 pub fn is_present() -> bool {
-    variable("SLURM_JOB_ID").or(variable("PBS_NODEFILE")).is_some()
-}
-
-/// Whether a variable would make an MPI launcher, or `srun`, act on the whole allocation.
-pub fn is_batch_variable(name: &str) -> bool {
-    let reaches_slurm = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"];
-    let prefixes = ["SLURM_", "SRUN_", "PMI_", "PMIX_"];
-    (prefixes.iter().any(|prefix| name.starts_with(prefix))
-        && !reaches_slurm.contains(&name)
-        && !name.starts_with("PMIX_MCA_"))
-        || ["PBS_NODEFILE", "PBS_ENVIRONMENT"].contains(&name)
-}
-
-pub fn host_name() -> Result<String> {
-    Ok(nix::unistd::gethostname()?.to_string_lossy().into_owned())
+    match BatchAllocation::current() {
+        Some(BatchAllocation::Slurm(slurm)) => slurm.job.is_some(),
+        other => other.is_some(),
+    }
 }
 
 impl Allocation {
+    /// The allocation of the batch job that we are in, or else this machine alone.
     pub fn find() -> Result<Self> {
-        let host = host_name()?;
-        if let Some(job) = variable("SLURM_JOB_ID") {
-            let list = variable("SLURM_JOB_NODELIST").or(variable("SLURM_NODELIST"));
-            let list = list.context("SLURM_JOB_ID is set, but SLURM_JOB_NODELIST is not")?;
-            let here = variable("SLURMD_NODENAME").unwrap_or(host);
-            let node = |name: String| Node { is_here: name == here, name, cores: None };
-            let nodes = hostlist::expand(&list).context("SLURM_JOB_NODELIST")?;
-            return Ok(Self {
-                system: System::Slurm,
-                job,
-                nodes: nodes.into_iter().map(node).collect(),
-            });
+        let (host, pid) = (host_name(), std::process::id().to_string());
+        match BatchAllocation::current() {
+            Some(BatchAllocation::Slurm(SlurmAllocation {
+                job: Some(job),
+                node_list,
+                own_node,
+                ..
+            })) => {
+                let list =
+                    node_list.context("SLURM_JOB_ID is set, but SLURM_JOB_NODELIST is not")?;
+                let here = own_node.unwrap_or(host);
+                let node = |name: String| Node { is_here: name == here, name, cores: None };
+                let names = hostlist::expand(&list).context("SLURM_JOB_NODELIST")?;
+                let nodes = names.into_iter().map(node).collect();
+                Ok(Self { system: System::Slurm, job, nodes, stated_limit: None })
+            }
+            Some(BatchAllocation::Pbs(pbs)) => {
+                let nodes = text::read(&pbs.node_file, text::CONFIGURATION_LIMIT)
+                    .and_then(|text| node_file(&text, pbs.chunk_cores, &host))
+                    .map_err(|error| error.in_file(&pbs.node_file))?;
+                // The id becomes part of a directory's name.
+                let job = pbs.job.filter(|job| !job.contains('/')).unwrap_or(pid);
+                Ok(Self { system: System::Pbs, job, nodes, stated_limit: pbs.time_limit })
+            }
+            _ => {
+                let nodes = vec![Node { name: host, cores: None, is_here: true }];
+                Ok(Self { system: System::None, job: pid, nodes, stated_limit: None })
+            }
         }
-        let pid = std::process::id().to_string();
-        if let Some(file) = variable("PBS_NODEFILE") {
-            let chunk = variable("NCPUS").and_then(|count| count.parse().ok());
-            let nodes = text::read(Path::new(&file), text::CONFIGURATION_LIMIT)
-                .and_then(|text| node_file(&text, chunk, &host))
-                .map_err(|error| error.in_file(Path::new(&file)))?;
-            let job = variable("PBS_JOBID").filter(|job| !job.contains('/')).unwrap_or(pid);
-            return Ok(Self { system: System::Pbs, job, nodes });
-        }
-        let nodes = vec![Node { name: host, cores: None, is_here: true }];
-        Ok(Self { system: System::None, job: pid, nodes })
-    }
-
-    /// The whole time limit, where a variable has it.
-    pub fn stated_limit(&self) -> Option<Duration> {
-        let seconds = variable("PBS_WALLTIME").filter(|_| self.system == System::Pbs)?;
-        seconds.parse().ok().map(Duration::from_secs)
     }
 
     /// What Slurm says is left, which changes with suspension and with `scontrol update`.
@@ -99,15 +87,8 @@ impl Allocation {
         if self.system != System::Slurm {
             return Ok(None);
         }
-        let mut squeue = Command::new("squeue");
-        // A user's defaults for squeue could filter the job out.
-        for (name, _) in
-            env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("SQUEUE_"))
-        {
-            squeue.env_remove(name);
-        }
-        squeue.args(["--noheader", "--format=%A %L", "--jobs", &self.job]).kill_on_drop(true);
-        let output = tokio::time::timeout(PATIENCE, squeue.output()).await;
+        let mut squeue = Command::from(slurm_options::squeue_time_left(&self.job));
+        let output = tokio::time::timeout(PATIENCE, squeue.kill_on_drop(true).output()).await;
         let output = output.context("squeue does not answer")?.context("cannot run squeue")?;
         let listing = String::from_utf8_lossy(&output.stdout);
         left_of(&self.job, &listing).with_context(|| {
@@ -162,10 +143,8 @@ pub fn working_nodes(
     count: usize,
     settings: &SiteSettings,
 ) -> Result<impl Fn(usize) -> bool + use<>> {
-    let (shared, layout) = (
-        settings.shared_nodes(),
-        settings.variant(lockstep_config::VariantGroup::Layout).unwrap_or_default(),
-    );
+    let shared = settings.shared_nodes();
+    let layout = settings.variant(VariantGroup::Layout).unwrap_or_default();
     let mentioned = shared.keys().next_back().map_or(0, |last| last + 1);
     let least = mentioned.max(1 + shared.values().filter(|&&shared| !shared).count());
     ensure!(count >= least, "the layout {layout} needs {least} nodes, not {count}");

@@ -4,13 +4,11 @@ use std::ffi::OsStr;
 use std::process::Stdio;
 use std::time::Duration;
 
-use lockstep_agent::keeper::is_srun_setting;
+use lockstep_launcher::variables::{is_srun_setting, marks_batch_job};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
-
-use super::allocation;
 
 /// How long a process may take to end when asked.
 pub const STOP_PATIENCE: Duration = Duration::from_secs(10);
@@ -20,9 +18,7 @@ pub const POLL: Duration = Duration::from_millis(50);
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     for (name, value) in std::env::vars_os() {
-        if name.to_str().is_some_and(allocation::is_batch_variable)
-            || is_srun_setting(&name, &value)
-        {
+        if marks_batch_job(&name) || is_srun_setting(&name, &value) {
             command.env_remove(name);
         }
     }

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use lockstep_config::{ConfigChoice, SiteSettings};
+use lockstep_launcher::{find_program, slurm_options};
 use lockstep_model::{NodeState, Reply, Request};
 use lockstep_place::hostlist;
 use lockstep_text::terminal::say;
@@ -93,7 +94,7 @@ impl Daemons {
         // A node's own name often stands for loopback there, so that is no address to listen on.
         let (listen, host) = match is_alone {
             true => ("127.0.0.1:0", "127.0.0.1".into()),
-            false => ("0.0.0.0:0", allocation::host_name()?),
+            false => ("0.0.0.0:0", lockstep_sys::host_name()),
         };
         let log = self.log(CONTROLLER_LOG)?;
         let mut serve = self.command(own_program()?);
@@ -217,18 +218,9 @@ fn launchers(
     let method = method.filter(|method| is_slurm || !is_srun(method));
     let method = method.unwrap_or_else(|| usual_method(allocation.system).into());
     if is_srun(&method) {
-        let (count, names) = (nodes.len(), hostlist::compress(nodes.iter().map(|it| &it.name)));
-        // One task on each node with all that the job has there, and no task's end ends the others.
-        let flags = format!(
-            "--jobid={} --job-name=lockstep-agents --nodes={count} --ntasks={count} \
-             --ntasks-per-node=1 --nodelist={names} --whole --overlap --cpu-bind=none --mpi=none \
-             --export=ALL --input=all --kill-on-bad-exit=0 --wait=0 --no-kill",
-            allocation.job
-        );
-        return vec![(
-            method,
-            flags.split(' ').map(String::from).chain(node.iter().cloned()).collect(),
-        )];
+        let names = hostlist::compress(nodes.iter().map(|it| &it.name));
+        let options = slurm_options::srun_daemons(&allocation.job, nodes.len(), &names);
+        return vec![(method, [&options, node].concat())];
     }
     let launcher = |target: &&Node| {
         let mut words = node.to_vec();
@@ -247,11 +239,9 @@ fn launchers(
 }
 
 fn usual_method(system: System) -> &'static str {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let has = |program| std::env::split_paths(&path).any(|it| it.join(program).is_file());
     match system {
         System::Slurm => "srun",
-        System::Pbs if has("pbs_tmrsh") => "pbs_tmrsh",
+        System::Pbs if find_program("pbs_tmrsh".as_ref(), ".".as_ref()).is_some() => "pbs_tmrsh",
         _ => "ssh",
     }
 }

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use lockstep_text::terminal::say;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep};
 
 use super::allocation::Allocation;
-use crate::terminal::say;
 
 /// Slurm is asked this seldom, and once more before stopping, in case the limit has moved.
 const RECHECK: Duration = Duration::from_secs(300);
@@ -20,7 +20,7 @@ pub async fn approach(
 ) -> Result<()> {
     // Slurm sends it after a suspension, which does not count against the limit.
     let mut resumed = signal(SignalKind::from_raw(nix::libc::SIGCONT))?;
-    let limit = limit.into_iter().chain(allocation.stated_limit()).min();
+    let limit = limit.into_iter().chain(allocation.stated_limit).min();
     let own_end = limit.and_then(|limit| Instant::now().checked_add(limit));
     let (mut batch_end, mut kept) = (None, None);
     loop {

@@ -6,6 +6,9 @@ use anyhow::{Result, ensure};
 use lockstep_config::SiteSettings;
 use lockstep_config::keys::MandatoryArg;
 use lockstep_config::values::Bounded;
+use lockstep_launcher::slurm_options::{SbatchCores, SbatchRequest};
+
+use super::allocation::working_nodes;
 
 /// The batch job that the user asks for. The site's settings fill in what is left open.
 #[derive(Default, PartialEq)]
@@ -36,39 +39,40 @@ impl Request {
         let (site, missing) = (settings.site(), Vec::from_iter(missing));
         ensure!(missing.is_empty(), "site {site} needs {}", missing.join(" and "));
 
-        let mut options = ["--parsable", "--job-name=lockstep-pilot", "--output=%x-%j.out"]
-            .map(String::from)
-            .to_vec();
-        options.extend(settings.access.submit_options.iter().map(|option| option.to_string()));
-        options.extend(self.shape(settings)?);
-        let gpus = settings.resource.gpus_per_node.map(Bounded::get).filter(|&gpus| gpus > 0);
-        options.extend(gpus.map(|gpus| format!("--gpus-per-node={gpus}")));
-        options.extend(time.map(|time| format!("--time={}", time.as_secs().div_ceil(60).max(1))));
-        options.extend(queue.map(|queue| format!("--partition={queue}")));
-        options.extend(self.account.iter().map(|account| format!("--account={account}")));
-        options.extend(self.sbatch.iter().cloned());
-        Ok(options)
+        let nodes = self.nodes.or(self.cores.is_none().then_some(1));
+        let request = SbatchRequest {
+            name: "lockstep-pilot",
+            nodes,
+            cores: self.cores_on(nodes, settings)?,
+            gpus_per_node: settings
+                .resource
+                .gpus_per_node
+                .map(Bounded::get)
+                .filter(|&gpus| gpus > 0),
+            time_limit: time,
+            partition: queue,
+            account: self.account.as_deref(),
+        };
+        let defaults: Vec<_> =
+            settings.access.submit_options.iter().map(|it| it.to_string()).collect();
+        Ok(request.options(&defaults, &self.sbatch))
     }
 
-    fn shape(&self, settings: &SiteSettings) -> Result<Vec<String>> {
+    /// The cores to ask for, after checking that so many nodes are enough.
+    fn cores_on(&self, nodes: Option<u32>, settings: &SiteSettings) -> Result<SbatchCores> {
         let each = settings.resource.cores_per_node.map(Bounded::get);
-        let nodes = self.nodes.or(self.cores.is_none().then_some(1));
-        let mut options: Vec<_> = nodes.iter().map(|nodes| format!("--nodes={nodes}")).collect();
         if let Some(nodes) = nodes {
-            let _ = super::allocation::working_nodes(nodes as usize, settings)?;
+            let _ = working_nodes(nodes as usize, settings)?;
         }
         if let Some(((cores, nodes), each)) = self.cores.zip(nodes).zip(each) {
             let most = u64::from(nodes) * each;
             ensure!(u64::from(cores) <= most, "--nodes {nodes} has {most} cores, not {cores}");
         }
-        // Slurm would otherwise count each hardware thread as a core.
-        let whole_cores = "--ntasks-per-core=1".into();
-        options.extend(match (self.cores, each) {
-            (Some(cores), _) => vec![format!("--ntasks={cores}"), whole_cores],
-            (None, Some(each)) => vec![format!("--ntasks-per-node={each}"), whole_cores],
-            (None, None) => vec!["--exclusive".into()],
-        });
-        Ok(options)
+        Ok(match (self.cores, each) {
+            (Some(cores), _) => SbatchCores::Total(cores),
+            (None, Some(each)) => SbatchCores::PerNode(each),
+            (None, None) => SbatchCores::WholeNodes,
+        })
     }
 }
 

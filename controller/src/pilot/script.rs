@@ -4,20 +4,20 @@ use std::fmt::{Display, Write};
 
 use anyhow::{Result, anyhow};
 use lockstep_config::{PathPiece, SiteSettings, pieces};
-use lockstep_report::JobCommand;
+use lockstep_text::shell;
 
 use super::own_program::SESSION_COMMAND;
 use super::spec::Mission;
 use crate::exit::OWN_FAILURE;
 
-/// Text as one word of a script.
+/// Quotes text as one word of a shell script.
 pub fn word(text: impl Display) -> String {
-    line([text])
+    shell::quote(&text.to_string())
 }
 
-/// Several.
+/// Quotes each word, and joins them into a command.
 pub fn line(words: impl IntoIterator<Item = impl Display>) -> String {
-    JobCommand::Words(words.into_iter().map(|word| word.to_string().into()).collect()).to_string()
+    words.into_iter().map(word).collect::<Vec<_>>().join(" ")
 }
 
 /// A path of the configuration as one word, whose variables the shell expands.

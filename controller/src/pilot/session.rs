@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use lockstep_config::SiteSettings;
+use lockstep_launcher::slurm_options;
 use lockstep_model::{Act, JobId, JobInfo, JobState, Reply, Request, Selection};
 use lockstep_place::hostlist;
 use lockstep_text::figures::plural;
@@ -108,9 +109,7 @@ impl Session<'_> {
     fn way_in(&self, allocation: &Allocation) -> Result<String> {
         let here = allocation.nodes.iter().find(|node| node.is_here);
         let hop = match here.filter(|_| allocation.system == System::Slurm) {
-            Some(node) => {
-                format!("srun --jobid={} --overlap -N1 -n1 -w {} ", allocation.job, node.name)
-            }
+            Some(node) => slurm_options::srun_on_node(&allocation.job, &node.name) + " ",
             None => String::new(),
         };
         let (directory, program) = (self.daemons.directory.display(), own_program()?);
