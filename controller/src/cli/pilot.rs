@@ -15,7 +15,7 @@ use lockstep_text::units;
 use serde_json::json;
 
 use crate::pilot::node::{self, NodeOptions};
-use crate::pilot::{Mission, PilotStart, Request, session};
+use crate::pilot::{BatchRequest, PilotSpec, PilotStart, session};
 
 pub const EXAMPLES: &str = "\
 Inside an allocation the pilot uses that, unless a flag asks for a new batch job. It exits with 75
@@ -85,7 +85,7 @@ struct WorkFlags {
     work: Vec<String>,
 }
 
-impl From<WorkFlags> for Mission {
+impl From<WorkFlags> for PilotSpec {
     fn from(WorkFlags { time, margin, idle, dir, work }: WorkFlags) -> Self {
         Self { time, margin, idle, dir, work }
     }
@@ -94,7 +94,7 @@ impl From<WorkFlags> for Mission {
 pub fn run(args: Args, choice: &ConfigChoice) -> Result<ExitCode> {
     let settings = SiteCatalog::load(&choice.files)?.resolve(choice)?;
     let BatchFlags { nodes, cores, queue, account, sbatch } = args.batch;
-    let request = Request { nodes, cores, queue, account, sbatch };
+    let request = BatchRequest { nodes, cores, queue, account, sbatch };
     match PilotStart::prepare(&request, args.work.into(), &settings, args.dry_run)? {
         PilotStart::Here { script } if args.dry_run => print(&script)?,
         PilotStart::Here { script } => {
@@ -193,10 +193,10 @@ mod tests {
             ),
             (words[0], Some("flat"))
         );
-        let mission = Mission::from(args.work);
-        let Mission { time, margin, idle, dir, .. } = &mission;
+        let spec = PilotSpec::from(args.work);
+        let PilotSpec { time, margin, idle, dir, .. } = &spec;
         let seconds = [*time, Some(*margin), *idle].map(|it| it.unwrap().as_secs());
         assert_eq!((seconds, dir.as_deref()), ([3600, 60, 300], Some("/data/p")));
-        assert_eq!(mission.farm().unwrap(), ["a", "b", "c"]);
+        assert_eq!(spec.farm().unwrap(), ["a", "b", "c"]);
     }
 }

@@ -10,11 +10,13 @@ use nix::unistd::Pid;
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
-/// How long a process may take to end when asked.
-pub const STOP_PATIENCE: Duration = Duration::from_secs(10);
-pub const POLL: Duration = Duration::from_millis(50);
+/// How long a process may take to exit after SIGTERM.
+pub const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+/// How often to check whether a process has started or exited.
+pub const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// A child that does not see the batch system, hears no Ctrl-C, and does not outlive us.
+/// A command without the batch system's variables. It runs in its own process group, so Ctrl-C does
+/// not reach it, and gets SIGTERM when this process dies.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     for (name, value) in std::env::vars_os() {
@@ -28,13 +30,13 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
-/// Asks a child of [`command`] to end, and in time makes it.
+/// Sends a child SIGTERM, and SIGKILL if it has not exited in time.
 pub async fn terminate(child: &mut Child) {
-    // It has no id once it is reaped, so no stranger is signalled.
+    // A reaped child has no id, so a process that has reused the id cannot be signalled.
     if let Some(pid) = child.id() {
         let _ = kill(Pid::from_raw(pid.cast_signed()), Signal::SIGTERM);
     }
-    if timeout(STOP_PATIENCE, child.wait()).await.is_err() {
+    if timeout(STOP_TIMEOUT, child.wait()).await.is_err() {
         let _ = child.kill().await;
     }
 }

@@ -7,18 +7,19 @@ use lockstep_text::terminal::say;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep};
 
-use super::allocation::Allocation;
+use super::allocation::PilotAllocation;
 
-/// Slurm is asked this seldom, and once more before stopping, in case the limit has moved.
+/// How often to ask Slurm whether the time limit has changed. It is also asked just before stopping.
 const RECHECK: Duration = Duration::from_secs(300);
 
-/// Returns when no more than the margin is left: of the allocation, or of `limit` from now.
+/// Waits until the allocation, or `limit` counted from now, has only `margin` left. The margin is at
+/// most a quarter of the time.
 pub async fn approach(
-    allocation: &Allocation,
+    allocation: &PilotAllocation,
     limit: Option<Duration>,
     margin: Duration,
 ) -> Result<()> {
-    // Slurm sends it after a suspension, which does not count against the limit.
+    // Slurm sends SIGCONT after a suspension. Suspended time does not count, so the end has moved.
     let mut resumed = signal(SignalKind::from_raw(nix::libc::SIGCONT))?;
     let limit = limit.into_iter().chain(allocation.stated_limit).min();
     let own_end = limit.and_then(|limit| Instant::now().checked_add(limit));

@@ -13,7 +13,8 @@ pub const KEY: &str = "cluster.key";
 /// The subdirectory that holds the site's settings, for the pilot's daemons and commands.
 pub const CONFIGURATION: &str = "config";
 
-/// Where the pilot of this batch job works, if the site allows it. Nothing is made.
+/// Chooses the directory for the pilot of this batch job, and checks it against the site's valid
+/// roots. The directory is not created.
 pub fn choose(given: Option<&str>, job: &str, settings: &SiteSettings) -> Result<PathBuf> {
     let directory = match given {
         Some(given) => PathBuf::from(given),
@@ -34,7 +35,7 @@ pub fn choose(given: Option<&str>, job: &str, settings: &SiteSettings) -> Result
     Ok(directory)
 }
 
-/// As `canonicalize`, for a path whose end need not exist.
+/// Like `canonicalize`, but the last components of the path need not exist.
 fn resolved(path: &Path) -> Result<PathBuf> {
     let mut resolved = PathBuf::new();
     for component in std::path::absolute(path)?.components() {
@@ -48,21 +49,21 @@ fn resolved(path: &Path) -> Result<PathBuf> {
     Ok(resolved)
 }
 
-/// Makes the directory, which is ours alone for as long as the returned file is open.
-pub fn claim(directory: &Path) -> Result<File> {
+/// Creates the directory, and keeps other pilots out for as long as the returned file is open.
+pub fn create_and_lock(directory: &Path) -> Result<File> {
     let made = DirBuilder::new().recursive(true).mode(0o700).create(directory);
-    // Its usual name can be guessed, and a queue that was left in it would run as us.
+    // Another user could guess the default name and leave a queue there, whose jobs would run as us.
     let ours = made.and_then(|()| ensure_ours(directory));
     let lock = ours.and_then(|()| File::create(directory.join("pilot.lock")));
     let lock = lock.with_context(|| format!("cannot work in {}", directory.display()))?;
-    // Other errors come from parallel file systems that are mounted without locks.
+    // Other errors are ignored: parallel file systems are often mounted without locks.
     if let Err(TryLockError::WouldBlock) = lock.try_lock() {
         bail!("another pilot is running in {}", directory.display());
     }
     Ok(lock)
 }
 
-/// Writes the settings as a directory of documents.
+/// Writes the settings as a directory of configuration files.
 pub fn write_configuration(directory: &Path, settings: &SiteSettings) -> Result<()> {
     fs::create_dir_all(directory)?;
     let mut documents = settings.frozen().into_iter();

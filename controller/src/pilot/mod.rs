@@ -19,6 +19,6 @@ mod spec;
 mod start;
 
 pub use own_program::{NODE_COMMAND, SESSION_COMMAND};
-pub use request::Request;
-pub use spec::Mission;
+pub use request::BatchRequest;
+pub use spec::PilotSpec;
 pub use start::PilotStart;

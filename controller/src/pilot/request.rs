@@ -1,4 +1,4 @@
-//! What a pilot asks Slurm for. Pure.
+//! Combines the user's request for a batch job with the site's settings. Pure.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use super::allocation::working_nodes;
 
 /// The batch job that the user asks for. The site's settings fill in what is left open.
 #[derive(Default, PartialEq)]
-pub struct Request {
+pub struct BatchRequest {
     pub nodes: Option<u32>,
     pub cores: Option<u32>,
     pub queue: Option<String>,
@@ -21,12 +21,12 @@ pub struct Request {
     pub sbatch: Vec<String>,
 }
 
-impl Request {
+impl BatchRequest {
     pub fn asks_for_anything(&self) -> bool {
         *self != Self::default()
     }
 
-    /// The options for `sbatch`, where a later one beats an earlier one.
+    /// The options for `sbatch`. Fails if a flag that the site requires is missing.
     pub fn options(&self, time: Option<Duration>, settings: &SiteSettings) -> Result<Vec<String>> {
         let queue = self.queue.as_deref().or(settings.access.default_queue.as_deref());
         let missing = settings.access.mandatory_args.iter().filter_map(|arg| match arg {
@@ -82,7 +82,7 @@ mod tests {
 
     use super::*;
 
-    fn options(site: &str, request: Request, seconds: Option<u64>) -> Result<String> {
+    fn options(site: &str, request: BatchRequest, seconds: Option<u64>) -> Result<String> {
         let bytes = format!(r#"{{"default": "x", "x": {site}}}"#).into();
         let catalog =
             SiteCatalog::shipped().with(vec![ConfigDocument { name: "resource".into(), bytes }])?;
@@ -94,26 +94,29 @@ mod tests {
     fn the_site_fills_in_the_request() {
         let site = r#"{"resource": {"cores_per_node": 32, "gpus_per_node": 2},
             "access": {"default_queue": "short", "submit_options": ["--qos=a"]}}"#;
-        let request =
-            Request { nodes: Some(4), sbatch: vec!["--qos=b".into()], ..Request::default() };
+        let request = BatchRequest {
+            nodes: Some(4),
+            sbatch: vec!["--qos=b".into()],
+            ..BatchRequest::default()
+        };
         assert_eq!(
             options(site, request, Some(61)).unwrap(),
             "--qos=a --nodes=4 --ntasks-per-node=32 --ntasks-per-core=1 --gpus-per-node=2 --time=2 \
              --partition=short --qos=b"
         );
-        let crowded = Request { nodes: Some(1), cores: Some(33), ..Request::default() };
+        let crowded = BatchRequest { nodes: Some(1), cores: Some(33), ..BatchRequest::default() };
         assert!(options(site, crowded, None).is_err());
     }
 
     #[test]
     fn an_unknown_machine_gives_whole_nodes() {
-        assert_eq!(options("{}", Request::default(), None).unwrap(), "--nodes=1 --exclusive");
+        assert_eq!(options("{}", BatchRequest::default(), None).unwrap(), "--nodes=1 --exclusive");
     }
 
     #[test]
     fn mandatory_fields_are_named() {
         let site = r#"{"access": {"mandatory_args": ["account", "nodes", "time"]}}"#;
-        let error = options(site, Request { cores: Some(2), ..Request::default() }, None);
+        let error = options(site, BatchRequest { cores: Some(2), ..BatchRequest::default() }, None);
         assert_eq!(error.unwrap_err().to_string(), "site x needs --account and --time");
     }
 }

@@ -11,11 +11,11 @@ use super::script;
 
 const PRODUCTS: [&str; 3] = ["lockstep", "node-agent", "liblockstep_pmpi.so"];
 
-/// Where jobs are submitted. `None` is here.
-pub struct Login(pub Option<SshTarget>);
+/// The machine on which `sbatch` runs. `None` is this one.
+pub struct LoginNode(pub Option<SshTarget>);
 
-impl Login {
-    /// The words that run these words there.
+impl LoginNode {
+    /// Wraps a command so that it runs on the login node.
     fn words(&self, words: impl IntoIterator<Item = String>) -> Vec<String> {
         let Some(SshTarget { destination, port }) = &self.0 else {
             return words.into_iter().collect();
@@ -35,10 +35,10 @@ impl Login {
         format!("{} <<'END_OF_PILOT'\n{script}END_OF_PILOT\n", script::line(self.sbatch(options)))
     }
 
-    /// Returns the job's id.
+    /// Submits the script, and returns the job's id.
     pub fn submit(&self, options: &[String], script: &str) -> Result<String> {
         let answer = last_line(&self.sbatch(options), script)?;
-        // The name of a cluster may follow.
+        // `--parsable` prints `JOB` or `JOB;CLUSTER`.
         let job = answer.split(';').next().filter(|job| job.parse::<u32>().is_ok());
         job.map(String::from).with_context(|| format!("sbatch gave no job id, but {answer:?}"))
     }
@@ -55,7 +55,7 @@ impl Login {
             ensure!(file.is_file(), "cannot copy {}: it is missing", file.display());
             batch += &format!("put -p {}\n", quoted(&file.to_string_lossy()));
         }
-        // With -b, sftp would not ask for a password or a second factor.
+        // `-b` alone turns on batch mode, in which sftp cannot ask for a password or a second factor.
         let mut sftp = ["sftp", "-q", "-oBatchMode=no", "-b", "-"].map(String::from).to_vec();
         sftp.extend(host.port.map(|port| format!("-P{port}")));
         sftp.push(host.destination.clone());
@@ -64,9 +64,10 @@ impl Login {
     }
 }
 
-/// Runs a program on this input. A login shell may greet before it, so only the last line counts.
+/// Runs a command on this input, and returns the last line of its output. Earlier lines may be a
+/// login shell's banner.
 fn last_line(words: &[String], input: &str) -> Result<String> {
-    let (program, arguments) = words.split_first().context("an empty command")?;
+    let (program, arguments) = words.split_first().context("the command is empty")?;
     let mut file = tempfile::tempfile()?;
     file.write_all(input.as_bytes()).and_then(|()| file.rewind())?;
     let output =

@@ -1,4 +1,4 @@
-//! The bash script that prepares an environment and becomes the pilot. Pure.
+//! Writes the bash script that runs the site's bootstrap commands and then executes the pilot. Pure.
 
 use std::fmt::{Display, Write};
 
@@ -7,7 +7,7 @@ use lockstep_config::{PathPiece, SiteSettings, pieces};
 use lockstep_text::shell;
 
 use super::own_program::SESSION_COMMAND;
-use super::spec::Mission;
+use super::spec::PilotSpec;
 use crate::exit::OWN_FAILURE;
 
 /// Quotes text as one word of a shell script.
@@ -20,7 +20,7 @@ pub fn line(words: impl IntoIterator<Item = impl Display>) -> String {
     words.into_iter().map(word).collect::<Vec<_>>().join(" ")
 }
 
-/// A path of the configuration as one word, whose variables the shell expands.
+/// Quotes a path from the settings as one word, leaving its variables for the shell to expand.
 pub fn path(path: &str) -> Result<String> {
     let piece = |piece| match piece {
         PathPiece::Text(text) => word(text),
@@ -29,18 +29,18 @@ pub fn path(path: &str) -> Result<String> {
     Ok(pieces(path).map_err(|cause| anyhow!(cause))?.into_iter().map(piece).collect())
 }
 
-/// `program` is a word of the script already.
+/// The whole script. `program` is the path of `lockstep`, already quoted.
 pub(super) fn of(
     program: &str,
-    mission: &Mission,
+    spec: &PilotSpec,
     settings: &SiteSettings,
     exports: &[(&str, String)],
 ) -> Result<String> {
     let mut script = String::from("#!/bin/bash\n");
     for command in settings.bootstrap_commands() {
-        let complaint = word(format_args!("lockstep: this bootstrap command failed: {command}"));
+        let message = word(format_args!("lockstep: this bootstrap command failed: {command}"));
         let command = word(command);
-        writeln!(script, "eval {command} || {{ echo {complaint} >&2; exit {OWN_FAILURE}; }}")?;
+        writeln!(script, "eval {command} || {{ echo {message} >&2; exit {OWN_FAILURE}; }}")?;
     }
     for (name, value) in exports {
         writeln!(script, "export {name}={}", word(value))?;
@@ -49,11 +49,11 @@ pub(super) fn of(
     for document in settings.frozen() {
         write!(script, " \\\n  --document {}", word(String::from_utf8_lossy(&document.bytes)))?;
     }
-    let times = [("time", mission.time), ("margin", Some(mission.margin)), ("idle", mission.idle)];
+    let times = [("time", spec.time), ("margin", Some(spec.margin)), ("idle", spec.idle)];
     let times = times.map(|(flag, time)| Some(format!("--{flag}={}s", time?.as_secs_f64())));
-    let dir = mission.dir.as_ref().map(|dir| format!("--dir={dir}"));
+    let dir = spec.dir.as_ref().map(|dir| format!("--dir={dir}"));
     let flags = line(times.into_iter().chain([dir]).flatten());
-    writeln!(script, " \\\n  {flags} -- {}", line(&mission.work))?;
+    writeln!(script, " \\\n  {flags} -- {}", line(&spec.work))?;
     Ok(script)
 }
 
@@ -73,9 +73,9 @@ mod tests {
             SiteCatalog::shipped().with(vec![ConfigDocument { name: "x".into(), bytes }]).unwrap();
         let settings = catalog.resolve(&ConfigChoice::default().site("x")).unwrap();
         let (margin, work) = (Duration::from_secs(1), vec![work.into()]);
-        let mission = Mission { time: None, margin, idle: None, dir: None, work };
+        let spec = PilotSpec { time: None, margin, idle: None, dir: None, work };
         let program = format!("printf '%s|' \"$KEPT\" {}", path("$BASE/a b").unwrap());
-        let script = of(&program, &mission, &settings, &[("KEPT", "$(id)'".into())]).unwrap();
+        let script = of(&program, &spec, &settings, &[("KEPT", "$(id)'".into())]).unwrap();
         let output = Command::new("bash").args(["-c", &script]).output().unwrap();
         (output.status.code(), String::from_utf8(output.stdout).unwrap())
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 /// A pilot's work, and when it stops.
-pub struct Mission {
+pub struct PilotSpec {
     /// The pilot's own time limit. The allocation's limit applies as well.
     pub time: Option<Duration>,
     /// How long before the limit to stop.
@@ -16,7 +16,7 @@ pub struct Mission {
     pub work: Vec<String>,
 }
 
-impl Mission {
+impl PilotSpec {
     /// The arguments of `lockstep farm`, if that is the work.
     pub fn farm(&self) -> Option<&[String]> {
         match &self.work[..] {

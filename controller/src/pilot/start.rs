@@ -7,9 +7,9 @@ use lockstep_config::{ConfigChoice, FileSystem, JobManager, Lrms, SiteSettings};
 use lockstep_text::terminal::say;
 
 use super::own_program::own_program;
-use super::request::Request;
-use super::sbatch::Login;
-use super::spec::Mission;
+use super::request::BatchRequest;
+use super::sbatch::LoginNode;
+use super::spec::PilotSpec;
 use super::{allocation, directory, script};
 
 /// How to start a pilot.
@@ -17,14 +17,14 @@ pub enum PilotStart {
     /// Run this bash script, on this machine or in the allocation that we are in.
     Here { script: String },
     /// Give this script to `sbatch`.
-    Submit { login: Login, options: Vec<String>, script: String },
+    Submit { login: LoginNode, options: Vec<String>, script: String },
 }
 
 impl PilotStart {
     /// Unless `is_dry_run`, this also checks the work, and copies Lockstep to a remote site.
     pub fn prepare(
-        request: &Request,
-        mission: Mission,
+        request: &BatchRequest,
+        spec: PilotSpec,
         settings: &SiteSettings,
         is_dry_run: bool,
     ) -> Result<Self> {
@@ -37,10 +37,10 @@ impl PilotStart {
         let wants_a_job = request.asks_for_anything() || remote.is_some();
         if !wants_a_job && (lrms == Lrms::Fork || allocation::is_present()) {
             let program = script::word(own_program()?.display());
-            return Ok(Self::Here { script: script::of(&program, &mission, settings, &[])? });
+            return Ok(Self::Here { script: script::of(&program, &spec, settings, &[])? });
         }
         match lrms {
-            Lrms::Slurm => Self::for_sbatch(request, mission, settings, Login(remote), is_dry_run),
+            Lrms::Slurm => Self::for_sbatch(request, spec, settings, LoginNode(remote), is_dry_run),
             Lrms::Pbs => bail!(
                 "site {site} runs PBS: put `lockstep pilot`, with no --nodes, --cores, --queue or \
              --account, in a script for qsub"
@@ -52,19 +52,19 @@ impl PilotStart {
     }
 
     fn for_sbatch(
-        request: &Request,
-        mut mission: Mission,
+        request: &BatchRequest,
+        mut spec: PilotSpec,
         settings: &SiteSettings,
-        login: Login,
+        login: LoginNode,
         is_dry_run: bool,
     ) -> Result<Self> {
-        let options = request.options(mission.time, settings)?;
-        // Slurm keeps the limit from here on, and may be told to raise it.
-        mission.time = None;
+        let options = request.options(spec.time, settings)?;
+        // The script gets no limit of its own, so that it follows Slurm's if someone raises that.
+        spec.time = None;
         let files = settings.endpoints.filesystem_endpoint.clone().map(|url| url.target);
         if login.0.is_none() && !is_dry_run {
-            directory::choose(mission.dir.as_deref(), "0", settings)?;
-            check_farm(&mission, settings)?;
+            directory::choose(spec.dir.as_deref(), "0", settings)?;
+            check_farm(&spec, settings)?;
         }
         let program = match (settings.bootstrap.program.as_deref(), files) {
             (Some(program), _) => script::path(program)?,
@@ -75,14 +75,14 @@ impl PilotStart {
         let value = |name| Some((name, std::env::var(name).ok()?));
         let exports: Vec<_> =
             settings.bootstrap.export_to_cu.iter().map(|name| &**name).filter_map(value).collect();
-        let script = script::of(&program, &mission, settings, &exports)?;
+        let script = script::of(&program, &spec, settings, &exports)?;
         Ok(Self::Submit { login, options, script })
     }
 }
 
-/// A mistake should not have to wait in the queue to be found.
-fn check_farm(mission: &Mission, settings: &SiteSettings) -> Result<()> {
-    let Some(arguments) = mission.farm() else { return Ok(()) };
+/// Runs `lockstep farm --check` now, so that a mistake is not found only after the wait in the queue.
+fn check_farm(spec: &PilotSpec, settings: &SiteSettings) -> Result<()> {
+    let Some(arguments) = spec.farm() else { return Ok(()) };
     let mut check = Command::new(own_program()?);
     let scratch = tempfile::tempdir()?;
     directory::write_configuration(scratch.path(), settings)?;
