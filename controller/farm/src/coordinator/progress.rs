@@ -8,6 +8,7 @@ use std::io::{self, BufWriter, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use lockstep_text::figures::{elapsed, plural};
 
 use crate::options::{FarmMode, FarmOptions, Warn};
@@ -19,8 +20,6 @@ use crate::protocol::{TaskAssignment, TaskEnd};
 /// How often the log gets a status line, which shows that a farm of long tasks is alive.
 const STATUS_INTERVAL: Duration = Duration::from_secs(60);
 const MAX_FAILURES_SHOWN: usize = 10;
-const BAR_CELLS: usize = 20;
-const CLEAR_LINE: &str = "\r\x1b[K";
 
 /// A snapshot of how far the farm has got.
 pub struct FarmProgress {
@@ -41,18 +40,28 @@ impl FarmProgress {
         )
     }
 
-    fn bar(&self) -> String {
+    fn draw_on(&self, bar: &ProgressBar) {
         let TaskCounts { total, done, failed, .. } = self.counts;
-        let full = (done + failed) * BAR_CELLS / total.max(1);
-        format!("{}{} {}", "█".repeat(full), "░".repeat(BAR_CELLS - full), self.describe())
+        bar.update(|state| {
+            state.set_len(total.max(1) as u64);
+            state.set_pos((done + failed) as u64);
+        });
+        bar.set_message(self.describe());
     }
+}
+
+/// An empty bar, which clears its line when dropped. A narrow terminal cuts its message short.
+fn new_bar(target: ProgressDrawTarget) -> ProgressBar {
+    let style = ProgressStyle::with_template("{bar:20} {wide_msg}").expect("the template is valid");
+    ProgressBar::with_draw_target(None, target).with_style(style)
 }
 
 pub struct ProgressDisplay<'a> {
     options: &'a FarmOptions,
     say: Warn<'a>,
     log: Option<BufWriter<Box<dyn Write>>>,
-    has_bar: bool,
+    /// Hidden unless standard error is a terminal that can redraw a line.
+    bar: ProgressBar,
     began: Instant,
     next_status: Instant,
     failures: usize,
@@ -60,29 +69,19 @@ pub struct ProgressDisplay<'a> {
 
 impl<'a> ProgressDisplay<'a> {
     pub fn open(options: &'a FarmOptions, say: Warn<'a>) -> Result<Self> {
-        let has_bar =
-            io::stderr().is_terminal() && std::env::var("TERM").is_ok_and(|it| it != "dumb");
+        let bar = new_bar(ProgressDrawTarget::stderr());
         let log: Option<Box<dyn Write>> = match &options.logs {
             Some(path) => Some(Box::new(File::create(path).with_context(|| cannot_write(path))?)),
-            None if options.json || has_bar && io::stdout().is_terminal() => None,
+            None if options.json || !bar.is_hidden() && io::stdout().is_terminal() => None,
             None => Some(Box::new(io::stdout())),
         };
         let (log, began) = (log.map(BufWriter::new), Instant::now());
         let next_status = began + STATUS_INTERVAL;
-        Ok(Self { options, say, log, has_bar, began, next_status, failures: 0 })
+        Ok(Self { options, say, log, bar, began, next_status, failures: 0 })
     }
 
     pub fn warn(&self, text: &str) {
-        self.draw("");
-        (self.say)(text);
-    }
-
-    /// With wrapping off, a narrow terminal cuts the line short.
-    fn draw(&self, line: &str) {
-        if self.has_bar {
-            let _ =
-                io::stderr().write_all(format!("{CLEAR_LINE}\x1b[?7l{line}\x1b[?7h").as_bytes());
-        }
+        self.bar.suspend(|| (self.say)(text));
     }
 
     fn log(&mut self, line: Arguments) {
@@ -110,7 +109,7 @@ impl<'a> ProgressDisplay<'a> {
             _ => format!("{left} of {tasks} to run, in {mode} mode on {cores}"),
         };
         self.log(format_args!("{line}"));
-        if self.has_bar {
+        if !self.bar.is_hidden() {
             self.warn(&line);
         }
     }
@@ -171,10 +170,11 @@ impl<'a> ProgressDisplay<'a> {
             self.log(format_args!("{}", progress.describe()));
         }
         self.flush();
-        self.draw(&progress.bar());
+        progress.draw_on(&self.bar);
     }
 
     pub fn finish(mut self, summary: &FarmSummary, outdir: &Outdir) -> Result<()> {
+        self.bar.finish_and_clear();
         let TaskCounts { total, done, failed, unfinished } = summary.counts;
         let mut line = format!("{done} of {} done", plural(total, "task"));
         if failed > 0 {
@@ -198,21 +198,28 @@ impl<'a> ProgressDisplay<'a> {
     }
 }
 
-impl Drop for ProgressDisplay<'_> {
-    fn drop(&mut self) {
-        self.draw("");
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use indicatif::InMemoryTerm;
+
     use super::*;
+
+    fn screen(columns: u16, seconds_left: Option<f64>) -> String {
+        let terminal = InMemoryTerm::new(3, columns);
+        let bar = new_bar(ProgressDrawTarget::term_like(Box::new(terminal.clone())));
+        let counts = TaskCounts { total: 8, done: 3, failed: 1, unfinished: 4 };
+        FarmProgress { counts, running: 2, seconds_left }.draw_on(&bar);
+        terminal.contents()
+    }
 
     #[test]
     fn the_bar_shows_the_time_left_once_it_is_known() {
-        let counts = TaskCounts { total: 8, done: 3, failed: 1, unfinished: 4 };
-        let bar = |seconds_left| FarmProgress { counts, running: 2, seconds_left }.bar();
-        assert_eq!(bar(None), "██████████░░░░░░░░░░ 3/8 done · 1 failed · 2 running");
-        assert!(bar(Some(124.2)).ends_with("2 running · about 2 min 5 s left"));
+        assert_eq!(screen(80, None), "██████████░░░░░░░░░░ 3/8 done · 1 failed · 2 running");
+        assert!(screen(80, Some(124.2)).ends_with("2 running · about 2 min 5 s left"));
+    }
+
+    #[test]
+    fn a_narrow_terminal_cuts_the_line_instead_of_wrapping_it() {
+        assert_eq!(screen(40, None), "██████████░░░░░░░░░░ 3/8 done · 1 failed");
     }
 }

@@ -7,6 +7,7 @@ use anyhow::Result;
 use lockstep_model::Efficiency;
 use lockstep_sched::farm::{PoolCore, TaskId};
 use lockstep_text::figures::{elapsed, plural};
+use maud::{Markup, html};
 
 use super::directory::{Outdir, replace};
 use super::journal::TaskStatus;
@@ -25,14 +26,33 @@ const MAX_BARS: usize = 10_000;
 /// A task whose parallel efficiency is below this gets its own colour.
 const WASTEFUL_BELOW: f32 = 0.5;
 
-/// The fill of each kind of bar, and its name in the legend.
-const KINDS: [(&str, &str); 5] = [
-    ("#8fbbe3", "done"),
-    ("#f3d27a", "done, mostly in MPI"),
-    ("#ee8577", "failed"),
-    ("#c9a3dd", "timed out"),
-    ("#c4c8cc", "stopped"),
-];
+const INK: &str = "#1d2733";
+const IDLE_FILL: &str = "#f3f4f6";
+
+/// What a bar's colour says about its task.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum BarKind {
+    Done,
+    Wasteful,
+    Failed,
+    TimedOut,
+    Stopped,
+}
+
+impl BarKind {
+    const ALL: [Self; 5] =
+        [Self::Done, Self::Wasteful, Self::Failed, Self::TimedOut, Self::Stopped];
+
+    const fn fill_and_name(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Done => ("#8fbbe3", "done"),
+            Self::Wasteful => ("#f3d27a", "done, mostly in MPI"),
+            Self::Failed => ("#ee8577", "failed"),
+            Self::TimedOut => ("#c9a3dd", "timed out"),
+            Self::Stopped => ("#c4c8cc", "stopped"),
+        }
+    }
+}
 
 /// A rectangle of the timeline: one task's time on adjacent cores.
 #[derive(Clone, Copy)]
@@ -45,7 +65,37 @@ struct TaskBar {
     start: f64,
     end: f64,
     efficiency: Option<f32>,
-    kind: u8,
+    kind: BarKind,
+}
+
+impl TaskBar {
+    /// `pixel_s` is the number of seconds in one pixel of the time axis.
+    fn draw(&self, commands: &TaskList, pixel_s: f64, row_height: f64) -> Markup {
+        let (x, y) = (LEFT + self.start / pixel_s, TOP + f64::from(self.row) * row_height);
+        let (seconds, height) = (self.end - self.start, f64::from(self.rows) * row_height);
+        let width = seconds / pixel_s;
+        let edge = (width.min(height) / 8.0).min(1.0);
+        let (fill, status) = self.kind.fill_and_name();
+        let label = match self.tasks {
+            1 => commands.get(self.task).id.into(),
+            many => plural(many as usize, "task"),
+        };
+        html! {
+            rect x=(px(x)) y=(px(y)) width=(px(width.max(0.2))) height=(px(height))
+                fill=(fill) stroke="#fff" stroke-width=(px(edge)) {
+                title {
+                    (label) ": " (status) ", " (elapsed(seconds))
+                    @if let Some(efficiency) = self.efficiency.filter(|_| self.tasks == 1) {
+                        (format!(", MPI efficiency {efficiency:.2}"))
+                    }
+                }
+            }
+            @if let Some(label) = fitted(&label, width - 6.0).filter(|_| height >= LINE_HEIGHT) {
+                text x=(px(x + 3.0)) y=(px(y + height / 2.0 + 4.0))
+                    font-family="monospace" pointer-events="none" { (label) }
+            }
+        }
+    }
 }
 
 pub struct FarmTimeline {
@@ -76,11 +126,13 @@ impl FarmTimeline {
         efficiency: Option<Efficiency>,
     ) {
         let efficiency = efficiency.map(|efficiency| efficiency.parallel as f32);
+        let is_wasteful = efficiency.is_some_and(|it| it < WASTEFUL_BELOW);
         let kind = match status {
-            TaskStatus::Done => u8::from(efficiency.is_some_and(|it| it < WASTEFUL_BELOW)),
-            TaskStatus::Failed => 2,
-            TaskStatus::Timeout => 3,
-            TaskStatus::Unfinished => 4,
+            TaskStatus::Done if is_wasteful => BarKind::Wasteful,
+            TaskStatus::Done => BarKind::Done,
+            TaskStatus::Failed => BarKind::Failed,
+            TaskStatus::Timeout => BarKind::TimedOut,
+            TaskStatus::Unfinished => BarKind::Stopped,
         };
         let row = |core: &PoolCore| (self.nodes[core.node].1 + core.index) as u32;
         let start = (end - seconds).max(0.0);
@@ -104,7 +156,7 @@ impl FarmTimeline {
 
     /// Merges bars that follow each other on the same cores, less than `gap` seconds apart, until
     /// each lasts `shortest` seconds.
-    fn joined(&self, shortest: f64, gap: f64) -> Vec<TaskBar> {
+    fn merged(&self, shortest: f64, gap: f64) -> Vec<TaskBar> {
         let (mut bars, mut latest): (Vec<TaskBar>, HashMap<u32, usize>) = Default::default();
         for bar in &self.bars {
             match latest.get(&bar.row).map(|&index| &mut bars[index]) {
@@ -131,100 +183,89 @@ impl FarmTimeline {
         commands: &TaskList,
     ) -> io::Result<()> {
         let row_height = (MAX_PLOT_HEIGHT / self.rows as f64).min(MAX_ROW_HEIGHT);
-        let (plot_height, pixel) = (row_height * self.rows as f64, summary.wall_s / PLOT_WIDTH);
-        let (width, height) = (LEFT + PLOT_WIDTH + 30.0, TOP + plot_height + 48.0);
-        let (done, tasks) = (summary.counts.done, plural(summary.counts.total, "task"));
-        writeln!(
-            out,
-            r##"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height:.0}" viewBox="0 0 {width} {height:.0}" font-family="sans-serif" font-size="11" fill="#1d2733">
-<rect width="100%" height="100%" fill="#fff"/>
-<text x="{LEFT}" y="26" font-size="16" font-weight="bold">{done} of {tasks} done</text>
-<text x="{LEFT}" y="46" font-size="13">{} mode · {}</text>
-<rect x="{LEFT}" y="{TOP}" width="{PLOT_WIDTH}" height="{plot_height:.2}" fill="#f3f4f6"/>"##,
-            summary.mode.name(),
-            summary.figures(),
-        )?;
-        self.draw_legend(out)?;
-        self.draw_rows(out, row_height)?;
-        draw_time_axis(out, summary.wall_s, TOP + plot_height)?;
-
-        let shortest = (summary.wall_s * self.rows as f64 / MAX_BARS as f64).max(4.0 * pixel);
+        let pixel_s = summary.wall_s / PLOT_WIDTH;
+        let shortest = (summary.wall_s * self.rows as f64 / MAX_BARS as f64).max(4.0 * pixel_s);
         let shortest = if self.bars.len() > MAX_BARS { shortest } else { 0.0 };
-        for bar in self.joined(shortest, pixel) {
-            let (x, y) = (LEFT + bar.start / pixel, TOP + f64::from(bar.row) * row_height);
-            let (width, height) = ((bar.end - bar.start) / pixel, f64::from(bar.rows) * row_height);
-            let label = match bar.tasks {
-                1 => commands.get(bar.task).id.into(),
-                many => plural(many as usize, "task"),
-            };
-            let ((fill, status), time) =
-                (KINDS[usize::from(bar.kind)], elapsed(bar.end - bar.start));
-            let efficiency = bar.efficiency.filter(|_| bar.tasks == 1);
-            let efficiency = efficiency.map(|it| format!(", MPI efficiency {it:.2}"));
-            let edge = (width.min(height) / 8.0).min(1.0);
-            writeln!(
-                out,
-                r##"<rect x="{x:.2}" y="{y:.2}" width="{:.2}" height="{height:.2}" fill="{fill}" stroke="#fff" stroke-width="{edge:.2}"><title>{}: {status}, {time}{}</title></rect>"##,
-                width.max(0.2),
-                escaped(&label),
-                efficiency.unwrap_or_default(),
-            )?;
-            if let Some(label) = fitted(&label, width - 6.0).filter(|_| height >= LINE_HEIGHT) {
-                let (x, y) = (x + 3.0, y + height / 2.0 + 4.0);
-                writeln!(
-                    out,
-                    r#"<text x="{x:.1}" y="{y:.1}" font-family="monospace" pointer-events="none">{label}</text>"#
-                )?;
-            }
+
+        // Bars of different kinds never merge, so there can be millions. Stream them into the frame
+        // instead of building the whole document in memory.
+        const END_TAG: &str = "</svg>";
+        writeln!(out, "{}", self.frame(summary, row_height).0.trim_end_matches(END_TAG))?;
+        for bar in self.merged(shortest, pixel_s) {
+            writeln!(out, "{}", bar.draw(commands, pixel_s, row_height).0)?;
         }
-        writeln!(out, "</svg>")
+        writeln!(out, "{END_TAG}")
     }
 
-    fn draw_legend(&self, out: &mut dyn Write) -> io::Result<()> {
-        let is_drawn = |kind| self.bars.iter().any(|bar| bar.kind == kind);
-        let kinds = (0..).zip(KINDS).filter(|(kind, _)| is_drawn(*kind)).map(|(_, kind)| kind);
-        let mut x = LEFT;
-        for (fill, name) in kinds.chain([("#f3f4f6", "idle")]) {
-            writeln!(
-                out,
-                r##"<rect x="{x:.0}" y="60" width="12" height="12" fill="{fill}" stroke="#c4c8cc"/>"##
-            )?;
-            writeln!(out, r#"<text x="{:.0}" y="70">{name}</text>"#, x + 17.0)?;
+    /// The whole picture except for the bars.
+    fn frame(&self, summary: &FarmSummary, row_height: f64) -> Markup {
+        let plot_height = row_height * self.rows as f64;
+        let (width, height) = (LEFT + PLOT_WIDTH + 30.0, (TOP + plot_height + 48.0).round());
+        html! {
+            svg xmlns="http://www.w3.org/2000/svg" width=(width) height=(height)
+                viewBox={ "0 0 " (width) " " (height) }
+                font-family="sans-serif" font-size="11" fill=(INK) {
+                rect width="100%" height="100%" fill="#fff" {}
+                text x=(LEFT) y="26" font-size="16" font-weight="bold" {
+                    (summary.counts.done) " of " (plural(summary.counts.total, "task")) " done"
+                }
+                text x=(LEFT) y="46" font-size="13" {
+                    (summary.mode.name()) " mode · " (summary.figures())
+                }
+                rect x=(LEFT) y=(TOP) width=(PLOT_WIDTH) height=(px(plot_height))
+                    fill=(IDLE_FILL) {}
+                (self.legend())
+                (self.core_axis(row_height))
+                (time_axis(summary.wall_s, TOP + plot_height))
+            }
+        }
+    }
+
+    /// Explains the colours that occur.
+    fn legend(&self) -> Markup {
+        let occurs = |kind: &BarKind| self.bars.iter().any(|bar| bar.kind == *kind);
+        let kinds = BarKind::ALL.into_iter().filter(occurs).map(BarKind::fill_and_name);
+        let (mut keys, mut x) = (Vec::new(), LEFT);
+        for (fill, name) in kinds.chain([(IDLE_FILL, "idle")]) {
+            keys.push((x.round(), fill, name));
             x += 34.0 + name.len() as f64 * LETTER_WIDTH;
         }
-        Ok(())
+        html! {
+            @for (x, fill, name) in keys {
+                rect x=(x) y="60" width="12" height="12" fill=(fill) stroke="#c4c8cc" {}
+                text x=(x + 17.0) y="70" { (name) }
+            }
+        }
     }
 
     /// Names each node, and numbers as many of its cores as there is room for.
-    fn draw_rows(&self, out: &mut dyn Write, row_height: f64) -> io::Result<()> {
+    fn core_axis(&self, row_height: f64) -> Markup {
         let step = ((LINE_HEIGHT / row_height).ceil() as usize).next_power_of_two();
         let ends = self.nodes.iter().skip(1).map(|(_, first)| *first).chain([self.rows]);
-        let mut free_from = 0;
-        writeln!(
-            out,
-            r#"<text x="{}" y="{}" text-anchor="end">core</text>"#,
-            LEFT - 6.0,
-            TOP - 6.0
-        )?;
+        let (mut labels, mut first_free_row) = (Vec::new(), 0);
         for ((name, first), end) in self.nodes.iter().zip(ends) {
             for row in (*first..end).step_by(step) {
-                if row < free_from {
+                if row < first_free_row {
                     break;
                 }
-                free_from = row + step;
-                let y = TOP + (row as f64 + 0.5) * row_height + 4.0;
-                let (x, core) = (LEFT - 6.0, row - first);
-                writeln!(out, r#"<text x="{x}" y="{y:.1}" text-anchor="end">{core}</text>"#)?;
-                if let Some(name) = fitted(name, LEFT - 40.0).filter(|_| core == 0) {
-                    writeln!(out, r#"<text x="8" y="{y:.1}" font-weight="bold">{name}</text>"#)?;
+                first_free_row = row + step;
+                labels.push((TOP + (row as f64 + 0.5) * row_height + 4.0, name, row - first));
+            }
+        }
+        html! {
+            text x=(LEFT - 6.0) y=(TOP - 6.0) text-anchor="end" { "core" }
+            @for (y, name, core) in labels {
+                text x=(LEFT - 6.0) y=(px(y)) text-anchor="end" { (core) }
+                @if let Some(name) = fitted(name, LEFT - 40.0).filter(|_| core == 0) {
+                    text x="8" y=(px(y)) font-weight="bold" { (name) }
                 }
             }
         }
-        Ok(())
     }
 }
 
-fn draw_time_axis(out: &mut dyn Write, wall_s: f64, y: f64) -> io::Result<()> {
+/// An axis at height `y`, with a tick at each multiple of 1, 2 or 5 times a power of ten.
+fn time_axis(wall_s: f64, y: f64) -> Markup {
     let (unit, in_seconds) = match wall_s {
         ..1.0 => ("milliseconds", 1e-3),
         ..600.0 => ("seconds", 1.0),
@@ -235,31 +276,31 @@ fn draw_time_axis(out: &mut dyn Write, wall_s: f64, y: f64) -> io::Result<()> {
     let decade = 10_f64.powf((length / 10.0).log10().floor());
     let steps = [1.0, 2.0, 5.0].map(|step| step * decade);
     let step = steps.into_iter().find(|step| length / step <= 10.0).unwrap_or(10.0 * decade);
-    for value in (0..=10).map(|tick| f64::from(tick) * step).filter(|value| *value <= length) {
-        let (x, value) = (LEFT + value / length * PLOT_WIDTH, (value * 1e3).round() / 1e3);
-        writeln!(out, r##"<path d="M{x:.1} {y:.1}v5" stroke="#1d2733"/>"##)?;
-        writeln!(
-            out,
-            r#"<text x="{x:.1}" y="{:.1}" text-anchor="middle">{value}</text>"#,
-            y + 18.0
-        )?;
+    let ticks = (0..=10).map(|tick| f64::from(tick) * step).filter(|value| *value <= length);
+    html! {
+        @for value in ticks {
+            @let x = px(LEFT + value / length * PLOT_WIDTH);
+            path d={ "M" (x) " " (px(y)) "v5" } stroke=(INK) {}
+            text x=(x) y=(px(y + 18.0)) text-anchor="middle" { ((value * 1e3).round() / 1e3) }
+        }
+        text x=(LEFT + PLOT_WIDTH / 2.0) y=(px(y + 36.0)) text-anchor="middle" { "time in " (unit) }
     }
-    let (x, y) = (LEFT + PLOT_WIDTH / 2.0, y + 36.0);
-    writeln!(out, r#"<text x="{x}" y="{y:.1}" text-anchor="middle">time in {unit}</text>"#)
 }
 
-/// Escaped text that fits a width. Ids differ most at their ends, so the start is what goes.
+/// A coordinate, to a hundredth of a pixel.
+fn px(value: f64) -> String {
+    format!("{value:.2}")
+}
+
+/// Shortens text to fit `width` pixels. It cuts the start, since ids differ most at their ends.
+/// `None` if too little would be left.
 fn fitted(text: &str, width: f64) -> Option<String> {
     let (room, letters) = ((width / LETTER_WIDTH) as usize, text.chars().count());
     if letters <= room {
-        return Some(escaped(text));
+        return Some(text.into());
     }
     let end = || text.chars().skip(letters + 1 - room).collect::<String>();
-    (room >= 4).then(|| format!("…{}", escaped(&end())))
-}
-
-fn escaped(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+    (room >= 4).then(|| format!("…{}", end()))
 }
 
 #[cfg(test)]
@@ -292,11 +333,12 @@ mod tests {
     }
 
     #[test]
-    fn bars_stand_at_their_times_and_names_stay_text() {
+    fn bars_are_placed_by_time_and_names_are_escaped() {
         let svg = svg("<script>&", 2);
         assert!(svg.contains(r#"<rect x="550.00" y="120.00" width="420.00" height="36.00""#));
         assert!(svg.contains(">&lt;script&gt;&amp;</text>") && svg.contains(">n&lt;1&gt;<"));
         assert!(!svg.contains("<script"));
+        assert!(svg.matches("</svg>").count() == 1 && svg.ends_with("</svg>\n"));
     }
 
     #[test]
