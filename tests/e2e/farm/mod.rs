@@ -187,7 +187,7 @@ fn bad_input(rig: &Rig) -> Result<()> {
     rig.run(&farm(rig, &[], "./absent", "a 1 1\n")?)?.exited(125)?.said(&["not found"])?;
     ensure!(!rig.path("out").exists());
     let too_wide = farm(rig, &["--cores", "1"], "touch", "a 1 1 ran\nb 2-4 1 ran\n")?;
-    rig.run(&too_wide)?.exited(125)?.said(&["tasks:2: it needs 2 cores"])?;
+    rig.run(&too_wide)?.exited(125)?.said(&["tasks:2: the task needs 2 cores"])?;
     ensure!(!rig.path("ran").exists());
     Ok(())
 }
@@ -215,7 +215,7 @@ fn lost_node(rig: &Rig) -> Result<()> {
     let script = "test $SSH_NODE = n1 || { kill $PPID; exec sleep 600; }";
     let farm = script_farm(rig, &[], script, "a 1 1\nb 1 1\nc 1 1\n")?;
     let farm = farm.env("LOCKSTEP_NODEFILE", "nodes").env("LOCKSTEP_RSH", "./rsh");
-    rig.run(&farm)?.succeeded()?.said(&["cannot use down"])?.said(&["go on using n2"])?;
+    rig.run(&farm)?.succeeded()?.said(&["cannot use down"])?.said(&["lost node n2"])?;
     ensure_tasks(rig, "hosts", r#"[["n1"], ["n1"], ["n1"]]"#)?;
 
     fs::write(rig.path("nodes"), "n2 slots=1\n")?;

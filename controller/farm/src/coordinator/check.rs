@@ -72,7 +72,7 @@ impl fmt::Display for FarmCheck {
         writeln!(f, "If the costs are true, the load balance on {cores} will be {balance:.2}.")?;
         writeln!(
             f,
-            "In units of cost it takes {:.1}; the lower bound is {:.1}, and MPIScheduler takes {:.1}.",
+            "In units of cost the farm takes {:.1}; the lower bound is {:.1}, and MPIScheduler takes {:.1}.",
             forecast.makespan, forecast.lower_bound, forecast.mpi_scheduler
         )
     }

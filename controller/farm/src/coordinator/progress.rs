@@ -192,7 +192,7 @@ impl<'a> ProgressDisplay<'a> {
             self.warn(&line);
         }
         if unfinished > 0 {
-            self.warn("run the same command again to go on");
+            self.warn("run the same command again to resume");
         }
         Ok(())
     }

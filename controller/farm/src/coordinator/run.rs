@@ -41,7 +41,7 @@ pub fn run(options: &FarmOptions, warn: Warn) -> Result<FarmStatus> {
     let mut journal = Journal::open(&setup.outdir, &program, &commands)?;
     if !knows_program && journal.entries().iter().any(|entry| !entry.is_due) {
         warn(
-            "the directory does not say where its program was; its results are taken for this one's",
+            "the output directory has no programs.json, so its results are assumed to be this program's",
         );
     }
     if options.skips_failed {
@@ -149,7 +149,7 @@ impl Coordinator<'_> {
             }
         }
         if let Some(problem) = first_resized {
-            let more = format!(", and so for {} more", resized - 1);
+            let more = format!(", and {} more get a different number too", resized - 1);
             warn(&(self.source.locate(problem) + if resized > 1 { &more } else { "" }));
         }
     }
@@ -188,7 +188,7 @@ impl Coordinator<'_> {
                     Some(WorkerEvent::Ended { task, result }) => self.end(TaskId(task), result)?,
                     Some(WorkerEvent::Leaving { reason }) => self.lose(node, &reason),
                     Some(WorkerEvent::Ready { .. } | WorkerEvent::Heartbeat) => {}
-                    None => self.abandon_worker(node, "its worker has gone")?,
+                    None => self.abandon_worker(node, "its worker exited")?,
                 }
             }
             if Instant::now() >= next_tick {
@@ -321,7 +321,7 @@ impl Coordinator<'_> {
         if !was_in_use || self.stop.is_some() {
             return;
         }
-        self.progress.warn(&format!("cannot go on using {}: {reason}", self.workers.0[node].name));
+        self.progress.warn(&format!("lost node {}: {reason}", self.workers.0[node].name));
         for (worker, TaskStart { task, cores, .. }) in self.running.values() {
             if cores.iter().any(|core| core.node == node) {
                 self.workers.send(*worker, &WorkerRequest::Stop { task: task.0 });

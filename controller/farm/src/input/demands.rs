@@ -34,7 +34,7 @@ impl DemandFitter {
         let min_cores = task.ranks.min_cores.unwrap_or(if self.shrinks { 1 } else { max_cores });
         if min_cores > max_cores {
             let cause =
-                format!("it needs {min_cores} cores, and a task can have at most {max_cores} here");
+                format!("the task needs {min_cores} cores, and can have at most {max_cores} here");
             return Err(InputError::at(task.line as usize, cause));
         }
         Ok(TaskDemand { min_cores, max_cores, cost, family })
@@ -47,7 +47,7 @@ impl DemandFitter {
         (is_exact && asked != given).then(|| {
             InputError::at(
                 task.line as usize,
-                format!("it asks for {asked} cores and gets {given}"),
+                format!("the task asks for {asked} cores and gets {given}"),
             )
         })
     }

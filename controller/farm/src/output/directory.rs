@@ -94,8 +94,9 @@ impl Outdir {
     /// Takes a worker's shared lock, which makes the next farm wait until the returned file is
     /// dropped.
     pub fn share(&self) -> Result<File> {
-        let directory = File::open(self.running())
-            .with_context(|| format!("it cannot see the output directory {}", self.0.display()))?;
+        let directory = File::open(self.running()).with_context(|| {
+            format!("its worker cannot open the output directory {}", self.0.display())
+        })?;
         // Some cluster file systems have no locks.
         let _ = directory.try_lock_shared();
         Ok(directory)

@@ -59,7 +59,8 @@ pub struct LoadedMpi {
 /// # Safety
 /// `F` is the type of a pointer to the function of that name.
 unsafe fn function<F>(name: &CStr) -> Result<F> {
-    let address = global_symbol(name).with_context(|| format!("MPI has no {name:?}"))?;
+    let address =
+        global_symbol(name).with_context(|| format!("the MPI library has no {name:?}"))?;
     // SAFETY: by this function's contract.
     Ok(unsafe { std::mem::transmute_copy(&address) })
 }
@@ -79,7 +80,7 @@ impl LoadedMpi {
             (MpiAbi::Standard, _) => (0x101, 0x247, 1024),
             (MpiAbi::Mpich, _) => (0x4400_0000, 0x4c00_010d, 1),
             (_, Some((world, byte))) => (world, byte, 1),
-            _ => bail!("{} is neither Open MPI nor of MPICH's kin", first.display()),
+            _ => bail!("{} is neither Open MPI nor compatible with MPICH", first.display()),
         };
         // SAFETY: the fields have the signatures that the MPI standard gives these names.
         let call = unsafe {

@@ -47,7 +47,7 @@ pub fn serve() -> Result<ExitCode> {
 }
 
 fn serve_requests(requests: &mut impl BufRead) -> Result<()> {
-    let mismatch = "it has another version of Lockstep";
+    let mismatch = "its worker runs another version of Lockstep";
     let Some(mut setup): Option<WorkerSetup> = receive(requests).context(mismatch)? else {
         return Ok(());
     };
@@ -58,7 +58,7 @@ fn serve_requests(requests: &mut impl BufRead) -> Result<()> {
     // SAFETY: no other thread has started.
     let exported = unsafe { variables::adopt(&setup.environment) };
     std::env::set_current_dir(&setup.directory)
-        .with_context(|| format!("it cannot enter {}", setup.directory.display()))?;
+        .with_context(|| format!("its worker cannot enter {}", setup.directory.display()))?;
     let _share = setup.outdir.share()?;
     signals::catch()?;
     let (cores, cpus) = cores::offer(&setup)?;

@@ -47,8 +47,10 @@ impl SlotProcess {
     pub fn start(own_program: &Path) -> Result<Self> {
         let mut command = Command::new(own_program);
         command.args([HELPER_ARGUMENT, "slot"]).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut process = command.process_group(0).spawn().context("cannot start a process")?;
-        let answers = BufReader::new(process.stdout.take().context("it has no output")?);
+        let mut process =
+            command.process_group(0).spawn().context("cannot start a slot process")?;
+        let answers =
+            BufReader::new(process.stdout.take().context("the slot process has no pipe")?);
         Ok(Self { process, answers })
     }
 
@@ -58,7 +60,7 @@ impl SlotProcess {
 
     /// Runs a task, and returns once none of its processes is left.
     pub fn run(&mut self, run: &SlotRequest) -> Result<TaskEnd> {
-        const KILLED: &str = "the parent of a task was killed";
+        const KILLED: &str = "the parent process of a task was killed";
         send(self.process.stdin.as_mut().context(KILLED)?, run).context(KILLED)?;
         receive(&mut self.answers)?.context(KILLED)
     }

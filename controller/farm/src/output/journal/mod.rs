@@ -336,7 +336,7 @@ fn check_header(line: &[u8]) -> Result<()> {
             bail!("it has schema {schema}, and this Lockstep reads only {SCHEMA}")
         }
         _ => {
-            bail!("line 1 does not start a farm's journal, which is UTF-8 and has a record a line")
+            bail!("line 1 is not the header of a farm's journal (UTF-8, one record per line)")
         }
     }
 }
