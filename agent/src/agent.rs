@@ -1,4 +1,4 @@
-//! An agent, reached over bounded channels: by a controller in the same process, or by an uplink.
+//! Starts an agent's threads, and joins them to a controller by bounded channels.
 
 use std::io;
 use std::net::TcpListener;
@@ -6,132 +6,184 @@ use std::path::Path;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use lockstep_model::{FreezerKind, Hardware, ToAgent, ToController};
+use lockstep_model::{ClusterEvent, ClusterOrder, FreezerKind, Hardware, SharingEvent};
 use lockstep_observe::{Notice, Observer, Scope, check_priority};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::unistd::geteuid;
-use tokio::sync::mpsc::{self, Receiver, Sender};
+use tokio::sync::mpsc::{self, Receiver, Sender, UnboundedReceiver, UnboundedSender};
 use tokio::sync::watch;
 
-use crate::Caller;
-use crate::freezer::{Freezer, FreezerChoice, FreezerError};
+use crate::freezer::{Freezer, FreezerChoice, FreezerError, cgroup_version};
 use crate::keeper::{Cgroups, link};
 use crate::metrics::{self, Limits};
-use crate::supervisor::{Event, Node, Sharing, Supervisor};
+use crate::sudo::Caller;
+use crate::supervisor::local::{self, LocalEvent, LocalOrder};
+use crate::supervisor::{ManagedJobs, Slicing, Supervisor, SupervisorInput, cluster};
 use crate::time_slicer::{SlicerCommand, Step, TimeSlicerThread};
 
 const CHANNEL_CAPACITY: usize = 64;
 
-/// For jobs that are all one user's.
-const SERIES: Limits = Limits { node: 30_000, user: 30_000 };
+/// The limits on metric series when all jobs belong to one user.
+const SINGLE_USER_SERIES: Limits = Limits { node: 30_000, user: 30_000 };
 
-/// What an agent does besides launching and observing.
+/// The optional parts of an agent.
 #[derive(Debug, Default)]
 pub struct AgentOptions {
-    /// Without one it makes no cgroup and no guardian, and ignores plans. With one, see
-    /// [`GUARDIAN_ARGUMENT`](crate::GUARDIAN_ARGUMENT).
+    /// Without a freezer the agent makes no cgroup, starts no guardian, and ignores plans. With one,
+    /// the program must handle [`GUARDIAN_ARGUMENT`](crate::GUARDIAN_ARGUMENT).
     pub freezer: Option<FreezerChoice>,
     /// Where to serve metrics.
     pub metrics: Option<TcpListener>,
-    /// How many series to export, if the jobs are of several users.
+    /// How many metric series to export, if the jobs belong to several users.
     pub series: Option<Limits>,
-    /// What to offer to a cluster. It needs [`Scope::Node`]; see
-    /// [`KEEPER_ARGUMENT`](crate::keeper::KEEPER_ARGUMENT).
-    pub hardware: Option<Hardware>,
-    /// Whose the jobs are that it launches directly, if not our own user's.
-    pub caller: Option<Caller>,
 }
 
 /// Why an agent could not start.
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
-    /// It cannot observe.
+    /// The observer could not start.
     #[error(transparent)]
     Observer(#[from] lockstep_observe::StartError),
-    /// It cannot freeze.
+    /// The freezer cannot be used.
     #[error(transparent)]
     Freezer(#[from] FreezerError),
-    /// It lacks a thread or a descriptor.
+    /// A thread or a file descriptor could not be created.
     #[error("cannot start the agent: {0}")]
     Resources(#[from] io::Error),
 }
 
-/// Launches, observes and freezes jobs on threads of its own. Dropping it thaws everything and
-/// removes its probes and cgroups.
-pub struct Agent {
-    /// Orders go here. Keep reading [`facts`](Self::facts) while waiting for room.
-    pub orders: Sender<ToAgent>,
-    /// Facts come from here.
-    pub facts: Receiver<ToController>,
-    /// What it sees.
+/// Launches, observes and freezes jobs on threads of its own. It takes orders of type `O`, and sends
+/// events of type `E`. Dropping it thaws everything, and removes its probes and cgroups.
+pub struct Agent<O, E> {
+    /// Keep reading [`events`](Self::events) while waiting to send here, or both sides can block.
+    pub orders: Sender<O>,
+    /// The agent's events.
+    pub events: Receiver<E>,
+    /// The agent's observer.
     pub observer: Arc<Observer>,
     /// The freezer in use, if one was asked for.
     pub freezer: Option<FreezerKind>,
-    /// Each fallback that was taken, for the user.
+    /// A message for the user about each fallback that was taken.
     pub fallbacks: Vec<String>,
-    /// Last, so that the channels close before it is joined.
+    /// Declared last, so that the channels close before the thread is joined.
     _supervisor: JoinOnDrop,
 }
 
-impl Agent {
-    /// Starts its threads.
+/// An agent whose controller is in the same process, and whose jobs are its children.
+pub type LocalAgent = Agent<LocalOrder, LocalEvent>;
+
+/// An agent that serves a cluster's controller through an [`Uplink`](crate::Uplink).
+pub type ClusterAgent = Agent<ClusterOrder, ClusterEvent>;
+
+impl LocalAgent {
+    /// Starts the agent's threads. Jobs run as `caller`, or else as the current user.
     pub fn start(
         observe: lockstep_observe::Config,
-        duties: AgentOptions,
+        options: AgentOptions,
+        caller: Option<Caller>,
     ) -> Result<Self, StartError> {
-        Self::start_in(None, observe, duties)
+        Startup::begin(options)?.finish(observe, |supervisor, inputs, orders, events| {
+            local::run(supervisor, caller, inputs, orders, events)
+        })
     }
+}
 
-    /// The same, but a cluster's jobs go below this v2 cgroup, if it can be used, and not our own.
-    pub fn start_in(
-        cgroup: Option<&Path>,
+impl ClusterAgent {
+    /// Starts the agent's threads, and takes over the jobs that an earlier agent left in
+    /// `state_dir`. Jobs' cgroups go below the v2 cgroup `cgroup` if it is usable, and else below
+    /// our own. The program must handle [`KEEPER_ARGUMENT`](crate::keeper::KEEPER_ARGUMENT).
+    pub fn start(
         mut observe: lockstep_observe::Config,
-        duties: AgentOptions,
+        options: AgentOptions,
+        state_dir: &Path,
+        hardware: Hardware,
+        cgroup: Option<&Path>,
     ) -> Result<Self, StartError> {
-        // If we inherited it as ignored, the kernel would discard our jobs' exit codes.
-        // SAFETY: no handler is installed.
+        let parents = Cgroups::find_parents(cgroup);
+        let startup = Startup::begin(options)?;
+        let slicing = startup.slicing.as_ref();
+        let parents =
+            parents.with_freezer(slicing.and_then(|it| cgroup_version(it.freezer.kind())));
+        let no_limits: Vec<String> = parents.fallbacks().collect();
+
+        // The observer and the time slicer must know these jobs before their ranks are discovered.
+        let keepers = link::recover(state_dir);
+        for link::Contact { record, .. } in &keepers {
+            if let Scope::Node { inherited, .. } = &mut observe.scope {
+                inherited.push((record.job, record.keeper));
+            }
+            if let Some(slicing) = slicing {
+                slicing.slicer.orders.send(SlicerCommand::Admit(record.job));
+            }
+        }
+        let managed = ManagedJobs::new(state_dir.into(), parents, keepers);
+        let mut agent = startup.finish(observe, |supervisor, inputs, orders, events| {
+            cluster::run(supervisor, managed, hardware, inputs, orders, events)
+        })?;
+        agent.fallbacks.extend(no_limits);
+        Ok(agent)
+    }
+}
+
+/// An agent whose time slicer is running, but whose observer and supervisor are not yet.
+struct Startup {
+    options: AgentOptions,
+    slicing: Option<Slicing>,
+    inputs: UnboundedSender<SupervisorInput>,
+    inbox: UnboundedReceiver<SupervisorInput>,
+}
+
+impl Startup {
+    fn begin(options: AgentOptions) -> Result<Self, StartError> {
+        // If we inherited `SIGCHLD` as ignored, the kernel would discard our jobs' exit statuses.
+        // SAFETY: restoring the default disposition installs no handler.
         unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }.map_err(io::Error::from)?;
 
         std::sync::LazyLock::force(&crate::spawn::FILE_LIMIT);
 
-        // Unbounded, since their writers must not block; there are a few events for each process.
-        let (events, inbox) = mpsc::unbounded_channel();
-        let parents = duties.hardware.is_some().then(|| Cgroups::find_parents(cgroup));
-        let sharing =
-            duties.freezer.map(|choice| start_sharing(choice, events.clone())).transpose()?;
-        let node = (duties.hardware.zip(parents)).and_then(|(hardware, parents)| {
-            inherit(&mut observe.scope, hardware, parents, sharing.as_ref())
-        });
-        let no_limits: Vec<String> =
-            node.iter().flat_map(|node| node.parents.fallbacks()).collect();
-        let (name, series) = (observe.host.clone(), duties.series.unwrap_or(SERIES));
+        // Unbounded, since its senders must not block. Each process causes only a few inputs.
+        let (inputs, inbox) = mpsc::unbounded_channel();
+        let slicing =
+            options.freezer.map(|choice| start_slicing(choice, inputs.clone())).transpose()?;
+        Ok(Self { options, slicing, inputs, inbox })
+    }
 
-        let engine = sharing.as_ref().map(|sharing| sharing.engine.orders.clone());
-        let supervisor = events.clone();
+    /// Starts the observer, and then the supervisor's thread with `main_loop`.
+    fn finish<O, E: From<SharingEvent>, F: Future<Output = ()> + Send + 'static>(
+        self,
+        observe: lockstep_observe::Config,
+        main_loop: impl FnOnce(
+            Supervisor<E>,
+            UnboundedReceiver<SupervisorInput>,
+            Receiver<O>,
+            Sender<E>,
+        ) -> F,
+    ) -> Result<Agent<O, E>, StartError> {
+        let Self { options, slicing, inputs, inbox } = self;
+        let (name, series) = (observe.host.clone(), options.series.unwrap_or(SINGLE_USER_SERIES));
+        let slicer = slicing.as_ref().map(|slicing| slicing.slicer.orders.clone());
+        let supervisor = inputs.clone();
         let observer = Observer::start(observe, move |notice: Notice| {
-            let event = Event::Process(notice.job, notice.pid, Step::of(&notice.stage));
-            // The engine hears directly, so that a slow move never keeps `MPI_Init` frozen.
-            if let Some(engine) = &engine {
-                engine.send(SlicerCommand::Notice(notice));
+            let input = SupervisorInput::Process(notice.job, notice.pid, Step::of(&notice.stage));
+            // The time slicer is told directly, so that a supervisor that is busy moving processes
+            // never keeps a rank frozen in `MPI_Init`.
+            if let Some(slicer) = &slicer {
+                slicer.send(SlicerCommand::Notice(notice));
             }
-            let _ = supervisor.send(event);
+            let _ = supervisor.send(input);
         })?;
-
-        let freezer = sharing.as_ref().map(|sharing| &sharing.freezer);
-        let no_ebpf = (observer.fallback_reason())
-            .map(|why| format!("no eBPF ({why}); falling back to the PMPI library"));
-        let no_cgroup = (freezer.and_then(Freezer::fallback_reason))
-            .map(|why| format!("no cgroup freezer, falling back to signals (SIGSTOP): {why}"));
-        let freezer = freezer.map(Freezer::kind);
+        let observer = Arc::new(observer);
+        let freezer = slicing.as_ref().map(|slicing| &slicing.freezer);
+        let (fallbacks, freezer) = (fallbacks(&observer, freezer), freezer.map(Freezer::kind));
 
         let (orders, order_inbox) = mpsc::channel(CHANNEL_CAPACITY);
-        let (fact_outbox, facts) = mpsc::channel(CHANNEL_CAPACITY);
-        let (observer, (totals, latest)) = (Arc::new(observer), watch::channel(Default::default()));
-        let supervisor =
-            Supervisor::new(sharing, node, duties.caller, Arc::clone(&observer), events, totals);
+        let (event_outbox, events) = mpsc::channel(CHANNEL_CAPACITY);
+        let (totals, latest) = watch::channel(Default::default());
+        let supervisor = Supervisor::new(slicing, Arc::clone(&observer), inputs, totals);
+        let supervise = main_loop(supervisor, inbox, order_inbox, event_outbox);
         let exported = Arc::clone(&observer);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let listener = duties.metrics.map(|listener| {
+        let listener = options.metrics.map(|listener| {
             let _in_runtime = runtime.enter();
             listener.set_nonblocking(true)?;
             tokio::net::TcpListener::from_std(listener)
@@ -143,69 +195,49 @@ impl Agent {
                 metrics::serve(listener, &exported, &name, series, freezer.map(|_| latest)).await
             };
             tokio::select! {
-                () = supervisor.run(order_inbox, inbox, fact_outbox) => {}
+                () = supervise => {}
                 never = serve => match never {},
             }
         };
         let thread = std::thread::Builder::new().name("supervisor".into()).spawn(move || {
             runtime.block_on(work);
-            // Looking up a user's name can hang.
+            // Do not wait for blocking tasks: looking up a user's name can hang.
             runtime.shutdown_background();
         })?;
-        // An ordinary user never has it, and `doctor` says so.
-        let no_priority = (geteuid().is_root().then(check_priority))
-            .and_then(|finding| Some(format!("{}. {}", finding.detail, finding.fix?)));
-        let fallbacks =
-            no_ebpf.into_iter().chain(no_cgroup).chain(no_priority).chain(no_limits).collect();
-        Ok(Self {
-            orders,
-            facts,
-            observer,
-            freezer,
-            fallbacks,
-            _supervisor: JoinOnDrop(Some(thread)),
-        })
+        let _supervisor = JoinOnDrop(Some(thread));
+        Ok(Agent { orders, events, observer, freezer, fallbacks, _supervisor })
     }
 }
 
-/// Takes over an earlier agent's jobs, before the observer finds their ranks and tells the engine.
-fn inherit(
-    scope: &mut Scope,
-    hardware: Hardware,
-    parents: Cgroups,
-    sharing: Option<&Sharing>,
-) -> Option<Node> {
-    let Scope::Node { state_dir, inherited: followed, .. } = scope else { return None };
-    let inherited = link::recover(state_dir);
-    for link::Contact { record, .. } in &inherited {
-        followed.push((record.job, record.keeper));
-        sharing.inspect(|sharing| sharing.engine.orders.send(SlicerCommand::Admit(record.job)));
-    }
-    let parents = parents
-        .with_freezer(sharing.and_then(|it| crate::freezer::cgroup_version(it.freezer.kind())));
-    Some(Node {
-        state_dir: state_dir.clone(),
-        hardware,
-        parents,
-        inherited,
-        reported: Default::default(),
-    })
+fn fallbacks(observer: &Observer, freezer: Option<&Freezer>) -> Vec<String> {
+    let no_ebpf = (observer.fallback_reason())
+        .map(|why| format!("no eBPF ({why}); falling back to the PMPI library"));
+    let no_cgroup = (freezer.and_then(Freezer::fallback_reason))
+        .map(|why| format!("no cgroup freezer, falling back to signals (SIGSTOP): {why}"));
+    // Ordinary users never get real-time priority, so only root is warned. `doctor` tells the rest.
+    let no_priority = (geteuid().is_root().then(check_priority))
+        .and_then(|finding| Some(format!("{}. {}", finding.detail, finding.fix?)));
+    [no_ebpf, no_cgroup, no_priority].into_iter().flatten().collect()
 }
 
-fn start_sharing(
+fn start_slicing(
     choice: FreezerChoice,
-    events: mpsc::UnboundedSender<Event>,
-) -> Result<Sharing, StartError> {
+    inputs: UnboundedSender<SupervisorInput>,
+) -> Result<Slicing, StartError> {
     let freezer = Freezer::open(choice)?;
-    let report = move |report| _ = events.send(Event::Engine(report));
-    Ok(Sharing { engine: TimeSlicerThread::start(freezer.guardian().pulse(), report)?, freezer })
+    let slicer = TimeSlicerThread::start(freezer.guardian().pulse(), move |event| {
+        let _ = inputs.send(SupervisorInput::Slicer(event));
+    })?;
+    Ok(Slicing { slicer, freezer })
 }
 
 struct JoinOnDrop(Option<JoinHandle<()>>);
 
 impl Drop for JoinOnDrop {
     fn drop(&mut self) {
-        // A panic has been printed already.
-        let _ = self.0.take().map(JoinHandle::join);
+        if let Some(thread) = self.0.take() {
+            // If the thread panicked, the panic has been printed already.
+            let _ = thread.join();
+        }
     }
 }

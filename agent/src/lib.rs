@@ -1,12 +1,12 @@
 //! Launches, observes and freezes the jobs of one machine.
 //!
 //! ```text
-//!  controller ──orders──► supervisor ──plans, open leaves──► engine ──pulse──► guardian
-//!             ◄──facts───     ▲                                ▲            (own process)
-//!                             └────── notices ── observer ─────┘
+//!  controller ──orders──► supervisor ──plans, leaves──► time slicer ──heartbeat──► guardian
+//!             ◄──events──     ▲                              ▲                  (own process)
+//!                             └─── rank stages ── observer ──┘
 //! ```
 //!
-//! The supervisor does what is slow, and the engine what must be punctual.
+//! The supervisor does the slow work, so that the time slicer can freeze and thaw on time.
 
 mod agent;
 mod api;
@@ -22,8 +22,10 @@ mod supervisor;
 mod time_slicer;
 mod uplink;
 
-pub use agent::{Agent, AgentOptions, StartError};
+pub use agent::{Agent, AgentOptions, ClusterAgent, LocalAgent, StartError};
 pub use api::ApiServer;
 pub use guardian::{GUARDIAN_ARGUMENT, guard};
+pub use spawn::{LaunchError, SpawnRequest};
 pub use sudo::Caller;
+pub use supervisor::local::{LocalEvent, LocalOrder};
 pub use uplink::Uplink;

@@ -2,7 +2,7 @@
 //! controller, it runs jobs too.
 
 use std::ffi::OsStr;
-use std::net::{IpAddr, TcpListener};
+use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -13,7 +13,8 @@ use clap::{CommandFactory, Parser, value_parser};
 use lockstep_agent::freezer::FreezerChoice;
 use lockstep_agent::keeper::{self, ENTER_ARGUMENT, KEEPER_ARGUMENT};
 use lockstep_agent::{
-    Agent, AgentOptions, ApiServer, GUARDIAN_ARGUMENT, Uplink, guard, manuals, metrics,
+    Agent, AgentOptions, ApiServer, ClusterAgent, GUARDIAN_ARGUMENT, LocalAgent, StartError,
+    Uplink, guard, manuals, metrics,
 };
 use lockstep_model::{Hello, PROTOCOLS, with_port};
 use lockstep_observe::{Budget, Config, RouteChoice, Scope};
@@ -115,13 +116,13 @@ fn run(options: &Options) -> Result<()> {
     give_back_freed_memory();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(serve(options));
-    // Looking up a name can hang.
+    // Do not wait for blocking tasks: looking up a host's or a user's name can hang.
     runtime.shutdown_background();
     result
 }
 
-/// Left alone, glibc raises both thresholds after the first large free, and each thread's arena
-/// then keeps its own peak: some 20 MB for each worker that has answered a `why`.
+/// Fixes glibc's mmap and trim thresholds. By default it raises both after the first large free, and
+/// each thread's arena then stays at its peak: some 20 MB for each worker that has answered a `why`.
 fn give_back_freed_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: the calls take integers, and no other thread runs yet.
@@ -140,23 +141,40 @@ async fn serve(options: &Options) -> Result<()> {
     let uplink = options.controller.as_ref().map(|it| uplink(options, it, &node)).transpose()?;
     let metrics = daemon::listen("--metrics", &options.metrics)?;
     let address = metrics.local_addr()?;
-    let mut agent = start(options, &node, metrics, uplink.as_ref())?;
-    let path = options.state_dir.join(socket::AGENT);
+    let (config, state_dir) = observer_config(options, &node)?;
+    let series = metrics::Limits { node: options.max_series, user: options.max_series_per_user };
+    let parts = AgentOptions { freezer: None, metrics: Some(metrics), series: Some(series) };
+
+    let Some(uplink) = uplink else {
+        let mut agent = announce(LocalAgent::start(config, parts, None), &node)?;
+        let api = ApiServer::new(node, Arc::clone(&agent.observer), None);
+        let work = async { while agent.events.recv().await.is_some() {} };
+        return serve_users(&options.state_dir, address, api, work, stop).await;
+    };
+    let parts = AgentOptions { freezer: Some(options.freezer), ..parts };
+    let (hardware, cgroup) = (uplink.hello.hardware.clone(), options.cgroup.as_deref());
+    let mut agent =
+        announce(ClusterAgent::start(config, parts, &state_dir, hardware, cgroup), &node)?;
+    let (relay, requests) = mpsc::channel(64);
+    let api = ApiServer::new(node, Arc::clone(&agent.observer), Some(relay));
+    serve_users(&options.state_dir, address, api, uplink.run(&mut agent, requests), stop).await
+}
+
+/// Serves the agent's socket until `stop` completes, or until `work` does, which is a failure.
+async fn serve_users(
+    state_dir: &Path,
+    metrics: SocketAddr,
+    api: ApiServer,
+    work: impl Future<Output = ()>,
+    stop: impl Future<Output = ()>,
+) -> Result<()> {
+    let path = state_dir.join(socket::AGENT);
     let listener =
         socket::listen(&path).with_context(|| format!("cannot make {}", path.display()))?;
-    info!("serving metrics on http://{address}/metrics");
+    info!("serving metrics on http://{metrics}/metrics");
     daemon::announce_ready();
-
-    let (relay, requests) = mpsc::channel(64);
-    let desk = ApiServer::new(node, Arc::clone(&agent.observer), uplink.is_some().then_some(relay));
-    let work = async {
-        match &uplink {
-            Some(uplink) => uplink.run(&mut agent, requests).await,
-            None => while agent.facts.recv().await.is_some() {},
-        }
-    };
     let outcome = tokio::select! {
-        never = desk.serve(UnixListener::from_std(listener)?) => match never {},
+        never = api.serve(UnixListener::from_std(listener)?) => match never {},
         () = work => Err(anyhow!("the agent has failed; its jobs run on")),
         () = stop => Ok(()),
     };
@@ -183,21 +201,22 @@ fn uplink(options: &Options, controller: &str, node: &str) -> Result<Uplink> {
     Ok(Uplink { address: with_port(controller), key, hello, own_address: options.node_address })
 }
 
-fn start(
-    options: &Options,
-    node: &str,
-    metrics: TcpListener,
-    uplink: Option<&Uplink>,
-) -> Result<Agent> {
+/// Makes the state directory, and returns the observer's settings with that directory's full path.
+fn observer_config(options: &Options, node: &str) -> Result<(Config, PathBuf)> {
     let Options { state_dir, cpus, under, .. } = options;
     if let Some(pid) = under {
         ensure!(Path::new(&format!("/proc/{pid}")).exists(), "--under {pid}: no such process");
     }
-    // If this fails, the observer says why.
+    // If this fails, the observer fails to start and reports the cause.
     let _ = socket::make_directory(state_dir);
     daemon::warn_if_exposed(state_dir);
     let state_dir = std::path::absolute(state_dir)?;
-    let scope = Scope::Node { state_dir, cpus: cpus.clone(), under: *under, inherited: Vec::new() };
+    let scope = Scope::Node {
+        state_dir: state_dir.clone(),
+        cpus: cpus.clone(),
+        under: *under,
+        inherited: Vec::new(),
+    };
     let config = Config {
         scope,
         route: options.probe,
@@ -205,23 +224,20 @@ fn start(
         host: node.into(),
         traces: false,
     };
-    let duties = AgentOptions {
-        freezer: uplink.map(|_| options.freezer),
-        metrics: Some(metrics),
-        series: Some(metrics::Limits {
-            node: options.max_series,
-            user: options.max_series_per_user,
-        }),
-        hardware: uplink.map(|uplink| uplink.hello.hardware.clone()),
-        caller: None,
-    };
-    let agent = Agent::start_in(options.cgroup.as_deref(), config, duties).map_err(|error| {
+    Ok((config, state_dir))
+}
+
+/// Logs how an agent started, or adds advice to the reason why it did not.
+fn announce<O, E>(started: Result<Agent<O, E>, StartError>, node: &str) -> Result<Agent<O, E>> {
+    let agent = started.map_err(|error| {
         if geteuid().is_root() {
             return anyhow!("{error}");
         }
         anyhow!("{error}\nSeeing every job takes eBPF, which needs root: run `sudo node-agent`")
     })?;
-    agent.fallbacks.iter().for_each(|fallback| warn!("{fallback}"));
+    for fallback in &agent.fallbacks {
+        warn!("{fallback}");
+    }
     if agent.observer.fallback_reason().is_some() {
         warn!("of jobs that others start, only those that load liblockstep_pmpi.so are seen");
     }
@@ -242,6 +258,6 @@ mod tests {
     #[test]
     fn metrics_stay_on_this_machine_by_default() {
         let options = Options::parse_from(["node-agent"]);
-        assert!(options.metrics.parse::<std::net::SocketAddr>().unwrap().ip().is_loopback());
+        assert!(options.metrics.parse::<SocketAddr>().unwrap().ip().is_loopback());
     }
 }

@@ -1,4 +1,4 @@
-//! Starting a job's first process, and waiting for its end.
+//! Starts a child job's command, and waits for it to exit.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -8,48 +8,68 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 
-use lockstep_model::{Exit, Launch};
+use lockstep_model::{Description, Exit, JobId};
 use nix::sys::resource::{Resource, getrlimit, rlim_t, setrlimit};
 use nix::sys::signal::SigSet;
 
-use crate::Caller;
+use crate::sudo::Caller;
 
-/// The limit on open files that jobs get. Force it before the observer raises ours.
+/// Our original limit on open files, which jobs inherit. Force it before the observer raises ours.
 pub(crate) static FILE_LIMIT: LazyLock<nix::Result<(rlim_t, rlim_t)>> =
     LazyLock::new(|| getrlimit(Resource::RLIMIT_NOFILE));
 
-/// Where a job's first process goes.
-pub(crate) enum Placement {
-    /// It stays where we are, in our process group, so the terminal treats it as if run directly.
+/// A command to start as a child of the agent, in the agent's directory and environment.
+#[derive(Clone, Debug)]
+pub struct SpawnRequest {
+    /// The job's id.
+    pub job: JobId,
+    /// The program, looked up in `PATH`.
+    pub program: OsString,
+    /// The program's arguments.
+    pub args: Vec<OsString>,
+    /// Whether the job reads the agent's standard input, and not `/dev/null`.
+    pub stdin: bool,
+    /// The job's description from the user's flags, which nothing overrides.
+    pub flagged: Description,
+    /// The job's description from its environment. Its ranks' environment can override this.
+    pub inherited: Description,
+}
+
+/// The cgroup and session in which a job's command starts.
+pub(crate) enum ChildPlacement {
+    /// In our cgroup and process group, so that the terminal treats it as if it were run directly.
     Here,
-    /// The same, but in the cgroup with this `cgroup.procs`.
+    /// In our process group, but in the cgroup that has this `cgroup.procs`.
     Cgroup(File),
-    /// For jobs that signals will stop. In our group, our death could orphan the group while it has
-    /// stopped members, and the kernel would hang them all up.
+    /// In a new session, for jobs that are stopped by signals. If such a job stayed in our group,
+    /// our death could orphan the group while it has stopped members, and the kernel would then
+    /// send `SIGHUP` to all of them.
     OwnSession,
 }
 
-/// Why a job did not start.
+/// Why a job's command did not start.
 #[derive(Debug)]
-pub(crate) struct LaunchError {
-    pub(crate) exit_code: u8,
-    pub(crate) reason: String,
+pub struct LaunchError {
+    /// The exit code that a shell would give: 127 if the program is missing, else 126.
+    pub exit_code: u8,
+    /// The message for the user.
+    pub reason: String,
 }
 
-/// Starts a job with our stdio, and with none of our signal handling. With a `caller` it is theirs:
-/// their variables take effect only at the `exec`, when nothing of root is left.
+/// Starts a job with our stdio and an empty signal mask. With a `caller`, the job runs as that user;
+/// the caller's variables take effect only at the `exec`, after root's privileges are dropped.
 pub(crate) fn spawn(
-    launch: &Launch,
+    request: &SpawnRequest,
     environment: Vec<(OsString, OsString)>,
-    placement: Placement,
+    placement: ChildPlacement,
     caller: Option<&Caller>,
 ) -> Result<Child, LaunchError> {
-    let mut command = Command::new(&launch.program);
+    let mut command = Command::new(&request.program);
     if let Some(caller) = caller {
         command.env_clear().envs(&caller.environment);
     }
-    command.args(&launch.args).envs(environment);
-    if !launch.stdin {
+    command.args(&request.args).envs(environment);
+    if !request.stdin {
         command.stdin(Stdio::null());
     }
     let (file_limit, caller) = (*FILE_LIMIT, caller.cloned());
@@ -58,21 +78,26 @@ pub(crate) fn spawn(
             setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
         }
         match &placement {
-            Placement::Here => {}
-            // The job runs even if this fails. That is noticed before anything is frozen.
-            Placement::Cgroup(procs) => _ = nix::unistd::write(procs, b"0"),
-            Placement::OwnSession => _ = nix::unistd::setsid()?,
+            ChildPlacement::Here => {}
+            // The job runs even if this fails. The freezer checks the cgroup before it freezes.
+            ChildPlacement::Cgroup(procs) => {
+                let _ = nix::unistd::write(procs, b"0");
+            }
+            ChildPlacement::OwnSession => {
+                nix::unistd::setsid()?;
+            }
         }
         if let Some(caller) = &caller {
             caller.become_them()?;
         }
         Ok(SigSet::empty().thread_set_mask()?)
     };
-    // SAFETY: the closure makes only system calls.
+    // SAFETY: the closure only makes system calls, so it is safe between `fork` and `exec`.
     unsafe { command.pre_exec(prepare) };
-    command.spawn().map_err(|error| explain(Path::new(&launch.program), &error))
+    command.spawn().map_err(|error| explain(Path::new(&request.program), &error))
 }
 
+/// Words a failed `exec` as a shell would.
 pub(crate) fn explain(program: &Path, error: &io::Error) -> LaunchError {
     let is_path = program.as_os_str().as_encoded_bytes().contains(&b'/');
     let (exit_code, cause) = match error.kind() {
@@ -88,7 +113,7 @@ pub(crate) fn explain(program: &Path, error: &io::Error) -> LaunchError {
     LaunchError { exit_code, reason: format!("cannot run {program:?}: {cause}") }
 }
 
-/// Blocks until a child ends. It is not reaped, so its id stays its own.
+/// Blocks until a child exits. The child is not reaped, so its pid cannot be reused yet.
 pub(crate) fn wait_for_exit(child: u32) -> io::Result<Exit> {
     // `nix` has this call too, but fails on a death by a real-time signal.
     // SAFETY: all zeros is a valid `siginfo_t`.
@@ -127,7 +152,6 @@ pub(crate) fn is_launcher(name: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use lockstep_model::JobId;
     use nix::sys::signal::Signal;
 
     use super::*;
@@ -135,8 +159,9 @@ mod tests {
     fn run(program: &str, args: &[&str]) -> Result<Exit, LaunchError> {
         let args = args.iter().map(OsString::from).collect();
         let (program, (flagged, inherited)) = (program.into(), Default::default());
-        let launch = Launch { job: JobId(1), program, args, stdin: false, flagged, inherited };
-        let mut child = spawn(&launch, Vec::new(), Placement::Here, None)?;
+        let request =
+            SpawnRequest { job: JobId(1), program, args, stdin: false, flagged, inherited };
+        let mut child = spawn(&request, Vec::new(), ChildPlacement::Here, None)?;
         let exit = wait_for_exit(child.id()).unwrap();
         child.wait().unwrap();
         Ok(exit)

@@ -20,9 +20,10 @@ use lockstep_observe::batch_system_of;
 
 use super::choice::{FreezerChoice, cgroup_version};
 use super::freeze::Leaf;
-use crate::cgroup::{self, Cgroup, Version, thaw_children};
+use crate::cgroup;
+use crate::cgroup::{Cgroup, Version, thaw_children};
 use crate::guardian::{Guardian, Ward};
-use crate::spawn::Placement;
+use crate::spawn::ChildPlacement;
 
 /// Why jobs cannot be frozen.
 #[derive(Debug, thiserror::Error)]
@@ -104,12 +105,12 @@ impl Freezer {
     }
 
     /// Creates a job's cgroups, and returns where its first process must be put.
-    pub(crate) fn add_child(&self, job: JobId) -> io::Result<Placement> {
-        let Some((_, job)) = self.job(job) else { return Ok(Placement::OwnSession) };
+    pub(crate) fn add_child(&self, job: JobId) -> io::Result<ChildPlacement> {
+        let Some((_, job)) = self.job(job) else { return Ok(ChildPlacement::OwnSession) };
         let launch = job.child(LAUNCH);
         job.create()?;
         launch.create()?;
-        launch.open("cgroup.procs").map(Placement::Cgroup)
+        launch.open("cgroup.procs").map(ChildPlacement::Cgroup)
     }
 
     /// Adds a managed job. Its keeper has created its cgroup, if it has one.

@@ -1,84 +1,73 @@
-//! The news of each second, and jobs that something else started.
+//! External jobs: those that something other than Lockstep started on this node.
 
-use lockstep_model::{
-    Exit, ExternalJob, Hardware, Heartbeat, JobId, Phase, Progress, ToController,
-};
+use lockstep_model::{ClusterEvent, ExternalJob, Hardware, JobId, Phase};
 use lockstep_observe::{JobView, batch_system_of};
+use lockstep_sys::affinity;
 use lockstep_sys::clock::now;
-use lockstep_sys::process::{Variables, pid};
-use nix::sched::sched_getaffinity;
+use lockstep_sys::process::Variables;
 use procfs::process::Process;
 
-use super::Supervisor;
-use super::job::{Launched, Leader};
+use super::job::{JobEnding, SupervisedJob};
+use super::leader::Leader;
+use super::state::Supervisor;
 use crate::time_slicer::SlicerCommand;
 
 /// How far above a rank its launcher's daemon is looked for.
 const MAX_WRAPPERS: usize = 8;
 
-impl Supervisor {
-    pub(super) fn beat(&mut self) {
-        let Some(node) = &mut self.node else { return };
-        let totals = self.totals.borrow().clone();
-        let mut beat =
-            Heartbeat { switches: totals.switches_since(&node.reported), ..Heartbeat::default() };
-        node.reported = totals;
-        let views = self.observer.live();
-        for view in &views {
-            match view.launched {
-                Some(job) => _ = beat.jobs.insert(job, Progress::of(&view.totals)),
-                None => beat.found.extend(sighting(view, &node.hardware)),
-            }
-        }
-        let is_over = |id: &JobId, job: &Launched| {
-            matches!(job.leader, Leader::Found { .. }) && !beat.jobs.contains_key(id)
-        };
-        for (_, job) in self.jobs.iter_mut().filter(|(id, job)| is_over(id, job)) {
-            // Only what started it knows its exit, and the controller does not take this for one.
-            job.exit.get_or_insert((Exit::Code(0), now()));
-        }
-        self.facts.push(ToController::Heartbeat(beat));
-    }
-
+impl Supervisor<ClusterEvent> {
+    /// Gives the external job that the observer calls `local` the controller's id. Once the job is
+    /// `adopted`, its ranks get leaves and can be frozen. Idempotent.
     pub(super) fn track(&mut self, id: JobId, local: String, adopted: bool) {
-        if !self.jobs.contains_key(&id) && !self.concluded.contains_key(&id) {
-            self.tell_engine(SlicerCommand::Admit(id));
-            self.sharing.iter_mut().for_each(|sharing| sharing.freezer.add_external(id));
-            // If it has just ended, the next beat sees that.
+        if !self.jobs.contains_key(&id) {
+            self.tell_slicer(SlicerCommand::Admit(id));
+            if let Some(slicing) = &mut self.slicing {
+                slicing.freezer.add_external(id);
+            }
+            // If the job has just ended, the next heartbeat notices.
             self.observer.track(&local, Some(id));
-            let leader = Leader::Found { local, adopted: false };
-            self.jobs.insert(id, Launched::new(leader, Default::default(), now(), now()));
+            let leader = Leader::External { local, adopted: false };
+            self.jobs.insert(id, SupervisedJob::new(leader, Default::default(), now(), now()));
         }
         if let Some(job) = self.jobs.get_mut(&id)
-            && let Leader::Found { adopted: was @ false, .. } = &mut job.leader
+            && let Leader::External { adopted: was_adopted @ false, .. } = &mut job.leader
             && adopted
         {
-            *was = true;
+            *was_adopted = true;
             for (pid, step) in job.steps() {
                 self.follow_process(id, pid, Some(step));
             }
         }
     }
 
-    /// Lets go of a found job that still runs.
+    /// Stops supervising an external job, and leaves it running.
     pub(super) fn untrack(&mut self, id: JobId) {
         if let Some(job) = self.jobs.get_mut(&id)
-            && let Leader::Found { local, .. } = &job.leader
+            && let Leader::External { local, .. } = &job.leader
         {
             self.observer.track(local, None);
-            job.exit.get_or_insert((Exit::Code(0), now()));
-            self.tell_engine(SlicerCommand::Release(id));
+            job.ending.get_or_insert(JobEnding { at: now(), exit: None });
+            self.tell_slicer(SlicerCommand::Release(id));
+        }
+    }
+
+    /// Marks the external jobs whose ranks have gone as ended. Their exit status is unknown.
+    pub(super) fn end_external_jobs(&mut self, has_no_ranks: impl Fn(JobId) -> bool) {
+        for (&id, job) in &mut self.jobs {
+            if matches!(job.leader, Leader::External { .. }) && has_no_ranks(id) {
+                job.ending.get_or_insert(JobEnding { at: now(), exit: None });
+            }
         }
     }
 }
 
-fn sighting(view: &JobView, hardware: &Hardware) -> Option<ExternalJob> {
+/// What the controller needs to know of an external job. `None` if all its ranks have finished.
+pub(super) fn describe(view: &JobView, hardware: &Hardware) -> Option<ExternalJob> {
     let ranks = || view.totals.ranks.iter().filter(|rank| rank.phase != Phase::Finished);
     let first = ranks().next()?.pid;
     let variables = Variables::of(first);
-    let allowed: Vec<_> =
-        ranks().filter_map(|rank| sched_getaffinity(pid(rank.pid)).ok()).collect();
-    let is_used = |cpu: &usize| allowed.iter().any(|set| set.is_set(*cpu) == Ok(true));
+    let allowed: Vec<_> = ranks().filter_map(|rank| affinity::get(rank.pid).ok()).collect();
+    let is_used = |cpu: &usize| allowed.iter().any(|set| set.contains(cpu));
     let used = hardware.cores.iter().filter(|core| core.cpus.iter().any(is_used));
     Some(ExternalJob {
         key: world_key(first, &variables),

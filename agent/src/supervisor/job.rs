@@ -1,92 +1,62 @@
-//! A launched job, from the supervisor's side: its processes, and how it ends.
+//! One job as the supervisor sees it: its processes, and how to signal and end them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::process::Child;
 use std::time::Duration;
 
 use lockstep_model::{Description, Exit, JobUsage, StopWith, Time};
 use lockstep_sys::process::{Pidfd, Variables, catches, family, pid};
 use nix::sys::signal::Signal;
 use nix::unistd::{getpgid, getpgrp};
-use procfs::process::Stat;
 
-use super::meter::Meter;
+use super::leader::Leader;
+use super::meter::UsageMeter;
 use super::rank_search::RankSearch;
 use crate::keeper::Order;
 use crate::spawn::is_launcher;
-use crate::supervisor::Keeper;
 use crate::time_slicer::{GRACE, Part, Step};
 
-/// How long ranks may outlive the command before the job is reported without their end.
+/// How long the job's report waits for ranks that outlive its command.
 const LINGER: Duration = Duration::from_secs(2);
 
-/// What holds a job's processes together.
-pub(crate) enum Leader {
-    /// Its command, which is not reaped until the job is reported, so its id names nothing else.
-    Child(Child),
-    Keeper(Keeper),
-    /// Nothing of ours: something else started it, and only its ranks are known.
-    Found {
-        local: String,
-        adopted: bool,
-    },
+/// When a job's command ended, and how.
+#[derive(Clone, Copy)]
+pub(super) struct JobEnding {
+    pub(super) at: Time,
+    /// `None` for an external job, and for a managed job whose keeper was killed.
+    pub(super) exit: Option<Exit>,
 }
 
-impl Leader {
-    /// The ancestor of the job's processes.
-    pub(crate) fn id(&self) -> Option<u32> {
-        match self {
-            Self::Child(child) => Some(child.id()),
-            Self::Keeper(keeper) => Some(keeper.pid),
-            Self::Found { .. } => None,
-        }
-    }
-
-    pub(crate) fn knows_exit(&self) -> bool {
-        match self {
-            Self::Child(_) => true,
-            Self::Keeper(keeper) => keeper.status.end.is_some(),
-            Self::Found { .. } => false,
-        }
-    }
-
-    /// The job's processes, as far as they descend from it.
-    fn family(&self) -> Vec<Stat> {
-        let all = self.id().map(family).unwrap_or_default();
-        all.into_iter().skip(matches!(self, Self::Keeper(_)).into()).collect()
-    }
-}
-
-pub(crate) struct Launched {
-    pub(crate) leader: Leader,
-    /// As the engine last said.
-    pub(crate) schedulable: bool,
-    pub(crate) began: Time,
-    /// By then its program had been executed, and so could take a signal.
+pub(super) struct SupervisedJob {
+    pub(super) leader: Leader,
+    /// Whether the job can be frozen, as the time slicer last reported.
+    pub(super) schedulable: bool,
+    pub(super) began: Time,
+    /// A time by which the command had called `exec`, and so would have received a signal.
     executed: Time,
-    pub(crate) exit: Option<(Exit, Time)>,
-    /// Whether the engine has been asked to let go of it.
-    pub(crate) retiring: bool,
-    /// The parts for which a leaf was made, or tried.
-    pub(crate) parts: BTreeSet<Part>,
-    /// What the user's flags say of it, and what its environment does.
+    pub(super) ending: Option<JobEnding>,
+    /// Whether the time slicer has been asked to drop the job.
+    pub(super) retiring: bool,
+    /// The parts for which we made a leaf, or tried to.
+    pub(super) parts: BTreeSet<Part>,
+    /// The description from the user's flags, which overrides `inherited`.
     flagged: Description,
+    /// The description from the job's environment.
     inherited: Description,
-    /// Whether the user has heard of a bad value in that environment.
-    has_complained: bool,
-    meter: Meter,
-    /// The live processes with an MPI library.
+    /// Whether the user has been warned of a bad value in the job's environment.
+    has_warned: bool,
+    meter: UsageMeter,
+    /// The job's live processes that have an MPI library, by pid.
     processes: BTreeMap<u32, (Step, Option<Pidfd>)>,
-    /// The last sign that this is an MPI job, or its launch.
+    /// When the job last had a rank or a launcher, or else when it began.
     last_mpi_sign: Time,
-    /// Once it has been asked to end: the processes that it had then.
+    /// The processes that the job had when it was signalled to end.
     leaving: Option<Vec<Pidfd>>,
-    /// For a direct job, until it has a rank.
-    pub(crate) search: Option<RankSearch>,
+    /// Runs for a child job until its first rank appears.
+    pub(super) search: Option<RankSearch>,
 }
 
-impl Launched {
-    pub(crate) fn new(
+impl SupervisedJob {
+    pub(super) fn new(
         leader: Leader,
         (flagged, inherited): (Description, Description),
         began: Time,
@@ -97,13 +67,13 @@ impl Launched {
             schedulable: false,
             began,
             executed,
-            exit: None,
+            ending: None,
             retiring: false,
             parts: BTreeSet::new(),
             flagged,
             inherited,
-            has_complained: false,
-            meter: Meter::default(),
+            has_warned: false,
+            meter: UsageMeter::default(),
             processes: BTreeMap::new(),
             last_mpi_sign: began,
             leaving: None,
@@ -111,64 +81,71 @@ impl Launched {
         }
     }
 
-    pub(crate) fn record(&mut self, now: Time, pid: u32, step: Option<Step>) {
+    /// Records that a process reached `step`, or exited (`None`).
+    pub(super) fn record(&mut self, now: Time, pid: u32, step: Option<Step>) {
         self.last_mpi_sign = now;
         if step.is_some_and(|step| step != Step::Candidate) {
             self.search = None;
         }
-        match step {
-            Some(step) => {
-                self.processes.entry(pid).or_insert_with(|| (step, Pidfd::open(pid).ok())).0 = step;
-            }
-            None => _ = self.processes.remove(&pid),
+        if let Some(step) = step {
+            self.processes.entry(pid).or_insert_with(|| (step, Pidfd::open(pid).ok())).0 = step;
+        } else {
+            self.processes.remove(&pid);
         }
     }
 
-    pub(crate) fn steps(&self) -> Vec<(u32, Step)> {
+    pub(super) fn steps(&self) -> Vec<(u32, Step)> {
         self.processes.iter().map(|(&pid, &(step, _))| (pid, step)).collect()
     }
 
-    pub(crate) fn has_ranks(&self) -> bool {
+    pub(super) fn has_ranks(&self) -> bool {
         self.processes.values().any(|(step, _)| *step != Step::Candidate)
     }
 
-    pub(crate) fn description(&self) -> Description {
+    pub(super) fn description(&self) -> Description {
         self.flagged.or(self.inherited)
     }
 
-    /// Learns from a process's environment, and says if the description changed. It fails only once.
-    pub(crate) fn hear(&mut self, pid: u32) -> Result<bool, String> {
+    /// Updates the description from a process's environment, and returns whether it changed.
+    /// Only the job's first bad value is returned as an error.
+    pub(super) fn read_environment(&mut self, pid: u32) -> Result<bool, String> {
         let (variables, before) = (Variables::of(pid), self.description());
         match Description::from_environment(|name| variables.get(name)) {
-            Ok(said) => self.inherited = said.or(self.inherited),
-            Err(cause) if !std::mem::replace(&mut self.has_complained, true) => return Err(cause),
+            Ok(read) => self.inherited = read.or(self.inherited),
+            Err(cause) if !std::mem::replace(&mut self.has_warned, true) => return Err(cause),
             Err(_) => {}
         }
         Ok(self.description() != before)
     }
 
-    /// Its totals as a whole, after `frozen` in all.
-    pub(crate) fn measure(&mut self, now: Time, frozen: Duration) -> JobUsage {
+    /// The usage of the job as a whole. `frozen` is its total frozen time so far.
+    pub(super) fn measure(&mut self, now: Time, frozen: Duration) -> JobUsage {
         let running = now.since(self.began).saturating_sub(frozen);
         self.meter.read(now, self.leader.id(), self.running_ranks(), running)
     }
 
-    /// Tells its ranks, or else the plain command, that a freeze is coming. Only processes with a
-    /// handler are told, since the signal could kill any other.
-    pub(crate) fn warn(&self) {
+    /// Sends the job's `--stop-with` signal to its ranks, or to a plain command's processes.
+    /// Only processes with a handler get the signal, since it could kill any other.
+    pub(super) fn warn_of_freeze(&self) {
         let StopWith::Signal(number) = self.description().stop() else { return };
         let Ok(signal) = Signal::try_from(number) else { return };
-        let tell = |pid: u32, process: &Pidfd| {
-            // It may have just ended.
-            let _ = catches(pid, signal).then(|| process.signal(Some(signal)));
+        let warn = |pid: u32, process: &Pidfd| {
+            if catches(pid, signal) {
+                // The process may have just exited.
+                let _ = process.signal(Some(signal));
+            }
         };
         let ranks = self.running_ranks();
         for pid in &ranks {
-            self.processes[pid].1.iter().for_each(|process| tell(*pid, process));
+            if let Some(process) = &self.processes[pid].1 {
+                warn(*pid, process);
+            }
         }
         let others = if ranks.is_empty() { self.leader.family() } else { Vec::new() };
         for stat in others.iter().filter(|it| !is_launcher(&it.comm)) {
-            Pidfd::of(stat).iter().for_each(|process| tell(stat.pid.cast_unsigned(), process));
+            if let Ok(process) = Pidfd::of(stat) {
+                warn(stat.pid.cast_unsigned(), &process);
+            }
         }
     }
 
@@ -181,9 +158,10 @@ impl Launched {
         running.map(|(&pid, _)| pid).collect()
     }
 
-    /// Whether it has gone a grace period with no rank and no launcher. Call it often.
-    pub(crate) fn is_plain(&mut self, now: Time) -> bool {
-        // Until its keeper is ready, it has no cgroup to freeze.
+    /// Whether the job is a plain command: it has had no rank and no launcher for [`GRACE`].
+    /// Launchers are noticed only by this call, so call it often.
+    pub(super) fn is_plain(&mut self, now: Time) -> bool {
+        // A managed job has no cgroup to freeze until its keeper is ready.
         let is_early = matches!(&self.leader, Leader::Keeper(keeper) if !keeper.is_ready());
         let has_launcher = || self.leader.family().iter().any(|stat| is_launcher(&stat.comm));
         if is_early || self.has_ranks() || has_launcher() {
@@ -192,32 +170,35 @@ impl Launched {
         self.leader.id().is_some() && now.since(self.last_mpi_sign) >= GRACE
     }
 
-    /// Signals what a terminal would: the command, and its descendants in its process group.
-    /// Launchers keep their ranks in other groups, and pass the signal on themselves.
-    pub(crate) fn signal(&mut self, signal: Signal, group_signalled_at: Option<Time>) {
+    /// Signals the processes that a terminal would: the command, and its descendants in the same
+    /// process group. Launchers keep their ranks in other groups, and forward the signal to them.
+    pub(super) fn signal(&mut self, signal: Signal, group_signalled_at: Option<Time>) {
         let leader = match &self.leader {
             Leader::Child(child) => child.id(),
             Leader::Keeper(keeper) => return keeper.tell(Order::Signal(signal as i32)),
-            Leader::Found { .. } => {
-                return self.ranks().for_each(|rank| _ = rank.signal(Some(signal)));
+            Leader::External { .. } => {
+                for rank in self.ranks() {
+                    let _ = rank.signal(Some(signal));
+                }
+                return;
             }
         };
         let group = getpgid(Some(pid(leader))).ok();
         let was_running = group_signalled_at.is_some_and(|then| self.executed < then);
-        let has_it = was_running && group == Some(getpgrp());
+        let was_signalled = was_running && group == Some(getpgrp());
         let leaving = self.leaving.get_or_insert_default();
         for stat in family(leader) {
             let Ok(process) = Pidfd::of(&stat) else { continue };
-            if !has_it && group.is_some_and(|group| group.as_raw() == stat.pgrp) {
-                // It may have just ended, or belong to another user.
+            if !was_signalled && group.is_some_and(|group| group.as_raw() == stat.pgrp) {
+                // The process may have just exited, or belong to another user.
                 let _ = process.signal(Some(signal));
             }
             leaving.push(process);
         }
     }
 
-    /// Kills every process that is known to be the job's.
-    pub(crate) fn kill(&mut self) {
+    /// Kills every process that is known to belong to the job.
+    pub(super) fn kill(&mut self) {
         if let Leader::Keeper(keeper) = &self.leader {
             return keeper.tell(Order::Kill);
         }
@@ -228,14 +209,14 @@ impl Launched {
         }
     }
 
-    /// A shell dies of a signal at once, while the `mpirun` under it still ends its ranks. So a job
-    /// that was asked to end is over only when its processes have.
-    pub(crate) fn is_over(&self, now: Time) -> bool {
-        let Some((_, ended)) = self.exit else { return false };
-        let left = self
+    /// Whether the job can be reported. A shell dies of a signal at once, while the `mpirun` under
+    /// it is still ending its ranks, so a signalled job is over only when all its processes are.
+    pub(super) fn is_over(&self, now: Time) -> bool {
+        let Some(ending) = self.ending else { return false };
+        let have_left = self
             .leaving
             .as_ref()
             .is_none_or(|all| all.iter().chain(self.ranks()).all(Pidfd::has_exited));
-        left && (!self.has_ranks() || now.since(ended) >= LINGER)
+        have_left && (!self.has_ranks() || now.since(ending.at) >= LINGER)
     }
 }

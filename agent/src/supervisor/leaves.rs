@@ -1,26 +1,30 @@
-//! Decides which parts of a job can be frozen, and makes and removes a leaf for each.
+//! Decides which parts of a job can be frozen, and makes and removes a leaf for each part.
 
-use lockstep_model::JobId;
+use lockstep_model::{JobId, SharingEvent};
 use lockstep_sys::clock::now;
+use lockstep_sys::process::is_ending;
 
-use super::job::Leader;
-use super::{Sharing, Supervisor, runs_freely};
+use super::leader::Leader;
+use super::state::{Slicing, Supervisor};
 use crate::time_slicer::{Part, SlicerCommand, Step};
 
-impl Supervisor {
+impl<E: From<SharingEvent>> Supervisor<E> {
+    /// Handles a process that reached `step`, or exited (`None`).
     pub(super) fn follow_process(&mut self, id: JobId, pid: u32, step: Option<Step>) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        // Moving is slow, so it is done early; but a rank's child is best left with the rank.
+        // Moving a process is slow, so candidates are moved before they call `MPI_Init`. But once
+        // the job has ranks, a new candidate is likely a rank's child, and stays in that rank's leaf.
         let needs_leaf = match step {
             Some(Step::Candidate) => !job.has_ranks(),
             Some(Step::Initializing | Step::Running) => true,
             Some(Step::Finished) | None => false,
         };
-        let needs_leaf = needs_leaf && !matches!(job.leader, Leader::Found { adopted: false, .. });
+        let needs_leaf =
+            needs_leaf && !matches!(job.leader, Leader::External { adopted: false, .. });
         job.record(now(), pid, step);
         if needs_leaf {
-            // Before the leaf, without which nothing is frozen.
-            self.hear(id, pid);
+            // The environment may forbid freezing, so read it before a leaf makes that possible.
+            self.read_environment(id, pid);
         }
         self.set_leaf(id, Part::Rest, false);
         if needs_leaf || step.is_none() {
@@ -28,23 +32,50 @@ impl Supervisor {
         }
     }
 
+    /// Gives each job that uses no MPI one leaf for all its processes.
     pub(super) fn find_plain_commands(&mut self) {
-        if self.sharing.is_some() {
-            let running = self.jobs.iter_mut().filter(|(_, job)| job.exit.is_none());
-            let verdicts: Vec<_> = running.map(|(&id, job)| (id, job.is_plain(now()))).collect();
-            verdicts.into_iter().for_each(|(id, plain)| self.set_leaf(id, Part::Rest, plain));
+        if self.slicing.is_none() {
+            return;
+        }
+        let running = self.jobs.iter_mut().filter(|(_, job)| job.ending.is_none());
+        let checked: Vec<_> = running.map(|(&id, job)| (id, job.is_plain(now()))).collect();
+        for (id, is_plain) in checked {
+            self.set_leaf(id, Part::Rest, is_plain);
         }
     }
 
-    /// Gives the engine a leaf for `part`, or asks for it back. It is safe to repeat.
+    /// Removes the cgroup of a leaf that the time slicer has closed, unless the part has been
+    /// given a new leaf since.
+    pub(super) fn remove_leaf_cgroup(&mut self, id: JobId, part: Part) {
+        if let (Some(job), Some(Slicing { freezer, .. })) = (self.jobs.get(&id), &mut self.slicing)
+            && !job.parts.contains(&part)
+        {
+            match part {
+                Part::Rest => freezer.remove_whole(job.leader.id()),
+                Part::Process(pid) => freezer.remove_rank(id, pid),
+            }
+        }
+    }
+
+    /// Updates a job's description from the environment of one of its MPI processes.
+    fn read_environment(&mut self, id: JobId, pid: u32) {
+        let Some(job) = self.jobs.get_mut(&id).filter(|_| self.slicing.is_some()) else { return };
+        match job.read_environment(pid) {
+            Ok(true) => self.publish_description(id),
+            Ok(false) => {}
+            Err(cause) => self.emit(SharingEvent::Warning(format!("job {id}: ignoring {cause}"))),
+        }
+    }
+
+    /// Gives the time slicer a leaf for `part`, or takes the leaf back. Idempotent.
     fn set_leaf(&mut self, id: JobId, part: Part, wanted: bool) {
-        let (Some(job), Some(Sharing { engine, freezer, .. })) =
-            (self.jobs.get_mut(&id), &mut self.sharing)
+        let (Some(job), Some(Slicing { slicer, freezer })) =
+            (self.jobs.get_mut(&id), &mut self.slicing)
         else {
             return;
         };
         if !wanted && job.parts.remove(&part) {
-            engine.orders.send(SlicerCommand::RemoveLeaf(id, part));
+            slicer.orders.send(SlicerCommand::RemoveLeaf(id, part));
         } else if wanted && job.parts.insert(part) {
             let (pid, leaf) = match (part, job.leader.id()) {
                 (Part::Rest, Some(leader)) => (leader, freezer.add_whole(id, leader)),
@@ -52,21 +83,9 @@ impl Supervisor {
                 (Part::Process(pid), _) => (pid, freezer.add_rank(id, pid)),
             };
             match leaf {
-                Ok(leaf) => engine.orders.send(SlicerCommand::AddLeaf(id, part, leaf)),
-                Err(_) if lockstep_sys::process::is_ending(pid) => {}
-                Err(cause) => self.facts.push(runs_freely(id, &format!("process {pid}: {cause}"))),
-            }
-        }
-    }
-
-    /// Removes what backed a leaf, unless the part has been given a new one since.
-    pub(super) fn clear_away(&mut self, id: JobId, part: Part) {
-        if let (Some(job), Some(Sharing { freezer, .. })) = (self.jobs.get(&id), &mut self.sharing)
-            && !job.parts.contains(&part)
-        {
-            match part {
-                Part::Rest => freezer.remove_whole(job.leader.id()),
-                Part::Process(pid) => freezer.remove_rank(id, pid),
+                Ok(leaf) => slicer.orders.send(SlicerCommand::AddLeaf(id, part, leaf)),
+                Err(_) if is_ending(pid) => {}
+                Err(cause) => self.warn_cannot_freeze(id, format_args!("process {pid}: {cause}")),
             }
         }
     }

@@ -1,182 +1,132 @@
-//! Jobs that a controller has granted this node a part in, each with its keeper.
+//! Managed jobs: those that a cluster's controller starts on this node, each under a keeper.
 
+use std::io;
 use std::path::PathBuf;
 
-use lockstep_model::{
-    Exit, Hardware, InventoryEntry, JobId, JobResult, LaunchRequest, Peer, SharingTotals, Time,
-    ToController, Unobserved,
-};
+use lockstep_model::{ClusterEvent, JobId, JobResult, LaunchRequest, Peer, Time, Unobserved};
 use lockstep_sys::clock::now;
-use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
-use super::job::{Launched, Leader};
-use super::{Event, Supervisor, runs_freely};
+use super::job::{JobEnding, SupervisedJob};
+use super::leader::{KeeperHandle, Leader};
+use super::state::Supervisor;
 use crate::keeper::link::{self, Contact};
 use crate::keeper::{Cgroups, Order, Status};
 use crate::time_slicer::SlicerCommand;
 
-/// The most ranks of one job that a node reports, however many launches its script made.
-const MAX_REPORTED: usize = 4096;
+/// A job, its keeper's pid, and the keeper's new status. `None` means that the keeper has died.
+type KeeperUpdate = (JobId, u32, Option<Status>);
 
-/// What an agent needs to serve a controller.
-pub(crate) struct Node {
-    pub(crate) state_dir: PathBuf,
-    pub(crate) hardware: Hardware,
-    pub(crate) parents: Cgroups,
-    /// The keepers that an earlier agent left, until they have been attended to.
-    pub(crate) inherited: Vec<Contact>,
-    /// As of the last beat.
-    pub(crate) reported: SharingTotals,
+/// Starts keepers, and receives their statuses.
+pub(crate) struct ManagedJobs {
+    state_dir: PathBuf,
+    /// The cgroups below which keepers make those of their jobs.
+    parents: Cgroups,
+    /// The keepers of an earlier agent process, until we have connected to them.
+    inherited: Vec<Contact>,
+    /// Unbounded, since the keepers' connections must not block. A job has only a few statuses.
+    sender: UnboundedSender<KeeperUpdate>,
+    pub(super) updates: UnboundedReceiver<KeeperUpdate>,
 }
 
-/// A job's keeper, as the supervisor knows it.
-pub(crate) struct Keeper {
-    pub(crate) pid: u32,
-    pub(crate) orders: UnboundedSender<Order>,
-    cluster: u64,
-    /// Whether an earlier agent started it.
-    is_inherited: bool,
-    pub(super) status: Status,
-}
-
-impl Keeper {
-    pub(crate) fn is_ready(&self) -> bool {
-        self.status.address.is_some()
+impl ManagedJobs {
+    pub(crate) fn new(state_dir: PathBuf, parents: Cgroups, inherited: Vec<Contact>) -> Self {
+        let (sender, updates) = mpsc::unbounded_channel();
+        Self { state_dir, parents, inherited, sender, updates }
     }
 
-    pub(crate) fn tell(&self, order: Order) {
-        // If it has gone, that news is on its way.
-        let _ = self.orders.send(order);
-    }
-}
-
-/// A part that has ended, until the controller has it on disk.
-pub(crate) struct Concluded {
-    conclusion: JobResult,
-    keeper: Option<Keeper>,
-}
-
-impl Supervisor {
-    pub(super) fn prepare(&mut self, grant: LaunchRequest) {
-        let job = grant.job;
-        let contact = match &self.node {
-            _ if self.jobs.contains_key(&job) || self.concluded.contains_key(&job) => {
-                Err(format!("an earlier job {job} is still here"))
-            }
-            Some(node) => link::start(grant, &node.state_dir, &node.parents, &self.observer)
-                .map_err(|error| error.to_string()),
-            None => Err("this agent serves no cluster".into()),
-        };
-        match contact {
-            Ok(contact) => self.attend(contact, false),
-            Err(reason) => self.facts.push(ToController::Refused(job, reason)),
+    /// Takes over the jobs that an earlier agent process left running.
+    pub(super) fn take_over(&mut self, supervisor: &mut Supervisor<ClusterEvent>) {
+        for contact in std::mem::take(&mut self.inherited) {
+            self.supervise(supervisor, contact, true);
         }
     }
 
-    pub(super) fn attend(&mut self, contact: Contact, is_inherited: bool) {
+    /// Starts a job's keeper, which runs nothing until it is told to begin.
+    pub(super) fn prepare(
+        &self,
+        supervisor: &mut Supervisor<ClusterEvent>,
+        request: LaunchRequest,
+    ) -> io::Result<()> {
+        let contact = link::start(request, &self.state_dir, &self.parents, &supervisor.observer)?;
+        self.supervise(supervisor, contact, false);
+        Ok(())
+    }
+
+    fn supervise(
+        &self,
+        supervisor: &mut Supervisor<ClusterEvent>,
+        contact: Contact,
+        is_inherited: bool,
+    ) {
         let record = contact.record.clone();
-        let (job, pid, events) = (record.job, record.keeper, self.events.clone());
-        self.observer.follow(job, pid);
-        self.tell_engine(SlicerCommand::Admit(job));
-        if let Some(sharing) = &mut self.sharing
-            && let Err(cause) = sharing.freezer.add_managed(job, record.cgroups.freezer)
+        let (job, pid, sender) = (record.job, record.keeper, self.sender.clone());
+        supervisor.observer.follow(job, pid);
+        supervisor.tell_slicer(SlicerCommand::Admit(job));
+        if let Some(slicing) = &mut supervisor.slicing
+            && let Err(cause) = slicing.freezer.add_managed(job, record.cgroups.freezer)
         {
-            self.facts.push(runs_freely(job, &cause));
+            supervisor.warn_cannot_freeze(job, cause);
         }
-        let orders = contact.attend(move |status| _ = events.send(Event::Keeper(job, pid, status)));
+        let orders = contact.attend(move |status| {
+            let _ = sender.send((job, pid, status));
+        });
         let (cluster, status) = (record.cluster, Status::default());
-        let keeper = Keeper { pid, orders, cluster, is_inherited, status };
+        let leader = Leader::Keeper(KeeperHandle { pid, orders, cluster, is_inherited, status });
         let described = (record.description, Default::default());
-        self.jobs.insert(job, Launched::new(Leader::Keeper(keeper), described, now(), now()));
-        self.announce(job);
+        supervisor.add_job(job, SupervisedJob::new(leader, described, now(), now()));
     }
+}
 
+impl Supervisor<ClusterEvent> {
+    /// Tells a job's keeper to run the command. A keeper ignores any repeat of this order.
     pub(super) fn begin(&mut self, job: JobId, peers: Vec<Peer>) {
         if let Some(Leader::Keeper(keeper)) = self.jobs.get(&job).map(|job| &job.leader) {
             keeper.tell(Order::Begin(peers));
-            self.facts.extend(keeper.status.begun.then_some(ToController::Begun(job)));
+            if keeper.status.begun {
+                self.emit(ClusterEvent::Begun(job));
+            }
         }
     }
 
-    pub(super) fn hear_keeper(&mut self, id: JobId, pid: u32, status: Option<Status>) {
-        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.exit.is_none()) else { return };
+    pub(super) fn handle_keeper_update(&mut self, (id, pid, status): KeeperUpdate) {
+        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.ending.is_none()) else { return };
         let Leader::Keeper(keeper) = &mut job.leader else { return };
         let (exit, wall) = match status {
             _ if keeper.pid != pid => return,
-            None => (Exit::Code(u8::MAX), now().since(job.began)),
+            None => (None, now().since(job.began)),
             Some(status) => {
                 let before = std::mem::replace(&mut keeper.status, status);
                 let Status { address, begun, end } = &keeper.status;
-                let ready = address.filter(|_| before.address.is_none() && end.is_none());
-                self.facts.extend(ready.map(|address| ToController::Prepared(id, address)));
-                self.facts.extend((*begun && !before.begun).then_some(ToController::Begun(id)));
+                if let (None, Some(address), None) = (before.address, address, end) {
+                    self.outbox.push(ClusterEvent::Prepared(id, *address));
+                }
+                if *begun && !before.begun {
+                    self.outbox.push(ClusterEvent::Begun(id));
+                }
                 let Some(end) = end else { return };
-                (end.exit, end.wall)
+                (Some(end.exit), end.wall)
             }
         };
-        // After our restart, only the keeper knows when the job began.
+        // If the agent has restarted, only the keeper knows when the job began.
         let at = now();
-        (job.began, job.exit) = (Time(at.0.saturating_sub(wall)), Some((exit, at)));
-        self.tell_engine(SlicerCommand::Release(id));
+        (job.began, job.ending) = (Time(at.0.saturating_sub(wall)), Some(JobEnding { at, exit }));
+        self.tell_slicer(SlicerCommand::Release(id));
     }
+}
 
-    /// Reports the end of a job that has a keeper, or was found.
-    pub(super) fn hold_conclusion(&mut self, mut end: JobResult, keeper: Option<Keeper>) {
-        let ranks = &mut end.totals.ranks;
-        if let Some(first) = ranks.get(MAX_REPORTED) {
-            let reason =
-                format!("it and later ranks are beyond the {MAX_REPORTED} that a node reports");
-            end.totals.unobserved.push(Unobserved {
-                pid: first.pid,
-                cause: "limit".into(),
-                reason,
-            });
-            ranks.truncate(MAX_REPORTED);
-        }
-        // Ranks that ended before we came have left no other sign of the gap.
-        if let Some(&Keeper { pid, is_inherited: true, .. }) = keeper.as_ref()
-            && !end.totals.ranks.iter().any(|rank| rank.partial)
-        {
-            let reason = "its node's agent restarted, so any earlier ranks are missing".into();
-            end.totals.unobserved.push(Unobserved { pid, cause: "restart".into(), reason });
-        }
-        end.trouble = match keeper.as_ref().map(|keeper| &keeper.status.end) {
-            Some(Some(end)) => end.trouble.clone(),
-            Some(None) => Some("its keeper was killed".into()),
-            None => None,
-        };
-        let conclusion = end;
-        self.facts.push(ToController::Ended(conclusion.clone().into()));
-        self.concluded.insert(conclusion.job, Concluded { conclusion, keeper });
-    }
-
-    pub(super) fn forget(&mut self, job: JobId) {
-        match self.concluded.remove(&job) {
-            Some(Concluded { keeper, .. }) => keeper.iter().for_each(|it| it.tell(Order::Dismiss)),
-            None => self.untrack(job),
-        }
-    }
-
-    pub(super) fn recount(&mut self) {
-        let running = self.jobs.iter().map(|(&id, job)| InventoryEntry {
-            job: id,
-            cluster: if let Leader::Keeper(keeper) = &job.leader {
-                Some(keeper.cluster)
-            } else {
-                None
-            },
-            schedulable: job.schedulable,
-            description: job.description(),
+/// Adds to a job's result what only its keeper knows.
+pub(super) fn complete_result(result: &mut JobResult, keeper: &KeeperHandle) {
+    // Ranks that ended before this agent started left no trace, so the gap must be recorded.
+    if keeper.is_inherited && !result.totals.ranks.iter().any(|rank| rank.partial) {
+        result.totals.unobserved.push(Unobserved {
+            pid: keeper.pid,
+            cause: "restart".into(),
+            reason: "its node's agent restarted, so any earlier ranks are missing".into(),
         });
-        let ended =
-            self.concluded.iter().map(|(&job, Concluded { conclusion, keeper })| InventoryEntry {
-                job,
-                cluster: keeper.as_ref().map(|keeper| keeper.cluster),
-                schedulable: false,
-                description: conclusion.description,
-            });
-        self.facts.push(ToController::JobInventory(running.chain(ended).collect()));
-        let conclusions = self.concluded.values().map(|it| it.conclusion.clone().into());
-        self.facts.extend(conclusions.map(ToController::Ended));
     }
+    result.trouble = match &keeper.status.end {
+        Some(end) => end.trouble.clone(),
+        None => Some("its keeper was killed".into()),
+    };
 }

@@ -1,4 +1,4 @@
-//! Measures launched jobs for the controller's policy.
+//! Measures a job's CPU time and MPI progress for a usage sample.
 
 use std::time::Duration;
 
@@ -8,20 +8,21 @@ use lockstep_sys::process::{cpu_time, family, family_cpu_time};
 
 use crate::spawn::is_launcher;
 
-/// For how long a launcher with no running rank is taken to be starting or ending some.
+/// For how long a launcher with no running rank is assumed to be starting or ending its ranks.
 const MAX_TRANSIT: Duration = Duration::from_secs(2);
 
-/// What is remembered of a job between two looks.
+/// What is kept about a job from one usage sample to the next.
 #[derive(Default)]
-pub(crate) struct Meter {
+pub(crate) struct UsageMeter {
     cpu: Duration,
-    /// The ranks whose processor time was last read, none for the whole command, and its sum.
+    /// The ranks that the last sample read (none if it read the whole command), and their CPU time.
     last: (Vec<u32>, Duration),
     transit_since: Option<Time>,
 }
 
-impl Meter {
-    /// The job as a whole. `ranks` are its running ranks, and spare us a walk through `/proc`.
+impl UsageMeter {
+    /// The usage of the job as a whole. If it has running `ranks`, only their CPU time is read,
+    /// which avoids a walk through `/proc`.
     pub(crate) fn read(
         &mut self,
         now: Time,
@@ -52,30 +53,30 @@ impl Meter {
     }
 }
 
-/// Adds what was observed of the job's running ranks, if it has any.
+/// Adds the MPI figures of the job's running ranks, if it has any, to the usage of the `whole` job.
 pub(crate) fn with_ranks(whole: JobUsage, totals: &JobTotals) -> JobUsage {
     let is_running = |rank: &&RankTotals| !matches!(rank.phase, Phase::Starting | Phase::Finished);
     let ranks: Vec<&RankTotals> = totals.ranks.iter().filter(is_running).collect();
     if ranks.is_empty() {
         return whole;
     }
-    let mut activity = JobUsage { ranks: ranks.len() as u32, running_s: 0.0, ..whole };
+    let mut usage = JobUsage { ranks: ranks.len() as u32, running_s: 0.0, ..whole };
     for rank in &ranks {
-        activity.running_s += rank.running_s() / ranks.len() as f64;
-        activity.mpi_s += rank.mpi_s;
-        activity.parked_s += rank.parked_s;
+        usage.running_s += rank.running_s() / ranks.len() as f64;
+        usage.mpi_s += rank.mpi_s;
+        usage.parked_s += rank.parked_s;
         let counts =
             || rank.calls.iter().filter(|(name, _)| !is_poll(name)).map(|(_, it)| it.count);
-        activity.calls = counts().fold(activity.calls, u64::saturating_add);
-        // The functions of the main loop are those called nearly as often as the commonest.
+        usage.calls = counts().fold(usage.calls, u64::saturating_add);
+        // A function counts as part of the main loop if it is called nearly as often as the commonest.
         let most = counts().max().unwrap_or(0);
-        activity.calls_per_step += counts().filter(|&count| count > most / 4).count() as u32;
-        activity.exact &= rank.exact;
+        usage.calls_per_step += counts().filter(|&count| count > most / 4).count() as u32;
+        usage.exact &= rank.exact;
     }
-    activity
+    usage
 }
 
-/// A rank polls more when it gets on less.
+/// Polls such as `MPI_Test` do not count as progress: a rank that is held up polls more often.
 fn is_poll(name: &str) -> bool {
     let function = name.strip_prefix("MPI_").and_then(Function::from_stem);
     function.is_some_and(|function| function.kind() == Kind::Poll)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use lockstep_model::{JobId, Plans, SharingTotals, Time, ToController};
+use lockstep_model::{JobId, Plans, SharingEvent, SharingTotals, Time};
 use lockstep_observe::Notice;
 use lockstep_sys::clock::now;
 
@@ -196,7 +196,7 @@ impl TimeSlicer {
             note(id, job.review(now));
             let schedulable = job.is_schedulable();
             if schedulable != was_schedulable {
-                (self.report)(SlicerEvent::Fact(ToController::Schedulable {
+                (self.report)(SlicerEvent::Sharing(SharingEvent::Schedulable {
                     job: id,
                     schedulable,
                 }));
@@ -273,6 +273,6 @@ impl TimeSlicer {
     }
 
     fn warn(&self, text: String) {
-        (self.report)(SlicerEvent::Fact(ToController::Warning(text)));
+        (self.report)(SlicerEvent::Sharing(SharingEvent::Warning(text)));
     }
 }

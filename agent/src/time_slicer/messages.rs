@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use lockstep_model::{Description, JobId, Plans, SharingTotals, Time, ToController};
+use lockstep_model::{Description, JobId, Plans, SharingEvent, SharingTotals, Time};
 use lockstep_observe::Notice;
 
 use super::eligibility::Part;
@@ -35,7 +35,7 @@ pub(crate) enum SlicerCommand {
 /// What it tells.
 pub(crate) enum SlicerEvent {
     /// For the controller.
-    Fact(ToController),
+    Sharing(SharingEvent),
     /// The job must be told that it is about to be frozen.
     WarningDue(JobId),
     /// How long each job had been frozen by then.

@@ -12,7 +12,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lockstep_model::{
-    AgentMessage, ControllerMessage, Hello, Reply, Response, ToAgent, ToController, Welcome,
+    AgentMessage, ClusterEvent, ClusterOrder, ControllerMessage, Hello, Reply, Response,
+    SharingEvent, Welcome,
 };
 use lockstep_observe::Observer;
 use lockstep_sys::clock::now;
@@ -27,7 +28,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{info, warn};
 
 use self::clock::Clock;
-use crate::agent::Agent;
+use crate::agent::ClusterAgent;
 use crate::api::{Relayed, queries};
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
@@ -58,7 +59,7 @@ struct Connection {
 
 impl Uplink {
     /// Joins `agent` to the controller until the future is dropped, or the agent fails.
-    pub async fn run(&self, agent: &mut Agent, mut requests: mpsc::Receiver<Relayed>) {
+    pub async fn run(&self, agent: &mut ClusterAgent, mut requests: mpsc::Receiver<Relayed>) {
         let (mut pause, mut complaint) = (Duration::ZERO, String::new());
         loop {
             let attempt = async {
@@ -69,7 +70,7 @@ impl Uplink {
             };
             let outcome = tokio::select! {
                 outcome = attempt => outcome,
-                () = self.stand_by(&mut agent.facts, &mut requests) => return,
+                () = self.stand_by(&mut agent.events, &mut requests) => return,
             };
             let trouble = match outcome {
                 Ok(connection) => {
@@ -91,13 +92,13 @@ impl Uplink {
 
     async fn stand_by(
         &self,
-        facts: &mut mpsc::Receiver<ToController>,
+        events: &mut mpsc::Receiver<ClusterEvent>,
         requests: &mut mpsc::Receiver<Relayed>,
     ) {
         loop {
             tokio::select! {
-                fact = facts.recv() => match fact {
-                    Some(ToController::Warning(text)) => warn!("{text}"),
+                event = events.recv() => match event {
+                    Some(ClusterEvent::Sharing(SharingEvent::Warning(text))) => warn!("{text}"),
                     Some(_) => {}
                     None => return,
                 },
@@ -130,14 +131,14 @@ impl Uplink {
 impl Connection {
     async fn serve(
         mut self,
-        agent: &mut Agent,
+        agent: &mut ClusterAgent,
         requests: &mut mpsc::Receiver<Relayed>,
     ) -> io::Result<Infallible> {
         let failed = || io::Error::other("the agent has failed");
         let mut open: HashMap<u64, oneshot::Sender<Response>> = HashMap::new();
         let mut answers = JoinSet::new();
         // The next order waits here, so that facts keep flowing while the agent has no room for it.
-        let mut order = Some(ToAgent::SendInventory);
+        let mut order = Some(ClusterOrder::SendInventory);
         let (mut is_recounted, mut serial) = (false, 0);
         let (mut ping_at, mut heard_at) = (Instant::now(), Instant::now());
         loop {
@@ -168,13 +169,13 @@ impl Connection {
                     room.ok().zip(order.take()).map(|(room, order)| room.send(order)).ok_or_else(failed)?;
                     continue;
                 }
-                fact = agent.facts.recv() => {
-                    let fact = fact.ok_or_else(failed)?;
-                    is_recounted |= matches!(fact, ToController::JobInventory(_));
+                event = agent.events.recv() => {
+                    let event = event.ok_or_else(failed)?;
+                    is_recounted |= matches!(event, ClusterEvent::JobInventory(_));
                     if !is_recounted {
                         continue;
                     }
-                    AgentMessage::Fact(self.publish(fact))
+                    AgentMessage::Event(self.publish(event))
                 }
                 Some((user, request, reply)) = requests.recv(), if is_recounted => {
                     serial += 1;
@@ -199,10 +200,10 @@ impl Connection {
     }
 
     /// Puts an order in this node's terms.
-    fn localize(&self, mut order: ToAgent) -> ToAgent {
+    fn localize(&self, mut order: ClusterOrder) -> ClusterOrder {
         match &mut order {
-            ToAgent::Prepare(grant) => grant.address = self.own_address,
-            ToAgent::Plans(all) => {
+            ClusterOrder::Prepare(grant) => grant.address = self.own_address,
+            ClusterOrder::Plans(all) => {
                 let (at, best) = (now(), self.clock.best(now()));
                 let translate =
                     |plan: lockstep_model::Plan| Some(plan.translated(best?.to_theirs(at), at));
@@ -214,14 +215,13 @@ impl Connection {
     }
 
     /// Puts a fact in the controller's terms.
-    fn publish(&self, mut fact: ToController) -> ToController {
-        match (&mut fact, self.clock.best(now())) {
-            (ToController::UsageSample(census), Some(best)) => {
-                census.at = best.to_theirs(census.at)
-            }
-            (ToController::Warning(text), _) => warn!("{text}"),
+    fn publish(&self, mut event: ClusterEvent) -> ClusterEvent {
+        let ClusterEvent::Sharing(sharing) = &mut event else { return event };
+        match (sharing, self.clock.best(now())) {
+            (SharingEvent::Usage(sample), Some(best)) => sample.at = best.to_theirs(sample.at),
+            (SharingEvent::Warning(text), _) => warn!("{text}"),
             _ => {}
         }
-        fact
+        event
     }
 }

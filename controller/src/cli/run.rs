@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use lockstep_agent::freezer::FreezerChoice;
-use lockstep_agent::{Agent, AgentOptions, Caller};
-use lockstep_model::{Description, JobId, Launch};
+use lockstep_agent::{AgentOptions, Caller, LocalAgent, SpawnRequest};
+use lockstep_model::{Description, JobId};
 use lockstep_report::{Destination, JobCommand, JobReport, Report, Sharing, summary};
 use lockstep_sched::{Policy, Scheduler};
 use lockstep_sys::clock::now;
@@ -129,7 +129,7 @@ fn execute(batch: &Batch, observing: &Observing) -> Result<ExitCode> {
     let launch = |((job, command), &(flagged, inherited)): ((JobId, &JobCommand), _)| {
         let (program, args) = command.to_exec();
         // Jobs that read the same input would each get a random part of it.
-        Launch { job, program, args, stdin: job == JobId(1), flagged, inherited }
+        SpawnRequest { job, program, args, stdin: job == JobId(1), flagged, inherited }
     };
     let launches = jobs().zip(&batch.descriptions).map(launch).collect();
     let metrics = batch.metrics.as_deref().map(listen).transpose()?;
@@ -138,14 +138,9 @@ fn execute(batch: &Batch, observing: &Observing) -> Result<ExitCode> {
     let witness = Sleeper::spawn().context("cannot start a process")?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let _in_runtime = runtime.enter();
-    let duties = AgentOptions {
-        freezer: batch.freezer,
-        metrics,
-        caller: caller.clone(),
-        ..AgentOptions::default()
-    };
+    let options = AgentOptions { freezer: batch.freezer, metrics, ..AgentOptions::default() };
     let traces = destinations.iter().any(Destination::is_timeline);
-    let mut agent = Agent::start(observing.config(traces), duties)?;
+    let mut agent = LocalAgent::start(observing.config(traces), options, caller.clone())?;
     agent.fallbacks.iter().for_each(say);
     let mut interrupts = Interrupts::listen(witness).context("cannot listen for signals")?;
     let began = now();

@@ -5,10 +5,8 @@ pub mod interrupt;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use anyhow::{Context, Result};
-use lockstep_agent::Agent;
-use lockstep_model::{
-    JobId, JobResult, Launch, Plan, Plans, SharingTotals, ToAgent, ToController, UsageSample,
-};
+use lockstep_agent::{LocalAgent, LocalEvent, LocalOrder, SpawnRequest};
+use lockstep_model::{JobId, JobResult, Plan, Plans, SharingEvent, SharingTotals, UsageSample};
 use lockstep_sched::{Account, Action, Event, Scheduler};
 use lockstep_sys::clock::now;
 use nix::sys::signal::Signal;
@@ -38,19 +36,19 @@ impl Outcome {
 
 struct Controller {
     scheduler: Scheduler,
-    waiting: BTreeMap<JobId, Launch>,
+    waiting: BTreeMap<JobId, SpawnRequest>,
     running: BTreeSet<JobId>,
     /// As the agent last heard them.
     plans: Plans,
-    outbox: VecDeque<ToAgent>,
+    outbox: VecDeque<LocalOrder>,
     outcome: Outcome,
 }
 
 /// Runs until every job has ended.
 pub async fn control(
     scheduler: Scheduler,
-    launches: Vec<Launch>,
-    agent: &mut Agent,
+    launches: Vec<SpawnRequest>,
+    agent: &mut LocalAgent,
     interrupts: &mut Interrupts,
 ) -> Result<Outcome> {
     const AGENT_LOST: &str = "the agent has failed; the jobs run on, unobserved";
@@ -74,7 +72,7 @@ pub async fn control(
                     room.send(order);
                 }
             }
-            fact = agent.facts.recv() => controller.handle_fact(fact.context(AGENT_LOST)?),
+            event = agent.events.recv() => controller.handle_event(event.context(AGENT_LOST)?),
             () = tokio::time::sleep(pause.unwrap_or_default()), if pause.is_some() => {}
         }
     }
@@ -88,7 +86,7 @@ impl Controller {
             match action {
                 Action::Launch(job) => {
                     self.running.insert(job);
-                    self.outbox.extend(self.waiting.remove(&job).map(ToAgent::Launch));
+                    self.outbox.extend(self.waiting.remove(&job).map(LocalOrder::Spawn));
                 }
                 Action::Plan(latest) => plan = Some(latest),
             }
@@ -98,37 +96,33 @@ impl Controller {
         if plan.is_some() || census != self.plans.usage_interval {
             self.plans.usage_interval = census;
             plan.into_iter().for_each(|plan| self.plans.plans = vec![plan]);
-            self.outbox.retain(|order| !matches!(order, ToAgent::Plans(_)));
-            self.outbox.push_front(ToAgent::Plans(self.plans.clone()));
+            self.outbox.retain(|order| !matches!(order, LocalOrder::Plans(_)));
+            self.outbox.push_front(LocalOrder::Plans(self.plans.clone()));
         }
     }
 
-    fn handle_fact(&mut self, fact: ToController) {
-        match fact {
-            ToController::Schedulable { job, schedulable } => {
+    fn handle_event(&mut self, event: LocalEvent) {
+        match event {
+            LocalEvent::Sharing(SharingEvent::Schedulable { job, schedulable }) => {
                 self.scheduler.handle(now(), Event::Schedulable(job, schedulable));
             }
-            ToController::Described(job, description) => {
+            LocalEvent::Sharing(SharingEvent::Described(job, description)) => {
                 self.scheduler.handle(now(), Event::Described(job, description));
             }
-            ToController::UsageSample(census) => self.scheduler.observe(now(), &census),
-            ToController::Totals(totals) => self.outcome.totals = Some(totals),
-            ToController::Ended(end) => {
-                self.end(end.job);
-                self.outcome.ended.insert(end.job, *end);
+            LocalEvent::Sharing(SharingEvent::Usage(sample)) => {
+                self.scheduler.observe(now(), &sample)
             }
-            ToController::LaunchFailed { job, exit_code, reason } => {
-                say(reason);
+            LocalEvent::Sharing(SharingEvent::Warning(text)) => say(text),
+            LocalEvent::Totals(totals) => self.outcome.totals = Some(totals),
+            LocalEvent::Ended(result) => {
+                self.end(result.job);
+                self.outcome.ended.insert(result.job, *result);
+            }
+            LocalEvent::SpawnFailed(job, error) => {
+                say(error.reason);
                 self.end(job);
-                self.outcome.failed.insert(job, exit_code);
+                self.outcome.failed.insert(job, error.exit_code);
             }
-            ToController::Warning(text) => say(text),
-            // These are for a cluster.
-            ToController::JobInventory(_)
-            | ToController::Prepared(..)
-            | ToController::Refused(..)
-            | ToController::Begun(_)
-            | ToController::Heartbeat(_) => {}
         }
     }
 
@@ -147,7 +141,7 @@ impl Controller {
             Interrupt::Forward { signal, group_signalled_at } => {
                 say(format_args!("{signal}: waiting up to {GRACE:?}; signal again to kill"));
                 let signal = signal as i32;
-                self.outbox.extend(running.map(|job| ToAgent::Signal {
+                self.outbox.extend(running.map(|job| LocalOrder::Signal {
                     job,
                     signal,
                     group_signalled_at,
@@ -155,7 +149,7 @@ impl Controller {
             }
             Interrupt::Kill => {
                 say("killing what still runs");
-                self.outbox.extend(running.map(ToAgent::Kill));
+                self.outbox.extend(running.map(LocalOrder::Kill));
             }
         }
     }

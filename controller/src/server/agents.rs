@@ -6,7 +6,7 @@ use std::io;
 use std::time::Duration;
 
 use lockstep_model::{
-    AgentMessage, Answer, ControllerMessage, Hello, JobId, Query, ToAgent, Welcome, agree,
+    AgentMessage, Answer, ClusterOrder, ControllerMessage, Hello, JobId, Query, Welcome, agree,
 };
 use lockstep_sys::clock::now;
 use lockstep_wire::frames::{self, DAEMON_LIMIT, OPENING_TIMEOUT, Reader, SILENCE_TIMEOUT, within};
@@ -35,7 +35,7 @@ type Answerer = oneshot::Sender<Result<Answer, String>>;
 
 /// From the service to an agent.
 pub enum Outgoing {
-    Order(ToAgent),
+    Order(ClusterOrder),
     Query(Vec<JobId>, Query, Answerer),
 }
 
@@ -140,7 +140,7 @@ async fn listen(
             }
         };
         match message {
-            AgentMessage::Fact(fact) => desk.tell(Event::Fact(line, fact)).await,
+            AgentMessage::Event(event) => desk.tell(Event::Agent(line, event)).await,
             AgentMessage::Ping { sent, clock_error } => {
                 // A ping is only one of many.
                 let _ = replies.try_send(ControllerMessage::Pong { sent, heard: now() });

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use lockstep_model::{
-    Hello, JobId, JobInfo, Reply, Request, Response, Script, ToAgent, ToController, User,
+    ClusterEvent, ClusterOrder, Hello, JobId, JobInfo, Reply, Request, Response, Script, User,
 };
 use lockstep_sched::cluster::{Cluster, Effect, NodeIndex, TICK};
 use lockstep_sys::clock::now;
@@ -32,7 +32,7 @@ pub type Line = (NodeIndex, u64);
 
 pub enum Event {
     Join(Hello, mpsc::Sender<Outgoing>, oneshot::Sender<Result<Line, String>>),
-    Fact(Line, ToController),
+    Agent(Line, ClusterEvent),
     ClockError(Line, Option<Duration>),
     Left(Line, String),
     Request(User, Request, oneshot::Sender<Response>),
@@ -160,13 +160,13 @@ impl Service {
                     .for_each(|&node| _ = self.lines.insert(node, (self.serial, outbox.clone())));
                 let _ = reply.send(joined.map(|node| (node, self.serial)));
             }
-            Event::Fact(line, _) | Event::ClockError(line, _) | Event::Left(line, _)
+            Event::Agent(line, _) | Event::ClockError(line, _) | Event::Left(line, _)
                 if !self.is_current(line) => {}
-            Event::Fact((node, _), fact) => {
-                if let ToController::Heartbeat(beat) = &fact {
+            Event::Agent((node, _), event) => {
+                if let ClusterEvent::Heartbeat(beat) = &event {
                     self.metrics.count_switches(&beat.switches, self.cluster.clock_error(node));
                 }
-                self.cluster.hear(node, fact);
+                self.cluster.hear(node, event);
             }
             Event::ClockError((node, _), error) => self.cluster.set_clock_error(node, error),
             Event::Left((node, _), reason) => self.disconnect(node, &reason),
@@ -253,12 +253,12 @@ impl Service {
             self.cluster.grants(job, &self.store.script(job)?, random(), &Key::generate()?);
         grants
             .into_iter()
-            .for_each(|(node, grant)| self.order(node, ToAgent::Prepare(grant.into())));
+            .for_each(|(node, grant)| self.order(node, ClusterOrder::Prepare(grant.into())));
         Ok(())
     }
 
     /// An order that is lost with a connection is made up for when the node comes back.
-    fn order(&mut self, node: NodeIndex, order: ToAgent) {
+    fn order(&mut self, node: NodeIndex, order: ClusterOrder) {
         let outcome =
             self.lines.get(&node).map(|(_, outbox)| outbox.try_send(Outgoing::Order(order)));
         if let Some(Err(mpsc::error::TrySendError::Full(_))) = outcome {

@@ -19,8 +19,8 @@ use lockstep_model::Request;
 use lockstep_model::Response;
 use lockstep_model::Script;
 use lockstep_model::Time;
-use lockstep_model::ToAgent;
-use lockstep_model::ToController;
+use lockstep_model::ClusterOrder;
+use lockstep_model::ClusterEvent;
 use lockstep_model::AgentMessage;
 use lockstep_model::User;
 use serde::Serialize;
@@ -44,7 +44,7 @@ pub fn wire(text: &str) {
     for (kind, json) in messages(text) {
         match kind {
             "Up" => match decode(json) {
-                Some(AgentMessage::Fact(ToController::Ended(it))) => totals.push(it.totals),
+                Some(AgentMessage::Event(ClusterEvent::Ended(it))) => totals.push(it.totals),
                 Some(AgentMessage::Answer(_, Ok(Answer::Jobs(jobs)))) => {
                     totals.extend(jobs.into_iter().map(LiveJob::into_totals));
                 }
@@ -52,7 +52,7 @@ pub fn wire(text: &str) {
                 _ => {}
             },
             "Down" => {
-                if let Some(ControllerMessage::Order(ToAgent::Plans(plans))) = decode(json) {
+                if let Some(ControllerMessage::Order(ClusterOrder::Plans(plans))) = decode(json) {
                     let [here, there] = [81, 9].map(|seconds| Time(Duration::from_secs(seconds)));
                     for plan in plans.plans {
                         let _ = plan.translated(here, there).turn_at(there);
@@ -99,7 +99,7 @@ pub fn cluster(text: &str) {
             ("Node", Some(_)) => nodes.rotate_left(1),
             ("Leave", _) => nodes.pop().into_iter().for_each(|node| cluster.leave(node)),
             ("Up", Some(node)) => match serde_json::from_str(json) {
-                Ok(AgentMessage::Fact(fact)) => cluster.hear(node, fact),
+                Ok(AgentMessage::Event(event)) => cluster.hear(node, event),
                 Ok(AgentMessage::Ping { clock_error, .. }) => cluster.set_clock_error(node, clock_error),
                 Ok(AgentMessage::Request(_, user, request)) => serve(&mut cluster, user, *request),
                 _ => {}

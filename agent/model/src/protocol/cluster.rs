@@ -1,158 +1,119 @@
-//! The messages between a controller and an agent.
+//! The life cycle of a cluster's jobs, as orders to an agent and events from it.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Bucket, Description, JobId, JobResult, LaunchRequest, Peer, Plans, Progress, SharingTotals,
-    Time, UsageSample,
+    Bucket, Description, JobId, JobResult, LaunchRequest, Peer, Plans, Progress, SharingEvent,
 };
 
-/// An order from the controller.
+/// An order from a cluster's controller.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum ToAgent {
-    /// Start a job. [`ToController::Ended`] or [`ToController::LaunchFailed`] always follows.
-    Launch(Launch),
-    /// Replace the plans.
+pub enum ClusterOrder {
+    /// Start a keeper for this node's part of a job, but run nothing yet.
+    Prepare(Box<LaunchRequest>),
+    /// Run the job's command, now that all its nodes are prepared. Only the job's first node gets
+    /// this order, and it runs the command once however often the order is repeated.
+    Begin(JobId, Vec<Peer>),
+    /// Give an external job an id.
+    Track {
+        /// The id.
+        job: JobId,
+        /// The agent's name for the job, from its [`ExternalJob`].
+        local: String,
+        /// Whether the job may be frozen.
+        adopted: bool,
+    },
+    /// Replace the current plans.
     Plans(Plans),
-    /// Thaw a job for good and ask it to end.
+    /// Thaw a job for good, and send it a signal.
     Signal {
         /// The job.
         job: JobId,
         /// The signal's number.
         signal: i32,
-        /// When the agent's whole process group had the signal, if it did, as by Ctrl-C. A job
-        /// that was in the group then does not get it again.
-        group_signalled_at: Option<Time>,
     },
     /// Thaw a job and kill all its processes.
     Kill(JobId),
-    /// Get ready for a part in a job, and run nothing yet.
-    Prepare(Box<LaunchRequest>),
-    /// All the job's nodes are ready. The first runs the command, once however often it is told.
-    Begin(JobId, Vec<Peer>),
-    /// Know a job that something else started by this id.
-    Track {
-        /// The id.
-        job: JobId,
-        /// As in its [`ExternalJob`](crate::ExternalJob).
-        local: String,
-        /// Whether it may be frozen.
-        adopted: bool,
-    },
-    /// The job's [`JobResult`] is on the controller's disk, or the job is of no interest.
+    /// Drop a job: its result is on the controller's disk, or the controller does not know it.
     Forget(JobId),
-    /// Answered by [`ToController::JobInventory`].
+    /// Send [`ClusterEvent::JobInventory`]. The uplink gives this order on each new connection.
     SendInventory,
 }
 
-/// A job to start, in the agent's directory and environment.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Launch {
-    /// Its id.
-    pub job: JobId,
-    /// The program, looked up in `PATH`.
-    pub program: OsString,
-    /// Its arguments.
-    pub args: Vec<OsString>,
-    /// Whether it reads the agent's standard input, and not `/dev/null`.
-    pub stdin: bool,
-    /// What the user's flags say of it. Nothing overrides them.
-    pub flagged: Description,
-    /// What its environment says, as far as is known. Its ranks' own may say otherwise.
-    pub inherited: Description,
-}
-
-/// A fact from an agent.
+/// An event from a cluster's agent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum ToController {
-    /// Whether a job can be frozen has changed. At first it cannot.
-    Schedulable {
-        /// The job.
-        job: JobId,
-        /// Whether it can now.
-        schedulable: bool,
-    },
-    /// What a job says of itself, at its launch and whenever that changes.
-    Described(JobId, Description),
-    /// What jobs that share cores have done.
-    UsageSample(UsageSample),
-    /// What the agent has done. It comes before each [`Ended`](Self::Ended).
-    Totals(SharingTotals),
-    /// A job could not be started.
-    LaunchFailed {
-        /// The job.
-        job: JobId,
-        /// As a shell has it: 127 if the program is missing, else 126.
-        exit_code: u8,
-        /// The cause, for people.
-        reason: String,
-    },
-    /// Something that the user should hear of.
-    Warning(String),
-    /// Every job that the agent has a part in. The conclusions of those that have ended follow.
+pub enum ClusterEvent {
+    /// Every job that has a part on the node. `Ended` follows for each that has ended.
     JobInventory(Vec<InventoryEntry>),
-    /// It is ready for a job, whose keeper listens here.
+    /// The job's keeper is ready, and listens at this address.
     Prepared(JobId, SocketAddr),
-    /// It cannot get ready, for this reason. Nothing of the job is left.
+    /// The job could not be prepared, for this reason. Nothing of it is left on the node.
     Refused(JobId, String),
     /// The job's command has been started.
     Begun(JobId),
-    /// A job has ended here. A cluster's agent repeats this until it is told to forget the job.
-    Ended(Box<JobResult>),
-    /// The news of each second.
+    /// An input for the scheduling policy, or a warning.
+    Sharing(SharingEvent),
+    /// Sent once a second.
     Heartbeat(Heartbeat),
+    /// The node's part of a job has ended. Repeated on each new connection until `Forget`.
+    Ended(Box<JobResult>),
 }
 
-/// A job of which an agent has a part.
+impl From<SharingEvent> for ClusterEvent {
+    fn from(event: SharingEvent) -> Self {
+        Self::Sharing(event)
+    }
+}
+
+/// One job in a node's inventory.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct InventoryEntry {
     /// The job.
     pub job: JobId,
-    /// As in its [`LaunchRequest`]. `None` for a job that was found.
+    /// Copied from the job's [`LaunchRequest`]. `None` for an external job.
     pub cluster: Option<u64>,
-    /// Whether it can be frozen.
+    /// Whether the job can be frozen.
     pub schedulable: bool,
-    /// What it says of itself.
+    /// How the job asks to be scheduled.
     pub description: Description,
 }
 
-/// An agent's news of each second.
+/// An agent's heartbeat, sent once a second. Empty fields are left out, since a controller parses
+/// thousands of these each second.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Heartbeat {
-    /// Its jobs that have ranks.
+    /// The progress of each job that has ranks on the node.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub jobs: BTreeMap<JobId, Progress>,
-    /// Jobs that something else started, and that have no id yet.
+    /// The external jobs that have no id yet.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub found: Vec<ExternalJob>,
-    /// The switches since the last beat, by how many nanoseconds they were late.
+    pub external: Vec<ExternalJob>,
+    /// A histogram of how late the job switches since the last heartbeat were, in nanoseconds.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub switches: Vec<Bucket>,
 }
 
-/// One node's part of a job that something else started.
+/// One node's part of a job that Lockstep did not start.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct ExternalJob {
-    /// The agent's name for it.
+    /// The agent's name for the job.
     pub local: String,
-    /// The same on each of its nodes, and for no other job of its user, if its launcher allows.
+    /// Identifies the launch on all its nodes, among its user's jobs. Not every launcher gives one.
     pub key: Option<String>,
-    /// Its user.
+    /// The job's user.
     pub uid: u32,
     /// The name of its program.
     pub program: String,
-    /// How many ranks it has on all nodes, if its launcher says.
+    /// Its number of ranks on all nodes, if the launcher says.
     pub world_size: Option<u32>,
     /// The logical numbers of the cores on which its ranks may run.
     pub cores: Vec<u32>,
     /// For how many seconds its ranks have been observed.
     pub age_s: f64,
-    /// Whether a batch system is in charge of it.
+    /// Whether it belongs to a batch system such as Slurm.
     pub is_batch: bool,
 }

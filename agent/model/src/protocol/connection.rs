@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Answer, Hardware, JobId, Query, Request, Response, Time, ToAgent, ToController, User};
+use crate::{
+    Answer, ClusterEvent, ClusterOrder, Hardware, JobId, Query, Request, Response, Time, User,
+};
 
 /// The versions of the protocol that this build speaks.
 pub const PROTOCOLS: RangeInclusive<u32> = 2..=2;
@@ -77,7 +79,7 @@ pub type Welcome = Result<u32, String>;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum AgentMessage {
     /// News of its jobs.
-    Fact(ToController),
+    Event(ClusterEvent),
     /// Asks for the controller's time.
     Ping {
         /// On the agent's clock.
@@ -97,7 +99,7 @@ pub enum AgentMessage {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ControllerMessage {
     /// An order, with any times on the controller's clock.
-    Order(ToAgent),
+    Order(ClusterOrder),
     /// The answer to a ping.
     Pong {
         /// As in the ping.

@@ -1,6 +1,6 @@
 //! Jobs that something else started, put together from what each node sees of them.
 
-use lockstep_model::{ExternalJob, Heartbeat, JobId, Needs, Submission, ToAgent, User};
+use lockstep_model::{ClusterOrder, ExternalJob, Heartbeat, JobId, Needs, Submission, User};
 
 use super::job::{Origin, Phase};
 use super::{Cluster, ClusterJob, JobPart, NodeIndex};
@@ -14,8 +14,8 @@ impl Cluster {
             let part = self.jobs.get_mut(&id).and_then(|job| job.part_on(node));
             part.into_iter().for_each(|part| part.progress.clone_from(&progress));
         }
-        let locals: Vec<String> = beat.found.iter().map(|it| it.local.clone()).collect();
-        beat.found.into_iter().for_each(|sighting| self.sight(node, sighting));
+        let locals: Vec<String> = beat.external.iter().map(|it| it.local.clone()).collect();
+        beat.external.into_iter().for_each(|sighting| self.sight(node, sighting));
 
         let beats = &mut self.nodes[node].beats;
         *beats = beats.saturating_add(1);
@@ -56,7 +56,7 @@ impl Cluster {
         let adopted = self.jobs[&job].occupies();
         self.unsaved
             .orders
-            .extend(local.map(|local| (node, ToAgent::Track { job, local, adopted })));
+            .extend(local.map(|local| (node, ClusterOrder::Track { job, local, adopted })));
     }
 
     fn add_sighting(&mut self, node: NodeIndex, sighting: ExternalJob) -> JobId {

@@ -6,8 +6,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use lockstep_model::{
-    Allocation, Description, Exit, JobId, JobResult, JobState, LaunchRequest, Peer, Script, Share,
-    ToAgent,
+    Allocation, ClusterOrder, Description, Exit, JobId, JobResult, JobState, LaunchRequest, Peer,
+    Script, Share,
 };
 
 use super::job::{Origin, Phase};
@@ -148,20 +148,17 @@ impl Cluster {
         let job = &self.jobs[&id];
         let is_first = job.parts[0].index == node;
         match (&job.origin, job.verdict, job.grace) {
-            (_, Some(_), None) => self.order(node, ToAgent::Kill(id)),
+            (_, Some(_), None) => self.order(node, ClusterOrder::Kill(id)),
             // The launcher on the first node ends the ranks on the others.
             (Origin::Submitted, Some(_), Some(_)) if !is_first => {}
             (_, Some(_), Some(_)) => {
-                self.order(
-                    node,
-                    ToAgent::Signal { job: id, signal: SIGTERM.into(), group_signalled_at: None },
-                );
+                self.order(node, ClusterOrder::Signal { job: id, signal: SIGTERM.into() });
             }
             (Origin::Submitted, None, _) if is_first => {
                 let peer =
                     |part: &JobPart| Some(Peer { node: part.node.clone(), address: part.address? });
                 let peers = job.parts.iter().filter_map(peer).collect();
-                self.unsaved.orders.push((node, ToAgent::Begin(id, peers)));
+                self.unsaved.orders.push((node, ClusterOrder::Begin(id, peers)));
             }
             (Origin::Submitted, None, _) => {}
             (Origin::Found { .. }, None, _) => self.track(id, node),
@@ -193,7 +190,7 @@ impl Cluster {
 
     pub(super) fn concluded(&mut self, node: NodeIndex, end: JobResult) {
         let (id, name) = (end.job, self.node(node).name.clone());
-        self.unsaved.orders.push((node, ToAgent::Forget(id)));
+        self.unsaved.orders.push((node, ClusterOrder::Forget(id)));
         if self.nodes[node].strays.remove(&id) || !self.nodes[node].jobs.contains(&id) {
             return self.refresh(node);
         }

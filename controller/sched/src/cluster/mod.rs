@@ -27,7 +27,7 @@ pub use capacity::MAX_SHARING;
 use capacity::Room;
 pub use job::{ClusterJob, JobPart};
 use job::{Origin, Phase};
-use lockstep_model::{JobId, JobResult, Time, ToAgent};
+use lockstep_model::{ClusterOrder, JobId, JobResult, Time};
 use nodes::Node;
 pub use nodes::{NodeIndex, NodeRecord};
 use sharing::Sharing;
@@ -90,7 +90,7 @@ pub struct Changes<'a> {
 #[derive(Debug, PartialEq)]
 pub enum Effect {
     /// Send an order, if the node is connected.
-    Order(NodeIndex, ToAgent),
+    Order(NodeIndex, ClusterOrder),
     /// Fetch the job's script, and send its [`grants`](Cluster::grants).
     Prepare(JobId),
     /// A job has started, after waiting this many seconds.
@@ -105,7 +105,7 @@ struct Unsaved {
     nodes: BTreeSet<NodeIndex>,
     results: Vec<(u32, String, JobResult)>,
     /// They go out once the rest is saved.
-    orders: Vec<(NodeIndex, ToAgent)>,
+    orders: Vec<(NodeIndex, ClusterOrder)>,
 }
 
 /// The state machine.
@@ -218,7 +218,7 @@ impl Cluster {
             let jobs = self.nodes[node].jobs.iter().copied();
             plans.suspended = jobs.filter(|id| self.jobs[id].suspended).collect();
             if self.nodes[node].is_up() {
-                self.order(node, ToAgent::Plans(plans));
+                self.order(node, ClusterOrder::Plans(plans));
             }
         }
         std::mem::take(&mut self.effects)
@@ -239,7 +239,7 @@ impl Cluster {
         self.queue.iter().filter_map(|&(_, id)| self.job(id))
     }
 
-    fn order(&mut self, node: NodeIndex, order: ToAgent) {
+    fn order(&mut self, node: NodeIndex, order: ClusterOrder) {
         self.effects.push(Effect::Order(node, order));
     }
 

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use lockstep_model::{Hardware, Hello, InventoryEntry, JobId, NodeState, ToAgent, ToController};
+use lockstep_model::{
+    ClusterEvent, ClusterOrder, Hardware, Hello, InventoryEntry, JobId, NodeState, SharingEvent,
+};
 use serde::{Deserialize, Serialize};
 
 use super::capacity::Room;
@@ -158,26 +160,28 @@ impl Cluster {
     }
 
     /// Takes in what a connected node says.
-    pub fn hear(&mut self, index: NodeIndex, fact: ToController) {
-        match fact {
-            ToController::JobInventory(holdings) => self.reconcile(index, &holdings),
+    pub fn hear(&mut self, index: NodeIndex, event: ClusterEvent) {
+        match event {
+            ClusterEvent::JobInventory(holdings) => self.reconcile(index, &holdings),
             _ if !self.nodes[index].is_up() => {}
-            ToController::Prepared(job, address) => self.prepared(job, index, address),
-            ToController::Refused(job, reason) => {
+            ClusterEvent::Prepared(job, address) => self.prepared(job, index, address),
+            ClusterEvent::Refused(job, reason) => {
                 self.rest(index, &reason);
                 self.lose_part(job, index, &format!("could not take it: {reason}"));
             }
-            ToController::Begun(job) => _ = self.jobs.entry(job).and_modify(|job| job.begun = true),
-            ToController::Ended(result) => self.concluded(index, *result),
-            ToController::Schedulable { job, schedulable } => {
-                self.update_part(job, index, |part| part.schedulable = schedulable);
-            }
-            ToController::Described(job, description) => self.described(job, index, description),
-            ToController::UsageSample(census) => self.sharing.count(self.now, index, &census),
-            ToController::Heartbeat(beat) => self.beat(index, beat),
-            ToController::Warning(text) => self.warn(index, &text),
-            // These are for `lockstep run`.
-            ToController::Totals(_) | ToController::LaunchFailed { .. } => {}
+            ClusterEvent::Begun(job) => _ = self.jobs.entry(job).and_modify(|job| job.begun = true),
+            ClusterEvent::Ended(result) => self.concluded(index, *result),
+            ClusterEvent::Heartbeat(beat) => self.beat(index, beat),
+            ClusterEvent::Sharing(event) => match event {
+                SharingEvent::Schedulable { job, schedulable } => {
+                    self.update_part(job, index, |part| part.schedulable = schedulable);
+                }
+                SharingEvent::Described(job, description) => {
+                    self.described(job, index, description)
+                }
+                SharingEvent::Usage(sample) => self.sharing.count(self.now, index, &sample),
+                SharingEvent::Warning(text) => self.warn(index, &text),
+            },
         }
     }
 
@@ -260,11 +264,11 @@ impl Cluster {
             }
             self.nodes[index].strays.insert(id);
             match cluster {
-                Some(cluster) if cluster == self.id => self.order(index, ToAgent::Kill(id)),
+                Some(cluster) if cluster == self.id => self.order(index, ClusterOrder::Kill(id)),
                 // A controller that is started on the wrong directory must not end any job.
                 Some(_) => self
                     .warn(index, &format!("its job {id} is not in this store, and is left to run")),
-                None => self.unsaved.orders.push((index, ToAgent::Forget(id))),
+                None => self.unsaved.orders.push((index, ClusterOrder::Forget(id))),
             }
         }
         // A found job is found again, or is seen to be over, by the next beats.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use lockstep_model::JobState::{Completed, Pending, Running, Timeout};
 use lockstep_model::{
-    Act, ExternalJob, Heartbeat, JobId, JobState, Needs, Submission, ToController,
+    Act, ClusterEvent, ExternalJob, Heartbeat, JobId, JobState, Needs, Submission,
 };
 use lockstep_sched::cluster::WaitReason;
 use proptest::prelude::*;
@@ -125,8 +125,8 @@ fn adopting_spares_a_batch_systems_job_and_keeps_freezes_short() {
         is_batch: number == 1,
         ..ExternalJob::default()
     };
-    let beat = Heartbeat { found: (1..=6).map(sighting).collect(), ..Heartbeat::default() };
-    world.cluster.hear(0, ToController::Heartbeat(beat));
+    let beat = Heartbeat { external: (1..=6).map(sighting).collect(), ..Heartbeat::default() };
+    world.cluster.hear(0, ClusterEvent::Heartbeat(beat));
     world.settle();
     assert_eq!([1, 2].map(|id| world.state(JobId(id))), [JobState::Observed, Running]);
     let [plan] = &world.agents[0].plans.plans[..] else { panic!("there is no one plan") };

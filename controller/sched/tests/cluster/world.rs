@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use lockstep_model::{
-    Core, Exit, Hardware, Hello, InventoryEntry, JobId, JobResult, JobState, Needs, PROTOCOLS,
-    Plans, Script, Submission, Time, ToAgent, ToController, User,
+    ClusterEvent, ClusterOrder, Core, Exit, Hardware, Hello, InventoryEntry, JobId, JobResult,
+    JobState, Needs, PROTOCOLS, Plans, Script, SharingEvent, Submission, Time, User,
 };
 use lockstep_sched::Policy;
 use lockstep_sched::cluster::{
@@ -28,8 +28,8 @@ pub struct Agent {
     /// While it is connected.
     index: Option<NodeIndex>,
     keepers: BTreeMap<JobId, Keeper>,
-    orders: VecDeque<ToAgent>,
-    facts: VecDeque<ToController>,
+    orders: VecDeque<ClusterOrder>,
+    events: VecDeque<ClusterEvent>,
     pub plans: Plans,
 }
 
@@ -99,8 +99,8 @@ impl World {
             description: Default::default(),
         };
         (agent.index, agent.orders) = (Some(index), VecDeque::new());
-        agent.facts =
-            [ToController::JobInventory(agent.keepers.keys().map(holding).collect())].into();
+        agent.events =
+            [ClusterEvent::JobInventory(agent.keepers.keys().map(holding).collect())].into();
         for (job, keeper) in agent.keepers.clone() {
             if let Keeper::Ended(exit) = keeper {
                 agent.conclude(job, exit);
@@ -182,7 +182,7 @@ impl World {
                     let grants = self.cluster.grants(job, &Script::default(), 0, "");
                     grants
                         .into_iter()
-                        .map(|(node, grant)| (node, ToAgent::Prepare(grant.into())))
+                        .map(|(node, grant)| (node, ClusterOrder::Prepare(grant.into())))
                         .collect()
                 }
                 Effect::Started(..) | Effect::Warn(_) => continue,
@@ -198,10 +198,10 @@ impl World {
     pub fn deliver(&mut self, node: usize) -> bool {
         let agent = &mut self.agents[node];
         let Some(index) = agent.index else { return false };
-        let (fact, order) = (agent.facts.pop_front(), agent.orders.pop_front());
-        let is_news = fact.is_some() || order.is_some();
+        let (event, order) = (agent.events.pop_front(), agent.orders.pop_front());
+        let is_news = event.is_some() || order.is_some();
         order.into_iter().for_each(|order| agent.obey(order, &mut self.runs));
-        fact.into_iter().for_each(|fact| self.cluster.hear(index, fact));
+        event.into_iter().for_each(|event| self.cluster.hear(index, event));
         is_news
     }
 
@@ -246,36 +246,36 @@ impl World {
 }
 
 impl Agent {
-    fn obey(&mut self, order: ToAgent, runs: &mut BTreeMap<JobId, u32>) {
+    fn obey(&mut self, order: ClusterOrder, runs: &mut BTreeMap<JobId, u32>) {
         match order {
-            ToAgent::Prepare(grant) => {
+            ClusterOrder::Prepare(grant) => {
                 let job = grant.job;
                 assert!(
                     self.keepers.insert(job, Keeper::Ready).is_none(),
                     "job {job} is here twice"
                 );
-                self.facts.push_back(ToController::Prepared(job, ([10, 0, 0, 1], 1).into()));
-                self.facts.push_back(ToController::Schedulable { job, schedulable: true });
+                self.events.push_back(ClusterEvent::Prepared(job, ([10, 0, 0, 1], 1).into()));
+                self.events.push_back(SharingEvent::Schedulable { job, schedulable: true }.into());
             }
-            ToAgent::Begin(job, _) => {
+            ClusterOrder::Begin(job, _) => {
                 if let Some(keeper @ Keeper::Ready) = self.keepers.get_mut(&job) {
                     *keeper = Keeper::Running;
                     *runs.entry(job).or_default() += 1;
                 }
-                self.facts.push_back(ToController::Begun(job));
+                self.events.push_back(ClusterEvent::Begun(job));
             }
-            ToAgent::Kill(job) | ToAgent::Signal { job, .. } => {
+            ClusterOrder::Kill(job) | ClusterOrder::Signal { job, .. } => {
                 if matches!(self.keepers.get(&job), Some(Keeper::Ready | Keeper::Running)) {
                     self.conclude(job, Exit::Signal(9));
                 }
             }
-            ToAgent::Forget(job) => {
+            ClusterOrder::Forget(job) => {
                 self.keepers.retain(|id, it| *id != job || !matches!(it, Keeper::Ended(_)))
             }
-            ToAgent::Track { job, adopted: schedulable, .. } => {
-                self.facts.push_back(ToController::Schedulable { job, schedulable });
+            ClusterOrder::Track { job, adopted: schedulable, .. } => {
+                self.events.push_back(SharingEvent::Schedulable { job, schedulable }.into());
             }
-            ToAgent::Plans(plans) => self.plans = plans,
+            ClusterOrder::Plans(plans) => self.plans = plans,
             other => panic!("{other:?} was not expected"),
         }
     }
@@ -285,6 +285,6 @@ impl Agent {
         let (wall, frozen, description, totals) = Default::default();
         let end =
             JobResult { job, exit: Some(exit), wall, frozen, description, totals, trouble: None };
-        self.facts.push_back(ToController::Ended(end.into()));
+        self.events.push_back(ClusterEvent::Ended(end.into()));
     }
 }

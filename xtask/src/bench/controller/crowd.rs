@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use lockstep_model::{
-    AgentMessage, ControllerMessage, Core, Envelope, Exit, Hardware, Heartbeat, Hello, JobId,
-    JobResult, JobTotals, JobUsage, Needs, PROTOCOLS, Phase, Progress, RankTotals, Reply, Request,
-    Response, Script, Submission, Time, ToAgent, ToController, UsageSample, Welcome,
+    AgentMessage, ClusterEvent, ClusterOrder, ControllerMessage, Core, Envelope, Exit, Hardware,
+    Heartbeat, Hello, JobId, JobResult, JobTotals, JobUsage, Needs, PROTOCOLS, Phase, Progress,
+    RankTotals, Reply, Request, Response, Script, SharingEvent, Submission, Time, UsageSample,
+    Welcome,
 };
-use lockstep_wire::frames::{self, DAEMON_LIMIT, Reader};
-use lockstep_wire::{Key, SecureStream, socket};
+use lockstep_wire::frames::{DAEMON_LIMIT, Reader};
+use lockstep_wire::{Key, SecureStream, frames, socket};
 use nix::time::ClockId;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
@@ -136,26 +137,26 @@ async fn pretend(stream: SecureStream, number: usize) -> Result<()> {
     .await?;
     reader.next::<Welcome>().await?.map_err(|reason| anyhow!(reason))?;
 
-    let (mut jobs, mut facts) = (Jobs::new(), vec![ToController::JobInventory(Vec::new())]);
+    let (mut jobs, mut events) = (Jobs::new(), vec![ClusterEvent::JobInventory(Vec::new())]);
     let mut beat_at = Instant::now() + BEAT.mul_f64(fastrand::f64());
     let (mut census_at, mut usage_interval) = (beat_at, None);
     loop {
-        for fact in facts.drain(..) {
-            frames::send(&mut writer, &AgentMessage::Fact(fact)).await?;
+        for event in events.drain(..) {
+            frames::send(&mut writer, &AgentMessage::Event(event)).await?;
         }
         tokio::select! {
             message = reader.next() => match message? {
-                ControllerMessage::Order(ToAgent::Prepare(grant)) => {
+                ControllerMessage::Order(ClusterOrder::Prepare(grant)) => {
                     jobs.insert(grant.job, (Instant::now(), None));
-                    facts.push(ToController::Prepared(grant.job, ([10, 0, 0, 1], 40_000).into()));
-                    facts.push(ToController::Schedulable { job: grant.job, schedulable: true });
+                    events.push(ClusterEvent::Prepared(grant.job, ([10, 0, 0, 1], 40_000).into()));
+                    events.push(SharingEvent::Schedulable { job: grant.job, schedulable: true }.into());
                 }
-                ControllerMessage::Order(ToAgent::Begin(job, _)) => {
+                ControllerMessage::Order(ClusterOrder::Begin(job, _)) => {
                     jobs.insert(job, (Instant::now(), Some(Duration::from_secs(fastrand::u64(5..300)))));
-                    facts.push(ToController::Begun(job));
+                    events.push(ClusterEvent::Begun(job));
                 }
-                ControllerMessage::Order(ToAgent::Kill(job)) => facts.extend(conclude(&mut jobs, job)),
-                ControllerMessage::Order(ToAgent::Plans(plans)) => usage_interval = plans.usage_interval,
+                ControllerMessage::Order(ClusterOrder::Kill(job)) => events.extend(conclude(&mut jobs, job)),
+                ControllerMessage::Order(ClusterOrder::Plans(plans)) => usage_interval = plans.usage_interval,
                 _ => {}
             },
             () = sleep_until(beat_at) => {
@@ -163,20 +164,20 @@ async fn pretend(stream: SecureStream, number: usize) -> Result<()> {
                 let clock_error = Some(Duration::from_micros(50));
                 frames::send(&mut writer, &AgentMessage::Ping { sent: now(), clock_error }).await?;
                 let progress = Progress { phases: [(Phase::Computing, CORES)].into(), useful_s: 1.0, ..Progress::default() };
-                facts.push(ToController::Heartbeat(Heartbeat { jobs: jobs.keys().map(|&job| (job, progress.clone())).collect(), ..Heartbeat::default() }));
+                events.push(ClusterEvent::Heartbeat(Heartbeat { jobs: jobs.keys().map(|&job| (job, progress.clone())).collect(), ..Heartbeat::default() }));
                 let over = jobs.iter().find(|(_, (began, lasts))| lasts.is_some_and(|it| began.elapsed() > it));
-                facts.extend(over.map(|(&job, _)| job).and_then(|job| conclude(&mut jobs, job)));
+                events.extend(over.map(|(&job, _)| job).and_then(|job| conclude(&mut jobs, job)));
             }
             () = sleep_until(census_at), if usage_interval.is_some() => {
                 census_at = Instant::now() + usage_interval.unwrap_or_default();
-                facts.push(census(&jobs));
+                events.push(census(&jobs));
             }
         }
     }
 }
 
 /// A usage sample in which every job computes all the time, so that the jobs keep taking turns.
-fn census(jobs: &Jobs) -> ToController {
+fn census(jobs: &Jobs) -> ClusterEvent {
     let activity = |began: &Instant| {
         let running_s = began.elapsed().as_secs_f64() / 2.0;
         JobUsage {
@@ -188,10 +189,10 @@ fn census(jobs: &Jobs) -> ToController {
         }
     };
     let jobs = jobs.iter().map(|(&job, (began, _))| (job, activity(began))).collect();
-    ToController::UsageSample(UsageSample { at: now(), cores: CORES, jobs })
+    SharingEvent::Usage(UsageSample { at: now(), cores: CORES, jobs }).into()
 }
 
-fn conclude(jobs: &mut Jobs, job: JobId) -> Option<ToController> {
+fn conclude(jobs: &mut Jobs, job: JobId) -> Option<ClusterEvent> {
     let wall = jobs.remove(&job)?.0.elapsed();
     let calls = ["MPI_Allreduce", "MPI_Irecv", "MPI_Isend", "MPI_Waitall"]
         .map(|name| (name.into(), Default::default()));
@@ -210,5 +211,5 @@ fn conclude(jobs: &mut Jobs, job: JobId) -> Option<ToController> {
         description: Default::default(),
         totals,
     };
-    Some(ToController::Ended(end.into()))
+    Some(ClusterEvent::Ended(end.into()))
 }
