@@ -19,7 +19,7 @@ pub struct UsageSample {
 
 impl UsageSample {
     /// How often one is taken, unless there are too many nodes for that.
-    pub const EVERY: std::time::Duration = std::time::Duration::from_millis(100);
+    pub const INTERVAL: std::time::Duration = std::time::Duration::from_millis(100);
 }
 
 /// A job's running totals. Two can be subtracted if they have the same number of ranks.

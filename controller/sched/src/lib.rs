@@ -4,10 +4,12 @@
 mod adaptive;
 pub mod cluster;
 pub mod farm;
+mod local_queue;
+mod planner;
 mod policy;
 mod rotation;
-mod scheduler;
 
 pub use adaptive::{Account, Mode};
+pub use local_queue::{LocalQueue, QueueAction, QueueEvent};
+pub use planner::LEASE;
 pub use policy::{MAX_FREEZE, MIN_SLICE, Policy, SliceError};
-pub use scheduler::{Action, Event, LEASE, Scheduler};

@@ -65,11 +65,16 @@ pub enum SliceError {
     },
 }
 
-pub(crate) fn check_slice(slice: Duration, jobs: usize) -> Result<(), SliceError> {
+/// The longest slice at which none of `jobs` jobs waits for longer than [`MAX_FREEZE`].
+pub(crate) fn longest_slice(jobs: usize) -> Duration {
     let others = u32::try_from(jobs.saturating_sub(1)).unwrap_or(u32::MAX);
-    match MAX_FREEZE.checked_div(others) {
+    MAX_FREEZE.checked_div(others).unwrap_or(Duration::MAX)
+}
+
+pub(crate) fn check_slice(slice: Duration, jobs: usize) -> Result<(), SliceError> {
+    match longest_slice(jobs) {
         _ if slice < MIN_SLICE => Err(SliceError::TooShort(slice)),
-        Some(longest) if slice > longest => Err(SliceError::TooLong { slice, jobs, longest }),
+        longest if slice > longest => Err(SliceError::TooLong { slice, jobs, longest }),
         _ => Ok(()),
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use lockstep_model::{JobId, Plan, Time};
-use lockstep_sched::{Action, Event, LEASE, MAX_FREEZE, Policy, Scheduler, SliceError};
+use lockstep_sched::{LEASE, LocalQueue, MAX_FREEZE, Policy, QueueAction, QueueEvent, SliceError};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -13,7 +13,7 @@ const fn ms(count: u64) -> Duration {
 }
 
 struct World {
-    scheduler: Scheduler,
+    queue: LocalQueue,
     now: Time,
     plan: Plan,
     launched: Vec<JobId>,
@@ -23,9 +23,9 @@ struct World {
 
 impl World {
     fn new(policy: Policy, slice: u64, jobs: u64) -> Self {
-        let scheduler = Scheduler::new(policy, ms(slice), (1..=jobs).map(JobId)).unwrap();
+        let queue = LocalQueue::new(policy, ms(slice), (1..=jobs).map(JobId)).unwrap();
         let (now, plan, launched, alive, schedulable) = Default::default();
-        let mut world = Self { scheduler, now, plan, launched, alive, schedulable };
+        let mut world = Self { queue, now, plan, launched, alive, schedulable };
         world.poll();
         world
     }
@@ -33,42 +33,42 @@ impl World {
     /// Every job can be frozen from the start.
     fn gang(slice: u64, jobs: u64) -> Self {
         let mut world = Self::new(Policy::Gang, slice, jobs);
-        (1..=jobs).for_each(|job| world.tell(Event::Schedulable(JobId(job), true)));
+        (1..=jobs).for_each(|job| world.tell(QueueEvent::Schedulable(JobId(job), true)));
         world
     }
 
     fn poll(&mut self) {
-        while let Some(action) = self.scheduler.poll(self.now) {
+        while let Some(action) = self.queue.poll(self.now) {
             match action {
-                Action::Launch(job) => {
+                QueueAction::Launch(job) => {
                     self.launched.push(job);
                     self.alive.insert(job);
                 }
-                Action::Plan(plan) => self.plan = plan,
+                QueueAction::Plan(plan) => self.plan = plan,
             }
         }
-        assert!(self.scheduler.deadline().is_none_or(|deadline| deadline > self.now));
+        assert!(self.queue.deadline().is_none_or(|deadline| deadline > self.now));
     }
 
-    fn tell(&mut self, event: Event) {
+    fn tell(&mut self, event: QueueEvent) {
         match event {
-            Event::Schedulable(job, true) if self.alive.contains(&job) => {
+            QueueEvent::Schedulable(job, true) if self.alive.contains(&job) => {
                 self.schedulable.insert(job);
             }
-            Event::Schedulable(job, _) => _ = self.schedulable.remove(&job),
-            Event::Ended(job) => {
+            QueueEvent::Schedulable(job, _) => _ = self.schedulable.remove(&job),
+            QueueEvent::Ended(job) => {
                 self.alive.remove(&job);
                 self.schedulable.remove(&job);
             }
-            Event::Described(..) | Event::Drain => {}
+            QueueEvent::Described(..) | QueueEvent::Drain => {}
         }
-        self.scheduler.handle(self.now, event);
+        self.queue.handle(self.now, event);
         self.poll();
     }
 
     fn pass(&mut self, span: Duration) {
         let end = self.now + span;
-        while let Some(deadline) = self.scheduler.deadline().filter(|&deadline| deadline <= end) {
+        while let Some(deadline) = self.queue.deadline().filter(|&deadline| deadline <= end) {
             self.now = deadline;
             self.poll();
         }
@@ -89,12 +89,12 @@ fn a_job_that_ends_hands_over_at_once_and_a_lone_job_runs_freely() {
     let mut world = World::gang(100, 3);
     world.pass(ms(130));
     assert_eq!(world.frozen(), [1, 3]);
-    world.tell(Event::Ended(JobId(2)));
+    world.tell(QueueEvent::Ended(JobId(2)));
     assert_eq!(world.frozen(), [1]);
     world.pass(ms(99));
     assert_eq!(world.frozen(), [1]);
-    world.tell(Event::Ended(JobId(3)));
-    assert_eq!((world.frozen(), world.scheduler.deadline()), (vec![], None));
+    world.tell(QueueEvent::Ended(JobId(3)));
+    assert_eq!((world.frozen(), world.queue.deadline()), (vec![], None));
 }
 
 #[test]
@@ -108,7 +108,7 @@ fn plans_are_renewed_and_lapse_without_the_controller() {
 
 #[test]
 fn slices_that_risk_a_timeout_are_refused() {
-    let refusal = |policy, slice, jobs| Scheduler::new(policy, slice, (0..jobs).map(JobId)).err();
+    let refusal = |policy, slice, jobs| LocalQueue::new(policy, slice, (0..jobs).map(JobId)).err();
     assert_eq!(refusal(Policy::Gang, MAX_FREEZE, 2), None);
     assert_eq!(refusal(Policy::Serial, Duration::MAX, 9), None);
     assert!(matches!(refusal(Policy::Gang, ms(1) / 2, 2), Some(SliceError::TooShort(_))));
@@ -117,13 +117,13 @@ fn slices_that_risk_a_timeout_are_refused() {
 }
 
 /// Events for any job at any time, each followed by a pause in milliseconds.
-fn histories() -> impl Strategy<Value = Vec<(Event, u64)>> {
+fn histories() -> impl Strategy<Value = Vec<(QueueEvent, u64)>> {
     let job = || (1..=6_u64).prop_map(JobId);
     let event = prop_oneof![
-        60 => job().prop_map(|job| Event::Schedulable(job, true)),
-        20 => job().prop_map(|job| Event::Schedulable(job, false)),
-        5 => job().prop_map(Event::Ended),
-        1 => Just(Event::Drain),
+        60 => job().prop_map(|job| QueueEvent::Schedulable(job, true)),
+        20 => job().prop_map(|job| QueueEvent::Schedulable(job, false)),
+        5 => job().prop_map(QueueEvent::Ended),
+        1 => Just(QueueEvent::Drain),
     ];
     prop::collection::vec((event, 0..40_u64), 0..80)
 }
@@ -144,7 +144,7 @@ proptest! {
         let mut drained = false;
         for (event, pause) in history {
             world.tell(event);
-            drained |= event == Event::Drain;
+            drained |= event == QueueEvent::Drain;
             waited.retain(|job, _| world.frozen().contains(job));
             for _ in 0..pause {
                 let frozen = world.frozen();
@@ -180,17 +180,17 @@ proptest! {
         let mut world = World::new(policy, 10, jobs);
         let mut expected = jobs;
         for (event, pause) in history {
-            if event == Event::Drain {
+            if event == QueueEvent::Drain {
                 expected = world.launched.len() as u64;
             }
             world.tell(event);
             world.pass(ms(pause));
             prop_assert!(policy.freezes() || world.plan.slots.is_empty());
             prop_assert!(policy != Policy::Serial || world.alive.len() <= 1);
-            prop_assert_eq!(world.scheduler.is_done(), world.alive.is_empty());
+            prop_assert_eq!(world.queue.is_done(), world.alive.is_empty());
         }
         while let Some(&job) = world.alive.first() {
-            world.tell(Event::Ended(job));
+            world.tell(QueueEvent::Ended(job));
         }
         prop_assert_eq!(world.launched, (1..=expected).map(JobId).collect::<Vec<_>>());
     }

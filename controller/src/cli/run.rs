@@ -10,7 +10,7 @@ use lockstep_agent::freezer::FreezerChoice;
 use lockstep_agent::{AgentOptions, Caller, LocalAgent, SpawnRequest};
 use lockstep_model::{Description, JobId};
 use lockstep_report::{Destination, JobCommand, JobReport, Report, Sharing, summary};
-use lockstep_sched::{Policy, Scheduler};
+use lockstep_sched::{LocalQueue, Policy};
 use lockstep_sys::clock::now;
 use lockstep_sys::process::Sleeper;
 
@@ -119,7 +119,7 @@ pub fn corun(args: CorunArgs) -> Result<ExitCode> {
 
 fn execute(batch: &Batch, observing: &Observing) -> Result<ExitCode> {
     let jobs = || (1..).map(JobId).zip(&batch.commands);
-    let scheduler = Scheduler::new(batch.policy, batch.slice, jobs().map(|(job, _)| job))?;
+    let queue = LocalQueue::new(batch.policy, batch.slice, jobs().map(|(job, _)| job))?;
     let caller = (!observing.as_root).then(Caller::of_this_process).flatten();
     if caller.as_ref().is_some_and(|caller| caller.has_lost_environment) {
         say("your variables from before sudo cannot be found; pass them with `sudo -E`");
@@ -144,8 +144,7 @@ fn execute(batch: &Batch, observing: &Observing) -> Result<ExitCode> {
     agent.fallbacks.iter().for_each(say);
     let mut interrupts = Interrupts::listen(witness).context("cannot listen for signals")?;
     let began = now();
-    let outcome =
-        runtime.block_on(local::control(scheduler, launches, &mut agent, &mut interrupts))?;
+    let outcome = runtime.block_on(local::control(queue, launches, &mut agent, &mut interrupts))?;
 
     let sharing = Sharing::new(batch.policy, batch.slice, agent.freezer)
         .after(outcome.account.as_ref(), outcome.totals.clone());

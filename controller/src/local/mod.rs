@@ -2,12 +2,12 @@
 
 pub mod interrupt;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 
 use anyhow::{Context, Result};
 use lockstep_agent::{LocalAgent, LocalEvent, LocalOrder, SpawnRequest};
-use lockstep_model::{JobId, JobResult, Plan, Plans, SharingEvent, SharingTotals, UsageSample};
-use lockstep_sched::{Account, Action, Event, Scheduler};
+use lockstep_model::{JobId, JobResult, Plan, Plans, SharingEvent, SharingTotals};
+use lockstep_sched::{Account, LocalQueue, QueueAction, QueueEvent};
 use lockstep_sys::clock::now;
 use nix::sys::signal::Signal;
 
@@ -35,9 +35,8 @@ impl Outcome {
 }
 
 struct Controller {
-    scheduler: Scheduler,
+    queue: LocalQueue,
     waiting: BTreeMap<JobId, SpawnRequest>,
-    running: BTreeSet<JobId>,
     /// As the agent last heard them.
     plans: Plans,
     outbox: VecDeque<LocalOrder>,
@@ -46,23 +45,22 @@ struct Controller {
 
 /// Runs until every job has ended.
 pub async fn control(
-    scheduler: Scheduler,
+    queue: LocalQueue,
     launches: Vec<SpawnRequest>,
     agent: &mut LocalAgent,
     interrupts: &mut Interrupts,
 ) -> Result<Outcome> {
     const AGENT_LOST: &str = "the agent has failed; the jobs run on, unobserved";
     let mut controller = Controller {
-        scheduler,
+        queue,
         waiting: launches.into_iter().map(|launch| (launch.job, launch)).collect(),
-        running: BTreeSet::new(),
         plans: Plans::default(),
         outbox: VecDeque::new(),
         outcome: Outcome::default(),
     };
-    while !controller.scheduler.is_done() {
+    while !controller.queue.is_done() {
         controller.poll_scheduler();
-        let pause = controller.scheduler.deadline().map(|deadline| deadline.since(now()));
+        let pause = controller.queue.deadline().map(|deadline| deadline.since(now()));
         tokio::select! {
             biased;
             interrupt = interrupts.next() => controller.handle_interrupt(interrupt),
@@ -76,25 +74,23 @@ pub async fn control(
             () = tokio::time::sleep(pause.unwrap_or_default()), if pause.is_some() => {}
         }
     }
-    Ok(Outcome { account: controller.scheduler.account().cloned(), ..controller.outcome })
+    Ok(Outcome { account: controller.queue.account().cloned(), ..controller.outcome })
 }
 
 impl Controller {
     fn poll_scheduler(&mut self) {
         let mut plan: Option<Plan> = None;
-        while let Some(action) = self.scheduler.poll(now()) {
+        while let Some(action) = self.queue.poll(now()) {
             match action {
-                Action::Launch(job) => {
-                    self.running.insert(job);
+                QueueAction::Launch(job) => {
                     self.outbox.extend(self.waiting.remove(&job).map(LocalOrder::Spawn));
                 }
-                Action::Plan(latest) => plan = Some(latest),
+                QueueAction::Plan(latest) => plan = Some(latest),
             }
         }
-        let census = self.scheduler.account().is_some() && self.running.len() > 1;
-        let census = census.then_some(UsageSample::EVERY);
-        if plan.is_some() || census != self.plans.usage_interval {
-            self.plans.usage_interval = census;
+        let usage_interval = self.queue.usage_interval();
+        if plan.is_some() || usage_interval != self.plans.usage_interval {
+            self.plans.usage_interval = usage_interval;
             plan.into_iter().for_each(|plan| self.plans.plans = vec![plan]);
             self.outbox.retain(|order| !matches!(order, LocalOrder::Plans(_)));
             self.outbox.push_front(LocalOrder::Plans(self.plans.clone()));
@@ -104,14 +100,12 @@ impl Controller {
     fn handle_event(&mut self, event: LocalEvent) {
         match event {
             LocalEvent::Sharing(SharingEvent::Schedulable { job, schedulable }) => {
-                self.scheduler.handle(now(), Event::Schedulable(job, schedulable));
+                self.queue.handle(now(), QueueEvent::Schedulable(job, schedulable));
             }
             LocalEvent::Sharing(SharingEvent::Described(job, description)) => {
-                self.scheduler.handle(now(), Event::Described(job, description));
+                self.queue.handle(now(), QueueEvent::Described(job, description));
             }
-            LocalEvent::Sharing(SharingEvent::Usage(sample)) => {
-                self.scheduler.observe(now(), &sample)
-            }
+            LocalEvent::Sharing(SharingEvent::Usage(sample)) => self.queue.observe(now(), &sample),
             LocalEvent::Sharing(SharingEvent::Warning(text)) => say(text),
             LocalEvent::Totals(totals) => self.outcome.totals = Some(totals),
             LocalEvent::Ended(result) => {
@@ -127,16 +121,15 @@ impl Controller {
     }
 
     fn end(&mut self, job: JobId) {
-        self.running.remove(&job);
-        self.scheduler.handle(now(), Event::Ended(job));
+        self.queue.handle(now(), QueueEvent::Ended(job));
     }
 
     fn handle_interrupt(&mut self, interrupt: Interrupt) {
-        let running = self.running.iter().copied();
+        let running = self.queue.running().collect::<Vec<_>>().into_iter();
         match interrupt {
             Interrupt::Heard(signal) => {
                 self.outcome.interrupted_by = Some(signal);
-                self.scheduler.handle(now(), Event::Drain);
+                self.queue.handle(now(), QueueEvent::Drain);
             }
             Interrupt::Forward { signal, group_signalled_at } => {
                 say(format_args!("{signal}: waiting up to {GRACE:?}; signal again to kill"));

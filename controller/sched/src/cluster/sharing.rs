@@ -1,8 +1,8 @@
-//! Turns for jobs that share cores, over any number of nodes.
+//! Groups the jobs that share cores, over any number of nodes, for the slice planner.
 //!
-//! Jobs that are linked by shared cores form a group. Within it, jobs with no core in common form a
-//! row, and run together. Each group has the same [`Scheduler`] as one machine has, to which a row
-//! is one job.
+//! Jobs that are linked by shared cores form a group. Within a group, jobs with no core in common
+//! form a row, and run at the same time. Each group has one [`SlicePlanner`], which sees each row
+//! as a single job. This file translates between rows and jobs; it divides no time itself.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
@@ -10,8 +10,8 @@ use std::time::Duration;
 use lockstep_model::{Description, JobId, JobUsage, Plan, Plans, Time, UsageSample};
 
 use super::NodeIndex;
-use crate::policy::{MAX_FREEZE, MIN_SLICE, Policy};
-use crate::scheduler::{Action, Event, Scheduler};
+use crate::planner::SlicePlanner;
+use crate::policy::{MIN_SLICE, Policy, longest_slice};
 
 /// The controller hears no more than one census in this time, however many nodes there are.
 const CENSUS_SPACING: Duration = Duration::from_micros(500);
@@ -39,7 +39,7 @@ struct Group {
     rows: BTreeMap<JobId, Row>,
     nodes: BTreeSet<NodeIndex>,
     cores: u32,
-    scheduler: Scheduler,
+    planner: SlicePlanner,
     /// In terms of rows.
     plan: Plan,
 }
@@ -105,7 +105,7 @@ impl Sharing {
         let Some((serial, row)) = member.seat else { return };
         if let Some(group) = self.groups.get_mut(&serial) {
             let any = group.rows[&row].jobs.iter().any(|job| self.members[job].schedulable);
-            group.scheduler.handle(now, Event::Schedulable(row, any));
+            group.planner.set_schedulable(now, row, any);
             group.poll(now);
             self.stale.extend(&group.nodes);
         }
@@ -128,7 +128,7 @@ impl Sharing {
         for serial in touched {
             let Some(group) = self.groups.get_mut(&serial) else { continue };
             if let Some(census) = group.take_census() {
-                group.scheduler.observe(now, &census);
+                group.planner.observe(now, &census);
                 self.stale.extend(group.poll(now).then_some(&group.nodes).into_iter().flatten());
             }
         }
@@ -178,8 +178,10 @@ impl Sharing {
         Plans {
             plans: plans.filter(|plan| !plan.slots.is_empty()).collect(),
             spread: here.copied().filter(|id| self.members[id].cores.len() > 1).collect(),
-            usage_interval: (self.policy == Policy::Adaptive && !serials.is_empty())
-                .then(|| UsageSample::EVERY.max(CENSUS_SPACING * self.on_node.len() as u32)),
+            usage_interval: (serials
+                .iter()
+                .any(|serial| self.groups[serial].planner.needs_usage_samples()))
+            .then(|| UsageSample::INTERVAL.max(CENSUS_SPACING * self.on_node.len() as u32)),
             ..Plans::default()
         }
     }
@@ -223,21 +225,21 @@ impl Sharing {
         let first = self.serial as usize % rows.len();
         rows.rotate_left(first);
         let rows: BTreeMap<JobId, Row> = (1..).map(JobId).zip(rows).collect();
-        let slice = self.slice.min(MAX_FREEZE / (rows.len() as u32 - 1)).max(MIN_SLICE);
-        let Ok(scheduler) = Scheduler::new(self.policy, slice, rows.keys().copied()) else {
-            return;
-        };
+        let slice = self.slice.min(longest_slice(rows.len())).max(MIN_SLICE);
+        let Ok(mut planner) = SlicePlanner::new(self.policy, slice, rows.len()) else { return };
+        for &row in rows.keys() {
+            planner.add(row);
+        }
 
         let parts = || jobs.iter().flat_map(|id| &self.members[id].cores);
         let cores: BTreeSet<_> =
             parts().flat_map(|(node, cores)| cores.iter().map(move |it| (node, it))).collect();
         let (nodes, cores) = (parts().map(|(&node, _)| node).collect(), cores.len() as u32);
-        let mut group = Group { rows, nodes, cores, scheduler, plan: Plan::default() };
-        group.poll(now);
+        let mut group = Group { rows, nodes, cores, planner, plan: Plan::default() };
         for (&name, row) in &group.rows {
             let any = row.jobs.iter().any(|job| self.members[job].schedulable);
-            group.scheduler.handle(now, Event::Described(name, row.description));
-            group.scheduler.handle(now, Event::Schedulable(name, any));
+            group.planner.describe(now, name, row.description);
+            group.planner.set_schedulable(now, name, any);
             row.jobs.iter().for_each(|id| {
                 _ = self.members.entry(*id).and_modify(|it| it.seat = Some((self.serial, name)))
             });
@@ -251,13 +253,9 @@ impl Sharing {
 impl Group {
     /// Says whether there is a new plan.
     fn poll(&mut self, now: Time) -> bool {
-        let mut is_new = false;
-        while let Some(action) = self.scheduler.poll(now) {
-            if let Action::Plan(plan) = action {
-                (self.plan, is_new) = (plan, true);
-            }
-        }
-        is_new
+        let Some(plan) = self.planner.poll(now) else { return false };
+        self.plan = plan;
+        true
     }
 
     /// Ordinary rows are compared, and so go together. Interactive ones are counted more often.

@@ -5,7 +5,7 @@ mod model;
 use std::time::Duration;
 
 use lockstep_model::{Description, JobId, StopWith};
-use lockstep_sched::{Event, Mode};
+use lockstep_sched::{Mode, QueueEvent};
 use model::{Behaviour, World};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -46,7 +46,7 @@ fn hot_jobs_are_never_tried() {
 fn a_job_that_must_be_told_is_never_parked() {
     let mut world = World::new(&skewed_pair(0.002));
     let description = Description { interactive: None, stop_with: Some(StopWith::Signal(10)) };
-    world.tell(Event::Described(JobId(1), description));
+    world.tell(QueueEvent::Described(JobId(1), description));
     world.run(3000);
     assert_eq!(world.account().trials, 0);
 }
@@ -66,10 +66,10 @@ fn a_sleeper_gives_up_its_slice_and_gets_it_back() {
 fn a_newcomer_gives_a_failed_pair_another_chance() {
     let [a, b] = skewed_pair(0.002);
     let mut world = World::new(&[a, a, Behaviour::ASLEEP]);
-    world.tell(Event::Schedulable(JobId(2), false));
+    world.tell(QueueEvent::Schedulable(JobId(2), false));
     world.run(45_000);
     world.jobs[2].behaviour = b;
-    world.tell(Event::Schedulable(JobId(2), true));
+    world.tell(QueueEvent::Schedulable(JobId(2), true));
     world.run(1000);
     assert!(total(&world.run(3000)) > 1.25);
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use lockstep_model::{Description, JobId, JobUsage, Plan, Time, UsageSample};
-use lockstep_sched::{Account, Action, Event, Policy, Scheduler};
+use lockstep_sched::{Account, LocalQueue, Policy, QueueAction, QueueEvent};
 
 const STEP: Duration = Duration::from_millis(5);
 
@@ -48,7 +48,7 @@ pub struct Job {
 
 pub struct World {
     pub jobs: Vec<Job>,
-    scheduler: Scheduler,
+    queue: LocalQueue,
     now: Time,
     plan: Plan,
     census_at: Time,
@@ -66,29 +66,29 @@ impl World {
             activity: JobUsage { ranks: 2, calls_per_step: 2, exact: true, ..JobUsage::default() },
             interactive: false,
         };
-        let scheduler =
-            Scheduler::new(Policy::Adaptive, Duration::from_millis(100), ids.clone()).unwrap();
+        let queue =
+            LocalQueue::new(Policy::Adaptive, Duration::from_millis(100), ids.clone()).unwrap();
         let (now, plan, census_at) = Default::default();
         let jobs = behaviours.iter().map(job).collect();
-        let mut world = Self { jobs, scheduler, now, plan, census_at };
+        let mut world = Self { jobs, queue, now, plan, census_at };
         world.poll();
-        ids.for_each(|job| world.tell(Event::Schedulable(job, true)));
+        ids.for_each(|job| world.tell(QueueEvent::Schedulable(job, true)));
         world
     }
 
     pub fn make_interactive(&mut self, job: usize) {
         self.jobs[job].interactive = true;
         let description = Description { interactive: Some(true), stop_with: None };
-        self.tell(Event::Described(JobId(job as u64), description));
+        self.tell(QueueEvent::Described(JobId(job as u64), description));
     }
 
-    pub fn tell(&mut self, event: Event) {
-        self.scheduler.handle(self.now, event);
+    pub fn tell(&mut self, event: QueueEvent) {
+        self.queue.handle(self.now, event);
         self.poll();
     }
 
     pub fn account(&self) -> &Account {
-        self.scheduler.account().unwrap()
+        self.queue.account().unwrap()
     }
 
     /// Advances the clock by `ms`, and returns each job's speed over that time.
@@ -108,8 +108,8 @@ impl World {
     }
 
     fn poll(&mut self) {
-        while let Some(action) = self.scheduler.poll(self.now) {
-            if let Action::Plan(plan) = action {
+        while let Some(action) = self.queue.poll(self.now) {
+            if let QueueAction::Plan(plan) = action {
                 if plan.slots != self.plan.slots {
                     self.census_at = self.now;
                 }
@@ -122,7 +122,7 @@ impl World {
         let is_urgent = self.jobs.iter().any(|job| job.interactive);
         self.census_at = self.now + Duration::from_millis(if is_urgent { 25 } else { 100 });
         let jobs = (0..).map(JobId).zip(self.jobs.iter().map(|job| job.activity)).collect();
-        self.scheduler.observe(self.now, &UsageSample { at: self.now, cores: 2, jobs });
+        self.queue.observe(self.now, &UsageSample { at: self.now, cores: 2, jobs });
     }
 
     fn step(&mut self) {
