@@ -3,20 +3,20 @@
 use std::fs::File;
 use std::mem::offset_of;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use lockstep_abi::shim::{Segment, VERSION};
 use lockstep_abi::{Function, SpanRing, ThreadBlock};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
-use crate::account::detail::{Tracer, UnnamedSites};
-use crate::account::rank::Rank;
 use crate::binary::mapping::Mapping;
 use crate::binary::{Binary, Image, MpiSymbols, UnwindTable, return_sites};
-use crate::counters::clock::Source;
-use crate::discover::identity::{ProcessIdentity, ProcessVariables, ancestry};
-use crate::sample::unwinder::{SampledRegisters, StackUnwinder, UnwindTables};
-use crate::{inspect, shim};
+use crate::discover::{ProcessIdentity, ProcessVariables, ancestry};
+use crate::inspect;
+use crate::sample::{SampledRegisters, StackUnwinder, UnwindTables};
+use crate::service::{ObservedRank, UnnamedSites};
+use crate::shim::ShimCounters;
 
 /// How many of a file's functions a thread is supposed to be in.
 const FUNCTIONS: usize = 32;
@@ -90,11 +90,11 @@ fn word_offset(pick: u32) -> u64 {
 pub fn shim_memory(script: &[u8]) {
     let (file, pid) = (segment_file(), std::process::id());
     let sent = file.try_clone().expect("a descriptor is free");
-    let segment = shim::map_segment(sent.into()).expect("the segment is sound");
-    segment.rank.threads.set(2);
-    segment.rank.start(1);
-    let mut rank = Rank::new(pid, Source::Shim(segment));
-    rank.tracer = Some(Tracer::start(&rank.clock, None));
+    let counters = ShimCounters::map(sent.into()).expect("the segment is sound");
+    let mut rank = ObservedRank::new(pid, Arc::new(counters));
+    rank.block().threads.set(2);
+    rank.block().start(1);
+    rank.start_trace(None);
     for writes in script.as_chunks::<12>().0.chunks(WRITES_A_READING).take(READINGS) {
         rank.clock.stop();
         for [a, b, c, d, word @ ..] in writes {
@@ -103,11 +103,11 @@ pub fn shim_memory(script: &[u8]) {
         }
         rank.clock.resume();
         rank.advance();
-        let totals = rank.totals(false);
+        let totals = rank.totals();
         assert!(totals.parked_s <= totals.mpi_s && totals.mpi_s <= totals.wall_s, "{totals:?}");
     }
-    if let Some(inspected) = rank.inspect().map(|task| task()) {
-        rank.inspection.on_inspected(inspected);
+    if let Some(resolved) = rank.resolve().map(|task| task()) {
+        rank.resolver.on_resolved(resolved);
     }
     rank.advance();
     rank.settle();

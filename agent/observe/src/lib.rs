@@ -1,5 +1,23 @@
-//! Finds MPI ranks and accounts for their time. [`Observer`] is the entry point, and each folder is
-//! one stage.
+//! Finds MPI ranks and accounts for their time. [`Observer`] is the entry point.
+//!
+//! Each folder is one stage, and a stage imports only from the stages above it in this table.
+//!
+//! | Stage | Job |
+//! |---|---|
+//! | `reading` | Plain data: what the sources hand to the budget and the account |
+//! | `counters` | The shared memory in which probes and the shim count calls, and the rank's clock |
+//! | `binary` | Parses the ELF files that a process maps, and chooses the instructions to probe |
+//! | `discover` | Finds the processes that map MPI, and tells which job each belongs to |
+//! | `sample` | Source: samples of a thread's stack |
+//! | `probe` | Source: eBPF uprobes |
+//! | `shim` | Source: the PMPI library |
+//! | `budget` | Decides which functions keep their probes, and how often to sample |
+//! | `account` | Sums readings into totals. A rank's MPI time is summed in `account/mpi_time.rs` |
+//! | `inspect` | Works out from outside what a stuck rank waits for |
+//! | `service` | The observer's thread, which joins all of the above |
+//!
+//! The three sources import nothing from each other. `budget` and `account` are pure: they import
+//! no source, make no system call and read no clock.
 
 mod account;
 mod binary;
@@ -10,24 +28,24 @@ mod discover;
 pub mod fuzz;
 mod inspect;
 mod probe;
+mod reading;
 mod sample;
 mod service;
 pub mod shim;
 
-pub use counters::clock::RankClock;
-pub use counters::monitor::{CallState, RankMonitor};
-pub use discover::batch::{batch_system_of, is_part_of};
-pub use discover::identity::JOB_VARIABLE;
-pub use discover::missing_ranks::MissingRanks;
-pub use discover::ownership::{DescendantReservation, reserve_descendants};
+pub use account::JobView;
+pub use budget::Budget;
+pub use counters::{CallState, RankClock, RankMonitor};
+pub use discover::{
+    DescendantReservation, JOB_VARIABLE, MissingRanks, Scope, batch_system_of, is_part_of,
+    reserve_descendants,
+};
 pub use inspect::Roster;
 pub use lockstep_sys::priority::become_punctual;
-pub use service::api::{
-    Budget, HostCheck, HostDiagnosis, JobView, ObserverConfig, ObserverError, ObserverSnapshot,
-    RankStage, RouteChoice, Scope, StageChange,
+pub use service::{
+    HostCheck, HostDiagnosis, Observer, ObserverConfig, ObserverError, ObserverSnapshot, RankStage,
+    RouteChoice, StageChange, check_priority, diagnose,
 };
-pub use service::diagnosis::{check_priority, diagnose};
-pub use service::observer::Observer;
 
 pub use self::{
     CallState as Glimpse, HostCheck as Finding, HostDiagnosis as Diagnosis,

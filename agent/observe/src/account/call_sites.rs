@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use lockstep_abi::{CallSiteKey, Function, ThreadBlock};
+use lockstep_abi::{CallSiteKey, Function};
 use lockstep_model::{Accuracy, CallSite, CallTotals};
 
-use super::detail::room_for;
-use crate::account::thread::ThreadAccount;
+use super::bounded::room_for;
+use super::thread::ThreadAccount;
+use crate::reading::{CurrentCall, ThreadTables};
 
 #[derive(Clone, Copy, Debug, Default)]
 struct SiteSum {
@@ -19,18 +20,11 @@ struct SiteSum {
 
 /// The call sites of some threads.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct SiteSums(BTreeMap<CallSiteKey, SiteSum>);
+pub(super) struct SiteSums(BTreeMap<CallSiteKey, SiteSum>);
 
 impl SiteSums {
-    /// The site of the call in progress, if there is one.
-    pub fn current(block: &ThreadBlock) -> Option<CallSiteKey> {
-        let function = Function::from_index(block.function.get() as usize)?;
-        (block.since.get() != 0)
-            .then(|| CallSiteKey { function, address: block.return_address.get() })
-    }
-
     /// Takes in a thread as it is at `now`.
-    pub fn add(&mut self, block: &ThreadBlock, account: &ThreadAccount, now: u64) {
+    pub fn add(&mut self, tables: &ThreadTables, account: &ThreadAccount, now: u64) {
         let mut add = |caller, calls, time_ns, has_lost| {
             if let Some(site) = room_for(&mut self.0, caller) {
                 site.calls = site.calls.saturating_add(calls);
@@ -38,16 +32,17 @@ impl SiteSums {
                 site.has_lost |= has_lost;
             }
         };
-        for row in block.sites.rows() {
+        for row in &tables.sites {
             if let Some(caller) = CallSiteKey::from_key(row.key) {
                 add(caller, row.count, row.sum, !row.is_whole);
             }
         }
         // If its probes were shed meanwhile, the call may have ended long ago.
-        let is_timed =
-            |it: &CallSiteKey| account.entries.get(&it.function).is_some_and(|it| !it.estimated);
-        if let Some(caller) = Self::current(block).filter(is_timed) {
-            add(caller, 1, now.saturating_sub(block.since.get()), false);
+        let is_timed = |call: &CurrentCall| {
+            account.functions.get(&call.site.function).is_some_and(|it| !it.estimated)
+        };
+        if let Some(call) = tables.current_call.filter(is_timed) {
+            add(call.site, 1, now.saturating_sub(call.since), false);
         }
         for (&caller, &time_ns) in &account.sampled_sites {
             if let Some(site) = room_for(&mut self.0, caller) {

@@ -5,12 +5,8 @@ use std::sync::Arc;
 
 use lockstep_model::{JobId, JobTotals, RankTotals, Route, Unobserved};
 
-use crate::discover::identity::{ProcessIdentity, UniquePid};
-use crate::discover::ownership::JobOrigin;
-use crate::service::api::JobView;
+use crate::discover::{JobOrigin, NO_CALLS, ProcessIdentity, UniquePid, WorldKey};
 
-/// The cause for a process that was started as a rank and never seen to be one.
-pub(crate) const NO_CALLS: &str = "no_calls";
 /// A found job ends once it has had no process for this long.
 const LINGER_NS: u64 = 500_000_000;
 /// The most ended jobs that wait for a snapshot.
@@ -20,6 +16,22 @@ const MAX_RECENT: usize = 256;
 /// The most ranks, and the most unobserved processes, that one job remembers. The recent jobs
 /// together have no more, unless one has, and those that wait no more than four times that.
 const MAX_REMEMBERED: usize = 16_384;
+
+/// A job in a [`ObserverSnapshot`](crate::ObserverSnapshot).
+#[derive(Clone, Debug)]
+pub struct JobView {
+    /// Names the job for as long as the observer runs, and no other job after it.
+    pub id: String,
+    /// Set if the observer's owner launched the job, or [tracks](crate::Observer::track) it.
+    pub launched: Option<JobId>,
+    /// The user that owns its processes.
+    pub uid: u32,
+    /// Whether all its processes are gone. With [`Scope::Node`], each job is in exactly one
+    /// snapshot with this set.
+    pub ended: bool,
+    /// Its figures so far.
+    pub totals: JobTotals,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum JobKey {
@@ -42,7 +54,7 @@ struct JobAccount {
     /// The name that our owner knows it by.
     launched: Option<JobId>,
     uid: u32,
-    worlds: Vec<(UniquePid, Option<String>)>,
+    worlds: Vec<WorldKey>,
     /// Of the processes that have gone.
     totals: JobTotals,
     processes: usize,
@@ -53,7 +65,7 @@ struct JobAccount {
 pub(crate) struct RunningJob<'a> {
     pub id: &'a str,
     pub host: &'a str,
-    pub worlds: &'a [(UniquePid, Option<String>)],
+    pub worlds: &'a [WorldKey],
     pub ended: &'a [RankTotals],
 }
 
@@ -234,7 +246,7 @@ fn trim(jobs: &mut VecDeque<JobView>, max_jobs: usize, max_processes: usize) -> 
 
 fn add(
     totals: &mut JobTotals,
-    worlds: &mut Vec<(UniquePid, Option<String>)>,
+    worlds: &mut Vec<WorldKey>,
     host: &str,
     identity: &ProcessIdentity,
     contribution: Contribution,
@@ -243,15 +255,10 @@ fn add(
         Contribution::Nothing => return,
         Contribution::Unobserved(process) => totals.unobserved.push(process),
         Contribution::Rank(route, rank) => {
-            let world = (identity.launcher, identity.namespace.clone());
-            let index = worlds.iter().position(|known| *known == world).unwrap_or_else(|| {
-                worlds.push(world);
-                worlds.len() - 1
-            });
             totals.route.get_or_insert(route);
             totals.ranks.push(RankTotals {
                 rank: identity.rank.unwrap_or(0),
-                world: index as u32,
+                world: identity.world_index(worlds),
                 host: host.to_owned(),
                 ..rank
             });

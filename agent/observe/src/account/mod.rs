@@ -1,12 +1,26 @@
-//! Sums what the sources measure into totals.
+//! Sums readings into totals. Pure: no system call, no shared memory and no clock.
+//!
+//! From the smallest unit to the largest: [`thread`] sums one thread's time by function,
+//! [`mpi_time`] sums the threads into the rank's MPI time, [`rank`] holds all of a rank's sums,
+//! [`totals`] writes them out, and [`jobs`] groups ranks into jobs.
 
-pub(crate) mod call_sites;
-pub(crate) mod detail;
-pub(crate) mod estimate;
-pub(crate) mod jobs;
-pub(crate) mod phase_series;
-pub(crate) mod rank;
-pub(crate) mod thread;
-pub(crate) mod timeline;
-pub(crate) mod traffic;
-pub(crate) mod window;
+mod bounded;
+mod call_sites;
+mod estimate;
+mod jobs;
+mod mpi_time;
+mod phase_series;
+mod rank;
+mod thread;
+mod timeline;
+mod totals;
+mod traffic;
+mod window;
+
+pub(crate) use self::bounded::MAX_KEYS;
+pub use self::jobs::JobView;
+pub(crate) use self::jobs::{Contribution, JobAccounts, JobKey};
+pub(crate) use self::rank::RankAccount;
+pub(crate) use self::thread::Coverage;
+pub(crate) use self::timeline::TimelineBuilder;
+pub(crate) use self::traffic::world_rank;

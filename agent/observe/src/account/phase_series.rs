@@ -7,7 +7,7 @@ const FIRST_STEP_NS: u64 = 125_000_000;
 
 /// What a part of a step is spent on.
 #[derive(Clone, Copy)]
-pub(crate) enum TimeClass {
+pub(super) enum TimeClass {
     PointToPoint,
     Collective,
     Io,
@@ -28,7 +28,7 @@ impl TimeClass {
 type ClassTimes = [f64; 4];
 
 #[derive(Debug)]
-pub(crate) struct PhaseSteps {
+pub(super) struct PhaseSteps {
     step_ns: u64,
     steps: Vec<ClassTimes>,
     /// The arguments of the last [`extend`](Self::extend).

@@ -1,77 +1,33 @@
-//! Turns readings of a thread's block, and samples of its stack, into totals that never fall. Pure.
+//! Sums one thread's calls and time by function. The totals never decrease.
+//!
+//! A function with probes is timed by them. The rest of each interval is divided between the
+//! program and the sampled functions in the ratio of the samples.
 
 use std::collections::BTreeMap;
 
-use lockstep_abi::{Addressee, CallSiteKey, Function, FunctionSet, Tally};
+use lockstep_abi::{Addressee, CallSiteKey, Function, FunctionSet};
 
-use crate::account::detail::room_for;
-use crate::account::estimate::{ProbeWindow, ShedInterval, Unseen, WindowEvidence};
-
-/// A [`Tally`] at one moment.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct CallReading {
-    pub calls: u64,
-    pub time_ns: u64,
-    pub bytes: u64,
-    pub sized: u64,
-    pub untimed: u64,
-    pub in_progress: bool,
-}
-
-impl CallReading {
-    /// `None` for a function that was never called.
-    pub fn of(tally: &Tally, now: u64) -> Option<Self> {
-        // The count is written first and read first, so sizes lag it by one call at most.
-        let calls = tally.calls.get();
-        (calls > 0).then(|| Self {
-            calls,
-            in_progress: tally.time.is_running(),
-            time_ns: tally.time.read(now),
-            sized: tally.sized.get(),
-            bytes: tally.bytes.get(),
-            untimed: tally.untimed.get(),
-        })
-    }
-}
-
-/// Where a thread was.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum StackPlace {
-    /// In its own work.
-    Program,
-    /// In this outermost call.
-    Call(Function),
-    /// In MPI, in a call that the stack did not reveal.
-    Library,
-}
-
-/// How a stretch of time was divided between places, in any unit.
-pub(crate) type PlaceWeights = BTreeMap<StackPlace, f64>;
-
-/// What the sampler knows of a stretch.
-#[derive(Debug, Default)]
-pub(crate) struct SampleReading {
-    pub profile: PlaceWeights,
-    /// Nanoseconds in calls, by where they came from.
-    pub callers: Vec<(CallSiteKey, u64)>,
-    /// Time in which the thread could run and had no CPU.
-    pub queued_ns: u64,
-}
+use super::bounded::room_for;
+use super::estimate::{ProbeWindow, ShedInterval, Unseen, WindowEvidence};
+use crate::reading::{CallReading, PlaceWeights, SampleReading, StackPlace};
 
 /// One function's totals.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Entry {
+pub(super) struct FunctionAccount {
+    /// The latest reading of what the source has counted.
     pub seen: CallReading,
+    /// Probed time plus sampled time.
     pub time_ns: u64,
+    /// The estimate of the calls that were made while the probes were shed.
     pub unseen: Unseen,
-    /// Whether some of its time comes from samples.
+    /// Whether some of `time_ns` comes from samples.
     pub estimated: bool,
-    /// Whether it was shed, and too few windows have measured the thread since.
+    /// Whether the function was shed, and too few windows have measured the thread since.
     lacks_evidence: bool,
 }
 
-impl Entry {
-    /// Whether only a lower bound can be given for its count.
+impl FunctionAccount {
+    /// Whether only a lower bound can be given for the number of calls.
     pub fn is_lower_bound(&self) -> bool {
         self.seen.calls == 0 || self.lacks_evidence || !self.unseen.is_narrow(self.seen.calls)
     }
@@ -89,47 +45,49 @@ impl Entry {
     }
 }
 
-/// Which functions the probes cannot speak for.
+/// The functions of a rank that the probes do not fully measure at the moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Coverage {
-    /// Their time comes from the sampler.
+    /// Functions whose time comes from the sampler. The other two sets are part of this one.
     pub sampled: FunctionSet,
-    /// Their calls are not counted either, until the next window.
+    /// Functions whose probes are removed until the next window, so their calls are not counted.
     pub shed: FunctionSet,
-    /// They never have probes.
+    /// Functions that never get probes.
     pub unprobed: FunctionSet,
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct ThreadAccount {
-    pub entries: BTreeMap<Function, Entry>,
+pub(super) struct ThreadAccount {
+    pub functions: BTreeMap<Function, FunctionAccount>,
+    /// The estimate of the messages that were sent while the probes were shed.
     pub unseen_messages: BTreeMap<Addressee, Unseen>,
-    /// Nanoseconds that samples found in functions that the probes do not time.
+    /// Nanoseconds in sampled functions, by call site.
     pub sampled_sites: BTreeMap<CallSiteKey, u64>,
-    /// Time outside probed calls that waits for samples, and the part of it with probes shed.
+    /// Time outside probed calls that has not been divided yet, because no sample has arrived.
     unsampled_ns: u64,
+    /// The part of `unsampled_ns` in which probes were shed and the thread was not in the run queue.
     unsampled_shed_ns: u64,
-    /// The latest division of such time, in fractions.
+    /// The fractions by which time outside probed calls was last divided.
     shares: PlaceWeights,
-    /// The time since the last window.
-    stretch: ShedInterval,
+    /// The time with probes shed since the last window.
+    shed_interval: ShedInterval,
     last_window: Option<ProbeWindow>,
     /// How many windows have measured the work between calls.
     measured_windows: u32,
 }
 
 impl ThreadAccount {
-    /// Takes in the block as it is `elapsed_ns` after the last time. Returns the new time in MPI.
+    /// Adds readings taken `elapsed_ns` after the previous ones. Returns the added time in MPI.
     pub fn advance(
         &mut self,
         elapsed_ns: u64,
-        readings: impl Iterator<Item = (Function, CallReading)>,
+        readings: &[(Function, CallReading)],
         coverage: Coverage,
-        sampled: &SampleReading,
+        samples: &SampleReading,
     ) -> u64 {
         let mut probed_ns = 0_u64;
-        for (function, mut reading) in readings {
-            let entry = self.entries.entry(function).or_default();
+        for &(function, mut reading) in readings {
+            let entry = self.functions.entry(function).or_default();
             if coverage.sampled.contains(function) {
                 entry.estimated = true;
                 entry.lacks_evidence |= coverage.shed.contains(function)
@@ -144,7 +102,7 @@ impl ThreadAccount {
         if coverage.sampled.is_empty() {
             return probed_ns;
         }
-        for &(caller, time_ns) in &sampled.callers {
+        for &(caller, time_ns) in &samples.callers {
             if coverage.sampled.contains(caller.function)
                 && let Some(sum) = room_for(&mut self.sampled_sites, caller)
             {
@@ -154,34 +112,35 @@ impl ThreadAccount {
         let rest = elapsed_ns.saturating_sub(probed_ns);
         self.unsampled_ns += rest;
         if !coverage.shed.is_empty() {
-            let awake_ns = elapsed_ns.saturating_sub(sampled.queued_ns);
+            let awake_ns = elapsed_ns.saturating_sub(samples.queued_ns);
             self.unsampled_shed_ns +=
                 (rest as f64 * awake_ns as f64 / elapsed_ns.max(1) as f64) as u64;
-            self.stretch.shed = self.stretch.shed | coverage.shed;
-            self.stretch.elapsed_ns += awake_ns;
+            self.shed_interval.shed = self.shed_interval.shed | coverage.shed;
+            self.shed_interval.elapsed_ns += awake_ns;
         }
-        let Some(shares) = shares(&sampled.profile, coverage.sampled) else { return probed_ns };
+        let Some(shares) = shares(&samples.profile, coverage.sampled) else { return probed_ns };
         self.shares = shares;
         probed_ns + self.divide_unsampled()
     }
 
-    /// Divides the time that waits for samples as the last was divided. Returns the part in MPI.
+    /// Divides the pending time by the latest samples' shares. Returns the part that went to MPI.
     pub fn divide_unsampled(&mut self) -> u64 {
         let time = std::mem::take(&mut self.unsampled_ns) as f64;
         let shed_time = std::mem::take(&mut self.unsampled_shed_ns) as f64;
-        self.stretch.useful_ns += (shed_time * self.useful_share()) as u64;
+        self.shed_interval.useful_ns += (shed_time * self.useful_share()) as u64;
         for (place, share) in &self.shares {
             if let StackPlace::Call(function) = place {
-                let entry = self.entries.entry(*function).or_default();
+                let entry = self.functions.entry(*function).or_default();
                 entry.time_ns += (time * share) as u64;
                 entry.estimated = true;
-                *self.stretch.inside_ns.entry(*function).or_default() += (shed_time * share) as u64;
+                *self.shed_interval.inside_ns.entry(*function).or_default() +=
+                    (shed_time * share) as u64;
             }
         }
         (time * (1.0 - self.useful_share())) as u64
     }
 
-    /// The part of the latest time outside probed calls that was the program's own.
+    /// The fraction of the latest time outside probed calls that was spent in the program's code.
     pub fn useful_share(&self) -> f64 {
         if self.shares.is_empty() {
             1.0
@@ -190,15 +149,16 @@ impl ThreadAccount {
         }
     }
 
-    /// Estimates the calls since the last window, from that one and the one that has just ended.
+    /// Estimates the calls made while probes were shed, from the windows before and after that
+    /// interval. `window` is the one after, which has just closed, or `None` if none will come.
     pub fn settle(&mut self, window: Option<ProbeWindow>) {
-        let stretch = std::mem::take(&mut self.stretch);
+        let interval = std::mem::take(&mut self.shed_interval);
         let before = self.last_window.take();
-        if !stretch.shed.is_empty() {
-            let evidence = WindowEvidence::new(before.as_ref(), &stretch, window.as_ref());
+        if !interval.shed.is_empty() {
+            let evidence = WindowEvidence::new(before.as_ref(), &interval, window.as_ref());
             self.measured_windows += evidence.newly_measured;
-            for (&function, entry) in &mut self.entries {
-                if stretch.shed.contains(function) {
+            for (&function, entry) in &mut self.functions {
+                if interval.shed.contains(function) {
                     entry.unseen = entry.unseen + evidence.calls(function);
                     entry.lacks_evidence =
                         !WindowEvidence::suffices(self.measured_windows, function);
@@ -213,14 +173,14 @@ impl ThreadAccount {
         self.last_window = window.or(before);
     }
 
-    pub fn merge_into(&self, entries: &mut BTreeMap<Function, Entry>) {
-        for (&function, entry) in &self.entries {
-            entries.entry(function).or_default().merge(entry);
+    pub fn merge_into(&self, sums: &mut BTreeMap<Function, FunctionAccount>) {
+        for (&function, entry) in &self.functions {
+            sums.entry(function).or_default().merge(entry);
         }
     }
 }
 
-/// Fractions of the time outside probed calls. `None` if the profile says nothing about that time.
+/// How the time outside probed calls is divided, as fractions. `None` if no sample fell in it.
 fn shares(profile: &PlaceWeights, sampled: FunctionSet) -> Option<PlaceWeights> {
     let mut shares = profile.clone();
     shares.retain(|place, weight| {
@@ -228,22 +188,10 @@ fn shares(profile: &PlaceWeights, sampled: FunctionSet) -> Option<PlaceWeights> 
             && !matches!(place, StackPlace::Call(function) if !sampled.contains(*function))
     });
     let total: f64 = shares.values().sum();
-    shares.values_mut().for_each(|weight| *weight /= total);
+    for weight in shares.values_mut() {
+        *weight /= total;
+    }
     (total > 0.0).then_some(shares)
-}
-
-/// The time in which any thread was in MPI, given each thread's, over one stretch.
-///
-/// `measured` is the blocks' own union. It misses sampled time, for which threads are taken to be
-/// independent, and a race between threads can spoil it, so it is held between the sure bounds.
-pub(crate) fn union(threads: &[u64], elapsed_ns: u64, measured: Option<u64>) -> u64 {
-    let longest = threads.iter().copied().max().unwrap_or(0);
-    let sum = threads.iter().fold(0_u64, |sum, &time| sum.saturating_add(time));
-    let independent = || {
-        let outside = |&time: &u64| (1.0 - time as f64 / elapsed_ns.max(1) as f64).max(0.0);
-        (elapsed_ns as f64 * (1.0 - threads.iter().map(outside).product::<f64>())) as u64
-    };
-    measured.unwrap_or_else(independent).clamp(longest, sum)
 }
 
 #[cfg(test)]
@@ -262,12 +210,8 @@ mod tests {
     fn time_never_falls() {
         let mut account = ThreadAccount::default();
         let mut advance = |time| {
-            account.advance(
-                100,
-                [reading("Recv", 1, time)].into_iter(),
-                Coverage::default(),
-                &SampleReading::default(),
-            )
+            let readings = [reading("Recv", 1, time)];
+            account.advance(100, &readings, Coverage::default(), &SampleReading::default())
         };
         assert_eq!([advance(50), advance(48), advance(70)], [50, 0, 20]);
     }
@@ -276,24 +220,16 @@ mod tests {
     fn samples_divide_only_the_time_that_probes_did_not_see() {
         let hot = [function("Test")].into_iter().collect();
         let coverage = Coverage { sampled: hot, shed: hot, ..Coverage::default() };
-        let readings = || [reading("Barrier", 1, 400), reading("Test", 9, 12345)].into_iter();
+        let readings = [reading("Barrier", 1, 400), reading("Test", 9, 12345)];
         let mut account = ThreadAccount::default();
-        assert_eq!(account.advance(1000, readings(), coverage, &SampleReading::default()), 400);
+        assert_eq!(account.advance(1000, &readings, coverage, &SampleReading::default()), 400);
 
         let call = |stem| StackPlace::Call(function(stem));
-        let profile =
-            [(StackPlace::Program, 1.0), (call("Test"), 3.0), (call("Barrier"), 4.0)].into();
-        assert_eq!(
-            account.advance(
-                200,
-                readings(),
-                coverage,
-                &SampleReading { profile, ..SampleReading::default() }
-            ),
-            600
-        );
+        let profile = [(StackPlace::Program, 1.0), (call("Test"), 3.0), (call("Barrier"), 4.0)];
+        let samples = SampleReading { profile: profile.into(), ..SampleReading::default() };
+        assert_eq!(account.advance(200, &readings, coverage, &samples), 600);
         let (test, barrier) =
-            (account.entries[&function("Test")], account.entries[&function("Barrier")]);
+            (account.functions[&function("Test")], account.functions[&function("Barrier")]);
         assert_eq!((test.time_ns, test.estimated), (600, true));
         assert_eq!((barrier.time_ns, barrier.estimated), (400, false));
     }
@@ -302,22 +238,14 @@ mod tests {
     fn a_shed_count_is_a_lower_bound_until_windows_say_more() {
         let hot = [function("Send")].into_iter().collect();
         let coverage = Coverage { sampled: hot, shed: hot, ..Coverage::default() };
-        let readings = [reading("Barrier", 1, 400), reading("Send", 5000, 9)].into_iter();
+        let readings = [reading("Barrier", 1, 400), reading("Send", 5000, 9)];
         let mut account = ThreadAccount::default();
-        account.advance(1000, readings, coverage, &SampleReading::default());
+        account.advance(1000, &readings, coverage, &SampleReading::default());
         let bounds = |account: &ThreadAccount| {
-            ["Send", "Barrier"].map(|stem| account.entries[&function(stem)].is_lower_bound())
+            ["Send", "Barrier"].map(|stem| account.functions[&function(stem)].is_lower_bound())
         };
         assert_eq!(bounds(&account), [true, false]);
         account.settle(None);
         assert_eq!(bounds(&account), [true, false]);
-    }
-
-    #[test]
-    fn a_union_lies_between_the_longest_thread_and_the_sum() {
-        assert_eq!(union(&[30], 100, Some(99)), 30);
-        assert_eq!(union(&[30, 40], 100, Some(50)), 50);
-        assert_eq!(union(&[30, 40], 100, Some(0)), 40);
-        assert_eq!(union(&[50, 50], 100, None), 75);
     }
 }

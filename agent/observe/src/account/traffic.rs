@@ -3,16 +3,17 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use lockstep_abi::{Addressee, Function, MessagePeer, ThreadBlock};
+use lockstep_abi::{Addressee, Function, MessagePeer};
 use lockstep_model::{Accuracy, CallTotals, Flow, PeerTraffic, Traffic};
 
-use super::detail::room_for;
-use crate::account::estimate::Unseen;
-use crate::account::thread::ThreadAccount;
+use super::bounded::room_for;
+use super::estimate::Unseen;
+use super::thread::ThreadAccount;
+use crate::reading::ThreadTables;
 
 /// The messages of some threads.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct MessageSums {
+pub(super) struct MessageSums {
     flows: BTreeMap<Addressee, (Flow, Unseen)>,
     overflow: Flow,
     unsized_messages: u64,
@@ -24,11 +25,11 @@ fn add(flow: &mut Flow, messages: u64, bytes: u64) {
 }
 
 impl MessageSums {
-    pub fn add(&mut self, block: &ThreadBlock, account: &ThreadAccount) {
-        let (messages, bytes) = block.messages.spilled();
+    pub fn add(&mut self, tables: &ThreadTables, account: &ThreadAccount) {
+        let (messages, bytes) = tables.spilled_messages;
         add(&mut self.overflow, messages, bytes);
-        self.unsized_messages = self.unsized_messages.saturating_add(block.unsized_messages.get());
-        for row in block.messages.rows() {
+        self.unsized_messages = self.unsized_messages.saturating_add(tables.unsized_messages);
+        for row in &tables.messages {
             let flow = room_for(&mut self.flows, Addressee::from_key(row.key));
             add(flow.map_or(&mut self.overflow, |(seen, _)| seen), row.count, row.sum);
         }
@@ -110,7 +111,10 @@ pub(crate) fn world_rank(peer: MessagePeer, own: Option<u32>) -> Option<u32> {
 
 #[cfg(test)]
 mod tests {
+    use lockstep_abi::ThreadBlock;
+
     use super::*;
+    use crate::counters::ThreadCounters;
 
     fn report(stem: &str, peers: impl IntoIterator<Item = (MessagePeer, u64)>) -> Traffic {
         let function = Function::from_stem(stem).unwrap();
@@ -120,7 +124,8 @@ mod tests {
             block.sent_to(Addressee::Known(peer, function.index() as u16), Some(bytes));
         }
         let mut messages = MessageSums::default();
-        messages.add(&block, &ThreadAccount::default());
+        let thread = ThreadCounters { index: 0, tid: None, block: &block, spans: None };
+        messages.add(&thread.tables(), &ThreadAccount::default());
         let calls = [(function, CallTotals { exact: true, ..CallTotals::default() })].into();
         messages.report(&calls, true, |addressee| match addressee {
             Addressee::Known(peer, _) => world_rank(peer, Some(3)),

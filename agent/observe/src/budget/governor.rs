@@ -4,16 +4,14 @@
 //! hottest functions. At regular windows it lets them back to spend what has been saved since. A
 //! window that never empties the bucket never closes, which is all it takes to notice cooling.
 
-use std::collections::BTreeMap;
-
 use lockstep_abi::{Function, FunctionSet};
+
+use crate::reading::Spending;
 
 /// The part of the budget for probes while all is exact. The agent needs the rest.
 const EXACT_SHARE: f64 = 0.7;
 /// The part for probes once some are shed. Ranks that wait for each other feel each other's too.
 const SHEDDING_SHARE: f64 = 0.1;
-/// The part for the sampler.
-pub(crate) const SAMPLER_SHARE: f64 = 0.18;
 /// What probes may take from a rank that is being parked, which wins back far more.
 const PARKING_BUDGET: f64 = 0.05;
 /// Calls that cost nothing at first, so that short runs are exact.
@@ -28,9 +26,6 @@ const SHORT_WINDOW_NS: u64 = 5_000_000;
 const COOL_WINDOW_NS: u64 = 1_000_000_000;
 /// One that lasts this long is spending slowly enough to be given the exact state's share.
 const CALM_WINDOW_NS: u64 = 150_000_000;
-
-/// The cost of each function's hits so far, in nanoseconds.
-pub(crate) type Spending = BTreeMap<Function, u64>;
 
 #[derive(Debug)]
 pub(crate) struct Governor {

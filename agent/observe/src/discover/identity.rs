@@ -126,6 +126,9 @@ pub(crate) fn ancestry(pid: u32) -> Vec<UniquePid> {
         .collect()
 }
 
+/// Tells one `MPI_COMM_WORLD` from another on a node: its launcher, and its PMIx namespace.
+pub(crate) type WorldKey = (UniquePid, Option<String>);
+
 #[derive(Clone, Debug)]
 pub(crate) struct ProcessIdentity {
     pub uid: u32,
@@ -175,6 +178,16 @@ impl ProcessIdentity {
             },
             suspension_flag: batch::suspension_flag(&cgroups),
         })
+    }
+
+    /// The position of the process's world in `worlds`, to which the world is added if it is new.
+    pub fn world_index(&self, worlds: &mut Vec<WorldKey>) -> u32 {
+        let world = (self.launcher, self.namespace.clone());
+        let index = worlds.iter().position(|known| *known == world).unwrap_or_else(|| {
+            worlds.push(world);
+            worlds.len() - 1
+        });
+        index as u32
     }
 
     /// Whether Slurm holds it frozen.

@@ -11,10 +11,10 @@ use lockstep_abi::shim::FILE_NAME;
 use lockstep_model::Unobserved;
 use procfs::process::{MMPermissions, MMapPath, Process};
 
-use crate::account::jobs::NO_CALLS;
+use super::identity::ProcessVariables;
+use super::unobservable::NO_CALLS;
 use crate::binary::mapping::is_mpi_plugin;
 use crate::binary::{FileCache, MpiSymbols};
-use crate::discover::identity::ProcessVariables;
 
 /// A script can start processes without end, and the first tell enough.
 const MAX_PROCESSES: usize = 1024;

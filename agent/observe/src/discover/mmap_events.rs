@@ -50,7 +50,7 @@ pub(crate) fn open_mmap_rings() -> io::Result<Vec<PerfRing>> {
         .collect()
 }
 
-pub(crate) fn drain(ring: &mut PerfRing) -> Vec<MmapEvent> {
+pub(crate) fn read_mmap_events(ring: &mut PerfRing) -> Vec<MmapEvent> {
     let mut events = Vec::new();
     ring.drain(|kind, misc, body| events.extend(parse(kind, misc, body).ok().flatten()));
     events

@@ -1,8 +1,22 @@
 //! Finds the processes that map MPI, and tells which job each belongs to.
+//!
+//! [`mmap_events`] says which processes have loaded code. [`scan`] looks for MPI in one of them, after
+//! [`ownership`] has said that it is ours. [`identity`] gives its rank, world and job.
 
-pub(crate) mod batch;
-pub(crate) mod identity;
-pub(crate) mod missing_ranks;
-pub(crate) mod mmap_events;
-pub(crate) mod ownership;
-pub(crate) mod scan;
+mod batch;
+mod identity;
+mod missing_ranks;
+mod mmap_events;
+mod ownership;
+mod scan;
+mod unobservable;
+
+pub use self::batch::{batch_system_of, is_part_of};
+pub use self::identity::JOB_VARIABLE;
+pub(crate) use self::identity::{ProcessIdentity, ProcessVariables, UniquePid, WorldKey, ancestry};
+pub use self::missing_ranks::MissingRanks;
+pub(crate) use self::mmap_events::{MmapEvent, UnrelatedFiles, open_mmap_rings, read_mmap_events};
+pub use self::ownership::{DescendantReservation, Scope, reserve_descendants};
+pub(crate) use self::ownership::{JobOrigin, Ownership, RankClaim};
+pub(crate) use self::scan::{MappedMpi, OwnedProcess, ProcessScan, ScanRequest, scan_process};
+pub(crate) use self::unobservable::{NO_CALLS, Unobservable};

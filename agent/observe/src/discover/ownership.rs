@@ -7,6 +7,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use lockstep_model::JobId;
@@ -14,14 +15,31 @@ use lockstep_sys::affinity;
 use nix::fcntl::{FcntlArg, fcntl};
 use parking_lot::Mutex;
 
-use crate::Scope;
-use crate::discover::identity::{JOB_VARIABLE, ProcessVariables, UniquePid};
+use super::identity::{JOB_VARIABLE, ProcessVariables, UniquePid};
 
 const DIRECTORY: &str = "/run/lockstep";
 /// Ranks are locked at their process id, and commands this far beyond it.
 const COMMANDS: i64 = 1 << 32;
 /// A node's observer is locked this far beyond the number of its network namespace.
 const NETWORKS: i64 = 1 << 33;
+
+/// Which processes to observe.
+#[derive(Clone, Debug)]
+pub enum Scope {
+    /// Only the jobs given to [`Observer::prepare`](crate::Observer::prepare).
+    Launched,
+    /// Every rank that no other observer owns.
+    Node {
+        /// Where the socket for the PMPI library is made.
+        state_dir: PathBuf,
+        /// If set, only processes that may run on no other CPUs.
+        cpus: Option<Vec<usize>>,
+        /// If set, only descendants of this process.
+        under: Option<u32>,
+        /// Launched jobs that run already, each with the ancestor of all its processes.
+        inherited: Vec<(JobId, u32)>,
+    },
+}
 
 /// Why a process is ours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

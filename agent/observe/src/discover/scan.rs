@@ -9,37 +9,19 @@ use std::sync::Arc;
 
 use lockstep_abi::{Function, FunctionSet, MpiAbi, shim};
 
+use super::identity::{ProcessIdentity, ProcessVariables, UniquePid, ancestry};
+use super::mmap_events::FileId;
+use super::ownership::{JobOrigin, Ownership};
+use super::unobservable::Unobservable;
 use crate::binary::mapping::{Mapping, is_mpi_plugin, mapped_file};
 use crate::binary::{
     FileCache, Image, MpiGlobals, MpiLibrary, MpiSymbols, ProbePlan, open_regular,
     reachable_functions, return_sites,
 };
-use crate::discover::identity::{
-    OPT_OUT_VARIABLE, ProcessIdentity, ProcessVariables, UniquePid, ancestry,
-};
-use crate::discover::mmap_events::FileId;
-use crate::discover::ownership::{JobOrigin, Ownership};
 
 const ATTEMPTS: usize = 5;
 /// The most files of one process that get probes where calls return to. Each stays open.
 const MAX_CALLERS: usize = 32;
-
-/// Why a process cannot be observed.
-#[derive(Clone, Debug)]
-pub(crate) struct Unobservable {
-    pub cause: &'static str,
-    pub reason: String,
-}
-
-impl Unobservable {
-    pub fn opted_out() -> Self {
-        Self::new("opted_out", format!("it has {OPT_OUT_VARIABLE}=off"))
-    }
-
-    pub fn new(cause: &'static str, reason: impl ToString) -> Self {
-        Self { cause, reason: reason.to_string() }
-    }
-}
 
 /// An MPI library in a process.
 pub(crate) struct MappedMpi {

@@ -2,7 +2,7 @@
 
 use lockstep_abi::{Function, FunctionSet};
 
-use crate::counters::clock::RankClock;
+use crate::counters::RankClock;
 
 /// Changes whenever a probe sees a call begin or end.
 pub(crate) type CallProgress = (u64, bool);
@@ -21,7 +21,7 @@ pub(crate) struct ProbeCounters {
 
 impl ProbeCounters {
     pub fn progress(clock: &RankClock) -> CallProgress {
-        let block = clock.source().block();
+        let block = clock.counters().block();
         (block.calls.get(), block.any_inside.is_running())
     }
 
@@ -33,7 +33,7 @@ impl ProbeCounters {
     /// The newest call that is certainly in progress, and for how long.
     pub fn call(&self) -> Option<(Function, f64)> {
         let mut calls = Vec::new();
-        self.clock.source().each_thread(|thread| {
+        self.clock.counters().each_thread(|thread| {
             let function = Function::from_index(thread.block.function.get() as usize);
             calls.extend(function.map(|function| (thread.block.since.get(), function)));
         });
@@ -42,6 +42,6 @@ impl ProbeCounters {
     }
 
     fn age_s(&self, moment: u64) -> f64 {
-        self.clock.moment().now.saturating_sub(moment) as f64 / 1e9
+        self.clock.read().now.saturating_sub(moment) as f64 / 1e9
     }
 }

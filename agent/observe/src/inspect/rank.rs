@@ -61,7 +61,7 @@ impl<'a> Subject<'a> {
             had_finished: member
                 .counters
                 .iter()
-                .any(|it| it.clock.source().block().finished_at.get() != 0),
+                .any(|it| it.clock.counters().block().finished_at.get() != 0),
         })
     }
 
@@ -80,14 +80,14 @@ impl<'a> Subject<'a> {
 
     fn present_halt(&self) -> Option<Stance> {
         let any_is = |state| self.threads.iter().any(|thread| thread.state == state);
-        let moment = self.counters().map(|counters| counters.clock.moment());
+        let moment = self.counters().map(|counters| counters.clock.read());
         if moment.is_some_and(|moment| moment.is_frozen) {
             return Some(Stance::Frozen);
         } else if any_is(State::Running) {
             return None;
         }
         // A parked rank is frozen only because it waits, and is thawed for whatever it waits for.
-        let is_parked = moment.is_some_and(|moment| moment.is_watched);
+        let is_parked = moment.is_some_and(|moment| moment.is_monitored);
         match self.freezers.iter().find(|freezer| freezer.is_frozen()) {
             Some(freezer) if freezer.is_ours => (!is_parked).then_some(Stance::Frozen),
             Some(_) => Some(Stance::FrozenByOther),
@@ -150,7 +150,7 @@ impl<'a> Subject<'a> {
     }
 
     fn stance(&self, thread: &Thread, function: Option<Function>) -> Result<Stance, String> {
-        let block = self.counters().map(|counters| counters.clock.source().block());
+        let block = self.counters().map(|counters| counters.clock.counters().block());
         let kind = function.map(Function::kind);
         // A rank that finished during the look may have just sent what another waited for.
         let has_finished =

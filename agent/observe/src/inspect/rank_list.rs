@@ -8,7 +8,7 @@ use lockstep_model::look::RankLook;
 
 use super::address_space::Space;
 use super::counters::ProbeCounters;
-use crate::discover::identity::{ProcessIdentity, ProcessVariables, ancestry};
+use crate::discover::{ProcessIdentity, ProcessVariables, ancestry};
 
 /// A process that is, or may be, a rank.
 #[derive(Clone, Debug)]

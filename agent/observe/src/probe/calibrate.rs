@@ -10,7 +10,8 @@ use lockstep_abi::probe::{FrameRule, ProbeSite, Role};
 use lockstep_sys::clock::monotonic_ns;
 use procfs::process::Process;
 
-use super::{LinkTarget, Linker, RankLease};
+use super::links::{LinkTarget, Linker};
+use super::slots::RankLease;
 use crate::binary::ProbePlan;
 
 const MIN_CALLS: usize = 3;

@@ -15,7 +15,8 @@ use lockstep_abi::probe::{Cookie, Role};
 use lockstep_sys::perf;
 use perf_event_open_sys::bindings::perf_event_attr;
 
-use super::{RankLease, sys};
+use super::slots::RankLease;
+use super::syscall;
 use crate::binary::ProbePlan;
 
 /// No system has smaller pages.
@@ -159,10 +160,10 @@ impl Linker {
     ) -> io::Result<Vec<OwnedFd>> {
         let program = self.program.as_fd();
         let attach_one = |&(offset, cookie): &(u64, u64)| {
-            sys::attach_to_event(program, open_uprobe(path, offset, pid)?.as_fd(), cookie)
+            syscall::attach_to_event(program, open_uprobe(path, offset, pid)?.as_fd(), cookie)
         };
         match self.kind {
-            LinkKind::Multi => Ok(vec![sys::attach_many(program, path, pid, probes)?]),
+            LinkKind::Multi => Ok(vec![syscall::attach_many(program, path, pid, probes)?]),
             LinkKind::Classic => probes.iter().map(attach_one).collect(),
         }
     }

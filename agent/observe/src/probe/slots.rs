@@ -8,12 +8,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use aya::maps::{HashMap, MapData, Queue};
-use lockstep_abi::SpanRing;
 use lockstep_abi::probe::{ProbeEvent, RankSlot, ThreadSlot};
+use lockstep_abi::{RankBlock, SpanRing};
+use lockstep_model::Route;
+use lockstep_sys::clock::kernel_monotonic_ns;
 use parking_lot::Mutex;
 
-use super::WakeupRing;
-use crate::counters::memory::Shared;
+use super::wakeup::WakeupRing;
+use crate::counters::{Counters, Shared, ThreadCounters, Wakeup};
+use crate::reading::RecordingCost;
 
 pub(super) struct SlotPool {
     ranks: MapData,
@@ -25,7 +28,7 @@ pub(super) struct SlotPool {
     free_threads: Mutex<Queue<MapData, u32>>,
     thread_by_tid: Mutex<HashMap<MapData, u32, u32>>,
     leases: Mutex<BTreeMap<u32, Weak<RankLease>>>,
-    wakeups: WakeupRing,
+    wakeups: Arc<WakeupRing>,
 }
 
 impl SlotPool {
@@ -48,7 +51,7 @@ impl SlotPool {
             free_threads: Mutex::new(free_threads),
             thread_by_tid: Mutex::new(thread_by_tid),
             leases: Mutex::default(),
-            wakeups,
+            wakeups: Arc::new(wakeups),
         }))
     }
 
@@ -89,16 +92,48 @@ pub(crate) struct RankLease {
 }
 
 impl RankLease {
-    pub fn wakeups(&self) -> &WakeupRing {
-        &self.slots.wakeups
-    }
-
     /// Marks the rank as incomplete if a thread's start was lost, so that its calls were never
     /// read. Call it once the last events have been taken.
     pub fn record_lost_threads(&self) {
         if self.adopted.load(Relaxed) < self.slot.block.threads.get() {
             self.slot.block.unrecorded.add_shared(1);
         }
+    }
+}
+
+impl Counters for RankLease {
+    fn route(&self) -> Route {
+        Route::Ebpf
+    }
+
+    fn block(&self) -> &RankBlock {
+        &self.slot.block
+    }
+
+    fn time(&self) -> u64 {
+        kernel_monotonic_ns()
+    }
+
+    fn visit_threads(&self, visit: &mut dyn FnMut(ThreadCounters)) {
+        for thread in self.threads.lock().iter() {
+            visit(thread.counters());
+        }
+    }
+
+    fn cost(&self) -> RecordingCost {
+        RecordingCost::TotalNs(self.slot.meter.spent_ns.iter().map(|it| it.get() as f64).sum())
+    }
+
+    fn is_muted(&self) -> bool {
+        self.slot.muted.iter().any(|word| word.get() != 0)
+    }
+
+    fn missed_init(&self) -> bool {
+        self.slot.found_late.get() != 0
+    }
+
+    fn wakeup(self: Arc<Self>) -> io::Result<Arc<dyn Wakeup>> {
+        Ok(self.slots.wakeups.clone())
     }
 }
 
@@ -116,6 +151,13 @@ pub(crate) struct ThreadLease {
     pub slot: Shared<ThreadSlot>,
     pub spans: Option<Shared<SpanRing>>,
     slots: Arc<SlotPool>,
+}
+
+impl ThreadLease {
+    pub fn counters(&self) -> ThreadCounters<'_> {
+        let (index, tid) = (self.index, Some(self.tid));
+        ThreadCounters { index, tid, block: &self.slot.block, spans: self.spans.as_deref() }
+    }
 }
 
 impl Drop for ThreadLease {

@@ -1,5 +1,11 @@
-//! Samples the stacks of a rank's threads.
+//! The sampling source: finds where a thread spends its time from periodic copies of its stack.
+//!
+//! [`sampler`] takes the copies, and [`unwinder`] finds the outermost MPI call on each.
 
-pub(crate) mod sampler;
-pub(crate) mod tables;
-pub(crate) mod unwinder;
+mod sampler;
+mod tables;
+mod unwinder;
+
+pub(crate) use self::sampler::{Sampler, sample_cost_ns};
+pub(crate) use self::tables::UnwindTables;
+pub(crate) use self::unwinder::{SampledRegisters, StackUnwinder};

@@ -17,16 +17,12 @@ use lockstep_sys::schedstat::{Schedstat, SchedstatFile};
 use nix::unistd::gettid;
 use perf_event_open_sys::bindings as sys;
 
-use crate::account::thread::{PlaceWeights, SampleReading, StackPlace};
-use crate::budget::governor::SAMPLER_SHARE;
-use crate::sample::unwinder::{SampledRegisters, StackUnwinder};
+use super::unwinder::{SampledRegisters, StackUnwinder};
+use crate::reading::{PlaceWeights, SampleReading, StackPlace};
 
 const STACK_BYTES: usize = 6 << 10;
 /// Holds the samples of one and a half ticks at the highest rate.
 const RING_BYTES: usize = 512 << 10;
-/// Not round, so that samples do not fall in step with a program that is paced by the clock.
-const SHORTEST_PERIOD_NS: u64 = 4_513_711;
-const LONGEST_PERIOD_NS: u64 = 47_123_399;
 
 /// The frame, link, stack and instruction registers in `asm/perf_regs.h`. x86-64 has no link.
 const REGISTERS: u64 = if cfg!(target_arch = "aarch64") { 0b1111 << 29 } else { 0b111 << 6 };
@@ -76,23 +72,34 @@ pub(crate) struct Sampler {
     pid: u32,
     period_ns: u64,
     cost_ns: u64,
-    pub unwinder: StackUnwinder,
+    unwinder: StackUnwinder,
     /// By thread id. `None` if the thread cannot be sampled.
     threads: BTreeMap<u32, Option<SampledThread>>,
-    /// What samples have cost, and how many were lost, since these were last taken.
-    pub spent_ns: u64,
-    pub lost: u64,
+    /// How many samples have been lost since the last call of `take_lost`.
+    lost: u64,
 }
 
 impl Sampler {
     /// Can block for tens of milliseconds, when the machine has no such event yet.
-    pub fn start(pid: u32, tids: &[u32], budget: f64, unwinder: StackUnwinder) -> io::Result<Self> {
+    pub fn start(
+        pid: u32,
+        tids: &[u32],
+        period_ns: u64,
+        unwinder: StackUnwinder,
+    ) -> io::Result<Self> {
         let cost_ns = sample_cost_ns()?;
-        let period_ns = ((cost_ns as f64 / (budget * SAMPLER_SHARE)) as u64)
-            .clamp(SHORTEST_PERIOD_NS, LONGEST_PERIOD_NS);
         let threads =
             tids.iter().map(|&tid| (tid, SampledThread::open(pid, tid, period_ns))).collect();
-        Ok(Self { pid, period_ns, cost_ns, unwinder, threads, spent_ns: 0, lost: 0 })
+        Ok(Self { pid, period_ns, cost_ns, unwinder, threads, lost: 0 })
+    }
+
+    /// Whether a thread has been found in code that was loaded after the unwind tables were read.
+    pub fn has_stale_tables(&self) -> bool {
+        self.unwinder.is_stale
+    }
+
+    pub fn take_lost(&mut self) -> u64 {
+        std::mem::take(&mut self.lost)
     }
 
     pub fn forget(&mut self, tid: u32) {
@@ -111,7 +118,7 @@ impl Sampler {
     }
 
     /// Where the thread has been since the last call, which was `elapsed_ns` of running time ago.
-    pub fn profile(&mut self, tid: u32, elapsed_ns: u64) -> SampleReading {
+    pub fn read(&mut self, tid: u32, elapsed_ns: u64) -> SampleReading {
         let entry = self
             .threads
             .entry(tid)
@@ -120,7 +127,7 @@ impl Sampler {
             self.lost += elapsed_ns / self.period_ns;
             return SampleReading::default();
         };
-        let (mut profile, mut callers) = (PlaceWeights::new(), Vec::new());
+        let (mut profile, mut callers, mut cost_ns) = (PlaceWeights::new(), Vec::new(), 0);
         thread.samples.drain(|kind, _, mut body| {
             if kind == sys::PERF_RECORD_LOST {
                 self.lost += body.try_get_u64_ne().and_then(|_| body.try_get_u64_ne()).unwrap_or(1);
@@ -131,7 +138,7 @@ impl Sampler {
                 (thread.last_place, caller) = self.unwinder.place(registers, stack);
                 callers.extend(caller.map(|caller| (caller, self.period_ns)));
                 *profile.entry(thread.last_place).or_default() += 1.0;
-                self.spent_ns += self.cost_ns;
+                cost_ns += self.cost_ns;
             }
         });
         let [running_ns, queued_ns] = thread.newly_awake_ns().unwrap_or([elapsed_ns, 0]);
@@ -147,7 +154,7 @@ impl Sampler {
                 .into_iter()
                 .for_each(|(place, weight)| *profile.entry(place).or_default() += weight);
         }
-        SampleReading { profile, callers, queued_ns }
+        SampleReading { profile, callers, queued_ns, cost_ns }
     }
 }
 

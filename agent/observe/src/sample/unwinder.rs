@@ -12,11 +12,10 @@ use framehop::{CacheNative, MayAllocateDuringUnwind, UnwindRegsNative, Unwinder,
 use lockstep_abi::{CallSiteKey, Function};
 use lockstep_sys::remote::ADDRESS_BITS;
 
-pub(crate) use super::tables::UnwindTables;
-use super::tables::{FileUnwindInfo, SectionBytes};
-use crate::account::thread::StackPlace;
+use super::tables::{FileUnwindInfo, SectionBytes, UnwindTables};
 use crate::binary::mapping::{Mapping, is_transport};
 use crate::binary::{Image, ProbePlan, open_regular};
+use crate::reading::StackPlace;
 
 const MAX_FRAMES: usize = 64;
 /// The most that is read for one process.

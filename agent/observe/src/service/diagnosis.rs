@@ -9,11 +9,32 @@ use lockstep_abi::MpiAbi;
 use lockstep_sys::priority;
 
 use crate::binary::FileCache;
-use crate::discover::mmap_events;
+use crate::discover::open_mmap_rings;
 use crate::probe::{BpfPrograms, LinkKind};
-use crate::sample::sampler;
-use crate::service::api::{HostCheck, HostDiagnosis};
+use crate::sample::sample_cost_ns;
 use crate::shim;
+
+/// One thing that observing needs, as found by trying it.
+#[derive(Clone, Debug)]
+pub struct HostCheck {
+    /// A short fixed name, such as `bpf` or `links`.
+    pub name: &'static str,
+    /// Whether it works.
+    pub works: bool,
+    /// What was found.
+    pub detail: String,
+    /// What to do about it.
+    pub fix: Option<String>,
+}
+
+/// What [`diagnose`](crate::diagnose) found.
+#[derive(Clone, Debug)]
+pub struct HostDiagnosis {
+    /// The best way to observe here: `multi-uprobe`, `classic-uprobe` or `pmpi`.
+    pub route: Option<&'static str>,
+    /// Named `bpf`, `links`, `discovery`, `sampler`, `priority`, `pmpi` and, for each library, `mpi`.
+    pub findings: Vec<HostCheck>,
+}
 
 /// Why eBPF failed, and what to do about it.
 pub(crate) fn explain(error: &io::Error) -> (String, &'static str) {
@@ -70,12 +91,12 @@ pub fn diagnose() -> HostDiagnosis {
     };
     findings.push(finding(
         "discovery",
-        mmap_events::open_mmap_rings().map(|_| "mapping records on every CPU".into()),
+        open_mmap_rings().map(|_| "mapping records on every CPU".into()),
     ));
     let is_usable = findings.iter().all(|finding| finding.works);
     findings.push(finding(
         "sampler",
-        sampler::sample_cost_ns().map(|cost| format!("a sample costs {}", microseconds(cost))),
+        sample_cost_ns().map(|cost| format!("a sample costs {}", microseconds(cost))),
     ));
     findings.push(check_priority());
     let pmpi = shim::locate();

@@ -1,13 +1,36 @@
 //! Joins the stages, on the observer's own thread.
+//!
+//! [`observer`] is the handle that callers hold, and [`event_loop`] is the thread behind it. The
+//! thread owns all state and never blocks: anything that reads a user's files or changes probes
+//! runs on one of the [`workers`], and its result comes back as a [`message`].
+//!
+//! A process is found by [`scans`] or connects through the shim ([`inputs`]), and enters the
+//! [`process_table`]. From then on [`rank`] feeds its account, and [`probe_control`] keeps its
+//! probes within the budget.
 
-pub(crate) mod api;
-pub(crate) mod diagnosis;
-pub(crate) mod observer;
-pub(crate) mod probe_control;
-pub(crate) mod process;
-pub(crate) mod quota;
-pub(crate) mod readable;
-pub(crate) mod resolver;
-pub(crate) mod symbolize;
-pub(crate) mod watcher;
-pub(crate) mod workers;
+mod api;
+mod diagnosis;
+mod event_loop;
+mod inputs;
+mod message;
+mod observer;
+mod probe_control;
+mod process;
+mod process_table;
+mod quota;
+mod rank;
+mod resolver;
+mod scans;
+mod stalls;
+mod symbolize;
+mod symbolize_queue;
+mod ticks;
+mod workers;
+
+pub use self::api::{
+    ObserverConfig, ObserverError, ObserverSnapshot, RankStage, RouteChoice, StageChange,
+};
+pub use self::diagnosis::{HostCheck, HostDiagnosis, check_priority, diagnose};
+pub use self::observer::Observer;
+pub(crate) use self::rank::ObservedRank;
+pub(crate) use self::symbolize::UnnamedSites;

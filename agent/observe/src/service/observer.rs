@@ -13,17 +13,16 @@ use lockstep_sys::perf::PerfRing;
 use lockstep_sys::priority;
 use tokio::sync::mpsc;
 
-use crate::discover::identity::JOB_VARIABLE;
-use crate::discover::mmap_events;
-use crate::discover::ownership::Ownership;
+use super::api::{ObserverConfig, ObserverError, ObserverSnapshot, RouteChoice, StageChange};
+use super::diagnosis;
+use super::event_loop::EventLoop;
+use super::inputs::Inputs;
+use super::message::{LoopMessage, Outbox};
+use crate::account::JobView;
+use crate::budget::Budget;
+use crate::discover::{JOB_VARIABLE, Ownership, Scope, open_mmap_rings};
 use crate::inspect::Roster;
 use crate::probe::BpfPrograms;
-use crate::service::api::{
-    Budget, JobView, ObserverConfig, ObserverError, ObserverSnapshot, RouteChoice, Scope,
-    StageChange,
-};
-use crate::service::diagnosis;
-use crate::service::watcher::{Inputs, Message, Watcher};
 use crate::shim::{self, ShimListener};
 
 const INBOX_MESSAGES: usize = 1024;
@@ -39,7 +38,7 @@ pub struct Observer {
     preload: Option<PathBuf>,
     socket: OsString,
     ownership: Arc<Ownership>,
-    outbox: mpsc::Sender<Message>,
+    outbox: Outbox,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -53,9 +52,9 @@ impl Observer {
     ) -> Result<Self, ObserverError> {
         lockstep_sys::os::raise_file_limit();
         let mut fallback_reason = None;
-        let (probes, mappings) =
+        let (programs, mmap_rings) =
             match (config.route != RouteChoice::Pmpi).then(|| start_ebpf(config.traces)) {
-                Some(Ok((probes, mappings))) => (Some(probes), mappings),
+                Some(Ok((programs, mmap_rings))) => (Some(programs), mmap_rings),
                 Some(Err(error)) => {
                     let (cause, fix) = diagnosis::explain(&error);
                     if config.route == RouteChoice::Ebpf {
@@ -70,15 +69,16 @@ impl Observer {
             };
         let (listener, preload) = match &config.scope {
             Scope::Launched => {
-                let preload = probes.is_none().then(shim::locate).transpose().map_err(|error| {
-                    let cause = fallback_reason
-                        .iter()
-                        .map(|cause| format!("cannot use eBPF ({cause}), and "));
-                    ObserverError(format!(
-                        "{}cannot use the PMPI library: {error}",
-                        cause.collect::<String>()
-                    ))
-                })?;
+                let preload =
+                    programs.is_none().then(shim::locate).transpose().map_err(|error| {
+                        let cause = fallback_reason
+                            .iter()
+                            .map(|cause| format!("cannot use eBPF ({cause}), and "));
+                        ObserverError(format!(
+                            "{}cannot use the PMPI library: {error}",
+                            cause.collect::<String>()
+                        ))
+                    })?;
                 (
                     ShimListener::private()
                         .map_err(|error| ObserverError(format!("cannot make a socket: {error}")))?,
@@ -88,12 +88,12 @@ impl Observer {
             Scope::Node { state_dir, .. } => (
                 ShimListener::public(state_dir)
                     .map_err(|error| cannot_listen(state_dir, &error))?,
-                probes.is_none().then(shim::locate).and_then(Result::ok),
+                programs.is_none().then(shim::locate).and_then(Result::ok),
             ),
         };
         let (outbox, inbox) = mpsc::channel(INBOX_MESSAGES);
         let mut observer = Self {
-            route: if probes.is_some() { Route::Ebpf } else { Route::Pmpi },
+            route: if programs.is_some() { Route::Ebpf } else { Route::Pmpi },
             budget: config.budget,
             fallback_reason,
             preload,
@@ -103,17 +103,22 @@ impl Observer {
             thread: None,
         };
         let failed = |error| ObserverError(format!("cannot start observing: {error}"));
-        let probe_events =
-            probes.as_ref().map(BpfPrograms::event_fd).transpose().map_err(failed)?;
-        let inputs = Inputs { probe_events, mappings, listener };
-        let watcher = Watcher::new(
+        let bpf_rings = programs
+            .as_ref()
+            .map(BpfPrograms::event_fd)
+            .transpose()
+            .map_err(failed)?
+            .into_iter()
+            .collect();
+        let inputs = Inputs { bpf_rings, mmap_rings, listener };
+        let event_loop = EventLoop::new(
             config,
-            probes,
+            programs,
             Arc::clone(&observer.ownership),
             Box::new(notify),
             observer.outbox.clone(),
         );
-        let thread = observer.spawn(inputs, watcher.run(inbox));
+        let thread = observer.spawn(inputs, event_loop.run(inbox));
         observer.thread = Some(thread.map_err(failed)?);
         Ok(observer)
     }
@@ -121,7 +126,7 @@ impl Observer {
     fn spawn(
         &self,
         inputs: Inputs,
-        watch: impl Future<Output = ()> + Send + 'static,
+        event_loop: impl Future<Output = ()> + Send + 'static,
     ) -> io::Result<JoinHandle<()>> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
@@ -137,7 +142,7 @@ impl Observer {
         thread::Builder::new().name("observe".into()).spawn(move || {
             // Workers inherit it.
             priority::raise();
-            runtime.block_on(watch);
+            runtime.block_on(event_loop);
             // A worker can be stuck on a dead file server for good.
             runtime.shutdown_timeout(Duration::from_millis(500));
         })
@@ -186,44 +191,44 @@ impl Observer {
 
     /// Up-to-date figures. Blocks for a few milliseconds at most.
     pub fn snapshot(&self) -> ObserverSnapshot {
-        self.ask(Message::Snapshot)
+        self.ask(LoopMessage::Snapshot)
     }
 
     /// The jobs that run now. Unlike a snapshot, it takes no news of an end from another caller.
     pub fn live(&self) -> Vec<JobView> {
-        self.ask(Message::Live)
+        self.ask(LoopMessage::Live)
     }
 
     /// The processes of the running job `id`, ready to be looked at on another thread.
     pub fn roster(&self, id: &str) -> Option<Roster> {
-        self.ask(|reply| Message::Roster(id.to_owned(), reply))
+        self.ask(|reply| LoopMessage::RankList(id.to_owned(), reply))
     }
 
     /// The last 256 jobs that ended, oldest first.
     pub fn recently_ended(&self) -> Vec<JobView> {
-        self.ask(Message::RecentlyEnded)
+        self.ask(LoopMessage::RecentlyEnded)
     }
 
     /// Sends notices of the found job `id` from now on, as `job`, beginning with each process's
     /// present stage. With no `job`, stops that.
     pub fn track(&self, id: &str, job: Option<JobId>) {
-        self.send(Message::Track(id.to_owned(), job));
+        self.send(LoopMessage::Track(id.to_owned(), job));
     }
 
     /// Stops observing a launched job and returns its final figures, or those of a tracked job
     /// that has ended.
     pub fn finish(&self, job: JobId) -> JobTotals {
-        self.ask(|reply| Message::Finish(job, reply))
+        self.ask(|reply| LoopMessage::Finish(job, reply))
     }
 
-    fn ask<T: Default>(&self, question: impl FnOnce(reply::SyncSender<T>) -> Message) -> T {
+    fn ask<T: Default>(&self, question: impl FnOnce(reply::SyncSender<T>) -> LoopMessage) -> T {
         let (reply, answer) = reply::sync_channel(1);
         self.send(question(reply));
         answer.recv().unwrap_or_default()
     }
 
     /// Tokio's own blocking send refuses to run on a thread that has a runtime.
-    fn send(&self, mut message: Message) {
+    fn send(&self, mut message: LoopMessage) {
         while let Err(mpsc::error::TrySendError::Full(returned)) = self.outbox.try_send(message) {
             message = returned;
             thread::sleep(Duration::from_millis(1));
@@ -233,13 +238,13 @@ impl Observer {
 
 impl Drop for Observer {
     fn drop(&mut self) {
-        self.send(Message::Stop);
+        self.send(LoopMessage::Stop);
         drop(self.thread.take().map(JoinHandle::join));
     }
 }
 
 fn start_ebpf(traces: bool) -> io::Result<(BpfPrograms, Vec<PerfRing>)> {
-    Ok((BpfPrograms::load(traces)?, mmap_events::open_mmap_rings()?))
+    Ok((BpfPrograms::load(traces)?, open_mmap_rings()?))
 }
 
 fn cannot_listen(directory: &Path, error: &io::Error) -> ObserverError {

@@ -1,53 +1,61 @@
 //! A process that maps MPI, from its discovery to its exit.
 
+use std::mem::Discriminant;
+
 use lockstep_model::Unobserved;
 use tokio::task::AbortHandle;
 
-use crate::account::detail::UnnamedSites;
-use crate::account::jobs::{Contribution, JobKey, NO_CALLS};
-use crate::account::rank::Rank;
-use crate::counters::clock::Source;
-use crate::discover::identity::ProcessIdentity;
-use crate::discover::ownership::RankClaim;
-use crate::discover::scan::Unobservable;
-use crate::service::api::RankStage;
-use crate::service::probe_control::Probing;
+use super::api::RankStage;
+use super::message::ProcessKey;
+use super::probe_control::ProbeControl;
+use super::rank::ObservedRank;
+use super::symbolize::UnnamedSites;
+use crate::account::{Contribution, JobKey};
+use crate::discover::{NO_CALLS, ProcessIdentity, RankClaim, Unobservable};
+use crate::probe::ProbeLink;
 
-pub(crate) struct Process {
-    /// Tells it from an earlier process with its id, whose tasks may still report.
-    pub serial: u64,
-    pub pid: u32,
+pub(super) struct ObservedProcess {
+    pub key: ProcessKey,
     pub job: JobKey,
     pub identity: ProcessIdentity,
-    pub rank: Result<Rank, Unobservable>,
-    /// Set on the eBPF route.
-    pub probing: Option<Probing>,
-    /// The last stage that was announced.
-    pub announced: Option<std::mem::Discriminant<RankStage>>,
-    /// Whether it was running when our processor time was last divided.
+    pub rank: Result<ObservedRank, Unobservable>,
+    /// Set if the process is observed by probes, and not by the PMPI library.
+    pub control: Option<ProbeControl>,
+    /// The last stage that was announced in a [`StageChange`](crate::StageChange).
+    pub announced: Option<Discriminant<RankStage>>,
+    /// Whether the rank was running when the observer's CPU time was last charged to jobs.
     pub was_running: bool,
-    /// Whether it was refused and has become observable since.
+    /// Set on an unobservable process when a new entry replaces it, so that it is not reported.
     pub is_superseded: bool,
     pub exit_watch: AbortHandle,
     pub _claim: RankClaim,
 }
 
-impl Process {
-    pub fn probed(&mut self) -> Option<(&mut Probing, &mut Rank)> {
-        self.probing.as_mut().zip(self.rank.as_mut().ok())
+impl ObservedProcess {
+    pub fn probed(&mut self) -> Option<(&mut ProbeControl, &mut ObservedRank)> {
+        self.control.as_mut().zip(self.rank.as_mut().ok())
+    }
+
+    /// Gives up the process's links for good, so that the caller can drop them on a worker.
+    pub fn take_links(&mut self) -> Vec<ProbeLink> {
+        self.control.as_mut().map(|control| control.probes.take_links()).unwrap_or_default()
     }
 
     pub fn is_running(&self) -> bool {
-        self.rank.as_ref().is_ok_and(Rank::is_running)
+        self.rank.as_ref().is_ok_and(ObservedRank::is_running)
     }
 
-    pub fn is_refused_as(&self, cause: &str) -> bool {
-        self.rank.as_ref().is_err_and(|refusal| refusal.cause == cause)
+    pub fn has_finished(&self) -> bool {
+        self.rank.as_ref().is_ok_and(ObservedRank::has_finished)
     }
 
-    /// Whether it was refused over its files, which a later survey may find readable.
+    pub fn is_unobservable_as(&self, cause: &str) -> bool {
+        self.rank.as_ref().is_err_and(|why| why.cause == cause)
+    }
+
+    /// Whether the trouble was with the process's files, which a later scan may be able to read.
     pub fn may_be_retried(&self) -> bool {
-        ["stalled", "unreadable", "stripped"].iter().any(|cause| self.is_refused_as(cause))
+        ["stalled", "unreadable", "stripped"].iter().any(|cause| self.is_unobservable_as(cause))
     }
 
     pub fn stage(&self) -> RankStage {
@@ -60,15 +68,15 @@ impl Process {
         }
     }
 
-    /// What it adds to its job now.
+    /// What the process adds to its job's totals now.
     pub fn contribution(&mut self) -> Contribution {
         self.contribute(None)
     }
 
-    /// What it leaves to its job. Its call sites are noted in `unnamed`.
+    /// What the process adds to its job's totals for good. Its call sites are added to `unnamed`.
     pub fn last_contribution(&mut self, unnamed: &mut UnnamedSites) -> Contribution {
-        if let Ok(Source::Probes(lease)) = self.rank.as_ref().map(|rank| rank.clock.source()) {
-            lease.record_lost_threads();
+        if let Some(control) = &self.control {
+            control.probes.lease().record_lost_threads();
         }
         self.contribute(Some(unnamed))
     }
@@ -77,7 +85,7 @@ impl Process {
         let is_gone = last.is_some();
         let unobserved = |cause: &str, reason: &str| {
             Contribution::Unobserved(Unobserved {
-                pid: self.pid,
+                pid: self.key.pid,
                 cause: cause.into(),
                 reason: reason.into(),
             })
@@ -85,7 +93,7 @@ impl Process {
         let rank = match &mut self.rank {
             Ok(rank) => rank,
             Err(_) if self.is_superseded => return Contribution::Nothing,
-            Err(refusal) => return unobserved(refusal.cause, &refusal.reason),
+            Err(why) => return unobserved(why.cause, &why.reason),
         };
         let is_initializing = rank.block().initializing.get() != 0;
         if rank.has_started() || (is_initializing && !is_gone) {
@@ -95,9 +103,9 @@ impl Process {
             }
             let totals = match last {
                 Some(unnamed) => rank.final_totals(&self.identity, unnamed),
-                None => rank.totals(false),
+                None => rank.totals(),
             };
-            Contribution::Rank(rank.route(), totals)
+            Contribution::Rank(rank.counters().route(), totals)
         } else if is_initializing {
             unobserved("init_failed", "it ended inside MPI_Init")
         } else if is_gone && rank.has_finished() {
@@ -110,7 +118,7 @@ impl Process {
     }
 }
 
-impl Drop for Process {
+impl Drop for ObservedProcess {
     fn drop(&mut self) {
         self.exit_watch.abort();
     }

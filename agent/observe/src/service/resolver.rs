@@ -1,5 +1,5 @@
-//! Learns what can be learnt only while a rank lives: how its library keeps communicators, and
-//! which files its call sites are in. The reading is handed back as a task for a worker.
+//! Looks up what can be learnt only while a rank lives: how its library stores communicators, and
+//! which files its call sites are in. The lookups can block, so they are returned as a task.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -9,81 +9,79 @@ use lockstep_abi::{Addressee, CallSiteKey, Function, FunctionSet};
 use lockstep_model::CallSite;
 use lockstep_sys::clock::monotonic_ns;
 
-use crate::account::detail::{MAX_KEYS, SiteSums, UnnamedSites};
-use crate::account::thread::ThreadAccount;
-use crate::account::traffic;
+use super::symbolize::UnnamedSites;
+use crate::account::{MAX_KEYS, RankAccount, world_rank};
 use crate::binary::mapping::Mapping;
 use crate::binary::{Binary, Communicators, MpiGlobals};
-use crate::counters::clock::Source;
+use crate::counters::Counters;
 use crate::probe::RankLease;
 
 /// The most files that are held open for one rank.
 const MAX_BINARIES: usize = 8;
-/// The most tasks for one rank. A program that generates code could ask for one at every tick.
+/// The most tasks for one rank. A program that generates code could need one at every tick.
 const MAX_TASKS: u32 = 32;
-/// A look reads every thread's tables, so a storm of threads must not cause one for each.
-const PAUSE_NS: u64 = 50_000_000;
+/// The least time between two checks. A check reads every thread's tables, so a program that starts
+/// many threads must not cause a check for each.
+const MIN_INTERVAL_NS: u64 = 50_000_000;
 
-/// A communicator and a rank in it.
-type Early = (u64, u16);
+/// A communicator's handle and a rank in it: the receiver of a message that was sent before the
+/// probes knew how to translate ranks.
+type EarlyReceiver = (u64, u16);
 
 #[derive(Default)]
-pub(crate) struct Inspection {
-    /// Set on the eBPF route.
-    pub globals: Option<MpiGlobals>,
-    /// The receivers of messages that were sent before the probes knew the layout.
-    early: BTreeMap<Early, Option<u32>>,
+pub(crate) struct Resolver {
+    /// The rank's slot and its library's globals, if it is observed by probes.
+    pub probed: Option<(Arc<RankLease>, MpiGlobals)>,
+    /// The world rank of each early receiver that has been looked up, if it was found.
+    early: BTreeMap<EarlyReceiver, Option<u32>>,
     binaries: Vec<(Mapping, Arc<Binary>)>,
-    /// Call sites that were looked for and are in none of them.
-    strays: BTreeSet<u64>,
+    /// Call sites that have been looked up, and lie in none of `binaries`.
+    unmapped: BTreeSet<u64>,
     tasks: u32,
     is_busy: bool,
-    /// When the last look was, and whether the rank had finished by then.
-    looked: Option<(u64, bool)>,
+    /// When the last check was, and whether the rank had finished by then.
+    last_check: Option<(u64, bool)>,
 }
 
-pub(crate) struct Inspected {
-    early: Vec<(Early, Option<u32>)>,
+/// The result of a task from [`Resolver::task`].
+pub(crate) struct Resolved {
+    early: Vec<(EarlyReceiver, Option<u32>)>,
     binaries: Vec<(Mapping, Arc<Binary>)>,
     sought: BTreeSet<u64>,
 }
 
-impl Inspection {
-    /// Whether to look now. A rank that has just finished is looked at before it goes.
+impl Resolver {
+    /// Whether to check for new work now. A rank that has just finished is always checked, since it
+    /// is about to exit.
     pub fn is_due(&mut self, has_finished: bool) -> bool {
         let now = monotonic_ns();
-        let is_due =
-            self.looked.is_none_or(|(at, had)| now - at >= PAUSE_NS || had != has_finished);
+        let is_due = self
+            .last_check
+            .is_none_or(|(at, had)| now - at >= MIN_INTERVAL_NS || had != has_finished);
         if is_due {
-            self.looked = Some((now, has_finished));
+            self.last_check = Some((now, has_finished));
         }
         is_due
     }
 
-    /// The task that looks up what is new, if anything is and none is running.
+    /// A task that looks up the new receivers and call sites, if there are any and no task is running.
     pub fn task(
         &mut self,
         pid: u32,
-        source: &Source,
-        accounts: &BTreeMap<u32, ThreadAccount>,
-        unprobed: FunctionSet,
-    ) -> Option<impl FnOnce() -> Inspected + Send + use<>> {
+        counters: &Arc<dyn Counters>,
+        account: &RankAccount,
+    ) -> Option<impl FnOnce() -> Resolved + Send + use<>> {
         if self.is_busy || self.tasks >= MAX_TASKS {
             return None;
         }
-        let (early, sought) = self.unknown(source, accounts);
+        let (early, sought) = self.unknown(counters, account);
         let is_first = self.tasks == 0;
         if !is_first && early.is_empty() && sought.is_empty() {
             return None;
         }
         (self.tasks, self.is_busy) = (self.tasks + 1, true);
-        let probed = match (source, &self.globals) {
-            (Source::Probes(lease), Some(globals)) if is_first || !early.is_empty() => {
-                Some((Arc::clone(lease), globals.clone()))
-            }
-            _ => None,
-        };
-        let room = MAX_BINARIES - self.binaries.len();
+        let probed = self.probed.clone().filter(|_| is_first || !early.is_empty());
+        let (room, uncounted) = (MAX_BINARIES - self.binaries.len(), account.uncounted);
         Some(move || {
             let mut ranks = BTreeMap::new();
             if let Some((lease, globals)) = probed {
@@ -91,9 +89,9 @@ impl Inspection {
                 if is_first {
                     communicators.publish(&lease.slot.layout);
                 }
-                ranks = translate(&communicators, &early, &lease, unprobed);
+                ranks = translate(&communicators, &early, &lease, uncounted);
             }
-            Inspected {
+            Resolved {
                 early: early.into_iter().map(|it| (it, ranks.get(&it).copied())).collect(),
                 binaries: open(pid, &sought, is_first, room),
                 sought,
@@ -101,21 +99,18 @@ impl Inspection {
         })
     }
 
+    /// The early receivers and the addresses of call sites that have not been looked up yet.
     fn unknown(
         &self,
-        source: &Source,
-        accounts: &BTreeMap<u32, ThreadAccount>,
-    ) -> (BTreeSet<Early>, BTreeSet<u64>) {
-        let (mut early, mut sought) = (BTreeSet::new(), BTreeSet::new());
-        let mut seek = |CallSiteKey { address, .. }| {
-            if self.binary(address).is_none() && !self.strays.contains(&address) {
-                sought.insert(address);
-            }
-        };
-        source.each_thread(|thread| {
-            let ended = thread.block.sites.rows().filter_map(|row| CallSiteKey::from_key(row.key));
-            ended.chain(SiteSums::current(thread.block)).for_each(&mut seek);
-            for row in thread.probed.iter().flat_map(|_| thread.block.messages.rows()) {
+        counters: &Arc<dyn Counters>,
+        account: &RankAccount,
+    ) -> (BTreeSet<EarlyReceiver>, BTreeSet<u64>) {
+        let (mut early, mut sites) = (BTreeSet::new(), Vec::from_iter(account.sampled_sites()));
+        counters.each_thread(|thread| {
+            sites.extend(thread.block.sites.rows().filter_map(|it| CallSiteKey::from_key(it.key)));
+            sites.extend(thread.current_call().map(|call| call.site));
+            // Only probes record early receivers. The PMPI library asks MPI to translate.
+            for row in self.probed.iter().flat_map(|_| thread.block.messages.rows()) {
                 if let Addressee::Early(handle, rank) = Addressee::from_key(row.key)
                     && !self.early.contains_key(&(handle, rank))
                 {
@@ -123,33 +118,34 @@ impl Inspection {
                 }
             }
         });
-        accounts.values().flat_map(|account| account.sampled_sites.keys().copied()).for_each(seek);
-        (early, sought)
+        let is_new =
+            |address: &u64| self.binary(*address).is_none() && !self.unmapped.contains(address);
+        (early, sites.into_iter().map(|site| site.address).filter(is_new).collect())
     }
 
-    pub fn on_inspected(&mut self, inspected: Inspected) {
-        (self.is_busy, self.looked) = (false, None);
-        self.early.extend(inspected.early);
-        self.binaries.extend(inspected.binaries);
-        let strays = inspected.sought.into_iter().filter(|&it| self.binary(it).is_none());
-        let strays: Vec<u64> = strays.take(MAX_KEYS).collect();
-        self.strays.extend(strays);
+    pub fn on_resolved(&mut self, resolved: Resolved) {
+        (self.is_busy, self.last_check) = (false, None);
+        self.early.extend(resolved.early);
+        self.binaries.extend(resolved.binaries);
+        let unmapped = resolved.sought.into_iter().filter(|&it| self.binary(it).is_none());
+        let unmapped: Vec<u64> = unmapped.take(MAX_KEYS).collect();
+        self.unmapped.extend(unmapped);
     }
 
     fn binary(&self, address: u64) -> Option<&(Mapping, Arc<Binary>)> {
         self.binaries.iter().find(|(_, binary)| binary.addresses.contains(&address))
     }
 
-    /// `own` is the process's world rank.
+    /// A receiver's rank in `MPI_COMM_WORLD`. `own` is the sender's.
     pub fn world_rank(&self, addressee: Addressee, own: Option<u32>) -> Option<u32> {
         match addressee {
-            Addressee::Known(peer, _) => traffic::world_rank(peer, own),
+            Addressee::Known(peer, _) => world_rank(peer, own),
             Addressee::Early(handle, rank) => *self.early.get(&(handle, rank))?,
         }
     }
 
-    /// Turns the address of a site into a file and an offset, and notes that it wants a name.
-    pub fn place(&self, pid: u32, site: &mut CallSite, unnamed: &mut UnnamedSites) {
+    /// Turns a call site's address into a file and an offset, and queues the site for a name.
+    pub fn locate(&self, pid: u32, site: &mut CallSite, unnamed: &mut UnnamedSites) {
         if let Some((mapping, binary)) = self.binary(site.offset) {
             site.object = Some(binary.name.clone());
             site.offset = site.offset.wrapping_sub(binary.bias);
@@ -158,27 +154,29 @@ impl Inspection {
     }
 }
 
-/// A handle can be used again, so these hold only if no communicator had been freed by their end.
+/// The world ranks of early receivers. MPI reuses the handle of a freed communicator, so nothing is
+/// returned if the rank may have freed one by the time its memory was read.
 fn translate(
     communicators: &Communicators,
-    early: &BTreeSet<Early>,
+    early: &BTreeSet<EarlyReceiver>,
     lease: &RankLease,
-    unprobed: FunctionSet,
-) -> BTreeMap<Early, u32> {
-    let member = |&(handle, rank): &Early| match communicators.member(handle, rank.into())? {
-        CommMember::World(world) => Some(((handle, rank), world)),
-        CommMember::Beyond => None,
-    };
+    uncounted: FunctionSet,
+) -> BTreeMap<EarlyReceiver, u32> {
+    let member =
+        |&(handle, rank): &EarlyReceiver| match communicators.member(handle, rank.into())? {
+            CommMember::World(world) => Some(((handle, rank), world)),
+            CommMember::Beyond => None,
+        };
     let ranks = early.iter().filter_map(member).collect();
     let frees = ["Comm_free", "Comm_disconnect", "Session_finalize"];
     let may_have_freed = frees.into_iter().filter_map(Function::from_stem).any(|function| {
-        unprobed.contains(function) || lease.slot.meter.spent_ns[function.index()].get() != 0
+        uncounted.contains(function) || lease.slot.meter.spent_ns[function.index()].get() != 0
     });
     if may_have_freed || lease.slot.block.finished_at.get() != 0 { BTreeMap::new() } else { ranks }
 }
 
-/// Opens the files that hold these addresses. The program itself is opened before any call is seen,
-/// since it can be gone by the next look.
+/// Opens up to `room` of the files that hold these addresses. `with_program` opens the executable
+/// too, before any call from it is seen, since a short-lived rank can exit before the next check.
 fn open(
     pid: u32,
     addresses: &BTreeSet<u64>,

@@ -55,7 +55,7 @@ impl UnnamedSites {
     }
 
     /// Reads the files, so it can block.
-    pub fn read(self) -> SiteNames {
+    pub fn symbolize(self) -> SiteNames {
         let read = |FileSites { binary, pids, offsets }| {
             let inside_call = |offset: &u64| offset.wrapping_add(binary.bias).wrapping_sub(1);
             let addresses: Vec<u64> = offsets.iter().map(inside_call).collect();

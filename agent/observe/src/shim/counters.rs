@@ -3,14 +3,19 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
+use lockstep_abi::RankBlock;
 use lockstep_abi::shim::{Segment, VERSION};
+use lockstep_model::Route;
 use lockstep_sys::clock::monotonic_ns;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 
-use crate::counters::memory::Shared;
+use super::wakeup::FutexRelay;
+use crate::counters::{Counters, Shared, ThreadCounters, Wakeup};
+use crate::reading::RecordingCost;
 
 /// Why a rank's shared memory was not mapped. The text completes "its PMPI library ...".
 #[derive(Debug, thiserror::Error)]
@@ -25,7 +30,7 @@ pub(crate) enum BadSegment {
 
 /// The counters of one rank. The rank can write anything to them, so no value is trusted.
 pub struct ShimCounters {
-    pub(crate) segment: Shared<Segment>,
+    segment: Shared<Segment>,
 }
 
 /// A rank's clock and its time in MPI so far, to be given to [`ShimCounters::between`].
@@ -88,6 +93,44 @@ impl ShimCounters {
         let rank = &self.segment.rank;
         let start = ShimReading { now: rank.started_at.get(), in_mpi_ns: 0 };
         self.between(start, self.read_at(rank.finished_at.get()))
+    }
+}
+
+impl Counters for ShimCounters {
+    fn route(&self) -> Route {
+        Route::Pmpi
+    }
+
+    fn block(&self) -> &RankBlock {
+        &self.segment.rank
+    }
+
+    fn time(&self) -> u64 {
+        self.segment.clock.now(monotonic_ns)
+    }
+
+    fn visit_threads(&self, visit: &mut dyn FnMut(ThreadCounters)) {
+        let used = self.segment.threads.iter().take(self.segment.rank.threads.get() as usize);
+        for (index, block) in (0..).zip(used) {
+            let spans = self.segment.spans.get(index as usize);
+            visit(ThreadCounters { index, tid: None, block, spans });
+        }
+    }
+
+    fn cost(&self) -> RecordingCost {
+        RecordingCost::PerCallPs(self.segment.call_cost_ps.get())
+    }
+
+    fn is_muted(&self) -> bool {
+        false
+    }
+
+    fn missed_init(&self) -> bool {
+        false
+    }
+
+    fn wakeup(self: Arc<Self>) -> io::Result<Arc<dyn Wakeup>> {
+        Ok(Arc::new(FutexRelay::start(self)?))
     }
 }
 

@@ -7,20 +7,10 @@
 mod counters;
 mod library;
 mod socket;
+mod wakeup;
 
-use std::os::fd::OwnedFd;
-
-use lockstep_abi::shim::Segment;
-
+pub(crate) use self::counters::BadSegment;
 pub use self::counters::{ShimCounters, ShimReading, ShimTimes};
 pub use self::library::locate;
 pub(crate) use self::socket::ShimConnection;
 pub use self::socket::ShimListener;
-use crate::counters::memory::Shared;
-use crate::discover::scan::Unobservable;
-
-/// Maps a rank's segment for the observer.
-pub(crate) fn map_segment(memory: OwnedFd) -> Result<Shared<Segment>, Unobservable> {
-    let refusal = |bad| Unobservable::new("bad_segment", format!("its PMPI library {bad}"));
-    Ok(ShimCounters::map(memory).map_err(refusal)?.segment)
-}

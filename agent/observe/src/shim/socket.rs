@@ -153,6 +153,7 @@ mod tests {
     use nix::sys::socket::ControlMessage;
 
     use super::*;
+    use crate::counters::Counters;
     use crate::fuzz::segment_file;
 
     #[test]
@@ -167,7 +168,7 @@ mod tests {
         let rights = [ControlMessage::ScmRights(&fds)];
         socket::sendmsg::<()>(rank.as_raw_fd(), &byte, &rights, MsgFlags::empty(), None).unwrap();
         let written = ShimCounters::map(file.into()).unwrap();
-        let block = &written.segment.rank;
+        let block = written.block();
         block.start(100);
         block.any_inside.start(200);
         block.any_inside.stop(230);

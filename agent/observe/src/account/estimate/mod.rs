@@ -30,7 +30,7 @@ const MIN_LULL_NS: f64 = 1e6;
 
 /// Some calls, and the bytes that they sent.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Amount {
+pub(super) struct Amount {
     pub calls: f64,
     pub bytes: f64,
 }
@@ -51,7 +51,7 @@ impl Mul<f64> for Amount {
 
 /// Calls that no probe saw.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Unseen {
+pub(super) struct Unseen {
     pub least: Amount,
     pub likely: Amount,
     pub most_calls: f64,
@@ -84,7 +84,7 @@ impl Unseen {
 
 /// What the probes saw of a thread while none was shed.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct ProbeWindow {
+pub(super) struct ProbeWindow {
     /// Whether it is the time in which the rank turned hot, which is rarely like what follows.
     pub is_opening: bool,
     pub elapsed_ns: u64,
@@ -104,7 +104,7 @@ pub(crate) struct ProbeWindow {
 
 /// A stretch in which some functions had no probes.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct ShedInterval {
+pub(super) struct ShedInterval {
     pub shed: FunctionSet,
     pub elapsed_ns: u64,
     pub useful_ns: u64,
@@ -182,7 +182,7 @@ impl ProbeWindow {
 }
 
 /// What the windows on either side say of a stretch.
-pub(crate) struct WindowEvidence<'a> {
+pub(super) struct WindowEvidence<'a> {
     interval: &'a ShedInterval,
     windows: Vec<(&'a ProbeWindow, WindowScale)>,
     /// How many windows that no earlier stretch had measured the work between calls.

@@ -1,0 +1,232 @@
+//! All the running sums of one rank. Its MPI time is summed in [`mpi_time`](super::mpi_time).
+
+use std::collections::BTreeMap;
+
+use lockstep_abi::{CallSiteKey, Function, FunctionSet, Kind};
+use lockstep_model::Phase;
+
+use super::call_sites::SiteSums;
+use super::estimate::ProbeWindow;
+use super::mpi_time::MpiTime;
+use super::phase_series::{PhaseSteps, TimeClass};
+use super::thread::{Coverage, FunctionAccount, ThreadAccount};
+use super::traffic::MessageSums;
+use super::window::OpenWindow;
+use crate::reading::{
+    CallHistograms, ClockReading, CurrentCall, RankReading, StackPlace, ThreadTables, WindowReading,
+};
+
+/// A rank counts as waiting once it has been in one call for this long, whatever the call is.
+const WAITING_AFTER_NS: u64 = 1_000_000;
+
+/// The sums over the threads that have ended.
+#[derive(Default)]
+pub(super) struct EndedThreads {
+    pub functions: BTreeMap<Function, FunctionAccount>,
+    pub histograms: CallHistograms,
+    pub messages: MessageSums,
+    pub sites: SiteSums,
+}
+
+#[derive(Default)]
+pub(crate) struct RankAccount {
+    /// Applies to the time since the latest reading, so add a reading before changing it.
+    pub coverage: Coverage,
+    /// Functions that got their probes after `MPI_Init`, or never got any.
+    pub uncounted: FunctionSet,
+    /// Whether the rank's first probes came after `MPI_Init`.
+    pub attached_late: bool,
+    /// The live threads, by index.
+    pub(super) threads: BTreeMap<u32, ThreadAccount>,
+    pub(super) ended: EndedThreads,
+    /// The rank's clock at the latest reading.
+    pub(super) clock: ClockReading,
+    started_at: u64,
+    pub(super) mpi_time: MpiTime,
+    /// What samples have cost the rank.
+    pub(super) sampling_ns: u64,
+    pub(super) phases: PhaseSteps,
+    window: OpenWindow,
+}
+
+impl RankAccount {
+    /// The time of the latest reading, on the rank's clock.
+    pub fn now(&self) -> u64 {
+        self.clock.now
+    }
+
+    /// The time of the latest reading, on a clock that keeps running while the rank is frozen.
+    pub fn now_with_freezes(&self) -> u64 {
+        self.clock.now.saturating_add(self.clock.frozen_ns)
+    }
+
+    /// The running time from the latest reading, or else from `started_at`, until `now`.
+    pub fn elapsed_ns(&self, started_at: u64, now: u64) -> u64 {
+        now.saturating_sub(self.clock.now.max(started_at))
+    }
+
+    pub(super) fn running_ns(&self) -> u64 {
+        self.clock.now.saturating_sub(self.started_at)
+    }
+
+    /// Readings should come at least this often, or the phase series is blurred.
+    pub fn phase_step_ns(&self) -> u64 {
+        self.phases.step_ns()
+    }
+
+    /// Adds a reading, whose time must not be before [`now`](Self::now).
+    pub fn add(&mut self, reading: &RankReading) {
+        let elapsed_ns = self.elapsed_ns(reading.started_at, reading.clock.now);
+        self.mpi_time.add(&mut self.threads, reading, elapsed_ns, self.coverage);
+        self.sampling_ns += reading.threads.iter().map(|it| it.samples.cost_ns).sum::<u64>();
+        let frozen_ns = reading.clock.frozen_ns.max(self.clock.frozen_ns);
+        self.clock = ClockReading { frozen_ns, ..reading.clock };
+        self.started_at = reading.started_at;
+        self.extend_phases();
+    }
+
+    /// Accounts for everything that was waiting for more samples or for the next window.
+    pub fn settle(&mut self) {
+        self.mpi_time.settle(&mut self.threads);
+        for thread in self.threads.values_mut() {
+            thread.settle(None);
+        }
+        if self.started_at != 0 {
+            self.extend_phases();
+        }
+    }
+
+    fn extend_phases(&mut self) {
+        let mut times = [0.0; 4];
+        for (function, entry) in self.thread_functions() {
+            times[TimeClass::of(function.kind()) as usize] += entry.time_ns as f64;
+        }
+        times[TimeClass::Frozen as usize] = self.clock.frozen_ns as f64;
+        let wall_ns = self.running_ns().saturating_add(self.clock.frozen_ns);
+        self.phases.extend(wall_ns, self.mpi_time.total_ns, times);
+    }
+
+    /// The totals by function of each live thread, and then of the ended threads together.
+    fn thread_functions(&self) -> impl Iterator<Item = (&Function, &FunctionAccount)> {
+        self.threads.values().flat_map(|thread| &thread.functions).chain(&self.ended.functions)
+    }
+
+    /// Folds a thread that had ended by the latest reading into the rank's sums.
+    pub fn end_thread(&mut self, index: u32, tables: &ThreadTables, histograms: &CallHistograms) {
+        let mut thread = self.threads.remove(&index).unwrap_or_default();
+        thread.settle(None);
+        thread.merge_into(&mut self.ended.functions);
+        self.ended.histograms.merge(histograms);
+        self.ended.messages.add(tables, &thread);
+        self.ended.sites.add(tables, &thread, self.clock.now);
+    }
+
+    /// When the current window opened, on the rank's clock.
+    pub fn window_opened(&self) -> u64 {
+        self.window.opened
+    }
+
+    /// Starts a window, given each thread's reading by index.
+    pub fn open_window(&mut self, now: u64, start: BTreeMap<u32, WindowReading>) {
+        self.window = OpenWindow { opened: now, start };
+    }
+
+    /// Ends the window, and uses it to estimate the calls of the shed interval before it.
+    /// `hit_ns` is the calibrated cost of the cheapest probe hit.
+    pub fn close_window(&mut self, now: u64, end: BTreeMap<u32, WindowReading>, hit_ns: u64) {
+        let mut window = std::mem::take(&mut self.window);
+        window.opened = window.opened.max(self.started_at);
+        let is_opening = self.coverage.sampled.is_empty();
+        for (index, reading) in end {
+            if let Some(thread) = self.threads.get_mut(&index) {
+                let measured = window.measure(index, reading, thread.useful_share(), now);
+                thread.settle(Some(ProbeWindow { is_opening, hit_ns, ..measured }));
+            }
+        }
+    }
+
+    /// The fraction of a thread's latest sampled time that was outside MPI.
+    pub fn useful_share(&self, index: u32) -> f64 {
+        self.threads.get(&index).map_or(1.0, ThreadAccount::useful_share)
+    }
+
+    /// How many calls ended without the source seeing it.
+    pub fn untimed_calls(&self) -> u64 {
+        self.thread_functions().fold(0, |sum, (_, entry)| sum.saturating_add(entry.seen.untimed))
+    }
+
+    /// The functions whose ends are often not seen, so that probes can count them but not time them.
+    pub fn often_untimed(&self) -> FunctionSet {
+        let entries = self.threads.values().flat_map(|thread| &thread.functions);
+        entries
+            .filter(|(_, entry)| entry.seen.untimed > (entry.seen.calls / 8).max(1))
+            .map(|(&function, _)| function)
+            .collect()
+    }
+
+    /// The call sites at which samples have found a live thread.
+    pub fn sampled_sites(&self) -> impl Iterator<Item = CallSiteKey> {
+        self.threads.values().flat_map(|thread| thread.sampled_sites.keys().copied())
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.clock.is_frozen
+    }
+
+    /// A thread's phase, given its counters and its latest sample. `None` if it is outside MPI.
+    pub fn phase_in_mpi(
+        &self,
+        call: Option<CurrentCall>,
+        sample: Option<StackPlace>,
+    ) -> Option<Phase> {
+        let is_sampled = |function| self.coverage.sampled.contains(function);
+        let (function, lasted_ns) = match (call, sample) {
+            (Some(call), _) if !is_sampled(call.site.function) => {
+                (call.site.function, self.clock.now.saturating_sub(call.since))
+            }
+            (_, Some(StackPlace::Call(function))) if is_sampled(function) => (function, 0),
+            (_, Some(StackPlace::Library)) => return Some(Phase::Communicating),
+            _ => return None,
+        };
+        Some(match function.kind() {
+            Kind::Io => Phase::Io,
+            Kind::Wait | Kind::Poll | Kind::Receive => Phase::Waiting,
+            _ if lasted_ns >= WAITING_AFTER_NS => Phase::Waiting,
+            _ => Phase::Communicating,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::reading::{CallReading, ThreadReading};
+
+    /// A rank that started at 1,000, whose threads have spent these times in `MPI_Recv`.
+    fn reading(now: u64, times: &[u64], any_inside_ns: u64) -> RankReading {
+        let receive = Function::from_stem("Recv").unwrap();
+        let thread = |(index, &time_ns)| ThreadReading {
+            index,
+            calls: vec![(receive, CallReading { calls: 1, time_ns, ..CallReading::default() })],
+            ..ThreadReading::default()
+        };
+        RankReading {
+            started_at: 1000,
+            clock: ClockReading { now, ..ClockReading::default() },
+            threads: (0..).zip(times).map(thread).collect(),
+            any_inside_ns,
+        }
+    }
+
+    #[test]
+    fn overlapping_threads_count_once_and_an_ended_thread_keeps_its_time() {
+        let mut account = RankAccount::default();
+        account.add(&reading(1100, &[30, 40], 50));
+        assert_eq!((account.running_ns(), account.mpi_time.total_ns), (100, 50));
+
+        account.end_thread(1, &ThreadTables::default(), &CallHistograms::default());
+        account.add(&reading(1200, &[55], 75));
+        assert_eq!((account.running_ns(), account.mpi_time.total_ns), (200, 75));
+        assert_eq!(account.thread_functions().map(|(_, it)| it.time_ns).sum::<u64>(), 95);
+    }
+}

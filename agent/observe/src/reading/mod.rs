@@ -1,0 +1,14 @@
+//! Readings: plain copies of what a source has measured. They hold no shared memory and no
+//! descriptor, so the budget and the account can be tested with made-up ones.
+
+mod calls;
+mod rank;
+mod samples;
+mod trace;
+mod window;
+
+pub(crate) use self::calls::{CallHistograms, CallReading, CurrentCall, ThreadTables};
+pub(crate) use self::rank::{ClockReading, RankReading, RankStatus, RecordingCost, ThreadReading};
+pub(crate) use self::samples::{PlaceWeights, SampleReading, StackPlace};
+pub(crate) use self::trace::{Pause, TraceEnd, TraceReading, TracedCall};
+pub(crate) use self::window::{ProbeReading, Spending, WindowReading};

@@ -1,0 +1,73 @@
+//! Readings of a whole rank.
+
+use lockstep_abi::Function;
+use lockstep_model::Phase;
+
+use super::calls::{CallHistograms, CallReading};
+use super::samples::SampleReading;
+
+/// A reading of a [`RankClock`](crate::RankClock).
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct ClockReading {
+    /// Nanoseconds on the rank's clock, which pauses during a freeze and stops at `MPI_Finalize`.
+    pub now: u64,
+    pub frozen_ns: u64,
+    pub parked_ns: u64,
+    pub is_frozen: bool,
+    /// Whether a [`RankMonitor`](crate::RankMonitor) is open, which means that the rank can be
+    /// parked.
+    pub is_monitored: bool,
+    /// Whether the rank has been frozen or thawed without its clock, so that its times are inexact.
+    pub disturbed: bool,
+}
+
+/// The periodic reading of a rank that has left `MPI_Init`.
+#[derive(Debug, Default)]
+pub(crate) struct RankReading {
+    /// When `MPI_Init` returned, on the rank's clock.
+    pub started_at: u64,
+    pub clock: ClockReading,
+    pub threads: Vec<ThreadReading>,
+    /// The time so far in which at least one thread was in a counted call.
+    pub any_inside_ns: u64,
+}
+
+/// One thread's part of a [`RankReading`].
+#[derive(Debug, Default)]
+pub(crate) struct ThreadReading {
+    /// The index of the thread's block. A later thread can reuse it.
+    pub index: u32,
+    /// Running totals, for each function that the thread has called.
+    pub calls: Vec<(Function, CallReading)>,
+    pub samples: SampleReading,
+}
+
+/// What counting its calls has cost a rank.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum RecordingCost {
+    /// The probes add up the cost of every hit.
+    TotalNs(f64),
+    /// The PMPI library measures the cost of one call at start-up.
+    PerCallPs(u64),
+}
+
+/// The facts about a rank that are read only when its totals are asked for.
+#[derive(Debug)]
+pub(crate) struct RankStatus {
+    pub pid: u32,
+    pub phase: Phase,
+    /// Whether the process has exited, or will not be read again.
+    pub is_gone: bool,
+    pub finalized: bool,
+    /// Whether the first call that was seen came with no `MPI_Init` before it.
+    pub missed_init: bool,
+    /// Whether some calls went unrecorded because their thread had no block.
+    pub has_unrecorded_calls: bool,
+    pub cost: RecordingCost,
+    /// Summed over the threads that have not ended.
+    pub histograms: CallHistograms,
+    /// The main thread's CPU affinity.
+    pub cpus: Vec<u32>,
+    /// The main thread's time in the run queue, if the kernel counts it.
+    pub queued_ns: Option<u64>,
+}

@@ -1,0 +1,128 @@
+//! The tasks that wait on descriptors and turn what they read into messages for the event loop.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use lockstep_sys::perf::PerfRing;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::task::{AbortHandle, spawn_blocking};
+
+use super::message::{LoopMessage, Outbox, ProcessKey};
+use super::quota::UserQuota;
+use crate::discover::{OwnedProcess, Ownership, read_mmap_events};
+use crate::shim::{ShimConnection, ShimCounters, ShimListener};
+
+/// The most connections that one user can have open. Further ones are closed at once.
+const MAX_CONNECTIONS: usize = 4096;
+/// The most workers that identify the processes behind one user's connections.
+const MAX_IDENTIFIERS: usize = 4;
+/// How long a new connection may take to send its shared memory.
+const SEGMENT_TIMEOUT: Duration = Duration::from_secs(2);
+/// A rank sends a message when it starts and when it finishes. A connection is closed after this
+/// many, so that it cannot keep the observer busy.
+const MAX_STAGE_MESSAGES: usize = 4;
+
+pub(super) struct Inputs {
+    /// The ring buffers that the BPF programs write. Empty if eBPF is not in use.
+    pub bpf_rings: Vec<OwnedFd>,
+    pub mmap_rings: Vec<PerfRing>,
+    pub listener: ShimListener,
+}
+
+impl Inputs {
+    pub fn spawn(self, ownership: &Arc<Ownership>, outbox: &Outbox) -> io::Result<()> {
+        for ring in self.bpf_rings {
+            tokio::spawn(forward(readable(ring)?, outbox.clone(), |_| {
+                Some(LoopMessage::ProbeEvents)
+            }));
+        }
+        for ring in self.mmap_rings {
+            tokio::spawn(forward(readable(ring)?, outbox.clone(), |ring| {
+                let events = read_mmap_events(ring);
+                (!events.is_empty()).then_some(LoopMessage::MmapEvents(events))
+            }));
+        }
+        tokio::spawn(accept(readable(self.listener)?, Arc::clone(ownership), outbox.clone()));
+        Ok(())
+    }
+}
+
+fn readable<T: AsFd + AsRawFd + 'static>(source: T) -> io::Result<AsyncFd<T>> {
+    // SAFETY: a `'static` value that is `AsFd` owns its descriptor, and none of the types used here
+    // ever replaces it.
+    Ok(unsafe { AsyncFd::register_with_interest(source, Interest::READABLE) }?)
+}
+
+async fn forward<T: AsRawFd>(
+    mut source: AsyncFd<T>,
+    outbox: Outbox,
+    read: impl Fn(&mut T) -> Option<LoopMessage>,
+) {
+    while let Ok(mut ready) = source.readable_mut().await {
+        ready.clear_ready();
+        if let Some(message) = read(ready.get_inner_mut()) {
+            drop(outbox.send(message).await);
+        }
+    }
+}
+
+async fn accept(listener: AsyncFd<ShimListener>, ownership: Arc<Ownership>, outbox: Outbox) {
+    let connections = UserQuota::new(MAX_CONNECTIONS);
+    let identifiers = UserQuota::new(MAX_IDENTIFIERS);
+    loop {
+        let accepted = listener.async_io(Interest::READABLE, ShimListener::accept).await;
+        let Ok(connection) = accepted.and_then(readable) else {
+            // Most likely we are out of descriptors. Ranks wait in the backlog and lose nothing.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let Some(permit) = connections.take(connection.get_ref().uid) else { continue };
+        let (ownership, outbox, identifiers) =
+            (Arc::clone(&ownership), outbox.clone(), identifiers.clone());
+        tokio::spawn(async move {
+            let _held = permit;
+            let Some(message) = identify(&connection, ownership, &identifiers).await else {
+                return;
+            };
+            drop(outbox.send(message).await);
+            for _ in 0..MAX_STAGE_MESSAGES {
+                let Ok(_) = receive(&connection).await else { break };
+                drop(outbox.send(LoopMessage::ShimStageChanged(connection.get_ref().pid)).await);
+            }
+        });
+    }
+}
+
+async fn receive(connection: &AsyncFd<ShimConnection>) -> io::Result<Option<OwnedFd>> {
+    connection.async_io(Interest::READABLE, ShimConnection::receive).await
+}
+
+/// Receives a new connection's shared memory, and finds out which process and job it belongs to.
+async fn identify(
+    connection: &AsyncFd<ShimConnection>,
+    ownership: Arc<Ownership>,
+    identifiers: &UserQuota,
+) -> Option<LoopMessage> {
+    let memory = tokio::time::timeout(SEGMENT_TIMEOUT, receive(connection)).await.ok()?.ok()??;
+    let ShimConnection { pid, uid, .. } = *connection.get_ref();
+    let work = move || {
+        // A child can hold the connection open after its parent has exited, and the parent's id can
+        // then go to another user's process. Hence the check of the user.
+        let process = OwnedProcess::of(pid, &ownership).filter(|it| it.identity.uid == uid)?;
+        Some(LoopMessage::ShimConnected(pid, process, ShimCounters::map(memory)))
+    };
+    spawn_blocking(identifiers.admit(uid, work).await).await.ok()?
+}
+
+/// Sends [`LoopMessage::Exited`] when the process exits. Fails if it has already gone.
+pub(super) fn watch_exit(key: ProcessKey, outbox: Outbox) -> io::Result<AbortHandle> {
+    let process = readable(lockstep_sys::os::open_pidfd(key.pid)?)?;
+    let watch = async move {
+        drop(process.readable().await);
+        drop(outbox.send(LoopMessage::Exited(key)).await);
+    };
+    Ok(tokio::spawn(watch).abort_handle())
+}

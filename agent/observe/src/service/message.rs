@@ -1,0 +1,57 @@
+//! Everything that the event loop can be told or asked.
+
+use std::io;
+use std::sync::mpsc::SyncSender;
+
+use lockstep_model::look::Look;
+use lockstep_model::{JobId, JobTotals};
+
+use super::api::ObserverSnapshot;
+use super::resolver::Resolved;
+use super::symbolize::SiteNames;
+use crate::account::{JobKey, JobView};
+use crate::discover::{MmapEvent, OwnedProcess, ProcessScan};
+use crate::inspect::Roster;
+use crate::probe::Relinked;
+use crate::sample::Sampler;
+use crate::shim::{BadSegment, ShimCounters};
+
+/// Names one entry of the process table. A task can report after its process has run `exec` or its
+/// id has been reused, and the serial number tells such a report from a current one.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct ProcessKey {
+    pub pid: u32,
+    pub serial: u64,
+}
+
+pub(super) type Outbox = tokio::sync::mpsc::Sender<LoopMessage>;
+
+pub(super) enum LoopMessage {
+    // Requests from the methods of `Observer`.
+    Snapshot(SyncSender<ObserverSnapshot>),
+    Live(SyncSender<Vec<JobView>>),
+    RecentlyEnded(SyncSender<Vec<JobView>>),
+    RankList(String, SyncSender<Option<Roster>>),
+    Track(String, Option<JobId>),
+    Finish(JobId, SyncSender<JobTotals>),
+    Stop,
+
+    // Input from the kernel and from ranks. A bare number is a process id.
+    /// The BPF programs have written events or log records.
+    ProbeEvents,
+    MmapEvents(Vec<MmapEvent>),
+    ShimConnected(u32, OwnedProcess, Result<ShimCounters, BadSegment>),
+    /// The PMPI library says that its rank has started or finished.
+    ShimStageChanged(u32),
+    Exited(ProcessKey),
+
+    // Results from workers.
+    Scanned(u32, Box<ProcessScan>),
+    /// A scan has passed its deadline, and is still running.
+    ScanStalled(u32, OwnedProcess),
+    Relinked(ProcessKey, Relinked),
+    SamplerStarted(ProcessKey, io::Result<Sampler>),
+    Resolved(ProcessKey, Resolved),
+    Symbolized(JobKey, SiteNames),
+    Inspected(JobKey, Look),
+}
