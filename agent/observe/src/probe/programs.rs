@@ -37,7 +37,8 @@ pub(crate) struct BpfPrograms {
     slots: Arc<SlotPool>,
     events: RingBuf<MapData>,
     losses: Array<MapData, u64>,
-    diagnostics: Option<EbpfLogger<&'static dyn log::Log>>,
+    /// Reads what the programs log: the first loss of each cause.
+    logger: Option<EbpfLogger<&'static dyn log::Log>>,
     _thread_exits: OwnedFd,
     /// The kernel empties an array of programs when its last descriptor is closed.
     _on_starts: MapData,
@@ -89,7 +90,7 @@ impl BpfPrograms {
         let on_exit =
             load(&object, "on_thread_exit", bpf_prog_type::BPF_PROG_TYPE_RAW_TRACEPOINT, None)?;
         Ok(Self {
-            diagnostics: linker.program_id().and_then(|id| EbpfLogger::init_from_id(id).ok()),
+            logger: open_log(&linker),
             _thread_exits: syscall::attach_tracepoint(on_exit.as_fd(), c"sched_process_exit")?,
             _on_starts: on_starts,
             linker,
@@ -106,9 +107,11 @@ impl BpfPrograms {
         self.slots.lease()
     }
 
-    /// Readable when there is an event.
-    pub fn event_fd(&self) -> io::Result<OwnedFd> {
-        self.events.as_fd().try_clone_to_owned()
+    /// The ring buffers of events and of log records. When either is readable, call
+    /// [`take_events`](Self::take_events).
+    pub fn ring_fds(&self) -> io::Result<Vec<OwnedFd>> {
+        let log = self.logger.as_ref().map(AsFd::as_fd);
+        log.into_iter().chain([self.events.as_fd()]).map(|fd| fd.try_clone_to_owned()).collect()
     }
 
     /// Takes the waiting events. New threads are already in their ranks' leases on return.
@@ -127,8 +130,8 @@ impl BpfPrograms {
             }
             events.push((kind, event));
         }
-        if let Some(diagnostics) = &mut self.diagnostics {
-            diagnostics.flush();
+        if let Some(logger) = &mut self.logger {
+            logger.flush();
         }
         events
     }
@@ -136,6 +139,13 @@ impl BpfPrograms {
     pub fn lost(&self, cause: Loss) -> u64 {
         self.losses.get(&(cause as u32), 0).unwrap_or(0)
     }
+}
+
+/// All the programs share one log ring. Observing works without it, and losses are still counted.
+fn open_log(linker: &Linker) -> Option<EbpfLogger<&'static dyn log::Log>> {
+    EbpfLogger::init_from_id(linker.program_id()?)
+        .inspect_err(|error| tracing::warn!("cannot read the BPF programs' log: {error}"))
+        .ok()
 }
 
 /// Gives the object's maps their sizes, and creates them.

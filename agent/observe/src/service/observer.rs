@@ -103,13 +103,8 @@ impl Observer {
             thread: None,
         };
         let failed = |error| ObserverError(format!("cannot start observing: {error}"));
-        let bpf_rings = programs
-            .as_ref()
-            .map(BpfPrograms::event_fd)
-            .transpose()
-            .map_err(failed)?
-            .into_iter()
-            .collect();
+        let bpf_rings =
+            programs.as_ref().map_or(Ok(Vec::new()), BpfPrograms::ring_fds).map_err(failed)?;
         let inputs = Inputs { bpf_rings, mmap_rings, listener };
         let event_loop = EventLoop::new(
             config,
