@@ -1,4 +1,4 @@
-//! Ways in for a fuzzer, to the code that reads what users control. Any panic is a fault.
+//! Fuzz entry points for the code that reads what users control. Any panic is a bug.
 
 use std::fs::File;
 use std::mem::offset_of;
@@ -18,9 +18,9 @@ use crate::sample::{SampledRegisters, StackUnwinder, UnwindTables};
 use crate::service::{ObservedRank, UnnamedSites};
 use crate::shim::ShimCounters;
 
-/// How many of a file's functions a thread is supposed to be in.
+/// How many of a file's functions are unwound, as if a thread had been sampled in each.
 const FUNCTIONS: usize = 32;
-/// The rank is read after so many writes, and at most so many times.
+/// The rank is read after every so many writes, and at most `READINGS` times.
 const WRITES_A_READING: usize = 16;
 const READINGS: usize = 64;
 
@@ -31,7 +31,7 @@ fn memory_file(bytes: &[u8]) -> File {
     file
 }
 
-/// Does all that an agent does with a file that a process maps.
+/// Treats the bytes as a file that a rank maps: plans probes, unwinds and symbolizes.
 pub fn elf(bytes: &[u8]) {
     let file = memory_file(bytes);
     let (Ok(image), Ok(mapping)) = (Image::parse(&file), Mapping::whole(&file)) else { return };
@@ -66,7 +66,7 @@ pub fn elf(bytes: &[u8]) {
     assert_eq!(binary.locate(&addresses).len(), addresses.len());
 }
 
-/// A segment as the PMPI library sends it.
+/// An empty, sealed segment, as the PMPI library sends it.
 pub(crate) fn segment_file() -> File {
     let file = memory_file(&VERSION.to_ne_bytes());
     file.set_len(size_of::<Segment>() as u64).expect("memory is free");
@@ -74,7 +74,8 @@ pub(crate) fn segment_file() -> File {
     file
 }
 
-/// The offset of the word that a number picks. Its top bits say in which part of the segment.
+/// The offset in the segment of the word that `pick` selects. Its top two bits choose the part of
+/// the segment.
 fn word_offset(pick: u32) -> u64 {
     let (start, length) = match pick >> 30 {
         0 => (0, offset_of!(Segment, threads)),
@@ -85,8 +86,8 @@ fn word_offset(pick: u32) -> u64 {
     (start + (pick & !(3 << 30)) as usize * 8 % length) as u64
 }
 
-/// Reads and reports a rank whose job scribbles on its segment. Each 12 bytes are one write: a
-/// little-endian `u32` that picks a word, and the word.
+/// Reads and reports a rank that writes garbage to its segment. Every 12 bytes of `script` are one
+/// write: a little-endian `u32` that selects a word, and then the word's value.
 pub fn shim_memory(script: &[u8]) {
     let (file, pid) = (segment_file(), std::process::id());
     let sent = file.try_clone().expect("a descriptor is free");

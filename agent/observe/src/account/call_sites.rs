@@ -1,4 +1,4 @@
-//! Divides each function's time between the places that call it. Pure.
+//! Divides each MPI function's time between its call sites.
 
 use std::collections::BTreeMap;
 
@@ -14,16 +14,16 @@ struct SiteSum {
     calls: u64,
     probed_ns: u64,
     sampled_ns: u64,
-    /// Whether some of its calls may have been pushed out of a thread's table.
+    /// Whether some of the site's calls may have been evicted from a thread's full table.
     has_lost: bool,
 }
 
-/// The call sites of some threads.
+/// Calls and time by call site, summed over threads.
 #[derive(Clone, Debug, Default)]
 pub(super) struct SiteSums(BTreeMap<CallSiteKey, SiteSum>);
 
 impl SiteSums {
-    /// Takes in a thread as it is at `now`.
+    /// Adds a thread's tables, which were read at `now` on the rank's clock.
     pub fn add(&mut self, tables: &ThreadTables, account: &ThreadAccount, now: u64) {
         let mut add = |caller, calls, time_ns, has_lost| {
             if let Some(site) = room_for(&mut self.0, caller) {
@@ -37,7 +37,7 @@ impl SiteSums {
                 add(caller, row.count, row.sum, !row.is_whole);
             }
         }
-        // If its probes were shed meanwhile, the call may have ended long ago.
+        // If the function's probes were shed during the call, the call may have ended long ago.
         let is_timed = |call: &CurrentCall| {
             account.functions.get(&call.site.function).is_some_and(|it| !it.estimated)
         };
@@ -51,7 +51,7 @@ impl SiteSums {
         }
     }
 
-    /// The sites with the most time, each with its address in the process for an offset.
+    /// The sites with the most time. Each `offset` is still an address in the process.
     pub fn report(&self, calls: &BTreeMap<Function, CallTotals>) -> Vec<CallSite> {
         let weight = |site: &SiteSum| site.probed_ns as f64 + site.sampled_ns as f64;
         let mut sums = BTreeMap::<Function, (f64, u64)>::new();

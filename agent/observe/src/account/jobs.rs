@@ -1,4 +1,4 @@
-//! Groups processes into jobs, and keeps the totals of those that have gone. Pure.
+//! Groups processes into jobs, and keeps the totals of the processes that have exited.
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::Arc;
@@ -7,61 +7,61 @@ use lockstep_model::{JobId, JobTotals, RankTotals, Route, Unobserved};
 
 use crate::discover::{JobOrigin, NO_CALLS, ProcessIdentity, UniquePid, WorldKey};
 
-/// A found job ends once it has had no process for this long.
+/// An external job ends once it has had no process for this long.
 const LINGER_NS: u64 = 500_000_000;
 /// The most ended jobs that wait for a snapshot.
 const MAX_ENDED: usize = 1024;
 /// How many ended jobs can still be asked about.
 const MAX_RECENT: usize = 256;
-/// The most ranks, and the most unobserved processes, that one job remembers. The recent jobs
-/// together have no more, unless one has, and those that wait no more than four times that.
+/// The most ranks, and the most unobserved processes, that one job remembers. It also limits the
+/// recent jobs together, and four times as many limit the jobs that wait for a snapshot.
 const MAX_REMEMBERED: usize = 16_384;
 
 /// A job in a [`ObserverSnapshot`](crate::ObserverSnapshot).
 #[derive(Clone, Debug)]
 pub struct JobView {
-    /// Names the job for as long as the observer runs, and no other job after it.
+    /// The job's name. No other job gets it while the observer remembers this one.
     pub id: String,
-    /// Set if the observer's owner launched the job, or [tracks](crate::Observer::track) it.
+    /// Set if the observer's caller launched the job, or [tracks](crate::Observer::track) it.
     pub launched: Option<JobId>,
-    /// The user that owns its processes.
+    /// The user that owns the job's processes.
     pub uid: u32,
-    /// Whether all its processes are gone. With [`Scope::Node`], each job is in exactly one
-    /// snapshot with this set.
+    /// Whether all the job's processes have exited. With [`Scope::Node`](crate::Scope::Node), each
+    /// job appears in exactly one snapshot with this set.
     pub ended: bool,
-    /// Its figures so far.
+    /// The job's figures so far.
     pub totals: JobTotals,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum JobKey {
     Launched(JobId),
-    /// By user and launcher.
+    /// A job that someone else launched, known by its user and its launcher's process.
     External(u32, UniquePid),
 }
 
-/// What a process adds to its job.
+/// What a process adds to its job's totals.
 #[expect(clippy::large_enum_variant, reason = "nearly every one is a rank")]
 pub(crate) enum Contribution {
     Rank(Route, RankTotals),
     Unobserved(Unobserved),
-    /// It has not called MPI.
+    /// The process has not called MPI.
     Nothing,
 }
 
 struct JobAccount {
     id: String,
-    /// The name that our owner knows it by.
+    /// The id by which the observer's caller knows the job, if it launched or tracks it.
     launched: Option<JobId>,
     uid: u32,
     worlds: Vec<WorldKey>,
-    /// Of the processes that have gone.
+    /// The totals of the processes that have exited.
     totals: JobTotals,
     processes: usize,
     emptied_at: u64,
 }
 
-/// What is kept of a live job beside its processes.
+/// What is known of a running job apart from its live processes.
 pub(crate) struct RunningJob<'a> {
     pub id: &'a str,
     pub host: &'a str,
@@ -75,7 +75,7 @@ pub(crate) struct JobAccounts {
     live: BTreeMap<JobKey, JobAccount>,
     ended: VecDeque<JobView>,
     recent: VecDeque<JobView>,
-    /// Names that later jobs must not take, the newest last.
+    /// The ids of ended jobs, which later jobs must not reuse. The newest is last.
     recent_ids: VecDeque<String>,
     pub forgotten: u64,
 }
@@ -112,7 +112,8 @@ impl JobAccounts {
         key
     }
 
-    /// A batch script can launch many times, and any user can put a batch id in the environment.
+    /// `name`, or else `name+2` and so on. Names repeat, since a batch script can launch many times
+    /// and any user can put a batch id in the environment.
     fn unused_id(&self, name: &str) -> String {
         let all = self.recent_ids.iter().chain(self.live.values().map(|job| &job.id));
         let taken: HashSet<&String> = all.filter(|id| id.starts_with(name)).collect();
@@ -143,7 +144,7 @@ impl JobAccounts {
         self.live.entry(key).and_modify(|job| job.processes += 1);
     }
 
-    /// Ends a hold, and amends the ranks that have gone.
+    /// Ends a [`hold`](Self::hold), and applies `amend` to each rank that has exited.
     pub fn release(&mut self, key: JobKey, now: u64, amend: impl FnMut(&mut RankTotals)) {
         let Some(job) = self.live.get_mut(&key) else { return };
         job.processes = job.processes.saturating_sub(1);
@@ -157,7 +158,7 @@ impl JobAccounts {
         }
     }
 
-    /// Ends the found jobs that have had no process for a while.
+    /// Ends the external jobs that have had no process for [`LINGER_NS`].
     pub fn expire(&mut self, now: u64) {
         let is_over = |key: &JobKey, job: &mut JobAccount| {
             matches!(key, JobKey::External(..))
@@ -179,7 +180,7 @@ impl JobAccounts {
         self.recent_ids.drain(..self.recent_ids.len().saturating_sub(4 * MAX_ENDED));
     }
 
-    /// Gives the live job called `id` our owner's name for it.
+    /// Gives the running job called `id` the caller's id for it, or takes that away.
     pub fn track(&mut self, id: &str, launched: Option<JobId>) -> Option<JobKey> {
         let (&key, job) = self.live.iter_mut().find(|(_, job)| job.id == id)?;
         job.launched = launched;
@@ -205,7 +206,7 @@ impl JobAccounts {
         self.recent.iter().cloned().collect()
     }
 
-    /// Every live job, given what each of its processes adds.
+    /// Every running job, given what each of its live processes adds.
     pub fn views<'a>(
         &mut self,
         processes: impl Iterator<Item = (JobKey, &'a ProcessIdentity, Contribution)>,
@@ -233,7 +234,8 @@ impl JobAccounts {
     }
 }
 
-/// Drops the oldest jobs until the rest are within both limits, or one is left. Says how many went.
+/// Drops the oldest jobs until the rest fit both limits, but always keeps the newest. Returns how
+/// many were dropped.
 fn trim(jobs: &mut VecDeque<JobView>, max_jobs: usize, max_processes: usize) -> usize {
     let mut processes = 0;
     let fitting = jobs.iter().rev().take(max_jobs).take_while(|job| {
@@ -268,7 +270,8 @@ fn add(
     totals.program.get_or_insert_with(|| identity.program.clone());
 }
 
-/// A script can start worlds without end, so the earlier ones must make room as the job grows.
+/// Limits the memory of a job's timelines. A script can start any number of worlds, so each time
+/// the number of ranks doubles, all earlier timelines are shrunk too.
 fn share_timelines(ranks: &mut [RankTotals]) {
     let count = ranks.len();
     let changed = if count.is_power_of_two() { count } else { 1 };
@@ -277,7 +280,7 @@ fn share_timelines(ranks: &mut [RankTotals]) {
 }
 
 fn sorted(mut totals: JobTotals) -> JobTotals {
-    // Beside real ranks, such a process is a wrapper or a helper of theirs.
+    // If the job has real ranks, a process that made no call was only a wrapper or a helper.
     totals.unobserved.retain(|process| process.cause != NO_CALLS || totals.ranks.is_empty());
     totals.ranks.sort_by_key(|rank| (rank.world, rank.rank));
     totals

@@ -1,11 +1,11 @@
-//! A rank's time in steps that grow as it runs. Pure.
+//! A rank's time as a series of equal steps, which double in length as the run gets longer.
 
 use lockstep_abi::Kind;
 use lockstep_model::{Accuracy, PhaseSeries};
 
 const FIRST_STEP_NS: u64 = 125_000_000;
 
-/// What a part of a step is spent on.
+/// The classes into which a step's time is divided. The rest of the step is computing.
 #[derive(Clone, Copy)]
 pub(super) enum TimeClass {
     PointToPoint,
@@ -44,14 +44,16 @@ impl Default for PhaseSteps {
 }
 
 impl PhaseSteps {
-    /// Readings should come at least this often.
+    /// The current length of a step.
     pub fn step_ns(&self) -> u64 {
         self.step_ns
     }
 
-    /// Takes in the rank's totals so far, and spreads what is new evenly since the last reading.
+    /// Takes the rank's totals so far, and spreads their growth evenly over the time since the last
+    /// call.
     ///
-    /// Threads' calls overlap, so `totals` only says how to divide `mpi_ns`.
+    /// Calls of different threads overlap, so `totals` only gives the ratios by which to divide
+    /// `mpi_ns`.
     pub fn extend(&mut self, wall_ns: u64, mpi_ns: u64, totals: ClassTimes) {
         let mut new: ClassTimes =
             std::array::from_fn(|nth| (totals[nth] - self.totals[nth]).max(0.0));
@@ -85,7 +87,8 @@ impl PhaseSteps {
         let mut lists: [Vec<u8>; 4] = Default::default();
         for (nth, step) in (0..).zip(&self.steps) {
             let length = self.step_ns.min(self.wall_ns - nth * self.step_ns) as f64;
-            // Samples can arrive after their time. Rounding the running sum keeps it within 100.
+            // Late samples can overfill a step, so scale by whichever is larger. Rounding the
+            // running sum, and not each class, keeps the percentages within 100.
             let (whole, mut sum, mut given) = (length.max(step.iter().sum()), 0.0, 0);
             for (list, time) in lists.iter_mut().zip(step) {
                 sum += time;
@@ -108,7 +111,7 @@ mod tests {
     #[test]
     fn a_long_run_keeps_its_shape_in_few_steps() {
         let mut phases = PhaseSteps::default();
-        // It computes for 2,048 s, and then is in collectives for a quarter of its time.
+        // The rank computes for 2,048 s, and then is in collectives for a quarter of its time.
         for second in 1..=4000_u64 {
             let mpi_ns = second.saturating_sub(2048) * SECOND / 4;
             phases.extend(second * SECOND, mpi_ns, [0.0, mpi_ns as f64, 0.0, 0.0]);

@@ -1,4 +1,4 @@
-//! Sums a rank's messages by peer. Pure.
+//! Sums a rank's messages by peer.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -11,7 +11,7 @@ use super::estimate::Unseen;
 use super::thread::ThreadAccount;
 use crate::reading::ThreadTables;
 
-/// The messages of some threads.
+/// Messages and bytes by receiver, summed over threads.
 #[derive(Clone, Debug, Default)]
 pub(super) struct MessageSums {
     flows: BTreeMap<Addressee, (Flow, Unseen)>,
@@ -41,8 +41,8 @@ impl MessageSums {
         }
     }
 
-    /// `world_rank` translates an addressee, and `is_whole` says that no call can have been missed
-    /// without a mark in `calls`.
+    /// `world_rank` gives a receiver's rank in `MPI_COMM_WORLD`. `is_whole` says that any missed
+    /// send shows in `calls`, as a count that is not exact.
     pub fn report(
         &self,
         calls: &BTreeMap<Function, CallTotals>,
@@ -51,8 +51,9 @@ impl MessageSums {
     ) -> Traffic {
         let has_early = self.flows.keys().any(|it| matches!(it, Addressee::Early(..)));
         let judge = |(function, call): (&Function, &CallTotals)| match function.sends_messages() {
-            // A request of unknown size may be one whose preparation was missed. And no estimate
-            // is made for a receiver that was not yet translated.
+            // `MPI_Start` does not name its receiver. If a request's size is unknown, the call that
+            // prepared it was missed, and so was its message. And messages to a receiver that was
+            // not yet translated get no estimate.
             true if function.signature().starts()
                 && (call.bytes.is_none() || has_early && !call.exact) =>
             {
@@ -68,7 +69,8 @@ impl MessageSums {
             unsized_messages: self.unsized_messages,
             ..Traffic::default()
         };
-        // A lower bound must hold for each peer, so one doubt takes all the estimates with it.
+        // Incomplete traffic is shown as a lower bound for every peer. So if anything is in doubt,
+        // no peer gets an estimate.
         let is_complete = is_whole
             && of_calls != Accuracy::Incomplete
             && (self.overflow.messages, self.unsized_messages) == (0, 0)

@@ -1,30 +1,33 @@
-//! Decides which of a rank's functions are probed. Pure: spending and time go in, sets come out.
+//! Decides when a rank's functions lose their probes, and when they get them back.
 //!
-//! The probes themselves keep a token bucket and say when it is empty. The governor then sheds the
-//! hottest functions. At regular windows it lets them back to spend what has been saved since. A
-//! window that never empties the bucket never closes, which is all it takes to notice cooling.
+//! The probes keep a token bucket in the kernel, and report when it is empty. The governor then
+//! *sheds* the probes of the most costly, or *hot*, functions. Once a second it opens a *window*:
+//! the shed probes come back until they have spent what the bucket has saved. If a window lasts a
+//! second without emptying the bucket, the rank is no longer hot and keeps all its probes.
 
 use lockstep_abi::{Function, FunctionSet};
 
 use crate::reading::Spending;
 
-/// The part of the budget for probes while all is exact. The agent needs the rest.
+/// The fraction of the budget for probes while none is shed. The rest pays for the observer's own
+/// CPU time.
 const EXACT_SHARE: f64 = 0.7;
-/// The part for probes once some are shed. Ranks that wait for each other feel each other's too.
+/// The fraction for probes once some are shed. It is small because the sampler now costs too, and
+/// because tightly coupled ranks are also delayed by each other's probes.
 const SHEDDING_SHARE: f64 = 0.1;
-/// What probes may take from a rank that is being parked, which wins back far more.
+/// The share of a rank's time that probes may take while it can be parked. Parking saves far more.
 const PARKING_BUDGET: f64 = 0.05;
-/// Calls that cost nothing at first, so that short runs are exact.
+/// A rank's first calls are not charged, so that short runs are exact.
 pub(crate) const FREE_CALLS: u64 = 2000;
-/// The most running time whose budget can be saved for a burst.
+/// The bucket's depth: the most running time whose budget can be saved up for a burst.
 pub(crate) const DEPTH_NS: u64 = 1_000_000_000;
-/// A window needs the budget of this much running time.
+/// A window opens only once the budget of this much running time has been saved.
 const WINDOW_SAVINGS_NS: u64 = 100_000_000;
-/// One that ends this soon can give no count, and only shows that the rank is still hot.
+/// A window that ends this soon is too short to estimate from, so the next one is skipped.
 const SHORT_WINDOW_NS: u64 = 5_000_000;
-/// A window that lasts this long has found the rank cool.
+/// After a window of this length, no function counts as hot any more.
 const COOL_WINDOW_NS: u64 = 1_000_000_000;
-/// One that lasts this long is spending slowly enough to be given the exact state's share.
+/// A window that lasts this long is spending slowly, and gets [`EXACT_SHARE`] from then on.
 const CALM_WINDOW_NS: u64 = 150_000_000;
 
 #[derive(Debug)]
@@ -35,9 +38,10 @@ pub(crate) struct Governor {
     /// When the window opened, if one is open.
     window: Option<u64>,
     is_calm: bool,
-    /// Whether to let the next window pass.
+    /// Whether to skip the next window.
     skips_window: bool,
-    /// Spending at two moments of the past. Rates are judged from the older.
+    /// The time and the spending at two earlier moments, about a second apart. Recent spending is
+    /// measured from the older one.
     marks: [(u64, Spending); 2],
 }
 
@@ -65,19 +69,19 @@ impl Governor {
         if self.window.is_some() { FunctionSet::default() } else { self.hot }
     }
 
-    /// The running time that pays for a nanosecond of hits.
+    /// How many nanoseconds of running time pay for one nanosecond of hits.
     pub fn price(&self) -> u64 {
         let share = if self.hot.is_empty() || self.is_calm { EXACT_SHARE } else { SHEDDING_SHARE };
         let least = if self.is_parking { PARKING_BUDGET } else { 0.0 };
         (1.0 / (self.budget * share).max(least)).ceil() as u64
     }
 
-    /// Says whether this raises the budget.
+    /// Sets whether the rank can be parked. Returns whether that raises its budget.
     pub fn set_parking(&mut self, is_parking: bool) -> bool {
         !std::mem::replace(&mut self.is_parking, is_parking) && is_parking
     }
 
-    /// The bucket is empty.
+    /// The bucket is empty: closes any window, and sheds the functions that cost too much.
     pub fn on_overspent(&mut self, now: u64, spent: &Spending) {
         self.skips_window |=
             self.window.is_some_and(|opened| now.saturating_sub(opened) < SHORT_WINDOW_NS);
@@ -92,8 +96,9 @@ impl Governor {
             .collect();
         recent.sort_unstable();
 
-        // Those that stay get most of the probes' share, and windows the rest. Trifles always
-        // stay, so that a burst early in a run does not take the calls made once with it.
+        // The cheapest functions keep their probes, up to 70% of the probes' share; windows get the
+        // rest. The span has a minimum so that rarely called functions always fit, and keep their
+        // probes through a burst early in the run.
         let span = now.saturating_sub(*since).clamp(WINDOW_SAVINGS_NS, 2 * DEPTH_NS);
         let mut affordable = (span as f64 * self.budget * SHEDDING_SHARE * 0.7) as u64;
         for (cost, function) in recent {
@@ -104,9 +109,11 @@ impl Governor {
         }
     }
 
-    /// Time has passed. `window_due` comes at the same moment for every rank, so that ranks that
-    /// wait for each other are slowed together and not in turn. `in_step` says that the probes
-    /// have seen the start of every call in progress.
+    /// Opens a window, or ends the shedding, if it is time to.
+    ///
+    /// `window_due` is true at the same moment for every rank, so that ranks that wait for each
+    /// other are slowed together and not one after another. `in_step` says that the probes have
+    /// seen the start of every call in progress.
     pub fn on_tick(
         &mut self,
         now: u64,
@@ -150,7 +157,7 @@ mod tests {
         Function::from_stem(stem).unwrap()
     }
 
-    /// A rank and its meter, in steps of a millisecond.
+    /// A simulated rank with its token bucket, run in steps of a millisecond.
     struct SimulatedRank {
         governor: Governor,
         now: u64,
@@ -163,7 +170,7 @@ mod tests {
             Self { governor: Governor::new(0.01, 0), now: 0, paid_until: 0, spent: Spending::new() }
         }
 
-        /// Calls each function at its rate a second.
+        /// Calls each function at its rate per second.
         fn run(&mut self, seconds: u64, rates: &[(&str, u64)]) {
             let rates: Vec<_> = rates.iter().map(|&(stem, rate)| (function(stem), rate)).collect();
             for _ in 0..seconds * 1000 {

@@ -1,4 +1,4 @@
-//! Blocks that a BPF program or a rank writes while we read them.
+//! Maps memory that a BPF program or a rank writes while the observer reads it.
 
 use std::io;
 use std::marker::PhantomData;
@@ -16,13 +16,13 @@ use memmap2::{MmapOptions, MmapRaw};
 /// It must consist of [`Word`]s alone, so that any bytes are valid and every access is atomic.
 pub(crate) unsafe trait Words {}
 
-// SAFETY: `lockstep_abi` builds its blocks from words alone.
+// SAFETY: `lockstep_abi` builds `RankSlot` from `Word`s alone.
 unsafe impl Words for RankSlot {}
-// SAFETY: as above.
+// SAFETY: `lockstep_abi` builds `ThreadSlot` from `Word`s alone.
 unsafe impl Words for ThreadSlot {}
-// SAFETY: as above.
+// SAFETY: `lockstep_abi` builds `Segment` from `Word`s alone.
 unsafe impl Words for Segment {}
-// SAFETY: as above.
+// SAFETY: `lockstep_abi` builds `SpanRing` from `Word`s alone.
 unsafe impl Words for SpanRing {}
 
 /// One `T` mapped from a file that cannot shrink.
@@ -40,7 +40,7 @@ impl<T: Words> Shared<T> {
         Ok(Self { map, value: PhantomData })
     }
 
-    /// Makes the block fresh again.
+    /// Zeroes the value, which resets any of the blocks.
     pub fn clear(&self) {
         // SAFETY: the mapping is this long and aligned, and `T` is made of words.
         let words: &[Word] =

@@ -1,7 +1,7 @@
-//! Why a process with an MPI library never reported through the PMPI library.
+//! Explains why a process with an MPI library never connected through the PMPI library.
 //!
-//! Only the names of its files are noted while it runs. They are read afterwards, and only if the
-//! job had no rank at all.
+//! While a process runs, only the names of its files are recorded. The files are read afterwards,
+//! and only if the job turned out to have no rank at all.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -16,10 +16,10 @@ use super::unobservable::NO_CALLS;
 use crate::binary::mapping::is_mpi_plugin;
 use crate::binary::{FileCache, MpiSymbols};
 
-/// A script can start processes without end, and the first tell enough.
+/// A script can start any number of processes, and the first ones are enough for an explanation.
 const MAX_PROCESSES: usize = 1024;
 
-/// What was seen of the processes that may be ranks.
+/// The files that a job's possible ranks had loaded.
 pub struct MissingRanks {
     shim: PathBuf,
     processes: BTreeMap<u32, LoadedFiles>,
@@ -29,9 +29,9 @@ pub struct MissingRanks {
 struct LoadedFiles {
     program: PathBuf,
     has_rank_number: bool,
-    /// The files of its code.
+    /// The files that the process has mapped as executable.
     files: BTreeSet<PathBuf>,
-    /// Its `LD_PRELOAD`.
+    /// The entries of the process's `LD_PRELOAD`.
     preloaded: Vec<PathBuf>,
 }
 
@@ -40,19 +40,19 @@ fn name(path: &Path) -> String {
 }
 
 impl MissingRanks {
-    /// For a job that was given this PMPI library.
+    /// `shim` is the PMPI library that the job was told to preload.
     pub fn new(shim: PathBuf) -> Self {
         Self { shim, processes: BTreeMap::new() }
     }
 
-    /// Looks at a process of the job.
+    /// Records what one of the job's processes has loaded.
     pub fn note(&mut self, pid: u32) {
         if self.processes.len() >= MAX_PROCESSES {
             return;
         }
         let Some(now) = LoadedFiles::of(pid) else { return };
         match self.processes.get_mut(&pid) {
-            // A process that is exiting shows only some of its files.
+            // An exiting process shows only some of its files, so keep those seen earlier.
             Some(known) if known.program == now.program => known.files.extend(now.files),
             _ => {
                 self.processes.insert(pid, now);
@@ -74,13 +74,14 @@ impl MissingRanks {
                 .filter_map(explain)
                 .collect()
         };
-        // Beside ranks, the others are launchers into which a preloaded tool has drawn MPI.
+        // If some processes have a rank number, the others are launchers that have MPI loaded only
+        // because a preloaded tool links it.
         Some(explained(true)).filter(|ranks| !ranks.is_empty()).unwrap_or_else(|| explained(false))
     }
 }
 
 impl LoadedFiles {
-    /// `None` unless a launcher started it as a rank, or it has a library with MPI's name.
+    /// `None` unless a launcher started the process as a rank, or it has loaded a `libmpi*` file.
     fn of(pid: u32) -> Option<Self> {
         let process = Process::new(pid.cast_signed()).ok()?;
         let program = process.exe().ok()?;
@@ -100,7 +101,7 @@ impl LoadedFiles {
         let preload = preload.unwrap_or_default().to_string_lossy().into_owned();
         let preloaded =
             preload.split([':', ' ']).filter(|it| !it.is_empty()).map(Into::into).collect();
-        // After an `exec` in between, these would be the facts of two programs.
+        // If the process ran `exec` meanwhile, these facts would be a mix of two programs.
         (process.exe().ok()? == program).then_some(Self {
             program,
             has_rank_number,
@@ -122,7 +123,8 @@ impl LoadedFiles {
         let is_mpis_own = |name: &str| name.starts_with("libmpi") || is_mpi_plugin(name.as_bytes());
         let callers: Vec<String> = callers.filter(|name| !is_mpis_own(name)).collect();
         let before_ours = self.preloaded.iter().map(|it| name(it)).take_while(|it| it != FILE_NAME);
-        // A library is mapped under its full name, which can have a version after that of its link.
+        // Compare prefixes: `LD_PRELOAD` can name `libtool.so`, a link to the mapped
+        // `libtool.so.1`.
         let mut tools = before_ours.filter(|tool| callers.iter().any(|it| it.starts_with(&**tool)));
         let (program, shim) = (name(&self.program), shim.display());
         const USE_EBPF: &str = "run with sudo, so that eBPF sees it";

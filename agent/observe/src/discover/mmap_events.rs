@@ -1,7 +1,8 @@
-//! Hears of every executable mapping on the machine as it is made.
+//! Reads the kernel's perf records of every executable mapping, `exec`, `fork` and exit on the
+//! machine.
 //!
-//! The kernel's own mapping records cover `exec`, `dlopen` and containers alike, and need neither
-//! tracefs nor a probe in any process.
+//! These records cover `exec`, `dlopen` and containers alike, and need neither tracefs nor a probe
+//! in any process.
 
 use std::collections::HashMap;
 use std::io;
@@ -15,11 +16,11 @@ use perf_event_open_sys::bindings as sys;
 use crate::binary::mapping::is_mpi_plugin;
 
 const RING_BYTES: usize = 128 << 10;
-/// A file can be rewritten in place, so it is looked at again after this long.
+/// A file can be rewritten in place, so an unrelated file is checked again after this long.
 const FORGET_AFTER: Duration = Duration::from_secs(60);
 const MAX_REMEMBERED: usize = 1 << 16;
 
-/// A file as mapping records name it: device, inode and the inode's generation.
+/// A file as `PERF_RECORD_MMAP2` names it: device, inode and the inode's generation.
 pub(crate) type FileId = [u64; 3];
 
 #[derive(Debug, PartialEq)]
@@ -31,7 +32,7 @@ pub(crate) enum MmapEvent {
     Lost(u64),
 }
 
-/// One ring for each online CPU.
+/// Opens a ring for each online CPU. Each is readable as soon as it holds one record.
 pub(crate) fn open_mmap_rings() -> io::Result<Vec<PerfRing>> {
     let mut attributes = sys::perf_event_attr {
         type_: sys::PERF_TYPE_SOFTWARE,
@@ -56,12 +57,12 @@ pub(crate) fn read_mmap_events(ring: &mut PerfRing) -> Vec<MmapEvent> {
     events
 }
 
-/// The layouts are in `perf_event_open(2)`.
+/// Parses one record. The layouts are in `perf_event_open(2)`.
 fn parse(kind: u32, misc: u16, mut body: &[u8]) -> Result<Option<MmapEvent>, TryGetError> {
     let [pid, second] = [body.try_get_u32_ne()?, body.try_get_u32_ne()?];
     Ok(match kind {
         sys::PERF_RECORD_LOST => Some(MmapEvent::Lost(body.try_get_u64_ne()?)),
-        // Process 0 stands for any that is outside our PID namespace.
+        // The kernel reports process id 0 for any process outside our PID namespace.
         _ if pid == 0 => None,
         sys::PERF_RECORD_MMAP2 => {
             let mut word = || body.try_get_u64_ne();
@@ -88,7 +89,7 @@ fn parse(kind: u32, misc: u16, mut body: &[u8]) -> Result<Option<MmapEvent>, Try
     })
 }
 
-/// Files known to have nothing to do with MPI, which are nearly all.
+/// Files that are known to have nothing to do with MPI, so that mapping them causes no scan.
 #[derive(Default)]
 pub(crate) struct UnrelatedFiles(HashMap<FileId, Instant>);
 

@@ -1,8 +1,8 @@
 //! Decides which processes are ours to observe, so that no rank is ever counted twice.
 //!
-//! Observers on one machine agree through locks on the bytes of one file: a byte for each rank
-//! that is taken, and one for each `lockstep` command that observes its own descendants. The
-//! kernel drops a lock with its holder, so nothing is left to clean up.
+//! Observers on one machine coordinate by locking single bytes of one file: a byte for each rank
+//! that is taken, and one for each `lockstep` command that observes its own descendants. The kernel
+//! releases a lock when its holder exits, so nothing is left to clean up.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
@@ -18,9 +18,9 @@ use parking_lot::Mutex;
 use super::identity::{JOB_VARIABLE, ProcessVariables, UniquePid};
 
 const DIRECTORY: &str = "/run/lockstep";
-/// Ranks are locked at their process id, and commands this far beyond it.
+/// A rank's byte is at its process id. A command's byte is at its process id plus this offset.
 const COMMANDS: i64 = 1 << 32;
-/// A node's observer is locked this far beyond the number of its network namespace.
+/// The byte of a node's observer is at the inode of its network namespace plus this offset.
 const NETWORKS: i64 = 1 << 33;
 
 /// Which processes to observe.
@@ -30,18 +30,19 @@ pub enum Scope {
     Launched,
     /// Every rank that no other observer owns.
     Node {
-        /// Where the socket for the PMPI library is made.
+        /// The directory for the PMPI library's socket.
         state_dir: PathBuf,
-        /// If set, only processes that may run on no other CPUs.
+        /// If set, only processes whose CPU affinity lies within these CPUs.
         cpus: Option<Vec<usize>>,
         /// If set, only descendants of this process.
         under: Option<u32>,
-        /// Launched jobs that run already, each with the ancestor of all its processes.
+        /// Jobs that an earlier agent launched and that still run, each with the ancestor of all
+        /// its processes.
         inherited: Vec<(JobId, u32)>,
     },
 }
 
-/// Why a process is ours.
+/// How a process came to be ours: our caller launched its job, or we found it on the node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum JobOrigin {
     Launched(JobId),
@@ -50,16 +51,17 @@ pub(crate) enum JobOrigin {
 
 pub(crate) struct Ownership {
     scope: Scope,
-    /// Starts the value of [`JOB_VARIABLE`]. Other users cannot read or guess it.
+    /// The prefix of our values of [`JOB_VARIABLE`]. Other users cannot read or guess it.
     token: String,
-    /// Those that have been marked or followed, and not forgotten.
+    /// The launched jobs: those given to `mark` or `follow`, and not yet to `forget`.
     jobs: Mutex<HashSet<JobId>>,
     first_processes: Mutex<HashMap<u32, JobId>>,
-    /// Missing without root, where ranks come to us by themselves.
+    /// The lock file. `None` without root: ranks then reach us only through the PMPI library, which
+    /// connects to one observer.
     locks: Option<File>,
 }
 
-/// A rank that no other observer will take while this lives.
+/// The lock on one rank. No other observer takes the rank until this is dropped.
 pub(crate) struct RankClaim(Arc<Ownership>, u32);
 
 impl Drop for RankClaim {
@@ -78,8 +80,8 @@ fn byte(offset: i64, kind: i32) -> libc::flock {
     }
 }
 
-/// While it lives, only an observer that [follows](crate::Observer::follow) this process takes
-/// its descendants.
+/// Until this is dropped, only an observer that [follows](crate::Observer::follow) this process
+/// takes its descendants.
 pub struct DescendantReservation {
     _ownership: Arc<Ownership>,
 }
@@ -128,7 +130,8 @@ impl Ownership {
         self.is_locked_by_another(COMMANDS + i64::from(pid))
     }
 
-    /// Where several hosts share a kernel, each has a network namespace and an observer.
+    /// Whether the process is in another observer's network namespace. That is how several hosts
+    /// share one kernel, as containers do.
     fn is_on_another_host(&self, pid: u32) -> bool {
         let foreign = network_of(pid).filter(|&network| Some(network) != network_of("self"));
         foreign.is_some_and(|network| self.is_locked_by_another(NETWORKS + network))
@@ -158,7 +161,8 @@ impl Ownership {
         self.first_processes.lock().retain(|_, id| *id != job);
     }
 
-    /// Whether this is a launched job that has been forgotten since. A survey can outlast its job.
+    /// Whether `origin` is a launched job that has since been forgotten. A scan can outlast its
+    /// job.
     pub fn is_over(&self, origin: JobOrigin) -> bool {
         matches!(origin, JobOrigin::Launched(job) if !self.jobs.lock().contains(&job))
     }
@@ -167,14 +171,16 @@ impl Ownership {
         self.lock(pid.into(), libc::F_WRLCK).then(|| RankClaim(Arc::clone(self), pid))
     }
 
-    /// Given a process that is not ours, those in its lineage whose new children never will be.
+    /// Given the ancestry of a process that is not ours, those ancestors whose future children
+    /// cannot be ours either.
     pub fn foreign(&self, ancestry: &[UniquePid]) -> Vec<u32> {
         let root = match self.scope {
             Scope::Launched => Some(std::process::id()),
             Scope::Node { under, .. } => under,
         };
         let mut pids: Vec<u32> = ancestry.iter().map(|ancestor| ancestor.pid).collect();
-        // A lineage cut short by an exit proves nothing. Orphans of our own jobs go to process 1.
+        // An ancestry that does not reach process 1 was cut short by an exit, and proves nothing.
+        // Process 1 itself is left out, since it adopts the orphans of our own jobs.
         let is_whole = pids.pop() == Some(1);
         let is_outside = |root| !pids.contains(&root) && !pids.contains(&std::process::id());
         if is_whole && root.is_some_and(|root| root != 1 && is_outside(root)) {
@@ -184,7 +190,8 @@ impl Ownership {
         }
     }
 
-    /// The mark finds processes whose parents have gone, and lineage those that cleared it.
+    /// Whether a process is ours, and why. [`JOB_VARIABLE`] identifies processes whose parents have
+    /// exited, and the ancestry identifies those that cleared their environment.
     pub fn origin(
         &self,
         ancestry: &[UniquePid],

@@ -1,4 +1,5 @@
-//! Looks at one process: whether it is ours, and what of MPI it maps. Every call here can block.
+//! Scans one process: whether it is ours to observe, and which MPI library it maps. Every call here
+//! reads `/proc` or a user's files, and so can block.
 
 use std::fs::{self, File};
 use std::io;
@@ -20,7 +21,7 @@ use crate::binary::{
 };
 
 const ATTEMPTS: usize = 5;
-/// The most files of one process that get probes where calls return to. Each stays open.
+/// The most files of one process that get probes at return sites. Each such file is kept open.
 const MAX_CALLERS: usize = 32;
 
 /// An MPI library in a process.
@@ -28,19 +29,19 @@ pub(crate) struct MappedMpi {
     pub library: Arc<MpiLibrary>,
     pub file: File,
     pub mapping: Mapping,
-    /// What turns an address in the file into one in the process.
+    /// The load bias: an address in the file plus this is the address in the process.
     pub bias: u64,
-    /// As addresses in the process.
+    /// Where the library keeps its communicators and datatypes, as addresses in the process.
     pub globals: MpiGlobals,
     /// The library's functions that the process can call.
     pub functions: FunctionSet,
-    /// For those of them that can be probed.
+    /// Where to put probes, for those of `functions` that can be probed.
     pub plans: Vec<Arc<ProbePlan>>,
-    /// The code that outermost calls can come from.
+    /// The address ranges of the files that call MPI.
     pub callers: Vec<Range<u64>>,
 }
 
-/// A process that is ours.
+/// A process that this observer is responsible for.
 pub(crate) struct OwnedProcess {
     pub origin: JobOrigin,
     pub identity: ProcessIdentity,
@@ -64,19 +65,19 @@ impl OwnedProcess {
 
 #[derive(Default)]
 pub(crate) struct ProcessScan {
-    /// Those of the files that led to the survey which can be ignored from now on.
+    /// The files in the request that have nothing to do with MPI, and can be ignored from now on.
     pub unrelated: Vec<FileId>,
-    /// Processes of which no descendant can be ours.
+    /// Processes outside the observed tree. None of their descendants can be ours either.
     pub foreign: Vec<u32>,
     pub result: Option<(OwnedProcess, Result<MappedMpi, Unobservable>)>,
 }
 
-/// What calls for a survey.
+/// The reason for a scan.
 #[derive(Default)]
 pub(crate) struct ScanRequest {
-    /// New mappings. If none of them matters, nothing else is looked at.
+    /// The process's new mappings. Unless one of them involves MPI, the scan ends with them.
     pub mappings: Vec<(Range<u64>, FileId)>,
-    /// Whether to look at everything in any case.
+    /// Whether to scan all the process's mappings, whatever `mappings` holds.
     pub is_whole: bool,
     /// Whether the process is known to be ours.
     pub is_ours: bool,
@@ -112,10 +113,12 @@ fn scan_mappings(
     ownership: &Ownership,
 ) -> Option<(OwnedProcess, Result<MappedMpi, Unobservable>)> {
     let (pid, mut result) = (ancestry.first()?.pid, None);
-    // The loader maps a whole file and then replaces parts of it, so a mapping can go as we look.
+    // The loader maps a whole file and then replaces parts of it, so a mapping can vanish during
+    // the scan. Try again if a file could not be read.
     for _ in 0..ATTEMPTS {
         let mappings = Mapping::all(pid).ok()?;
-        // A process with the PMPI library reports by itself, to us or to whoever preloaded it.
+        // A process with the PMPI library gets no probes. It connects by itself, to this observer
+        // or to whoever preloaded the library.
         if mappings.iter().any(|mapping| mapping.name.starts_with(shim::FILE_NAME)) {
             return None;
         }
@@ -124,7 +127,8 @@ fn scan_mappings(
             .filter(|mapping| !mapping.name.is_empty() && !is_mpi_plugin(mapping.name.as_bytes()));
         let objects: Vec<_> =
             named.map(|mapping| (mapping, files.look_up(&mapping.path(pid)))).collect();
-        // After the mappings, or an `exec` in between would give a rank its wrapper's environment.
+        // Read the environment after the mappings. In the other order, an `exec` in between would
+        // give a rank its wrapper's environment.
         let owned = OwnedProcess::with_ancestry(ancestry, ownership)?;
         result = find_mpi(pid, &owned, &objects).map(|verdict| (owned, verdict));
         if objects.iter().all(|(_, it)| it.is_ok()) && !matches!(result, Some((_, Err(_)))) {
@@ -144,7 +148,8 @@ fn find_mpi(
     };
     let libraries =
         readable().filter_map(|(mapping, object)| Some((mapping, object.library.as_ref()?)));
-    // Of a file's mappings the first is wanted: the others can be left over from loading it.
+    // Take the library with the most functions, and the first of its mappings: later ones can be
+    // left over from loading it.
     let Some((mapping, library)) =
         libraries.rev().max_by_key(|(_, library)| library.functions().iter().count())
     else {
@@ -153,7 +158,8 @@ fn find_mpi(
     if owned.opts_out {
         return Some(Err(Unobservable::opted_out()));
     }
-    // A file that is not found was unmapped while we looked, as Open MPI's trial plug-ins are.
+    // The imports are known only if every file was read. A file that is not found does not count:
+    // it was unmapped during the scan, as the plug-ins are that Open MPI tries and rejects.
     let is_complete = objects
         .iter()
         .filter_map(|(_, object)| object.as_ref().err())
@@ -172,7 +178,8 @@ fn find_mpi(
         let handing_off: FunctionSet = handing_off.collect();
         let wanted = callers().map(|(mapping, object)| (mapping, object.imports & handing_off));
         for (mapping, functions) in wanted.filter(|(_, it)| !it.is_empty()).take(MAX_CALLERS) {
-            // Without them, the calls that need them are counted and marked as not timed.
+            // If this fails, the calls that need return sites are still counted, and are marked as
+            // not timed.
             let _ = add_return_sites(&mut plans, functions, &mapping.path(pid));
         }
         let callers = callers().map(|(mapping, _)| mapping.addresses.clone()).collect();
@@ -217,7 +224,7 @@ fn add_return_sites(
     Ok(())
 }
 
-/// What may hide an MPI library from us.
+/// For a rank with no visible MPI library: the file that may be hiding one.
 fn hidden_mpi(objects: &[(&Mapping, io::Result<Arc<MpiSymbols>>)]) -> Option<Unobservable> {
     objects.iter().find_map(|(Mapping { name, .. }, object)| match object {
         Ok(object) if object.has_stripped_mpi => Some(Unobservable::new(

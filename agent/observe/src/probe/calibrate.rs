@@ -1,4 +1,5 @@
-//! Probes our own code, to learn whether a kind of link works here and what a hit costs.
+//! Attaches probes to this program's own code, to learn whether a kind of link works on this kernel
+//! and what a hit costs.
 
 use std::arch::naked_asm;
 use std::fs::File;
@@ -16,10 +17,12 @@ use crate::binary::ProbePlan;
 
 const MIN_CALLS: usize = 3;
 const MAX_CALLS: usize = 101;
-/// Under an emulator a single step can take milliseconds.
+/// A measurement stops after this long, since under an emulator one single step can take
+/// milliseconds.
 const MAX_TIME_NS: u64 = 2_000_000;
 
-/// What one hit takes from a rank, in nanoseconds.
+/// The time that one probe hit takes from a rank, in nanoseconds: on an instruction that the kernel
+/// emulates, and on one that it must single-step.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct HitCosts {
     pub emulated: u64,
@@ -65,7 +68,7 @@ pub(super) fn calibrate(linker: &Arc<Linker>, lease: Arc<RankLease>) -> io::Resu
         let site = |role| ProbeSite { role, frame: FRAME, condition: None, stepped: false };
         sites.extend([(offset, site(Role::Entry)), (offset + SECOND, site(Role::Exit))]);
     }
-    // At a price of one nanosecond, the meter counts hits.
+    // With a cost of one nanosecond for each hit, the meter's spending is the number of hits.
     lease.slot.meter.hit_ns[0].set(1);
     let target = LinkTarget::new(std::process::id(), File::open("/proc/self/exe")?, lease);
     let link = linker.attach(
@@ -80,7 +83,8 @@ pub(super) fn calibrate(linker: &Arc<Linker>, lease: Arc<RankLease>) -> io::Resu
         }],
     )?;
 
-    // On a second thread, since the first multi-uprobe kernels missed all but a process's first.
+    // Make the calls on a second thread. Multi-uprobe links before Linux 6.10 fire only on a
+    // process's main thread, and the trial must fail there.
     let timing = thread::Builder::new().spawn(|| (time_of(two_emulated), time_of(one_stepped)))?;
     let ((fast, fast_calls), (slow, slow_calls)) =
         timing.join().map_err(|_| io::Error::other("the timing thread failed"))?;
@@ -94,7 +98,8 @@ pub(super) fn calibrate(linker: &Arc<Linker>, lease: Arc<RankLease>) -> io::Resu
     Ok(HitCosts { emulated: fast / 2, stepped: slow.max(fast) - fast / 2 })
 }
 
-/// The median time of a call, so that an interrupt does not count, and the number of calls made.
+/// The median time of one call of `code`, and the number of calls made. The median leaves out
+/// interrupts.
 fn time_of(code: extern "C" fn()) -> (u64, u64) {
     let start = monotonic_ns();
     let (mut times, mut last) = (Vec::new(), start);

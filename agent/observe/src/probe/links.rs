@@ -1,4 +1,4 @@
-//! Attaches probes to one process, and brings its links to a wanted set of functions.
+//! Attaches uprobes to one process, and changes which functions they cover.
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, CString};
@@ -19,7 +19,7 @@ use super::slots::RankLease;
 use super::syscall;
 use crate::binary::ProbePlan;
 
-/// No system has smaller pages.
+/// The smallest page size of any supported machine.
 const PAGE_BYTES: u64 = 4096;
 
 /// How probes are attached.
@@ -31,14 +31,14 @@ pub(crate) enum LinkKind {
     Classic,
 }
 
-/// The loaded probe program.
+/// The loaded probe program, which links attach to processes.
 pub(crate) struct Linker {
     pub kind: LinkKind,
     program: OwnedFd,
     open: AtomicUsize,
 }
 
-/// A process and the library in it.
+/// The process to probe, with its MPI library's file and its slot.
 pub(crate) struct LinkTarget {
     pub pid: u32,
     pub file: File,
@@ -52,7 +52,8 @@ impl LinkTarget {
     }
 }
 
-/// Probes that come and go together. Dropping it removes them, and can block for milliseconds.
+/// A set of probes that are attached and removed together. Dropping the link removes them, and can
+/// block for milliseconds.
 pub(crate) struct ProbeLink {
     pub functions: FunctionSet,
     descriptors: Vec<OwnedFd>,
@@ -83,8 +84,8 @@ impl Linker {
 
     /// Makes `links` cover the planned functions and no others. Returns the links to drop.
     ///
-    /// A link cannot lose a function, so it is replaced. Its successor is attached first, so that
-    /// no call of the functions that stay goes unseen.
+    /// Probes cannot be removed from a link, so the whole link is replaced. The new link is
+    /// attached first, so that no call of the remaining functions is missed.
     pub fn relink(
         self: &Arc<Self>,
         target: &LinkTarget,
@@ -121,8 +122,9 @@ impl Linker {
             for (file, offset, site) in own.chain(
                 plan.return_sites.iter().map(|(file, offset, site)| (&**file, *offset, *site)),
             ) {
-                // A dead file server must stall us here. In the kernel's attach we would hold locks
-                // that every other user of probes needs.
+                // Read each probed page into the page cache first. If a dead file server stalled
+                // the attach inside the kernel, we would hold locks that every other user of
+                // uprobes needs.
                 if pages.insert((file.as_raw_fd(), offset / PAGE_BYTES)) {
                     file.read_exact_at(&mut [0], offset)?;
                 }
@@ -132,12 +134,14 @@ impl Linker {
                 sites.push((order, site.role == Role::Entry, offset, cookie.0));
             }
         }
-        // Probes arrive one by one. With the exits first, no call that is seen to begin lacks an end.
+        // The kernel places probes one by one. With the exits placed first, every call that is seen
+        // to begin is also seen to end.
         sites.sort_unstable();
         let mut descriptors = Vec::new();
         for sites in sites.chunk_by(|a, b| a.0 == b.0) {
             let ((_, file), ..) = sites[0];
-            // The descriptor names the very file that the process maps, even if it has been replaced.
+            // Attach through the descriptor: it names the file that the process maps, even if
+            // another file has since taken its path.
             let path = CString::new(format!("/proc/self/fd/{file}"))?;
             let probes: Vec<(u64, u64)> =
                 sites.iter().map(|&(.., offset, cookie)| (offset, cookie)).collect();

@@ -23,7 +23,8 @@ const OBJECT: &[u8] = cfg_select! {
     _ => aya::include_bytes_aligned!("../../../../ebpf/objects/lockstep-x86_64.bpf.o"),
 };
 
-/// A machine has four rank slots for each CPU, so this is 128 persistent requests for each.
+/// Sizes the map of persistent requests. With four rank slots for each CPU, this gives 128 requests
+/// for each CPU.
 const REQUESTS_PER_RANK_SLOT: u32 = 32;
 
 /// The loaded programs with their maps.
@@ -40,12 +41,13 @@ pub(crate) struct BpfPrograms {
     /// Reads what the programs log: the first loss of each cause.
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
     _thread_exits: OwnedFd,
-    /// The kernel empties an array of programs when its last descriptor is closed.
+    /// Kept open because the kernel empties a program array when its last descriptor is closed.
     _on_starts: MapData,
 }
 
 impl BpfPrograms {
-    /// Room to trace each thread's calls takes 64 KiB a thread, so it is made only on request.
+    /// Loads the programs, with multi-uprobe links if they work here. `traces` makes room for a
+    /// timeline, which takes 64 KiB for each thread.
     pub fn load(traces: bool) -> io::Result<Self> {
         let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)? as u32;
         let capacity = (4 * cpus).clamp(512, Cookie::MAX_RANKS);
@@ -70,7 +72,8 @@ impl BpfPrograms {
         let losses = Map::Array(take("LOSSES")?).try_into().map_err(io::Error::other)?;
 
         let try_links = |kind, attach_type| {
-            // An array takes only programs with the attach type of the first that used it.
+            // A program array accepts only the attach type of the first program that used it, so
+            // each attempt needs a new array.
             let on_starts = create_map("ON_STARTS", &object.maps["ON_STARTS"])?;
             let mut descriptors = descriptors.clone();
             descriptors.insert("ON_STARTS".into(), descriptor(&on_starts));
@@ -114,7 +117,8 @@ impl BpfPrograms {
         log.into_iter().chain([self.events.as_fd()]).map(|fd| fd.try_clone_to_owned()).collect()
     }
 
-    /// Takes the waiting events. New threads are already in their ranks' leases on return.
+    /// Takes the waiting events, and passes the programs' log records on to our log. On return, new
+    /// threads have been added to their ranks' leases.
     pub fn take_events(&mut self) -> Vec<(EventKind, ProbeEvent)> {
         let mut events = Vec::new();
         while let Some(record) = self.events.next() {
@@ -184,7 +188,7 @@ fn descriptor(map: &MapData) -> RawFd {
     map.fd().as_fd().as_raw_fd()
 }
 
-/// A copy whose programs point at the maps with these descriptors.
+/// A copy of the object whose programs refer to the maps with these descriptors.
 fn relocated(object: &Object, descriptors: &HashMap<String, RawFd>) -> io::Result<Object> {
     let mut copy = object.clone();
     let sections: HashSet<usize> = object.functions.keys().map(|&(section, _)| section).collect();

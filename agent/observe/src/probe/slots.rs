@@ -1,4 +1,5 @@
-//! Lends out the slots of the BPF maps, and takes them back clean.
+//! Allocates the slots of the BPF maps to ranks and threads, and zeroes each slot when it is
+//! returned.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -21,9 +22,10 @@ use crate::reading::RecordingCost;
 pub(super) struct SlotPool {
     ranks: MapData,
     threads: MapData,
-    /// A ring for each thread, if calls are traced.
+    /// A ring of recent calls for each thread, if calls are traced.
     spans: Option<MapData>,
-    /// Oldest first, so that a late event never meets the next owner of its slot.
+    /// Reused oldest first, so that a late event about a slot's last owner never reaches its next
+    /// owner.
     free_ranks: Mutex<VecDeque<u32>>,
     free_threads: Mutex<Queue<MapData, u32>>,
     thread_by_tid: Mutex<HashMap<MapData, u32, u32>>,
@@ -66,7 +68,8 @@ impl SlotPool {
         Ok(lease)
     }
 
-    /// Gives a slot that a thread has taken to its rank, or frees it if the rank is gone.
+    /// Adds a slot that a thread has taken to its rank's lease, or frees the slot if the rank is
+    /// gone.
     pub fn adopt_thread(self: &Arc<Self>, event: &ProbeEvent) -> io::Result<()> {
         let slot = Shared::map(self.threads.fd().as_fd(), event.thread)?;
         let spans = self.spans.as_ref().map(|spans| Shared::map(spans.fd().as_fd(), event.thread));
@@ -81,7 +84,8 @@ impl SlotPool {
     }
 }
 
-/// A rank's slot. Links hold it too, so it is never reused while a probe can still write to it.
+/// A rank's slot. Its links hold the lease too, so the slot is never reused while a probe can still
+/// write to it.
 pub(crate) struct RankLease {
     pub index: u32,
     pub slot: Shared<RankSlot>,
@@ -92,8 +96,8 @@ pub(crate) struct RankLease {
 }
 
 impl RankLease {
-    /// Marks the rank as incomplete if a thread's start was lost, so that its calls were never
-    /// read. Call it once the last events have been taken.
+    /// Marks the rank as incomplete if the event for some thread's start was lost, since that
+    /// thread's calls were never read. Call it after taking the rank's last events.
     pub fn record_lost_threads(&self) {
         if self.adopted.load(Relaxed) < self.slot.block.threads.get() {
             self.slot.block.unrecorded.add_shared(1);
@@ -164,7 +168,7 @@ impl Drop for ThreadLease {
     fn drop(&mut self) {
         let mut by_tid = self.slots.thread_by_tid.lock();
         if by_tid.get(&self.tid, 0).is_ok_and(|index| index == self.index) {
-            // It fails only if the thread has just exited and removed itself.
+            // The removal fails only if the thread has just exited and removed its own entry.
             let _ = by_tid.remove(&self.tid);
         }
         self.slot.clear();

@@ -17,7 +17,7 @@ unsafe fn bpf<T>(command: bpf_cmd, attributes: &T) -> io::Result<i32> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
 }
 
-/// As [`bpf`], for a command that returns a descriptor.
+/// Like [`bpf`], for a command that returns a descriptor.
 unsafe fn open<T>(command: bpf_cmd, attributes: &T) -> io::Result<OwnedFd> {
     // SAFETY: the caller vouches for the attributes, and the new descriptor has no other owner.
     unsafe { bpf(command, attributes).map(|fd| OwnedFd::from_raw_fd(fd)) }
@@ -27,7 +27,8 @@ fn fd_word(fd: BorrowedFd) -> u64 {
     fd.as_raw_fd() as u64
 }
 
-/// Two 32-bit fields in one word. Attributes are built from words, so they have no padding.
+/// Packs two 32-bit fields into one word. Attributes are built as arrays of words, so that they
+/// have no uninitialised padding.
 fn pair(first: u64, second: u64) -> u64 {
     first | second << 32
 }
@@ -69,7 +70,7 @@ pub(super) fn load_program(
     })
 }
 
-/// `value` must have the size of the map's values.
+/// Sets a map's element 0. `value` must have the size of the map's values.
 unsafe fn set_first(map: BorrowedFd, value: &[u8]) -> io::Result<()> {
     let key = 0_u32;
     let update = [fd_word(map), &raw const key as u64, value.as_ptr() as u64, 0];
@@ -79,7 +80,7 @@ unsafe fn set_first(map: BorrowedFd, value: &[u8]) -> io::Result<()> {
 
 /// Fills a one-element array of programs.
 pub(super) fn set_program(map: BorrowedFd, program: BorrowedFd) -> io::Result<()> {
-    // SAFETY: such an array's values are descriptors.
+    // SAFETY: the values of a program array are descriptors, which is what is passed.
     unsafe { set_first(map, &program.as_raw_fd().to_ne_bytes()) }
 }
 

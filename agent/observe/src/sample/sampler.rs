@@ -1,7 +1,8 @@
-//! Samples the threads of a rank whose probes cannot see all of its MPI time.
+//! Samples the threads of one rank.
 //!
-//! On the CPU, a CPU-clock event copies the top of the user stack at a fixed rate. Off it, the
-//! scheduler's statistics give the time asleep, and a look at the sleeping thread says where.
+//! While a thread runs, a CPU-clock perf event copies the top of its user stack at a fixed rate. A
+//! sleeping thread causes no such samples. So its time asleep comes from the scheduler's
+//! statistics, and its stack is read from outside to see where it sleeps.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -21,22 +22,24 @@ use super::unwinder::{SampledRegisters, StackUnwinder};
 use crate::reading::{PlaceWeights, SampleReading, StackPlace};
 
 const STACK_BYTES: usize = 6 << 10;
-/// Holds the samples of one and a half ticks at the highest rate.
+/// Room for about 375 ms of samples at the highest rate. The ring is read every 250 ms.
 const RING_BYTES: usize = 512 << 10;
 
-/// The frame, link, stack and instruction registers in `asm/perf_regs.h`. x86-64 has no link.
+/// The frame, link, stack and instruction registers, as bits numbered by `asm/perf_regs.h`. x86-64
+/// has no link register.
 const REGISTERS: u64 = if cfg!(target_arch = "aarch64") { 0b1111 << 29 } else { 0b111 << 6 };
 
 /// Opens a CPU-clock event that copies the user stack, also when the thread is in the kernel.
 fn open_event(tid: u32, period_ns: u64) -> io::Result<PerfRing> {
     let mut attributes = perf::stack_samples(period_ns, REGISTERS, STACK_BYTES);
-    // Nobody waits on the ring, and a wake-up would cost the rank another interrupt.
+    // The ring is polled. Turn its wake-ups off, since each would cost the rank another interrupt.
     attributes.set_watermark(1);
     attributes.__bindgen_anon_2.wakeup_watermark = RING_BYTES as u32;
     PerfRing::open(attributes, PerfTarget::Thread(tid), RING_BYTES)
 }
 
-/// What a sample takes from its thread, measured once, as the gaps that samples leave in a loop.
+/// The time that one sample takes from its thread. It is measured once, by sampling a loop that
+/// reads the clock and looking at the gaps.
 pub(crate) fn sample_cost_ns() -> io::Result<u64> {
     static COST: OnceLock<u64> = OnceLock::new();
     if let Some(&cost) = COST.get() {
@@ -51,7 +54,7 @@ pub(crate) fn sample_cost_ns() -> io::Result<u64> {
             gaps.push(now - last);
             last = now;
         }
-        // Ten samples fell in the loop: take the middle one.
+        // The ten longest gaps are the ten samples that fell in the loop. Take their median.
         gaps.sort_unstable();
         gaps[gaps.len().saturating_sub(5)]
     }))
@@ -61,9 +64,10 @@ struct SampledThread {
     tid: u32,
     samples: PerfRing,
     schedstat: SchedstatFile,
-    /// Time on a CPU and in the queue for one, at the last look.
+    /// The thread's total time on a CPU and in the run queue, at the previous reading.
     awake_ns: Option<[u64; 2]>,
-    /// Where it has been found asleep, the latest counting most.
+    /// Where the thread has been found asleep. Each new observation halves the weight of the older
+    /// ones.
     sleeps: PlaceWeights,
     last_place: StackPlace,
 }
@@ -80,7 +84,8 @@ pub(crate) struct Sampler {
 }
 
 impl Sampler {
-    /// Can block for tens of milliseconds, when the machine has no such event yet.
+    /// Starts sampling the threads `tids`. Opening the machine's first perf event of this kind can
+    /// block for tens of milliseconds.
     pub fn start(
         pid: u32,
         tids: &[u32],
@@ -111,13 +116,14 @@ impl Sampler {
         Some(self.threads.get(&tid)?.as_ref()?.last_place)
     }
 
-    /// The thread's time in the queue for a CPU, up to its latest profile.
+    /// The thread's total time in the run queue, as of its latest reading.
     pub fn queued_ns(&self, tid: u32) -> u64 {
         let thread = self.threads.get(&tid).and_then(Option::as_ref);
         thread.and_then(|thread| thread.awake_ns).map_or(0, |[_, queued]| queued)
     }
 
-    /// Where the thread has been since the last call, which was `elapsed_ns` of running time ago.
+    /// Where the thread has been since the previous reading, which was `elapsed_ns` of running time
+    /// ago.
     pub fn read(&mut self, tid: u32, elapsed_ns: u64) -> SampleReading {
         let entry = self
             .threads
@@ -143,7 +149,8 @@ impl Sampler {
         });
         let [running_ns, queued_ns] = thread.newly_awake_ns().unwrap_or([elapsed_ns, 0]);
         let asleep_ns = elapsed_ns.saturating_sub(running_ns + queued_ns);
-        // The statistics lag by up to a scheduler tick, which would look like a short sleep.
+        // The scheduler's statistics lag by up to one tick, which looks like a short sleep. Ignore
+        // sleeps that short.
         if asleep_ns > self.period_ns.max(elapsed_ns / 32) {
             let caller = thread.sample_asleep(self.pid, &mut self.unwinder);
             callers.extend(caller.map(|caller| (caller, asleep_ns)));
@@ -165,27 +172,29 @@ fn scale(profile: &mut PlaceWeights, total: u64) {
 
 impl SampledThread {
     fn open(pid: u32, tid: u32, period_ns: u64) -> Option<Self> {
-        // Inside a container our ids are not the probes'. The first thread is the likely caller.
+        // The probes report thread ids of the root PID namespace, which mean nothing if the
+        // observer runs in a container. Sample the main thread then, as the likeliest to call MPI.
         let tid = if Path::new(&format!("/proc/{pid}/task/{tid}")).exists() { tid } else { pid };
         Some(Self {
             tid,
             samples: open_event(tid, period_ns).ok()?,
             schedstat: SchedstatFile::open(pid, tid),
             awake_ns: None,
-            // Until it is caught asleep, its sleeps are taken to be its own.
+            // Until the thread is first found asleep, assume that it sleeps in the program's own
+            // code.
             sleeps: [(StackPlace::Program, 1e-3)].into(),
             last_place: StackPlace::Program,
         })
     }
 
-    /// The time on a CPU and in the queue for one since the last call, if the kernel counts them.
+    /// The time on a CPU and in the run queue since the last call, if the kernel counts them.
     fn newly_awake_ns(&mut self) -> Option<[u64; 2]> {
         let Schedstat { running_ns, queued_ns, .. } = self.schedstat.read()?;
         let [ran, queued] = self.awake_ns.replace([running_ns, queued_ns])?;
         Some([running_ns.saturating_sub(ran), queued_ns.saturating_sub(queued)])
     }
 
-    /// Notes where it sleeps, and returns the site of the call if it is in one.
+    /// Records where the thread sleeps. Returns the call site if that is in an MPI call.
     fn sample_asleep(&mut self, pid: u32, unwinder: &mut StackUnwinder) -> Option<CallSiteKey> {
         let BlockedThread { instruction, stack, .. } =
             BlockedThread::of(pid, self.tid).filter(BlockedThread::is_in_system_call)?;

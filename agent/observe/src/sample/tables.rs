@@ -1,7 +1,7 @@
-//! The unwind tables that the sampler's unwinder is given, and the check of each before it is used.
+//! Loads the unwind tables for the sampler, and checks each rule before the unwinder runs it.
 //!
-//! The unwinder runs on the observer's thread and trusts its tables, in which an expression can
-//! loop for ever.
+//! The unwinder runs on the observer's thread and trusts its tables, but a user's file can hold a
+//! DWARF expression that loops forever.
 
 use std::collections::HashMap;
 use std::ops::{Deref, Range};
@@ -21,7 +21,7 @@ const MAX_TABLE_BYTES: u64 = 16 << 20;
 /// Unwinding stops at a function with a longer entry, since each sample may have to run it.
 const MAX_ENTRY_BYTES: usize = 8 << 10;
 
-/// Not an `Arc<[u8]>`, which would need a second copy of what was read.
+/// The bytes of one section. An `Arc<[u8]>` would need a second copy of what was read.
 #[derive(Clone, Default)]
 pub(super) struct SectionBytes(Arc<Vec<u8>>);
 
@@ -33,11 +33,12 @@ impl Deref for SectionBytes {
     }
 }
 
-/// Tables by file and place, shared by all ranks that are being sampled.
+/// A cache of unwind tables by file and section, shared by all the ranks that are being sampled.
 #[derive(Default)]
 pub(crate) struct UnwindTables(Mutex<HashMap<TableKey, Weak<Vec<u8>>>>);
 
-/// A section's offset and size, and whether the table is an index that we made of it.
+/// A file, a section's offset and size, and whether the table is an index that was built here for
+/// that section.
 type TableKey = (Inode, u64, u64, bool);
 
 impl UnwindTables {
@@ -77,7 +78,7 @@ impl FileUnwindInfo {
         };
         let section = image.section(".eh_frame")?;
         let entries = read(section)?;
-        // A program linked with `-static` has no index.
+        // A program linked with `-static` has no `.eh_frame_hdr`, so build one.
         let index = image.section(".eh_frame_hdr").and_then(read).or_else(|| {
             Some((0, tables.get(key(section, true), || Some(make_index(&entries.1, entries.0)))?))
         })?;
@@ -102,13 +103,14 @@ impl FileUnwindInfo {
         self.check(address.wrapping_sub(self.bias)).unwrap_or(false)
     }
 
-    /// Finds the entry just as the unwinder will.
+    /// Looks the address up exactly as the unwinder will, and says whether its rules are free of
+    /// jumps and huge offsets.
     fn check(&self, address: u64) -> Option<bool> {
         let mut entries = EhFrameReader::new(&self.entries.1, self.entries.0);
         entries.bases = entries.bases.clone().set_eh_frame_hdr(self.index.0).set_text(0).set_got(0);
         let EhFrameReader { section, bases, .. } = &entries;
         let index = EhFrameHdr::new(&self.index.1, LittleEndian).parse(bases, 8).ok()?;
-        // With no entry it goes by the frame pointer.
+        // With no entry the unwinder follows the frame pointer, which is safe.
         let Some(table) = index.table() else { return Some(true) };
         table.iter(bases).size_hint().1.filter(|&count| count < self.index.1.len())?;
         let found = table.lookup(address, bases).ok()?.direct().ok()?;
@@ -141,13 +143,14 @@ impl FileUnwindInfo {
     }
 }
 
-/// An `.eh_frame_hdr` for these entries, in which every number is a plain word.
+/// Builds an `.eh_frame_hdr` for these entries, with every number encoded as an absolute 64-bit
+/// word.
 fn make_index(entries: &[u8], address: u64) -> Vec<u8> {
     const VERSION: u8 = 1;
     const WORD: u8 = gimli::DW_EH_PE_udata8.0;
     let index = EhFrameReader::new(entries, address).index();
     let rows = index.iter().flat_map(|(addresses, offset)| [addresses.start, *offset as u64]);
-    // With the entries said to start at 0, an entry's address is its offset.
+    // The header claims that `.eh_frame` starts at address 0, so an entry's address is its offset.
     let words = [0, index.len() as u64].into_iter().chain(rows);
     [VERSION, WORD, WORD, WORD].into_iter().chain(words.flat_map(u64::to_le_bytes)).collect()
 }

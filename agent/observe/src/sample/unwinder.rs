@@ -1,7 +1,8 @@
 //! Finds the outermost MPI call on a copy of a thread's stack.
 //!
 //! A waiting rank is mostly in a transport library, libc or the kernel, so the instruction pointer
-//! says little. Unwinding by `.eh_frame` needs no frame pointers and no list of such libraries.
+//! alone says little. Unwinding by `.eh_frame` needs no frame pointers and no list of such
+//! libraries.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -18,9 +19,9 @@ use crate::binary::{Image, ProbePlan, open_regular};
 use crate::reading::StackPlace;
 
 const MAX_FRAMES: usize = 64;
-/// The most that is read for one process.
+/// The most bytes of unwind tables that are read for one process.
 const MAX_TOTAL_BYTES: u64 = 128 << 20;
-/// How many addresses are remembered as harmless.
+/// The most addresses that are remembered as safe to unwind from.
 const MAX_CHECKED: usize = 1 << 14;
 
 #[derive(Clone, Copy, Debug)]
@@ -28,12 +29,13 @@ pub(crate) struct SampledRegisters {
     pub instruction: u64,
     pub stack: u64,
     pub frame: u64,
-    /// Only arm64 has one.
+    /// The link register. Only arm64 has one.
     pub link: u64,
 }
 
 struct MappedCode {
-    /// It decides when the stack's copy ends before libmpi.
+    /// Whether this is MPI or a transport below it. If the copy of the stack ends in such code, the
+    /// thread is in MPI even though no MPI function was reached.
     is_mpi: bool,
     unwinding: Option<FileUnwindInfo>,
 }
@@ -43,16 +45,17 @@ pub(crate) struct StackUnwinder {
     cache: CacheNative<MayAllocateDuringUnwind>,
     /// Every executable mapping.
     code: Vec<(Range<u64>, MappedCode)>,
-    /// Addresses from which the unwinder may go on.
+    /// Addresses whose unwind rules have been checked and are safe to run.
     checked: HashSet<u64>,
-    /// In order of address.
+    /// The code of the MPI functions, sorted by address.
     functions: Vec<(Range<u64>, Function)>,
     /// Whether a thread has been seen in code that was mapped after these tables were read.
     pub is_stale: bool,
 }
 
 impl StackUnwinder {
-    /// Reads the process's files, so it can block. `library` is the code that is all MPI's.
+    /// Reads the process's unwind tables, so it can block. `library` is the address range that
+    /// holds only MPI's code, and `bias` is that library's load bias.
     pub fn load(
         pid: u32,
         plans: &[Arc<ProbePlan>],
@@ -96,7 +99,8 @@ impl StackUnwinder {
                     .map(move |(nth, piece)| (nth, moved(piece), plan.function))
             })
             .collect();
-        // Code that several functions jump into belongs first to the one that starts there.
+        // If several functions jump into one piece of code, it belongs to the function that starts
+        // there.
         functions.sort_by_key(|(nth, piece, _)| (piece.start, *nth));
         functions.dedup_by_key(|(_, piece, _)| piece.start);
         Self {
@@ -112,7 +116,8 @@ impl StackUnwinder {
         }
     }
 
-    /// `stack` is the memory from the stack pointer upwards. It may reach to the call's caller too.
+    /// Where the thread is, and the call site if the copy reaches that far. `stack` is the memory
+    /// from the stack pointer upwards.
     pub fn place(
         &mut self,
         registers: SampledRegisters,
@@ -168,7 +173,8 @@ mod tests {
     use crate::binary::tests::{assemble, function};
     use crate::binary::{MpiSymbols, SymbolTable};
 
-    /// Where a thread is whose function `inner`, with these unwind rules, was called by `MPI_Send`.
+    /// The place of a thread in the function `inner`, which has these unwind rules and was called
+    /// by `MPI_Send`. `kind` is the linker's flag.
     fn place_under(rules: &str, kind: &str) -> StackPlace {
         let text = function("PMPI_Init", "ret")
             + &function("PMPI_Send", "call *%rax; ret")
@@ -193,7 +199,7 @@ mod tests {
     #[test]
     fn a_caller_is_found_with_or_without_an_index_in_the_file() {
         let send = StackPlace::Call(Function::from_stem("Send").unwrap());
-        // The second says by an expression that the frame is at `rsp + 8`.
+        // The second rule is a DWARF expression which says that the frame is at `rsp + 8`.
         for rules in ["", ".cfi_escape 0x0f, 2, 0x77, 8"] {
             assert_eq!(["-shared", "-static"].map(|kind| place_under(rules, kind)), [send; 2]);
         }

@@ -14,16 +14,16 @@ use crate::probe::{BpfPrograms, LinkKind};
 use crate::sample::sample_cost_ns;
 use crate::shim;
 
-/// One thing that observing needs, as found by trying it.
+/// The result of trying one thing that observing needs.
 #[derive(Clone, Debug)]
 pub struct HostCheck {
     /// A short fixed name, such as `bpf` or `links`.
     pub name: &'static str,
-    /// Whether it works.
+    /// Whether the thing works on this host.
     pub works: bool,
     /// What was found.
     pub detail: String,
-    /// What to do about it.
+    /// How to fix or improve it.
     pub fix: Option<String>,
 }
 
@@ -32,7 +32,8 @@ pub struct HostCheck {
 pub struct HostDiagnosis {
     /// The best way to observe here: `multi-uprobe`, `classic-uprobe` or `pmpi`.
     pub route: Option<&'static str>,
-    /// Named `bpf`, `links`, `discovery`, `sampler`, `priority`, `pmpi` and, for each library, `mpi`.
+    /// The checks `bpf`, `links`, `discovery`, `sampler`, `priority` and `pmpi`, and one called
+    /// `mpi` for each library.
     pub findings: Vec<HostCheck>,
 }
 

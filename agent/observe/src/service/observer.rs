@@ -1,4 +1,4 @@
-//! The handle by which the agent starts, asks and stops the watcher.
+//! The handle by which a program starts the observer's thread, queries it and stops it.
 
 use std::ffi::{OsStr, OsString};
 use std::io;
@@ -26,10 +26,11 @@ use crate::probe::BpfPrograms;
 use crate::shim::{self, ShimListener};
 
 const INBOX_MESSAGES: usize = 1024;
-/// A dead file server holds up to two dozen for each user. Probes must still come and go.
+/// The size of the pool of workers. A dead file server can block about two dozen for each user, and
+/// enough must be left to attach and remove probes.
 const MAX_WORKERS: usize = 512;
 
-/// Observes on threads of its own until dropped.
+/// Observes ranks on its own threads, until it is dropped.
 pub struct Observer {
     route: Route,
     budget: Budget,
@@ -43,9 +44,9 @@ pub struct Observer {
 }
 
 impl Observer {
-    /// Starts. `notify` runs on the observer's thread and must not block.
+    /// Starts observing. `notify` runs on the observer's thread and must not block.
     ///
-    /// Each rank takes a few descriptors, so this raises the process's limit on them.
+    /// Each rank takes a few descriptors, so this raises the process's limit on open files.
     pub fn start(
         config: ObserverConfig,
         notify: impl Fn(StageChange) + Send + 'static,
@@ -126,7 +127,8 @@ impl Observer {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .max_blocking_threads(MAX_WORKERS)
-            // Idle workers are woken in turn, so with a longer time a burst's threads never go.
+            // Tokio wakes idle workers in rotation. With a longer keep-alive, the threads started
+            // for a burst would never be idle for long enough to exit.
             .thread_keep_alive(Duration::from_secs(1))
             .thread_name("observe-worker")
             .build()?;
@@ -135,20 +137,20 @@ impl Observer {
             inputs.spawn(&self.ownership, &self.outbox)?;
         }
         thread::Builder::new().name("observe".into()).spawn(move || {
-            // Workers inherit it.
+            // The workers inherit this priority.
             priority::raise();
             runtime.block_on(event_loop);
-            // A worker can be stuck on a dead file server for good.
+            // Do not wait for a worker that is stuck on a dead file server.
             runtime.shutdown_timeout(Duration::from_millis(500));
         })
     }
 
-    /// The route taken.
+    /// Whether eBPF or the PMPI library is in use.
     pub fn route(&self) -> Route {
         self.route
     }
 
-    /// What it may cost.
+    /// The share of a rank's time that observing may take.
     pub fn budget(&self) -> Budget {
         self.budget
     }
@@ -158,15 +160,16 @@ impl Observer {
         self.fallback_reason.as_deref()
     }
 
-    /// Call before launching a job. Returns variables to add to its environment, which has
-    /// `preloaded` as its `LD_PRELOAD`.
+    /// Call before launching a job. Returns the variables to add to its environment. `preloaded` is
+    /// the `LD_PRELOAD` that the job would otherwise have.
     pub fn prepare(&self, job: JobId, preloaded: Option<OsString>) -> Vec<(OsString, OsString)> {
         let mut variables = vec![
             (JOB_VARIABLE.into(), self.ownership.mark(job).into()),
             (SOCKET_VARIABLE.into(), self.socket.clone()),
         ];
         if let Some(library) = &self.preload {
-            // Ours comes first, since it passes calls on and other tools do not.
+            // Our library goes first: it passes each call on to the next tool, and other tools do
+            // not.
             let mut preload = OsString::from(library);
             preload.extend(preloaded.into_iter().flat_map(|others| [":".into(), others]));
             variables.push(("LD_PRELOAD".into(), preload));
@@ -174,7 +177,8 @@ impl Observer {
         variables
     }
 
-    /// The socket of the PMPI library, and the library itself if jobs must load it to be seen.
+    /// The address of the PMPI library's socket, and the library's path if jobs must preload it to
+    /// be seen.
     pub fn shim(&self) -> (&OsStr, Option<&Path>) {
         (&self.socket, self.preload.as_deref())
     }
@@ -184,17 +188,18 @@ impl Observer {
         self.ownership.follow(job, pid);
     }
 
-    /// Up-to-date figures. Blocks for a few milliseconds at most.
+    /// The current figures, and the jobs that have ended since the last snapshot. Blocks for a few
+    /// milliseconds at most.
     pub fn snapshot(&self) -> ObserverSnapshot {
         self.ask(LoopMessage::Snapshot)
     }
 
-    /// The jobs that run now. Unlike a snapshot, it takes no news of an end from another caller.
+    /// The running jobs. Unlike a snapshot, this does not consume the list of ended jobs.
     pub fn live(&self) -> Vec<JobView> {
         self.ask(LoopMessage::Live)
     }
 
-    /// The processes of the running job `id`, ready to be looked at on another thread.
+    /// The processes of the running job `id`, to be inspected on another thread.
     pub fn roster(&self, id: &str) -> Option<Roster> {
         self.ask(|reply| LoopMessage::RankList(id.to_owned(), reply))
     }
@@ -204,8 +209,8 @@ impl Observer {
         self.ask(LoopMessage::RecentlyEnded)
     }
 
-    /// Sends notices of the found job `id` from now on, as `job`, beginning with each process's
-    /// present stage. With no `job`, stops that.
+    /// Reports the stages of the external job `id` from now on, under the name `job`, starting with
+    /// each process's current stage. `None` stops that.
     pub fn track(&self, id: &str, job: Option<JobId>) {
         self.send(LoopMessage::Track(id.to_owned(), job));
     }
@@ -222,7 +227,8 @@ impl Observer {
         answer.recv().unwrap_or_default()
     }
 
-    /// Tokio's own blocking send refuses to run on a thread that has a runtime.
+    /// Polls while the channel is full, because tokio's `blocking_send` panics on a thread that has
+    /// a runtime.
     fn send(&self, mut message: LoopMessage) {
         while let Err(mpsc::error::TrySendError::Full(returned)) = self.outbox.try_send(message) {
             message = returned;

@@ -1,4 +1,4 @@
-//! Shares of something scarce, so that no user can take what the others need.
+//! Per-user limits on workers and connections, so that one user cannot starve the others.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -6,11 +6,11 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-/// How many of a thing each user may hold at once.
+/// A counting semaphore for each user.
 #[derive(Clone)]
 pub(crate) struct UserQuota {
     each: usize,
-    /// Those who hold some or wait for one.
+    /// The users who hold a permit or are waiting for one.
     users: Arc<Mutex<HashMap<u32, Weak<Semaphore>>>>,
 }
 
@@ -29,13 +29,13 @@ impl UserQuota {
         })
     }
 
-    /// One, until it is dropped. `None` if the user holds all theirs.
+    /// Takes a permit. `None` if the user already holds all of theirs.
     pub fn take(&self, uid: u32) -> Option<OwnedSemaphorePermit> {
         self.share(uid).try_acquire_owned().ok()
     }
 
-    /// Waits for one, and gives it to `work`. That keeps it while it runs, even if it never ends
-    /// and nobody waits for it any more.
+    /// Waits for a permit and moves it into `work`. The permit is held for as long as the work
+    /// runs, even if it hangs and its caller has given up on it.
     pub async fn admit<T, F: FnOnce() -> T>(
         &self,
         uid: u32,

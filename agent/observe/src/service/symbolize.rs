@@ -1,7 +1,7 @@
-//! Gives call sites their functions and source lines.
+//! Looks up the function and the source line of each call site.
 //!
-//! That can mean reading a large file's debug information. So it waits until the job's ranks
-//! have gone, and is done once for all of them.
+//! That can mean reading a large file's debug information, so it is done once for the whole job,
+//! after its ranks have exited.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use crate::binary::mapping::{Inode, Mapping};
 
 /// The most files that are held open for one job.
 const MAX_FILES: usize = 64;
-/// The most sites in one file, and the most ranks.
+/// The most call sites, and the most ranks, that are recorded for one file.
 const MAX_ENTRIES: usize = 1 << 14;
 
 struct FileSites {
@@ -25,7 +25,7 @@ struct FileSites {
 /// A file, and the name by which it is mapped.
 type MappedFileKey = (Inode, String);
 
-/// The sites of ranks that have ended.
+/// The call sites of exited ranks, by file.
 #[derive(Default)]
 pub(crate) struct UnnamedSites(BTreeMap<MappedFileKey, FileSites>);
 
@@ -54,7 +54,7 @@ impl UnnamedSites {
         }
     }
 
-    /// Reads the files, so it can block.
+    /// Reads the files' symbols and line tables, so it can block.
     pub fn symbolize(self) -> SiteNames {
         let read = |FileSites { binary, pids, offsets }| {
             let inside_call = |offset: &u64| offset.wrapping_add(binary.bias).wrapping_sub(1);

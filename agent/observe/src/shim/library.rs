@@ -1,4 +1,4 @@
-//! Finding the PMPI library's file, or unpacking the copy that this program carries.
+//! Finds the PMPI library's file, or unpacks the copy that is embedded in this program.
 
 use std::fs::{self, DirBuilder, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -11,10 +11,11 @@ use lockstep_abi::shim::FILE_NAME;
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::geteuid;
 
-/// Empty in a debug build. See `build.rs`.
+/// The embedded copy of the library. It is empty in a debug build; see `build.rs`.
 const EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/pmpi.so"));
 
-/// Finds the library beside this program or where a package puts it, or else unpacks it.
+/// The path to put in `LD_PRELOAD`: the library beside this program, or where a package installs
+/// it, or else an unpacked copy.
 pub fn locate() -> io::Result<PathBuf> {
     let program = env::current_exe()?;
     let directory = program.parent().unwrap_or(Path::new("/"));
@@ -39,8 +40,9 @@ fn preloadable(path: PathBuf) -> io::Result<PathBuf> {
     Ok(path)
 }
 
-/// The home directory comes first, since ranks on other machines can often see it. Root's comes
-/// last, since root's jobs belong to users who cannot.
+/// The directories to unpack in, best first. A user's home comes first, since ranks on other
+/// machines can often see it. Root's home comes last, since the users whose jobs root runs cannot
+/// read it.
 fn caches() -> Vec<PathBuf> {
     let chosen = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|it| it.is_absolute());
     let cache = chosen.or_else(|| Some(env::home_dir()?.join(".cache")));
@@ -61,12 +63,13 @@ fn unpack_in_any(library: &[u8], caches: &[PathBuf]) -> io::Result<PathBuf> {
     Err(io::Error::other(format!("cannot unpack {FILE_NAME} {}", causes.join("; nor "))))
 }
 
-/// Each build has a directory of its own, so an upgrade never changes a running job's library.
+/// Each build gets its own directory, so an upgrade never changes a running job's library.
 fn unpack(library: &[u8], cache: &Path) -> io::Result<PathBuf> {
     let mut hasher = DefaultHasher::new();
     library.hash(&mut hasher);
     let directory = cache.join(format!("pmpi-{:016x}", hasher.finish()));
-    // Checked before as well, so that root under `sudo -E` makes nothing in a user's home.
+    // Check before creating the directory too, so that root under `sudo -E` creates nothing in a
+    // user's home.
     directory.ancestors().find(|it| it.exists()).map(trusted).transpose()?;
     DirBuilder::new().recursive(true).mode(0o755).create(&directory)?;
     let directory = trusted(&directory)?;
@@ -88,7 +91,7 @@ fn unpack(library: &[u8], cache: &Path) -> io::Result<PathBuf> {
         })?;
     }
     if geteuid().is_root() {
-        // Whatever our umask is.
+        // Other users' ranks must be able to load the file, whatever root's umask is.
         for open in path.ancestors().take(3) {
             fs::set_permissions(open, fs::Permissions::from_mode(0o755))?;
         }
@@ -96,7 +99,8 @@ fn unpack(library: &[u8], cache: &Path) -> io::Result<PathBuf> {
     Ok(path)
 }
 
-/// The real path, unless another user could swap what is below it and so run code as this one.
+/// The directory's real path. Fails if another user could replace something on that path, and so
+/// make this user run their code.
 fn trusted(directory: &Path) -> io::Result<PathBuf> {
     let real = directory.canonicalize()?;
     for step in real.ancestors() {

@@ -1,34 +1,35 @@
-//! Estimates how many calls a thread made while their probes were shed. Pure.
+//! Estimates how many calls a thread made while their probes were shed.
 //!
-//! A window sees a slowed program, and one whose peers are slowed too, so its calls a second say
-//! little. But the program's own work between two calls is the same with probes or without. So a
-//! window measures calls for each nanosecond of useful time, and the sampler measures useful time.
+//! During a window the probes slow the program and its peers, so the calls per second in a window
+//! say little about the time without probes. But the program's own work between two calls is the
+//! same with probes or without. So a window measures calls per nanosecond of useful time, and the
+//! sampler measures the useful time between windows.
 //!
-//! Stalls and slow traps look like work too. So every figure comes with the least and the most that
-//! the evidence allows, and is called an estimate only while those are close to it.
+//! Stalls and slow traps look like work too. So every figure comes with a lower and an upper bound,
+//! and counts as an estimate only while both are close to it.
 
 use std::collections::BTreeMap;
 use std::ops::{Add, Mul};
 
 use lockstep_abi::{Addressee, Function, FunctionSet, Kind};
 
-/// Fewer gaps than this say nothing about a rate.
+/// A window with fewer gaps between calls than this says nothing about their rate.
 const MIN_GAPS: u64 = 8;
-/// An estimate's bounds are within this factor of it.
+/// A figure is an estimate only if both its bounds are within this factor of it.
 const TOLERANCE: f64 = 2.0;
-/// One window can be fooled in ways that it cannot see.
+/// A single window can be distorted in ways that do not show, so an estimate needs this many.
 const MIN_MEASURED_WINDOWS: u32 = 2;
-/// The longest two gaps, and one in this many, may be stalls.
+/// A window's two longest gaps, plus one for every this many gaps, are treated as possible stalls.
 const GAPS_PER_STALL: u64 = 128;
-/// How many times its calibrated cost a hit can take on a busy host.
+/// On a busy host a probe hit can take this many times its calibrated cost.
 const MAX_SLOWDOWN: f64 = 8.0;
-/// No program calls MPI more often than this.
+/// The shortest time from one MPI call to the next that any program achieves.
 const MIN_CYCLE_NS: f64 = 20.0;
-/// A wait for the first call that is longer than this many gaps means that calls come in bursts.
+/// If a window waits longer than this many average gaps for its first call, calls come in bursts.
 const BURST_GAPS: f64 = 50.0;
 const MIN_LULL_NS: f64 = 1e6;
 
-/// Some calls, and the bytes that they sent.
+/// A number of calls, and the bytes that they sent.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Amount {
     pub calls: f64,
@@ -49,7 +50,7 @@ impl Mul<f64> for Amount {
     }
 }
 
-/// Calls that no probe saw.
+/// The calls that no probe saw: a lower bound, an estimate and an upper bound.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Unseen {
     pub least: Amount,
@@ -69,7 +70,7 @@ impl Add for Unseen {
 }
 
 impl Unseen {
-    /// Whether the bounds are close enough for these and the `seen` calls to make an estimate.
+    /// Whether the bounds, with the `seen` calls added, are close enough to report an estimate.
     pub fn is_narrow(&self, seen: u64) -> bool {
         let [least, likely, most] =
             [self.least.calls, self.likely.calls, self.most_calls].map(|it| it + seen as f64);
@@ -85,7 +86,8 @@ impl Unseen {
 /// What the probes saw of a thread while none was shed.
 #[derive(Clone, Debug, Default)]
 pub(super) struct ProbeWindow {
-    /// Whether it is the time in which the rank turned hot, which is rarely like what follows.
+    /// Whether this is the window that ended when probes were first shed. The program's behaviour
+    /// was changing then, so it is rarely like what follows.
     pub is_opening: bool,
     pub elapsed_ns: u64,
     /// Useful time before the first call.
@@ -94,7 +96,8 @@ pub(super) struct ProbeWindow {
     pub queued_ns: u64,
     pub calls: BTreeMap<Function, Amount>,
     pub messages: BTreeMap<Addressee, Amount>,
-    /// The times from the end of a call to the next: counts and sums by size, the shortest first.
+    /// A histogram of the times from one call's end to the next call's start. Each bucket is a
+    /// count and a sum, and the shortest gaps come first.
     pub gaps: Vec<[u64; 2]>,
     /// The part of those times that the probes took, by their calibrated cost.
     pub gap_cost_ns: u64,
@@ -102,7 +105,7 @@ pub(super) struct ProbeWindow {
     pub hit_ns: u64,
 }
 
-/// A stretch in which some functions had no probes.
+/// The time between two windows, in which some functions had no probes.
 #[derive(Clone, Debug, Default)]
 pub(super) struct ShedInterval {
     pub shed: FunctionSet,
@@ -112,13 +115,14 @@ pub(super) struct ShedInterval {
     pub inside_ns: BTreeMap<Function, u64>,
 }
 
-/// How many times over a window's calls were made in a stretch.
+/// The factor from a window's calls to those of a shed interval, with its bounds.
 #[derive(Clone, Copy, Debug)]
 struct WindowScale {
     least: f64,
     likely: f64,
     most: f64,
-    /// Whether the work between calls stood well clear of stalls and of the probes' cost.
+    /// Whether the work between calls was long enough to be told from stalls and from the probes'
+    /// cost.
     is_measured: bool,
 }
 
@@ -142,7 +146,7 @@ impl ProbeWindow {
         longest.sum()
     }
 
-    /// `went_on` says that the thread was still calling when the stretch ended.
+    /// `went_on` says that the thread was still making calls when the shed interval ended.
     fn scale(&self, interval: &ShedInterval, went_on: bool) -> WindowScale {
         let calls = self.calls.values().map(|amount| amount.calls).sum::<f64>().max(1.0);
         let (gaps, elapsed) = (self.gap_count().max(1) as f64, self.elapsed_ns as f64);
@@ -151,7 +155,8 @@ impl ProbeWindow {
         let inside = (elapsed - between - lead).max(1.0);
         let useful = interval.useful_ns as f64;
 
-        // Each call had two hits. Taking out one leaves a rate that the unprobed program beats.
+        // Each call in the window paid for two hits. Subtracting only one gives a call rate that
+        // the program without probes is sure to exceed.
         let by_time =
             interval.elapsed_ns as f64 / (elapsed - calls * hit).max(elapsed / 2.0).max(1.0);
         let suspect = self.suspect_ns();
@@ -159,7 +164,8 @@ impl ProbeWindow {
         let lull = if lead > MIN_LULL_NS.max(BURST_GAPS * work) { lead } else { 0.0 };
         let by_work = useful / (calls * work + lull).max(1.0);
 
-        // A call's own length holds one whole hit, so it shows how slow hits can have been.
+        // A call's measured length includes one whole hit, which limits how slow hits can have
+        // been.
         let slowdown = (inside / calls / self.hit_ns.max(1) as f64).clamp(1.0, MAX_SLOWDOWN);
         let sure_work = (between - suspect) / gaps - 2.0 * hit * slowdown;
         let most = if !self.is_busy() {
@@ -170,10 +176,12 @@ impl ProbeWindow {
             interval.elapsed_ns as f64 / (calls * MIN_CYCLE_NS)
         };
 
-        // A window can be lucky in how long it waits for peers, but not in how long it works.
+        // Waits for peers can be unusually short in a window, but the work between calls cannot. So
+        // the rate by work also caps the lower bound.
         let mut least = if self.is_busy() && work > hit { by_time.min(by_work) } else { by_time };
         if !went_on {
-            // The calls may have stopped at once. None of them took longer than a probed one.
+            // The calls may have stopped just after the window. Count only as many as fit in the
+            // sampled time in MPI, at the length of a probed call.
             least = least.min(interval.inside_ns.values().sum::<u64>() as f64 / inside);
         }
         let is_measured = self.is_busy() && most <= by_work * TOLERANCE;
@@ -181,11 +189,12 @@ impl ProbeWindow {
     }
 }
 
-/// What the windows on either side say of a stretch.
+/// What the windows before and after a shed interval say about the calls in it.
 pub(super) struct WindowEvidence<'a> {
     interval: &'a ShedInterval,
     windows: Vec<(&'a ProbeWindow, WindowScale)>,
-    /// How many windows that no earlier stretch had measured the work between calls.
+    /// How many of these windows measured the work between calls, leaving out one that was already
+    /// counted for the previous interval.
     pub newly_measured: u32,
 }
 
@@ -210,25 +219,26 @@ impl<'a> WindowEvidence<'a> {
 
     /// Whether this many windows that measured the work are enough to call a count an estimate.
     pub fn suffices(measured_windows: u32, function: Function) -> bool {
-        // A loop polls until something happens, so it makes far more calls when they are fast.
+        // A polling loop runs until something happens, so it makes far more calls without probes.
         measured_windows >= MIN_MEASURED_WINDOWS && function.kind() != Kind::Poll
     }
 
-    /// The calls of a shed function.
+    /// The calls that a shed function had in the interval.
     pub fn calls(&self, function: Function) -> Unseen {
         let mut unseen = self.extrapolate(|window| window.calls.get(&function));
         let shows_rate = |(window, _): &(&ProbeWindow, WindowScale)| {
             window.is_busy() && window.calls.contains_key(&function)
         };
         if !self.windows.iter().any(shows_rate) {
-            // The time that samples found in it may be one long call, or a burst of short ones.
+            // No window shows the function's call rate. Its sampled time may be one long call, or a
+            // burst of short ones.
             let inside_ns = self.interval.inside_ns.get(&function).copied().unwrap_or(0);
             unseen.most_calls += inside_ns as f64 / MIN_CYCLE_NS;
         }
         unseen
     }
 
-    /// The messages of the shed functions.
+    /// The messages that the shed functions sent in the interval.
     pub fn messages(&self) -> BTreeMap<Addressee, Unseen> {
         let is_shed = |addressee: &&Addressee| match addressee {
             Addressee::Known(_, index) => Function::from_index(usize::from(*index))

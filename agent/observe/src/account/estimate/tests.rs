@@ -12,19 +12,19 @@ fn send() -> Function {
     Function::from_stem("Send").unwrap()
 }
 
-/// A loop that works and then calls.
+/// A simulated program: a loop of work and one MPI call.
 #[derive(Clone, Copy, Debug)]
 struct LoopProgram {
     work_ns: u64,
     call_ns: u64,
 }
 
-/// What the machine does to a window, unknown to the agent.
+/// Disturbances of a window that the observer cannot see.
 #[derive(Clone, Debug)]
 struct Noise {
     /// How many times their calibrated cost the hits take.
     slowdown: f64,
-    /// Each falls in a gap of its own.
+    /// Each stall lengthens a different gap.
     stalls_ns: Vec<u64>,
 }
 
@@ -65,7 +65,8 @@ impl LoopProgram {
     }
 }
 
-/// The count of a run in which a stretch follows each window, and whether it is a lower bound.
+/// The estimated count for a run in which the same shed interval follows each window, and whether
+/// that count is only a lower bound.
 fn count(mut windows: Vec<ProbeWindow>, interval: &ShedInterval) -> (f64, bool) {
     windows[0].is_opening = true;
     let (mut unseen, mut measured_windows) = (Unseen::default(), 0);
@@ -78,7 +79,7 @@ fn count(mut windows: Vec<ProbeWindow>, interval: &ShedInterval) -> (f64, bool) 
     (unseen.amount(at_least).calls, at_least)
 }
 
-/// The same as a ratio to the truth, for a program that never changes.
+/// Like [`count`], but divided by the true count, for a program that never changes.
 fn ratio(program: LoopProgram, noises: &[Noise]) -> (f64, bool) {
     let windows = noises.iter().map(|noise| program.window(noise)).collect();
     let (count, at_least) = count(windows, &program.interval());
