@@ -145,11 +145,13 @@ impl JobAccounts {
     }
 
     /// Ends a [`hold`](Self::hold), and applies `amend` to each rank that has exited.
-    pub fn release(&mut self, key: JobKey, now: u64, amend: impl FnMut(&mut RankTotals)) {
+    pub fn release(&mut self, key: JobKey, now: u64, amend: impl Fn(&mut RankTotals)) {
         let Some(job) = self.live.get_mut(&key) else { return };
         job.processes = job.processes.saturating_sub(1);
         job.emptied_at = now;
-        job.totals.ranks.iter_mut().for_each(amend);
+        for rank in &mut job.totals.ranks {
+            amend(rank);
+        }
     }
 
     pub fn charge(&mut self, key: JobKey, cpu_s: f64) {
@@ -166,7 +168,9 @@ impl JobAccounts {
                 && now - job.emptied_at >= LINGER_NS
         };
         let over: Vec<JobAccount> = self.live.extract_if(.., is_over).map(|(_, job)| job).collect();
-        over.iter().for_each(|job| self.remember(job));
+        for job in &over {
+            self.remember(job);
+        }
     }
 
     fn remember(&mut self, job: &JobAccount) {
@@ -276,7 +280,9 @@ fn share_timelines(ranks: &mut [RankTotals]) {
     let count = ranks.len();
     let changed = if count.is_power_of_two() { count } else { 1 };
     let timelines = ranks.iter_mut().rev().take(changed).filter_map(|rank| rank.timeline.as_mut());
-    timelines.for_each(|timeline| Arc::make_mut(timeline).share_with(count));
+    for timeline in timelines {
+        Arc::make_mut(timeline).share_with(count);
+    }
 }
 
 fn sorted(mut totals: JobTotals) -> JobTotals {

@@ -61,7 +61,11 @@ impl PhaseSteps {
         let calls = &mut new[..TimeClass::Frozen as usize];
         match calls.iter().sum::<f64>() {
             0.0 => calls[TimeClass::PointToPoint as usize] = in_mpi,
-            sum => calls.iter_mut().for_each(|time| *time *= in_mpi / sum),
+            sum => {
+                for time in calls {
+                    *time *= in_mpi / sum;
+                }
+            }
         }
         let to = wall_ns.max(self.wall_ns).max(1);
         let from = self.wall_ns.min(to - 1);
@@ -79,7 +83,9 @@ impl PhaseSteps {
             let start = nth * self.step_ns;
             let overlap = to.min(start.saturating_add(self.step_ns)) - from.max(start);
             let part = overlap as f64 / (to - from) as f64;
-            step.iter_mut().zip(new).for_each(|(time, new)| *time += new * part);
+            for (time, new) in step.iter_mut().zip(new) {
+                *time += new * part;
+            }
         }
     }
 

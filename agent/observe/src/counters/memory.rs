@@ -45,7 +45,9 @@ impl<T: Words> Shared<T> {
         // SAFETY: the mapping is this long and aligned, and `T` is made of words.
         let words: &[Word] =
             unsafe { std::slice::from_raw_parts(self.map.as_ptr().cast(), size_of::<T>() / 8) };
-        words.iter().for_each(|word| word.set(0));
+        for word in words {
+            word.set(0);
+        }
     }
 }
 

@@ -62,9 +62,9 @@ impl ProcessVariables {
         let is_in_exec =
             || stat(pid.cast_signed()).is_some_and(|stat| stat.vsize > 0 && stat.startcode == 0);
         if read().is_ok_and(|length| length == 0) {
-            (0..EXEC_TIMEOUT_MS)
-                .take_while(|_| is_in_exec())
-                .for_each(|_| thread::sleep(Duration::from_millis(1)));
+            for _ in (0..EXEC_TIMEOUT_MS).take_while(|_| is_in_exec()) {
+                thread::sleep(Duration::from_millis(1));
+            }
             let _ = read();
         }
         Self::parse(&bytes)

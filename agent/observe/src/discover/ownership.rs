@@ -111,10 +111,16 @@ impl Ownership {
         let (jobs, first_processes) = Default::default();
         let ownership = Self { scope, token, jobs, first_processes, locks: locks.ok() };
         match &ownership.scope {
-            Scope::Launched => _ = ownership.lock(COMMANDS + i64::from(pid), libc::F_WRLCK),
+            Scope::Launched => {
+                ownership.lock(COMMANDS + i64::from(pid), libc::F_WRLCK);
+            }
             Scope::Node { inherited, .. } => {
-                network_of("self").map(|own| ownership.lock(NETWORKS + own, libc::F_RDLCK));
-                inherited.iter().for_each(|&(job, pid)| ownership.follow(job, pid));
+                if let Some(own) = network_of("self") {
+                    ownership.lock(NETWORKS + own, libc::F_RDLCK);
+                }
+                for &(job, pid) in inherited {
+                    ownership.follow(job, pid);
+                }
             }
         }
         Arc::new(ownership)

@@ -42,9 +42,9 @@ impl SlotPool {
         thread_by_tid: HashMap<MapData, u32, u32>,
         wakeups: WakeupRing,
     ) -> io::Result<Arc<Self>> {
-        (0..thread_count)
-            .try_for_each(|index| free_threads.push(index, 0))
-            .map_err(io::Error::other)?;
+        for index in 0..thread_count {
+            free_threads.push(index, 0).map_err(io::Error::other)?;
+        }
         Ok(Arc::new(Self {
             ranks,
             threads,
@@ -172,7 +172,9 @@ impl Drop for ThreadLease {
             let _ = by_tid.remove(&self.tid);
         }
         self.slot.clear();
-        self.spans.iter().for_each(Shared::clear);
+        if let Some(spans) = &self.spans {
+            spans.clear();
+        }
         if let Err(error) = self.slots.free_threads.lock().push(self.index, 0) {
             tracing::warn!("a thread's slot is lost: {error}");
         }

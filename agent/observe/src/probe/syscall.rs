@@ -41,7 +41,9 @@ pub(super) fn load_program(
     license: &CStr,
 ) -> io::Result<OwnedFd> {
     let mut padded = [0; 16];
-    padded.iter_mut().take(15).zip(name.bytes()).for_each(|(to, from)| *to = from);
+    for (to, from) in padded.iter_mut().take(15).zip(name.bytes()) {
+        *to = from;
+    }
     let name = u128::from_le_bytes(padded);
     let load = |log: &mut [u8]| {
         let attributes = [

@@ -157,9 +157,9 @@ impl Sampler {
             scale(&mut profile, elapsed_ns - asleep_ns);
             let mut sleeps = thread.sleeps.clone();
             scale(&mut sleeps, asleep_ns);
-            sleeps
-                .into_iter()
-                .for_each(|(place, weight)| *profile.entry(place).or_default() += weight);
+            for (place, weight) in sleeps {
+                *profile.entry(place).or_default() += weight;
+            }
         }
         SampleReading { profile, callers, queued_ns, cost_ns }
     }
@@ -167,7 +167,9 @@ impl Sampler {
 
 fn scale(profile: &mut PlaceWeights, total: u64) {
     let sum: f64 = profile.values().sum();
-    profile.values_mut().for_each(|weight| *weight *= total as f64 / sum);
+    for weight in profile.values_mut() {
+        *weight *= total as f64 / sum;
+    }
 }
 
 impl SampledThread {
@@ -203,7 +205,9 @@ impl SampledThread {
         let caller;
         (self.last_place, caller) = unwinder
             .place(SampledRegisters { instruction, stack, frame: 0, link: 0 }, &copy[..length]);
-        self.sleeps.values_mut().for_each(|weight| *weight *= 0.5);
+        for weight in self.sleeps.values_mut() {
+            *weight *= 0.5;
+        }
         *self.sleeps.entry(self.last_place).or_default() += 1.0;
         caller
     }

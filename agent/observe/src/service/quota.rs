@@ -66,7 +66,9 @@ mod tests {
     #[test]
     fn users_who_hold_nothing_are_forgotten() {
         let quota = UserQuota::new(1);
-        (0..1000).for_each(|uid| drop(quota.take(uid)));
+        for uid in 0..1000 {
+            drop(quota.take(uid));
+        }
         assert_eq!(quota.users.lock().len(), 1);
     }
 }
