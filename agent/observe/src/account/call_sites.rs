@@ -10,7 +10,7 @@ use super::thread::ThreadAccount;
 use crate::reading::{CurrentCall, ThreadTables};
 
 #[derive(Clone, Copy, Debug, Default)]
-struct SiteSum {
+struct SiteAccount {
     calls: u64,
     probed_ns: u64,
     sampled_ns: u64,
@@ -20,7 +20,7 @@ struct SiteSum {
 
 /// Calls and time by call site, summed over threads.
 #[derive(Clone, Debug, Default)]
-pub(super) struct SiteSums(BTreeMap<CallSiteKey, SiteSum>);
+pub(super) struct SiteSums(BTreeMap<CallSiteKey, SiteAccount>);
 
 impl SiteSums {
     /// Adds a thread's tables, which were read at `now` on the rank's clock.
@@ -53,14 +53,14 @@ impl SiteSums {
 
     /// The sites with the most time. Each `offset` is still an address in the process.
     pub fn report(&self, calls: &BTreeMap<Function, CallTotals>) -> Vec<CallSite> {
-        let weight = |site: &SiteSum| site.probed_ns as f64 + site.sampled_ns as f64;
+        let weight = |site: &SiteAccount| site.probed_ns as f64 + site.sampled_ns as f64;
         let mut sums = BTreeMap::<Function, (f64, u64)>::new();
         for (caller, site) in &self.0 {
             let (weights, calls) = sums.entry(caller.function).or_default();
             *weights += weight(site);
             *calls = calls.saturating_add(site.calls);
         }
-        let report = |(caller, site): (&CallSiteKey, &SiteSum)| {
+        let report = |(caller, site): (&CallSiteKey, &SiteAccount)| {
             let (call, (weights, counted)) = (calls.get(&caller.function)?, sums[&caller.function]);
             let (time_s, accuracy) = if !call.exact {
                 (call.time_s * weight(site) / weights.max(1.0), Accuracy::Estimated)
@@ -95,7 +95,7 @@ mod tests {
         let site = |address, probed_ns, sampled_ns| {
             (
                 CallSiteKey { function, address },
-                SiteSum { calls: 5, probed_ns, sampled_ns, has_lost: false },
+                SiteAccount { calls: 5, probed_ns, sampled_ns, has_lost: false },
             )
         };
         let sites = SiteSums([site(1, 100, 0), site(2, 0, 300)].into());

@@ -17,7 +17,7 @@ const MAX_RECENT: usize = 256;
 /// recent jobs together, and four times as many limit the jobs that wait for a snapshot.
 const MAX_REMEMBERED: usize = 16_384;
 
-/// A job in a [`ObserverSnapshot`](crate::ObserverSnapshot).
+/// A job in an [`ObserverSnapshot`](crate::ObserverSnapshot).
 #[derive(Clone, Debug)]
 pub struct JobView {
     /// The job's name. No other job gets it while the observer remembers this one.

@@ -7,13 +7,13 @@ use std::time::Duration;
 use lockstep_abi::Stopwatch;
 use parking_lot::Mutex;
 
-use super::source::Counters;
+use super::source::CallCounters;
 use crate::reading::{ClockReading, Pause};
 
 /// The most freezes and parks that are buffered between two readings of the trace.
 const MAX_PAUSES: usize = 1 << 14;
 
-/// Times in here are by [`Counters::time`], except those of `parked`.
+/// Times in here are by [`CallCounters::time`], except those of `parked`.
 #[derive(Default)]
 struct ClockState {
     stopped_at: Option<u64>,
@@ -40,16 +40,16 @@ impl ClockState {
 /// A rank's clock, which pauses while the rank is frozen. Its methods never block for long.
 #[derive(Clone)]
 pub struct RankClock {
-    counters: Arc<dyn Counters>,
+    counters: Arc<dyn CallCounters>,
     state: Arc<Mutex<ClockState>>,
 }
 
 impl RankClock {
-    pub(crate) fn new(counters: Arc<dyn Counters>) -> Self {
+    pub(crate) fn new(counters: Arc<dyn CallCounters>) -> Self {
         Self { counters, state: Arc::default() }
     }
 
-    pub(crate) fn counters(&self) -> &Arc<dyn Counters> {
+    pub(crate) fn counters(&self) -> &Arc<dyn CallCounters> {
         &self.counters
     }
 

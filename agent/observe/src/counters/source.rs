@@ -11,7 +11,7 @@ use super::thread::ThreadCounters;
 use crate::reading::RecordingCost;
 
 /// One rank's blocks, which the source writes while the observer reads them.
-pub(crate) trait Counters: Send + Sync {
+pub(crate) trait CallCounters: Send + Sync {
     fn route(&self) -> Route;
 
     fn block(&self) -> &RankBlock;
@@ -34,7 +34,7 @@ pub(crate) trait Counters: Send + Sync {
     fn wakeup(self: Arc<Self>) -> io::Result<Arc<dyn Wakeup>>;
 }
 
-impl dyn Counters {
+impl dyn CallCounters {
     pub fn each_thread(&self, mut visit: impl FnMut(ThreadCounters)) {
         self.visit_threads(&mut visit);
     }

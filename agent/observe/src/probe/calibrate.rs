@@ -83,8 +83,8 @@ pub(super) fn calibrate(linker: &Arc<Linker>, lease: Arc<RankLease>) -> io::Resu
         }],
     )?;
 
-    // Make the calls on a second thread. Multi-uprobe links before Linux 6.10 fire only on a
-    // process's main thread, and the trial must fail there.
+    // Make the calls on a second thread. The first kernels with multi-uprobe links fire them only
+    // on a process's main thread, and the trial must fail on those.
     let timing = thread::Builder::new().spawn(|| (time_of(two_emulated), time_of(one_stepped)))?;
     let ((fast, fast_calls), (slow, slow_calls)) =
         timing.join().map_err(|_| io::Error::other("the timing thread failed"))?;

@@ -16,7 +16,7 @@ use lockstep_sys::clock::kernel_monotonic_ns;
 use parking_lot::Mutex;
 
 use super::wakeup::WakeupRing;
-use crate::counters::{Counters, Shared, ThreadCounters, Wakeup};
+use crate::counters::{CallCounters, Shared, ThreadCounters, Wakeup};
 use crate::reading::RecordingCost;
 
 pub(super) struct SlotPool {
@@ -105,7 +105,7 @@ impl RankLease {
     }
 }
 
-impl Counters for RankLease {
+impl CallCounters for RankLease {
     fn route(&self) -> Route {
         Route::Ebpf
     }

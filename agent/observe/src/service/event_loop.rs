@@ -16,7 +16,7 @@ use super::rank::ObservedRank;
 use super::scans::{SCAN_TIMEOUT, Scans};
 use super::stalls::StallDetector;
 use super::ticks::LoopTick;
-use super::workers::Workers;
+use super::workers::WorkerPool;
 use crate::account::JobView;
 use crate::discover::{OwnedProcess, Ownership, Scope, Unobservable};
 use crate::probe::BpfPrograms;
@@ -37,7 +37,7 @@ impl EventLoop {
         notify: Box<dyn Fn(StageChange) + Send>,
         outbox: Outbox,
     ) -> Self {
-        let workers = Workers::new(outbox);
+        let workers = WorkerPool::new(outbox);
         Self {
             serves_node: matches!(config.scope, Scope::Node { .. }),
             scans: Scans::new(Arc::clone(&ownership), workers.clone()),

@@ -18,7 +18,7 @@ use super::process::ObservedProcess;
 use super::rank::ObservedRank;
 use super::symbolize::SiteNames;
 use super::symbolize_queue::SymbolizeQueue;
-use super::workers::{Workers, close_links};
+use super::workers::{WorkerPool, close_links};
 use crate::account::{JobAccounts, JobKey};
 use crate::budget::Budget;
 use crate::discover::{MappedMpi, OwnedProcess, Ownership, Scope, Unobservable};
@@ -41,7 +41,7 @@ pub(super) struct ProcessTable {
     budget: Budget,
     traces: bool,
     ownership: Arc<Ownership>,
-    workers: Workers,
+    workers: WorkerPool,
     unwind_tables: Arc<UnwindTables>,
     symbolize: SymbolizeQueue,
     notify: Box<dyn Fn(StageChange) + Send>,
@@ -55,7 +55,7 @@ impl ProcessTable {
         config: ObserverConfig,
         programs: Option<BpfPrograms>,
         ownership: Arc<Ownership>,
-        workers: Workers,
+        workers: WorkerPool,
         notify: Box<dyn Fn(StageChange) + Send>,
     ) -> Self {
         let serves_node = matches!(config.scope, Scope::Node { .. });

@@ -12,7 +12,7 @@ use procfs::process::Process;
 use super::resolver::{Resolved, Resolver};
 use super::symbolize::UnnamedSites;
 use crate::account::{RankAccount, TimelineBuilder};
-use crate::counters::{Counters, RankClock, ThreadCounters, TraceReader};
+use crate::counters::{CallCounters, RankClock, ThreadCounters, TraceReader};
 use crate::discover::ProcessIdentity;
 use crate::reading::{CallHistograms, RankReading, RankStatus, StackPlace, ThreadReading};
 use crate::sample::Sampler;
@@ -32,7 +32,7 @@ pub(crate) struct ObservedRank {
 }
 
 impl ObservedRank {
-    pub fn new(pid: u32, counters: Arc<dyn Counters>) -> Self {
+    pub fn new(pid: u32, counters: Arc<dyn CallCounters>) -> Self {
         Self {
             pid,
             clock: RankClock::new(counters),
@@ -55,7 +55,7 @@ impl ObservedRank {
         self.trace.is_some()
     }
 
-    pub fn counters(&self) -> &Arc<dyn Counters> {
+    pub fn counters(&self) -> &Arc<dyn CallCounters> {
         self.clock.counters()
     }
 

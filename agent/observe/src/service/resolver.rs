@@ -13,7 +13,7 @@ use super::symbolize::UnnamedSites;
 use crate::account::{MAX_KEYS, RankAccount, world_rank};
 use crate::binary::mapping::Mapping;
 use crate::binary::{Binary, Communicators, MpiGlobals};
-use crate::counters::Counters;
+use crate::counters::CallCounters;
 use crate::probe::RankLease;
 
 /// The most files that are held open for one rank.
@@ -68,7 +68,7 @@ impl Resolver {
     pub fn task(
         &mut self,
         pid: u32,
-        counters: &Arc<dyn Counters>,
+        counters: &Arc<dyn CallCounters>,
         account: &RankAccount,
     ) -> Option<impl FnOnce() -> Resolved + Send + use<>> {
         if self.is_busy || self.tasks >= MAX_TASKS {
@@ -102,7 +102,7 @@ impl Resolver {
     /// The early receivers and the addresses of call sites that have not been looked up yet.
     fn unknown(
         &self,
-        counters: &Arc<dyn Counters>,
+        counters: &Arc<dyn CallCounters>,
         account: &RankAccount,
     ) -> (BTreeSet<EarlyReceiver>, BTreeSet<u64>) {
         let (mut early, mut sites) = (BTreeSet::new(), Vec::from_iter(account.sampled_sites()));

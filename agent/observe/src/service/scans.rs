@@ -15,7 +15,7 @@ use super::api::RankStage;
 use super::message::LoopMessage;
 use super::process::ObservedProcess;
 use super::quota::UserQuota;
-use super::workers::{MAX_URGENT_TIME, Workers, urgently};
+use super::workers::{MAX_URGENT_TIME, WorkerPool, urgently};
 use crate::binary::FileCache;
 use crate::discover::{
     MmapEvent, OwnedProcess, Ownership, ProcessScan, ScanRequest, UnrelatedFiles, scan_process,
@@ -46,7 +46,7 @@ pub(super) struct Scans {
 }
 
 impl Scans {
-    pub fn new(ownership: Arc<Ownership>, workers: Workers) -> Self {
+    pub fn new(ownership: Arc<Ownership>, workers: WorkerPool) -> Self {
         let scanner = Scanner {
             files: FileCache::default(),
             ownership,
@@ -160,7 +160,7 @@ impl Scans {
 struct Scanner {
     files: FileCache,
     ownership: Arc<Ownership>,
-    workers: Workers,
+    workers: WorkerPool,
     turns: Semaphore,
     identifiers: UserQuota,
 }

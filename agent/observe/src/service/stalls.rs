@@ -14,7 +14,7 @@ use lockstep_sys::clock::monotonic_ns;
 use super::message::{LoopMessage, ProcessKey};
 use super::process::ObservedProcess;
 use super::process_table::ProcessTable;
-use super::workers::{Workers, urgently};
+use super::workers::{WorkerPool, urgently};
 use crate::account::{Contribution, JobKey};
 use crate::inspect::{CallProgress, ListedRank, ProbeCounters, Roster};
 
@@ -47,11 +47,11 @@ pub(super) struct StallDetector {
     quiet: BTreeMap<ProcessKey, QuietPeriod>,
     /// When each job may next be inspected.
     next_inspection: BTreeMap<JobKey, u64>,
-    workers: Workers,
+    workers: WorkerPool,
 }
 
 impl StallDetector {
-    pub fn new(workers: Workers) -> Self {
+    pub fn new(workers: WorkerPool) -> Self {
         Self { quiet: BTreeMap::new(), next_inspection: BTreeMap::new(), workers }
     }
 

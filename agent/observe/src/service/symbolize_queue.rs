@@ -9,7 +9,7 @@ use lockstep_sys::clock::monotonic_ns;
 
 use super::message::LoopMessage;
 use super::symbolize::{SiteNames, UnnamedSites};
-use super::workers::{Workers, at_normal_priority};
+use super::workers::{WorkerPool, at_normal_priority};
 use crate::account::{JobAccounts, JobKey};
 
 /// If reading the names takes longer, the sites are reported by file and offset alone.
@@ -25,13 +25,13 @@ struct PendingSites {
 
 pub(super) struct SymbolizeQueue {
     pending: BTreeMap<JobKey, PendingSites>,
-    workers: Workers,
+    workers: WorkerPool,
     /// Whether a finished job is also kept among the recently ended ones, as on a node's agent.
     remembers_jobs: bool,
 }
 
 impl SymbolizeQueue {
-    pub fn new(workers: Workers, remembers_jobs: bool) -> Self {
+    pub fn new(workers: WorkerPool, remembers_jobs: bool) -> Self {
         Self { pending: BTreeMap::new(), workers, remembers_jobs }
     }
 

@@ -34,12 +34,12 @@ static PAID_UNTIL: AtomicU64 = AtomicU64::new(0);
 
 /// What a task needs to get a worker and to report back.
 #[derive(Clone)]
-pub(super) struct Workers {
+pub(super) struct WorkerPool {
     pub readers: UserQuota,
     pub outbox: Outbox,
 }
 
-impl Workers {
+impl WorkerPool {
     pub fn new(outbox: Outbox) -> Self {
         Self { readers: UserQuota::new(MAX_READERS), outbox }
     }

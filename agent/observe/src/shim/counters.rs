@@ -14,7 +14,7 @@ use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 
 use super::wakeup::FutexRelay;
-use crate::counters::{Counters, Shared, ThreadCounters, Wakeup};
+use crate::counters::{CallCounters, Shared, ThreadCounters, Wakeup};
 use crate::reading::RecordingCost;
 
 /// Why a rank's shared memory was not mapped. The text completes "its PMPI library ...".
@@ -96,7 +96,7 @@ impl ShimCounters {
     }
 }
 
-impl Counters for ShimCounters {
+impl CallCounters for ShimCounters {
     fn route(&self) -> Route {
         Route::Pmpi
     }

@@ -153,7 +153,7 @@ mod tests {
     use nix::sys::socket::ControlMessage;
 
     use super::*;
-    use crate::counters::Counters;
+    use crate::counters::CallCounters;
     use crate::fuzz::segment_file;
 
     #[test]

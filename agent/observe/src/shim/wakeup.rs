@@ -12,19 +12,19 @@ use lockstep_abi::Word;
 use lockstep_sys::priority;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use crate::counters::{Counters, Wakeup};
+use crate::counters::{CallCounters, Wakeup};
 
 /// Relays wake-ups until it is dropped.
 pub(super) struct FutexRelay(Arc<RelayState>);
 
 struct RelayState {
-    counters: Arc<dyn Counters>,
+    counters: Arc<dyn CallCounters>,
     event: EventFd,
     is_done: AtomicBool,
 }
 
 impl FutexRelay {
-    pub fn start(counters: Arc<dyn Counters>) -> io::Result<Self> {
+    pub fn start(counters: Arc<dyn CallCounters>) -> io::Result<Self> {
         let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
         let state = Arc::new(RelayState { counters, event, is_done: AtomicBool::new(false) });
         let relay = Self(Arc::clone(&state));
