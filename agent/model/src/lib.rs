@@ -17,6 +17,7 @@ mod os_text;
 mod plan;
 mod progress;
 mod protocol;
+mod raw_json;
 mod sharing_event;
 mod submission;
 mod summary;
@@ -42,6 +43,7 @@ pub use os_text::OsText;
 pub use plan::{Plan, Plans, Slot, Turn};
 pub use progress::Progress;
 pub use protocol::*;
+pub use raw_json::RawJson;
 pub use sharing_event::SharingEvent;
 pub use submission::{
     Limits, Logs, MAX_LINE_BYTES, MAX_NAME_BYTES, MAX_RANKS, Needs, Script, Submission, User,

@@ -157,7 +157,7 @@ async fn admit<'a>(
     agree(&(protocol..=protocol))?;
     let has_long_reply = matches!(
         request,
-        Request::Jobs(_) | Request::Results(_) | Request::Nodes | Request::Query(..)
+        Request::Jobs(_) | Request::Report(_) | Request::Nodes | Request::Query(..)
     );
     if has_long_reply && turn.is_none() {
         turn = turns.acquire().await.ok();

@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use lockstep_model::{Accuracy, Efficiency, RankTotals};
+use lockstep_model::{Accuracy, CallSum, Efficiency, TimeSum};
 use lockstep_text::figures::{bytes, percent, plural, rough_count, seconds};
 use lockstep_text::terminal::fit;
 use serde::Serialize;
 
 use crate::advice::{JobVerdict, Problem};
-use crate::analysis::calls::{Sum, by_function};
 use crate::analysis::time_split::{TimeCategory, TimeSplit};
 use crate::figures::{count_with, ratio};
-use crate::report::{JobReport, Report, SCHEMA};
+use crate::json::SCHEMA;
+use crate::report::{JobReport, Report};
 
 /// Two runs of the same job differ by about this much for no reason.
 const NOISE: f64 = 0.03;
@@ -119,25 +119,28 @@ fn figures(jobs: [&JobReport; 2]) -> Vec<ComparedFigure> {
         let accuracy = read.map(|it| it.map_or(Accuracy::Exact, |(_, accuracy)| accuracy));
         ComparedFigure { name: name.into(), unit, before, after, accuracy }
     };
-    let mean = |name, time: fn(&RankTotals) -> f64| {
+    let mean = |name, seconds: fn(TimeSum) -> f64| {
         figure(name, FigureUnit::Seconds, &|job| {
-            job.ranks.first().map(|_| (job.sum(time) * per_rank(job), job.ratio_accuracy()))
+            job.ranks
+                .first()
+                .map(|_| (seconds(job.summary.time) * per_rank(job), job.ratio_accuracy()))
         })
     };
     let efficiency = |name, factor: fn(Efficiency) -> f64| {
         figure(name, FigureUnit::Fraction, &|job| {
-            Some((factor(job.efficiency?), job.ratio_accuracy()))
+            Some((factor(job.summary.efficiency?), job.ratio_accuracy()))
         })
     };
-    let total = |job: &JobReport, is_counted: fn(&Sum) -> bool| {
-        by_function(job).iter().map(|calls| calls.sum).filter(is_counted).reduce(Sum::plus)
+    let total = |job: &JobReport, is_counted: fn(&CallSum) -> bool| {
+        let sums = job.summary.functions.iter().map(|function| function.calls);
+        sums.filter(is_counted).reduce(CallSum::plus)
     };
     let mut figures = vec![
         figure("Wall time", FigureUnit::Seconds, &|job| Some((job.wall_s, Accuracy::Exact))),
         figure("Ranks", FigureUnit::Count, &|job| Some((job.ranks.len() as f64, Accuracy::Exact))),
-        mean("Compute, mean rank", RankTotals::useful_s),
-        mean("MPI, mean rank", |rank| rank.mpi_s),
-        mean("Frozen, mean rank", |rank| rank.frozen_s),
+        mean("Compute, mean rank", |time| time.useful_s),
+        mean("MPI, mean rank", |time| time.mpi_s),
+        mean("Frozen, mean rank", |time| time.frozen_s),
         efficiency("Parallel efficiency", |it| it.parallel),
         efficiency("Load balance", |it| it.load_balance),
         efficiency("Communication efficiency", |it| it.communication),
@@ -156,10 +159,11 @@ fn figures(jobs: [&JobReport; 2]) -> Vec<ComparedFigure> {
 fn calls(jobs: [&JobReport; 2]) -> Vec<ComparedFigure> {
     let mut by_name = BTreeMap::new();
     for (side, job) in jobs.into_iter().enumerate() {
-        for calls in by_function(job) {
-            let times = by_name.entry(calls.name).or_insert([(0.0, Accuracy::Exact); 2]);
-            let accuracy = calls.sum.time_accuracy.of_ratio();
-            times[side] = (calls.sum.time_s * per_rank(job), accuracy);
+        for function in &job.summary.functions {
+            let times =
+                by_name.entry(function.name.as_str()).or_insert([(0.0, Accuracy::Exact); 2]);
+            let accuracy = function.calls.time_accuracy.of_ratio();
+            times[side] = (function.calls.time_s * per_rank(job), accuracy);
         }
     }
     let figure = |(name, times): (&str, [(f64, Accuracy); 2])| {
@@ -192,7 +196,7 @@ fn verdict(jobs: [&JobReport; 2], [old, new]: [TimeSplit; 2], calls: &[ComparedF
         less => format!("The second run took {} less time: {times}.", percent(-less)),
     };
     // Ranks that ran one after another, or went unseen, do not add up to the wall time.
-    if jobs.iter().any(|job| job.worlds().count() != 1 || !job.is_complete()) {
+    if jobs.iter().any(|job| job.worlds().count() != 1 || !job.summary.accuracy.is_complete()) {
         return headline;
     }
     let causes = [
@@ -286,6 +290,8 @@ fn both_exact<S: serde::Serializer>(accuracy: &[Accuracy; 2], to: S) -> Result<S
 mod tests {
     use std::time::Duration;
 
+    use lockstep_model::RankTotals;
+
     use super::*;
     use crate::samples::{job, rank};
 
@@ -320,8 +326,11 @@ mod tests {
 
     #[test]
     fn a_lower_bound_gives_no_change() {
-        let mut hot = even();
-        hot.ranks[0].calls.values_mut().for_each(|it| (it.exact, it.at_least) = (false, true));
+        let hot = job("x", even().ranks, |result| {
+            for calls in result.totals.ranks[0].calls.values_mut() {
+                (calls.exact, calls.at_least) = (false, true);
+            }
+        });
         let change = JobChange::new([&even(), &hot]);
         assert_eq!(cells(&change.figures, "Calls, all ranks"), ["16,284", "≥16.3k", "-"]);
     }

@@ -119,10 +119,6 @@ fn cannot_write(path: &Path) -> String {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
-    use lockstep_sched::Policy;
-
     use super::*;
     use crate::SharingReport;
 
@@ -144,8 +140,7 @@ mod tests {
         fs::write(&file, "old").unwrap();
         fs::set_permissions(&file, Permissions::from_mode(0o600)).unwrap();
         std::os::unix::fs::symlink(&file, &link).unwrap();
-        let sharing = SharingReport::new(Policy::None, Duration::ZERO, None);
-        let report = Report::new(sharing, Duration::ZERO, Vec::new());
+        let report = Report::new(SharingReport::none(), Vec::new());
         Destination::check(&link).unwrap().write(&report).unwrap();
         assert!(link.is_symlink() && fs::read_to_string(&file).unwrap().contains("\"schema\": 1"));
         assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);

@@ -1,6 +1,6 @@
 //! A job's report: its assembly from the nodes' results, advice, comparison, and every format.
 //!
-//! [`assembly`] makes a [`Report`]. `analysis`, `caveats`, `advice` and `compare` draw conclusions
+//! `assembly` makes a [`Report`]. `analysis`, `caveats`, `advice` and `compare` draw conclusions
 //! from it. `json`, [`text`], [`html`] and `pftrace` only show those, and [`Destination`] writes
 //! them to a file.
 
@@ -8,9 +8,10 @@
 
 mod advice;
 mod analysis;
+mod assembly;
 mod caveats;
 mod command;
-pub mod compare;
+mod compare;
 mod destination;
 mod figures;
 pub mod html;
@@ -27,4 +28,4 @@ pub use command::JobCommand;
 pub use compare::Comparison;
 pub use destination::Destination;
 pub use report::{JobReport, Report};
-pub use sharing::{SharingReport, SharingReport as Sharing};
+pub use sharing::SharingReport;

@@ -1,169 +1,103 @@
-//! The report, as it is written in JSON. `docs/report.md` describes every field.
+//! A report in memory, which every format shows.
 
-use std::time::Duration;
+use lockstep_model::{Accuracy, JobSummary, RankTotals, Route, Unobserved};
+use nix::sys::signal::Signal;
 
-use lockstep_model::{Efficiency, Exit, JobResult, RankTotals, Route, Unobserved};
-use serde::{Deserialize, Serialize, Serializer};
-
-use crate::advice;
-use crate::command::JobCommand;
-use crate::json::read as stored;
 use crate::sharing::SharingReport;
 
-/// It rises when a field goes or changes its meaning, and not when one is added.
-pub const SCHEMA: u32 = 1;
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// The report of one or more jobs that ran together.
+#[derive(Clone, Debug)]
 pub struct Report {
-    schema: u32,
-    #[serde(flatten)]
+    /// How the jobs shared their cores.
     pub sharing: SharingReport,
-    #[serde(default)]
+    /// Seconds from the first job's launch to the last job's end.
     pub wall_s: f64,
-    #[serde(serialize_with = "with_verdicts")]
+    /// The jobs, in the order of the command line.
     pub jobs: Vec<JobReport>,
 }
 
 impl Report {
-    pub fn new(sharing: SharingReport, wall: Duration, jobs: Vec<JobReport>) -> Self {
-        Self { schema: SCHEMA, sharing, wall_s: wall.as_secs_f64(), jobs }
+    /// A report that lasts as long as its longest job.
+    pub fn new(sharing: SharingReport, jobs: Vec<JobReport>) -> Self {
+        Self { sharing, wall_s: jobs.iter().map(|job| job.wall_s).fold(0.0, f64::max), jobs }
     }
 }
 
-/// A verdict follows from the figures, so it is written for scripts and never read back.
-fn with_verdicts<S: Serializer>(jobs: &[JobReport], to: S) -> Result<S::Ok, S::Error> {
-    #[derive(Serialize)]
-    struct Judged<'a> {
-        #[serde(flatten)]
-        verdict: advice::JobVerdict,
-        #[serde(flatten)]
-        job: &'a JobReport,
-    }
-    to.collect_seq(jobs.iter().map(|job| Judged { verdict: advice::JobVerdict::of(job), job }))
-}
-
-/// Fields with a default are those that a report made by another tool may leave out.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// One job: how it ran, its ranks on all nodes, and their summary.
+#[derive(Clone, Debug)]
 pub struct JobReport {
-    #[serde(default)]
+    /// The controller's id for the job, or its position on the command line from 1.
     pub id: u64,
+    /// The name that the job was submitted under, or else its program's.
     pub name: String,
-    #[serde(default)]
+    /// The job's command, quoted for a shell.
     pub command: String,
-    /// `None` while it runs, and if another program started it.
+    /// The exit code as a shell has it. `None` while the job runs, and for an external job.
     pub exit_code: Option<u8>,
+    /// The signal that killed the job's first process, if one did.
     pub signal: Option<u8>,
-    /// What the controller has to say, such as that a node was lost.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    /// Remarks on the job or on its figures, such as that a node was lost.
     pub note: Option<String>,
+    /// Seconds from the job's launch to its end, MPI's start-up included.
     pub wall_s: f64,
-    #[serde(default)]
+    /// Seconds for which the job was frozen.
     pub frozen_s: f64,
-    #[serde(default)]
-    pub parked_s: f64,
-    #[serde(default)]
+    /// Whether the job asked to be scheduled as interactive.
     pub interactive: bool,
-    #[serde(default)]
+    /// How the job asked to be stopped at the end of its turn.
     pub stop_with: String,
+    /// How the ranks were observed, if there are any.
     pub probe: Option<Route>,
-    pub overhead: Option<f64>,
-    pub efficiency: Option<Efficiency>,
-    #[serde(default = "stored::yes")]
-    pub exact: bool,
+    /// The size of the job's largest world, if its launcher gave it.
     pub world_size: Option<u32>,
-    #[serde(default)]
+    /// The processes that are missing from `ranks`.
     pub unobserved: Vec<Unobserved>,
-    #[serde(deserialize_with = "stored::ranks")]
+    /// The observed ranks, sorted by world and then by rank.
     pub ranks: Vec<RankTotals>,
+    /// The figures of all ranks together.
+    pub summary: JobSummary,
 }
 
 impl JobReport {
-    pub fn new(command: &JobCommand, end: &JobResult) -> Self {
-        let totals = &end.totals;
-        let mut report = Self {
-            id: end.job.0,
-            name: totals.program.clone().unwrap_or_else(|| command.base_name()),
-            command: command.to_string(),
-            exit_code: end.exit.map(Exit::code),
-            signal: match end.exit {
-                Some(Exit::Signal(signal)) => Some(signal),
-                Some(Exit::Code(_)) | None => None,
-            },
-            note: None,
-            wall_s: end.wall.as_secs_f64(),
-            frozen_s: end.frozen.as_secs_f64(),
-            parked_s: totals.ranks.iter().fold(0.0, |sum, rank| sum + rank.parked_s),
-            interactive: end.description.is_interactive(),
-            stop_with: end.description.stop().to_string(),
-            probe: totals.route.filter(|_| !totals.ranks.is_empty()),
-            overhead: totals.overhead(),
-            efficiency: Efficiency::of(&totals.ranks),
-            exact: false,
-            world_size: totals.world_size,
-            unobserved: totals.unobserved.clone(),
-            ranks: totals.ranks.clone(),
-        };
-        report.exact = report.is_complete() && report.ranks.iter().all(|rank| rank.exact);
-        report
+    /// The accuracy of the job's shares, means and efficiencies.
+    pub(crate) fn ratio_accuracy(&self) -> Accuracy {
+        self.summary.accuracy.of_ratio()
     }
 
-    /// How many ranks of the largest world left no trace on this machine.
-    pub fn unseen_ranks(&self) -> usize {
-        let worlds = self.ranks.chunk_by(|a, b| a.world == b.world);
-        let seen = worlds.map(<[_]>::len).max().unwrap_or(0) + self.unobserved.len();
-        (self.world_size.unwrap_or(0) as usize).saturating_sub(seen)
+    /// The ranks of each MPI world, the earliest world first.
+    pub fn worlds(&self) -> impl Iterator<Item = &[RankTotals]> {
+        self.ranks.chunk_by(|a, b| a.world == b.world)
     }
 
-    /// Whether every rank was observed from its start.
-    pub fn is_complete(&self) -> bool {
-        self.unobserved.is_empty()
-            && self.unseen_ranks() == 0
-            && !self.ranks.iter().any(|rank| rank.partial)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use lockstep_sched::Policy;
-    use serde_json::{Value, json};
-
-    use super::*;
-    use crate::samples::{account, job, rank, totals};
-
-    #[test]
-    fn a_command_that_is_not_mpi_has_nulls_and_no_zeros() {
-        let job = json!(job("/bin/sleep 4", Vec::new(), |_| {}));
-        assert_eq!((&job["name"], &job["ranks"]), (&json!("sleep"), &json!([])));
-        for field in ["probe", "overhead", "efficiency", "world_size"] {
-            assert_eq!(job.get(field), Some(&Value::Null), "{field}");
+    /// How the job ended, such as `exit 0` or `killed by SIGKILL`, if that is known.
+    pub(crate) fn ending(&self) -> Option<String> {
+        match self.signal.map(|number| (number, Signal::try_from(i32::from(number)))) {
+            Some((_, Ok(name))) => Some(format!("killed by {name}")),
+            Some((number, Err(_))) => Some(format!("killed by signal {number}")),
+            None => self.exit_code.map(|code| format!("exit {code}")),
         }
     }
 
-    #[test]
-    fn a_job_is_exact_only_if_nothing_is_missing_or_estimated() {
-        let exact = |change: fn(&mut JobResult)| job("x", vec![rank(0, 1.0)], change).exact;
-        assert!(exact(|_| {}));
-        assert!(!exact(|end| end.totals.ranks[0].exact = false));
-        assert!(!exact(|end| end.totals.ranks[0].partial = true));
-        assert!(!exact(|end| end.totals.world_size = Some(2)));
+    pub(crate) fn has_failed(&self) -> bool {
+        self.exit_code > Some(0)
     }
 
-    #[test]
-    fn the_manual_describes_every_field() {
-        fn check(value: &Value) {
-            let manual = include_str!("../../../docs/report.md");
-            value.as_array().into_iter().flatten().for_each(check);
-            for (key, inner) in value.as_object().into_iter().flatten() {
-                assert!(key.starts_with("MPI_") || manual.contains(&format!("`{key}`")), "{key}");
-                check(inner);
-            }
+    /// The rank with the most useful time, and the mean useful time of that rank's world.
+    pub(crate) fn slowest(&self) -> Option<(&RankTotals, f64)> {
+        let with_mean = self.worlds().filter(|world| world.len() > 1).flat_map(|world| {
+            let mean = world.iter().map(RankTotals::useful_s).sum::<f64>() / world.len() as f64;
+            world.iter().map(move |rank| (rank, mean))
+        });
+        let slowest = with_mean.max_by(|a, b| a.0.useful_s().total_cmp(&b.0.useful_s()));
+        slowest.filter(|(_, mean)| *mean > 0.0)
+    }
+
+    /// A rank's number, with its world if the job has several.
+    pub(crate) fn rank_name(&self, rank: &RankTotals) -> String {
+        let world = |rank: Option<&RankTotals>| rank.map(|rank| rank.world);
+        if world(self.ranks.first()) == world(self.ranks.last()) {
+            return rank.rank.to_string();
         }
-        let sharing = SharingReport::new(Policy::Adaptive, Duration::ZERO, None)
-            .after(Some(&account()), Some(totals()));
-        check(&json!(Report::new(
-            sharing,
-            Duration::ZERO,
-            vec![job("x", vec![rank(0, 0.0), rank(1, 3.0)], |_| {})]
-        )));
+        format!("{} (world {})", rank.rank, rank.world)
     }
 }

@@ -9,8 +9,19 @@ use lockstep_sched::{Account, Mode};
 
 use crate::{JobCommand, JobReport};
 
-/// A job that ran for 4.12 s, with these ranks.
+/// The JSON that the first release wrote of a real run. The file must never be regenerated.
+#[cfg(test)]
+pub const STORED: &str = include_str!("../../../tests/samples/report-1.json");
+
+/// The report of a job with these ranks, after `change` has edited its [`result`].
 pub fn job(command: &str, ranks: Vec<RankTotals>, change: impl Fn(&mut JobResult)) -> JobReport {
+    let mut result = result(ranks);
+    change(&mut result);
+    JobReport::of_local_job(&JobCommand::Shell(command.into()), result)
+}
+
+/// The result of a job that ran for 4.12 s with these ranks, and exited with 0.
+pub fn result(ranks: Vec<RankTotals>) -> JobResult {
     let is_mpi = !ranks.is_empty();
     let totals = JobTotals {
         program: is_mpi.then(|| "lmp".into()),
@@ -20,7 +31,7 @@ pub fn job(command: &str, ranks: Vec<RankTotals>, change: impl Fn(&mut JobResult
         ..JobTotals::default()
     };
     let (wall, frozen) = (Duration::from_millis(4120), Duration::ZERO);
-    let mut end = JobResult {
+    JobResult {
         job: JobId(1),
         exit: Some(Exit::Code(0)),
         trouble: None,
@@ -28,9 +39,7 @@ pub fn job(command: &str, ranks: Vec<RankTotals>, change: impl Fn(&mut JobResult
         frozen,
         description: Default::default(),
         totals,
-    };
-    change(&mut end);
-    JobReport::new(&JobCommand::Shell(command.into()), &end)
+    }
 }
 
 /// Of 4.2 s, most spent in sharing.

@@ -28,6 +28,11 @@ impl SharingReport {
         }
     }
 
+    /// For jobs that did not share their cores.
+    pub fn none() -> Self {
+        Self::new(Policy::None, Duration::ZERO, None)
+    }
+
     /// With what the policy chose and the agent did.
     pub fn after(self, account: Option<&Account>, totals: Option<SharingTotals>) -> Self {
         Self { adaptive: account.map(AdaptiveReport::new), totals, ..self }

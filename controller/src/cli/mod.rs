@@ -14,7 +14,6 @@ pub(crate) mod options;
 mod pilot;
 pub(crate) mod placement;
 mod report;
-mod results;
 mod run;
 mod submit;
 mod table;

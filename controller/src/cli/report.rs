@@ -1,15 +1,15 @@
 //! `lockstep report`.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
-use lockstep_report::compare::Comparison;
-use lockstep_report::{Destination, Report, summary};
+use anyhow::{Result, bail, ensure};
+use lockstep_model::{Answer, JobId, LiveJob, Query, Reply, Request};
+use lockstep_report::{Comparison, Destination, JobReport, Report, SharingReport, text};
+use lockstep_text::terminal::print;
 
-use crate::cli::results::{self, NoSuchJob};
-use crate::client::Client;
-use crate::terminal::print;
+use crate::client::{Client, Unanswered, unexpected};
 
 pub const EXAMPLES: &str = "\
 A number is a job of the cluster; write ./7 for a file named 7, and - for standard input.
@@ -56,19 +56,19 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         ensure!(is_kept, "--report would replace {}, which is being read", source.display());
     }
     let report = report?;
-    let text = if let Some(second) = &args.compare {
+    let output = if let Some(second) = &args.compare {
         let comparison =
             Comparison::new((&label(&args.source), &report), (&label(second), &args.load(second)?));
         destinations.iter().try_for_each(|file| file.write_comparison(&comparison))?;
         match args.json {
             true => serde_json::to_string(&comparison)? + "\n",
-            false => summary::of_comparison(&comparison),
+            false => text::of_comparison(&comparison),
         }
     } else {
         destinations.iter().try_for_each(|file| file.write(&report))?;
-        if args.json { serde_json::to_string(&report)? + "\n" } else { summary::of_report(&report) }
+        if args.json { serde_json::to_string(&report)? + "\n" } else { text::of_report(&report) }
     };
-    print(&text)?;
+    print(&output)?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -85,8 +85,55 @@ impl Args {
             word.parse::<u64>().is_ok() || looks_so && !word.ends_with(".json") && !source.exists()
         };
         match source.to_str() {
-            Some(word) if is_job(word) => results::fetch(&self.client, word),
+            Some(word) if is_job(word) => fetch(&self.client, word),
             _ => Report::read(source),
         }
     }
+}
+
+/// The daemons answered, and know no such job.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct NoSuchJob(String);
+
+/// The controller's report of the job with this id, or else that of the jobs that agents know by
+/// this name.
+fn fetch(client: &Client, name: &str) -> Result<Report> {
+    let refusal = match name.parse().map(|id| client.request(Request::Report(JobId(id)))) {
+        Ok(Ok(Reply::Report(json))) => return Report::from_json(json.as_str()),
+        Ok(Ok(other)) => return unexpected(&other),
+        Ok(Err(error)) if !matches!(error.downcast_ref(), Some(Unanswered::NoController)) => {
+            Some(error)
+        }
+        _ => None,
+    };
+    match (fetch_external(client, name), refusal) {
+        (Err(error), Some(refusal)) if error.is::<NoSuchJob>() => {
+            bail!(NoSuchJob(format!("{refusal:#}")))
+        }
+        (Err(_), Some(refusal)) => Err(refusal),
+        (outcome, _) => outcome,
+    }
+}
+
+/// The report of the external jobs that agents know as `name`, such as the steps of a Slurm job.
+/// It is assembled here, since an agent need not have a controller.
+fn fetch_external(client: &Client, name: &str) -> Result<Report> {
+    let mut jobs: BTreeMap<(Option<JobId>, String), Vec<LiveJob>> = BTreeMap::new();
+    for (node, answer) in client.ask(Some(name), Query::Report)? {
+        let Ok(Answer::Jobs(parts)) = answer else {
+            bail!("node {node}: {}", answer.err().unwrap_or_default())
+        };
+        for part in parts {
+            let known_as = if part.job.is_some() { name } else { &part.local };
+            jobs.entry((part.job, known_as.into())).or_default().push(part);
+        }
+    }
+    if jobs.is_empty() {
+        bail!(NoSuchJob(format!(
+            "you have no job {name} that runs or has lately ended; for a file write ./{name}"
+        )));
+    }
+    let jobs = jobs.into_iter().map(|((_, name), parts)| JobReport::of_external_job(&name, parts));
+    Ok(Report::new(SharingReport::none(), jobs.collect()))
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use lockstep_agent::freezer::FreezerChoice;
 use lockstep_agent::{AgentOptions, Caller, LocalAgent, SpawnRequest};
 use lockstep_model::{Description, JobId};
-use lockstep_report::{Destination, JobCommand, JobReport, Report, Sharing, summary};
+use lockstep_report::{Destination, JobCommand, JobReport, Report, SharingReport, text};
 use lockstep_sched::{LocalQueue, Policy};
 use lockstep_sys::clock::now;
 use lockstep_sys::process::Sleeper;
@@ -90,7 +90,7 @@ pub fn run(args: RunArgs) -> Result<ExitCode> {
         policy: Policy::None,
         slice: Duration::ZERO,
         freezer: None,
-        summarize: |report| report.jobs.iter().map(summary::of_job).collect(),
+        summarize: |report| report.jobs.iter().map(text::of_job).collect(),
     };
     execute(&batch, &args.observing)
 }
@@ -112,7 +112,7 @@ pub fn corun(args: CorunArgs) -> Result<ExitCode> {
         policy: args.policy,
         slice: args.slice,
         freezer: args.policy.freezes().then_some(args.freezer),
-        summarize: summary::of_corun,
+        summarize: text::of_corun,
     };
     execute(&batch, &args.observing)
 }
@@ -146,11 +146,12 @@ fn execute(batch: &Batch, observing: &Observing) -> Result<ExitCode> {
     let began = now();
     let outcome = runtime.block_on(local::control(queue, launches, &mut agent, &mut interrupts))?;
 
-    let sharing = Sharing::new(batch.policy, batch.slice, agent.freezer)
+    let sharing = SharingReport::new(batch.policy, batch.slice, agent.freezer)
         .after(outcome.account.as_ref(), outcome.totals.clone());
     let ended = jobs().filter_map(|(job, command)| Some((command, outcome.ended.get(&job)?)));
-    let reports = ended.map(|(command, end)| JobReport::new(command, end)).collect();
-    let report = Report::new(sharing, now().since(began), reports);
+    let reports = ended.map(|(command, end)| JobReport::of_local_job(command, end.clone()));
+    let wall_s = now().since(began).as_secs_f64();
+    let report = Report { sharing, wall_s, jobs: reports.collect() };
     let deliver = || Ok(deliver(&report, &destinations, observing, batch));
     let delivered = report.jobs.is_empty() || as_owner(caller.as_ref(), deliver)?;
     let skipped = batch.commands.len() - outcome.ended.len() - outcome.failed.len();

@@ -5,6 +5,7 @@
 
 mod agents;
 mod metrics;
+mod reports;
 mod requests;
 mod selection;
 mod service;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use lockstep_model::{
-    JobId, JobInfo, Listing, MAX_NAME_BYTES, Query, Reply, Request, Response, Results, Selection,
+    JobId, JobInfo, Listing, MAX_NAME_BYTES, Query, Reply, Request, Response, Selection,
     Submission, User,
 };
 use lockstep_sched::cluster::ClusterJob;
@@ -64,7 +64,10 @@ impl Service {
                 }
                 _ => self.cluster.act(uid, id, act).map(|()| Reply::Done),
             }),
-            Request::Results(id) => self.results(uid, id),
+            Request::Report(id) => match self.own_job(uid, id) {
+                Ok(job) => return self.reporter.start(user, self.describe(uid, &job), to),
+                Err(refusal) => Err(refusal),
+            },
             Request::Nodes => Ok(Reply::Nodes(self.cluster.nodes().collect())),
             Request::Drain(_, Some(reason)) if reason.len() > MAX_NAME_BYTES => {
                 Err(format!("the reason is longer than {MAX_NAME_BYTES} bytes"))
@@ -128,17 +131,6 @@ impl Service {
             all = count + ended.transpose().map_err(unreadable)?.unwrap_or(0);
         }
         Ok(Listing { omitted: all - jobs.len(), jobs })
-    }
-
-    fn results(&self, uid: u32, id: JobId) -> Response {
-        let (job, settings) = (self.own_job(uid, id)?, self.cluster.settings());
-        let results = Results {
-            parts: self.store.results(&job).map_err(unreadable)?,
-            job: self.describe(uid, &job),
-            policy: settings.policy.name().into(),
-            slice_s: settings.slice.as_secs_f64(),
-        };
-        Ok(Reply::Results(results.into()))
     }
 
     fn ask(&self, uid: u32, name: Option<&str>, question: &Query, to: Responder) {

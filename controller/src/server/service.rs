@@ -8,6 +8,7 @@ use anyhow::Result;
 use lockstep_model::{
     ClusterEvent, ClusterOrder, Hello, JobId, JobInfo, Reply, Request, Response, Script, User,
 };
+use lockstep_report::SharingReport;
 use lockstep_sched::cluster::{Cluster, Effect, NodeIndex, TICK};
 use lockstep_sys::clock::now;
 use lockstep_sys::random;
@@ -18,6 +19,7 @@ use tracing::{error, info, warn};
 
 use super::agents::Outgoing;
 use super::metrics::Metrics;
+use super::reports::Reporter;
 use super::selection::Chooser;
 use super::store::Store;
 
@@ -36,6 +38,8 @@ pub enum Event {
     ClockError(Line, Option<Duration>),
     Left(Line, String),
     Request(User, Request, oneshot::Sender<Response>),
+    /// Asks for the stored JSON of the result of one job, attempt and node.
+    ReadResult(JobId, u32, String, oneshot::Sender<Result<Option<String>>>),
     Metrics(oneshot::Sender<Option<String>>),
 }
 
@@ -70,6 +74,7 @@ pub struct Service {
     pub(super) store: Store,
     chooser: Chooser,
     metrics: Metrics,
+    pub(super) reporter: Reporter,
     inbox: mpsc::Receiver<Event>,
     pub(super) lines: HashMap<NodeIndex, (u64, mpsc::Sender<Outgoing>)>,
     serial: u64,
@@ -92,11 +97,14 @@ impl Service {
         let (desk, inbox) = mpsc::channel(INBOX);
         let (lines, serial, scripts, replies, waiters, store_failure) = Default::default();
         let metrics = Metrics::new()?;
+        let sharing = SharingReport::new(cluster.settings().policy, cluster.settings().slice, None);
+        let reporter = Reporter::new(Desk(desk.clone()), sharing);
         let service = Self {
             cluster,
             store,
             chooser,
             metrics,
+            reporter,
             inbox,
             lines,
             serial,
@@ -171,6 +179,9 @@ impl Service {
             Event::ClockError((node, _), error) => self.cluster.set_clock_error(node, error),
             Event::Left((node, _), reason) => self.disconnect(node, &reason),
             Event::Request(user, request, reply) => self.serve(user, request, reply),
+            Event::ReadResult(job, attempt, node, reply) => {
+                let _ = reply.send(self.store.result_json(job, attempt, &node));
+            }
             Event::Metrics(reply) => {
                 let page = self.metrics.render(&self.cluster, self.store_failure.is_none());
                 let _ = reply.send(

@@ -11,9 +11,7 @@ use lockstep_place::map::{self, Hosts, Launcher, Layout, MapBy, Program, Rules, 
 use lockstep_place::replay::{self, Replay};
 use lockstep_place::{Algorithm, Allocator, Occupancy, Pattern, Profile, Request, Topology};
 
-use lockstep_report::compare::Comparison;
-use lockstep_report::{Report, html};
-use lockstep_report::summary;
+use lockstep_report::{Comparison, Report, html, text};
 use lockstep_text::units;
 
 /// Inputs larger than this are only parsed, since using them would take most of the fuzzer's time.
@@ -122,7 +120,7 @@ pub fn report(text: &str) {
     let comparison = Comparison::new(("a", &report), ("b", &report));
     let pages = [html::of_report(&report), html::of_comparison(&comparison)];
     assert!(pages.iter().all(|page| !page.contains("<script")));
-    let summaries = [summary::of_report(&report), summary::of_comparison(&comparison)];
+    let summaries = [text::of_report(&report), text::of_comparison(&comparison)];
     for shown in pages.iter().chain(&summaries) {
         assert!(!shown.contains(|c: char| c.is_control() && !"\n\x1b".contains(c)));
         assert!(!shown.contains("NaN") || text.contains("NaN") || text.contains('\\'));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Answer, Efficiency, JobId, JobResult, Logs, Needs, Phase, Query, Script, Submission};
+use crate::{Answer, Efficiency, JobId, Logs, Needs, Phase, Query, RawJson, Script, Submission};
 
 /// A request, with the version of the protocol that it is written in.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -28,8 +28,8 @@ pub enum Request {
     Wait(JobId),
     /// Do something to a job.
     Act(JobId, Act),
-    /// What was observed of a job that has ended.
-    Results(JobId),
+    /// The report of one of the caller's jobs, with the figures so far if it still runs.
+    Report(JobId),
     /// List the nodes.
     Nodes,
     /// Give these nodes no new jobs, for this reason; with no reason, let them have jobs again.
@@ -80,8 +80,8 @@ pub enum Reply {
     Job(Box<JobInfo>),
     /// Jobs.
     Jobs(Listing),
-    /// A job, with what each node observed and the controller's policy and slice.
-    Results(Box<Results>),
+    /// A job's report, in the public JSON that `docs/report.md` describes.
+    Report(RawJson),
     /// The nodes.
     Nodes(Vec<NodeInfo>),
     /// Each node's answer, by its name.
@@ -99,19 +99,6 @@ pub struct Listing {
     pub jobs: Vec<JobInfo>,
     /// How many more there are.
     pub omitted: usize,
-}
-
-/// All that is kept of a job that has ended.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Results {
-    /// The job.
-    pub job: JobInfo,
-    /// The name of the controller's policy.
-    pub policy: String,
-    /// Its slice in seconds.
-    pub slice_s: f64,
-    /// One for each node that reported.
-    pub parts: Vec<JobResult>,
 }
 
 /// How far a job has come.

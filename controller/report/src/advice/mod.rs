@@ -6,5 +6,5 @@ mod rules;
 mod tests;
 mod verdict;
 
-pub use problem::Problem;
+pub use problem::{Advice, Problem};
 pub use verdict::JobVerdict;

@@ -1,12 +1,12 @@
 //! One rule for each [`Problem`].
 
 use lockstep_abi::Kind;
-use lockstep_model::{Accuracy, Efficiency, RankTotals};
+use lockstep_model::{Accuracy, CallSum, Efficiency, FunctionSum, RankTotals};
 use lockstep_text::figures::{bytes, percent, plural, ranges, rough_count, seconds};
 use lockstep_text::terminal::fit;
 
 use super::problem::{Advice, Problem};
-use crate::analysis::calls::{self, Calls, Sum};
+use crate::analysis::calls::by_site;
 use crate::analysis::placement::{AffinityGroup, HostRanks, hosts, starvation};
 use crate::analysis::time_split::{TimeCategory, TimeSplit, kind_of};
 use crate::analysis::traffic::WorldTraffic;
@@ -26,14 +26,13 @@ struct RuleInputs<'a> {
     job: &'a JobReport,
     efficiency: Efficiency,
     split: TimeSplit,
-    functions: Vec<Calls<'a>>,
     hosts: Vec<HostRanks<'a>>,
 }
 
 /// The costliest first, but a lack of CPUs before all, since it distorts the other figures.
 pub(super) fn apply(job: &JobReport, efficiency: Efficiency) -> Vec<Advice> {
-    let (split, functions) = (TimeSplit::of_all(&job.ranks), calls::by_function(job));
-    let facts = RuleInputs { job, efficiency, split, functions, hosts: hosts(job) };
+    let split = TimeSplit::of_all(&job.ranks);
+    let facts = RuleInputs { job, efficiency, split, hosts: hosts(job) };
 
     let cores = facts.shared_cores().or_else(|| facts.busy_cores());
     let specific = [facts.small_messages(), facts.small_collectives(), facts.io()];
@@ -108,7 +107,7 @@ impl RuleInputs<'_> {
         // A rank that was found late seems to have had less work.
         if cost < WORTH_ADVICE
             || self.efficiency.load_balance > 0.85
-            || job.ranks.iter().any(|rank| rank.partial)
+            || job.summary.partial_ranks > 0
         {
             return None;
         }
@@ -159,24 +158,24 @@ impl RuleInputs<'_> {
     }
 
     fn small_calls(&self, part: TimeCategory, verb: &str, noun: &str) -> Option<(f64, String)> {
-        let with_size = |calls: &Calls| match calls.name {
-            "MPI_Barrier" | "MPI_Ibarrier" => Some(Sum { bytes: Some(0), ..calls.sum }),
-            _ => calls.sum.bytes.map(|_| calls.sum),
+        let with_size = |FunctionSum { name, calls, .. }: &FunctionSum| match name.as_str() {
+            "MPI_Barrier" | "MPI_Ibarrier" => Some(CallSum { bytes: Some(0), ..*calls }),
+            _ => calls.bytes.map(|_| *calls),
         };
-        let sized = self.functions.iter().filter(|calls| calls.part() == part);
-        let sum = sized.filter_map(with_size).fold(Sum::NONE, Sum::plus);
+        let sum: CallSum = self.functions_in(part).filter_map(with_size).sum();
+        let running_s = self.job.summary.time.running_s;
         let size = sum.bytes?.checked_div(sum.count)?;
-        let rate = ratio(sum.count as f64, self.job.sum(RankTotals::running_s));
+        let rate = ratio(sum.count as f64, running_s);
         // Receives have no size, but a collective of unknown size may well be large.
         let share = match part {
-            TimeCategory::Collective => ratio(sum.time_s, self.job.sum(RankTotals::running_s)),
+            TimeCategory::Collective => ratio(sum.time_s, running_s),
             _ => self.split.share_of_running(part),
         }
         .min(self.split.share_of_running(part));
         let cost = share.min(self.lost_in_communication());
         (size <= SMALL_BYTES && rate >= FREQUENT && cost >= 1.5 * WORTH_ADVICE).then(|| {
             let rate = sum.count_accuracy.mark(rough_count(rate as u64));
-            let size = Accuracy::exact_if(sum.count_accuracy == Accuracy::Exact).mark(bytes(size));
+            let size = sum.count_accuracy.of_ratio().mark(bytes(size));
             let share = self.job.ratio_accuracy().mark(percent(share));
             let text = format!(
                 "The mean rank {verb} {rate} {noun} a second, of {size} on average, and spent \
@@ -188,15 +187,13 @@ impl RuleInputs<'_> {
 
     fn io(&self) -> Option<Advice> {
         let cost = self.split.share_of_running(TimeCategory::Io);
-        let writes = self.functions.iter().filter(|calls| calls.part() == TimeCategory::Io);
-        let writes = writes.map(|calls| calls.sum).filter(|sum| sum.bytes.is_some());
-        let written = writes.fold(Sum::NONE, Sum::plus);
+        let io = self.functions_in(TimeCategory::Io).map(|function| function.calls);
+        let written: CallSum = io.filter(|calls| calls.bytes.is_some()).sum();
         let share = self.job.ratio_accuracy().mark(percent(cost));
         let mut evidence = format!("The ranks spent {share} of their time in MPI-IO");
         let size = written.bytes?.checked_div(written.count);
         if let Some(size) = size {
-            let size =
-                Accuracy::exact_if(written.count_accuracy == Accuracy::Exact).mark(bytes(size));
+            let size = written.count_accuracy.of_ratio().mark(bytes(size));
             evidence += &format!(", and wrote {size} at a time");
         }
         let remedy = match size {
@@ -220,8 +217,8 @@ impl RuleInputs<'_> {
     /// What is left when no narrower rule applies.
     fn communication(&self) -> Option<Advice> {
         let cost = self.lost_in_communication();
-        let top = self.functions.first().filter(|_| cost >= UNUSUAL)?;
-        let remedy = match kind_of(top.name) {
+        let top = self.job.summary.functions.first().filter(|_| cost >= UNUSUAL)?;
+        let remedy = match kind_of(&top.name) {
             Some(Kind::Setup) => "Make communicators and windows once, and keep them.",
             Some(Kind::Collective | Kind::PostCollective) => {
                 "Either the collectives move much data, or a different rank is late each time. \
@@ -241,9 +238,15 @@ impl RuleInputs<'_> {
         Some(Advice {
             problem: Problem::Communication,
             cost,
-            evidence: evidence + &self.largest(top.part()),
+            evidence: evidence + &self.largest(TimeCategory::of_call(&top.name)),
             remedy: remedy.into(),
         })
+    }
+
+    /// The functions whose time counts towards `category`, the one with the most time first.
+    fn functions_in(&self, category: TimeCategory) -> impl Iterator<Item = &FunctionSum> {
+        let functions = self.job.summary.functions.iter();
+        functions.filter(move |function| TimeCategory::of_call(&function.name) == category)
     }
 
     /// The share of the time that perfectly even work would not win back.
@@ -253,12 +256,12 @@ impl RuleInputs<'_> {
 
     /// A sentence to append, on the call of this part that took longest.
     fn largest(&self, part: TimeCategory) -> String {
-        let Some(top) = self.functions.iter().find(|calls| calls.part() == part) else {
+        let Some(top) = self.functions_in(part).next() else {
             return String::new();
         };
-        let site = calls::by_site(self.job).into_iter().find(|it| it.place.function == top.name);
-        let site = site.filter(|site| site.time_s > top.sum.time_s / 2.0);
+        let site = by_site(self.job).into_iter().find(|it| it.place.function == top.name);
+        let site = site.filter(|site| site.time_s > top.calls.time_s / 2.0);
         let place = site.map(|site| format!(", mostly at {}", fit(&site.location(), 64)));
-        format!(" {} took longest{}.", fit(top.name, 40), place.unwrap_or_default())
+        format!(" {} took longest{}.", fit(&top.name, 40), place.unwrap_or_default())
     }
 }

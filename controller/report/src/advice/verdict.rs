@@ -26,7 +26,7 @@ pub struct JobVerdict {
 impl JobVerdict {
     pub fn of(job: &JobReport) -> Self {
         let plain = |text: &str| Self { headline: text.into(), advice: Vec::new(), is_good: false };
-        let Some(efficiency) = job.efficiency.filter(|_| !job.ranks.is_empty()) else {
+        let Some(efficiency) = job.summary.efficiency.filter(|_| !job.ranks.is_empty()) else {
             return plain("There are no MPI figures to judge.");
         };
         if job.ranks.iter().all(|rank| rank.running_s() < MIN_JUDGED_S) {
@@ -35,7 +35,11 @@ impl JobVerdict {
         let advice = rules::apply(job, efficiency);
         let useful = job.ratio_accuracy().mark(percent(efficiency.parallel));
         let is_good = advice.is_empty() && efficiency.parallel >= EFFICIENT;
-        let subject = if job.is_complete() { "This job" } else { "What was seen of this job" };
+        let subject = if job.summary.accuracy.is_complete() {
+            "This job"
+        } else {
+            "What was seen of this job"
+        };
         let headline = match advice.first() {
             Some(first) => {
                 let cost = percent(first.cost);

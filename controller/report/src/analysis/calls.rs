@@ -3,84 +3,10 @@
 use std::collections::BTreeMap;
 
 use lockstep_abi::Kind;
-use lockstep_model::{Accuracy, Bucket, CallSite, CallTotals, KindHistograms};
+use lockstep_model::{Accuracy, Bucket, CallSite, KindHistograms};
 
 use super::time_split::TimeCategory;
 use crate::report::JobReport;
-
-/// Some calls, added up.
-#[derive(Clone, Copy, Debug)]
-pub struct Sum {
-    pub count: u64,
-    pub time_s: f64,
-    /// Known only if it is known of every part.
-    pub bytes: Option<u64>,
-    /// Of `count` and `bytes`.
-    pub count_accuracy: Accuracy,
-    pub time_accuracy: Accuracy,
-}
-
-impl Sum {
-    pub const NONE: Self = Self {
-        count: 0,
-        time_s: 0.0,
-        bytes: Some(0),
-        count_accuracy: Accuracy::Exact,
-        time_accuracy: Accuracy::Exact,
-    };
-
-    /// If the job is not `complete`, even exact parts add up to a lower bound.
-    fn of(call: &CallTotals, complete: bool) -> Self {
-        let time_accuracy =
-            if complete { Accuracy::exact_if(call.exact) } else { Accuracy::Incomplete };
-        let count_accuracy = if call.at_least { Accuracy::Incomplete } else { time_accuracy };
-        Self {
-            count: call.count,
-            time_s: call.time_s,
-            bytes: call.bytes,
-            count_accuracy,
-            time_accuracy,
-        }
-    }
-
-    pub fn plus(self, other: Self) -> Self {
-        Self {
-            count: self.count.saturating_add(other.count),
-            time_s: self.time_s + other.time_s,
-            bytes: self.bytes.zip(other.bytes).map(|(a, b)| a.saturating_add(b)),
-            count_accuracy: self.count_accuracy.max(other.count_accuracy),
-            time_accuracy: self.time_accuracy.max(other.time_accuracy),
-        }
-    }
-}
-
-/// The calls of one function.
-pub struct Calls<'a> {
-    pub name: &'a str,
-    pub sum: Sum,
-    /// The most time that one rank spent in it.
-    pub longest_s: f64,
-}
-
-impl Calls<'_> {
-    pub fn part(&self) -> TimeCategory {
-        TimeCategory::of_call(self.name)
-    }
-}
-
-/// The functions, the one with the most time first.
-pub fn by_function(job: &JobReport) -> Vec<Calls<'_>> {
-    let complete = job.is_complete();
-    let mut by_name = BTreeMap::new();
-    for (name, call) in job.ranks.iter().flat_map(|rank| &rank.calls) {
-        let calls = by_name.entry(name).or_insert(Calls { name, sum: Sum::NONE, longest_s: 0.0 });
-        calls.sum = calls.sum.plus(Sum::of(call, complete));
-        calls.longest_s = calls.longest_s.max(call.time_s);
-    }
-    let mut functions: Vec<_> = by_name.into_values().collect();
-    functions.sort_by(|a, b| b.sum.time_s.total_cmp(&a.sum.time_s));
-    functions
-}
 
 /// The calls from one place in the program.
 pub struct SiteSum<'a> {
@@ -117,7 +43,8 @@ pub fn by_site(job: &JobReport) -> Vec<SiteSum<'_>> {
     }
     // A rank whose list is full may have left this place out.
     let full = job.ranks.iter().any(|rank| rank.call_sites.len() >= CallSite::MAX);
-    let complete = job.is_complete() && job.ranks.iter().all(|rank| !rank.call_sites.is_empty());
+    let complete = job.summary.accuracy.is_complete()
+        && job.ranks.iter().all(|rank| !rank.call_sites.is_empty());
     let mut sites: Vec<_> = by_place.into_values().collect();
     for site in sites.iter_mut().filter(|site| !complete || (full && site.ranks < job.ranks.len()))
     {

@@ -1,13 +1,13 @@
 //! The calls: by function, by place in the program, by size and by duration.
 
-use lockstep_model::{Accuracy, Bucket, KindHistograms};
+use lockstep_model::{Accuracy, Bucket, FunctionSum, KindHistograms};
 use lockstep_text::figures::{bytes, count, percent, seconds};
 use lockstep_text::terminal::fit;
 use maud::{Markup, html};
 
 use super::chart::{self, HEIGHT, Plot, class, column, describe, key, meter};
 use super::elements::{absent, long_table, name, section};
-use crate::analysis::calls::{Calls, SiteSum, by_function, by_site, histogram};
+use crate::analysis::calls::{SiteSum, by_site, histogram};
 use crate::analysis::time_split::{TimeCategory, TimeSplit};
 use crate::figures::{count_with, ratio};
 use crate::report::JobReport;
@@ -17,7 +17,7 @@ fn or_dash(cell: Option<String>) -> String {
 }
 
 fn time_in_calls_s(job: &JobReport) -> f64 {
-    job.sum(|rank| rank.calls.values().map(|call| call.time_s).sum())
+    job.summary.functions.iter().map(|function| function.calls.time_s).sum()
 }
 
 fn share(fraction: f64, part: TimeCategory, accuracy: Accuracy) -> Markup {
@@ -25,23 +25,23 @@ fn share(fraction: f64, part: TimeCategory, accuracy: Accuracy) -> Markup {
 }
 
 pub fn functions(job: &JobReport) -> Markup {
-    let functions = by_function(job);
+    let functions = &job.summary.functions;
     if functions.is_empty() {
         return absent("Calls", "The ranks made no call that communicates.");
     }
     let all_s = time_in_calls_s(job);
-    let row = |calls: &Calls| {
-        let sum = calls.sum;
+    let row = |function: &FunctionSum| {
+        let (sum, category) = (function.calls, TimeCategory::of_call(&function.name));
         let accuracy = sum.time_accuracy.of_ratio();
         // A time over too low a count would be too high.
         let is_counted = sum.count > 0 && sum.count_accuracy != Accuracy::Incomplete;
         html! {
-            td { code { (fit(calls.name, 40)) } }
+            td { code { (fit(&function.name, 40)) } }
             td.n { (sum.count_accuracy.mark(count_with(sum.count, sum.count_accuracy))) }
             td.n { (sum.time_accuracy.mark(seconds(sum.time_s))) }
-            (share(ratio(calls.sum.time_s, all_s), calls.part(), job.ratio_accuracy()))
+            (share(ratio(sum.time_s, all_s), category, job.ratio_accuracy()))
             td.n { (or_dash(is_counted.then(|| accuracy.mark(seconds(sum.time_s / sum.count as f64))))) }
-            td.n { (accuracy.mark(seconds(calls.longest_s))) }
+            td.n { (accuracy.mark(seconds(function.max_rank_s))) }
             td.n { (or_dash(sum.bytes.map(|sent| sum.count_accuracy.mark(bytes(sent))))) }
         }
     };
@@ -93,7 +93,7 @@ pub fn distributions(job: &JobReport) -> Markup {
     if charts.iter().all(Option::is_none) {
         return absent(TITLE, "No call was seen one by one.");
     }
-    let lead = match job.exact {
+    let lead = match job.summary.accuracy.is_exact() {
         true => "The share of the calls in each range. Sizes are of what was sent, where known.",
         false => "The share in each range, of the calls that were seen one by one.",
     };

@@ -8,7 +8,6 @@ use maud::{Markup, html};
 use super::chart::{bar, key, meter};
 use super::elements::{caveats, facts, long_table, name, section, table};
 use crate::advice::JobVerdict;
-use crate::analysis::placement::hosts;
 use crate::analysis::time_split::TimeSplit;
 use crate::report::{JobReport, Report};
 
@@ -22,11 +21,11 @@ pub fn header(job: &JobReport, is_alone: bool) -> Markup {
     let known = [
         ("Wall time", Some(seconds(job.wall_s))),
         ("Ranks", number(job.ranks.len())),
-        ("Hosts", number(hosts(job).len())),
+        ("Hosts", number(job.summary.hosts)),
         ("Frozen", time(job.frozen_s)),
-        ("Parked, all ranks", time(job.parked_s)),
+        ("Parked, all ranks", time(job.summary.time.parked_s)),
         ("Observed by", job.probe.map(route)),
-        ("Overhead", job.overhead.map(|share| Accuracy::Estimated.mark(percent(share)))),
+        ("Overhead", job.summary.overhead.map(|share| Accuracy::Estimated.mark(percent(share)))),
     ];
     html! {
         header {
@@ -67,7 +66,7 @@ pub fn verdict(job: &JobReport) -> Markup {
 }
 
 pub fn efficiencies(job: &JobReport) -> Markup {
-    let Some(efficiency) = job.efficiency else { return html! {} };
+    let Some(efficiency) = job.summary.efficiency else { return html! {} };
     let gauge = |title, fraction: f64, meaning| {
         html! {
             .gauge {
@@ -103,7 +102,8 @@ pub fn jobs(report: &Report) -> Markup {
     ];
     let row = |job: &JobReport| {
         let split = TimeSplit::of_all(&job.ranks);
-        let efficiency = job.efficiency.map(|it| job.ratio_accuracy().mark(percent(it.parallel)));
+        let efficiency =
+            job.summary.efficiency.map(|it| job.ratio_accuracy().mark(percent(it.parallel)));
         html! {
             td { a href={ "#job-" (job.id) } { (job.id) ". " (fit(&job.name, 32)) } }
             td.n { (job.ranks.len()) }

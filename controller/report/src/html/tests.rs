@@ -1,19 +1,13 @@
-use std::time::Duration;
-
 use lockstep_model::{CallSite, PeerTraffic, PhaseSeries, RankTotals, Traffic};
-use lockstep_sched::Policy;
 use serde_json::{Value, json};
 
 use super::*;
 use crate::compare::Comparison;
-use crate::samples::{self, rank};
+use crate::samples::{self, STORED, rank};
 use crate::{SharingReport, text};
 
-/// As the first release wrote it, of a real run. It is never rewritten.
-const STORED: &str = include_str!("../../../../tests/samples/report-1.json");
-
 fn report(jobs: Vec<JobReport>) -> Report {
-    Report::new(SharingReport::new(Policy::None, Duration::ZERO, None), Duration::ZERO, jobs)
+    Report::new(SharingReport::none(), jobs)
 }
 
 fn every_format(report: &Report) -> [String; 4] {

@@ -1,6 +1,6 @@
 //! Where the time went: rank by rank, and as the job ran.
 
-use lockstep_model::{Accuracy, RankTotals};
+use lockstep_model::RankTotals;
 use lockstep_text::figures::{percent, seconds};
 use lockstep_text::terminal::fit;
 use maud::{Markup, html};
@@ -20,7 +20,7 @@ const HEAT_ROWS: usize = 64;
 pub fn by_rank(job: &JobReport) -> Markup {
     let longest_s = job.ranks.iter().map(|rank| TimeSplit::of(rank).total()).fold(0.0, f64::max);
     let row = |rank: &RankTotals| {
-        let accuracy = Accuracy::exact_if(rank.exact && !rank.partial);
+        let accuracy = rank.accuracy().of_ratio();
         html! {
             td { (job.rank_name(rank)) }
             td { (fit(&rank.host, 32)) }

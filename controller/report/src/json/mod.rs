@@ -1,3 +1,8 @@
-//! The report as JSON: the only format that can be read back.
+//! The report as JSON, the only format that can be read back.
 
-pub mod read;
+mod read;
+mod schema;
+#[cfg(test)]
+mod tests;
+
+pub use schema::SCHEMA;

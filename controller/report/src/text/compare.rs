@@ -1,9 +1,10 @@
 //! Two runs, side by side.
 
 use anstyle::{AnsiColor, Style};
-use lockstep_text::terminal::fit;
+use lockstep_text::table::{Cell, Column};
+use lockstep_text::terminal::{ALERT, BOLD, PLAIN, fit};
 
-use super::page::{ALERT, BOLD, DIM, TextPage};
+use super::page::TextPage;
 use crate::compare::{ComparedFigure, Comparison};
 
 const CALLS: usize = 6;
@@ -24,24 +25,33 @@ pub fn of_comparison(comparison: &Comparison) -> String {
         table(&mut page, "", &job.figures);
         table(&mut page, "Time of the mean rank in", &job.calls[..job.calls.len().min(CALLS)]);
         page.blank();
-        job.notes.iter().for_each(|note| page.caveat(note));
+        page.caveats(&job.notes);
     }
-    comparison.notes.iter().for_each(|note| page.caveat(note));
+    page.caveats(&comparison.notes);
     page.finish()
 }
 
 fn table(page: &mut TextPage, heading: &str, figures: &[ComparedFigure]) {
-    if !figures.is_empty() {
-        page.blank();
-        page.line(format!(
-            "{DIM}{heading:<28}{:>14}{:>14}{:>20}{DIM:#}",
-            "first", "second", "change"
-        ));
+    if figures.is_empty() {
+        return;
     }
+    let mut rows = Vec::new();
     for figure in figures {
-        let ([before, after, change], name) = (figure.cells(), fit(&figure.name, 28));
+        let [before, after, change] = figure.cells();
+        let style = figure.is_better().map_or(PLAIN, |is| if is { GOOD } else { ALERT });
+        rows.push([
+            fit(&figure.name, 28).into(),
+            before.into(),
+            after.into(),
+            Cell::styled(style, change),
+        ]);
         page.uses(figure.accuracy());
-        let style = figure.is_better().map_or(Style::new(), |is| if is { GOOD } else { ALERT });
-        page.line(format!("{name:<28}{before:>14}{after:>14}{style}{change:>20}{style:#}"));
     }
+    let columns = [
+        Column::left(heading).min_width(28),
+        Column::right("first").min_width(14),
+        Column::right("second").min_width(14),
+        Column::right("change").min_width(20),
+    ];
+    page.table(columns, rows);
 }

@@ -1,51 +1,45 @@
 //! The summary that a person reads when jobs end. It is pure: a report in, coloured text out.
 
-use anstyle::Style;
-use lockstep_model::{Accuracy, Route};
+use lockstep_model::Route;
 use lockstep_text::figures::{percent, plural, seconds};
-use lockstep_text::terminal::fit;
+use lockstep_text::terminal::{ALERT, BOLD, PLAIN, fit};
 
-use super::bar::{PARTS, bar, shares};
+use super::bar::{bar, key_with_shares};
 use super::calls;
-use super::page::{ALERT, BOLD, TextPage};
+use super::page::TextPage;
 use crate::advice::JobVerdict;
 use crate::report::JobReport;
 
 /// All about one job.
 pub fn of_job(job: &JobReport) -> String {
     let mut title = vec![format!("{BOLD}{}{BOLD:#}", fit(&job.name, 24))];
-    title.extend((!job.ranks.is_empty()).then(|| plural(job.ranks.len(), "rank")));
+    if !job.ranks.is_empty() {
+        title.push(plural(job.ranks.len(), "rank"));
+    }
     title.push(seconds(job.wall_s));
-    let style = if job.has_failed() { ALERT } else { Style::new() };
+    let style = if job.has_failed() { ALERT } else { PLAIN };
     title.extend(job.ending().map(|ending| format!("{style}{ending}{style:#}")));
     let mut page = TextPage::new(&title.join(" · "));
 
-    if let Some(shares) = shares(job) {
+    if let Some(shares) = job.summary.time.shares() {
         page.blank();
-        page.labelled("Time", bar(shares, 64));
-        let accuracy = Accuracy::exact_if(job.exact);
-        let parts =
-            PARTS.iter().zip(shares).filter(|((name, ..), s)| *s > 0.0 || *name != "frozen");
-        let key: Vec<String> = parts
-            .map(|((name, glyph, style), share)| {
-                format!("{style}{glyph}{style:#} {name} {}", page.mark(accuracy, percent(share)))
-            })
-            .collect();
-        page.labelled("", key.join("   "));
+        page.labelled("Time", bar(shares, 64).to_string());
+        let key = key_with_shares(&mut page, shares, job.ratio_accuracy());
+        page.labelled("", key);
     }
-    calls::table(&mut page, job);
+    calls::table(&mut page, &job.summary.functions);
     page.blank();
     efficiencies(&mut page, job);
     page.blank();
     verdict(&mut page, job);
     page.blank();
-    job.caveats().iter().for_each(|caveat| page.caveat(caveat));
+    page.caveats(&job.caveats());
     page.finish()
 }
 
 fn efficiencies(page: &mut TextPage, job: &JobReport) {
-    let accuracy = Accuracy::exact_if(job.exact);
-    if let Some(efficiency) = job.efficiency {
+    let accuracy = job.ratio_accuracy();
+    if let Some(efficiency) = job.summary.efficiency {
         let [parallel, balance, communication] =
             [efficiency.parallel, efficiency.load_balance, efficiency.communication]
                 .map(|fraction| page.mark(accuracy, percent(fraction)));
@@ -59,7 +53,7 @@ fn efficiencies(page: &mut TextPage, job: &JobReport) {
         let name = job.rank_name(rank);
         page.labelled("Slowest", format!("rank {name} computed for {time}, {lead} above the mean"));
     }
-    if let (Some(overhead), Some(probe)) = (job.overhead, job.probe) {
+    if let (Some(overhead), Some(probe)) = (job.summary.overhead, job.probe) {
         let route = match probe {
             Route::Ebpf => "eBPF",
             Route::Pmpi => "the PMPI library",

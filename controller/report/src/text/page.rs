@@ -4,11 +4,9 @@ use std::collections::BTreeSet;
 
 use anstyle::{AnsiColor, Style};
 use lockstep_model::Accuracy;
-use lockstep_text::terminal::fit;
+use lockstep_text::table::{Cell, Column, Table};
+use lockstep_text::terminal::{DIM, fit};
 
-pub const BOLD: Style = Style::new().bold();
-pub const DIM: Style = Style::new().dimmed();
-pub const ALERT: Style = AnsiColor::Red.on_default().bold();
 const CAUTION: Style = AnsiColor::Yellow.on_default();
 
 /// The columns between the margins.
@@ -53,10 +51,21 @@ impl TextPage {
         }
     }
 
-    /// Something that the reader must know to read the figures rightly. It may quote a user's text.
-    pub fn caveat(&mut self, text: &str) {
-        for (index, line) in wrap(text, WIDTH - 2).iter().enumerate() {
-            self.line(format!("{CAUTION}{}{CAUTION:#} {line}", if index == 0 { '!' } else { ' ' }));
+    /// Adds warnings about the figures, each marked with `!`. They may quote a user's text.
+    pub fn caveats(&mut self, caveats: &[String]) {
+        for caveat in caveats {
+            for (index, line) in wrap(caveat, WIDTH - 2).iter().enumerate() {
+                let mark = if index == 0 { '!' } else { ' ' };
+                self.line(format!("{CAUTION}{mark}{CAUTION:#} {line}"));
+            }
+        }
+    }
+
+    /// Adds a table after a blank line. The columns' minimum widths include the gaps between them.
+    pub fn table<const N: usize>(&mut self, columns: [Column; N], rows: Vec<[Cell; N]>) {
+        self.blank();
+        for line in Table::new(columns, rows).heading_style(DIM).gap(0).lines() {
+            self.line(line);
         }
     }
 
@@ -89,15 +98,7 @@ impl TextPage {
     }
 }
 
+/// Wraps text that may quote a user's. A word longer than a line is cut.
 fn wrap(text: &str, width: usize) -> Vec<String> {
-    let mut lines: Vec<String> = Vec::new();
-    for word in text.split_whitespace().map(|word| fit(word, width)) {
-        match lines.last_mut() {
-            Some(line) if line.chars().count() + word.chars().count() < width => {
-                line.extend([" ", &word]);
-            }
-            _ => lines.push(word),
-        }
-    }
-    lines
+    lockstep_text::terminal::wrap(text.split_whitespace().map(|word| fit(word, width)), width)
 }

@@ -2,14 +2,28 @@
 
 use std::collections::BTreeMap;
 
-use anstyle::Style;
 use lockstep_model::Accuracy;
 use lockstep_text::figures::{list, percent, plural, seconds};
-use lockstep_text::terminal::fit;
+use lockstep_text::table::{Cell, Column};
+use lockstep_text::terminal::{ALERT, BOLD, PLAIN, fit};
 
-use super::bar::{PARTS, bar, shares};
-use super::page::{ALERT, BOLD, DIM, TextPage};
-use crate::report::Report;
+use super::bar::{bar, key};
+use super::page::TextPage;
+use crate::report::{JobReport, Report};
+
+const COLUMNS: [Column; 11] = [
+    Column::left("Job").min_width(4),
+    Column::left("").min_width(11),
+    Column::right("ranks"),
+    Column::right("wall").min_width(9),
+    Column::right("frozen").min_width(9),
+    Column::right("parked").min_width(9),
+    Column::right("MPI").min_width(7),
+    Column::right("effic.").min_width(7),
+    Column::right("exit").min_width(5),
+    Column::left("").min_width(2),
+    Column::left("time"),
+];
 
 /// A line for each job.
 pub fn of_corun(report: &Report) -> String {
@@ -20,39 +34,43 @@ pub fn of_corun(report: &Report) -> String {
     title.extend(report.sharing.freezer.as_ref().map(|name| format!("{} freezer", fit(name, 12))));
     let mut page = TextPage::new(&title.join(" · "));
 
-    let layout = |[id, name, ranks, wall, frozen, parked, mpi, efficiency]: [&str; 8]| {
-        format!(
-            "{id:<3} {name:<11}{ranks:>5}{wall:>9}{frozen:>9}{parked:>9}{mpi:>7}{efficiency:>7}"
-        )
-    };
-    page.blank();
-    let heading = layout(["Job", "", "ranks", "wall", "frozen", "parked", "MPI", "effic."]);
-    page.line(format!("{DIM}{heading} exit  time{DIM:#}"));
-    for job in &report.jobs {
-        let mut cell = |fraction: Option<f64>| {
-            fraction.map_or("-".into(), |f| page.mark(Accuracy::exact_if(job.exact), percent(f)))
-        };
-        let shares = shares(job);
-        let mpi =
-            cell(shares.filter(|s| s[2] < 1.0).map(|[compute, mpi, _]| mpi / (compute + mpi)));
-        let efficiency = cell(job.efficiency.map(|efficiency| efficiency.parallel));
-        let ranks = if job.ranks.is_empty() { "-".into() } else { job.ranks.len().to_string() };
-        let (id, name) = (job.id.to_string(), fit(&job.name, 11));
-        let (wall, frozen) = (seconds(job.wall_s), seconds(job.frozen_s));
-        let cells =
-            layout([&id, &name, &ranks, &wall, &frozen, &seconds(job.parked_s), &mpi, &efficiency]);
-        let style = if job.has_failed() { ALERT } else { Style::new() };
-        let exit = job.exit_code.map_or("-".into(), |code| code.to_string());
-        let bar = shares.map(|shares| bar(shares, 10)).unwrap_or_default();
-        page.line(format!("{cells}{style}{exit:>5}{style:#}  {bar}"));
-    }
-    if report.jobs.iter().any(|job| shares(job).is_some()) {
-        let key = PARTS.map(|(name, glyph, style)| format!("{style}{glyph}{style:#} {name}"));
-        page.line(format!("{:48}{}", "", key.join("   ")));
+    let rows = report.jobs.iter().map(|job| row(&mut page, job)).collect();
+    page.table(COLUMNS, rows);
+    if report.jobs.iter().any(|job| job.summary.time.shares().is_some()) {
+        page.line(format!("{:48}{}", "", key().join("   ")));
     }
     page.blank();
     adaptive_lines(&mut page, report);
     page.blank();
+    page.caveats(&caveats(report));
+    page.finish()
+}
+
+fn row(page: &mut TextPage, job: &JobReport) -> [Cell; 11] {
+    let mut fraction = |value: Option<f64>| {
+        value.map_or("-".into(), |value| page.mark(job.ratio_accuracy(), percent(value)))
+    };
+    let shares = job.summary.time.shares();
+    let unfrozen = shares.filter(|shares| shares.frozen < 1.0);
+    let ranks = if job.ranks.is_empty() { "-".into() } else { job.ranks.len().to_string() };
+    let exit = job.exit_code.map_or("-".into(), |code| code.to_string());
+    [
+        format!("{} ", job.id).into(),
+        fit(&job.name, 11).into(),
+        ranks.into(),
+        seconds(job.wall_s).into(),
+        seconds(job.frozen_s).into(),
+        seconds(job.summary.time.parked_s).into(),
+        fraction(unfrozen.map(|shares| shares.mpi / (shares.compute + shares.mpi))).into(),
+        fraction(job.summary.efficiency.map(|efficiency| efficiency.parallel)).into(),
+        Cell::styled(if job.has_failed() { ALERT } else { PLAIN }, exit),
+        Cell::default(),
+        shares.map(|shares| bar(shares, 10)).unwrap_or_default(),
+    ]
+}
+
+/// The jobs' caveats. One that several jobs have is given once, with all their ids.
+fn caveats(report: &Report) -> Vec<String> {
     let mut jobs_by_caveat: BTreeMap<String, Vec<u64>> = BTreeMap::new();
     for job in &report.jobs {
         for caveat in job.caveats() {
@@ -61,11 +79,11 @@ pub fn of_corun(report: &Report) -> String {
     }
     let mut shared: Vec<_> = jobs_by_caveat.into_iter().map(|(text, ids)| (ids, text)).collect();
     shared.sort();
-    for (ids, caveat) in shared {
+    let with_ids = |(ids, caveat): (Vec<u64>, String)| {
         let ids: Vec<String> = ids.iter().map(u64::to_string).collect();
-        page.caveat(&format!("{}: {caveat}", list("Job", &ids)));
-    }
-    page.finish()
+        format!("{}: {caveat}", list("Job", &ids))
+    };
+    shared.into_iter().map(with_ids).collect()
 }
 
 fn adaptive_lines(page: &mut TextPage, report: &Report) {

@@ -27,7 +27,7 @@ fn troubled() -> JobReport {
         for rank in &mut end.totals.ranks {
             (rank.exact, rank.finalized, rank.partial) = (false, false, rank.rank == 2);
             let mut call = rank.calls["MPI_Send"].clone();
-            (call.count, call.bytes, call.exact) = (u64::MAX, Some(u64::MAX), false);
+            (call.count, call.bytes, call.exact) = (u64::MAX, Some(u64::MAX / 81), false);
             let name = |n| format!("MPI_Neighbor_alltoallw_init_{n}_c");
             rank.calls.extend((0..9).map(|n| (name(n), call.clone())));
         }
@@ -38,7 +38,7 @@ fn corun(jobs: Vec<JobReport>) -> String {
     let sharing =
         SharingReport::new(Policy::Adaptive, Duration::from_millis(100), Some(FreezerKind::V2))
             .after(Some(&account()), Some(totals()));
-    plain(&of_corun(&Report::new(sharing, Duration::from_millis(4200), jobs)))
+    plain(&of_corun(&Report { sharing, wall_s: 4.2, jobs }))
 }
 
 #[test]

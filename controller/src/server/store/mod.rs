@@ -12,7 +12,7 @@ use lockstep_model::{JobId, JobResult, Script};
 use lockstep_place::Profile;
 use lockstep_sched::cluster::{Changes, ClusterJob, StoredState};
 use lockstep_sys::daemon::ensure_ours;
-use rusqlite::{Connection, ErrorCode, Params, params};
+use rusqlite::{Connection, ErrorCode, OptionalExtension, Params, params};
 use serde::de::DeserializeOwned;
 use serde_json::to_string as json;
 
@@ -136,6 +136,13 @@ impl Store {
             "SELECT result FROM results WHERE job = ? AND attempt = ?",
             params![job.id.0, job.attempts],
         )
+    }
+
+    /// One node's result, not yet parsed, so that the caller can parse it on another thread.
+    pub fn result_json(&self, job: JobId, attempt: u32, node: &str) -> Result<Option<String>> {
+        let query = "SELECT result FROM results WHERE job = ? AND attempt = ? AND node = ?";
+        let mut statement = self.database.prepare_cached(query)?;
+        Ok(statement.query_row(params![job.0, attempt, node], |row| row.get(0)).optional()?)
     }
 
     /// Notes how a job's program communicated, for as long as that job is kept. Each user has

@@ -1,0 +1,241 @@
+//! The public JSON, field for field as `docs/report.md` describes it, and its conversions.
+//!
+//! Users' scripts read these fields, so they do not follow changes to the model's totals. Records
+//! within a rank, such as a call site, are the model's own; a test pins their fields to a stored
+//! report. A field with a default is one that a report made by another tool may leave out.
+
+use std::collections::BTreeMap;
+
+use lockstep_model::{
+    Accuracy, CallSite, CallTotals, Efficiency, JobSummary, JobTotals, KindHistograms,
+    NodeCoverage, PhaseSeries, RankTotals, Route, Traffic, Unobserved,
+};
+use serde::{Deserialize, Serialize, Serializer};
+
+use crate::advice::{Advice, JobVerdict};
+use crate::report::{JobReport, Report};
+use crate::sharing::SharingReport;
+
+/// The version of the JSON. It rises when a field is removed or changes its meaning, but not when
+/// one is added.
+pub const SCHEMA: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub struct ReportJson {
+    schema: u32,
+    #[serde(flatten)]
+    pub sharing: SharingReport,
+    #[serde(default)]
+    pub wall_s: f64,
+    pub jobs: Vec<JobJson>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct JobJson {
+    /// The verdict and the advice follow from the figures, so they are never read back.
+    #[serde(skip_deserializing)]
+    verdict: String,
+    #[serde(skip_deserializing)]
+    advice: Vec<Advice>,
+    #[serde(default)]
+    id: u64,
+    name: String,
+    #[serde(default)]
+    command: String,
+    exit_code: Option<u8>,
+    signal: Option<u8>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    note: Option<String>,
+    wall_s: f64,
+    #[serde(default)]
+    frozen_s: f64,
+    #[serde(default)]
+    parked_s: f64,
+    #[serde(default)]
+    interactive: bool,
+    #[serde(default)]
+    stop_with: String,
+    probe: Option<Route>,
+    overhead: Option<f64>,
+    efficiency: Option<Efficiency>,
+    #[serde(default = "yes")]
+    exact: bool,
+    world_size: Option<u32>,
+    #[serde(default)]
+    unobserved: Vec<Unobserved>,
+    ranks: Vec<RankJson>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct RankJson {
+    rank: u32,
+    #[serde(default)]
+    world: u32,
+    host: String,
+    #[serde(default)]
+    pid: u32,
+    wall_s: f64,
+    mpi_s: f64,
+    frozen_s: f64,
+    parked_s: f64,
+    #[serde(default)]
+    overhead_s: f64,
+    #[serde(default = "yes")]
+    exact: bool,
+    #[serde(default)]
+    partial: bool,
+    #[serde(default = "yes")]
+    finalized: bool,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    stalled_s: f64,
+    calls: BTreeMap<String, CallTotals>,
+    #[serde(default)]
+    histograms: BTreeMap<String, KindHistograms>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    cpus: Vec<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    runqueue_s: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    traffic: Option<Traffic>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    call_sites: Vec<CallSite>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    phases: Option<PhaseSeries>,
+}
+
+fn yes() -> bool {
+    true
+}
+
+fn is_zero(seconds: &f64) -> bool {
+    *seconds == 0.0
+}
+
+impl Serialize for Report {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        let jobs = self.jobs.iter().cloned().map(JobJson::from).collect();
+        let (sharing, wall_s) = (self.sharing.clone(), self.wall_s);
+        ReportJson { schema: SCHEMA, sharing, wall_s, jobs }.serialize(to)
+    }
+}
+
+impl From<JobReport> for JobJson {
+    fn from(job: JobReport) -> Self {
+        let verdict = JobVerdict::of(&job);
+        Self {
+            verdict: verdict.headline,
+            advice: verdict.advice,
+            id: job.id,
+            name: job.name,
+            command: job.command,
+            exit_code: job.exit_code,
+            signal: job.signal,
+            note: job.note,
+            wall_s: job.wall_s,
+            frozen_s: job.frozen_s,
+            parked_s: job.summary.time.parked_s,
+            interactive: job.interactive,
+            stop_with: job.stop_with,
+            probe: job.probe,
+            overhead: job.summary.overhead,
+            efficiency: job.summary.efficiency,
+            exact: job.summary.accuracy.is_exact(),
+            world_size: job.world_size,
+            unobserved: job.unobserved,
+            ranks: job.ranks.into_iter().map(RankJson::from).collect(),
+        }
+    }
+}
+
+impl From<JobJson> for JobReport {
+    fn from(job: JobJson) -> Self {
+        let mut totals = JobTotals {
+            world_size: job.world_size,
+            unobserved: job.unobserved,
+            ranks: job.ranks.into_iter().map(RankTotals::from).collect(),
+            ..JobTotals::default()
+        };
+        totals.ranks.sort_by_key(|rank| (rank.world, rank.rank));
+        let mut summary = JobSummary::of(&totals, NodeCoverage::All);
+        // If the ranks do not explain why the job is inexact, then some nodes' ranks were in doubt.
+        if !job.exact && summary.accuracy == Accuracy::Exact {
+            summary = JobSummary::of(&totals, NodeCoverage::Uncertain);
+        }
+        // The file's own figures stand: its ranks lack the agent's cost, and may be only a sample.
+        summary.overhead = job.overhead;
+        summary.efficiency = job.efficiency;
+        summary.time.parked_s = job.parked_s;
+        Self {
+            id: job.id,
+            name: job.name,
+            command: job.command,
+            exit_code: job.exit_code,
+            signal: job.signal,
+            note: job.note,
+            wall_s: job.wall_s,
+            frozen_s: job.frozen_s,
+            interactive: job.interactive,
+            stop_with: job.stop_with,
+            probe: job.probe,
+            world_size: totals.world_size,
+            unobserved: totals.unobserved,
+            ranks: totals.ranks,
+            summary,
+        }
+    }
+}
+
+impl From<RankTotals> for RankJson {
+    fn from(rank: RankTotals) -> Self {
+        Self {
+            rank: rank.rank,
+            world: rank.world,
+            host: rank.host,
+            pid: rank.pid,
+            wall_s: rank.wall_s,
+            mpi_s: rank.mpi_s,
+            frozen_s: rank.frozen_s,
+            parked_s: rank.parked_s,
+            overhead_s: rank.overhead_s,
+            exact: rank.exact,
+            partial: rank.partial,
+            finalized: rank.finalized,
+            stalled_s: rank.stalled_s,
+            calls: rank.calls,
+            histograms: rank.histograms,
+            cpus: rank.cpus,
+            runqueue_s: rank.runqueue_s,
+            traffic: rank.traffic,
+            call_sites: rank.call_sites,
+            phases: rank.phases,
+        }
+    }
+}
+
+impl From<RankJson> for RankTotals {
+    fn from(rank: RankJson) -> Self {
+        Self {
+            rank: rank.rank,
+            world: rank.world,
+            host: rank.host,
+            pid: rank.pid,
+            wall_s: rank.wall_s,
+            mpi_s: rank.mpi_s,
+            frozen_s: rank.frozen_s,
+            parked_s: rank.parked_s,
+            overhead_s: rank.overhead_s,
+            exact: rank.exact && rank.calls.values().all(|calls| calls.exact),
+            partial: rank.partial,
+            finalized: rank.finalized,
+            stalled_s: rank.stalled_s,
+            calls: rank.calls,
+            histograms: rank.histograms,
+            cpus: rank.cpus,
+            runqueue_s: rank.runqueue_s,
+            traffic: rank.traffic,
+            call_sites: rank.call_sites,
+            phases: rank.phases,
+            ..Self::default()
+        }
+    }
+}

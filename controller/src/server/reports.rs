@@ -1,0 +1,96 @@
+//! Assembles jobs' reports for clients, without holding up the service.
+//!
+//! A large job's results are hundreds of megabytes. The service only copies their JSON out of the
+//! store, one node's at a time between its other events. Parsing, merging and writing the report
+//! happen on a blocking thread.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use lockstep_model::{Answer, JobInfo, Query, RawJson, Reply, Request, Response, User};
+use lockstep_report::{JobReport, Report, SharingReport};
+use lockstep_wire::frames::DAEMON_LIMIT;
+use tokio::sync::{Semaphore, oneshot};
+
+use super::service::{Desk, Event};
+
+/// The most reports that are assembled at once, since each holds all its job's ranks in memory.
+const MAX_ASSEMBLIES: usize = 2;
+/// The largest report that fits in a frame, with room for the message around it.
+const MAX_REPORT_BYTES: usize = DAEMON_LIMIT - 1024;
+
+type Answers = Vec<(String, Result<Answer, String>)>;
+
+/// Serves requests for reports, each in a task of its own.
+#[derive(Clone)]
+pub struct Reporter {
+    service: Desk,
+    sharing: SharingReport,
+    assemblies: Arc<Semaphore>,
+}
+
+impl Reporter {
+    /// `sharing` is the controller's policy, which every report states.
+    pub fn new(service: Desk, sharing: SharingReport) -> Self {
+        Self { service, sharing, assemblies: Semaphore::new(MAX_ASSEMBLIES).into() }
+    }
+
+    /// Starts on the report of a job that `user` may see, and sends it to `to` when it is ready.
+    pub fn start(&self, user: User, job: JobInfo, to: oneshot::Sender<Response>) {
+        let report = self.clone().report(user, job);
+        tokio::spawn(async move {
+            let response = report.await.map(Reply::Report).map_err(|error| format!("{error:#}"));
+            // The client may have gone.
+            let _ = to.send(response);
+        });
+    }
+
+    async fn report(self, user: User, job: JobInfo) -> Result<RawJson> {
+        ensure!(
+            job.started_at.is_some(),
+            "job {} is {}, and has not run",
+            job.id,
+            job.state.name()
+        );
+        // Ask the agents first: a slow one must not keep other reports from being assembled.
+        let answers = if job.state.is_final() { Vec::new() } else { self.ask(user, &job).await? };
+        let _permit = self.assemblies.acquire().await?;
+        let mut results = BTreeMap::new();
+        for node in &job.nodes {
+            let read = |reply| Event::ReadResult(job.id, job.attempts, node.clone(), reply);
+            let json = self.service.ask(read).await.context("the controller is stopping")?;
+            results.extend(json.context(UNREADABLE)?.map(|json| (node.clone(), json)));
+        }
+        let sharing = self.sharing.clone();
+        tokio::task::spawn_blocking(move || assemble(sharing, job, results, answers)).await?
+    }
+
+    /// Asks the agents of a running job for its totals so far.
+    async fn ask(&self, user: User, job: &JobInfo) -> Result<Answers> {
+        let query = Request::Query(Some(job.id.to_string()), Query::Report);
+        match self.service.clone().request(user, query).await.map_err(|refusal| anyhow!(refusal))? {
+            Reply::Answers(answers) => Ok(answers),
+            _ => bail!("the agents' answers are missing"),
+        }
+    }
+}
+
+const UNREADABLE: &str = "the controller cannot read its state";
+
+fn assemble(
+    sharing: SharingReport,
+    job: JobInfo,
+    stored: BTreeMap<String, String>,
+    answers: Answers,
+) -> Result<RawJson> {
+    let mut results = BTreeMap::new();
+    for (node, json) in stored {
+        results.insert(node, serde_json::from_str(&json).context(UNREADABLE)?);
+    }
+    let report = Report::new(sharing, vec![JobReport::of_cluster_job(job, results, answers)]);
+    let json = RawJson::of(&report)?;
+    let bytes = json.as_str().len();
+    ensure!(bytes <= MAX_REPORT_BYTES, "the report has {bytes} bytes, which is too long to send");
+    Ok(json)
+}
