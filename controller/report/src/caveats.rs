@@ -1,4 +1,4 @@
-//! What the ranks' figures add up to. It is pure, and shared by the advice and by every format.
+//! Sentences that tell the reader what is missing from a job's figures.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,8 @@ use lockstep_text::figures::list;
 use crate::report::JobReport;
 
 impl JobReport {
-    /// `None` if the unobserved processes say it all.
+    /// Why the job has no ranks. `None` if the caveats about unobserved processes already explain
+    /// it.
     fn why_no_ranks(&self) -> Option<String> {
         let failure = match (self.signal, self.exit_code) {
             (Some(signal), _) => Some(format!("the command was ended by signal {signal}")),
@@ -29,7 +30,7 @@ impl JobReport {
         Some(format!("No MPI ranks were seen: {reason}."))
     }
 
-    /// Whatever is missing from the figures, in sentences.
+    /// The job's note, and a sentence for each thing that is missing from its figures.
     pub(crate) fn caveats(&self) -> Vec<String> {
         let mut caveats = Vec::from_iter(self.note.clone());
         if self.ranks.is_empty() {
@@ -40,7 +41,7 @@ impl JobReport {
             let names: Vec<_> = ranks.map(|rank| self.rank_name(rank)).collect();
             (!names.is_empty()).then(|| list("Rank", &names))
         };
-        // The ranks of a job with no exit code may still be running.
+        // Without an exit code the job may still be running, so unfinalized ranks are no fault.
         if let (Some(ranks), Some(_)) = (ranks_that(|rank| !rank.finalized), self.exit_code) {
             caveats.push(format!("{ranks} ended before MPI_Finalize."));
         }

@@ -1,14 +1,15 @@
-//! A job's command: to run, and to show.
+//! A job's command, in the forms needed to execute it and to show it.
 
 use std::ffi::OsString;
 use std::fmt;
 
 use lockstep_text::shell::quote;
 
+/// The command that starts a job.
 pub enum JobCommand {
     /// A program and its arguments.
     Words(Vec<OsString>),
-    /// A line for `sh`.
+    /// A command line for `sh -c`.
     Shell(OsString),
 }
 
@@ -40,7 +41,7 @@ impl JobCommand {
     }
 }
 
-/// A line that a shell would run to the same effect.
+/// Formats the command as a line that a shell would run to the same effect.
 impl fmt::Display for JobCommand {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -1,4 +1,4 @@
-//! What changed between two runs. It is pure; every format shows the same [`Comparison`].
+//! Compares two runs. Text, HTML and JSON all show the same [`Comparison`].
 
 use std::collections::BTreeMap;
 
@@ -13,37 +13,42 @@ use crate::figures::{count_with, ratio};
 use crate::json::SCHEMA;
 use crate::report::{JobReport, Report};
 
-/// Two runs of the same job differ by about this much for no reason.
+/// A relative change up to this size is treated as run-to-run noise.
 const NOISE: f64 = 0.03;
 
+/// What changed between two runs, as `lockstep report --compare` prints it.
 #[derive(Serialize)]
 pub struct Comparison {
     schema: u32,
-    /// What the user called the two runs.
+    /// The name that the user gave for the first run: a file or a job.
     pub before: String,
+    /// The name that the user gave for the second run.
     pub after: String,
-    /// Jobs are paired by their positions.
+    /// The change in each pair of jobs. Jobs are paired by their positions in the two reports.
     pub changes: Vec<JobChange>,
+    /// Remarks on the comparison as a whole, such as that some jobs have no partner.
     pub notes: Vec<String>,
 }
 
+/// What changed in one job.
 #[derive(Serialize)]
 pub struct JobChange {
     pub name: String,
     pub verdict: String,
-    /// What makes the two runs unlike.
+    /// Reasons why the two runs may not be comparable, such as a failure or missing ranks.
     pub notes: Vec<String>,
     pub solved: Vec<Problem>,
     pub remaining: Vec<Problem>,
     pub introduced: Vec<Problem>,
     pub figures: Vec<ComparedFigure>,
-    /// The time of the mean rank in each function, the greatest change first.
+    /// The mean time per rank in each MPI function, the largest change first.
     pub calls: Vec<ComparedFigure>,
-    /// The time of the mean rank, before and after.
+    /// The mean rank's time by category, before and after.
     #[serde(skip)]
     pub splits: [TimeSplit; 2],
 }
 
+/// One figure in both runs. A value is `None` if that run has no such figure.
 #[derive(Serialize)]
 pub struct ComparedFigure {
     pub name: String,
@@ -64,7 +69,7 @@ pub enum FigureUnit {
 }
 
 impl Comparison {
-    /// Each run comes with its name.
+    /// Compares two runs, each given as its name and its report.
     pub fn new(before: (&str, &Report), after: (&str, &Report)) -> Self {
         let (old, new) = (&before.1.jobs, &after.1.jobs);
         let unpaired = (old.len() != new.len()).then(|| {
@@ -87,7 +92,8 @@ impl JobChange {
             JobVerdict::of(job).advice.iter().map(|advice| advice.problem).collect()
         });
         let (remaining, introduced) = new.iter().partition(|problem| old.contains(problem));
-        // A run with no figures has solved nothing.
+        // If the second run has no ranks, its lack of advice does not mean that a problem was
+        // solved.
         let is_solved = |problem: &Problem| !new.contains(problem) && !jobs[1].ranks.is_empty();
         let splits = jobs.map(|job| TimeSplit::of_all(&job.ranks).times(per_rank(job)));
         let calls = calls(jobs);
@@ -108,6 +114,7 @@ impl JobChange {
     }
 }
 
+/// The factor that turns a sum over the job's ranks into a mean.
 fn per_rank(job: &JobReport) -> f64 {
     ratio(1.0, job.ranks.len() as f64)
 }
@@ -195,7 +202,8 @@ fn verdict(jobs: [&JobReport; 2], [old, new]: [TimeSplit; 2], calls: &[ComparedF
         more @ 0.0.. => format!("The second run took {} more time: {times}.", percent(more)),
         less => format!("The second run took {} less time: {times}.", percent(-less)),
     };
-    // Ranks that ran one after another, or went unseen, do not add up to the wall time.
+    // Name a cause only if each run has one fully observed world. Otherwise the ranks' times do not
+    // add up to the wall time.
     if jobs.iter().any(|job| job.worlds().count() != 1 || !job.summary.accuracy.is_complete()) {
         return headline;
     }
@@ -234,7 +242,7 @@ impl ComparedFigure {
         self.after.zip(self.before).map_or(0.0, |(after, before)| after - before)
     }
 
-    /// Before, after and the change, with their marks.
+    /// The value before, the value after and the change, formatted with their accuracy signs.
     pub fn cells(&self) -> [String; 3] {
         let show = |value: Option<f64>, accuracy: Accuracy| {
             let Some(value) = value else { return "-".into() };
@@ -249,7 +257,7 @@ impl ComparedFigure {
     }
 
     fn change(&self) -> String {
-        // Nothing follows from two figures if one is only a bound.
+        // If either value is only a lower bound, even the direction of the change is unknown.
         let known = self.before.zip(self.after).filter(|_| self.accuracy() != Accuracy::Incomplete);
         let Some((before, after)) = known else { return "-".into() };
         let sign = if after < before { '−' } else { '+' };
@@ -271,7 +279,8 @@ impl ComparedFigure {
         self.accuracy[0].max(self.accuracy[1])
     }
 
-    /// `None` if the change is slight, or neither good nor bad in itself.
+    /// Whether the second run is better. `None` if the change is within noise, or if the figure is
+    /// a count or a size, which is neither good nor bad.
     pub fn is_better(&self) -> Option<bool> {
         let (change, before) = (self.difference(), self.before?);
         match self.unit {
@@ -301,7 +310,7 @@ mod tests {
 
     fn even() -> JobReport {
         let ranks = [0, 1].map(|number| RankTotals { wall_s: 2.5, ..rank(number, 0.0) });
-        job("x", ranks.into(), |end| end.wall = Duration::from_millis(2620))
+        job("x", ranks.into(), |result| result.wall = Duration::from_millis(2620))
     }
 
     fn cells(figures: &[ComparedFigure], name: &str) -> [String; 3] {
@@ -337,7 +346,8 @@ mod tests {
 
     #[test]
     fn a_run_that_failed_at_once_has_solved_nothing() {
-        let failed = job("x", Vec::new(), |end| end.exit = Some(lockstep_model::Exit::Code(1)));
+        let failed =
+            job("x", Vec::new(), |result| result.exit = Some(lockstep_model::Exit::Code(1)));
         let change = JobChange::new([&uneven(), &failed]);
         assert!(change.solved.is_empty() && change.notes[0] == "The second run failed: exit 1.");
         assert_eq!(cells(&change.calls, "MPI_Wait"), ["375 ms", "-", "-"]);

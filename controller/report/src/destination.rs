@@ -1,4 +1,5 @@
-//! A file for the report: checked before the job, and replaced in one step after it.
+//! Writes a report to a file. The path is checked before the job starts, and the file is replaced
+//! atomically after it ends.
 
 use std::fs::{self, Permissions};
 use std::io::{self, Write};
@@ -12,6 +13,7 @@ use crate::compare::Comparison;
 use crate::report::Report;
 use crate::{html, pftrace};
 
+/// A file that a report will be written to, in the format that its extension names.
 #[derive(Debug)]
 pub struct Destination {
     path: PathBuf,
@@ -37,32 +39,36 @@ impl ReportFormat {
 }
 
 impl Destination {
-    /// Fails now, so that no job runs for hours and then loses its report.
+    /// Checks that `path` can be written, so that a job cannot run for hours and then lose its
+    /// report.
     pub fn check(path: &Path) -> Result<Self> {
         let check = || {
             let format = ReportFormat::of(path)?;
-            // A link is written through, and not replaced.
+            // Resolve symbolic links, so that the rename replaces the link's target and not the
+            // link.
             let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
             let names_a_directory = path.as_os_str().as_encoded_bytes().ends_with(b"/");
             let is_file = !names_a_directory && (target.is_file() || !target.try_exists()?);
             ensure!(is_file, "it is not a regular file");
             let destination = Self { path: target, format };
-            destination.draft()?;
+            destination.temporary()?;
             Ok(destination)
         };
         check().with_context(|| cannot_write(path))
     }
 
-    /// Whether it shows each call, which must be asked for before the job starts.
+    /// Whether the file is a timeline of individual calls. Those must be traced, which has to be
+    /// asked for before the job starts.
     pub fn is_timeline(&self) -> bool {
         matches!(self.format, ReportFormat::Timeline)
     }
 
-    /// Whether writing would replace this file.
+    /// Whether writing to this destination would replace `file`.
     pub fn is(&self, file: &Path) -> bool {
         fs::canonicalize(file).is_ok_and(|file| file == self.path)
     }
 
+    /// Replaces the file with `report`.
     pub fn write(&self, report: &Report) -> Result<()> {
         self.replace(match self.format {
             ReportFormat::Json => json(report)?,
@@ -71,6 +77,7 @@ impl Destination {
         })
     }
 
+    /// Replaces the file with `comparison`.
     pub fn write_comparison(&self, comparison: &Comparison) -> Result<()> {
         self.replace(match self.format {
             ReportFormat::Json => json(comparison)?,
@@ -81,25 +88,26 @@ impl Destination {
 
     fn replace(&self, text: Vec<u8>) -> Result<()> {
         let write = || -> Result<()> {
-            let draft = self.draft()?;
+            let temporary = self.temporary()?;
             if let Ok(old) = fs::metadata(&self.path) {
-                // Some file systems have no modes.
-                let _ = draft.as_file().set_permissions(old.permissions());
+                // Keeping the old file's mode is best effort: some file systems have no modes.
+                let _ = temporary.as_file().set_permissions(old.permissions());
             }
-            draft.as_file().write_all(&text)?;
-            draft.as_file().sync_all()?;
-            draft.persist(&self.path).map_err(|failure| failure.error)?;
+            temporary.as_file().write_all(&text)?;
+            temporary.as_file().sync_all()?;
+            temporary.persist(&self.path).map_err(|failure| failure.error)?;
             Ok(())
         };
         write().with_context(|| cannot_write(&self.path))
     }
 
-    /// An empty file beside the destination, which is removed if it is dropped.
-    fn draft(&self) -> io::Result<NamedTempFile> {
+    /// Creates a temporary file beside the destination. It is deleted if it is dropped before the
+    /// rename.
+    fn temporary(&self) -> io::Result<NamedTempFile> {
         let directory = self.path.parent().unwrap_or(&self.path);
         let mut builder = tempfile::Builder::new();
         builder.prefix(".lockstep-").permissions(Permissions::from_mode(0o666));
-        // The full error would name the draft, which means nothing to the user.
+        // Reword the error, which would name the temporary file that the user never asked for.
         builder.tempfile_in(directory).map_err(|error| {
             io::Error::other(match error.kind() {
                 io::ErrorKind::NotFound => format!("there is no directory {}", directory.display()),

@@ -3,7 +3,7 @@
 use lockstep_model::Accuracy;
 use lockstep_text::figures::{count, rough_count};
 
-/// A quotient, which is 0 where there is nothing to divide by.
+/// `part / whole`, or 0 if `whole` is not positive.
 pub fn ratio(part: f64, whole: f64) -> f64 {
     if whole > 0.0 { part / whole } else { 0.0 }
 }

@@ -4,8 +4,6 @@
 //! from it. `json`, [`text`], [`html`] and `pftrace` only show those, and [`Destination`] writes
 //! them to a file.
 
-#![allow(missing_docs, reason = "not yet documented")]
-
 mod advice;
 mod analysis;
 mod assembly;

@@ -1,6 +1,7 @@
-//! Timelines in Perfetto's own format: protocol buffers, of which it needs only two wire types.
+//! Writes the ranks' timelines as a Perfetto trace.
 //!
-//! The field numbers are those of `protos/perfetto/trace` in Perfetto's source.
+//! The format is protocol buffers, of which only varints and length-delimited fields are needed.
+//! The field numbers are those in `protos/perfetto/trace` of Perfetto's source.
 
 use lockstep_model::{RankTotals, Span, Timeline, Track};
 
@@ -40,7 +41,7 @@ mod annotation {
     pub const NAME: u64 = 10;
 }
 
-/// A protocol buffer.
+/// An encoded protocol buffer message, built field by field.
 #[derive(Default)]
 struct Protobuf(Vec<u8>);
 
@@ -71,7 +72,7 @@ impl Protobuf {
 struct TraceWriter {
     trace: Protobuf,
     tracks: u64,
-    /// The start of the first rank, which is shown as zero.
+    /// The start of the earliest rank, which becomes time zero in the trace.
     origin_ns: u64,
 }
 
@@ -79,7 +80,9 @@ pub fn of_report(report: &Report) -> Vec<u8> {
     let ranks = report.jobs.iter().flat_map(|job| &job.ranks);
     let origin_ns = ranks.filter_map(|rank| Some(rank.timeline.as_ref()?.start_ns)).min();
     let mut writer = TraceWriter { origin_ns: origin_ns.unwrap_or(0), ..TraceWriter::default() };
-    report.jobs.iter().for_each(|job| writer.job(job));
+    for job in &report.jobs {
+        writer.job(job);
+    }
     writer.trace.0
 }
 
@@ -96,7 +99,8 @@ impl TraceWriter {
         }
     }
 
-    /// A rank's tracks are neighbours and not its children, so that none starts out folded away.
+    /// Writes a rank's tracks as children of its job's track. They are not nested under a track for
+    /// the rank, because Perfetto would show them collapsed.
     fn rank(&mut self, parent: u64, name: &str, rank: &RankTotals, timeline: &Timeline) {
         let first = self.track(Some(parent), name);
         if rank.partial {

@@ -42,20 +42,21 @@ pub fn result(ranks: Vec<RankTotals>) -> JobResult {
     }
 }
 
-/// Of 4.2 s, most spent in sharing.
+/// The adaptive policy's record of a run of 4.2 s, most of it spent in sharing.
 pub fn account() -> Account {
     let modes = [(Mode::Sharing, 3600), (Mode::Measuring, 200), (Mode::Uncontended, 400)];
     let modes = modes.map(|(mode, ms)| (mode, Duration::from_millis(ms))).into();
     Account { modes, trials: 1, failed_trials: 0, gained_s: 2.1 }
 }
 
+/// A time slicer's counters, with one switch and some parks.
 pub fn totals() -> SharingTotals {
     let mut totals = SharingTotals { parks: 352, missed_deadlines: 2, ..Default::default() };
     totals.add_switch(Duration::from_micros(90));
     totals
 }
 
-/// A rank that ran for 4 s.
+/// An exact rank that ran for 4 s, of which `mpi_s` in `MPI_Send` and `MPI_Wait`.
 pub fn rank(rank: u32, mpi_s: f64) -> RankTotals {
     let call = |count, share: f64, bytes| CallTotals {
         count,

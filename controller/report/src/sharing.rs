@@ -6,18 +6,25 @@ use lockstep_model::{FreezerKind, SharingTotals};
 use lockstep_sched::{Account, Mode, Policy};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+/// How the jobs shared their cores. Its fields are top-level fields of the JSON report.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SharingReport {
+    /// The name of the sharing policy.
     #[serde(default = "no_policy")]
     pub policy: String,
+    /// The length of a turn in seconds, if the policy has turns.
     pub slice_s: Option<f64>,
+    /// The name of the freezer, if the policy freezes jobs.
     pub freezer: Option<String>,
+    /// What the adaptive policy chose, if that was the policy.
     pub adaptive: Option<AdaptiveReport>,
+    /// The time slicer's counters, if the policy freezes jobs.
     #[serde(rename = "freezing")]
     pub totals: Option<SharingTotals>,
 }
 
 impl SharingReport {
+    /// Describes the settings with which jobs are shared.
     pub fn new(policy: Policy, slice: Duration, freezer: Option<FreezerKind>) -> Self {
         Self {
             policy: policy.name().into(),
@@ -33,22 +40,28 @@ impl SharingReport {
         Self::new(Policy::None, Duration::ZERO, None)
     }
 
-    /// With what the policy chose and the agent did.
+    /// Adds what is known once the jobs have ended: the adaptive policy's choices and the time
+    /// slicer's counters.
     pub fn after(self, account: Option<&Account>, totals: Option<SharingTotals>) -> Self {
         Self { adaptive: account.map(AdaptiveReport::new), totals, ..self }
     }
 }
 
+/// What the adaptive policy chose, and what came of it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AdaptiveReport {
-    /// The longest first.
+    /// The modes that were used, the one with the most time first.
     pub modes: Vec<ModeTime>,
+    /// How often a group of jobs began to run at once, with parking.
     pub trials: u32,
+    /// How many of those trials were abandoned.
     pub failed_trials: u32,
+    /// The estimated seconds saved over fixed slices, if there was a trial. It can be negative.
     #[serde(rename = "estimated_gain_s")]
     pub gained_s: Option<f64>,
 }
 
+/// The time that the adaptive policy spent in one mode.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ModeTime {
     #[serde(serialize_with = "by_name", deserialize_with = "from_name")]
@@ -67,6 +80,7 @@ impl AdaptiveReport {
 }
 
 impl ModeTime {
+    /// What the policy did in this mode and why, for people.
     pub fn reason(&self) -> &'static str {
         match self.mode {
             Mode::Interactive => "priority: an interactive job had work",

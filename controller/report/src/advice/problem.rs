@@ -31,18 +31,21 @@ impl Problem {
     }
 }
 
+/// A problem found in a job, with its cost, evidence and remedy.
 #[derive(Clone, Debug, Serialize)]
 pub struct Advice {
     pub problem: Problem,
-    /// The estimated share of the job's time that it took. The costs of two problems can overlap.
+    /// The estimated share of the job's time that the problem cost. Two problems' costs can
+    /// overlap.
     pub cost: f64,
-    /// The figures that show it.
+    /// Sentences with the figures that show the problem.
     pub evidence: String,
-    /// What to try.
+    /// Sentences that say what the user could try.
     pub remedy: String,
 }
 
 impl Advice {
+    /// The cost as a percentage, marked as an estimate.
     pub fn cost_text(&self) -> String {
         Accuracy::Estimated.mark(percent(self.cost))
     }

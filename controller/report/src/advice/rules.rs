@@ -1,4 +1,4 @@
-//! One rule for each [`Problem`].
+//! The rules that find each [`Problem`] in a job's figures.
 
 use lockstep_abi::Kind;
 use lockstep_model::{Accuracy, CallSum, Efficiency, FunctionSum, RankTotals};
@@ -13,15 +13,16 @@ use crate::analysis::traffic::WorldTraffic;
 use crate::figures::ratio;
 use crate::report::JobReport;
 
-/// The least share of a job's time that is worth advice.
+/// A problem is reported only if it costs at least this share of the job's time.
 const WORTH_ADVICE: f64 = 0.1;
-/// The same for losses that every job has some of.
+/// The higher threshold for losses that every job has some of, such as time in communication.
 const UNUSUAL: f64 = 0.25;
-/// Up to about this size a message costs its latency, whatever is in it.
+/// Up to about this size, a message's cost is its latency and does not depend on its size.
 const SMALL_BYTES: u64 = 2048;
-/// Calls a second by each rank, from which latency can matter.
+/// The rate of calls, per rank and second, from which latency can matter.
 const FREQUENT: f64 = 1000.0;
 
+/// A job, with the breakdowns that several rules need.
 struct RuleInputs<'a> {
     job: &'a JobReport,
     efficiency: Efficiency,
@@ -29,7 +30,8 @@ struct RuleInputs<'a> {
     hosts: Vec<HostRanks<'a>>,
 }
 
-/// The costliest first, but a lack of CPUs before all, since it distorts the other figures.
+/// Applies every rule. The costliest problem comes first, except that a lack of CPUs comes before
+/// all others, since it distorts the other figures.
 pub(super) fn apply(job: &JobReport, efficiency: Efficiency) -> Vec<Advice> {
     let split = TimeSplit::of_all(&job.ranks);
     let facts = RuleInputs { job, efficiency, split, hosts: hosts(job) };
@@ -49,7 +51,8 @@ impl RuleInputs<'_> {
     fn shared_cores(&self) -> Option<Advice> {
         let cost = |binding: &AffinityGroup| {
             let by_numbers = 1.0 - binding.cpus.len() as f64 / binding.confined.len() as f64;
-            // Ranks that mostly sleep can share a core at no cost.
+            // Prefer the measured run-queue time, since ranks that mostly sleep can share a core at
+            // no cost.
             starvation(binding.confined.iter().copied()).unwrap_or(by_numbers)
         };
         let crowded: Vec<(&HostRanks, AffinityGroup)> = (self.hosts.iter())
@@ -104,7 +107,7 @@ impl RuleInputs<'_> {
     fn imbalance(&self) -> Option<Advice> {
         let job = self.job;
         let cost = self.efficiency.communication - self.efficiency.parallel;
-        // A rank that was found late seems to have had less work.
+        // A rank whose observation began late only seems to have had less work, so do not judge.
         if cost < WORTH_ADVICE
             || self.efficiency.load_balance > 0.85
             || job.summary.partial_ranks > 0
@@ -132,7 +135,7 @@ impl RuleInputs<'_> {
         Some(Advice { problem: Problem::Imbalance, cost, evidence, remedy })
     }
 
-    /// The slowest rank's host, if its ranks and the slow ranks are the same.
+    /// The slowest rank's host, if all ranks on that host are slow and no other rank is.
     fn slow_host<'a>(&self, slowest: &'a RankTotals, mean: f64) -> Option<&'a str> {
         let is_slow = |rank: &RankTotals| rank.useful_s() > mean.midpoint(slowest.useful_s());
         let is_there = |rank: &RankTotals| rank.host == slowest.host;
@@ -157,21 +160,23 @@ impl RuleInputs<'_> {
         Some(Advice { problem: Problem::SmallCollectives, cost, evidence, remedy: remedy.into() })
     }
 
-    fn small_calls(&self, part: TimeCategory, verb: &str, noun: &str) -> Option<(f64, String)> {
+    /// The cost of, and the evidence for, frequent small calls of one category, if they matter.
+    fn small_calls(&self, category: TimeCategory, verb: &str, noun: &str) -> Option<(f64, String)> {
         let with_size = |FunctionSum { name, calls, .. }: &FunctionSum| match name.as_str() {
             "MPI_Barrier" | "MPI_Ibarrier" => Some(CallSum { bytes: Some(0), ..*calls }),
             _ => calls.bytes.map(|_| *calls),
         };
-        let sum: CallSum = self.functions_in(part).filter_map(with_size).sum();
+        let sum: CallSum = self.functions_in(category).filter_map(with_size).sum();
         let running_s = self.job.summary.time.running_s;
         let size = sum.bytes?.checked_div(sum.count)?;
         let rate = ratio(sum.count as f64, running_s);
-        // Receives have no size, but a collective of unknown size may well be large.
-        let share = match part {
+        // Count all point-to-point time, since receives never have a size. Of collectives, count
+        // only those of known size, since the others may be large.
+        let share = match category {
             TimeCategory::Collective => ratio(sum.time_s, running_s),
-            _ => self.split.share_of_running(part),
+            _ => self.split.share_of_running(category),
         }
-        .min(self.split.share_of_running(part));
+        .min(self.split.share_of_running(category));
         let cost = share.min(self.lost_in_communication());
         (size <= SMALL_BYTES && rate >= FREQUENT && cost >= 1.5 * WORTH_ADVICE).then(|| {
             let rate = sum.count_accuracy.mark(rough_count(rate as u64));
@@ -181,7 +186,7 @@ impl RuleInputs<'_> {
                 "The mean rank {verb} {rate} {noun} a second, of {size} on average, and spent \
                  {share} of its time on them."
             );
-            (cost, text + &self.largest(part))
+            (cost, text + &self.largest(category))
         })
     }
 
@@ -214,7 +219,7 @@ impl RuleInputs<'_> {
         })
     }
 
-    /// What is left when no narrower rule applies.
+    /// The rule for time in MPI that no more specific rule explains.
     fn communication(&self) -> Option<Advice> {
         let cost = self.lost_in_communication();
         let top = self.job.summary.functions.first().filter(|_| cost >= UNUSUAL)?;
@@ -249,14 +254,15 @@ impl RuleInputs<'_> {
         functions.filter(move |function| TimeCategory::of_call(&function.name) == category)
     }
 
-    /// The share of the time that perfectly even work would not win back.
+    /// The share of the time in MPI that would remain even with perfect load balance.
     fn lost_in_communication(&self) -> f64 {
         (1.0 - self.efficiency.communication).min(self.split.share_in_mpi())
     }
 
-    /// A sentence to append, on the call of this part that took longest.
-    fn largest(&self, part: TimeCategory) -> String {
-        let Some(top) = self.functions_in(part).next() else {
+    /// A sentence to append to the evidence, naming the function of this category with the most
+    /// time, and its main call site.
+    fn largest(&self, category: TimeCategory) -> String {
+        let Some(top) = self.functions_in(category).next() else {
             return String::new();
         };
         let site = by_site(self.job).into_iter().find(|it| it.place.function == top.name);

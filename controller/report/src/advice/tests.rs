@@ -4,7 +4,7 @@ use super::Problem::*;
 use super::*;
 use crate::samples;
 
-/// A rank of 4 s on a CPU of its own, which makes `count` calls of `size` bytes in `mpi_s`.
+/// A rank that ran for 4 s on a CPU of its own, and spent `mpi_s` in `count` calls of `size` bytes.
 fn rank(number: u32, mpi_s: f64, (function, count, size): (&str, u64, u64)) -> RankTotals {
     let bytes = Some(count * size);
     let call = CallTotals { count, time_s: mpi_s, bytes, exact: true, at_least: false };
@@ -23,7 +23,9 @@ fn ranks(mpi_s: &[f64], calls: (&str, u64, u64)) -> Vec<RankTotals> {
 }
 
 fn changed(mut ranks: Vec<RankTotals>, change: impl Fn(&mut RankTotals)) -> Vec<RankTotals> {
-    ranks.iter_mut().for_each(change);
+    for rank in &mut ranks {
+        change(rank);
+    }
     ranks
 }
 

@@ -1,25 +1,23 @@
-//! The verdict on a job, and advice drawn from its figures. `docs/report.md` gives the rules.
+//! The one-sentence verdict on a job, with its advice.
 
 use lockstep_text::figures::percent;
-use serde::Serialize;
 
 use super::problem::Advice;
 use super::rules;
 use crate::report::JobReport;
 
-/// In less time than this, one late wake-up would look like a problem.
+/// Ranks that ran for less than this are not judged: one late wake-up would look like a problem.
 const MIN_JUDGED_S: f64 = 0.1;
 /// The parallel efficiency from which a job with no advice is called efficient.
 const EFFICIENT: f64 = 0.8;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct JobVerdict {
-    /// One sentence.
-    #[serde(rename = "verdict")]
+    /// The verdict in one sentence.
     pub headline: String,
-    /// The costliest first.
+    /// The problems found, the most important first.
     pub advice: Vec<Advice>,
-    #[serde(skip)]
+    /// Whether the job was judged, had no problem and was efficient.
     pub is_good: bool,
 }
 

@@ -1,4 +1,5 @@
-//! Calls, summed over ranks: by function, by place in the program, and by size or duration.
+//! MPI calls summed over ranks by call site, and by size or duration. The sums by function are in
+//! the job's summary.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +9,7 @@ use lockstep_model::{Accuracy, Bucket, CallSite, KindHistograms};
 use super::time_split::TimeCategory;
 use crate::report::JobReport;
 
-/// The calls from one place in the program.
+/// The calls from one call site, summed over the ranks that list it.
 pub struct SiteSum<'a> {
     pub place: &'a CallSite,
     pub ranks: usize,
@@ -18,7 +19,7 @@ pub struct SiteSum<'a> {
 }
 
 impl SiteSum<'_> {
-    /// The source line, or else the address.
+    /// The site's source file and line, or else its address.
     pub fn location(&self) -> String {
         let CallSite { file, line, object, offset, .. } = self.place;
         match (file.as_deref().and_then(|path| path.rsplit('/').next()), line, object) {
@@ -29,7 +30,7 @@ impl SiteSum<'_> {
     }
 }
 
-/// The places, the one with the most time first.
+/// Sums the ranks' call sites. The site with the most time comes first.
 pub fn by_site(job: &JobReport) -> Vec<SiteSum<'_>> {
     let mut by_place = BTreeMap::new();
     for place in job.ranks.iter().flat_map(|rank| &rank.call_sites) {
@@ -41,7 +42,8 @@ pub fn by_site(job: &JobReport) -> Vec<SiteSum<'_>> {
         site.time_s += place.time_s;
         site.accuracy = site.accuracy.max(place.accuracy);
     }
-    // A rank whose list is full may have left this place out.
+    // A rank whose list of sites is full may have left a site out, so a site that not every rank
+    // lists has only a lower bound.
     let full = job.ranks.iter().any(|rank| rank.call_sites.len() >= CallSite::MAX);
     let complete = job.summary.accuracy.is_complete()
         && job.ranks.iter().all(|rank| !rank.call_sites.is_empty());
@@ -54,7 +56,7 @@ pub fn by_site(job: &JobReport) -> Vec<SiteSum<'_>> {
     sites
 }
 
-/// The counts of each [`TimeCategory`], by the power of two that their values are below.
+/// Sums the histograms that `pick` selects. The outer key is log2 of a bucket's upper limit.
 pub fn histogram(
     job: &JobReport,
     pick: fn(&KindHistograms) -> &[Bucket],
@@ -63,8 +65,8 @@ pub fn histogram(
     for (name, histograms) in job.ranks.iter().flat_map(|rank| &rank.histograms) {
         let kind = Kind::COUNTED.into_iter().find(|kind| kind.name() == name);
         for bucket in pick(histograms).iter().filter(|bucket| bucket.count > 0) {
-            let parts = sums.entry(bucket.below.max(1).ilog2()).or_default();
-            let sum = parts.entry(TimeCategory::of_kind(kind)).or_default();
+            let categories = sums.entry(bucket.below.max(1).ilog2()).or_default();
+            let sum = categories.entry(TimeCategory::of_kind(kind)).or_default();
             *sum = sum.saturating_add(bucket.count);
         }
     }

@@ -5,14 +5,15 @@ use lockstep_model::{Accuracy, PhaseSeries, RankTotals};
 use super::time_split::{TimeCategory, TimeSplit};
 use crate::report::JobReport;
 
-/// The most steps of the common axis.
-const STEPS: f64 = 96.0;
+/// The most steps on the common axis.
+const MAX_STEPS: f64 = 96.0;
 
+/// A grid of ranks by time steps, from the first rank's start to the last rank's end.
 pub struct PhaseGrid<'a> {
     pub step_s: f64,
     pub span_s: f64,
     pub accuracy: Accuracy,
-    /// Each rank that has phases, with its seconds in each step.
+    /// Each rank that has phases, with its seconds by category in each step.
     pub ranks: Vec<(&'a RankTotals, Vec<TimeSplit>)>,
 }
 
@@ -25,10 +26,11 @@ impl<'a> PhaseGrid<'a> {
         let origin = known.iter().map(|(_, series)| series.start_unix_s).reduce(f64::min)?;
         let ends = known.iter().map(|(rank, it)| it.start_unix_s - origin + length_s(rank, it));
         let span_s = ends.reduce(f64::max).filter(|span| span.is_normal())?;
-        // Steps finer than a rank's own would show detail that nobody measured.
+        // The common step is no finer than any rank's own, which would show detail that was not
+        // measured.
         let coarsest = known.iter().map(|(_, series)| series.step_s).fold(0.0, f64::max);
-        let step_s = coarsest * (span_s / coarsest / STEPS).ceil().max(1.0);
-        let steps = ((span_s / step_s).ceil() as usize).clamp(1, STEPS as usize);
+        let step_s = coarsest * (span_s / coarsest / MAX_STEPS).ceil().max(1.0);
+        let steps = ((span_s / step_s).ceil() as usize).clamp(1, MAX_STEPS as usize);
 
         let exact = known.iter().all(|(_, series)| series.accuracy.is_exact());
         let resample = |(rank, series): (&'a RankTotals, &PhaseSeries)| {
@@ -37,7 +39,8 @@ impl<'a> PhaseGrid<'a> {
             for step in 0..steps_of(series) {
                 let edge = |step: usize| offset + (step as f64 * series.step_s).min(length);
                 let (from, to, shares) = (edge(step), edge(step + 1), shares(series, step));
-                // No step is longer than those of the axis, so it touches two at most.
+                // A rank's step is no longer than a common step, so it overlaps at most two of
+                // them.
                 for (index, cell) in
                     row.iter_mut().enumerate().skip((from / step_s) as usize).take(2)
                 {
@@ -53,7 +56,7 @@ impl<'a> PhaseGrid<'a> {
     }
 }
 
-/// The seconds of some of [`PhaseGrid::ranks`], step by step.
+/// Sums some rows of [`PhaseGrid::ranks`], step by step.
 pub fn together(ranks: &[(&RankTotals, Vec<TimeSplit>)]) -> Vec<TimeSplit> {
     let steps = ranks.first().map_or(0, |(_, row)| row.len());
     (0..steps).map(|step| ranks.iter().map(|(_, row)| row[step]).sum()).collect()
@@ -76,11 +79,11 @@ fn length_s(rank: &RankTotals, series: &PhaseSeries) -> f64 {
     rank.wall_s.min(steps_of(series) as f64 * series.step_s)
 }
 
-/// One second of that step.
+/// The fraction of one step of `series` that went to each category.
 fn shares(series: &PhaseSeries, step: usize) -> TimeSplit {
     let mut split = TimeSplit::default();
-    for (part, list) in lists(series) {
-        split[part] = f64::from(list.get(step).copied().unwrap_or(0));
+    for (category, list) in lists(series) {
+        split[category] = f64::from(list.get(step).copied().unwrap_or(0));
     }
     split[TimeCategory::Compute] = (100.0 - split.total()).max(0.0);
     split.times(1.0 / split.total())

@@ -1,4 +1,4 @@
-//! Where the ranks ran.
+//! The hosts and CPUs that the ranks ran on, and whether ranks had to share CPUs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,20 +7,21 @@ use lockstep_model::RankTotals;
 use crate::figures::ratio;
 use crate::report::JobReport;
 
+/// A host and the job's ranks on it.
 pub struct HostRanks<'a> {
     pub name: &'a str,
     pub ranks: Vec<&'a RankTotals>,
 }
 
-/// The ranks of one world that were allowed the same CPUs.
+/// The ranks of one world on one host that had the same CPU affinity.
 pub struct AffinityGroup<'a> {
     pub cpus: &'a [u32],
     pub ranks: Vec<&'a RankTotals>,
-    /// The ranks that had no other CPUs than these: those above, and those bound to a part of them.
+    /// The ranks that could run only on `cpus`: `ranks`, and those bound to a subset of `cpus`.
     pub confined: Vec<&'a RankTotals>,
 }
 
-/// In the order of their first ranks.
+/// Groups the ranks by host. Hosts are in the order of their lowest ranks.
 pub fn hosts(job: &JobReport) -> Vec<HostRanks<'_>> {
     let mut by_name = BTreeMap::<&str, Vec<&RankTotals>>::new();
     for rank in &job.ranks {
@@ -41,7 +42,8 @@ impl<'a> HostRanks<'a> {
         self.ranks.iter().flat_map(|rank| &rank.cpus).copied().collect()
     }
 
-    /// Worlds are kept apart, since they often run one after another.
+    /// Groups the host's ranks by CPU affinity. Worlds are kept apart, since they often run one
+    /// after another.
     pub fn bindings(&self) -> Vec<AffinityGroup<'a>> {
         let mut groups = BTreeMap::<(u32, &[u32]), Vec<&RankTotals>>::new();
         for rank in self.ranks.iter().filter(|rank| !rank.cpus.is_empty()) {
@@ -49,7 +51,8 @@ impl<'a> HostRanks<'a> {
         }
         let binding = |(&(world, cpus), ranks): (&(u32, &'a [u32]), &Vec<_>)| {
             let allowed: BTreeSet<u32> = cpus.iter().copied().collect();
-            // In this order, a subset's first CPU lies within the set's range.
+            // Groups are sorted by their first CPU, and a subset's first CPU lies within this set's
+            // range.
             let candidates =
                 groups.range((world, &cpus[..1])..).take_while(|((other, inner), _)| {
                     *other == world && Some(&inner[0]) <= allowed.last()
@@ -64,12 +67,13 @@ impl<'a> HostRanks<'a> {
 }
 
 impl AffinityGroup<'_> {
+    /// Whether more ranks are confined to these CPUs than there are CPUs.
     pub fn is_crowded(&self) -> bool {
         self.confined.len() > self.cpus.len()
     }
 }
 
-/// The share of their time in which ranks could run and had no CPU, if any of them knows.
+/// The share of their unfrozen time that `ranks` waited on a run queue, if it is known for any.
 pub fn starvation<'a>(ranks: impl IntoIterator<Item = &'a RankTotals>) -> Option<f64> {
     let known = ranks.into_iter().filter_map(|rank| Some((rank.runqueue_s?, rank.running_s())));
     let (waited, running) = known.reduce(|a, b| (a.0 + b.0, a.1 + b.1))?;

@@ -1,4 +1,4 @@
-//! The few things that a rank's time goes to.
+//! Divides ranks' time into categories: compute, kinds of MPI call, and frozen time.
 
 use std::collections::HashMap;
 use std::iter;
@@ -10,7 +10,7 @@ use lockstep_model::RankTotals;
 
 use crate::figures::ratio;
 
-/// `None` for a function that only a later version knows.
+/// The kind of an MPI function. `None` if this build does not know it, as in a newer report.
 pub fn kind_of(function: &str) -> Option<Kind> {
     static KINDS: LazyLock<HashMap<String, Kind>> =
         LazyLock::new(|| Function::all().map(|it| (it.to_string(), it.kind())).collect());
@@ -23,7 +23,7 @@ pub enum TimeCategory {
     PointToPoint,
     Collective,
     Io,
-    /// In MPI, in a call that is not known.
+    /// In MPI, but not in any call of a known kind.
     OtherMpi,
     Frozen,
 }
@@ -74,7 +74,8 @@ impl TimeSplit {
         for (name, call) in &rank.calls {
             split[TimeCategory::of_call(name)] += call.time_s;
         }
-        // Calls of several threads overlap, so they can add up to more than the time in MPI.
+        // Concurrent threads' calls overlap, so they can add up to more than the rank's time in
+        // MPI.
         let in_calls = split.total();
         if in_calls > rank.mpi_s {
             split = split.times(rank.mpi_s / in_calls);
@@ -97,13 +98,13 @@ impl TimeSplit {
         Self(self.0.map(|time| time * factor))
     }
 
-    pub fn share(self, part: TimeCategory) -> f64 {
-        ratio(self[part], self.total())
+    pub fn share(self, category: TimeCategory) -> f64 {
+        ratio(self[category], self.total())
     }
 
-    /// A part's share of the time in which the ranks were allowed to run.
-    pub fn share_of_running(self, part: TimeCategory) -> f64 {
-        ratio(self[part], self.total() - self[TimeCategory::Frozen])
+    /// A category's share of the time in which the ranks were not frozen.
+    pub fn share_of_running(self, category: TimeCategory) -> f64 {
+        ratio(self[category], self.total() - self[TimeCategory::Frozen])
     }
 
     pub fn share_in_mpi(self) -> f64 {
@@ -121,14 +122,14 @@ impl iter::Sum for TimeSplit {
 impl Index<TimeCategory> for TimeSplit {
     type Output = f64;
 
-    fn index(&self, part: TimeCategory) -> &f64 {
-        &self.0[part as usize]
+    fn index(&self, category: TimeCategory) -> &f64 {
+        &self.0[category as usize]
     }
 }
 
 impl IndexMut<TimeCategory> for TimeSplit {
-    fn index_mut(&mut self, part: TimeCategory) -> &mut f64 {
-        &mut self.0[part as usize]
+    fn index_mut(&mut self, category: TimeCategory) -> &mut f64 {
+        &mut self.0[category as usize]
     }
 }
 

@@ -1,4 +1,4 @@
-//! Who sent how much to whom.
+//! The point-to-point traffic between a job's ranks.
 
 use std::collections::BTreeMap;
 
@@ -7,21 +7,22 @@ use lockstep_model::{Accuracy, Flow, RankTotals};
 use crate::figures::ratio;
 use crate::report::JobReport;
 
-/// The point-to-point messages of one world: the one that sent the most.
+/// The point-to-point messages of one MPI world.
 pub struct WorldTraffic<'a> {
     pub world: &'a [RankTotals],
-    /// One more than the highest rank that it names.
+    /// One more than the highest rank that sent or received.
     pub size: u64,
-    /// By sender and receiver.
+    /// The traffic of each `[sender, receiver]` pair.
     pub flows: Vec<([u32; 2], Flow)>,
     pub accuracy: Accuracy,
-    /// Messages whose receivers are not known.
+    /// The number of messages whose receivers are unknown.
     pub missing: u64,
-    /// Whether flows are weighed by their bytes. If most sizes are unknown, messages count.
+    /// Whether flows are weighed by bytes. If most sizes are unknown, they are weighed by messages.
     pub by_bytes: bool,
 }
 
 impl<'a> WorldTraffic<'a> {
+    /// The traffic of the job's world that sent the most messages, if any sent one.
     pub fn of(job: &'a JobReport) -> Option<Self> {
         let matrices = job.worlds().map(Self::of_world).filter(|it| !it.flows.is_empty());
         matrices.max_by_key(|matrix| matrix.total().messages)
@@ -70,7 +71,7 @@ impl<'a> WorldTraffic<'a> {
         blocks
     }
 
-    /// The share of the traffic that left its host, if every receiver's host is known.
+    /// The share of the traffic that went between hosts, if every receiver's host is known.
     pub fn between_hosts(&self) -> Option<f64> {
         let hosts: BTreeMap<_, _> = self.world.iter().map(|rank| (rank.rank, &rank.host)).collect();
         let mut left = 0.0;

@@ -1,4 +1,4 @@
-//! The calls: by function, by place in the program, by size and by duration.
+//! The sections on MPI calls: by function, by call site, by size and by duration.
 
 use lockstep_model::{Accuracy, Bucket, FunctionSum, KindHistograms};
 use lockstep_text::figures::{bytes, count, percent, seconds};
@@ -20,8 +20,8 @@ fn time_in_calls_s(job: &JobReport) -> f64 {
     job.summary.functions.iter().map(|function| function.calls.time_s).sum()
 }
 
-fn share(fraction: f64, part: TimeCategory, accuracy: Accuracy) -> Markup {
-    html! { td.n { (accuracy.mark(percent(fraction))) } td.meter { (meter(fraction, class(part))) } }
+fn share(fraction: f64, category: TimeCategory, accuracy: Accuracy) -> Markup {
+    html! { td.n { (accuracy.mark(percent(fraction))) } td.meter { (meter(fraction, class(category))) } }
 }
 
 pub fn functions(job: &JobReport) -> Markup {
@@ -33,7 +33,8 @@ pub fn functions(job: &JobReport) -> Markup {
     let row = |function: &FunctionSum| {
         let (sum, category) = (function.calls, TimeCategory::of_call(&function.name));
         let accuracy = sum.time_accuracy.of_ratio();
-        // A time over too low a count would be too high.
+        // Show no time per call if the count is a lower bound, since the quotient would be too
+        // high.
         let is_counted = sum.count > 0 && sum.count_accuracy != Accuracy::Incomplete;
         html! {
             td { code { (fit(&function.name, 40)) } }
@@ -57,7 +58,7 @@ pub fn sites(job: &JobReport) -> Markup {
     if sites.is_empty() {
         return absent(TITLE, "No call sites were recorded.");
     }
-    // Sites are sampled apart from calls, and can come to a little more.
+    // Call sites are sampled separately from calls, so their times can add up to slightly more.
     let all_s = time_in_calls_s(job).max(sites.iter().map(|site| site.time_s).sum());
     let row = |site: &SiteSum| {
         let place = site.place;
@@ -101,7 +102,7 @@ pub fn distributions(job: &JobReport) -> Markup {
     section(TITLE, job.ratio_accuracy(), lead, body)
 }
 
-/// A power of two, as it is known.
+/// Formats a power of two in binary units, such as `4 KiB`.
 fn binary_bytes(value: u64) -> String {
     let unit = value.max(1).ilog2() / 10;
     let name = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][unit as usize];
@@ -112,7 +113,7 @@ fn nanoseconds(value: u64) -> String {
     seconds(value as f64 / 1e9).replace(".00 ", " ").replace(".0 ", " ")
 }
 
-/// Columns on a log scale, with ticks at powers of `base`.
+/// A histogram on a logarithmic axis, with ticks at powers of `base`. `None` if it would be empty.
 fn distribution(
     job: &JobReport,
     title: &str,
@@ -123,10 +124,12 @@ fn distribution(
     let buckets = histogram(job, pick);
     let counts = |power: u32| {
         let mut split = TimeSplit::default();
-        buckets.get(&power).into_iter().flatten().for_each(|(&part, &n)| split[part] = n as f64);
+        for (&category, &calls) in buckets.get(&power).into_iter().flatten() {
+            split[category] = calls as f64;
+        }
         split
     };
-    // Some empty ranges on either side, so that one column does not fill the chart.
+    // Pad with empty buckets on either side, so that a single column does not fill the chart.
     let (least, most) = (*buckets.first_key_value()?.0, *buckets.last_key_value()?.0);
     let margin = 12u32.saturating_sub(most - least).div_ceil(2);
     let powers: Vec<u32> = (least.saturating_sub(margin)..=(most + margin).min(63)).collect();

@@ -1,4 +1,5 @@
-//! Bars, columns and heat maps. Marks are SVG that stretches; labels are HTML that does not.
+//! Bars, column charts and heat maps. The data is SVG, which stretches with the page. The labels
+//! are HTML, so that they are not distorted.
 
 use lockstep_model::Accuracy;
 use lockstep_text::figures::{percent, seconds};
@@ -7,14 +8,14 @@ use maud::{Markup, html};
 use crate::analysis::time_split::{TimeCategory, TimeSplit};
 use crate::figures::ratio;
 
-/// Labels, each at a fraction of the way along an axis, from the left or from the bottom.
+/// An axis's labels, each with its position as a fraction of the axis, from the left or the bottom.
 pub type Ticks = Vec<(f64, String)>;
 
-/// A part with less than this share has no place in a key.
+/// A category with a smaller share than this is left out of bars and keys.
 const VISIBLE: f64 = 0.0005;
 
-pub fn class(part: TimeCategory) -> &'static str {
-    match part {
+pub fn class(category: TimeCategory) -> &'static str {
+    match category {
         TimeCategory::Compute => "compute",
         TimeCategory::PointToPoint => "p2p",
         TimeCategory::Collective => "coll",
@@ -29,25 +30,26 @@ fn length(fraction: f64) -> String {
 }
 
 pub fn visible(split: TimeSplit) -> impl Iterator<Item = TimeCategory> {
-    TimeCategory::ALL.into_iter().filter(move |&part| split.share(part) >= VISIBLE)
+    TimeCategory::ALL.into_iter().filter(move |&category| split.share(category) >= VISIBLE)
 }
 
-/// Such as `compute 80%, collectives 20%`.
+/// Describes a split in words, such as `compute 80%, collectives 20%`.
 pub fn describe(split: TimeSplit, accuracy: Accuracy) -> String {
-    let part = |part: TimeCategory| {
-        format!("{} {}", part.name(), accuracy.mark(percent(split.share(part))))
+    let category = |category: TimeCategory| {
+        format!("{} {}", category.name(), accuracy.mark(percent(split.share(category))))
     };
-    visible(split).map(part).collect::<Vec<_>>().join(", ")
+    visible(split).map(category).collect::<Vec<_>>().join(", ")
 }
 
-/// The colours of the parts that `split` has. With a `accuracy`, their shares too.
+/// The colour key for the categories in `split`, followed by `more`. With an `accuracy`, it shows
+/// their shares too.
 pub fn key(split: TimeSplit, accuracy: Option<Accuracy>, more: Markup) -> Markup {
     html! {
         ul.key {
-            @for part in visible(split) {
+            @for category in visible(split) {
                 li {
-                    i class=(class(part)) {} (part.name())
-                    @if let Some(accuracy) = accuracy { " " b { (accuracy.mark(percent(split.share(part)))) } }
+                    i class=(class(category)) {} (category.name())
+                    @if let Some(accuracy) = accuracy { " " b { (accuracy.mark(percent(split.share(category)))) } }
                 }
             }
             (more)
@@ -55,23 +57,23 @@ pub fn key(split: TimeSplit, accuracy: Option<Accuracy>, more: Markup) -> Markup
     }
 }
 
-/// A bar of several parts, which `full_s` would fill.
+/// A stacked bar of the categories. A split of `full_s` seconds would fill its width.
 pub fn bar(split: TimeSplit, full_s: f64, accuracy: Accuracy) -> Markup {
     html! {
         .bar role="img" title=(describe(split, accuracy)) {
-            @for part in visible(split) {
-                i class=(class(part)) style={ "width:" (length(ratio(split[part], full_s))) } {}
+            @for category in visible(split) {
+                i class=(class(category)) style={ "width:" (length(ratio(split[category], full_s))) } {}
             }
         }
     }
 }
 
-/// A bar of one colour, on a track.
+/// A bar of one colour that fills `fraction` of a grey track.
 pub fn meter(fraction: f64, class: &str) -> Markup {
     html! { .bar.track { i class=(class) style={ "width:" (length(fraction)) } {} } }
 }
 
-/// Round values from 0 to `end`, about five, and no closer together than `finest`.
+/// About five round tick values from 0 to `end`, at least `finest` apart.
 fn round_values(end: f64, finest: f64) -> impl Iterator<Item = f64> {
     let rough = (end / 6.0).max(finest);
     let decade = 10f64.powf(rough.log10().floor());
@@ -93,23 +95,24 @@ pub fn share_ticks(top: f64) -> Ticks {
     round_values(top * 100.0, 1.0).map(tick).collect()
 }
 
-/// For `count` things side by side, which take `slots` places; a power of two apart, like hosts.
+/// Ticks for `count` ranks on an axis with room for `slots`. They are a power of two apart, as
+/// hosts' first ranks usually are.
 pub fn index_ticks(count: u64, slots: u64, label: impl Fn(u64) -> String) -> Ticks {
     let step = count.div_ceil(8).next_power_of_two();
     let indexes = (0..count.div_ceil(step)).map(|nth| nth * step);
     indexes.map(|index| ((index as f64 + 0.5) / slots as f64, label(index))).collect()
 }
 
-/// The same ticks from the top down.
+/// Mirrors ticks, for a vertical axis that runs from the top down.
 pub fn downwards(ticks: Ticks) -> Ticks {
     ticks.into_iter().map(|(at, label)| (1.0 - at, label)).collect()
 }
 
 pub struct Plot<'a> {
-    /// For those who cannot see it.
+    /// The chart's description for screen readers.
     pub label: &'a str,
     pub class: &'a str,
-    /// The width and height in the units of its marks.
+    /// The width and height of the SVG's coordinate system.
     pub size: [f64; 2],
     pub x: Ticks,
     pub y: Ticks,
@@ -137,20 +140,21 @@ impl Plot<'_> {
     }
 }
 
-/// The height of a plot of [`column`]s.
+/// The height of a plot of [`column()`]s, in SVG units.
 pub const HEIGHT: f64 = 100.0;
 
-/// Parts stacked in place `x`, with `gap` of it left free. A total of 1 reaches the top.
+/// A stacked column at position `x`, with the fraction `gap` of its width left empty. A split whose
+/// total is 1 reaches the top.
 pub fn column(x: usize, gap: f64, split: TimeSplit, tip: &str) -> Markup {
-    // Each part is drawn down to the axis, the highest first, so that no seam shows between two.
-    let parts = TimeCategory::ALL.into_iter().rev().filter(|&part| split[part] > 0.0);
+    // Draw each category down to the axis, the topmost first, so that no seam shows between two.
+    let categories = TimeCategory::ALL.into_iter().rev().filter(|&category| split[category] > 0.0);
     html! {
         g {
             title { (tip) }
-            @for part in parts {
-                @let below = TimeCategory::ALL.into_iter().filter(|&other| other <= part);
+            @for category in categories {
+                @let below = TimeCategory::ALL.into_iter().filter(|&other| other <= category);
                 @let top = HEIGHT * below.map(|other| split[other]).sum::<f64>();
-                rect class=(class(part)) x=(x as f64 + gap / 2.0) width=(1.0 - gap)
+                rect class=(class(category)) x=(x as f64 + gap / 2.0) width=(1.0 - gap)
                     y=(format!("{:.2}", HEIGHT - top)) height=(format!("{top:.2}")) {}
             }
         }
@@ -163,7 +167,7 @@ pub fn cell(x: u64, y: u64, heat: f64, tip: &str) -> Markup {
     html! { rect x=(x) y=(y) width="1" height="1" opacity=(opacity) { title { (tip) } } }
 }
 
-/// What a heat map's palest and deepest colours stand for.
+/// A heat map's legend: the values of its palest and deepest colours.
 pub fn scale(class: &str, low: &str, high: &str) -> Markup {
     html! { p class={ "scale " (class) } { (low) i {} (high) } }
 }

@@ -10,6 +10,7 @@ use super::document::document;
 use super::elements::{caveats, facts, long_table, name, section};
 use crate::compare::{ComparedFigure, Comparison, JobChange};
 
+/// The page for a comparison, with an article for each pair of jobs.
 pub fn of_comparison(comparison: &Comparison) -> String {
     let runs = [("First run", name(&comparison.before)), ("Second run", name(&comparison.after))];
     let body = html! {

@@ -3,7 +3,7 @@
 use lockstep_text::terminal::fit;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-/// Even a mistake in escaping could neither run nor fetch anything.
+/// The content security policy: even if escaping failed, the page could not run or fetch anything.
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
 
 pub fn document(title: &str, body: Markup) -> String {

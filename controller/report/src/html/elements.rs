@@ -1,15 +1,16 @@
-//! The pieces that every section is made of.
+//! The HTML elements that sections share: headings, tables and lists of figures.
 
 use lockstep_model::Accuracy;
 use lockstep_text::terminal::fit;
 use maud::{Markup, html};
 
-/// A user's text, at a length that a line can hold.
+/// A user's text, made printable and cut to fit on a line.
 pub fn name(text: &str) -> String {
     fit(text, 120)
 }
 
-/// A titled section. `lead` says how to read it.
+/// A section whose title is tagged unless `accuracy` is exact. `lead` is a sentence on how to read
+/// it.
 pub fn section(title: &str, accuracy: Accuracy, lead: &str, body: Markup) -> Markup {
     html! {
         section {
@@ -27,7 +28,7 @@ pub fn section(title: &str, accuracy: Accuracy, lead: &str, body: Markup) -> Mar
     }
 }
 
-/// A section for which nothing was recorded.
+/// A section with no data, and a sentence that says why.
 pub fn absent(title: &str, why: &str) -> Markup {
     section(title, Accuracy::Exact, why, html! {})
 }
@@ -36,7 +37,7 @@ pub fn caveats(caveats: &[String]) -> Markup {
     html! { @for caveat in caveats { p.caveat { (fit(caveat, 500)) } } }
 }
 
-/// A heading that begins with `>` is that of a column of figures.
+/// A table. A heading that begins with `>` makes its column right-aligned, for numbers.
 pub fn table(headings: &[&str], rows: impl IntoIterator<Item = Markup>) -> Markup {
     html! {
         .scroll { table {
@@ -50,7 +51,7 @@ pub fn table(headings: &[&str], rows: impl IntoIterator<Item = Markup>) -> Marku
     }
 }
 
-/// A table of its first rows, with more behind a click.
+/// A table that shows its first rows, and folds up to 500 more behind a click.
 pub fn long_table(headings: &[&str], mut rows: impl ExactSizeIterator<Item = Markup>) -> Markup {
     const OPEN: usize = 10;
     const FOLDED: usize = 500;
@@ -67,7 +68,7 @@ pub fn long_table(headings: &[&str], mut rows: impl ExactSizeIterator<Item = Mar
     }
 }
 
-/// Labelled figures in a row.
+/// A row of figures, each under its label.
 pub fn facts<'a>(facts: impl IntoIterator<Item = (&'a str, String)>) -> Markup {
     html! { dl.facts { @for (label, value) in facts { div { dt { (label) } dd { (value) } } } } }
 }

@@ -1,6 +1,6 @@
-//! The report as one HTML page, with no script and nothing to fetch.
+//! The report as one self-contained HTML page, with no scripts and no external resources.
 //!
-//! Charts and tables have a greatest size, so a page stays small however many ranks there are.
+//! Charts and tables have a maximum size, so a page stays small however many ranks there are.
 
 mod calls;
 mod chart;
@@ -21,6 +21,7 @@ pub use self::compare::of_comparison;
 use self::document::document;
 use crate::report::{JobReport, Report};
 
+/// The page for a report. Several jobs are preceded by an overview of them all.
 pub fn of_report(report: &Report) -> String {
     match &report.jobs[..] {
         [only] => document(&only.name, html! { (job(only, true)) (overview::choices(report)) }),

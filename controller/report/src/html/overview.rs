@@ -1,4 +1,4 @@
-//! The top of the page: what ran, and how well.
+//! The top of the page: what ran, the verdict, the efficiencies, and how jobs shared their cores.
 
 use lockstep_model::{Accuracy, Route};
 use lockstep_text::figures::{count, percent, plural, seconds};
@@ -89,7 +89,7 @@ pub fn efficiencies(job: &JobReport) -> Markup {
     section("Efficiency", job.ratio_accuracy(), "", body)
 }
 
-/// Jobs that shared their cores.
+/// The overview of a report with several jobs, which shared their cores.
 pub fn jobs(report: &Report) -> Markup {
     let sharing = &report.sharing;
     let known = [

@@ -1,4 +1,4 @@
-//! The hosts, and the CPUs that the ranks were bound to.
+//! The section on hosts, and on the CPUs that the ranks were bound to.
 
 use lockstep_model::Accuracy;
 use lockstep_text::figures::{percent, plural, ranges};
@@ -11,8 +11,8 @@ use crate::analysis::placement::{self, AffinityGroup, HostRanks, starvation};
 use crate::analysis::time_split::TimeSplit;
 use crate::report::JobReport;
 
-/// The most ranks whose CPUs are shown one by one.
-const LISTED: usize = 64;
+/// A job with more ranks than this gets a count of CPUs for each host, not a list of bindings.
+const MAX_LISTED_RANKS: usize = 64;
 
 pub fn hosts(job: &JobReport) -> Markup {
     let mut hosts = placement::hosts(job);
@@ -29,7 +29,7 @@ pub fn hosts(job: &JobReport) -> Markup {
         html! {
             td { (fit(host.name, 32)) }
             td { (fit(&ranges(numbers), 24)) }
-            td.text.rest { (cpus(host, job.ranks.len() <= LISTED)) }
+            td.text.rest { (cpus(host, job.ranks.len() <= MAX_LISTED_RANKS)) }
             td.n { (starvation(host.ranks.iter().copied()).map_or("-".into(), percent)) }
             td.meter { (bar(split, split.total(), job.ratio_accuracy())) }
         }

@@ -30,7 +30,9 @@ fn the_stored_sample_fills_every_section() {
 #[test]
 fn a_users_text_stays_text_wherever_it_is() {
     fn plant(value: &mut Value, text: &str) {
-        value.as_array_mut().into_iter().flatten().for_each(|inner| plant(inner, text));
+        for inner in value.as_array_mut().into_iter().flatten() {
+            plant(inner, text);
+        }
         for (key, inner) in value.as_object_mut().into_iter().flatten() {
             match key.as_str() {
                 "name" | "command" | "host" | "function" | "object" | "caller" | "file"
@@ -51,11 +53,13 @@ fn a_users_text_stays_text_wherever_it_is() {
     assert!(texts.iter().all(|text| !text.contains('\u{7}')));
 }
 
-/// Sets every field of one name to an extreme, for each name in turn.
+/// For each numeric field in turn, sets every occurrence of it to an extreme value.
 #[test]
 fn no_number_in_a_file_gives_a_panic_or_nonsense() {
     fn set(value: &mut Value, name: &str, to: &Value, names: &mut Vec<String>) {
-        value.as_array_mut().into_iter().flatten().for_each(|inner| set(inner, name, to, names));
+        for inner in value.as_array_mut().into_iter().flatten() {
+            set(inner, name, to, names);
+        }
         for (key, inner) in value.as_object_mut().into_iter().flatten() {
             if inner.is_number() && !names.contains(key) {
                 names.push(key.clone());

@@ -1,4 +1,4 @@
-//! Where the time went: rank by rank, and as the job ran.
+//! The sections on where the time went: by rank, and over the course of the job.
 
 use lockstep_model::RankTotals;
 use lockstep_text::figures::{percent, seconds};
@@ -12,10 +12,10 @@ use crate::analysis::time_split::{TimeCategory, TimeSplit};
 use crate::figures::ratio;
 use crate::report::JobReport;
 
-/// The most ranks that get a line each.
-const LINES: usize = 16;
-const COLUMNS: usize = 256;
-const HEAT_ROWS: usize = 64;
+/// A job with more ranks than this gets a column chart, not a table row for each rank.
+const MAX_TABLE_RANKS: usize = 16;
+const MAX_COLUMNS: usize = 256;
+const MAX_HEAT_ROWS: usize = 64;
 
 pub fn by_rank(job: &JobReport) -> Markup {
     let longest_s = job.ranks.iter().map(|rank| TimeSplit::of(rank).total()).fold(0.0, f64::max);
@@ -31,7 +31,7 @@ pub fn by_rank(job: &JobReport) -> Markup {
     };
     let headings = |first| [first, "Host", "Time", ">Compute", ">MPI"];
     let all = TimeSplit::of_all(&job.ranks);
-    if job.ranks.len() <= LINES {
+    if job.ranks.len() <= MAX_TABLE_RANKS {
         let body = html! { (table(&headings("Rank"), job.ranks.iter().map(row))) (key(all, None, html! {})) };
         return section(
             "Time by rank",
@@ -41,7 +41,7 @@ pub fn by_rank(job: &JobReport) -> Markup {
         );
     }
 
-    let width = job.ranks.len().div_ceil(COLUMNS);
+    let width = job.ranks.len().div_ceil(MAX_COLUMNS);
     let lead = match width {
         1 => "From MPI_Init to MPI_Finalize.".into(),
         _ => format!("From MPI_Init to MPI_Finalize. A column is the mean of {width} ranks."),
@@ -77,7 +77,7 @@ fn columns(job: &JobReport, width: usize, longest_s: f64) -> Markup {
             @let tip = format!("{}: {}", span(job, ranks.iter()), describe(mean, job.ratio_accuracy()));
             (column(x, gap, mean, &tip))
         }
-        // A mean would hide the one rank that holds up all the others.
+        // Also draw each column's maximum, since a mean would hide one rank that holds up the rest.
         @if width > 1 {
             @let peak = |(x, ranks): (usize, &[RankTotals])| {
                 let most = ranks.iter().map(RankTotals::useful_s).fold(0.0, f64::max);
@@ -89,7 +89,7 @@ fn columns(job: &JobReport, width: usize, longest_s: f64) -> Markup {
     })
 }
 
-/// Such as `Rank 3` or `Ranks 0–15`.
+/// Names consecutive ranks, such as `Rank 3` or `Ranks 0–15`.
 fn span<'a>(job: &JobReport, ranks: impl DoubleEndedIterator<Item = &'a RankTotals>) -> String {
     let mut names = ranks.map(|rank| job.rank_name(rank));
     match (names.next().unwrap_or_default(), names.next_back()) {
@@ -133,7 +133,7 @@ fn moment(phases: &PhaseGrid, step: usize) -> String {
 }
 
 fn heat_map(job: &JobReport, phases: &PhaseGrid) -> Markup {
-    let (count, height) = (phases.ranks.len(), phases.ranks.len().div_ceil(HEAT_ROWS));
+    let (count, height) = (phases.ranks.len(), phases.ranks.len().div_ceil(MAX_HEAT_ROWS));
     let rows = count.div_ceil(height);
     let name = |index| job.rank_name(phases.ranks[index as usize].0);
     let plot = Plot {

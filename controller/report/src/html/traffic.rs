@@ -1,4 +1,5 @@
-//! The traffic matrix.
+//! The section on point-to-point traffic: a heat map of senders by receivers, and the heaviest
+//! pairs.
 
 use std::cmp::Reverse;
 
@@ -13,17 +14,17 @@ use crate::figures::count_with;
 use crate::report::JobReport;
 
 const TITLE: &str = "Traffic matrix";
-/// The most cells along a side.
-const SIDE: u64 = 96;
-const PAIRS: usize = 8;
-/// The heat of the least traffic, which must still differ from none.
+/// The most cells along a side of the heat map. Larger jobs have several ranks to a cell.
+const MAX_SIDE: u64 = 96;
+const MAX_PAIRS: usize = 8;
+/// The opacity of the cell with the least traffic, which must still differ visibly from no traffic.
 const FAINTEST: f64 = 0.2;
 
 pub fn matrix(job: &JobReport) -> Markup {
     let Some(matrix) = WorldTraffic::of(job) else {
         return absent(TITLE, "No point-to-point message between known ranks was recorded.");
     };
-    let width = matrix.size.div_ceil(SIDE).next_power_of_two();
+    let width = matrix.size.div_ceil(MAX_SIDE).next_power_of_two();
     let mut lead = String::from("Point-to-point messages; collectives are not in it.");
     if width > 1 {
         lead += &format!(" A cell is the sum over {width} × {width} ranks.");
@@ -42,7 +43,7 @@ pub fn matrix(job: &JobReport) -> Markup {
     let totals = [("Messages", messages), ("Sent", sent)];
     let mut pairs: Vec<_> = matrix.flows.iter().collect();
     pairs.sort_by_key(|(_, flow)| Reverse(matrix.weight(*flow)));
-    let rows = pairs.iter().take(PAIRS).map(|([from, to], flow)| {
+    let rows = pairs.iter().take(MAX_PAIRS).map(|([from, to], flow)| {
         html! { td { (from) " → " (to) } @for it in cells(*flow, matrix.accuracy) { td.n { (it) } } }
     });
     let body = html! {
@@ -65,7 +66,7 @@ fn heat_map(matrix: &WorldTraffic, width: u64) -> Markup {
     let (blocks, side) = (matrix.blocks(width), matrix.size.div_ceil(width));
     let weights = || blocks.values().map(|flow| matrix.weight(*flow).max(1));
     let most = weights().max().unwrap_or(1);
-    // At least a factor of ten, so that nearly equal cells look nearly equal.
+    // The scale spans at least a factor of ten, so that nearly equal cells look nearly equal.
     let least = weights().min().unwrap_or(1).min(most / 10).max(1);
     let heat = |flow: Flow| match most > least {
         true => (matrix.weight(flow).max(1) as f64 / least as f64).log(most as f64 / least as f64),

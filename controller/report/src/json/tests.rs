@@ -86,9 +86,9 @@ fn a_job_is_exact_only_if_nothing_is_missing_or_estimated() {
     let exact =
         |change: fn(&mut JobResult)| json_of(job("x", vec![rank(0, 1.0)], change))["exact"] == true;
     assert!(exact(|_| {}));
-    assert!(!exact(|end| end.totals.ranks[0].exact = false));
-    assert!(!exact(|end| end.totals.ranks[0].partial = true));
-    assert!(!exact(|end| end.totals.world_size = Some(2)));
+    assert!(!exact(|result| result.totals.ranks[0].exact = false));
+    assert!(!exact(|result| result.totals.ranks[0].partial = true));
+    assert!(!exact(|result| result.totals.world_size = Some(2)));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Two runs, side by side.
+//! The comparison of two runs as text.
 
 use anstyle::{AnsiColor, Style};
 use lockstep_text::table::{Cell, Column};
@@ -7,9 +7,10 @@ use lockstep_text::terminal::{ALERT, BOLD, PLAIN, fit};
 use super::page::TextPage;
 use crate::compare::{ComparedFigure, Comparison};
 
-const CALLS: usize = 6;
+const MAX_FUNCTIONS: usize = 6;
 const GOOD: Style = AnsiColor::Green.on_default().bold();
 
+/// Two runs side by side, as `lockstep report --compare` prints them.
 pub fn of_comparison(comparison: &Comparison) -> String {
     let (before, after) = (fit(&comparison.before, 32), fit(&comparison.after, 32));
     let mut page = TextPage::new(&format!("{BOLD}{before}{BOLD:#} → {BOLD}{after}{BOLD:#}"));
@@ -23,7 +24,11 @@ pub fn of_comparison(comparison: &Comparison) -> String {
             page.paragraph(label, &titles.join("; "));
         }
         table(&mut page, "", &job.figures);
-        table(&mut page, "Time of the mean rank in", &job.calls[..job.calls.len().min(CALLS)]);
+        table(
+            &mut page,
+            "Time of the mean rank in",
+            &job.calls[..job.calls.len().min(MAX_FUNCTIONS)],
+        );
         page.blank();
         page.caveats(&job.notes);
     }

@@ -1,4 +1,4 @@
-//! The summary that a person reads when jobs end. It is pure: a report in, coloured text out.
+//! One job's summary: its time, costliest calls, efficiency, verdict and caveats.
 
 use lockstep_model::Route;
 use lockstep_text::figures::{percent, plural, seconds};
@@ -10,7 +10,7 @@ use super::page::TextPage;
 use crate::advice::JobVerdict;
 use crate::report::JobReport;
 
-/// All about one job.
+/// One job's full summary, as `lockstep run` prints it.
 pub fn of_job(job: &JobReport) -> String {
     let mut title = vec![format!("{BOLD}{}{BOLD:#}", fit(&job.name, 24))];
     if !job.ranks.is_empty() {
@@ -62,7 +62,7 @@ fn efficiencies(page: &mut TextPage, job: &JobReport) {
     }
 }
 
-/// The headline, what to do about it, and the names of any lesser problems.
+/// Adds the verdict, the advice on the main problem, and the names of any lesser problems.
 fn verdict(page: &mut TextPage, job: &JobReport) {
     if job.ranks.is_empty() {
         return;

@@ -14,7 +14,7 @@ pub use self::job::of_job;
 pub use self::sharing::of_corun;
 use crate::report::Report;
 
-/// All about each job, after how they shared their cores if there are several.
+/// Every job's full summary. Several jobs are preceded by the table of how they shared their cores.
 pub fn of_report(report: &Report) -> String {
     let shared = (report.jobs.len() != 1).then(|| of_corun(report));
     shared.into_iter().chain(report.jobs.iter().map(of_job)).collect()

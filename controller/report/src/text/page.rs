@@ -1,4 +1,4 @@
-//! Text being laid out for 80 columns.
+//! Lays out text for 80 columns, and explains the accuracy signs that it uses.
 
 use std::collections::BTreeSet;
 
@@ -9,14 +9,14 @@ use lockstep_text::terminal::{DIM, fit};
 
 const CAUTION: Style = AnsiColor::Yellow.on_default();
 
-/// The columns between the margins.
+/// The width in columns, without the margins.
 const WIDTH: usize = 76;
-const LABEL: usize = 12;
+const LABEL_WIDTH: usize = 12;
 
 #[derive(Default)]
 pub struct TextPage {
     text: String,
-    /// The marks that have been used, and so need explaining.
+    /// The accuracies whose signs appear on the page, and so need an entry in its key.
     marks: BTreeSet<Accuracy>,
 }
 
@@ -36,12 +36,13 @@ impl TextPage {
     }
 
     pub fn labelled(&mut self, label: &str, text: impl AsRef<str>) {
-        self.line(format!("{DIM}{label:<LABEL$}{DIM:#}{}", text.as_ref()));
+        self.line(format!("{DIM}{label:<LABEL_WIDTH$}{DIM:#}{}", text.as_ref()));
     }
 
-    /// Sentences beside a label, if there are any. They may quote a user's text.
+    /// Adds wrapped sentences beside a label, or nothing if `text` is empty. The text may quote a
+    /// user's.
     pub fn paragraph(&mut self, label: &str, text: &str) {
-        for (index, line) in wrap(text, WIDTH - LABEL).iter().enumerate() {
+        for (index, line) in wrap(text, WIDTH - LABEL_WIDTH).iter().enumerate() {
             self.labelled(if index == 0 { label } else { "" }, line);
         }
         for accuracy in [Accuracy::Estimated, Accuracy::Incomplete] {
@@ -69,18 +70,18 @@ impl TextPage {
         }
     }
 
-    /// Puts the sign of its accuracy before a figure.
+    /// Puts the accuracy's sign before a figure, and adds the sign to the key.
     pub fn mark(&mut self, accuracy: Accuracy, figure: String) -> String {
         self.uses(accuracy);
         accuracy.mark(figure)
     }
 
-    /// Adds a sign to the key.
+    /// Adds the accuracy's sign to the key.
     pub fn uses(&mut self, accuracy: Accuracy) {
         self.marks.insert(accuracy);
     }
 
-    /// The text, with a key to its marks.
+    /// Returns the text, followed by the key to the signs that it uses.
     pub fn finish(mut self) -> String {
         let key: Vec<&str> = (self.marks.iter())
             .filter_map(|accuracy| match accuracy {

@@ -1,4 +1,4 @@
-//! What the policy chose, why, and what came of it.
+//! The table of jobs that shared their cores, and what the sharing policy did.
 
 use std::collections::BTreeMap;
 
@@ -25,7 +25,7 @@ const COLUMNS: [Column; 11] = [
     Column::left("time"),
 ];
 
-/// A line for each job.
+/// A line for each job, then the policy's choices, as `lockstep corun` prints them.
 pub fn of_corun(report: &Report) -> String {
     let mut title = vec![format!("{BOLD}{}{BOLD:#}", plural(report.jobs.len(), "job"))];
     title.push(seconds(report.wall_s));
@@ -86,6 +86,7 @@ fn caveats(report: &Report) -> Vec<String> {
     shared.into_iter().map(with_ids).collect()
 }
 
+/// Adds the adaptive policy's modes, its estimated gain, and the number of parks.
 fn adaptive_lines(page: &mut TextPage, report: &Report) {
     if let Some(adaptive) = &report.sharing.adaptive {
         for (index, choice) in adaptive.modes.iter().enumerate() {

@@ -16,15 +16,15 @@ fn healthy() -> JobReport {
     job("mpirun lmp", vec![rank(0, 1.2), rank(1, 0.4)], |_| {})
 }
 
-/// All that can go wrong, with long names and large numbers.
+/// A job with every kind of caveat, long names and huge numbers.
 fn troubled() -> JobReport {
-    job("x", (0..9).map(|index| rank(index, 1.0)).collect(), |end| {
-        end.exit = Some(Exit::Signal(9));
-        end.totals.program = Some("\x1b]0;a very long name indeed".repeat(3));
-        end.totals.world_size = Some(16);
+    job("x", (0..9).map(|index| rank(index, 1.0)).collect(), |result| {
+        result.exit = Some(Exit::Signal(9));
+        result.totals.program = Some("\x1b]0;a very long name indeed".repeat(3));
+        result.totals.world_size = Some(16);
         let (cause, reason) = ("unreadable".into(), format!("cannot read /{}", "x".repeat(99)));
-        end.totals.unobserved.push(Unobserved { pid: 7, cause, reason });
-        for rank in &mut end.totals.ranks {
+        result.totals.unobserved.push(Unobserved { pid: 7, cause, reason });
+        for rank in &mut result.totals.ranks {
             (rank.exact, rank.finalized, rank.partial) = (false, false, rank.rank == 2);
             let mut call = rank.calls["MPI_Send"].clone();
             (call.count, call.bytes, call.exact) = (u64::MAX, Some(u64::MAX / 81), false);
@@ -50,13 +50,12 @@ fn the_manual_shows_what_run_prints() {
 #[test]
 fn the_manual_shows_what_corun_prints() {
     let shared = |id, name: &'static str, mpi_s| {
-        job("x", vec![rank(0, mpi_s), rank(1, mpi_s / 2.0)], move |end| {
-            (end.job, end.frozen) = (JobId(id), Duration::from_millis(100));
-            end.totals.program = Some(name.into());
-            end.totals
-                .ranks
-                .iter_mut()
-                .for_each(|rank| (rank.frozen_s, rank.parked_s) = (0.1, rank.mpi_s * 0.9));
+        job("x", vec![rank(0, mpi_s), rank(1, mpi_s / 2.0)], move |result| {
+            (result.job, result.frozen) = (JobId(id), Duration::from_millis(100));
+            result.totals.program = Some(name.into());
+            for rank in &mut result.totals.ranks {
+                (rank.frozen_s, rank.parked_s) = (0.1, rank.mpi_s * 0.9);
+            }
         })
     };
     let text = corun(vec![shared(1, "ocean", 1.8), shared(2, "atmosphere", 2.0)]);
@@ -83,9 +82,9 @@ fn trouble_is_told_within_80_columns() {
 
 #[test]
 fn one_ranks_estimate_marks_the_sum_and_leaves_other_calls_exact() {
-    let text = plain(&of_job(&job("x", vec![rank(0, 1.0), rank(1, 1.0)], |end| {
-        end.totals.ranks[1].exact = false;
-        let send = end.totals.ranks[1].calls.get_mut("MPI_Send").unwrap();
+    let text = plain(&of_job(&job("x", vec![rank(0, 1.0), rank(1, 1.0)], |result| {
+        result.totals.ranks[1].exact = false;
+        let send = result.totals.ranks[1].calls.get_mut("MPI_Send").unwrap();
         (send.exact, send.at_least) = (false, true);
     })));
     let words = text.split_whitespace().collect::<Vec<_>>().join(" ");
