@@ -5,6 +5,7 @@
 #![no_std]
 #![no_main]
 
+mod losses;
 mod maps;
 mod registers;
 mod sends;
@@ -31,24 +32,10 @@ fn on_site(context: ProbeContext) -> u32 {
     let cookie = cookie(&context);
     let Some(rank) = maps::rank(cookie.rank()) else { return 0 };
     let hit = Hit { registers: Registers::of(&context), cookie, rank, now: rank_time(rank) };
-
-    if cookie.is(Kind::Init) || cookie.is(Kind::Finalize) {
-        hit.change_stage();
-        return 0;
-    }
-    if rank.block.is_counting() {
-        let is_muted = rank.is_muted(cookie.function());
-        let starts_requests = hit.record(&context, is_muted);
-        if rank.meter.charge(cookie.function(), cookie.stepped(), is_muted, hit.now) {
-            // Set first: the agent can hear and clear it before this thread runs on.
-            rank.meter.alarmed.set(1);
-            if !maps::tell(EventKind::Overspent, cookie.rank(), 0) {
-                rank.meter.alarmed.set(0);
-            }
-        }
-        if starts_requests {
-            maps::go_to_starts(&context);
-        }
+    let starts_requests = hit.handle();
+    losses::log_new(&context);
+    if starts_requests {
+        maps::go_to_starts(&context);
     }
     0
 }
@@ -68,7 +55,7 @@ fn on_starts(context: ProbeContext) -> u32 {
 }
 
 #[raw_tracepoint(tracepoint = "sched_process_exit")]
-fn on_thread_exit(_: RawTracePointContext) -> u32 {
+fn on_thread_exit(context: RawTracePointContext) -> u32 {
     let Some((index, thread)) = maps::release_thread() else { return 0 };
     let owner = thread.owner.get().wrapping_sub(1) as u32;
     if let Some(rank) = maps::rank(owner) {
@@ -77,7 +64,9 @@ fn on_thread_exit(_: RawTracePointContext) -> u32 {
             thread.block.close(&rank.block, rank_time(rank));
         }
         rank.live_threads.add_shared(1_u64.wrapping_neg());
-        maps::tell(EventKind::ThreadEnded, owner, index);
+        if !maps::tell(EventKind::ThreadEnded, owner, index) {
+            losses::log_ring_full(&context);
+        }
     }
     0
 }
@@ -102,6 +91,30 @@ struct Hit<'a> {
 }
 
 impl Hit<'_> {
+    /// Records the hit and charges it to the rank's budget. Returns whether a call has begun that
+    /// starts persistent requests.
+    #[inline(always)]
+    fn handle(&self) -> bool {
+        let Self { cookie, rank, now, .. } = *self;
+        if cookie.is(Kind::Init) || cookie.is(Kind::Finalize) {
+            self.change_stage();
+            return false;
+        }
+        if !rank.block.is_counting() {
+            return false;
+        }
+        let is_muted = rank.is_muted(cookie.function());
+        let starts_requests = self.record(is_muted);
+        if rank.meter.charge(cookie.function(), cookie.stepped(), is_muted, now) {
+            // Set the flag first: the agent may get the event and clear the flag at once.
+            rank.meter.alarmed.set(1);
+            if !maps::tell(EventKind::Overspent, cookie.rank(), 0) {
+                rank.meter.alarmed.set(0);
+            }
+        }
+        starts_requests
+    }
+
     #[inline(always)]
     fn is_entry(&self) -> bool {
         self.cookie.has(Role::Entry) || self.cookie.has(Role::EntryAndEscape)
@@ -139,7 +152,7 @@ impl Hit<'_> {
 
     /// Returns whether a call has begun that starts requests.
     #[inline(always)]
-    fn record(&self, context: &ProbeContext, is_muted: bool) -> bool {
+    fn record(&self, is_muted: bool) -> bool {
         let known = maps::thread(self.cookie.rank());
         if is_muted {
             if let Some(thread) = known {
@@ -152,7 +165,7 @@ impl Hit<'_> {
                 maps::tell(EventKind::Stage, self.cookie.rank(), 0);
             }
             if let Some(thread) =
-                known.or_else(|| maps::claim_thread(context, self.cookie.rank(), self.rank))
+                known.or_else(|| maps::claim_thread(self.cookie.rank(), self.rank))
             {
                 return self.enter(thread);
             }
@@ -264,7 +277,7 @@ impl Hit<'_> {
     #[inline(always)]
     fn abandon(&self, thread: &ThreadSlot) {
         thread.block.abandon(&self.rank.block, self.now);
-        maps::lose(Loss::UnseenExit);
+        losses::count(Loss::UnseenExit);
     }
 }
 

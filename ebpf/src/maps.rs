@@ -5,9 +5,10 @@ use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, LruHashMap, ProgramArray, Queue, RingBuf};
 use aya_ebpf::programs::ProbeContext;
-use aya_log_ebpf::warn;
 use lockstep_abi::probe::{EventKind, Loss, MAX_THREADS, ProbeEvent, RankSlot, ThreadSlot};
-use lockstep_abi::{Function, Prepared, Signature, SpanRing, Word};
+use lockstep_abi::{Function, Prepared, Signature, SpanRing};
+
+use crate::losses;
 
 #[map]
 static RANK_SLOTS: Array<RankSlot> = Array::with_max_entries(1, BPF_F_MMAPABLE);
@@ -29,8 +30,6 @@ static ON_STARTS: ProgramArray = ProgramArray::with_max_entries(1, 0);
 static EVENTS: RingBuf = RingBuf::with_byte_size(256 << 10, 0);
 #[map]
 static BELLS: RingBuf = RingBuf::with_byte_size(64 << 10, 0);
-#[map]
-static LOSSES: Array<Word> = Array::with_max_entries(Loss::ALL.len() as u32, 0);
 
 static SIGNATURES: [Signature; Function::LIMIT / 2] = Function::SIGNATURES;
 
@@ -90,11 +89,7 @@ pub fn thread(rank: u32) -> Option<&'static ThreadSlot> {
 }
 
 #[inline(always)]
-pub fn claim_thread(
-    context: &ProbeContext,
-    owner: u32,
-    rank: &RankSlot,
-) -> Option<&'static ThreadSlot> {
+pub fn claim_thread(owner: u32, rank: &RankSlot) -> Option<&'static ThreadSlot> {
     let free =
         if rank.live_threads.get() < MAX_THREADS { THREAD_FREE.pop().ok().flatten() } else { None };
     if let Some(index) = free {
@@ -110,11 +105,8 @@ pub fn claim_thread(
         // There is room, since the index has just left the queue.
         let _ = THREAD_FREE.push(index, 0);
     }
-    lose(Loss::NoThreadSlot);
+    losses::count(Loss::NoThreadSlot);
     rank.block.unrecorded.add_shared(1);
-    if rank.block.unrecorded.get() == 1 {
-        warn!(context, "no block is free for a thread, so its calls are not counted");
-    }
     None
 }
 
@@ -139,7 +131,7 @@ pub fn tell(what: EventKind, rank: u32, thread: u32) -> bool {
         .output::<ProbeEvent>(ProbeEvent { what: what as u32, rank, thread, tid: tid() }, 0)
         .is_ok();
     if !sent {
-        lose(Loss::RingFull);
+        losses::count(Loss::RingFull);
     }
     sent
 }
@@ -148,13 +140,6 @@ pub fn tell(what: EventKind, rank: u32, thread: u32) -> bool {
 #[inline(always)]
 pub fn wake_parking_thread() {
     if BELLS.output::<u64>(0, 0).is_err() {
-        lose(Loss::RingFull);
-    }
-}
-
-#[inline(always)]
-pub fn lose(cause: Loss) {
-    if let Some(count) = LOSSES.get(cause as u32) {
-        count.add_shared(1);
+        losses::count(Loss::RingFull);
     }
 }

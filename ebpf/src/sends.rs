@@ -5,8 +5,8 @@ use lockstep_abi::persistent::MAX_RETURNING;
 use lockstep_abi::probe::{Loss, RankSlot, ThreadSlot};
 use lockstep_abi::{Addressee, MessagePeer, MpiAbi, Persistence, Prepared, Signature, count_in};
 
-use crate::maps;
 use crate::registers::{Arguments, read_word};
+use crate::{losses, maps};
 
 /// The verifier follows each round of a loop, so requests are taken this many at a time. The kernel
 /// allows 32 tail calls or one more, and an `MPI_Startall` that needs more has no size.
@@ -103,7 +103,7 @@ impl Sender<'_> {
             let read = |address| {
                 let size = read_word(address);
                 if size.is_none() {
-                    maps::lose(Loss::UnreadableArgument);
+                    losses::count(Loss::UnreadableArgument);
                 }
                 size
             };

@@ -22,6 +22,7 @@ pub fn register(suite: &mut Suite) {
     suite.test("a_dead_file_server_stalls_only_its_own_job", a_dead_file_server);
     suite.test("a_user_has_a_share_of_the_slots", a_user_has_a_share_of_the_slots);
     suite.test("a_lost_event_is_counted_and_admitted", a_lost_event_is_counted_and_admitted);
+    suite.test("only_the_first_loss_of_a_cause_is_logged", only_the_first_loss_is_logged);
     for freezer in FREEZERS {
         let name = format!("a_dead_guardian_is_replaced::{freezer}");
         suite.test(name, move |rig| a_dead_guardian_is_replaced(rig, freezer));
@@ -157,7 +158,31 @@ fn a_lost_event_is_counted_and_admitted(rig: &Rig) -> Result<()> {
     ensure!(losses.any(|it| it.label("cause") == "ring_full" && it.value > 0.0));
     let exact: Vec<_> = metrics.named("lockstep_mpi_exact").map(|it| it.value).collect();
     ensure!(metrics.sum(CALLS) == 1.0 && exact == [0.0], "one call of two passes for all");
-    Ok(())
+    ensure_logged_once(rig, &agent, "ring_full")
+}
+
+/// 160 live threads call MPI, and a rank has slots for 128.
+fn only_the_first_loss_is_logged(rig: &Rig) -> Result<()> {
+    let agent = TestAgent::start(rig, Route::Ebpf)?;
+    let rank = rig.spawn(&cmd![rig.compile_plain("impostor.c", &["-pthread"])?, "threads"])?;
+    rig.until(|| Ok(agent.metrics()?.sum("lockstep_links") > 0.0))?;
+    touch(rig, "start")?;
+    rank.wait()?.succeeded()?;
+
+    let metrics = agent.final_metrics(1)?;
+    let mut losses = metrics.named("lockstep_lost_events_total");
+    ensure!(losses.any(|it| it.label("cause") == "no_thread_slot" && it.value > 1.0));
+    ensure_logged_once(rig, &agent, "no_thread_slot")
+}
+
+/// Checks that the agent's log has one line about a first loss, and that it names this cause.
+fn ensure_logged_once(rig: &Rig, agent: &TestAgent, cause: &str) -> Result<()> {
+    rig.eventually(|| {
+        let log = agent.process.stderr();
+        ensure!(log.matches(&format!("first {cause} loss: ")).count() == 1, "{log}");
+        ensure!(log.matches(" loss: ").count() == 1, "{log}");
+        Ok(())
+    })
 }
 
 /// Whether a signal has stopped every thread.

@@ -3,6 +3,7 @@
  *   crowd   becomes 400 processes, makes the file "ready", and waits for the file "go"
  *   flood   when the file "start" is there, starts MPI and makes the file "ready". When "go" is
  *           there, it starts MPI 8,000 times more, and then calls it from a new thread.
+ *   threads when the file "start" is there, starts MPI and calls it from 160 live threads.
  */
 #include <pthread.h>
 #include <signal.h>
@@ -49,8 +50,27 @@ static void flood(void) {
     pthread_join(thread, NULL);
 }
 
+static pthread_barrier_t all_have_called;
+
+static void *call_and_stay(void *unused) {
+    PMPI_Barrier();
+    pthread_barrier_wait(&all_have_called);
+    return unused;
+}
+
+static void threads(void) {
+    enum { THREADS = 160 };
+    pthread_t thread[THREADS];
+    await("start");
+    PMPI_Init();
+    pthread_barrier_init(&all_have_called, NULL, THREADS);
+    for (int i = 0; i < THREADS; i++) pthread_create(&thread[i], NULL, call_and_stay, NULL);
+    for (int i = 0; i < THREADS; i++) pthread_join(thread[i], NULL);
+}
+
 int main(int argc, char **argv) {
     if (argc > 1 && strcmp(argv[1], "crowd") == 0) crowd();
+    else if (argc > 1 && strcmp(argv[1], "threads") == 0) threads();
     else flood();
     return 0;
 }
