@@ -16,8 +16,8 @@ use aya_ebpf::programs::{ProbeContext, RawTracePointContext};
 use lockstep_abi::Kind;
 use lockstep_abi::probe::{Cookie, EventKind, Loss, RankSlot, Role, ThreadSlot};
 
-use crate::registers::{Registers, read_word};
-use crate::sends::Sender;
+use crate::registers::{ProbeRegisters, read_word};
+use crate::sends::SendRecorder;
 
 /// A call further than this below another is on a different stack, not inside it.
 const MAX_NESTING_BYTES: u64 = 1 << 20;
@@ -31,11 +31,11 @@ static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
 fn on_site(context: ProbeContext) -> u32 {
     let cookie = cookie(&context);
     let Some(rank) = maps::rank(cookie.rank()) else { return 0 };
-    let hit = Hit { registers: Registers::of(&context), cookie, rank, now: rank_time(rank) };
+    let hit = Hit { registers: ProbeRegisters::of(&context), cookie, rank, now: rank_time(rank) };
     let starts_requests = hit.handle();
     losses::log_new(&context);
     if starts_requests {
-        maps::go_to_starts(&context);
+        maps::tail_call_on_starts(&context);
     }
     0
 }
@@ -46,10 +46,10 @@ fn on_starts(context: ProbeContext) -> u32 {
     let index = cookie(&context).rank();
     let Some((rank, thread)) = maps::rank(index).zip(maps::thread(index)) else { return 0 };
     let began = rank_time(rank);
-    let has_more = Sender { rank, thread }.start_some();
+    let has_more = SendRecorder { rank, thread }.start_some();
     rank.meter.surcharge_ns.add(rank_time(rank).saturating_sub(began));
     if has_more {
-        maps::go_to_starts(&context);
+        maps::tail_call_on_starts(&context);
     }
     0
 }
@@ -64,7 +64,7 @@ fn on_thread_exit(context: RawTracePointContext) -> u32 {
             thread.block.close(&rank.block, rank_time(rank));
         }
         rank.live_threads.add_shared(1_u64.wrapping_neg());
-        if !maps::tell(EventKind::ThreadEnded, owner, index) {
+        if !maps::send_event(EventKind::ThreadEnded, owner, index) {
             losses::log_ring_full(&context);
         }
     }
@@ -84,7 +84,7 @@ fn rank_time(rank: &RankSlot) -> u64 {
 }
 
 struct Hit<'a> {
-    registers: Registers<'a>,
+    registers: ProbeRegisters<'a>,
     cookie: Cookie,
     rank: &'a RankSlot,
     now: u64,
@@ -108,7 +108,7 @@ impl Hit<'_> {
         if rank.meter.charge(cookie.function(), cookie.stepped(), is_muted, now) {
             // Set the flag first: the agent may get the event and clear the flag at once.
             rank.meter.alarmed.set(1);
-            if !maps::tell(EventKind::Overspent, cookie.rank(), 0) {
+            if !maps::send_event(EventKind::Overspent, cookie.rank(), 0) {
                 rank.meter.alarmed.set(0);
             }
         }
@@ -136,7 +136,7 @@ impl Hit<'_> {
         } else {
             return;
         }
-        maps::tell(EventKind::Stage, self.cookie.rank(), 0);
+        maps::send_event(EventKind::Stage, self.cookie.rank(), 0);
     }
 
     #[inline(always)]
@@ -162,7 +162,7 @@ impl Hit<'_> {
             if self.rank.block.started_at.get() == 0 {
                 self.rank.found_late.set(1);
                 self.start_rank();
-                maps::tell(EventKind::Stage, self.cookie.rank(), 0);
+                maps::send_event(EventKind::Stage, self.cookie.rank(), 0);
             }
             if let Some(thread) =
                 known.or_else(|| maps::claim_thread(self.cookie.rank(), self.rank))
@@ -206,7 +206,7 @@ impl Hit<'_> {
             self.abandon(thread);
         }
         let arguments = self.registers.arguments(frame);
-        Sender { rank: self.rank, thread }.on_entry(self.cookie.function(), &arguments)
+        SendRecorder { rank: self.rank, thread }.on_entry(self.cookie.function(), &arguments)
     }
 
     /// Tells a nested call from the next one after a `longjmp` or an exception.
@@ -228,7 +228,7 @@ impl Hit<'_> {
                 // inside MPI only in attribute and I/O callbacks, or when handling an error.
                 let calls_back = current.is(Kind::Setup) || current.is(Kind::Io);
                 (calls_back || !self.rank.callers.iter().any(|code| code.holds(return_address)))
-                    && Registers::frame_is_live(
+                    && ProbeRegisters::frame_is_live(
                         thread.frame.get(),
                         thread.block.return_address.get(),
                     )
@@ -268,7 +268,7 @@ impl Hit<'_> {
             thread.block.leave(&self.rank.block, self.now);
             thread.left_at.set(self.now);
             thread.exit_cost_ns.set(self.rank.meter.cost(self.cookie.stepped()));
-            Sender { rank: self.rank, thread }.on_exit();
+            SendRecorder { rank: self.rank, thread }.on_exit();
         } else {
             self.abandon(thread);
         }

@@ -58,7 +58,7 @@ pub fn forget_request(space: u64, handle: u64) {
 
 /// Returns only if the kernel allows no more tail calls.
 #[inline(always)]
-pub fn go_to_starts(context: &ProbeContext) {
+pub fn tail_call_on_starts(context: &ProbeContext) {
     // SAFETY: callers hold nothing that needs dropping.
     unsafe { ON_STARTS.tail_call(context, 0) }
 }
@@ -99,7 +99,7 @@ pub fn claim_thread(owner: u32, rank: &RankSlot) -> Option<&'static ThreadSlot> 
             thread.index.set(index.into());
             rank.live_threads.add_shared(1);
             rank.block.threads.add_shared(1);
-            tell(EventKind::ThreadStarted, owner, index);
+            send_event(EventKind::ThreadStarted, owner, index);
             return Some(thread);
         }
         // There is room, since the index has just left the queue.
@@ -126,7 +126,7 @@ pub fn release_thread() -> Option<(u32, &'static ThreadSlot)> {
 
 /// Wakes the agent, and says whether that worked.
 #[inline(always)]
-pub fn tell(what: EventKind, rank: u32, thread: u32) -> bool {
+pub fn send_event(what: EventKind, rank: u32, thread: u32) -> bool {
     let sent = EVENTS
         .output::<ProbeEvent>(ProbeEvent { what: what as u32, rank, thread, tid: tid() }, 0)
         .is_ok();

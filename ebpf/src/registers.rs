@@ -30,12 +30,12 @@ pub fn read_word(address: u64) -> Option<u64> {
 }
 
 /// A call's arguments, as they stand in their registers or on the stack.
-pub struct Arguments {
+pub struct CallArguments {
     in_registers: [u64; layout::ARGUMENTS.len()],
     frame: u64,
 }
 
-impl Arguments {
+impl CallArguments {
     #[inline(always)]
     pub fn first(&self) -> u64 {
         self.in_registers[0]
@@ -55,9 +55,9 @@ impl Arguments {
 }
 
 /// The rank's registers before the probed instruction.
-pub struct Registers<'a>(&'a ProbeContext);
+pub struct ProbeRegisters<'a>(&'a ProbeContext);
 
-impl<'a> Registers<'a> {
+impl<'a> ProbeRegisters<'a> {
     #[inline(always)]
     pub fn of(context: &'a ProbeContext) -> Self {
         Self(context)
@@ -86,9 +86,9 @@ impl<'a> Registers<'a> {
 
     /// The arguments of the call that has just begun with this frame.
     #[inline(always)]
-    pub fn arguments(&self, frame: u64) -> Arguments {
+    pub fn arguments(&self, frame: u64) -> CallArguments {
         // All are copied, since the verifier allows only constant offsets into the context.
-        Arguments { in_registers: layout::ARGUMENTS.map(|position| self.get(position)), frame }
+        CallArguments { in_registers: layout::ARGUMENTS.map(|position| self.get(position)), frame }
     }
 
     /// Where the call that has just begun with this frame will return to.

@@ -5,20 +5,20 @@ use lockstep_abi::persistent::MAX_RETURNING;
 use lockstep_abi::probe::{Loss, RankSlot, ThreadSlot};
 use lockstep_abi::{Addressee, MessagePeer, MpiAbi, Persistence, Prepared, Signature, count_in};
 
-use crate::registers::{Arguments, read_word};
+use crate::registers::{CallArguments, read_word};
 use crate::{losses, maps};
 
 /// The verifier follows each round of a loop, so requests are taken this many at a time. The kernel
 /// allows 32 tail calls or one more, and an `MPI_Startall` that needs more has no size.
-const REQUESTS_AT_A_TIME: u64 = 32;
+const REQUESTS_PER_RUN: u64 = 32;
 
 /// One thread's latest call.
-pub struct Sender<'a> {
+pub struct SendRecorder<'a> {
     pub rank: &'a RankSlot,
     pub thread: &'a ThreadSlot,
 }
 
-impl Sender<'_> {
+impl SendRecorder<'_> {
     #[inline(always)]
     fn abi(&self) -> MpiAbi {
         MpiAbi::from_word(self.rank.abi.get())
@@ -26,7 +26,7 @@ impl Sender<'_> {
 
     /// At the start of a call. Returns whether it starts requests, for [`Self::start_some`] to count.
     #[inline(always)]
-    pub fn on_entry(&self, function: usize, arguments: &Arguments) -> bool {
+    pub fn on_entry(&self, function: usize, arguments: &CallArguments) -> bool {
         self.thread.returning_count.set(0);
         let Some(signature) = maps::signature(function) else { return false };
         match signature.persistence {
@@ -65,7 +65,7 @@ impl Sender<'_> {
     }
 
     #[inline(always)]
-    fn send_or_prepare(&self, function: usize, signature: &Signature, arguments: &Arguments) {
+    fn send_or_prepare(&self, function: usize, signature: &Signature, arguments: &CallArguments) {
         let bytes = self.bytes(function, signature, arguments);
         let addressee = self
             .receiver(signature, arguments)
@@ -95,7 +95,12 @@ impl Sender<'_> {
     }
 
     #[inline(always)]
-    fn bytes(&self, function: usize, signature: &Signature, arguments: &Arguments) -> Option<u64> {
+    fn bytes(
+        &self,
+        function: usize,
+        signature: &Signature,
+        arguments: &CallArguments,
+    ) -> Option<u64> {
         let abi = self.abi();
         let is_in_place = || Some(abi.is_in_place(arguments.first()));
         let items = signature.items(abi, function % 2 == 1, is_in_place, |it| arguments.get(it))?;
@@ -113,7 +118,7 @@ impl Sender<'_> {
 
     /// The communicator and the rank that a message goes to. A negative rank is `MPI_PROC_NULL`.
     #[inline(always)]
-    fn receiver(&self, signature: &Signature, arguments: &Arguments) -> Option<(u64, u32)> {
+    fn receiver(&self, signature: &Signature, arguments: &CallArguments) -> Option<(u64, u32)> {
         if signature.communicator == 0 {
             return None;
         }
@@ -156,7 +161,7 @@ impl Sender<'_> {
     #[inline(always)]
     pub fn start_some(&self) -> bool {
         let (space, starting) = (self.rank.request_space.get(), &self.thread.starting);
-        for _ in 0..REQUESTS_AT_A_TIME {
+        for _ in 0..REQUESTS_PER_RUN {
             let Some(at) = starting.take(self.request_width()) else { break };
             let Some(handle) = self.request_at(at) else { continue };
             let Some(prepared) = maps::request(space, handle) else { continue };

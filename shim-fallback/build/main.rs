@@ -61,7 +61,7 @@ fn wrapper(name: &str, index: usize, function: Function, binding: &str, arity: u
     };
     let arguments: Vec<_> = (0..arity).map(|position| format!("a{position}")).collect();
     format!(
-        "wrapper!({name}({}), c\"{name}\", {index}, {hooks}, Entry::new({}, Binding::{binding}, {}));\n",
+        "wrapper!({name}({}), c\"{name}\", {index}, {hooks}, WrapperEntry::new({}, Binding::{binding}, {}));\n",
         arguments.join(", "),
         function.index(),
         arity::error_position(function),

@@ -16,16 +16,16 @@ use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, soc
 const SEGMENT_SIZE: NonZeroUsize = NonZeroUsize::new(size_of::<Segment>()).unwrap();
 
 /// An agent that has been sent our segment.
-pub struct Agent {
+pub struct AgentConnection {
     pub segment: &'static Segment,
     socket: RawFd,
     /// The program may close our descriptor and open a file of its own under the same number.
-    identity: Identity,
+    identity: SocketId,
 }
 
-impl Agent {
+impl AgentConnection {
     /// `None` if no agent is listening, or if it cannot be given a segment.
-    pub fn meet() -> Option<Self> {
+    pub fn connect() -> Option<Self> {
         let name = std::env::var_os(SOCKET_VARIABLE).unwrap_or_else(|| DEFAULT_SOCKET.into());
         let socket = open_socket().ok()?;
         connect(socket.as_raw_fd(), &address(&name)?).ok()?;
@@ -41,8 +41,8 @@ impl Agent {
         Some(Self { segment, socket: socket.into_raw_fd(), identity })
     }
 
-    /// Makes the system calls of [`meet`](Self::meet) without reaching an agent or allocating.
-    pub fn rehearse() {
+    /// Makes the system calls of [`connect`](Self::connect) without reaching an agent or allocating.
+    pub fn dry_run() {
         let (Ok(socket), Ok((memory, _))) = (open_socket(), make_segment()) else { return };
         let _ = connect(socket.as_raw_fd(), &UnixAddr::new_unnamed());
         identity(socket.as_raw_fd());
@@ -69,9 +69,9 @@ impl Agent {
     }
 }
 
-type Identity = (libc::dev_t, libc::ino_t);
+type SocketId = (libc::dev_t, libc::ino_t);
 
-fn identity(descriptor: RawFd) -> Option<Identity> {
+fn identity(descriptor: RawFd) -> Option<SocketId> {
     // SAFETY: all zeroes is a valid `stat`, and a closed descriptor only makes the call fail.
     unsafe {
         let mut stat: libc::stat = std::mem::zeroed();

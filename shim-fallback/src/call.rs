@@ -4,11 +4,11 @@
 
 use lockstep_abi::{Addressee, Kind, Persistence, RankBlock, ThreadBlock};
 
-use crate::entry::{Binding, Entry};
+use crate::entry::{Binding, WrapperEntry};
 use crate::errno::keeping_errno;
-use crate::rank::{self, Rank};
+use crate::rank::{self, RankRecorder};
 use crate::sizes::Size;
-use crate::thread::Thread;
+use crate::thread::ThreadRecorder;
 use crate::{lifecycle, nesting, peers};
 
 /// Records the start of a call, if it is an outermost one.
@@ -16,12 +16,12 @@ use crate::{lifecycle, nesting, peers};
 /// # Safety
 /// `arguments` are those of a call of `entry`.
 #[inline(always)]
-pub unsafe fn before(entry: &Entry, arguments: &[usize]) {
+pub unsafe fn before(entry: &WrapperEntry, arguments: &[usize]) {
     if entry.kind == Kind::Setup {
         peers::forget();
     }
     let Some(rank) = lifecycle::counting() else { return };
-    let thread = Thread::current();
+    let thread = ThreadRecorder::current();
     let frame = arguments.as_ptr().addr();
     if thread.frame.get() != 0 {
         if is_nested(thread, entry, rank, frame) {
@@ -61,7 +61,7 @@ pub unsafe fn before(entry: &Entry, arguments: &[usize]) {
 }
 
 #[inline(always)]
-fn note_size(entry: &Entry, thread: &Thread, block: &ThreadBlock, bytes: u64) {
+fn note_size(entry: &WrapperEntry, thread: &ThreadRecorder, block: &ThreadBlock, bytes: u64) {
     // A persistent request sends only when it is started.
     if entry.signature.request == 0 {
         block.sent(bytes);
@@ -84,8 +84,8 @@ fn wake_parking_thread(shared: &RankBlock) {
 /// # Safety
 /// `arguments` are those that [`before`] was given.
 #[inline(always)]
-pub unsafe fn after(entry: &Entry, arguments: &[usize], result: usize) {
-    let thread = Thread::current();
+pub unsafe fn after(entry: &WrapperEntry, arguments: &[usize], result: usize) {
+    let thread = ThreadRecorder::current();
     if thread.frame.get() != arguments.as_ptr().addr() {
         return;
     }
@@ -130,12 +130,12 @@ pub unsafe fn after(entry: &Entry, arguments: &[usize], result: usize) {
 /// The hooks as one copy for all wrappers. Only the commonest have their own, in which the entry's
 /// constants are folded in.
 pub mod shared {
-    use super::Entry;
+    use super::WrapperEntry;
 
     /// # Safety
     /// As for [`super::before`].
     #[inline(never)]
-    pub unsafe fn before(entry: &Entry, arguments: &[usize]) {
+    pub unsafe fn before(entry: &WrapperEntry, arguments: &[usize]) {
         // SAFETY: by this function's contract.
         unsafe { super::before(entry, arguments) }
     }
@@ -143,7 +143,7 @@ pub mod shared {
     /// # Safety
     /// As for [`super::after`].
     #[inline(never)]
-    pub unsafe fn after(entry: &Entry, arguments: &[usize], result: usize) {
+    pub unsafe fn after(entry: &WrapperEntry, arguments: &[usize], result: usize) {
         // SAFETY: by this function's contract.
         unsafe { super::after(entry, arguments, result) }
     }
@@ -151,7 +151,12 @@ pub mod shared {
 
 /// Whether the thread's recorded call is still in progress, further up this stack.
 #[inline(always)]
-fn is_nested(thread: &Thread, entry: &Entry, rank: &Rank, frame: usize) -> bool {
+fn is_nested(
+    thread: &ThreadRecorder,
+    entry: &WrapperEntry,
+    rank: &RankRecorder,
+    frame: usize,
+) -> bool {
     let outer = thread.frame.get();
     if frame >= outer {
         return false;

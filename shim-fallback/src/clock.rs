@@ -11,7 +11,7 @@ const CLOCK_SOURCE: &str = "/sys/devices/system/clocksource/clocksource0/current
 const COUNTER_SOURCES: [&str; 3] = ["tsc", "kvm-clock", "arch_sys_counter"];
 
 /// A reading is good to some 50 ns, so this span gives the rate to 25 parts in a million.
-const LEAST_SPAN_NS: u64 = 2_000_000;
+const MIN_SPAN_NS: u64 = 2_000_000;
 
 /// Set if reading the counter faults. The vDSO's `clock_gettime` reads it too.
 static COUNTER_FAULTS: AtomicBool = AtomicBool::new(false);
@@ -59,7 +59,7 @@ impl Calibration {
 
     /// The scale for a [`TickClock`](lockstep_abi::shim::TickClock).
     pub fn end(self) -> Option<u64> {
-        while monotonic() - self.ns < LEAST_SPAN_NS {
+        while monotonic() - self.ns < MIN_SPAN_NS {
             std::hint::spin_loop();
         }
         self.scale_until(Self::read()?)

@@ -21,7 +21,7 @@ pub enum Binding {
 }
 
 /// A function in one binding. It holds no pointer, so loading the library relocates none of them.
-pub struct Entry {
+pub struct WrapperEntry {
     pub function: Function,
     pub kind: Kind,
     pub signature: Signature,
@@ -30,7 +30,7 @@ pub struct Entry {
     error: u8,
 }
 
-impl Entry {
+impl WrapperEntry {
     pub const fn new(index: usize, binding: Binding, error: u8) -> Self {
         let function = Function::from_index(index).expect("the index comes from the table");
         Self { function, kind: function.kind(), signature: function.signature(), binding, error }

@@ -6,26 +6,28 @@ use std::sync::{Mutex, OnceLock};
 
 use lockstep_abi::Kind;
 
-use crate::agent::Agent;
+use crate::agent::AgentConnection;
 use crate::clock::{self, Calibration};
-use crate::entry::Entry;
+use crate::entry::WrapperEntry;
 use crate::errno::keeping_errno;
 use crate::loader::Libraries;
 use crate::next::{C_FUNCTIONS, NEXT};
 use crate::peers::{self, Peers};
-use crate::rank::{self, COUNTING, FINISHED, INITIALIZING, RANK, Rank, STAGE, UNOBSERVED, UNSEEN};
-use crate::requests::Requests;
+use crate::rank::{
+    self, COUNTING, FINISHED, INITIALIZING, RANK, RankRecorder, STAGE, UNOBSERVED, UNSEEN,
+};
+use crate::requests::PersistentRequests;
 use crate::sizes::Sizes;
-use crate::thread::{self, Thread};
+use crate::thread::{self, ThreadRecorder};
 use crate::{seccomp, withdraw};
 
-static AGENT: OnceLock<Agent> = OnceLock::new();
+static AGENT: OnceLock<AgentConnection> = OnceLock::new();
 /// Held while the rank starts. It is only ever tried: its holder may wait for the loader's lock.
 static STARTING: Mutex<Option<Calibration>> = Mutex::new(None);
 
 /// The rank, if a call that begins now counts.
 #[inline(always)]
-pub fn counting() -> Option<&'static Rank> {
+pub fn counting() -> Option<&'static RankRecorder> {
     match STAGE.load(Acquire) {
         COUNTING => RANK.get(),
         UNSEEN => start_late(),
@@ -34,7 +36,7 @@ pub fn counting() -> Option<&'static Rank> {
 }
 
 /// Runs as a call that starts or ends a rank begins.
-pub fn before(entry: &Entry, _arguments: &[usize]) {
+pub fn before(entry: &WrapperEntry, _arguments: &[usize]) {
     if entry.function.stem() == "Session_init" {
         peers::note_session();
     }
@@ -45,7 +47,7 @@ pub fn before(entry: &Entry, _arguments: &[usize]) {
 ///
 /// # Safety
 /// `arguments` are those of a call of `entry`.
-pub unsafe fn after(entry: &Entry, arguments: &[usize], result: usize) {
+pub unsafe fn after(entry: &WrapperEntry, arguments: &[usize], result: usize) {
     // SAFETY: by this function's contract.
     if entry.kind == Kind::Init && unsafe { entry.succeeded(arguments, result) } {
         keeping_errno(start);
@@ -54,7 +56,7 @@ pub unsafe fn after(entry: &Entry, arguments: &[usize], result: usize) {
 
 /// Starts a rank whose `MPI_Init` went past us, as when another tool calls `PMPI_Init`.
 #[cold]
-fn start_late() -> Option<&'static Rank> {
+fn start_late() -> Option<&'static RankRecorder> {
     keeping_errno(|| {
         if mpi_says(c"PMPI_Initialized") && !mpi_says(c"PMPI_Finalized") {
             prepare();
@@ -91,7 +93,7 @@ fn prepare() {
 
     // SAFETY: the handler is async-signal-safe, and the library is never unloaded.
     let sees_forks = unsafe { libc::pthread_atfork(None, None, Some(forget_in_child)) } == 0;
-    if !sees_forks || !seccomp::survives(rehearse) {
+    if !sees_forks || !seccomp::survives(dry_run) {
         return STAGE.store(UNOBSERVED, Release);
     }
     *calibration = Calibration::begin();
@@ -99,15 +101,15 @@ fn prepare() {
 }
 
 /// Makes each system call that observing needs.
-fn rehearse() {
+fn dry_run() {
     clock::may_read_counter();
-    Agent::rehearse();
+    AgentConnection::dry_run();
 }
 
 /// Tries again if the agent was too busy to connect to when `MPI_Init` began.
-fn agent() -> Option<&'static Agent> {
+fn agent() -> Option<&'static AgentConnection> {
     if AGENT.get().is_none() {
-        let _ = AGENT.set(Agent::meet()?);
+        let _ = AGENT.set(AgentConnection::connect()?);
     }
     AGENT.get()
 }
@@ -126,8 +128,8 @@ fn start() {
     thread::reuse_blocks_of_ended_threads();
     let libraries = Libraries::now();
     let (sizes, own_code) = (Sizes::new(&libraries), libraries.own_range());
-    let (peers, requests) = (Peers::new(&libraries), Requests::new(libraries.abi()));
-    let rank = RANK.get_or_init(|| Rank { segment, sizes, peers, requests, own_code });
+    let (peers, requests) = (Peers::new(&libraries), PersistentRequests::new(libraries.abi()));
+    let rank = RANK.get_or_init(|| RankRecorder { segment, sizes, peers, requests, own_code });
     segment.call_cost_ps.set(rank::measure_cost(rank));
     // Whoever sees the start must see the scale.
     std::sync::atomic::fence(Release);
@@ -140,7 +142,7 @@ fn finish() {
     if advance(COUNTING, FINISHED)
         && let (Some(rank), Some(agent)) = (RANK.get(), AGENT.get())
     {
-        Thread::current().abandon_call(rank);
+        ThreadRecorder::current().abandon_call(rank);
         rank.segment.rank.finish(rank.now());
         agent.notify();
     }

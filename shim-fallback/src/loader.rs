@@ -11,14 +11,14 @@ use lockstep_abi::MpiAbi;
 type Symbol = NonNull<c_void>;
 
 /// A loaded program or library.
-pub struct Object {
+pub struct LoadedObject {
     name: CString,
     /// What is added to an address in the file.
     pub base: usize,
     headers: Vec<Elf64_Phdr>,
 }
 
-impl Object {
+impl LoadedObject {
     /// The addresses and flags of the segments of one type.
     pub fn segments(&self, kind: u32) -> impl Iterator<Item = (Range<usize>, u32)> {
         self.headers.iter().filter(move |header| header.p_type == kind).map(|header| {
@@ -39,7 +39,7 @@ impl Object {
 
 /// Visits objects in the order of their loading. None can be unloaded meanwhile, and `visit` must
 /// not call the loader.
-pub fn for_each_object(mut visit: &mut dyn FnMut(Object)) {
+pub fn for_each_object(mut visit: &mut dyn FnMut(LoadedObject)) {
     unsafe extern "C" fn each(
         info: *mut libc::dl_phdr_info,
         _: usize,
@@ -48,7 +48,7 @@ pub fn for_each_object(mut visit: &mut dyn FnMut(Object)) {
         // SAFETY: the loader describes a live object, and passes on the pointer given below.
         unsafe {
             let info = &*info;
-            (*visit.cast::<&mut dyn FnMut(Object)>())(Object {
+            (*visit.cast::<&mut dyn FnMut(LoadedObject)>())(LoadedObject {
                 name: CStr::from_ptr(info.dlpi_name).into(),
                 base: info.dlpi_addr as usize,
                 headers: std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()).into(),
@@ -63,9 +63,9 @@ pub fn for_each_object(mut visit: &mut dyn FnMut(Object)) {
 /// A search through what is loaded. It lists objects only if `dlsym` alone cannot answer.
 #[derive(Default)]
 pub struct Libraries {
-    objects: OnceCell<Vec<Object>>,
+    objects: OnceCell<Vec<LoadedObject>>,
     /// The later objects that use or are MPI, by their position in `objects`.
-    late: OnceCell<Vec<(usize, Handle)>>,
+    late: OnceCell<Vec<(usize, LibraryHandle)>>,
 }
 
 impl Libraries {
@@ -130,18 +130,20 @@ impl Libraries {
             // A handle also reaches its dependencies, and we may be one of them.
             let symbol = handle.look_up(name).filter(|at| object.contains(at.addr().get()))?;
             // We keep the address, so the library must stay.
-            std::mem::forget(Handle::open(&object.name));
+            std::mem::forget(LibraryHandle::open(&object.name));
             Some(symbol)
         })
     }
 
-    fn late(&self) -> &[(usize, Handle)] {
+    fn late(&self) -> &[(usize, LibraryHandle)] {
         self.late.get_or_init(|| {
             // An earlier tool forwards to us: going back to it would never end.
             let later =
                 self.objects().iter().enumerate().skip_while(|(_, object)| !object.is_own());
-            let open = |(index, object): (_, &Object)| Some((index, Handle::open(&object.name)?));
-            let reaches_mpi = |handle: &Handle| {
+            let open = |(index, object): (_, &LoadedObject)| {
+                Some((index, LibraryHandle::open(&object.name)?))
+            };
+            let reaches_mpi = |handle: &LibraryHandle| {
                 // The last is for Open MPI 6, whose predefined objects have a library of their own.
                 [c"MPI_Init", c"PMPI_Init", c"mpi_init_", c"ompi_mpi_int"]
                     .iter()
@@ -151,7 +153,7 @@ impl Libraries {
         })
     }
 
-    fn objects(&self) -> &[Object] {
+    fn objects(&self) -> &[LoadedObject] {
         self.objects.get_or_init(|| {
             let mut objects = Vec::new();
             for_each_object(&mut |object| objects.push(object));
@@ -161,9 +163,9 @@ impl Libraries {
 }
 
 /// A reference to a library that was already loaded.
-struct Handle(NonNull<c_void>);
+struct LibraryHandle(NonNull<c_void>);
 
-impl Handle {
+impl LibraryHandle {
     fn open(name: &CStr) -> Option<Self> {
         // SAFETY: the name is a C string, and `RTLD_NOLOAD` brings in no new code.
         checked(unsafe { libc::dlopen(name.as_ptr(), RTLD_LAZY | RTLD_NOLOAD) }).map(Self)
@@ -174,7 +176,7 @@ impl Handle {
     }
 }
 
-impl Drop for Handle {
+impl Drop for LibraryHandle {
     fn drop(&mut self) {
         // SAFETY: the handle is open, and is closed once.
         unsafe { libc::dlclose(self.0.as_ptr()) };

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use crate::errno::keeping_errno;
 
-const GO_ON: c_int = 0;
+const CONTINUE: c_int = 0;
 const STOP: c_int = 4;
 
 unsafe extern "C" {
@@ -22,7 +22,7 @@ unsafe extern "C" {
     fn _Unwind_GetCFA(context: *mut c_void) -> usize;
 }
 
-struct Search<'a> {
+struct FrameSearch<'a> {
     code: &'a Range<usize>,
     inner: usize,
     outer: usize,
@@ -32,19 +32,20 @@ struct Search<'a> {
 /// Whether a function in `code` has a live frame above `inner` and not above `outer`.
 #[cold]
 pub fn has_frame_between(code: &Range<usize>, inner: usize, outer: usize) -> bool {
-    let mut search = Search { code, inner, outer, found: false };
-    // SAFETY: `visit` gets the `Search` that it expects.
+    let mut search = FrameSearch { code, inner, outer, found: false };
+    // SAFETY: `visit` gets the `FrameSearch` that it expects.
     keeping_errno(|| unsafe { _Unwind_Backtrace(visit, (&raw mut search).cast()) });
     search.found
 }
 
 unsafe extern "C" fn visit(context: *mut c_void, search: *mut c_void) -> c_int {
     // SAFETY: the unwinder passes a live context and the pointer that it was given.
-    let (search, instruction, stack) =
-        unsafe { (&mut *search.cast::<Search>(), _Unwind_GetIP(context), _Unwind_GetCFA(context)) };
+    let (search, instruction, stack) = unsafe {
+        (&mut *search.cast::<FrameSearch>(), _Unwind_GetIP(context), _Unwind_GetCFA(context))
+    };
     if stack > search.outer {
         return STOP;
     }
     search.found = stack > search.inner && search.code.contains(&instruction);
-    if search.found { STOP } else { GO_ON }
+    if search.found { STOP } else { CONTINUE }
 }

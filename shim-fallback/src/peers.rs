@@ -10,20 +10,20 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use lockstep_abi::shim::MAX_THREADS;
 use lockstep_abi::{MessagePeer, MpiAbi, Word};
 
-use crate::entry::{Binding, Entry};
+use crate::entry::{Binding, WrapperEntry};
 use crate::errno::keeping_errno;
 use crate::loader::Libraries;
 
 /// Answers for each thread. Pages that no thread touches take no memory.
-const REMEMBERED: usize = 1024;
+const CACHE_ENTRIES: usize = 1024;
 /// Tells a Fortran handle from a C one.
 pub const FORTRAN: u64 = 1 << 63;
 
 /// A communicator, the epoch, and a rank in the lower half with its world rank in the upper.
-type Answer = [Word; 3];
+type CachedRank = [Word; 3];
 
 // SAFETY: all zeroes is a valid word.
-static ANSWERS: [[Answer; REMEMBERED]; MAX_THREADS] = unsafe { std::mem::zeroed() };
+static CACHE: [[CachedRank; CACHE_ENTRIES]; MAX_THREADS] = unsafe { std::mem::zeroed() };
 /// Rises whenever a handle may come to mean another communicator.
 static EPOCH: AtomicU64 = AtomicU64::new(1);
 /// With sessions there may be no world, and groups of two sessions may not be compared.
@@ -39,14 +39,14 @@ pub fn note_session() {
 }
 
 /// Every handle fits in a word, and one that is an `int` uses its lower half.
-type Query<T> = unsafe extern "C" fn(usize, *mut T) -> c_int;
+type MpiQuery<T> = unsafe extern "C" fn(usize, *mut T) -> c_int;
 type Translate = unsafe extern "C" fn(usize, c_int, *const c_int, usize, *mut c_int) -> c_int;
 
-struct Queries {
+struct MpiQueries {
     world: u64,
-    is_inter: Query<c_int>,
-    group: Query<usize>,
-    remote_group: Query<usize>,
+    is_inter: MpiQuery<c_int>,
+    group: MpiQuery<usize>,
+    remote_group: MpiQuery<usize>,
     translate: Translate,
     free_group: unsafe extern "C" fn(*mut usize) -> c_int,
     /// `None` where Fortran's handles are C's.
@@ -55,13 +55,13 @@ struct Queries {
 
 pub struct Peers {
     abi: MpiAbi,
-    queries: Option<Queries>,
+    queries: Option<MpiQueries>,
 }
 
 impl Peers {
     pub fn new(libraries: &Libraries) -> Self {
         let abi = libraries.abi();
-        Self { abi, queries: Queries::find(abi, libraries) }
+        Self { abi, queries: MpiQueries::find(abi, libraries) }
     }
 
     /// `None` if the call sent no message. `slot` is the calling thread's.
@@ -71,7 +71,7 @@ impl Peers {
     #[inline(always)]
     pub unsafe fn of(
         &self,
-        entry: &Entry,
+        entry: &WrapperEntry,
         arguments: &[usize],
         slot: usize,
     ) -> Option<MessagePeer> {
@@ -93,7 +93,7 @@ impl Peers {
             return Some(MessagePeer::World(rank));
         }
         let place = (handle.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize + rank as usize;
-        let [known_handle, known_epoch, ranks] = &ANSWERS.get(slot)?[place % REMEMBERED];
+        let [known_handle, known_epoch, ranks] = &CACHE.get(slot)?[place % CACHE_ENTRIES];
         let epoch = EPOCH.load(Relaxed);
         if (known_handle.get(), known_epoch.get(), ranks.get() as u32) != (handle, epoch, rank) {
             // SAFETY: the send has accepted the communicator and the rank.
@@ -109,7 +109,7 @@ impl Peers {
     }
 }
 
-impl Queries {
+impl MpiQueries {
     fn find(abi: MpiAbi, libraries: &Libraries) -> Option<Self> {
         let world = match abi {
             MpiAbi::OpenMpi { .. } => libraries.find(c"ompi_mpi_comm_world")?.addr().get() as u64,

@@ -10,7 +10,7 @@ use lockstep_abi::{Addressee, MessagePeer, RankBlock, ThreadBlock};
 
 use crate::clock;
 use crate::peers::Peers;
-use crate::requests::Requests;
+use crate::requests::PersistentRequests;
 use crate::sizes::Sizes;
 
 /// MPI has not been seen to start.
@@ -22,19 +22,19 @@ pub const FINISHED: u8 = 3;
 pub const UNOBSERVED: u8 = 4;
 
 pub static STAGE: AtomicU8 = AtomicU8::new(UNSEEN);
-pub static RANK: OnceLock<Rank> = OnceLock::new();
+pub static RANK: OnceLock<RankRecorder> = OnceLock::new();
 
 /// What recording a call needs.
-pub struct Rank {
+pub struct RankRecorder {
     pub segment: &'static Segment,
     pub sizes: Sizes,
     pub peers: Peers,
-    pub requests: Requests,
+    pub requests: PersistentRequests,
     /// Where this library is mapped.
     pub own_code: Range<usize>,
 }
 
-impl Rank {
+impl RankRecorder {
     /// The rank's clock, which stands still while the agent keeps it frozen.
     #[inline(always)]
     pub fn now(&self) -> u64 {
@@ -54,12 +54,12 @@ impl Rank {
 
 /// The rank, if this process may write to its blocks.
 #[inline(always)]
-pub fn started() -> Option<&'static Rank> {
+pub fn started() -> Option<&'static RankRecorder> {
     if matches!(STAGE.load(Acquire), COUNTING | FINISHED) { RANK.get() } else { None }
 }
 
 /// What recording a call costs, in picoseconds, from a few rounds on blocks that nobody reads.
-pub fn measure_cost(rank: &Rank) -> u64 {
+pub fn measure_cost(rank: &RankRecorder) -> u64 {
     const CALLS: u64 = 64;
     // SAFETY: all zeroes is a fresh block.
     let scratch = unsafe { Box::<(RankBlock, ThreadBlock)>::new_zeroed().assume_init() };

@@ -5,36 +5,36 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use lockstep_abi::{Addressee, MpiAbi, Persistence, Prepared, ThreadBlock};
 
-use crate::entry::{Binding, Entry};
+use crate::entry::{Binding, WrapperEntry};
 use crate::peers::FORTRAN;
 
-pub struct Requests {
+pub struct PersistentRequests {
     abi: MpiAbi,
-    table: Mutex<Table>,
+    table: Mutex<RequestTable>,
 }
 
 #[derive(Default)]
-struct Table {
+struct RequestTable {
     by_handle: BTreeMap<u64, Prepared>,
     /// Those that a start in progress may give other handles, by the address of the handle.
     moving: BTreeMap<usize, Prepared>,
 }
 
-impl Requests {
+impl PersistentRequests {
     pub fn new(abi: MpiAbi) -> Self {
         Self { abi, table: Mutex::default() }
     }
 
-    fn table(&self) -> MutexGuard<'_, Table> {
+    fn table(&self) -> MutexGuard<'_, RequestTable> {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn has_int_handles(&self, entry: &Entry) -> bool {
+    fn has_int_handles(&self, entry: &WrapperEntry) -> bool {
         entry.binding != Binding::C || self.abi == MpiAbi::Mpich
     }
 
     /// `address` must be that of a request in the entry's binding.
-    unsafe fn handle_at(&self, entry: &Entry, address: usize) -> u64 {
+    unsafe fn handle_at(&self, entry: &WrapperEntry, address: usize) -> u64 {
         // Only MPICH has the same handles in both languages.
         let language = if self.abi == MpiAbi::Mpich { 0 } else { FORTRAN };
         // SAFETY: by this function's contract.
@@ -50,7 +50,7 @@ impl Requests {
     /// has yet to report.
     unsafe fn addresses(
         &self,
-        entry: &Entry,
+        entry: &WrapperEntry,
         arguments: &[usize],
     ) -> impl Iterator<Item = usize> + use<> {
         let (count, first) = match (entry.signature.persistence, arguments) {
@@ -75,7 +75,7 @@ impl Requests {
     #[cold]
     pub unsafe fn on_prepared(
         &self,
-        entry: &Entry,
+        entry: &WrapperEntry,
         arguments: &[usize],
         bytes: Option<u64>,
         addressee: Option<Addressee>,
@@ -92,7 +92,7 @@ impl Requests {
     ///
     /// # Safety
     /// `arguments` are those of a call of `entry`.
-    pub unsafe fn on_free(&self, entry: &Entry, arguments: &[usize]) {
+    pub unsafe fn on_free(&self, entry: &WrapperEntry, arguments: &[usize]) {
         // SAFETY: by this function's contract.
         unsafe {
             for address in self.addresses(entry, arguments) {
@@ -108,7 +108,7 @@ impl Requests {
     /// `arguments` are those of a call of `entry`.
     pub unsafe fn on_start(
         &self,
-        entry: &Entry,
+        entry: &WrapperEntry,
         arguments: &[usize],
         block: &ThreadBlock,
     ) -> Option<u64> {
@@ -132,7 +132,7 @@ impl Requests {
     ///
     /// # Safety
     /// `arguments` are those of a call of `entry` that has returned.
-    pub unsafe fn on_started(&self, entry: &Entry, arguments: &[usize]) {
+    pub unsafe fn on_started(&self, entry: &WrapperEntry, arguments: &[usize]) {
         let mut table = self.table();
         // SAFETY: by this function's contract.
         for address in unsafe { self.addresses(entry, arguments) } {

@@ -6,17 +6,17 @@
 use nix::errno::Errno;
 use nix::sys::signal::{SigSet, SigmaskHow};
 
-/// Whether the calling thread can run `rehearsal`, which must be async-signal-safe, and live.
-pub fn survives(rehearsal: fn()) -> bool {
+/// Whether the calling thread can run `dry_run`, which must be async-signal-safe, and live.
+pub fn survives(dry_run: fn()) -> bool {
     let status = std::fs::read_to_string("/proc/thread-self/status");
-    status.is_ok_and(|status| !is_filtered(&status)) || child_survives(rehearsal)
+    status.is_ok_and(|status| !is_filtered(&status)) || child_survives(dry_run)
 }
 
 fn is_filtered(status: &str) -> bool {
     status.lines().filter_map(|line| line.strip_prefix("Seccomp:")).any(|mode| mode.trim() != "0")
 }
 
-fn child_survives(rehearsal: fn()) -> bool {
+fn child_survives(dry_run: fn()) -> bool {
     // The program's handlers must not run in the child. A blocked SIGSYS still kills it.
     let Ok(mask) = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK) else { return false };
     // SAFETY: with no flags this is a `fork` that runs no handlers, sends no SIGCHLD and is hidden
@@ -25,7 +25,7 @@ fn child_survives(rehearsal: fn()) -> bool {
         let child = libc::syscall(libc::SYS_clone, 0_usize, 0_usize, 0_usize, 0_usize, 0_usize);
         if child == 0 {
             libc::prctl(libc::PR_SET_DUMPABLE, 0_usize);
-            rehearsal();
+            dry_run();
             libc::_exit(0);
         }
         child as libc::pid_t
@@ -56,7 +56,7 @@ mod tests {
     }
 
     #[test]
-    fn a_rehearsal_that_is_killed_fails_and_spares_the_caller() {
+    fn a_dry_run_that_is_killed_fails_and_spares_the_caller() {
         assert!(child_survives(|| {}));
         assert!(!child_survives(|| {
             let _ = nix::sys::signal::kill(nix::unistd::getpid(), nix::sys::signal::SIGKILL);

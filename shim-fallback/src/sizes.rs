@@ -9,7 +9,7 @@ use std::ffi::c_int;
 
 use lockstep_abi::{Items, MpiAbi};
 
-use crate::entry::{Binding, Entry};
+use crate::entry::{Binding, WrapperEntry};
 use crate::errno::keeping_errno;
 use crate::loader::Libraries;
 
@@ -82,7 +82,7 @@ impl Sizes {
     /// # Safety
     /// `arguments` are those of a call of `entry`.
     #[inline(always)]
-    pub unsafe fn at_entry(&self, entry: &Entry, arguments: &[usize]) -> Size {
+    pub unsafe fn at_entry(&self, entry: &WrapperEntry, arguments: &[usize]) -> Size {
         // SAFETY: by this function's contract.
         let Some(items) = (unsafe { self.items(entry, arguments) }) else { return Size::Unknown };
         let size_of = |datatype: u64| match (self.abi, entry.binding) {
@@ -106,7 +106,7 @@ impl Sizes {
     ///
     /// # Safety
     /// `arguments` are those of a call of `entry` that succeeded.
-    pub unsafe fn on_success(&self, entry: &Entry, arguments: &[usize]) -> Option<u64> {
+    pub unsafe fn on_success(&self, entry: &WrapperEntry, arguments: &[usize]) -> Option<u64> {
         // SAFETY: `items` leaves out types that MPI ignores, so MPI has accepted this one.
         keeping_errno(|| unsafe {
             self.items(entry, arguments)?.bytes(|handle| {
@@ -137,7 +137,7 @@ impl Sizes {
 
     /// What a call sends, with a Fortran datatype as Fortran has it.
     #[inline(always)]
-    unsafe fn items(&self, entry: &Entry, arguments: &[usize]) -> Option<Items> {
+    unsafe fn items(&self, entry: &WrapperEntry, arguments: &[usize]) -> Option<Items> {
         let (signature, is_large) = (&entry.signature, entry.function.is_large());
         let word = |position: u8| arguments.get(usize::from(position)).copied();
         if entry.binding == Binding::C {

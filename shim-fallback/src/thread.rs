@@ -11,7 +11,7 @@ use lockstep_abi::ThreadBlock;
 use lockstep_abi::shim::MAX_THREADS;
 
 use crate::errno::keeping_errno;
-use crate::rank::{self, Rank};
+use crate::rank::{self, RankRecorder};
 
 /// One bit for each block that a live thread holds.
 static HELD: [AtomicU64; MAX_THREADS / 64] = [const { AtomicU64::new(0) }; MAX_THREADS / 64];
@@ -22,7 +22,7 @@ static EXIT_KEY: OnceLock<libc::pthread_key_t> = OnceLock::new();
 
 /// A thread starts with all zeroes here.
 #[repr(C)]
-pub struct Thread {
+pub struct ThreadRecorder {
     /// Where the latest call returns to. It comes first, for [`note_return_address`].
     pub return_address: Cell<u64>,
     /// The stack address of the outermost call in progress, or 0.
@@ -50,11 +50,11 @@ std::arch::global_asm!(
     ".balign {align}",
     "lockstep_thread: .zero {size}",
     ".popsection",
-    align = const align_of::<Thread>(),
-    size = const size_of::<Thread>(),
+    align = const align_of::<ThreadRecorder>(),
+    size = const size_of::<ThreadRecorder>(),
 );
 
-/// The body of a naked function that stores its return address in the [`Thread`] and goes on to
+/// The body of a naked function that stores its return address in the [`ThreadRecorder`] and goes on to
 /// `$target`. Stable Rust has no other way to read it. Only scratch registers change.
 macro_rules! note_return_address {
     ($target:path) => {
@@ -87,13 +87,13 @@ macro_rules! note_return_address {
 }
 pub(crate) use note_return_address;
 
-impl Thread {
+impl ThreadRecorder {
     /// The calling thread's state. Do not keep it across a call: a coroutine can change threads.
     #[inline(always)]
     pub fn current() -> &'static Self {
         let thread: *const Self;
         // SAFETY: this is the platform's initial-exec sequence for the variable above, which lives
-        // as long as the thread. `Thread` is not `Sync`, and all zeroes is a valid one.
+        // as long as the thread. `ThreadRecorder` is not `Sync`, and all zeroes is a valid one.
         unsafe {
             #[cfg(target_arch = "x86_64")]
             std::arch::asm!(
@@ -123,13 +123,13 @@ impl Thread {
 
     /// The thread's block, or `None` while other threads hold them all.
     #[inline(always)]
-    pub fn block_or_claim(&self, rank: &Rank) -> Option<&'static ThreadBlock> {
+    pub fn block_or_claim(&self, rank: &RankRecorder) -> Option<&'static ThreadBlock> {
         self.block().or_else(|| self.claim(rank))
     }
 
     /// Ends the call on record, if there is one, although its return was not seen.
     #[cold]
-    pub fn abandon_call(&self, rank: &Rank) {
+    pub fn abandon_call(&self, rank: &RankRecorder) {
         if self.frame.replace(0) != 0
             && let Some(block) = self.block()
         {
@@ -138,7 +138,7 @@ impl Thread {
     }
 
     #[cold]
-    fn claim(&self, rank: &Rank) -> Option<&'static ThreadBlock> {
+    fn claim(&self, rank: &RankRecorder) -> Option<&'static ThreadBlock> {
         let slot = HELD.iter().enumerate().find_map(|(index, word)| {
             // `bits | (bits + 1)` sets the lowest clear bit.
             let held = word.fetch_update(AcqRel, Acquire, |bits| Some(bits | bits.checked_add(1)?));
@@ -167,7 +167,7 @@ pub fn reuse_blocks_of_ended_threads() {
 
 extern "C" fn release(_: *mut c_void) {
     let Some(rank) = rank::started() else { return };
-    let thread = Thread::current();
+    let thread = ThreadRecorder::current();
     thread.abandon_call(rank);
     if thread.block.take().is_some() {
         let slot = thread.slot.get();

@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use libc::{Elf64_Sym, PF_W, PF_X, PT_DYNAMIC, PT_GNU_RELRO, PT_LOAD};
 use nix::sys::mman::{ProtFlags, mprotect};
 
-use crate::loader::{Libraries, Object, for_each_object};
+use crate::loader::{Libraries, LoadedObject, for_each_object};
 
 const DT_HASH: usize = 4;
 const DT_STRTAB: usize = 5;
@@ -36,7 +36,7 @@ pub fn withdraw(names: &BTreeSet<&CStr>, libraries: &Libraries) {
     }
     let own = libraries.own_range();
     for_each_object(&mut |object| {
-        let Some(tables) = Tables::of(&object) else { return };
+        let Some(tables) = DynamicTables::of(&object) else { return };
         // SAFETY: the object stays mapped while it is visited. Each word cleared is aligned, and
         // holds an address of a wrapper that has nothing to call.
         unsafe {
@@ -63,14 +63,14 @@ pub fn withdraw(names: &BTreeSet<&CStr>, libraries: &Libraries) {
 }
 
 /// An object's dynamic symbols and relocations, in memory.
-struct Tables<'a> {
-    object: &'a Object,
+struct DynamicTables<'a> {
+    object: &'a LoadedObject,
     symbols: *const Elf64_Sym,
     strings: usize,
 }
 
-impl<'a> Tables<'a> {
-    fn of(object: &'a Object) -> Option<Self> {
+impl<'a> DynamicTables<'a> {
+    fn of(object: &'a LoadedObject) -> Option<Self> {
         let symbols = table(object, DT_SYMTAB)? as *const Elf64_Sym;
         Some(Self { object, symbols, strings: table(object, DT_STRTAB)? })
     }
@@ -97,7 +97,7 @@ impl<'a> Tables<'a> {
     }
 }
 
-fn tag(object: &Object, wanted: usize) -> Option<usize> {
+fn tag(object: &LoadedObject, wanted: usize) -> Option<usize> {
     let (section, _) = object.segments(PT_DYNAMIC).next()?;
     // SAFETY: the dynamic section is an array of tags and values, and objects that are given to
     // this module are mapped.
@@ -106,13 +106,13 @@ fn tag(object: &Object, wanted: usize) -> Option<usize> {
 }
 
 /// glibc adds the base to these addresses in place, unless the section is read-only.
-fn table(object: &Object, wanted: usize) -> Option<usize> {
+fn table(object: &LoadedObject, wanted: usize) -> Option<usize> {
     let value = tag(object, wanted)?;
     [value, object.base.wrapping_add(value)].into_iter().find(|&address| object.contains(address))
 }
 
 /// Zeroes a word of an object, leaving its page's protection as it was.
-unsafe fn clear(object: &Object, address: usize) -> Option<()> {
+unsafe fn clear(object: &LoadedObject, address: usize) -> Option<()> {
     // SAFETY: the call has no conditions.
     let page_size = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
     let page_of = |address: usize| address - address % page_size;

@@ -1,7 +1,7 @@
 //! The exported functions. `build/main.rs` lists them from the table.
 #![expect(non_snake_case, reason = "the names are MPI's")]
 
-use crate::entry::{Binding, Entry};
+use crate::entry::{Binding, WrapperEntry};
 use crate::next::NEXT;
 
 macro_rules! word {
@@ -19,10 +19,10 @@ macro_rules! wrapper {
         }
 
         mod $name {
-            use super::{Binding, Entry, NEXT};
+            use super::{Binding, WrapperEntry, NEXT};
 
             pub unsafe extern "C-unwind" fn wrapper($($argument: usize),*) -> usize {
-                static ENTRY: Entry = $entry;
+                static ENTRY: WrapperEntry = $entry;
                 type Same = unsafe extern "C-unwind" fn($(word!($argument)),*) -> usize;
                 let arguments = [$($argument),*];
                 // SAFETY: the program passed what MPI requires of a function with this name, and

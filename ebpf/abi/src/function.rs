@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use crate::table::{ROWS, Row};
+use crate::table::{FunctionRow, ROWS};
 use crate::{Kind, Persistence, Signature};
 
 /// An MPI function: a row of the table, in its plain or its large-count (`_c`) form.
@@ -97,7 +97,7 @@ impl Function {
         self.row().common && !self.is_large()
     }
 
-    const fn row(self) -> &'static Row {
+    const fn row(self) -> &'static FunctionRow {
         &ROWS[self.index() / 2]
     }
 }
@@ -191,7 +191,9 @@ impl core::ops::Sub for FunctionSet {
 impl FromIterator<Function> for FunctionSet {
     fn from_iter<I: IntoIterator<Item = Function>>(functions: I) -> Self {
         let mut set = Self::default();
-        functions.into_iter().for_each(|function| set.insert(function));
+        for function in functions {
+            set.insert(function);
+        }
         set
     }
 }

@@ -6,20 +6,20 @@ use crate::word::bounded;
 /// How many rows can hold a given key.
 const WAYS: usize = 4;
 /// Marks the count of a row that took another's place, and so may have lost its own before.
-const LATE: u64 = 1 << 63;
+const PARTIAL: u64 = 1 << 63;
 
 #[repr(C)]
-struct Row {
+struct RankingRow {
     /// Zero while the row is free.
     key: Word,
     count: Word,
     sum: Word,
 }
 
-impl Row {
+impl RankingRow {
     #[inline(always)]
     fn weight(&self) -> u64 {
-        self.sum.get().wrapping_add(self.count.get() & !LATE)
+        self.sum.get().wrapping_add(self.count.get() & !PARTIAL)
     }
 }
 
@@ -42,7 +42,7 @@ pub struct Ranked {
 pub struct Ranking<const SETS: usize> {
     spilled_count: Word,
     spilled_sum: Word,
-    sets: [[Row; WAYS]; SETS],
+    sets: [[RankingRow; WAYS]; SETS],
 }
 
 impl<const SETS: usize> Ranking<SETS> {
@@ -61,13 +61,14 @@ impl<const SETS: usize> Ranking<SETS> {
     }
 
     #[inline(always)]
-    fn make_room<'a>(&self, [a, b, c, d]: &'a [Row; WAYS], key: u64) -> &'a Row {
-        let lighter = |x: &'a Row, y: &'a Row| if y.weight() < x.weight() { y } else { x };
+    fn make_room<'a>(&self, [a, b, c, d]: &'a [RankingRow; WAYS], key: u64) -> &'a RankingRow {
+        let lighter =
+            |x: &'a RankingRow, y: &'a RankingRow| if y.weight() < x.weight() { y } else { x };
         let row = lighter(lighter(a, b), lighter(c, d));
-        let count = row.count.get() & !LATE;
+        let count = row.count.get() & !PARTIAL;
         self.spilled_count.add(count);
         self.spilled_sum.add(row.sum.get());
-        row.count.set(if count == 0 { 0 } else { LATE });
+        row.count.set(if count == 0 { 0 } else { PARTIAL });
         row.sum.set(0);
         row.key.set(key);
         row
@@ -78,7 +79,12 @@ impl<const SETS: usize> Ranking<SETS> {
         self.sets.as_flattened().iter().filter_map(|row| {
             let key = Some(row.key.get()).filter(|&key| key != 0)?;
             let count = row.count.get();
-            Some(Ranked { key, count: count & !LATE, sum: row.sum.get(), is_whole: count < LATE })
+            Some(Ranked {
+                key,
+                count: count & !PARTIAL,
+                sum: row.sum.get(),
+                is_whole: count < PARTIAL,
+            })
         })
     }
 
@@ -100,7 +106,9 @@ mod tests {
     #[test]
     fn consecutive_keys_fill_every_row() {
         let table = fresh();
-        (256..512).for_each(|key| table.add(key, key));
+        for key in 256..512 {
+            table.add(key, key);
+        }
         assert_eq!(table.spilled(), (0, 0));
         assert_eq!(table.rows().filter(|row| row.sum == row.key && row.is_whole).count(), 256);
     }
@@ -110,8 +118,12 @@ mod tests {
         let table = fresh();
         let heavy = [7000, 7064, 7128, 11_096];
         for _ in 0..10 {
-            (1..=5000).for_each(|key| table.add(key, 8));
-            heavy.iter().for_each(|&key| table.add(key, 1000));
+            for key in 1..=5000 {
+                table.add(key, 8);
+            }
+            for key in heavy {
+                table.add(key, 1000);
+            }
         }
         for key in heavy {
             let row = table.rows().find(|row| row.key == key).unwrap();

@@ -11,7 +11,7 @@ use crate::Kind::{
 use crate::Persistence::{self, Frees, PreparesBuffered, PreparesIdle, Starts, StartsAll};
 use crate::Signature;
 
-pub(crate) struct Row {
+pub(crate) struct FunctionRow {
     pub(crate) stem: &'static str,
     pub(crate) kind: Kind,
     pub(crate) signature: Signature,
@@ -20,8 +20,8 @@ pub(crate) struct Row {
     pub(crate) synchronises: bool,
 }
 
-const fn row(stem: &'static str, kind: Kind) -> Row {
-    Row {
+const fn row(stem: &'static str, kind: Kind) -> FunctionRow {
+    FunctionRow {
         stem,
         kind,
         signature: Signature::PLAIN,
@@ -31,7 +31,7 @@ const fn row(stem: &'static str, kind: Kind) -> Row {
     }
 }
 
-impl Row {
+impl FunctionRow {
     const fn large(self) -> Self {
         Self { has_large_form: true, ..self }
     }
@@ -91,7 +91,7 @@ impl Row {
 }
 
 #[rustfmt::skip]
-pub(crate) const ROWS: &[Row] = &[
+pub(crate) const ROWS: &[FunctionRow] = &[
     row("Init", Init).common(),
     row("Init_thread", Init).common(),
     row("Session_init", Init).common(),
