@@ -1,7 +1,9 @@
-//! The BPF programs: for every probed instruction, for persistent requests, and for a thread's exit.
+//! The BPF programs. `on_site` runs at every probed instruction, `on_starts` counts persistent
+//! requests, and `on_thread_exit` runs when any thread on the machine exits.
 //!
-//! There are no return probes. They rewrite return addresses, which kills jobs that throw or switch
-//! stacks. The agent finds the instructions by which each function leaves, and probes those.
+//! There are no return probes: they rewrite return addresses, which kills jobs that throw
+//! exceptions or switch stacks. The agent finds the instructions by which each function returns,
+//! and probes those.
 #![no_std]
 #![no_main]
 
@@ -19,10 +21,11 @@ use lockstep_abi::probe::{Cookie, EventKind, Loss, RankSlot, Role, ThreadSlot};
 use crate::registers::{ProbeRegisters, read_word};
 use crate::sends::SendRecorder;
 
-/// A call further than this below another is on a different stack, not inside it.
+/// A call whose frame is more than this far below another's is taken to be on a different stack (a
+/// coroutine's, say), and so not nested in the other.
 const MAX_NESTING_BYTES: u64 = 1 << 20;
 
-/// The kernel lends the tracing helpers only to programs that declare a compatible licence.
+/// The kernel allows the tracing helpers only in programs that declare a GPL-compatible licence.
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]
 static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
@@ -40,7 +43,8 @@ fn on_site(context: ProbeContext) -> u32 {
     0
 }
 
-/// Follows `on_site` at `MPI_Start` and `MPI_Startall`.
+/// Counts the requests that `MPI_Start` or `MPI_Startall` starts. Reached by a tail call from
+/// `on_site`, and from itself while requests remain.
 #[uprobe]
 fn on_starts(context: ProbeContext) -> u32 {
     let index = cookie(&context).rank();
@@ -59,7 +63,8 @@ fn on_thread_exit(context: RawTracePointContext) -> u32 {
     let Some((index, thread)) = maps::release_thread() else { return 0 };
     let owner = thread.owner.get().wrapping_sub(1) as u32;
     if let Some(rank) = maps::rank(owner) {
-        // After the rank's end its times must stand as they were.
+        // End a call that the thread was still in, unless the rank has finalized: its totals are
+        // final by then.
         if rank.block.finished_at.get() == 0 && thread.block.since.get() != 0 {
             thread.block.close(&rank.block, rank_time(rank));
         }
@@ -150,7 +155,7 @@ impl Hit<'_> {
         self.rank.meter.paid_until.set(self.now);
     }
 
-    /// Returns whether a call has begun that starts requests.
+    /// Records a call's entry or exit. Returns whether a call has begun that starts requests.
     #[inline(always)]
     fn record(&self, is_muted: bool) -> bool {
         let known = maps::thread(self.cookie.rank());
@@ -182,7 +187,7 @@ impl Hit<'_> {
         if thread.block.since.get() != 0 {
             let timed = thread.block.latest().is_some_and(|tally| tally.time.is_running());
             if !timed || self.rank.is_muted(thread.block.function.get() as usize) {
-                // Its probes were shed while it ran.
+                // The previous call is still open because its probes were removed while it ran.
                 thread.block.close(&self.rank.block, self.now);
             } else if self.is_part_of_current_call(thread, frame, return_address) {
                 return false;
@@ -209,7 +214,8 @@ impl Hit<'_> {
         SendRecorder { rank: self.rank, thread }.on_entry(self.cookie.function(), &arguments)
     }
 
-    /// Tells a nested call from the next one after a `longjmp` or an exception.
+    /// Whether this entry is nested in the thread's open call. If not, the open call was left by a
+    /// `longjmp` or an exception, and this is the next one.
     #[inline(always)]
     fn is_part_of_current_call(
         &self,
@@ -224,8 +230,9 @@ impl Hit<'_> {
             }
             0 => current.forwards(),
             1..MAX_NESTING_BYTES => {
-                // A dead frame can stay intact on the stack. But the program itself calls MPI from
-                // inside MPI only in attribute and I/O callbacks, or when handling an error.
+                // A frame that was left by `longjmp` can stay intact on the stack, so finding the
+                // frame is not enough. The program's own code calls MPI from inside MPI only in
+                // attribute and I/O callbacks, or when handling an error.
                 let calls_back = current.is(Kind::Setup) || current.is(Kind::Io);
                 (calls_back || !self.rank.callers.iter().any(|code| code.holds(return_address)))
                     && ProbeRegisters::frame_is_live(
@@ -283,6 +290,6 @@ impl Hit<'_> {
 
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {
-    // The verifier refuses this loop, so a program that can panic never loads.
+    // The verifier rejects an endless loop, so a program that could panic never loads.
     loop {}
 }

@@ -1,4 +1,5 @@
-//! The maps. The agent sizes the slot maps for the machine, and fills the queue of free threads.
+//! The BPF maps. Sizes of 1 are placeholders: the agent sizes those maps for the machine as it
+//! loads them, and fills the queue of free thread slots.
 
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
@@ -20,7 +21,8 @@ static SPANS: Array<SpanRing> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 static THREAD_FREE: Queue<u32> = Queue::with_max_entries(1, 0);
 #[map]
 static THREAD_BY_TID: HashMap<u32, u32> = HashMap::with_max_entries(1, 0);
-/// By [`RankSlot::request_space`] and handle. Those of ranks that have gone are pushed out in time.
+/// Persistent requests, keyed by [`RankSlot::request_space`] and handle. The map is LRU, so the
+/// entries of ranks that have exited are evicted in time.
 #[map]
 static REQUESTS: LruHashMap<[u64; 2], Prepared> = LruHashMap::with_max_entries(1, 0);
 /// Holds the program `on_starts`.
@@ -44,19 +46,20 @@ pub fn request(space: u64, handle: u64) -> Option<&'static mut Prepared> {
     REQUESTS.get_ptr_mut([space, handle]).map(|value| unsafe { &mut *value })
 }
 
-/// If there is no room, its starts have no size.
+/// Stores what a persistent request sends. If the insertion fails, the request's starts are counted
+/// without a size.
 #[inline(always)]
 pub fn remember_request(space: u64, handle: u64, prepared: &Prepared) {
     let _ = REQUESTS.insert([space, handle], prepared, 0);
 }
 
-/// Most requests that are freed are not persistent, and so not there.
+/// Removes a freed request. Most freed requests are not persistent, so a missing key is normal.
 #[inline(always)]
 pub fn forget_request(space: u64, handle: u64) {
     let _ = REQUESTS.remove([space, handle]);
 }
 
-/// Returns only if the kernel allows no more tail calls.
+/// Tail-calls `on_starts`. Returns only if the kernel's limit on tail calls has been reached.
 #[inline(always)]
 pub fn tail_call_on_starts(context: &ProbeContext) {
     // SAFETY: callers hold nothing that needs dropping.
@@ -80,7 +83,8 @@ fn own_thread() -> Option<(u32, &'static ThreadSlot)> {
     Some((index, THREAD_SLOTS.get(index)?))
 }
 
-/// The calling thread's slot. One left from before an `exec` belongs to another rank.
+/// The calling thread's slot, if it belongs to `rank`. A slot taken before an `exec` belongs to the
+/// process's previous rank slot, and is ignored.
 #[inline(always)]
 pub fn thread(rank: u32) -> Option<&'static ThreadSlot> {
     own_thread()
@@ -102,7 +106,7 @@ pub fn claim_thread(owner: u32, rank: &RankSlot) -> Option<&'static ThreadSlot> 
             send_event(EventKind::ThreadStarted, owner, index);
             return Some(thread);
         }
-        // There is room, since the index has just left the queue.
+        // The push cannot fail, since the index has just been popped from this queue.
         let _ = THREAD_FREE.push(index, 0);
     }
     losses::count(Loss::NoThreadSlot);
@@ -110,13 +114,13 @@ pub fn claim_thread(owner: u32, rank: &RankSlot) -> Option<&'static ThreadSlot> 
     None
 }
 
-/// The map has a ring for each thread only while timelines are wanted.
+/// The thread's ring of recent calls. `None` unless the agent was asked for timelines.
 #[inline(always)]
 pub fn spans(thread: &ThreadSlot) -> Option<&'static SpanRing> {
     SPANS.get(thread.index.get() as u32)
 }
 
-/// Forgets the calling thread. The agent reads its slot once more and frees it.
+/// Detaches the calling thread from its slot. The agent reads the slot once more and frees it.
 #[inline(always)]
 pub fn release_thread() -> Option<(u32, &'static ThreadSlot)> {
     let thread = own_thread()?;
@@ -124,7 +128,7 @@ pub fn release_thread() -> Option<(u32, &'static ThreadSlot)> {
     Some(thread)
 }
 
-/// Wakes the agent, and says whether that worked.
+/// Sends the agent an event. Returns false if the ring buffer is full.
 #[inline(always)]
 pub fn send_event(what: EventKind, rank: u32, thread: u32) -> bool {
     let sent = EVENTS
@@ -136,7 +140,8 @@ pub fn send_event(what: EventKind, rank: u32, thread: u32) -> bool {
     sent
 }
 
-/// Wakes the thread that parks ranks. It reads the rest from the rank's block.
+/// Wakes the agent's thread that parks ranks. The record is empty: that thread reads the rank's
+/// block to learn which call began.
 #[inline(always)]
 pub fn wake_parking_thread() {
     if BELLS.output::<u64>(0, 0).is_err() {

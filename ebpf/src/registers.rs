@@ -22,14 +22,14 @@ mod layout {
     pub const LINK: Option<usize> = Some(30);
 }
 
-/// The word at an address in the rank.
+/// Reads eight bytes of the rank's memory. `None` if the page is not present.
 #[inline(always)]
 pub fn read_word(address: u64) -> Option<u64> {
     // SAFETY: the helper checks the address, and any bits are a valid `u64`.
     unsafe { bpf_probe_read_user(address as *const u64) }.ok()
 }
 
-/// A call's arguments, as they stand in their registers or on the stack.
+/// An MPI call's arguments: the first few in registers, and the rest on the stack.
 pub struct CallArguments {
     in_registers: [u64; layout::ARGUMENTS.len()],
     frame: u64,
@@ -41,7 +41,7 @@ impl CallArguments {
         self.in_registers[0]
     }
 
-    /// The one at a position from 0.
+    /// The argument at a position, counted from 0.
     #[inline(always)]
     pub fn get(&self, position: u8) -> Option<u64> {
         let position = core::hint::black_box(usize::from(position));
@@ -84,14 +84,16 @@ impl<'a> ProbeRegisters<'a> {
         self.get(layout::FLAGS)
     }
 
-    /// The arguments of the call that has just begun with this frame.
+    /// The arguments of a call at its entry. `frame` is the stack pointer from before the call.
     #[inline(always)]
     pub fn arguments(&self, frame: u64) -> CallArguments {
-        // All are copied, since the verifier allows only constant offsets into the context.
+        // Copy every argument register, since the verifier allows only constant offsets into the
+        // context.
         CallArguments { in_registers: layout::ARGUMENTS.map(|position| self.get(position)), frame }
     }
 
-    /// Where the call that has just begun with this frame will return to.
+    /// The return address of a call at its entry. `frame` is the stack pointer from before the
+    /// call.
     #[inline(always)]
     pub fn return_address(&self, frame: u64) -> u64 {
         match layout::LINK {
@@ -100,7 +102,8 @@ impl<'a> ProbeRegisters<'a> {
         }
     }
 
-    /// Whether an outer call may still be on the stack. arm64 has no fixed place to look.
+    /// Whether an outer call's return address is still in its place on the stack. Always true on
+    /// arm64, where a return address has no fixed place.
     #[inline(always)]
     pub fn frame_is_live(frame: u64, return_address: u64) -> bool {
         layout::LINK.is_some() || read_word(frame.wrapping_sub(8)) == Some(return_address)

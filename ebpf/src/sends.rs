@@ -1,4 +1,5 @@
-//! What a call sends, and to whom: from its arguments, or from those that prepared its requests.
+//! Works out how many bytes a call sends, and to which rank: from the call's arguments or, for a
+//! persistent request, from the arguments that prepared the request.
 
 use lockstep_abi::communicator::{CommMember, CommShape};
 use lockstep_abi::persistent::MAX_RETURNING;
@@ -8,11 +9,12 @@ use lockstep_abi::{Addressee, MessagePeer, MpiAbi, Persistence, Prepared, Signat
 use crate::registers::{CallArguments, read_word};
 use crate::{losses, maps};
 
-/// The verifier follows each round of a loop, so requests are taken this many at a time. The kernel
-/// allows 32 tail calls or one more, and an `MPI_Startall` that needs more has no size.
+/// How many requests one run of `on_starts` counts. The verifier checks every iteration of a loop,
+/// so the loop must be short. The kernel allows 32 or 33 tail calls, and an `MPI_Startall` that
+/// needs more is counted without a size.
 const REQUESTS_PER_RUN: u64 = 32;
 
-/// One thread's latest call.
+/// Records the bytes and the receiver of one thread's current call.
 pub struct SendRecorder<'a> {
     pub rank: &'a RankSlot,
     pub thread: &'a ThreadSlot,
@@ -24,7 +26,8 @@ impl SendRecorder<'_> {
         MpiAbi::from_word(self.rank.abi.get())
     }
 
-    /// At the start of a call. Returns whether it starts requests, for [`Self::start_some`] to count.
+    /// Runs at a call's entry. Returns whether the call starts persistent requests, which
+    /// [`Self::start_some`] then counts.
     #[inline(always)]
     pub fn on_entry(&self, function: usize, arguments: &CallArguments) -> bool {
         self.thread.returning_count.set(0);
@@ -46,7 +49,7 @@ impl SendRecorder<'_> {
         signature.starts()
     }
 
-    /// At its end, when the handles that it returns are in place.
+    /// Runs at a call's exit, when MPI has written the request handles that the call returns.
     #[inline(always)]
     pub fn on_exit(&self) {
         let (count, space) = (self.thread.returning_count.get(), self.rank.request_space.get());
@@ -84,7 +87,7 @@ impl SendRecorder<'_> {
         }
     }
 
-    /// Has the request remembered under the handle that is at this address when the call ends.
+    /// Queues a persistent request for [`Self::on_exit`], which reads its handle from address `at`.
     #[inline(always)]
     fn expect(&self, at: u64, prepared: &Prepared) {
         let count = self.thread.returning_count.get();
@@ -116,7 +119,8 @@ impl SendRecorder<'_> {
         })
     }
 
-    /// The communicator and the rank that a message goes to. A negative rank is `MPI_PROC_NULL`.
+    /// The communicator and the rank that a message goes to. `None` if the call sends no message to
+    /// one rank, or if the rank is negative (`MPI_PROC_NULL`).
     #[inline(always)]
     fn receiver(&self, signature: &Signature, arguments: &CallArguments) -> Option<(u64, u32)> {
         if signature.communicator == 0 {
@@ -150,7 +154,8 @@ impl SendRecorder<'_> {
         if self.abi() == MpiAbi::Mpich { 4 } else { 8 }
     }
 
-    /// An `int` at the end of a page has no whole word behind it, so the aligned word is read.
+    /// Reads a request handle. MPICH's is an `int`, and eight bytes from there could cross into an
+    /// unmapped page, so this reads the aligned word that contains the handle.
     #[inline(always)]
     fn request_at(&self, address: u64) -> Option<u64> {
         let mask = u64::MAX >> (64 - 8 * self.request_width());
@@ -175,7 +180,8 @@ impl SendRecorder<'_> {
                 starting.untranslated.set(handle);
             }
         }
-        // It was prepared before the layout was known. One at a time keeps this out of the loop.
+        // Translate the receiver of a request that was prepared before the agent found the
+        // communicator layout. Doing one request a run, outside the loop, spares the verifier.
         if let Some(prepared) = maps::request(space, starting.untranslated.get())
             && let Some((communicator, rank)) = prepared.untranslated()
         {

@@ -1,7 +1,7 @@
 //! How many arguments each function takes, from the prototypes in the MPI standard.
 //!
-//! Every argument is one word, so that is all a wrapper must know. It may not guess high: words
-//! read beyond the last argument can lie past the end of a coroutine's stack.
+//! Every argument is one word, so a wrapper needs only their number. The number must not be too
+//! high: words read beyond the last argument can lie past the end of a coroutine's stack.
 
 use lockstep_abi::Function;
 
@@ -63,7 +63,7 @@ pub fn in_c(function: Function) -> usize {
     }
 }
 
-/// The position of `ierror`, which follows the C arguments less `argc` and `argv`.
+/// The position of `ierror`, which follows the C arguments other than `argc` and `argv`.
 pub fn error_position(function: Function) -> usize {
     in_c(function) - if matches!(function.stem(), "Init" | "Init_thread") { 2 } else { 0 }
 }

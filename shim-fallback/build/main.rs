@@ -31,15 +31,17 @@ fn main() -> io::Result<()> {
     );
     fs::write(out.join("next.rs"), next)?;
 
-    // The name makes a copy that is both linked and preloaded load once. Thread and fork handlers
-    // must outlive a `dlclose`. Only the old hash table says how many symbols there are.
+    // The soname makes a library that is both linked and preloaded load only once. `nodelete` keeps
+    // the thread and fork handlers valid after a `dlclose`. `withdraw` needs the SysV hash table,
+    // since the GNU one does not give the number of symbols.
     let name = shim::FILE_NAME;
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,{name},-z,nodelete,--hash-style=both");
     println!("cargo::rerun-if-changed=build");
     Ok(())
 }
 
-/// Names with no trailing underscore are left alone: C libraries have their own `mpi_send`.
+/// The suffixes of a function's Fortran symbols, each with its binding. Names with no trailing
+/// underscore are not wrapped: unrelated C libraries define their own `mpi_send`.
 fn fortran_suffixes(function: Function) -> Vec<(&'static str, &'static str)> {
     let (plain, described): (&[_], &[_]) = if function.is_large() {
         // The standard's spelling, then that of MPICH 4.0.

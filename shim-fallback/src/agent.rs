@@ -1,4 +1,4 @@
-//! Our side of the protocol in [`lockstep_abi::shim`]. Nothing here waits for the agent.
+//! The library's side of the protocol in [`lockstep_abi::shim`]. Nothing here waits for the agent.
 
 use std::ffi::OsStr;
 use std::num::NonZeroUsize;
@@ -15,16 +15,17 @@ use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, soc
 
 const SEGMENT_SIZE: NonZeroUsize = NonZeroUsize::new(size_of::<Segment>()).unwrap();
 
-/// An agent that has been sent our segment.
+/// A connection to an agent, with the segment that was sent to it.
 pub struct AgentConnection {
     pub segment: &'static Segment,
     socket: RawFd,
-    /// The program may close our descriptor and open a file of its own under the same number.
+    /// Identifies the socket, since the program may close our descriptor and open a file of its own
+    /// under the same number.
     identity: SocketId,
 }
 
 impl AgentConnection {
-    /// `None` if no agent is listening, or if it cannot be given a segment.
+    /// Connects and sends a new segment. `None` if no agent is listening, or if any step fails.
     pub fn connect() -> Option<Self> {
         let name = std::env::var_os(SOCKET_VARIABLE).unwrap_or_else(|| DEFAULT_SOCKET.into());
         let socket = open_socket().ok()?;
@@ -41,7 +42,8 @@ impl AgentConnection {
         Some(Self { segment, socket: socket.into_raw_fd(), identity })
     }
 
-    /// Makes the system calls of [`connect`](Self::connect) without reaching an agent or allocating.
+    /// Makes the system calls of [`connect`](Self::connect) without reaching an agent or
+    /// allocating, so that a forked child can test them against a seccomp filter.
     pub fn dry_run() {
         let (Ok(socket), Ok((memory, _))) = (open_socket(), make_segment()) else { return };
         let _ = connect(socket.as_raw_fd(), &UnixAddr::new_unnamed());
@@ -49,14 +51,16 @@ impl AgentConnection {
         let _ = send(socket.as_raw_fd(), Some(memory.as_raw_fd()));
     }
 
-    /// Says that the rank has started or finished. The segment says so too, so this may be lost.
+    /// Tells the agent that the rank has started or finished. The message may be lost, since the
+    /// agent can also read that from the segment.
     pub fn notify(&self) {
         if self.is_still_ours() {
             let _ = send(self.socket, None);
         }
     }
 
-    /// Closes a child's copy of the socket, so that the agent sees the rank's own end.
+    /// Closes a forked child's copy of the socket, so that the agent sees end-of-file when the rank
+    /// itself exits.
     pub fn hang_up(&self) {
         if self.is_still_ours() {
             // SAFETY: the descriptor is ours, and the child never uses it again.
@@ -93,7 +97,8 @@ fn open_socket() -> nix::Result<OwnedFd> {
     if socket.as_raw_fd() > libc::STDERR_FILENO {
         return Ok(socket);
     }
-    // A standard stream is closed. What the program prints to it must not reach the agent.
+    // The socket took the number of a closed standard stream. Move it, so that what the program
+    // prints to that stream does not reach the agent.
     let moved = fcntl(&socket, FcntlArg::F_DUPFD_CLOEXEC(libc::STDERR_FILENO + 1))?;
     // SAFETY: the descriptor is new.
     Ok(unsafe { OwnedFd::from_raw_fd(moved) })
@@ -116,7 +121,8 @@ fn make_segment() -> nix::Result<(OwnedFd, &'static Segment)> {
     Ok((memory, segment))
 }
 
-/// Sends one byte, and perhaps a descriptor. `nix`'s `sendmsg` allocates, which a rehearsal may not.
+/// Sends one byte, and a descriptor if given. `nix`'s `sendmsg` is not used because it allocates,
+/// which the dry run's forked child must not.
 fn send(socket: RawFd, descriptor: Option<RawFd>) -> nix::Result<()> {
     #[repr(C)]
     struct Rights(libc::cmsghdr, RawFd);

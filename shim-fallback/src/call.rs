@@ -1,6 +1,6 @@
-//! The hot path: what happens on either side of a counted call.
+//! The hot path: the hooks that run before and after each counted call.
 //!
-//! A wrapper's `arguments` lie in its frame, so their address names the call.
+//! A wrapper's `arguments` array is in its stack frame, so the array's address identifies the call.
 
 use lockstep_abi::{Addressee, Kind, Persistence, RankBlock, ThreadBlock};
 
@@ -70,7 +70,8 @@ fn note_size(entry: &WrapperEntry, thread: &ThreadRecorder, block: &ThreadBlock,
     thread.is_sized.set(true);
 }
 
-/// The one system call beside a counted call, and only while the agent is parking this job's ranks.
+/// Wakes the agent's thread that parks ranks. This is the only system call on the hot path, and is
+/// made only while this job's ranks are being parked.
 #[cold]
 fn wake_parking_thread(shared: &RankBlock) {
     // SAFETY: the word lives as long as the process, and waking reads no other argument.
@@ -127,8 +128,8 @@ pub unsafe fn after(entry: &WrapperEntry, arguments: &[usize], result: usize) {
     }
 }
 
-/// The hooks as one copy for all wrappers. Only the commonest have their own, in which the entry's
-/// constants are folded in.
+/// One out-of-line copy of the hooks, which most wrappers share to keep the library small. The
+/// commonest functions inline their own copy, specialised for their [`Entry`].
 pub mod shared {
     use super::WrapperEntry;
 
@@ -161,7 +162,8 @@ fn is_nested(
     if frame >= outer {
         return false;
     }
-    // The one common case: MPICH's Fortran layer calls the C function, in either of its forms.
+    // Avoid unwinding in the one common case: MPICH's Fortran layer calls the C function of the
+    // same name, or its large-count form.
     if entry.binding == Binding::C && entry.row() == thread.row.get() && thread.awaits_c_call.take()
     {
         return true;

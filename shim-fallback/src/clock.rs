@@ -1,4 +1,4 @@
-//! Decides whether the processor's counter can be the clock, and measures its rate.
+//! Decides whether the processor's cycle counter can be the clock, and measures its rate.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,13 +7,16 @@ use lockstep_abi::shim::ticks;
 
 const CLOCK_SOURCE: &str = "/sys/devices/system/clocksource/clocksource0/current_clocksource";
 
-/// The kernel uses these only if the counter is steady and agrees across processors.
+/// The clock sources that are based on the cycle counter. The kernel picks one only if the counter
+/// is steady and agrees across processors.
 const COUNTER_SOURCES: [&str; 3] = ["tsc", "kvm-clock", "arch_sys_counter"];
 
-/// A reading is good to some 50 ns, so this span gives the rate to 25 parts in a million.
+/// The shortest calibration. A reading is accurate to about 50 ns, so this span gives the rate to
+/// 25 parts per million.
 const MIN_SPAN_NS: u64 = 2_000_000;
 
-/// Set if reading the counter faults. The vDSO's `clock_gettime` reads it too.
+/// Set if `PR_SET_TSC` makes reading the counter fault. The vDSO's `clock_gettime` reads the
+/// counter too, so the real system call must be used.
 static COUNTER_FAULTS: AtomicBool = AtomicBool::new(false);
 
 /// `CLOCK_MONOTONIC` in nanoseconds.
@@ -47,7 +50,7 @@ pub struct Calibration {
 }
 
 impl Calibration {
-    /// `None` if the counter cannot be trusted.
+    /// Takes the first reading. `None` if the counter cannot be trusted.
     pub fn begin() -> Option<Self> {
         if !may_read_counter() {
             COUNTER_FAULTS.store(true, Relaxed);
@@ -57,7 +60,8 @@ impl Calibration {
         COUNTER_SOURCES.contains(&source.trim()).then(Self::read)?
     }
 
-    /// The scale for a [`TickClock`](lockstep_abi::shim::TickClock).
+    /// Takes the second reading, and returns the scale for a
+    /// [`TickClock`](lockstep_abi::shim::TickClock).
     pub fn end(self) -> Option<u64> {
         while monotonic() - self.ns < MIN_SPAN_NS {
             std::hint::spin_loop();
@@ -68,11 +72,12 @@ impl Calibration {
     fn scale_until(self, end: Self) -> Option<u64> {
         let ticks = end.ticks.checked_sub(self.ticks)?;
         let scale = (u128::from(end.ns - self.ns) << 32).checked_div(ticks.into())?;
-        // From 16 GHz down to 16 MHz. A slower counter is too coarse to time a call.
+        // Accept rates from 16 MHz to 16 GHz. A slower counter is too coarse to time a call.
         u64::try_from(scale).ok().filter(|scale| (1 << 28..=1 << 38).contains(scale))
     }
 
-    /// The tightest of a few readings, since any one may be interrupted.
+    /// Reads both clocks several times and keeps the quickest reading, since any one of them may be
+    /// interrupted.
     fn read() -> Option<Self> {
         let reading = |_| {
             let (before, ns, after) = (ticks(), monotonic(), ticks());

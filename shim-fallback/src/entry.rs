@@ -20,7 +20,8 @@ pub enum Binding {
     FortranDescriptors,
 }
 
-/// A function in one binding. It holds no pointer, so loading the library relocates none of them.
+/// An MPI function in one language binding. It holds no pointer, so that loading the library does
+/// not have to relocate one for each wrapper.
 pub struct WrapperEntry {
     pub function: Function,
     pub kind: Kind,
@@ -76,7 +77,8 @@ impl WrapperEntry {
         code as usize
     }
 
-    /// `mpi_f08` lets the caller leave it out.
+    /// The address of Fortran's `ierror`. `None` in C, and where an `mpi_f08` caller has omitted
+    /// it.
     fn ierror(&self, arguments: &[usize]) -> Option<NonNull<c_int>> {
         let address = arguments.get(usize::from(self.error)).filter(|_| self.binding != Binding::C);
         NonNull::new(*address? as *mut c_int)

@@ -1,11 +1,14 @@
-//! `liblockstep_pmpi.so`: fills the same blocks as the BPF programs, by standing in front of MPI.
+//! `liblockstep_pmpi.so`: interposes on MPI's functions, and fills the same blocks as the BPF
+//! programs.
 //!
-//! It links no MPI library and includes no MPI header. A wrapper treats every argument as a word,
-//! passes them all to the next definition of its own name, and records the call on either side.
+//! The library links no MPI and includes no MPI header. A wrapper treats every argument as a word,
+//! passes them all to the next definition of its own name, and records the call's start and end.
 //!
-//! Two rules hold throughout. No frame with a destructor is live across a call into MPI, since an
-//! error handler may leave by `longjmp`, by an exception or on another stack. And whatever goes
-//! wrong here, the program runs on unobserved.
+//! Two rules hold throughout:
+//!
+//! - No frame with a destructor is live across a call into MPI, since an error handler may leave by
+//!   `longjmp`, by an exception or on another stack.
+//! - If anything fails here, the program keeps running, unobserved.
 
 mod agent;
 mod call;

@@ -1,4 +1,4 @@
-//! The life of a rank: meeting the agent, starting, finishing, and being forked.
+//! The life cycle of a rank: connecting to the agent, starting, finishing and forking.
 
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
@@ -22,10 +22,11 @@ use crate::thread::{self, ThreadRecorder};
 use crate::{seccomp, withdraw};
 
 static AGENT: OnceLock<AgentConnection> = OnceLock::new();
-/// Held while the rank starts. It is only ever tried: its holder may wait for the loader's lock.
+/// Held while the rank starts. Only `try_lock` is used, since the holder may be waiting for the
+/// dynamic loader's lock, which the second thread may hold.
 static STARTING: Mutex<Option<Calibration>> = Mutex::new(None);
 
-/// The rank, if a call that begins now counts.
+/// The rank's state, if a call that begins now should be recorded.
 #[inline(always)]
 pub fn counting() -> Option<&'static RankRecorder> {
     match STAGE.load(Acquire) {
@@ -35,7 +36,7 @@ pub fn counting() -> Option<&'static RankRecorder> {
     }
 }
 
-/// Runs as a call that starts or ends a rank begins.
+/// The hook before a call that starts or ends a rank, such as `MPI_Init` or `MPI_Finalize`.
 pub fn before(entry: &WrapperEntry, _arguments: &[usize]) {
     if entry.function.stem() == "Session_init" {
         peers::note_session();
@@ -43,7 +44,7 @@ pub fn before(entry: &WrapperEntry, _arguments: &[usize]) {
     keeping_errno(|| if entry.kind == Kind::Init { prepare() } else { finish() });
 }
 
-/// Runs when such a call has returned.
+/// The hook after a call that starts or ends a rank.
 ///
 /// # Safety
 /// `arguments` are those of a call of `entry`.
@@ -54,7 +55,7 @@ pub unsafe fn after(entry: &WrapperEntry, arguments: &[usize], result: usize) {
     }
 }
 
-/// Starts a rank whose `MPI_Init` went past us, as when another tool calls `PMPI_Init`.
+/// Starts a rank whose `MPI_Init` bypassed our wrapper, as when another tool calls `PMPI_Init`.
 #[cold]
 fn start_late() -> Option<&'static RankRecorder> {
     keeping_errno(|| {
@@ -83,7 +84,8 @@ fn prepare() {
     }
     let Ok(mut calibration) = STARTING.try_lock() else { return };
     let libraries = Libraries::now();
-    // Serial builds of some programs bring a stub `MPI_Init`, which makes nobody a rank.
+    // Serial builds of some programs define a stub `MPI_Init`, with no `PMPI_Init`. Such a process
+    // is not a rank.
     if libraries.find(c"PMPI_Init").is_none() || !advance(UNSEEN, INITIALIZING) {
         return;
     }
@@ -100,13 +102,14 @@ fn prepare() {
     agent();
 }
 
-/// Makes each system call that observing needs.
+/// Makes each system call that observing needs, to test it against a seccomp filter.
 fn dry_run() {
     clock::may_read_counter();
     AgentConnection::dry_run();
 }
 
-/// Tries again if the agent was too busy to connect to when `MPI_Init` began.
+/// The connection to the agent. Connects if there is none yet, as when the agent's backlog was full
+/// as `MPI_Init` began.
 fn agent() -> Option<&'static AgentConnection> {
     if AGENT.get().is_none() {
         let _ = AGENT.set(AgentConnection::connect()?);
@@ -131,7 +134,7 @@ fn start() {
     let (peers, requests) = (Peers::new(&libraries), PersistentRequests::new(libraries.abi()));
     let rank = RANK.get_or_init(|| RankRecorder { segment, sizes, peers, requests, own_code });
     segment.call_cost_ps.set(rank::measure_cost(rank));
-    // Whoever sees the start must see the scale.
+    // A reader that sees `started_at` must also see the clock's scale.
     std::sync::atomic::fence(Release);
     segment.rank.start(rank.now());
     advance(INITIALIZING, COUNTING);
@@ -153,7 +156,7 @@ fn advance(from: u8, to: u8) -> bool {
 }
 
 extern "C" fn forget_in_child() {
-    // A grandchild has nothing left to close.
+    // In a grandchild the stage is already `UNOBSERVED`, and the socket already closed.
     if STAGE.swap(UNOBSERVED, SeqCst) != UNOBSERVED
         && let Some(agent) = AGENT.get()
     {

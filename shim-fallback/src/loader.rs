@@ -13,7 +13,7 @@ type Symbol = NonNull<c_void>;
 /// A loaded program or library.
 pub struct LoadedObject {
     name: CString,
-    /// What is added to an address in the file.
+    /// The load bias: what is added to an address in the file to get its address in memory.
     pub base: usize,
     headers: Vec<Elf64_Phdr>,
 }
@@ -31,14 +31,14 @@ impl LoadedObject {
         self.segments(PT_LOAD).any(|(range, _)| range.contains(&address))
     }
 
-    /// Whether it is this library.
+    /// Whether the object is this library.
     pub fn is_own(&self) -> bool {
         self.contains(for_each_object as *const () as usize)
     }
 }
 
-/// Visits objects in the order of their loading. None can be unloaded meanwhile, and `visit` must
-/// not call the loader.
+/// Visits the loaded objects in load order. The loader's lock is held meanwhile, so none can be
+/// unloaded, and `visit` must not call the loader.
 pub fn for_each_object(mut visit: &mut dyn FnMut(LoadedObject)) {
     unsafe extern "C" fn each(
         info: *mut libc::dl_phdr_info,
@@ -60,11 +60,13 @@ pub fn for_each_object(mut visit: &mut dyn FnMut(LoadedObject)) {
     unsafe { libc::dl_iterate_phdr(Some(each), (&raw mut visit).cast()) };
 }
 
-/// A search through what is loaded. It lists objects only if `dlsym` alone cannot answer.
+/// Looks symbols up in the loaded objects. The objects are listed only if `dlsym` alone cannot
+/// answer.
 #[derive(Default)]
 pub struct Libraries {
     objects: OnceCell<Vec<LoadedObject>>,
-    /// The later objects that use or are MPI, by their position in `objects`.
+    /// The objects loaded after this library that define or link MPI, with their indexes in
+    /// `objects`.
     late: OnceCell<Vec<(usize, LibraryHandle)>>,
 }
 
@@ -76,20 +78,21 @@ impl Libraries {
     /// The definition that would be used if ours did not exist.
     pub fn next(&self, name: &CStr) -> Option<Symbol> {
         look_up(RTLD_NEXT, name).or_else(|| self.find_late(name)).or_else(|| {
-            // An MPI inside the executable comes before us, so only its profiling names will do.
+            // An MPI linked into the executable precedes us in the search order, so `RTLD_NEXT`
+            // misses it. Use its `PMPI_` name.
             let is_c = name.to_bytes().starts_with(b"MPI_");
             let prefix: &[u8] = if is_c { b"P" } else { b"p" };
             look_up(RTLD_DEFAULT, &CString::new([prefix, name.to_bytes()].concat()).ok()?)
         })
     }
 
-    /// A symbol that we do not define. The global scope comes first, since an executable can hold
-    /// the copy of a library's variable that everybody uses.
+    /// Looks up a symbol that this library does not define. The global scope is searched first,
+    /// since a copy relocation can move a library's variable into the executable.
     pub fn find(&self, name: &CStr) -> Option<Symbol> {
         look_up(RTLD_DEFAULT, name).or_else(|| self.find_late(name))
     }
 
-    /// A function that we do not define.
+    /// Looks up a function that this library does not define.
     ///
     /// # Safety
     /// `T` is the function's type.
@@ -120,16 +123,18 @@ impl Libraries {
 
     /// Searches libraries loaded with `RTLD_LOCAL`, as Python and Julia load MPI.
     fn find_late(&self, name: &CStr) -> Option<Symbol> {
-        // Opening a library can run its constructors early, so it is not done without need.
+        // `dlopen` can run a library's constructors early. If MPI is in the global scope, a C name
+        // that was not found there does not exist, so skip the search.
         let is_c = name.to_bytes().first().is_some_and(u8::is_ascii_uppercase);
         if is_c && look_up(RTLD_DEFAULT, c"PMPI_Init").is_some() {
             return None;
         }
         self.late().iter().find_map(|(index, handle)| {
             let object = &self.objects()[*index];
-            // A handle also reaches its dependencies, and we may be one of them.
+            // `dlsym` also searches the handle's dependencies, which may include this library.
             let symbol = handle.look_up(name).filter(|at| object.contains(at.addr().get()))?;
-            // We keep the address, so the library must stay.
+            // The caller keeps the address, so leak a reference that stops the library from
+            // unloading.
             std::mem::forget(LibraryHandle::open(&object.name));
             Some(symbol)
         })
@@ -137,14 +142,16 @@ impl Libraries {
 
     fn late(&self) -> &[(usize, LibraryHandle)] {
         self.late.get_or_init(|| {
-            // An earlier tool forwards to us: going back to it would never end.
+            // Skip the objects before this library. A tool among them forwards its calls to us, so
+            // forwarding to that tool would recurse for ever.
             let later =
                 self.objects().iter().enumerate().skip_while(|(_, object)| !object.is_own());
             let open = |(index, object): (_, &LoadedObject)| {
                 Some((index, LibraryHandle::open(&object.name)?))
             };
             let reaches_mpi = |handle: &LibraryHandle| {
-                // The last is for Open MPI 6, whose predefined objects have a library of their own.
+                // The last name is for Open MPI 6, which has its predefined objects in a separate
+                // library.
                 [c"MPI_Init", c"PMPI_Init", c"mpi_init_", c"ompi_mpi_int"]
                     .iter()
                     .any(|name| handle.look_up(name).is_some())
@@ -188,7 +195,7 @@ fn look_up(scope: *mut c_void, name: &CStr) -> Option<Symbol> {
     checked(unsafe { libc::dlsym(scope, name.as_ptr()) })
 }
 
-/// Takes back the message of a failure, which the program would mistake for its own.
+/// Clears `dlerror` after a failed look-up, since the program would take the error for its own.
 fn checked(result: *mut c_void) -> Option<Symbol> {
     if result.is_null() {
         // SAFETY: the message belongs to this thread.

@@ -1,8 +1,9 @@
-//! Tells a call made inside another from one made after a `longjmp` or a throw left the other.
+//! Tells a nested MPI call from the first call after a `longjmp` or an exception left the previous
+//! one.
 //!
-//! Both are deeper than the call on record, so addresses cannot tell them apart, and the old
-//! stack may be gone. The unwinder can, reading live frames only. It takes microseconds, which
-//! only MPI calls from callbacks pay.
+//! In both cases the new call can be deeper on the stack than the recorded one, so addresses cannot
+//! tell them apart, and the old stack may be unmapped. The unwinder can tell, and reads only live
+//! frames. Unwinding takes microseconds, but only MPI calls from callbacks need it.
 
 use std::ffi::{c_int, c_void};
 use std::ops::Range;

@@ -8,13 +8,14 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use crate::errno::keeping_errno;
 use crate::loader::Libraries;
 
-// Defines `WRAPPERS`, their number, and `C_FUNCTIONS`, each C function's name and index in `NEXT`.
+// Defines `WRAPPERS`, the number of wrappers, and `C_FUNCTIONS`, which lists each C function's name
+// and its index in `NEXT`.
 include!(concat!(env!("OUT_DIR"), "/next.rs"));
 
 /// One element for each wrapper, at the index that `build/main.rs` gives the wrapper.
 pub static NEXT: [Next; WRAPPERS] = [const { Next(AtomicPtr::new(ptr::null_mut())) }; WRAPPERS];
 
-/// The definition that a wrapper hides: another tool's, or MPI's own.
+/// The address of the definition that a wrapper interposes on: another tool's, or MPI's own.
 pub struct Next(AtomicPtr<c_void>);
 
 impl Next {

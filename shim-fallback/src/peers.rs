@@ -1,7 +1,7 @@
-//! Whom a message goes to, as a world rank.
+//! Translates the receiver of a message to a world rank.
 //!
-//! The library itself is asked, and only about a communicator that a send has just accepted. Each
-//! thread remembers the answers until any thread makes or frees a communicator.
+//! MPI is asked for the translation, and only about a communicator that a send has just accepted.
+//! Each thread caches the answers until any thread creates or frees a communicator.
 
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,19 +14,22 @@ use crate::entry::{Binding, WrapperEntry};
 use crate::errno::keeping_errno;
 use crate::loader::Libraries;
 
-/// Answers for each thread. Pages that no thread touches take no memory.
+/// The number of cached translations for each thread. Pages that no thread touches take no memory.
 const CACHE_ENTRIES: usize = 1024;
-/// Tells a Fortran handle from a C one.
+/// A flag that tells a Fortran handle from a C handle with the same value.
 pub const FORTRAN: u64 = 1 << 63;
 
-/// A communicator, the epoch, and a rank in the lower half with its world rank in the upper.
+/// A cache entry: the communicator, the [`EPOCH`], and a word with the rank in its lower half and
+/// the world rank in its upper half.
 type CachedRank = [Word; 3];
 
 // SAFETY: all zeroes is a valid word.
 static CACHE: [[CachedRank; CACHE_ENTRIES]; MAX_THREADS] = unsafe { std::mem::zeroed() };
-/// Rises whenever a handle may come to mean another communicator.
+/// Incremented whenever a handle may be reused for another communicator, which invalidates every
+/// cached translation.
 static EPOCH: AtomicU64 = AtomicU64::new(1);
-/// With sessions there may be no world, and groups of two sessions may not be compared.
+/// Set once the program uses MPI sessions, which turns translation off: there may be no
+/// `MPI_COMM_WORLD`, and groups of two sessions must not be compared.
 static HAS_SESSIONS: AtomicBool = AtomicBool::new(false);
 
 #[inline(always)]
@@ -38,7 +41,8 @@ pub fn note_session() {
     HAS_SESSIONS.store(true, Relaxed);
 }
 
-/// Every handle fits in a word, and one that is an `int` uses its lower half.
+/// An MPI function that takes a handle and writes one result. Every handle fits in a word, and an
+/// `int` handle uses the lower half.
 type MpiQuery<T> = unsafe extern "C" fn(usize, *mut T) -> c_int;
 type Translate = unsafe extern "C" fn(usize, c_int, *const c_int, usize, *mut c_int) -> c_int;
 
@@ -49,7 +53,7 @@ struct MpiQueries {
     remote_group: MpiQuery<usize>,
     translate: Translate,
     free_group: unsafe extern "C" fn(*mut usize) -> c_int,
-    /// `None` where Fortran's handles are C's.
+    /// Converts a Fortran communicator to C. `None` in MPICH, where the handles are the same.
     from_fortran: Option<unsafe extern "C" fn(c_int) -> usize>,
 }
 
@@ -64,7 +68,8 @@ impl Peers {
         Self { abi, queries: MpiQueries::find(abi, libraries) }
     }
 
-    /// `None` if the call sent no message. `slot` is the calling thread's.
+    /// The receiver of a call's message. `None` if the call sent none. `slot` is the index of the
+    /// calling thread's block.
     ///
     /// # Safety
     /// `arguments` are those of a call of `entry` that succeeded.
@@ -133,7 +138,7 @@ impl MpiQueries {
         }
     }
 
-    /// Negative if it has none.
+    /// Asks MPI for a receiver's world rank. Negative if the receiver has none.
     ///
     /// # Safety
     /// The communicator is valid, and `rank` can receive in it.

@@ -13,18 +13,18 @@ use crate::peers::Peers;
 use crate::requests::PersistentRequests;
 use crate::sizes::Sizes;
 
-/// MPI has not been seen to start.
+/// The first value of [`STAGE`]: no call that starts MPI has been seen.
 pub const UNSEEN: u8 = 0;
 pub const INITIALIZING: u8 = 1;
 pub const COUNTING: u8 = 2;
 pub const FINISHED: u8 = 3;
-/// There is no agent, or this is a child of the rank.
+/// Nothing is recorded: there is no agent, or this process is a forked child of the rank.
 pub const UNOBSERVED: u8 = 4;
 
 pub static STAGE: AtomicU8 = AtomicU8::new(UNSEEN);
 pub static RANK: OnceLock<RankRecorder> = OnceLock::new();
 
-/// What recording a call needs.
+/// The state that the hooks need to record a call.
 pub struct RankRecorder {
     pub segment: &'static Segment,
     pub sizes: Sizes,
@@ -35,7 +35,7 @@ pub struct RankRecorder {
 }
 
 impl RankRecorder {
-    /// The rank's clock, which stands still while the agent keeps it frozen.
+    /// Reads the rank's clock, which stops while the agent keeps the rank frozen.
     #[inline(always)]
     pub fn now(&self) -> u64 {
         let frozen_ns = &self.segment.rank.frozen_ns;
@@ -52,13 +52,13 @@ impl RankRecorder {
     }
 }
 
-/// The rank, if this process may write to its blocks.
+/// The rank's state, if this process may write to the shared blocks.
 #[inline(always)]
 pub fn started() -> Option<&'static RankRecorder> {
     if matches!(STAGE.load(Acquire), COUNTING | FINISHED) { RANK.get() } else { None }
 }
 
-/// What recording a call costs, in picoseconds, from a few rounds on blocks that nobody reads.
+/// Measures what recording one call costs, in picoseconds, by recording calls in scratch blocks.
 pub fn measure_cost(rank: &RankRecorder) -> u64 {
     const CALLS: u64 = 64;
     // SAFETY: all zeroes is a fresh block.

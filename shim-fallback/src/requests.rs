@@ -16,7 +16,7 @@ pub struct PersistentRequests {
 #[derive(Default)]
 struct RequestTable {
     by_handle: BTreeMap<u64, Prepared>,
-    /// Those that a start in progress may give other handles, by the address of the handle.
+    /// Requests whose handles a start in progress may change, keyed by the address of the handle.
     moving: BTreeMap<usize, Prepared>,
 }
 
@@ -33,7 +33,7 @@ impl PersistentRequests {
         entry.binding != Binding::C || self.abi == MpiAbi::Mpich
     }
 
-    /// `address` must be that of a request in the entry's binding.
+    /// Reads a request handle. `address` must point to a request in the entry's language binding.
     unsafe fn handle_at(&self, entry: &WrapperEntry, address: usize) -> u64 {
         // Only MPICH has the same handles in both languages.
         let language = if self.abi == MpiAbi::Mpich { 0 } else { FORTRAN };
@@ -46,8 +46,8 @@ impl PersistentRequests {
         }
     }
 
-    /// The addresses of the requests that a call starts or frees. A null one is an error that MPI
-    /// has yet to report.
+    /// The addresses of the requests that a call starts or frees. Empty for a null pointer, which
+    /// is an error that MPI has yet to report.
     unsafe fn addresses(
         &self,
         entry: &WrapperEntry,
@@ -128,7 +128,7 @@ impl PersistentRequests {
         total
     }
 
-    /// Finds the requests again that the start may have moved.
+    /// Stores the requests whose handles the start may have changed, under their new handles.
     ///
     /// # Safety
     /// `arguments` are those of a call of `entry` that has returned.

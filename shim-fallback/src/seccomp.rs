@@ -1,12 +1,13 @@
 //! Finds out whether a seccomp filter would kill the rank for our system calls.
 //!
-//! A filter cannot be read, and staying out of every filtered process would rule out containers,
-//! where this library is needed most. So a throwaway child makes the calls first.
+//! A process cannot read its filter, and refusing every filtered process would rule out containers,
+//! where this library is needed most. So a short-lived child makes the system calls first.
 
 use nix::errno::Errno;
 use nix::sys::signal::{SigSet, SigmaskHow};
 
-/// Whether the calling thread can run `dry_run`, which must be async-signal-safe, and live.
+/// Whether the calling thread can run `dry_run` without being killed. `dry_run` must be
+/// async-signal-safe.
 pub fn survives(dry_run: fn()) -> bool {
     let status = std::fs::read_to_string("/proc/thread-self/status");
     status.is_ok_and(|status| !is_filtered(&status)) || child_survives(dry_run)
@@ -17,7 +18,8 @@ fn is_filtered(status: &str) -> bool {
 }
 
 fn child_survives(dry_run: fn()) -> bool {
-    // The program's handlers must not run in the child. A blocked SIGSYS still kills it.
+    // Block all signals, so that the program's handlers cannot run in the child. A SIGSYS from
+    // seccomp kills the child even when blocked.
     let Ok(mask) = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK) else { return false };
     // SAFETY: with no flags this is a `fork` that runs no handlers, sends no SIGCHLD and is hidden
     // from the program's `wait`. The child makes only async-signal-safe calls.

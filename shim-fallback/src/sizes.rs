@@ -1,9 +1,9 @@
-//! How many bytes a call sends, without following a handle that may be invalid.
+//! Works out how many bytes a call sends, without dereferencing a handle that may be invalid.
 //!
-//! A predefined handle of MPICH or of the standard ABI is a plain number that tells its size. Any
-//! other leads to an object, and a program may pass a bad one and expect an error. So one is
-//! followed only if it is predefined, if Open MPI itself gave it to us, or once the call has
-//! succeeded.
+//! A predefined datatype handle of MPICH or of the standard ABI is a number that encodes its size.
+//! Any other handle leads to an object, and a program may pass a bad one and expect an error code.
+//! So a handle is dereferenced only if it is predefined, if it came from Open MPI's `MPI_Type_f2c`,
+//! or once the call has succeeded.
 
 use std::ffi::c_int;
 
@@ -13,12 +13,12 @@ use crate::entry::{Binding, WrapperEntry};
 use crate::errno::keeping_errno;
 use crate::loader::Libraries;
 
-/// Open MPI has some 80 predefined types, each padded to 512 bytes.
+/// The size of the hash set of predefined types. Open MPI has about 80, each padded to 512 bytes.
 const PREDEFINED_SLOTS: usize = 256;
 
 pub enum Size {
     Bytes(u64),
-    /// Ask [`Sizes::on_success`].
+    /// The datatype may be invalid: call [`Sizes::on_success`] once MPI has accepted it.
     KnownOnSuccess,
     Unknown,
 }
@@ -29,18 +29,19 @@ pub struct Sizes {
     /// Open MPI's `MPI_Type_f2c`, which returns null for an invalid handle, or the standard ABI's
     /// `MPI_Type_fromint`.
     type_f2c: Option<unsafe extern "C" fn(c_int) -> usize>,
-    /// `MPI_Type_size_c`, or its older twin.
+    /// `MPI_Type_size_c`, or `MPI_Type_size_x` before MPI 4.
     type_size: Option<unsafe extern "C" fn(usize, *mut i64) -> c_int>,
-    /// Fortran's `MPI_IN_PLACE` is a variable, known by its address: in Open MPI,
+    /// The address of Fortran's `MPI_IN_PLACE` in Open MPI. In Fortran it is a variable.
     in_place: Option<usize>,
-    /// in MPICH's `mpi_f08`,
+    /// The address of `MPI_IN_PLACE` in MPICH's `mpi_f08`.
     in_place_f08: Option<usize>,
-    /// and in MPICH's older bindings, which store that address here on first use.
+    /// The address of the pointer in which MPICH's older Fortran bindings store the address of
+    /// `MPI_IN_PLACE` on first use.
     in_place_pointer: Option<usize>,
 }
 
 impl Sizes {
-    /// MPI must have started.
+    /// Finds the library's types and functions. Call this only after MPI has started.
     pub fn new(libraries: &Libraries) -> Self {
         let address = |name| libraries.find(name).map(|symbol| symbol.addr().get());
         let abi = libraries.abi();
@@ -119,7 +120,7 @@ impl Sizes {
         })
     }
 
-    /// Open MPI's type must be null or valid.
+    /// The size of a datatype, without calling MPI. In Open MPI, `datatype` must be null or valid.
     #[inline(always)]
     unsafe fn read_size(&self, datatype: u64) -> Option<u64> {
         // SAFETY: the address is that of the size in a valid type.
@@ -127,7 +128,7 @@ impl Sizes {
             .size(datatype, |address| (datatype != 0).then(|| unsafe { *(address as *const u64) }))
     }
 
-    /// The type must be valid, or MPI would call an error handler.
+    /// Asks MPI for a datatype's size. The type must be valid, or MPI would call an error handler.
     unsafe fn ask_size(&self, datatype: u64) -> Option<u64> {
         let (ask, mut size) = (self.type_size.filter(|_| datatype != 0)?, -1);
         // SAFETY: by this function's contract.
@@ -135,7 +136,7 @@ impl Sizes {
         u64::try_from(size).ok()
     }
 
-    /// What a call sends, with a Fortran datatype as Fortran has it.
+    /// The count and the datatype that a call sends. A Fortran datatype is not converted to C.
     #[inline(always)]
     unsafe fn items(&self, entry: &WrapperEntry, arguments: &[usize]) -> Option<Items> {
         let (signature, is_large) = (&entry.signature, entry.function.is_large());
@@ -160,7 +161,7 @@ impl Sizes {
         }
     }
 
-    /// `None` if the library keeps `MPI_IN_PLACE` somewhere that we do not know.
+    /// Whether a Fortran buffer is `MPI_IN_PLACE`. `None` if that variable's address is not known.
     unsafe fn is_fortran_in_place(&self, binding: Binding, buffer: usize) -> Option<bool> {
         // SAFETY: a descriptor begins with an address, and MPICH's variable holds one.
         unsafe {
@@ -192,7 +193,8 @@ impl Predefined {
         self.0[self.slot(datatype)] != 0
     }
 
-    /// Where the type is or would go. Those that an executable has copied can collide with others.
+    /// The slot that holds the type, or the free slot where it would go. Types that a copy
+    /// relocation has moved into the executable can collide, hence the linear probing.
     #[inline(always)]
     fn slot(&self, datatype: usize) -> usize {
         let mut slot = datatype / 512 % PREDEFINED_SLOTS;
@@ -203,7 +205,7 @@ impl Predefined {
     }
 }
 
-/// `address` must be null or that of a `T`.
+/// Reads a `T`, unless `address` is null. Any other address must be that of a `T`.
 #[inline(always)]
 unsafe fn read<T>(address: usize) -> Option<T> {
     // SAFETY: by this function's contract.

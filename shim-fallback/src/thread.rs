@@ -1,4 +1,4 @@
-//! Each thread's call in progress, and the block that it holds until it ends.
+//! Thread-local state: the call in progress, and the block that the thread holds until it exits.
 
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -17,24 +17,24 @@ use crate::rank::{self, RankRecorder};
 static HELD: [AtomicU64; MAX_THREADS / 64] = [const { AtomicU64::new(0) }; MAX_THREADS / 64];
 /// One more than the highest block ever held.
 static USED: AtomicUsize = AtomicUsize::new(0);
-/// The key whose destructor gives a block back.
+/// The pthread key whose destructor frees an exiting thread's block.
 static EXIT_KEY: OnceLock<libc::pthread_key_t> = OnceLock::new();
 
-/// A thread starts with all zeroes here.
+/// One thread's state. It is all zeroes when the thread starts.
 #[repr(C)]
 pub struct ThreadRecorder {
-    /// Where the latest call returns to. It comes first, for [`note_return_address`].
+    /// The latest call's return address. It must be the first field, for [`note_return_address`].
     pub return_address: Cell<u64>,
     /// The stack address of the outermost call in progress, or 0.
     pub frame: Cell<usize>,
-    /// Whether that call's size is to be read when it succeeds.
+    /// Whether the size of the call in progress is to be read once the call has succeeded.
     pub size_pending: Cell<bool>,
-    /// That call's size, if it is known.
+    /// The size of the call in progress, if `is_sized`.
     pub bytes: Cell<u64>,
     pub is_sized: Cell<bool>,
-    /// Whether that call came from Fortran and has not yet reached C.
+    /// Whether the call in progress came from Fortran and has not yet reached the C function.
     pub awaits_c_call: Cell<bool>,
-    /// That call's row of the table, which a function shares with its large-count form.
+    /// The table row of the call in progress. A function shares its row with its large-count form.
     pub row: Cell<usize>,
     block: Cell<Option<&'static ThreadBlock>>,
     pub slot: Cell<usize>,
@@ -121,13 +121,13 @@ impl ThreadRecorder {
         self.block.get()
     }
 
-    /// The thread's block, or `None` while other threads hold them all.
+    /// The thread's block, claimed on first use. `None` while other threads hold every block.
     #[inline(always)]
     pub fn block_or_claim(&self, rank: &RankRecorder) -> Option<&'static ThreadBlock> {
         self.block().or_else(|| self.claim(rank))
     }
 
-    /// Ends the call on record, if there is one, although its return was not seen.
+    /// Ends the recorded call, if there is one, as a call whose return was not seen.
     #[cold]
     pub fn abandon_call(&self, rank: &RankRecorder) {
         if self.frame.replace(0) != 0
@@ -156,7 +156,7 @@ impl ThreadRecorder {
     }
 }
 
-/// Arranges that each thread gives its block back when it ends.
+/// Registers a destructor that frees each thread's block when the thread exits.
 pub fn reuse_blocks_of_ended_threads() {
     let mut key = 0;
     // SAFETY: `key` is writable, and the library is never unloaded.

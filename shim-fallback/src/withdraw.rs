@@ -1,8 +1,9 @@
-//! Takes back the C functions that we export and the real MPI lacks.
+//! Hides the C functions that this library exports and the real MPI lacks.
 //!
-//! Portable binaries, mpi4py's wheels among them, ask whether `MPI_Send_c` exists through a weak
-//! reference or `dlsym`, and would take our wrapper for a yes. Exports are fixed before the MPI is
-//! known, so once it is, we put things as the loader would have left them without us.
+//! Portable binaries, such as mpi4py's wheels, test whether `MPI_Send_c` exists through a weak
+//! reference or `dlsym`, and would be misled by our wrapper. Exports are fixed before the MPI is
+//! known, so once it is known, the symbol tables and relocations are changed to what the loader
+//! would have made without this library.
 
 use std::collections::BTreeSet;
 use std::ffi::CStr;
@@ -42,7 +43,7 @@ pub fn withdraw(names: &BTreeSet<&CStr>, libraries: &Libraries) {
         unsafe {
             let is_missing = |symbol: *const Elf64_Sym| names.contains(tables.name(symbol));
             if object.is_own() {
-                // The loader passes over a symbol whose value is zero.
+                // The loader ignores a symbol whose value is zero.
                 for symbol in tables.symbols().filter(|&symbol| is_missing(symbol)) {
                     clear(&object, (&raw const (*symbol).st_value).addr());
                 }
@@ -75,7 +76,7 @@ impl<'a> DynamicTables<'a> {
         Some(Self { object, symbols, strings: table(object, DT_STRTAB)? })
     }
 
-    /// `symbol` must be in this object's table.
+    /// A symbol's name. `symbol` must point into this object's table.
     unsafe fn name(&self, symbol: *const Elf64_Sym) -> &CStr {
         // SAFETY: a symbol's name is a C string at an offset into the string table.
         unsafe { CStr::from_ptr((self.strings + (*symbol).st_name as usize) as *const _) }
@@ -105,7 +106,8 @@ fn tag(object: &LoadedObject, wanted: usize) -> Option<usize> {
     entries.take_while(|&[tag, _]| tag != 0).find(|&[tag, _]| tag == wanted).map(|[_, value]| value)
 }
 
-/// glibc adds the base to these addresses in place, unless the section is read-only.
+/// The address of the table that a dynamic tag names. glibc adds the load bias to these tags in
+/// place, unless the dynamic section is read-only, so both readings are tried.
 fn table(object: &LoadedObject, wanted: usize) -> Option<usize> {
     let value = tag(object, wanted)?;
     [value, object.base.wrapping_add(value)].into_iter().find(|&address| object.contains(address))

@@ -1,7 +1,7 @@
-//! The records of a rank and of its threads. All zeroes is a fresh block, and any bytes are valid.
+//! The counters of a rank and of its threads. A new block is all zeroes, and any bytes are valid.
 //!
-//! Times are nanoseconds on the *rank's clock*, which stands still while we keep the rank frozen.
-//! That is how frozen time stays out of every call without a correction afterwards.
+//! Times are nanoseconds on the *rank's clock*, which stops while Lockstep keeps the rank frozen.
+//! Frozen time is therefore in no call, and needs no correction afterwards.
 
 use crate::word::bounded;
 use crate::{Addressee, CallSiteKey, Function, Kind, Ranking, Stopwatch, Word};
@@ -25,12 +25,12 @@ impl Histogram {
     }
 }
 
-/// One thread's outermost calls of one function.
+/// The totals of one thread's calls of one function. Calls nested in another are left out.
 #[repr(C)]
 pub struct Tally {
     /// Calls begun.
     pub calls: Word,
-    /// Time inside them.
+    /// Time spent inside those calls.
     pub time: Stopwatch,
     /// Bytes sent by the calls whose size is known.
     pub bytes: Word,
@@ -40,10 +40,11 @@ pub struct Tally {
     pub untimed: Word,
 }
 
-/// What is common to a rank's threads.
+/// The counters that all of a rank's threads share.
 #[repr(C)]
 pub struct RankBlock {
-    /// How far the rank's clock is behind. The agent adds to it before each thaw.
+    /// Total frozen time, which is how far the rank's clock lags. The agent adds to it before each
+    /// thaw.
     pub frozen_ns: Word,
     /// Non-zero once an [`Init`](Kind::Init) call has begun.
     pub initializing: Word,
@@ -55,17 +56,20 @@ pub struct RankBlock {
     pub threads: Word,
     /// Calls that were missed because no thread block was free.
     pub unrecorded: Word,
-    /// Threads now in calls that began when there were several threads.
+    /// How many threads are in a call, counting only calls that began when the rank had several
+    /// threads.
     inside: Word,
-    /// One more than the function of a call that the first thread began when it was alone, or 0.
+    /// For a call that began when the rank had one thread: its function's index plus 1, or 0 once
+    /// it has ended. Keeping such calls out of `inside` saves an atomic operation.
     inside_alone: Word,
     /// Time in which any thread was inside MPI.
     pub any_inside: Stopwatch,
     /// Outermost calls begun. Exact only while there is one thread.
     pub calls: Word,
-    /// A bit for each [`Kind`] of which the agent must hear at once. The first such call clears it.
+    /// A bit for each [`Kind`] of call whose entry must wake the agent. The first such call clears
+    /// all the bits.
     pub wake_on: Word,
-    /// Non-zero if each call is to go into its thread's [`SpanRing`](crate::SpanRing) too.
+    /// Non-zero if each call is also recorded in its thread's [`SpanRing`](crate::SpanRing).
     pub is_traced: Word,
 }
 
@@ -86,12 +90,13 @@ impl RankBlock {
         }
     }
 
-    /// The call that a rank with one thread is in.
+    /// The function that a single-threaded rank is in, if any.
     pub fn sole_call(&self) -> Option<Function> {
         Function::from_index(self.inside_alone.get().checked_sub(1)? as usize)
     }
 
-    /// Whether to wake the agent for the call that has just been entered. It says so only once.
+    /// Whether the call just entered must wake the agent. Returns true only once, until the agent
+    /// sets [`wake_on`](Self::wake_on) again.
     #[inline(always)]
     pub fn take_wakeup(&self, kind: usize) -> bool {
         let is_armed = self.wake_on.get() >> (kind % 64) & 1 == 1;
@@ -101,44 +106,45 @@ impl RankBlock {
         is_armed
     }
 
-    /// Whether calls count: those that MPI makes itself while it starts and stops do not.
+    /// Whether calls are being counted. Those that MPI makes inside `MPI_Init` and `MPI_Finalize`
+    /// are not.
     #[inline(always)]
     pub fn is_counting(&self) -> bool {
         (self.started_at.get() != 0 || self.initializing.get() == 0) && self.finished_at.get() == 0
     }
 }
 
-/// The calls of one thread, which is the block's only writer.
+/// The counters of one thread. Only that thread writes them.
 #[repr(C)]
 pub struct ThreadBlock {
     /// The [`Function::index`] of the latest outermost call.
     pub function: Word,
-    /// That call's [`Kind`].
+    /// The latest call's [`Kind`].
     kind: Word,
-    /// When that call began, or 0 once it has ended.
+    /// When the latest call began, or 0 once it has ended.
     pub since: Word,
-    /// Whether that call was added to [`RankBlock::inside`].
+    /// Non-zero if the latest call is counted in [`RankBlock::inside`].
     joined: Word,
-    /// [`RankBlock::frozen_ns`] when that call began.
+    /// [`RankBlock::frozen_ns`] when the latest call began.
     frozen_ns: Word,
-    /// Where that call returns to.
+    /// The latest call's return address.
     pub return_address: Word,
-    /// By [`Function::index`].
+    /// Totals for each function, by [`Function::index`].
     pub tallies: [Tally; Function::LIMIT],
-    /// Nanoseconds a call, by [`Kind`].
+    /// Histograms of call durations in nanoseconds, by [`Kind`].
     pub durations: [Histogram; Kind::COUNTED.len()],
-    /// Bytes a call, by [`Kind`].
+    /// Histograms of bytes sent per call, by [`Kind`].
     pub sizes: [Histogram; Kind::COUNTED.len()],
-    /// Nanoseconds by [`CallSiteKey`], of the calls whose ends were seen.
+    /// Time in nanoseconds by [`CallSiteKey`], for the calls whose end was seen.
     pub sites: Ranking<64>,
     /// Messages whose size is not known.
     pub unsized_messages: Word,
-    /// Bytes by [`Addressee`].
+    /// Bytes sent, by [`Addressee`].
     pub messages: Ranking<128>,
 }
 
 impl ThreadBlock {
-    /// Records the start of an outermost call. The previous one must have been left.
+    /// Records the start of an outermost call. The previous call must have been ended.
     ///
     /// `function` and `kind` are plain numbers, so that BPF code needs no copy of the table.
     #[inline(always)]
@@ -210,7 +216,7 @@ impl ThreadBlock {
         self.close(rank, now);
     }
 
-    /// Ends the call in progress and records nothing more about it.
+    /// Stops the timers of the call in progress, without adding it to the histograms or call sites.
     #[inline(always)]
     pub fn close(&self, rank: &RankBlock, now: u64) {
         if let Some(tally) = self.latest() {

@@ -1,8 +1,8 @@
 //! Turns a rank of any communicator into a world rank, by reading the library's own structures.
 //!
-//! Their layouts are private and change between builds. So the agent finds the offsets in each
-//! process, from `MPI_COMM_WORLD` and `MPI_COMM_SELF`, whose contents it knows. The same code then
-//! serves a probe at the moment of a send, and the agent from outside.
+//! Those structures are private to the library and change between builds. The agent finds their
+//! offsets in each process from `MPI_COMM_WORLD` and `MPI_COMM_SELF`, whose contents are known. The
+//! same code then runs in a probe at each send, and in the agent on a copy of the process's memory.
 
 use crate::mpich::{COMMUNICATOR, ObjectPool};
 use crate::{MpiAbi, Word, halves};
@@ -11,9 +11,9 @@ use crate::{MpiAbi, Word, halves};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u64)]
 pub enum CommShape {
-    /// The agent has not looked yet.
+    /// The agent has not examined the process yet.
     Pending,
-    /// It has, and recognised nothing.
+    /// The agent examined the process and recognised no layout.
     Unknown,
     /// Open MPI: a group with an array of processes, each of which has its name.
     Processes,
@@ -27,50 +27,53 @@ pub enum CommShape {
 #[derive(Debug, Default)]
 #[repr(C)]
 pub struct CommLayout {
-    /// A [`CommShape`]. It is set last.
+    /// A [`CommShape`]. The agent writes it last, so that a probe never uses a partial layout.
     pub shape: Word,
     /// The handle of `MPI_COMM_WORLD`.
     pub world: Word,
     /// The handle of `MPI_COMM_SELF`.
     pub own: Word,
-    /// Where in a communicator its remote group, its rank map or its local group is.
+    /// The offset in a communicator of its remote group (Open MPI), its rank map (MPICH 4) or its
+    /// local group (MPICH 5).
     pub members: Word,
-    /// MPICH 5: where its remote group is, which only an intercommunicator has.
+    /// MPICH 5: the offset in a communicator of the remote group, which is null except in an
+    /// intercommunicator.
     pub remote: Word,
-    /// MPICH: the bytes in a communicator.
+    /// MPICH: the size of a communicator object in bytes.
     pub stride: Word,
-    /// MPICH: the address of the first few communicators.
+    /// MPICH: the address of the pool's direct array, which holds the first few communicators.
     pub direct: Word,
-    /// MPICH: the address of the pointer to the blocks that hold the rest.
+    /// MPICH: the address of the pointer to the pool's indirect blocks, which hold the rest.
     pub indirect: Word,
-    /// Open MPI: where a group has its size.
+    /// Open MPI: the offset of the size in a group.
     pub group_size: Word,
-    /// Open MPI: where a process has its name.
+    /// Open MPI: the offset of the process name (job id and rank) in a process object.
     pub name: Word,
-    /// Open MPI: the job's part of the name of each process in this world.
+    /// Open MPI: the job id in the name of every process of this world.
     pub job: Word,
 }
 
 /// One rank of a communicator, or of an intercommunicator's remote group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CommMember {
-    /// It has this rank in `MPI_COMM_WORLD`.
+    /// The member's rank in `MPI_COMM_WORLD`.
     World(u32),
-    /// The group is not that large.
+    /// The rank asked for is past the end of the group.
     Beyond,
 }
 
 impl CommLayout {
-    /// Whether it has this shape.
+    /// Whether the layout has this shape.
     #[inline(always)]
     pub fn is(&self, shape: CommShape) -> bool {
         self.shape.get() == shape as u64
     }
 
-    /// `None` for a process of another world, and if anything is not as expected.
+    /// Looks up one rank of a communicator. `None` for a process of another world, and if the
+    /// structures are not as expected.
     ///
-    /// `read` returns the word at an address in the process. The two predefined communicators are
-    /// the caller's to recognise.
+    /// `read` returns the word at an address in the process. The caller must handle
+    /// `MPI_COMM_WORLD` and `MPI_COMM_SELF` itself.
     #[inline(always)]
     pub fn member(
         &self,
@@ -113,7 +116,8 @@ impl CommLayout {
             return Some(CommMember::Beyond);
         }
         let process = read(read(size.wrapping_add(16))?.wrapping_add(u64::from(rank) * 8))?;
-        // Until it is first used, a process is an odd word that holds its name.
+        // Until a peer is first used, Open MPI stores its name in place of the pointer, with the
+        // lowest bit set.
         let (job, world) = if process & 1 == 1 {
             let (job, world) = halves(process);
             (job & 0xffff_0000 | (job & 0xffff) >> 1, world)
@@ -124,7 +128,7 @@ impl CommLayout {
     }
 }
 
-/// `MPIDI_rank_map_t`: a mode, a world, a size, a formula, and a table.
+/// Looks a rank up in MPICH's `MPIDI_rank_map_t`: a mode, a world, a size, a formula, and a table.
 #[inline(always)]
 fn in_rank_map(map: u64, rank: u32, read: impl Fn(u64) -> Option<u64>) -> Option<CommMember> {
     let (mode, world) = halves(read(map)?);
@@ -152,7 +156,7 @@ fn in_rank_map(map: u64, rank: u32, read: impl Fn(u64) -> Option<u64>) -> Option
     Some(CommMember::World(member))
 }
 
-/// `MPIR_Group`: a size, then a table or a formula.
+/// Looks a rank up in MPICH's `MPIR_Group`: a size, then a table or a formula.
 #[inline(always)]
 fn in_group(group: u64, rank: u32, read: impl Fn(u64) -> Option<u64>) -> Option<CommMember> {
     if rank >= halves(read(group.wrapping_add(8))?).0 {
@@ -175,7 +179,7 @@ mod tests {
         |address| words.get(address as usize / 8).copied()
     }
 
-    /// Real jobs on two cores are too small to have these.
+    /// The end-to-end jobs have too few ranks to produce such a map.
     #[test]
     fn a_rank_map_can_be_strided_in_blocks() {
         let map = [7, 5 | 10 << 32, 8 | 2 << 32];

@@ -45,7 +45,7 @@ impl Function {
         self.row().stem
     }
 
-    /// Whether counts are 64 bits wide.
+    /// Whether this is the large-count form, whose counts are 64 bits wide.
     pub const fn is_large(self) -> bool {
         self.0 % 2 == 1
     }
@@ -60,7 +60,7 @@ impl Function {
         self.row().kind
     }
 
-    /// Which arguments say what it sends.
+    /// The positions of the arguments that say what the function sends.
     pub const fn signature(self) -> Signature {
         self.row().signature
     }
@@ -75,24 +75,25 @@ impl Function {
         all
     };
 
-    /// Whether its calls can have a size.
+    /// Whether calls of this function can have a size in bytes.
     pub const fn sends_bytes(self) -> bool {
         let signature = self.signature();
         signature.count != 0 && signature.request == 0 || signature.starts()
     }
 
-    /// Whether its calls can send messages to single ranks.
+    /// Whether calls of this function can send point-to-point messages.
     pub const fn sends_messages(self) -> bool {
         let signature = self.signature();
         signature.communicator != 0 && signature.request == 0 || signature.starts()
     }
 
-    /// Whether no rank of the communicator leaves it before all have arrived.
+    /// Whether this is a collective that no rank can leave before all ranks have entered.
     pub const fn synchronises(self) -> bool {
         self.row().synchronises
     }
 
-    /// Whether it is on the short list, for kernels where each probe is slow to remove.
+    /// Whether the function is among the few that are always probed on kernels without multi-uprobe
+    /// links, where each probe is slow to remove.
     pub const fn is_common(self) -> bool {
         self.row().common && !self.is_large()
     }
@@ -138,8 +139,9 @@ impl FunctionSet {
         self == Self::default()
     }
 
-    /// Whether missing the calls of these could leave a request's handle with an earlier request's
-    /// size and receiver. That takes both a missed release and a missed preparation.
+    /// Whether leaving these functions unprobed could attribute an old persistent request's size
+    /// and receiver to a new request that reuses its handle. For that, both the old request's
+    /// `MPI_Request_free` and the new one's preparation must go unseen.
     pub fn hides_reused_requests(self) -> bool {
         let signatures = || self.iter().map(Function::signature);
         signatures().any(|it| it.persistence == Persistence::Frees)

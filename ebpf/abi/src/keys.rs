@@ -2,14 +2,14 @@
 
 use crate::Function;
 
-/// Whom a message went to.
+/// The receiver of a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum MessagePeer {
     /// This rank of `MPI_COMM_WORLD`.
     World(u32),
-    /// The sender, through `MPI_COMM_SELF`.
+    /// The sender itself, through `MPI_COMM_SELF`.
     Own,
-    /// Somebody whose world rank could not be found.
+    /// A receiver whose world rank could not be found.
     Untranslated,
 }
 
@@ -18,21 +18,22 @@ pub enum MessagePeer {
 pub enum Addressee {
     /// A peer, and the [`Function::index`] of the call.
     Known(MessagePeer, u16),
-    /// A communicator and a rank in it, from before the probes were told the library's layout.
+    /// A communicator handle and a rank in it, recorded before the agent had found the library's
+    /// communicator layout. The agent translates them later.
     Early(u64, u16),
 }
 
 const EARLY: u64 = 1 << 63;
 
 impl Addressee {
-    /// `None` if the numbers do not fit in a key.
+    /// An [`Early`](Self::Early) addressee. `None` if the handle or the rank does not fit in a key.
     #[inline(always)]
     pub fn early(communicator: u64, rank: u32) -> Option<Self> {
         (communicator >> 47 | u64::from(rank) >> 16 == 0)
             .then_some(Self::Early(communicator, rank as u16))
     }
 
-    /// The form kept in shared memory. It is never zero.
+    /// The addressee packed into one word for shared memory. Never zero, which marks a free row.
     #[inline(always)]
     pub fn to_key(self) -> u64 {
         match self {
@@ -48,7 +49,7 @@ impl Addressee {
         }
     }
 
-    /// The same key for a call of another function.
+    /// Replaces the function in a packed key.
     #[inline(always)]
     pub(crate) fn key_for(key: u64, function: u64) -> u64 {
         if key & EARLY == 0 { key & ((1 << 34) - 1) | function << 34 } else { key }
@@ -72,20 +73,20 @@ impl Addressee {
 /// A key of [`ThreadBlock::sites`](crate::ThreadBlock::sites).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CallSiteKey {
-    /// What was called.
+    /// The MPI function.
     pub function: Function,
-    /// Where the call returns to.
+    /// The call's return address.
     pub address: u64,
 }
 
 impl CallSiteKey {
-    /// No counted function has the index 0, so no key is zero.
+    /// Packs a call site into one word. Never zero, since no counted function has the index 0.
     #[inline(always)]
     pub(crate) fn key(function: u64, address: u64) -> u64 {
         function << 48 | address & ((1 << 48) - 1)
     }
 
-    /// `None` for a key that no probe can have written.
+    /// Unpacks a key. `None` if the key names no function, as when a job has overwritten it.
     pub fn from_key(key: u64) -> Option<Self> {
         let function = Function::from_index((key >> 48) as usize)?;
         Some(Self { function, address: key & ((1 << 48) - 1) })

@@ -22,7 +22,7 @@ pub enum Kind {
     OneSided,
     /// MPI-IO.
     Io,
-    /// Making and freeing communicators and windows.
+    /// Creating and freeing communicators and windows.
     Setup,
     /// Calls that make a process a rank when they return. They are not counted.
     Init,

@@ -1,7 +1,8 @@
 //! What the BPF programs, the PMPI library and the agent must agree on.
 //!
-//! [`Function`] is the one table of MPI functions. [`RankBlock`] and [`ThreadBlock`] are the
-//! records that both routes fill, by the same code, and that the agent reads while they change.
+//! [`Function`] is the only table of MPI functions. [`RankBlock`] and [`ThreadBlock`] are the
+//! counters that the probes and the PMPI library both fill, by the same code. The agent reads the
+//! counters while they change.
 #![cfg_attr(not(test), no_std)]
 #![cfg_attr(target_arch = "bpf", feature(asm_experimental_arch))]
 

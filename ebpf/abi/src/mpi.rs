@@ -5,13 +5,13 @@
 pub enum MpiAbi {
     /// Calls are counted and timed, but sizes are unknown.
     Unknown,
-    /// MPICH and its kin (Intel, Cray, MVAPICH): handles are integers.
+    /// MPICH and its derivatives (Intel MPI, Cray MPICH, MVAPICH): handles are integers.
     Mpich,
     /// The standard ABI of MPI 5: predefined handles are small constants.
     Standard,
     /// Open MPI: handles point to structures.
     OpenMpi {
-        /// Where a datatype keeps its size. Debug builds differ.
+        /// The offset of the size in a datatype object. It differs in debug builds.
         size_offset: u8,
     },
 }
@@ -46,7 +46,7 @@ impl MpiAbi {
             .map_or(Self::Unknown, |size_offset| Self::OpenMpi { size_offset })
     }
 
-    /// The form kept in shared memory.
+    /// The ABI packed into one word, for shared memory.
     pub const fn to_word(self) -> u64 {
         match self {
             Self::Unknown => 0,
@@ -76,7 +76,7 @@ impl MpiAbi {
         }
     }
 
-    /// A handle as it stands in a register, less the bits that are undefined.
+    /// The handle in an argument register. MPICH's is an `int`, so the upper half is masked off.
     #[inline(always)]
     pub const fn handle(self, register: u64) -> u64 {
         if matches!(self, Self::Mpich) { register & 0xffff_ffff } else { register }
@@ -99,8 +99,8 @@ impl MpiAbi {
         }
     }
 
-    /// The size of a datatype as it stands in a register. Outside Open MPI, it is known only for
-    /// a predefined one: see [`Datatypes`](crate::mpich::Datatypes).
+    /// The size in bytes of the datatype whose handle is in an argument register. Outside Open MPI
+    /// this covers predefined types only: [`Datatypes`](crate::mpich::Datatypes) has the derived.
     ///
     /// `read` returns the word at an address in the rank.
     #[inline(always)]
@@ -114,19 +114,21 @@ impl MpiAbi {
     }
 }
 
-/// Built-in types carry their size in bits 8 to 15. Derived types carry none.
+/// The size of an MPICH datatype. Built-in handles carry it in bits 8 to 15; derived ones do not.
 #[inline(always)]
 fn mpich_size(handle: u32) -> Option<u64> {
     match handle {
         _ if handle >> 24 == 0x4c => Some(u64::from(handle >> 8 & 0xff)),
-        // The pairs of a float, a double, a long, a short and a long double with an `int`.
+        // `MPI_FLOAT_INT`, `MPI_DOUBLE_INT`, `MPI_LONG_INT`, `MPI_SHORT_INT` and
+        // `MPI_LONG_DOUBLE_INT`. The constant holds their sizes, one in each byte.
         0x8c00_0000..=0x8c00_0004 => Some(0x14_06_0c_0c_08 >> (8 * (handle & 7)) & 0xff),
         _ => None,
     }
 }
 
-/// Fixed-size types carry the logarithm of their size. The rest are C's own: the sizes of Fortran's
-/// default kinds depend on the compiler.
+/// The size of a predefined datatype of the standard ABI. A fixed-size type's handle carries the
+/// logarithm of its size, and C's types are listed. Fortran's default kinds are left out, since
+/// their sizes depend on the compiler.
 #[inline(always)]
 fn standard_size(handle: u64) -> Option<u64> {
     match handle {

@@ -1,27 +1,29 @@
-//! MPICH's objects, which it keeps in a pool for each kind: the first few in one array, and the rest
-//! in blocks. See `MPIR_Object_alloc_t` in its `mpir_objects.h`.
+//! Finds MPICH's objects from their handles. MPICH keeps each kind of object in a pool: the first
+//! few in a *direct* array, and the rest in *indirect* blocks. See `MPIR_Object_alloc_t` in its
+//! `mpir_objects.h`.
 
 use crate::{MpiAbi, Word, halves};
 
-/// The kinds of object, as they stand in a handle and in a pool.
+/// MPICH's code for the kind "communicator", in a handle and in a pool.
 pub const COMMUNICATOR: u32 = 1;
-/// See [`COMMUNICATOR`].
+/// MPICH's code for the kind "datatype".
 pub const DATATYPE: u32 = 3;
 
-/// Where the objects of one kind are.
+/// The location of one kind's pool in a process.
 #[derive(Clone, Copy)]
 pub(crate) struct ObjectPool {
     pub kind: u32,
-    /// The bytes in an object.
+    /// The size of an object in bytes.
     pub stride: u64,
-    /// The address of the first few.
+    /// The address of the direct array.
     pub direct: u64,
-    /// The address of the pointer to the blocks.
+    /// The address of the pointer to the indirect blocks.
     pub indirect: u64,
 }
 
 impl ObjectPool {
-    /// Each object begins with its own handle, which shows that the address is right.
+    /// The address of the object with this handle. Every object starts with its own handle, which
+    /// is checked, so a wrong layout gives `None` and not a wrong address.
     #[inline(always)]
     pub fn object(
         self,
@@ -49,21 +51,22 @@ impl ObjectPool {
     }
 }
 
-/// The address of a pool's pointer to its blocks, given that of its pointer to the first few. It
-/// comes after a flag that is 1 once the pool is in use, and older pools are shorter.
+/// The address of a pool's `indirect` field, given that of its `direct` field. The distance depends
+/// on MPICH's version, and is told by the flag before `indirect`, which is 1 once the pool is in
+/// use.
 #[inline(always)]
 pub fn indirect_at(direct_at: u64, read: impl Fn(u64) -> Option<u64>) -> Option<u64> {
     let is_short = read(direct_at.wrapping_sub(32))? == 1;
     Some(direct_at.wrapping_sub(if is_short { 24 } else { 32 }))
 }
 
-/// Where a process keeps its derived datatypes. Zeroes if that is not known.
+/// The location of a process's pool of derived datatypes. Zeroes if it was not found.
 #[derive(Debug, Default)]
 #[repr(C)]
 pub struct Datatypes {
-    /// The address of the pool's pointer to the first few.
+    /// The address of the pool's `direct` field.
     pub direct_at: Word,
-    /// The bytes in a datatype's object.
+    /// The size of a datatype object in bytes.
     pub stride: Word,
 }
 
@@ -75,7 +78,8 @@ impl Datatypes {
         let indirect = indirect_at(direct_at, &read)?;
         let pool = ObjectPool { kind: DATATYPE, stride, direct: read(direct_at)?, indirect };
         let object = pool.object(abi, abi.handle(handle), &read)?;
-        // They follow the handle and the reference count, and their agreement proves the layout.
+        // These four fields follow the handle and the reference count. Checking the extent against
+        // the bounds confirms that the layout is the expected one.
         let field = |index: u64| read(object.wrapping_add(8 * index));
         let (size, extent, upper_bound, lower_bound) = (field(1)?, field(2)?, field(3)?, field(4)?);
         (extent == upper_bound.wrapping_sub(lower_bound)).then_some(size)

@@ -1,4 +1,4 @@
-//! What is remembered of a persistent request, since `MPI_Start` names neither size nor receiver.
+//! Remembers each persistent request's size and receiver, since `MPI_Start` is given neither.
 
 use crate::{Addressee, ThreadBlock, Word};
 
@@ -6,25 +6,26 @@ use crate::{Addressee, ThreadBlock, Word};
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Prepared {
-    /// [`UNKNOWN`] if the size is.
+    /// The size, or [`UNKNOWN`].
     bytes: u64,
-    /// The key of its message's [`Addressee`], or 0 if it is no message to one rank.
+    /// The packed [`Addressee`], or 0 if the request is not a point-to-point send.
     addressee: u64,
-    /// Non-zero if a start can give it another handle.
+    /// Non-zero if starting the request can change its handle, as with Open MPI's buffered sends.
     may_move: u64,
 }
 
 const UNKNOWN: u64 = u64::MAX;
 
 impl Prepared {
-    /// The addressee's function is not used: a message counts for the call that starts it.
+    /// Describes a request. The function in `addressee` is ignored: each message is counted under
+    /// the call that starts the request.
     #[inline(always)]
     pub fn new(bytes: Option<u64>, addressee: Option<Addressee>, may_move: bool) -> Self {
         let addressee = addressee.map_or(0, Addressee::to_key);
         Self { bytes: bytes.unwrap_or(UNKNOWN), addressee, may_move: may_move.into() }
     }
 
-    /// Whether a start can give it another handle.
+    /// Whether starting the request can change its handle.
     #[inline(always)]
     pub fn may_move(&self) -> bool {
         self.may_move != 0
@@ -45,7 +46,8 @@ impl Prepared {
         self.addressee = addressee.to_key();
     }
 
-    /// Records its message, if it is one, for the thread's latest call. Returns its bytes.
+    /// Records the request's message, if it sends one, under the thread's latest call. Returns the
+    /// request's size, if known.
     #[inline(always)]
     pub fn start(&self, thread: &ThreadBlock) -> Option<u64> {
         let bytes = (self.bytes != UNKNOWN).then_some(self.bytes);
@@ -56,10 +58,11 @@ impl Prepared {
     }
 }
 
-/// One for a preparation, and one for each buffered send of an `MPI_Startall`.
+/// The most request handles that are read back at the end of one call. A preparation returns one,
+/// and `MPI_Startall` can change one for each buffered send.
 pub const MAX_RETURNING: usize = 32;
 
-/// A request, and where its handle will be.
+/// A persistent request whose handle the call in progress has yet to write.
 #[repr(C)]
 pub struct Returning {
     /// The address of the handle.
@@ -70,7 +73,7 @@ pub struct Returning {
 }
 
 impl Returning {
-    /// The request.
+    /// What each start of the request sends.
     #[inline(always)]
     pub fn prepared(&self) -> Prepared {
         Prepared {
@@ -90,7 +93,8 @@ impl Returning {
     }
 }
 
-/// A place in an array of requests, which outlasts one run of a BPF program.
+/// A cursor in the array of requests given to `MPI_Startall`. It is kept in the thread's slot
+/// because the array is read over several runs of a BPF program.
 #[repr(C)]
 pub struct Starting {
     next_at: Word,
@@ -102,7 +106,7 @@ pub struct Starting {
 }
 
 impl Starting {
-    /// Goes to the start of an array.
+    /// Points the cursor at an array of `count` handles.
     #[inline(always)]
     pub fn begin(&self, count: u64, first_at: u64) {
         self.next_at.set(first_at);
@@ -118,7 +122,7 @@ impl Starting {
         self.left.get() != 0
     }
 
-    /// The address of the next handle, each of which has `width` bytes.
+    /// Returns the address of the next handle, and advances by `width` bytes.
     #[inline(always)]
     pub fn take(&self, width: u64) -> Option<u64> {
         self.left.set(self.left.get().checked_sub(1)?);
@@ -134,7 +138,7 @@ impl Starting {
         self.without_size.add(1_u64.wrapping_neg());
     }
 
-    /// The bytes of all, once each has been added.
+    /// The total size of the requests. `None` until every request's size has been added.
     #[inline(always)]
     pub fn total(&self) -> Option<u64> {
         (self.without_size.get() == 0).then(|| self.bytes.get())

@@ -16,35 +16,37 @@ pub enum Role {
     Entry,
     /// A call is about to return.
     Exit,
-    /// A call goes on in code that has no probes, so its end will not be seen.
+    /// A call jumps to code that has no probes, so its end will not be seen.
     Escape,
     /// A call begins and escapes in the same instruction.
     EntryAndEscape,
 }
 
-/// How to find the stack pointer from before the call, which tells one call from another.
+/// How to compute a call's frame address: the stack pointer from before the call (DWARF's CFA). The
+/// address tells a call from the calls nested in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FrameRule {
     /// Whether `offset` is from the frame pointer rather than the stack pointer.
     pub from_frame_pointer: bool,
-    /// In units of eight bytes.
+    /// The distance from that register to the frame address, in units of eight bytes.
     pub offset: u16,
 }
 
 /// A probed instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ProbeSite {
-    /// What reaching it means.
+    /// What reaching the instruction means.
     pub role: Role,
-    /// Where the call's frame is at that point.
+    /// How to compute the call's frame address at this instruction.
     pub frame: FrameRule,
     /// For a conditional jump, the x86 condition code under which `role` applies.
     pub condition: Option<u8>,
-    /// Whether the kernel must single-step it, which costs a second trap.
+    /// Whether the kernel must single-step the instruction, which costs a second trap.
     pub stepped: bool,
 }
 
-/// All that a hit needs to know, in the 64 bits that the kernel keeps with each probe.
+/// The 64-bit BPF cookie of one probe, which packs everything that `on_site` needs to know about
+/// it.
 #[derive(Clone, Copy, Debug)]
 pub struct Cookie(pub u64);
 
@@ -68,7 +70,8 @@ impl Cookie {
     /// The most rank slots that a cookie can tell apart.
     pub const MAX_RANKS: u32 = 1 << RANK.1;
 
-    /// `forwards` says that the function can end by jumping to another in the table.
+    /// Packs a cookie. `forwards` says that the function can end in a tail call to another MPI
+    /// function.
     pub fn new(
         rank: u32,
         generation: u8,
@@ -140,13 +143,15 @@ impl Cookie {
         base.wrapping_add(self.get(FRAME_OFFSET) * 8)
     }
 
-    /// Whether the role applies, given x86's flags register.
+    /// Whether the role applies, given x86's flags register. Always true unless the site is a
+    /// conditional jump.
     #[inline(always)]
     pub fn applies(self, flags: u64) -> bool {
         let [carry, parity, zero, sign, overflow] =
             [flags & 1, flags >> 2 & 1, flags >> 6 & 1, flags >> 7 & 1, flags >> 11 & 1];
         let less = sign ^ overflow;
-        // Codes come in pairs, a test and its opposite. Bits, since branches tire the verifier.
+        // x86's condition codes come in pairs: a test, then its negation. The tests are combined as
+        // bits, since each branch would multiply the paths that the verifier checks.
         let tests = overflow
             | carry << 1
             | zero << 2
@@ -159,13 +164,13 @@ impl Cookie {
         ((tests >> (code >> 1) ^ code) | !self.get(CONDITIONAL)) & 1 == 1
     }
 
-    /// See [`Cookie::new`].
+    /// Whether the function can end in a tail call to another MPI function.
     #[inline(always)]
     pub fn forwards(self) -> bool {
         self.get(FORWARDS) != 0
     }
 
-    /// Tells a link from the one that it replaces, while both are attached.
+    /// A number that tells a BPF link from the link that it replaces, while both are attached.
     #[inline(always)]
     pub fn generation(self) -> u64 {
         self.get(GENERATION)
@@ -175,21 +180,25 @@ impl Cookie {
 /// A token bucket for the time that probes take from a rank.
 #[repr(C)]
 pub struct ProbeMeter {
-    /// What a hit costs: an emulated instruction, then a single-stepped one.
+    /// The cost of one hit in nanoseconds: on an emulated instruction, then on a single-stepped
+    /// one.
     pub hit_ns: [Word; 2],
-    /// The running time that pays for one nanosecond of hits. Zero turns the meter off.
+    /// Nanoseconds of running time that pay for one nanosecond of hits: 100 for a budget of 1%.
+    /// Zero turns the meter off.
     pub price: Word,
-    /// The most running time that can be saved up.
+    /// The bucket's depth: the most running time that can be saved up.
     pub depth_ns: Word,
-    /// The time up to which hits have used the budget. It is overspent if this is in the future.
+    /// The time up to which hits have used the budget. If it is in the future, the rank is over
+    /// budget.
     pub paid_until: Word,
-    /// Calls that are still free.
+    /// How many more calls are not charged to the budget.
     pub allowance: Word,
     /// Non-zero once [`EventKind::Overspent`] has been sent. The agent clears it.
     pub alarmed: Word,
-    /// Hits still to pass before the next alarm, while the last one's debt is paid off.
+    /// How many hits must pass before the next [`EventKind::Overspent`], while the earlier
+    /// overspending is paid off.
     pub quiet_hits: Word,
-    /// Time that went on counting persistent requests, which the next hit pays for.
+    /// Time spent in counting persistent requests, which is added to the cost of the next hit.
     pub surcharge_ns: Word,
     /// The cost of all hits so far, by [`Function::index`].
     pub spent_ns: [Word; Function::LIMIT],
@@ -202,7 +211,8 @@ impl ProbeMeter {
         if stepped { self.hit_ns[1].get() } else { self.hit_ns[0].get() }
     }
 
-    /// Accounts for a hit, and says whether to raise the alarm. A probe that is `departing` raises none.
+    /// Charges one hit, and returns whether to send [`EventKind::Overspent`]. A hit on a
+    /// `departing` probe, which is already being removed, is charged but never causes the event.
     #[inline(always)]
     pub fn charge(&self, function: usize, stepped: bool, departing: bool, now: u64) -> bool {
         let cost = self.cost(stepped).wrapping_add(self.surcharge_ns.get());
@@ -233,49 +243,53 @@ pub struct AddressRange {
 }
 
 impl AddressRange {
-    /// Replaces the range. In between it is empty.
+    /// Replaces the range. A concurrent reader sees it as empty until both words are written.
     pub fn set(&self, addresses: &core::ops::Range<u64>) {
         self.length.set(0);
         self.start.set(addresses.start);
         self.length.set(addresses.end.saturating_sub(addresses.start));
     }
 
-    /// Whether the address is in it.
+    /// Whether the range contains the address.
     #[inline(always)]
     pub fn holds(&self, address: u64) -> bool {
         address.wrapping_sub(self.start.get()) < self.length.get()
     }
 }
 
-/// One probed process.
+/// The map value that holds the counters and settings of one probed process.
 #[repr(C)]
 pub struct RankSlot {
-    /// The part that the PMPI library has too.
+    /// The counters, in the same format as the PMPI library's.
     pub block: RankBlock,
-    /// [`MpiAbi::to_word`](crate::MpiAbi::to_word).
+    /// The library's ABI, as packed by [`MpiAbi::to_word`](crate::MpiAbi::to_word).
     pub abi: Word,
-    /// Non-zero if its first call came with no `MPI_Init` seen.
+    /// Non-zero if the probes were attached too late to see `MPI_Init`.
     pub found_late: Word,
-    /// Thread slots that it holds.
+    /// How many thread slots the rank holds.
     pub live_threads: Word,
-    /// Functions whose hits record nothing, because their probes are coming or going.
+    /// A bit for each function whose hits record nothing, because its probes are being attached or
+    /// removed.
     pub muted: [Word; FunctionSet::WORDS],
-    /// Calls from this range of code are the library's own, made inside a call that was shed.
+    /// The MPI library's code. A call from there is nested in a call whose probes were removed, and
+    /// is not counted.
     pub internal: AddressRange,
-    /// The program's code that calls MPI, or the first few stretches of it.
+    /// The first few ranges of the program's code that calls MPI.
     pub callers: [AddressRange; 4],
-    /// Gaps still to leave out of [`ThreadSlot::gaps`], while the agent may be in the way.
+    /// How many more gaps to leave out of [`ThreadSlot::gaps`], because the agent's own work on the
+    /// rank may have lengthened them.
     pub warm_up: Word,
-    /// Where Open MPI keeps the handles of `MPI_COMM_WORLD` and `MPI_COMM_SELF`, or zeroes.
+    /// The addresses of Open MPI's pointers to `MPI_COMM_WORLD` and `MPI_COMM_SELF`, or zeroes.
     pub predefined_at: [Word; 2],
-    /// How to translate its communicators' ranks.
+    /// How to translate the ranks of the process's communicators to world ranks.
     pub layout: CommLayout,
-    /// Where to find the sizes of its derived datatypes, outside Open MPI.
+    /// Where to find the sizes of derived datatypes, except in Open MPI.
     pub datatypes: Datatypes,
-    /// The first half of its keys in the map of persistent requests. No other rank has had it, and
-    /// the agent replaces it to forget them all. While it is 0, none is remembered.
+    /// The first half of this rank's keys in the map of persistent requests. The value is never
+    /// reused, so the agent forgets all of a rank's requests by changing it. While it is 0, no
+    /// request is stored.
     pub request_space: Word,
-    /// Its budget.
+    /// The token bucket for the rank's probe budget.
     pub meter: ProbeMeter,
 }
 
@@ -288,35 +302,35 @@ impl RankSlot {
     }
 }
 
-/// One thread that has called MPI.
+/// The map value of one thread that has called MPI.
 #[repr(C)]
 pub struct ThreadSlot {
-    /// One more than the index of its [`RankSlot`].
+    /// The index of the thread's [`RankSlot`], plus 1.
     pub owner: Word,
     /// The [`Cookie`] with which the latest call began.
     pub cookie: Word,
-    /// That call's [`Cookie::frame`].
+    /// The latest call's frame address: see [`Cookie::frame`].
     pub frame: Word,
-    /// Its own index, which is also that of its [`SpanRing`](crate::SpanRing).
+    /// This slot's index, which is also that of its [`SpanRing`](crate::SpanRing).
     pub index: Word,
     /// When the latest call ended, or 0 if a call may have gone unseen since.
     pub left_at: Word,
-    /// When the first call began since the agent cleared this.
+    /// When the first call began after the agent last zeroed this word.
     pub resumed_at: Word,
-    /// The count and the sum of the times from one call's end to the next one's start, in the
-    /// buckets of a [`Histogram`].
+    /// The count and the sum of the gaps, in the buckets of a [`Histogram`]. A gap is the time from
+    /// one call's end to the next call's start.
     pub gaps: [[Word; 2]; BUCKETS],
-    /// What the hit that ended the latest call cost. Nearly that much of the next gap is ours.
+    /// The cost of the hit that ended the latest call. Nearly all of it falls in the next gap.
     pub exit_cost_ns: Word,
-    /// The sum of those costs over the measured gaps.
+    /// The sum of `exit_cost_ns` over the measured gaps.
     pub gap_cost_ns: Word,
-    /// How far the requests that the call in progress starts have been counted.
+    /// The cursor in the requests that the call in progress starts.
     pub starting: Starting,
     /// How many of `returning` are in use.
     pub returning_count: Word,
-    /// The persistent requests whose handles the call in progress will have set at its end.
+    /// The persistent requests whose handles are to be read when the call in progress ends.
     pub returning: [Returning; MAX_RETURNING],
-    /// The part that the PMPI library has too.
+    /// The counters, in the same format as the PMPI library's.
     pub block: ThreadBlock,
 }
 
@@ -331,22 +345,22 @@ impl ThreadSlot {
     }
 }
 
-/// What the agent must hear at once.
+/// The events that the probes send to the agent at once, through the ring buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum EventKind {
-    /// The rank began to initialise, started or finished.
+    /// The rank entered `MPI_Init`, left it, or entered `MPI_Finalize`.
     Stage,
     /// A thread took a slot.
     ThreadStarted,
     /// A thread with a slot exited.
     ThreadEnded,
-    /// The meter ran out.
+    /// The rank's probes have exceeded their budget.
     Overspent,
 }
 
 impl EventKind {
-    /// In the order of their discriminants.
+    /// Every kind, in the order of the discriminants.
     pub const ALL: [Self; 4] =
         [Self::Stage, Self::ThreadStarted, Self::ThreadEnded, Self::Overspent];
 }
@@ -355,13 +369,13 @@ impl EventKind {
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct ProbeEvent {
-    /// A [`EventKind`].
+    /// An [`EventKind`], as a number.
     pub what: u32,
     /// The index of the [`RankSlot`].
     pub rank: u32,
     /// The index of the [`ThreadSlot`], where one is concerned.
     pub thread: u32,
-    /// The thread's id in the first PID namespace.
+    /// The thread's id in the initial PID namespace.
     pub tid: u32,
 }
 
@@ -380,7 +394,7 @@ pub enum Loss {
 }
 
 impl Loss {
-    /// Every cause, with its name in metrics.
+    /// Every cause in the order of the discriminants, with its name in metrics.
     pub const ALL: [(Self, &'static str); 4] = [
         (Self::RingFull, "ring_full"),
         (Self::NoThreadSlot, "no_thread_slot"),

@@ -1,11 +1,13 @@
-//! A table of fixed size that keeps the keys with the largest sums. One thread writes it.
+//! A set-associative table of fixed size that keeps the keys with the largest sums. Only one thread
+//! writes a table.
 
 use crate::Word;
 use crate::word::bounded;
 
 /// How many rows can hold a given key.
 const WAYS: usize = 4;
-/// Marks the count of a row that took another's place, and so may have lost its own before.
+/// A flag in the count of a row that evicted another. The row's own key may have been evicted
+/// earlier, so its totals may be partial.
 const PARTIAL: u64 = 1 << 63;
 
 #[repr(C)]
@@ -26,18 +28,18 @@ impl RankingRow {
 /// What a [`Ranking`] holds for one key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ranked {
-    /// What was counted.
+    /// The packed key.
     pub key: u64,
     /// How many amounts were added.
     pub count: u64,
-    /// Their sum.
+    /// The sum of the amounts.
     pub sum: u64,
-    /// Whether these are surely all of the key's amounts.
+    /// Whether the count and the sum are certain to include all of the key's amounts.
     pub is_whole: bool,
 }
 
-/// Counts and sums by key. A new key for which there is no room pushes out the least of its set,
-/// so that a program's start cannot fill the table before its main loop begins.
+/// Counts and sums by key. When a set is full, a new key evicts the row with the smallest totals,
+/// so that keys from a program's start-up cannot keep out those of its main loop.
 #[repr(C)]
 pub struct Ranking<const SETS: usize> {
     spilled_count: Word,
@@ -74,7 +76,7 @@ impl<const SETS: usize> Ranking<SETS> {
         row
     }
 
-    /// The keys that it holds, in no order.
+    /// The rows in use, in no order.
     pub fn rows(&self) -> impl Iterator<Item = Ranked> {
         self.sets.as_flattened().iter().filter_map(|row| {
             let key = Some(row.key.get()).filter(|&key| key != 0)?;
@@ -88,7 +90,7 @@ impl<const SETS: usize> Ranking<SETS> {
         })
     }
 
-    /// The count and the sum of all that was pushed out.
+    /// The count and the sum of all evicted rows.
     pub fn spilled(&self) -> (u64, u64) {
         (self.spilled_count.get(), self.spilled_sum.get())
     }

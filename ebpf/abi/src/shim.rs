@@ -1,14 +1,16 @@
 //! How the PMPI library shares its blocks with an agent.
 //!
-//! As `MPI_Init` begins, the library makes a memfd that holds one [`Segment`] and seals its size.
-//! It connects a `SOCK_SEQPACKET` socket to the agent and sends one byte with the descriptor. It
-//! sends another byte whenever the rank starts or finishes. It never waits for an answer, and the
-//! agent trusts nothing in the segment. When [`RankBlock::take_wakeup`] says so, which happens only
-//! while ranks are being parked, it wakes the futex at [`RankBlock::calls`].
+//! As `MPI_Init` begins, the library creates a memfd that holds one [`Segment`], and seals its
+//! size. The library connects a `SOCK_SEQPACKET` socket to the agent and sends one byte with the
+//! descriptor, then one more byte when the rank starts and when it finishes. The library never
+//! waits for an answer, and the agent trusts nothing in the segment.
+//!
+//! While ranks are being parked, [`RankBlock::take_wakeup`] can return true. The library then wakes
+//! the futex at [`RankBlock::calls`].
 
 use crate::{RankBlock, SpanRing, ThreadBlock, Word};
 
-/// The layout of [`Segment`]. An agent refuses any other.
+/// The version of [`Segment`]'s layout. An agent refuses a segment with any other.
 pub const VERSION: u64 = 2;
 
 /// The library's file name.
@@ -17,36 +19,36 @@ pub const FILE_NAME: &str = "liblockstep_pmpi.so";
 /// The variable that names the agent's socket: a path, or `@` and an abstract name.
 pub const SOCKET_VARIABLE: &str = "LOCKSTEP_SOCKET";
 
-/// Where `node-agent` listens unless it has another state directory.
+/// Where `node-agent` listens unless it is given another state directory.
 pub const DEFAULT_SOCKET: &str = "/run/lockstep/pmpi.sock";
 
-/// The most threads of one rank that can be calling MPI. An ended thread's block is used again.
+/// The most live threads of one rank whose calls are recorded. An exited thread's block is reused.
 pub const MAX_THREADS: usize = 256;
 
-/// The first this many of those threads can be traced.
+/// How many of a rank's threads can be recorded in a timeline.
 pub const MAX_TRACED_THREADS: usize = 16;
 
-/// All that the library records. Pages that no thread touches take no memory.
+/// The shared memory of one rank. Pages that no thread touches take no memory.
 #[repr(C)]
 pub struct Segment {
-    /// [`VERSION`].
+    /// The [`VERSION`] of the library that created the segment.
     pub version: Word,
     /// What recording one call costs, in picoseconds, as the library measured it.
     pub call_cost_ps: Word,
     /// The source of the blocks' times. It is set before [`RankBlock::started_at`].
     pub clock: TickClock,
-    /// [`RankBlock::threads`] says how many of `threads` have been used.
+    /// The rank's counters. [`RankBlock::threads`] says how many of `threads` have been used.
     pub rank: RankBlock,
-    /// One for each thread that calls MPI.
+    /// A block for each thread that calls MPI.
     pub threads: [ThreadBlock; MAX_THREADS],
-    /// For the first few of `threads`.
+    /// Recent calls of the first few of `threads`, for timelines.
     pub spans: [SpanRing; MAX_TRACED_THREADS],
 }
 
-/// Turns the processor's counter into nanoseconds, which is cheaper than `clock_gettime`.
+/// Converts the processor's cycle counter to nanoseconds, which is cheaper than `clock_gettime`.
 #[repr(C)]
 pub struct TickClock {
-    /// Nanoseconds a tick, times 2³². Zero means that times come from `CLOCK_MONOTONIC`.
+    /// Nanoseconds per tick, times 2³². Zero means that times come from `CLOCK_MONOTONIC`.
     pub scale: Word,
 }
 
@@ -61,7 +63,7 @@ impl TickClock {
     }
 }
 
-/// The processor's counter, or 0 where it has none that we know.
+/// Reads the processor's cycle counter. Returns 0 on processors other than x86-64 and arm64.
 #[inline(always)]
 pub fn ticks() -> u64 {
     cfg_select! {

@@ -6,13 +6,13 @@ use crate::MpiAbi;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Persistence {
-    /// Nothing.
+    /// The function does not handle persistent requests.
     None,
-    /// It makes one, and each start of that sends what the arguments say.
+    /// Prepares a request. Each start of the request sends what this call's arguments say.
     Prepares,
-    /// The same for a buffered send. Open MPI can give that a new handle at any start.
+    /// Prepares a buffered send, whose handle Open MPI can change at any start.
     PreparesBuffered,
-    /// It makes one that sends nothing.
+    /// Prepares a request that sends nothing, such as a receive.
     PreparesIdle,
     /// `MPI_Start`.
     Starts,
@@ -22,41 +22,43 @@ pub enum Persistence {
     Frees,
 }
 
-/// Positions count from 0. None of these arguments is ever the first, so 0 stands for none.
+/// The positions of the arguments that say what a function sends. Positions count from 0, and since
+/// none of these arguments is ever the first, 0 means that the function has no such argument.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub struct Signature {
     /// The send count. The datatype is the next argument.
     pub count: u8,
-    /// The receiver, the target or the root. If that is `MPI_PROC_NULL`, nothing is sent.
+    /// The rank of the receiver, the target or the root. If it is `MPI_PROC_NULL`, nothing is sent.
     pub rank: u8,
-    /// The communicator, if it sends one message to that rank.
+    /// The communicator, if the function sends one message to `rank`.
     pub communicator: u8,
-    /// Where a persistent request is returned.
+    /// The output argument that receives a persistent request.
     pub request: u8,
-    /// See [`Persistence`].
+    /// What the function does with persistent requests.
     pub persistence: Persistence,
     /// Whether `MPI_IN_PLACE` as the first argument leaves the count and type undefined.
     pub void_in_place: bool,
-    /// Whether `MPI_ROOT`, the root of a collective between two groups, only receives.
+    /// Whether the root of an intercommunicator collective (`MPI_ROOT`) only receives.
     pub root_receives: bool,
-    /// Whether the count is 64 bits wide, and is for each of the partitions before it.
+    /// Whether this is a partitioned send, whose count is 64 bits wide and is per partition.
     pub is_partitioned: bool,
 }
 
-/// A count, and a datatype as it stands in its register.
+/// The count and the datatype of a send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Items {
-    /// If it is 0, the datatype can be garbage.
+    /// The number of items. If it is 0, the datatype can be garbage.
     pub count: u64,
-    /// The handle.
+    /// The datatype's handle, as passed in its register.
     pub datatype: u64,
 }
 
 impl Items {
     const NONE: Self = Self { count: 0, datatype: 0 };
 
-    /// Their bytes. `size_of` is asked only about a datatype that MPI uses.
+    /// The total size in bytes. `size_of` is not called for a count of 0, whose datatype MPI
+    /// ignores.
     #[inline(always)]
     pub fn bytes(self, size_of: impl FnOnce(u64) -> Option<u64>) -> Option<u64> {
         if self.count == 0 {
@@ -67,14 +69,15 @@ impl Items {
     }
 }
 
-/// A count as it stands in a register. The upper half of one that holds an `int` is undefined.
+/// The count in an argument register. Unless `is_wide`, it is an `int` and the upper half is
+/// undefined. `None` if it is negative.
 #[inline(always)]
 pub fn count_in(register: u64, is_wide: bool) -> Option<u64> {
     u64::try_from(if is_wide { register.cast_signed() } else { i64::from(register as i32) }).ok()
 }
 
 impl Signature {
-    /// Of a function that sends nothing that we can see.
+    /// The signature of a function whose arguments give no size.
     pub const PLAIN: Self = Self {
         count: 0,
         rank: 0,
@@ -86,13 +89,13 @@ impl Signature {
         is_partitioned: false,
     };
 
-    /// Whether it starts persistent requests.
+    /// Whether the function starts persistent requests.
     #[inline(always)]
     pub const fn starts(&self) -> bool {
         matches!(self.persistence, Persistence::Starts | Persistence::StartsAll)
     }
 
-    /// What a call sends, or prepares to. `None` if its arguments do not say.
+    /// What a call sends, or prepares a request to send. `None` if its arguments do not say.
     ///
     /// `argument` gives the value at a position, and `is_large` says that counts have 64 bits.
     #[inline(always)]

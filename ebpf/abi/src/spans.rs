@@ -1,18 +1,18 @@
-//! A thread's latest calls, one by one, for timelines. The writer never waits for the reader.
+//! A ring of a thread's most recent calls, for timelines. The writer never waits for the reader.
 
 use crate::word::bounded;
 use crate::{Function, RankBlock, ThreadBlock, Word};
 
 const FUNCTION_BITS: u32 = 10;
 
-/// A call that has ended. Unlike the blocks' times, these go on while the rank is frozen.
+/// A call that has ended. Unlike the times in the blocks, these include time spent frozen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CallSpan {
-    /// What was called.
+    /// The MPI function.
     pub function: Function,
-    /// When.
+    /// When the call began, in nanoseconds.
     pub start: u64,
-    /// For how many nanoseconds.
+    /// The call's duration in nanoseconds.
     pub length: u64,
 }
 
@@ -24,7 +24,7 @@ pub struct SpanRing {
 }
 
 impl SpanRing {
-    /// How many calls it holds.
+    /// How many calls the ring holds.
     pub const CAPACITY: usize = 4096;
 
     /// Records the thread's call in progress, which ends at `now` on the rank's clock.
@@ -46,7 +46,7 @@ impl SpanRing {
         self.written.get()
     }
 
-    /// The `nth` call ever recorded, or `None` if it has been written over.
+    /// The `nth` call ever recorded, or `None` if it has been overwritten.
     #[cfg(not(target_arch = "bpf"))]
     pub fn get(&self, nth: u64) -> Option<CallSpan> {
         use core::sync::atomic::{Ordering, fence};

@@ -1,8 +1,8 @@
-//! The one table of MPI functions. Probes, wrappers, reports and metrics all follow from it.
+//! The only table of MPI functions. Probes, wrappers, reports and metrics are all derived from it.
 //!
 //! Local queries such as `MPI_Comm_rank` and `MPI_Wtime` are left out: they never wait, and a probe
-//! would cost a hundred times the call. A row's position is its place in shared memory, so a change
-//! of rows needs a new [`VERSION`](crate::shim::VERSION).
+//! would cost a hundred times the call. A row's position is its index in shared memory, so changing
+//! the rows needs a new [`VERSION`](crate::shim::VERSION).
 
 use crate::Kind::{
     self, Collective, Finalize, Init, Io, OneSided, Poll, Post, PostCollective, Receive, Send,
@@ -41,20 +41,21 @@ impl FunctionRow {
         self
     }
 
-    /// A message to the rank after the datatype, in the communicator at this position.
+    /// Marks a point-to-point send, given the communicator's position. The receiver's rank follows
+    /// the datatype.
     const fn to(mut self, communicator: u8) -> Self {
         self.signature.communicator = communicator;
         let receiver = self.signature.count + 2;
         self.rank(receiver)
     }
 
-    /// The target of a one-sided call, or the root of a broadcast.
+    /// Gives the position of a one-sided call's target, or of a broadcast's root.
     const fn rank(mut self, rank: u8) -> Self {
         self.signature.rank = rank;
         self
     }
 
-    /// The root of a collective that sends towards it.
+    /// Gives the position of the root, for a collective whose data goes to the root.
     const fn towards(mut self, root: u8) -> Self {
         self.signature.root_receives = true;
         self.rank(root)
@@ -70,7 +71,7 @@ impl FunctionRow {
         self
     }
 
-    /// It returns a persistent request at this position.
+    /// Marks a function that returns a persistent request through the argument at this position.
     const fn prepares(mut self, request: u8) -> Self {
         self.signature.request = request;
         self.persistence(Persistence::Prepares)
@@ -97,7 +98,7 @@ pub(crate) const ROWS: &[FunctionRow] = &[
     row("Session_init", Init).common(),
     row("Finalize", Finalize).common(),
     row("Abort", Finalize).common(),
-    // Point to point. A persistent request's bytes count at each start, a partitioned one's too.
+    // Point to point. The bytes of a persistent or partitioned request are counted at each start.
     row("Send", Send).large().sends(1).to(5).common(),
     row("Ssend", Send).large().sends(1).to(5),
     row("Bsend", Send).large().sends(1).to(5),
@@ -143,7 +144,7 @@ pub(crate) const ROWS: &[FunctionRow] = &[
     row("Improbe", Poll),
     row("Parrived", Poll),
     row("Request_get_status", Poll),
-    // Collectives. A scatter's send count is defined at the root alone, so it is not read.
+    // Collectives. A scatter's send count is defined only at the root, so scatters have no size.
     row("Barrier", Collective).synchronises().common(),
     row("Bcast", Collective).large().sends(1).rank(3).common(),
     row("Reduce", Collective).large().sends(2).towards(5).common(),
@@ -210,7 +211,8 @@ pub(crate) const ROWS: &[FunctionRow] = &[
     row("Neighbor_alltoall_init", PostCollective).large().sends(1).prepares(8),
     row("Neighbor_alltoallv_init", PostCollective).large().prepares(10),
     row("Neighbor_alltoallw_init", PostCollective).large().prepares(10),
-    // One-sided. `MPI_NO_OP` leaves the origin of a fetching accumulate undefined.
+    // One-sided. Fetching accumulates have no size, since `MPI_NO_OP` leaves their origin
+    // undefined.
     row("Put", OneSided).large().sends(1).rank(3),
     row("Rput", OneSided).large().sends(1).rank(3),
     row("Accumulate", OneSided).large().sends(1).rank(3),

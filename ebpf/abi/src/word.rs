@@ -1,10 +1,12 @@
-//! Values that one side writes while the other reads. Each is one word, so no read is ever torn.
+//! Values in shared memory, which a rank writes while the agent reads. Each is one word, so no read
+//! is ever torn.
 
 use core::sync::atomic::AtomicU64;
 #[cfg(not(target_arch = "bpf"))]
 use core::sync::atomic::Ordering;
 
-/// A number in shared memory. Arithmetic wraps, since a job can write anything into the shim's.
+/// A number in shared memory. Arithmetic wraps, since a job can write any value into the PMPI
+/// library's segment.
 #[derive(Debug, Default)]
 #[repr(transparent)]
 pub struct Word(AtomicU64);
@@ -53,8 +55,9 @@ impl Word {
 
 /// A total of nanoseconds that includes the interval in progress, so a hung call keeps counting.
 ///
-/// Stopped, it holds the total; running, the clock less the total. The lowest bit says which.
-/// Starting or stopping twice changes nothing, so racing writers agree.
+/// While stopped, the word holds the total. While running, it holds the clock minus the total. The
+/// lowest bit says which. Starting or stopping twice changes nothing, so threads that race reach
+/// the same result.
 #[derive(Debug, Default)]
 #[repr(transparent)]
 pub struct Stopwatch(Word);
@@ -84,7 +87,8 @@ impl Stopwatch {
         self.0.get() & 1 == 1
     }
 
-    /// The total at `now`. It can be slightly low if the interval began after `now` was read.
+    /// The total at `now`. It can be slightly low if the running interval began after `now` was
+    /// read.
     pub fn read(&self, now: u64) -> u64 {
         let word = self.0.get();
         let doubled = if word & 1 == 1 { (now << 1).wrapping_sub(word - 1) } else { word };
@@ -92,13 +96,14 @@ impl Stopwatch {
     }
 }
 
-/// The two `int`s of a word.
+/// Splits a word into its lower and upper `int`.
 #[inline(always)]
 pub fn halves(word: u64) -> (u32, u32) {
     (word as u32, (word >> 32) as u32)
 }
 
-/// Hides a value's range from LLVM, which would otherwise drop the check that the verifier needs.
+/// Hides a value's range from LLVM, which would otherwise optimise away the bounds check that the
+/// BPF verifier needs to see.
 #[inline(always)]
 pub(crate) fn bounded(value: usize) -> usize {
     if cfg!(target_arch = "bpf") { core::hint::black_box(value) } else { value }
