@@ -18,13 +18,14 @@ use super::turns::Verdicts;
 use super::warning;
 use crate::guardian::{Pulse, SILENCE};
 
-/// The time between pulses. The engine never sleeps for longer, which also ends graces and pauses.
+/// The time between heartbeats to the guardian. The time slicer never sleeps for longer, so grace
+/// periods and pauses need no timers of their own.
 const BEAT: Duration = Duration::from_millis(200);
 
-/// How long a job that could not be frozen is left alone.
+/// How long a job runs freely after a failed freeze or thaw.
 const BACK_OFF: Duration = Duration::from_secs(10);
 
-/// Sends orders to an engine, without blocking.
+/// Sends commands to the time slicer, without blocking.
 #[derive(Clone)]
 pub(crate) struct SlicerHandle(Arc<CommandQueue<SlicerCommand>>);
 
@@ -34,14 +35,14 @@ impl SlicerHandle {
     }
 }
 
-/// A running engine. Dropping it thaws everything.
+/// The running time slicer. Dropping it thaws everything.
 pub(crate) struct TimeSlicerThread {
     pub(crate) orders: SlicerHandle,
     thread: Option<JoinHandle<()>>,
 }
 
 impl TimeSlicerThread {
-    /// `report` runs on the engine's thread and must not block.
+    /// Starts the thread. `report` runs on that real-time thread and must not block.
     pub(crate) fn start(
         pulse: Pulse,
         report: impl Fn(SlicerEvent) + Send + 'static,
@@ -71,7 +72,7 @@ impl TimeSlicerThread {
 impl Drop for TimeSlicerThread {
     fn drop(&mut self) {
         self.orders.send(SlicerCommand::Stop);
-        // A panic has been printed, and has thawed everything as it unwound.
+        // If the thread panicked, the panic has been printed and unwinding has thawed every job.
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
@@ -83,13 +84,13 @@ struct TimeSlicer {
     pulse: Pulse,
     counters: Counters,
     switches: SharingTotals,
-    /// When the plan next asks for something else.
+    /// When the next switch is due by the plans.
     next_switch: Option<Time>,
-    /// Just before the last pulse was sent.
+    /// The time just before the last heartbeat was sent.
     last_beat: Time,
-    /// Until then, nothing is frozen.
+    /// Nothing is frozen before this time.
     paused_until: Time,
-    /// Whether the last pulse reached a guardian.
+    /// Whether the last heartbeat reached a guardian.
     is_guarded: bool,
 }
 
@@ -113,7 +114,7 @@ impl TimeSlicer {
         }
     }
 
-    /// `false` to stop.
+    /// Carries out one command. Returns `false` if the thread should stop.
     fn obey(&mut self, now: Time, order: SlicerCommand) -> bool {
         match order {
             SlicerCommand::Admit(job) => _ = self.jobs.entry(job).or_default(),
@@ -160,7 +161,8 @@ impl TimeSlicer {
         }));
     }
 
-    /// Has jobs warned a grace ahead of their freeze, if they ask for that. Says when to look again.
+    /// Requests a warning, one grace period before its freeze, for each job that asks for one.
+    /// Returns when to check again.
     fn give_warnings(&mut self, now: Time) -> Option<Time> {
         if !self.jobs.values().any(Job::needs_warning) {
             return None;
@@ -185,7 +187,7 @@ impl TimeSlicer {
         self.jobs.get_mut(&job).map(change);
     }
 
-    /// Brings every job to the state that the plan asks for, and says until when that holds.
+    /// Freezes, thaws and parks every job as the plans ask. Returns when that next changes.
     fn switch(&mut self, now: Time) -> Option<Time> {
         let mut failures = Vec::new();
         let mut note = |id: JobId, result: io::Result<()>| {
@@ -234,7 +236,7 @@ impl TimeSlicer {
         for (id, cause) in failures {
             let Some(job) = self.jobs.get_mut(&id) else { continue };
             job.eligibility.exempt(now + BACK_OFF);
-            // If this fails too, each later pass tries again.
+            // If the thaw fails too, each later pass tries it again.
             let _ = job.thaw(now).and(job.stop_parking());
             if !std::mem::replace(&mut job.has_failed, true) {
                 self.warn(format!("job {id} cannot be frozen and runs freely for now: {cause}"));
@@ -243,19 +245,22 @@ impl TimeSlicer {
         until
     }
 
-    /// Sends the pulse if it is due, and catches up if we were silent for too long.
+    /// Sends the heartbeat if it is due. If it is so late that the guardian has thawed the jobs,
+    /// updates their state to match.
     fn keep_guardian_calm(&mut self) {
         let before = now();
         if before < self.last_beat + BEAT {
             return;
         }
         let guarded = self.pulse.beat();
-        // From before one pulse to after the next: no shorter than the silence that it heard.
+        // Measure from before the last heartbeat to after this one, so as never to underestimate
+        // the gap that the guardian saw.
         let (after, thawed_at) = (now(), self.last_beat + SILENCE);
         self.last_beat = before;
         if after >= thawed_at {
             for job in self.jobs.values_mut() {
-                // A failed thaw keeps its reason, so `switch` tries again and reports it.
+                // A leaf whose thaw fails stays marked as frozen, so `switch` retries it and
+                // reports the error.
                 let _ = job.was_thawed(thawed_at, after);
             }
             // The guardian may still be thawing, which would undo a new freeze.

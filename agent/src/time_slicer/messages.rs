@@ -9,7 +9,7 @@ use lockstep_observe::Notice;
 use super::eligibility::Part;
 use crate::freezer::Leaf;
 
-/// What the engine is told.
+/// A command to the time slicer.
 pub(crate) enum SlicerCommand {
     /// A job is about to be launched.
     Admit(JobId),
@@ -19,7 +19,7 @@ pub(crate) enum SlicerCommand {
     /// Answered by [`SlicerEvent::LeafRemoved`].
     RemoveLeaf(JobId, Part),
     Plans(Plans),
-    /// The answer to [`SlicerEvent::WarningDue`].
+    /// The answer to [`SlicerEvent::WarningDue`]: the job has been sent its signal.
     Warned(JobId),
     /// Answered by [`SlicerEvent::Counted`].
     Count,
@@ -32,18 +32,18 @@ pub(crate) enum SlicerCommand {
     Stop,
 }
 
-/// What it tells.
+/// A message from the time slicer to the supervisor.
 pub(crate) enum SlicerEvent {
-    /// For the controller.
+    /// A message to pass on to the controller.
     Sharing(SharingEvent),
     /// The job must be told that it is about to be frozen.
     WarningDue(JobId),
-    /// How long each job had been frozen by then.
+    /// Each job's total frozen time at the given moment.
     Counted(Time, BTreeMap<JobId, Duration>),
-    /// Also sent before each [`Retired`](Self::Retired).
+    /// The counts of switches and parks. Also sent before each [`Retired`](Self::Retired).
     Totals(SharingTotals),
     /// The leaf is thawed and closed.
     LeafRemoved(JobId, Part),
-    /// The job is thawed and forgotten, after this much frozen time.
+    /// The job is thawed and forgotten. The duration is its total frozen time.
     Retired(JobId, Duration),
 }
