@@ -19,7 +19,7 @@ use crate::metrics::{self, Limits};
 use crate::sudo::Caller;
 use crate::supervisor::local::{self, LocalEvent, LocalOrder};
 use crate::supervisor::{ManagedJobs, Slicing, Supervisor, SupervisorInput, cluster};
-use crate::time_slicer::{SlicerCommand, Step, TimeSlicerThread};
+use crate::time_slicer::{ProcessStage, SlicerCommand, TimeSlicerThread};
 
 const CHANNEL_CAPACITY: usize = 64;
 
@@ -113,7 +113,7 @@ impl ClusterAgent {
                 inherited.push((record.job, record.keeper));
             }
             if let Some(slicing) = slicing {
-                slicing.slicer.orders.send(SlicerCommand::Admit(record.job));
+                slicing.slicer.commands.send(SlicerCommand::Admit(record.job));
             }
         }
         let managed = ManagedJobs::new(state_dir.into(), parents, keepers);
@@ -161,10 +161,11 @@ impl Startup {
     ) -> Result<Agent<O, E>, StartError> {
         let Self { options, slicing, inputs, inbox } = self;
         let (name, series) = (observe.host.clone(), options.series.unwrap_or(SINGLE_USER_SERIES));
-        let slicer = slicing.as_ref().map(|slicing| slicing.slicer.orders.clone());
+        let slicer = slicing.as_ref().map(|slicing| slicing.slicer.commands.clone());
         let supervisor = inputs.clone();
         let observer = Observer::start(observe, move |notice: Notice| {
-            let input = SupervisorInput::Process(notice.job, notice.pid, Step::of(&notice.stage));
+            let input =
+                SupervisorInput::Process(notice.job, notice.pid, ProcessStage::of(&notice.stage));
             // The time slicer is told directly, so that a supervisor that is busy moving processes
             // never keeps a rank frozen in `MPI_Init`.
             if let Some(slicer) = &slicer {
@@ -225,7 +226,7 @@ fn start_slicing(
     inputs: UnboundedSender<SupervisorInput>,
 ) -> Result<Slicing, StartError> {
     let freezer = Freezer::open(choice)?;
-    let slicer = TimeSlicerThread::start(freezer.guardian().pulse(), move |event| {
+    let slicer = TimeSlicerThread::start(freezer.guardian().heartbeat(), move |event| {
         let _ = inputs.send(SupervisorInput::Slicer(event));
     })?;
     Ok(Slicing { slicer, freezer })

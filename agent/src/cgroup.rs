@@ -12,16 +12,16 @@ use serde::{Deserialize, Serialize};
 
 /// The cgroup version of a freezer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Version {
+pub(crate) enum CgroupVersion {
     V2,
     V1,
 }
 
-impl Version {
-    pub(crate) const fn hierarchy(self) -> Hierarchy {
+impl CgroupVersion {
+    pub(crate) const fn hierarchy(self) -> CgroupHierarchy {
         match self {
-            Self::V2 => Hierarchy::Unified,
-            Self::V1 => Hierarchy::Legacy("freezer"),
+            Self::V2 => CgroupHierarchy::Unified,
+            Self::V1 => CgroupHierarchy::Legacy("freezer"),
         }
     }
 
@@ -54,14 +54,14 @@ impl Version {
 
 /// A cgroup hierarchy.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Hierarchy {
+pub(crate) enum CgroupHierarchy {
     /// The v2 tree.
     Unified,
     /// The v1 tree with this controller.
     Legacy(&'static str),
 }
 
-impl Hierarchy {
+impl CgroupHierarchy {
     fn is_at(self, mount: &MountInfo) -> bool {
         match self {
             Self::Unified => mount.fs_type == "cgroup2",
@@ -112,7 +112,7 @@ pub(crate) struct Cgroup {
 
 impl Cgroup {
     /// The cgroup of this process.
-    pub(crate) fn own(hierarchy: Hierarchy) -> io::Result<Self> {
+    pub(crate) fn own(hierarchy: CgroupHierarchy) -> io::Result<Self> {
         Self::of(hierarchy, std::process::id())
     }
 
@@ -121,7 +121,7 @@ impl Cgroup {
     /// Fails for a batch system's process. Slurm signals the processes listed in one `cgroup.procs`
     /// and ignores child cgroups, so a process that we moved would outlive `scancel`, and its node
     /// would be drained.
-    pub(crate) fn of(hierarchy: Hierarchy, pid: u32) -> io::Result<Self> {
+    pub(crate) fn of(hierarchy: CgroupHierarchy, pid: u32) -> io::Result<Self> {
         if let Some(system) = batch_system_of(pid) {
             let cause = format!("a {system} job's processes must stay in {system}'s cgroups");
             return Err(io::Error::other(cause));
@@ -201,13 +201,13 @@ impl Cgroup {
     }
 
     /// Whether a process is in this cgroup or a descendant.
-    pub(crate) fn holds(&self, hierarchy: Hierarchy, pid: u32) -> io::Result<bool> {
+    pub(crate) fn holds(&self, hierarchy: CgroupHierarchy, pid: u32) -> io::Result<bool> {
         Ok(hierarchy.path_of(pid)?.starts_with(&self.path))
     }
 
     /// Moves the processes of this cgroup and its children to `destination`, and removes these
     /// cgroups. Deeper cgroups were created by the job, and keep their processes.
-    pub(crate) fn dissolve_into(&self, heir: &Self) -> io::Result<()> {
+    pub(crate) fn dissolve_into(&self, destination: &Self) -> io::Result<()> {
         // Retry, because a process can fork during the move, and one that is exiting cannot be
         // moved.
         for _ in 0..20 {
@@ -216,7 +216,7 @@ impl Cgroup {
             }
             for dir in children(&self.dir).into_iter().chain([self.dir.clone()]) {
                 for pid in own_members(&dir) {
-                    let _ = heir.admit(pid);
+                    let _ = destination.admit(pid);
                 }
             }
             std::thread::sleep(Duration::from_millis(1));
@@ -243,7 +243,7 @@ pub(crate) fn members(dir: &Path) -> Vec<u32> {
 }
 
 /// Thaws a job's leaves. Deeper cgroups were created by the job, so their freezes are left alone.
-pub(crate) fn thaw_children(version: Version, job: &Path) {
+pub(crate) fn thaw_children(version: CgroupVersion, job: &Path) {
     for leaf in children(job) {
         // The leaf may have just been removed.
         let _ = fs::write(leaf.join(version.control()), version.word(false));
@@ -273,8 +273,8 @@ mod tests {
     #[test]
     fn membership_is_found_by_controller() {
         let text = "9:name=systemd:/a\n6:cpu,freezer:/slurm/job:7\n0::/user.slice\n";
-        assert_eq!(Hierarchy::Unified.path_in(text), Some("/user.slice"));
-        assert_eq!(Hierarchy::Legacy("freezer").path_in(text), Some("/slurm/job:7"));
-        assert_eq!(Hierarchy::Legacy("cpuset").path_in(text), None);
+        assert_eq!(CgroupHierarchy::Unified.path_in(text), Some("/user.slice"));
+        assert_eq!(CgroupHierarchy::Legacy("freezer").path_in(text), Some("/slurm/job:7"));
+        assert_eq!(CgroupHierarchy::Legacy("cpuset").path_in(text), None);
     }
 }

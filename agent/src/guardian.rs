@@ -22,88 +22,91 @@ use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType, sockop
 use nix::sys::time::TimeVal;
 use serde::{Deserialize, Serialize};
 
-use crate::cgroup::{Cgroup, Version, children, remove_tree, thaw_children};
+use crate::cgroup::{Cgroup, CgroupVersion, children, remove_tree, thaw_children};
 
 /// A program that starts an agent with a freezer must call [`guard`] when given this argument.
 pub const GUARDIAN_ARGUMENT: &str = "guardian";
 
 /// After this long without a heartbeat, the guardian thaws everything.
-pub(crate) const SILENCE: Duration = Duration::from_secs(2);
+pub(crate) const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How often the guardian checks for a missed heartbeat and, after the agent has exited, retries
 /// removing the cgroups.
-const PATROL: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The least time between two restarts of the guardian.
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
 
 /// The size limit of a message. It matters because a user can choose the path of an adopted rank's
 /// cgroup.
-const MAX_NOTE_BYTES: usize = 8192;
+const MAX_MESSAGE_BYTES: usize = 8192;
 
 /// Something that may be frozen, and that the guardian must then thaw.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Ward {
+pub(crate) enum ThawTarget {
     /// Every leaf of every job in this cgroup, including leaves created later.
-    Tree(Version, PathBuf),
+    Tree(CgroupVersion, PathBuf),
     /// Every leaf of a managed job. The job's keeper removes these cgroups.
-    Kept(Version, Cgroup),
+    Managed(CgroupVersion, Cgroup),
     /// The leaf of an adopted rank. The guardian also moves the rank back to the parent cgroup.
-    Borrowed(Version, Cgroup),
+    Adopted(CgroupVersion, Cgroup),
     Process(u32),
     Group(u32),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-enum Note {
-    Watch(Ward),
-    Forget(Ward),
+enum GuardianMessage {
+    Watch(ThawTarget),
+    Forget(ThawTarget),
 }
 
-const PULSE: &[u8] = b".";
+const HEARTBEAT: &[u8] = b".";
 
 /// The connection to the current guardian, which outlasts restarts.
-struct Line {
+struct GuardianLink {
     /// A new guardian's socket is duplicated onto this descriptor, so a heartbeat needs no lock.
     socket: OwnedFd,
     /// The targets to tell a new guardian of. `None` after shutdown, when no guardian is wanted.
-    wards: Mutex<Option<Vec<Ward>>>,
+    targets: Mutex<Option<Vec<ThawTarget>>>,
     /// Set when the guardian is restarted, and cleared when the time slicer has seen that.
-    has_news: AtomicBool,
+    was_restarted: AtomicBool,
 }
 
-impl Line {
-    fn wards(&self) -> MutexGuard<'_, Option<Vec<Ward>>> {
-        self.wards.lock().unwrap_or_else(PoisonError::into_inner)
+impl GuardianLink {
+    fn targets(&self) -> MutexGuard<'_, Option<Vec<ThawTarget>>> {
+        self.targets.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Restarts the guardian whenever it dies. Returns after shutdown, once the last guardian has
     /// exited.
-    fn mind(&self, mut guardian: Child) {
+    fn supervise(&self, mut guardian: Child) {
         let mut not_before = Instant::now();
         loop {
             let _ = guardian.wait();
-            if self.wards().is_none() {
+            if self.targets().is_none() {
                 return;
             }
             thread::sleep(not_before.saturating_duration_since(Instant::now()));
             not_before = Instant::now() + RESTART_PAUSE;
-            let Some(successor) = self.wards().as_deref().map(|wards| self.replace(wards)) else {
+            let Some(successor) = self.targets().as_deref().map(|targets| self.replace(targets))
+            else {
                 return;
             };
             // If the restart failed, heartbeats keep failing and the next iteration tries again.
             if let Ok(successor) = successor {
                 guardian = successor;
-                self.has_news.store(true, Ordering::Relaxed);
+                self.was_restarted.store(true, Ordering::Relaxed);
             }
         }
     }
 
     /// Starts a new guardian. Heartbeats reach it only after it has been told of every target.
-    fn replace(&self, wards: &[Ward]) -> io::Result<Child> {
+    fn replace(&self, targets: &[ThawTarget]) -> io::Result<Child> {
         let (socket, mut successor) = start()?;
         let take_over = || {
-            wards.iter().try_for_each(|ward| send(&socket, &Note::Watch(ward.clone())))?;
+            targets
+                .iter()
+                .try_for_each(|target| send(&socket, &GuardianMessage::Watch(target.clone())))?;
             // SAFETY: both descriptors are ours, and the second stays open throughout.
             let moved =
                 unsafe { libc::dup3(socket.as_raw_fd(), self.socket.as_raw_fd(), libc::O_CLOEXEC) };
@@ -140,80 +143,85 @@ fn start() -> io::Result<(OwnedFd, Child)> {
 
 /// Sends a message. A dead guardian is not an error: its successor is told of every target, and
 /// until then heartbeats fail, so nothing is frozen.
-fn send(socket: &OwnedFd, note: &Note) -> io::Result<()> {
-    let bytes = serde_json::to_vec(note)?;
-    if bytes.len() > MAX_NOTE_BYTES {
-        return Err(io::Error::other("the path of its cgroup is too long"));
+fn send(socket: &OwnedFd, message: &GuardianMessage) -> io::Result<()> {
+    let bytes = serde_json::to_vec(message)?;
+    if bytes.len() > MAX_MESSAGE_BYTES {
+        return Err(io::Error::other("the cgroup's path is too long to send to the guardian"));
     }
     loop {
         match socket::send(socket.as_raw_fd(), &bytes, MsgFlags::MSG_NOSIGNAL) {
             Ok(_) | Err(Errno::EPIPE | Errno::ECONNRESET) => return Ok(()),
             Err(Errno::EINTR) => {}
-            Err(errno) => return Err(io::Error::other(format!("no guardian: {}", errno.desc()))),
+            Err(errno) => {
+                return Err(io::Error::other(format!(
+                    "cannot reach the guardian process: {}",
+                    errno.desc()
+                )));
+            }
         }
     }
 }
 
 /// The agent's handle to the guardian. Dropping it makes the guardian clean up and exit.
 pub(crate) struct Guardian {
-    line: Arc<Line>,
-    minder: JoinHandle<()>,
+    link: Arc<GuardianLink>,
+    restarter: JoinHandle<()>,
 }
 
 impl Guardian {
     pub(crate) fn spawn() -> io::Result<Self> {
         let (socket, first) = start()?;
-        let (wards, has_news) = (Mutex::new(Some(Vec::new())), AtomicBool::new(false));
-        let line = Arc::new(Line { socket, wards, has_news });
-        let own = Arc::clone(&line);
-        let minder = thread::Builder::new().name("guardian-minder".into());
-        Ok(Self { line, minder: minder.spawn(move || own.mind(first))? })
+        let (targets, was_restarted) = (Mutex::new(Some(Vec::new())), AtomicBool::new(false));
+        let link = Arc::new(GuardianLink { socket, targets, was_restarted });
+        let own = Arc::clone(&link);
+        let restarter = thread::Builder::new().name("guardian-watch".into());
+        Ok(Self { link, restarter: restarter.spawn(move || own.supervise(first))? })
     }
 
-    pub(crate) fn watch(&self, ward: Ward) -> io::Result<()> {
-        let mut wards = self.line.wards();
-        send(&self.line.socket, &Note::Watch(ward.clone()))?;
-        wards.get_or_insert_default().push(ward);
+    pub(crate) fn watch(&self, target: ThawTarget) -> io::Result<()> {
+        let mut targets = self.link.targets();
+        send(&self.link.socket, &GuardianMessage::Watch(target.clone()))?;
+        targets.get_or_insert_default().push(target);
         Ok(())
     }
 
-    pub(crate) fn forget(&self, ward: Ward) -> io::Result<()> {
-        let mut wards = self.line.wards();
-        wards.get_or_insert_default().retain(|other| *other != ward);
-        send(&self.line.socket, &Note::Forget(ward))
+    pub(crate) fn forget(&self, target: ThawTarget) -> io::Result<()> {
+        let mut targets = self.link.targets();
+        targets.get_or_insert_default().retain(|other| *other != target);
+        send(&self.link.socket, &GuardianMessage::Forget(target))
     }
 
-    pub(crate) fn pulse(&self) -> Pulse {
-        Pulse(Arc::clone(&self.line))
+    pub(crate) fn heartbeat(&self) -> GuardianHeartbeat {
+        GuardianHeartbeat(Arc::clone(&self.link))
     }
 }
 
 impl Drop for Guardian {
     fn drop(&mut self) {
-        *self.line.wards() = None;
-        let _ = socket::shutdown(self.line.socket.as_raw_fd(), socket::Shutdown::Both);
+        *self.link.targets() = None;
+        let _ = socket::shutdown(self.link.socket.as_raw_fd(), socket::Shutdown::Both);
         // The guardian exits at once, unless it has to wait for a cgroup to empty.
         let start = Instant::now();
-        while !self.minder.is_finished() && start.elapsed() < SILENCE {
+        while !self.restarter.is_finished() && start.elapsed() < HEARTBEAT_TIMEOUT {
             thread::sleep(Duration::from_millis(1));
         }
     }
 }
 
 /// Tells the guardian that the agent is alive.
-pub(crate) struct Pulse(Arc<Line>);
+pub(crate) struct GuardianHeartbeat(Arc<GuardianLink>);
 
-impl Pulse {
+impl GuardianHeartbeat {
     /// Sends a heartbeat without blocking. Returns `false` if no guardian is alive, or if it
     /// stopped reading so long ago that the socket is full.
-    pub(crate) fn beat(&self) -> bool {
+    pub(crate) fn send(&self) -> bool {
         let flags = MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT;
-        socket::send(self.0.socket.as_raw_fd(), PULSE, flags).is_ok()
+        socket::send(self.0.socket.as_raw_fd(), HEARTBEAT, flags).is_ok()
     }
 
     /// Whether the guardian has been replaced since the last call.
     pub(crate) fn has_new_guardian(&self) -> bool {
-        self.0.has_news.swap(false, Ordering::Relaxed)
+        self.0.was_restarted.swap(false, Ordering::Relaxed)
     }
 }
 
@@ -231,28 +239,30 @@ pub fn guard() -> io::Result<()> {
     // Take another name, so that killing every process named `lockstep` spares the guardian.
     let _ = nix::sys::prctl::set_name(c"freeze-guardian");
 
-    let mut wards: Vec<(Ward, Option<Pidfd>)> = Vec::new();
-    let mut heard = Instant::now();
-    let mut buffer = [0; MAX_NOTE_BYTES];
+    let mut targets: Vec<(ThawTarget, Option<Pidfd>)> = Vec::new();
+    let mut last_heartbeat = Instant::now();
+    let mut buffer = [0; MAX_MESSAGE_BYTES];
     loop {
         let mut readable = [PollFd::new(agent.as_fd(), PollFlags::POLLIN)];
-        if ppoll(&mut readable, Some(PATROL.into()), None) == Ok(0) {
+        if ppoll(&mut readable, Some(POLL_INTERVAL.into()), None) == Ok(0) {
             // Thaw on every poll: a stalled agent may have run for an instant and frozen something.
-            if heard.elapsed() >= SILENCE {
-                wards.iter().for_each(thaw);
+            if last_heartbeat.elapsed() >= HEARTBEAT_TIMEOUT {
+                targets.iter().for_each(thaw);
             }
             continue;
         }
         match socket::recv(agent.as_raw_fd(), &mut buffer, MsgFlags::MSG_DONTWAIT) {
             Err(Errno::EINTR | Errno::EAGAIN) => {}
             Ok(0) | Err(_) => break,
-            Ok(length) if &buffer[..length] == PULSE => heard = Instant::now(),
+            Ok(length) if &buffer[..length] == HEARTBEAT => last_heartbeat = Instant::now(),
             Ok(length) => match serde_json::from_slice(&buffer[..length]) {
-                Ok(Note::Watch(ward @ Ward::Process(pid))) => {
-                    wards.push((ward, Pidfd::open(pid).ok()))
+                Ok(GuardianMessage::Watch(target @ ThawTarget::Process(pid))) => {
+                    targets.push((target, Pidfd::open(pid).ok()))
                 }
-                Ok(Note::Watch(ward)) => wards.push((ward, None)),
-                Ok(Note::Forget(ward)) => wards.retain(|(other, _)| *other != ward),
+                Ok(GuardianMessage::Watch(target)) => targets.push((target, None)),
+                Ok(GuardianMessage::Forget(target)) => {
+                    targets.retain(|(other, _)| *other != target)
+                }
                 // Exit on an unreadable message. Heartbeats then fail, so the agent stops freezing.
                 Err(_) => break,
             },
@@ -260,15 +270,15 @@ pub fn guard() -> io::Result<()> {
     }
 
     let _ = socket::shutdown(agent.as_raw_fd(), socket::Shutdown::Both);
-    wards.iter().for_each(thaw);
-    for (ward, _) in &wards {
-        if let Ward::Borrowed(_, leaf) = ward {
+    targets.iter().for_each(thaw);
+    for (target, _) in &targets {
+        if let ThawTarget::Adopted(_, leaf) = target {
             let _ = leaf.dissolve_into(&leaf.parent());
         }
     }
-    for (ward, _) in &wards {
-        while matches!(ward, Ward::Tree(_, root) if remove_tree(root).is_err()) {
-            thread::sleep(PATROL);
+    for (target, _) in &targets {
+        while matches!(target, ThawTarget::Tree(_, root) if remove_tree(root).is_err()) {
+            thread::sleep(POLL_INTERVAL);
         }
     }
     Ok(())
@@ -276,18 +286,18 @@ pub fn guard() -> io::Result<()> {
 
 /// Thaws a target. Errors are ignored: they mean that the target is gone, and there is nobody to
 /// report them to.
-fn thaw((ward, handle): &(Ward, Option<Pidfd>)) {
-    match (ward, handle) {
-        (Ward::Tree(version, root), _) => {
+fn thaw((target, handle): &(ThawTarget, Option<Pidfd>)) {
+    match (target, handle) {
+        (ThawTarget::Tree(version, root), _) => {
             children(root).iter().for_each(|job| thaw_children(*version, job))
         }
-        (Ward::Kept(version, job), _) => thaw_children(*version, job.dir()),
-        (Ward::Borrowed(version, leaf), _) => {
+        (ThawTarget::Managed(version, job), _) => thaw_children(*version, job.dir()),
+        (ThawTarget::Adopted(version, leaf), _) => {
             _ = std::fs::write(leaf.dir().join(version.control()), version.word(false))
         }
-        (Ward::Process(_), Some(process)) => _ = process.signal(Some(Signal::SIGCONT)),
-        (Ward::Process(id), None) => _ = nix::sys::signal::kill(pid(*id), Signal::SIGCONT),
-        (Ward::Group(leader), _) => _ = killpg(pid(*leader), Signal::SIGCONT),
+        (ThawTarget::Process(_), Some(process)) => _ = process.signal(Some(Signal::SIGCONT)),
+        (ThawTarget::Process(id), None) => _ = nix::sys::signal::kill(pid(*id), Signal::SIGCONT),
+        (ThawTarget::Group(leader), _) => _ = killpg(pid(*leader), Signal::SIGCONT),
     }
 }
 
@@ -298,12 +308,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_note_that_the_guardian_could_not_read_is_not_sent() {
+    fn a_message_that_the_guardian_could_not_read_is_not_sent() {
         let (ours, theirs) = UnixDatagram::pair().unwrap();
         let ours = OwnedFd::from(ours);
-        let note = |length| Note::Watch(Ward::Tree(Version::V2, "a".repeat(length).into()));
-        assert!(send(&ours, &note(MAX_NOTE_BYTES)).is_err());
-        send(&ours, &note(10)).unwrap();
-        assert!(theirs.recv(&mut [0; MAX_NOTE_BYTES]).unwrap() < 100);
+        let message = |length| {
+            GuardianMessage::Watch(ThawTarget::Tree(CgroupVersion::V2, "a".repeat(length).into()))
+        };
+        assert!(send(&ours, &message(MAX_MESSAGE_BYTES)).is_err());
+        send(&ours, &message(10)).unwrap();
+        assert!(theirs.recv(&mut [0; MAX_MESSAGE_BYTES]).unwrap() < 100);
     }
 }

@@ -3,13 +3,13 @@
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use lockstep_model::FreezerKind;
 
-use crate::cgroup::Version;
+use crate::cgroup::CgroupVersion;
 
 /// The cgroup version that a freezer needs.
-pub(crate) const fn cgroup_version(kind: FreezerKind) -> Option<Version> {
+pub(crate) const fn cgroup_version(kind: FreezerKind) -> Option<CgroupVersion> {
     match kind {
-        FreezerKind::V2 => Some(Version::V2),
-        FreezerKind::V1 => Some(Version::V1),
+        FreezerKind::V2 => Some(CgroupVersion::V2),
+        FreezerKind::V1 => Some(CgroupVersion::V1),
         FreezerKind::Signal => None,
     }
 }

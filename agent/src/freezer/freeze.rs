@@ -8,53 +8,55 @@ use lockstep_sys::process::{Pidfd, pid};
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, killpg};
 
-use crate::cgroup::{Cgroup, Version};
+use crate::cgroup::{Cgroup, CgroupVersion};
 
 /// A leaf with its files kept open, so that freezing or thawing it takes one system call and does
 /// not wait for its processes.
 #[derive(Debug)]
 pub(crate) struct Leaf {
-    switch: Switch,
+    method: FreezeMethod,
     /// The file that shows whether the processes have stopped.
     state: File,
 }
 
 #[derive(Debug)]
-enum Switch {
-    Cgroup(Version, File),
+enum FreezeMethod {
+    Cgroup(CgroupVersion, File),
     Process(Pidfd),
     Group(u32),
 }
 
 impl Leaf {
-    pub(crate) fn cgroup(version: Version, cgroup: &Cgroup) -> io::Result<Self> {
-        let switch = Switch::Cgroup(version, cgroup.open(version.control())?);
-        Ok(Self { switch, state: File::open(cgroup.dir().join(version.confirmation().0))? })
+    pub(crate) fn cgroup(version: CgroupVersion, cgroup: &Cgroup) -> io::Result<Self> {
+        let method = FreezeMethod::Cgroup(version, cgroup.open(version.control())?);
+        Ok(Self { method, state: File::open(cgroup.dir().join(version.confirmation().0))? })
     }
 
     pub(crate) fn process(pid: u32) -> io::Result<Self> {
         let process = Pidfd::open(pid)?;
         process.signal(None)?;
-        Ok(Self { switch: Switch::Process(process), state: status(pid)? })
+        Ok(Self { method: FreezeMethod::Process(process), state: status(pid)? })
     }
 
     /// The leaf for a process group. Drop it before reaping `leader`, since the group's id can be
     /// reused after that.
     pub(crate) fn group(leader: u32) -> io::Result<Self> {
-        Ok(Self { switch: Switch::Group(leader), state: status(leader)? })
+        Ok(Self { method: FreezeMethod::Group(leader), state: status(leader)? })
     }
 
     pub(crate) fn uses_signals(&self) -> bool {
-        !matches!(self.switch, Switch::Cgroup(..))
+        !matches!(self.method, FreezeMethod::Cgroup(..))
     }
 
     /// Freezes or thaws the leaf. It is not an error if its processes are gone.
     pub(crate) fn set_frozen(&self, frozen: bool) -> io::Result<()> {
         let signal = if frozen { Signal::SIGSTOP } else { Signal::SIGCONT };
-        let result = match &self.switch {
-            Switch::Cgroup(version, control) => control.write_at(version.word(frozen), 0).map(drop),
-            Switch::Process(process) => process.signal(Some(signal)),
-            Switch::Group(leader) => killpg(pid(*leader), signal).map_err(io::Error::from),
+        let result = match &self.method {
+            FreezeMethod::Cgroup(version, control) => {
+                control.write_at(version.word(frozen), 0).map(drop)
+            }
+            FreezeMethod::Process(process) => process.signal(Some(signal)),
+            FreezeMethod::Group(leader) => killpg(pid(*leader), signal).map_err(io::Error::from),
         };
         result.or_else(|error| if is_gone(&error) { Ok(()) } else { Err(error) })
     }
@@ -66,9 +68,9 @@ impl Leaf {
             Ok(length) => String::from_utf8_lossy(&buffer[..length]),
             Err(error) => return is_gone(&error),
         };
-        text.lines().any(|line| match &self.switch {
-            Switch::Cgroup(version, _) => line == version.confirmation().1,
-            Switch::Process(_) | Switch::Group(_) => line
+        text.lines().any(|line| match &self.method {
+            FreezeMethod::Cgroup(version, _) => line == version.confirmation().1,
+            FreezeMethod::Process(_) | FreezeMethod::Group(_) => line
                 .strip_prefix("State:\t")
                 .is_some_and(|state| state.starts_with(['T', 't', 'Z'])),
         })

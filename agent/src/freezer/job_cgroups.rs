@@ -21,8 +21,8 @@ use lockstep_observe::batch_system_of;
 use super::choice::{FreezerChoice, cgroup_version};
 use super::freeze::Leaf;
 use crate::cgroup;
-use crate::cgroup::{Cgroup, Version, thaw_children};
-use crate::guardian::{Guardian, Ward};
+use crate::cgroup::{Cgroup, CgroupVersion, thaw_children};
+use crate::guardian::{Guardian, ThawTarget};
 use crate::spawn::ChildPlacement;
 
 /// Why jobs cannot be frozen.
@@ -45,18 +45,18 @@ pub enum FreezerError {
 }
 
 /// Where a job's leaves are, if not under the agent's root cgroup.
-enum Home {
-    Kept(Version, Cgroup),
+enum JobCgroups {
+    Managed(CgroupVersion, Cgroup),
     /// An adopted job's leaves, by pid. Each is a child of the cgroup that its rank was in.
-    Borrowed(BTreeMap<u32, Cgroup>),
+    Adopted(BTreeMap<u32, Cgroup>),
 }
 
 /// A working freezer and its guardian. Dropping it removes its cgroups.
 pub(crate) struct Freezer {
     kind: FreezerKind,
     /// The cgroup under which jobs' cgroups are created. `None` when signals do the freezing.
-    root: Option<(Version, Cgroup)>,
-    homes: BTreeMap<JobId, Home>,
+    root: Option<(CgroupVersion, Cgroup)>,
+    job_cgroups: BTreeMap<JobId, JobCgroups>,
     /// The ranks that are stopped by signals. The guardian has been told of each.
     signalled: BTreeSet<(JobId, u32)>,
     guardian: Guardian,
@@ -87,8 +87,8 @@ impl Freezer {
         let (kind, root) = kind_and_root;
         let root = root.map_err(|cause| FreezerError::Unusable { kind, cause })?;
         let fallback_reason = (root.is_none() && !refusals.is_empty()).then(|| refusals.join("; "));
-        let (homes, signalled) = Default::default();
-        Ok(Self { kind, root, homes, signalled, guardian, fallback_reason })
+        let (job_cgroups, signalled) = Default::default();
+        Ok(Self { kind, root, job_cgroups, signalled, guardian, fallback_reason })
     }
 
     pub(crate) fn kind(&self) -> FreezerKind {
@@ -117,20 +117,20 @@ impl Freezer {
     pub(crate) fn add_managed(
         &mut self,
         job: JobId,
-        place: Option<(Version, Cgroup)>,
+        place: Option<(CgroupVersion, Cgroup)>,
     ) -> io::Result<()> {
         let Some((version, cgroup)) = place else { return Ok(()) };
         // An earlier agent may have died together with its guardian, and left the job frozen.
         thaw_children(version, cgroup.dir());
-        self.guardian.watch(Ward::Kept(version, cgroup.clone()))?;
-        self.homes.insert(job, Home::Kept(version, cgroup));
+        self.guardian.watch(ThawTarget::Managed(version, cgroup.clone()))?;
+        self.job_cgroups.insert(job, JobCgroups::Managed(version, cgroup));
         Ok(())
     }
 
     /// Adds an external job. Each rank's leaf will be created under the cgroup that the rank is in.
     pub(crate) fn add_external(&mut self, job: JobId) {
         if self.root.is_some() {
-            self.homes.insert(job, Home::Borrowed(BTreeMap::new()));
+            self.job_cgroups.insert(job, JobCgroups::Adopted(BTreeMap::new()));
         }
     }
 
@@ -139,12 +139,12 @@ impl Freezer {
         if batch_system_of(pid).is_some() {
             return self.add_signalled(job, pid);
         }
-        if let (Some(Home::Borrowed(leaves)), &Some((version, _))) =
-            (self.homes.get_mut(&job), &self.root)
+        if let (Some(JobCgroups::Adopted(leaves)), &Some((version, _))) =
+            (self.job_cgroups.get_mut(&job), &self.root)
         {
             let name = format!("lockstep-{}-{}", std::process::id(), rank_name(pid));
             let rank = Cgroup::of(version.hierarchy(), pid)?.child(&name);
-            self.guardian.watch(Ward::Borrowed(version, rank.clone()))?;
+            self.guardian.watch(ThawTarget::Adopted(version, rank.clone()))?;
             let rank = leaves.entry(pid).or_insert(rank);
             rank.create()?;
             rank.admit(pid)?;
@@ -153,7 +153,9 @@ impl Freezer {
         let Some((version, job)) = self.job(job) else { return self.add_signalled(job, pid) };
         // Whatever moved the process, such as a container runtime, relies on it staying there.
         if !job.holds(version.hierarchy(), pid)? {
-            return Err(io::Error::other("something else has moved it out of the job's cgroup"));
+            return Err(io::Error::other(
+                "another program has moved the process out of the job's cgroup",
+            ));
         }
         let rank = job.child(&rank_name(pid));
         rank.create()?;
@@ -163,7 +165,7 @@ impl Freezer {
 
     fn add_signalled(&mut self, job: JobId, pid: u32) -> io::Result<Leaf> {
         let leaf = Leaf::process(pid)?;
-        self.guardian.watch(Ward::Process(pid))?;
+        self.guardian.watch(ThawTarget::Process(pid))?;
         self.signalled.insert((job, pid));
         Ok(leaf)
     }
@@ -172,10 +174,10 @@ impl Freezer {
     pub(crate) fn remove_rank(&mut self, job: JobId, pid: u32) {
         if self.signalled.remove(&(job, pid)) {
             // If this fails, the process at worst gets a needless `SIGCONT`.
-            let _ = self.guardian.forget(Ward::Process(pid));
-        } else if let Some(Home::Borrowed(leaves)) = self.homes.get_mut(&job) {
+            let _ = self.guardian.forget(ThawTarget::Process(pid));
+        } else if let Some(JobCgroups::Adopted(leaves)) = self.job_cgroups.get_mut(&job) {
             if let Some(leaf) = leaves.remove(&pid) {
-                self.give_back(leaf);
+                self.remove_adopted_leaf(leaf);
             }
         } else if let Some((_, job)) = self.job(job) {
             // A cgroup that is still busy is removed later, with the job's.
@@ -185,23 +187,23 @@ impl Freezer {
 
     /// Moves an adopted rank back to its own cgroup and removes its leaf. A leaf that is still busy
     /// is left to the guardian.
-    fn give_back(&self, leaf: Cgroup) {
+    fn remove_adopted_leaf(&self, leaf: Cgroup) {
         if let (Some(version), Ok(())) =
             (cgroup_version(self.kind), leaf.dissolve_into(&leaf.parent()))
         {
-            let _ = self.guardian.forget(Ward::Borrowed(version, leaf));
+            let _ = self.guardian.forget(ThawTarget::Adopted(version, leaf));
         }
     }
 
     /// The leaf for all of a command but its MPI processes. `leader` must not have been reaped.
     pub(crate) fn add_whole(&self, job: JobId, leader: u32) -> io::Result<Leaf> {
-        let is_kept = self.homes.contains_key(&job);
+        let is_managed = self.job_cgroups.contains_key(&job);
         let Some((version, job)) = self.job(job) else {
-            self.guardian.watch(Ward::Group(leader))?;
+            self.guardian.watch(ThawTarget::Group(leader))?;
             return Leaf::group(leader);
         };
-        if !is_kept && !job.holds(version.hierarchy(), leader)? {
-            return Err(io::Error::other("it is not in the job's cgroup"));
+        if !is_managed && !job.holds(version.hierarchy(), leader)? {
+            return Err(io::Error::other("the command's first process is not in the job's cgroup"));
         }
         Leaf::cgroup(version, &job.child(LAUNCH))
     }
@@ -210,7 +212,7 @@ impl Freezer {
     pub(crate) fn remove_whole(&self, leader: Option<u32>) {
         if let (None, Some(leader)) = (&self.root, leader) {
             // If this fails, the group at worst gets a needless `SIGCONT`.
-            let _ = self.guardian.forget(Ward::Group(leader));
+            let _ = self.guardian.forget(ThawTarget::Group(leader));
         }
     }
 
@@ -218,14 +220,14 @@ impl Freezer {
     /// agent started in.
     pub(crate) fn remove_job(&mut self, job: JobId) {
         for (_, pid) in self.signalled.extract_if((job, 0)..=(job, u32::MAX), |_| true) {
-            let _ = self.guardian.forget(Ward::Process(pid));
+            let _ = self.guardian.forget(ThawTarget::Process(pid));
         }
-        match (self.homes.remove(&job), &self.root, self.job(job)) {
-            (Some(Home::Kept(version, job)), ..) => {
-                _ = self.guardian.forget(Ward::Kept(version, job))
+        match (self.job_cgroups.remove(&job), &self.root, self.job(job)) {
+            (Some(JobCgroups::Managed(version, job)), ..) => {
+                _ = self.guardian.forget(ThawTarget::Managed(version, job))
             }
-            (Some(Home::Borrowed(leaves)), ..) => {
-                leaves.into_values().for_each(|it| self.give_back(it))
+            (Some(JobCgroups::Adopted(leaves)), ..) => {
+                leaves.into_values().for_each(|it| self.remove_adopted_leaf(it))
             }
             // The guardian removes cgroups that are still busy.
             (None, Some((_, root)), Some((_, job))) => _ = job.dissolve_into(&root.parent()),
@@ -233,8 +235,8 @@ impl Freezer {
         }
     }
 
-    fn job(&self, job: JobId) -> Option<(Version, Cgroup)> {
-        if let Some(Home::Kept(version, cgroup)) = self.homes.get(&job) {
+    fn job(&self, job: JobId) -> Option<(CgroupVersion, Cgroup)> {
+        if let Some(JobCgroups::Managed(version, cgroup)) = self.job_cgroups.get(&job) {
             return Some((*version, cgroup.clone()));
         }
         self.root.as_ref().map(|(version, root)| (*version, root.child(&format!("job-{job}"))))
@@ -258,11 +260,11 @@ fn rank_name(pid: u32) -> String {
 
 /// Creates the root cgroup. The guardian is told of it first, so that it is removed whenever the
 /// agent dies.
-fn make_root(version: Version, guardian: &Guardian) -> io::Result<Cgroup> {
+fn make_root(version: CgroupVersion, guardian: &Guardian) -> io::Result<Cgroup> {
     let own = Cgroup::own(version.hierarchy())?;
     let root = own.unused_child();
-    let ward = || Ward::Tree(version, PathBuf::from(root.dir()));
-    guardian.watch(ward())?;
+    let target = || ThawTarget::Tree(version, PathBuf::from(root.dir()));
+    guardian.watch(target())?;
     // Moving a process needs write access to `cgroup.procs` of the common ancestor, so test that
     // too.
     let made = own
@@ -273,7 +275,7 @@ fn make_root(version: Version, guardian: &Guardian) -> io::Result<Cgroup> {
         Ok(_) => Ok(root),
         Err(cause) => {
             let _ = std::fs::remove_dir(root.dir());
-            guardian.forget(ward())?;
+            guardian.forget(target())?;
             Err(cause)
         }
     }

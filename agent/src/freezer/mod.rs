@@ -14,5 +14,5 @@ pub(crate) use choice::cgroup_version;
 pub(crate) use freeze::Leaf;
 pub use job_cgroups::FreezerError;
 pub(crate) use job_cgroups::{Freezer, LAUNCH};
-pub use self_test::{Trial, try_cpuset, try_freezer};
+pub use self_test::{SelfTestResult, try_cpuset, try_freezer};
 pub use thaw_all::{Frozen, thaw_all};

@@ -8,13 +8,13 @@ use lockstep_sys::process::{Sleeper, pid};
 use nix::sched::{CpuSet, sched_getaffinity};
 
 use super::Leaf;
-use crate::cgroup::{Cgroup, Hierarchy, remove_tree};
+use crate::cgroup::{Cgroup, CgroupHierarchy, remove_tree};
 
 /// A description for the user of what worked, or of why it failed.
-pub type Trial = Result<String, String>;
+pub type SelfTestResult = Result<String, String>;
 
 /// Freezes and thaws a child process. It leaves nothing behind.
-pub fn try_freezer(kind: FreezerKind) -> Trial {
+pub fn try_freezer(kind: FreezerKind) -> SelfTestResult {
     let trial = match super::cgroup_version(kind) {
         Some(version) => in_scratch_cgroup(version.hierarchy(), |cgroup, child| {
             cgroup.admit(child)?;
@@ -30,15 +30,17 @@ pub fn try_freezer(kind: FreezerKind) -> Trial {
 }
 
 /// Confines a child process to one CPU, by cgroup v2 or else v1. It leaves nothing behind.
-pub fn try_cpuset() -> Trial {
-    let v2 = in_scratch_cgroup(Hierarchy::Unified, |cgroup, child| {
+pub fn try_cpuset() -> SelfTestResult {
+    let v2 = in_scratch_cgroup(CgroupHierarchy::Unified, |cgroup, child| {
         if !cgroup.read("cgroup.controllers")?.split_whitespace().any(|name| name == "cpuset") {
-            return Err(io::Error::other("our cgroup does not pass the cpuset controller on"));
+            return Err(io::Error::other(
+                "Lockstep's cgroup does not enable the cpuset controller for its children",
+            ));
         }
         confine(cgroup, child)
     });
     v2.or_else(|v2| {
-        let v1 = in_scratch_cgroup(Hierarchy::Legacy("cpuset"), |cgroup, child| {
+        let v1 = in_scratch_cgroup(CgroupHierarchy::Legacy("cpuset"), |cgroup, child| {
             cgroup.write("cpuset.mems", &cgroup.parent().read("cpuset.mems")?)?;
             confine(cgroup, child)
         });
@@ -47,7 +49,7 @@ pub fn try_cpuset() -> Trial {
 }
 
 fn in_scratch_cgroup(
-    hierarchy: Hierarchy,
+    hierarchy: CgroupHierarchy,
     trial: impl FnOnce(&Cgroup, u32) -> io::Result<String>,
 ) -> io::Result<String> {
     let cgroup = Cgroup::own(hierarchy)?.unused_child();
@@ -81,11 +83,11 @@ fn confine(cgroup: &Cgroup, child: u32) -> io::Result<String> {
 }
 
 fn wait_until(failure: &str, done: impl Fn() -> bool) -> io::Result<()> {
-    const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
+    const TIMEOUT: Duration = Duration::from_secs(2);
     let start = Instant::now();
     while !done() {
-        if start.elapsed() > REQUEST_TIMEOUT {
-            return Err(io::Error::other(format!("{failure} within {REQUEST_TIMEOUT:?}")));
+        if start.elapsed() > TIMEOUT {
+            return Err(io::Error::other(format!("{failure} within {TIMEOUT:?}")));
         }
         std::thread::sleep(Duration::from_millis(1));
     }

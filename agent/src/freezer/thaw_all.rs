@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use lockstep_sys::process::{Pidfd, Variables, family};
 use nix::sys::signal::Signal;
 
-use crate::cgroup::{Version, children, members};
+use crate::cgroup::{CgroupVersion, children, members};
 
 /// Something that was frozen.
 #[derive(Debug)]
@@ -25,7 +25,7 @@ pub fn thaw_all(under: Option<u32>) -> Vec<(Frozen, io::Result<()>)> {
         under.map(|root| family(root).iter().map(|stat| stat.pid.cast_unsigned()).collect());
     let is_meant = |pid: &u32| scope.as_ref().is_none_or(|scope| scope.contains(pid));
     let mut outcomes = Vec::new();
-    for version in [Version::V2, Version::V1] {
+    for version in [CgroupVersion::V2, CgroupVersion::V1] {
         let mut leaves = Vec::new();
         version.hierarchy().mount_points().iter().for_each(|root| find_leaves(root, &mut leaves));
         for leaf in leaves.into_iter().filter(|leaf| is_frozen(version, leaf)) {
@@ -63,9 +63,9 @@ fn find_leaves(directory: &Path, leaves: &mut Vec<PathBuf>) {
     }
 }
 
-fn is_frozen(version: Version, leaf: &Path) -> bool {
+fn is_frozen(version: CgroupVersion, leaf: &Path) -> bool {
     let own_setting =
-        if version == Version::V2 { version.control() } else { "freezer.self_freezing" };
+        if version == CgroupVersion::V2 { version.control() } else { "freezer.self_freezing" };
     std::fs::read(leaf.join(own_setting)).is_ok_and(|text| text.starts_with(b"1"))
 }
 

@@ -8,13 +8,13 @@ use lockstep_sys::process::Pidfd;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
-use crate::cgroup::{Cgroup, Hierarchy, Version, members, remove_tree, thaw_children};
+use crate::cgroup::{Cgroup, CgroupHierarchy, CgroupVersion, members, remove_tree, thaw_children};
 use crate::freezer::LAUNCH;
 
 /// Where processes are moved to, since a v2 cgroup that has any cannot hand out controllers.
 const DAEMON: &str = "daemon";
 
-type Place = (Version, Cgroup);
+type Place = (CgroupVersion, Cgroup);
 
 /// A job's cgroups, or their parents. In the v2 tree they are one and the same.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -30,10 +30,13 @@ impl Cgroups {
     pub(crate) fn find_parents(given: Option<&Path>) -> Self {
         let complain = |error: &io::Error| tracing::warn!("not using --cgroup: {error}");
         let given = given.and_then(|path| take_over(path).inspect_err(complain).ok());
-        let unified = given.or_else(|| delegated().ok()).map(|parent| (Version::V2, parent));
+        let unified = given.or_else(|| delegated().ok()).map(|parent| (CgroupVersion::V2, parent));
         let find = |controller| {
-            let legacy =
-                || Cgroup::own(Hierarchy::Legacy(controller)).ok().map(|it| (Version::V1, it));
+            let legacy = || {
+                Cgroup::own(CgroupHierarchy::Legacy(controller))
+                    .ok()
+                    .map(|it| (CgroupVersion::V1, it))
+            };
             let is_writable = |(_, parent): &Place| parent.open("cgroup.procs").is_ok();
             unified.clone().or_else(legacy).filter(is_writable)
         };
@@ -41,10 +44,10 @@ impl Cgroups {
     }
 
     /// With the parent in the tree of the freezer that the agent uses.
-    pub(crate) fn with_freezer(self, version: Option<Version>) -> Self {
-        let shared = self.cpuset.clone().filter(|_| version == Some(Version::V2));
+    pub(crate) fn with_freezer(self, version: Option<CgroupVersion>) -> Self {
+        let shared = self.cpuset.clone().filter(|_| version == Some(CgroupVersion::V2));
         let own = || Some((version?, Cgroup::own(version?.hierarchy()).ok()?));
-        Self { freezer: shared.filter(|(it, _)| *it == Version::V2).or_else(own), ..self }
+        Self { freezer: shared.filter(|(it, _)| *it == CgroupVersion::V2).or_else(own), ..self }
     }
 
     /// What is done in place of each missing controller, for the administrator.
@@ -76,7 +79,7 @@ impl Cgroups {
         }
         if let Some((version, job)) = &self.cpuset {
             job.create()?;
-            if *version == Version::V1 {
+            if *version == CgroupVersion::V1 {
                 job.write("cpuset.mems", &job.parent().read("cpuset.mems")?)?;
             }
             let cpus: Vec<String> = cpus.iter().map(usize::to_string).collect();
@@ -85,8 +88,10 @@ impl Cgroups {
         if let Some(((version, job), bytes)) = self.memory.as_ref().zip(memory_bytes) {
             job.create()?;
             let (limit, swap, swap_bytes) = match version {
-                Version::V2 => ("memory.max", "memory.swap.max", 0),
-                Version::V1 => ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes", bytes),
+                CgroupVersion::V2 => ("memory.max", "memory.swap.max", 0),
+                CgroupVersion::V1 => {
+                    ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes", bytes)
+                }
             };
             job.write(limit, &bytes.to_string())?;
             // The file is missing where swap is not accounted.
@@ -103,16 +108,16 @@ impl Cgroups {
         let launch = self.freezer.as_ref().map(|(version, job)| (*version, job.child(LAUNCH)));
         others.chain(launch).try_for_each(|(version, cgroup)| match version {
             // A thread that moves itself spares the kernel a lock that takes milliseconds.
-            Version::V1 => cgroup.write("tasks", "0"),
-            Version::V2 => cgroup.write("cgroup.procs", "0"),
+            CgroupVersion::V1 => cgroup.write("tasks", "0"),
+            CgroupVersion::V2 => cgroup.write("cgroup.procs", "0"),
         })
     }
 
     /// Whether the kernel has killed a process for passing the memory limit.
     pub(super) fn ran_out_of_memory(&self) -> bool {
         let events = self.memory.as_ref().and_then(|(version, job)| match version {
-            Version::V2 => job.read("memory.events").ok(),
-            Version::V1 => job.read("memory.oom_control").ok(),
+            CgroupVersion::V2 => job.read("memory.events").ok(),
+            CgroupVersion::V1 => job.read("memory.oom_control").ok(),
         });
         let mut kills =
             events.iter().flat_map(|it| it.lines()).filter_map(|it| it.strip_prefix("oom_kill "));
@@ -144,14 +149,14 @@ impl Cgroups {
 
 /// Our v2 cgroup, once it hands out both controllers.
 fn delegated() -> io::Result<Cgroup> {
-    let own = Cgroup::own(Hierarchy::Unified)?;
+    let own = Cgroup::own(CgroupHierarchy::Unified)?;
     let parent = if own.dir().ends_with(DAEMON) { own.parent() } else { own };
     hand_out(parent, |processes| processes == [std::process::id()])
 }
 
 /// The v2 cgroup that `/proc/PID/cgroup` would call `path`, once it hands out both controllers.
 fn take_over(path: &Path) -> io::Result<Cgroup> {
-    let mut root = Cgroup::own(Hierarchy::Unified)?;
+    let mut root = Cgroup::own(CgroupHierarchy::Unified)?;
     while root.parent().dir().join("cgroup.procs").exists() {
         root = root.parent();
     }

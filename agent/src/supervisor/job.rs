@@ -13,7 +13,7 @@ use super::meter::UsageMeter;
 use super::rank_search::RankSearch;
 use crate::keeper::Order;
 use crate::spawn::is_launcher;
-use crate::time_slicer::{GRACE, Part, Step};
+use crate::time_slicer::{FreezeUnit, MPI_INIT_GRACE, ProcessStage};
 
 /// How long the job's report waits for ranks that outlive its command.
 const LINGER: Duration = Duration::from_secs(2);
@@ -37,7 +37,7 @@ pub(super) struct SupervisedJob {
     /// Whether the time slicer has been asked to drop the job.
     pub(super) retiring: bool,
     /// The parts for which we made a leaf, or tried to.
-    pub(super) parts: BTreeSet<Part>,
+    pub(super) parts: BTreeSet<FreezeUnit>,
     /// The description from the user's flags, which overrides `inherited`.
     flagged: Description,
     /// The description from the job's environment.
@@ -46,7 +46,7 @@ pub(super) struct SupervisedJob {
     has_warned: bool,
     meter: UsageMeter,
     /// The job's live processes that have an MPI library, by pid.
-    processes: BTreeMap<u32, (Step, Option<Pidfd>)>,
+    processes: BTreeMap<u32, (ProcessStage, Option<Pidfd>)>,
     /// When the job last had a rank or a launcher, or else when it began.
     last_mpi_sign: Time,
     /// The processes that the job had when it was signalled to end.
@@ -82,9 +82,9 @@ impl SupervisedJob {
     }
 
     /// Records that a process reached `step`, or exited (`None`).
-    pub(super) fn record(&mut self, now: Time, pid: u32, step: Option<Step>) {
+    pub(super) fn record(&mut self, now: Time, pid: u32, step: Option<ProcessStage>) {
         self.last_mpi_sign = now;
-        if step.is_some_and(|step| step != Step::Candidate) {
+        if step.is_some_and(|step| step != ProcessStage::Candidate) {
             self.search = None;
         }
         if let Some(step) = step {
@@ -94,12 +94,12 @@ impl SupervisedJob {
         }
     }
 
-    pub(super) fn steps(&self) -> Vec<(u32, Step)> {
+    pub(super) fn steps(&self) -> Vec<(u32, ProcessStage)> {
         self.processes.iter().map(|(&pid, &(step, _))| (pid, step)).collect()
     }
 
     pub(super) fn has_ranks(&self) -> bool {
-        self.processes.values().any(|(step, _)| *step != Step::Candidate)
+        self.processes.values().any(|(step, _)| *step != ProcessStage::Candidate)
     }
 
     pub(super) fn description(&self) -> Description {
@@ -154,11 +154,11 @@ impl SupervisedJob {
     }
 
     fn running_ranks(&self) -> Vec<u32> {
-        let running = self.processes.iter().filter(|(_, (step, _))| *step == Step::Running);
+        let running = self.processes.iter().filter(|(_, (step, _))| *step == ProcessStage::Running);
         running.map(|(&pid, _)| pid).collect()
     }
 
-    /// Whether the job is a plain command: it has had no rank and no launcher for [`GRACE`].
+    /// Whether the job is a plain command: it has had no rank and no launcher for [`MPI_INIT_GRACE`].
     /// Launchers are noticed only by this call, so call it often.
     pub(super) fn is_plain(&mut self, now: Time) -> bool {
         // A managed job has no cgroup to freeze until its keeper is ready.
@@ -167,7 +167,7 @@ impl SupervisedJob {
         if is_early || self.has_ranks() || has_launcher() {
             self.last_mpi_sign = now;
         }
-        self.leader.id().is_some() && now.since(self.last_mpi_sign) >= GRACE
+        self.leader.id().is_some() && now.since(self.last_mpi_sign) >= MPI_INIT_GRACE
     }
 
     /// Signals the processes that a terminal would: the command, and its descendants in the same

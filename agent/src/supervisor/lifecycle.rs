@@ -93,7 +93,7 @@ impl<E: From<SharingEvent>> Supervisor<E> {
         for (&id, job) in over {
             job.retiring = true;
             if let Some(slicing) = &self.slicing {
-                slicing.slicer.orders.send(SlicerCommand::Retire(id));
+                slicing.slicer.commands.send(SlicerCommand::Retire(id));
             } else {
                 let retired = SlicerEvent::Retired(id, Duration::ZERO);
                 let _ = self.inputs.send(SupervisorInput::Slicer(retired));
@@ -123,7 +123,7 @@ impl<E: From<SharingEvent>> Supervisor<E> {
                 }
                 self.emit(event);
             }
-            SlicerEvent::Counted(at, frozen) => self.finish_usage_sample(at, &frozen),
+            SlicerEvent::FrozenTimes(at, frozen) => self.finish_usage_sample(at, &frozen),
             SlicerEvent::Totals(totals) => {
                 self.totals.send_replace(totals);
             }

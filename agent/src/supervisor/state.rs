@@ -12,12 +12,12 @@ use tokio::sync::watch;
 
 use super::job::SupervisedJob;
 use crate::freezer::Freezer;
-use crate::time_slicer::{SlicerCommand, SlicerEvent, Step, TimeSlicerThread};
+use crate::time_slicer::{ProcessStage, SlicerCommand, SlicerEvent, TimeSlicerThread};
 
 /// A message to the supervisor from another thread of the agent.
 pub(crate) enum SupervisorInput {
     /// The process with this pid reached a new step of MPI's life cycle, or exited (`None`).
-    Process(JobId, u32, Option<Step>),
+    Process(JobId, u32, Option<ProcessStage>),
     /// A child job's command exited at this time.
     Exited(JobId, Exit, Time),
     Slicer(SlicerEvent),
@@ -82,7 +82,7 @@ impl<E: From<SharingEvent>> Supervisor<E> {
 
     pub(super) fn tell_slicer(&self, order: SlicerCommand) {
         if let Some(slicing) = &self.slicing {
-            slicing.slicer.orders.send(order);
+            slicing.slicer.commands.send(order);
         }
     }
 

@@ -26,7 +26,7 @@ impl<E: From<SharingEvent>> Supervisor<E> {
         let is_urgent = self.jobs.values().any(|job| job.description().is_interactive());
         let factor = if is_urgent { INTERACTIVE_FACTOR } else { 1 };
         self.samples.next = now() + self.samples.interval.unwrap_or_default() / factor;
-        self.tell_slicer(SlicerCommand::Count);
+        self.tell_slicer(SlicerCommand::FrozenTimes);
     }
 
     /// Completes a sample with the time slicer's answer, and queues it for the controller.

@@ -12,20 +12,20 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 pub(super) struct CommandQueue<T> {
-    letters: Mutex<Vec<T>>,
-    bell: EventFd,
+    items: Mutex<Vec<T>>,
+    wakeup: EventFd,
 }
 
 impl<T> CommandQueue<T> {
     pub(super) fn new() -> io::Result<Self> {
-        let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
-        Ok(Self { letters: Mutex::default(), bell })
+        let wakeup = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        Ok(Self { items: Mutex::default(), wakeup })
     }
 
-    pub(super) fn post(&self, letter: T) {
-        self.letters.lock().unwrap_or_else(PoisonError::into_inner).push(letter);
+    pub(super) fn post(&self, item: T) {
+        self.items.lock().unwrap_or_else(PoisonError::into_inner).push(item);
         // The write fails only if the eventfd is already readable.
-        let _ = self.bell.write(1);
+        let _ = self.wakeup.write(1);
     }
 
     /// Takes the queued items, waiting for at most `timeout`. It may return early with none, and
@@ -35,17 +35,16 @@ impl<T> CommandQueue<T> {
         timeout: Duration,
         others: impl Iterator<Item = BorrowedFd<'a>>,
     ) -> Vec<T> {
-        let mut bells: Vec<_> = std::iter::once(self.bell.as_fd()).chain(others).collect();
-        bells.dedup_by_key(|bell| bell.as_raw_fd());
-        let mut ringing: Vec<_> =
-            bells.into_iter().map(|bell| PollFd::new(bell, PollFlags::POLLIN)).collect();
-        if ppoll(&mut ringing, Some(timeout.into()), None).is_err()
-            || ringing[0].any() != Some(true)
+        let mut descriptors: Vec<_> = std::iter::once(self.wakeup.as_fd()).chain(others).collect();
+        descriptors.dedup_by_key(|wakeup| wakeup.as_raw_fd());
+        let mut polled: Vec<_> =
+            descriptors.into_iter().map(|wakeup| PollFd::new(wakeup, PollFlags::POLLIN)).collect();
+        if ppoll(&mut polled, Some(timeout.into()), None).is_err() || polled[0].any() != Some(true)
         {
             return Vec::new();
         }
-        let _ = self.bell.read();
+        let _ = self.wakeup.read();
         // A writer that holds the lock now will signal the eventfd again after releasing it.
-        self.letters.try_lock().map(|mut letters| std::mem::take(&mut *letters)).unwrap_or_default()
+        self.items.try_lock().map(|mut items| std::mem::take(&mut *items)).unwrap_or_default()
     }
 }

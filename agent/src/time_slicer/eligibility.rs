@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use lockstep_model::Time;
-use lockstep_observe::Stage;
+use lockstep_observe::RankStage;
 
 /// How long a command or process gets to reach `MPI_Init` before it is assumed not to use MPI.
-pub(crate) const GRACE: Duration = Duration::from_secs(1);
+pub(crate) const MPI_INIT_GRACE: Duration = Duration::from_secs(1);
 
 /// A part of a job that is frozen as a unit, through one leaf.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Part {
+pub(crate) enum FreezeUnit {
     /// Everything but the MPI processes. This part has a leaf only while the job is a plain
     /// command, with no ranks and no launcher.
     Rest,
@@ -21,7 +21,7 @@ pub(crate) enum Part {
 
 /// What is frozen when a job's slice ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Extent {
+pub(crate) enum FreezeScope {
     /// Only the running ranks.
     Ranks,
     /// The whole command.
@@ -30,22 +30,22 @@ pub(crate) enum Extent {
 
 /// A process's stage as the observer reports it, without the rank's clock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Step {
+pub(crate) enum ProcessStage {
     Candidate,
     Initializing,
     Running,
     Finished,
 }
 
-impl Step {
+impl ProcessStage {
     /// `None` if the process is gone.
-    pub(crate) fn of(stage: &Stage) -> Option<Self> {
+    pub(crate) fn of(stage: &RankStage) -> Option<Self> {
         match stage {
-            Stage::Candidate => Some(Self::Candidate),
-            Stage::Initializing => Some(Self::Initializing),
-            Stage::Running(_) => Some(Self::Running),
-            Stage::Finished => Some(Self::Finished),
-            Stage::Gone => None,
+            RankStage::Candidate => Some(Self::Candidate),
+            RankStage::Initializing => Some(Self::Initializing),
+            RankStage::Running(_) => Some(Self::Running),
+            RankStage::Finished => Some(Self::Finished),
+            RankStage::Gone => None,
         }
     }
 }
@@ -54,20 +54,20 @@ impl Step {
 #[derive(Debug, Default)]
 pub(super) struct Eligibility {
     /// Each process's stage, and the time until which it is expected to enter `MPI_Init`.
-    processes: BTreeMap<u32, (Step, Time)>,
+    processes: BTreeMap<u32, (ProcessStage, Time)>,
     exempt_until: Time,
 }
 
 impl Eligibility {
-    pub(super) fn record(&mut self, now: Time, pid: u32, step: Option<Step>) {
-        let Some(step) = step else {
+    pub(super) fn record(&mut self, now: Time, pid: u32, stage: Option<ProcessStage>) {
+        let Some(stage) = stage else {
             self.processes.remove(&pid);
             return;
         };
         // If ranks are already running, a new MPI process is more likely their child than a late
         // rank, so it does not delay freezing.
-        let may_be_a_peer = step == Step::Candidate && self.ranks().next().is_none();
-        self.processes.insert(pid, (step, if may_be_a_peer { now + GRACE } else { now }));
+        let may_be_a_peer = stage == ProcessStage::Candidate && self.ranks().next().is_none();
+        self.processes.insert(pid, (stage, if may_be_a_peer { now + MPI_INIT_GRACE } else { now }));
     }
 
     /// Keeps the job from being frozen before `until`.
@@ -77,55 +77,63 @@ impl Eligibility {
 
     /// What may be frozen now, or `None` if the job must keep running. Ranks are frozen all
     /// together or not at all.
-    pub(super) fn extent(&self, now: Time, has_leaf: impl Fn(Part) -> bool) -> Option<Extent> {
-        let starting = |&(step, expected_until): &(Step, Time)| {
-            step == Step::Initializing || now < expected_until
+    pub(super) fn scope(
+        &self,
+        now: Time,
+        has_leaf: impl Fn(FreezeUnit) -> bool,
+    ) -> Option<FreezeScope> {
+        let starting = |&(stage, expected_until): &(ProcessStage, Time)| {
+            stage == ProcessStage::Initializing || now < expected_until
         };
         if now < self.exempt_until || self.processes.values().any(starting) {
             None
         } else if self.ranks().next().is_some() {
-            self.ranks().all(|pid| has_leaf(Part::Process(pid))).then_some(Extent::Ranks)
+            self.ranks().all(|pid| has_leaf(FreezeUnit::Process(pid))).then_some(FreezeScope::Ranks)
         } else {
-            let plain = self.processes.values().all(|&(step, _)| step == Step::Candidate);
-            (plain && has_leaf(Part::Rest)).then_some(Extent::Whole)
+            let plain = self.processes.values().all(|&(stage, _)| stage == ProcessStage::Candidate);
+            (plain && has_leaf(FreezeUnit::Rest)).then_some(FreezeScope::Whole)
         }
     }
 
-    /// Whether freezing `extent` freezes `part`.
-    pub(super) fn covers(&self, extent: Extent, part: Part) -> bool {
-        match part {
-            Part::Rest => extent == Extent::Whole,
-            Part::Process(pid) => (self.processes.get(&pid))
-                .is_some_and(|&(step, _)| extent == Extent::Whole || step == Step::Running),
+    /// Whether freezing `scope` freezes `unit`.
+    pub(super) fn covers(&self, scope: FreezeScope, unit: FreezeUnit) -> bool {
+        match unit {
+            FreezeUnit::Rest => scope == FreezeScope::Whole,
+            FreezeUnit::Process(pid) => (self.processes.get(&pid)).is_some_and(|&(stage, _)| {
+                scope == FreezeScope::Whole || stage == ProcessStage::Running
+            }),
         }
     }
 
     pub(super) fn is_finishing(&self) -> bool {
-        self.processes.values().any(|&(step, _)| step == Step::Finished)
+        self.processes.values().any(|&(stage, _)| stage == ProcessStage::Finished)
     }
 
     fn ranks(&self) -> impl Iterator<Item = u32> {
-        self.processes.iter().filter(|(_, (step, _))| *step == Step::Running).map(|(&pid, _)| pid)
+        self.processes
+            .iter()
+            .filter(|(_, (stage, _))| *stage == ProcessStage::Running)
+            .map(|(&pid, _)| pid)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Step::{Candidate, Finished, Initializing, Running};
+    use super::ProcessStage::{Candidate, Finished, Initializing, Running};
     use super::*;
 
     const START: Time = Time(Duration::from_secs(100));
 
-    fn eligibility(steps: &[Step]) -> Eligibility {
+    fn eligibility(stages: &[ProcessStage]) -> Eligibility {
         let mut eligibility = Eligibility::default();
-        (1..).zip(steps).for_each(|(pid, &step)| eligibility.record(START, pid, Some(step)));
+        (1..).zip(stages).for_each(|(pid, &stage)| eligibility.record(START, pid, Some(stage)));
         eligibility
     }
 
     #[test]
     fn nothing_is_frozen_during_mpi_init() {
         assert_eq!(
-            eligibility(&[Running, Initializing]).extent(START + GRACE * 99, |_| true),
+            eligibility(&[Running, Initializing]).scope(START + MPI_INIT_GRACE * 99, |_| true),
             None
         );
     }
@@ -133,19 +141,22 @@ mod tests {
     #[test]
     fn a_candidate_that_started_with_the_ranks_is_waited_for_but_not_for_ever() {
         let eligibility = eligibility(&[Candidate, Running]);
-        assert_eq!(eligibility.extent(START, |_| true), None);
-        assert_eq!(eligibility.extent(START + GRACE, |_| true), Some(Extent::Ranks));
+        assert_eq!(eligibility.scope(START, |_| true), None);
+        assert_eq!(eligibility.scope(START + MPI_INIT_GRACE, |_| true), Some(FreezeScope::Ranks));
     }
 
     #[test]
     fn a_ranks_child_does_not_buy_the_job_free_time() {
-        assert_eq!(eligibility(&[Running, Candidate]).extent(START, |_| true), Some(Extent::Ranks));
+        assert_eq!(
+            eligibility(&[Running, Candidate]).scope(START, |_| true),
+            Some(FreezeScope::Ranks)
+        );
     }
 
     #[test]
     fn one_rank_without_a_leaf_keeps_all_running() {
         assert_eq!(
-            eligibility(&[Running, Running]).extent(START, |part| part != Part::Process(2)),
+            eligibility(&[Running, Running]).scope(START, |unit| unit != FreezeUnit::Process(2)),
             None
         );
     }
@@ -153,27 +164,30 @@ mod tests {
     #[test]
     fn launchers_and_finished_ranks_keep_running() {
         let eligibility = eligibility(&[Running, Finished]);
-        let covered = [Part::Rest, Part::Process(1), Part::Process(2)];
+        let covered = [FreezeUnit::Rest, FreezeUnit::Process(1), FreezeUnit::Process(2)];
         assert_eq!(
-            covered.map(|part| eligibility.covers(Extent::Ranks, part)),
+            covered.map(|unit| eligibility.covers(FreezeScope::Ranks, unit)),
             [false, true, false]
         );
     }
 
     #[test]
     fn only_a_plain_command_is_frozen_as_a_whole() {
-        let later = START + GRACE;
-        assert_eq!(eligibility(&[Candidate]).extent(later, |_| true), Some(Extent::Whole));
-        assert_eq!(eligibility(&[]).extent(later, |_| false), None);
-        assert_eq!(eligibility(&[Finished]).extent(later, |_| true), None);
+        let later = START + MPI_INIT_GRACE;
+        assert_eq!(eligibility(&[Candidate]).scope(later, |_| true), Some(FreezeScope::Whole));
+        assert_eq!(eligibility(&[]).scope(later, |_| false), None);
+        assert_eq!(eligibility(&[Finished]).scope(later, |_| true), None);
     }
 
     #[test]
     fn a_short_exemption_does_not_end_a_long_one() {
         let mut eligibility = eligibility(&[Running]);
-        eligibility.exempt(START + GRACE * 2);
-        eligibility.exempt(START + GRACE);
-        assert_eq!(eligibility.extent(START + GRACE, |_| true), None);
-        assert_eq!(eligibility.extent(START + GRACE * 2, |_| true), Some(Extent::Ranks));
+        eligibility.exempt(START + MPI_INIT_GRACE * 2);
+        eligibility.exempt(START + MPI_INIT_GRACE);
+        assert_eq!(eligibility.scope(START + MPI_INIT_GRACE, |_| true), None);
+        assert_eq!(
+            eligibility.scope(START + MPI_INIT_GRACE * 2, |_| true),
+            Some(FreezeScope::Ranks)
+        );
     }
 }

@@ -9,7 +9,7 @@ use crate::freezer::Leaf;
 
 /// Why a leaf is frozen. Each is a bit in a set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Reason {
+pub(super) enum FreezeReason {
     /// The job is waiting for its turn.
     Slice = 1 << 0,
     /// The rank is waiting in MPI for a peer that is computing.
@@ -32,7 +32,11 @@ impl FreezeState {
     }
 
     /// Adds a reason, freezing the leaf if it was running. `clock` is stopped until the thaw.
-    pub(super) fn hold(&mut self, reason: Reason, clock: Option<&RankClock>) -> io::Result<()> {
+    pub(super) fn hold(
+        &mut self,
+        reason: FreezeReason,
+        clock: Option<&RankClock>,
+    ) -> io::Result<()> {
         if !self.is_frozen() {
             self.leaf.set_frozen(true)?;
             self.confirmed = false;
@@ -47,7 +51,7 @@ impl FreezeState {
 
     /// Removes a reason, thawing the leaf if it was the last. If the thaw fails the reason stays,
     /// so the next call tries again.
-    pub(super) fn release(&mut self, reason: Reason) -> io::Result<()> {
+    pub(super) fn release(&mut self, reason: FreezeReason) -> io::Result<()> {
         if self.reasons == reason as u8 {
             self.thaw()?;
         }
@@ -63,7 +67,7 @@ impl FreezeState {
         self.thaw()
     }
 
-    pub(super) fn holds(&self, reason: Reason) -> bool {
+    pub(super) fn holds(&self, reason: FreezeReason) -> bool {
         self.reasons & reason as u8 != 0
     }
 
@@ -73,8 +77,8 @@ impl FreezeState {
 
     /// Makes the next [`confirm`](Self::confirm) check again if the leaf is stopped by signal for
     /// another job's turn. Any `SIGCONT` undoes such a stop.
-    pub(super) fn doubt(&mut self) {
-        self.confirmed &= !(self.holds(Reason::Slice) && self.leaf.uses_signals());
+    pub(super) fn unconfirm(&mut self) {
+        self.confirmed &= !(self.holds(FreezeReason::Slice) && self.leaf.uses_signals());
     }
 
     /// Returns `false` while a freeze has not taken effect. It then repeats the freeze, which the

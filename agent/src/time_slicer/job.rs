@@ -5,12 +5,12 @@ use std::io;
 use std::time::Duration;
 
 use lockstep_model::{Description, StopWith, Time};
-use lockstep_observe::{RankClock, Stage};
+use lockstep_observe::{RankClock, RankStage};
 
-use super::eligibility::{Eligibility, Extent, Part, Step};
-use super::freeze_state::{FreezeState, Reason};
-use super::parking::{Counters, Parking};
-use super::warning::Warning;
+use super::eligibility::{Eligibility, FreezeScope, FreezeUnit, ProcessStage};
+use super::freeze_state::{FreezeReason, FreezeState};
+use super::parking::{ParkCounters, Parking};
+use super::warning::StopWarning;
 use crate::freezer::Leaf;
 
 /// How soon a new freeze is checked, and how often until it has taken effect.
@@ -21,50 +21,50 @@ const CHECK_AFTER: Duration = Duration::from_millis(10);
 const RECHECK_AFTER: Duration = Duration::from_secs(1);
 
 /// A freeze is abandoned after this many failed checks in a row, which span one second.
-const MOST_MISSES: u32 = 100;
+const MAX_FAILED_CHECKS: u32 = 100;
 
 #[derive(Default)]
-pub(super) struct Job {
+pub(super) struct SlicedJob {
     pub(super) eligibility: Eligibility,
     pub(super) description: Description,
-    pub(super) warning: Warning,
+    pub(super) warning: StopWarning,
     /// Whether the job also runs on other nodes.
     pub(super) is_spread: bool,
     /// Whether a freeze or thaw of the job has ever failed. Only the first failure is reported.
     pub(super) has_failed: bool,
     released: bool,
     /// What may be frozen, as of the last [`review`](Self::review).
-    extent: Option<Extent>,
-    latches: BTreeMap<Part, FreezeState>,
-    clocks: BTreeMap<Part, RankClock>,
+    scope: Option<FreezeScope>,
+    freeze_states: BTreeMap<FreezeUnit, FreezeState>,
+    clocks: BTreeMap<FreezeUnit, RankClock>,
     frozen_since: Option<Time>,
     frozen: Duration,
     check_at: Option<Time>,
-    misses: u32,
+    failed_checks: u32,
     pub(super) parking: Option<Parking>,
 }
 
-impl Job {
-    pub(super) fn record(&mut self, now: Time, pid: u32, stage: Stage) {
-        self.eligibility.record(now, pid, Step::of(&stage));
+impl SlicedJob {
+    pub(super) fn record(&mut self, now: Time, pid: u32, stage: RankStage) {
+        self.eligibility.record(now, pid, ProcessStage::of(&stage));
         // Parking restarts with the new set of ranks. If a thaw fails here, `park` tries it again.
         let _ = self.stop_parking();
         match stage {
-            Stage::Running(clock) => self.clocks.insert(Part::Process(pid), clock),
-            _ => self.clocks.remove(&Part::Process(pid)),
+            RankStage::Running(clock) => self.clocks.insert(FreezeUnit::Process(pid), clock),
+            _ => self.clocks.remove(&FreezeUnit::Process(pid)),
         };
     }
 
-    pub(super) fn add(&mut self, part: Part, leaf: Leaf) {
-        self.latches.insert(part, FreezeState::new(leaf));
+    pub(super) fn add(&mut self, unit: FreezeUnit, leaf: Leaf) {
+        self.freeze_states.insert(unit, FreezeState::new(leaf));
     }
 
-    pub(super) fn remove(&mut self, part: Part) {
-        self.latches.remove(&part);
+    pub(super) fn remove(&mut self, unit: FreezeUnit) {
+        self.freeze_states.remove(&unit);
     }
 
     pub(super) fn is_schedulable(&self) -> bool {
-        self.extent.is_some()
+        self.scope.is_some()
     }
 
     /// Whether other jobs must wait during this job's slot: if it can be frozen in turn, or is
@@ -79,7 +79,7 @@ impl Job {
 
     /// Whether the job needs no warning before a freeze, or has had its warning and grace period.
     pub(super) fn is_warned(&self) -> bool {
-        !self.needs_warning() || self.warning == Warning::Served
+        !self.needs_warning() || self.warning == StopWarning::Served
     }
 
     /// Whether the job is frozen for another job's turn. Parked ranks do not count.
@@ -97,44 +97,44 @@ impl Job {
         self.released = true;
     }
 
-    /// Asks the gate what may be frozen now, and thaws the job if the answer has changed.
+    /// Asks [`Eligibility`] what may be frozen now, and thaws the job if the answer has changed.
     pub(super) fn review(&mut self, now: Time) -> io::Result<()> {
         let may_stop = !self.released && self.description.stop() != StopWith::Never;
-        let extent = self
+        let scope = self
             .eligibility
-            .extent(now, |part| self.latches.contains_key(&part))
+            .scope(now, |unit| self.freeze_states.contains_key(&unit))
             .filter(|_| may_stop);
         // When signals do the freezing, the two scopes cover some of the same processes. Thaw now,
         // so that a later thaw of the old scope cannot undo a freeze of the new one.
-        if std::mem::replace(&mut self.extent, extent) == extent { Ok(()) } else { self.thaw(now) }
+        if std::mem::replace(&mut self.scope, scope) == scope { Ok(()) } else { self.thaw(now) }
     }
 
-    /// Freezes the parts that the gate allows and thaws the rest. Idempotent.
+    /// Freezes the parts that [`Eligibility`] allows and thaws the rest. Idempotent.
     pub(super) fn freeze(&mut self, now: Time) -> io::Result<()> {
-        let Some(extent) = self.extent else { return self.thaw(now) };
+        let Some(scope) = self.scope else { return self.thaw(now) };
         self.frozen_since.get_or_insert(now);
-        for (&part, latch) in &mut self.latches {
-            if !self.eligibility.covers(extent, part) {
-                latch.release(Reason::Slice)?;
+        for (&unit, state) in &mut self.freeze_states {
+            if !self.eligibility.covers(scope, unit) {
+                state.release(FreezeReason::Slice)?;
                 continue;
             }
-            if !latch.is_frozen() {
+            if !state.is_frozen() {
                 self.check_at = Some(now + CHECK_AFTER);
             }
-            latch.hold(Reason::Slice, self.clocks.get(&part))?;
+            state.hold(FreezeReason::Slice, self.clocks.get(&unit))?;
         }
         Ok(())
     }
 
     /// Ends the job's freeze for another job's turn. Idempotent.
     pub(super) fn thaw(&mut self, now: Time) -> io::Result<()> {
-        self.thaw_each(now, |latch| latch.release(Reason::Slice))
+        self.thaw_each(now, |state| state.release(FreezeReason::Slice))
     }
 
     /// Updates the state after the guardian thawed the job at the time `then`.
     pub(super) fn was_thawed(&mut self, then: Time, now: Time) -> io::Result<()> {
         self.parking = None;
-        self.thaw_each(then, |latch| latch.was_thawed(now.since(then)))
+        self.thaw_each(then, |state| state.was_thawed(now.since(then)))
     }
 
     /// Checks that a freeze has taken effect, if a check is due. Fails after too many failed
@@ -143,41 +143,44 @@ impl Job {
         if self.check_at.take_if(|due| *due <= now).is_none() {
             return Ok(());
         }
-        if self.misses == 0 {
-            self.latches.values_mut().for_each(FreezeState::doubt);
+        if self.failed_checks == 0 {
+            self.freeze_states.values_mut().for_each(FreezeState::unconfirm);
         }
-        let laggards =
-            self.latches.values_mut().map(FreezeState::confirm).filter(|done| !done).count();
-        self.misses = if laggards == 0 { 0 } else { self.misses + 1 };
-        if self.misses >= MOST_MISSES {
-            self.misses = 0;
+        let unfrozen =
+            self.freeze_states.values_mut().map(FreezeState::confirm).filter(|done| !done).count();
+        self.failed_checks = if unfrozen == 0 { 0 } else { self.failed_checks + 1 };
+        if self.failed_checks >= MAX_FAILED_CHECKS {
+            self.failed_checks = 0;
             return Err(io::Error::other("a process does not stop; it may be blocked on I/O"));
         }
-        self.check_at = Some(now + if laggards > 0 { CHECK_AFTER } else { RECHECK_AFTER });
+        self.check_at = Some(now + if unfrozen > 0 { CHECK_AFTER } else { RECHECK_AFTER });
         Ok(())
     }
 
-    /// Parks waiting ranks if that is `wanted` and the gate allows it. Idempotent.
+    /// Parks waiting ranks if that is `wanted` and [`Eligibility`] allows it. Idempotent.
     pub(super) fn park(
         &mut self,
         now: Time,
         wanted: bool,
-        counters: &mut Counters,
+        counters: &mut ParkCounters,
     ) -> io::Result<()> {
         // A rank that is in `MPI_Finalize` may need the others at any moment.
-        if !wanted || self.extent != Some(Extent::Ranks) || self.eligibility.is_finishing() {
+        if !wanted || self.scope != Some(FreezeScope::Ranks) || self.eligibility.is_finishing() {
             return self.stop_parking();
         }
         let parking = match &mut self.parking {
             Some(parking) => parking,
             idle => idle.insert(Parking::start(now, &self.clocks, self.is_spread)?),
         };
-        parking.step(now, &mut self.latches, counters)
+        parking.step(now, &mut self.freeze_states, counters)
     }
 
     pub(super) fn stop_parking(&mut self) -> io::Result<()> {
         self.parking = None;
-        self.latches.values_mut().map(|latch| latch.release(Reason::Park)).fold(Ok(()), Result::and)
+        self.freeze_states
+            .values_mut()
+            .map(|state| state.release(FreezeReason::Park))
+            .fold(Ok(()), Result::and)
     }
 
     pub(super) fn deadline(&self) -> Option<Time> {
@@ -200,8 +203,8 @@ impl Job {
             self.frozen += at.since(since);
         }
         let mut outcome = Ok(());
-        for latch in self.latches.values_mut() {
-            outcome = outcome.and(thaw(latch));
+        for state in self.freeze_states.values_mut() {
+            outcome = outcome.and(thaw(state));
         }
         outcome
     }
@@ -210,15 +213,18 @@ impl Job {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cgroup::{Cgroup, Version};
+    use crate::cgroup::{Cgroup, CgroupVersion};
 
     /// A plain command in a fake cgroup that never reports being frozen.
-    fn stuck_job() -> (Job, tempfile::TempDir) {
+    fn stuck_job() -> (SlicedJob, tempfile::TempDir) {
         let dir = tempfile::tempdir().unwrap();
         std::fs::write(dir.path().join("cgroup.freeze"), "0").unwrap();
         std::fs::write(dir.path().join("cgroup.events"), "populated 1\nfrozen 0\n").unwrap();
-        let mut job = Job::default();
-        job.add(Part::Rest, Leaf::cgroup(Version::V2, &Cgroup::at(dir.path())).unwrap());
+        let mut job = SlicedJob::default();
+        job.add(
+            FreezeUnit::Rest,
+            Leaf::cgroup(CgroupVersion::V2, &Cgroup::at(dir.path())).unwrap(),
+        );
         job.review(Time::default()).unwrap();
         (job, dir)
     }
@@ -247,7 +253,7 @@ mod tests {
         let (mut job, dir) = stuck_job();
         job.freeze(at(0)).unwrap();
         assert!(is_frozen(&dir));
-        job.record(at(30), 7, Stage::Initializing);
+        job.record(at(30), 7, RankStage::Initializing);
         job.review(at(30)).unwrap();
         assert!(!is_frozen(&dir));
         assert_eq!(job.finish(at(500)), Duration::from_millis(30));

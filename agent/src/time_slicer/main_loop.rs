@@ -11,16 +11,16 @@ use lockstep_observe::Notice;
 use lockstep_sys::clock::now;
 
 use super::command_queue::CommandQueue;
-use super::job::Job;
+use super::job::SlicedJob;
 use super::messages::{SlicerCommand, SlicerEvent};
-use super::parking::{Counters, Parking};
-use super::turns::Verdicts;
+use super::parking::{ParkCounters, Parking};
+use super::turns::CurrentTurns;
 use super::warning;
-use crate::guardian::{Pulse, SILENCE};
+use crate::guardian::{GuardianHeartbeat, HEARTBEAT_TIMEOUT};
 
 /// The time between heartbeats to the guardian. The time slicer never sleeps for longer, so grace
 /// periods and pauses need no timers of their own.
-const BEAT: Duration = Duration::from_millis(200);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(200);
 
 /// How long a job runs freely after a failed freeze or thaw.
 const BACK_OFF: Duration = Duration::from_secs(10);
@@ -30,48 +30,48 @@ const BACK_OFF: Duration = Duration::from_secs(10);
 pub(crate) struct SlicerHandle(Arc<CommandQueue<SlicerCommand>>);
 
 impl SlicerHandle {
-    pub(crate) fn send(&self, order: SlicerCommand) {
-        self.0.post(order);
+    pub(crate) fn send(&self, command: SlicerCommand) {
+        self.0.post(command);
     }
 }
 
 /// The running time slicer. Dropping it thaws everything.
 pub(crate) struct TimeSlicerThread {
-    pub(crate) orders: SlicerHandle,
+    pub(crate) commands: SlicerHandle,
     thread: Option<JoinHandle<()>>,
 }
 
 impl TimeSlicerThread {
     /// Starts the thread. `report` runs on that real-time thread and must not block.
     pub(crate) fn start(
-        pulse: Pulse,
+        heartbeat: GuardianHeartbeat,
         report: impl Fn(SlicerEvent) + Send + 'static,
     ) -> io::Result<Self> {
         let queue = Arc::new(CommandQueue::new()?);
-        let orders = SlicerHandle(Arc::clone(&queue));
+        let commands = SlicerHandle(Arc::clone(&queue));
         let thread = std::thread::Builder::new().name("time-slicer".into()).spawn(move || {
             lockstep_observe::become_punctual();
-            let engine = TimeSlicer {
+            let slicer = TimeSlicer {
                 report: Box::new(report),
                 jobs: BTreeMap::new(),
                 plans: Plans::default(),
-                pulse,
-                counters: Counters::default(),
+                heartbeat,
+                counters: ParkCounters::default(),
                 switches: SharingTotals::default(),
                 next_switch: None,
-                last_beat: now(),
+                last_heartbeat: now(),
                 paused_until: Time::default(),
                 is_guarded: true,
             };
-            engine.run(&queue);
+            slicer.run(&queue);
         })?;
-        Ok(Self { orders, thread: Some(thread) })
+        Ok(Self { commands, thread: Some(thread) })
     }
 }
 
 impl Drop for TimeSlicerThread {
     fn drop(&mut self) {
-        self.orders.send(SlicerCommand::Stop);
+        self.commands.send(SlicerCommand::Stop);
         // If the thread panicked, the panic has been printed and unwinding has thawed every job.
         let _ = self.thread.take().map(JoinHandle::join);
     }
@@ -79,15 +79,15 @@ impl Drop for TimeSlicerThread {
 
 struct TimeSlicer {
     report: Box<dyn Fn(SlicerEvent)>,
-    jobs: BTreeMap<JobId, Job>,
+    jobs: BTreeMap<JobId, SlicedJob>,
     plans: Plans,
-    pulse: Pulse,
-    counters: Counters,
+    heartbeat: GuardianHeartbeat,
+    counters: ParkCounters,
     switches: SharingTotals,
     /// When the next switch is due by the plans.
     next_switch: Option<Time>,
     /// The time just before the last heartbeat was sent.
-    last_beat: Time,
+    last_heartbeat: Time,
     /// Nothing is frozen before this time.
     paused_until: Time,
     /// Whether the last heartbeat reached a guardian.
@@ -99,33 +99,35 @@ impl TimeSlicer {
         let mut wake_at = now();
         loop {
             let parking = || self.jobs.values().filter_map(|job| job.parking.as_ref());
-            let orders = queue.collect(wake_at.since(now()), parking().flat_map(Parking::bells));
-            parking().for_each(Parking::silence);
-            self.keep_guardian_calm();
+            let commands =
+                queue.collect(wake_at.since(now()), parking().flat_map(Parking::wakeup_fds));
+            parking().for_each(Parking::clear_wakeups);
+            self.send_heartbeat();
             let now = now();
-            for order in orders {
-                if !self.obey(now, order) {
+            for command in commands {
+                if !self.handle(now, command) {
                     return;
                 }
             }
             let next_switch = self.switch(now);
-            let checks = self.jobs.values().filter_map(Job::deadline);
-            wake_at = checks.chain(next_switch).fold(self.last_beat + BEAT, Time::min);
+            let checks = self.jobs.values().filter_map(SlicedJob::deadline);
+            wake_at =
+                checks.chain(next_switch).fold(self.last_heartbeat + HEARTBEAT_INTERVAL, Time::min);
         }
     }
 
     /// Carries out one command. Returns `false` if the thread should stop.
-    fn obey(&mut self, now: Time, order: SlicerCommand) -> bool {
-        match order {
+    fn handle(&mut self, now: Time, command: SlicerCommand) -> bool {
+        match command {
             SlicerCommand::Admit(job) => _ = self.jobs.entry(job).or_default(),
             SlicerCommand::Describe(job, what) => self.with(job, |job| job.description = what),
             SlicerCommand::Notice(Notice { job, pid, stage }) => {
                 self.with(job, |j| j.record(now, pid, stage))
             }
-            SlicerCommand::AddLeaf(job, part, leaf) => self.with(job, |job| job.add(part, leaf)),
-            SlicerCommand::RemoveLeaf(job, part) => {
-                self.with(job, |job| job.remove(part));
-                (self.report)(SlicerEvent::LeafRemoved(job, part));
+            SlicerCommand::AddLeaf(job, unit, leaf) => self.with(job, |job| job.add(unit, leaf)),
+            SlicerCommand::RemoveLeaf(job, unit) => {
+                self.with(job, |job| job.remove(unit));
+                (self.report)(SlicerEvent::LeafRemoved(job, unit));
             }
             SlicerCommand::Plans(plans) => {
                 self.jobs
@@ -137,12 +139,12 @@ impl TimeSlicer {
                 let grace_ends = now + warning::grace(&self.plans);
                 self.with(job, |job| job.warning.was_given(grace_ends));
             }
-            SlicerCommand::Count => {
+            SlicerCommand::FrozenTimes => {
                 let frozen = self.jobs.iter().map(|(&id, job)| (id, job.frozen_by(now)));
-                (self.report)(SlicerEvent::Counted(now, frozen.collect()));
+                (self.report)(SlicerEvent::FrozenTimes(now, frozen.collect()));
             }
             SlicerCommand::Totals => self.report_totals(),
-            SlicerCommand::Release(job) => self.with(job, Job::release),
+            SlicerCommand::Release(job) => self.with(job, SlicedJob::release),
             SlicerCommand::Retire(job) => {
                 let frozen = self.jobs.remove(&job).map(|job| job.finish(now));
                 self.report_totals();
@@ -164,26 +166,26 @@ impl TimeSlicer {
     /// Requests a warning, one grace period before its freeze, for each job that asks for one.
     /// Returns when to check again.
     fn give_warnings(&mut self, now: Time) -> Option<Time> {
-        if !self.jobs.values().any(Job::needs_warning) {
+        if !self.jobs.values().any(SlicedJob::needs_warning) {
             return None;
         }
         let grace = warning::grace(&self.plans);
-        let has_claim = |id| self.jobs.get(&id).is_some_and(Job::has_claim);
+        let has_claim = |id| self.jobs.get(&id).is_some_and(SlicedJob::has_claim);
         let [current, coming] =
-            [now, now + grace].map(|at| Verdicts::of(&self.plans, at, has_claim));
-        let mut look_at = coming.until().map(|until| Time(until.0.saturating_sub(grace)));
+            [now, now + grace].map(|at| CurrentTurns::of(&self.plans, at, has_claim));
+        let mut check_at = coming.until().map(|until| Time(until.0.saturating_sub(grace)));
         for (&id, job) in self.jobs.iter_mut().filter(|(_, job)| job.needs_warning()) {
             let may_freeze = job.is_schedulable() && now >= self.paused_until;
             let [waits, soon] = [&current, &coming].map(|it| may_freeze && it.must_wait(id));
             if job.warning.update(now, waits, soon) {
                 (self.report)(SlicerEvent::WarningDue(id));
             }
-            look_at = look_at.into_iter().chain(job.warning.deadline(now)).min();
+            check_at = check_at.into_iter().chain(job.warning.deadline(now)).min();
         }
-        look_at
+        check_at
     }
 
-    fn with(&mut self, job: JobId, change: impl FnOnce(&mut Job)) {
+    fn with(&mut self, job: JobId, change: impl FnOnce(&mut SlicedJob)) {
         self.jobs.get_mut(&job).map(change);
     }
 
@@ -206,10 +208,10 @@ impl TimeSlicer {
         }
 
         let next_warning = self.give_warnings(now);
-        let has_claim = |id| self.jobs.get(&id).is_some_and(Job::has_claim);
-        let verdict = Verdicts::of(&self.plans, now, has_claim);
+        let has_claim = |id| self.jobs.get(&id).is_some_and(SlicedJob::has_claim);
+        let turns = CurrentTurns::of(&self.plans, now, has_claim);
         let mut switched = false;
-        let waits = |id| now >= self.paused_until && verdict.must_wait(id);
+        let waits = |id| now >= self.paused_until && turns.must_wait(id);
         // Freeze first, so that the incoming ranks wake on free cores.
         for (&id, job) in self.jobs.iter_mut().filter(|(id, job)| waits(**id) && job.is_warned()) {
             switched |= job.is_schedulable() && !job.is_frozen();
@@ -220,19 +222,19 @@ impl TimeSlicer {
             note(id, job.thaw(now));
         }
         let due =
-            std::mem::replace(&mut self.next_switch, verdict.until()).map_or(now, |at| at.min(now));
+            std::mem::replace(&mut self.next_switch, turns.until()).map_or(now, |at| at.min(now));
         if switched {
             self.switches.add_switch(lockstep_sys::clock::now().since(due));
         }
         for (&id, job) in &mut self.jobs {
             note(
                 id,
-                job.park(now, now >= self.paused_until && verdict.parks(id), &mut self.counters),
+                job.park(now, now >= self.paused_until && turns.parks(id), &mut self.counters),
             );
             note(id, job.confirm(now));
         }
 
-        let until = verdict.until().into_iter().chain(next_warning).min();
+        let until = turns.until().into_iter().chain(next_warning).min();
         for (id, cause) in failures {
             let Some(job) = self.jobs.get_mut(&id) else { continue };
             job.eligibility.exempt(now + BACK_OFF);
@@ -247,16 +249,16 @@ impl TimeSlicer {
 
     /// Sends the heartbeat if it is due. If it is so late that the guardian has thawed the jobs,
     /// updates their state to match.
-    fn keep_guardian_calm(&mut self) {
+    fn send_heartbeat(&mut self) {
         let before = now();
-        if before < self.last_beat + BEAT {
+        if before < self.last_heartbeat + HEARTBEAT_INTERVAL {
             return;
         }
-        let guarded = self.pulse.beat();
+        let guarded = self.heartbeat.send();
         // Measure from before the last heartbeat to after this one, so as never to underestimate
         // the gap that the guardian saw.
-        let (after, thawed_at) = (now(), self.last_beat + SILENCE);
-        self.last_beat = before;
+        let (after, thawed_at) = (now(), self.last_heartbeat + HEARTBEAT_TIMEOUT);
+        self.last_heartbeat = before;
         if after >= thawed_at {
             for job in self.jobs.values_mut() {
                 // A leaf whose thaw fails stays marked as frozen, so `switch` retries it and
@@ -264,15 +266,15 @@ impl TimeSlicer {
                 let _ = job.was_thawed(thawed_at, after);
             }
             // The guardian may still be thawing, which would undo a new freeze.
-            self.paused_until = after + BEAT;
+            self.paused_until = after + HEARTBEAT_INTERVAL;
         }
         if !guarded {
-            self.paused_until = after + SILENCE;
+            self.paused_until = after + HEARTBEAT_TIMEOUT;
         }
         if std::mem::replace(&mut self.is_guarded, guarded) && !guarded {
-            self.warn("no guardian listens, so nothing is frozen until one does".into());
+            self.warn("the guardian process is not running, so no job is frozen until it has been restarted".into());
         }
-        if self.pulse.has_new_guardian() {
+        if self.heartbeat.has_new_guardian() {
             self.warn("the guardian died, and has been replaced".into());
         }
     }

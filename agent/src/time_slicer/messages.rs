@@ -6,7 +6,7 @@ use std::time::Duration;
 use lockstep_model::{Description, JobId, Plans, SharingEvent, SharingTotals, Time};
 use lockstep_observe::Notice;
 
-use super::eligibility::Part;
+use super::eligibility::FreezeUnit;
 use crate::freezer::Leaf;
 
 /// A command to the time slicer.
@@ -15,14 +15,14 @@ pub(crate) enum SlicerCommand {
     Admit(JobId),
     Describe(JobId, Description),
     Notice(Notice),
-    AddLeaf(JobId, Part, Leaf),
+    AddLeaf(JobId, FreezeUnit, Leaf),
     /// Answered by [`SlicerEvent::LeafRemoved`].
-    RemoveLeaf(JobId, Part),
+    RemoveLeaf(JobId, FreezeUnit),
     Plans(Plans),
     /// The answer to [`SlicerEvent::WarningDue`]: the job has been sent its signal.
     Warned(JobId),
-    /// Answered by [`SlicerEvent::Counted`].
-    Count,
+    /// Answered by [`SlicerEvent::FrozenTimes`].
+    FrozenTimes,
     /// Answered by [`SlicerEvent::Totals`].
     Totals,
     /// Never freeze this job again.
@@ -39,11 +39,11 @@ pub(crate) enum SlicerEvent {
     /// The job must be told that it is about to be frozen.
     WarningDue(JobId),
     /// Each job's total frozen time at the given moment.
-    Counted(Time, BTreeMap<JobId, Duration>),
+    FrozenTimes(Time, BTreeMap<JobId, Duration>),
     /// The counts of switches and parks. Also sent before each [`Retired`](Self::Retired).
     Totals(SharingTotals),
     /// The leaf is thawed and closed.
-    LeafRemoved(JobId, Part),
+    LeafRemoved(JobId, FreezeUnit),
     /// The job is thawed and forgotten. The duration is its total frozen time.
     Retired(JobId, Duration),
 }

@@ -14,6 +14,6 @@ mod parking;
 mod turns;
 mod warning;
 
-pub(crate) use eligibility::{GRACE, Part, Step};
+pub(crate) use eligibility::{FreezeUnit, MPI_INIT_GRACE, ProcessStage};
 pub(crate) use main_loop::TimeSlicerThread;
 pub(crate) use messages::{SlicerCommand, SlicerEvent};

@@ -3,32 +3,32 @@
 use lockstep_model::{JobId, Plan, Plans, Slot, Time};
 
 /// The current turn of each of a node's plans.
-pub(super) struct Verdicts<'a>(&'a Plans, Vec<Verdict<'a>>);
+pub(super) struct CurrentTurns<'a>(&'a Plans, Vec<CurrentTurn<'a>>);
 
-impl<'a> Verdicts<'a> {
+impl<'a> CurrentTurns<'a> {
     /// A job that runs only on other nodes always has a claim to its slot, so that the jobs that
     /// take turns with it stop on all of their nodes together.
     pub(super) fn of(all: &'a Plans, now: Time, has_claim: impl Fn(JobId) -> bool) -> Self {
         let has_claim = |job| job == JobId::ELSEWHERE || has_claim(job);
-        Self(all, all.plans.iter().map(|plan| Verdict::of(plan, now, has_claim)).collect())
+        Self(all, all.plans.iter().map(|plan| CurrentTurn::of(plan, now, has_claim)).collect())
     }
 
     /// When the first of these turns ends.
     pub(super) fn until(&self) -> Option<Time> {
-        self.1.iter().filter_map(|verdict| verdict.until).min()
+        self.1.iter().filter_map(|turns| turns.until).min()
     }
 
     pub(super) fn parks(&self, job: JobId) -> bool {
-        !self.0.suspended.contains(&job) && self.1.iter().any(|verdict| verdict.parks(job))
+        !self.0.suspended.contains(&job) && self.1.iter().any(|turns| turns.parks(job))
     }
 
     pub(super) fn must_wait(&self, job: JobId) -> bool {
-        self.0.suspended.contains(&job) || self.1.iter().any(|verdict| verdict.must_wait(job))
+        self.0.suspended.contains(&job) || self.1.iter().any(|turns| turns.must_wait(job))
     }
 }
 
 /// The current turn of one plan.
-struct Verdict<'a> {
+struct CurrentTurn<'a> {
     plan: &'a Plan,
     /// The slot whose jobs run while the plan's other jobs wait, if any.
     slot: Option<&'a Slot>,
@@ -36,7 +36,7 @@ struct Verdict<'a> {
     until: Option<Time>,
 }
 
-impl<'a> Verdict<'a> {
+impl<'a> CurrentTurn<'a> {
     /// No job waits for a slot whose jobs have no claim to it. So a job that ends hands over its
     /// cores before the controller has heard of its end.
     fn of(plan: &'a Plan, now: Time, has_claim: impl Fn(JobId) -> bool) -> Self {
@@ -70,28 +70,28 @@ mod tests {
     }
 
     /// Jobs 1 and 2 take turns; job 3 is not named.
-    fn verdict(now: u64, schedulable: &[u64]) -> (Vec<u64>, Option<Time>) {
+    fn turns(now: u64, schedulable: &[u64]) -> (Vec<u64>, Option<Time>) {
         let slot = |job| Slot {
             jobs: [JobId(job)].into(),
             length: Duration::from_millis(100),
             parking: false,
         };
         let plan = Plan { epoch: at(1000), slots: vec![slot(1), slot(2)], expires: at(1250) };
-        let verdict = Verdict::of(&plan, at(now), |job| schedulable.contains(&job.0));
-        ((1..=3).filter(|&job| verdict.must_wait(JobId(job))).collect(), verdict.until)
+        let turns = CurrentTurn::of(&plan, at(now), |job| schedulable.contains(&job.0));
+        ((1..=3).filter(|&job| turns.must_wait(JobId(job))).collect(), turns.until)
     }
 
     #[test]
     fn named_jobs_wait_outside_their_slots() {
-        assert_eq!(verdict(900, &[1, 2, 3]), (vec![], Some(at(1000))));
-        assert_eq!(verdict(1000, &[1, 2, 3]), (vec![2], Some(at(1100))));
-        assert_eq!(verdict(1150, &[1, 2, 3]), (vec![1], Some(at(1200))));
+        assert_eq!(turns(900, &[1, 2, 3]), (vec![], Some(at(1000))));
+        assert_eq!(turns(1000, &[1, 2, 3]), (vec![2], Some(at(1100))));
+        assert_eq!(turns(1150, &[1, 2, 3]), (vec![1], Some(at(1200))));
     }
 
     #[test]
     fn the_end_of_the_lease_cuts_a_slice_short_and_frees_all() {
-        assert_eq!(verdict(1210, &[1, 2]), (vec![2], Some(at(1250))));
-        assert_eq!(verdict(1250, &[1, 2]), (vec![], None));
+        assert_eq!(turns(1210, &[1, 2]), (vec![2], Some(at(1250))));
+        assert_eq!(turns(1250, &[1, 2]), (vec![], None));
     }
 
     #[test]
@@ -105,13 +105,14 @@ mod tests {
         };
         let plans = Plans { plans: vec![plan], suspended: [JobId(2)].into(), ..Plans::default() };
         let waits = |ms| {
-            [1, 2].map(|job| Verdicts::of(&plans, at(ms), |job| job.0 == 1).must_wait(JobId(job)))
+            [1, 2]
+                .map(|job| CurrentTurns::of(&plans, at(ms), |job| job.0 == 1).must_wait(JobId(job)))
         };
         assert_eq!([50, 150, 650].map(waits), [[true, true], [false, true], [false, true]]);
     }
 
     #[test]
     fn nobody_waits_for_a_job_that_has_ended() {
-        assert_eq!(verdict(1050, &[2]), (vec![], Some(at(1100))));
+        assert_eq!(turns(1050, &[2]), (vec![], Some(at(1100))));
     }
 }

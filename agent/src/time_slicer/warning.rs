@@ -5,7 +5,7 @@ use std::time::Duration;
 use lockstep_model::{Plans, Time};
 
 /// The time from the warning to the freeze.
-const GRACE: Duration = Duration::from_millis(25);
+const WARNING_GRACE: Duration = Duration::from_millis(25);
 
 /// The grace period under these plans. It is at most half of the shortest slot, or the job would
 /// never be frozen.
@@ -14,11 +14,11 @@ pub(super) fn grace(all: &Plans) -> Duration {
         .iter()
         .flat_map(|plan| &plan.slots)
         .map(|slot| slot.length / 2)
-        .fold(GRACE, Duration::min)
+        .fold(WARNING_GRACE, Duration::min)
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Warning {
+pub(super) enum StopWarning {
     #[default]
     NotDue,
     /// The supervisor has been asked to send the signal.
@@ -29,7 +29,7 @@ pub(super) enum Warning {
     Served,
 }
 
-impl Warning {
+impl StopWarning {
     /// Advances the state, given whether the job `must_wait` now or will `soon`. Returns `true` if
     /// a warning must be sent.
     pub(super) fn update(&mut self, now: Time, must_wait: bool, soon: bool) -> bool {
@@ -65,15 +65,15 @@ mod tests {
     #[test]
     fn each_freeze_follows_one_warning_and_its_grace() {
         let at = |ms| Time(Duration::from_millis(ms));
-        let mut warning = Warning::default();
+        let mut warning = StopWarning::default();
         assert!(warning.update(at(75), false, true));
         assert!(!warning.update(at(100), true, true));
-        assert_eq!(warning, Warning::Asked);
+        assert_eq!(warning, StopWarning::Asked);
         warning.was_given(at(130));
         assert!(!warning.update(at(129), true, true));
         assert_eq!(warning.deadline(at(129)), Some(at(130)));
         assert!(!warning.update(at(130), true, true));
-        assert_eq!(warning, Warning::Served);
+        assert_eq!(warning, StopWarning::Served);
         assert!(!warning.update(at(200), false, false));
         assert!(warning.update(at(275), false, true));
     }

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use lockstep_agent::freezer::{Trial, try_cpuset, try_freezer};
+use lockstep_agent::freezer::{SelfTestResult, try_cpuset, try_freezer};
 use lockstep_model::FreezerKind;
 use lockstep_observe::{Diagnosis, batch_system_of, diagnose};
 use lockstep_text::printable;
@@ -60,8 +60,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 impl Report {
     fn new(
         observing: Diagnosis,
-        try_freezer: impl Fn(FreezerKind) -> Trial,
-        cpuset: Trial,
+        try_freezer: impl Fn(FreezerKind) -> SelfTestResult,
+        cpuset: SelfTestResult,
     ) -> Self {
         let mut checks: Vec<Check> = (observing.findings.into_iter())
             .map(|it| Check { name: it.name, works: it.works, detail: it.detail, fix: it.fix })
@@ -106,7 +106,9 @@ impl Report {
 }
 
 /// Finds the best freezer that works. Signals will serve, but the check passes only on a cgroup.
-fn check_freezers(try_freezer: impl Fn(FreezerKind) -> Trial) -> (Option<FreezerKind>, Check) {
+fn check_freezers(
+    try_freezer: impl Fn(FreezerKind) -> SelfTestResult,
+) -> (Option<FreezerKind>, Check) {
     let mut details = Vec::new();
     let best = FreezerKind::ALL.into_iter().find(|&kind| {
         let trial = try_freezer(kind);

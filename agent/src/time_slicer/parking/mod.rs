@@ -9,114 +9,119 @@ use std::io;
 use std::os::fd::BorrowedFd;
 
 use lockstep_model::Time;
-use lockstep_observe::{Glimpse, RankClock, Watch};
+use lockstep_observe::{CallState, RankClock, RankMonitor};
 
-use self::rule::{Ranks, Rule};
-use self::timed_park::Naps;
-use super::eligibility::Part;
-use super::freeze_state::{FreezeState, Reason};
+use self::rule::{ParkingRule, RankStates};
+use self::timed_park::TimedParks;
+use super::eligibility::FreezeUnit;
+use super::freeze_state::{FreezeReason, FreezeState};
 
 /// A call can begin before its wake-up is armed, so each check is followed by another until nothing
 /// has changed. This limit keeps busy ranks from holding up the thread.
-const MOST_LOOKS: usize = 3;
+const MAX_CHECKS: usize = 3;
 
 /// Parking counts over all jobs.
 #[derive(Default)]
-pub(super) struct Counters {
+pub(super) struct ParkCounters {
     pub(super) parks: u64,
     pub(super) missed_deadlines: u64,
 }
 
-struct Watched {
-    parts: Vec<Part>,
-    watches: Vec<Watch>,
-    glimpses: Vec<Glimpse>,
+struct MonitoredRanks {
+    units: Vec<FreezeUnit>,
+    monitors: Vec<RankMonitor>,
+    states: Vec<CallState>,
 }
 
-impl Watched {
+impl MonitoredRanks {
     /// Reads every rank's call state. Returns whether any rank has begun a call since the last
     /// read, or a parked rank's state has changed.
-    fn refresh(&mut self, rule: &Rule) -> bool {
-        let mut is_news = false;
-        for (rank, (glimpse, watch)) in self.glimpses.iter_mut().zip(&self.watches).enumerate() {
-            let before = std::mem::replace(glimpse, watch.glimpse());
-            is_news |= before.calls != glimpse.calls || rule.is_parked(rank) && before != *glimpse;
+    fn refresh(&mut self, rule: &ParkingRule) -> bool {
+        let mut has_changed = false;
+        for (rank, (call, monitor)) in self.states.iter_mut().zip(&self.monitors).enumerate() {
+            let before = std::mem::replace(call, monitor.glimpse());
+            has_changed |= before.calls != call.calls || rule.is_parked(rank) && before != *call;
         }
-        is_news
+        has_changed
     }
 }
 
-impl Ranks for Watched {
-    fn glimpses(&self) -> &[Glimpse] {
-        &self.glimpses
+impl RankStates for MonitoredRanks {
+    fn states(&self) -> &[CallState] {
+        &self.states
     }
 
     fn dispatches(&self, rank: usize) -> Option<u64> {
-        self.watches[rank].dispatches()
+        self.monitors[rank].dispatches()
     }
 }
 
 pub(super) struct Parking {
-    watched: Watched,
-    rule: Rule,
+    monitored: MonitoredRanks,
+    rule: ParkingRule,
     /// Present if the job also runs on other nodes.
-    naps: Option<Naps>,
-    look_at: Option<Time>,
+    timed_parks: Option<TimedParks>,
+    check_at: Option<Time>,
 }
 
 impl Parking {
     pub(super) fn start(
         now: Time,
-        clocks: &BTreeMap<Part, RankClock>,
+        clocks: &BTreeMap<FreezeUnit, RankClock>,
         is_spread: bool,
     ) -> io::Result<Self> {
-        let ranks = clocks.iter().filter_map(|(&part, clock)| match part {
-            Part::Process(pid) => Some(Watch::new(pid, clock).map(|watch| (part, watch))),
-            Part::Rest => None,
+        let ranks = clocks.iter().filter_map(|(&unit, clock)| match unit {
+            FreezeUnit::Process(pid) => {
+                Some(RankMonitor::new(pid, clock).map(|monitor| (unit, monitor)))
+            }
+            FreezeUnit::Rest => None,
         });
-        let (parts, watches): (Vec<_>, Vec<_>) = ranks.collect::<io::Result<_>>()?;
-        let glimpses = vec![Glimpse::default(); parts.len()];
+        let (units, monitors): (Vec<_>, Vec<_>) = ranks.collect::<io::Result<_>>()?;
+        let states = vec![CallState::default(); units.len()];
         Ok(Self {
-            rule: Rule::new(parts.len(), now),
-            watched: Watched { parts, watches, glimpses },
-            naps: is_spread.then(Naps::default),
-            look_at: None,
+            rule: ParkingRule::new(units.len(), now),
+            monitored: MonitoredRanks { units, monitors, states },
+            timed_parks: is_spread.then(TimedParks::default),
+            check_at: None,
         })
     }
 
-    pub(super) fn bells(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.watched.watches.iter().filter_map(Watch::bell)
+    pub(super) fn wakeup_fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.monitored.monitors.iter().filter_map(RankMonitor::bell)
     }
 
     /// Clears pending wake-ups. Call it for every job before the first [`step`](Self::step), since
     /// jobs can share a wake-up ring.
-    pub(super) fn silence(&self) {
-        self.watched.watches.iter().for_each(Watch::silence);
+    pub(super) fn clear_wakeups(&self) {
+        self.monitored.monitors.iter().for_each(RankMonitor::silence);
     }
 
     pub(super) fn deadline(&self) -> Option<Time> {
-        self.look_at
+        self.check_at
     }
 
     /// Reads the ranks' call states, and parks and wakes them. Idempotent.
     pub(super) fn step(
         &mut self,
         now: Time,
-        latches: &mut BTreeMap<Part, FreezeState>,
-        counters: &mut Counters,
+        freeze_states: &mut BTreeMap<FreezeUnit, FreezeState>,
+        counters: &mut ParkCounters,
     ) -> io::Result<()> {
-        self.watched.refresh(&self.rule);
-        for _ in 0..MOST_LOOKS {
-            let outcome = self.rule.look(now, &self.watched);
-            let naps = self.naps.as_mut().map(|naps| naps.look(now, &self.watched.glimpses));
-            let (is_napping, nap_look_at) = naps.unwrap_or_default();
+        self.monitored.refresh(&self.rule);
+        for _ in 0..MAX_CHECKS {
+            let decision = self.rule.check(now, &self.monitored);
+            let timed_parks = self
+                .timed_parks
+                .as_mut()
+                .map(|timed_parks| timed_parks.check(now, &self.monitored.states));
+            let (is_timed_park, timed_check_at) = timed_parks.unwrap_or_default();
             // During a timed park every rank is frozen, so the rule has nothing to check.
-            let look_at = outcome.look_at.filter(|_| !is_napping);
-            self.look_at = look_at.into_iter().chain(nap_look_at).min();
-            counters.missed_deadlines += u64::from(outcome.missed_deadline);
-            self.apply(is_napping, latches, counters)?;
-            self.watched.watches.iter().for_each(|watch| watch.arm(outcome.bells));
-            if outcome.bells.is_empty() || !self.watched.refresh(&self.rule) {
+            let check_at = decision.check_at.filter(|_| !is_timed_park);
+            self.check_at = check_at.into_iter().chain(timed_check_at).min();
+            counters.missed_deadlines += u64::from(decision.missed_deadline);
+            self.apply(is_timed_park, freeze_states, counters)?;
+            self.monitored.monitors.iter().for_each(|monitor| monitor.arm(decision.wake_on));
+            if decision.wake_on.is_empty() || !self.monitored.refresh(&self.rule) {
                 break;
             }
         }
@@ -125,26 +130,27 @@ impl Parking {
 
     fn apply(
         &self,
-        is_napping: bool,
-        latches: &mut BTreeMap<Part, FreezeState>,
-        counters: &mut Counters,
+        is_timed_park: bool,
+        freeze_states: &mut BTreeMap<FreezeUnit, FreezeState>,
+        counters: &mut ParkCounters,
     ) -> io::Result<()> {
-        for (rank, (part, watch)) in
-            self.watched.parts.iter().zip(&self.watched.watches).enumerate()
+        for (rank, (unit, monitor)) in
+            self.monitored.units.iter().zip(&self.monitored.monitors).enumerate()
         {
-            let parked = is_napping || self.rule.is_parked(rank);
-            let Some(latch) =
-                latches.get_mut(part).filter(|latch| latch.holds(Reason::Park) != parked)
+            let parked = is_timed_park || self.rule.is_parked(rank);
+            let Some(state) = freeze_states
+                .get_mut(unit)
+                .filter(|state| state.holds(FreezeReason::Park) != parked)
             else {
                 continue;
             };
             if parked {
-                latch.hold(Reason::Park, None)?;
+                state.hold(FreezeReason::Park, None)?;
                 counters.parks += 1;
             } else {
-                latch.release(Reason::Park)?;
+                state.release(FreezeReason::Park)?;
             }
-            watch.set_parked(parked);
+            monitor.set_parked(parked);
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use lockstep_model::JobId;
 
-use super::member::Member;
+use super::member::AdaptiveJob;
 use super::window::Speed;
 
 /// The length of a trial in running time. Only a clear failure ends it sooner.
@@ -36,14 +36,14 @@ const REMEASURE_S: f64 = 0.1;
 const ESTABLISHED_S: f64 = 1.5;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Group {
+pub(super) struct SharingGroup {
     pub jobs: BTreeSet<JobId>,
     /// How long the group has run, and how many seconds of work it has gained over time slices.
     running_s: f64,
     pub gained_s: f64,
 }
 
-pub(super) enum Finding {
+pub(super) enum GroupDecision {
     Continue,
     /// The jobs' speeds alone are out of date, and must be measured again.
     Remeasure,
@@ -51,7 +51,7 @@ pub(super) enum Finding {
     Failed(Vec<JobId>),
 }
 
-impl Group {
+impl SharingGroup {
     pub fn new(jobs: BTreeSet<JobId>) -> Self {
         Self { jobs, ..Self::default() }
     }
@@ -65,12 +65,12 @@ impl Group {
     }
 
     /// Decides whether to go on sharing, after `running_s` more seconds of it.
-    pub fn judge(
+    pub fn evaluate(
         &mut self,
-        members: &BTreeMap<JobId, Member>,
+        members: &BTreeMap<JobId, AdaptiveJob>,
         cores: u32,
         running_s: f64,
-    ) -> Finding {
+    ) -> GroupDecision {
         let members = || members.iter().filter(|(job, _)| self.jobs.contains(job));
         let speeds: Vec<(JobId, Speed)> = members().map(|(&job, it)| (job, it.speed())).collect();
         let total: f64 = speeds.iter().map(|(_, speed)| speed.value).sum();
@@ -81,31 +81,31 @@ impl Group {
         // During the trial, only a failure beyond the measurement error ends it.
         let noise = NOISE_S / self.running_s.min(TRIAL_S);
         let error = speeds.iter().map(|(_, speed)| speed.error.powi(2)).sum::<f64>().sqrt();
-        let doubt = if self.is_on_trial() { error + noise } else { 0.0 };
+        let margin = if self.is_on_trial() { error + noise } else { 0.0 };
         let count = speeds.len() as f64;
         let starved = (speeds.iter())
             .filter(|(_, speed)| speed.value + speed.error + noise / count < NEARLY_FAIR / count)
             .min_by(|a, b| a.1.value.total_cmp(&b.1.value));
         let changed =
             speeds.iter().find(|(_, it)| it.by_calls > IMPLAUSIBLE + 2.0 * it.error + noise);
-        let fails = starved.is_some() || total + doubt < needed;
+        let fails = starved.is_some() || total + margin < needed;
 
         if self.is_established() {
             let cost_s = REMEASURE_S * count * (1.0 - 1.0 / total);
             let is_due = self.running_s >= REMEASURE_FACTOR * cost_s;
             let ends = fails || changed.is_some() || is_due;
-            return if ends { Finding::Remeasure } else { Finding::Continue };
+            return if ends { GroupDecision::Remeasure } else { GroupDecision::Continue };
         }
         if !fails && changed.is_none() {
-            return Finding::Continue;
+            return GroupDecision::Continue;
         }
         if speeds.len() == 2 {
-            return Finding::Failed(self.jobs.iter().copied().collect());
+            return GroupDecision::Failed(self.jobs.iter().copied().collect());
         }
         // Drop only one job: the one that is starved or has changed, or else the one with the least
         // slack. The others may do well without it.
         let tightest = members().min_by(|a, b| a.1.slack(cores).total_cmp(&b.1.slack(cores)));
-        let culprit = starved.or(changed).map(|(job, _)| job).or(tightest.map(|(job, _)| job));
-        Finding::Failed(culprit.copied().into_iter().collect())
+        let leaving = starved.or(changed).map(|(job, _)| job).or(tightest.map(|(job, _)| job));
+        GroupDecision::Failed(leaving.copied().into_iter().collect())
     }
 }

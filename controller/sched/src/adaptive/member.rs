@@ -5,7 +5,7 @@ use std::time::Duration;
 use lockstep_model::{Description, JobUsage, StopWith, Time};
 
 use super::account::Mode;
-use super::window::{Speed, Stretch, Window};
+use super::window::{Speed, UsageInterval, UsageWindow};
 
 /// The running time over which a job's speed alone is measured. A job whose calls are estimated
 /// needs longer.
@@ -23,7 +23,7 @@ const AWAKE_ABOVE: f64 = 0.2;
 
 /// The back-off after a failed trial starts at the first value and doubles up to the second.
 const FIRST_BACK_OFF: Duration = Duration::from_secs(1);
-const LONGEST_BACK_OFF: Duration = Duration::from_secs(32);
+const MAX_BACK_OFF: Duration = Duration::from_secs(32);
 
 /// The back-off is also at least this many times the time that the trial lost.
 const LOSS_FACTOR: f64 = 50.0;
@@ -33,7 +33,7 @@ const NEW_SLACK: f64 = 0.2;
 
 /// Keeps a job out of the sharing group after a failed trial.
 #[derive(Clone, Copy, Debug, Default)]
-struct Bar {
+struct BackOff {
     until: Time,
     /// The earliest retry even if the job's behaviour changes: `LOSS_FACTOR` times the trial's
     /// loss.
@@ -43,50 +43,49 @@ struct Bar {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Member {
+pub(super) struct AdaptiveJob {
     pub description: Description,
     pub schedulable: bool,
     pub asleep: bool,
     pub takes_turns: bool,
     /// The job's activity while in a slot of its own.
-    pub alone: Window,
+    pub alone: UsageWindow,
     /// The job's activity while in the sharing group.
-    pub shared: Window,
+    pub shared: UsageWindow,
     /// When the job last moved between those two. An interval that began earlier mixes both, and is
     /// ignored.
     placed_at: Time,
     last: Option<(Time, JobUsage)>,
-    watched: Stretch,
-    bar: Bar,
+    watched: UsageInterval,
+    back_off: BackOff,
 }
 
-impl Member {
+impl AdaptiveJob {
     /// Records the job's latest totals. Returns the activity since the previous ones, unless the
     /// job changed slots in between.
-    pub fn record(&mut self, at: Time, activity: JobUsage) -> Option<Stretch> {
-        self.asleep &= !activity.in_transit;
-        let (then, old) = self.last.replace((at, activity))?;
-        let Some(stretch) = Stretch::between(&old, &activity) else {
+    pub fn record(&mut self, at: Time, usage: JobUsage) -> Option<UsageInterval> {
+        self.asleep &= !usage.in_transit;
+        let (then, old) = self.last.replace((at, usage))?;
+        let Some(interval) = UsageInterval::between(&old, &usage) else {
             (self.alone, self.watched) = Default::default();
             return None;
         };
-        self.watched = self.watched.then(stretch);
+        self.watched = self.watched.then(interval);
         let enough = if self.is_interactive() { WATCH_INTERACTIVE_S } else { WATCH_S };
         if self.watched.running_s >= enough {
             let limit = if self.asleep { AWAKE_ABOVE } else { ASLEEP_BELOW };
-            self.asleep =
-                std::mem::take(&mut self.watched).demand() < limit && !activity.in_transit;
+            self.asleep = std::mem::take(&mut self.watched).demand() < limit && !usage.in_transit;
         }
-        (then >= self.placed_at).then_some(stretch)
+        (then >= self.placed_at).then_some(interval)
     }
 
-    pub fn add_alone(&mut self, stretch: Stretch) {
+    pub fn add_alone(&mut self, interval: UsageInterval) {
         let was_hot = self.alone.sum().is_hot();
-        self.alone.add(stretch);
+        self.alone.add(interval);
         // The job has just stopped being hot. Start afresh, or the calls of the hot period would
         // outweigh all later ones.
-        if was_hot && stretch.exact && !self.alone.sum().is_hot() {
-            self.alone = Window::default();
+        if was_hot && interval.exact && !self.alone.sum().is_hot() {
+            self.alone = UsageWindow::default();
         }
     }
 
@@ -95,13 +94,13 @@ impl Member {
     pub fn set_taking_turns(&mut self, now: Time, takes_turns: bool) {
         if !(std::mem::replace(&mut self.takes_turns, takes_turns) && takes_turns) {
             self.place(now);
-            self.alone = Window::default();
+            self.alone = UsageWindow::default();
         }
     }
 
     /// Records that the job has entered or left a slot.
     pub fn place(&mut self, now: Time) {
-        (self.placed_at, self.shared) = (now, Window::default());
+        (self.placed_at, self.shared) = (now, UsageWindow::default());
     }
 
     pub fn is_interactive(&self) -> bool {
@@ -128,8 +127,9 @@ impl Member {
     /// Why the job cannot share now, or `None` if it can.
     pub fn obstacle(&self, now: Time, cores: u32) -> Option<Mode> {
         let alone = self.alone.sum();
-        let has_changed = (self.slack(cores) - self.bar.slack).abs() > NEW_SLACK;
-        let barred_until = if has_changed { self.bar.at_least_until } else { self.bar.until };
+        let has_changed = (self.slack(cores) - self.back_off.slack).abs() > NEW_SLACK;
+        let excluded_until =
+            if has_changed { self.back_off.at_least_until } else { self.back_off.until };
         if self.description.stop() != StopWith::Freeze {
             // A park cannot be announced to the job in advance.
             Some(Mode::NeedsNotice)
@@ -137,7 +137,7 @@ impl Member {
             Some(Mode::Measuring)
         } else if alone.is_hot() {
             Some(Mode::TightlyCoupled)
-        } else if now < barred_until {
+        } else if now < excluded_until {
             Some(Mode::NoGain)
         } else if !alone.exact && alone.running_s < MEASURE_ESTIMATED_S {
             Some(Mode::Measuring)
@@ -148,23 +148,23 @@ impl Member {
 
     /// Keeps the job from sharing for a while, after a trial that lost `loss_s` seconds.
     pub fn back_off(&mut self, now: Time, cores: u32, loss_s: f64) {
-        let wait = (FIRST_BACK_OFF * (1 << self.bar.failures.min(16))).min(LONGEST_BACK_OFF);
+        let wait = (FIRST_BACK_OFF * (1 << self.back_off.failures.min(16))).min(MAX_BACK_OFF);
         let payback = Duration::try_from_secs_f64(loss_s * LOSS_FACTOR).unwrap_or_default();
-        self.bar = Bar {
+        self.back_off = BackOff {
             until: now + wait.max(payback),
             at_least_until: now + payback,
             slack: self.slack(cores),
-            failures: self.bar.failures.saturating_add(1),
+            failures: self.back_off.failures.saturating_add(1),
         };
     }
 
     /// Cuts the back-off to the minimum that the last trial's loss requires.
     pub fn shorten_back_off(&mut self) {
-        self.bar.until = self.bar.at_least_until;
+        self.back_off.until = self.back_off.at_least_until;
     }
 
     /// Forgets earlier failures, once sharing has worked for long enough.
-    pub fn forgive(&mut self) {
-        self.bar = Bar::default();
+    pub fn forget_failures(&mut self) {
+        self.back_off = BackOff::default();
     }
 }

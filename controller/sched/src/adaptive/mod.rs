@@ -15,9 +15,9 @@ use std::time::Duration;
 pub use account::{Account, Mode};
 use lockstep_model::{Description, JobId, Slot, Time, UsageSample};
 
-use self::group::{Finding, Group};
-use self::member::Member;
-use self::window::Window;
+use self::group::{GroupDecision, SharingGroup};
+use self::member::AdaptiveJob;
+use self::window::UsageWindow;
 use crate::policy::MIN_SLICE;
 use crate::rotation::own_slot;
 
@@ -33,21 +33,21 @@ const OTHERS_TURN: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Adaptive {
-    members: BTreeMap<JobId, Member>,
+    members: BTreeMap<JobId, AdaptiveJob>,
     cores: u32,
-    group: Option<Group>,
+    group: Option<SharingGroup>,
     /// When interactive jobs last began to go first, if they still do.
     urgent_since: Option<Time>,
     /// Until this time the other jobs get their compensation for an interactive burst. An
     /// interactive job runs beside them, but does not freeze them.
-    calm_until: Time,
+    compensating_until: Time,
     mode: (Mode, Option<Time>),
     account: Account,
 }
 
 impl Adaptive {
     pub fn admit(&mut self, job: JobId) {
-        self.members.insert(job, Member::default());
+        self.members.insert(job, AdaptiveJob::default());
     }
 
     pub fn remove(&mut self, job: JobId) {
@@ -66,38 +66,39 @@ impl Adaptive {
         &self.account
     }
 
-    pub fn observe(&mut self, now: Time, census: &UsageSample) {
-        self.cores = census.cores;
+    pub fn observe(&mut self, now: Time, sample: &UsageSample) {
+        self.cores = sample.cores;
         let mut shared_s = Vec::new();
         for (job, member) in &mut self.members {
-            let Some(&activity) = census.jobs.get(job) else { continue };
-            let Some(stretch) = member.record(census.at, activity) else { continue };
+            let Some(&usage) = sample.jobs.get(job) else { continue };
+            let Some(interval) = member.record(sample.at, usage) else { continue };
             if self.group.as_ref().is_some_and(|group| group.jobs.contains(job)) {
-                member.shared.add(stretch);
-                shared_s.push(stretch.running_s);
+                member.shared.add(interval);
+                shared_s.push(interval.running_s);
             } else {
-                member.add_alone(stretch);
+                member.add_alone(interval);
             }
         }
         let running_s = shared_s.iter().sum::<f64>() / shared_s.len().max(1) as f64;
-        let is_whole = |group: &&mut Group| group.jobs.len() == shared_s.len() && running_s > 0.0;
+        let is_whole =
+            |group: &&mut SharingGroup| group.jobs.len() == shared_s.len() && running_s > 0.0;
         let Some(group) = self.group.as_mut().filter(is_whole) else { return };
 
         let before = group.gained_s;
-        let finding = group.judge(&self.members, self.cores, running_s);
+        let decision = group.evaluate(&self.members, self.cores, running_s);
         self.account.gained_s += group.gained_s - before;
         for (job, member) in self.members.iter_mut().filter(|(job, _)| group.jobs.contains(job)) {
-            match &finding {
-                Finding::Continue if group.is_established() => member.forgive(),
-                Finding::Remeasure => member.alone = Window::default(),
-                Finding::Failed(culprits) if culprits.contains(job) => {
+            match &decision {
+                GroupDecision::Continue if group.is_established() => member.forget_failures(),
+                GroupDecision::Remeasure => member.alone = UsageWindow::default(),
+                GroupDecision::Failed(leaving) if leaving.contains(job) => {
                     member.back_off(now, self.cores, -group.gained_s);
                 }
-                Finding::Continue | Finding::Failed(_) => {}
+                GroupDecision::Continue | GroupDecision::Failed(_) => {}
             }
         }
-        if !matches!(finding, Finding::Continue) {
-            self.account.failed_trials += u32::from(matches!(finding, Finding::Failed(_)));
+        if !matches!(decision, GroupDecision::Continue) {
+            self.account.failed_trials += u32::from(matches!(decision, GroupDecision::Failed(_)));
             self.regroup(now, BTreeSet::new());
         }
     }
@@ -105,10 +106,10 @@ impl Adaptive {
     /// Returns the slots to use now, and a job whose turn must start at once. A job in no slot is
     /// never frozen.
     pub fn decide(&mut self, now: Time, slice: Duration) -> (Vec<Slot>, Option<JobId>) {
-        let competing = self.jobs_that(Member::competes);
+        let competing = self.jobs_that(AdaptiveJob::competes);
         if competing.iter().any(|job| !self.members[job].takes_turns) {
             // A new job may be the partner that the others lacked, so let them try again soon.
-            self.members.values_mut().for_each(Member::shorten_back_off);
+            self.members.values_mut().for_each(AdaptiveJob::shorten_back_off);
         }
         for (job, member) in &mut self.members {
             member.set_taking_turns(now, competing.len() > 1 && competing.contains(job));
@@ -126,14 +127,14 @@ impl Adaptive {
         }
 
         let mut urgent = self.jobs_that(|member| member.is_interactive() && !member.asleep);
-        if now < self.calm_until {
+        if now < self.compensating_until {
             urgent.clear();
         }
         let mut first = None;
         if urgent.is_empty() || slots.is_empty() {
             if let Some(since) = self.urgent_since.take() {
                 let used = now.since(since).div_duration_f64(INTERACTIVE_TURN).min(1.0);
-                self.calm_until = now + OTHERS_TURN.mul_f64(used);
+                self.compensating_until = now + OTHERS_TURN.mul_f64(used);
             }
             slots.extend(urgent.iter().map(|&job| own_slot(job, slice)));
         } else {
@@ -188,10 +189,10 @@ impl Adaptive {
             self.members.entry(*job).and_modify(|member| member.place(now));
         }
         self.account.trials += u32::from(!jobs.is_empty());
-        self.group = (!jobs.is_empty()).then(|| Group::new(jobs));
+        self.group = (!jobs.is_empty()).then(|| SharingGroup::new(jobs));
     }
 
-    fn jobs_that(&self, are: impl Fn(&Member) -> bool) -> BTreeSet<JobId> {
+    fn jobs_that(&self, are: impl Fn(&AdaptiveJob) -> bool) -> BTreeSet<JobId> {
         self.members.iter().filter(|(_, member)| are(member)).map(|(&job, _)| job).collect()
     }
 }

@@ -3,14 +3,14 @@
 use lockstep_model::JobUsage;
 
 /// A window holds between one and two times this much running time, in seconds.
-const MEMORY_S: f64 = 0.4;
+const HALF_WINDOW_S: f64 = 0.4;
 
 /// A job is *hot* above this many calls a second for each rank: the probes that parking needs would
 /// cost too much.
-const HOTTEST: f64 = 12_000.0;
+const MAX_CALL_RATE: f64 = 12_000.0;
 
 /// A call rate measured over fewer of the program's steps than this is not trusted.
-const FEWEST_STEPS: f64 = 3.0;
+const MIN_STEPS: f64 = 3.0;
 
 /// A job's running time is its wall time less its frozen time. While it is frozen both grow, and
 /// rounding can make the difference fall by this much.
@@ -18,7 +18,7 @@ const ROUNDING_S: f64 = 1e-3;
 
 /// A job's activity, summed over an interval of its running time.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Stretch {
+pub(super) struct UsageInterval {
     pub running_s: f64,
     cpu_s: f64,
     mpi_s: f64,
@@ -41,7 +41,7 @@ pub(super) struct Speed {
     pub by_calls: f64,
 }
 
-impl Stretch {
+impl UsageInterval {
     /// The activity between two totals, or `None` if they do not come from the same processes.
     pub fn between(old: &JobUsage, new: &JobUsage) -> Option<Self> {
         let calls = new.calls.checked_sub(old.calls)? as f64;
@@ -84,7 +84,7 @@ impl Stretch {
     /// Whether the job calls MPI too often to be parked. A job whose probes the budget has removed,
     /// and that has no estimate yet, counts as hot too.
     pub fn is_hot(&self) -> bool {
-        self.rate(self.calls) > HOTTEST * self.ranks
+        self.rate(self.calls) > MAX_CALL_RATE * self.ranks
             || (!self.exact && self.calls == 0.0 && self.ranks > 0.0)
     }
 
@@ -93,7 +93,7 @@ impl Stretch {
     /// that waits for a core inside MPI is taken to be spinning.
     pub fn speed(&self, alone: &Self) -> Speed {
         let needed = alone.working_cores().max(f64::EPSILON);
-        if !self.exact || alone.calls < FEWEST_STEPS * alone.calls_per_step {
+        if !self.exact || alone.calls < MIN_STEPS * alone.calls_per_step {
             return Speed {
                 value: (self.working_cores() / needed).min(1.0),
                 error: 0.0,
@@ -119,20 +119,20 @@ impl Stretch {
 /// A job's recent activity. The older half is dropped all at once, so that past behaviour leaves no
 /// trace, as it would in a moving average.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Window {
-    older: Stretch,
-    newer: Stretch,
+pub(super) struct UsageWindow {
+    older: UsageInterval,
+    newer: UsageInterval,
 }
 
-impl Window {
-    pub fn add(&mut self, stretch: Stretch) {
-        if self.newer.running_s >= MEMORY_S {
+impl UsageWindow {
+    pub fn add(&mut self, interval: UsageInterval) {
+        if self.newer.running_s >= HALF_WINDOW_S {
             self.older = std::mem::take(&mut self.newer);
         }
-        self.newer = self.newer.then(stretch);
+        self.newer = self.newer.then(interval);
     }
 
-    pub fn sum(&self) -> Stretch {
+    pub fn sum(&self) -> UsageInterval {
         self.older.then(self.newer)
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use lockstep_model::{Description, JobId, StopWith};
 use lockstep_sched::{Mode, QueueEvent};
-use model::{Behaviour, World};
+use model::{Behaviour, Simulation};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -36,49 +36,49 @@ fn total(speeds: &[f64]) -> f64 {
 
 #[test]
 fn hot_jobs_are_never_tried() {
-    let mut world = World::new(&[Behaviour::HOT, Behaviour::skewed(0, 0.002)]);
-    assert!(total(&world.run(5000)) > 0.999);
-    assert_eq!(world.account().trials, 0);
-    assert!(world.account().modes[&Mode::TightlyCoupled] > Duration::from_secs(4));
+    let mut simulation = Simulation::new(&[Behaviour::HOT, Behaviour::skewed(0, 0.002)]);
+    assert!(total(&simulation.run(5000)) > 0.999);
+    assert_eq!(simulation.account().trials, 0);
+    assert!(simulation.account().modes[&Mode::TightlyCoupled] > Duration::from_secs(4));
 }
 
 #[test]
 fn a_job_that_must_be_told_is_never_parked() {
-    let mut world = World::new(&skewed_pair(0.002));
+    let mut simulation = Simulation::new(&skewed_pair(0.002));
     let description = Description { interactive: None, stop_with: Some(StopWith::Signal(10)) };
-    world.tell(QueueEvent::Described(JobId(1), description));
-    world.run(3000);
-    assert_eq!(world.account().trials, 0);
+    simulation.tell(QueueEvent::Described(JobId(1), description));
+    simulation.run(3000);
+    assert_eq!(simulation.account().trials, 0);
 }
 
 #[test]
 fn a_sleeper_gives_up_its_slice_and_gets_it_back() {
-    let mut world = World::new(&[Behaviour::HOT, Behaviour::ASLEEP]);
-    world.run(400);
-    assert!(world.run(2000)[0] > 0.999);
-    world.jobs[1].behaviour = Behaviour::HOT;
-    world.run(200);
-    let speeds = world.run(4000);
+    let mut simulation = Simulation::new(&[Behaviour::HOT, Behaviour::ASLEEP]);
+    simulation.run(400);
+    assert!(simulation.run(2000)[0] > 0.999);
+    simulation.jobs[1].behaviour = Behaviour::HOT;
+    simulation.run(200);
+    let speeds = simulation.run(4000);
     assert!(speeds.iter().all(|speed| (0.47..0.53).contains(speed)), "{speeds:?}");
 }
 
 #[test]
 fn a_newcomer_gives_a_failed_pair_another_chance() {
     let [a, b] = skewed_pair(0.002);
-    let mut world = World::new(&[a, a, Behaviour::ASLEEP]);
-    world.tell(QueueEvent::Schedulable(JobId(2), false));
-    world.run(45_000);
-    world.jobs[2].behaviour = b;
-    world.tell(QueueEvent::Schedulable(JobId(2), true));
-    world.run(1000);
-    assert!(total(&world.run(3000)) > 1.25);
+    let mut simulation = Simulation::new(&[a, a, Behaviour::ASLEEP]);
+    simulation.tell(QueueEvent::Schedulable(JobId(2), false));
+    simulation.run(45_000);
+    simulation.jobs[2].behaviour = b;
+    simulation.tell(QueueEvent::Schedulable(JobId(2), true));
+    simulation.run(1000);
+    assert!(total(&simulation.run(3000)) > 1.25);
 }
 
 #[test]
 fn measuring_again_costs_under_one_percent() {
-    let mut world = World::new(&skewed_pair(0.002));
-    assert!(total(&world.run(120_000)) > 0.99 * 2.0 * 0.97 / 1.2);
-    assert!(world.account().trials > 3);
+    let mut simulation = Simulation::new(&skewed_pair(0.002));
+    assert!(total(&simulation.run(120_000)) > 0.99 * 2.0 * 0.97 / 1.2);
+    assert!(simulation.account().trials > 3);
 }
 
 proptest! {
@@ -92,25 +92,25 @@ proptest! {
 
     #[test]
     fn a_skewed_pair_gains_from_the_start_and_the_estimate_is_near(step_s in step_s()) {
-        let mut world = World::new(&skewed_pair(step_s));
-        let total = total(&world.run(4500));
+        let mut simulation = Simulation::new(&skewed_pair(step_s));
+        let total = total(&simulation.run(4500));
         prop_assert!(1.0 / total < 0.64, "{total}");
-        let error = world.account().gained_s / ((total - 1.0) * 4.5) - 1.0;
+        let error = simulation.account().gained_s / ((total - 1.0) * 4.5) - 1.0;
         prop_assert!(error.abs() < 0.3, "{error}");
     }
 
     #[test]
     fn useless_trials_are_abandoned_and_grow_rare(step_s in step_s(), tolerance in 0.3..0.95) {
         let job = Behaviour { tolerance, ..Behaviour::skewed(0, step_s) };
-        let mut world = World::new(&[job, job]);
-        prop_assert!(total(&world.run(7000)) > 1.0 / 1.05);
-        prop_assert!(total(&world.run(60_000)) > 0.98);
-        prop_assert!((1..=12).contains(&world.account().trials), "{:?}", world.account());
+        let mut simulation = Simulation::new(&[job, job]);
+        prop_assert!(total(&simulation.run(7000)) > 1.0 / 1.05);
+        prop_assert!(total(&simulation.run(60_000)) > 0.98);
+        prop_assert!((1..=12).contains(&simulation.account().trials), "{:?}", simulation.account());
     }
 
     #[test]
     fn shares_are_fair(jobs in prop_oneof![prop::collection::vec(busy(), 2), prop::collection::vec(busy(), 5)]) {
-        let speeds = World::new(&jobs).run(30_000);
+        let speeds = Simulation::new(&jobs).run(30_000);
         prop_assert!(speeds.iter().all(|speed| speed * jobs.len() as f64 > 0.88), "{speeds:?}");
     }
 
@@ -119,30 +119,30 @@ proptest! {
         step_s in step_s(), coupled in prop::sample::select(&[Behaviour::HOT, Behaviour::FRAGILE][..]),
     ) {
         let [a, b] = skewed_pair(step_s);
-        let speeds = World::new(&[coupled, a, b, a, b]).run(30_000);
+        let speeds = Simulation::new(&[coupled, a, b, a, b]).run(30_000);
         prop_assert!(speeds[0] > 0.18 && speeds[1..].iter().all(|&it| it > 0.28), "{speeds:?}");
     }
 
     #[test]
     fn a_change_of_behaviour_is_followed(step_s in step_s(), after in 300..6000_u32) {
-        let mut world = World::new(&skewed_pair(step_s));
-        world.run(after);
-        world.jobs.iter_mut().for_each(|job| job.behaviour = Behaviour::HOT);
-        world.run(1000);
-        prop_assert!(total(&world.run(4000)) > 0.99);
-        (world.jobs.iter_mut().zip(skewed_pair(step_s))).for_each(|(job, it)| job.behaviour = it);
-        world.run(2500);
-        prop_assert!(total(&world.run(4000)) > 1.5, "{:?}", world.account());
+        let mut simulation = Simulation::new(&skewed_pair(step_s));
+        simulation.run(after);
+        simulation.jobs.iter_mut().for_each(|job| job.behaviour = Behaviour::HOT);
+        simulation.run(1000);
+        prop_assert!(total(&simulation.run(4000)) > 0.99);
+        (simulation.jobs.iter_mut().zip(skewed_pair(step_s))).for_each(|(job, it)| job.behaviour = it);
+        simulation.run(2500);
+        prop_assert!(total(&simulation.run(4000)) > 1.5, "{:?}", simulation.account());
     }
 
     #[test]
     fn an_interactive_job_goes_first_within_its_cap(other in busy(), after in 500..2000_u32) {
-        let mut world = World::new(&[other, Behaviour::ASLEEP]);
-        world.make_interactive(1);
-        world.run(after);
-        world.jobs[1].behaviour = Behaviour::HOT;
-        prop_assert!(world.run(400)[1] > 1.0 / 1.2);
-        let speeds = world.run(10_000);
+        let mut simulation = Simulation::new(&[other, Behaviour::ASLEEP]);
+        simulation.make_interactive(1);
+        simulation.run(after);
+        simulation.jobs[1].behaviour = Behaviour::HOT;
+        prop_assert!(simulation.run(400)[1] > 1.0 / 1.2);
+        let speeds = simulation.run(10_000);
         prop_assert!(speeds[0] > 0.099 && speeds[1] > 0.89, "{speeds:?}");
     }
 
@@ -153,17 +153,17 @@ proptest! {
         changes in prop::collection::vec((0..5_usize, any_behaviour(), 1..600_u32), 60),
     ) {
         // The last job always has work.
-        let mut world = World::new(&vec![Behaviour::skewed(0, 0.002); count]);
-        (0..interactive.min(count - 1)).for_each(|job| world.make_interactive(job));
+        let mut simulation = Simulation::new(&vec![Behaviour::skewed(0, 0.002); count]);
+        (0..interactive.min(count - 1)).for_each(|job| simulation.make_interactive(job));
         let mut elapsed_s = 0.0;
         for (job, behaviour, ms) in changes {
-            world.jobs[job % (count - 1)].behaviour = behaviour;
-            world.run(ms);
+            simulation.jobs[job % (count - 1)].behaviour = behaviour;
+            simulation.run(ms);
             elapsed_s += f64::from(ms) / 1e3;
         }
-        let longest = world.jobs.iter().map(|job| job.longest_freeze).max().unwrap();
+        let longest = simulation.jobs.iter().map(|job| job.longest_freeze).max().unwrap();
         prop_assert!(longest <= Duration::from_secs(2), "{longest:?}");
         let due = if interactive == 0 { 0.7 } else { 0.09 } / count as f64;
-        prop_assert!(world.jobs[count - 1].progress_s > due * elapsed_s);
+        prop_assert!(simulation.jobs[count - 1].progress_s > due * elapsed_s);
     }
 }

@@ -35,7 +35,7 @@ impl Behaviour {
     }
 }
 
-pub struct Job {
+pub struct ModelJob {
     pub behaviour: Behaviour,
     /// The seconds that the job's work so far would take alone.
     pub progress_s: f64,
@@ -46,18 +46,18 @@ pub struct Job {
     interactive: bool,
 }
 
-pub struct World {
-    pub jobs: Vec<Job>,
+pub struct Simulation {
+    pub jobs: Vec<ModelJob>,
     queue: LocalQueue,
     now: Time,
     plan: Plan,
-    census_at: Time,
+    sample_at: Time,
 }
 
-impl World {
+impl Simulation {
     pub fn new(behaviours: &[Behaviour]) -> Self {
         let ids = (0..behaviours.len() as u64).map(JobId);
-        let job = |&behaviour| Job {
+        let job = |&behaviour| ModelJob {
             behaviour,
             progress_s: 0.0,
             longest_freeze: Duration::ZERO,
@@ -68,12 +68,12 @@ impl World {
         };
         let queue =
             LocalQueue::new(Policy::Adaptive, Duration::from_millis(100), ids.clone()).unwrap();
-        let (now, plan, census_at) = Default::default();
+        let (now, plan, sample_at) = Default::default();
         let jobs = behaviours.iter().map(job).collect();
-        let mut world = Self { jobs, queue, now, plan, census_at };
-        world.poll();
-        ids.for_each(|job| world.tell(QueueEvent::Schedulable(job, true)));
-        world
+        let mut simulation = Self { jobs, queue, now, plan, sample_at };
+        simulation.poll();
+        ids.for_each(|job| simulation.tell(QueueEvent::Schedulable(job, true)));
+        simulation
     }
 
     pub fn make_interactive(&mut self, job: usize) {
@@ -96,14 +96,14 @@ impl World {
         let before: Vec<f64> = self.jobs.iter().map(|job| job.progress_s).collect();
         let (began, end) = (self.now, self.now + Duration::from_millis(ms.into()));
         while self.now < end {
-            if self.now >= self.census_at {
-                self.take_census();
+            if self.now >= self.sample_at {
+                self.sample_usage();
             }
             self.poll();
             self.step();
         }
         let elapsed_s = self.now.since(began).as_secs_f64();
-        let speed = |(job, before): (&Job, f64)| (job.progress_s - before) / elapsed_s;
+        let speed = |(job, before): (&ModelJob, f64)| (job.progress_s - before) / elapsed_s;
         self.jobs.iter().zip(before).map(speed).collect()
     }
 
@@ -111,16 +111,16 @@ impl World {
         while let Some(action) = self.queue.poll(self.now) {
             if let QueueAction::Plan(plan) = action {
                 if plan.slots != self.plan.slots {
-                    self.census_at = self.now;
+                    self.sample_at = self.now;
                 }
                 self.plan = plan;
             }
         }
     }
 
-    fn take_census(&mut self) {
+    fn sample_usage(&mut self) {
         let is_urgent = self.jobs.iter().any(|job| job.interactive);
-        self.census_at = self.now + Duration::from_millis(if is_urgent { 25 } else { 100 });
+        self.sample_at = self.now + Duration::from_millis(if is_urgent { 25 } else { 100 });
         let jobs = (0..).map(JobId).zip(self.jobs.iter().map(|job| job.activity)).collect();
         self.queue.observe(self.now, &UsageSample { at: self.now, cores: 2, jobs });
     }

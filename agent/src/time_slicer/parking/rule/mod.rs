@@ -8,34 +8,34 @@ use std::time::Duration;
 
 use lockstep_abi::{Function, Kind};
 use lockstep_model::Time;
-use lockstep_observe::Glimpse;
+use lockstep_observe::CallState;
 
 /// The grace period: how long a rank runs in a call before it is parked. It is enough to send the
 /// rank's part of an exchange.
-const LEAST_GRACE: Duration = Duration::from_micros(60);
+const MIN_GRACE: Duration = Duration::from_micros(60);
 /// Parks that delayed a call raise the grace period up to this, which practically ends parking.
-const MOST_GRACE: Duration = Duration::from_millis(100);
+const MAX_GRACE: Duration = Duration::from_millis(100);
 /// The bounds of a park's timeout.
-const SHORTEST_PARK: Duration = Duration::from_millis(4);
-pub(super) const LONGEST_PARK: Duration = Duration::from_millis(100);
+const MIN_PARK: Duration = Duration::from_millis(4);
+pub(super) const MAX_PARK: Duration = Duration::from_millis(100);
 /// The bounds of the time between checks while no rank can be parked yet.
-const SHORTEST_RECHECK: Duration = Duration::from_micros(150);
-const LONGEST_RECHECK: Duration = Duration::from_millis(4);
+const MIN_RECHECK: Duration = Duration::from_micros(150);
+const MAX_RECHECK: Duration = Duration::from_millis(4);
 
 /// The calls in which a rank can be parked.
 const WAITING_KINDS: [Kind; 4] = [Kind::Send, Kind::Receive, Kind::Wait, Kind::Collective];
 
 /// The rule's view of the ranks, which it identifies by index.
-pub(super) trait Ranks {
-    fn glimpses(&self) -> &[Glimpse];
+pub(super) trait RankStates {
+    fn states(&self) -> &[CallState];
     /// A counter that changes whenever the rank is scheduled on a CPU. Reading it costs a system
     /// call.
     fn dispatches(&self, rank: usize) -> Option<u64>;
 }
 
 #[derive(Clone, Debug, Default)]
-struct Rank {
-    seen: Glimpse,
+struct RankParkState {
+    seen: CallState,
     is_parked: bool,
     /// The rank's dispatch count when its park ended. Cleared once the rank is known to have run
     /// since.
@@ -46,20 +46,20 @@ struct Rank {
 
 /// The result of one check.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Outcome {
+pub(super) struct ParkingDecision {
     /// When to check again if no wake-up comes first.
-    pub(super) look_at: Option<Time>,
+    pub(super) check_at: Option<Time>,
     /// The kinds of call whose start must wake the time slicer.
-    pub(super) bells: &'static [Kind],
+    pub(super) wake_on: &'static [Kind],
     pub(super) missed_deadline: bool,
 }
 
 #[derive(Debug)]
-pub(super) struct Rule {
-    ranks: Vec<Rank>,
+pub(super) struct ParkingRule {
+    ranks: Vec<RankParkState>,
     grace: Duration,
     /// When a call last began, or a woken rank was first seen to have run.
-    stirred_at: Time,
+    last_activity: Time,
     /// When the current parks began.
     parked_at: Time,
     timeout: Duration,
@@ -74,14 +74,14 @@ pub(super) fn waits(function: Function) -> bool {
     WAITING_KINDS.contains(&function.kind())
 }
 
-impl Rule {
+impl ParkingRule {
     pub(super) fn new(ranks: usize, now: Time) -> Self {
         Self {
-            ranks: vec![Rank::default(); ranks],
-            grace: LEAST_GRACE,
-            stirred_at: now,
+            ranks: vec![RankParkState::default(); ranks],
+            grace: MIN_GRACE,
+            last_activity: now,
             parked_at: now,
-            timeout: LONGEST_PARK / 4,
+            timeout: MAX_PARK / 4,
             is_overdue: false,
             trusts_collectives: true,
         }
@@ -95,114 +95,127 @@ impl Rule {
         self.ranks.iter().any(|rank| rank.is_parked)
     }
 
-    pub(super) fn look(&mut self, now: Time, ranks: &impl Ranks) -> Outcome {
-        let needs_the_parked = self.take_in(now, ranks.glimpses());
+    pub(super) fn check(&mut self, now: Time, ranks: &impl RankStates) -> ParkingDecision {
+        let parked_are_needed = self.record(now, ranks.states());
         let all_inside = self.ranks.iter().all(|rank| rank.seen.inside.is_some());
         let is_clear = self.ranks.iter().all(|rank| rank.seen.is_clear);
 
         let mut missed_deadline = false;
         if self.any_parked() {
-            if needs_the_parked || all_inside || !is_clear {
+            if parked_are_needed || all_inside || !is_clear {
                 self.timeout = (now.since(self.parked_at) * 2)
                     .max(self.timeout * 7 / 8)
-                    .clamp(SHORTEST_PARK, LONGEST_PARK);
-                self.grace = (self.grace * 15 / 16).max(LEAST_GRACE);
+                    .clamp(MIN_PARK, MAX_PARK);
+                self.grace = (self.grace * 15 / 16).max(MIN_GRACE);
                 self.wake(now, ranks);
             } else if now >= self.parked_at + self.timeout {
                 (missed_deadline, self.is_overdue) = (true, true);
-                self.timeout = (self.timeout * 2).min(LONGEST_PARK);
+                self.timeout = (self.timeout * 2).min(MAX_PARK);
                 self.wake(now, ranks);
             }
         }
         if !is_clear {
-            return Outcome { look_at: Some(now + LONGEST_PARK), bells: &[], missed_deadline };
+            return ParkingDecision {
+                check_at: Some(now + MAX_PARK),
+                wake_on: &[],
+                missed_deadline,
+            };
         }
         if all_inside && self.share_a_collective(self.ranks.iter().map(|rank| rank.seen)) {
             self.ranks.iter_mut().for_each(|rank| rank.is_completing = true);
         }
-        let look_at = self.park_if_quiet(now, ranks, all_inside);
+        let check_at = self.park_if_quiet(now, ranks, all_inside);
         let deadline = self.any_parked().then(|| self.parked_at + self.timeout);
-        let bells: &[Kind] = match look_at {
+        let wake_on: &[Kind] = match check_at {
             _ if deadline.is_some() => &Kind::COUNTED,
             // The next check is so near that a wake-up would cost a rank more CPU time than it
             // gains.
-            Some(at) if at <= now + SHORTEST_RECHECK => &[],
+            Some(at) if at <= now + MIN_RECHECK => &[],
             _ => &WAITING_KINDS,
         };
-        Outcome { look_at: look_at.into_iter().chain(deadline).min(), bells, missed_deadline }
+        ParkingDecision {
+            check_at: check_at.into_iter().chain(deadline).min(),
+            wake_on,
+            missed_deadline,
+        }
     }
 
     /// Records the ranks' new call states. Returns whether something happened that a parked rank
     /// may be needed for.
-    fn take_in(&mut self, now: Time, glimpses: &[Glimpse]) -> bool {
+    fn record(&mut self, now: Time, states: &[CallState]) -> bool {
         let began =
-            |(rank, glimpse): (&Rank, &Glimpse)| glimpse.calls.wrapping_sub(rank.seen.calls);
-        let pairs = || self.ranks.iter().zip(glimpses);
-        let went_on = |(rank, glimpse): (&Rank, &Glimpse)| {
-            rank.seen.inside.is_some() && rank.seen != *glimpse
+            |(rank, call): (&RankParkState, &CallState)| call.calls.wrapping_sub(rank.seen.calls);
+        let pairs = || self.ranks.iter().zip(states);
+        let went_on = |(rank, call): (&RankParkState, &CallState)| {
+            rank.seen.inside.is_some() && rank.seen != *call
         };
-        let was_stirred = pairs().any(|pair| pair.0.seen.inside.is_none() && began(pair) > 0);
+        let computing_rank_called =
+            pairs().any(|pair| pair.0.seen.inside.is_none() && began(pair) > 0);
         let any_began = pairs().any(|pair| began(pair) > 0);
         // A rank that only joins the parked ranks' collective cannot complete it while other ranks
         // still compute.
-        let is_mere_arrival = self.trusts_collectives
+        let only_joins_collective = self.trusts_collectives
             && pairs().all(|pair| began(pair) == 0 || began(pair) == 1 && pair.1.inside.is_some())
-            && self.share_a_collective(
-                glimpses.iter().copied().filter(|glimpse| glimpse.inside.is_some()),
-            );
+            && self.share_a_collective(states.iter().copied().filter(|call| call.inside.is_some()));
 
         // A call that ends as soon as its rank runs again, with no peer's help, was not waiting:
         // the park delayed it. So park more cautiously.
-        if self.is_overdue && !was_stirred && pairs().any(went_on) {
-            self.grace = (self.grace * 4).min(MOST_GRACE);
-            self.timeout = SHORTEST_PARK;
+        if self.is_overdue && !computing_rank_called && pairs().any(went_on) {
+            self.grace = (self.grace * 4).min(MAX_GRACE);
+            self.timeout = MIN_PARK;
             self.trusts_collectives = false;
             self.is_overdue = false;
         }
         if any_began {
-            (self.stirred_at, self.is_overdue) = (now, false);
+            (self.last_activity, self.is_overdue) = (now, false);
         }
         let mut has_moved_on = false;
-        for (rank, &glimpse) in
-            self.ranks.iter_mut().zip(glimpses).filter(|(rank, glimpse)| rank.seen != **glimpse)
+        for (rank, &call) in
+            self.ranks.iter_mut().zip(states).filter(|(rank, call)| rank.seen != **call)
         {
             // A freeze takes a moment to act, so a parked rank's call may have ended anyway.
             has_moved_on |= rank.is_parked;
-            *rank = Rank { seen: glimpse, is_parked: rank.is_parked, ..Rank::default() };
+            *rank =
+                RankParkState { seen: call, is_parked: rank.is_parked, ..RankParkState::default() };
         }
-        has_moved_on || any_began && !is_mere_arrival
+        has_moved_on || any_began && !only_joins_collective
     }
 
-    fn share_a_collective(&self, mut glimpses: impl Iterator<Item = Glimpse>) -> bool {
-        let first = glimpses.next().and_then(|glimpse| glimpse.inside);
-        first.is_some_and(Function::synchronises) && glimpses.all(|glimpse| glimpse.inside == first)
+    fn share_a_collective(&self, mut states: impl Iterator<Item = CallState>) -> bool {
+        let first = states.next().and_then(|call| call.inside);
+        first.is_some_and(Function::synchronises) && states.all(|call| call.inside == first)
     }
 
-    fn wake(&mut self, now: Time, ranks: &impl Ranks) {
+    fn wake(&mut self, now: Time, ranks: &impl RankStates) {
         for (index, rank) in self.ranks.iter_mut().enumerate().filter(|(_, rank)| rank.is_parked) {
             (rank.is_parked, rank.woken_at) = (false, ranks.dispatches(index));
         }
-        self.stirred_at = now;
+        self.last_activity = now;
     }
 
     /// Parks every waiting rank if MPI has been quiet for the grace period. Otherwise returns when
     /// to check again, if parking can become possible without a new call.
-    fn park_if_quiet(&mut self, now: Time, ranks: &impl Ranks, all_inside: bool) -> Option<Time> {
-        let is_awake_inside = |rank: &Rank| rank.seen.inside.is_some() && !rank.is_parked;
+    fn park_if_quiet(
+        &mut self,
+        now: Time,
+        ranks: &impl RankStates,
+        all_inside: bool,
+    ) -> Option<Time> {
+        let is_awake_inside = |rank: &RankParkState| rank.seen.inside.is_some() && !rank.is_parked;
         if !self.ranks.iter().any(is_awake_inside) {
             // Right after a call, check once more by timer, so that a burst of short calls does not
             // cause a wake-up for each.
-            return (now == self.stirred_at).then(|| now + LEAST_GRACE);
+            return (now == self.last_activity).then(|| now + MIN_GRACE);
         }
-        let recheck = now + now.since(self.stirred_at).clamp(SHORTEST_RECHECK, LONGEST_RECHECK);
-        let is_working = |rank: &Rank| {
+        let recheck = now + now.since(self.last_activity).clamp(MIN_RECHECK, MAX_RECHECK);
+        let is_working = |rank: &RankParkState| {
             rank.is_completing || rank.seen.inside.is_some_and(|function| !waits(function))
         };
         if all_inside || self.ranks.iter().any(is_working) {
             return Some(recheck);
         }
-        if now < self.stirred_at + self.grace {
-            return Some(self.stirred_at + self.grace);
+        if now < self.last_activity + self.grace {
+            return Some(self.last_activity + self.grace);
         }
         // A woken rank may still be waiting for a CPU. Its grace period starts once it has run.
         let mut woken = self
@@ -218,10 +231,10 @@ impl Rule {
                     .take_if(|before| ranks.dispatches(index) != Some(*before))
                     .is_some()
                 {
-                    self.stirred_at = now;
+                    self.last_activity = now;
                 }
             }
-            return Some(if self.stirred_at == now { now + self.grace } else { recheck });
+            return Some(if self.last_activity == now { now + self.grace } else { recheck });
         }
         if !self.any_parked() {
             self.parked_at = now;
