@@ -247,7 +247,7 @@ pub fn guard() -> io::Result<()> {
         if ppoll(&mut readable, Some(POLL_INTERVAL.into()), None) == Ok(0) {
             // Thaw on every poll: a stalled agent may have run for an instant and frozen something.
             if last_heartbeat.elapsed() >= HEARTBEAT_TIMEOUT {
-                targets.iter().for_each(thaw);
+                thaw(&targets);
             }
             continue;
         }
@@ -270,7 +270,7 @@ pub fn guard() -> io::Result<()> {
     }
 
     let _ = socket::shutdown(agent.as_raw_fd(), socket::Shutdown::Both);
-    targets.iter().for_each(thaw);
+    thaw(&targets);
     for (target, _) in &targets {
         if let ThawTarget::Adopted(_, leaf) = target {
             let _ = leaf.dissolve_into(&leaf.parent());
@@ -284,20 +284,30 @@ pub fn guard() -> io::Result<()> {
     Ok(())
 }
 
-/// Thaws a target. Errors are ignored: they mean that the target is gone, and there is nobody to
+/// Thaws every target. Errors are ignored: they mean that a target is gone, and there is nobody to
 /// report them to.
-fn thaw((target, handle): &(ThawTarget, Option<Pidfd>)) {
-    match (target, handle) {
-        (ThawTarget::Tree(version, root), _) => {
-            children(root).iter().for_each(|job| thaw_children(*version, job))
+fn thaw(targets: &[(ThawTarget, Option<Pidfd>)]) {
+    for (target, handle) in targets {
+        match (target, handle) {
+            (ThawTarget::Tree(version, root), _) => {
+                for job in children(root) {
+                    thaw_children(*version, &job);
+                }
+            }
+            (ThawTarget::Managed(version, job), _) => thaw_children(*version, job.dir()),
+            (ThawTarget::Adopted(version, leaf), _) => {
+                let _ = std::fs::write(leaf.dir().join(version.control()), version.word(false));
+            }
+            (ThawTarget::Process(_), Some(process)) => {
+                let _ = process.signal(Some(Signal::SIGCONT));
+            }
+            (ThawTarget::Process(id), None) => {
+                let _ = nix::sys::signal::kill(pid(*id), Signal::SIGCONT);
+            }
+            (ThawTarget::Group(leader), _) => {
+                let _ = killpg(pid(*leader), Signal::SIGCONT);
+            }
         }
-        (ThawTarget::Managed(version, job), _) => thaw_children(*version, job.dir()),
-        (ThawTarget::Adopted(version, leaf), _) => {
-            _ = std::fs::write(leaf.dir().join(version.control()), version.word(false))
-        }
-        (ThawTarget::Process(_), Some(process)) => _ = process.signal(Some(Signal::SIGCONT)),
-        (ThawTarget::Process(id), None) => _ = nix::sys::signal::kill(pid(*id), Signal::SIGCONT),
-        (ThawTarget::Group(leader), _) => _ = killpg(pid(*leader), Signal::SIGCONT),
     }
 }
 

@@ -224,13 +224,17 @@ impl Freezer {
         }
         match (self.job_cgroups.remove(&job), &self.root, self.job(job)) {
             (Some(JobCgroups::Managed(version, job)), ..) => {
-                _ = self.guardian.forget(ThawTarget::Managed(version, job))
+                let _ = self.guardian.forget(ThawTarget::Managed(version, job));
             }
             (Some(JobCgroups::Adopted(leaves)), ..) => {
-                leaves.into_values().for_each(|it| self.remove_adopted_leaf(it))
+                for leaf in leaves.into_values() {
+                    self.remove_adopted_leaf(leaf);
+                }
             }
             // The guardian removes cgroups that are still busy.
-            (None, Some((_, root)), Some((_, job))) => _ = job.dissolve_into(&root.parent()),
+            (None, Some((_, root)), Some((_, job))) => {
+                let _ = job.dissolve_into(&root.parent());
+            }
             (None, ..) => {}
         }
     }

@@ -27,7 +27,9 @@ pub fn thaw_all(under: Option<u32>) -> Vec<(Frozen, io::Result<()>)> {
     let mut outcomes = Vec::new();
     for version in [CgroupVersion::V2, CgroupVersion::V1] {
         let mut leaves = Vec::new();
-        version.hierarchy().mount_points().iter().for_each(|root| find_leaves(root, &mut leaves));
+        for root in version.hierarchy().mount_points() {
+            find_leaves(&root, &mut leaves);
+        }
         for leaf in leaves.into_iter().filter(|leaf| is_frozen(version, leaf)) {
             if scope.is_none() || members(&leaf).iter().any(is_meant) {
                 let outcome = std::fs::write(leaf.join(version.control()), version.word(false));

@@ -126,7 +126,9 @@ mod tests {
 
     fn eligibility(stages: &[ProcessStage]) -> Eligibility {
         let mut eligibility = Eligibility::default();
-        (1..).zip(stages).for_each(|(pid, &stage)| eligibility.record(START, pid, Some(stage)));
+        for (pid, &stage) in (1..).zip(stages) {
+            eligibility.record(START, pid, Some(stage));
+        }
         eligibility
     }
 

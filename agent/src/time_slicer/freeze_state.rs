@@ -91,7 +91,9 @@ impl FreezeState {
                 let _ = self.leaf.set_frozen(true);
                 return false;
             }
-            self.stopped.iter().for_each(RankClock::confirm_stop);
+            if let Some(clock) = &self.stopped {
+                clock.confirm_stop();
+            }
         }
         true
     }

@@ -144,16 +144,20 @@ impl SlicedJob {
             return Ok(());
         }
         if self.failed_checks == 0 {
-            self.freeze_states.values_mut().for_each(FreezeState::unconfirm);
+            for state in self.freeze_states.values_mut() {
+                state.unconfirm();
+            }
         }
-        let unfrozen =
-            self.freeze_states.values_mut().map(FreezeState::confirm).filter(|done| !done).count();
-        self.failed_checks = if unfrozen == 0 { 0 } else { self.failed_checks + 1 };
+        let mut all_stopped = true;
+        for state in self.freeze_states.values_mut() {
+            all_stopped &= state.confirm();
+        }
+        self.failed_checks = if all_stopped { 0 } else { self.failed_checks + 1 };
         if self.failed_checks >= MAX_FAILED_CHECKS {
             self.failed_checks = 0;
             return Err(io::Error::other("a process does not stop; it may be blocked on I/O"));
         }
-        self.check_at = Some(now + if unfrozen > 0 { CHECK_AFTER } else { RECHECK_AFTER });
+        self.check_at = Some(now + if all_stopped { RECHECK_AFTER } else { CHECK_AFTER });
         Ok(())
     }
 
@@ -177,10 +181,11 @@ impl SlicedJob {
 
     pub(super) fn stop_parking(&mut self) -> io::Result<()> {
         self.parking = None;
-        self.freeze_states
-            .values_mut()
-            .map(|state| state.release(FreezeReason::Park))
-            .fold(Ok(()), Result::and)
+        let mut outcome = Ok(());
+        for state in self.freeze_states.values_mut() {
+            outcome = outcome.and(state.release(FreezeReason::Park));
+        }
+        outcome
     }
 
     pub(super) fn deadline(&self) -> Option<Time> {

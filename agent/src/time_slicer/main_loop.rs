@@ -72,8 +72,10 @@ impl TimeSlicerThread {
 impl Drop for TimeSlicerThread {
     fn drop(&mut self) {
         self.commands.send(SlicerCommand::Stop);
-        // If the thread panicked, the panic has been printed and unwinding has thawed every job.
-        let _ = self.thread.take().map(JoinHandle::join);
+        if let Some(thread) = self.thread.take() {
+            // If the thread panicked, the panic has been printed and unwinding has thawed every job.
+            let _ = thread.join();
+        }
     }
 }
 
@@ -101,7 +103,9 @@ impl TimeSlicer {
             let parking = || self.jobs.values().filter_map(|job| job.parking.as_ref());
             let commands =
                 queue.collect(wake_at.since(now()), parking().flat_map(Parking::wakeup_fds));
-            parking().for_each(Parking::clear_wakeups);
+            for parking in parking() {
+                parking.clear_wakeups();
+            }
             self.send_heartbeat();
             let now = now();
             for command in commands {
@@ -119,7 +123,9 @@ impl TimeSlicer {
     /// Carries out one command. Returns `false` if the thread should stop.
     fn handle(&mut self, now: Time, command: SlicerCommand) -> bool {
         match command {
-            SlicerCommand::Admit(job) => _ = self.jobs.entry(job).or_default(),
+            SlicerCommand::Admit(job) => {
+                self.jobs.entry(job).or_default();
+            }
             SlicerCommand::Describe(job, what) => self.with(job, |job| job.description = what),
             SlicerCommand::Notice(Notice { job, pid, stage }) => {
                 self.with(job, |j| j.record(now, pid, stage))
@@ -130,9 +136,9 @@ impl TimeSlicer {
                 (self.report)(SlicerEvent::LeafRemoved(job, unit));
             }
             SlicerCommand::Plans(plans) => {
-                self.jobs
-                    .iter_mut()
-                    .for_each(|(id, job)| job.is_spread = plans.spread.contains(id));
+                for (id, job) in &mut self.jobs {
+                    job.is_spread = plans.spread.contains(id);
+                }
                 self.plans = plans;
             }
             SlicerCommand::Warned(job) => {
@@ -186,7 +192,9 @@ impl TimeSlicer {
     }
 
     fn with(&mut self, job: JobId, change: impl FnOnce(&mut SlicedJob)) {
-        self.jobs.get_mut(&job).map(change);
+        if let Some(job) = self.jobs.get_mut(&job) {
+            change(job);
+        }
     }
 
     /// Freezes, thaws and parks every job as the plans ask. Returns when that next changes.

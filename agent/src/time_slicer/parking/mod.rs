@@ -93,7 +93,9 @@ impl Parking {
     /// Clears pending wake-ups. Call it for every job before the first [`step`](Self::step), since
     /// jobs can share a wake-up ring.
     pub(super) fn clear_wakeups(&self) {
-        self.monitored.monitors.iter().for_each(RankMonitor::silence);
+        for monitor in &self.monitored.monitors {
+            monitor.silence();
+        }
     }
 
     pub(super) fn deadline(&self) -> Option<Time> {
@@ -120,7 +122,9 @@ impl Parking {
             self.check_at = check_at.into_iter().chain(timed_check_at).min();
             counters.missed_deadlines += u64::from(decision.missed_deadline);
             self.apply(is_timed_park, freeze_states, counters)?;
-            self.monitored.monitors.iter().for_each(|monitor| monitor.arm(decision.wake_on));
+            for monitor in &self.monitored.monitors {
+                monitor.arm(decision.wake_on);
+            }
             if decision.wake_on.is_empty() || !self.monitored.refresh(&self.rule) {
                 break;
             }

@@ -109,7 +109,9 @@ impl Adaptive {
         let competing = self.jobs_that(AdaptiveJob::competes);
         if competing.iter().any(|job| !self.members[job].takes_turns) {
             // A new job may be the partner that the others lacked, so let them try again soon.
-            self.members.values_mut().for_each(AdaptiveJob::shorten_back_off);
+            for member in self.members.values_mut() {
+                member.shorten_back_off();
+            }
         }
         for (job, member) in &mut self.members {
             member.set_taking_turns(now, competing.len() > 1 && competing.contains(job));

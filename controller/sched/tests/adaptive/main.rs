@@ -127,10 +127,14 @@ proptest! {
     fn a_change_of_behaviour_is_followed(step_s in step_s(), after in 300..6000_u32) {
         let mut simulation = Simulation::new(&skewed_pair(step_s));
         simulation.run(after);
-        simulation.jobs.iter_mut().for_each(|job| job.behaviour = Behaviour::HOT);
+        for job in &mut simulation.jobs {
+            job.behaviour = Behaviour::HOT;
+        }
         simulation.run(1000);
         prop_assert!(total(&simulation.run(4000)) > 0.99);
-        (simulation.jobs.iter_mut().zip(skewed_pair(step_s))).for_each(|(job, it)| job.behaviour = it);
+        for (job, it) in simulation.jobs.iter_mut().zip(skewed_pair(step_s)) {
+            job.behaviour = it;
+        }
         simulation.run(2500);
         prop_assert!(total(&simulation.run(4000)) > 1.5, "{:?}", simulation.account());
     }
@@ -154,7 +158,9 @@ proptest! {
     ) {
         // The last job always has work.
         let mut simulation = Simulation::new(&vec![Behaviour::skewed(0, 0.002); count]);
-        (0..interactive.min(count - 1)).for_each(|job| simulation.make_interactive(job));
+        for job in 0..interactive.min(count - 1) {
+            simulation.make_interactive(job);
+        }
         let mut elapsed_s = 0.0;
         for (job, behaviour, ms) in changes {
             simulation.jobs[job % (count - 1)].behaviour = behaviour;

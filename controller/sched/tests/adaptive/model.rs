@@ -72,7 +72,9 @@ impl Simulation {
         let jobs = behaviours.iter().map(job).collect();
         let mut simulation = Self { jobs, queue, now, plan, sample_at };
         simulation.poll();
-        ids.for_each(|job| simulation.tell(QueueEvent::Schedulable(job, true)));
+        for job in ids {
+            simulation.tell(QueueEvent::Schedulable(job, true));
+        }
         simulation
     }
 

@@ -122,7 +122,9 @@ impl ParkingRule {
             };
         }
         if all_inside && self.share_a_collective(self.ranks.iter().map(|rank| rank.seen)) {
-            self.ranks.iter_mut().for_each(|rank| rank.is_completing = true);
+            for rank in &mut self.ranks {
+                rank.is_completing = true;
+            }
         }
         let check_at = self.park_if_quiet(now, ranks, all_inside);
         let deadline = self.any_parked().then(|| self.parked_at + self.timeout);
@@ -239,7 +241,9 @@ impl ParkingRule {
         if !self.any_parked() {
             self.parked_at = now;
         }
-        self.ranks.iter_mut().for_each(|rank| rank.is_parked = rank.seen.inside.is_some());
+        for rank in &mut self.ranks {
+            rank.is_parked = rank.seen.inside.is_some();
+        }
         None
     }
 }
