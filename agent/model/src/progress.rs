@@ -1,45 +1,54 @@
-//! The progress of a running job, as each heartbeat reports it.
+//! The few figures of a running job that each heartbeat carries to the controller.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Efficiency, JobTotals, Phase, RankTotals};
+use crate::accuracy::Accuracy;
+use crate::efficiency::Efficiency;
+use crate::summary::accuracy;
+use crate::sums::TimeSum;
+use crate::totals::{JobTotals, Phase, RankTotals};
 
-/// The ranks of a job's latest world, in sums that add up over nodes.
+/// The ranks of a job's latest MPI world, as figures that can be combined over nodes. Combined,
+/// they give the efficiency and the accuracy of that world's [`JobSummary`](crate::JobSummary).
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Progress {
-    /// How many are in each phase.
+    /// The number of ranks in each phase that has any.
     pub phases: BTreeMap<Phase, u32>,
-    /// Their useful seconds.
+    /// Useful seconds, summed over the ranks.
     pub useful_s: f64,
-    /// The most useful seconds of any.
-    pub most_useful_s: f64,
-    /// The longest that any was allowed to run.
-    pub most_running_s: f64,
-    /// Whether any figure is estimated or incomplete.
-    pub inexact: bool,
-    /// How many ranks the world has on all nodes.
+    /// The most useful seconds of any one rank.
+    pub max_useful_s: f64,
+    /// The most unfrozen seconds of any one rank.
+    pub max_running_s: f64,
+    /// The accuracy of the figures over the nodes that have reported, if any has.
+    pub accuracy: Option<Accuracy>,
+    /// The number of ranks in the world, on all nodes.
     pub world_size: Option<u32>,
 }
 
 impl Progress {
-    /// Of one node's ranks.
+    /// The progress of one node's ranks.
     pub fn of(totals: &JobTotals) -> Self {
-        let of_rank = |rank: &RankTotals| Self {
-            phases: [(rank.phase, 1)].into(),
-            useful_s: rank.useful_s(),
-            most_useful_s: rank.useful_s(),
-            most_running_s: rank.running_s(),
-            inexact: !rank.exact || rank.partial || !totals.unobserved.is_empty(),
+        let ranks = totals.worlds().next_back().unwrap_or_default();
+        let max = |time: fn(&RankTotals) -> f64| ranks.iter().map(time).fold(0.0, f64::max);
+        let mut phases = BTreeMap::new();
+        for rank in ranks {
+            *phases.entry(rank.phase).or_default() += 1;
+        }
+        Self {
+            phases,
+            useful_s: TimeSum::of(ranks).useful_s,
+            max_useful_s: max(RankTotals::useful_s),
+            max_running_s: max(RankTotals::running_s),
+            accuracy: Some(accuracy(ranks, !totals.unobserved.is_empty())),
             world_size: totals.world_size,
-        };
-        let latest = totals.ranks.chunk_by(|a, b| a.world == b.world).next_back();
-        latest.into_iter().flatten().fold(Self::default(), |sum, rank| sum.and(&of_rank(rank)))
+        }
     }
 
-    /// With another node's ranks.
+    /// Adds another node's ranks.
     pub fn and(mut self, other: &Self) -> Self {
         for (&phase, &ranks) in &other.phases {
             let count = self.phases.entry(phase).or_default();
@@ -48,51 +57,59 @@ impl Progress {
         Self {
             phases: self.phases,
             useful_s: self.useful_s + other.useful_s,
-            most_useful_s: self.most_useful_s.max(other.most_useful_s),
-            most_running_s: self.most_running_s.max(other.most_running_s),
-            inexact: self.inexact || other.inexact,
+            max_useful_s: self.max_useful_s.max(other.max_useful_s),
+            max_running_s: self.max_running_s.max(other.max_running_s),
+            accuracy: self.accuracy.max(other.accuracy),
             world_size: self.world_size.max(other.world_size),
         }
     }
 
-    /// How many ranks there are.
+    /// The number of ranks reported.
     pub fn ranks(&self) -> u32 {
         self.phases.values().copied().fold(0, u32::saturating_add)
     }
 
-    /// Whether every rank is here, with exact figures.
+    /// Whether every rank of the world has been reported, with exact figures.
     pub fn is_exact(&self) -> bool {
-        !self.inexact && self.world_size.is_none_or(|size| size <= self.ranks())
+        self.world_size <= Some(self.ranks()) && self.accuracy.is_none_or(Accuracy::is_exact)
     }
 
-    /// `None` until a rank has run.
+    /// The POP efficiencies, or `None` until a rank has run.
     pub fn efficiency(&self) -> Option<Efficiency> {
         let ranks = f64::from(self.ranks());
-        Efficiency::from_sums(
-            self.useful_s,
-            self.most_useful_s * ranks,
-            self.most_running_s * ranks,
-        )
+        Efficiency::from_sums(self.useful_s, self.max_useful_s * ranks, self.max_running_s * ranks)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::summary::{JobSummary, NodeCoverage};
+    use crate::totals::Unobserved;
+
+    fn rank(mpi_s: f64) -> RankTotals {
+        RankTotals { wall_s: 8.0, mpi_s, exact: true, ..RankTotals::default() }
+    }
+
+    fn totals(ranks: &[RankTotals], world_size: Option<u32>) -> JobTotals {
+        JobTotals { ranks: ranks.into(), world_size, ..JobTotals::default() }
+    }
 
     #[test]
-    fn efficiency_over_nodes_is_that_of_all_ranks() {
-        let rank = |mpi_s| RankTotals { wall_s: 8.0, mpi_s, exact: true, ..RankTotals::default() };
-        let ranks = vec![rank(1.0), rank(4.0), rank(6.0)];
-        let node = |ranks: &[RankTotals]| {
-            Progress::of(&JobTotals {
-                ranks: ranks.into(),
-                world_size: Some(3),
-                ..Default::default()
-            })
-        };
+    fn progress_over_nodes_agrees_with_the_summary_of_all_ranks() {
+        let ranks = [1.0, 4.0, 6.0].map(rank);
+        let node = |ranks| Progress::of(&totals(ranks, Some(3)));
         assert!(!node(&ranks[..1]).is_exact());
         let both = node(&ranks[..1]).and(&node(&ranks[1..]));
-        assert_eq!((both.efficiency(), both.is_exact()), (Efficiency::of(&ranks), true));
+        let summary = JobSummary::of(&totals(&ranks, Some(3)), NodeCoverage::All);
+        assert_eq!((both.efficiency(), both.is_exact()), (summary.efficiency, true));
+    }
+
+    #[test]
+    fn a_node_whose_ranks_are_all_unobserved_makes_the_job_incomplete() {
+        let unreadable = Unobserved { pid: 1, cause: "unreadable".into(), reason: String::new() };
+        let blind = JobTotals { unobserved: vec![unreadable], ..JobTotals::default() };
+        let both = Progress::of(&totals(&[rank(1.0)], None)).and(&Progress::of(&blind));
+        assert!(!both.is_exact());
     }
 }
