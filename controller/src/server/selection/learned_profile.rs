@@ -1,24 +1,25 @@
-//! A program's class and pattern, from what was observed of one run.
+//! Learns a program's communication class and pattern from one observed run.
 
-use lockstep_model::{JobResult, JobTotals, RankTotals};
+use lockstep_model::{JobResult, JobTotals, RankTotals, TimeSum};
 use lockstep_place::{Profile, Recogniser};
 
-/// A run that never reached `MPI_Finalize` is typical only if it lasted this many seconds, as one
-/// that met its time limit has. An early crash says nothing.
-const LONG_ENOUGH_S: f64 = 60.0;
+/// A run that did not reach `MPI_Finalize` is learned from only if it lasted this many seconds, as
+/// one that hit its time limit may have. An early crash is not typical of the program.
+const MIN_UNFINISHED_S: f64 = 60.0;
 
-/// `parts` has what each of the job's nodes observed.
-pub fn of(parts: Vec<JobResult>) -> Option<Profile> {
-    let (totals, _) = JobTotals::merge(parts.into_iter().map(|part| part.totals).collect());
-    of_ranks(&totals.ranks)
+/// The profile of a job that has ended, from each of its nodes' results.
+pub fn of(results: Vec<JobResult>) -> Option<Profile> {
+    let (totals, _) = JobTotals::merge(results.into_iter().map(|result| result.totals).collect());
+    of_totals(&totals)
 }
 
-fn of_ranks(ranks: &[RankTotals]) -> Option<Profile> {
-    // A script may run mpirun many times. The run that held most of the nodes' time decides.
-    let time = |world: &[RankTotals]| world.iter().map(RankTotals::running_s).sum::<f64>();
-    let world =
-        ranks.chunk_by(|a, b| a.world == b.world).max_by(|a, b| time(a).total_cmp(&time(b)))?;
-    if world.len() < 2 || !world.iter().any(|rank| rank.finalized || rank.wall_s >= LONG_ENOUGH_S) {
+fn of_totals(totals: &JobTotals) -> Option<Profile> {
+    // A script may run mpirun many times. Learn from the world with the most rank time.
+    let time = |world: &[RankTotals]| TimeSum::of(world).running_s;
+    let world = totals.worlds().max_by(|a, b| time(a).total_cmp(&time(b)))?;
+    if world.len() < 2
+        || !world.iter().any(|rank| rank.finalized || rank.wall_s >= MIN_UNFINISHED_S)
+    {
         return None;
     }
     let mut job = Recogniser::new(world.iter().map(|rank| rank.rank).max()?.saturating_add(1));
@@ -26,6 +27,8 @@ fn of_ranks(ranks: &[RankTotals]) -> Option<Profile> {
         for peer in rank.traffic.iter().flat_map(|traffic| &traffic.peers) {
             job.sent(rank.rank, peer.rank, peer.messages, peer.bytes);
         }
+        // Rank by rank, and not from the job's summary: a gather's bytes are unknown there as soon
+        // as its root uses `MPI_IN_PLACE`, and here the other ranks' bytes still give it weight.
         for (function, calls) in &rank.calls {
             job.called(function, calls.count, calls.bytes.unwrap_or(0));
         }
@@ -40,7 +43,8 @@ mod tests {
 
     use super::*;
 
-    /// The comment for a ring of ranks that ran for 10 s, and spent so long in MPI.
+    /// The profile, written as a job's comment, of a ring of ranks that ran for 10 s each and spent
+    /// `mpi_s` in MPI.
     fn comment(mpi_s: &[f64], finalized: bool) -> Option<String> {
         let ranks = (0..).zip(mpi_s).map(|(rank, &seconds)| {
             let next =
@@ -55,7 +59,8 @@ mod tests {
                 ..RankTotals::default()
             }
         });
-        of_ranks(&ranks.collect::<Vec<_>>()).map(|profile| profile.to_string())
+        of_totals(&JobTotals { ranks: ranks.collect(), ..JobTotals::default() })
+            .map(|profile| profile.to_string())
     }
 
     #[test]
