@@ -5,7 +5,7 @@ use std::time::Duration;
 use lockstep_model::{
     CallTotals, Exit, JobId, JobResult, JobTotals, RankTotals, Route, SharingTotals,
 };
-use lockstep_sched::{Account, Mode};
+use lockstep_sched::{AdaptiveMode, AdaptiveStats};
 
 use crate::{JobCommand, JobReport};
 
@@ -43,10 +43,14 @@ pub fn result(ranks: Vec<RankTotals>) -> JobResult {
 }
 
 /// The adaptive policy's record of a run of 4.2 s, most of it spent in sharing.
-pub fn account() -> Account {
-    let modes = [(Mode::Sharing, 3600), (Mode::Measuring, 200), (Mode::Uncontended, 400)];
+pub fn stats() -> AdaptiveStats {
+    let modes = [
+        (AdaptiveMode::Sharing, 3600),
+        (AdaptiveMode::Measuring, 200),
+        (AdaptiveMode::Uncontended, 400),
+    ];
     let modes = modes.map(|(mode, ms)| (mode, Duration::from_millis(ms))).into();
-    Account { modes, trials: 1, failed_trials: 0, gained_s: 2.1 }
+    AdaptiveStats { modes, trials: 1, failed_trials: 0, gained_s: 2.1 }
 }
 
 /// A time slicer's counters, with one switch and some parks.

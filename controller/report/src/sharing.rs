@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use lockstep_model::{FreezerKind, SharingTotals};
-use lockstep_sched::{Account, Mode, Policy};
+use lockstep_sched::{AdaptiveMode, AdaptiveStats, Policy};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// How the jobs shared their cores. Its fields are top-level fields of the JSON report.
@@ -42,8 +42,8 @@ impl SharingReport {
 
     /// Adds what is known once the jobs have ended: the adaptive policy's choices and the time
     /// slicer's counters.
-    pub fn after(self, account: Option<&Account>, totals: Option<SharingTotals>) -> Self {
-        Self { adaptive: account.map(AdaptiveReport::new), totals, ..self }
+    pub fn after(self, stats: Option<&AdaptiveStats>, totals: Option<SharingTotals>) -> Self {
+        Self { adaptive: stats.map(AdaptiveReport::new), totals, ..self }
     }
 }
 
@@ -65,16 +65,16 @@ pub struct AdaptiveReport {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ModeTime {
     #[serde(serialize_with = "by_name", deserialize_with = "from_name")]
-    pub mode: Mode,
+    pub mode: AdaptiveMode,
     pub time_s: f64,
 }
 
 impl AdaptiveReport {
-    fn new(account: &Account) -> Self {
+    fn new(stats: &AdaptiveStats) -> Self {
         let choice = |(&mode, time): (_, &Duration)| ModeTime { mode, time_s: time.as_secs_f64() };
-        let mut modes: Vec<ModeTime> = account.modes.iter().map(choice).collect();
+        let mut modes: Vec<ModeTime> = stats.modes.iter().map(choice).collect();
         modes.sort_by(|a, b| b.time_s.total_cmp(&a.time_s));
-        let Account { trials, failed_trials, gained_s, .. } = *account;
+        let AdaptiveStats { trials, failed_trials, gained_s, .. } = *stats;
         Self { modes, trials, failed_trials, gained_s: (trials > 0).then_some(gained_s) }
     }
 }
@@ -83,15 +83,15 @@ impl ModeTime {
     /// What the policy did in this mode and why, for people.
     pub fn reason(&self) -> &'static str {
         match self.mode {
-            Mode::Interactive => "priority: an interactive job had work",
-            Mode::Sharing => "sharing: jobs left the cores unused while they waited",
-            Mode::Measuring => "slices: to measure each job's speed alone",
-            Mode::NoGain => "slices: sharing was tried and did not pay",
-            Mode::TightlyCoupled => "slices: a job called MPI too often to be parked",
-            Mode::NeedsNotice => "slices: a job must be told before it is stopped",
-            Mode::LittleWaiting => "slices: no job waited much",
-            Mode::Sleeping => "no turns: a job slept",
-            Mode::Uncontended => "no turns: at most one job could be frozen",
+            AdaptiveMode::Interactive => "priority: an interactive job had work",
+            AdaptiveMode::Sharing => "sharing: jobs left the cores unused while they waited",
+            AdaptiveMode::Measuring => "slices: to measure each job's speed alone",
+            AdaptiveMode::NoGain => "slices: sharing was tried and did not pay",
+            AdaptiveMode::TightlyCoupled => "slices: a job called MPI too often to be parked",
+            AdaptiveMode::NeedsNotice => "slices: a job must be told before it is stopped",
+            AdaptiveMode::LittleWaiting => "slices: no job waited much",
+            AdaptiveMode::Sleeping => "no turns: a job slept",
+            AdaptiveMode::Uncontended => "no turns: at most one job could be frozen",
         }
     }
 }
@@ -100,12 +100,12 @@ fn no_policy() -> String {
     Policy::None.name().into()
 }
 
-fn from_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Mode, D::Error> {
+fn from_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<AdaptiveMode, D::Error> {
     let name = String::deserialize(deserializer)?;
-    let mode = Mode::ALL.into_iter().find(|mode| mode.name() == name);
+    let mode = AdaptiveMode::ALL.into_iter().find(|mode| mode.name() == name);
     mode.ok_or_else(|| de::Error::custom(format_args!("unknown mode {name:?}")))
 }
 
-fn by_name<S: Serializer>(mode: &Mode, serializer: S) -> Result<S::Ok, S::Error> {
+fn by_name<S: Serializer>(mode: &AdaptiveMode, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_str(mode.name())
 }

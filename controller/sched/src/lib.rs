@@ -9,7 +9,7 @@ mod planner;
 mod policy;
 mod rotation;
 
-pub use adaptive::{Account, Mode};
+pub use adaptive::{AdaptiveMode, AdaptiveStats};
 pub use local_queue::{LocalQueue, QueueAction, QueueEvent};
 pub use planner::LEASE;
 pub use policy::{MAX_FREEZE, MIN_SLICE, Policy, SliceError};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use lockstep_model::{Description, JobId, Plan, Time, UsageSample};
 
-use crate::adaptive::Account;
+use crate::adaptive::AdaptiveStats;
 use crate::planner::SlicePlanner;
 use crate::policy::{Policy, SliceError};
 
@@ -82,8 +82,8 @@ impl LocalQueue {
     }
 
     /// What the adaptive policy has chosen so far.
-    pub fn account(&self) -> Option<&Account> {
-        self.planner.account()
+    pub fn stats(&self) -> Option<&AdaptiveStats> {
+        self.planner.stats()
     }
 
     /// The next action that is due at `now`.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use lockstep_model::{Description, JobId, Plan, Time, UsageSample};
 
-use crate::adaptive::{Account, Adaptive};
+use crate::adaptive::{Adaptive, AdaptiveStats};
 use crate::policy::{Policy, SliceError, check_slice};
 use crate::rotation::{Rotation, own_slot};
 
@@ -99,8 +99,8 @@ impl SlicePlanner {
     }
 
     /// What the adaptive policy has chosen so far.
-    pub(crate) fn account(&self) -> Option<&Account> {
-        self.adaptive.as_ref().map(Adaptive::account)
+    pub(crate) fn stats(&self) -> Option<&AdaptiveStats> {
+        self.adaptive.as_ref().map(Adaptive::stats)
     }
 
     /// Returns a plan if the slots have changed, or if the lease is due for renewal.

@@ -147,7 +147,7 @@ fn execute(batch: &Batch, observing: &Observing) -> Result<ExitCode> {
     let outcome = runtime.block_on(local::control(queue, launches, &mut agent, &mut interrupts))?;
 
     let sharing = SharingReport::new(batch.policy, batch.slice, agent.freezer)
-        .after(outcome.account.as_ref(), outcome.totals.clone());
+        .after(outcome.stats.as_ref(), outcome.totals.clone());
     let ended = jobs().filter_map(|(job, command)| Some((command, outcome.ended.get(&job)?)));
     let reports = ended.map(|(command, end)| JobReport::of_local_job(command, end.clone()));
     let wall_s = now().since(began).as_secs_f64();

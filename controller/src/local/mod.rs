@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use anyhow::{Context, Result};
 use lockstep_agent::{LocalAgent, LocalEvent, LocalOrder, SpawnRequest};
 use lockstep_model::{JobId, JobResult, Plan, Plans, SharingEvent, SharingTotals};
-use lockstep_sched::{Account, LocalQueue, QueueAction, QueueEvent};
+use lockstep_sched::{AdaptiveStats, LocalQueue, QueueAction, QueueEvent};
 use lockstep_sys::clock::now;
 use nix::sys::signal::Signal;
 
@@ -21,7 +21,7 @@ pub struct Outcome {
     /// The exit codes of those that could not start.
     pub failed: BTreeMap<JobId, u8>,
     pub interrupted_by: Option<Signal>,
-    pub account: Option<Account>,
+    pub stats: Option<AdaptiveStats>,
     pub totals: Option<SharingTotals>,
 }
 
@@ -74,7 +74,7 @@ pub async fn control(
             () = tokio::time::sleep(pause.unwrap_or_default()), if pause.is_some() => {}
         }
     }
-    Ok(Outcome { account: controller.queue.account().cloned(), ..controller.outcome })
+    Ok(Outcome { stats: controller.queue.stats().cloned(), ..controller.outcome })
 }
 
 impl Controller {

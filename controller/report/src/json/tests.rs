@@ -6,7 +6,7 @@ use lockstep_model::{Accuracy, JobResult};
 use lockstep_sched::Policy;
 use serde_json::{Value, json};
 
-use crate::samples::{STORED, account, job, rank, totals};
+use crate::samples::{STORED, job, rank, stats, totals};
 use crate::{JobReport, Report, SharingReport};
 
 const LEAST: &str = r#"{"schema": 1, "jobs": [{"name": "lmp", "exit_code": 0, "wall_s": 4.1,
@@ -23,7 +23,7 @@ fn read(text: &str) -> Result<Report> {
 #[test]
 fn what_is_written_is_read_back() {
     let sharing = SharingReport::new(Policy::Adaptive, Duration::from_millis(100), None)
-        .after(Some(&account()), Some(totals()));
+        .after(Some(&stats()), Some(totals()));
     let jobs = vec![job("x", vec![rank(0, 1.0), rank(1, 2.0)], |_| {})];
     let written = json!(Report { sharing, wall_s: 5.0, jobs });
     assert_eq!(json!(read(&written.to_string()).unwrap()), written);
@@ -104,6 +104,6 @@ fn the_manual_describes_every_field() {
         }
     }
     let sharing = SharingReport::new(Policy::Adaptive, Duration::ZERO, None)
-        .after(Some(&account()), Some(totals()));
+        .after(Some(&stats()), Some(totals()));
     check(&json!(Report::new(sharing, vec![job("x", vec![rank(0, 0.0), rank(1, 3.0)], |_| {})])));
 }

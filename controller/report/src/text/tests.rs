@@ -6,7 +6,7 @@ use lockstep_sched::Policy;
 use super::*;
 use crate::SharingReport;
 use crate::report::JobReport;
-use crate::samples::{account, job, rank, totals};
+use crate::samples::{job, rank, stats, totals};
 
 fn plain(text: &str) -> String {
     anstream::adapter::strip_str(text).to_string()
@@ -37,7 +37,7 @@ fn troubled() -> JobReport {
 fn corun(jobs: Vec<JobReport>) -> String {
     let sharing =
         SharingReport::new(Policy::Adaptive, Duration::from_millis(100), Some(FreezerKind::V2))
-            .after(Some(&account()), Some(totals()));
+            .after(Some(&stats()), Some(totals()));
     plain(&of_corun(&Report { sharing, wall_s: 4.2, jobs }))
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use lockstep_model::{Description, JobUsage, StopWith, Time};
 
-use super::account::Mode;
+use super::stats::AdaptiveMode;
 use super::window::{Speed, UsageInterval, UsageWindow};
 
 /// The running time over which a job's speed alone is measured. A job whose calls are estimated
@@ -125,22 +125,22 @@ impl AdaptiveJob {
     }
 
     /// Why the job cannot share now, or `None` if it can.
-    pub fn obstacle(&self, now: Time, cores: u32) -> Option<Mode> {
+    pub fn obstacle(&self, now: Time, cores: u32) -> Option<AdaptiveMode> {
         let alone = self.alone.sum();
         let has_changed = (self.slack(cores) - self.back_off.slack).abs() > NEW_SLACK;
         let excluded_until =
             if has_changed { self.back_off.at_least_until } else { self.back_off.until };
         if self.description.stop() != StopWith::Freeze {
             // A park cannot be announced to the job in advance.
-            Some(Mode::NeedsNotice)
+            Some(AdaptiveMode::NeedsNotice)
         } else if !self.is_measured() {
-            Some(Mode::Measuring)
+            Some(AdaptiveMode::Measuring)
         } else if alone.is_hot() {
-            Some(Mode::TightlyCoupled)
+            Some(AdaptiveMode::TightlyCoupled)
         } else if now < excluded_until {
-            Some(Mode::NoGain)
+            Some(AdaptiveMode::NoGain)
         } else if !alone.exact && alone.running_s < MEASURE_ESTIMATED_S {
-            Some(Mode::Measuring)
+            Some(AdaptiveMode::Measuring)
         } else {
             None
         }

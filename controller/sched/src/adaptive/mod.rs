@@ -4,16 +4,16 @@
 //! unused then try one slot together, and keep it while their speeds add up to more than time
 //! slices would give.
 
-mod account;
 mod group;
 mod member;
+mod stats;
 mod window;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-pub use account::{Account, Mode};
 use lockstep_model::{Description, JobId, Slot, Time, UsageSample};
+pub use stats::{AdaptiveMode, AdaptiveStats};
 
 use self::group::{GroupDecision, SharingGroup};
 use self::member::AdaptiveJob;
@@ -41,8 +41,8 @@ pub(crate) struct Adaptive {
     /// Until this time the other jobs get their compensation for an interactive burst. An
     /// interactive job runs beside them, but does not freeze them.
     compensating_until: Time,
-    mode: (Mode, Option<Time>),
-    account: Account,
+    mode: (AdaptiveMode, Option<Time>),
+    stats: AdaptiveStats,
 }
 
 impl Adaptive {
@@ -62,8 +62,8 @@ impl Adaptive {
         self.members.entry(job).and_modify(|member| member.schedulable = schedulable);
     }
 
-    pub fn account(&self) -> &Account {
-        &self.account
+    pub fn stats(&self) -> &AdaptiveStats {
+        &self.stats
     }
 
     pub fn observe(&mut self, now: Time, sample: &UsageSample) {
@@ -86,7 +86,7 @@ impl Adaptive {
 
         let before = group.gained_s;
         let decision = group.evaluate(&self.members, self.cores, running_s);
-        self.account.gained_s += group.gained_s - before;
+        self.stats.gained_s += group.gained_s - before;
         for (job, member) in self.members.iter_mut().filter(|(job, _)| group.jobs.contains(job)) {
             match &decision {
                 GroupDecision::Continue if group.is_established() => member.forget_failures(),
@@ -98,7 +98,7 @@ impl Adaptive {
             }
         }
         if !matches!(decision, GroupDecision::Continue) {
-            self.account.failed_trials += u32::from(matches!(decision, GroupDecision::Failed(_)));
+            self.stats.failed_trials += u32::from(matches!(decision, GroupDecision::Failed(_)));
             self.regroup(now, BTreeSet::new());
         }
     }
@@ -150,33 +150,38 @@ impl Adaptive {
             self.urgent_since.get_or_insert(now);
         }
         if !urgent.is_empty() && slots.len() > 1 {
-            mode = Mode::Interactive;
+            mode = AdaptiveMode::Interactive;
         }
         if let (last, Some(since)) = std::mem::replace(&mut self.mode, (mode, Some(now)))
             && since < now
         {
-            *self.account.modes.entry(last).or_default() += now.since(since);
+            *self.stats.modes.entry(last).or_default() += now.since(since);
         }
         (slots, first)
     }
 
     /// Puts all jobs that can share in the group, if that looks worthwhile.
-    fn choose_group(&mut self, now: Time, competing: &BTreeSet<JobId>, is_measuring: bool) -> Mode {
+    fn choose_group(
+        &mut self,
+        now: Time,
+        competing: &BTreeSet<JobId>,
+        is_measuring: bool,
+    ) -> AdaptiveMode {
         let obstacle = |job: &JobId| self.members[job].obstacle(now, self.cores);
         let mut able: BTreeSet<JobId> =
             competing.iter().copied().filter(|job| obstacle(job).is_none()).collect();
         let has_slack = |job: &JobId| self.members[job].slack(self.cores) >= WORTHWHILE_SLACK;
         let sleepers = self.members.values().any(|member| member.asleep);
         let mode = match competing.len() {
-            0 | 1 if sleepers && self.members.len() > 1 => Mode::Sleeping,
-            0 | 1 => Mode::Uncontended,
+            0 | 1 if sleepers && self.members.len() > 1 => AdaptiveMode::Sleeping,
+            0 | 1 => AdaptiveMode::Uncontended,
             // Wait until every job is measured: a trial with only some of them says little about
             // all.
-            _ if self.group.is_none() && is_measuring => Mode::Measuring,
-            _ if able.len() > 1 && able.iter().any(has_slack) => Mode::Sharing,
-            _ => competing.iter().filter_map(obstacle).min().unwrap_or(Mode::LittleWaiting),
+            _ if self.group.is_none() && is_measuring => AdaptiveMode::Measuring,
+            _ if able.len() > 1 && able.iter().any(has_slack) => AdaptiveMode::Sharing,
+            _ => competing.iter().filter_map(obstacle).min().unwrap_or(AdaptiveMode::LittleWaiting),
         };
-        if mode != Mode::Sharing {
+        if mode != AdaptiveMode::Sharing {
             able.clear();
         }
         if self.group.as_ref().map_or(!able.is_empty(), |group| group.jobs != able) {
@@ -190,7 +195,7 @@ impl Adaptive {
         for job in old.union(&jobs) {
             self.members.entry(*job).and_modify(|member| member.place(now));
         }
-        self.account.trials += u32::from(!jobs.is_empty());
+        self.stats.trials += u32::from(!jobs.is_empty());
         self.group = (!jobs.is_empty()).then(|| SharingGroup::new(jobs));
     }
 

@@ -5,7 +5,7 @@ mod model;
 use std::time::Duration;
 
 use lockstep_model::{Description, JobId, StopWith};
-use lockstep_sched::{Mode, QueueEvent};
+use lockstep_sched::{AdaptiveMode, QueueEvent};
 use model::{Behaviour, Simulation};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -38,8 +38,8 @@ fn total(speeds: &[f64]) -> f64 {
 fn hot_jobs_are_never_tried() {
     let mut simulation = Simulation::new(&[Behaviour::HOT, Behaviour::skewed(0, 0.002)]);
     assert!(total(&simulation.run(5000)) > 0.999);
-    assert_eq!(simulation.account().trials, 0);
-    assert!(simulation.account().modes[&Mode::TightlyCoupled] > Duration::from_secs(4));
+    assert_eq!(simulation.stats().trials, 0);
+    assert!(simulation.stats().modes[&AdaptiveMode::TightlyCoupled] > Duration::from_secs(4));
 }
 
 #[test]
@@ -48,7 +48,7 @@ fn a_job_that_must_be_told_is_never_parked() {
     let description = Description { interactive: None, stop_with: Some(StopWith::Signal(10)) };
     simulation.tell(QueueEvent::Described(JobId(1), description));
     simulation.run(3000);
-    assert_eq!(simulation.account().trials, 0);
+    assert_eq!(simulation.stats().trials, 0);
 }
 
 #[test]
@@ -78,7 +78,7 @@ fn a_newcomer_gives_a_failed_pair_another_chance() {
 fn measuring_again_costs_under_one_percent() {
     let mut simulation = Simulation::new(&skewed_pair(0.002));
     assert!(total(&simulation.run(120_000)) > 0.99 * 2.0 * 0.97 / 1.2);
-    assert!(simulation.account().trials > 3);
+    assert!(simulation.stats().trials > 3);
 }
 
 proptest! {
@@ -95,7 +95,7 @@ proptest! {
         let mut simulation = Simulation::new(&skewed_pair(step_s));
         let total = total(&simulation.run(4500));
         prop_assert!(1.0 / total < 0.64, "{total}");
-        let error = simulation.account().gained_s / ((total - 1.0) * 4.5) - 1.0;
+        let error = simulation.stats().gained_s / ((total - 1.0) * 4.5) - 1.0;
         prop_assert!(error.abs() < 0.3, "{error}");
     }
 
@@ -105,7 +105,7 @@ proptest! {
         let mut simulation = Simulation::new(&[job, job]);
         prop_assert!(total(&simulation.run(7000)) > 1.0 / 1.05);
         prop_assert!(total(&simulation.run(60_000)) > 0.98);
-        prop_assert!((1..=12).contains(&simulation.account().trials), "{:?}", simulation.account());
+        prop_assert!((1..=12).contains(&simulation.stats().trials), "{:?}", simulation.stats());
     }
 
     #[test]
@@ -136,7 +136,7 @@ proptest! {
             job.behaviour = it;
         }
         simulation.run(2500);
-        prop_assert!(total(&simulation.run(4000)) > 1.5, "{:?}", simulation.account());
+        prop_assert!(total(&simulation.run(4000)) > 1.5, "{:?}", simulation.stats());
     }
 
     #[test]

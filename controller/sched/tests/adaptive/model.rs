@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use lockstep_model::{Description, JobId, JobUsage, Plan, Time, UsageSample};
-use lockstep_sched::{Account, LocalQueue, Policy, QueueAction, QueueEvent};
+use lockstep_sched::{AdaptiveStats, LocalQueue, Policy, QueueAction, QueueEvent};
 
 const STEP: Duration = Duration::from_millis(5);
 
@@ -89,8 +89,8 @@ impl Simulation {
         self.poll();
     }
 
-    pub fn account(&self) -> &Account {
-        self.queue.account().unwrap()
+    pub fn stats(&self) -> &AdaptiveStats {
+        self.queue.stats().unwrap()
     }
 
     /// Advances the clock by `ms`, and returns each job's speed over that time.

@@ -6,7 +6,7 @@ use std::time::Duration;
 /// What the policy is doing, and why. If different jobs give different reasons, the first variant
 /// counts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Mode {
+pub enum AdaptiveMode {
     /// An interactive job goes first.
     Interactive,
     /// Jobs share a slot, and their waiting ranks are parked.
@@ -28,7 +28,7 @@ pub enum Mode {
     Uncontended,
 }
 
-impl Mode {
+impl AdaptiveMode {
     /// Every mode.
     pub const ALL: [Self; 9] = [
         Self::Interactive,
@@ -60,9 +60,9 @@ impl Mode {
 
 /// The policy's choices so far.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Account {
+pub struct AdaptiveStats {
     /// The time spent in each mode that was used.
-    pub modes: BTreeMap<Mode, Duration>,
+    pub modes: BTreeMap<AdaptiveMode, Duration>,
     /// How many times a group of jobs began to share a slot.
     pub trials: u32,
     /// How many of those trials were abandoned.
