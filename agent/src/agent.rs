@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use lockstep_model::{ClusterEvent, ClusterOrder, FreezerKind, Hardware, SharingEvent};
-use lockstep_observe::{Notice, Observer, Scope, check_priority};
+use lockstep_observe::{Observer, Scope, StageChange, check_priority};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::unistd::geteuid;
 use tokio::sync::mpsc::{self, Receiver, Sender, UnboundedReceiver, UnboundedSender};
@@ -43,7 +43,7 @@ pub struct AgentOptions {
 pub enum StartError {
     /// The observer could not start.
     #[error(transparent)]
-    Observer(#[from] lockstep_observe::StartError),
+    Observer(#[from] lockstep_observe::ObserverError),
     /// The freezer cannot be used.
     #[error(transparent)]
     Freezer(#[from] FreezerError),
@@ -78,7 +78,7 @@ pub type ClusterAgent = Agent<ClusterOrder, ClusterEvent>;
 impl LocalAgent {
     /// Starts the agent's threads. Jobs run as `caller`, or else as the current user.
     pub fn start(
-        observe: lockstep_observe::Config,
+        observe: lockstep_observe::ObserverConfig,
         options: AgentOptions,
         caller: Option<Caller>,
     ) -> Result<Self, StartError> {
@@ -93,7 +93,7 @@ impl ClusterAgent {
     /// `state_dir`. Jobs' cgroups go below the v2 cgroup `cgroup` if it is usable, and else below
     /// our own. The program must handle [`KEEPER_ARGUMENT`](crate::keeper::KEEPER_ARGUMENT).
     pub fn start(
-        mut observe: lockstep_observe::Config,
+        mut observe: lockstep_observe::ObserverConfig,
         options: AgentOptions,
         state_dir: &Path,
         hardware: Hardware,
@@ -151,7 +151,7 @@ impl Startup {
     /// Starts the observer, and then the supervisor's thread with `main_loop`.
     fn finish<O, E: From<SharingEvent>, F: Future<Output = ()> + Send + 'static>(
         self,
-        observe: lockstep_observe::Config,
+        observe: lockstep_observe::ObserverConfig,
         main_loop: impl FnOnce(
             Supervisor<E>,
             UnboundedReceiver<SupervisorInput>,
@@ -163,13 +163,13 @@ impl Startup {
         let (name, series) = (observe.host.clone(), options.series.unwrap_or(SINGLE_USER_SERIES));
         let slicer = slicing.as_ref().map(|slicing| slicing.slicer.commands.clone());
         let supervisor = inputs.clone();
-        let observer = Observer::start(observe, move |notice: Notice| {
+        let observer = Observer::start(observe, move |change: StageChange| {
             let input =
-                SupervisorInput::Process(notice.job, notice.pid, ProcessStage::of(&notice.stage));
+                SupervisorInput::Process(change.job, change.pid, ProcessStage::of(&change.stage));
             // The time slicer is told directly, so that a supervisor that is busy moving processes
             // never keeps a rank frozen in `MPI_Init`.
             if let Some(slicer) = &slicer {
-                slicer.send(SlicerCommand::Notice(notice));
+                slicer.send(SlicerCommand::StageChanged(change));
             }
             let _ = supervisor.send(input);
         })?;

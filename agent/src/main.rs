@@ -17,7 +17,7 @@ use lockstep_agent::{
     Uplink, guard, manuals, metrics,
 };
 use lockstep_model::{Hello, PROTOCOLS, with_port};
-use lockstep_observe::{Budget, Config, RouteChoice, Scope};
+use lockstep_observe::{Budget, ObserverConfig, RouteChoice, Scope};
 use lockstep_sys::{daemon, hardware};
 use lockstep_wire::{Key, socket};
 use nix::unistd::{geteuid, gethostname};
@@ -202,7 +202,7 @@ fn uplink(options: &Options, controller: &str, node: &str) -> Result<Uplink> {
 }
 
 /// Makes the state directory, and returns the observer's settings with that directory's full path.
-fn observer_config(options: &Options, node: &str) -> Result<(Config, PathBuf)> {
+fn observer_config(options: &Options, node: &str) -> Result<(ObserverConfig, PathBuf)> {
     let Options { state_dir, cpus, under, .. } = options;
     if let Some(pid) = under {
         ensure!(Path::new(&format!("/proc/{pid}")).exists(), "--under {pid}: no such process");
@@ -217,7 +217,7 @@ fn observer_config(options: &Options, node: &str) -> Result<(Config, PathBuf)> {
         under: *under,
         inherited: Vec::new(),
     };
-    let config = Config {
+    let config = ObserverConfig {
         scope,
         route: options.probe,
         budget: options.budget,

@@ -41,14 +41,7 @@ pub use discover::{
     reserve_descendants,
 };
 pub use inspect::Roster;
-pub use lockstep_sys::priority::become_punctual;
 pub use service::{
     HostCheck, HostDiagnosis, Observer, ObserverConfig, ObserverError, ObserverSnapshot, RankStage,
     RouteChoice, StageChange, check_priority, diagnose,
-};
-
-pub use self::{
-    CallState as Glimpse, HostCheck as Finding, HostDiagnosis as Diagnosis,
-    MissingRanks as Absence, ObserverConfig as Config, ObserverError as StartError,
-    ObserverSnapshot as Snapshot, RankMonitor as Watch, RankStage as Stage, StageChange as Notice,
 };

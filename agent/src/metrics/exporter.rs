@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use lockstep_model::SharingTotals;
-use lockstep_observe::{Budget, JobView, Observer, Snapshot};
+use lockstep_observe::{Budget, JobView, Observer, ObserverSnapshot};
 use lockstep_sys::users::user_name;
 use nix::time::ClockId;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -101,7 +101,7 @@ pub async fn run(
     }
 }
 
-fn of_node(observer: &Observer, node: &str, snapshot: &Snapshot) -> Vec<MetricSample> {
+fn of_node(observer: &Observer, node: &str, snapshot: &ObserverSnapshot) -> Vec<MetricSample> {
     let (probe, version) = (observer.route().name(), env!("CARGO_PKG_VERSION"));
     let mut samples = vec![
         catalog::AGENT_INFO.at(&[("node", node), ("probe", probe), ("version", version)], true),

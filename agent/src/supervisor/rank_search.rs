@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use lockstep_model::Unobserved;
-use lockstep_observe::{Absence, JOB_VARIABLE};
+use lockstep_observe::{JOB_VARIABLE, MissingRanks};
 use lockstep_sys::process::{Variables, family, stat_of};
 use procfs::process::Stat;
 
@@ -37,15 +37,15 @@ impl RankSearch {
     pub(crate) fn start(leader: u32, mark: String, shim: Option<PathBuf>) -> io::Result<Self> {
         let (stop, stopped) = mpsc::channel();
         let search = move || {
-            let (began, mut absence) = (Instant::now(), shim.map(Absence::new));
+            let (began, mut missing) = (Instant::now(), shim.map(MissingRanks::new));
             let mut remote = None;
             let started = stat_of(leader.cast_signed()).map_or(u64::MAX, |stat| stat.starttime);
             loop {
                 let (scan_began, processes) = (Instant::now(), family(leader));
                 remote = remote.or_else(|| remote_launch(&processes));
-                if let Some(absence) = &mut absence {
+                if let Some(missing) = &mut missing {
                     for stat in &processes {
-                        absence.note(stat.pid.cast_unsigned());
+                        missing.note(stat.pid.cast_unsigned());
                     }
                 }
                 let pause =
@@ -55,7 +55,7 @@ impl RankSearch {
                     Err(RecvTimeoutError::Disconnected) => return Vec::new(),
                     Ok(()) => {
                         let mut reasons: Vec<_> =
-                            absence.iter().flat_map(Absence::explain).chain(remote).collect();
+                            missing.iter().flat_map(MissingRanks::explain).chain(remote).collect();
                         if reasons.is_empty() {
                             reasons.extend(left_behind(&mark, started));
                         }

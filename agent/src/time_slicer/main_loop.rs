@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use lockstep_model::{JobId, Plans, SharingEvent, SharingTotals, Time};
-use lockstep_observe::Notice;
+use lockstep_observe::StageChange;
 use lockstep_sys::clock::now;
 
 use super::command_queue::CommandQueue;
@@ -50,7 +50,7 @@ impl TimeSlicerThread {
         let queue = Arc::new(CommandQueue::new()?);
         let commands = SlicerHandle(Arc::clone(&queue));
         let thread = std::thread::Builder::new().name("time-slicer".into()).spawn(move || {
-            lockstep_observe::become_punctual();
+            lockstep_sys::priority::become_punctual();
             let slicer = TimeSlicer {
                 report: Box::new(report),
                 jobs: BTreeMap::new(),
@@ -127,7 +127,7 @@ impl TimeSlicer {
                 self.jobs.entry(job).or_default();
             }
             SlicerCommand::Describe(job, what) => self.with(job, |job| job.description = what),
-            SlicerCommand::Notice(Notice { job, pid, stage }) => {
+            SlicerCommand::StageChanged(StageChange { job, pid, stage }) => {
                 self.with(job, |j| j.record(now, pid, stage))
             }
             SlicerCommand::AddLeaf(job, unit, leaf) => self.with(job, |job| job.add(unit, leaf)),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use lockstep_model::{Description, JobId, Plans, SharingEvent, SharingTotals, Time};
-use lockstep_observe::Notice;
+use lockstep_observe::StageChange;
 
 use super::eligibility::FreezeUnit;
 use crate::freezer::Leaf;
@@ -14,7 +14,7 @@ pub(crate) enum SlicerCommand {
     /// A job is about to be launched.
     Admit(JobId),
     Describe(JobId, Description),
-    Notice(Notice),
+    StageChanged(StageChange),
     AddLeaf(JobId, FreezeUnit, Leaf),
     /// Answered by [`SlicerEvent::LeafRemoved`].
     RemoveLeaf(JobId, FreezeUnit),

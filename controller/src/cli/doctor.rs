@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use lockstep_agent::freezer::{SelfTestResult, try_cpuset, try_freezer};
 use lockstep_model::FreezerKind;
-use lockstep_observe::{Diagnosis, batch_system_of, diagnose};
+use lockstep_observe::{HostDiagnosis, batch_system_of, diagnose};
 use lockstep_text::printable;
 use serde::Serialize;
 
@@ -59,7 +59,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 
 impl Report {
     fn new(
-        observing: Diagnosis,
+        observing: HostDiagnosis,
         try_freezer: impl Fn(FreezerKind) -> SelfTestResult,
         cpuset: SelfTestResult,
     ) -> Self {
@@ -123,16 +123,16 @@ fn check_freezers(
 
 #[cfg(test)]
 mod tests {
-    use lockstep_observe::Finding;
+    use lockstep_observe::HostCheck;
     use serde_json::json;
 
     use super::*;
 
     fn report(route: Option<&'static str>, best: FreezerKind) -> Report {
         let (detail, fix) = ("not\x1b permitted".into(), Some("use sudo".into()));
-        let findings = vec![Finding { name: "bpf", works: false, detail, fix }];
+        let findings = vec![HostCheck { name: "bpf", works: false, detail, fix }];
         let try_freezer = |kind| if kind == best { Ok("froze".into()) } else { Err("no".into()) };
-        Report::new(Diagnosis { route, findings }, try_freezer, Ok("confined".into()))
+        Report::new(HostDiagnosis { route, findings }, try_freezer, Ok("confined".into()))
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::ValueEnum;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
-use lockstep_observe::{Budget, Config, RouteChoice, Scope};
+use lockstep_observe::{Budget, ObserverConfig, RouteChoice, Scope};
 use lockstep_sched::Policy;
 pub use lockstep_text::units::slice;
 
@@ -40,7 +40,7 @@ enum Probe {
 
 impl Observing {
     /// `traces` says whether a timeline is wanted.
-    pub fn config(&self, traces: bool) -> Config {
+    pub fn config(&self, traces: bool) -> ObserverConfig {
         let route = match self.probe {
             Probe::Auto => RouteChoice::Auto,
             Probe::Ebpf => RouteChoice::Ebpf,
@@ -48,7 +48,7 @@ impl Observing {
         };
         let host = nix::unistd::gethostname().unwrap_or_else(|_| "localhost".into());
         let host = host.to_string_lossy().into_owned();
-        Config { scope: Scope::Launched, route, budget: self.budget, host, traces }
+        ObserverConfig { scope: Scope::Launched, route, budget: self.budget, host, traces }
     }
 }
 

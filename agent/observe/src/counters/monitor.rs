@@ -40,7 +40,7 @@ impl RankMonitor {
     }
 
     /// Reads shared memory, and makes no system call.
-    pub fn glimpse(&self) -> CallState {
+    pub fn call_state(&self) -> CallState {
         let counters = self.clock.counters();
         let (block, is_muted) = (counters.block(), counters.is_muted());
         CallState {
@@ -51,20 +51,20 @@ impl RankMonitor {
     }
 
     /// Asks for one wake-up, when the rank next begins a call of one of these kinds. A call that
-    /// began too early to cause it shows in the next [`glimpse`](Self::call_state).
+    /// began too early to cause it shows in the next [`call_state`](Self::call_state).
     pub fn arm(&self, kinds: &[Kind]) {
         self.clock.counters().block().wake_on.set(kinds.iter().map(|&kind| 1 << kind as u8).sum());
         fence(Ordering::SeqCst);
     }
 
-    /// Readable from a wake-up until [`silence`](Self::clear_wakeup). Several ranks can share
+    /// Readable from a wake-up until [`clear_wakeup`](Self::clear_wakeup). Several ranks can share
     /// one descriptor.
-    pub fn bell(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.wakeup.as_fd())
+    pub fn wakeup_fd(&self) -> BorrowedFd<'_> {
+        self.wakeup.as_fd()
     }
 
-    /// Makes [`bell`](Self::wakeup_fd) unreadable again.
-    pub fn silence(&self) {
+    /// Makes [`wakeup_fd`](Self::wakeup_fd) unreadable again.
+    pub fn clear_wakeup(&self) {
         self.wakeup.clear();
     }
 

@@ -39,7 +39,7 @@ impl MonitoredRanks {
     fn refresh(&mut self, rule: &ParkingRule) -> bool {
         let mut has_changed = false;
         for (rank, (call, monitor)) in self.states.iter_mut().zip(&self.monitors).enumerate() {
-            let before = std::mem::replace(call, monitor.glimpse());
+            let before = std::mem::replace(call, monitor.call_state());
             has_changed |= before.calls != call.calls || rule.is_parked(rank) && before != *call;
         }
         has_changed
@@ -87,14 +87,14 @@ impl Parking {
     }
 
     pub(super) fn wakeup_fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.monitored.monitors.iter().filter_map(RankMonitor::bell)
+        self.monitored.monitors.iter().map(RankMonitor::wakeup_fd)
     }
 
     /// Clears pending wake-ups. Call it for every job before the first [`step`](Self::step), since
     /// jobs can share a wake-up ring.
     pub(super) fn clear_wakeups(&self) {
         for monitor in &self.monitored.monitors {
-            monitor.silence();
+            monitor.clear_wakeup();
         }
     }
 
