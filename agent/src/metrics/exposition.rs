@@ -9,14 +9,14 @@ use super::registry::SeriesRegistry;
 use super::series::{BucketScale, Metric, MetricKind, MetricSample, SampleValue, Series};
 
 /// A series and its value, with its `job_id` if it belongs to a job.
-type Row<'a> = (Option<&'a str>, &'a Series, &'a SampleValue);
+type ExportedSeries<'a> = (Option<&'a str>, &'a Series, &'a SampleValue);
 
 /// Writes the jobs' series from `registry`, and the `node` samples, which belong to no job.
 pub fn render(registry: &SeriesRegistry, node: &[MetricSample]) -> prometheus::Result<String> {
     let own = registry.samples();
     let of_node = node.iter().chain(&own).map(|(series, value)| (None, series, value));
     let of_jobs = registry.job_series().map(|(job, series, value)| (Some(job), series, value));
-    let mut metrics: BTreeMap<&Metric, Vec<Row>> = BTreeMap::new();
+    let mut metrics: BTreeMap<&Metric, Vec<ExportedSeries>> = BTreeMap::new();
     for row @ (_, series, _) in of_node.chain(of_jobs) {
         metrics.entry(series.metric).or_default().push(row);
     }
@@ -32,7 +32,7 @@ pub fn render(registry: &SeriesRegistry, node: &[MetricSample]) -> prometheus::R
     Ok(page)
 }
 
-fn family(metric: &Metric, rows: Vec<Row>) -> MetricFamily {
+fn family(metric: &Metric, rows: Vec<ExportedSeries>) -> MetricFamily {
     let mut family = MetricFamily::default();
     family.set_name(metric.name.to_owned());
     family.set_help(metric.help.to_owned());
@@ -45,7 +45,7 @@ fn family(metric: &Metric, rows: Vec<Row>) -> MetricFamily {
     family
 }
 
-fn sample((job, series, value): Row) -> proto::Metric {
+fn sample((job, series, value): ExportedSeries) -> proto::Metric {
     let own = series.labels.iter().map(|(name, value)| (*name, &**value));
     let labels = job.map(|id| ("job_id", id)).into_iter().chain(own);
     let mut sample = proto::Metric::from_label(labels.map(label).collect());
