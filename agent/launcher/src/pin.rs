@@ -12,13 +12,13 @@ use lockstep_sys::affinity;
 #[derive(Debug, thiserror::Error)]
 #[error("rank {rank} should run on CPUs {wanted:?}, and has {actual:?}")]
 pub struct NotPinned {
-    rank: u32,
+    rank: usize,
     wanted: Vec<usize>,
     actual: Vec<usize>,
 }
 
 /// Pins every thread of this process, and so all that it starts. No CPUs means no change.
-pub fn pin_rank(rank: u32, cpus: &[usize]) -> Result<(), NotPinned> {
+pub fn pin_rank(rank: usize, cpus: &[usize]) -> Result<(), NotPinned> {
     if cpus.is_empty() {
         return Ok(());
     }

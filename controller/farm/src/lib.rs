@@ -10,7 +10,6 @@ mod coordinator;
 #[doc(hidden)]
 pub mod fuzz;
 mod input;
-mod launcher;
 pub mod mpirun;
 mod options;
 mod output;

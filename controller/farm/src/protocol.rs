@@ -5,18 +5,18 @@ use std::io::{self, BufRead, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use lockstep_launcher::Mpirun;
 use lockstep_model::Efficiency;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::launcher::Launcher;
 use crate::options::FarmMode;
 use crate::output::directory::Outdir;
 use crate::process::cpus::CpuIds;
 
 /// The protocol version. Both ends must be the same build, as they are when the nodes share one
 /// executable.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/3");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/4");
 
 /// The first message to a worker: the settings that hold for the whole farm.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -25,7 +25,9 @@ pub struct WorkerSetup {
     pub mode: FarmMode,
     /// The program as shell text, or in split mode the library's path.
     pub program: String,
-    pub launcher: Option<Launcher>,
+    pub launcher: Option<Mpirun>,
+    /// The MPI libraries that a rank in split mode tries to load, if its library links to none.
+    pub mpi_libraries: Vec<PathBuf>,
     pub rsh: String,
     /// Whether ranks preload the PMPI library.
     pub is_measured: bool,

@@ -2,6 +2,7 @@
 //! runs.
 
 use anyhow::{Context, Result, ensure};
+use lockstep_launcher::Mpirun;
 use lockstep_observe::shim;
 use lockstep_sys::host_name;
 use lockstep_text::{self as text, CONFIGURATION_LIMIT};
@@ -11,7 +12,6 @@ use crate::input::commands::TaskList;
 use crate::input::commands_file::CommandsFile;
 use crate::input::nodefile::{self, FarmNode};
 use crate::input::program::TaskProgram;
-use crate::launcher::Launcher;
 use crate::options::{FarmOptions, Warn};
 use crate::output::directory::Outdir;
 use crate::protocol::{VERSION, WorkerSetup};
@@ -24,11 +24,18 @@ pub struct FarmPlan {
 }
 
 /// Checks the program, and finds its `mpirun` if the mode needs one.
-pub fn examine(options: &FarmOptions) -> Result<(TaskProgram, Option<Launcher>)> {
+pub fn examine(options: &FarmOptions) -> Result<(TaskProgram, Option<Mpirun>)> {
     let program = TaskProgram::examine(&options.program, options.mode)?;
-    let find = || Launcher::find(options.mpirun.as_deref(), program.mpi.as_ref());
-    let launcher = program.mode.uses_mpi().then(find).transpose()?;
-    Ok((program, launcher))
+    if !program.mode.uses_mpi() {
+        return Ok((program, None));
+    }
+    let mut words = options.mpirun.as_deref().unwrap_or_default().split_whitespace();
+    let mut mpirun = match words.next() {
+        Some(name) => Mpirun::named(name.as_ref())?,
+        None => Mpirun::for_library(program.mpi.as_ref())?,
+    };
+    mpirun.flags = words.map(Into::into).collect();
+    Ok((program, Some(mpirun)))
 }
 
 impl FarmPlan {
@@ -43,11 +50,16 @@ impl FarmPlan {
             warn(&format!("tasks will have no MPI efficiency: {error}"));
             is_measured = false;
         }
+        let mpi_libraries = match program.mpi.and_then(|mpi| mpi.path) {
+            Some(linked) => vec![linked],
+            None => launcher.iter().flat_map(Mpirun::library_names).map(Into::into).collect(),
+        };
         let setup = WorkerSetup {
             version: VERSION.into(),
             mode: program.mode,
             program: program.text,
             launcher,
+            mpi_libraries,
             rsh: options.rsh.clone(),
             is_measured,
             outdir: Outdir::create(&options.outdir)?,

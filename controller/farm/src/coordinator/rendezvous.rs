@@ -11,6 +11,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use lockstep_launcher::RankIdentity;
 use lockstep_sys::{affinity, host_name};
 
 use crate::input::nodefile::FarmNode;
@@ -19,13 +20,6 @@ use crate::process::cpus::CpuIds;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Each launcher's variables for the rank and for the number of ranks.
-const LAUNCHERS: [(&str, &str); 3] = [
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-];
-
 /// This process's rank among the copies, and their number.
 pub struct LaunchedCopy {
     pub rank: u32,
@@ -33,14 +27,12 @@ pub struct LaunchedCopy {
 }
 
 impl LaunchedCopy {
-    /// `None` if no launcher started this process. Slurm's variables count only if the step has
-    /// exactly `cores` tasks.
+    /// `None` if no launcher started this process. A batch system's variables also reach the
+    /// descendants of a step's tasks, so they count only if the step has exactly `cores` tasks.
     pub fn detect(cores: Option<u32>) -> Option<Self> {
-        let number = |name| std::env::var(name).ok()?.parse().ok();
-        LAUNCHERS.iter().find_map(|&(rank, size)| {
-            let copy = Self { rank: number(rank)?, size: number(size)? };
-            // Slurm's variables also reach the descendants of a step's tasks.
-            (rank != "SLURM_PROCID" || Some(copy.size) == cores).then_some(copy)
+        RankIdentity::candidates(|name| std::env::var(name).ok()).find_map(|identity| {
+            let copy = Self { rank: identity.rank, size: identity.world_size? };
+            (!identity.source.is_from_batch_system || Some(copy.size) == cores).then_some(copy)
         })
     }
 

@@ -7,10 +7,10 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, anyhow, ensure};
+use lockstep_launcher::{LinkedMpi, find_program, is_executable};
 use lockstep_text::shell::{is_plain, quote};
 
 use super::arguments::{self, ArgumentSyntax};
-use crate::mpirun::{LinkedMpi, find_program, is_executable};
 use crate::options::FarmMode;
 
 pub struct TaskProgram {

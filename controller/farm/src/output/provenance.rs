@@ -11,11 +11,11 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result};
+use lockstep_launcher::find_program;
 use serde::{Deserialize, Serialize};
 
 use super::directory::{Outdir, replace};
 use crate::input::arguments;
-use crate::mpirun::find_program;
 
 const PROGRAMS: &str = "programs.json";
 

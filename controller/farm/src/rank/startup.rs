@@ -5,7 +5,7 @@ use std::os::unix::process::parent_id;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use lockstep_sys::affinity;
+use lockstep_launcher::pin_rank;
 use lockstep_sys::process::kill_descendants;
 use nix::sys::signal::Signal;
 use serde::de::DeserializeOwned;
@@ -21,14 +21,10 @@ pub fn parse_setup<T: DeserializeOwned>(words: &mut impl Iterator<Item = OsStrin
 /// Binds every thread of this process to the rank's core, and logs a warning if the kernel grants
 /// other CPUs.
 pub fn bind_rank(rank: usize, cores: &[CpuIds]) {
-    let Some(cpus) = cores.get(rank).filter(|cpus| !cpus.is_empty()) else { return };
-    let threads = procfs::process::Process::myself().and_then(|process| process.tasks());
-    for thread in threads.into_iter().flatten().flatten() {
-        let _ = affinity::set(thread.tid.cast_unsigned(), cpus);
-    }
-    let got = affinity::get(0).unwrap_or_default();
-    if got != *cpus {
-        log_error(format_args!("rank {rank} should run on CPUs {cpus:?}, and has {got:?}"));
+    if let Some(cpus) = cores.get(rank)
+        && let Err(warning) = pin_rank(rank, cpus)
+    {
+        log_error(warning);
     }
 }
 

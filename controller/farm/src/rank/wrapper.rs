@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use lockstep_abi::shim::SOCKET_VARIABLE;
+use lockstep_launcher::RankIdentity;
 use lockstep_model::Exit;
 use lockstep_observe::shim::ShimListener;
 use lockstep_sys::process::reap;
@@ -48,9 +49,8 @@ pub fn task_variables(id: &str, cores: usize) -> [(&'static str, String); 2] {
 /// The `main` of the wrapper: runs one rank of the program, and returns its exit code.
 pub fn run_program(mut words: impl Iterator<Item = OsString>) -> Result<ExitCode> {
     let rank_setup: RankSetup = parse_setup(&mut words)?;
-    let number = |name| std::env::var(name).ok()?.parse::<usize>().ok();
-    let rank = ["OMPI_COMM_WORLD_RANK", "PMI_RANK"].into_iter().find_map(number);
-    let rank = rank.context("the launcher did not say which rank this is")?;
+    let identity = RankIdentity::own().context("the launcher did not say which rank this is")?;
+    let rank = identity.rank as usize;
     bind_rank(rank, &rank_setup.cores);
 
     let program = words.next().context("there is no program")?;

@@ -4,11 +4,11 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use lockstep_launcher::{AppContext, Exports, LaunchSpec, RankPlacement, find_program};
 use lockstep_sys::host_name;
 use tempfile::TempDir;
 
 use super::watchdog::Watchdog;
-use crate::launcher::Launch;
 use crate::process::helper::HELPER_ARGUMENT;
 use crate::protocol::{TaskAssignment, WorkerSetup};
 
@@ -33,24 +33,28 @@ impl WorkerContext {
         role: [&str; 2],
     ) -> Result<Vec<OsString>> {
         let launcher = self.setup.launcher.as_ref().context("there is no launcher")?;
-        let is_crowded = task.cores.iter().any(Vec::is_empty);
         // A launcher recognises its own node only by the host name, which the node file may not
         // use.
         let mut hosts = task.hosts.clone();
         if task.cores_here > 0 {
             hosts[0].0 = host_name();
         }
-        let launch = Launch {
-            hosts: &hosts,
-            rsh: &self.setup.rsh,
-            scratch,
-            is_crowded,
-            exported: &self.exported,
-        };
-        let mut words = launcher.words(&launch)?;
-        words.extend([self.own_program.clone().into(), HELPER_ARGUMENT.into()]);
-        words.extend(role.map(Into::into));
-        Ok(words)
+        // Hydra does not search the `PATH` for its rsh agent.
+        let rsh = Path::new(&self.setup.rsh);
+        let rsh_agent = &find_program(rsh.as_os_str(), "".as_ref()).unwrap_or(rsh.into());
+        let mut command = vec![self.own_program.clone().into(), HELPER_ARGUMENT.into()];
+        command.extend(role.map(Into::into));
+        let mpirun = launcher.command(&LaunchSpec {
+            programs: vec![AppContext {
+                ranks: hosts.iter().map(|(_, ranks)| ranks).sum(),
+                command,
+            }],
+            placement: RankPlacement::Hosts { hosts: &hosts, rsh_agent, scratch },
+            exports: if hosts.len() > 1 { Exports::Only(&self.exported) } else { Exports::Default },
+            is_oversubscribed: task.cores.iter().any(Vec::is_empty),
+        })?;
+        // A launch on named hosts sets no variables, so its words are all of it.
+        Ok([mpirun.get_program()].into_iter().chain(mpirun.get_args()).map(Into::into).collect())
     }
 }
 

@@ -100,7 +100,7 @@ impl PersistentWorld {
         let world_setup = WorldSetup {
             socket: (task.cores_here > 0).then(|| scratch.path().join("world")),
             library: setup.program.clone().into(),
-            mpi: setup.launcher.iter().flat_map(|launcher| launcher.libraries()).collect(),
+            mpi: setup.mpi_libraries.clone(),
             is_measured: setup.is_measured,
         };
         let listener = world_setup.socket.as_ref().map(UnixListener::bind).transpose()?;

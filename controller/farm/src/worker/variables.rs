@@ -3,37 +3,8 @@
 use std::env;
 use std::ffi::{OsStr, OsString};
 
-use lockstep_agent::keeper::{LAUNCHER_VARIABLES, is_device_variable, is_srun_setting};
-
-/// The starts of the variables by which a launcher claims a process. A task that had them would
-/// take itself for one of that launcher's ranks.
-const CLAIMS: [&str; 20] = [
-    "HYDI_",
-    "MPI_LOCAL",
-    "OMPI_APP_",
-    "OMPI_ARGV",
-    "OMPI_COMM",
-    "OMPI_FILE_LOCATION",
-    "OMPI_FIRST_RANKS",
-    "OMPI_MCA_ess",
-    "OMPI_MCA_hwloc_base_binding",
-    "OMPI_MCA_initial_wdir",
-    "OMPI_MCA_orte_",
-    "OMPI_MCA_pmix",
-    "OMPI_MCA_rmaps_",
-    "OMPI_MCA_shmem_RUNTIME",
-    "OMPI_NUM_APP",
-    "OMPI_UNIVERSE_SIZE",
-    "OMPI_WORLD_",
-    "PMIX_",
-    "PMI_",
-    "PRTE_LAUNCHED",
-];
-
-fn is_launchers_variable(name: &OsStr) -> bool {
-    let name = name.to_string_lossy();
-    !name.starts_with("PMIX_MCA_") && CLAIMS.iter().any(|start| name.starts_with(start))
-}
+use lockstep_launcher::job_environment::names_host_file;
+use lockstep_launcher::variables::{self, is_srun_setting, marks_rank};
 
 /// The variables that set the thread counts of OpenMP and the common BLAS libraries.
 const THREAD_COUNTS: [&str; 4] =
@@ -63,18 +34,17 @@ pub unsafe fn adopt(variables: &[(OsString, OsString)]) -> Vec<OsString> {
 
 fn describes_node(name: &OsStr) -> bool {
     let text = name.to_string_lossy();
-    is_device_variable(name)
-        || ["LOCKSTEP_", "SLURM", "SSH_"].iter().any(|start| text.starts_with(start))
-        || ["_agent", "_EXEC", "_tmpdir_base"].iter().any(|end| text.ends_with(end))
+    variables::describes_node(name)
+        || ["LOCKSTEP_", "SSH_"].iter().any(|start| text.starts_with(start))
         || ["HOSTNAME", "TMPDIR", "DISPLAY"].contains(&&*text)
 }
 
 /// Whether a variable would mislead an `mpirun` or a farm inside a task, which must stay on the
 /// task's node and must not join an outer launcher's world.
 fn is_unwanted(name: &OsStr, value: &OsStr) -> bool {
-    LAUNCHER_VARIABLES.iter().any(|(variable, _)| name == *variable)
+    names_host_file(name)
         || name == "LOCKSTEP_NODEFILE"
-        || is_launchers_variable(name)
+        || marks_rank(name)
         || is_srun_setting(name, value)
 }
 
