@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use lockstep_config::{SiteCatalog, ConfigChoice, ConfigDocument};
 use lockstep_place::hostlist::{compress, expand};
-use lockstep_place::map::{self, Hosts, Launcher, Layout, MapBy, Program, Rules, Shape};
+use lockstep_place::map::{self, Hosts, Launcher, Layout, MapBy, Program, MapRules, Shape};
 use lockstep_place::replay::{self, Replay};
 use lockstep_place::{Algorithm, Allocator, Occupancy, Pattern, Profile, Request, Topology};
 
@@ -53,7 +53,7 @@ pub fn host_file(text: &str) {
     let mut words = options.split(' ');
     let ranks = words.next().and_then(|word| word.parse::<u8>().ok()).unwrap_or(1).max(1);
     let map_by = words.next().and_then(|word| word.parse().ok()).unwrap_or_default();
-    let rules = Rules { map_by, bind_to: words.next().and_then(|word| word.parse().ok()) };
+    let rules = MapRules { map_by, bind_to: words.next().and_then(|word| word.parse().ok()) };
     let Ok(mapping) = map::Request::new(&hosts, &[Program::of(ranks.into())], rules).map() else {
         return;
     };

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::{Host, Hosts, Level, MapError, Policy, Rank, Rules};
+use super::{Host, Hosts, Level, MapError, MapPolicy, MapRules, Rank};
 
-pub(super) fn bind(hosts: &Hosts, rules: Rules, ranks: &mut [Rank]) -> Result<(), MapError> {
+pub(super) fn bind(hosts: &Hosts, rules: MapRules, ranks: &mut [Rank]) -> Result<(), MapError> {
     let Some(level) = rules.binding() else { return Ok(()) };
     let may_share = level != Level::Core || rules.map_by.oversubscribe;
     let mut ushers: Vec<Option<Usher>> = hosts.iter().map(|_| None).collect();
@@ -45,11 +45,11 @@ struct Domain {
 }
 
 impl Usher {
-    fn new(host: &Host, rules: Rules) -> Result<Self, MapError> {
+    fn new(host: &Host, rules: MapRules) -> Result<Self, MapError> {
         let (level, block) = match rules.map_by.policy {
-            Policy::Across(level) => (level, None),
-            Policy::Per(ranks, level) => (level, Some(ranks.get() as usize)),
-            Policy::Slot | Policy::Node { .. } | Policy::Balance => (Level::Node, None),
+            MapPolicy::Across(level) => (level, None),
+            MapPolicy::Per(ranks, level) => (level, Some(ranks.get() as usize)),
+            MapPolicy::Slot | MapPolicy::Node { .. } | MapPolicy::Balance => (Level::Node, None),
         };
         let wanted = rules.map_by.cores_per_rank.map_or(1, u32::from);
         let width = wanted as usize;

@@ -4,7 +4,7 @@ use std::iter::repeat_n;
 
 use super::hosts::Turn;
 use super::network::Network;
-use super::{Level, MOST_RANKS, MapError, Policy, Program, Rank, Request};
+use super::{Level, MOST_RANKS, MapError, MapPolicy, Program, Rank, Request};
 
 /// Assigns every rank a host. Cores are bound later.
 pub(super) fn deal(request: &Request, network: &Network) -> Result<Vec<Rank>, MapError> {
@@ -39,7 +39,7 @@ struct Dealer<'a> {
 }
 
 impl Dealer<'_> {
-    fn policy(&self) -> Policy {
+    fn policy(&self) -> MapPolicy {
         self.request.rules.map_by.policy
     }
 
@@ -57,7 +57,7 @@ impl Dealer<'_> {
 
     /// The number of ranks that `ppr:COUNT:PART` gives a host; `None` under other policies.
     fn quota(&self, host: usize) -> Option<u32> {
-        let Policy::Per(ranks, level) = self.policy() else { return None };
+        let MapPolicy::Per(ranks, level) = self.policy() else { return None };
         let domains = self.request.hosts[host].layout.domains(level).len();
         Some(ranks.get().saturating_mul(domains as u32))
     }
@@ -105,7 +105,7 @@ impl Dealer<'_> {
         let slots: u64 = ring.iter().map(|&host| u64::from(self.request.hosts[host].slots)).sum();
 
         let most = match policy {
-            Policy::Per(ranks, Level::Node) | Policy::Node { per_node: Some(ranks) } => {
+            MapPolicy::Per(ranks, Level::Node) | MapPolicy::Node { per_node: Some(ranks) } => {
                 let (per_node, average) = (ranks.get(), slots / nodes as u64);
                 if per_node > 1 && u64::from(per_node) > average {
                     return Err(MapError::AboveAverage { per_node, average });
@@ -128,8 +128,10 @@ impl Dealer<'_> {
             }
             (Some(wanted), ..) => wanted.into(),
             (None, Some(most), _) => most,
-            (None, None, Policy::Node { .. }) => nodes as u64,
-            (None, None, Policy::Across(_)) => return Err(MapError::PolicyNeedsCount { policy }),
+            (None, None, MapPolicy::Node { .. }) => nodes as u64,
+            (None, None, MapPolicy::Across(_)) => {
+                return Err(MapError::PolicyNeedsCount { policy });
+            }
             (None, None, _) => slots,
         };
         match u32::try_from(count) {
@@ -151,10 +153,10 @@ impl Dealer<'_> {
         }
 
         let policy = self.policy();
-        let by_slot = matches!(policy, Policy::Slot | Policy::Across(_));
+        let by_slot = matches!(policy, MapPolicy::Slot | MapPolicy::Across(_));
         let turns = self.request.hosts.turns(ring, by_slot && self.request.topology.is_none());
         let mut hosts = self.walk(turns, count as usize);
-        if policy == Policy::Balance {
+        if policy == MapPolicy::Balance {
             // Round robin has given even shares, with a full host's excess spread over the others.
             // Sorting makes each host's ranks consecutive.
             let mut order = vec![0; self.used.len()];
@@ -162,7 +164,7 @@ impl Dealer<'_> {
             hosts.sort_by_key(|&host| order[host]);
         }
         self.bookmark = hosts.last().copied();
-        if let Policy::Node { .. } = policy {
+        if let MapPolicy::Node { .. } = policy {
             let mut from_last =
                 ring.iter().cycle().skip_while(|&&host| Some(host) != self.bookmark);
             self.bookmark = from_last.nth(1).copied();
@@ -176,8 +178,8 @@ impl Dealer<'_> {
         while hosts.len() < count {
             turns.retain(|&Turn { host, slots }| {
                 let share = match (self.policy(), self.free_slots(host)) {
-                    (Policy::Node { .. } | Policy::Balance, _) => 1,
-                    (Policy::Per(..), _) => self.quota(host).unwrap_or(1),
+                    (MapPolicy::Node { .. } | MapPolicy::Balance, _) => 1,
+                    (MapPolicy::Per(..), _) => self.quota(host).unwrap_or(1),
                     (_, 0) => slots.max(1),
                     (_, free) => slots.min(free),
                 };

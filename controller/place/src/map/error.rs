@@ -1,6 +1,6 @@
 //! Why a job cannot be mapped.
 
-use super::{MOST_CORES_IN_ALL, MOST_RANKS, Policy};
+use super::{MOST_CORES_IN_ALL, MOST_RANKS, MapPolicy};
 
 /// Why a job cannot be mapped. A `program` field holds the program's name, or else its position in
 /// the job.
@@ -17,7 +17,7 @@ pub enum MapError {
     #[error("each of the job's {programs} programs needs its own -n, and {program} has none")]
     NoCount { program: String, programs: usize },
     #[error("mapping by {policy} gives no number of ranks: add -n")]
-    PolicyNeedsCount { policy: Policy },
+    PolicyNeedsCount { policy: MapPolicy },
     #[error("{per_node} ranks a node are more than the {average} slots that a node has on average")]
     AboveAverage { per_node: u32, average: u64 },
     #[error(
@@ -27,7 +27,7 @@ pub enum MapError {
     BeyondPattern {
         program: String,
         wanted: u32,
-        policy: Policy,
+        policy: MapPolicy,
         most: u64,
         nodes: usize,
         slots: u64,

@@ -1,8 +1,9 @@
 //! The inside of a host: boards, sockets, NUMA nodes and cores.
 
-use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+
+use lockstep_model::Level;
 
 /// The most cores of one host.
 pub(super) const MOST_CORES: u32 = 1 << 14;
@@ -22,43 +23,16 @@ pub struct Core {
     pub cpus: Vec<usize>,
 }
 
-/// A kind of part of a host. One such part is a *domain*.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Level {
-    /// All of it.
-    Node,
-    /// A board of sockets.
-    Board,
-    /// A processor package.
-    Socket,
-    /// The cores that are nearest to one memory.
-    Numa,
-    /// A core with all its hardware threads.
-    Core,
-}
-
-impl Level {
-    /// Which of this level's domains holds `core`.
-    pub(super) fn of(self, core: &Core) -> u32 {
-        match self {
-            Self::Node => 0,
-            Self::Board => core.board,
-            Self::Socket => core.socket,
-            Self::Numa => core.numa,
-            Self::Core => core.index,
+impl Core {
+    /// The number of the domain of this level that holds the core.
+    pub(super) fn domain(&self, level: Level) -> u32 {
+        match level {
+            Level::Node => 0,
+            Level::Board => self.board,
+            Level::Socket => self.socket,
+            Level::Numa => self.numa,
+            Level::Core => self.index,
         }
-    }
-}
-
-impl fmt::Display for Level {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Node => "node",
-            Self::Board => "board",
-            Self::Socket => "socket",
-            Self::Numa => "numa",
-            Self::Core => "core",
-        })
     }
 }
 
@@ -148,16 +122,16 @@ impl Layout {
             end += domain.len();
             end - domain.len()..end
         };
-        self.cores.chunk_by(|a, b| level.of(a) == level.of(b)).map(places).collect()
+        self.cores.chunk_by(|a, b| a.domain(level) == b.domain(level)).map(places).collect()
     }
 
     /// Widens `places` to whole domains.
     pub(super) fn widen(&self, places: Range<usize>, level: Level) -> Range<usize> {
-        let [first, last] = [places.start, places.end - 1].map(|at| level.of(&self.cores[at]));
+        let [first, last] = [places.start, places.end - 1].map(|at| self.cores[at].domain(level));
         let before = self.cores[..places.start].iter().rev();
         let after = self.cores[places.end..].iter();
-        places.start - before.take_while(|core| level.of(core) == first).count()
-            ..places.end + after.take_while(|core| level.of(core) == last).count()
+        places.start - before.take_while(|core| core.domain(level) == first).count()
+            ..places.end + after.take_while(|core| core.domain(level) == last).count()
     }
 }
 

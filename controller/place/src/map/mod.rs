@@ -5,10 +5,10 @@
 //! ```
 //!
 //! ```
-//! use lockstep_place::map::{Hosts, Layout, Program, Request, Rules};
+//! use lockstep_place::map::{Hosts, Layout, Program, Request, MapRules};
 //!
 //! let hosts = Hosts::from_list("a:2,b:2", &Layout::default()).unwrap();
-//! let rules = Rules { map_by: "node".parse().unwrap(), ..Rules::default() };
+//! let rules = MapRules { map_by: "node".parse().unwrap(), ..MapRules::default() };
 //! let mapping = Request::new(&hosts, &[Program::of(3)], rules).map().unwrap();
 //! let names: Vec<_> = mapping.ranks().iter().map(|rank| &mapping.host(rank).name).collect();
 //! assert_eq!(names, ["a", "b", "a"]);
@@ -22,7 +22,6 @@ mod hosts;
 mod layout;
 mod network;
 mod rankfile;
-mod rules;
 mod traffic;
 
 use std::ops::Range;
@@ -30,10 +29,10 @@ use std::ops::Range;
 pub use error::MapError;
 pub use hostfile::HostfileFormat;
 pub use hosts::{Host, Hosts};
-pub use layout::{Core, Layout, Level, Shape, number_list};
+pub use layout::{Core, Layout, Shape, number_list};
+pub use lockstep_model::{BindTo, Level, MapBy, MapPolicy, MapRules};
 use network::Network;
 pub use rankfile::{Launcher, RankFile};
-pub use rules::{BindTo, MapBy, Policy, Rules};
 pub use traffic::{Cost, Saving, Traffic};
 
 use crate::Topology;
@@ -69,7 +68,7 @@ pub struct Request<'hosts, 'a> {
     /// Its programs, in the order of their ranks.
     pub programs: &'a [Program],
     /// How to map and bind.
-    pub rules: Rules,
+    pub rules: MapRules,
     /// The name of the launching machine, which [`MapBy::no_local`] leaves out.
     pub local_host: Option<&'a str>,
     /// Orders the hosts by network distance.
@@ -101,14 +100,14 @@ pub struct Mapping<'hosts> {
 
 impl<'hosts, 'a> Request<'hosts, 'a> {
     /// A request that knows nothing of the network or the traffic.
-    pub fn new(hosts: &'hosts Hosts, programs: &'a [Program], rules: Rules) -> Self {
+    pub fn new(hosts: &'hosts Hosts, programs: &'a [Program], rules: MapRules) -> Self {
         Self { hosts, programs, rules, local_host: None, topology: None, traffic: None }
     }
 
     /// Maps every rank, or none.
     pub fn map(&self) -> Result<Mapping<'hosts>, MapError> {
-        let looks_inside =
-            self.rules.binding().is_some() || matches!(self.rules.map_by.policy, Policy::Per(..));
+        let looks_inside = self.rules.binding().is_some()
+            || matches!(self.rules.map_by.policy, MapPolicy::Per(..));
         let cores: usize = self.hosts.iter().map(|host| host.layout.cores().len()).sum();
         if looks_inside && cores > MOST_CORES_IN_ALL {
             return Err(MapError::TooManyCores { cores });

@@ -6,17 +6,17 @@ mod network;
 mod properties;
 mod traffic;
 
-use lockstep_place::map::{Hosts, Layout, Mapping, Program, Request, Rules, number_list};
+use lockstep_place::map::{Hosts, Layout, MapRules, Mapping, Program, Request, number_list};
 
 fn hosts(text: &str) -> Hosts {
     Hosts::parse(text, None, &Layout::default()).unwrap()
 }
 
 /// A `--map-by` value, and perhaps a `--bind-to` value after a blank.
-fn rules(text: &str) -> Rules {
+fn rules(text: &str) -> MapRules {
     let mut words = text.split(' ');
     let map_by = words.next().unwrap().parse().unwrap();
-    Rules { map_by, bind_to: words.next().map(|word| word.parse().unwrap()) }
+    MapRules { map_by, bind_to: words.next().map(|word| word.parse().unwrap()) }
 }
 
 /// Maps programs of these sizes.

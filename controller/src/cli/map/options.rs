@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-use lockstep_place::map::{BindTo, Level, MapBy, Policy, Rules};
+use lockstep_place::map::{BindTo, Level, MapBy, MapPolicy, MapRules};
 
 use super::traffic::Measured;
 
@@ -85,7 +85,7 @@ struct Older {
 
 impl MappingOptions {
     /// What the options add up to, unless they contradict each other.
-    pub fn rules(&self) -> Result<Rules> {
+    pub fn rules(&self) -> Result<MapRules> {
         let older = &self.older;
         let mut map_by = self.map_by.unwrap_or_default();
         map_by.policy = self.policy()?;
@@ -104,7 +104,7 @@ impl MappingOptions {
             older.bind_to_board.then_some(BindTo::Each(Level::Board)),
             older.bind_to_none.then_some(BindTo::None),
         ];
-        Ok(Rules { map_by, bind_to: agreed("bindings", bindings)? })
+        Ok(MapRules { map_by, bind_to: agreed("bindings", bindings)? })
     }
 
     /// The traffic in the report that `--traffic` names.
@@ -112,27 +112,27 @@ impl MappingOptions {
         self.traffic.as_deref().map(|path| Measured::read(path, self.traffic_job)).transpose()
     }
 
-    fn policy(&self) -> Result<Policy> {
+    fn policy(&self) -> Result<MapPolicy> {
         let older = &self.older;
         let policies = [
             self.map_by.map(|map_by| map_by.policy),
-            older.byslot.then_some(Policy::Slot),
-            older.bynode.then_some(Policy::Node { per_node: None }),
-            older.bysocket.then_some(Policy::Across(Level::Socket)),
-            older.byboard.then_some(Policy::Across(Level::Board)),
-            older.loadbalance.then_some(Policy::Balance),
+            older.byslot.then_some(MapPolicy::Slot),
+            older.bynode.then_some(MapPolicy::Node { per_node: None }),
+            older.bysocket.then_some(MapPolicy::Across(Level::Socket)),
+            older.byboard.then_some(MapPolicy::Across(Level::Board)),
+            older.loadbalance.then_some(MapPolicy::Balance),
         ];
         let per_node = older.npernode.or(older.pernode.then_some(NonZeroU32::MIN));
         let counts = [
-            per_node.map(|ranks| Policy::Per(ranks, Level::Node)),
-            older.npersocket.map(|ranks| Policy::Per(ranks, Level::Socket)),
-            older.nperboard.map(|ranks| Policy::Per(ranks, Level::Board)),
+            per_node.map(|ranks| MapPolicy::Per(ranks, Level::Node)),
+            older.npersocket.map(|ranks| MapPolicy::Per(ranks, Level::Socket)),
+            older.nperboard.map(|ranks| MapPolicy::Per(ranks, Level::Board)),
         ];
         Ok(match (agreed("mappings", policies)?, agreed("mappings", counts)?) {
-            (Some(Policy::Node { per_node: None }), Some(Policy::Per(_, Level::Node))) => {
-                Policy::Node { per_node }
+            (Some(MapPolicy::Node { per_node: None }), Some(MapPolicy::Per(_, Level::Node))) => {
+                MapPolicy::Node { per_node }
             }
-            (Some(Policy::Slot), Some(count)) => count,
+            (Some(MapPolicy::Slot), Some(count)) => count,
             (policy, count) => agreed("mappings", [policy, count])?.unwrap_or_default(),
         })
     }

@@ -6,14 +6,14 @@ use std::num::NonZeroU32;
 
 use anyhow::{Context, Result, bail, ensure};
 use lockstep_model::{Needs, NodeInfo, NodeState};
-use lockstep_place::map::{BindTo, Level, Policy, Rules};
+use lockstep_place::map::{BindTo, Level, MapPolicy, MapRules};
 
 use super::{MappingOptions, programs};
 
 impl MappingOptions {
     /// Whether they ask for nothing but the usual.
     pub fn are_absent(&self) -> bool {
-        self.traffic.is_none() && self.rules().is_ok_and(|rules| rules == Rules::default())
+        self.traffic.is_none() && self.rules().is_ok_and(|rules| rules == MapRules::default())
     }
 
     /// Changes `needs` so that the mapping will fit, and returns the options for `launch`.
@@ -98,13 +98,15 @@ fn usable(mut nodes: Vec<NodeInfo>, needs: &mut Needs, no_local: bool) -> Result
 }
 
 /// Moves to `needs` what the controller must see to, and leaves in `rules` what the launch does.
-fn reserve(rules: &mut Rules, needs: &mut Needs, nodes: &[NodeInfo]) -> Result<()> {
+fn reserve(rules: &mut MapRules, needs: &mut Needs, nodes: &[NodeInfo]) -> Result<()> {
     let map_by = &mut rules.map_by;
     map_by.no_local = false;
     let (per_node, policy) = match map_by.policy {
-        Policy::Node { per_node } => (per_node.map(u32::from), Policy::Node { per_node: None }),
-        Policy::Per(ranks, Level::Node | Level::Board) => (Some(ranks.get()), Policy::Slot),
-        Policy::Per(ranks, level) => {
+        MapPolicy::Node { per_node } => {
+            (per_node.map(u32::from), MapPolicy::Node { per_node: None })
+        }
+        MapPolicy::Per(ranks, Level::Node | Level::Board) => (Some(ranks.get()), MapPolicy::Slot),
+        MapPolicy::Per(ranks, level) => {
             // Only a whole node is sure to have room in each of its parts.
             needs.exclusive = true;
             let parts = nodes.iter().map(|node| match level {

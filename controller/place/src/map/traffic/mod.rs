@@ -142,7 +142,7 @@ impl Machine<'_> {
     fn border(&self, a: &Rank, b: &Rank) -> Option<usize> {
         let cores = self.hosts[a.host].layout.cores();
         let (a, b) = (&cores[a.cores.as_ref()?.start], &cores[b.cores.as_ref()?.start]);
-        BORDERS.iter().rposition(|level| level.of(a) != level.of(b))
+        BORDERS.iter().rposition(|level| a.domain(*level) != b.domain(*level))
     }
 
     /// An ordinal distance between two slots; 0 is the closest.

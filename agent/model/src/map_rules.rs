@@ -1,36 +1,50 @@
-//! The options of a mapping, in the words of Open MPI's `--map-by` and `--bind-to`.
+//! The rules by which ranks are mapped and bound, as Open MPI's `--map-by` and `--bind-to` give them.
 
 use std::fmt;
 use std::num::NonZeroU32;
 use std::str::FromStr;
 
-use super::Level;
-use crate::text::quote;
+use serde::{Deserialize, Serialize};
 
-/// How ranks are dealt to hosts, and to the parts of a host.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Policy {
+/// A level of a host's hardware hierarchy. One socket, say, is a *domain* of the socket level.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Level {
+    /// The whole host.
+    Node,
+    /// A board of sockets.
+    Board,
+    /// A processor package.
+    Socket,
+    /// A NUMA node.
+    Numa,
+    /// A core with all its hardware threads.
+    Core,
+}
+
+/// How ranks are distributed over hosts, and over the domains of a host.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MapPolicy {
     /// Fill each host's slots in turn.
     #[default]
     Slot,
     /// One rank to each host in turn.
     Node {
-        /// Ranks a host, which only sets or bounds the job's count.
+        /// Ranks for each host. This only sets or limits the job's number of ranks.
         per_node: Option<NonZeroU32>,
     },
     /// Hosts by slot; inside a host, one rank to each domain of this level in turn.
     Across(Level),
-    /// So many ranks to each domain of this level.
+    /// This many ranks to each domain of this level, as `ppr:COUNT:PART` asks.
     Per(NonZeroU32, Level),
-    /// One block of consecutive ranks to each host, as even as can be.
+    /// One block of consecutive ranks to each host, with sizes as even as possible.
     Balance,
 }
 
 /// A value of `--map-by`: a policy and its modifiers.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MapBy {
-    /// How ranks are dealt.
-    pub policy: Policy,
+    /// How ranks are distributed.
+    pub policy: MapPolicy,
     /// Cores for each rank, if not one.
     pub cores_per_rank: Option<NonZeroU32>,
     /// Whether a host may have more ranks than slots, and a core more than one rank.
@@ -40,31 +54,31 @@ pub struct MapBy {
 }
 
 /// A value of `--bind-to`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum BindTo {
     /// A rank may run anywhere on its host.
     None,
-    /// A rank is confined to the domain that holds its place.
+    /// A rank is bound to the whole domain of this level that holds the cores it was mapped to.
     Each(Level),
 }
 
-/// How to map and bind.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Rules {
-    /// The mapping.
+/// How to map and bind a job's ranks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MapRules {
+    /// The value of `--map-by`.
     pub map_by: MapBy,
-    /// The binding, if one was chosen.
+    /// The value of `--bind-to`, if it was given.
     pub bind_to: Option<BindTo>,
 }
 
-impl Rules {
+impl MapRules {
     /// The level that ranks are bound to: the chosen one, or the one that the mapping implies.
     pub fn binding(&self) -> Option<Level> {
         match (self.bind_to, self.map_by.policy) {
             (Some(BindTo::None), _) => None,
             (Some(BindTo::Each(level)), _) => Some(level),
             (None, _) if self.map_by.cores_per_rank.is_some() => Some(Level::Core),
-            (None, Policy::Per(_, level @ (Level::Socket | Level::Numa | Level::Core))) => {
+            (None, MapPolicy::Per(_, level @ (Level::Socket | Level::Numa | Level::Core))) => {
                 Some(level)
             }
             (None, _) => None,
@@ -84,7 +98,7 @@ fn level(word: &str) -> Option<Level> {
 }
 
 fn count(word: &str) -> Result<NonZeroU32, String> {
-    word.parse().map_err(|_| format!("expected a count from 1, not {}", quote(word)))
+    word.parse().map_err(|_| format!("expected a count from 1, not {word:?}"))
 }
 
 impl FromStr for MapBy {
@@ -96,14 +110,14 @@ impl FromStr for MapBy {
         let mut words = text.split([':', ',']).map(str::trim);
         let mut next = || words.next().unwrap_or_default();
         let policy = match next() {
-            "" | "slot" | "core" => Policy::Slot,
-            "node" => Policy::Node { per_node: None },
-            "balance" => Policy::Balance,
-            "ppr" => Policy::Per(
+            "" | "slot" | "core" => MapPolicy::Slot,
+            "node" => MapPolicy::Node { per_node: None },
+            "balance" => MapPolicy::Balance,
+            "ppr" => MapPolicy::Per(
                 count(next())?,
                 level(next()).ok_or("ppr:COUNT: ends with node, board, socket, numa or core")?,
             ),
-            other => Policy::Across(level(other).ok_or(format!("expected {POLICIES}"))?),
+            other => MapPolicy::Across(level(other).ok_or(format!("expected {POLICIES}"))?),
         };
         let mut map_by = Self { policy, ..Self::default() };
         for word in words {
@@ -112,14 +126,13 @@ impl FromStr for MapBy {
                 ("nooversubscribe", ..) => map_by.oversubscribe = false,
                 ("nolocal", ..) => map_by.no_local = true,
                 (_, Some(("pe", cores)), _) => map_by.cores_per_rank = Some(count(cores)?),
-                (_, Some(("ppr", ranks)), Policy::Node { per_node }) => {
+                (_, Some(("ppr", ranks)), MapPolicy::Node { per_node }) => {
                     *per_node = Some(count(ranks)?);
                 }
                 _ => {
                     return Err(format!(
-                        "{} is not a modifier: use PE=CORES, OVERSUBSCRIBE, NOOVERSUBSCRIBE \
-                         or NOLOCAL",
-                        quote(word)
+                        "{word:?} is not a modifier: use PE=CORES, OVERSUBSCRIBE, NOOVERSUBSCRIBE \
+                         or NOLOCAL"
                     ));
                 }
             }
@@ -141,7 +154,19 @@ impl FromStr for BindTo {
     }
 }
 
-impl fmt::Display for Policy {
+impl fmt::Display for Level {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Node => "node",
+            Self::Board => "board",
+            Self::Socket => "socket",
+            Self::Numa => "numa",
+            Self::Core => "core",
+        })
+    }
+}
+
+impl fmt::Display for MapPolicy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Slot => f.write_str("slot"),
