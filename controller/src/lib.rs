@@ -3,7 +3,7 @@
 pub mod cli;
 mod client;
 mod exit;
-mod launcher;
+mod launch;
 mod local;
 mod pilot;
 mod server;

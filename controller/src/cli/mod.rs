@@ -30,7 +30,7 @@ use lockstep_agent::manuals;
 use lockstep_model::Act;
 
 use crate::terminal::{self, OWN_FAILURE};
-use crate::{launcher, server};
+use crate::{launch, server};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -94,10 +94,10 @@ enum Command {
     /// Run the cluster's controller
     #[command(after_help = server::EXAMPLES)]
     Serve(server::Args),
-    #[command(name = launcher::LAUNCH, hide = true)]
-    Launch(launcher::LaunchArgs),
-    #[command(name = launcher::PIN, hide = true)]
-    Pin(launcher::PinArgs),
+    #[command(name = launch::LAUNCH, hide = true)]
+    Launch(launch::LaunchArgs),
+    #[command(name = launch::PIN, hide = true)]
+    Pin(launch::PinArgs),
     /// Check the site configuration, and show each value with its origin
     #[command(after_help = config::EXAMPLES)]
     Config(config::Args),
@@ -178,8 +178,8 @@ pub fn main() -> ExitCode {
         Command::Thaw(args) => thaw::run(&args),
         Command::Keygen(args) => server::keygen(&args),
         Command::Serve(args) => server::run(&args),
-        Command::Launch(args) => launcher::launch(&args),
-        Command::Pin(args) => launcher::pin(&args),
+        Command::Launch(args) => launch::launch(&args),
+        Command::Pin(args) => launch::pin(&args),
         Command::Config(args) => config::run(args, choice),
         Command::Doctor(args) => doctor::run(&args),
         Command::Farm(args) => farm::run(args),

@@ -18,7 +18,7 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::{AccessFlags, access};
 
 use crate::client::{Client, Unanswered, unexpected};
-use crate::launcher;
+use crate::launch;
 use crate::terminal::{print, say};
 
 pub const EXAMPLES: &str = "\
@@ -103,7 +103,7 @@ pub struct Args {
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
     #[command(flatten)]
-    launching: launcher::Options,
+    launching: launch::Options,
 }
 
 /// Other commands take a bare `-t` for milliseconds, and `sbatch` for minutes.
@@ -181,7 +181,7 @@ fn submission(args: &Args, directory: &Path) -> Result<Submission> {
     let flagged =
         Description { interactive: args.interactive.then_some(true), stop_with: args.stop_with };
     let command = JobCommand::Words(args.command.clone());
-    let program = launcher::find_program(&args.command[0], directory)
+    let program = launch::find_program(&args.command[0], directory)
         .unwrap_or_else(|| (&args.command[0]).into());
     let cut = |mut text: String, most| {
         text.truncate(text.floor_char_boundary(most));

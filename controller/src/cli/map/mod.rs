@@ -2,10 +2,8 @@
 
 mod options;
 mod output;
-pub mod programs;
 mod spelling;
 mod submitted;
-mod traffic;
 
 use std::env;
 use std::ffi::OsString;
@@ -16,10 +14,10 @@ use anyhow::{Context, Result, anyhow, bail};
 use lockstep_place::Topology;
 use lockstep_place::map::{Core, HostfileFormat, Hosts, Launcher, Layout, Program, Request, Shape};
 pub use options::MappingOptions;
-use programs::Segment;
 pub use spelling::with_two_dashes;
 
 use crate::cli::placement;
+use crate::launch::programs::{self, Segment};
 use crate::terminal;
 
 pub const EXAMPLES: &str = "\

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail, ensure};
 use lockstep_place::map::{BindTo, Level, MapBy, MapPolicy, MapRules};
 
-use super::traffic::Measured;
+use crate::launch::traffic::Measured;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Mapping")]

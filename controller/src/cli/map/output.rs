@@ -7,7 +7,7 @@ use lockstep_place::map::{Cost, Launcher, Mapping, Program, RankFile, Saving, nu
 use lockstep_report::summary::figures;
 use serde::Serialize;
 
-use super::traffic::Measured;
+use crate::launch::traffic::Measured;
 
 #[derive(Serialize)]
 struct Json<'a> {

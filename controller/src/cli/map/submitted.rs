@@ -8,7 +8,8 @@ use anyhow::{Context, Result, bail, ensure};
 use lockstep_model::{Needs, NodeInfo, NodeState};
 use lockstep_place::map::{BindTo, Level, MapPolicy, MapRules};
 
-use super::{MappingOptions, programs};
+use super::MappingOptions;
+use crate::launch::programs;
 
 impl MappingOptions {
     /// Whether they ask for nothing but the usual.

@@ -12,8 +12,8 @@ use lockstep_farm::mpirun::{Dialect, Mpirun};
 use lockstep_model::{Allocation, Share};
 use lockstep_place::map::{self, Host, Hosts, Mapping, Program, Request};
 
-use super::PIN;
-use crate::cli::map::{MappingOptions, layout_of, programs};
+use super::{PIN, programs};
+use crate::cli::map::{MappingOptions, layout_of};
 use crate::terminal::say;
 
 const RANK_VARIABLES: [&str; 2] = ["OMPI_COMM_WORLD_RANK", "PMI_RANK"];

@@ -4,7 +4,9 @@
 //! launcher. `pin` is what that starts for each rank, and becomes the program on the rank's cores:
 //! launchers bind as if they had the node to themselves, and each in its own way.
 
-mod plan;
+mod mapping;
+pub mod programs;
+pub mod traffic;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -19,7 +21,7 @@ use lockstep_model::{Allocation, Needs, NodeInfo};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::{Pid, geteuid};
 
-use self::plan::Plan;
+use self::mapping::Plan;
 use crate::cli::map::MappingOptions;
 use crate::terminal::say;
 
@@ -137,7 +139,7 @@ pub fn pin(PinArgs { seats, command }: &PinArgs) -> Result<ExitCode> {
             LOCAL_RANK_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
         local_rank.and_then(|rank| own.chunks(cores_per_rank.max(1) as usize).nth(rank))
     } else {
-        plan::own_seat(seats).and_then(|places| own.get(places))
+        mapping::own_seat(seats).and_then(|places| own.get(places))
     };
     // Otherwise it has all the job's cores on this node.
     if let Some(cores) = cores {
