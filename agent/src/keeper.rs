@@ -25,10 +25,7 @@ use std::time::Duration;
 
 pub(crate) use confinement::Cgroups;
 pub use enter::enter;
-pub use environment::{
-    ALLOCATION_VARIABLE, LAUNCHER_VARIABLES, NO_BINDING, STAND_IN_NAME, is_device_variable,
-    is_srun_setting,
-};
+pub use environment::{ALLOCATION_VARIABLE, LAUNCH_COMMAND, SCRATCH_VARIABLE, STAND_IN_NAME};
 use lockstep_model::{Exit, LaunchRequest, OsText, Peer};
 use serde::{Deserialize, Serialize};
 pub use service::keep;
@@ -54,7 +51,7 @@ struct Duty {
     shim_socket: OsText,
     /// The PMPI library, if the job must load it to be seen.
     preload: Option<PathBuf>,
-    /// The agent's own [device variables](is_device_variable).
+    /// The agent's own [device variables](lockstep_launcher::variables::names_devices).
     devices: Vec<(OsText, OsText)>,
 }
 

@@ -18,6 +18,7 @@ mod os_text;
 mod plan;
 mod progress;
 mod protocol;
+mod rank_launch;
 mod raw_json;
 mod sharing_event;
 mod submission;
@@ -45,6 +46,7 @@ pub use os_text::OsText;
 pub use plan::{Plan, Plans, Slot, Turn};
 pub use progress::Progress;
 pub use protocol::*;
+pub use rank_launch::{JobMapping, RankLaunch, TrafficSource};
 pub use raw_json::RawJson;
 pub use sharing_event::SharingEvent;
 pub use submission::{

@@ -4,6 +4,7 @@ use std::os::unix::ffi::OsStringExt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::rank_launch::RankLaunch;
 use crate::{Description, JobId, OsText};
 
 /// The most ranks, or nodes, of one job.
@@ -91,8 +92,15 @@ pub struct Script {
     pub umask: u32,
     /// Its soft limits.
     pub limits: Limits,
-    /// The `lockstep` program, which stands in for ssh.
+    /// The `lockstep` program, which launches the ranks and is the job's rsh agent.
     pub lockstep: OsText,
+    /// Whether an earlier release queued the job, so that `lockstep` may be that release's program.
+    /// A node then prefers the one that is installed beside its agent.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub predates_upgrade: bool,
+    /// How to start ranks of `command`. `None` runs it once, on the first node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub launch: Option<RankLaunch>,
 }
 
 impl Script {

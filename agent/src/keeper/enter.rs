@@ -56,12 +56,12 @@ fn run(
         .map_err(cannot(format!("enter {}", directory.display())))?;
 
     let words = match line {
-        Some(line) => vec!["/bin/sh".into(), "-c".into(), OsText(line)],
-        None => script.command.clone(),
+        Some(line) => vec!["/bin/sh".into(), "-c".into(), line],
+        None => environment::command(&duty),
     };
-    let program = words.first().map_or(Path::new(""), OsText::path);
+    let program = words.first().map_or(Path::new(""), Path::new);
     let mut command = Command::new(program);
-    command.args(words.iter().skip(1).map(|word| &word.0));
+    command.args(words.iter().skip(1));
     Err(explain(program, &command.env_clear().envs(environment::variables(&duty)).exec()))
 }
 

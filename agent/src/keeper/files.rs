@@ -8,8 +8,8 @@ use std::os::unix::fs::{
 };
 use std::path::{Path, PathBuf};
 
-use lockstep_sys::random;
-use nix::unistd::{geteuid, gethostname};
+use lockstep_sys::{host_name, random};
+use nix::unistd::geteuid;
 
 use super::{Duty, STAND_IN_NAME, environment};
 
@@ -17,7 +17,11 @@ pub(super) fn make(Duty { grant, directory, scratch, .. }: &Duty) -> io::Result<
     let failed = |verb: &str, path: &Path, error| {
         io::Error::other(format!("cannot {verb} {path:?}: {error}"))
     };
-    for (name, text) in environment::files(&grant.allocation, &gethostname()?.to_string_lossy()) {
+    let mut files = environment::files(&grant.allocation, &host_name()).to_vec();
+    if let Some(launch) = &grant.script.launch {
+        files.push((environment::LAUNCH_FILE, serde_json::to_string(launch)?));
+    }
+    for (name, text) in files {
         let path = directory.join(name);
         let written = fs::write(&path, text)
             .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o644)));

@@ -10,6 +10,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use bytes::Bytes;
+use lockstep_launcher::variables::names_devices;
 use lockstep_model::{Description, JobId, LaunchRequest, OsText};
 use lockstep_observe::Observer;
 use lockstep_sys::daemon::ensure_ours;
@@ -21,9 +22,7 @@ use tokio::net::UnixStream;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::time::{Instant, sleep_until};
 
-use super::{
-    Call, Cgroups, Duty, KEEPER_ARGUMENT, Order, SOCKET, Status, files, is_device_variable,
-};
+use super::{Call, Cgroups, Duty, KEEPER_ARGUMENT, Order, SOCKET, Status, files};
 
 const JOBS: &str = "jobs";
 const RECORD: &str = "record.json";
@@ -54,7 +53,7 @@ pub(crate) struct Contact {
 
 /// Starts the keeper of a job.
 pub(crate) fn start(
-    grant: LaunchRequest,
+    mut grant: LaunchRequest,
     state_dir: &Path,
     parents: &Cgroups,
     observer: &Observer,
@@ -64,6 +63,11 @@ pub(crate) fn start(
     };
     let name = format!("job-{}-{:016x}", grant.job, grant.token);
     let directory = make_jobs_directory(state_dir).map_err(failed)?.join(&name);
+    if grant.script.predates_upgrade
+        && let Some(lockstep) = installed_lockstep()
+    {
+        grant.script.lockstep = lockstep.into();
+    }
     let (shim_socket, preload) = observer.shim();
     let duty = Duty {
         // Short, since launchers put sockets in it.
@@ -76,12 +80,17 @@ pub(crate) fn start(
         directory: directory.clone(),
         shim_socket: shim_socket.into(),
         preload: preload.map(Path::to_owned),
-        devices: (std::env::vars_os().filter(|(name, _)| is_device_variable(name)))
+        devices: (std::env::vars_os().filter(|(name, _)| names_devices(name)))
             .map(|(name, value)| (OsText(name), OsText(value)))
             .collect(),
         grant,
     };
     spawn(&duty).inspect_err(|_| _ = fs::remove_dir_all(&directory)).map_err(failed)
+}
+
+/// The `lockstep` program beside this agent's own, which is of the same release.
+fn installed_lockstep() -> Option<PathBuf> {
+    Some(std::env::current_exe().ok()?.with_file_name("lockstep")).filter(|path| path.is_file())
 }
 
 fn make_jobs_directory(state_dir: &Path) -> io::Result<PathBuf> {

@@ -10,7 +10,6 @@ mod coordinator;
 #[doc(hidden)]
 pub mod fuzz;
 mod input;
-pub mod mpirun;
 mod options;
 mod output;
 mod process;

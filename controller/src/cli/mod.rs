@@ -7,8 +7,9 @@ mod doctor;
 mod farm;
 mod job_id;
 mod jobs;
+mod launch;
 mod logs;
-pub(crate) mod map;
+mod map;
 mod nodes;
 pub(crate) mod options;
 mod pilot;
@@ -29,8 +30,8 @@ use lockstep_agent::keeper::{STAND_IN_NAME, stand_in};
 use lockstep_agent::manuals;
 use lockstep_model::Act;
 
+use crate::server;
 use crate::terminal::{self, OWN_FAILURE};
-use crate::{launch, server};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -94,9 +95,9 @@ enum Command {
     /// Run the cluster's controller
     #[command(after_help = server::EXAMPLES)]
     Serve(server::Args),
-    #[command(name = launch::LAUNCH, hide = true)]
+    #[command(name = lockstep_agent::keeper::LAUNCH_COMMAND, hide = true)]
     Launch(launch::LaunchArgs),
-    #[command(name = launch::PIN, hide = true)]
+    #[command(name = crate::launch::PIN_COMMAND, hide = true)]
     Pin(launch::PinArgs),
     /// Check the site configuration, and show each value with its origin
     #[command(after_help = config::EXAMPLES)]
@@ -178,8 +179,8 @@ pub fn main() -> ExitCode {
         Command::Thaw(args) => thaw::run(&args),
         Command::Keygen(args) => server::keygen(&args),
         Command::Serve(args) => server::run(&args),
-        Command::Launch(args) => launch::launch(&args),
-        Command::Pin(args) => launch::pin(&args),
+        Command::Launch(args) => launch::start(&args),
+        Command::Pin(args) => launch::pin(args),
         Command::Config(args) => config::run(args, choice),
         Command::Doctor(args) => doctor::run(&args),
         Command::Farm(args) => farm::run(args),

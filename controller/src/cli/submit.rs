@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
+use lockstep_launcher::find_program;
 use lockstep_model::{
-    Description, JobInfo, Limits, Logs, MAX_LINE_BYTES, MAX_NAME_BYTES, Needs, OsText, Reply,
-    Request, Script, StopWith, Submission,
+    Description, JobInfo, Limits, Logs, MAX_LINE_BYTES, MAX_NAME_BYTES, Needs, OsText, RankLaunch,
+    Reply, Request, Script, StopWith, Submission,
 };
 use lockstep_report::JobCommand;
 use lockstep_sched::cluster::WaitReason;
@@ -17,8 +18,9 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{AccessFlags, access};
 
+use super::map::MappingOptions;
 use crate::client::{Client, Unanswered, unexpected};
-use crate::launch;
+use crate::launch::{self, MappingRequest};
 use crate::terminal::{print, say};
 
 pub const EXAMPLES: &str = "\
@@ -102,8 +104,11 @@ pub struct Args {
     /// The program, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
+    /// With -n: the MPI launcher [default: the one that belongs to the program's MPI library]
+    #[arg(long, value_name = "PROGRAM")]
+    mpirun: Option<PathBuf>,
     #[command(flatten)]
-    launching: launch::Options,
+    mapping: MappingOptions,
 }
 
 /// Other commands take a bare `-t` for milliseconds, and `sbatch` for minutes.
@@ -144,9 +149,13 @@ pub fn submit(args: &Args) -> Result<JobInfo> {
         Reply::Nodes(nodes) => Ok(nodes),
         other => unexpected(&other),
     };
-    let launch = match args.once {
-        true => args.launching.ensure_unmapped().map(|()| None)?,
-        false => args.launching.prepare(&mut submission.needs, &args.command, nodes)?,
+    let (mpirun, mapping) = (args.mpirun.clone().map(Into::into), args.mapping.request()?);
+    let launch = if args.once {
+        let is_unmapped = mapping == MappingRequest::default();
+        ensure!(is_unmapped, "with --once, give the mapping options to your mpirun");
+        None
+    } else {
+        launch::prepare(mpirun, mapping, &args.command, &mut submission.needs, nodes)?
     };
     let script = script(args, &directory, launch)?;
     args.client.job(Request::Submit(submission.into(), script.into())).map_err(|error| match error
@@ -181,8 +190,8 @@ fn submission(args: &Args, directory: &Path) -> Result<Submission> {
     let flagged =
         Description { interactive: args.interactive.then_some(true), stop_with: args.stop_with };
     let command = JobCommand::Words(args.command.clone());
-    let program = launch::find_program(&args.command[0], directory)
-        .unwrap_or_else(|| (&args.command[0]).into());
+    let program =
+        find_program(&args.command[0], directory).unwrap_or_else(|| (&args.command[0]).into());
     let cut = |mut text: String, most| {
         text.truncate(text.floor_char_boundary(most));
         text
@@ -242,17 +251,15 @@ fn logs(args: &Args, directory: &Path) -> Result<Logs> {
     })
 }
 
-fn script(args: &Args, directory: &Path, launch: Option<Vec<OsString>>) -> Result<Script> {
+fn script(args: &Args, directory: &Path, launch: Option<RankLaunch>) -> Result<Script> {
     let lockstep = std::env::current_exe().context("cannot tell where this program is")?;
-    let launch =
-        launch.into_iter().flat_map(|words| [lockstep.clone().into()].into_iter().chain(words));
     let mask = umask(Mode::S_IRWXO);
     umask(mask);
     let soft = |resource| getrlimit(resource).ok().map(|(soft, _)| soft);
     let inherited = std::env::vars_os().filter(|(name, _)| name != "PWD");
     let environment = inherited.chain([("PWD".into(), directory.into())]);
     Ok(Script {
-        command: launch.chain(args.command.iter().cloned()).map(OsText).collect(),
+        command: args.command.iter().cloned().map(OsText).collect(),
         directory: directory.into(),
         environment: environment.map(|(name, value)| (OsText(name), OsText(value))).collect(),
         umask: mask.bits(),
@@ -262,5 +269,7 @@ fn script(args: &Args, directory: &Path, launch: Option<Vec<OsString>>) -> Resul
             core_bytes: soft(Resource::RLIMIT_CORE),
         },
         lockstep: lockstep.into(),
+        predates_upgrade: false,
+        launch,
     })
 }

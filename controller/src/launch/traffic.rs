@@ -1,28 +1,26 @@
 //! The traffic of an earlier run, from its report.
 
-use std::path::Path;
-
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use lockstep_model::{Accuracy, PeerTraffic, RankTotals};
+use lockstep_model::{Accuracy, PeerTraffic, RankTotals, TrafficSource};
 use lockstep_place::map::Traffic;
 use lockstep_report::{JobReport, Report};
 
 /// Several times what fits in a report. One large number in a file must not cost minutes.
-const MOST_RANKS: u32 = 1 << 20;
+const MAX_RANKS: u32 = 1 << 20;
 
 /// What to map by, and how far to trust it.
-pub struct Measured {
+pub struct MeasuredTraffic {
     pub traffic: Traffic,
     /// `None` if some sizes are guesses, which will do for mapping but must not be shown as bytes.
     pub accuracy: Option<Accuracy>,
     pub warnings: Vec<String>,
 }
 
-impl Measured {
-    /// Reads the job with this id, or else the only one that has traffic.
-    pub fn read(path: &Path, id: Option<u64>) -> Result<Self> {
+impl MeasuredTraffic {
+    pub fn read(source: &TrafficSource) -> Result<Self> {
+        let path = source.report.path();
         let report = Report::read(path)?;
-        (choose(&report, id).and_then(Self::of))
+        (choose(&report, source.job).and_then(Self::of))
             .with_context(|| format!("cannot map by the traffic in {}", path.display()))
     }
 
@@ -42,7 +40,7 @@ impl Measured {
                 "the job ran mpirun several times; the busiest run, of {size} ranks, is used"
             ));
         }
-        ensure!(size <= MOST_RANKS, "it names {size} ranks, and the limit is {MOST_RANKS}");
+        ensure!(size <= MAX_RANKS, "it names {size} ranks, and the limit is {MAX_RANKS}");
 
         // Messages of unknown size are taken to be like the others.
         let sized =
@@ -115,8 +113,8 @@ mod tests {
         RankTotals { traffic: Some(traffic), ..rank(number, 1.0) }
     }
 
-    fn measured(ranks: Vec<RankTotals>) -> Result<Measured> {
-        Measured::of(&job("x", ranks, |_| {}))
+    fn measured(ranks: Vec<RankTotals>) -> Result<MeasuredTraffic> {
+        MeasuredTraffic::of(&job("x", ranks, |_| {}))
     }
 
     #[test]
@@ -135,7 +133,7 @@ mod tests {
     #[test]
     fn a_silent_job_and_an_absurd_rank_are_refused() {
         assert!(measured(vec![rank(0, 1.0)]).is_err());
-        for absurd in [MOST_RANKS, u32::MAX] {
+        for absurd in [MAX_RANKS, u32::MAX] {
             assert!(measured(vec![sender(0, &[(absurd, 8)], 0)]).is_err());
         }
     }

@@ -6,8 +6,9 @@ use std::num::NonZeroU64;
 use std::sync::LazyLock;
 
 use lockstep_config::{SiteCatalog, ConfigChoice, ConfigDocument};
+use lockstep_model::Dialect;
 use lockstep_place::hostlist::{compress, expand};
-use lockstep_place::map::{self, Hosts, Launcher, Layout, MapBy, Program, MapRules, Shape};
+use lockstep_place::map::{self, Hosts, Layout, MapBy, Program, MapRules, Shape};
 use lockstep_place::replay::{self, Replay};
 use lockstep_place::{Algorithm, Allocator, Occupancy, Pattern, Profile, Request, Topology};
 
@@ -62,9 +63,9 @@ pub fn host_file(text: &str) {
         let limit = if map_by.oversubscribe { host.max_slots } else { Some(host.slots) };
         assert!(limit.is_none_or(|limit| ranks.len() <= limit as usize));
     }
-    use Launcher::{Hydra, Hydra5, OpenMpi4, OpenMpi5, Srun};
+    use Dialect::{Hydra, Hydra5, OpenMpi4, OpenMpi5, Srun};
     for launcher in [OpenMpi4, OpenMpi5, Hydra, Hydra5, Srun] {
-        let _ = mapping.rank_file(launcher, "FILE");
+        let _ = mapping.rank_file(launcher);
     }
 }
 

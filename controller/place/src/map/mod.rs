@@ -32,7 +32,6 @@ pub use hosts::{Host, Hosts};
 pub use layout::{Core, Layout, Shape, number_list};
 pub use lockstep_model::{BindTo, Level, MapBy, MapPolicy, MapRules};
 use network::Network;
-pub use rankfile::{Launcher, RankFile};
 pub use traffic::{Cost, Saving, Traffic};
 
 use crate::Topology;

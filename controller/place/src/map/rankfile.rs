@@ -1,108 +1,48 @@
-//! Writes a mapping as the file that a launcher reads.
+//! Writes a mapping as the file that a launcher reads. `lockstep_launcher` makes its options.
 
 use std::collections::HashSet;
 use std::fmt::Write;
-use std::str::FromStr;
+
+use lockstep_model::{Dialect, RankFile, RankFileFormat};
 
 use super::hosts::is_ipv6;
 use super::{Core, Host, Level, MapError, Mapping, Rank, number_list};
 
-/// A program that starts ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Launcher {
-    /// `mpirun` of Open MPI 4.
-    OpenMpi4,
-    /// `mpirun` of Open MPI 5.
-    OpenMpi5,
-    /// `mpiexec` of MPICH and its relatives.
-    Hydra,
-    /// That of MPICH 5, which keeps a host's ranks together in whatever order they come.
-    Hydra5,
-    /// Slurm's `srun`.
-    Srun,
-}
-
-impl FromStr for Launcher {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.to_ascii_lowercase().as_str() {
-            "openmpi" | "openmpi4" => Ok(Self::OpenMpi4),
-            "openmpi5" => Ok(Self::OpenMpi5),
-            "hydra" | "mpich" => Ok(Self::Hydra),
-            "hydra5" | "mpich5" => Ok(Self::Hydra5),
-            "srun" | "slurm" => Ok(Self::Srun),
-            _ => Err("expected openmpi4, openmpi5, hydra, hydra5 or srun"),
-        }
-    }
-}
-
-/// A file, and how to make a launcher obey it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct RankFile {
-    /// What the file holds.
-    pub text: String,
-    /// The launcher's options, which go before the rank counts and programs.
-    pub arguments: Vec<String>,
-    /// A variable that must be set for the launcher.
-    pub variable: Option<(&'static str, String)>,
-}
-
 impl Mapping<'_> {
-    /// The file for `launcher`, which the caller will save as `path`.
-    pub fn rank_file(&self, launcher: Launcher, path: &str) -> Result<RankFile, MapError> {
+    /// The rank file for a launcher of this dialect.
+    pub fn rank_file(&self, dialect: Dialect) -> Result<RankFile, MapError> {
         let is_bound = self.ranks.iter().any(|rank| rank.cores.is_some());
-        let file = |text, arguments: &[&str]| {
-            let arguments = arguments.iter().map(|&word| word.into()).collect();
-            RankFile { text, arguments, variable: None }
-        };
-        let hydra = |text, arguments: &[&str]| {
-            // MVAPICH's library would bind each rank again, in its own way.
-            let off = ["-genv", "MV2_ENABLE_AFFINITY", "0", "-genv", "MVP_ENABLE_AFFINITY", "0"];
-            file(text, &[arguments, if is_bound { &off } else { &[] }].concat())
-        };
-        Ok(match launcher {
-            // The limits have been checked here, against slots that the launcher does not know.
-            Launcher::OpenMpi4 if is_bound => {
-                file(self.slots(), &["--rankfile", path, "--oversubscribe"])
-            }
-            Launcher::OpenMpi5 if is_bound => {
+        let (text, format) = match dialect {
+            Dialect::OpenMpi4 if is_bound => (self.slots(), RankFileFormat::OpenMpi4Slots),
+            Dialect::OpenMpi5 if is_bound => {
                 let counted = |(host, ranks): (&Host, Vec<_>)| host.counted(ranks.len());
                 let hosts = joined(self.by_host().map(counted), ",");
-                let map_by = format!("rankfile:file={path}");
-                // The file overrides this binding, but without it no two ranks may share a socket.
-                let binding = "core:overload-allowed";
-                file(self.slots(), &["--host", &hosts, "--map-by", &map_by, "--bind-to", binding])
+                (self.slots(), RankFileFormat::OpenMpi5Slots { hosts })
             }
-            // A rank file always binds, so unbound ranks go to the sequential mapper. That reads
-            // the default host file, and finds no nodes if it is given `--hostfile`.
-            Launcher::OpenMpi4 | Launcher::OpenMpi5 => file(
-                self.lines(|host| self.login(host)),
-                &["--default-hostfile", path, "--map-by", "seq", "--bind-to", "none"],
-            ),
-            Launcher::Hydra => hydra(self.machines(), &["-f", path]),
-            Launcher::Hydra5 if self.runs().count() == self.by_host().count() => {
-                hydra(self.machines(), &["-f", path])
+            // Open MPI's rank file always binds, so unbound ranks go to its sequential mapper.
+            Dialect::OpenMpi4 | Dialect::OpenMpi5 => {
+                (self.lines(|host| self.login(host)), RankFileFormat::OpenMpiSequential)
             }
-            Launcher::Hydra5 => {
+            Dialect::Hydra5 if self.runs().count() != self.by_host().count() => {
                 let (text, blocks) = self.machines_and_blocks();
-                hydra(text, &["-f", path, "-rankmap", &blocks])
+                (text, RankFileFormat::HydraMachines { is_bound, rank_map: Some(blocks) })
             }
-            Launcher::Srun => {
-                let binding = if is_bound { self.masks()? } else { "none".into() };
-                let options = ["--distribution=arbitrary", &format!("--cpu-bind={binding}")];
-                let variable = Some(("SLURM_HOSTFILE", path.into()));
-                RankFile { variable, ..file(self.lines(|host| host.name.clone()), &options) }
+            Dialect::Hydra | Dialect::Hydra5 => {
+                (self.machines(), RankFileFormat::HydraMachines { is_bound, rank_map: None })
             }
-        })
+            Dialect::Srun => {
+                let cpu_masks = if is_bound { Some(self.masks()?) } else { None };
+                (self.lines(|host| host.name.clone()), RankFileFormat::SlurmHosts { cpu_masks })
+            }
+        };
+        Ok(RankFile { text, format })
     }
 
-    /// What the hosts have that `launcher` cannot be told through its file.
-    pub fn rank_file_warnings(&self, launcher: Launcher) -> Vec<String> {
+    /// A warning for each property of the hosts that this dialect's rank file cannot express.
+    pub fn rank_file_warnings(&self, dialect: Dialect) -> Vec<String> {
         let host = |has: fn(&Host) -> bool| self.by_host().map(|it| it.0).find(|it| has(it));
-        let port = host(|it| it.port.is_some()).filter(|_| launcher != Launcher::Srun);
-        let is_hydra = matches!(launcher, Launcher::Hydra | Launcher::Hydra5);
-        let address = host(|it| is_ipv6(&it.name)).filter(|_| is_hydra);
+        let port = host(|it| it.port.is_some()).filter(|_| dialect != Dialect::Srun);
+        let address = host(|it| is_ipv6(&it.name)).filter(|_| dialect.is_hydra());
         let port = port.map(|Host { name, .. }| {
             format!("this file has no place for the port of {name}: set it in ~/.ssh/config")
         });
@@ -138,7 +78,8 @@ impl Mapping<'_> {
         text
     }
 
-    /// `SOCKET:CORES` where that can be said, and otherwise cores counted across the host.
+    /// A rank's `slot=`: `SOCKET:CORES` if its cores lie in one socket of a whole host, and otherwise
+    /// core numbers counted across the host.
     fn slot(&self, rank: &Rank) -> String {
         let layout = &self.host(rank).layout;
         let (Some(places), Some(cores)) = (&rank.cores, self.cores(rank)) else {
@@ -186,7 +127,9 @@ impl Mapping<'_> {
 
     fn ranks_by_host(&self) -> Vec<Vec<Rank>> {
         let mut by_host = vec![Vec::new(); self.hosts.len()];
-        self.ranks.iter().for_each(|rank| by_host[rank.host].push(rank.clone()));
+        for rank in &self.ranks {
+            by_host[rank.host].push(rank.clone());
+        }
         by_host
     }
 
@@ -202,7 +145,7 @@ impl Mapping<'_> {
         line + "\n"
     }
 
-    /// Slurm's `mask_cpu`: one list by local rank, which must serve every host.
+    /// The masks for Slurm's `mask_cpu`, by local rank. Slurm uses the same list on every host.
     fn masks(&self) -> Result<String, MapError> {
         let mut known: Vec<(String, &Host)> = Vec::new();
         for (host, ranks) in self.by_host() {
@@ -218,7 +161,7 @@ impl Mapping<'_> {
                 }
             }
         }
-        Ok(format!("mask_cpu:{}", joined(known.into_iter().map(|(mask, _)| mask), ",")))
+        Ok(joined(known.into_iter().map(|(mask, _)| mask), ","))
     }
 }
 
@@ -233,6 +176,8 @@ fn joined(words: impl Iterator<Item = String>, between: &str) -> String {
 /// The cores' CPUs as a hexadecimal number of any length.
 fn mask(cores: &[Core]) -> String {
     let mut digits = vec![0_u8; cpus(cores).max().unwrap_or(0) / 4 + 1];
-    cpus(cores).for_each(|cpu| digits[cpu / 4] |= 1 << (cpu % 4));
+    for cpu in cpus(cores) {
+        digits[cpu / 4] |= 1 << (cpu % 4);
+    }
     format!("0x{}", joined(digits.iter().rev().map(|digit| format!("{digit:x}")), ""))
 }

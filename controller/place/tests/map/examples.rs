@@ -1,6 +1,7 @@
 //! Mappings and errors worked out from the rules.
 
-use lockstep_place::map::{Launcher, Program, Request};
+use lockstep_model::{Dialect, RankFileFormat};
+use lockstep_place::map::{Program, Request};
 
 use crate::{by_host, cores, hosts, map, rules};
 
@@ -110,39 +111,40 @@ fn lists_are_narrowed() {
 #[test]
 fn each_launcher_gets_its_own_file() {
     let hosts = hosts(T);
-    let file = |how, ranks, launcher| map(&hosts, how, &[ranks]).unwrap().rank_file(launcher, "F");
+    let file = |how, ranks, launcher| map(&hosts, how, &[ranks]).unwrap().rank_file(launcher);
     let text = |how, ranks, launcher| file(how, ranks, launcher).unwrap().text;
-    assert!(text("socket core", 5, Launcher::OpenMpi4).contains("\nrank 1=t1 slot=1:0\n"));
-    assert!(text("ppr:2:socket", 5, Launcher::OpenMpi5).ends_with("\nrank 4=t2 slot=0:0-3\n"));
-    assert!(text("slot:pe=3", 2, Launcher::OpenMpi4).ends_with("\nrank 1=t1 slot=3-5\n"));
-    assert_eq!(text("node", 3, Launcher::OpenMpi4), "t1\nt2\nt1\n");
-    assert_eq!(text("slot", 9, Launcher::Hydra), "t1:8\nt2:1\n");
-    assert_eq!(text("socket:pe=2", 2, Launcher::Hydra), "t1:2 binding=user:0+1,4+5\n");
+    assert!(text("socket core", 5, Dialect::OpenMpi4).contains("\nrank 1=t1 slot=1:0\n"));
+    assert!(text("ppr:2:socket", 5, Dialect::OpenMpi5).ends_with("\nrank 4=t2 slot=0:0-3\n"));
+    assert!(text("slot:pe=3", 2, Dialect::OpenMpi4).ends_with("\nrank 1=t1 slot=3-5\n"));
+    assert_eq!(text("node", 3, Dialect::OpenMpi4), "t1\nt2\nt1\n");
+    assert_eq!(text("slot", 9, Dialect::Hydra), "t1:8\nt2:1\n");
+    assert_eq!(text("socket:pe=2", 2, Dialect::Hydra), "t1:2 binding=user:0+1,4+5\n");
     assert_eq!(
-        text("node core", 3, Launcher::Hydra),
+        text("node core", 3, Dialect::Hydra),
         "t1:1 binding=user:0,1\nt2:1 binding=user:0\n"
     );
 
-    let srun = file("ppr:1:socket", 3, Launcher::Srun).unwrap();
-    assert_eq!(
-        (&*srun.text, srun.variable),
-        ("t1\nt1\nt2\n", Some(("SLURM_HOSTFILE", "F".into())))
-    );
-    assert_eq!(srun.arguments, ["--distribution=arbitrary", "--cpu-bind=mask_cpu:0xf,0xf0"]);
+    let srun = file("ppr:1:socket", 3, Dialect::Srun).unwrap();
+    assert_eq!(srun.text, "t1\nt1\nt2\n");
+    assert_eq!(srun.format, RankFileFormat::SlurmHosts { cpu_masks: Some("0xf,0xf0".into()) });
 }
 
 #[test]
 fn hydra_gets_an_irregular_order_by_runs_or_by_a_rank_map() {
     let hosts = hosts("unused slots=0\na slots=3\nb");
-    let file = |launcher| map(&hosts, "node", &[4]).unwrap().rank_file(launcher, "F").unwrap();
-    assert_eq!(file(Launcher::Hydra).text, "a:1\nb:1\na:2\n");
-    assert_eq!(file(Launcher::Hydra5).text, "a:3\nb:1\n");
-    assert_eq!(file(Launcher::Hydra5).arguments[3], "(vector,(0,1,1),(1,1,1),(0,1,2))");
+    let file = |launcher| map(&hosts, "node", &[4]).unwrap().rank_file(launcher).unwrap();
+    assert_eq!(file(Dialect::Hydra).text, "a:1\nb:1\na:2\n");
+    assert_eq!(file(Dialect::Hydra5).text, "a:3\nb:1\n");
+    let rank_map = Some("(vector,(0,1,1),(1,1,1),(0,1,2))".into());
+    assert_eq!(
+        file(Dialect::Hydra5).format,
+        RankFileFormat::HydraMachines { is_bound: false, rank_map }
+    );
 }
 
 #[test]
 fn srun_is_not_given_a_binding_that_it_cannot_make() {
     let hosts = hosts("a cores=2\nb cores=2 cpu_set=1");
-    let error = map(&hosts, "slot core", &[2]).unwrap().rank_file(Launcher::Srun, "F").unwrap_err();
+    let error = map(&hosts, "slot core", &[2]).unwrap().rank_file(Dialect::Srun).unwrap_err();
     assert!(error.to_string().contains("a and b differ"));
 }

@@ -1,6 +1,7 @@
 //! Host lists in each format.
 
-use lockstep_place::map::{HostfileFormat, Hosts, Launcher, Layout};
+use lockstep_model::Dialect;
+use lockstep_place::map::{HostfileFormat, Hosts, Layout};
 
 use crate::{by_host, hosts, map};
 
@@ -91,7 +92,7 @@ fn a_fault_is_given_with_its_line() {
 fn a_port_is_read_and_its_loss_is_told() {
     let hosts = hosts("localhost slots=2 port=2222");
     assert_eq!((listed(&hosts), hosts[0].port), ("localhost:2".into(), Some(2222)));
-    let warnings = map(&hosts, "slot", &[2]).unwrap().rank_file_warnings(Launcher::OpenMpi4);
+    let warnings = map(&hosts, "slot", &[2]).unwrap().rank_file_warnings(Dialect::OpenMpi4);
     assert!(warnings[0].contains("the port of localhost"), "{warnings:?}");
     let error = Hosts::parse("a\nb port=65536", None, &Layout::default()).unwrap_err();
     assert_eq!(error.to_string(), r#"line 2: port: expected 1 to 65535, not "65536""#);
@@ -101,7 +102,7 @@ fn a_port_is_read_and_its_loss_is_told() {
 fn an_ipv6_address_keeps_its_last_group() {
     let both = "2001:db8::3000:1:2 2001:db8::3000:2:2";
     let bare = hosts("2001:db8::3000:1 slots=2\n2001:db8::3000:2 slots=2");
-    let written = map(&bare, "slot", &[4]).unwrap().rank_file(Launcher::Hydra, "f").unwrap().text;
+    let written = map(&bare, "slot", &[4]).unwrap().rank_file(Dialect::Hydra).unwrap().text;
     assert_eq!(written, "[2001:db8::3000:1]:2\n[2001:db8::3000:2]:2\n");
     let list = Hosts::from_list("[2001:db8::3000:1]:2,[2001:db8::3000:2]:2", &Layout::default());
     for read in [bare, hosts(&written), list.unwrap()] {

@@ -3,7 +3,6 @@
 mod options;
 mod output;
 mod spelling;
-mod submitted;
 
 use std::env;
 use std::ffi::OsString;
@@ -11,13 +10,17 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, bail};
+use lockstep_launcher::{BatchAllocation, MpirunOptions, SlurmAllocation};
+use lockstep_model::Dialect;
 use lockstep_place::Topology;
-use lockstep_place::map::{Core, HostfileFormat, Hosts, Launcher, Layout, Program, Request, Shape};
+use lockstep_place::map::{HostfileFormat, Hosts, Layout, Program, Request, Shape};
 pub use options::MappingOptions;
 pub use spelling::with_two_dashes;
 
 use crate::cli::placement;
 use crate::launch::programs::{self, Segment};
+use crate::launch::traffic::MeasuredTraffic;
+use crate::launch::{MappingRequest, layout_of};
 use crate::terminal;
 
 pub const EXAMPLES: &str = "\
@@ -39,7 +42,7 @@ pub struct Args {
     topology: Option<PathBuf>,
     /// Print the rank file for openmpi4, openmpi5, hydra, hydra5 or srun
     #[arg(long, value_name = "LAUNCHER", conflicts_with = "json")]
-    format: Option<Launcher>,
+    format: Option<Dialect>,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -85,13 +88,13 @@ struct HostOptions {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let rules = args.mapping.rules()?;
+    let MappingRequest { rules, traffic } = args.mapping.request()?;
     let (hosts, programs) = args.job()?;
     let topology = args.topology.as_deref().map(Topology::load).transpose()?;
     if let Some((path, topology)) = args.topology.as_ref().zip(topology.as_ref()) {
         placement::warn(path, topology);
     }
-    let measured = args.mapping.traffic()?;
+    let measured = traffic.as_ref().map(MeasuredTraffic::read).transpose()?;
     let local_host = nix::unistd::gethostname()?;
     let request = Request {
         local_host: local_host.to_str(),
@@ -106,10 +109,13 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     // The programs' own arguments mean nothing here, so a last `--json` is ours.
     let is_json = args.json || args.programs.last().is_some_and(|word| word == "--json");
     let text = match args.format {
-        Some(launcher) => {
-            let file = mapping.rank_file(launcher, "FILE")?;
-            mapping.rank_file_warnings(launcher).iter().for_each(terminal::say);
-            terminal::say(output::usage(launcher, &file, mapping.ranks().len()));
+        Some(dialect) => {
+            let file = mapping.rank_file(dialect)?;
+            for warning in mapping.rank_file_warnings(dialect) {
+                terminal::say(warning);
+            }
+            let usage = MpirunOptions::usage(dialect, &file, mapping.ranks().len() as u32);
+            terminal::say(format_args!("use it as: {usage}"));
             file.text
         }
         None if is_json => output::json(&mapping, measured.as_ref())?,
@@ -117,18 +123,6 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     };
     terminal::print(&text)?;
     Ok(ExitCode::SUCCESS)
-}
-
-/// The cores of a real machine.
-pub fn layout_of(cores: &[lockstep_model::Core]) -> Layout {
-    let cores = cores.iter().map(|core| Core {
-        index: core.index,
-        board: 0,
-        socket: core.socket,
-        numa: core.numa,
-        cpus: core.cpus.clone(),
-    });
-    Layout::new(cores).unwrap_or_default()
 }
 
 impl Args {
@@ -173,23 +167,23 @@ impl HostOptions {
 
     /// The hosts that the options name, or else those of the job that this process is in.
     fn allocation(&self, layout: &Layout) -> Result<Option<Hosts>> {
-        let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
         let load = |path: PathBuf| Hosts::load(&path, self.hostfile_format, layout);
-        Ok(Some(if let Some(nodes) = &self.nodelist {
-            named("--nodelist", Hosts::from_slurm(nodes, self.tasks_per_node.as_deref(), layout))?
-        } else if let Some(path) =
-            self.hostfile.clone().or_else(|| variable("LOCKSTEP_NODEFILE").map(Into::into))
-        {
-            load(path)?
-        } else if let Some(nodes) = variable("SLURM_JOB_NODELIST") {
-            let counts =
-                variable("SLURM_TASKS_PER_NODE").or_else(|| variable("SLURM_JOB_CPUS_PER_NODE"));
-            named("the Slurm job", Hosts::from_slurm(&nodes, counts.as_deref(), layout))?
-        } else if let Some(path) = variable("PBS_NODEFILE") {
-            load(path.into())?
-        } else {
-            return Ok(None);
-        }))
+        let node_file = env::var_os("LOCKSTEP_NODEFILE").filter(|path| !path.is_empty());
+        if let Some(nodes) = &self.nodelist {
+            let hosts = Hosts::from_slurm(nodes, self.tasks_per_node.as_deref(), layout);
+            return named("--nodelist", hosts).map(Some);
+        } else if let Some(path) = self.hostfile.clone().or(node_file.map(Into::into)) {
+            return Ok(Some(load(path)?));
+        }
+        Ok(match BatchAllocation::current() {
+            Some(BatchAllocation::Slurm(SlurmAllocation {
+                node_list: Some(nodes), slots, ..
+            })) => {
+                Some(named("the Slurm job", Hosts::from_slurm(&nodes, slots.as_deref(), layout))?)
+            }
+            Some(BatchAllocation::Pbs(pbs)) => Some(load(pbs.node_file)?),
+            _ => None,
+        })
     }
 }
 

@@ -4,9 +4,9 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-use lockstep_place::map::{BindTo, Level, MapBy, MapPolicy, MapRules};
+use lockstep_model::{BindTo, Level, MapBy, MapPolicy, MapRules, TrafficSource};
 
-use crate::launch::traffic::Measured;
+use crate::launch::MappingRequest;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Mapping")]
@@ -22,10 +22,10 @@ pub struct MappingOptions {
     oversubscribe: bool,
     /// Put ranks that talked in this earlier run close together
     #[arg(long, value_name = "REPORT")]
-    pub(super) traffic: Option<PathBuf>,
+    traffic: Option<PathBuf>,
     /// Which of the report's jobs, if it has several
     #[arg(long, value_name = "ID", requires = "traffic")]
-    pub(super) traffic_job: Option<u64>,
+    traffic_job: Option<u64>,
     #[command(flatten)]
     older: Older,
 }
@@ -84,8 +84,14 @@ struct Older {
 }
 
 impl MappingOptions {
-    /// What the options add up to, unless they contradict each other.
-    pub fn rules(&self) -> Result<MapRules> {
+    /// What the options add up to. Fails if they contradict each other.
+    pub fn request(&self) -> Result<MappingRequest> {
+        let source =
+            |report: &PathBuf| TrafficSource { report: report.into(), job: self.traffic_job };
+        Ok(MappingRequest { rules: self.rules()?, traffic: self.traffic.as_ref().map(source) })
+    }
+
+    fn rules(&self) -> Result<MapRules> {
         let older = &self.older;
         let mut map_by = self.map_by.unwrap_or_default();
         map_by.policy = self.policy()?;
@@ -105,11 +111,6 @@ impl MappingOptions {
             older.bind_to_none.then_some(BindTo::None),
         ];
         Ok(MapRules { map_by, bind_to: agreed("bindings", bindings)? })
-    }
-
-    /// The traffic in the report that `--traffic` names.
-    pub fn traffic(&self) -> Result<Option<Measured>> {
-        self.traffic.as_deref().map(|path| Measured::read(path, self.traffic_job)).transpose()
     }
 
     fn policy(&self) -> Result<MapPolicy> {
@@ -148,5 +149,73 @@ fn agreed<T: PartialEq + std::fmt::Display, const N: usize>(
     match given.find(|other| *other != first) {
         Some(other) => bail!("the options ask for two {what}, {first} and {other}"),
         None => Ok(Some(first)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::OsString;
+
+    use anyhow::Context;
+    use clap::Parser;
+    use lockstep_model::{JobMapping, Needs};
+
+    use super::*;
+    use crate::launch::prepare;
+
+    #[derive(Parser)]
+    struct Line {
+        #[command(flatten)]
+        mapping: MappingOptions,
+        #[arg(last = true)]
+        command: Vec<OsString>,
+    }
+
+    /// Prepares a job for a cluster of three nodes with two sockets of four cores.
+    fn prepared(ranks: Option<u32>, line: &str) -> Result<(Needs, JobMapping)> {
+        let node = |name| {
+            serde_json::from_value(serde_json::json!({
+                "name": name, "state": "up", "drained": false, "cores": 8, "sockets": 2,
+                "busy_cores": 0, "memory_bytes": 0, "allocated_bytes": 0, "jobs": [], "version": "",
+            }))
+        };
+        let nodes = || Ok(["a", "b", "c"].map(node).into_iter().collect::<Result<_, _>>()?);
+        let Line { mapping, command } = Line::parse_from(["x"].into_iter().chain(line.split(' ')));
+        let mut needs = Needs { ranks, ..Needs::default() };
+        let launch = prepare(None, mapping.request()?, &command, &mut needs, nodes)?;
+        Ok((needs, launch.and_then(|launch| launch.mapping).context("no mapping")?))
+    }
+
+    fn mapped(first_program_ranks: u32, map_by: &str, bind_to: &str) -> JobMapping {
+        let rules =
+            MapRules { map_by: map_by.parse().unwrap(), bind_to: Some(bind_to.parse().unwrap()) };
+        JobMapping { first_program_ranks, slots: None, rules, traffic: None }
+    }
+
+    #[test]
+    fn counts_for_nodes_sockets_and_ranks_become_needs() {
+        let (needs, mapping) = prepared(Some(5), "--npernode 2 --cpus-per-proc 3 -- a").unwrap();
+        assert_eq!((needs.ranks_per_node, needs.cores_per_rank), (Some(2), Some(3)));
+        assert_eq!(mapping, mapped(5, "slot:PE=3", "core"));
+        let (needs, mapping) = prepared(Some(5), "--npersocket 2 -- a : -n 2 b").unwrap();
+        assert_eq!((needs.ranks, needs.ranks_per_node, needs.exclusive), (Some(7), Some(4), true));
+        assert_eq!(mapping, mapped(5, "ppr:2:socket", "socket"));
+    }
+
+    #[test]
+    fn only_a_job_that_cannot_fit_is_oversubscribed() {
+        let (needs, mapping) = prepared(Some(24), "--oversubscribe -- a").unwrap();
+        assert_eq!((needs.ranks, mapping), (Some(24), mapped(24, "slot", "core")));
+        let (needs, mapping) = prepared(Some(25), "--oversubscribe -- a").unwrap();
+        assert_eq!(needs, Needs { nodes: Some(3), exclusive: true, ..Needs::default() });
+        assert_eq!(mapping, mapped(25, "slot:OVERSUBSCRIBE", "none"));
+    }
+
+    #[test]
+    fn what_cannot_be_launched_is_refused_at_once() {
+        assert!(prepared(None, "--bynode -- a").is_err());
+        for line in ["-- a : b", "-- a : -n 1", "-- a : -n 1 -H c b"] {
+            assert!(prepared(Some(1), line).is_err(), "{line}");
+        }
     }
 }

@@ -3,11 +3,11 @@
 use std::fmt::Write;
 
 use lockstep_model::Accuracy;
-use lockstep_place::map::{Cost, Launcher, Mapping, Program, RankFile, Saving, number_list};
+use lockstep_place::map::{Cost, Mapping, Program, Saving, number_list};
 use lockstep_report::summary::figures;
 use serde::Serialize;
 
-use crate::launch::traffic::Measured;
+use crate::launch::traffic::MeasuredTraffic;
 
 #[derive(Serialize)]
 struct Json<'a> {
@@ -32,12 +32,12 @@ struct Effect {
     after: Cost,
 }
 
-fn effect(mapping: &Mapping, measured: Option<&Measured>) -> Option<Effect> {
+fn effect(mapping: &Mapping, measured: Option<&MeasuredTraffic>) -> Option<Effect> {
     let Saving { before, after } = mapping.saving()?;
     Some(Effect { accuracy: measured?.accuracy?, before, after })
 }
 
-pub fn json(mapping: &Mapping, measured: Option<&Measured>) -> serde_json::Result<String> {
+pub fn json(mapping: &Mapping, measured: Option<&MeasuredTraffic>) -> serde_json::Result<String> {
     let ranks = mapping.ranks().iter().enumerate().map(|(number, rank)| JsonRank {
         rank: number,
         host: &mapping.host(rank).name,
@@ -49,7 +49,7 @@ pub fn json(mapping: &Mapping, measured: Option<&Measured>) -> serde_json::Resul
 }
 
 /// A row for each rank if ranks differ in more than their host, and otherwise one for each host.
-pub fn text(mapping: &Mapping, programs: &[Program], measured: Option<&Measured>) -> String {
+pub fn text(mapping: &Mapping, programs: &[Program], measured: Option<&MeasuredTraffic>) -> String {
     let is_bound = mapping.ranks().iter().any(|rank| mapping.cores(rank).is_some());
     let mut text = if is_bound || programs.len() > 1 {
         let rows = mapping.ranks().iter().enumerate().map(|(number, rank)| {
@@ -115,19 +115,4 @@ fn table<const N: usize>(header: [&str; N], rows: Vec<[String; N]>) -> String {
         text.push('\n');
     }
     text
-}
-
-/// How to launch with a rank file.
-pub fn usage(launcher: Launcher, file: &RankFile, ranks: usize) -> String {
-    let program = match launcher {
-        Launcher::OpenMpi4 | Launcher::OpenMpi5 => "mpirun",
-        Launcher::Hydra | Launcher::Hydra5 => "mpiexec",
-        Launcher::Srun => "srun",
-    };
-    let quoted =
-        |word: &String| if word.contains('(') { format!("'{word}'") } else { word.clone() };
-    let words = file.arguments.iter().map(quoted);
-    let variable = file.variable.as_ref().map(|(name, value)| format!("{name}={value} "));
-    let (variable, arguments) = (variable.unwrap_or_default(), words.collect::<Vec<_>>().join(" "));
-    format!("use it as: {variable}{program} {arguments} -n {ranks} PROGRAM")
 }

@@ -1,4 +1,7 @@
-use lockstep_model::{Act, JobState, Submission, User};
+use lockstep_model::{
+    Act, BindTo, JobMapping, JobState, Level, MapBy, MapPolicy, MapRules, OsText, RankLaunch,
+    Submission, TrafficSource, User,
+};
 use lockstep_sched::cluster::{Cluster, ClusterSettings};
 
 use super::*;
@@ -78,6 +81,58 @@ fn a_profile_learned_by_version_1_is_kept() {
     let job = store.job(JobId(1)).unwrap().unwrap();
     assert!(profile.is_some());
     assert_eq!(store.learned_profile(&job).unwrap(), profile);
+}
+
+/// The script of a waiting job of version 1 whose command was this line, after the upgrade.
+fn upgraded_script(line: &str) -> Script {
+    let directory = tempfile::tempdir().unwrap();
+    let old = Connection::open(directory.path().join(FILE)).unwrap();
+    old.execute_batch(include_str!("version-1.sql")).unwrap();
+    let update =
+        "UPDATE scripts SET script = json_set(script, '$.command', json(?), '$.lockstep', ?)";
+    old.execute(update, [&json(&Vec::from_iter(line.split(' '))).unwrap(), "/old/lockstep"])
+        .unwrap();
+    drop(old);
+    let script = open(directory.path()).unwrap().0.script(JobId(3)).unwrap();
+    assert!(script.predates_upgrade);
+    script
+}
+
+fn words(line: &str) -> Vec<OsText> {
+    line.split(' ').map(OsText::from).collect()
+}
+
+#[test]
+fn a_job_that_version_1_left_waiting_keeps_its_mapping() {
+    let script = upgraded_script(
+        "/old/lockstep launch --mpirun /opt/a=b/mpirun --ranks=5 --slots=9 \
+         --map-by=ppr:2:socket:PE=3:OVERSUBSCRIBE --bind-to=numa --traffic-job=7 --traffic /r.json \
+         -- a -- --ranks=1 : -n 2 b",
+    );
+    let map_by = MapBy {
+        policy: MapPolicy::Per(2.try_into().unwrap(), Level::Socket),
+        cores_per_rank: Some(3.try_into().unwrap()),
+        oversubscribe: true,
+        no_local: false,
+    };
+    let mapping = JobMapping {
+        first_program_ranks: 5,
+        slots: Some(9),
+        rules: MapRules { map_by, bind_to: Some(BindTo::Each(Level::Numa)) },
+        traffic: Some(TrafficSource { report: "/r.json".into(), job: Some(7) }),
+    };
+    let launch = RankLaunch { mpirun: Some("/opt/a=b/mpirun".into()), mapping: Some(mapping) };
+    assert_eq!((script.launch, script.command), (Some(launch), words("a -- --ranks=1 : -n 2 b")));
+}
+
+#[test]
+fn a_job_of_version_1_has_ranks_only_if_it_had_them_before() {
+    let script = upgraded_script("/old/lockstep launch -- ./ring 20");
+    assert_eq!((script.launch, script.command), (Some(RankLaunch::default()), words("./ring 20")));
+    for line in ["/old/lockstep farm -- a", "./rocket launch -- a"] {
+        let script = upgraded_script(line);
+        assert_eq!((script.launch, script.command), (None, words(line)));
+    }
 }
 
 #[test]
