@@ -1,4 +1,4 @@
-//! The inside of a host: boards, sockets, NUMA nodes and cores.
+//! The layout of a host: boards, sockets, NUMA nodes and cores.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,15 +11,15 @@ pub(super) const MOST_CORES: u32 = 1 << 14;
 /// One core. Its numbers count from 0 across the host, in hwloc's logical order.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Core {
-    /// Its own number.
+    /// The core's logical number.
     pub index: u32,
-    /// Its board.
+    /// The number of the core's board.
     pub board: u32,
-    /// Its socket.
+    /// The number of the core's socket.
     pub socket: u32,
-    /// Its NUMA node.
+    /// The number of the core's NUMA node.
     pub numa: u32,
-    /// The kernel's numbers for its hardware threads.
+    /// The kernel's CPU numbers for the core's hardware threads.
     pub cpus: Vec<usize>,
 }
 
@@ -36,7 +36,7 @@ impl Core {
     }
 }
 
-/// What a user says of a host's inside.
+/// A host's layout as a user describes it. A count that is left out comes from a default layout.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Shape {
     /// Boards in the host.
@@ -73,9 +73,10 @@ impl Layout {
         Some(Self { cores: cores.into(), is_whole })
     }
 
-    /// A regular host of this shape, which takes what the shape leaves open from `self`.
+    /// A uniform host of this shape. Counts that `shape` leaves out are taken from `self`.
     ///
-    /// Nothing is known of its threads, so the kernel is taken to number its cores as hwloc does.
+    /// The hardware threads of such a host are unknown, so its CPU numbers are assumed to equal its
+    /// logical core numbers.
     pub fn reshaped(&self, shape: Shape) -> Result<Self, String> {
         if shape == Shape::default() {
             return Ok(self.clone());
@@ -85,7 +86,8 @@ impl Layout {
         let boards = shape.boards.unwrap_or(count(Level::Board));
         let sockets = shape.sockets.unwrap_or(each(Level::Socket, Level::Board));
         let cores = shape.cores.unwrap_or(each(Level::Core, Level::Socket));
-        // Another size of socket is another processor, of whose memory we know nothing.
+        // A socket with a different core count is a different processor, whose NUMA layout is
+        // unknown.
         let usual_numa = if shape.cores.is_some() { 1 } else { each(Level::Numa, Level::Socket) };
         let numa = shape.numa.unwrap_or(usual_numa);
         let total = boards.saturating_mul(sockets).saturating_mul(cores);
@@ -110,12 +112,12 @@ impl Layout {
         &self.cores
     }
 
-    /// Whether each core's place here is also its logical number.
+    /// Whether each core's index in this layout equals its logical number.
     pub(super) fn is_whole(&self) -> bool {
         self.is_whole
     }
 
-    /// The places of each domain's cores.
+    /// The range of core indices of each domain at `level`.
     pub(super) fn domains(&self, level: Level) -> Vec<Range<usize>> {
         let mut end = 0;
         let places = |domain: &[Core]| {
@@ -125,7 +127,7 @@ impl Layout {
         self.cores.chunk_by(|a, b| a.domain(level) == b.domain(level)).map(places).collect()
     }
 
-    /// Widens `places` to whole domains.
+    /// Widens a range of core indices to whole domains at `level`.
     pub(super) fn widen(&self, places: Range<usize>, level: Level) -> Range<usize> {
         let [first, last] = [places.start, places.end - 1].map(|at| self.cores[at].domain(level));
         let before = self.cores[..places.start].iter().rev();

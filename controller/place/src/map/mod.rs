@@ -38,17 +38,17 @@ use crate::Topology;
 
 /// The most ranks in a job.
 pub const MOST_RANKS: u32 = 1 << 24;
-/// The most cores of all hosts together, if the rules look inside hosts.
+/// The most cores on all hosts together, when binding or `ppr` has to go through each host's cores.
 const MOST_CORES_IN_ALL: usize = 1 << 24;
 
 /// One of a job's programs.
 #[derive(Clone, Debug, Default)]
 pub struct Program {
-    /// What messages call it; it may be empty.
+    /// The program's name in messages. It may be empty.
     pub name: String,
-    /// How many ranks run it. Without a count, or with 0, the policy gives one.
+    /// The number of ranks. With `None` or 0, the mapping policy decides.
     pub ranks: Option<u32>,
-    /// Its own host list, which narrows the job's.
+    /// The program's own host list, which narrows the job's.
     pub hosts: Option<Hosts>,
 }
 
@@ -59,31 +59,31 @@ impl Program {
     }
 }
 
-/// All that decides a mapping.
+/// All inputs of a mapping.
 #[derive(Clone, Copy)]
 pub struct Request<'hosts, 'a> {
     /// The job's hosts.
     pub hosts: &'hosts Hosts,
-    /// Its programs, in the order of their ranks.
+    /// The job's programs, in rank order.
     pub programs: &'a [Program],
     /// How to map and bind.
     pub rules: MapRules,
     /// The name of the launching machine, which [`MapBy::no_local`] leaves out.
     pub local_host: Option<&'a str>,
-    /// Orders the hosts by network distance.
+    /// If given, hosts are ordered by network distance.
     pub topology: Option<&'a Topology>,
-    /// Puts ranks that talk close together.
+    /// If given, ranks that exchange much data are put close together.
     pub traffic: Option<&'a Traffic>,
 }
 
 /// Where one rank runs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rank {
-    /// Its host's place in the job's list.
+    /// The index of the rank's host in the job's list.
     pub host: usize,
-    /// Its program's place in the job.
+    /// The index of the rank's program in the job.
     pub program: usize,
-    /// Its cores, as places in its host's [`Layout`].
+    /// The rank's cores, as indices into its host's [`HostLayout`]. `None` if it is unbound.
     pub cores: Option<Range<usize>>,
 }
 
@@ -98,12 +98,12 @@ pub struct Mapping<'hosts> {
 }
 
 impl<'hosts, 'a> Request<'hosts, 'a> {
-    /// A request that knows nothing of the network or the traffic.
+    /// A request with no topology and no measured traffic.
     pub fn new(hosts: &'hosts Hosts, programs: &'a [Program], rules: MapRules) -> Self {
         Self { hosts, programs, rules, local_host: None, topology: None, traffic: None }
     }
 
-    /// Maps every rank, or none.
+    /// Maps all ranks, or fails without a partial result.
     pub fn map(&self) -> Result<Mapping<'hosts>, MapError> {
         let looks_inside = self.rules.binding().is_some()
             || matches!(self.rules.map_by.policy, MapPolicy::Per(..));
@@ -129,7 +129,7 @@ impl<'hosts, 'a> Request<'hosts, 'a> {
 }
 
 impl<'hosts> Mapping<'hosts> {
-    /// The ranks, from 0.
+    /// The ranks, in rank order.
     pub fn ranks(&self) -> &[Rank] {
         &self.ranks
     }
@@ -153,7 +153,7 @@ impl<'hosts> Mapping<'hosts> {
         self.hosts.iter().zip(ranks).filter(|(_, ranks)| !ranks.is_empty())
     }
 
-    /// The same with no rank bound, for a caller that binds them by itself.
+    /// The same mapping with no rank bound, for a caller that does its own binding.
     pub fn unbound(mut self) -> Self {
         self.ranks.iter_mut().for_each(|rank| rank.cores = None);
         self
@@ -164,12 +164,12 @@ impl<'hosts> Mapping<'hosts> {
         self.saving
     }
 
-    /// What the user should know, though it is allowed.
+    /// Warnings for the user about a mapping that is allowed but suspicious.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }
 
-    /// Names the hosts in use that `is_odd`, given each one's place and its number of ranks.
+    /// Adds a warning that lists the used hosts for which `is_odd(index, host, ranks)` holds.
     fn warn(&mut self, what: &str, is_odd: impl Fn(usize, &Host, usize) -> bool) {
         const SHOWN: usize = 8;
         let mut counts = vec![0; self.hosts.len()];
