@@ -1,6 +1,7 @@
 //! Why a job cannot be mapped.
 
-use super::{MOST_CORES_IN_ALL, MOST_RANKS, MapPolicy};
+use super::MapPolicy;
+use super::limits::{MOST_CORES_IN_ALL, MOST_RANKS};
 
 /// Why a job cannot be mapped. A `program` field holds the program's name, or else its position in
 /// the job.

@@ -6,63 +6,17 @@
 mod bisect;
 mod cut;
 mod graph;
+mod matrix;
 mod partition;
 
-use graph::Graph;
+pub use matrix::Traffic;
 use serde::Serialize;
 
 use super::network::Network;
-use super::{Hosts, Level, MOST_RANKS, MapError, Rank, Request};
+use super::{Hosts, Level, MapError, Rank, Request};
 
 /// The boundaries inside a host, from the cheapest to cross to the most expensive.
 const BORDERS: [Level; 3] = [Level::Numa, Level::Socket, Level::Board];
-
-/// The bytes sent between each pair of ranks.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Traffic {
-    ranks: u32,
-    flows: Vec<(u32, u32, u64)>,
-}
-
-impl Traffic {
-    /// The traffic of a job with `ranks` ranks. Each flow is a sender, a receiver and a byte count.
-    pub fn new(
-        ranks: u32,
-        flows: impl IntoIterator<Item = (u32, u32, u64)>,
-    ) -> Result<Self, String> {
-        if !(1..=MOST_RANKS).contains(&ranks) {
-            return Err(format!("a job has from 1 to {MOST_RANKS} ranks, not {ranks}"));
-        }
-        let mut flows: Vec<_> = flows.into_iter().collect();
-        if let Some((from, to, _)) = flows.iter().find(|&&(from, to, _)| from.max(to) >= ranks) {
-            return Err(format!("rank {from} sends to rank {to}, but there are {ranks} ranks"));
-        }
-        flows.retain(|&(from, to, bytes)| from != to && bytes > 0);
-        Ok(Self { ranks, flows })
-    }
-
-    /// The number of ranks.
-    pub fn ranks(&self) -> u32 {
-        self.ranks
-    }
-
-    /// The flows as sender, receiver and bytes, without what ranks sent to themselves.
-    pub fn flows(&self) -> &[(u32, u32, u64)] {
-        &self.flows
-    }
-
-    /// All bytes between different ranks.
-    pub fn bytes(&self) -> u128 {
-        self.flows.iter().map(|flow| u128::from(flow.2)).sum()
-    }
-
-    fn graph(&self) -> Graph {
-        // Scale the weights down so that their sum, doubled, fits in an `i64`.
-        let shift = (self.bytes() >> 60).checked_ilog2().map_or(0, |bits| bits + 1);
-        let edges = self.flows.iter().map(|&(from, to, bytes)| (from, to, (bytes >> shift) as i64));
-        Graph::new(self.ranks, edges)
-    }
-}
 
 /// What the measured traffic would cost under a mapping. Earlier fields matter more.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -92,8 +46,8 @@ pub(super) fn rearrange(
     network: &Network,
     ranks: &mut Vec<Rank>,
 ) -> Result<Saving, MapError> {
-    if traffic.ranks as usize != ranks.len() {
-        return Err(MapError::OtherSize { measured: traffic.ranks, mapped: ranks.len() });
+    if traffic.ranks() as usize != ranks.len() {
+        return Err(MapError::OtherSize { measured: traffic.ranks(), mapped: ranks.len() });
     }
     if request.programs.len() > 1 && request.programs.iter().any(|it| it.hosts.is_some()) {
         return Err(MapError::TrafficWithOwnHosts);
@@ -155,7 +109,7 @@ impl Machine<'_> {
 
     fn cost(&self, traffic: &Traffic, ranks: &[Rank]) -> Cost {
         let mut cost = Cost::default();
-        for &(from, to, bytes) in &traffic.flows {
+        for &(from, to, bytes) in traffic.flows() {
             let (from, to, bytes) = (&ranks[from as usize], &ranks[to as usize], u128::from(bytes));
             let links = self.network.distance(from.host, to.host);
             cost.byte_hops += bytes * u128::from(links);
