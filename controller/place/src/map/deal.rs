@@ -160,7 +160,9 @@ impl Dealer<'_> {
             // Round robin has given even shares, with a full host's excess spread over the others.
             // Sorting makes each host's ranks consecutive.
             let mut order = vec![0; self.used.len()];
-            ring.iter().enumerate().for_each(|(place, &host)| order[host] = place);
+            for (place, &host) in ring.iter().enumerate() {
+                order[host] = place;
+            }
             hosts.sort_by_key(|&host| order[host]);
         }
         self.bookmark = hosts.last().copied();

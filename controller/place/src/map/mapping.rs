@@ -75,7 +75,9 @@ impl<'hosts> Mapping<'hosts> {
 
     /// The same mapping with no rank bound, for a caller that does its own binding.
     pub fn unbound(mut self) -> Self {
-        self.ranks.iter_mut().for_each(|rank| rank.cores = None);
+        for rank in &mut self.ranks {
+            rank.cores = None;
+        }
         self
     }
 
@@ -93,7 +95,9 @@ impl<'hosts> Mapping<'hosts> {
     fn warn(&mut self, what: &str, is_odd: impl Fn(usize, &Host, usize) -> bool) {
         const SHOWN: usize = 8;
         let mut counts = vec![0; self.hosts.len()];
-        self.ranks.iter().for_each(|rank| counts[rank.host] += 1);
+        for rank in &self.ranks {
+            counts[rank.host] += 1;
+        }
         let odd: Vec<&str> = (self.hosts.iter().zip(counts).enumerate())
             .filter(|&(index, (host, ranks))| ranks > 0 && is_odd(index, host, ranks))
             .map(|(_, (host, _))| host.name.as_str())

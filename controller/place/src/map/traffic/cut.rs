@@ -112,7 +112,9 @@ impl<'a> Cut<'a> {
                 since_best.clear();
             }
         }
-        since_best.into_iter().for_each(|vertex| self.flip(vertex));
+        for vertex in since_best {
+            self.flip(vertex);
+        }
     }
 
     fn offer(&self, candidates: &mut Candidates, vertex: u32) {
@@ -134,7 +136,9 @@ impl<'a> Cut<'a> {
             // The larger side has no border vertex left, as between parts with no traffic, so offer
             // all its vertices.
             let inner = self.graph.vertices().filter(|&it| self.sides[it as usize] == larger);
-            inner.for_each(|vertex| self.offer(candidates, vertex));
+            for vertex in inner {
+                self.offer(candidates, vertex);
+            }
             self.best_on(larger, candidates)
         })
     }

@@ -93,7 +93,9 @@ impl Graph {
     pub fn contracted(&self, pairs: &[[u32; 2]]) -> (Self, Vec<u32>) {
         let mut parents = vec![NONE; self.len()];
         for (parent, pair) in (0..).zip(pairs) {
-            pair.iter().for_each(|&vertex| parents[vertex as usize] = parent);
+            for &vertex in pair {
+                parents[vertex as usize] = parent;
+            }
         }
         let mut graph = Self::with_capacity(pairs.len(), self.links.len());
         // For each new vertex, the index just past the latest link to it. A value of at most

@@ -84,7 +84,9 @@ impl Machine<'_> {
     /// The slots of `ranks`, ordered so that close slots are adjacent.
     fn in_a_row<'r>(&self, ranks: &'r [Rank]) -> Vec<&'r Rank> {
         let mut by_host = vec![Vec::new(); self.hosts.len()];
-        ranks.iter().for_each(|rank| by_host[rank.host].push(rank));
+        for rank in ranks {
+            by_host[rank.host].push(rank);
+        }
         for seats in &mut by_host {
             seats.sort_by_key(|seat| seat.cores.as_ref().map(|cores| cores.start));
         }

@@ -36,9 +36,13 @@ struct Seater {
 
 impl Seater {
     fn subgraph(&mut self, graph: &Graph, vertices: &[u32]) -> Graph {
-        (0..).zip(vertices).for_each(|(new, &old)| self.numbers[old as usize] = Some(new));
+        for (new, &old) in (0..).zip(vertices) {
+            self.numbers[old as usize] = Some(new);
+        }
         let subgraph = graph.induced(vertices, |old| self.numbers[old as usize]);
-        vertices.iter().for_each(|&old| self.numbers[old as usize] = None);
+        for &old in vertices {
+            self.numbers[old as usize] = None;
+        }
         subgraph
     }
 
@@ -128,7 +132,9 @@ fn first_share(parts: usize) -> usize {
 fn neighbours(graph: &Graph, parts: &[Vec<u32>]) -> BTreeSet<(usize, usize)> {
     let mut owners = vec![0; graph.len()];
     for (owner, part) in parts.iter().enumerate() {
-        part.iter().for_each(|&vertex| owners[vertex as usize] = owner);
+        for &vertex in part {
+            owners[vertex as usize] = owner;
+        }
     }
     let ends =
         graph.vertices().flat_map(|from| graph.links(from).iter().map(move |it| (from, it.to)));
