@@ -48,7 +48,7 @@ impl LeafRun {
 
 /// One step of a pattern, at its worst pair.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Step {
+pub struct PatternStep {
     /// How far apart the ranks of a pair are.
     pub stride: u32,
     /// The relative size of the step's messages.
@@ -102,7 +102,7 @@ impl<'t> Layout<'t> {
     }
 
     /// The steps whose costs make up [`Self::cost`] on a fat tree.
-    pub fn steps(&self, pattern: Pattern) -> Vec<Step> {
+    pub fn steps(&self, pattern: Pattern) -> Vec<PatternStep> {
         steps(self.topology, &self.runs, pattern).collect()
     }
 }
@@ -117,7 +117,7 @@ pub(crate) fn steps<'a>(
     topology: &'a Topology,
     runs: &'a [LeafRun],
     pattern: Pattern,
-) -> impl Iterator<Item = Step> {
+) -> impl Iterator<Item = PatternStep> {
     Model { topology, runs, fabric: Fabric::FatTree }.steps(pattern)
 }
 
@@ -125,7 +125,7 @@ pub(crate) fn steps<'a>(
 pub(crate) fn sum_below(
     bound: f64,
     start: f64,
-    mut steps: impl Iterator<Item = Step>,
+    mut steps: impl Iterator<Item = PatternStep>,
 ) -> Option<f64> {
     let below = |sum: f64| (sum < bound).then_some(sum);
     steps.try_fold(below(start)?, |sum, step| below(sum + step.weight * step.hops))
@@ -169,7 +169,7 @@ impl Model<'_> {
         self.steps(pattern).fold(0.0, |sum, step| sum + step.weight * step.hops)
     }
 
-    fn steps(self, pattern: Pattern) -> impl Iterator<Item = Step> {
+    fn steps(self, pattern: Pattern) -> impl Iterator<Item = PatternStep> {
         let ranks: u32 = self.runs.iter().map(|run| run.nodes).sum();
         let parts: &[(Senders, f64)] = match pattern {
             Pattern::Rhvd => &[(Senders::LowerHalves, 1.0)],
@@ -187,7 +187,7 @@ impl Model<'_> {
                     Senders::Multiples | Senders::First => 1,
                 };
                 let (hops, between) = self.worst_pair(senders, stride);
-                Step { stride, weight: share * f64::from(size), hops, between }
+                PatternStep { stride, weight: share * f64::from(size), hops, between }
             })
         })
     }

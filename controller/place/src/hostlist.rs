@@ -6,11 +6,11 @@ use std::fmt::Write;
 use crate::text::quote;
 
 /// The most numbers in one range, as in Slurm.
-pub const LONGEST_RANGE: u64 = 65_536;
+pub const MAX_RANGE: u64 = 65_536;
 /// The most names in one expression.
-pub const MOST_NAMES: usize = 1 << 20;
+pub const MAX_NAMES: usize = 1 << 20;
 /// The most bytes in a name, as in the DNS.
-pub const LONGEST_NAME: usize = 255;
+pub const MAX_NAME_LENGTH: usize = 255;
 
 /// Why an expression is not a host list. Each variant holds the offending text.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -21,14 +21,14 @@ pub enum HostlistError {
     /// Something between brackets is not `N` or `N-M` with `N <= M`.
     #[error("{} is not a number or a rising range such as 01-16", quote(.0))]
     Range(String),
-    /// A range is longer than [`LONGEST_RANGE`].
-    #[error("the range {} has more than {LONGEST_RANGE} numbers", quote(.0))]
+    /// A range is longer than [`MAX_RANGE`].
+    #[error("the range {} has more than {MAX_RANGE} numbers", quote(.0))]
     LongRange(String),
-    /// A name is longer than [`LONGEST_NAME`], or has a character that no name may have.
-    #[error("{} is not a name: use up to {LONGEST_NAME} printable characters", quote(.0))]
+    /// A name is longer than [`MAX_NAME_LENGTH`], or has a character that no name may have.
+    #[error("{} is not a name: use up to {MAX_NAME_LENGTH} printable characters", quote(.0))]
     Name(String),
-    /// The list is longer than [`MOST_NAMES`].
-    #[error("the list has more than {MOST_NAMES} names")]
+    /// The list is longer than [`MAX_NAMES`].
+    #[error("the list has more than {MAX_NAMES} names")]
     TooMany,
 }
 
@@ -46,7 +46,7 @@ pub fn expand(expression: &str) -> Result<Vec<String>, HostlistError> {
     });
     let mut names = Vec::new();
     for term in terms.filter(|term| !term.is_empty()) {
-        names.extend(expand_term(term, MOST_NAMES - names.len())?);
+        names.extend(expand_term(term, MAX_NAMES - names.len())?);
     }
     Ok(names)
 }
@@ -80,7 +80,7 @@ pub fn natural_order(a: &str, b: &str) -> Ordering {
 /// Checks that `name` can be part of a host list and is safe to print.
 pub fn check_name(name: &str) -> Result<(), HostlistError> {
     let allowed = |c: char| c.is_alphanumeric() || (c.is_ascii_graphic() && !",[]".contains(c));
-    if name.is_empty() || name.len() > LONGEST_NAME || !name.chars().all(allowed) {
+    if name.is_empty() || name.len() > MAX_NAME_LENGTH || !name.chars().all(allowed) {
         return Err(HostlistError::Name(name.to_owned()));
     }
     Ok(())
@@ -90,7 +90,7 @@ fn expand_term(term: &str, room: usize) -> Result<Vec<String>, HostlistError> {
     let unpaired = || HostlistError::Brackets(term.to_owned());
     let check_size = |count: u64, length: usize| match (count > room as u64, length) {
         (true, _) => Err(HostlistError::TooMany),
-        (false, ..=LONGEST_NAME) => Ok(()),
+        (false, ..=MAX_NAME_LENGTH) => Ok(()),
         (false, _) => Err(HostlistError::Name(term.to_owned())),
     };
     let (mut brackets, mut tail) = (Vec::new(), term);
@@ -150,7 +150,7 @@ impl Range {
         let number = |digits: &str| digits.parse::<u64>().ok().filter(|_| !digits.starts_with('+'));
         match number(low).zip(number(high)).filter(|(first, last)| first <= last) {
             None => Err(HostlistError::Range(text.to_owned())),
-            Some((first, last)) if last - first >= LONGEST_RANGE => {
+            Some((first, last)) if last - first >= MAX_RANGE => {
                 Err(HostlistError::LongRange(text.to_owned()))
             }
             Some((first, last)) => Ok(Self { first, last, width: low.len() }),
@@ -181,12 +181,12 @@ struct Numbered<'a> {
 
 impl<'a> Numbered<'a> {
     fn split(name: &'a str) -> Self {
-        const MOST_DIGITS: usize = 18;
+        const MAX_DIGITS: usize = 18;
         let (stem, suffix) =
             name.split_at(name.trim_end_matches(|c: char| !c.is_ascii_digit()).len());
         let (prefix, digits) =
             stem.split_at(stem.trim_end_matches(|c: char| c.is_ascii_digit()).len());
-        if digits.len() > MOST_DIGITS {
+        if digits.len() > MAX_DIGITS {
             return Self { prefix: name, digits: "", suffix: "" };
         }
         Self { prefix, digits, suffix }
@@ -202,9 +202,7 @@ fn ranges_of(family: &[Numbered]) -> String {
     let mut ranges: Vec<Range> = Vec::new();
     for Numbered { digits, .. } in family {
         match ranges.last_mut() {
-            Some(range)
-                if range.len() < LONGEST_RANGE && range.written(range.last + 1) == *digits =>
-            {
+            Some(range) if range.len() < MAX_RANGE && range.written(range.last + 1) == *digits => {
                 range.last += 1;
             }
             _ => ranges.extend(Range::parse(digits)),

@@ -10,7 +10,7 @@ use crate::occupancy::{LeafCounts, Load};
 use crate::profile::Class;
 use crate::topology::SwitchId;
 
-type Leaf = (SwitchId, Load);
+type LeafWithLoad = (SwitchId, Load);
 
 /// The switch under which a job's nodes are chosen: the lowest that can hold the job and, among
 /// those, the one with the fewest free nodes.
@@ -19,7 +19,7 @@ pub(super) struct SwitchScope<'a> {
     pub request: Request,
     pub switch: SwitchId,
     /// The switch's leaves that have a free node, in file order.
-    leaves: Vec<Leaf>,
+    leaves: Vec<LeafWithLoad>,
 }
 
 impl<'a> SwitchScope<'a> {
@@ -111,7 +111,7 @@ impl<'a> SwitchScope<'a> {
         LeafChoice { takes, scope: self.switch, reason: reason.to_owned() }
     }
 
-    fn sorted_by(&self, order: impl Fn(&Load, &Load) -> Ordering) -> Vec<Leaf> {
+    fn sorted_by(&self, order: impl Fn(&Load, &Load) -> Ordering) -> Vec<LeafWithLoad> {
         let mut leaves = self.leaves.clone();
         leaves.sort_by(|a, b| order(&a.1, &b.1));
         leaves

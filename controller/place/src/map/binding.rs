@@ -7,44 +7,44 @@ use super::{Host, Hosts, Level, MapError, MapPolicy, MapRules, Rank};
 pub(super) fn bind(hosts: &Hosts, rules: MapRules, ranks: &mut [Rank]) -> Result<(), MapError> {
     let Some(level) = rules.binding() else { return Ok(()) };
     let may_share = level != Level::Core || rules.map_by.oversubscribe;
-    let mut ushers: Vec<Option<Usher>> = hosts.iter().map(|_| None).collect();
+    let mut binders: Vec<Option<CoreBinder>> = hosts.iter().map(|_| None).collect();
     for (number, rank) in ranks.iter_mut().enumerate() {
         let host = &hosts[rank.host];
-        let usher = match &mut ushers[rank.host] {
-            Some(usher) => usher,
-            vacant => vacant.insert(Usher::new(host, rules)?),
+        let binder = match &mut binders[rank.host] {
+            Some(binder) => binder,
+            vacant => vacant.insert(CoreBinder::new(host, rules)?),
         };
-        let (places, is_shared) = usher.seat();
+        let (indices, is_shared) = binder.next_slot();
         if is_shared && !may_share {
             let (cores, sockets) = (host.layout.cores().len(), host.layout.domains(Level::Socket));
             let host = host.name.clone();
             return Err(MapError::NoCore { rank: number, host, cores, sockets: sockets.len() });
         }
-        rank.cores = Some(host.layout.widen(places, level));
+        rank.cores = Some(host.layout.widen(indices, level));
     }
     Ok(())
 }
 
 /// Hands out the slots of one host to its ranks. Here a slot is as many consecutive cores as one
 /// rank needs.
-struct Usher {
+struct CoreBinder {
     domains: Vec<Domain>,
     width: usize,
     /// How many consecutive ranks each domain gets in turn. With `None`, each domain that has room
     /// gets one.
     block: Option<usize>,
-    seats: usize,
-    seated: usize,
+    slots: usize,
+    bound: usize,
     next: usize,
 }
 
 struct Domain {
     first_core: usize,
-    seats: usize,
+    slots: usize,
     taken: usize,
 }
 
-impl Usher {
+impl CoreBinder {
     fn new(host: &Host, rules: MapRules) -> Result<Self, MapError> {
         let (level, block) = match rules.map_by.policy {
             MapPolicy::Across(level) => (level, None),
@@ -63,38 +63,38 @@ impl Usher {
         }
         let domain = |span: Range<usize>| Domain {
             first_core: span.start,
-            seats: span.len() / width,
+            slots: span.len() / width,
             taken: 0,
         };
         let domains: Vec<_> = spans.into_iter().map(domain).collect();
-        let seats = domains.iter().map(|domain| domain.seats).sum();
-        Ok(Self { domains, width, block, seats, seated: 0, next: 0 })
+        let slots = domains.iter().map(|domain| domain.slots).sum();
+        Ok(Self { domains, width, block, slots, bound: 0, next: 0 })
     }
 
     /// The indices of the next rank's cores, and whether another rank already has them.
-    fn seat(&mut self) -> (Range<usize>, bool) {
+    fn next_slot(&mut self) -> (Range<usize>, bool) {
         let chosen = match self.block {
-            Some(block) => self.seated / block % self.domains.len(),
+            Some(block) => self.bound / block % self.domains.len(),
             None => self.next_with_room(),
         };
         let domain = &mut self.domains[chosen];
-        let start = domain.first_core + domain.taken % domain.seats * self.width;
+        let start = domain.first_core + domain.taken % domain.slots * self.width;
         domain.taken += 1;
-        self.seated += 1;
-        (start..start + self.width, domain.taken > domain.seats)
+        self.bound += 1;
+        (start..start + self.width, domain.taken > domain.slots)
     }
 
     /// The next domain with a free slot. No slot gets a second rank until every slot has one, and
     /// so on.
     fn next_with_room(&mut self) -> usize {
-        let filling = self.seated / self.seats + 1;
-        if self.seated.is_multiple_of(self.seats) {
+        let filling = self.bound / self.slots + 1;
+        if self.bound.is_multiple_of(self.slots) {
             self.next = 0;
         }
         loop {
             let chosen = self.next;
             self.next = (chosen + 1) % self.domains.len();
-            if self.domains[chosen].taken < self.domains[chosen].seats * filling {
+            if self.domains[chosen].taken < self.domains[chosen].slots * filling {
                 return chosen;
             }
         }

@@ -1,7 +1,7 @@
 //! Why a job cannot be mapped.
 
 use super::MapPolicy;
-use super::limits::{MOST_CORES_IN_ALL, MOST_RANKS};
+use super::limits::{MAX_CORES_IN_ALL, MAX_MAPPED_RANKS};
 
 /// Why a job cannot be mapped. A `program` field holds the program's name, or else its position in
 /// the job.
@@ -48,7 +48,7 @@ pub enum MapError {
     NoCore { rank: usize, host: String, cores: usize, sockets: usize },
     #[error("a rank needs {wanted} cores, but one {level} of {host} has {cores}")]
     NarrowDomain { wanted: u32, level: super::Level, host: String, cores: usize },
-    #[error("a job may have at most {MOST_RANKS} ranks")]
+    #[error("a job may have at most {MAX_MAPPED_RANKS} ranks")]
     TooManyRanks,
     #[error("the traffic was measured on {measured} ranks, but the job has {mapped}")]
     OtherSize { measured: u32, mapped: usize },
@@ -59,6 +59,6 @@ pub enum MapError {
          use --bind-to none"
     )]
     UnevenBinding { first: String, second: String },
-    #[error("the hosts have {cores} cores, and binding or ppr takes at most {MOST_CORES_IN_ALL}")]
+    #[error("the hosts have {cores} cores, and binding or ppr takes at most {MAX_CORES_IN_ALL}")]
     TooManyCores { cores: usize },
 }

@@ -4,16 +4,16 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::str::FromStr;
 
-use super::hosts::{Turn, check_name, is_ipv6, slot_count, split_address, split_count};
-use super::layout::MOST_CORES;
+use super::hosts::{HostTurn, check_name, is_ipv6, slot_count, split_address, split_count};
+use super::layout::MAX_CORES;
 use super::{Host, Hosts, Layout, Shape};
-use crate::hostlist::{self, MOST_NAMES};
+use crate::hostlist::{self, MAX_NAMES};
 use crate::text::{self, InputError, quote};
 
 /// The most distinct host layouts in one file.
-const MOST_LAYOUTS: usize = 1024;
+const MAX_LAYOUTS: usize = 1024;
 /// The most cores in all distinct layouts together.
-const MOST_LAYOUT_CORES: usize = 1 << 20;
+const MAX_LAYOUT_CORES: usize = 1 << 20;
 
 /// The syntax of a host file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,15 +60,16 @@ impl Hosts {
         if text.trim().is_empty() {
             return Err(InputError::new("no host is named"));
         }
-        let is_hydra = |(_, line)| Line::split(line).is_ok_and(|line| line.is_hydra());
+        let is_hydra = |(_, line)| HostLine::split(line).is_ok_and(|line| line.is_hydra());
         let format = format.unwrap_or_else(|| match text::lines(&text).any(is_hydra) {
             true => HostfileFormat::Hydra,
             false => HostfileFormat::OpenMpi,
         });
         let hosts = Self::default();
-        let mut reader = Reader { format, layout, hosts, layouts: HashMap::new(), mentions: 0 };
+        let mut reader =
+            HostfileReader { format, layout, hosts, layouts: HashMap::new(), mentions: 0 };
         for (number, line) in text::lines(&text) {
-            let read = Line::split(line).and_then(|line| reader.read(&line));
+            let read = HostLine::split(line).and_then(|line| reader.read(&line));
             read.map_err(|cause| InputError::at(number, cause))?;
         }
         Ok(reader.hosts)
@@ -99,12 +100,12 @@ fn without_comments(mut text: &str) -> Result<String, InputError> {
 }
 
 /// One line, split into its hosts and `key=value` pairs. Keys are in lower case, with `_` for `-`.
-struct Line<'a> {
+struct HostLine<'a> {
     hosts: &'a str,
     keys: Vec<(String, &'a str)>,
 }
 
-impl<'a> Line<'a> {
+impl<'a> HostLine<'a> {
     fn split(line: &'a str) -> Result<Self, String> {
         let word = |text: &'a str| {
             let (word, rest) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
@@ -133,7 +134,7 @@ impl<'a> Line<'a> {
 
 /// The attributes that a line gives its hosts.
 #[derive(Default)]
-struct Facts<'a> {
+struct HostAttributes<'a> {
     user: Option<&'a str>,
     port: Option<u16>,
     slots: Option<u32>,
@@ -142,7 +143,7 @@ struct Facts<'a> {
     cpu_set: Option<&'a str>,
 }
 
-impl<'a> Facts<'a> {
+impl<'a> HostAttributes<'a> {
     fn set(&mut self, format: HostfileFormat, key: &str, value: &'a str) -> Result<(), String> {
         let count = || slot_count(value).map(Some).map_err(|cause| format!("{key}: {cause}"));
         if format == HostfileFormat::Hydra {
@@ -186,7 +187,7 @@ impl<'a> Facts<'a> {
     }
 }
 
-struct Reader<'a> {
+struct HostfileReader<'a> {
     format: HostfileFormat,
     layout: &'a Layout,
     hosts: Hosts,
@@ -194,46 +195,51 @@ struct Reader<'a> {
     mentions: usize,
 }
 
-impl<'a> Reader<'a> {
-    fn read(&mut self, line: &Line<'a>) -> Result<(), String> {
-        let mut facts = Facts::default();
+impl<'a> HostfileReader<'a> {
+    fn read(&mut self, line: &HostLine<'a>) -> Result<(), String> {
+        let mut attributes = HostAttributes::default();
         let mut names = line.hosts.strip_prefix('^').unwrap_or(line.hosts);
         if let Some((user, rest)) = names.split_once('@') {
-            (facts.user, names) = (Some(user), rest);
+            (attributes.user, names) = (Some(user), rest);
         }
         if self.format == HostfileFormat::Hydra {
-            (names, facts.slots) = split_count(names)?;
+            (names, attributes.slots) = split_count(names)?;
         } else if let Some((address, "")) = split_address(names) {
             names = address;
         }
-        line.keys.iter().try_for_each(|(key, value)| facts.set(self.format, key, value))?;
-        facts.user.map(check_name).transpose()?;
-        let layout = self.layout_of(&facts)?;
+        line.keys.iter().try_for_each(|(key, value)| attributes.set(self.format, key, value))?;
+        attributes.user.map(check_name).transpose()?;
+        let layout = self.layout_of(&attributes)?;
 
         let names = hostlist::expand(names).map_err(|error| error.to_string())?;
         self.mentions += names.len();
         if names.is_empty() {
             return Err("no host is named".into());
-        } else if self.mentions > MOST_NAMES {
-            return Err(format!("the file has more than {MOST_NAMES} entries"));
+        } else if self.mentions > MAX_NAMES {
+            return Err(format!("the file has more than {MAX_NAMES} entries"));
         }
         for name in names {
             check_name(&name)?;
             match line.hosts.starts_with('^') {
                 true => self.hosts.exclude(&name),
-                false => self.add(name, &facts, layout.as_ref())?,
+                false => self.add(name, &attributes, layout.as_ref())?,
             }
         }
         Ok(())
     }
 
-    fn add(&mut self, name: String, facts: &Facts, layout: Option<&Layout>) -> Result<(), String> {
-        let slots = facts.slots.or(facts.max_slots).unwrap_or(1);
-        let (user, max_slots) = (facts.user.map(str::to_owned), facts.max_slots);
+    fn add(
+        &mut self,
+        name: String,
+        attributes: &HostAttributes,
+        layout: Option<&Layout>,
+    ) -> Result<(), String> {
+        let slots = attributes.slots.or(attributes.max_slots).unwrap_or(1);
+        let (user, max_slots) = (attributes.user.map(str::to_owned), attributes.max_slots);
         let plain = Host::new(name, slots, self.layout.clone());
-        let place = self.hosts.add(Host { user, port: facts.port, max_slots, ..plain });
+        let place = self.hosts.add(Host { user, port: attributes.port, max_slots, ..plain });
         if self.format == HostfileFormat::Hydra {
-            self.hosts.add_turn(Turn { host: place, slots });
+            self.hosts.add_turn(HostTurn { host: place, slots });
         }
         let host = self.hosts.get_mut(place);
         if let Some(layout) = layout {
@@ -249,18 +255,19 @@ impl<'a> Reader<'a> {
     }
 
     /// The layout that a line describes, if it describes one.
-    fn layout_of(&mut self, facts: &Facts<'a>) -> Result<Option<Layout>, String> {
-        let key = (facts.shape, facts.cpu_set);
+    fn layout_of(&mut self, attributes: &HostAttributes<'a>) -> Result<Option<Layout>, String> {
+        let key = (attributes.shape, attributes.cpu_set);
         if key != Default::default() && !self.layouts.contains_key(&key) {
-            if self.layouts.len() == MOST_LAYOUTS {
-                return Err(format!("the file describes more than {MOST_LAYOUTS} kinds of host"));
+            if self.layouts.len() == MAX_LAYOUTS {
+                return Err(format!("the file describes more than {MAX_LAYOUTS} kinds of host"));
             }
-            let whole = self.layout.reshaped(facts.shape)?;
-            let layout = facts.cpu_set.map_or(Ok(whole.clone()), |set| restrict(&whole, set))?;
+            let whole = self.layout.reshaped(attributes.shape)?;
+            let layout =
+                attributes.cpu_set.map_or(Ok(whole.clone()), |set| restrict(&whole, set))?;
             self.layouts.insert(key, layout);
-            if self.layouts.values().map(|it| it.cores().len()).sum::<usize>() > MOST_LAYOUT_CORES {
+            if self.layouts.values().map(|it| it.cores().len()).sum::<usize>() > MAX_LAYOUT_CORES {
                 return Err(format!(
-                    "the file's kinds of host have more than {MOST_LAYOUT_CORES} cores in all"
+                    "the file's kinds of host have more than {MAX_LAYOUT_CORES} cores in all"
                 ));
             }
         }
@@ -274,7 +281,7 @@ fn restrict(whole: &Layout, cpu_set: &str) -> Result<Layout, String> {
         let (cores, set) = (whole.cores().len(), quote(cpu_set));
         format!("cpu_set: expected some of the host's {cores} cores, as in 0-3,8, not {set}")
     };
-    if cpu_set.split(',').count() > MOST_CORES as usize {
+    if cpu_set.split(',').count() > MAX_CORES as usize {
         return Err(fault());
     }
     let place = |number: &str| {

@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, Ipv6Addr};
 use std::ops::Deref;
 
-use super::{Layout, MOST_RANKS};
-use crate::hostlist::{self, LONGEST_NAME, MOST_NAMES};
+use super::{Layout, MAX_MAPPED_RANKS};
+use crate::hostlist::{self, MAX_NAME_LENGTH, MAX_NAMES};
 use crate::text::quote;
 
 /// A machine that ranks may run on.
@@ -47,7 +47,7 @@ impl Host {
 
 /// One entry of the round robin when mapping by slot: a host, and how many ranks it gets each time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Turn {
+pub(super) struct HostTurn {
     pub host: usize,
     pub slots: u32,
 }
@@ -59,7 +59,7 @@ pub struct Hosts {
     places: HashMap<String, usize>,
     excluded: HashSet<String>,
     /// One turn for each line of a Hydra file. With `None`, each host has one turn.
-    turns: Option<Vec<Turn>>,
+    turns: Option<Vec<HostTurn>>,
 }
 
 impl Deref for Hosts {
@@ -135,7 +135,7 @@ impl Hosts {
         &mut self.hosts[place]
     }
 
-    pub(super) fn add_turn(&mut self, turn: Turn) {
+    pub(super) fn add_turn(&mut self, turn: HostTurn) {
         self.turns.get_or_insert_default().push(turn);
     }
 
@@ -150,9 +150,9 @@ impl Hosts {
 
     /// The turns of one round over the hosts in `ring`. With `as_listed`, a Hydra file's lines keep
     /// their order.
-    pub(super) fn turns(&self, ring: &[usize], as_listed: bool) -> Vec<Turn> {
+    pub(super) fn turns(&self, ring: &[usize], as_listed: bool) -> Vec<HostTurn> {
         let Some(listed) = self.turns.as_ref().filter(|_| as_listed) else {
-            return ring.iter().map(|&host| Turn { host, slots: self[host].slots }).collect();
+            return ring.iter().map(|&host| HostTurn { host, slots: self[host].slots }).collect();
         };
         let wanted: HashSet<usize> = ring.iter().copied().collect();
         let mut turns = listed.clone();
@@ -202,14 +202,16 @@ pub(super) fn is_ipv6(name: &str) -> bool {
 }
 
 fn is_plain(name: &str) -> bool {
-    (1..=LONGEST_NAME).contains(&name.len())
+    (1..=MAX_NAME_LENGTH).contains(&name.len())
         && !name.starts_with('-')
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
 }
 
 pub(super) fn slot_count(text: &str) -> Result<u32, String> {
-    let count = text.trim().parse().ok().filter(|&count| count <= MOST_RANKS);
-    count.ok_or_else(|| format!("expected a count from 0 to {MOST_RANKS}, not {}", quote(text)))
+    let count = text.trim().parse().ok().filter(|&count| count <= MAX_MAPPED_RANKS);
+    count.ok_or_else(|| {
+        format!("expected a count from 0 to {MAX_MAPPED_RANKS}, not {}", quote(text))
+    })
 }
 
 /// Refuses special characters, because names end up in launchers' files and on ssh's command line.
@@ -226,8 +228,8 @@ fn slurm_counts(text: &str) -> Result<Vec<u32>, String> {
         let repeated = item.strip_suffix(')').and_then(|item| item.split_once("(x"));
         let (count, times) = repeated.unwrap_or((item, "1"));
         let total = counts.len() + slot_count(times)? as usize;
-        if total > MOST_NAMES {
-            return Err(format!("there are more than {MOST_NAMES} counts"));
+        if total > MAX_NAMES {
+            return Err(format!("there are more than {MAX_NAMES} counts"));
         }
         counts.resize(total, slot_count(count)?);
     }

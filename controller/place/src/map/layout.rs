@@ -6,7 +6,7 @@ use std::sync::Arc;
 use lockstep_model::Level;
 
 /// The most cores of one host.
-pub(super) const MOST_CORES: u32 = 1 << 14;
+pub(super) const MAX_CORES: u32 = 1 << 14;
 
 /// One core. Its numbers count from 0 across the host, in hwloc's logical order.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -91,8 +91,8 @@ impl Layout {
         let usual_numa = if shape.cores.is_some() { 1 } else { each(Level::Numa, Level::Socket) };
         let numa = shape.numa.unwrap_or(usual_numa);
         let total = boards.saturating_mul(sockets).saturating_mul(cores);
-        if !(1..=MOST_CORES).contains(&total) {
-            return Err(format!("a host has from 1 to {MOST_CORES} cores"));
+        if !(1..=MAX_CORES).contains(&total) {
+            return Err(format!("a host has from 1 to {MAX_CORES} cores"));
         }
         if !(1..=cores).contains(&numa) {
             return Err(format!("a socket of {cores} cores cannot have {numa} NUMA nodes"));

@@ -5,12 +5,12 @@ use lockstep_model::MapPolicy;
 use super::error::MapError;
 use super::hosts::{Host, Hosts};
 use super::layout::Core;
-use super::limits::MOST_CORES_IN_ALL;
-use super::network::Network;
+use super::limits::MAX_CORES_IN_ALL;
+use super::network::HostDistances;
 use super::rank::Rank;
 use super::request::Request;
 use super::traffic::{self, Saving};
-use super::{binding, deal};
+use super::{assign, binding};
 
 /// Where every rank runs.
 #[derive(Clone, Debug)]
@@ -28,11 +28,11 @@ impl<'hosts> Request<'hosts, '_> {
         let looks_inside = self.rules.binding().is_some()
             || matches!(self.rules.map_by.policy, MapPolicy::Per(..));
         let cores: usize = self.hosts.iter().map(|host| host.layout.cores().len()).sum();
-        if looks_inside && cores > MOST_CORES_IN_ALL {
+        if looks_inside && cores > MAX_CORES_IN_ALL {
             return Err(MapError::TooManyCores { cores });
         }
-        let network = Network::new(self.hosts, self.topology);
-        let mut ranks = deal::deal(self, &network)?;
+        let network = HostDistances::new(self.hosts, self.topology);
+        let mut ranks = assign::assign(self, &network)?;
         binding::bind(self.hosts, self.rules, &mut ranks)?;
         let saving = match self.traffic {
             Some(traffic) => Some(traffic::rearrange(self, traffic, &network, &mut ranks)?),

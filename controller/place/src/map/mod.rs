@@ -1,7 +1,7 @@
 //! Gives every rank of a job a host and, if it is bound, cores. `docs/mapping.md` has the rules.
 //!
 //! ```text
-//! hosts ─► ordered by distance ─► ranks dealt to hosts ─► bound to cores ─► swapped by traffic
+//! hosts ─► ordered by distance ─► ranks assigned to hosts ─► bound to cores ─► swapped by traffic
 //! ```
 //!
 //! ```
@@ -14,8 +14,8 @@
 //! assert_eq!(names, ["a", "b", "a"]);
 //! ```
 
+mod assign;
 mod binding;
-mod deal;
 mod error;
 mod hostfile;
 mod hosts;
@@ -32,7 +32,7 @@ pub use error::MapError;
 pub use hostfile::HostfileFormat;
 pub use hosts::{Host, Hosts};
 pub use layout::{Core, Layout, Shape, number_list};
-pub use limits::MOST_RANKS;
+pub use limits::MAX_MAPPED_RANKS;
 pub use lockstep_model::{BindTo, Level, MapBy, MapPolicy, MapRules};
 pub use mapping::Mapping;
 pub use rank::Rank;

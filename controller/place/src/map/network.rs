@@ -13,14 +13,14 @@ const NEXT_LEAF: u32 = 4;
 
 /// The leaf switch of each host, by the host's index in the job's list. Without a topology, all
 /// hosts share one switch.
-pub(super) struct Network<'a> {
+pub(super) struct HostDistances<'a> {
     topology: Option<&'a Topology>,
     leaves: Vec<Option<SwitchId>>,
     /// The distance between hosts with no known path: that of one level above the highest switch.
     far: u32,
 }
 
-impl<'a> Network<'a> {
+impl<'a> HostDistances<'a> {
     pub fn new(hosts: &Hosts, topology: Option<&'a Topology>) -> Self {
         let leaf = |name: &str| {
             let topology = topology?;

@@ -8,7 +8,7 @@ use std::cmp::min_by_key;
 use fastrand::Rng;
 
 use super::cut::Cut;
-use super::graph::Graph;
+use super::graph::TrafficGraph;
 
 /// A graph with at most this many vertices is split without further coarsening.
 const COARSEST: u32 = 24;
@@ -17,7 +17,7 @@ const COARSEST: u32 = 24;
 /// is in that part.
 ///
 /// After one multilevel split, each of the `retries` tries both methods.
-pub fn bisect(graph: &Graph, wanted: usize, retries: usize, rng: &mut Rng) -> Vec<bool> {
+pub fn bisect(graph: &TrafficGraph, wanted: usize, retries: usize, rng: &mut Rng) -> Vec<bool> {
     let mut best = multilevel(graph, wanted, rng);
     for _ in 0..retries {
         for method in [flat, multilevel] {
@@ -28,7 +28,7 @@ pub fn bisect(graph: &Graph, wanted: usize, retries: usize, rng: &mut Rng) -> Ve
 }
 
 /// Coarsens the graph, splits the coarse graph, and refines that split on the original.
-fn multilevel<'a>(graph: &'a Graph, wanted: usize, rng: &mut Rng) -> Cut<'a> {
+fn multilevel<'a>(graph: &'a TrafficGraph, wanted: usize, rng: &mut Rng) -> Cut<'a> {
     if graph.len() > COARSEST as usize {
         let pairs = heavy_pairs(graph, rng);
         if pairs.len() * 10 < graph.len() * 9 {
@@ -46,7 +46,7 @@ fn multilevel<'a>(graph: &'a Graph, wanted: usize, rng: &mut Rng) -> Cut<'a> {
 
 /// Heavy-edge matching: pairs each vertex with the unpaired neighbour on its heaviest edge, or else
 /// with itself.
-fn heavy_pairs(graph: &Graph, rng: &mut Rng) -> Vec<[u32; 2]> {
+fn heavy_pairs(graph: &TrafficGraph, rng: &mut Rng) -> Vec<[u32; 2]> {
     let ranks: u32 = graph.vertices().map(|vertex| graph.size(vertex)).sum();
     // Vertices that grow too large leave no way to balance the sides.
     let largest = (2 * ranks / COARSEST).max(2);
@@ -69,7 +69,7 @@ fn heavy_pairs(graph: &Graph, rng: &mut Rng) -> Vec<[u32; 2]> {
 
 /// Picks a random edge, and splits the vertices by which of its ends is nearer. In a grid, that cut
 /// is a plane across the edge's axis.
-fn flat<'a>(graph: &'a Graph, wanted: usize, rng: &mut Rng) -> Cut<'a> {
+fn flat<'a>(graph: &'a TrafficGraph, wanted: usize, rng: &mut Rng) -> Cut<'a> {
     let a = rng.u32(graph.vertices());
     let b = rng.choice(graph.links(a)).map_or(a, |link| link.to);
     let [(_, from_a), (_, from_b)] = [a, b].map(|end| graph.breadth_first(end));

@@ -2,21 +2,21 @@
 
 use std::collections::binary_heap::{BinaryHeap, PeekMut};
 
-use super::graph::Graph;
+use super::graph::TrafficGraph;
 
 /// Bounds refinement when every pass gains only a little. It usually stops much sooner.
-const MOST_PASSES: usize = 12;
+const MAX_PASSES: usize = 12;
 /// A pass ends after this many moves in a row without a gain, or after half as many as the border
 /// has vertices if that is more.
-const LEAST_PATIENCE: usize = 8;
+const MIN_FRUITLESS_MOVES: usize = 8;
 
 /// The quality of a cut, lower being better: first the imbalance of the sides, then the weight of
 /// the edges between them.
-pub type Score = (i64, i64);
+pub type CutScore = (i64, i64);
 
 /// Each vertex is on the side `false` or `true`.
 pub struct Cut<'a> {
-    graph: &'a Graph,
+    graph: &'a TrafficGraph,
     sides: Vec<bool>,
     /// For each vertex, how much the cut's weight falls if it changes sides.
     gains: Vec<i64>,
@@ -40,7 +40,7 @@ struct Candidates {
 
 impl<'a> Cut<'a> {
     /// A split whose side `true` should have `wanted` ranks.
-    pub fn new(graph: &'a Graph, sides: Vec<bool>, wanted: usize) -> Self {
+    pub fn new(graph: &'a TrafficGraph, sides: Vec<bool>, wanted: usize) -> Self {
         let (mut weight, mut excess, mut largest) = (0, -(wanted as i64), 1);
         let gain = |vertex: u32| {
             let side = sides[vertex as usize];
@@ -61,7 +61,7 @@ impl<'a> Cut<'a> {
         Self { graph, sides, gains, least_gains, weight, excess, tolerance }
     }
 
-    pub fn score(&self) -> Score {
+    pub fn score(&self) -> CutScore {
         ((self.excess.abs() - self.tolerance).max(0), self.weight)
     }
 
@@ -71,7 +71,7 @@ impl<'a> Cut<'a> {
 
     /// Balances the sides, and lowers the weight until a pass gains nothing.
     pub fn refined(mut self) -> Self {
-        for _ in 0..MOST_PASSES {
+        for _ in 0..MAX_PASSES {
             let before = self.score();
             self.pass();
             if self.score() == before {
@@ -90,13 +90,13 @@ impl<'a> Cut<'a> {
                 border[usize::from(self.sides[vertex as usize])].push((gain, 0, vertex));
             }
         }
-        let patience = LEAST_PATIENCE.max((border[0].len() + border[1].len()) / 2);
+        let max_fruitless_moves = MIN_FRUITLESS_MOVES.max((border[0].len() + border[1].len()) / 2);
         let is_locked = vec![false; self.graph.len()];
         let mut candidates =
             Candidates { heaps: border.map(BinaryHeap::from), is_locked, clock: 0 };
         let mut best = self.score();
         let mut since_best = Vec::new();
-        while since_best.len() < patience
+        while since_best.len() < max_fruitless_moves
             && let Some(vertex) = self.choose(&mut candidates)
         {
             candidates.is_locked[vertex as usize] = true;

@@ -5,21 +5,21 @@ const NONE: u32 = u32::MAX;
 
 /// One direction of an edge.
 #[derive(Clone, Copy, Debug)]
-pub struct Link {
+pub struct Edge {
     pub to: u32,
     pub weight: i64,
 }
 
 /// A graph without loops or parallel edges.
 #[derive(Clone, Debug)]
-pub struct Graph {
+pub struct TrafficGraph {
     starts: Vec<usize>,
-    links: Vec<Link>,
+    links: Vec<Edge>,
     /// How many ranks each vertex stands for.
     sizes: Vec<u32>,
 }
 
-impl Graph {
+impl TrafficGraph {
     /// The graph with these edges. The weights of parallel edges add up, and loops are dropped.
     pub fn new(vertices: u32, edges: impl Iterator<Item = (u32, u32, i64)> + Clone) -> Self {
         let edges = edges.filter(|(a, b, _)| a != b);
@@ -35,11 +35,11 @@ impl Graph {
             total += *start;
             *start = total;
         }
-        let mut links = vec![Link { to: NONE, weight: 0 }; total];
+        let mut links = vec![Edge { to: NONE, weight: 0 }; total];
         for (from, to, weight) in edges.flat_map(|(a, b, weight)| [(a, b, weight), (b, a, weight)])
         {
             starts[from as usize] -= 1;
-            links[starts[from as usize]] = Link { to, weight };
+            links[starts[from as usize]] = Edge { to, weight };
         }
         let unmerged = Self { starts, links, sizes: vec![1; vertices as usize] };
         let alone: Vec<_> = unmerged.vertices().map(|vertex| [vertex; 2]).collect();
@@ -69,7 +69,7 @@ impl Graph {
         self.sizes[vertex as usize]
     }
 
-    pub fn links(&self, vertex: u32) -> &[Link] {
+    pub fn links(&self, vertex: u32) -> &[Edge] {
         &self.links[self.starts[vertex as usize]..self.starts[vertex as usize + 1]]
     }
 
@@ -79,7 +79,7 @@ impl Graph {
         let links = vertices.iter().map(|&vertex| self.links(vertex).len()).sum();
         let mut graph = Self::with_capacity(vertices.len(), links);
         for &vertex in vertices {
-            let kept = |link: &Link| Some(Link { to: number(link.to)?, weight: link.weight });
+            let kept = |link: &Edge| Some(Edge { to: number(link.to)?, weight: link.weight });
             graph.links.extend(self.links(vertex).iter().filter_map(kept));
             graph.starts.push(graph.links.len());
             graph.sizes.push(self.size(vertex));
@@ -105,12 +105,12 @@ impl Graph {
             let (start, mut size) = (graph.links.len(), 0);
             for &vertex in &pair[..if pair[0] == pair[1] { 1 } else { 2 }] {
                 size += self.size(vertex);
-                for &Link { to, weight } in self.links(vertex) {
+                for &Edge { to, weight } in self.links(vertex) {
                     let to = parents[to as usize];
                     if latest[to as usize] > start {
                         graph.links[latest[to as usize] - 1].weight += weight;
                     } else if to != parent {
-                        graph.links.push(Link { to, weight });
+                        graph.links.push(Edge { to, weight });
                         latest[to as usize] = graph.links.len();
                     }
                 }

@@ -1,7 +1,7 @@
 //! The measured traffic of a job.
 
-use super::graph::Graph;
-use crate::map::limits::MOST_RANKS;
+use super::graph::TrafficGraph;
+use crate::map::limits::MAX_MAPPED_RANKS;
 
 /// The bytes sent between each pair of ranks.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,8 +16,8 @@ impl Traffic {
         ranks: u32,
         flows: impl IntoIterator<Item = (u32, u32, u64)>,
     ) -> Result<Self, String> {
-        if !(1..=MOST_RANKS).contains(&ranks) {
-            return Err(format!("a job has from 1 to {MOST_RANKS} ranks, not {ranks}"));
+        if !(1..=MAX_MAPPED_RANKS).contains(&ranks) {
+            return Err(format!("a job has from 1 to {MAX_MAPPED_RANKS} ranks, not {ranks}"));
         }
         let mut flows: Vec<_> = flows.into_iter().collect();
         if let Some((from, to, _)) = flows.iter().find(|&&(from, to, _)| from.max(to) >= ranks) {
@@ -42,10 +42,10 @@ impl Traffic {
         self.flows.iter().map(|flow| u128::from(flow.2)).sum()
     }
 
-    pub(super) fn graph(&self) -> Graph {
+    pub(super) fn graph(&self) -> TrafficGraph {
         // Scale the weights down so that their sum, doubled, fits in an `i64`.
         let shift = (self.bytes() >> 60).checked_ilog2().map_or(0, |bits| bits + 1);
         let edges = self.flows.iter().map(|&(from, to, bytes)| (from, to, (bytes >> shift) as i64));
-        Graph::new(self.ranks, edges)
+        TrafficGraph::new(self.ranks, edges)
     }
 }

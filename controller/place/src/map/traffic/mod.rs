@@ -12,7 +12,7 @@ mod partition;
 pub use matrix::Traffic;
 use serde::Serialize;
 
-use super::network::Network;
+use super::network::HostDistances;
 use super::{Hosts, Level, MapError, Rank, Request};
 
 /// The boundaries inside a host, from the cheapest to cross to the most expensive.
@@ -43,7 +43,7 @@ pub struct Saving {
 pub(super) fn rearrange(
     request: &Request,
     traffic: &Traffic,
-    network: &Network,
+    network: &HostDistances,
     ranks: &mut Vec<Rank>,
 ) -> Result<Saving, MapError> {
     if traffic.ranks() as usize != ranks.len() {
@@ -53,9 +53,9 @@ pub(super) fn rearrange(
         return Err(MapError::TrafficWithOwnHosts);
     }
     let machine = Machine { hosts: request.hosts, network };
-    let seats = machine.in_a_row(ranks);
-    let gaps: Vec<u32> = seats.windows(2).map(|pair| machine.gap(pair[0], pair[1])).collect();
-    let mut order = partition::seat(&traffic.graph(), &gaps);
+    let slots = machine.ordered_slots(ranks);
+    let gaps: Vec<u32> = slots.windows(2).map(|pair| machine.gap(pair[0], pair[1])).collect();
+    let mut order = partition::assign(&traffic.graph(), &gaps);
 
     // Among slots that are equally close, keep the ranks in ascending order.
     let mut rest = order.as_mut_slice();
@@ -63,9 +63,9 @@ pub(super) fn rearrange(
         rest.split_off_mut(..=alike.len()).unwrap_or_default().sort_unstable();
     }
     let mut moved = ranks.clone();
-    for (seat, number) in seats.into_iter().zip(order) {
+    for (slot, number) in slots.into_iter().zip(order) {
         let rank = &mut moved[number as usize];
-        (rank.host, rank.cores) = (seat.host, seat.cores.clone());
+        (rank.host, rank.cores) = (slot.host, slot.cores.clone());
     }
 
     let [before, after] = [&*ranks, &moved].map(|ranks| machine.cost(traffic, ranks));
@@ -77,18 +77,18 @@ pub(super) fn rearrange(
 
 struct Machine<'a> {
     hosts: &'a Hosts,
-    network: &'a Network<'a>,
+    network: &'a HostDistances<'a>,
 }
 
 impl Machine<'_> {
     /// The slots of `ranks`, ordered so that close slots are adjacent.
-    fn in_a_row<'r>(&self, ranks: &'r [Rank]) -> Vec<&'r Rank> {
+    fn ordered_slots<'r>(&self, ranks: &'r [Rank]) -> Vec<&'r Rank> {
         let mut by_host = vec![Vec::new(); self.hosts.len()];
         for rank in ranks {
             by_host[rank.host].push(rank);
         }
-        for seats in &mut by_host {
-            seats.sort_by_key(|seat| seat.cores.as_ref().map(|cores| cores.start));
+        for slots in &mut by_host {
+            slots.sort_by_key(|slot| slot.cores.as_ref().map(|cores| cores.start));
         }
         let used = (0..by_host.len()).filter(|&host| !by_host[host].is_empty()).collect();
         self.network.chain(used).into_iter().flat_map(|host| &by_host[host]).copied().collect()

@@ -11,31 +11,32 @@ use fastrand::Rng;
 
 use super::bisect::bisect;
 use super::cut::Cut;
-use super::graph::Graph;
+use super::graph::TrafficGraph;
 
 /// Bounds the time: a graph's `bulk` times the retries at each bisection stays under this.
 const EFFORT: usize = 300_000;
-const MOST_RETRIES: usize = 24;
+const MAX_RETRIES: usize = 24;
 
 /// The vertex for each slot. `gaps` has one entry fewer than the graph has vertices.
-pub fn seat(graph: &Graph, gaps: &[u32]) -> Vec<u32> {
-    let retries = (EFFORT / graph.bulk()).min(MOST_RETRIES);
-    let mut seater = Seater { retries, rng: Rng::with_seed(1), numbers: vec![None; graph.len()] };
+pub fn assign(graph: &TrafficGraph, gaps: &[u32]) -> Vec<u32> {
+    let retries = (EFFORT / graph.bulk()).min(MAX_RETRIES);
+    let mut partitioner =
+        Partitioner { retries, rng: Rng::with_seed(1), numbers: vec![None; graph.len()] };
     // Renumber breadth first, so that neighbours are close in memory and caches work better.
     let mut order = graph.breadth_first(0).0;
-    seater.within(graph, &mut order, |seater, graph| seater.seat(graph, gaps));
+    partitioner.within(graph, &mut order, |partitioner, graph| partitioner.assign(graph, gaps));
     order
 }
 
-struct Seater {
+struct Partitioner {
     retries: usize,
     rng: Rng,
     /// Scratch space: each vertex's number in the subgraph being built. All `None` between uses.
     numbers: Vec<Option<u32>>,
 }
 
-impl Seater {
-    fn subgraph(&mut self, graph: &Graph, vertices: &[u32]) -> Graph {
+impl Partitioner {
+    fn subgraph(&mut self, graph: &TrafficGraph, vertices: &[u32]) -> TrafficGraph {
         for (new, &old) in (0..).zip(vertices) {
             self.numbers[old as usize] = Some(new);
         }
@@ -49,9 +50,9 @@ impl Seater {
     /// Reorders `vertices` by calling `order` on the subgraph that they induce.
     fn within(
         &mut self,
-        graph: &Graph,
+        graph: &TrafficGraph,
         vertices: &mut [u32],
-        order: impl FnOnce(&mut Self, &Graph) -> Vec<u32>,
+        order: impl FnOnce(&mut Self, &TrafficGraph) -> Vec<u32>,
     ) {
         let subgraph = self.subgraph(graph, vertices);
         let ordered: Vec<u32> =
@@ -59,7 +60,7 @@ impl Seater {
         vertices.copy_from_slice(&ordered);
     }
 
-    fn seat(&mut self, graph: &Graph, gaps: &[u32]) -> Vec<u32> {
+    fn assign(&mut self, graph: &TrafficGraph, gaps: &[u32]) -> Vec<u32> {
         let widest = gaps.iter().copied().max().unwrap_or(0);
         let groups: Vec<&[u32]> = gaps.split(|&gap| gap == widest).collect();
         if groups.len() == graph.len() {
@@ -70,17 +71,17 @@ impl Seater {
         let mut parts: Vec<Vec<u32>> =
             sizes.iter().map(|&size| order.by_ref().take(size).collect()).collect();
         if parts.len() > 2 && self.retries > 0 {
-            self.trade(graph, &mut parts);
+            self.refine_pairs(graph, &mut parts);
         }
         for (part, gaps) in parts.iter_mut().zip(groups) {
-            self.within(graph, part, |seater, graph| seater.seat(graph, gaps));
+            self.within(graph, part, |partitioner, graph| partitioner.assign(graph, gaps));
         }
         parts.concat()
     }
 
     /// Orders the vertices so that consecutive groups of these sizes have little weight between
     /// them.
-    fn divide(&mut self, graph: &Graph, sizes: &[usize]) -> Vec<u32> {
+    fn divide(&mut self, graph: &TrafficGraph, sizes: &[usize]) -> Vec<u32> {
         let (first, second) = sizes.split_at(first_share(sizes.len()));
         let wanted = first.iter().sum();
         let sides = bisect(graph, wanted, self.retries, &mut self.rng);
@@ -88,7 +89,7 @@ impl Seater {
         let mut halves = [halves.0, halves.1];
         for (half, sizes) in halves.iter_mut().zip([first, second]) {
             if sizes.len() > 1 {
-                self.within(graph, half, |seater, graph| seater.divide(graph, sizes));
+                self.within(graph, half, |partitioner, graph| partitioner.divide(graph, sizes));
             }
         }
         halves.concat()
@@ -96,7 +97,7 @@ impl Seater {
 
     /// Refines the cut between each pair of connected parts. Recursive bisection never compares
     /// parts from different halves, so they may gain by swapping vertices.
-    fn trade(&mut self, graph: &Graph, parts: &mut [Vec<u32>]) {
+    fn refine_pairs(&mut self, graph: &TrafficGraph, parts: &mut [Vec<u32>]) {
         let mut budget = 4 * self.retries * graph.bulk();
         loop {
             let mut has_gained = false;
@@ -129,7 +130,7 @@ fn first_share(parts: usize) -> usize {
 }
 
 /// The pairs of parts with an edge between them.
-fn neighbours(graph: &Graph, parts: &[Vec<u32>]) -> BTreeSet<(usize, usize)> {
+fn neighbours(graph: &TrafficGraph, parts: &[Vec<u32>]) -> BTreeSet<(usize, usize)> {
     let mut owners = vec![0; graph.len()];
     for (owner, part) in parts.iter().enumerate() {
         for &vertex in part {

@@ -2,14 +2,14 @@
 
 use std::iter::repeat_n;
 
-use super::hosts::Turn;
-use super::network::Network;
-use super::{Level, MOST_RANKS, MapError, MapPolicy, Program, Rank, Request};
+use super::hosts::HostTurn;
+use super::network::HostDistances;
+use super::{Level, MAX_MAPPED_RANKS, MapError, MapPolicy, Program, Rank, Request};
 
 /// Assigns every rank a host. Cores are bound later.
-pub(super) fn deal(request: &Request, network: &Network) -> Result<Vec<Rank>, MapError> {
-    let mut dealer =
-        Dealer { request, network, used: vec![0; request.hosts.len()], bookmark: None };
+pub(super) fn assign(request: &Request, network: &HostDistances) -> Result<Vec<Rank>, MapError> {
+    let mut assigner =
+        HostAssigner { request, network, used: vec![0; request.hosts.len()], next_start: None };
     let mut ranks = Vec::new();
     for (place, program) in request.programs.iter().enumerate() {
         let name = match (program.name.as_str(), request.programs.len()) {
@@ -17,12 +17,12 @@ pub(super) fn deal(request: &Request, network: &Network) -> Result<Vec<Rank>, Ma
             ("", _) => format!("program {}", place + 1),
             (name, _) => name.into(),
         };
-        let ring = dealer.ring(program, &name)?;
-        let count = dealer.count(program, &name, &ring)?;
-        if ranks.len() + count as usize > MOST_RANKS as usize {
+        let ring = assigner.ring(program, &name)?;
+        let count = assigner.count(program, &name, &ring)?;
+        if ranks.len() + count as usize > MAX_MAPPED_RANKS as usize {
             return Err(MapError::TooManyRanks);
         }
-        let hosts = dealer.place(&name, count, &ring)?;
+        let hosts = assigner.place(&name, count, &ring)?;
         ranks.extend(hosts.into_iter().map(|host| Rank { host, program: place, cores: None }));
     }
     Ok(ranks)
@@ -30,15 +30,15 @@ pub(super) fn deal(request: &Request, network: &Network) -> Result<Vec<Rank>, Ma
 
 /// The state that carries over from one program to the next. Hosts are identified by their index in
 /// the job's list.
-struct Dealer<'a> {
+struct HostAssigner<'a> {
     request: &'a Request<'a, 'a>,
-    network: &'a Network<'a>,
+    network: &'a HostDistances<'a>,
     used: Vec<u32>,
     /// The host at which the next program starts.
-    bookmark: Option<usize>,
+    next_start: Option<usize>,
 }
 
-impl Dealer<'_> {
+impl HostAssigner<'_> {
     fn policy(&self) -> MapPolicy {
         self.request.rules.map_by.policy
     }
@@ -80,7 +80,7 @@ impl Dealer<'_> {
         };
         let mut ring: Vec<usize> = (0..hosts.len()).filter(is_allowed).collect();
 
-        let start = ring.iter().position(|&host| Some(host) == self.bookmark);
+        let start = ring.iter().position(|&host| Some(host) == self.next_start);
         ring.rotate_left(start.unwrap_or(0));
         match ring.first() {
             None => return Err(MapError::NoHosts { program: name.into() }),
@@ -165,20 +165,20 @@ impl Dealer<'_> {
             }
             hosts.sort_by_key(|&host| order[host]);
         }
-        self.bookmark = hosts.last().copied();
+        self.next_start = hosts.last().copied();
         if let MapPolicy::Node { .. } = policy {
             let mut from_last =
-                ring.iter().cycle().skip_while(|&&host| Some(host) != self.bookmark);
-            self.bookmark = from_last.nth(1).copied();
+                ring.iter().cycle().skip_while(|&&host| Some(host) != self.next_start);
+            self.next_start = from_last.nth(1).copied();
         }
         Ok(hosts)
     }
 
     /// Cycles through `turns` until `count` ranks are placed. The caller has checked that they fit.
-    fn walk(&mut self, mut turns: Vec<Turn>, count: usize) -> Vec<usize> {
+    fn walk(&mut self, mut turns: Vec<HostTurn>, count: usize) -> Vec<usize> {
         let mut hosts = Vec::with_capacity(count);
         while hosts.len() < count {
-            turns.retain(|&Turn { host, slots }| {
+            turns.retain(|&HostTurn { host, slots }| {
                 let share = match (self.policy(), self.free_slots(host)) {
                     (MapPolicy::Node { .. } | MapPolicy::Balance, _) => 1,
                     (MapPolicy::Per(..), _) => self.quota(host).unwrap_or(1),
