@@ -123,7 +123,7 @@ fn expansion_is_bounded(rig: &Rig) -> Result<()> {
     let bomb = "Include filler\n".repeat(4000);
     refused(rig, bomb, "topology in", "in:4: includes form a loop, or go past 64 MiB")?;
     let aliases: String = (1..60).map(|n| format!("- &a{n} [*a{0}, *a{0}]\n", n - 1)).collect();
-    refused(rig, format!("- &a0 [x]\n{aliases}"), "topology in", "aliases stand for more than")
+    refused(rig, format!("- &a0 [x]\n{aliases}"), "topology in", "aliases expand to more than")
 }
 
 fn nesting_is_bounded(rig: &Rig) -> Result<()> {

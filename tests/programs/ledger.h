@@ -1,4 +1,4 @@
-/* A rank's own account of its MPI calls, which the tests hold against Lockstep's.
+/* A rank's own record of its MPI calls, which the tests compare with Lockstep's.
  *
  * Each rank writes the file $JOB.RANK.ledger, with lines of two kinds:
  *

@@ -90,7 +90,9 @@ impl<'a> SwitchScope<'a> {
         let (of_greedy, of_balanced) = (self.cost(&greedy.takes), self.cost(&balanced.takes));
         let (advantage, rule) = match self.request.profile.class {
             Class::Comm => (of_balanced - of_greedy, "takes the cheaper"),
-            Class::Compute => (of_greedy - of_balanced, "takes the dearer, as it is a compute job"),
+            Class::Compute => {
+                (of_greedy - of_balanced, "takes the more expensive, as it is a compute job")
+            }
         };
         let takes = if advantage > TOLERANCE { greedy.takes } else { balanced.takes };
         let costs = format!("greedy costs {of_greedy:.2} and balanced {of_balanced:.2}");

@@ -19,7 +19,9 @@ pub enum MapError {
     NoCount { program: String, programs: usize },
     #[error("mapping by {policy} gives no number of ranks: add -n")]
     PolicyNeedsCount { policy: MapPolicy },
-    #[error("{per_node} ranks a node are more than the {average} slots that a node has on average")]
+    #[error(
+        "{per_node} ranks per node are more than the {average} slots that a node has on average"
+    )]
     AboveAverage { per_node: u32, average: u64 },
     #[error(
         "{program} wants {wanted} ranks, but {policy} gives {most} on {nodes} nodes \
@@ -43,7 +45,7 @@ pub enum MapError {
     NotInTopology { host: String },
     #[error(
         "rank {rank} would have to share a core, since {host} is taken to have {cores} \
-         in {sockets} socket(s); describe the host, bind to less, or add --oversubscribe"
+         in {sockets} socket(s); describe the host, bind more loosely, or add --oversubscribe"
     )]
     NoCore { rank: usize, host: String, cores: usize, sockets: usize },
     #[error("a rank needs {wanted} cores, but one {level} of {host} has {cores}")]

@@ -179,7 +179,7 @@ pub(super) fn split_count(entry: &str) -> Result<(&str, Option<u32>), String> {
         (Some((address, rest)), _) => (address, Some(rest.strip_prefix(':').unwrap_or(entry))),
         (None, Some((_, rest))) if rest.contains(':') && !is_ipv6(entry) => {
             return Err(format!(
-                "{} is no IPv6 address; write one with a count as [ADDRESS]:COUNT",
+                "{} is not an IPv6 address; write one with a count as [ADDRESS]:COUNT",
                 quote(entry)
             ));
         }

@@ -87,7 +87,7 @@ impl Parser<'_> {
             return Err(origin.error(format!("unknown key {} after {first}", quote(key))));
         }
         if pairs.0[1..].iter().any(|(key, _)| key.eq_ignore_ascii_case(first)) {
-            return Err(origin.error(format!("{first} stands twice: give each its own line")));
+            return Err(origin.error(format!("{first} appears twice: give each its own line")));
         }
         self.draft.declare(kind, &origin)?;
         let value = pairs.get(first).unwrap_or_default();

@@ -37,7 +37,8 @@ impl Topology {
             (!missing.is_empty()).then(|| format!("{what}: {missing}"))
         };
         let absent = warn(self, &fitted, "listed, but not in the cluster, and so ignored");
-        let unlisted = warn(&fitted, self, "in the cluster, but on no leaf, and so kept apart");
+        let unlisted =
+            warn(&fitted, self, "in the cluster, but on no leaf, and so put on a separate leaf");
         fitted.warnings.extend(absent.into_iter().chain(unlisted));
         fitted
     }

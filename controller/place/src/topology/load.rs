@@ -45,7 +45,7 @@ impl Topology {
         match name {
             _ if yaml::is_yaml(text) => yaml::parse(text, name)?.build(),
             None => conf::parse(text, file, include)?.build(),
-            Some(_) => Err(InputError::new("only in YAML do topologies have names")),
+            Some(_) => Err(InputError::new("only a YAML file has named topologies")),
         }
     }
 }

@@ -41,7 +41,7 @@ fn faults_are_named_with_their_line() {
         ("SwitchName=b Node=n2", "unknown key \"Node\""),
         ("Nodes=n2 SwitchName=b", "a line starts with SwitchName"),
         ("SwitchName=b Nodes=n2 Switches=a", "\"b\" has both"),
-        ("SwitchName=b Nodes=n2 switchname=c Nodes=n3", "SwitchName stands twice"),
+        ("SwitchName=b Nodes=n2 switchname=c Nodes=n3", "SwitchName appears twice"),
         ("SwitchName=b", "\"b\" has neither"),
         ("SwitchName=a Nodes=n2", "a is already defined, on line 1"),
         ("SwitchName=b Switches=a,A", "b lists A, which is not defined"),
@@ -147,7 +147,7 @@ fn a_cluster_may_differ_from_its_file() {
     assert_eq!(leaves(&fitted), "a:n[1-2] (unlisted):x1");
     assert_eq!(distance(&fitted, "n1", "x1"), None);
     assert!(fitted.warnings()[0].ends_with("ignored: n[3-4]"));
-    assert!(fitted.warnings()[1].ends_with("apart: x1"));
+    assert!(fitted.warnings()[1].ends_with("separate leaf: x1"));
 }
 
 #[test]

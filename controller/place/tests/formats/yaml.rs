@@ -93,5 +93,5 @@ fn nesting_and_aliases_are_bounded() {
     for n in 1..60 {
         doubling += &format!("- &a{n} [*a{0}, *a{0}]\n", n - 1);
     }
-    assert!(Topology::parse(&doubling).unwrap_err().cause.starts_with("aliases stand for more"));
+    assert!(Topology::parse(&doubling).unwrap_err().cause.starts_with("aliases expand to more"));
 }

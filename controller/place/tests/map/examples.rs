@@ -69,7 +69,7 @@ fn an_error_gives_its_numbers() {
         ("a max_slots=2", "slot:oversubscribe", &[1, 2], "program 2 wants 2 ranks, but max_slots"),
         (H, "slot", &[2, 0], "each of the job's 2 programs needs its own -n"),
         (H, "ppr:1:node", &[4], "wants 4 ranks, but ppr:1:node gives 3 on 3 nodes"),
-        (H, "ppr:3:node:oversubscribe", &[5], "3 ranks a node are more than the 2 slots"),
+        (H, "ppr:3:node:oversubscribe", &[5], "3 ranks per node are more than the 2 slots"),
         (H, "ppr:2:node:oversubscribe", &[7], "7 ranks, but ppr:2:node gives 6 on 3 nodes with 8"),
         ("a slots=1\nb slots=5", "ppr:2:node", &[4], "free slots for 3"),
         (H, "socket", &[0], "mapping by socket gives no number of ranks"),

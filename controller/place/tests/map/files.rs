@@ -113,6 +113,6 @@ fn an_ipv6_address_keeps_its_last_group() {
     assert!(Hosts::parse("[::1]2", None, &Layout::default()).is_err());
     for bad in ["[::1", "2001:db8:0:0:0:0:0:1:4"] {
         let error = Hosts::parse(bad, None, &Layout::default()).unwrap_err().to_string();
-        assert!(error.contains("is no IPv6 address"), "{error}");
+        assert!(error.contains("is not an IPv6 address"), "{error}");
     }
 }

@@ -63,12 +63,13 @@ pub(super) fn parse(text: &str) -> Result<YamlValue, InputError> {
             }
             Event::Alias(anchor) => {
                 let value = anchors.get(&anchor).cloned();
-                let value =
-                    value.ok_or_else(|| InputError::at(line, "an alias is inside itself"))?;
+                let value = value.ok_or_else(|| {
+                    InputError::at(line, "an alias refers to the value that contains it")
+                })?;
                 aliased += value.size;
                 if aliased > MAX_ALIASED_BYTES {
                     let cause =
-                        format!("aliases stand for more than {} MiB", MAX_ALIASED_BYTES >> 20);
+                        format!("aliases expand to more than {} MiB", MAX_ALIASED_BYTES >> 20);
                     return Err(InputError::at(line, cause));
                 }
                 (value, 0)
