@@ -10,7 +10,7 @@ use crate::corun::Pair;
 const FALLBACK: &[&str] = &["PMPI library", "liblockstep_pmpi"];
 
 pub fn register(suite: &mut Suite) {
-    suite.test("lost_priority_is_told", lost_priority_is_told);
+    suite.test("denied_real_time_priority_is_reported", denied_real_time_priority_is_reported);
     suite.test("portable_doctor_names_the_route", doctor_names_the_route);
     suite.test("no_root::run_falls_back", no_root_run_falls_back);
     suite.test("no_root::agent_falls_back", no_root_agent_falls_back);
@@ -43,7 +43,7 @@ fn doctor_names_the_route(rig: &Rig) -> Result<()> {
 
 /// Under `CONFIG_RT_GROUP_SCHED`, a new cpu cgroup has no real-time budget. On other kernels,
 /// real-time priority is refused only without `CAP_SYS_NICE`.
-fn lost_priority_is_told(rig: &Rig) -> Result<()> {
+fn denied_real_time_priority_is_reported(rig: &Rig) -> Result<()> {
     need_root()?;
     let holder = rig.spawn(&cmd!["sleep", "600"])?;
     let (refusing, cause) = match new_cgroup("cpu", holder.pid()) {

@@ -16,7 +16,7 @@ use crate::queue::{WAIT_FOR_TEST, reason};
 
 pub fn register(suite: &mut Suite) {
     suite.test("jobs_survive_restarts", restarts);
-    suite.test("ranks_that_a_restart_lost_are_owned_up_to", lost_ranks);
+    suite.test("ranks_lost_in_a_restart_make_the_job_inexact", lost_ranks);
     suite.test("no_freeze_outlasts_its_lease", leases);
     suite.test("a_lost_node_fails_or_requeues_its_jobs", lost_node);
     suite.test("a_full_disk_refuses_jobs_and_loses_none", full_disk);

@@ -21,7 +21,10 @@ pub fn register(suite: &mut Suite) {
     suite.test("a_file_that_root_may_not_read", a_file_that_root_may_not_read);
     suite.test("a_dead_file_server_stalls_only_its_own_job", a_dead_file_server);
     suite.test("a_user_has_a_share_of_the_slots", a_user_has_a_share_of_the_slots);
-    suite.test("a_lost_event_is_counted_and_admitted", a_lost_event_is_counted_and_admitted);
+    suite.test(
+        "a_lost_event_is_counted_and_marked_inexact",
+        a_lost_event_is_counted_and_marked_inexact,
+    );
     suite.test("only_the_first_loss_of_a_cause_is_logged", only_the_first_loss_is_logged);
     for freezer in FREEZERS {
         let name = format!("a_dead_guardian_is_replaced::{freezer}");
@@ -141,7 +144,7 @@ fn a_user_has_a_share_of_the_slots(rig: &Rig) -> Result<()> {
 
 /// The ring buffer is full when a thread makes its first call, so the agent never learns of that
 /// thread's calls.
-fn a_lost_event_is_counted_and_admitted(rig: &Rig) -> Result<()> {
+fn a_lost_event_is_counted_and_marked_inexact(rig: &Rig) -> Result<()> {
     let agent = TestAgent::start(rig, Route::Ebpf)?;
     let rank = rig.spawn(&cmd![rig.compile_plain("impostor.c", &["-pthread"])?, "flood"])?;
     rig.until(|| Ok(agent.metrics()?.sum("lockstep_links") > 0.0))?;

@@ -8,7 +8,10 @@ use lockstep_tests::{Cmd, Products, Rig, Suite, cmd};
 
 pub fn register(suite: &mut Suite) {
     suite.test("a_file_reads_the_same_however_it_was_saved", reads_the_same);
-    suite.test("what_is_no_text_is_named", what_is_no_text_is_named);
+    suite.test(
+        "a_file_that_is_not_text_is_refused_by_name",
+        a_file_that_is_not_text_is_refused_by_name,
+    );
     suite.test("expansion_is_bounded", expansion_is_bounded);
     suite.test("nesting_is_bounded", nesting_is_bounded);
     suite.test("numbers_are_bounded", numbers_are_bounded);
@@ -84,7 +87,7 @@ fn reads_the_same(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-fn what_is_no_text_is_named(rig: &Rig) -> Result<()> {
+fn a_file_that_is_not_text_is_refused_by_name(rig: &Rig) -> Result<()> {
     fs::File::create(rig.path("huge"))?.set_len(2 << 30)?;
     fs::write(rig.path("packed"), b"\x1f\x8b\x08\0\0\0\0\0\0\x03")?;
     let nodes = "farm --rsh false --nodefile in true tasks out";

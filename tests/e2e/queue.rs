@@ -19,7 +19,7 @@ pub fn register(suite: &mut Suite) {
     suite.test("jobs_end_and_leave_nothing", endings);
     suite.test("suspend_resume_and_thaw", suspension);
     suite.test("users_are_kept_apart", users);
-    suite.test("strangers_and_garbage_disturb_no_one", strangers);
+    suite.test("wrong_keys_and_malformed_requests_are_refused", strangers);
 }
 
 pub fn reason(job: &serde_json::Value) -> &str {

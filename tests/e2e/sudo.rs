@@ -11,10 +11,10 @@ const NOBODY: u32 = 65534;
 
 pub fn register(suite: &mut Suite) {
     suite.test("lammps_runs_as_the_caller", lammps);
-    suite.test("a_job_has_what_its_caller_had", surroundings);
+    suite.test("a_job_has_its_callers_environment_and_limits", surroundings);
     suite.test("the_callers_variables_do_not_reach_root", not_root);
     suite.test("reports_go_only_where_the_caller_may_write", forbidden_report);
-    suite.test("root_can_still_be_had", as_root);
+    suite.test("a_job_can_still_run_as_root", as_root);
     for route in Route::BOTH {
         suite.test(format!("corun::{route}"), move |rig| corun(rig, route));
     }

@@ -9,63 +9,63 @@
 #include <unistd.h>
 
 #define WORLD MPI_COMM_WORLD
-#define SCENE __attribute__((noinline)) static void
+#define SCENARIO __attribute__((noinline)) static void
 
 static int rank, size, next, word;
 static char large[1 << 20];
 
-SCENE cycle(void) {
+SCENARIO cycle(void) {
     MPI_Recv(&word, 1, MPI_INT, next, 7, WORLD, MPI_STATUS_IGNORE); /* [cycle] */
 }
 
-SCENE sends(void) {
+SCENARIO sends(void) {
     MPI_Send(large, sizeof large, MPI_BYTE, next, 3, WORLD); /* [sends] */
 }
 
-SCENE tags(void) {
+SCENARIO tags(void) {
     if (rank == 0) MPI_Ssend(&word, 1, MPI_INT, 1, 8, WORLD);
     else cycle();
 }
 
-SCENE anyone(void) {
+SCENARIO anyone(void) {
     MPI_Probe(MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, MPI_STATUS_IGNORE);
 }
 
-SCENE mismatch(void) {
+SCENARIO mismatch(void) {
     if (rank == 0) MPI_Barrier(WORLD); /* [barrier] */
     else MPI_Bcast(&word, 1, MPI_INT, 0, WORLD); /* [bcast] */
 }
 
-SCENE gone(void) {
+SCENARIO gone(void) {
     if (rank == 0) cycle();
 }
 
-SCENE reversed(void) {
+SCENARIO reversed(void) {
     MPI_Comm backwards;
     MPI_Comm_split(WORLD, 0, -rank, &backwards);
     MPI_Recv(&word, 1, MPI_INT, size - 1 - next, 7, backwards, MPI_STATUS_IGNORE);
 }
 
-SCENE requests(void) {
+SCENARIO requests(void) {
     MPI_Request request;
     MPI_Irecv(&word, 1, MPI_INT, next, 7, WORLD, &request);
     MPI_Wait(&request, MPI_STATUS_IGNORE); /* [wait] */
 }
 
-SCENE polls(void) {
+SCENARIO polls(void) {
     for (int found = 0; !found;) MPI_Iprobe(next, 7, WORLD, &found, MPI_STATUS_IGNORE);
 }
 
-SCENE crunch(void) {
+SCENARIO crunch(void) {
     for (volatile int forever = 1; forever;) continue;
 }
 
-SCENE straggler(void) {
+SCENARIO straggler(void) {
     if (rank == 1) crunch();
     MPI_Allreduce(MPI_IN_PLACE, &word, 1, MPI_INT, MPI_SUM, WORLD); /* [allreduce] */
 }
 
-SCENE sleeper(void) {
+SCENARIO sleeper(void) {
     while (rank == 1) pause(); /* [pause] */
     cycle();
 }
@@ -77,21 +77,21 @@ static void *await_message(void *unused) {
 
 /* Not provably a deadlock: each rank's main thread could still send what the other's second thread
  * waits for. */
-SCENE listener(void) {
+SCENARIO listener(void) {
     pthread_t thread;
     pthread_create(&thread, NULL, await_message, NULL);
     for (;;) pause();
 }
 
 /* Healthy, although every sample finds the rank in the same call from the same place. */
-SCENE barriers(void) {
+SCENARIO barriers(void) {
     for (;;) MPI_Barrier(WORLD);
 }
 
 static const struct {
     const char *name;
     void (*play)(void);
-} SCENES[] = {
+} SCENARIOS[] = {
     {"cycle", cycle},       {"sends", sends},         {"tags", tags},         {"anyone", anyone},
     {"mismatch", mismatch}, {"gone", gone},           {"reversed", reversed}, {"requests", requests},
     {"polls", polls},       {"straggler", straggler}, {"sleeper", sleeper},   {"listener", listener},
@@ -118,7 +118,7 @@ int main(int argc, char **argv) {
     fprintf(file, "%d\n", getpid());
     fclose(file);
 
-    for (size_t index = 0; index < sizeof SCENES / sizeof *SCENES; index++)
-        if (strcmp(argv[1], SCENES[index].name) == 0) SCENES[index].play(); /* [main] */
+    for (size_t index = 0; index < sizeof SCENARIOS / sizeof *SCENARIOS; index++)
+        if (strcmp(argv[1], SCENARIOS[index].name) == 0) SCENARIOS[index].play(); /* [main] */
     return MPI_Finalize();
 }

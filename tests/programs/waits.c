@@ -5,14 +5,14 @@
  *
  *   PATTERN    a name from `patterns`, threads, random=SEED, tight or asleep
  *   mirrored   rank 1 has most of the work, and not rank 0
- *   once       make one round, and not at least LEAST_ROUNDS
+ *   once       make one round, and not at least MIN_ROUNDS
  */
 #include "ledger.h"
 #include <signal.h>
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
-enum { LEAST_ROUNDS = 4, STEPS = 16, WORK = 3000000, SKEW = 10, LARGE = 1 << 17 };
+enum { MIN_ROUNDS = 4, STEPS = 16, WORK = 3000000, SKEW = 10, LARGE = 1 << 17 };
 
 /* What one thread carries from step to step. It depends on `heavy`, and never on the rank. */
 struct lane {
@@ -190,7 +190,7 @@ int main(int argc, char **argv) {
     unsigned result = one_round(pattern);
     for (int round = 1, stop = has_argument(argv, "once"); !stop; round++) {
         REQUIRE(one_round(pattern) == result);
-        stop = round + 1 >= LEAST_ROUNDS && released();
+        stop = round + 1 >= MIN_ROUNDS && released();
         MPI_Allreduce(MPI_IN_PLACE, &stop, 1, MPI_INT, MPI_LAND, WORLD);
     }
     fact("result", result);

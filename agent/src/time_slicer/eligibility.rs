@@ -148,7 +148,7 @@ mod tests {
     }
 
     #[test]
-    fn a_ranks_child_does_not_buy_the_job_free_time() {
+    fn a_ranks_child_does_not_delay_freezing() {
         assert_eq!(
             eligibility(&[Running, Candidate]).scope(START, |_| true),
             Some(FreezeScope::Ranks)

@@ -243,7 +243,7 @@ mod tests {
     }
 
     #[test]
-    fn a_freeze_that_never_takes_is_given_up_even_if_slices_are_short() {
+    fn a_freeze_that_never_takes_effect_is_abandoned_even_if_slices_are_short() {
         let (mut job, _dir) = stuck_job();
         let gave_up = (0..400).map(|tick| tick * 10).find(|&ms| {
             let overdue = job.confirm(at(ms)).is_err();

@@ -16,7 +16,7 @@ pub fn register(suite: &mut Suite) {
     suite.test("a_background_line_is_refused", background);
     suite.test("a_task_ends_with_its_last_process", last_process);
     suite.test("a_killed_worker_leaves_no_task", killed_worker);
-    suite.test("another_program_keeps_no_result", another_program);
+    suite.test("tasks_of_another_program_run_again", another_program);
     suite.test("a_rerun_keeps_the_failed_log", failed_log);
     suite.test("inherited_threads_fit_the_cores", threads);
     suite.test("hydra_gets_no_option_for_srun_and_no_foreign_gpu", across_nodes);

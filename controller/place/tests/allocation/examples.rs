@@ -136,7 +136,7 @@ fn search_puts_every_boundary_on_a_power_of_two() {
 }
 
 #[test]
-fn the_logs_have_the_references_columns() {
+fn the_logs_have_the_columns_of_the_papers_fork() {
     let topology = tree(&[8; 4], 4);
     let profile = "1:2".parse().unwrap();
     let given = place(&occupied(&topology, &FOUR_LOADS), 8, profile, Balanced);

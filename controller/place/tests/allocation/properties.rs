@@ -112,7 +112,7 @@ proptest! {
     }
 
     #[test]
-    fn the_cautious_strategy_is_never_dearer_than_adaptive(topology in networks(), jobs in jobs()) {
+    fn the_cautious_strategy_never_costs_more_than_adaptive(topology in networks(), jobs in jobs()) {
         let cautious = Allocator::with_strategy(&topology, lockstep_place::Strategy::Cautious);
         let adaptive = play(&topology, Allocator::new(&topology, Algorithm::Adaptive), &jobs);
         for (ours, theirs) in play(&topology, cautious, &jobs).iter().zip(&adaptive) {

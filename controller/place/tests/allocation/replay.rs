@@ -31,7 +31,7 @@ fn jobs_start_in_file_order_once_there_is_room() {
 }
 
 #[test]
-fn only_kept_jobs_count_towards_the_limit_and_the_fifth() {
+fn only_kept_jobs_count_towards_the_limit_and_the_compute_jobs() {
     let topology = tree(&[4, 4], 2);
     let mut log = vec![record(0.0, 0.0, 4), record(0.0, 9.0, 18), record(0.0, 9.0, 17)];
     log.extend(vec![record(0.0, 9.0, 1); 9]);

@@ -86,7 +86,7 @@ fn an_error_gives_its_numbers() {
 }
 
 #[test]
-fn a_small_host_is_never_oversubscribed_in_silence() {
+fn oversubscribing_a_small_host_gives_a_warning() {
     let hosts = hosts("a slots=1\nb slots=5");
     let mapping = map(&hosts, "ppr:2:node:oversubscribe", &[0]).unwrap();
     assert_eq!(mapping.warnings(), ["these hosts have more ranks than slots: a"]);

@@ -89,7 +89,7 @@ fn a_fault_is_given_with_its_line() {
 }
 
 #[test]
-fn a_port_is_read_and_its_loss_is_told() {
+fn a_port_is_read_and_a_rank_file_warns_of_it() {
     let hosts = hosts("localhost slots=2 port=2222");
     assert_eq!((listed(&hosts), hosts[0].port), ("localhost:2".into(), Some(2222)));
     let warnings = map(&hosts, "slot", &[2]).unwrap().rank_file_warnings(Dialect::OpenMpi4);

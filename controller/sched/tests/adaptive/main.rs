@@ -43,7 +43,7 @@ fn hot_jobs_are_never_tried() {
 }
 
 #[test]
-fn a_job_that_must_be_told_is_never_parked() {
+fn a_job_that_must_be_warned_is_never_parked() {
     let mut simulation = Simulation::new(&skewed_pair(0.002));
     let description = Description { interactive: None, stop_with: Some(StopWith::Signal(10)) };
     simulation.tell(QueueEvent::Described(JobId(1), description));

@@ -79,7 +79,7 @@ mod tests {
     }
 
     #[test]
-    fn a_fall_ends_the_trust_before_the_lead_is_gone_and_is_forgotten_in_time() {
+    fn a_drop_ends_a_proven_lead_and_is_forgotten_in_time() {
         let fallen = after(&[(200, 80.0), (10, 200.0)]);
         assert!(fallen.lead > 0.0 && fallen.proven_lead(100.0, true).is_none());
         assert!(
