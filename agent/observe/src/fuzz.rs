@@ -7,12 +7,13 @@ use std::sync::Arc;
 
 use lockstep_abi::shim::{Segment, VERSION};
 use lockstep_abi::{Function, SpanRing, ThreadBlock};
+use lockstep_sys::process::ancestry;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::binary::mapping::Mapping;
 use crate::binary::{Binary, Image, MpiSymbols, UnwindTable, return_sites};
-use crate::discover::{ProcessIdentity, ProcessVariables, ancestry};
+use crate::discover::{ProcessIdentity, ProcessVariables};
 use crate::inspect;
 use crate::sample::{SampledRegisters, StackUnwinder, UnwindTables};
 use crate::service::{ObservedRank, UnnamedSites};

@@ -4,8 +4,8 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use lockstep_model::FreezerKind;
-use lockstep_sys::process::{Sleeper, pid};
-use nix::sched::{CpuSet, sched_getaffinity};
+use lockstep_sys::affinity;
+use lockstep_sys::process::Sleeper;
 
 use super::Leaf;
 use crate::cgroup::{Cgroup, CgroupHierarchy, remove_tree};
@@ -69,14 +69,10 @@ fn freeze_and_thaw(leaf: &Leaf) -> io::Result<()> {
 }
 
 fn confine(cgroup: &Cgroup, child: u32) -> io::Result<String> {
-    let allowed = || -> io::Result<Vec<usize>> {
-        let set = sched_getaffinity(pid(child))?;
-        Ok((0..CpuSet::count()).filter(|&cpu| set.is_set(cpu) == Ok(true)).collect())
-    };
-    let cpu = allowed()?.first().copied().unwrap_or_default();
+    let cpu = affinity::get(child)?.first().copied().unwrap_or_default();
     cgroup.write("cpuset.cpus", &cpu.to_string())?;
     cgroup.admit(child)?;
-    if allowed()? != [cpu] {
+    if affinity::get(child)? != [cpu] {
         return Err(io::Error::other("the process kept its other CPUs"));
     }
     Ok(format!("confined a process to CPU {cpu} under {}", cgroup.parent().dir().display()))

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use lockstep_model::SharingTotals;
 use lockstep_observe::{Budget, JobView, Observer, ObserverSnapshot};
+use lockstep_sys::clock::process_cpu_ns;
 use lockstep_sys::users::user_name;
-use nix::time::ClockId;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{sleep, timeout};
@@ -113,8 +113,7 @@ fn of_node(observer: &Observer, node: &str, snapshot: &ObserverSnapshot) -> Vec<
     if let Budget::Share(share) = observer.budget() {
         samples.push(catalog::AGENT_BUDGET.at(&[], share));
     }
-    let cpu = ClockId::CLOCK_PROCESS_CPUTIME_ID.now().ok().map(Duration::from);
-    samples.extend(cpu.map(|cpu| catalog::AGENT_CPU.at(&[], cpu.as_secs_f64())));
+    samples.push(catalog::AGENT_CPU.at(&[], process_cpu_ns() as f64 / 1e9));
     samples.extend(resident_bytes().map(|bytes| catalog::AGENT_MEMORY.at(&[], bytes)));
     samples
 }

@@ -1,8 +1,9 @@
 //! Other processes: pidfds, environments, process trees, reaping and killing.
 
 use std::ffi::{OsStr, OsString};
-use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
@@ -18,6 +19,12 @@ use procfs::process::{Process, Stat, StatFlags};
 
 use crate::os;
 
+const MAX_ANCESTORS: usize = 128;
+/// More than `exec` accepts. A process can later point its environment at any of its memory.
+const MAX_ENVIRONMENT_BYTES: u64 = 8 << 20;
+/// How long [`Variables::after_exec`] waits for an `exec` to finish.
+const EXEC_TIMEOUT_MS: u32 = 1000;
+
 /// A process id as `nix` takes it.
 pub fn pid(id: u32) -> Pid {
     Pid::from_raw(id.cast_signed())
@@ -28,14 +35,18 @@ pub fn stat_of(pid: i32) -> Option<Stat> {
     Process::new(pid).and_then(|process| process.stat()).ok()
 }
 
-/// A pidfd: a handle that keeps naming one process, even if its id is reused.
+/// A pidfd: a handle that keeps naming one process, even if its id is reused. It becomes
+/// readable when the process exits.
 #[derive(Debug)]
 pub struct Pidfd(OwnedFd);
 
 impl Pidfd {
     /// Opens the process that has this id now.
     pub fn open(pid: u32) -> io::Result<Self> {
-        os::open_pidfd(pid).map(Self)
+        // SAFETY: the call takes two integers.
+        let fd = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        Ok(Self(unsafe { OwnedFd::from_raw_fd(fd as RawFd) }))
     }
 
     /// Opens the process that `stat` was read from. Fails if another process now has its id.
@@ -60,13 +71,54 @@ impl Pidfd {
     }
 }
 
+impl AsFd for Pidfd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl AsRawFd for Pidfd {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
 /// A process's environment as of its last `exec`.
+#[derive(Default)]
 pub struct Variables(Vec<u8>);
 
 impl Variables {
     /// Reads the environment. It is empty if the process cannot be read.
     pub fn of(pid: u32) -> Self {
-        Self(std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default())
+        Self::read(pid).unwrap_or_default()
+    }
+
+    /// Like [`of`](Self::of), but waits for an `exec` in progress. The kernel maps the new program
+    /// before it sets up the environment, which reads as empty in between.
+    pub fn after_exec(pid: u32) -> Self {
+        // `exec` sets the address of the code after the environment. A kernel thread has no memory.
+        let is_in_exec =
+            || stat_of(pid.cast_signed()).is_some_and(|stat| stat.vsize > 0 && stat.startcode == 0);
+        match Self::read(pid) {
+            Ok(variables) if variables.0.is_empty() => {
+                for _ in (0..EXEC_TIMEOUT_MS).take_while(|_| is_in_exec()) {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+                Self::of(pid)
+            }
+            read => read.unwrap_or_default(),
+        }
+    }
+
+    fn read(pid: u32) -> io::Result<Self> {
+        let (file, mut bytes) = (File::open(format!("/proc/{pid}/environ"))?, Vec::new());
+        file.take(MAX_ENVIRONMENT_BYTES).read_to_end(&mut bytes)?;
+        Ok(Self(bytes))
+    }
+
+    /// The entries as the kernel keeps them: `NAME=VALUE`, each ended by a zero byte.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
     }
 
     /// Every name with its value.
@@ -149,6 +201,23 @@ pub fn family_cpu_time(family: &[Stat]) -> Duration {
 /// Whether a process has a handler for a signal.
 pub fn catches(process: u32, signal: Signal) -> bool {
     os::status(process).is_some_and(|status| status.sigcgt & (1 << (signal as u32 - 1)) != 0)
+}
+
+/// A process id with the process's start time, which tells it from later processes with that id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct UniquePid {
+    /// The process id.
+    pub pid: u32,
+    /// When the process started, in clock ticks after boot.
+    pub started: u64,
+}
+
+/// A process, its parent, and so on up to process 1. The list ends early if one of them exits.
+pub fn ancestry(pid: u32) -> Vec<UniquePid> {
+    std::iter::successors(stat_of(pid.cast_signed()), |child| stat_of(child.ppid))
+        .take(MAX_ANCESTORS)
+        .map(|stat| UniquePid { pid: stat.pid.cast_unsigned(), started: stat.starttime })
+        .collect()
 }
 
 /// A process and its descendants, parents first.

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::Arc;
 
 use lockstep_model::{JobId, JobTotals, RankTotals, Route, Unobserved};
+use lockstep_sys::process::UniquePid;
 
-use crate::discover::{JobOrigin, NO_CALLS, ProcessIdentity, UniquePid, WorldKey};
+use crate::discover::{JobOrigin, NO_CALLS, ProcessIdentity, WorldKey};
 
 /// An external job ends once it has had no process for this long.
 const LINGER_NS: u64 = 500_000_000;

@@ -1,23 +1,22 @@
-//! Who a process is: its rank, its world and its job, from what launchers leave in `/proc`.
+//! A process's rank, world and job, from the variables and cgroups that its launcher gave it.
 //!
-//! The environment is the user's to write and can hold secrets. Only the variables named here are
+//! The user controls the environment, and it can hold secrets. Only a fixed list of variables is
 //! kept, and they label a process but never authorise anything.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::path::PathBuf;
-use std::thread;
-use std::time::Duration;
 
 use lockstep_sys::os;
-use procfs::process::{Process, Stat};
+use lockstep_sys::process::{UniquePid, Variables};
+use procfs::process::Process;
 
 use crate::discover::batch::{self, BatchId};
 
-/// Names the `lockstep` command that launched a process, and the job.
+/// The variable that marks a launched job's processes. It names the launching `lockstep` command
+/// and the job.
 pub const JOB_VARIABLE: &str = "LOCKSTEP_JOB";
-/// Set to `0` or `off`, keeps probes out of a process.
+/// A process with this variable set to `0` or `off` is not observed.
 pub(crate) const OPT_OUT_VARIABLE: &str = "LOCKSTEP_OBSERVE";
 
 /// Each launcher's variables for rank and size. MPI's own launchers come before batch systems,
@@ -41,33 +40,14 @@ const OTHERS: [&str; 7] = [
     "FLUX_JOB_ID",
 ];
 
-const MAX_ENVIRONMENT_BYTES: u64 = 8 << 20;
 const MAX_VALUE_BYTES: usize = 128;
-const MAX_ANCESTORS: usize = 128;
-const EXEC_TIMEOUT_MS: u32 = 1000;
 
 #[derive(Debug, Default)]
 pub(crate) struct ProcessVariables(HashMap<&'static str, String>);
 
 impl ProcessVariables {
     pub fn of(pid: u32) -> Self {
-        let mut bytes = Vec::new();
-        // A process that we cannot read has no variables.
-        let mut read = || {
-            File::open(format!("/proc/{pid}/environ"))?
-                .take(MAX_ENVIRONMENT_BYTES)
-                .read_to_end(&mut bytes)
-        };
-        // `exec` maps the program before it sets up the environment, and its code address after.
-        let is_in_exec =
-            || stat(pid.cast_signed()).is_some_and(|stat| stat.vsize > 0 && stat.startcode == 0);
-        if read().is_ok_and(|length| length == 0) {
-            for _ in (0..EXEC_TIMEOUT_MS).take_while(|_| is_in_exec()) {
-                thread::sleep(Duration::from_millis(1));
-            }
-            let _ = read();
-        }
-        Self::parse(&bytes)
+        Self::parse(Variables::after_exec(pid).as_bytes())
     }
 
     pub fn parse(bytes: &[u8]) -> Self {
@@ -96,34 +76,15 @@ impl ProcessVariables {
         LAUNCHERS.iter().find_map(|&(rank, size)| Some((rank, number(rank)?, number(size))))
     }
 
-    /// Whether an ancestor with this environment has handed down the rank's, as a wrapper script
-    /// does. A launcher's daemon can have the same number in a smaller world, if `srun` started it.
+    /// Whether an ancestor with these variables is only a wrapper, such as a script, that passed
+    /// them on to `rank`. The size is compared too, since a launcher's daemon that `srun` started
+    /// can have the same rank number in a smaller world.
     fn is_wrapper_of(&self, rank: &Self) -> bool {
         let variables = rank.rank().and_then(|(name, ..)| LAUNCHERS.iter().find(|it| it.0 == name));
         variables.is_some_and(|&(number, size)| {
             (self.get(number), self.get(size)) == (rank.get(number), rank.get(size))
         })
     }
-}
-
-/// A process, told from any other that has had its id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct UniquePid {
-    pub pid: u32,
-    /// In clock ticks after boot.
-    pub started: u64,
-}
-
-fn stat(pid: i32) -> Option<Stat> {
-    Process::new(pid).and_then(|process| process.stat()).ok()
-}
-
-/// A process, its parent, and so on.
-pub(crate) fn ancestry(pid: u32) -> Vec<UniquePid> {
-    std::iter::successors(stat(pid.cast_signed()), |child| stat(child.ppid))
-        .take(MAX_ANCESTORS)
-        .map(|stat| UniquePid { pid: stat.pid.cast_unsigned(), started: stat.starttime })
-        .collect()
 }
 
 /// Tells one `MPI_COMM_WORLD` from another on a node: its launcher, and its PMIx namespace.
@@ -133,16 +94,17 @@ pub(crate) type WorldKey = (UniquePid, Option<String>);
 pub(crate) struct ProcessIdentity {
     pub uid: u32,
     pub program: String,
-    /// `None` if no launcher gave one.
+    /// The rank in `MPI_COMM_WORLD`. `None` if no launcher gave the process one.
     pub rank: Option<u32>,
     pub world_size: Option<u32>,
-    /// What started it, or itself if nothing did. One launcher's ranks are one job.
+    /// The nearest ancestor that is not a wrapper, or the process itself if it has no rank number.
+    /// The ranks of one launcher are one job.
     pub launcher: UniquePid,
-    /// Tells worlds apart that share a launcher, as after `MPI_Comm_spawn`.
+    /// The PMIx namespace. It tells apart worlds that share a launcher, as after `MPI_Comm_spawn`.
     pub namespace: Option<String>,
     /// What to call the job if we did not launch it.
     pub job_name: String,
-    /// See [`batch::suspension_flag`].
+    /// The cgroup file that reads 1 while Slurm has suspended the process.
     pub suspension_flag: Option<PathBuf>,
 }
 
@@ -190,7 +152,7 @@ impl ProcessIdentity {
         index as u32
     }
 
-    /// Whether Slurm holds it frozen.
+    /// Whether Slurm has suspended the process.
     pub fn is_suspended(&self) -> bool {
         let flag = self.suspension_flag.as_ref().and_then(|file| fs::read(file).ok());
         flag.is_some_and(|flag| flag.starts_with(b"1"))

@@ -11,9 +11,11 @@ mod ownership;
 mod scan;
 mod unobservable;
 
+pub(crate) use lockstep_sys::process::ancestry;
+
 pub use self::batch::{batch_system_of, is_part_of};
 pub use self::identity::JOB_VARIABLE;
-pub(crate) use self::identity::{ProcessIdentity, ProcessVariables, UniquePid, WorldKey, ancestry};
+pub(crate) use self::identity::{ProcessIdentity, ProcessVariables, WorldKey};
 pub use self::missing_ranks::MissingRanks;
 pub(crate) use self::mmap_events::{MmapEvent, UnrelatedFiles, open_mmap_rings, read_mmap_events};
 pub use self::ownership::{DescendantReservation, Scope, reserve_descendants};

@@ -12,10 +12,11 @@ use std::sync::Arc;
 
 use lockstep_model::JobId;
 use lockstep_sys::affinity;
+use lockstep_sys::process::UniquePid;
 use nix::fcntl::{FcntlArg, fcntl};
 use parking_lot::Mutex;
 
-use super::identity::{JOB_VARIABLE, ProcessVariables, UniquePid};
+use super::identity::{JOB_VARIABLE, ProcessVariables};
 
 const DIRECTORY: &str = "/run/lockstep";
 /// A rank's byte is at its process id. A command's byte is at its process id plus this offset.

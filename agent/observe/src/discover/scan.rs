@@ -9,8 +9,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use lockstep_abi::{Function, FunctionSet, MpiAbi, shim};
+use lockstep_sys::process::{UniquePid, ancestry};
 
-use super::identity::{ProcessIdentity, ProcessVariables, UniquePid, ancestry};
+use super::identity::{ProcessIdentity, ProcessVariables};
 use super::mmap_events::FileId;
 use super::ownership::{JobOrigin, Ownership};
 use super::unobservable::Unobservable;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lockstep_sys::perf::PerfRing;
+use lockstep_sys::process::Pidfd;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::task::{AbortHandle, spawn_blocking};
@@ -119,7 +120,7 @@ async fn identify(
 
 /// Sends [`LoopMessage::Exited`] when the process exits. Fails if it has already gone.
 pub(super) fn watch_exit(key: ProcessKey, outbox: Outbox) -> io::Result<AbortHandle> {
-    let process = readable(lockstep_sys::os::open_pidfd(key.pid)?)?;
+    let process = readable(Pidfd::open(key.pid)?)?;
     let watch = async move {
         drop(process.readable().await);
         drop(outbox.send(LoopMessage::Exited(key)).await);
