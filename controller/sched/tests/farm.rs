@@ -96,7 +96,8 @@ fn the_time_left_is_learnt_from_finished_tasks() {
 
 #[test]
 fn the_model_of_mpi_scheduler_reproduces_its_documented_example() {
-    // On 16 cores, `a` gets 7 of its 8, and `d` waits for the 4 that `b` gives back at 10.
+    // On 16 cores, the first task gets 7 of its 8 cores, and the last waits for the 4 that the
+    // second frees at time 10.
     let tasks = [(8, 90), (5, 40), (4, 60), (1, 5)]
         .map(|(cores, cost)| with_true_cost(exactly(cores, cost)));
     assert_eq!(MpiSchedulerMode::Split.makespan(16, &tasks[..1]), 90.0 / 7.0);

@@ -18,6 +18,7 @@ use crate::input::nodefile::FarmNode;
 use crate::output::directory::{Outdir, replace};
 use crate::process::cpus::CpuIds;
 
+/// How long one copy waits for another.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// This process's rank among the copies, and their number.
@@ -51,8 +52,7 @@ impl LaunchedCopy {
     /// Collects the hosts and CPUs of all other copies, and returns them as the farm's nodes.
     pub fn collect(&self, outdir: &Outdir, cores: Option<u32>) -> Result<Vec<FarmNode>> {
         if self.size == 1 {
-            // The launcher has bound its only rank to one core, so use the CPUs of the launcher
-            // itself.
+            // The launcher has bound its only rank to one core, so use the launcher's own CPUs.
             let cpus = affinity::get(parent_id()).ok();
             return Ok(vec![FarmNode { name: host_name(), slots: cores, cpus, is_here: true }]);
         }

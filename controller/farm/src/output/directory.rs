@@ -97,7 +97,7 @@ impl Outdir {
         let directory = File::open(self.running()).with_context(|| {
             format!("its worker cannot open the output directory {}", self.0.display())
         })?;
-        // Some cluster file systems have no locks.
+        // Carry on if locking fails: some cluster file systems have no `flock`.
         let _ = directory.try_lock_shared();
         Ok(directory)
     }

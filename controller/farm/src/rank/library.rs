@@ -39,7 +39,7 @@ impl SharedLibrary {
         let symbol = symbol.context(
             "the library has neither dll_main nor exportable_main (C++ needs extern \"C\")",
         )?;
-        // SAFETY: both names have this signature by convention.
+        // SAFETY: by MPIScheduler's convention, a function of either name is an `EntryPoint`.
         Ok(unsafe { std::mem::transmute::<NonNull<c_void>, EntryPoint>(symbol) })
     }
 
@@ -49,7 +49,8 @@ impl SharedLibrary {
         let flush = |function: &CStr, stream: *mut c_void| {
             if let Some(function) = self.symbol(function) {
                 type Flush = unsafe extern "C" fn(*mut c_void);
-                // SAFETY: both functions take one pointer: a stream, or null for all units.
+                // SAFETY: `std::ostream::flush` and gfortran's flush each take one pointer: the
+                // stream, or null for all Fortran units.
                 unsafe { std::mem::transmute::<NonNull<c_void>, Flush>(function)(stream) };
             }
         };

@@ -171,7 +171,7 @@ struct SplitRank {
     counters: Option<ShimCounters>,
     /// The working directory, which is restored after each task.
     directory: File,
-    /// Where output goes between calls.
+    /// The file that gets standard output and standard error between tasks.
     own_output: OwnedFd,
     cpus: CpuIds,
 }

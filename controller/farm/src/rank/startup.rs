@@ -13,9 +13,10 @@ use serde::de::DeserializeOwned;
 use crate::process::cpus::CpuIds;
 use crate::process::helper::log_error;
 
+/// Takes the next argument, which is the JSON setup that the worker made for the rank.
 pub fn parse_setup<T: DeserializeOwned>(words: &mut impl Iterator<Item = OsString>) -> Result<T> {
     let word = words.next().unwrap_or_default();
-    serde_json::from_slice(word.as_encoded_bytes()).context("cannot read a rank's instructions")
+    serde_json::from_slice(word.as_encoded_bytes()).context("cannot parse a rank's setup")
 }
 
 /// Binds every thread of this process to the rank's core, and logs a warning if the kernel grants

@@ -1,5 +1,5 @@
-//! Mpi mode: the parent of each rank of the program. It binds the rank to its core, measures its
-//! time in MPI, and ends any processes that it leaves.
+//! The wrapper that is the parent of each of the program's ranks in mpi mode. It binds the rank to
+//! its core, measures its time in MPI, and ends any processes that the rank leaves.
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;

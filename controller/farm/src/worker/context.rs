@@ -33,8 +33,8 @@ impl WorkerContext {
         role: [&str; 2],
     ) -> Result<Vec<OsString>> {
         let launcher = self.setup.launcher.as_ref().context("there is no launcher")?;
-        // A launcher recognises its own node only by the host name, which the node file may not
-        // use.
+        // A launcher recognises its own node only by the host name. The node file may have an
+        // alias.
         let mut hosts = task.hosts.clone();
         if task.cores_here > 0 {
             hosts[0].0 = host_name();
@@ -53,7 +53,7 @@ impl WorkerContext {
             exports: if hosts.len() > 1 { Exports::Only(&self.exported) } else { Exports::Default },
             is_oversubscribed: task.cores.iter().any(Vec::is_empty),
         })?;
-        // A launch on named hosts sets no variables, so its words are all of it.
+        // A launch on named hosts sets no environment variables, so the arguments lose nothing.
         Ok([mpirun.get_program()].into_iter().chain(mpirun.get_args()).map(Into::into).collect())
     }
 }

@@ -116,7 +116,7 @@ fn run_marked(run: &SlotRequest) -> Result<TaskEnd> {
     note.push(b'\n');
     fs::write(&marker, note).with_context(|| cannot_write(&marker))?;
     let end = run_logged(run, &logs);
-    // The task itself may have cleared the directory.
+    // Ignore a failure: the task itself may have removed the marker.
     let _ = fs::remove_file(marker);
     end
 }

@@ -13,7 +13,7 @@ use super::task::{TaskDemand, TaskId};
 /// A task whose true work is known.
 #[derive(Clone, Copy, Debug)]
 pub struct SimulatedTask {
-    /// What the scheduler is told.
+    /// The demand that the scheduler sees.
     pub demand: TaskDemand,
     /// The core-seconds that the task really needs, which may be at odds with its cost.
     pub core_seconds: f64,
