@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use lockstep_model::Needs;
 
-use super::{JobPart, NodeIndex, NodeRecord};
+use super::job::JobPart;
+use super::node::{NodeIndex, NodeRecord};
 
 /// The most jobs that may be put on one core.
 pub const MAX_SHARING: u16 = 8;

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use lockstep_model::{Act, JobId, JobState, StopWith, Submission, User};
+use lockstep_model::{Act, JobId, JobState, StopWith, Submission, User, WaitReason};
 
-use super::job::{Origin, Phase};
-use super::nodes::Node;
-use super::{Cluster, ClusterJob, NodeIndex, WaitReason};
+use super::job::{ClusterJob, Origin, Phase};
+use super::node::{Node, NodeIndex};
+use super::state::Cluster;
 
 /// The most that one ordinary user's waiting jobs may take of the controller's disk and memory.
 const MAX_BYTES: usize = 1 << 30;

@@ -1,9 +1,10 @@
 //! Jobs that something else started, put together from what each node sees of them.
 
-use lockstep_model::{ClusterOrder, ExternalJob, Heartbeat, JobId, Needs, Submission, User};
+use lockstep_model::{ExternalJob, Heartbeat, JobId, Needs, Submission, User};
 
-use super::job::{Origin, Phase};
-use super::{Cluster, ClusterJob, JobPart, NodeIndex};
+use super::job::{ClusterJob, JobPart, Origin, Phase};
+use super::node::NodeIndex;
+use super::state::Cluster;
 
 /// An agent that has just started is given this many beats to find its ranks again.
 const SEARCH_BEATS: u32 = 5;
@@ -29,14 +30,6 @@ impl Cluster {
         }
     }
 
-    fn found_on(&self, node: NodeIndex) -> impl Iterator<Item = (JobId, &JobPart)> {
-        let jobs = self.nodes[node].jobs.iter().map(|id| &self.jobs[id]);
-        let found = jobs.filter(|job| job.origin != Origin::Submitted);
-        found.filter_map(move |job| {
-            Some((job.id, job.live_parts().find(|part| part.index == node)?))
-        })
-    }
-
     fn sight(&mut self, node: NodeIndex, sighting: ExternalJob) {
         let known =
             self.found_on(node).find(|(_, part)| part.local.as_ref() == Some(&sighting.local));
@@ -48,15 +41,6 @@ impl Cluster {
         };
         self.update_part(id, node, |part| part.tracked = true);
         self.track(id, node);
-    }
-
-    pub(super) fn track(&mut self, job: JobId, node: NodeIndex) {
-        let local =
-            self.found_on(node).find(|&(id, _)| id == job).and_then(|(_, it)| it.local.clone());
-        let adopted = self.jobs[&job].occupies();
-        self.unsaved
-            .orders
-            .extend(local.map(|local| (node, ClusterOrder::Track { job, local, adopted })));
     }
 
     fn add_sighting(&mut self, node: NodeIndex, sighting: ExternalJob) -> JobId {

@@ -3,10 +3,12 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use lockstep_model::{Description, JobId, JobState, Progress, StopWith, Submission, User};
+use lockstep_model::{
+    Description, JobId, JobState, Progress, StopWith, Submission, User, WaitReason,
+};
 use serde::{Deserialize, Serialize};
 
-use super::{NodeIndex, WaitReason};
+use super::node::NodeIndex;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Phase {

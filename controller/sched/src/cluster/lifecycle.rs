@@ -10,8 +10,9 @@ use lockstep_model::{
     Script, Share,
 };
 
-use super::job::{Origin, Phase};
-use super::{Cluster, Effect, JobPart, NodeIndex};
+use super::job::{ClusterJob, JobPart, Origin, Phase};
+use super::node::NodeIndex;
+use super::state::{Cluster, Effect};
 
 /// From asking a job to end until it is killed.
 const GRACE: Duration = Duration::from_secs(10);
@@ -101,10 +102,6 @@ impl Cluster {
         }
     }
 
-    pub(super) fn live_nodes(&self, id: JobId) -> Vec<NodeIndex> {
-        self.jobs[&id].live_parts().map(|part| part.index).collect()
-    }
-
     /// For what is not saved.
     pub(super) fn update_part(
         &mut self,
@@ -128,8 +125,7 @@ impl Cluster {
     }
 
     pub(super) fn prepared(&mut self, id: JobId, node: NodeIndex, address: SocketAddr) {
-        let is_waiting =
-            |job: &super::ClusterJob| job.phase == Phase::Preparing && job.verdict.is_none();
+        let is_waiting = |job: &ClusterJob| job.phase == Phase::Preparing && job.verdict.is_none();
         let Some(job) = self.jobs.get_mut(&id).filter(|job| is_waiting(job)) else { return };
         job.part_on(node).into_iter().for_each(|part| part.address = Some(address));
         if job.parts.iter().all(|part| part.address.is_some()) {
@@ -303,5 +299,22 @@ impl Cluster {
         for (id, limit) in overdue {
             self.stop(id, JobState::Timeout, format!("it reached its time limit of {limit} s"));
         }
+    }
+
+    pub(super) fn track(&mut self, job: JobId, node: NodeIndex) {
+        let local =
+            self.found_on(node).find(|&(id, _)| id == job).and_then(|(_, it)| it.local.clone());
+        let adopted = self.jobs[&job].occupies();
+        self.unsaved
+            .orders
+            .extend(local.map(|local| (node, ClusterOrder::Track { job, local, adopted })));
+    }
+
+    pub(super) fn found_on(&self, node: NodeIndex) -> impl Iterator<Item = (JobId, &JobPart)> {
+        let jobs = self.nodes[node].jobs.iter().map(|id| &self.jobs[id]);
+        let found = jobs.filter(|job| job.origin != Origin::Submitted);
+        found.filter_map(move |job| {
+            Some((job.id, job.live_parts().find(|part| part.index == node)?))
+        })
     }
 }

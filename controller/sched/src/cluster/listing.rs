@@ -2,8 +2,8 @@
 
 use lockstep_model::{JobDetail, JobInfo, NodeInfo, Selection};
 
-use super::job::{Origin, Phase};
-use super::{Cluster, ClusterJob};
+use super::job::{ClusterJob, Origin, Phase};
+use super::state::Cluster;
 
 impl Cluster {
     /// A job, live or stored, as a user may see it.

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use lockstep_model::{Description, JobId, JobUsage, Plan, Plans, Time, UsageSample};
 
-use super::NodeIndex;
+use super::node::NodeIndex;
 use crate::planner::SlicePlanner;
 use crate::policy::{MIN_SLICE, Policy, longest_slice};
 

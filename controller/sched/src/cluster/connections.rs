@@ -1,105 +1,12 @@
-//! Nodes, as they come and go.
+//! Agents' connections: joining, leaving, their events, and the node timeout.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
-use lockstep_model::{
-    ClusterEvent, ClusterOrder, Hardware, Hello, InventoryEntry, JobId, NodeState, SharingEvent,
-};
-use serde::{Deserialize, Serialize};
+use lockstep_model::{ClusterEvent, ClusterOrder, Hello, InventoryEntry, SharingEvent};
 
-use super::capacity::Room;
 use super::job::{Origin, Phase};
-use super::{Cluster, Effect};
-
-/// How long a node that could not get ready for a job is given none.
-const REST: Duration = Duration::from_secs(5);
-
-/// A node's place among those that the controller has heard of since it started.
-pub type NodeIndex = usize;
-
-/// What is stored of a node.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct NodeRecord {
-    /// Its name.
-    pub name: String,
-    /// What it offers.
-    pub hardware: Hardware,
-    pub(super) identity: String,
-    pub(super) version: String,
-    pub(super) only_user: Option<u32>,
-    /// Why it was drained.
-    pub(super) drained: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Link {
-    /// For this long.
-    Absent(Duration),
-    /// Connected, after that absence, but it has yet to say which jobs it has.
-    Joining(Duration),
-    Up,
-    Down,
-    /// It keeps its index, in case it comes back.
-    Removed,
-}
-
-pub(super) struct Node {
-    pub(super) record: NodeRecord,
-    link: Link,
-    /// Those with a part here that is not done.
-    pub(super) jobs: BTreeSet<JobId>,
-    /// Those that it has, and should not.
-    pub(super) strays: BTreeSet<JobId>,
-    /// For how much longer it rests, and why.
-    rest: Option<(Duration, String)>,
-    /// How many beats it has sent on this connection.
-    pub(super) beats: u32,
-    pub(super) clock_error: Option<Duration>,
-}
-
-impl Node {
-    pub(super) fn is_up(&self) -> bool {
-        self.link == Link::Up
-    }
-
-    pub(super) fn is_connected(&self) -> bool {
-        matches!(self.link, Link::Up | Link::Joining(_))
-    }
-
-    pub(super) fn is_removed(&self) -> bool {
-        self.link == Link::Removed
-    }
-
-    /// As its agent last said.
-    pub(super) fn runs_as_root(&self) -> bool {
-        self.record.only_user.is_none() && !self.record.hardware.cores.is_empty()
-    }
-
-    pub(super) fn forget(&mut self) {
-        self.record = NodeRecord { name: self.record.name.clone(), ..NodeRecord::default() };
-        (self.link, self.rest) = (Link::Removed, None);
-    }
-
-    pub(super) fn state(&self) -> NodeState {
-        match self.link {
-            Link::Up => NodeState::Up,
-            Link::Absent(_) | Link::Joining(_) => NodeState::Unreachable,
-            Link::Down | Link::Removed => NodeState::Down,
-        }
-    }
-
-    /// Why it takes no new jobs.
-    pub(super) fn obstacle(&self) -> Option<String> {
-        let stray = self
-            .strays
-            .first()
-            .map(|job| format!("it still has a job {job} that is not this controller's"));
-        let absent = (!self.is_up()).then(|| "its agent is not connected".to_owned());
-        self.record.drained.clone().or(absent).or(stray).or_else(|| Some(self.rest.clone()?.1))
-    }
-}
+use super::node::{Link, NodeIndex, NodeRecord};
+use super::state::Cluster;
 
 impl Cluster {
     /// An agent has connected. It takes the place of any earlier connection of the same agent.
@@ -193,57 +100,6 @@ impl Cluster {
     /// How far off a node's idea of our clock can be.
     pub fn clock_error(&self, index: NodeIndex) -> Option<Duration> {
         self.nodes[index].clock_error
-    }
-
-    /// What is stored of a node.
-    pub fn node(&self, index: NodeIndex) -> &NodeRecord {
-        &self.nodes[index].record
-    }
-
-    /// The name at each index, with those of removed nodes.
-    pub fn node_names(&self) -> impl Iterator<Item = &str> {
-        self.nodes.iter().map(|node| node.record.name.as_str())
-    }
-
-    pub(super) fn add_node(&mut self, record: NodeRecord) -> NodeIndex {
-        let index = self.nodes.len();
-        self.names.insert(record.name.clone(), index);
-        let (jobs, strays, rest, beats, clock_error) = Default::default();
-        self.nodes.push(Node {
-            record,
-            link: Link::Absent(Duration::ZERO),
-            jobs,
-            strays,
-            rest,
-            beats,
-            clock_error,
-        });
-        self.rooms.push(Room::default());
-        self.refresh(index);
-        index
-    }
-
-    /// Works out a node's room again.
-    pub(super) fn refresh(&mut self, index: NodeIndex) {
-        let node = &self.nodes[index];
-        let mut room = Room::new(&node.record, self.settings.share);
-        for job in node.jobs.iter().map(|id| &self.jobs[id]).filter(|job| job.occupies()) {
-            job.live_parts()
-                .filter(|it| it.index == index)
-                .for_each(|it| room.take(it, job.is_alone()));
-        }
-        room.open = node.obstacle().is_none();
-        (self.rooms[index], self.wants_pass) = (room, true);
-    }
-
-    pub(super) fn rest(&mut self, index: NodeIndex, reason: &str) {
-        self.warn(index, reason);
-        self.nodes[index].rest = Some((REST, reason.into()));
-        self.refresh(index);
-    }
-
-    fn warn(&mut self, index: NodeIndex, text: &str) {
-        self.effects.push(Effect::Warn(format!("node {}: {text}", self.node(index).name)));
     }
 
     /// Brings a node's jobs and ours into agreement, whatever was lost between us.

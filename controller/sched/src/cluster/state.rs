@@ -1,0 +1,228 @@
+//! The cluster's state, and the small updates that keep its indexes in step.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
+
+use lockstep_model::{ClusterOrder, JobId, JobResult, Time};
+
+use super::capacity::Room;
+use super::job::ClusterJob;
+use super::node::{Link, Node, NodeIndex, NodeRecord};
+use super::sharing::Sharing;
+use crate::policy::Policy;
+
+/// How long a node that could not get ready for a job is given none.
+const REST: Duration = Duration::from_secs(5);
+
+/// How a cluster is run.
+#[derive(Clone, Debug)]
+pub struct ClusterSettings {
+    /// How jobs share cores.
+    pub policy: Policy,
+    /// The length of a job's turn.
+    pub slice: Duration,
+    /// The most jobs on one core, up to [`MAX_SHARING`](super::MAX_SHARING).
+    pub share: u16,
+    /// For how long a node may be out of reach before its jobs are given up.
+    pub node_timeout: Duration,
+    /// The most jobs that may wait. One ordinary user may have half of them.
+    pub max_queued: usize,
+    /// Whether jobs that something else started, other than a batch system, are adopted unasked.
+    pub adopts: bool,
+    /// The user who, like root, may do anything.
+    pub operator: u32,
+}
+
+/// What a store holds.
+#[derive(Debug, Default)]
+pub struct StoredState {
+    /// Random, and made with the store.
+    pub cluster: u64,
+    /// The highest id ever given out.
+    pub last_id: u64,
+    /// Every node.
+    pub nodes: Vec<NodeRecord>,
+    /// The jobs that have not ended.
+    pub jobs: Vec<ClusterJob>,
+}
+
+/// What has to be written to the store, all or nothing.
+pub struct Changes<'a> {
+    /// The highest id ever given out.
+    pub last_id: u64,
+    /// New and changed jobs.
+    pub jobs: Vec<&'a ClusterJob>,
+    /// New and changed nodes.
+    pub nodes: Vec<&'a NodeRecord>,
+    /// The names of nodes that have been removed.
+    pub removed_nodes: Vec<&'a str>,
+    /// What nodes observed, each with the job's attempt and the node's name.
+    pub results: &'a [(u32, String, JobResult)],
+}
+
+/// What the driver must do.
+#[derive(Debug, PartialEq)]
+pub enum Effect {
+    /// Send an order, if the node is connected.
+    Order(NodeIndex, ClusterOrder),
+    /// Fetch the job's script, and send its [`grants`](Cluster::grants).
+    Prepare(JobId),
+    /// A job has started, after waiting this many seconds.
+    Started(JobId, f64),
+    /// Tell the administrator.
+    Warn(String),
+}
+
+#[derive(Default)]
+pub(super) struct Unsaved {
+    pub(super) jobs: BTreeSet<JobId>,
+    pub(super) nodes: BTreeSet<NodeIndex>,
+    pub(super) results: Vec<(u32, String, JobResult)>,
+    /// They go out once the rest is saved.
+    pub(super) orders: Vec<(NodeIndex, ClusterOrder)>,
+}
+
+/// The state machine.
+pub struct Cluster {
+    pub(super) settings: ClusterSettings,
+    pub(super) id: u64,
+    pub(super) last_id: u64,
+    pub(super) now: Time,
+    pub(super) unix_s: f64,
+    pub(super) last_tick: Option<Time>,
+    /// Those that have not ended, or whose end has not been saved.
+    pub(super) jobs: BTreeMap<JobId, Box<ClusterJob>>,
+    pub(super) queue: BTreeSet<(Reverse<i32>, JobId)>,
+    /// How many jobs, and how many bytes.
+    pub(super) queued_by_user: HashMap<u32, (usize, usize)>,
+    /// Those that have parts.
+    pub(super) placed: BTreeSet<JobId>,
+    /// By user and the key that their nodes agree on.
+    pub(super) found: HashMap<(u32, String), JobId>,
+    pub(super) nodes: Vec<Node>,
+    pub(super) rooms: Vec<Room>,
+    pub(super) names: HashMap<String, NodeIndex>,
+    pub(super) sharing: Sharing,
+    pub(super) wants_pass: bool,
+    pub(super) unsaved: Unsaved,
+    pub(super) effects: Vec<Effect>,
+}
+
+impl Cluster {
+    /// How it is run.
+    pub fn settings(&self) -> &ClusterSettings {
+        &self.settings
+    }
+
+    /// Sets the time, on the clock of plans and in seconds since 1970.
+    pub fn set_time(&mut self, now: Time, unix_s: f64) {
+        (self.now, self.unix_s) = (now, unix_s);
+    }
+
+    /// A job that has not ended.
+    pub fn job(&self, id: JobId) -> Option<&ClusterJob> {
+        self.jobs.get(&id).map(Box::as_ref)
+    }
+
+    /// The jobs that are on nodes.
+    pub fn placed(&self) -> impl Iterator<Item = &ClusterJob> {
+        self.placed.iter().filter_map(|&id| self.job(id))
+    }
+
+    /// The jobs that wait, in their order.
+    pub fn queued(&self) -> impl Iterator<Item = &ClusterJob> {
+        self.queue.iter().filter_map(|&(_, id)| self.job(id))
+    }
+
+    pub(super) fn order(&mut self, node: NodeIndex, order: ClusterOrder) {
+        self.effects.push(Effect::Order(node, order));
+    }
+
+    /// For a change that must be saved.
+    pub(super) fn change(&mut self, id: JobId) -> Option<&mut ClusterJob> {
+        let job = self.jobs.get_mut(&id)?;
+        self.unsaved.jobs.insert(id);
+        Some(job)
+    }
+
+    pub(super) fn add_job(&mut self, make: impl FnOnce(JobId, f64) -> ClusterJob) -> JobId {
+        self.last_id += 1;
+        let id = JobId(self.last_id);
+        self.jobs.insert(id, make(id, self.unix_s).into());
+        self.unsaved.jobs.insert(id);
+        id
+    }
+
+    pub(super) fn enqueue(&mut self, id: JobId) {
+        let job = &self.jobs[&id];
+        self.queue.insert((Reverse(job.submission.priority), id));
+        let (count, bytes) = self.queued_by_user.entry(job.user.uid).or_default();
+        (*count, *bytes) = (*count + 1, *bytes + job.bytes);
+        self.wants_pass = true;
+    }
+
+    pub(super) fn dequeue(&mut self, id: JobId) {
+        let job = &self.jobs[&id];
+        if self.queue.remove(&(Reverse(job.submission.priority), id)) {
+            let (count, bytes) = self.queued_by_user.entry(job.user.uid).or_default();
+            (*count, *bytes) = (*count - 1, *bytes - job.bytes);
+            self.wants_pass = true;
+        }
+    }
+
+    /// What is stored of a node.
+    pub fn node(&self, index: NodeIndex) -> &NodeRecord {
+        &self.nodes[index].record
+    }
+
+    /// The name at each index, with those of removed nodes.
+    pub fn node_names(&self) -> impl Iterator<Item = &str> {
+        self.nodes.iter().map(|node| node.record.name.as_str())
+    }
+
+    pub(super) fn add_node(&mut self, record: NodeRecord) -> NodeIndex {
+        let index = self.nodes.len();
+        self.names.insert(record.name.clone(), index);
+        let (jobs, strays, rest, beats, clock_error) = Default::default();
+        self.nodes.push(Node {
+            record,
+            link: Link::Absent(Duration::ZERO),
+            jobs,
+            strays,
+            rest,
+            beats,
+            clock_error,
+        });
+        self.rooms.push(Room::default());
+        self.refresh(index);
+        index
+    }
+
+    /// Works out a node's room again.
+    pub(super) fn refresh(&mut self, index: NodeIndex) {
+        let node = &self.nodes[index];
+        let mut room = Room::new(&node.record, self.settings.share);
+        for job in node.jobs.iter().map(|id| &self.jobs[id]).filter(|job| job.occupies()) {
+            job.live_parts()
+                .filter(|it| it.index == index)
+                .for_each(|it| room.take(it, job.is_alone()));
+        }
+        room.open = node.obstacle().is_none();
+        (self.rooms[index], self.wants_pass) = (room, true);
+    }
+
+    pub(super) fn rest(&mut self, index: NodeIndex, reason: &str) {
+        self.warn(index, reason);
+        self.nodes[index].rest = Some((REST, reason.into()));
+        self.refresh(index);
+    }
+
+    pub(super) fn warn(&mut self, index: NodeIndex, text: &str) {
+        self.effects.push(Effect::Warn(format!("node {}: {text}", self.node(index).name)));
+    }
+
+    pub(super) fn live_nodes(&self, id: JobId) -> Vec<NodeIndex> {
+        self.jobs[&id].live_parts().map(|part| part.index).collect()
+    }
+}
