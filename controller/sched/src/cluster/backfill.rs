@@ -7,7 +7,7 @@ use std::ops::Bound;
 
 use lockstep_model::WaitReason;
 
-use super::capacity::{Assume, Demand, Room, Rooms};
+use super::capacity::{Assume, ClusterCapacity, JobDemand, NodeCapacity};
 use super::job::{ClusterJob, JobPart};
 use super::node::NodeIndex;
 use super::state::Cluster;
@@ -18,7 +18,7 @@ const MAX_SHAPES: usize = 200;
 const MAX_STARTS: usize = 256;
 /// A user with this many shapes that no ending job can help is passed over, so that they hold up
 /// nobody else.
-const MAX_HOPELESS: usize = 50;
+const MAX_UNPLACEABLE: usize = 50;
 
 /// Nodes to pick for a job.
 pub struct NodeChoice<'a> {
@@ -33,17 +33,17 @@ pub struct NodeChoice<'a> {
 }
 
 /// The nodes that the next job will get, and when.
-struct Reservation {
+struct BackfillReservation {
     /// In seconds from now. It is infinite if it waits for a job with no limit.
     starts_in: f64,
     /// Each as it will be then, and what of it is free both now and then.
-    rooms: BTreeMap<NodeIndex, (Room, Room)>,
+    capacities: BTreeMap<NodeIndex, (NodeCapacity, NodeCapacity)>,
 }
 
 impl Cluster {
     /// Whether anything has changed that could let a job start.
     pub fn wants_to_schedule(&self) -> bool {
-        self.wants_pass && !self.queue.is_empty()
+        self.needs_scheduling && !self.queue.is_empty()
     }
 
     /// Starts what can start. An answer from `choose` that breaks the rules is ignored, and
@@ -52,7 +52,7 @@ impl Cluster {
         let (mut after, mut reservation) = (Bound::Unbounded, None);
         let (mut refused, hasher) = (HashMap::new(), RandomState::new());
         let (mut waiting, mut shapes, mut starts) = (0, 0, 0);
-        let mut hopeless: HashMap<u32, usize> = HashMap::new();
+        let mut unplaceable: HashMap<u32, usize> = HashMap::new();
         while let Some(&place @ (_, id)) = self.queue.range((after, Bound::Unbounded)).next()
             && waiting < MAX_WAITING
             && shapes < MAX_SHAPES
@@ -60,26 +60,27 @@ impl Cluster {
         {
             after = Bound::Excluded(place);
             let job = &self.jobs[&id];
-            let hopeless = hopeless.entry(job.user.uid).or_default();
-            if *hopeless >= MAX_HOPELESS {
+            let unplaceable = unplaceable.entry(job.user.uid).or_default();
+            if *unplaceable >= MAX_UNPLACEABLE {
                 continue;
             }
             let asked = &job.submission;
             let shape =
                 hasher.hash_one((&asked.needs, job.user.uid, job.is_alone(), asked.time_limit_s));
             let known = refused.get(&shape).copied();
-            match known.map_or_else(|| self.find_room(job, reservation.as_mut(), &mut choose), Err)
+            match known
+                .map_or_else(|| self.find_capacity(job, reservation.as_mut(), &mut choose), Err)
             {
                 Ok(parts) => {
                     self.prepare(id, parts);
-                    reservation
-                        .iter_mut()
-                        .for_each(|it: &mut Reservation| it.refresh(&self.rooms, &self.jobs[&id]));
+                    reservation.iter_mut().for_each(|it: &mut BackfillReservation| {
+                        it.refresh(&self.capacities, &self.jobs[&id])
+                    });
                     starts += 1;
                 }
                 Err(mut wait) => {
                     if refused.insert(shape, wait).is_none() {
-                        *if wait <= WaitReason::Memory { &mut shapes } else { hopeless } += 1;
+                        *if wait <= WaitReason::Memory { &mut shapes } else { unplaceable } += 1;
                     }
                     if wait <= WaitReason::Memory {
                         waiting += 1;
@@ -93,30 +94,34 @@ impl Cluster {
                 }
             }
         }
-        self.wants_pass = starts == MAX_STARTS;
+        self.needs_scheduling = starts == MAX_STARTS;
     }
 
-    fn demand<'a>(&self, job: &'a ClusterJob) -> Demand<'a> {
+    fn demand<'a>(&self, job: &'a ClusterJob) -> JobDemand<'a> {
         let needs = &job.submission.needs;
         let named = needs.only_nodes.iter().filter_map(|name| self.names.get(name).copied());
         let only = (!needs.only_nodes.is_empty()).then(|| named.collect());
-        Demand { needs, uid: job.user.uid, is_alone: job.is_alone(), only }
+        JobDemand { needs, uid: job.user.uid, is_alone: job.is_alone(), only }
     }
 
     /// Whether the job could run if the cluster were idle and whole.
     pub(super) fn could_ever_fit(&self, job: &ClusterJob) -> bool {
-        Rooms(self.rooms.iter().collect()).would_fit(&self.demand(job), 1, Assume::NodesAreOpen)
+        ClusterCapacity(self.capacities.iter().collect()).would_fit(
+            &self.demand(job),
+            1,
+            Assume::NodesAreOpen,
+        )
     }
 
-    fn find_room(
+    fn find_capacity(
         &self,
         job: &ClusterJob,
-        reservation: Option<&mut Reservation>,
+        reservation: Option<&mut BackfillReservation>,
         choose: &mut impl FnMut(NodeChoice) -> Option<Vec<NodeIndex>>,
     ) -> Result<Vec<JobPart>, WaitReason> {
         let (demand, share) = (self.demand(job), self.settings.share);
-        let mut rooms = Rooms(self.rooms.iter().collect());
-        let fits = |assume| rooms.would_fit(&demand, share, assume);
+        let mut capacities = ClusterCapacity(self.capacities.iter().collect());
+        let fits = |assume| capacities.would_fit(&demand, share, assume);
         if !fits(Assume::Nothing) {
             let causes = [
                 (Assume::MemoryIsFree, WaitReason::Memory),
@@ -132,28 +137,28 @@ impl Cluster {
             choose(NodeChoice { cluster: self, job, candidates, count })
         };
         // A job that shares its cores takes that many times as long.
-        let turns = if rooms.would_fit(&demand, 1, Assume::Nothing) { 1 } else { share };
+        let turns = if capacities.would_fit(&demand, 1, Assume::Nothing) { 1 } else { share };
         let lasts = job.submission.time_limit_s.map(|limit| limit as f64 * f64::from(turns));
         let Some(reservation) =
             reservation.filter(|it| lasts.is_none_or(|lasts| lasts > it.starts_in))
         else {
-            return rooms.fit(&demand, share, &mut choose).ok_or(WaitReason::Network);
+            return capacities.fit(&demand, share, &mut choose).ok_or(WaitReason::Network);
         };
-        reservation.rooms.iter().for_each(|(&index, (_, both))| rooms.0[index] = both);
-        let parts = rooms.fit(&demand, share, choose).ok_or(WaitReason::Priority)?;
+        reservation.capacities.iter().for_each(|(&index, (_, both))| capacities.0[index] = both);
+        let parts = capacities.fit(&demand, share, choose).ok_or(WaitReason::Priority)?;
         for part in &parts {
             reservation
-                .rooms
+                .capacities
                 .entry(part.index)
                 .and_modify(|(then, _)| then.take(part, demand.is_alone));
         }
         Ok(parts)
     }
 
-    fn reserve(&self, job: &ClusterJob) -> Reservation {
+    fn reserve(&self, job: &ClusterJob) -> BackfillReservation {
         let (demand, share) = (self.demand(job), self.settings.share);
         let ends_in = |job: &ClusterJob| match job.submission.time_limit_s {
-            _ if job.verdict.is_some() => 0.0,
+            _ if job.outcome.is_some() => 0.0,
             Some(limit) if !job.suspended => {
                 (limit as f64 - job.used_s).max(0.0) * self.sharing.turns(job.id)
             }
@@ -163,35 +168,41 @@ impl Cluster {
             self.placed().filter(|it| it.occupies()).map(|it| (ends_in(it), it)).collect();
         ends.sort_by(|a, b| a.0.total_cmp(&b.0));
         let after = |count: usize| {
-            let mut rooms = self.rooms.clone();
+            let mut capacities = self.capacities.clone();
             for (_, job) in &ends[..count] {
-                job.live_parts().for_each(|part| rooms[part.index].give_back(part, job.is_alone()));
+                job.live_parts()
+                    .for_each(|part| capacities[part.index].give_back(part, job.is_alone()));
             }
-            rooms
+            capacities
         };
         let counts: Vec<usize> = (0..ends.len()).collect();
         let needed = counts.partition_point(|&count| {
-            !Rooms(after(count).iter().collect()).would_fit(&demand, share, Assume::Nothing)
+            !ClusterCapacity(after(count).iter().collect()).would_fit(
+                &demand,
+                share,
+                Assume::Nothing,
+            )
         });
         let then = after(needed);
-        let parts = Rooms(then.iter().collect()).fit(&demand, share, |_, _| Some(Vec::new()));
+        let parts =
+            ClusterCapacity(then.iter().collect()).fit(&demand, share, |_, _| Some(Vec::new()));
         let reserved = parts.into_iter().flatten().map(|part| {
             let mut then = then[part.index].clone();
             then.take(&part, demand.is_alone);
-            let both = self.rooms[part.index].and(&then);
+            let both = self.capacities[part.index].and(&then);
             (part.index, (then, both))
         });
-        Reservation {
+        BackfillReservation {
             starts_in: ends[..needed].last().map_or(0.0, |it| it.0),
-            rooms: reserved.collect(),
+            capacities: reserved.collect(),
         }
     }
 }
 
-impl Reservation {
-    fn refresh(&mut self, now: &[Room], started: &ClusterJob) {
+impl BackfillReservation {
+    fn refresh(&mut self, now: &[NodeCapacity], started: &ClusterJob) {
         for &JobPart { index, .. } in &started.parts {
-            self.rooms.entry(index).and_modify(|(then, both)| *both = now[index].and(then));
+            self.capacities.entry(index).and_modify(|(then, both)| *both = now[index].and(then));
         }
     }
 }

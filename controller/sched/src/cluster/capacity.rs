@@ -14,7 +14,7 @@ pub const MAX_SHARING: u16 = 8;
 
 /// What jobs have taken of one node.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Room {
+pub(super) struct NodeCapacity {
     /// Among equals, n2 comes before n10, in whatever order they joined.
     name: (usize, Arc<str>),
     /// Logical numbers, ascending.
@@ -26,14 +26,14 @@ pub(super) struct Room {
     memory: u64,
     pub(super) used: u64,
     /// What a job that does not say is taken to use for each core: all can then be shared.
-    usual_memory: u64,
+    default_memory: u64,
     only_user: Option<u32>,
     /// Whether it takes new jobs.
     pub(super) open: bool,
 }
 
 /// A job, as far as its fit goes.
-pub(super) struct Demand<'a> {
+pub(super) struct JobDemand<'a> {
     pub(super) needs: &'a Needs,
     pub(super) uid: u32,
     pub(super) is_alone: bool,
@@ -49,16 +49,16 @@ pub(super) enum Assume {
     NodesAreOpen,
 }
 
-impl Room {
+impl NodeCapacity {
     pub(super) fn new(
         NodeRecord { name, hardware, only_user, .. }: &NodeRecord,
         share: u16,
     ) -> Self {
         let (name, only_user) = ((name.len(), name.as_str().into()), *only_user);
         let cores: Vec<u32> = hardware.cores.iter().map(|core| core.index).collect();
-        let usual_memory = hardware.memory_bytes / (cores.len() as u64 * u64::from(share)).max(1);
+        let default_memory = hardware.memory_bytes / (cores.len() as u64 * u64::from(share)).max(1);
         let (load, memory) = (vec![0; cores.len()], hardware.memory_bytes);
-        Self { name, cores, load, memory, usual_memory, only_user, ..Self::default() }.recounted()
+        Self { name, cores, load, memory, default_memory, only_user, ..Self::default() }.recounted()
     }
 
     fn recounted(mut self) -> Self {
@@ -101,8 +101,8 @@ impl Room {
     }
 
     /// How many ranks fit, if no core is to have more than `level` jobs.
-    fn capacity(&self, demand: &Demand, level: u16, assume: Assume) -> u32 {
-        let Demand { needs, uid, is_alone, .. } = demand;
+    fn ranks_that_fit(&self, demand: &JobDemand, level: u16, assume: Assume) -> u32 {
+        let JobDemand { needs, uid, is_alone, .. } = demand;
         let all = self.cores.len() as u32;
         let level = if *is_alone { 1 } else { level.into() };
         let free =
@@ -120,13 +120,13 @@ impl Room {
             Some(bytes) if bytes > spare => 0,
             Some(_) => free,
             None => spare
-                .checked_div(self.usual_memory)
+                .checked_div(self.default_memory)
                 .map_or(free, |most| most.min(free.into()) as u32),
         };
         (cores / needs.cores_per_task()).min(needs.ranks_per_node.unwrap_or(u32::MAX))
     }
 
-    fn seat(&self, index: NodeIndex, ranks: u32, needs: &Needs) -> JobPart {
+    fn allocate(&self, index: NodeIndex, ranks: u32, needs: &Needs) -> JobPart {
         let count =
             if needs.exclusive { usize::MAX } else { (ranks * needs.cores_per_task()) as usize };
         let mut by_load: Vec<(u16, u32)> =
@@ -134,54 +134,56 @@ impl Room {
         by_load.sort_unstable();
         let mut cores: Vec<u32> = by_load.into_iter().take(count).map(|(_, core)| core).collect();
         cores.sort_unstable();
-        let memory_bytes = needs.memory_bytes.unwrap_or(self.usual_memory * cores.len() as u64);
+        let memory_bytes = needs.memory_bytes.unwrap_or(self.default_memory * cores.len() as u64);
         JobPart { index, ranks, cores, memory_bytes, ..JobPart::default() }
     }
 }
 
 /// Every node's room, now or as it will be.
-pub(super) struct Rooms<'a>(pub(super) Vec<&'a Room>);
+pub(super) struct ClusterCapacity<'a>(pub(super) Vec<&'a NodeCapacity>);
 
-impl Rooms<'_> {
+impl ClusterCapacity<'_> {
     /// The nodes with room and how many ranks each takes, most first; and how many the job needs.
-    fn survey(
+    fn usable_nodes(
         &self,
-        demand: &Demand,
+        demand: &JobDemand,
         level: u16,
         assume: Assume,
     ) -> Option<(Vec<(NodeIndex, u32)>, usize)> {
         let allowed =
             |(index, _): &(usize, _)| demand.only.as_ref().is_none_or(|it| it.contains(index));
-        let rooms = self.0.iter().enumerate().filter(allowed);
-        let capacities = rooms.map(|(index, room)| (index, room.capacity(demand, level, assume)));
-        let mut able: Vec<_> = capacities.filter(|&(_, capacity)| capacity > 0).collect();
-        able.sort_by_key(|&(_, capacity)| Reverse(capacity));
+        let capacities = self.0.iter().enumerate().filter(allowed);
+        let fitting =
+            capacities.map(|(index, node)| (index, node.ranks_that_fit(demand, level, assume)));
+        let mut usable: Vec<_> = fitting.filter(|&(_, capacity)| capacity > 0).collect();
+        usable.sort_by_key(|&(_, capacity)| Reverse(capacity));
         let mut sum = 0_u32;
-        let fewest = 1 + able.iter().position(|&(_, capacity)| {
+        let fewest = 1 + usable.iter().position(|&(_, capacity)| {
             sum = sum.saturating_add(capacity);
             sum >= demand.needs.tasks()
         })?;
         let count = demand.needs.nodes.map_or(fewest, |nodes| nodes as usize);
-        (fewest..=able.len()).contains(&count).then_some((able, count))
+        (fewest..=usable.len()).contains(&count).then_some((usable, count))
     }
 
-    pub(super) fn would_fit(&self, demand: &Demand, share: u16, assume: Assume) -> bool {
-        self.survey(demand, share, assume).is_some()
+    pub(super) fn would_fit(&self, demand: &JobDemand, share: u16, assume: Assume) -> bool {
+        self.usable_nodes(demand, share, assume).is_some()
     }
 
     /// The job's parts, with as little sharing as will do.
     /// `choose` picks a number of nodes from some that would all do, which come best first.
     pub(super) fn fit(
         &self,
-        demand: &Demand,
+        demand: &JobDemand,
         share: u16,
         choose: impl FnOnce(&[NodeIndex], usize) -> Option<Vec<NodeIndex>>,
     ) -> Option<Vec<JobPart>> {
-        let ((able, count), level) = (1..=share)
-            .find_map(|level| Some((self.survey(demand, level, Assume::Nothing)?, level)))?;
+        let ((usable, count), level) = (1..=share)
+            .find_map(|level| Some((self.usable_nodes(demand, level, Assume::Nothing)?, level)))?;
         let mut left = demand.needs.tasks();
-        let ample = able.partition_point(|&(_, capacity)| capacity >= left.div_ceil(count as u32));
-        let mut candidates = able[..ample.max(count)].to_vec();
+        let ample =
+            usable.partition_point(|&(_, capacity)| capacity >= left.div_ceil(count as u32));
+        let mut candidates = usable[..ample.max(count)].to_vec();
         // Idle nodes are kept whole for large jobs; once cores are shared, the load is spread.
         candidates.sort_by_key(|&(index, capacity)| match level {
             1 => (capacity, &self.0[index].name),
@@ -198,14 +200,15 @@ impl Rooms<'_> {
         let chosen = if is_valid { &chosen[..] } else { &candidates[..count] };
 
         // The smallest take theirs first, so that the largest have room for the rest.
-        let capacity = |at: usize| self.0[chosen[at]].capacity(demand, level, Assume::Nothing);
+        let capacity =
+            |at: usize| self.0[chosen[at]].ranks_that_fit(demand, level, Assume::Nothing);
         let mut order: Vec<usize> = (0..count).collect();
         order.sort_by_cached_key(|&at| capacity(at));
         let mut parts = vec![JobPart::default(); count];
         for (done, at) in order.into_iter().enumerate() {
             let ranks = capacity(at).min(left.div_ceil((count - done) as u32));
             left -= ranks;
-            parts[at] = self.0[chosen[at]].seat(chosen[at], ranks, demand.needs);
+            parts[at] = self.0[chosen[at]].allocate(chosen[at], ranks, demand.needs);
         }
         Some(parts)
     }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use lockstep_model::{Act, JobId, JobState, StopWith, Submission, User, WaitReason};
 
-use super::job::{ClusterJob, Origin, Phase};
-use super::node::{Node, NodeIndex};
+use super::job::{ClusterJob, JobOrigin, JobPhase};
+use super::node::{ClusterNode, NodeIndex};
 use super::state::Cluster;
 
 /// The most that one ordinary user's waiting jobs may take of the controller's disk and memory.
@@ -29,7 +29,8 @@ impl Cluster {
 
     /// A controller needs no privilege, but one whose agents have none either is private.
     fn serves(&self, uid: u32) -> bool {
-        [0, uid].contains(&self.settings.operator) || self.nodes.iter().any(Node::runs_as_root)
+        [0, uid].contains(&self.settings.operator)
+            || self.nodes.iter().any(ClusterNode::runs_as_root)
     }
 
     /// Queues a job whose request has this many bytes. If it cannot be saved, [`retract`](Self::retract) it.
@@ -40,7 +41,7 @@ impl Cluster {
         bytes: usize,
     ) -> Result<JobId, String> {
         submission.check()?;
-        let (is_operator, most) = (self.is_operator(user.uid), self.settings.max_queued);
+        let (is_operator, max_queued) = (self.is_operator(user.uid), self.settings.max_queued);
         let (own, own_bytes) = self.queued_by_user.get(&user.uid).copied().unwrap_or_default();
         if !self.serves(user.uid) {
             return Err(format!(
@@ -49,9 +50,9 @@ impl Cluster {
             ));
         } else if submission.priority > 0 && !is_operator {
             return Err("permission denied: only root may give a priority above 0".into());
-        } else if self.queue.len() >= most {
-            return Err(format!("the queue is full: {most} jobs wait already"));
-        } else if (own >= most.div_ceil(2) || own_bytes + bytes > MAX_BYTES) && !is_operator {
+        } else if self.queue.len() >= max_queued {
+            return Err(format!("the queue is full: {max_queued} jobs wait already"));
+        } else if (own >= max_queued.div_ceil(2) || own_bytes + bytes > MAX_BYTES) && !is_operator {
             return Err(format!("your part of the queue is full: {own} of your jobs wait already"));
         }
         let id = self
@@ -74,19 +75,19 @@ impl Cluster {
     pub fn act(&mut self, uid: u32, id: JobId, act: Act) -> Result<(), String> {
         let job = self.job(id).ok_or_else(|| format!("there is no job {id}"))?;
         self.check_access(uid, job)?;
-        let (state, is_found) = (job.state(), job.origin != Origin::Submitted);
-        let is_running = job.phase == Phase::Running && job.verdict.is_none();
+        let (state, is_external) = (job.state(), job.origin != JobOrigin::Submitted);
+        let is_running = job.phase == JobPhase::Running && job.outcome.is_none();
         match act {
             Act::Cancel => {
                 let by = if uid == job.user.uid { "its user" } else { "an operator" };
                 self.stop(id, JobState::Cancelled, format!("cancelled by {by}"));
             }
             _ if !is_running => return Err(format!("job {id} is {}, not running", state.name())),
-            Act::Adopt if !is_found => {
+            Act::Adopt if !is_external => {
                 return Err(format!("job {id} was submitted, and is scheduled already"));
             }
             Act::Adopt => {
-                if let Some(ClusterJob { origin: Origin::Found { adopted, .. }, .. }) =
+                if let Some(ClusterJob { origin: JobOrigin::External { adopted, .. }, .. }) =
                     self.change(id)
                 {
                     *adopted = true;
@@ -102,7 +103,7 @@ impl Cluster {
             }
             Act::Suspend | Act::Resume => {
                 self.change(id).into_iter().for_each(|job| job.suspended = act == Act::Suspend);
-                self.reshare(id);
+                self.update_sharing(id);
                 self.live_nodes(id).into_iter().for_each(|node| self.sharing.mark_stale(node));
             }
         }
@@ -169,7 +170,7 @@ impl Cluster {
                 None => self.placed().filter(|job| self.may_access(uid, job)).collect(),
                 Some((_, Some(job))) => self.check_access(uid, job).map(|()| vec![job])?,
                 Some((name, None)) => {
-                    let named = self.found_by_name(|local| is_called(local, name));
+                    let named = self.external_jobs_named(|local| is_called(local, name));
                     named.filter(|job| self.may_access(uid, job)).collect()
                 }
             };

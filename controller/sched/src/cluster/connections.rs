@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use lockstep_model::{ClusterEvent, ClusterOrder, Hello, InventoryEntry, SharingEvent};
 
-use super::job::{Origin, Phase};
-use super::node::{Link, NodeIndex, NodeRecord};
+use super::job::{JobOrigin, JobPhase};
+use super::node::{NodeConnection, NodeIndex, NodeRecord};
 use super::state::Cluster;
 
 impl Cluster {
@@ -37,9 +37,13 @@ impl Cluster {
             node.record = record;
             self.unsaved.nodes.insert(index);
         }
-        node.link =
-            Link::Joining(if let Link::Absent(time) = node.link { time } else { Duration::ZERO });
-        node.beats = 0;
+        node.connection =
+            NodeConnection::Joining(if let NodeConnection::Absent(time) = node.connection {
+                time
+            } else {
+                Duration::ZERO
+            });
+        node.heartbeats = 0;
         self.refresh(index);
         Ok(index)
     }
@@ -47,15 +51,15 @@ impl Cluster {
     /// A node's connection is gone. Its jobs run on, and nothing is frozen for them.
     pub fn leave(&mut self, index: NodeIndex) {
         let node = &mut self.nodes[index];
-        node.link = match node.link {
-            Link::Up => Link::Absent(Duration::ZERO),
-            Link::Joining(time) => Link::Absent(time),
-            Link::Absent(_) | Link::Down | Link::Removed => return,
+        node.connection = match node.connection {
+            NodeConnection::Up => NodeConnection::Absent(Duration::ZERO),
+            NodeConnection::Joining(time) => NodeConnection::Absent(time),
+            NodeConnection::Absent(_) | NodeConnection::Down | NodeConnection::Removed => return,
         };
         node.clock_error = None;
         self.unsaved.orders.retain(|&(node, _)| node != index);
         for id in node.jobs.clone() {
-            if self.jobs[&id].phase == Phase::Preparing {
+            if self.jobs[&id].phase == JobPhase::Preparing {
                 self.lose_part(id, index, "went out of reach");
             } else {
                 self.update_part(id, index, |part| {
@@ -69,24 +73,24 @@ impl Cluster {
     /// Takes in what a connected node says.
     pub fn hear(&mut self, index: NodeIndex, event: ClusterEvent) {
         match event {
-            ClusterEvent::JobInventory(holdings) => self.reconcile(index, &holdings),
+            ClusterEvent::JobInventory(inventory) => self.reconcile(index, &inventory),
             _ if !self.nodes[index].is_up() => {}
-            ClusterEvent::Prepared(job, address) => self.prepared(job, index, address),
+            ClusterEvent::Prepared(job, address) => self.handle_prepared(job, index, address),
             ClusterEvent::Refused(job, reason) => {
-                self.rest(index, &reason);
+                self.cool_down(index, &reason);
                 self.lose_part(job, index, &format!("could not take it: {reason}"));
             }
             ClusterEvent::Begun(job) => _ = self.jobs.entry(job).and_modify(|job| job.begun = true),
-            ClusterEvent::Ended(result) => self.concluded(index, *result),
-            ClusterEvent::Heartbeat(beat) => self.beat(index, beat),
+            ClusterEvent::Ended(result) => self.handle_result(index, *result),
+            ClusterEvent::Heartbeat(heartbeat) => self.handle_heartbeat(index, heartbeat),
             ClusterEvent::Sharing(event) => match event {
                 SharingEvent::Schedulable { job, schedulable } => {
                     self.update_part(job, index, |part| part.schedulable = schedulable);
                 }
                 SharingEvent::Described(job, description) => {
-                    self.described(job, index, description)
+                    self.handle_description(job, index, description)
                 }
-                SharingEvent::Usage(sample) => self.sharing.count(self.now, index, &sample),
+                SharingEvent::Usage(sample) => self.sharing.add_sample(self.now, index, &sample),
                 SharingEvent::Warning(text) => self.warn(index, &text),
             },
         }
@@ -103,22 +107,22 @@ impl Cluster {
     }
 
     /// Brings a node's jobs and ours into agreement, whatever was lost between us.
-    fn reconcile(&mut self, index: NodeIndex, holdings: &[InventoryEntry]) {
-        self.nodes[index].link = Link::Up;
-        self.nodes[index].strays.clear();
+    fn reconcile(&mut self, index: NodeIndex, inventory: &[InventoryEntry]) {
+        self.nodes[index].connection = NodeConnection::Up;
+        self.nodes[index].unexpected_jobs.clear();
         let mut missing = self.nodes[index].jobs.clone();
-        for &InventoryEntry { job: id, cluster, schedulable, description } in holdings {
+        for &InventoryEntry { job: id, cluster, schedulable, description } in inventory {
             let expected =
-                self.job(id).map(|job| (job.origin == Origin::Submitted).then_some(self.id));
+                self.job(id).map(|job| (job.origin == JobOrigin::Submitted).then_some(self.id));
             if expected == Some(cluster) && missing.remove(&id) {
-                self.described(id, index, description);
+                self.handle_description(id, index, description);
                 self.update_part(id, index, |part| {
                     (part.schedulable, part.tracked) = (schedulable, true)
                 });
                 self.repeat_orders(id, index);
                 continue;
             }
-            self.nodes[index].strays.insert(id);
+            self.nodes[index].unexpected_jobs.insert(id);
             match cluster {
                 Some(cluster) if cluster == self.id => self.order(index, ClusterOrder::Kill(id)),
                 // A controller that is started on the wrong directory must not end any job.
@@ -128,7 +132,7 @@ impl Cluster {
             }
         }
         // A found job is found again, or is seen to be over, by the next beats.
-        missing.retain(|id| self.jobs[id].origin == Origin::Submitted);
+        missing.retain(|id| self.jobs[id].origin == JobOrigin::Submitted);
         for id in missing {
             self.lose_part(id, index, "no longer has it, as after a reboot");
         }
@@ -139,10 +143,10 @@ impl Cluster {
     pub(super) fn age_nodes(&mut self, elapsed: Duration) {
         for index in 0..self.nodes.len() {
             let node = &mut self.nodes[index];
-            if let Link::Absent(time) = &mut node.link {
+            if let NodeConnection::Absent(time) = &mut node.connection {
                 *time += elapsed;
                 if *time >= self.settings.node_timeout {
-                    node.link = Link::Down;
+                    node.connection = NodeConnection::Down;
                     self.give_up(index);
                 }
             }
@@ -150,7 +154,7 @@ impl Cluster {
                 *left = left.saturating_sub(elapsed);
                 left.is_zero()
             };
-            if self.nodes[index].rest.take_if(is_over).is_some() {
+            if self.nodes[index].cooldown.take_if(is_over).is_some() {
                 self.refresh(index);
             }
         }

@@ -6,9 +6,9 @@ use std::time::Duration;
 use lockstep_model::{ClusterOrder, JobId, Time};
 
 use super::capacity::MAX_SHARING;
-use super::job::{ClusterJob, Origin, Phase};
+use super::job::{ClusterJob, JobOrigin, JobPhase};
 use super::node::NodeRecord;
-use super::sharing::Sharing;
+use super::sharing::SharedCores;
 use super::state::{Changes, Cluster, ClusterSettings, Effect, StoredState, Unsaved};
 use crate::policy::{Policy, SliceError, check_slice};
 
@@ -26,7 +26,7 @@ impl Cluster {
         settings.share = settings.share.clamp(1, most);
         check_slice(settings.slice, settings.share.into())?;
         let mut cluster = Self {
-            sharing: Sharing::new(settings.policy, settings.slice),
+            sharing: SharedCores::new(settings.policy, settings.slice),
             settings,
             id: stored.cluster,
             last_id: stored.last_id,
@@ -37,11 +37,11 @@ impl Cluster {
             queue: BTreeSet::new(),
             queued_by_user: HashMap::new(),
             placed: BTreeSet::new(),
-            found: HashMap::new(),
+            external_ids: HashMap::new(),
             nodes: Vec::new(),
-            rooms: Vec::new(),
+            capacities: Vec::new(),
             names: HashMap::new(),
-            wants_pass: true,
+            needs_scheduling: true,
             unsaved: Unsaved::default(),
             effects: Vec::new(),
         };
@@ -81,7 +81,7 @@ impl Cluster {
         self.effects.extend(orders.into_iter().map(|(node, order)| Effect::Order(node, order)));
         let over: Vec<JobId> = jobs
             .into_iter()
-            .filter(|&id| self.job(id).is_some_and(|job| job.phase == Phase::Over))
+            .filter(|&id| self.job(id).is_some_and(|job| job.phase == JobPhase::Over))
             .collect();
         over.into_iter().filter_map(|id| self.jobs.remove(&id)).map(|job| *job).collect()
     }
@@ -106,21 +106,21 @@ impl Cluster {
             part.index =
                 self.names.get(&part.node).copied().unwrap_or_else(|| self.add_node(unknown()));
         }
-        if let Origin::Found { key: Some(key), .. } = &job.origin {
-            self.found.insert((job.user.uid, key.clone()), id);
+        if let JobOrigin::External { key: Some(key), .. } = &job.origin {
+            self.external_ids.insert((job.user.uid, key.clone()), id);
         }
         let phase = job.phase;
-        job.begun = phase == Phase::Running;
+        job.begun = phase == JobPhase::Running;
         self.jobs.insert(id, job.into());
         match phase {
-            Phase::Queued => self.enqueue(id),
+            JobPhase::Queued => self.enqueue(id),
             // Its command never ran, and what its nodes prepared is cleared when they come back.
-            Phase::Preparing => {
+            JobPhase::Preparing => {
                 self.jobs.entry(id).and_modify(|job| job.parts.clear());
-                self.settle(id);
+                self.finish_if_done(id);
             }
-            Phase::Running => self.place(id),
-            Phase::Over => {}
+            JobPhase::Running => self.place(id),
+            JobPhase::Over => {}
         }
     }
 }

@@ -2,51 +2,55 @@
 
 use lockstep_model::{ExternalJob, Heartbeat, JobId, Needs, Submission, User};
 
-use super::job::{ClusterJob, JobPart, Origin, Phase};
+use super::job::{ClusterJob, JobOrigin, JobPart, JobPhase};
 use super::node::NodeIndex;
 use super::state::Cluster;
 
 /// An agent that has just started is given this many beats to find its ranks again.
-const SEARCH_BEATS: u32 = 5;
+const SEARCH_HEARTBEATS: u32 = 5;
 
 impl Cluster {
-    pub(super) fn beat(&mut self, node: NodeIndex, beat: Heartbeat) {
-        for (id, progress) in beat.jobs {
+    pub(super) fn handle_heartbeat(&mut self, node: NodeIndex, heartbeat: Heartbeat) {
+        for (id, progress) in heartbeat.jobs {
             let part = self.jobs.get_mut(&id).and_then(|job| job.part_on(node));
             part.into_iter().for_each(|part| part.progress.clone_from(&progress));
         }
-        let locals: Vec<String> = beat.external.iter().map(|it| it.local.clone()).collect();
-        beat.external.into_iter().for_each(|sighting| self.sight(node, sighting));
+        let locals: Vec<String> = heartbeat.external.iter().map(|it| it.local.clone()).collect();
+        heartbeat.external.into_iter().for_each(|external| self.handle_external(node, external));
 
-        let beats = &mut self.nodes[node].beats;
-        *beats = beats.saturating_add(1);
-        if *beats >= SEARCH_BEATS {
+        let heartbeats = &mut self.nodes[node].heartbeats;
+        *heartbeats = heartbeats.saturating_add(1);
+        if *heartbeats >= SEARCH_HEARTBEATS {
             let is_gone = |part: &JobPart| {
                 !part.tracked && part.local.as_ref().is_some_and(|it| !locals.contains(it))
             };
-            let gone: Vec<JobId> =
-                self.found_on(node).filter(|(_, part)| is_gone(part)).map(|it| it.0).collect();
+            let gone: Vec<JobId> = self
+                .external_parts_on(node)
+                .filter(|(_, part)| is_gone(part))
+                .map(|it| it.0)
+                .collect();
             gone.into_iter().for_each(|id| self.end_part(id, node));
         }
     }
 
-    fn sight(&mut self, node: NodeIndex, sighting: ExternalJob) {
-        let known =
-            self.found_on(node).find(|(_, part)| part.local.as_ref() == Some(&sighting.local));
+    fn handle_external(&mut self, node: NodeIndex, external: ExternalJob) {
+        let known = self
+            .external_parts_on(node)
+            .find(|(_, part)| part.local.as_ref() == Some(&external.local));
         let id = match known {
             // Our order is on its way.
             Some((_, part)) if part.tracked => return,
             Some((id, _)) => id,
-            None => self.add_sighting(node, sighting),
+            None => self.add_external(node, external),
         };
         self.update_part(id, node, |part| part.tracked = true);
         self.track(id, node);
     }
 
-    fn add_sighting(&mut self, node: NodeIndex, sighting: ExternalJob) -> JobId {
+    fn add_external(&mut self, node: NodeIndex, external: ExternalJob) -> JobId {
         let ExternalJob { local, key, uid, program, world_size, mut cores, age_s, is_batch } =
-            sighting;
-        let same = key.clone().and_then(|key| self.found.get(&(uid, key)).copied());
+            external;
+        let same = key.clone().and_then(|key| self.external_ids.get(&(uid, key)).copied());
         let id = match same {
             Some(id) if !self.nodes[node].jobs.contains(&id) => id,
             _ => {
@@ -58,16 +62,18 @@ impl Cluster {
                     needs,
                     ..Default::default()
                 };
-                let origin =
-                    Origin::Found { key: key.clone(), adopted: self.settings.adopts && !is_batch };
+                let origin = JobOrigin::External {
+                    key: key.clone(),
+                    adopted: self.settings.adopts && !is_batch,
+                };
                 let id = self.add_job(|id, now| ClusterJob {
                     origin,
-                    phase: Phase::Running,
+                    phase: JobPhase::Running,
                     attempts: 1,
                     started_at: Some(now - age_s),
                     ..ClusterJob::new(id, User { uid, ..User::default() }, submission, now - age_s)
                 });
-                self.found.extend(key.map(|key| ((uid, key), id)));
+                self.external_ids.extend(key.map(|key| ((uid, key), id)));
                 id
             }
         };
@@ -81,7 +87,7 @@ impl Cluster {
     }
 
     /// The found jobs that an agent calls by a name that `is_meant`.
-    pub(super) fn found_by_name(
+    pub(super) fn external_jobs_named(
         &self,
         is_meant: impl Fn(&str) -> bool,
     ) -> impl Iterator<Item = &ClusterJob> {

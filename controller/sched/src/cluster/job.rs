@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::node::NodeIndex;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Phase {
+pub(super) enum JobPhase {
     #[default]
     Queued,
     /// Its nodes are getting ready. Its command has not run.
@@ -22,13 +22,11 @@ pub(super) enum Phase {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Origin {
+pub(super) enum JobOrigin {
     #[default]
     Submitted,
-    Found {
-        key: Option<String>,
-        adopted: bool,
-    },
+    #[serde(rename = "Found")]
+    External { key: Option<String>, adopted: bool },
 }
 
 /// A job.
@@ -44,11 +42,12 @@ pub struct ClusterJob {
     pub parts: Vec<JobPart>,
     /// How often it has been started.
     pub attempts: u32,
-    pub(super) origin: Origin,
-    pub(super) phase: Phase,
+    pub(super) origin: JobOrigin,
+    pub(super) phase: JobPhase,
     pub(super) suspended: bool,
     /// Once it is ending: what it will be when its last part has gone. `Pending` queues it again.
-    pub(super) verdict: Option<JobState>,
+    #[serde(rename = "verdict")]
+    pub(super) outcome: Option<JobState>,
     pub(super) reason: Option<String>,
     pub(super) exit_code: Option<u8>,
     pub(super) submitted_at: f64,
@@ -68,7 +67,7 @@ pub struct ClusterJob {
     pub(super) grace: Option<Duration>,
     /// What its ranks have said of it.
     #[serde(skip)]
-    pub(super) said: Description,
+    pub(super) from_ranks: Description,
 }
 
 /// A job's part on one node.
@@ -108,10 +107,10 @@ impl ClusterJob {
             submission,
             parts: Vec::new(),
             attempts: 0,
-            origin: Origin::Submitted,
-            phase: Phase::Queued,
+            origin: JobOrigin::Submitted,
+            phase: JobPhase::Queued,
             suspended: false,
-            verdict: None,
+            outcome: None,
             reason: None,
             exit_code: None,
             submitted_at,
@@ -122,26 +121,26 @@ impl ClusterJob {
             wait: WaitReason::default(),
             begun: false,
             grace: None,
-            said: Description::default(),
+            from_ranks: Description::default(),
         }
     }
 
     /// As users see it.
     pub fn state(&self) -> JobState {
-        match (self.phase, self.verdict, &self.origin) {
-            (Phase::Queued, ..) => JobState::Pending,
-            (Phase::Over, verdict, _) => verdict.unwrap_or(JobState::Ended),
+        match (self.phase, self.outcome, &self.origin) {
+            (JobPhase::Queued, ..) => JobState::Pending,
+            (JobPhase::Over, outcome, _) => outcome.unwrap_or(JobState::Ended),
             (_, Some(_), _) => JobState::Completing,
             _ if self.suspended => JobState::Suspended,
-            (_, _, Origin::Found { adopted: false, .. }) => JobState::Observed,
-            (_, _, Origin::Submitted) if !self.begun => JobState::Starting,
+            (_, _, JobOrigin::External { adopted: false, .. }) => JobState::Observed,
+            (_, _, JobOrigin::Submitted) if !self.begun => JobState::Starting,
             _ => JobState::Running,
         }
     }
 
     /// Why it waits, if it does.
     pub fn wait(&self) -> Option<WaitReason> {
-        (self.phase == Phase::Queued).then_some(self.wait)
+        (self.phase == JobPhase::Queued).then_some(self.wait)
     }
 
     /// When it ended, in seconds since 1970.
@@ -155,7 +154,7 @@ impl ClusterJob {
     }
 
     pub(super) fn description(&self) -> Description {
-        self.submission.description.or(self.said)
+        self.submission.description.or(self.from_ranks)
     }
 
     /// Whether no other job may have its cores.
@@ -165,7 +164,7 @@ impl ClusterJob {
 
     /// Whether the scheduler counts its cores as taken.
     pub(super) fn occupies(&self) -> bool {
-        !matches!(self.origin, Origin::Found { adopted: false, .. })
+        !matches!(self.origin, JobOrigin::External { adopted: false, .. })
     }
 
     pub(super) fn live_parts(&self) -> impl Iterator<Item = &JobPart> {

@@ -10,7 +10,7 @@ use lockstep_model::{
     Script, Share,
 };
 
-use super::job::{ClusterJob, JobPart, Origin, Phase};
+use super::job::{ClusterJob, JobOrigin, JobPart, JobPhase};
 use super::node::NodeIndex;
 use super::state::{Cluster, Effect};
 
@@ -38,14 +38,14 @@ impl Cluster {
             Share { node: part.node.clone(), ranks: part.ranks, cores: cores.cloned().collect() }
         };
         let needs = &job.submission.needs;
-        let grant = |(at, part): (usize, &JobPart)| {
+        let request = |(at, part): (usize, &JobPart)| {
             let known = if at == 0 { &job.parts[..] } else { std::slice::from_ref(part) };
             let allocation = Allocation {
                 shares: known.iter().map(share).collect(),
                 cores_per_rank: needs.cores_per_task(),
                 has_ranks: needs.ranks.is_some(),
             };
-            let grant = LaunchRequest {
+            let request = LaunchRequest {
                 job: id,
                 cluster: self.id,
                 token,
@@ -59,15 +59,15 @@ impl Cluster {
                 key: key.into(),
                 address: Ipv4Addr::LOCALHOST.into(),
             };
-            (part.index, grant)
+            (part.index, request)
         };
-        job.parts.iter().enumerate().map(grant).collect()
+        job.parts.iter().enumerate().map(request).collect()
     }
 
     /// Fails a job whose grants could not be made.
     pub fn abandon(&mut self, id: JobId, reason: String) {
         let Some(job) = self.change(id) else { return };
-        (job.verdict, job.reason) = (Some(JobState::Failed), Some(reason));
+        (job.outcome, job.reason) = (Some(JobState::Failed), Some(reason));
         let nodes: Vec<NodeIndex> = job.live_parts().map(|part| part.index).collect();
         nodes.into_iter().for_each(|node| self.end_part(id, node));
     }
@@ -75,7 +75,7 @@ impl Cluster {
     pub(super) fn prepare(&mut self, id: JobId, mut parts: Vec<JobPart>) {
         self.dequeue(id);
         parts.iter_mut().for_each(|part| part.node.clone_from(&self.node(part.index).name));
-        self.jobs.entry(id).and_modify(|job| (job.phase, job.parts) = (Phase::Preparing, parts));
+        self.jobs.entry(id).and_modify(|job| (job.phase, job.parts) = (JobPhase::Preparing, parts));
         self.place(id);
         self.effects.push(Effect::Prepare(id));
     }
@@ -87,14 +87,17 @@ impl Cluster {
             self.nodes[node].jobs.insert(id);
             self.refresh(node);
         }
-        self.reshare(id);
+        self.update_sharing(id);
     }
 
     /// Puts a job among those that take turns, or takes it out.
-    pub(super) fn reshare(&mut self, id: JobId) {
+    pub(super) fn update_sharing(&mut self, id: JobId) {
         let job = &self.jobs[&id];
         self.sharing.remove(self.now, id);
-        if job.phase == Phase::Running && job.verdict.is_none() && job.occupies() && !job.suspended
+        if job.phase == JobPhase::Running
+            && job.outcome.is_none()
+            && job.occupies()
+            && !job.suspended
         {
             let cores = job.live_parts().map(|part| (part.index, part.cores.clone())).collect();
             let schedulable = job.live_parts().all(|part| part.schedulable);
@@ -114,28 +117,34 @@ impl Cluster {
         self.sharing.set_schedulable(self.now, id, job.live_parts().all(|part| part.schedulable));
     }
 
-    pub(super) fn described(&mut self, id: JobId, node: NodeIndex, description: Description) {
+    pub(super) fn handle_description(
+        &mut self,
+        id: JobId,
+        node: NodeIndex,
+        description: Description,
+    ) {
         if let Some(job) = self.jobs.get_mut(&id).filter(|_| self.nodes[node].jobs.contains(&id)) {
             let before = job.description();
-            job.said = description.or(job.said);
+            job.from_ranks = description.or(job.from_ranks);
             if job.description() != before {
-                self.reshare(id);
+                self.update_sharing(id);
             }
         }
     }
 
-    pub(super) fn prepared(&mut self, id: JobId, node: NodeIndex, address: SocketAddr) {
-        let is_waiting = |job: &ClusterJob| job.phase == Phase::Preparing && job.verdict.is_none();
+    pub(super) fn handle_prepared(&mut self, id: JobId, node: NodeIndex, address: SocketAddr) {
+        let is_waiting =
+            |job: &ClusterJob| job.phase == JobPhase::Preparing && job.outcome.is_none();
         let Some(job) = self.jobs.get_mut(&id).filter(|job| is_waiting(job)) else { return };
         job.part_on(node).into_iter().for_each(|part| part.address = Some(address));
         if job.parts.iter().all(|part| part.address.is_some()) {
-            (job.phase, job.started_at, job.reason) = (Phase::Running, Some(self.unix_s), None);
+            (job.phase, job.started_at, job.reason) = (JobPhase::Running, Some(self.unix_s), None);
             job.attempts += 1;
             let first = job.parts[0].index;
             self.effects.push(Effect::Started(id, (self.unix_s - job.submitted_at).max(0.0)));
             self.unsaved.jobs.insert(id);
             self.repeat_orders(id, first);
-            self.reshare(id);
+            self.update_sharing(id);
         }
     }
 
@@ -143,67 +152,67 @@ impl Cluster {
     pub(super) fn repeat_orders(&mut self, id: JobId, node: NodeIndex) {
         let job = &self.jobs[&id];
         let is_first = job.parts[0].index == node;
-        match (&job.origin, job.verdict, job.grace) {
+        match (&job.origin, job.outcome, job.grace) {
             (_, Some(_), None) => self.order(node, ClusterOrder::Kill(id)),
             // The launcher on the first node ends the ranks on the others.
-            (Origin::Submitted, Some(_), Some(_)) if !is_first => {}
+            (JobOrigin::Submitted, Some(_), Some(_)) if !is_first => {}
             (_, Some(_), Some(_)) => {
                 self.order(node, ClusterOrder::Signal { job: id, signal: SIGTERM.into() });
             }
-            (Origin::Submitted, None, _) if is_first => {
+            (JobOrigin::Submitted, None, _) if is_first => {
                 let peer =
                     |part: &JobPart| Some(Peer { node: part.node.clone(), address: part.address? });
                 let peers = job.parts.iter().filter_map(peer).collect();
                 self.unsaved.orders.push((node, ClusterOrder::Begin(id, peers)));
             }
-            (Origin::Submitted, None, _) => {}
-            (Origin::Found { .. }, None, _) => self.track(id, node),
+            (JobOrigin::Submitted, None, _) => {}
+            (JobOrigin::External { .. }, None, _) => self.track(id, node),
         }
     }
 
     /// Asks a job to end, and kills it after a grace.
-    pub(super) fn stop(&mut self, id: JobId, verdict: JobState, reason: String) {
+    pub(super) fn stop(&mut self, id: JobId, outcome: JobState, reason: String) {
         self.dequeue(id);
         let Some(job) = self.change(id) else { return };
-        let grace = (job.phase == Phase::Running && job.verdict.is_none()).then_some(GRACE);
-        if job.verdict.is_none_or(|earlier| earlier == JobState::Pending) {
-            (job.verdict, job.reason) = (Some(verdict), Some(reason));
+        let grace = (job.phase == JobPhase::Running && job.outcome.is_none()).then_some(GRACE);
+        if job.outcome.is_none_or(|earlier| earlier == JobState::Pending) {
+            (job.outcome, job.reason) = (Some(outcome), Some(reason));
             self.end_all(id, grace);
         }
     }
 
     fn end_all(&mut self, id: JobId, grace: Option<Duration>) {
         self.jobs.entry(id).and_modify(|job| (job.grace, job.suspended) = (grace, false));
-        self.reshare(id);
+        self.update_sharing(id);
         for node in self.live_nodes(id) {
             self.sharing.mark_stale(node);
             if self.nodes[node].is_up() {
                 self.repeat_orders(id, node);
             }
         }
-        self.settle(id);
+        self.finish_if_done(id);
     }
 
-    pub(super) fn concluded(&mut self, node: NodeIndex, end: JobResult) {
-        let (id, name) = (end.job, self.node(node).name.clone());
+    pub(super) fn handle_result(&mut self, node: NodeIndex, result: JobResult) {
+        let (id, name) = (result.job, self.node(node).name.clone());
         self.unsaved.orders.push((node, ClusterOrder::Forget(id)));
-        if self.nodes[node].strays.remove(&id) || !self.nodes[node].jobs.contains(&id) {
+        if self.nodes[node].unexpected_jobs.remove(&id) || !self.nodes[node].jobs.contains(&id) {
             return self.refresh(node);
         }
         let Some(job) = self.change(id) else { return };
-        let (trouble, attempt) = (end.trouble.clone(), job.attempts);
+        let (trouble, attempt) = (result.trouble.clone(), job.attempts);
         // Only the first node runs the command. The other parts end by being killed.
-        let ran_command = job.origin == Origin::Submitted && job.parts[0].index == node;
-        let code = end.exit.filter(|_| ran_command).map(Exit::code);
+        let ran_command = job.origin == JobOrigin::Submitted && job.parts[0].index == node;
+        let code = result.exit.filter(|_| ran_command).map(Exit::code);
         let has_exit = code.is_some();
-        let is_early = job.origin == Origin::Submitted && job.verdict.is_none();
+        let is_early = job.origin == JobOrigin::Submitted && job.outcome.is_none();
         let cause =
             format!("gave it up: {}", trouble.as_deref().unwrap_or("its keeper was told to stop"));
-        if job.phase == Phase::Preparing {
-            is_early.then(|| self.rest(node, &cause));
+        if job.phase == JobPhase::Preparing {
+            is_early.then(|| self.cool_down(node, &cause));
             return self.lose_part(id, node, &cause);
         }
-        self.unsaved.results.push((attempt, name.clone(), end));
+        self.unsaved.results.push((attempt, name.clone(), result));
         if is_early && !has_exit {
             return self.lose_part(id, node, &cause);
         }
@@ -211,7 +220,7 @@ impl Cluster {
         job.reason = job.reason.take().or(trouble.map(|trouble| format!("on {name}: {trouble}")));
         job.exit_code = job.exit_code.or(code);
         if is_early {
-            job.verdict =
+            job.outcome =
                 Some(if code == Some(0) { JobState::Completed } else { JobState::Failed });
         }
         let kills_the_rest = has_exit && (is_early || job.grace.is_some());
@@ -227,15 +236,15 @@ impl Cluster {
         let is_here = self.nodes[node].jobs.contains(&id);
         let Some(job) = self.change(id).filter(|_| is_here) else { return };
         let may_repeat = job.submission.requeue && job.attempts < MAX_ATTEMPTS;
-        let is_news = job.origin == Origin::Submitted && job.verdict.is_none();
-        if is_news {
-            let is_queued_again = job.phase == Phase::Preparing || may_repeat;
-            job.verdict = Some(if is_queued_again { JobState::Pending } else { JobState::Failed });
+        let is_first_loss = job.origin == JobOrigin::Submitted && job.outcome.is_none();
+        if is_first_loss {
+            let is_queued_again = job.phase == JobPhase::Preparing || may_repeat;
+            job.outcome = Some(if is_queued_again { JobState::Pending } else { JobState::Failed });
             job.reason = None;
         }
         job.reason.get_or_insert(reason);
         self.end_part(id, node);
-        if is_news && self.placed.contains(&id) {
+        if is_first_loss && self.placed.contains(&id) {
             self.end_all(id, None);
         }
     }
@@ -247,30 +256,32 @@ impl Cluster {
             .for_each(|part| part.done = true);
         self.nodes[node].jobs.remove(&id);
         self.refresh(node);
-        self.reshare(id);
-        self.settle(id);
+        self.update_sharing(id);
+        self.finish_if_done(id);
     }
 
     /// Ends a job, or queues it again, if nothing of it is left.
-    pub(super) fn settle(&mut self, id: JobId) {
+    pub(super) fn finish_if_done(&mut self, id: JobId) {
         let unix_s = self.unix_s;
         let Some(job) = self.change(id).filter(|job| job.live_parts().next().is_none()) else {
             return;
         };
-        if job.origin == Origin::Submitted && job.verdict.is_none_or(|it| it == JobState::Pending) {
-            (job.phase, job.verdict, job.exit_code, job.started_at) =
-                (Phase::Queued, None, None, None);
+        if job.origin == JobOrigin::Submitted
+            && job.outcome.is_none_or(|it| it == JobState::Pending)
+        {
+            (job.phase, job.outcome, job.exit_code, job.started_at) =
+                (JobPhase::Queued, None, None, None);
             (job.parts, job.used_s, job.begun, job.grace, job.wait) = Default::default();
             self.enqueue(id);
         } else {
-            (job.phase, job.ended_at) = (Phase::Over, Some(unix_s));
+            (job.phase, job.ended_at) = (JobPhase::Over, Some(unix_s));
             // A launcher can exit with 0 when it is told to end, and that is no success.
-            if matches!(job.verdict, Some(JobState::Cancelled | JobState::Timeout)) {
+            if matches!(job.outcome, Some(JobState::Cancelled | JobState::Timeout)) {
                 job.exit_code = job.exit_code.filter(|&code| code != 0).or(Some(128 + SIGTERM));
             }
-            if let Origin::Found { key: Some(key), .. } = &job.origin {
+            if let JobOrigin::External { key: Some(key), .. } = &job.origin {
                 let key = (job.user.uid, key.clone());
-                self.found.remove(&key);
+                self.external_ids.remove(&key);
             }
         }
         self.placed.remove(&id);
@@ -285,7 +296,7 @@ impl Cluster {
                 late.extend(left.is_zero().then_some(id));
             }
             let is_counting =
-                job.phase == Phase::Running && job.verdict.is_none() && !job.suspended;
+                job.phase == JobPhase::Running && job.outcome.is_none() && !job.suspended;
             if let Some(limit) = job.submission.time_limit_s.filter(|_| is_counting) {
                 let before = job.used_s;
                 job.used_s += elapsed.as_secs_f64() / self.sharing.turns(id);
@@ -302,17 +313,22 @@ impl Cluster {
     }
 
     pub(super) fn track(&mut self, job: JobId, node: NodeIndex) {
-        let local =
-            self.found_on(node).find(|&(id, _)| id == job).and_then(|(_, it)| it.local.clone());
+        let local = self
+            .external_parts_on(node)
+            .find(|&(id, _)| id == job)
+            .and_then(|(_, it)| it.local.clone());
         let adopted = self.jobs[&job].occupies();
         self.unsaved
             .orders
             .extend(local.map(|local| (node, ClusterOrder::Track { job, local, adopted })));
     }
 
-    pub(super) fn found_on(&self, node: NodeIndex) -> impl Iterator<Item = (JobId, &JobPart)> {
+    pub(super) fn external_parts_on(
+        &self,
+        node: NodeIndex,
+    ) -> impl Iterator<Item = (JobId, &JobPart)> {
         let jobs = self.nodes[node].jobs.iter().map(|id| &self.jobs[id]);
-        let found = jobs.filter(|job| job.origin != Origin::Submitted);
+        let found = jobs.filter(|job| job.origin != JobOrigin::Submitted);
         found.filter_map(move |job| {
             Some((job.id, job.live_parts().find(|part| part.index == node)?))
         })

@@ -2,7 +2,7 @@
 
 use lockstep_model::{JobDetail, JobInfo, NodeInfo, Selection};
 
-use super::job::{ClusterJob, Origin, Phase};
+use super::job::{ClusterJob, JobOrigin, JobPhase};
 use super::state::Cluster;
 
 impl Cluster {
@@ -11,7 +11,7 @@ impl Cluster {
         let asked = &job.submission;
         let away = job
             .live_parts()
-            .find(|part| job.phase != Phase::Over && !self.nodes[part.index].is_up());
+            .find(|part| job.phase != JobPhase::Over && !self.nodes[part.index].is_up());
         let may_access = self.may_access(uid, job);
         // Why a job failed can quote its paths.
         let reason = match (job.wait(), &job.reason) {
@@ -26,11 +26,11 @@ impl Cluster {
         };
         let detail = may_access.then(|| {
             let progress =
-                if job.phase == Phase::Running { job.progress() } else { Default::default() };
+                if job.phase == JobPhase::Running { job.progress() } else { Default::default() };
             JobDetail {
                 command: asked.command.clone(),
                 comment: asked.comment.clone(),
-                logs: (job.origin == Origin::Submitted).then(|| asked.logs.of(job.id)),
+                logs: (job.origin == JobOrigin::Submitted).then(|| asked.logs.of(job.id)),
                 efficiency: progress.efficiency(),
                 exact: progress.is_exact(),
                 phases: progress.phases,
@@ -53,7 +53,7 @@ impl Cluster {
                 .started_at
                 .map(|start| (job.ended_at.unwrap_or(self.unix_s) - start).max(0.0)),
             attempts: job.attempts,
-            exit_code: job.exit_code.filter(|_| job.phase == Phase::Over),
+            exit_code: job.exit_code.filter(|_| job.phase == JobPhase::Over),
             detail,
         }
     }
@@ -72,18 +72,18 @@ impl Cluster {
 
     /// Every node, in the order in which they first joined.
     pub fn nodes(&self) -> impl Iterator<Item = NodeInfo> {
-        let known = self.nodes.iter().zip(&self.rooms).filter(|(node, _)| !node.is_removed());
-        known.map(|(node, room)| NodeInfo {
+        let known = self.nodes.iter().zip(&self.capacities).filter(|(node, _)| !node.is_removed());
+        known.map(|(node, capacity)| NodeInfo {
             name: node.record.name.clone(),
             state: node.state(),
             drained: node.record.drained.is_some(),
-            reason: node.obstacle(),
+            reason: node.unavailable_reason(),
             cores: node.record.hardware.cores.len() as u32,
             sockets: node.record.hardware.sockets() as u32,
             numa_nodes: node.record.hardware.numa_nodes() as u32,
-            busy_cores: room.busy_cores(),
+            busy_cores: capacity.busy_cores(),
             memory_bytes: node.record.hardware.memory_bytes,
-            allocated_bytes: room.used,
+            allocated_bytes: capacity.used,
             jobs: node.jobs.iter().copied().collect(),
             version: node.record.version.clone(),
             clock_error_s: node.clock_error.map(|error| error.as_secs_f64()),

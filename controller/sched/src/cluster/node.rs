@@ -25,7 +25,7 @@ pub struct NodeRecord {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Link {
+pub(super) enum NodeConnection {
     /// For this long.
     Absent(Duration),
     /// Connected, after that absence, but it has yet to say which jobs it has.
@@ -36,31 +36,31 @@ pub(super) enum Link {
     Removed,
 }
 
-pub(super) struct Node {
+pub(super) struct ClusterNode {
     pub(super) record: NodeRecord,
-    pub(super) link: Link,
+    pub(super) connection: NodeConnection,
     /// Those with a part here that is not done.
     pub(super) jobs: BTreeSet<JobId>,
     /// Those that it has, and should not.
-    pub(super) strays: BTreeSet<JobId>,
+    pub(super) unexpected_jobs: BTreeSet<JobId>,
     /// For how much longer it rests, and why.
-    pub(super) rest: Option<(Duration, String)>,
+    pub(super) cooldown: Option<(Duration, String)>,
     /// How many beats it has sent on this connection.
-    pub(super) beats: u32,
+    pub(super) heartbeats: u32,
     pub(super) clock_error: Option<Duration>,
 }
 
-impl Node {
+impl ClusterNode {
     pub(super) fn is_up(&self) -> bool {
-        self.link == Link::Up
+        self.connection == NodeConnection::Up
     }
 
     pub(super) fn is_connected(&self) -> bool {
-        matches!(self.link, Link::Up | Link::Joining(_))
+        matches!(self.connection, NodeConnection::Up | NodeConnection::Joining(_))
     }
 
     pub(super) fn is_removed(&self) -> bool {
-        self.link == Link::Removed
+        self.connection == NodeConnection::Removed
     }
 
     /// As its agent last said.
@@ -70,24 +70,29 @@ impl Node {
 
     pub(super) fn forget(&mut self) {
         self.record = NodeRecord { name: self.record.name.clone(), ..NodeRecord::default() };
-        (self.link, self.rest) = (Link::Removed, None);
+        (self.connection, self.cooldown) = (NodeConnection::Removed, None);
     }
 
     pub(super) fn state(&self) -> NodeState {
-        match self.link {
-            Link::Up => NodeState::Up,
-            Link::Absent(_) | Link::Joining(_) => NodeState::Unreachable,
-            Link::Down | Link::Removed => NodeState::Down,
+        match self.connection {
+            NodeConnection::Up => NodeState::Up,
+            NodeConnection::Absent(_) | NodeConnection::Joining(_) => NodeState::Unreachable,
+            NodeConnection::Down | NodeConnection::Removed => NodeState::Down,
         }
     }
 
     /// Why it takes no new jobs.
-    pub(super) fn obstacle(&self) -> Option<String> {
-        let stray = self
-            .strays
+    pub(super) fn unavailable_reason(&self) -> Option<String> {
+        let unexpected = self
+            .unexpected_jobs
             .first()
             .map(|job| format!("it still has a job {job} that is not this controller's"));
         let absent = (!self.is_up()).then(|| "its agent is not connected".to_owned());
-        self.record.drained.clone().or(absent).or(stray).or_else(|| Some(self.rest.clone()?.1))
+        self.record
+            .drained
+            .clone()
+            .or(absent)
+            .or(unexpected)
+            .or_else(|| Some(self.cooldown.clone()?.1))
     }
 }

@@ -14,29 +14,29 @@ use crate::planner::SlicePlanner;
 use crate::policy::{MIN_SLICE, Policy, longest_slice};
 
 /// The controller hears no more than one census in this time, however many nodes there are.
-const CENSUS_SPACING: Duration = Duration::from_micros(500);
+const SAMPLE_SPACING: Duration = Duration::from_micros(500);
 
-struct Member {
+struct SharingJob {
     /// Ascending on each node.
     cores: BTreeMap<NodeIndex, Vec<u32>>,
     neighbours: BTreeSet<JobId>,
     description: Description,
     schedulable: bool,
     /// Its group, and its row there.
-    seat: Option<(u64, JobId)>,
+    position: Option<(u64, JobId)>,
 }
 
 #[derive(Default)]
-struct Row {
+struct SharingRow {
     jobs: Vec<JobId>,
     description: Description,
     /// How many parts its jobs have, and those that have been counted since its last census.
     parts: usize,
-    counted: BTreeMap<(JobId, NodeIndex), (Time, JobUsage)>,
+    sampled: BTreeMap<(JobId, NodeIndex), (Time, JobUsage)>,
 }
 
-struct Group {
-    rows: BTreeMap<JobId, Row>,
+struct SharingGroup {
+    rows: BTreeMap<JobId, SharingRow>,
     nodes: BTreeSet<NodeIndex>,
     cores: u32,
     planner: SlicePlanner,
@@ -44,18 +44,18 @@ struct Group {
     plan: Plan,
 }
 
-pub(super) struct Sharing {
+pub(super) struct SharedCores {
     policy: Policy,
     slice: Duration,
-    members: BTreeMap<JobId, Member>,
+    members: BTreeMap<JobId, SharingJob>,
     on_node: HashMap<NodeIndex, BTreeSet<JobId>>,
-    groups: BTreeMap<u64, Group>,
+    groups: BTreeMap<u64, SharingGroup>,
     serial: u64,
     /// The nodes whose plans have changed.
     stale: BTreeSet<NodeIndex>,
 }
 
-impl Sharing {
+impl SharedCores {
     pub(super) fn new(policy: Policy, slice: Duration) -> Self {
         // Under `serial` only adopted jobs can meet, and they are running already.
         let policy = if policy == Policy::Serial { Policy::Gang } else { policy };
@@ -83,7 +83,8 @@ impl Sharing {
         for other in &neighbours {
             self.members.entry(*other).and_modify(|other| _ = other.neighbours.insert(id));
         }
-        self.members.insert(id, Member { cores, neighbours, description, schedulable, seat: None });
+        self.members
+            .insert(id, SharingJob { cores, neighbours, description, schedulable, position: None });
         self.regroup(now, [id].into());
     }
 
@@ -102,7 +103,7 @@ impl Sharing {
             return;
         };
         member.schedulable = schedulable;
-        let Some((serial, row)) = member.seat else { return };
+        let Some((serial, row)) = member.position else { return };
         if let Some(group) = self.groups.get_mut(&serial) {
             let any = group.rows[&row].jobs.iter().any(|job| self.members[job].schedulable);
             group.planner.set_schedulable(now, row, any);
@@ -112,23 +113,23 @@ impl Sharing {
     }
 
     /// Takes in a node's census. A scheduler hears of its rows once all their parts are counted.
-    pub(super) fn count(&mut self, now: Time, node: NodeIndex, census: &UsageSample) {
+    pub(super) fn add_sample(&mut self, now: Time, node: NodeIndex, sample: &UsageSample) {
         let mut touched = BTreeSet::new();
-        for (id, &activity) in &census.jobs {
-            let seat = self
+        for (id, &usage) in &sample.jobs {
+            let position = self
                 .members
                 .get(id)
                 .filter(|it| it.cores.contains_key(&node))
-                .and_then(|it| it.seat);
+                .and_then(|it| it.position);
             let row =
-                seat.and_then(|(serial, row)| self.groups.get_mut(&serial)?.rows.get_mut(&row));
-            row.map(|row| row.counted.insert((*id, node), (census.at, activity)));
-            touched.extend(seat.map(|(serial, _)| serial));
+                position.and_then(|(serial, row)| self.groups.get_mut(&serial)?.rows.get_mut(&row));
+            row.map(|row| row.sampled.insert((*id, node), (sample.at, usage)));
+            touched.extend(position.map(|(serial, _)| serial));
         }
         for serial in touched {
             let Some(group) = self.groups.get_mut(&serial) else { continue };
-            if let Some(census) = group.take_census() {
-                group.planner.observe(now, &census);
+            if let Some(sample) = group.take_sample() {
+                group.planner.observe(now, &sample);
                 self.stale.extend(group.poll(now).then_some(&group.nodes).into_iter().flatten());
             }
         }
@@ -142,8 +143,8 @@ impl Sharing {
 
     /// How many times longer than alone a job may take.
     pub(super) fn turns(&self, id: JobId) -> f64 {
-        let seat = self.members.get(&id).and_then(|member| member.seat);
-        seat.map_or(1.0, |(serial, _)| self.groups[&serial].rows.len() as f64)
+        let position = self.members.get(&id).and_then(|member| member.position);
+        position.map_or(1.0, |(serial, _)| self.groups[&serial].rows.len() as f64)
     }
 
     pub(super) fn mark_stale(&mut self, node: NodeIndex) {
@@ -157,8 +158,8 @@ impl Sharing {
     pub(super) fn plans_of(&self, node: NodeIndex) -> Plans {
         let here = self.on_node.get(&node).into_iter().flatten();
         let serials: BTreeSet<u64> =
-            here.clone().filter_map(|id| Some(self.members[id].seat?.0)).collect();
-        let of_jobs = |group: &Group| {
+            here.clone().filter_map(|id| Some(self.members[id].position?.0)).collect();
+        let of_jobs = |group: &SharingGroup| {
             let mut plan = group.plan.clone();
             for slot in &mut plan.slots {
                 let jobs = slot.jobs.iter().flat_map(|row| &group.rows[row].jobs);
@@ -181,7 +182,7 @@ impl Sharing {
             usage_interval: (serials
                 .iter()
                 .any(|serial| self.groups[serial].planner.needs_usage_samples()))
-            .then(|| UsageSample::INTERVAL.max(CENSUS_SPACING * self.on_node.len() as u32)),
+            .then(|| UsageSample::INTERVAL.max(SAMPLE_SPACING * self.on_node.len() as u32)),
             ..Plans::default()
         }
     }
@@ -194,7 +195,8 @@ impl Sharing {
                 let Some(member) = self.members.get_mut(&id).filter(|_| linked.insert(id)) else {
                     continue;
                 };
-                let old = member.seat.take().and_then(|(serial, _)| self.groups.remove(&serial));
+                let old =
+                    member.position.take().and_then(|(serial, _)| self.groups.remove(&serial));
                 self.stale.extend(old.into_iter().flat_map(|group| group.nodes));
                 next.extend(&member.neighbours);
                 seeds.remove(&id);
@@ -207,15 +209,15 @@ impl Sharing {
 
     fn form_group(&mut self, now: Time, jobs: &BTreeSet<JobId>) {
         self.serial += 1;
-        let mut rows: Vec<Row> = Vec::new();
+        let mut rows: Vec<SharingRow> = Vec::new();
         for id in jobs {
-            let Member { cores, neighbours, description, .. } = &self.members[id];
-            let suits = |row: &Row| {
+            let SharingJob { cores, neighbours, description, .. } = &self.members[id];
+            let suits = |row: &SharingRow| {
                 row.description == *description
                     && !row.jobs.iter().any(|it| neighbours.contains(it))
             };
             let at = rows.iter().position(suits).unwrap_or_else(|| {
-                rows.push(Row { description: *description, ..Row::default() });
+                rows.push(SharingRow { description: *description, ..SharingRow::default() });
                 rows.len() - 1
             });
             rows[at].jobs.push(*id);
@@ -224,7 +226,7 @@ impl Sharing {
         // A new group starts with its first row, which must not be the same one each time.
         let first = self.serial as usize % rows.len();
         rows.rotate_left(first);
-        let rows: BTreeMap<JobId, Row> = (1..).map(JobId).zip(rows).collect();
+        let rows: BTreeMap<JobId, SharingRow> = (1..).map(JobId).zip(rows).collect();
         let slice = self.slice.min(longest_slice(rows.len())).max(MIN_SLICE);
         let Ok(mut planner) = SlicePlanner::new(self.policy, slice, rows.len()) else { return };
         for &row in rows.keys() {
@@ -235,13 +237,13 @@ impl Sharing {
         let cores: BTreeSet<_> =
             parts().flat_map(|(node, cores)| cores.iter().map(move |it| (node, it))).collect();
         let (nodes, cores) = (parts().map(|(&node, _)| node).collect(), cores.len() as u32);
-        let mut group = Group { rows, nodes, cores, planner, plan: Plan::default() };
+        let mut group = SharingGroup { rows, nodes, cores, planner, plan: Plan::default() };
         for (&name, row) in &group.rows {
             let any = row.jobs.iter().any(|job| self.members[job].schedulable);
             group.planner.describe(now, name, row.description);
             group.planner.set_schedulable(now, name, any);
             row.jobs.iter().for_each(|id| {
-                _ = self.members.entry(*id).and_modify(|it| it.seat = Some((self.serial, name)))
+                _ = self.members.entry(*id).and_modify(|it| it.position = Some((self.serial, name)))
             });
         }
         group.poll(now);
@@ -250,7 +252,7 @@ impl Sharing {
     }
 }
 
-impl Group {
+impl SharingGroup {
     /// Says whether there is a new plan.
     fn poll(&mut self, now: Time) -> bool {
         let Some(plan) = self.planner.poll(now) else { return false };
@@ -259,21 +261,21 @@ impl Group {
     }
 
     /// Ordinary rows are compared, and so go together. Interactive ones are counted more often.
-    fn take_census(&mut self) -> Option<UsageSample> {
-        let is_counted = |row: &Row| row.counted.len() == row.parts;
+    fn take_sample(&mut self) -> Option<UsageSample> {
+        let is_sampled = |row: &SharingRow| row.sampled.len() == row.parts;
         let has_all =
-            self.rows.values().all(|row| is_counted(row) || row.description.is_interactive());
-        let mut census =
+            self.rows.values().all(|row| is_sampled(row) || row.description.is_interactive());
+        let mut sample =
             UsageSample { at: Time(Duration::MAX), cores: self.cores, jobs: BTreeMap::new() };
         for (&name, row) in &mut self.rows {
-            if is_counted(row) && (has_all || row.description.is_interactive()) {
+            if is_sampled(row) && (has_all || row.description.is_interactive()) {
                 let (times, parts): (Vec<Time>, Vec<JobUsage>) =
-                    std::mem::take(&mut row.counted).into_values().unzip();
-                census.at = times.into_iter().fold(census.at, Time::min);
-                census.jobs.insert(name, sum(&parts));
+                    std::mem::take(&mut row.sampled).into_values().unzip();
+                sample.at = times.into_iter().fold(sample.at, Time::min);
+                sample.jobs.insert(name, sum(&parts));
             }
         }
-        (!census.jobs.is_empty()).then_some(census)
+        (!sample.jobs.is_empty()).then_some(sample)
     }
 }
 

@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use lockstep_model::{ClusterOrder, JobId, JobResult, Time};
 
-use super::capacity::Room;
+use super::capacity::NodeCapacity;
 use super::job::ClusterJob;
-use super::node::{Link, Node, NodeIndex, NodeRecord};
-use super::sharing::Sharing;
+use super::node::{ClusterNode, NodeConnection, NodeIndex, NodeRecord};
+use super::sharing::SharedCores;
 use crate::policy::Policy;
 
 /// How long a node that could not get ready for a job is given none.
-const REST: Duration = Duration::from_secs(5);
+const COOLDOWN: Duration = Duration::from_secs(5);
 
 /// How a cluster is run.
 #[derive(Clone, Debug)]
@@ -99,12 +99,12 @@ pub struct Cluster {
     /// Those that have parts.
     pub(super) placed: BTreeSet<JobId>,
     /// By user and the key that their nodes agree on.
-    pub(super) found: HashMap<(u32, String), JobId>,
-    pub(super) nodes: Vec<Node>,
-    pub(super) rooms: Vec<Room>,
+    pub(super) external_ids: HashMap<(u32, String), JobId>,
+    pub(super) nodes: Vec<ClusterNode>,
+    pub(super) capacities: Vec<NodeCapacity>,
     pub(super) names: HashMap<String, NodeIndex>,
-    pub(super) sharing: Sharing,
-    pub(super) wants_pass: bool,
+    pub(super) sharing: SharedCores,
+    pub(super) needs_scheduling: bool,
     pub(super) unsaved: Unsaved,
     pub(super) effects: Vec<Effect>,
 }
@@ -159,7 +159,7 @@ impl Cluster {
         self.queue.insert((Reverse(job.submission.priority), id));
         let (count, bytes) = self.queued_by_user.entry(job.user.uid).or_default();
         (*count, *bytes) = (*count + 1, *bytes + job.bytes);
-        self.wants_pass = true;
+        self.needs_scheduling = true;
     }
 
     pub(super) fn dequeue(&mut self, id: JobId) {
@@ -167,7 +167,7 @@ impl Cluster {
         if self.queue.remove(&(Reverse(job.submission.priority), id)) {
             let (count, bytes) = self.queued_by_user.entry(job.user.uid).or_default();
             (*count, *bytes) = (*count - 1, *bytes - job.bytes);
-            self.wants_pass = true;
+            self.needs_scheduling = true;
         }
     }
 
@@ -184,17 +184,17 @@ impl Cluster {
     pub(super) fn add_node(&mut self, record: NodeRecord) -> NodeIndex {
         let index = self.nodes.len();
         self.names.insert(record.name.clone(), index);
-        let (jobs, strays, rest, beats, clock_error) = Default::default();
-        self.nodes.push(Node {
+        let (jobs, unexpected_jobs, cooldown, heartbeats, clock_error) = Default::default();
+        self.nodes.push(ClusterNode {
             record,
-            link: Link::Absent(Duration::ZERO),
+            connection: NodeConnection::Absent(Duration::ZERO),
             jobs,
-            strays,
-            rest,
-            beats,
+            unexpected_jobs,
+            cooldown,
+            heartbeats,
             clock_error,
         });
-        self.rooms.push(Room::default());
+        self.capacities.push(NodeCapacity::default());
         self.refresh(index);
         index
     }
@@ -202,19 +202,19 @@ impl Cluster {
     /// Works out a node's room again.
     pub(super) fn refresh(&mut self, index: NodeIndex) {
         let node = &self.nodes[index];
-        let mut room = Room::new(&node.record, self.settings.share);
+        let mut capacity = NodeCapacity::new(&node.record, self.settings.share);
         for job in node.jobs.iter().map(|id| &self.jobs[id]).filter(|job| job.occupies()) {
             job.live_parts()
                 .filter(|it| it.index == index)
-                .for_each(|it| room.take(it, job.is_alone()));
+                .for_each(|it| capacity.take(it, job.is_alone()));
         }
-        room.open = node.obstacle().is_none();
-        (self.rooms[index], self.wants_pass) = (room, true);
+        capacity.open = node.unavailable_reason().is_none();
+        (self.capacities[index], self.needs_scheduling) = (capacity, true);
     }
 
-    pub(super) fn rest(&mut self, index: NodeIndex, reason: &str) {
+    pub(super) fn cool_down(&mut self, index: NodeIndex, reason: &str) {
         self.warn(index, reason);
-        self.nodes[index].rest = Some((REST, reason.into()));
+        self.nodes[index].cooldown = Some((COOLDOWN, reason.into()));
         self.refresh(index);
     }
 
