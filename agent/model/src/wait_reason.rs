@@ -2,21 +2,21 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Why a job is in the queue.
+/// Why a job is in the queue. The scheduler relies on the order of the variants.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum WaitReason {
-    /// Others come first.
+    /// Jobs ahead of it in the queue come first.
     #[default]
     Priority,
-    /// It is next.
+    /// The job is next, and waits for free cores.
     Cores,
-    /// It would have cores.
+    /// There are enough cores for the job, but too little memory.
     Memory,
-    /// It would fit if all the nodes with room could reach one another.
+    /// The job would fit if all the nodes with free capacity could reach one another.
     Network,
-    /// It would fit if all nodes took jobs.
+    /// The job would fit if no node were down or drained.
     Nodes,
-    /// It would not even then.
+    /// The job would not fit even on an idle cluster with every node up.
     TooLarge,
 }
 
@@ -37,7 +37,7 @@ impl WaitReason {
         }
     }
 
-    /// For people.
+    /// The reason as `lockstep jobs` shows it.
     pub const fn explanation(self) -> &'static str {
         match self {
             Self::Priority => "waiting behind jobs that come first",

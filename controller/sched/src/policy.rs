@@ -1,18 +1,18 @@
-//! The ways to share cores, and the slices that are safe.
+//! The policies for sharing cores, and the limits on the length of a slice.
 
 use std::time::Duration;
 
-/// Below this, switching takes much of the slice.
+/// The shortest slice. Below this, freezing and thawing take much of the slice.
 pub const MIN_SLICE: Duration = Duration::from_millis(1);
 
-/// The longest that a job may wait for its turn. Its peers' clocks keep running, and UCX's UD
-/// transport gives up after 30 s.
+/// The longest that a job may wait for its turn. Transport timers keep running while it is frozen,
+/// and UCX's UD transport gives up after 30 s.
 pub const MAX_FREEZE: Duration = Duration::from_secs(10);
 
 /// How jobs share the same cores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Policy {
-    /// Slices, or sharing with parking where that measures better.
+    /// Like `Gang`, but jobs run together with waiting ranks parked where that measures faster.
     Adaptive,
     /// Jobs take turns in fixed slices, all ranks of a job together.
     Gang,
@@ -36,7 +36,7 @@ impl Policy {
         }
     }
 
-    /// Whether it needs a freezer.
+    /// Whether the policy needs a freezer.
     pub const fn freezes(self) -> bool {
         matches!(self, Self::Adaptive | Self::Gang)
     }
@@ -45,7 +45,7 @@ impl Policy {
 /// Why a slice is refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SliceError {
-    /// It is below [`MIN_SLICE`].
+    /// The slice is below [`MIN_SLICE`].
     #[error("a slice of {0:?} would be spent on switching; use at least {MIN_SLICE:?}")]
     TooShort(Duration),
     /// A job would wait for longer than [`MAX_FREEZE`].

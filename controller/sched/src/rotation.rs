@@ -9,9 +9,9 @@ use lockstep_model::{JobId, Plan, Slot, Time};
 pub(crate) struct Rotation(Plan);
 
 impl Rotation {
-    /// Changes to `slots`, and says if that is news. Jobs keep their places and newcomers go last.
-    /// The running slot keeps what is left of its turn and no more, so changes starve nobody.
-    /// A job in `first` takes over at once, and the slot that it displaces goes last.
+    /// Replaces the slots, and returns whether they differ. Jobs keep their places, and new jobs go
+    /// last. The running slot keeps only the rest of its turn, so frequent changes starve no job.
+    /// The job `first` takes over at once, and the slot that it displaces goes last.
     pub(crate) fn arrange(
         &mut self,
         now: Time,
@@ -41,13 +41,13 @@ impl Rotation {
         true
     }
 
-    /// The plan for the agents. It is empty if there is nothing to do for them.
+    /// The plan for the agents. It has no slots if no job would ever be frozen.
     pub(crate) fn plan(&self, expires: Time) -> Plan {
         let slots = if self.is_needed() { self.0.slots.clone() } else { Vec::new() };
         Plan { epoch: self.0.epoch, slots, expires }
     }
 
-    /// Whether anything is ever frozen.
+    /// Whether these slots ever freeze a job or park a rank.
     pub(crate) fn is_needed(&self) -> bool {
         self.0.slots.len() > 1 || self.0.slots.iter().any(|slot| slot.parking)
     }

@@ -12,31 +12,31 @@ use super::job::{ClusterJob, JobPart};
 use super::node::NodeIndex;
 use super::state::Cluster;
 
-/// One pass ends after this many waiting jobs, or shapes of job, or starts.
+/// One scheduling pass ends at any of these three limits. Jobs with equal needs have one shape.
 const MAX_WAITING: usize = 2000;
 const MAX_SHAPES: usize = 200;
 const MAX_STARTS: usize = 256;
-/// A user with this many shapes that no ending job can help is passed over, so that they hold up
-/// nobody else.
+/// A user's remaining jobs are skipped after this many shapes that would not fit even if running
+/// jobs ended. Otherwise one user could use up a pass, and hold up everybody else.
 const MAX_UNPLACEABLE: usize = 50;
 
-/// Nodes to pick for a job.
+/// A request to pick a job's nodes from candidates that all have the capacity.
 pub struct NodeChoice<'a> {
-    /// The cluster, without the job.
+    /// The cluster, before the job is placed.
     pub cluster: &'a Cluster,
     /// The job.
     pub job: &'a ClusterJob,
-    /// Any of these will do. Those that waste least room come first.
+    /// The nodes to pick from. Those that would waste the least capacity come first.
     pub candidates: &'a [NodeIndex],
-    /// How many to pick. The first runs the command.
+    /// How many nodes to pick. The first one picked runs the command.
     pub count: usize,
 }
 
-/// The nodes that the next job will get, and when.
+/// The nodes that the first blocked job will get, and when.
 struct BackfillReservation {
-    /// In seconds from now. It is infinite if it waits for a job with no limit.
+    /// In seconds from now. Infinite if the start depends on a job with no time limit.
     starts_in: f64,
-    /// Each as it will be then, and what of it is free both now and then.
+    /// For each reserved node: its capacity at the start, and what is free both now and then.
     capacities: BTreeMap<NodeIndex, (NodeCapacity, NodeCapacity)>,
 }
 
@@ -46,10 +46,10 @@ impl Cluster {
         self.needs_scheduling && !self.queue.is_empty()
     }
 
-    /// Starts what can start. An answer from `choose` that breaks the rules is ignored, and
-    /// `None` makes the job wait.
+    /// Starts the jobs that fit. `choose` picks each job's nodes: an invalid pick is replaced by the
+    /// first candidates, and `None` makes the job wait.
     pub fn schedule(&mut self, mut choose: impl FnMut(NodeChoice) -> Option<Vec<NodeIndex>>) {
-        let (mut after, mut reservation) = (Bound::Unbounded, None);
+        let (mut after, mut reservation) = (Bound::Unbounded, None::<BackfillReservation>);
         let (mut refused, hasher) = (HashMap::new(), RandomState::new());
         let (mut waiting, mut shapes, mut starts) = (0, 0, 0);
         let mut unplaceable: HashMap<u32, usize> = HashMap::new();
@@ -73,9 +73,10 @@ impl Cluster {
             {
                 Ok(parts) => {
                     self.prepare(id, parts);
-                    reservation.iter_mut().for_each(|it: &mut BackfillReservation| {
-                        it.refresh(&self.capacities, &self.jobs[&id])
-                    });
+                    if let Some(reservation) = &mut reservation {
+                        reservation.refresh(&self.capacities, &self.jobs[&id]);
+                    }
+
                     starts += 1;
                 }
                 Err(mut wait) => {
@@ -104,7 +105,7 @@ impl Cluster {
         JobDemand { needs, uid: job.user.uid, is_alone: job.is_alone(), only }
     }
 
-    /// Whether the job could run if the cluster were idle and whole.
+    /// Whether the job could run if the cluster were idle, and no node were down or drained.
     pub(super) fn could_ever_fit(&self, job: &ClusterJob) -> bool {
         ClusterCapacity(self.capacities.iter().collect()).would_fit(
             &self.demand(job),
@@ -136,7 +137,7 @@ impl Cluster {
         let mut choose = |candidates: &[NodeIndex], count| {
             choose(NodeChoice { cluster: self, job, candidates, count })
         };
-        // A job that shares its cores takes that many times as long.
+        // A job that shares its cores with others runs for up to `share` times its time limit.
         let turns = if capacities.would_fit(&demand, 1, Assume::Nothing) { 1 } else { share };
         let lasts = job.submission.time_limit_s.map(|limit| limit as f64 * f64::from(turns));
         let Some(reservation) =
@@ -144,7 +145,9 @@ impl Cluster {
         else {
             return capacities.fit(&demand, share, &mut choose).ok_or(WaitReason::Network);
         };
-        reservation.capacities.iter().for_each(|(&index, (_, both))| capacities.0[index] = both);
+        for (&index, (_, both)) in &reservation.capacities {
+            capacities.0[index] = both;
+        }
         let parts = capacities.fit(&demand, share, choose).ok_or(WaitReason::Priority)?;
         for part in &parts {
             reservation
@@ -170,8 +173,9 @@ impl Cluster {
         let after = |count: usize| {
             let mut capacities = self.capacities.clone();
             for (_, job) in &ends[..count] {
-                job.live_parts()
-                    .for_each(|part| capacities[part.index].give_back(part, job.is_alone()));
+                for part in job.live_parts() {
+                    capacities[part.index].give_back(part, job.is_alone());
+                }
             }
             capacities
         };

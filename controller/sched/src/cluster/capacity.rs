@@ -1,4 +1,4 @@
-//! A node's cores and memory, and whether a job fits.
+//! The free cores and memory of nodes, and whether a job fits in them.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -12,27 +12,28 @@ use super::node::{NodeIndex, NodeRecord};
 /// The most jobs that may be put on one core.
 pub const MAX_SHARING: u16 = 8;
 
-/// What jobs have taken of one node.
+/// One node's cores and memory, and how much of them jobs have taken.
 #[derive(Clone, Debug, Default)]
 pub(super) struct NodeCapacity {
-    /// Among equals, n2 comes before n10, in whatever order they joined.
+    /// The name's length and the name. It breaks ties so that n2 sorts before n10.
     name: (usize, Arc<str>),
-    /// Logical numbers, ascending.
+    /// The logical numbers of the cores, ascending.
     cores: Vec<u32>,
-    /// The jobs on each. One that is alone counts as [`MAX_SHARING`].
+    /// The number of jobs on each core. A job that must be alone counts as [`MAX_SHARING`].
     load: Vec<u16>,
-    /// How many cores have each load below that.
+    /// `counts[n]` is the number of cores that have `n` jobs.
     counts: [u32; MAX_SHARING as usize],
     memory: u64,
     pub(super) used: u64,
-    /// What a job that does not say is taken to use for each core: all can then be shared.
+    /// The memory charged for each core of a job with no `--mem`. At this rate the memory runs out
+    /// just when every core is fully shared.
     default_memory: u64,
     only_user: Option<u32>,
-    /// Whether it takes new jobs.
+    /// Whether the node takes new jobs.
     pub(super) open: bool,
 }
 
-/// A job, as far as its fit goes.
+/// The properties of a job that decide where it fits.
 pub(super) struct JobDemand<'a> {
     pub(super) needs: &'a Needs,
     pub(super) uid: u32,
@@ -40,7 +41,7 @@ pub(super) struct JobDemand<'a> {
     pub(super) only: Option<BTreeSet<NodeIndex>>,
 }
 
-/// What to take for granted, in asking whether a job would fit. Each includes those before.
+/// What to assume when asking whether a job would fit. Each variant includes the earlier ones.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Assume {
     Nothing,
@@ -69,7 +70,9 @@ impl NodeCapacity {
     fn recount(&mut self) {
         self.counts = Default::default();
         for &load in &self.load {
-            self.counts.get_mut(usize::from(load)).into_iter().for_each(|count| *count += 1);
+            if let Some(count) = self.counts.get_mut(usize::from(load)) {
+                *count += 1;
+            }
         }
     }
 
@@ -94,7 +97,7 @@ impl NodeCapacity {
         self.recount();
     }
 
-    /// What is free both here and in the same node at another time.
+    /// The capacity that is free both in `self` and in `other`, the same node at another time.
     pub(super) fn and(&self, other: &Self) -> Self {
         let load = self.load.iter().zip(&other.load).map(|(&a, &b)| a.max(b)).collect();
         Self { load, used: self.used.max(other.used), ..self.clone() }.recounted()
@@ -139,11 +142,12 @@ impl NodeCapacity {
     }
 }
 
-/// Every node's room, now or as it will be.
+/// The capacity of every node, now or at a future time.
 pub(super) struct ClusterCapacity<'a>(pub(super) Vec<&'a NodeCapacity>);
 
 impl ClusterCapacity<'_> {
-    /// The nodes with room and how many ranks each takes, most first; and how many the job needs.
+    /// Returns the usable nodes with the ranks that fit on each, most first, and the number of nodes
+    /// that the job needs. `None` if the job does not fit.
     fn usable_nodes(
         &self,
         demand: &JobDemand,
@@ -170,8 +174,8 @@ impl ClusterCapacity<'_> {
         self.usable_nodes(demand, share, assume).is_some()
     }
 
-    /// The job's parts, with as little sharing as will do.
-    /// `choose` picks a number of nodes from some that would all do, which come best first.
+    /// Divides a job into parts, sharing cores as little as possible. `choose` gets the candidate
+    /// nodes, best first, and the number to pick.
     pub(super) fn fit(
         &self,
         demand: &JobDemand,
@@ -199,7 +203,7 @@ impl ClusterCapacity<'_> {
             && candidates.iter().filter(|it| distinct.contains(it)).count() == count;
         let chosen = if is_valid { &chosen[..] } else { &candidates[..count] };
 
-        // The smallest take theirs first, so that the largest have room for the rest.
+        // The smallest nodes get their ranks first, so that the largest can take the remainder.
         let capacity =
             |at: usize| self.0[chosen[at]].ranks_that_fit(demand, level, Assume::Nothing);
         let mut order: Vec<usize> = (0..count).collect();

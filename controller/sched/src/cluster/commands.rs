@@ -1,4 +1,4 @@
-//! What users may do.
+//! Users' commands on jobs and nodes, with their permission checks.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use super::job::{ClusterJob, JobOrigin, JobPhase};
 use super::node::{ClusterNode, NodeIndex};
 use super::state::Cluster;
 
-/// The most that one ordinary user's waiting jobs may take of the controller's disk and memory.
+/// The most bytes of the controller's disk and memory that one ordinary user's queued jobs may take.
 const MAX_BYTES: usize = 1 << 30;
 
 impl Cluster {
@@ -17,7 +17,7 @@ impl Cluster {
         uid == job.user.uid || self.is_operator(uid)
     }
 
-    /// The same, with the refusal.
+    /// Like [`may_access`](Self::may_access), but returns the error for the user.
     pub fn check_access(&self, uid: u32, job: &ClusterJob) -> Result<(), String> {
         let refusal = || format!("permission denied: job {} is another user's", job.id);
         self.may_access(uid, job).then_some(()).ok_or_else(refusal)
@@ -27,13 +27,15 @@ impl Cluster {
         uid == 0 || uid == self.settings.operator
     }
 
-    /// A controller needs no privilege, but one whose agents have none either is private.
+    /// Whether this controller takes a user's jobs. If neither it nor any agent runs as root, it
+    /// takes only those of its own user.
     fn serves(&self, uid: u32) -> bool {
         [0, uid].contains(&self.settings.operator)
             || self.nodes.iter().any(ClusterNode::runs_as_root)
     }
 
-    /// Queues a job whose request has this many bytes. If it cannot be saved, [`retract`](Self::retract) it.
+    /// Queues a job whose request was `bytes` long. If saving it fails, call
+    /// [`retract`](Self::retract).
     pub fn submit(
         &mut self,
         user: User,
@@ -71,7 +73,7 @@ impl Cluster {
         self.unsaved.jobs.remove(&id);
     }
 
-    /// Does something to a job that has not ended. It is safe to repeat.
+    /// Cancels, suspends, resumes or adopts a job that has not ended. Repeating an act is harmless.
     pub fn act(&mut self, uid: u32, id: JobId, act: Act) -> Result<(), String> {
         let job = self.job(id).ok_or_else(|| format!("there is no job {id}"))?;
         self.check_access(uid, job)?;
@@ -93,7 +95,9 @@ impl Cluster {
                     *adopted = true;
                 }
                 self.place(id);
-                self.live_nodes(id).into_iter().for_each(|node| self.track(id, node));
+                for node in self.live_nodes(id) {
+                    self.track(id, node);
+                }
             }
             Act::Suspend if state == JobState::Observed => {
                 return Err(format!("job {id} is only observed; run `lockstep adopt {id}` first"));
@@ -102,15 +106,19 @@ impl Cluster {
                 return Err(format!("job {id} has said that it must never be stopped"));
             }
             Act::Suspend | Act::Resume => {
-                self.change(id).into_iter().for_each(|job| job.suspended = act == Act::Suspend);
+                if let Some(job) = self.change(id) {
+                    job.suspended = act == Act::Suspend;
+                }
                 self.update_sharing(id);
-                self.live_nodes(id).into_iter().for_each(|node| self.sharing.mark_stale(node));
+                for node in self.live_nodes(id) {
+                    self.sharing.mark_stale(node);
+                }
             }
         }
         Ok(())
     }
 
-    /// Gives nodes no new jobs, for a reason; with none, lets them have jobs again.
+    /// Drains nodes for `reason`, so that they get no new jobs. `None` undoes that.
     pub fn drain(
         &mut self,
         uid: u32,
@@ -125,7 +133,7 @@ impl Cluster {
         Ok(())
     }
 
-    /// Forgets nodes that have no agent and no job, all or none. One that comes back is new.
+    /// Removes all these nodes, or none if one has an agent or a job. A node that rejoins starts afresh.
     pub fn remove(&mut self, uid: u32, names: &[String]) -> Result<(), String> {
         let indexes = self.operate_on(uid, "remove", names)?;
         for node in indexes.iter().map(|&index| &self.nodes[index]) {
@@ -157,8 +165,8 @@ impl Cluster {
         names.iter().map(find).collect()
     }
 
-    /// Which jobs to ask each node about: all that a user may see, or those with this id or with a
-    /// name on their node that `is_called` so.
+    /// The jobs to query on each node. With no `name`, those are all that the user may see. Otherwise
+    /// `name` is a job's id, or is matched by `is_called` against the agents' names for external jobs.
     pub fn to_ask(
         &self,
         uid: u32,
@@ -176,7 +184,9 @@ impl Cluster {
             };
         let mut by_node: BTreeMap<NodeIndex, Vec<JobId>> = BTreeMap::new();
         for job in jobs {
-            job.live_parts().for_each(|part| by_node.entry(part.index).or_default().push(job.id));
+            for part in job.live_parts() {
+                by_node.entry(part.index).or_default().push(job.id);
+            }
         }
         match name {
             Some(name) if by_node.is_empty() => Err(format!("no job {name} is running")),

@@ -9,7 +9,7 @@ use super::node::{NodeConnection, NodeIndex, NodeRecord};
 use super::state::Cluster;
 
 impl Cluster {
-    /// An agent has connected. It takes the place of any earlier connection of the same agent.
+    /// Admits an agent. Its new connection replaces any earlier connection of the same agent.
     pub fn join(&mut self, hello: Hello) -> Result<NodeIndex, String> {
         hello.check()?;
         let Hello { name, hardware, identity, version, only_user, .. } = hello;
@@ -48,7 +48,7 @@ impl Cluster {
         Ok(index)
     }
 
-    /// A node's connection is gone. Its jobs run on, and nothing is frozen for them.
+    /// Records that a node's connection is lost. Its jobs run on, and leave the time slices.
     pub fn leave(&mut self, index: NodeIndex) {
         let node = &mut self.nodes[index];
         node.connection = match node.connection {
@@ -70,7 +70,7 @@ impl Cluster {
         self.refresh(index);
     }
 
-    /// Takes in what a connected node says.
+    /// Handles an event from a connected node.
     pub fn hear(&mut self, index: NodeIndex, event: ClusterEvent) {
         match event {
             ClusterEvent::JobInventory(inventory) => self.reconcile(index, &inventory),
@@ -80,7 +80,9 @@ impl Cluster {
                 self.cool_down(index, &reason);
                 self.lose_part(job, index, &format!("could not take it: {reason}"));
             }
-            ClusterEvent::Begun(job) => _ = self.jobs.entry(job).and_modify(|job| job.begun = true),
+            ClusterEvent::Begun(job) => {
+                self.jobs.entry(job).and_modify(|job| job.begun = true);
+            }
             ClusterEvent::Ended(result) => self.handle_result(index, *result),
             ClusterEvent::Heartbeat(heartbeat) => self.handle_heartbeat(index, heartbeat),
             ClusterEvent::Sharing(event) => match event {
@@ -96,17 +98,17 @@ impl Cluster {
         }
     }
 
-    /// Notes how far off a node's idea of our clock can be.
+    /// Records the largest possible error in a node's estimate of the controller's clock.
     pub fn set_clock_error(&mut self, index: NodeIndex, error: Option<Duration>) {
         self.nodes[index].clock_error = error;
     }
 
-    /// How far off a node's idea of our clock can be.
+    /// The largest possible error in a node's estimate of the controller's clock.
     pub fn clock_error(&self, index: NodeIndex) -> Option<Duration> {
         self.nodes[index].clock_error
     }
 
-    /// Brings a node's jobs and ours into agreement, whatever was lost between us.
+    /// Makes a node's job inventory and our own records agree, whatever messages were lost.
     fn reconcile(&mut self, index: NodeIndex, inventory: &[InventoryEntry]) {
         self.nodes[index].connection = NodeConnection::Up;
         self.nodes[index].unexpected_jobs.clear();
@@ -125,13 +127,14 @@ impl Cluster {
             self.nodes[index].unexpected_jobs.insert(id);
             match cluster {
                 Some(cluster) if cluster == self.id => self.order(index, ClusterOrder::Kill(id)),
-                // A controller that is started on the wrong directory must not end any job.
+                // The job belongs to another store. A controller that was started on the wrong
+                // state directory must not kill it.
                 Some(_) => self
                     .warn(index, &format!("its job {id} is not in this store, and is left to run")),
                 None => self.unsaved.orders.push((index, ClusterOrder::Forget(id))),
             }
         }
-        // A found job is found again, or is seen to be over, by the next beats.
+        // The next heartbeats either report an external job again, or show that it has ended.
         missing.retain(|id| self.jobs[id].origin == JobOrigin::Submitted);
         for id in missing {
             self.lose_part(id, index, "no longer has it, as after a reboot");

@@ -20,7 +20,7 @@ pub const TICK: Duration = Duration::from_millis(100);
 const MAX_TICK: Duration = Duration::from_secs(1);
 
 impl Cluster {
-    /// Takes up where `stored` left off. Running jobs are taken to run on until their nodes say.
+    /// Resumes from `stored`. Running jobs are assumed to be running still, until their nodes connect.
     pub fn new(mut settings: ClusterSettings, stored: StoredState) -> Result<Self, SliceError> {
         let most = if settings.policy == Policy::Serial { 1 } else { MAX_SHARING };
         settings.share = settings.share.clamp(1, most);
@@ -45,12 +45,16 @@ impl Cluster {
             unsaved: Unsaved::default(),
             effects: Vec::new(),
         };
-        stored.nodes.into_iter().for_each(|record| _ = cluster.add_node(record));
-        stored.jobs.into_iter().for_each(|job| cluster.restore(job));
+        for record in stored.nodes {
+            cluster.add_node(record);
+        }
+        for job in stored.jobs {
+            cluster.restore(job);
+        }
         Ok(cluster)
     }
 
-    /// Renews leases, and acts on what has run out of time.
+    /// Renews leases, and enforces node timeouts, time limits and grace periods.
     pub fn tick(&mut self) {
         let last = self.last_tick.replace(self.now).unwrap_or(self.now);
         let elapsed = self.now.since(last).min(MAX_TICK);
@@ -59,7 +63,7 @@ impl Cluster {
         self.age_jobs(elapsed);
     }
 
-    /// `None` if the store is up to date.
+    /// The changes that have not been saved. `None` if the store is up to date.
     pub fn changes(&self) -> Option<Changes<'_>> {
         let Unsaved { jobs, nodes, results, .. } = &self.unsaved;
         let nodes_that = |are_removed| {
@@ -75,7 +79,8 @@ impl Cluster {
         })
     }
 
-    /// The store is up to date. Returns the jobs that have ended, which only it knows from now on.
+    /// Records that the changes are on disk. Removes and returns the jobs that have ended, which
+    /// from now on exist only in the store.
     pub fn saved(&mut self) -> Vec<ClusterJob> {
         let Unsaved { jobs, orders, .. } = std::mem::take(&mut self.unsaved);
         self.effects.extend(orders.into_iter().map(|(node, order)| Effect::Order(node, order)));
@@ -86,7 +91,7 @@ impl Cluster {
         over.into_iter().filter_map(|id| self.jobs.remove(&id)).map(|job| *job).collect()
     }
 
-    /// What there is to do, in order.
+    /// Takes the effects that the driver must carry out, in order.
     pub fn effects(&mut self) -> Vec<Effect> {
         for node in self.sharing.take_stale() {
             let mut plans = self.sharing.plans_of(node);
@@ -114,7 +119,8 @@ impl Cluster {
         self.jobs.insert(id, job.into());
         match phase {
             JobPhase::Queued => self.enqueue(id),
-            // Its command never ran, and what its nodes prepared is cleared when they come back.
+            // The command never ran, so queue the job again. Its keepers are killed when their
+            // nodes reconnect.
             JobPhase::Preparing => {
                 self.jobs.entry(id).and_modify(|job| job.parts.clear());
                 self.finish_if_done(id);

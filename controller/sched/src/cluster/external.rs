@@ -1,4 +1,4 @@
-//! Jobs that something else started, put together from what each node sees of them.
+//! Heartbeats, and the external jobs that they report. Parts from several nodes become one job.
 
 use lockstep_model::{ExternalJob, Heartbeat, JobId, Needs, Submission, User};
 
@@ -6,17 +6,21 @@ use super::job::{ClusterJob, JobOrigin, JobPart, JobPhase};
 use super::node::NodeIndex;
 use super::state::Cluster;
 
-/// An agent that has just started is given this many beats to find its ranks again.
+/// A restarted agent has this many heartbeats to find an external job again before it counts as ended.
 const SEARCH_HEARTBEATS: u32 = 5;
 
 impl Cluster {
     pub(super) fn handle_heartbeat(&mut self, node: NodeIndex, heartbeat: Heartbeat) {
         for (id, progress) in heartbeat.jobs {
             let part = self.jobs.get_mut(&id).and_then(|job| job.part_on(node));
-            part.into_iter().for_each(|part| part.progress.clone_from(&progress));
+            if let Some(part) = part {
+                part.progress = progress;
+            }
         }
         let locals: Vec<String> = heartbeat.external.iter().map(|it| it.local.clone()).collect();
-        heartbeat.external.into_iter().for_each(|external| self.handle_external(node, external));
+        for external in heartbeat.external {
+            self.handle_external(node, external);
+        }
 
         let heartbeats = &mut self.nodes[node].heartbeats;
         *heartbeats = heartbeats.saturating_add(1);
@@ -29,7 +33,9 @@ impl Cluster {
                 .filter(|(_, part)| is_gone(part))
                 .map(|it| it.0)
                 .collect();
-            gone.into_iter().for_each(|id| self.end_part(id, node));
+            for id in gone {
+                self.end_part(id, node);
+            }
         }
     }
 
@@ -38,7 +44,7 @@ impl Cluster {
             .external_parts_on(node)
             .find(|(_, part)| part.local.as_ref() == Some(&external.local));
         let id = match known {
-            // Our order is on its way.
+            // The `Track` order was sent, and crossed this heartbeat.
             Some((_, part)) if part.tracked => return,
             Some((id, _)) => id,
             None => self.add_external(node, external),
@@ -81,12 +87,14 @@ impl Cluster {
         let name = self.node(node).name.clone();
         let part =
             JobPart { node: name, index: node, cores, local: Some(local), ..JobPart::default() };
-        self.change(id).into_iter().for_each(|job| job.parts.push(part.clone()));
+        if let Some(job) = self.change(id) {
+            job.parts.push(part);
+        }
         self.place(id);
         id
     }
 
-    /// The found jobs that an agent calls by a name that `is_meant`.
+    /// The external jobs whose name on some node satisfies `is_meant`.
     pub(super) fn external_jobs_named(
         &self,
         is_meant: impl Fn(&str) -> bool,

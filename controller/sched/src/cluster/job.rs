@@ -1,4 +1,5 @@
-//! What the controller knows of a job. It is stored as it is defined here.
+//! What the controller knows of one job. These types are stored as JSON in `state.db`, so a renamed
+//! field or variant must keep its stored name.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -14,9 +15,9 @@ use super::node::NodeIndex;
 pub(super) enum JobPhase {
     #[default]
     Queued,
-    /// Its nodes are getting ready. Its command has not run.
+    /// The job's nodes are starting its keepers. The command has not run.
     Preparing,
-    /// Its command may have run.
+    /// The order to begin may have been sent, so the command may have run.
     Running,
     Over,
 }
@@ -29,23 +30,23 @@ pub(super) enum JobOrigin {
     External { key: Option<String>, adopted: bool },
 }
 
-/// A job.
+/// A job of a cluster, submitted or external.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ClusterJob {
-    /// Its id.
+    /// The job's id.
     pub id: JobId,
-    /// Whose it is.
+    /// The user who owns the job.
     pub user: User,
-    /// What was asked for.
+    /// What the user asked for.
     pub submission: Submission,
-    /// Where it runs or ran. The first node runs the command.
+    /// The job's part on each of its nodes. The first node runs the command.
     pub parts: Vec<JobPart>,
-    /// How often it has been started.
+    /// How often the job has been started.
     pub attempts: u32,
     pub(super) origin: JobOrigin,
     pub(super) phase: JobPhase,
     pub(super) suspended: bool,
-    /// Once it is ending: what it will be when its last part has gone. `Pending` queues it again.
+    /// Set once the job is ending: its state when its last part has gone. `Pending` requeues it.
     #[serde(rename = "verdict")]
     pub(super) outcome: Option<JobState>,
     pub(super) reason: Option<String>,
@@ -53,19 +54,19 @@ pub struct ClusterJob {
     pub(super) submitted_at: f64,
     pub(super) started_at: Option<f64>,
     pub(super) ended_at: Option<f64>,
-    /// The size of its request.
+    /// The size of the submission, which counts towards its user's limit in the queue.
     pub(super) bytes: usize,
-    /// How much of its time limit it has used.
+    /// How many seconds of its time limit the job has used.
     pub(super) used_s: f64,
     #[serde(skip)]
     pub(super) wait: WaitReason,
-    /// Whether its first node has said that the command was started.
+    /// Whether the job's first node has confirmed that the command was started.
     #[serde(skip)]
     pub(super) begun: bool,
-    /// How long it has left to end by itself.
+    /// After `SIGTERM`: the time left until the job is killed.
     #[serde(skip)]
     pub(super) grace: Option<Duration>,
-    /// What its ranks have said of it.
+    /// The description that the job's nodes read from its ranks' environment.
     #[serde(skip)]
     pub(super) from_ranks: Description,
 }
@@ -76,21 +77,21 @@ pub struct ClusterJob {
 pub struct JobPart {
     /// The node's name.
     pub node: String,
-    /// The node.
+    /// The node's index.
     #[serde(skip)]
     pub index: NodeIndex,
-    /// How many ranks it has.
+    /// The number of ranks on this node.
     pub ranks: u32,
-    /// The logical numbers of its cores, ascending.
+    /// The logical numbers of the part's cores, ascending.
     pub cores: Vec<u32>,
     pub(super) memory_bytes: u64,
-    /// Its keeper's, once that is ready.
+    /// The address of the part's keeper, once the keeper is ready.
     pub(super) address: Option<SocketAddr>,
-    /// The agent's name for a job that it found.
+    /// For an external job: the agent's name for it.
     pub(super) local: Option<String>,
-    /// Whether nothing of it is left on the node, or the node has been given up.
+    /// Whether the part has ended, or its node has been given up.
     pub(super) done: bool,
-    /// Whether the agent knows a found job by our id.
+    /// For an external job: whether the agent has been told the job's id.
     #[serde(skip)]
     pub(super) tracked: bool,
     #[serde(skip)]
@@ -125,7 +126,7 @@ impl ClusterJob {
         }
     }
 
-    /// As users see it.
+    /// The state that users see.
     pub fn state(&self) -> JobState {
         match (self.phase, self.outcome, &self.origin) {
             (JobPhase::Queued, ..) => JobState::Pending,
@@ -138,17 +139,17 @@ impl ClusterJob {
         }
     }
 
-    /// Why it waits, if it does.
+    /// Why the job waits, if it is queued.
     pub fn wait(&self) -> Option<WaitReason> {
         (self.phase == JobPhase::Queued).then_some(self.wait)
     }
 
-    /// When it ended, in seconds since 1970.
+    /// When the job ended, in Unix seconds.
     pub fn ended_at(&self) -> Option<f64> {
         self.ended_at
     }
 
-    /// Its ranks on all nodes, as of their last beats.
+    /// The progress of the job's ranks on all nodes, as of the last heartbeats.
     pub fn progress(&self) -> Progress {
         self.parts.iter().fold(Progress::default(), |sum, part| sum.and(&part.progress))
     }
@@ -157,12 +158,12 @@ impl ClusterJob {
         self.submission.description.or(self.from_ranks)
     }
 
-    /// Whether no other job may have its cores.
+    /// Whether the job must not share its cores with any other job.
     pub(super) fn is_alone(&self) -> bool {
         self.submission.needs.exclusive || self.submission.description.stop() == StopWith::Never
     }
 
-    /// Whether the scheduler counts its cores as taken.
+    /// Whether the scheduler counts the job's cores as taken. It ignores jobs that are only observed.
     pub(super) fn occupies(&self) -> bool {
         !matches!(self.origin, JobOrigin::External { adopted: false, .. })
     }

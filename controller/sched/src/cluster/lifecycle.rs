@@ -1,6 +1,7 @@
-//! A job's way from its nodes' getting ready to the end of its last part.
+//! A job's life cycle, from preparing its nodes to the end of its last part.
 //!
-//! Its command is started only once that is on disk, and its nodes forget its end only once that is.
+//! The command starts only after the job is saved as running, and a node forgets a result only after
+//! that result is saved. So a crash of the controller neither repeats a job nor loses its end.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
@@ -14,16 +15,16 @@ use super::job::{ClusterJob, JobOrigin, JobPart, JobPhase};
 use super::node::NodeIndex;
 use super::state::{Cluster, Effect};
 
-/// From asking a job to end until it is killed.
+/// The time from sending a job `SIGTERM` until killing it.
 const GRACE: Duration = Duration::from_secs(10);
 const SIGTERM: u8 = 15;
-/// How often the use of a time limit is saved. A restart forgives the rest.
+/// How often a job's use of its time limit is saved. A restart loses the use since the last save.
 const SAVE_USE_EVERY_S: f64 = 60.0;
-/// A job is not started again after this many attempts, since it may be what kills its nodes.
+/// A job is not requeued after this many attempts, since the job itself may be crashing its nodes.
 const MAX_ATTEMPTS: u32 = 5;
 
 impl Cluster {
-    /// What each of a job's nodes needs to get ready. `token` and `key` are fresh secrets.
+    /// Makes the launch request for each of a job's nodes. `token` and `key` are fresh secrets.
     pub fn grants(
         &self,
         id: JobId,
@@ -64,23 +65,27 @@ impl Cluster {
         job.parts.iter().enumerate().map(request).collect()
     }
 
-    /// Fails a job whose grants could not be made.
+    /// Fails a job whose launch requests could not be made.
     pub fn abandon(&mut self, id: JobId, reason: String) {
         let Some(job) = self.change(id) else { return };
         (job.outcome, job.reason) = (Some(JobState::Failed), Some(reason));
         let nodes: Vec<NodeIndex> = job.live_parts().map(|part| part.index).collect();
-        nodes.into_iter().for_each(|node| self.end_part(id, node));
+        for node in nodes {
+            self.end_part(id, node);
+        }
     }
 
     pub(super) fn prepare(&mut self, id: JobId, mut parts: Vec<JobPart>) {
         self.dequeue(id);
-        parts.iter_mut().for_each(|part| part.node.clone_from(&self.node(part.index).name));
+        for part in &mut parts {
+            part.node.clone_from(&self.node(part.index).name);
+        }
         self.jobs.entry(id).and_modify(|job| (job.phase, job.parts) = (JobPhase::Preparing, parts));
         self.place(id);
         self.effects.push(Effect::Prepare(id));
     }
 
-    /// Counts a job's parts on their nodes. It is safe to repeat.
+    /// Charges a job's parts to their nodes' capacity. Idempotent.
     pub(super) fn place(&mut self, id: JobId) {
         self.placed.insert(id);
         for node in self.live_nodes(id) {
@@ -90,7 +95,7 @@ impl Cluster {
         self.update_sharing(id);
     }
 
-    /// Puts a job among those that take turns, or takes it out.
+    /// Adds a job to those that take turns on their cores, or removes it, according to its state.
     pub(super) fn update_sharing(&mut self, id: JobId) {
         let job = &self.jobs[&id];
         self.sharing.remove(self.now, id);
@@ -105,7 +110,7 @@ impl Cluster {
         }
     }
 
-    /// For what is not saved.
+    /// Changes fields of a part that are not stored, and so need no save.
     pub(super) fn update_part(
         &mut self,
         id: JobId,
@@ -113,7 +118,9 @@ impl Cluster {
         update: impl FnOnce(&mut JobPart),
     ) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        job.part_on(node).map(update);
+        if let Some(part) = job.part_on(node) {
+            update(part);
+        }
         self.sharing.set_schedulable(self.now, id, job.live_parts().all(|part| part.schedulable));
     }
 
@@ -136,7 +143,9 @@ impl Cluster {
         let is_waiting =
             |job: &ClusterJob| job.phase == JobPhase::Preparing && job.outcome.is_none();
         let Some(job) = self.jobs.get_mut(&id).filter(|job| is_waiting(job)) else { return };
-        job.part_on(node).into_iter().for_each(|part| part.address = Some(address));
+        if let Some(part) = job.part_on(node) {
+            part.address = Some(address);
+        }
         if job.parts.iter().all(|part| part.address.is_some()) {
             (job.phase, job.started_at, job.reason) = (JobPhase::Running, Some(self.unix_s), None);
             job.attempts += 1;
@@ -148,7 +157,7 @@ impl Cluster {
         }
     }
 
-    /// Tells a node what it should be doing about a job, in case it has not heard.
+    /// Sends a node the order that fits a job's state, in case an earlier one was lost.
     pub(super) fn repeat_orders(&mut self, id: JobId, node: NodeIndex) {
         let job = &self.jobs[&id];
         let is_first = job.parts[0].index == node;
@@ -170,7 +179,7 @@ impl Cluster {
         }
     }
 
-    /// Asks a job to end, and kills it after a grace.
+    /// Sends a job `SIGTERM`, and kills it after the grace period.
     pub(super) fn stop(&mut self, id: JobId, outcome: JobState, reason: String) {
         self.dequeue(id);
         let Some(job) = self.change(id) else { return };
@@ -205,32 +214,34 @@ impl Cluster {
         let ran_command = job.origin == JobOrigin::Submitted && job.parts[0].index == node;
         let code = result.exit.filter(|_| ran_command).map(Exit::code);
         let has_exit = code.is_some();
-        let is_early = job.origin == JobOrigin::Submitted && job.outcome.is_none();
+        let is_first_end = job.origin == JobOrigin::Submitted && job.outcome.is_none();
         let cause =
             format!("gave it up: {}", trouble.as_deref().unwrap_or("its keeper was told to stop"));
         if job.phase == JobPhase::Preparing {
-            is_early.then(|| self.cool_down(node, &cause));
+            if is_first_end {
+                self.cool_down(node, &cause);
+            }
             return self.lose_part(id, node, &cause);
         }
         self.unsaved.results.push((attempt, name.clone(), result));
-        if is_early && !has_exit {
+        if is_first_end && !has_exit {
             return self.lose_part(id, node, &cause);
         }
         let Some(job) = self.change(id) else { return };
         job.reason = job.reason.take().or(trouble.map(|trouble| format!("on {name}: {trouble}")));
         job.exit_code = job.exit_code.or(code);
-        if is_early {
+        if is_first_end {
             job.outcome =
                 Some(if code == Some(0) { JobState::Completed } else { JobState::Failed });
         }
-        let kills_the_rest = has_exit && (is_early || job.grace.is_some());
+        let kills_the_rest = has_exit && (is_first_end || job.grace.is_some());
         self.end_part(id, node);
         if kills_the_rest && self.placed.contains(&id) {
             self.end_all(id, None);
         }
     }
 
-    /// A part is gone for a reason of its node's, which `cause` completes a sentence about.
+    /// Ends a part that its node has lost. `cause` completes a sentence that starts "node NAME".
     pub(super) fn lose_part(&mut self, id: JobId, node: NodeIndex, cause: &str) {
         let reason = format!("node {} {cause}", self.node(node).name);
         let is_here = self.nodes[node].jobs.contains(&id);
@@ -250,17 +261,16 @@ impl Cluster {
     }
 
     pub(super) fn end_part(&mut self, id: JobId, node: NodeIndex) {
-        self.change(id)
-            .and_then(|job| job.part_on(node))
-            .into_iter()
-            .for_each(|part| part.done = true);
+        if let Some(part) = self.change(id).and_then(|job| job.part_on(node)) {
+            part.done = true;
+        }
         self.nodes[node].jobs.remove(&id);
         self.refresh(node);
         self.update_sharing(id);
         self.finish_if_done(id);
     }
 
-    /// Ends a job, or queues it again, if nothing of it is left.
+    /// Ends or requeues a job, if none of its parts is left.
     pub(super) fn finish_if_done(&mut self, id: JobId) {
         let unix_s = self.unix_s;
         let Some(job) = self.change(id).filter(|job| job.live_parts().next().is_none()) else {
@@ -275,7 +285,7 @@ impl Cluster {
             self.enqueue(id);
         } else {
             (job.phase, job.ended_at) = (JobPhase::Over, Some(unix_s));
-            // A launcher can exit with 0 when it is told to end, and that is no success.
+            // A launcher can exit with 0 on `SIGTERM`, which must not look like a success.
             if matches!(job.outcome, Some(JobState::Cancelled | JobState::Timeout)) {
                 job.exit_code = job.exit_code.filter(|&code| code != 0).or(Some(128 + SIGTERM));
             }
@@ -287,13 +297,14 @@ impl Cluster {
         self.placed.remove(&id);
     }
 
+    /// Counts `elapsed` against the grace periods and time limits of the running jobs.
     pub(super) fn age_jobs(&mut self, elapsed: Duration) {
-        let (mut late, mut overdue) = (Vec::new(), Vec::new());
+        let (mut out_of_grace, mut overdue) = (Vec::new(), Vec::new());
         for &id in &self.placed {
             let Some(job) = self.jobs.get_mut(&id) else { continue };
             if let Some(left) = &mut job.grace {
                 *left = left.saturating_sub(elapsed);
-                late.extend(left.is_zero().then_some(id));
+                out_of_grace.extend(left.is_zero().then_some(id));
             }
             let is_counting =
                 job.phase == JobPhase::Running && job.outcome.is_none() && !job.suspended;
@@ -306,12 +317,15 @@ impl Cluster {
                 overdue.extend((job.used_s >= limit as f64).then_some((id, limit)));
             }
         }
-        late.into_iter().for_each(|id| self.end_all(id, None));
+        for id in out_of_grace {
+            self.end_all(id, None);
+        }
         for (id, limit) in overdue {
             self.stop(id, JobState::Timeout, format!("it reached its time limit of {limit} s"));
         }
     }
 
+    /// Tells a node an external job's id, and whether the job is adopted.
     pub(super) fn track(&mut self, job: JobId, node: NodeIndex) {
         let local = self
             .external_parts_on(node)
@@ -328,8 +342,8 @@ impl Cluster {
         node: NodeIndex,
     ) -> impl Iterator<Item = (JobId, &JobPart)> {
         let jobs = self.nodes[node].jobs.iter().map(|id| &self.jobs[id]);
-        let found = jobs.filter(|job| job.origin != JobOrigin::Submitted);
-        found.filter_map(move |job| {
+        let external = jobs.filter(|job| job.origin != JobOrigin::Submitted);
+        external.filter_map(move |job| {
             Some((job.id, job.live_parts().find(|part| part.index == node)?))
         })
     }

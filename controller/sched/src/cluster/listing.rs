@@ -6,14 +6,14 @@ use super::job::{ClusterJob, JobOrigin, JobPhase};
 use super::state::Cluster;
 
 impl Cluster {
-    /// A job, live or stored, as a user may see it.
+    /// Describes a live or stored job, leaving out what the user `uid` may not see.
     pub fn describe(&self, uid: u32, job: &ClusterJob) -> JobInfo {
         let asked = &job.submission;
         let away = job
             .live_parts()
             .find(|part| job.phase != JobPhase::Over && !self.nodes[part.index].is_up());
         let may_access = self.may_access(uid, job);
-        // Why a job failed can quote its paths.
+        // A failure's reason can quote the job's paths, so other users do not see it.
         let reason = match (job.wait(), &job.reason) {
             (Some(wait), Some(earlier)) if may_access => {
                 Some(format!("{}; queued again, since {earlier}", wait.explanation()))
@@ -58,7 +58,7 @@ impl Cluster {
         }
     }
 
-    /// The first of the jobs that are on nodes and then of those that wait, and how many there are.
+    /// The selected jobs up to the selection's limit, running ones first, and their total number.
     pub fn select(&self, selection: &Selection) -> (Vec<&ClusterJob>, usize) {
         let is_selected = |job: &&ClusterJob| selection.uid.is_none_or(|uid| uid == job.user.uid);
         let selected = self.placed().chain(self.queued()).filter(is_selected);

@@ -6,46 +6,47 @@ use std::time::Duration;
 use lockstep_model::{Hardware, JobId, NodeState};
 use serde::{Deserialize, Serialize};
 
-/// A node's place among those that the controller has heard of since it started.
+/// A node's position in the controller's list. It is stable only until the controller restarts.
 pub type NodeIndex = usize;
 
 /// What is stored of a node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct NodeRecord {
-    /// Its name.
+    /// The node's name.
     pub name: String,
-    /// What it offers.
+    /// The cores and memory that the node offers.
     pub hardware: Hardware,
     pub(super) identity: String,
     pub(super) version: String,
     pub(super) only_user: Option<u32>,
-    /// Why it was drained.
+    /// The reason for draining the node, if it is drained.
     pub(super) drained: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum NodeConnection {
-    /// For this long.
+    /// Disconnected for this long.
     Absent(Duration),
-    /// Connected, after that absence, but it has yet to say which jobs it has.
+    /// Connected after an absence of this length, but the job inventory has not arrived yet.
     Joining(Duration),
     Up,
+    /// Absent for longer than the node timeout.
     Down,
-    /// It keeps its index, in case it comes back.
+    /// Removed by an operator. The node keeps its index, in case it joins again.
     Removed,
 }
 
 pub(super) struct ClusterNode {
     pub(super) record: NodeRecord,
     pub(super) connection: NodeConnection,
-    /// Those with a part here that is not done.
+    /// The jobs that have an unfinished part on this node.
     pub(super) jobs: BTreeSet<JobId>,
-    /// Those that it has, and should not.
+    /// Jobs that the node reported, but that this controller has not placed there.
     pub(super) unexpected_jobs: BTreeSet<JobId>,
-    /// For how much longer it rests, and why.
+    /// For how much longer the node gets no new jobs after a failure, and that failure's reason.
     pub(super) cooldown: Option<(Duration, String)>,
-    /// How many beats it has sent on this connection.
+    /// The number of heartbeats on the current connection.
     pub(super) heartbeats: u32,
     pub(super) clock_error: Option<Duration>,
 }
@@ -63,7 +64,7 @@ impl ClusterNode {
         self.connection == NodeConnection::Removed
     }
 
-    /// As its agent last said.
+    /// Whether the node's agent ran as root when it last joined.
     pub(super) fn runs_as_root(&self) -> bool {
         self.record.only_user.is_none() && !self.record.hardware.cores.is_empty()
     }
@@ -81,7 +82,7 @@ impl ClusterNode {
         }
     }
 
-    /// Why it takes no new jobs.
+    /// Why the node takes no new jobs, if it takes none.
     pub(super) fn unavailable_reason(&self) -> Option<String> {
         let unexpected = self
             .unexpected_jobs

@@ -13,16 +13,17 @@ use super::node::NodeIndex;
 use crate::planner::SlicePlanner;
 use crate::policy::{MIN_SLICE, Policy, longest_slice};
 
-/// The controller hears no more than one census in this time, however many nodes there are.
+/// The controller gets at most one usage sample in this time, however many nodes there are.
 const SAMPLE_SPACING: Duration = Duration::from_micros(500);
 
 struct SharingJob {
-    /// Ascending on each node.
+    /// The job's cores on each node, ascending.
     cores: BTreeMap<NodeIndex, Vec<u32>>,
+    /// The jobs with which it shares at least one core.
     neighbours: BTreeSet<JobId>,
     description: Description,
     schedulable: bool,
-    /// Its group, and its row there.
+    /// The job's group, and its row in that group.
     position: Option<(u64, JobId)>,
 }
 
@@ -30,8 +31,9 @@ struct SharingJob {
 struct SharingRow {
     jobs: Vec<JobId>,
     description: Description,
-    /// How many parts its jobs have, and those that have been counted since its last census.
+    /// The number of parts that the row's jobs have in all.
     parts: usize,
+    /// The parts' usage, collected until every part has been sampled.
     sampled: BTreeMap<(JobId, NodeIndex), (Time, JobUsage)>,
 }
 
@@ -40,7 +42,7 @@ struct SharingGroup {
     nodes: BTreeSet<NodeIndex>,
     cores: u32,
     planner: SlicePlanner,
-    /// In terms of rows.
+    /// The latest plan. Its ids name rows, not jobs.
     plan: Plan,
 }
 
@@ -57,7 +59,7 @@ pub(super) struct SharedCores {
 
 impl SharedCores {
     pub(super) fn new(policy: Policy, slice: Duration) -> Self {
-        // Under `serial` only adopted jobs can meet, and they are running already.
+        // Under `serial` only adopted jobs can share cores. They run already, so they take turns.
         let policy = if policy == Policy::Serial { Policy::Gang } else { policy };
         let (members, on_node, groups, serial, stale) = Default::default();
         Self { policy, slice, members, on_node, groups, serial, stale }
@@ -81,7 +83,9 @@ impl SharedCores {
             here.insert(id);
         }
         for other in &neighbours {
-            self.members.entry(*other).and_modify(|other| _ = other.neighbours.insert(id));
+            self.members.entry(*other).and_modify(|other| {
+                other.neighbours.insert(id);
+            });
         }
         self.members
             .insert(id, SharingJob { cores, neighbours, description, schedulable, position: None });
@@ -90,9 +94,13 @@ impl SharedCores {
 
     pub(super) fn remove(&mut self, now: Time, id: JobId) {
         let Some(member) = self.members.remove(&id) else { return };
-        member.cores.keys().for_each(|node| _ = self.on_node.entry(*node).or_default().remove(&id));
+        for node in member.cores.keys() {
+            self.on_node.entry(*node).or_default().remove(&id);
+        }
         for other in &member.neighbours {
-            self.members.entry(*other).and_modify(|other| _ = other.neighbours.remove(&id));
+            self.members.entry(*other).and_modify(|other| {
+                other.neighbours.remove(&id);
+            });
         }
         self.regroup(now, member.neighbours);
     }
@@ -112,7 +120,7 @@ impl SharedCores {
         }
     }
 
-    /// Takes in a node's census. A scheduler hears of its rows once all their parts are counted.
+    /// Takes in a node's usage sample. A planner sees a row once all the row's parts are sampled.
     pub(super) fn add_sample(&mut self, now: Time, node: NodeIndex, sample: &UsageSample) {
         let mut touched = BTreeSet::new();
         for (id, &usage) in &sample.jobs {
@@ -123,25 +131,31 @@ impl SharedCores {
                 .and_then(|it| it.position);
             let row =
                 position.and_then(|(serial, row)| self.groups.get_mut(&serial)?.rows.get_mut(&row));
-            row.map(|row| row.sampled.insert((*id, node), (sample.at, usage)));
+            if let Some(row) = row {
+                row.sampled.insert((*id, node), (sample.at, usage));
+            }
             touched.extend(position.map(|(serial, _)| serial));
         }
         for serial in touched {
             let Some(group) = self.groups.get_mut(&serial) else { continue };
             if let Some(sample) = group.take_sample() {
                 group.planner.observe(now, &sample);
-                self.stale.extend(group.poll(now).then_some(&group.nodes).into_iter().flatten());
+                if group.poll(now) {
+                    self.stale.extend(&group.nodes);
+                }
             }
         }
     }
 
     pub(super) fn renew(&mut self, now: Time) {
         for group in self.groups.values_mut() {
-            self.stale.extend(group.poll(now).then_some(&group.nodes).into_iter().flatten());
+            if group.poll(now) {
+                self.stale.extend(&group.nodes);
+            }
         }
     }
 
-    /// How many times longer than alone a job may take.
+    /// The factor by which sharing can stretch a job's run time: the number of rows in its group.
     pub(super) fn turns(&self, id: JobId) -> f64 {
         let position = self.members.get(&id).and_then(|member| member.position);
         position.map_or(1.0, |(serial, _)| self.groups[&serial].rows.len() as f64)
@@ -187,7 +201,7 @@ impl SharedCores {
         }
     }
 
-    /// Makes new groups of all that these jobs are linked to.
+    /// Rebuilds the groups of the `seeds`, and of every job that shared cores link to them.
     fn regroup(&mut self, now: Time, mut seeds: BTreeSet<JobId>) {
         while let Some(seed) = seeds.pop_first() {
             let (mut linked, mut next) = (BTreeSet::new(), vec![seed]);
@@ -223,7 +237,7 @@ impl SharedCores {
             rows[at].jobs.push(*id);
             rows[at].parts += cores.len();
         }
-        // A new group starts with its first row, which must not be the same one each time.
+        // A new group's first row runs first. Vary that row, or frequent regrouping would starve others.
         let first = self.serial as usize % rows.len();
         rows.rotate_left(first);
         let rows: BTreeMap<JobId, SharingRow> = (1..).map(JobId).zip(rows).collect();
@@ -242,9 +256,9 @@ impl SharedCores {
             let any = row.jobs.iter().any(|job| self.members[job].schedulable);
             group.planner.describe(now, name, row.description);
             group.planner.set_schedulable(now, name, any);
-            row.jobs.iter().for_each(|id| {
-                _ = self.members.entry(*id).and_modify(|it| it.position = Some((self.serial, name)))
-            });
+            for id in &row.jobs {
+                self.members.entry(*id).and_modify(|it| it.position = Some((self.serial, name)));
+            }
         }
         group.poll(now);
         self.stale.extend(&group.nodes);
@@ -253,14 +267,15 @@ impl SharedCores {
 }
 
 impl SharingGroup {
-    /// Says whether there is a new plan.
+    /// Polls the planner, and returns whether it made a new plan.
     fn poll(&mut self, now: Time) -> bool {
         let Some(plan) = self.planner.poll(now) else { return false };
         self.plan = plan;
         true
     }
 
-    /// Ordinary rows are compared, and so go together. Interactive ones are counted more often.
+    /// Builds a sample by rows. The policy compares ordinary rows, so they are included only when all
+    /// are complete. An interactive row is sampled more often, and is included as soon as it is.
     fn take_sample(&mut self) -> Option<UsageSample> {
         let is_sampled = |row: &SharingRow| row.sampled.len() == row.parts;
         let has_all =

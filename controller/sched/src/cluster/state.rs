@@ -12,7 +12,7 @@ use super::node::{ClusterNode, NodeConnection, NodeIndex, NodeRecord};
 use super::sharing::SharedCores;
 use crate::policy::Policy;
 
-/// How long a node that could not get ready for a job is given none.
+/// How long a node gets no new jobs after it failed to prepare one.
 const COOLDOWN: Duration = Duration::from_secs(5);
 
 /// How a cluster is run.
@@ -28,16 +28,16 @@ pub struct ClusterSettings {
     pub node_timeout: Duration,
     /// The most jobs that may wait. One ordinary user may have half of them.
     pub max_queued: usize,
-    /// Whether jobs that something else started, other than a batch system, are adopted unasked.
+    /// Whether external jobs are adopted automatically, unless they belong to a batch system.
     pub adopts: bool,
-    /// The user who, like root, may do anything.
+    /// The controller's own user, who may do anything that root may.
     pub operator: u32,
 }
 
-/// What a store holds.
+/// The state that is loaded from the store at start-up.
 #[derive(Debug, Default)]
 pub struct StoredState {
-    /// Random, and made with the store.
+    /// The store's random id, chosen when the store was created.
     pub cluster: u64,
     /// The highest id ever given out.
     pub last_id: u64,
@@ -47,7 +47,7 @@ pub struct StoredState {
     pub jobs: Vec<ClusterJob>,
 }
 
-/// What has to be written to the store, all or nothing.
+/// The changes that must be written to the store, in one transaction.
 pub struct Changes<'a> {
     /// The highest id ever given out.
     pub last_id: u64,
@@ -57,7 +57,7 @@ pub struct Changes<'a> {
     pub nodes: Vec<&'a NodeRecord>,
     /// The names of nodes that have been removed.
     pub removed_nodes: Vec<&'a str>,
-    /// What nodes observed, each with the job's attempt and the node's name.
+    /// New results, each with the job's attempt and the node's name.
     pub results: &'a [(u32, String, JobResult)],
 }
 
@@ -66,11 +66,11 @@ pub struct Changes<'a> {
 pub enum Effect {
     /// Send an order, if the node is connected.
     Order(NodeIndex, ClusterOrder),
-    /// Fetch the job's script, and send its [`grants`](Cluster::grants).
+    /// Load the job's script from the store, and send each node its launch request.
     Prepare(JobId),
     /// A job has started, after waiting this many seconds.
     Started(JobId, f64),
-    /// Tell the administrator.
+    /// Log a warning for the administrator.
     Warn(String),
 }
 
@@ -79,11 +79,11 @@ pub(super) struct Unsaved {
     pub(super) jobs: BTreeSet<JobId>,
     pub(super) nodes: BTreeSet<NodeIndex>,
     pub(super) results: Vec<(u32, String, JobResult)>,
-    /// They go out once the rest is saved.
+    /// Orders that may be sent only after the changes above are on disk.
     pub(super) orders: Vec<(NodeIndex, ClusterOrder)>,
 }
 
-/// The state machine.
+/// The state of a whole cluster.
 pub struct Cluster {
     pub(super) settings: ClusterSettings,
     pub(super) id: u64,
@@ -91,14 +91,14 @@ pub struct Cluster {
     pub(super) now: Time,
     pub(super) unix_s: f64,
     pub(super) last_tick: Option<Time>,
-    /// Those that have not ended, or whose end has not been saved.
+    /// The jobs that have not ended, and those whose end has not been saved yet.
     pub(super) jobs: BTreeMap<JobId, Box<ClusterJob>>,
     pub(super) queue: BTreeSet<(Reverse<i32>, JobId)>,
-    /// How many jobs, and how many bytes.
+    /// For each uid, the number of its queued jobs and their size in bytes.
     pub(super) queued_by_user: HashMap<u32, (usize, usize)>,
-    /// Those that have parts.
+    /// The jobs that have been given nodes.
     pub(super) placed: BTreeSet<JobId>,
-    /// By user and the key that their nodes agree on.
+    /// The ids of external jobs, by uid and the launch's key, which is the same on all its nodes.
     pub(super) external_ids: HashMap<(u32, String), JobId>,
     pub(super) nodes: Vec<ClusterNode>,
     pub(super) capacities: Vec<NodeCapacity>,
@@ -110,12 +110,12 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// How it is run.
+    /// The cluster's settings.
     pub fn settings(&self) -> &ClusterSettings {
         &self.settings
     }
 
-    /// Sets the time, on the clock of plans and in seconds since 1970.
+    /// Sets the current time, both on the monotonic clock that plans use and in Unix seconds.
     pub fn set_time(&mut self, now: Time, unix_s: f64) {
         (self.now, self.unix_s) = (now, unix_s);
     }
@@ -130,7 +130,7 @@ impl Cluster {
         self.placed.iter().filter_map(|&id| self.job(id))
     }
 
-    /// The jobs that wait, in their order.
+    /// The queued jobs, highest priority first.
     pub fn queued(&self) -> impl Iterator<Item = &ClusterJob> {
         self.queue.iter().filter_map(|&(_, id)| self.job(id))
     }
@@ -139,7 +139,7 @@ impl Cluster {
         self.effects.push(Effect::Order(node, order));
     }
 
-    /// For a change that must be saved.
+    /// Borrows a job for a change that must be saved.
     pub(super) fn change(&mut self, id: JobId) -> Option<&mut ClusterJob> {
         let job = self.jobs.get_mut(&id)?;
         self.unsaved.jobs.insert(id);
@@ -171,12 +171,12 @@ impl Cluster {
         }
     }
 
-    /// What is stored of a node.
+    /// A node's stored record.
     pub fn node(&self, index: NodeIndex) -> &NodeRecord {
         &self.nodes[index].record
     }
 
-    /// The name at each index, with those of removed nodes.
+    /// The name of the node at each index, removed nodes included.
     pub fn node_names(&self) -> impl Iterator<Item = &str> {
         self.nodes.iter().map(|node| node.record.name.as_str())
     }
@@ -199,14 +199,14 @@ impl Cluster {
         index
     }
 
-    /// Works out a node's room again.
+    /// Recomputes a node's free capacity from its jobs and its state.
     pub(super) fn refresh(&mut self, index: NodeIndex) {
         let node = &self.nodes[index];
         let mut capacity = NodeCapacity::new(&node.record, self.settings.share);
         for job in node.jobs.iter().map(|id| &self.jobs[id]).filter(|job| job.occupies()) {
-            job.live_parts()
-                .filter(|it| it.index == index)
-                .for_each(|it| capacity.take(it, job.is_alone()));
+            for part in job.live_parts().filter(|part| part.index == index) {
+                capacity.take(part, job.is_alone());
+            }
         }
         capacity.open = node.unavailable_reason().is_none();
         (self.capacities[index], self.needs_scheduling) = (capacity, true);
