@@ -173,7 +173,7 @@ enum Step {
     Reboot(usize),
     Restart,
     Disk(bool),
-    WaitReason(u32),
+    Wait(u32),
 }
 
 fn step() -> impl Strategy<Value = Step> {
@@ -188,7 +188,7 @@ fn step() -> impl Strategy<Value = Step> {
         1 => (0..3_usize).prop_map(Step::Reboot),
         1 => Just(Step::Restart),
         2 => prop::bool::weighted(0.3).prop_map(Step::Disk),
-        2 => (1..40_u32).prop_map(Step::WaitReason),
+        2 => (1..40_u32).prop_map(Step::Wait),
     ]
 }
 
@@ -217,7 +217,7 @@ proptest! {
                 Step::Reboot(node) => world.reboot(node),
                 Step::Restart => world.restart_controller(),
                 Step::Disk(is_full) => world.is_disk_full = is_full,
-                Step::WaitReason(ticks) => (0..ticks).for_each(|_| world.tick()),
+                Step::Wait(ticks) => (0..ticks).for_each(|_| world.tick()),
             }
             let mut load: BTreeMap<_, u32> = BTreeMap::new();
             for node in world.cluster.nodes() {
