@@ -1,5 +1,5 @@
-//! What is made from a program's own command line: manual pages, shell completions, and the check
-//! by which the manual's examples are held to it.
+//! Generates man pages and shell completions from a program's clap definition, and checks the
+//! documentation's example commands against that definition.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -16,13 +16,13 @@ pub const ARGUMENT: &str = "--write-manuals";
 /// A program that is given this argument first should call [`check`].
 pub const CHECK_ARGUMENT: &str = "--check-usage";
 
-/// Parses the words after the first as the program's arguments, and runs nothing.
+/// Parses `words` as the program's command line, and runs nothing. Exits if they are not valid.
 pub fn check(command: Command, words: impl IntoIterator<Item = OsString>) -> ExitCode {
     command.args(choosing_flags()).get_matches_from(words);
     ExitCode::SUCCESS
 }
 
-/// Fills the directory that the arguments name.
+/// Writes the man pages and completions below the directory given as the process's second argument.
 pub fn write(command: Command) -> ExitCode {
     let share = env::args_os().nth(2).ok_or(io::Error::other("no directory is named"));
     match share.and_then(|share| write_in(command.args(choosing_flags()), share.as_ref())) {

@@ -88,7 +88,7 @@ pub(crate) fn spawn(
             }
         }
         if let Some(caller) = &caller {
-            caller.become_them()?;
+            caller.switch_user()?;
         }
         Ok(SigSet::empty().thread_set_mask()?)
     };

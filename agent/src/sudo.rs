@@ -1,7 +1,7 @@
-//! The user who typed `sudo lockstep ...`, and what sudo took from them on the way.
+//! Runs jobs as the user who typed `sudo lockstep ...`, with the environment that sudo removed.
 //!
-//! Their environment is read from sudo's own `/proc/PID/environ`, where even the variables that the
-//! loader hides from a set-id program remain. It is only ever handed to their job.
+//! That environment is read from sudo's own `/proc/PID/environ`, which keeps even the variables that
+//! the loader hides from a set-id program. It is passed to the user's job, and never used by us.
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr, OsString};
@@ -19,19 +19,19 @@ use nix::sys::stat::{Mode, fstat, umask};
 use nix::unistd::{self, Gid, Uid, User};
 use procfs::process::{LimitValue, Process, Stat};
 
-type Environment = BTreeMap<OsString, OsString>;
+type EnvironmentMap = BTreeMap<OsString, OsString>;
 
-/// Whoever called sudo.
+/// The user who called sudo.
 #[derive(Clone, Debug)]
 pub struct Caller {
     uid: Uid,
     gid: Gid,
     groups: Vec<Gid>,
     umask: Option<Mode>,
-    /// Soft and hard.
+    /// The soft and hard resource limits to restore.
     limits: Vec<(Resource, [rlim_t; 2])>,
-    pub(crate) environment: Environment,
-    /// Whether sudo had left no process, so that `environment` is the one that it made.
+    pub(crate) environment: EnvironmentMap,
+    /// Whether no sudo process was left to read, so that `environment` is sudo's cleaned one.
     pub has_lost_environment: bool,
 }
 
@@ -42,11 +42,11 @@ impl Caller {
         let id = |name| env::var(name).ok()?.parse::<u32>().ok();
         let uid = id("SUDO_UID").filter(|&uid| uid != 0 && unistd::geteuid().is_root())?;
         let own_name = env::args_os().next()?;
-        if env::var_os("SUDO_COMMAND").is_some_and(|command| !names(&command, &own_name)) {
+        if env::var_os("SUDO_COMMAND").is_some_and(|command| !names_program(&command, &own_name)) {
             return None;
         }
         let (sudo, shell) = sudo_and_its_parent().unzip();
-        // Its groups and limits count only if it has no privilege that the caller lacks.
+        // Trust the groups and limits of sudo's parent only if it runs entirely as the caller.
         let shell = shell.and_then(|stat| os::status(stat.pid.cast_unsigned()));
         let shell = shell.filter(|it| [it.ruid, it.euid, it.suid] == [uid; 3]);
         let user = User::from_uid(uid.into()).ok().flatten();
@@ -69,20 +69,21 @@ impl Caller {
         Some(caller)
     }
 
-    /// Sudo's own pseudo-terminal is root's, so the job could not open `/dev/stderr`.
+    /// Gives the caller the pseudo-terminal that sudo made. While root owns it, the job cannot open
+    /// `/dev/stderr`.
     fn take_new_terminal(&self, sudo: &Stat) {
         let own = stat_of(std::process::id().cast_signed()).map(|stat| stat.tty_nr);
         let Some(new) = own.filter(|&own| own != sudo.tty_nr) else { return };
         for stream in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()] {
             if stream.is_terminal() && fstat(stream).is_ok_and(|it| it.st_rdev == new as u64) {
-                // The job's inherited streams work in any case.
+                // If this fails, the descriptors that the job inherits still work.
                 let _ = unistd::fchown(stream, Some(self.uid), None);
             }
         }
     }
 
-    /// Turns this process into the caller for good. It makes only system calls, for use after a fork.
-    pub(crate) fn become_them(&self) -> io::Result<()> {
+    /// Drops root for good, and becomes the caller. Makes only system calls, so it is safe after `fork`.
+    pub(crate) fn switch_user(&self) -> io::Result<()> {
         for &(resource, [soft, hard]) in &self.limits {
             // A container can forbid raising a hard limit.
             let _ = setrlimit(resource, soft, hard);
@@ -95,7 +96,7 @@ impl Caller {
         Ok(unistd::setuid(self.uid)?)
     }
 
-    /// Does work on a thread that opens and makes files as the caller.
+    /// Runs `work` on a thread that opens and creates files as the caller.
     pub fn with_their_files<T: Send>(&self, work: impl FnOnce() -> T + Send) -> io::Result<T> {
         let as_caller = || {
             // SAFETY: the list outlives the call. libc's wrapper would change every thread.
@@ -106,7 +107,7 @@ impl Caller {
             unistd::setfsgid(self.gid);
             unistd::setfsuid(self.uid);
             if let Some(mask) = self.umask {
-                // Threads share a mask until they part.
+                // All threads share one umask, so detach this thread's first.
                 nix::sched::unshare(nix::sched::CloneFlags::CLONE_FS)?;
                 umask(mask);
             }
@@ -118,7 +119,7 @@ impl Caller {
 }
 
 /// Whether a word of sudo's command is this program.
-fn names(command: &OsStr, program: &OsStr) -> bool {
+fn names_program(command: &OsStr, program: &OsStr) -> bool {
     let mut words = command.as_bytes().split(u8::is_ascii_whitespace);
     words.any(|word| {
         let name = Path::new(OsStr::from_bytes(word)).file_name();
@@ -126,7 +127,8 @@ fn names(command: &OsStr, program: &OsStr) -> bool {
     })
 }
 
-/// With a pseudo-terminal sudo is two processes, of which this is the first.
+/// Finds our sudo ancestor and its parent. With a pseudo-terminal, sudo is two processes, and this
+/// returns the older.
 fn sudo_and_its_parent() -> Option<(Stat, Stat)> {
     let is_sudo = |stat: &Stat| ["sudo", "sudo-rs"].contains(&&*stat.comm);
     let own = stat_of(std::process::id().cast_signed());
@@ -135,15 +137,15 @@ fn sudo_and_its_parent() -> Option<(Stat, Stat)> {
     stat_of(sudo.ppid).map(|parent| (sudo, parent))
 }
 
-/// What sudo was started with, and what its command line sets, as in `sudo NAME=VALUE lockstep`.
-fn environment_before(sudo: &Stat) -> Option<Environment> {
-    let mut environment: Environment = Variables::of(sudo.pid.cast_unsigned()).all().collect();
+/// The environment that sudo was started with, plus any `NAME=VALUE` on sudo's command line.
+fn environment_before(sudo: &Stat) -> Option<EnvironmentMap> {
+    let mut environment: EnvironmentMap = Variables::of(sudo.pid.cast_unsigned()).all().collect();
     let line = fs::read(format!("/proc/{}/cmdline", sudo.pid)).ok()?;
     let is_set_there = |(name, _): &(OsString, OsString)| {
         let mut words = line.split(|&byte| byte == 0 || byte == b' ');
         let own_name = env::args_os().next().unwrap_or_default();
         let mut before_us =
-            words.by_ref().take_while(|it| !names(OsStr::from_bytes(it), &own_name));
+            words.by_ref().take_while(|it| !names_program(OsStr::from_bytes(it), &own_name));
         before_us
             .any(|word| word.strip_prefix(name.as_bytes()).is_some_and(|it| it.starts_with(b"=")))
     };
@@ -152,10 +154,11 @@ fn environment_before(sudo: &Stat) -> Option<Environment> {
     is_readable.then_some(environment)
 }
 
-/// Ours, with the caller's name and home in place of root's.
-fn environment_after(user: Option<&User>) -> Environment {
+/// Our own environment, with the caller's name and home directory in place of root's.
+fn environment_after(user: Option<&User>) -> EnvironmentMap {
     let is_kept = |name: &OsString| !name.as_bytes().starts_with(b"SUDO_") && name != "MAIL";
-    let mut environment: Environment = env::vars_os().filter(|(name, _)| is_kept(name)).collect();
+    let mut environment: EnvironmentMap =
+        env::vars_os().filter(|(name, _)| is_kept(name)).collect();
     if let Some(User { name, dir, .. }) = user {
         environment.insert("HOME".into(), dir.into());
         environment.extend(["USER", "LOGNAME"].map(|variable| (variable.into(), name.into())));
@@ -163,8 +166,8 @@ fn environment_after(user: Option<&User>) -> Environment {
     environment
 }
 
-/// Of the limits that MPI programs depend on, those that a process has above ours. Sudo resets
-/// them through `pam_limits`.
+/// The resource limits that matter to MPI programs and are higher for `pid` than for us. Sudo
+/// lowers them through `pam_limits`.
 fn higher_limits(pid: i32) -> Vec<(Resource, [rlim_t; 2])> {
     let Ok(limits) = Process::new(pid).and_then(|it| it.limits()) else { return Vec::new() };
     let number = |value| if let LimitValue::Value(it) = value { it } else { RLIM_INFINITY };
@@ -186,7 +189,7 @@ mod tests {
 
     #[test]
     fn a_shell_or_a_script_under_sudo_is_roots_own() {
-        let is_ours = |command: &str| names(command.as_ref(), "./lockstep".as_ref());
+        let is_ours = |command: &str| names_program(command.as_ref(), "./lockstep".as_ref());
         assert!(is_ours("/usr/bin/lockstep run app") && is_ours("/bin/timeout 9 lockstep run app"));
         assert!(!is_ours("/bin/bash") && !is_ours("/bin/env DIR=/opt/lockstep ./lockstep.sh"));
     }

@@ -1,4 +1,4 @@
-//! What a job says of itself.
+//! How a job asks to be scheduled: `--interactive` and `--stop-with`, or their variables.
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,12 +9,12 @@ use serde::{Deserialize, Serialize};
 /// How a job is stopped at the end of its turn.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum StopWith {
-    /// It is frozen without notice.
+    /// The job is frozen without notice.
     #[default]
     Freeze,
-    /// It gets the signal with this number, and is frozen after a grace period.
+    /// The job gets the signal with this number, and is frozen after a grace period.
     Signal(i32),
-    /// It runs beside the others.
+    /// The job is never frozen, and runs beside the others.
     Never,
 }
 
@@ -51,12 +51,13 @@ impl fmt::Display for StopWith {
     }
 }
 
-/// What one source says of a job. `None` leaves the matter to the next.
+/// How a job asks to be scheduled, according to one source: its flags or its environment. A field
+/// that is `None` is left to a weaker source.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Description {
-    /// Whether it runs as soon as it has work.
+    /// Whether the job runs as soon as it has work, ahead of its turn.
     pub interactive: Option<bool>,
-    /// How it is stopped.
+    /// How the job is stopped at the end of its turn.
     pub stop_with: Option<StopWith>,
 }
 
@@ -82,7 +83,7 @@ impl Description {
         })
     }
 
-    /// This, with its gaps filled from `weaker`.
+    /// Fills the unset fields from `weaker`.
     pub fn or(self, weaker: Self) -> Self {
         Self {
             interactive: self.interactive.or(weaker.interactive),
@@ -90,12 +91,12 @@ impl Description {
         }
     }
 
-    /// Whether it is interactive; by default it is not.
+    /// Whether the job is interactive. By default it is not.
     pub fn is_interactive(self) -> bool {
         self.interactive == Some(true)
     }
 
-    /// How it is stopped; by default it is frozen.
+    /// How the job is stopped. By default it is frozen without notice.
     pub fn stop(self) -> StopWith {
         self.stop_with.unwrap_or_default()
     }

@@ -1,4 +1,4 @@
-//! What a node has to offer.
+//! The cores and memory that a node offers to jobs.
 
 use serde::{Deserialize, Serialize};
 
@@ -15,11 +15,11 @@ pub struct Hardware {
 /// unusable cores included, in the order that hwloc and so Open MPI use.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Core {
-    /// Its place among the machine's cores.
+    /// The core's logical number.
     pub index: u32,
-    /// Its socket.
+    /// The logical number of the core's socket.
     pub socket: u32,
-    /// Its NUMA node, among those that have cores.
+    /// The logical number of the core's NUMA node, counting only NUMA nodes that have cores.
     pub numa: u32,
     /// The kernel's numbers for its usable hardware threads, ascending; never empty.
     pub cpus: Vec<usize>,

@@ -9,14 +9,14 @@ use crate::{Description, JobId, JobTotals};
 /// How a job's first process ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Exit {
-    /// It exited with this code.
+    /// The process exited with this code.
     Code(u8),
-    /// This signal killed it.
+    /// The process was killed by this signal.
     Signal(u8),
 }
 
 impl Exit {
-    /// As a shell has it: 128+N for signal N.
+    /// The exit code that a shell would report: 128+N for signal N.
     pub const fn code(self) -> u8 {
         match self {
             Self::Code(code) => code,

@@ -11,16 +11,16 @@ use crate::{Core, Description, JobId, Logs, Script, User};
 pub struct Share {
     /// The node.
     pub node: String,
-    /// How many ranks run there.
+    /// The number of the job's ranks on that node.
     pub ranks: u32,
-    /// Its cores.
+    /// The job's cores on that node.
     pub cores: Vec<Core>,
 }
 
 /// Where a job runs. Its processes find it in the file that `LOCKSTEP_ALLOCATION` names.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Allocation {
-    /// The first node runs the command, and lists all; any other lists only itself.
+    /// On the job's first node, every node's share. On any other node, only its own.
     pub shares: Vec<Share>,
     /// Cores for each rank.
     pub cores_per_rank: u32,
@@ -28,32 +28,32 @@ pub struct Allocation {
     pub has_ranks: bool,
 }
 
-/// All that a node needs to take part in a job.
+/// Everything that a node needs to start its part of a job.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LaunchRequest {
     /// The job.
     pub job: JobId,
-    /// Names the controller's store, since another store gives out the same ids.
+    /// The id of the controller's store. Job ids are unique only within one store.
     pub cluster: u64,
-    /// Random, and the same on all the job's nodes.
+    /// A random number that makes the job's paths unguessable. It is the same on all its nodes.
     pub token: u64,
-    /// Whose it is.
+    /// The user who owns the job.
     pub user: User,
-    /// What it runs.
+    /// The job's command and environment.
     pub script: Script,
-    /// Set on the node that runs the command.
+    /// Where the output goes. Set only on the node that runs the command.
     pub logs: Option<Logs>,
-    /// Whether an earlier attempt has written to them.
+    /// Whether an earlier attempt of the job has already written to the output files.
     pub is_repeat: bool,
-    /// What it says of itself.
+    /// How the job asks to be scheduled.
     pub description: Description,
-    /// This node's share comes first.
+    /// The job's nodes and cores. This node's share comes first.
     pub allocation: Allocation,
-    /// The most memory that it may use here.
+    /// The job's memory limit on this node.
     pub memory_bytes: Option<u64>,
-    /// The key by which its nodes know each other.
+    /// The TLS key with which the job's keepers authenticate one another.
     pub key: String,
-    /// Where its keeper listens for them. The agent sets it.
+    /// The address on which this node's keeper listens. The agent fills it in.
     pub address: IpAddr,
 }
 
@@ -65,10 +65,10 @@ impl LaunchRequest {
     }
 }
 
-/// One of a job's nodes, as the others reach it.
+/// One of a job's nodes, with the address at which its other nodes reach it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Peer {
-    /// Its name.
+    /// The node's name.
     pub node: String,
     /// Where the job's keeper listens.
     pub address: SocketAddr,

@@ -12,7 +12,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 pub struct OsText(pub OsString);
 
 impl OsText {
-    /// The same as a path.
+    /// The text as a path.
     pub fn path(&self) -> &Path {
         Path::new(&self.0)
     }

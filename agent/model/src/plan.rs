@@ -7,37 +7,37 @@ use serde::{Deserialize, Serialize};
 
 use crate::{JobId, Time};
 
-/// All that an agent is to freeze.
+/// Everything that tells an agent which jobs to freeze.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Plans {
-    /// One for each set of jobs that share cores. No job is in two.
+    /// One plan for each set of jobs that share cores. No job is in two plans.
     pub plans: Vec<Plan>,
-    /// Jobs that stay frozen, with no lease.
+    /// Jobs that a user has suspended. They stay frozen without a lease.
     pub suspended: BTreeSet<JobId>,
-    /// The jobs in them that run on other nodes too.
+    /// The jobs that also have ranks on other nodes.
     pub spread: BTreeSet<JobId>,
     /// How often the controller wants a [`UsageSample`](crate::UsageSample), if at all.
     pub usage_interval: Option<Duration>,
 }
 
-/// Who runs when. A job that the plan names is frozen outside its slots; any other is left alone.
+/// A repeating sequence of time slots. A job that the plan names is frozen outside its slots, and
+/// any other job is left alone.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Plan {
     /// When the first slot began.
     pub epoch: Time,
-    /// They follow each other and repeat.
+    /// The slots, which follow one another and then repeat.
     pub slots: Vec<Slot>,
     /// The end of the lease. From then on nothing is frozen.
     pub expires: Time,
 }
 
-/// A stretch of time for some jobs.
+/// A time slot in which some jobs run.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Slot {
     /// The jobs that run.
     pub jobs: BTreeSet<JobId>,
-    /// For how long.
+    /// The slot's length.
     pub length: Duration,
     /// Whether a rank that waits in MPI is frozen until it is needed.
     pub parking: bool,
@@ -48,14 +48,14 @@ pub struct Slot {
 pub struct Turn {
     /// The position in [`Plan::slots`].
     pub slot: usize,
-    /// When it began.
+    /// When this turn began.
     pub began: Time,
-    /// When the next begins.
+    /// When the next turn begins.
     pub ends: Time,
 }
 
 impl Plan {
-    /// The turn at `now`, whatever the lease. `None` before the epoch, or if no slot has a length.
+    /// The turn at `now`, ignoring the lease. `None` before the epoch, or if all slots are empty.
     pub fn turn_at(&self, now: Time) -> Option<Turn> {
         let round: u128 = self.slots.iter().map(|slot| slot.length.as_nanos()).sum();
         let into_round = now.0.checked_sub(self.epoch.0)?.as_nanos().checked_rem(round)?;
@@ -67,9 +67,9 @@ impl Plan {
         })
     }
 
-    /// The same turns on another clock, on which it is `there` when it is `here` on this one.
+    /// Converts the plan to another clock, which reads `there` when this one reads `here`.
     pub fn translated(mut self, here: Time, there: Time) -> Self {
-        // The other clock may have begun after the epoch, so the plan is made to start afresh.
+        // The other machine may have booted after the epoch, so move the epoch to the current turn.
         if let Some(turn) = self.turn_at(here) {
             self.slots.rotate_left(turn.slot);
             self.epoch = turn.began;

@@ -1,4 +1,4 @@
-//! Moments on the clock that plans are written in.
+//! A point in time on the monotonic clock that plans use.
 
 use std::ops::Add;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 pub struct Time(pub Duration);
 
 impl Time {
-    /// How long after `earlier` this is, or zero if it is not after it.
+    /// The time since `earlier`, or zero if `earlier` is later.
     pub fn since(self, earlier: Self) -> Duration {
         self.0.saturating_sub(earlier.0)
     }

@@ -1,4 +1,4 @@
-//! The controller's clock, as measured by pings. Pure.
+//! Estimates the offset of the controller's clock from the round trips of pings. No I/O.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -6,20 +6,20 @@ use std::time::Duration;
 use lockstep_model::Time;
 
 const SAMPLES: usize = 16;
-/// Two quartz clocks are taken to drift apart by at most one part in this many.
+/// Two quartz clocks are assumed to drift apart by at most one part in this many (50 ppm).
 const DRIFT: u32 = 20_000;
 
-/// The same moment on both clocks.
+/// One moment, as read on our clock and on the controller's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Match {
+pub(super) struct ClockSample {
     pub(super) ours: Time,
     pub(super) theirs: Time,
-    /// Half the round trip: the ping may have been heard at any moment of it.
+    /// Half the round trip, since the ping may have arrived at any moment of that trip.
     error: Duration,
 }
 
-impl Match {
-    /// The most by which it is off at `now`.
+impl ClockSample {
+    /// The largest possible error of this sample at `now`, drift included.
     pub(super) fn error_at(&self, now: Time) -> Duration {
         self.error + now.since(self.ours) / DRIFT
     }
@@ -30,17 +30,17 @@ impl Match {
 }
 
 #[derive(Default)]
-pub(super) struct Clock(VecDeque<Match>);
+pub(super) struct ControllerClock(VecDeque<ClockSample>);
 
-impl Clock {
-    pub(super) fn record(&mut self, sent: Time, heard: Time, now: Time) {
+impl ControllerClock {
+    pub(super) fn record(&mut self, sent: Time, received: Time, now: Time) {
         let error = now.since(sent) / 2;
-        self.0.push_back(Match { ours: sent + error, theirs: heard, error });
+        self.0.push_back(ClockSample { ours: sent + error, theirs: received, error });
         self.0.drain(..self.0.len().saturating_sub(SAMPLES));
     }
 
-    /// A busy machine delays most pings, and never hastens one.
-    pub(super) fn best(&self, now: Time) -> Option<Match> {
+    /// The sample with the smallest error. Load can only delay a ping, so the fastest is the best.
+    pub(super) fn best(&self, now: Time) -> Option<ClockSample> {
         self.0.iter().copied().min_by_key(|sample| sample.error_at(now))
     }
 }
@@ -55,7 +55,7 @@ mod tests {
 
     #[test]
     fn the_quickest_ping_counts_until_drift_outweighs_it() {
-        let mut clock = Clock::default();
+        let mut clock = ControllerClock::default();
         clock.record(at(1000), at(5_001_050), at(1100));
         clock.record(at(2000), at(5_002_050), at(6000));
         assert_eq!(clock.best(at(7000)).unwrap().to_theirs(at(7000)), at(5_007_000));

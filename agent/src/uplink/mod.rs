@@ -27,7 +27,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{info, warn};
 
-use self::clock::Clock;
+use self::clock::ControllerClock;
 use crate::agent::ClusterAgent;
 use crate::api::{Relayed, queries};
 
@@ -54,7 +54,7 @@ struct Connection {
     reader: Reader<ReadHalf<SecureStream>>,
     writer: WriteHalf<SecureStream>,
     own_address: IpAddr,
-    clock: Clock,
+    clock: ControllerClock,
 }
 
 impl Uplink {
@@ -114,7 +114,8 @@ impl Uplink {
         let stream = within(OPENING_TIMEOUT, TcpStream::connect(&self.address)).await?;
         let own_address = self.own_address.unwrap_or(stream.local_addr()?.ip().to_canonical());
         let (reader, mut writer) = tokio::io::split(self.key.connect(stream).await?);
-        let (mut reader, mut clock) = (Reader::new(reader, DAEMON_LIMIT), Clock::default());
+        let (mut reader, mut clock) =
+            (Reader::new(reader, DAEMON_LIMIT), ControllerClock::default());
         frames::send(&mut writer, &self.hello).await?;
         reader.within::<Welcome>(SILENCE_TIMEOUT).await?.map_err(io::Error::other)?;
         for _ in 0..OPENING_PINGS {

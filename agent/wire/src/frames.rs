@@ -14,21 +14,21 @@ use tokio_util::codec::{FramedRead, LengthDelimitedCodec, LengthDelimitedCodecEr
 pub const REQUEST_LIMIT: usize = 4 << 20;
 /// The most bytes in a message from a daemon.
 pub const DAEMON_LIMIT: usize = 1 << 30;
-/// How long a new connection may take to say what it wants.
+/// How long a new connection may take to send its first message.
 pub const OPENING_TIMEOUT: Duration = Duration::from_secs(5);
-/// A daemon that says nothing for this long is taken to be gone.
+/// A daemon that sends nothing for this long is assumed to be gone.
 pub const SILENCE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Reads messages.
 pub struct Reader<R>(FramedRead<R, LengthDelimitedCodec>);
 
 impl<R: AsyncRead + Unpin> Reader<R> {
-    /// A message longer than `limit` is refused by its length alone.
+    /// A message longer than `limit` is refused from its length prefix, before it is read.
     pub fn new(stream: R, limit: usize) -> Self {
         Self(LengthDelimitedCodec::builder().max_frame_length(limit).new_read(stream))
     }
 
-    /// Changes the limit, as when the peer has become known.
+    /// Changes the limit, such as when the peer turns out to be a daemon.
     pub fn set_limit(&mut self, limit: usize) {
         self.0.decoder_mut().set_max_frame_length(limit);
     }

@@ -1,4 +1,4 @@
-//! A TCP port that anyone can reach, and only holders of a key get past.
+//! Accepts TLS connections on a public TCP port, with a limit on unfinished handshakes.
 
 use std::collections::VecDeque;
 use std::io;
@@ -10,28 +10,29 @@ use tokio::task::{AbortHandle, JoinSet};
 use crate::socket::ACCEPT_BACKOFF;
 use crate::{Key, SecureStream};
 
-/// A listener, with the connections that have yet to prove that they hold the key.
+/// A listener, and the connections whose handshakes have not finished.
 pub struct Handshakes {
     listener: TcpListener,
     key: Key,
-    most: usize,
+    limit: usize,
     running: JoinSet<(SocketAddr, io::Result<SecureStream>)>,
     oldest_first: VecDeque<AbortHandle>,
 }
 
 impl Handshakes {
-    /// One more than `most` closes the oldest, so that silent strangers lock nobody out.
-    pub fn new(listener: TcpListener, key: Key, most: usize) -> Self {
-        Self { listener, key, most, running: JoinSet::new(), oldest_first: VecDeque::new() }
+    /// At more than `limit` handshakes the oldest is closed, so that clients that connect and send
+    /// nothing cannot lock out those with the key.
+    pub fn new(listener: TcpListener, key: Key, limit: usize) -> Self {
+        Self { listener, key, limit, running: JoinSet::new(), oldest_first: VecDeque::new() }
     }
 
-    /// The next peer that holds the key, or the next trouble, for people.
+    /// Returns the next peer that has proved that it holds the key, or a failure to log.
     pub async fn next(&mut self) -> Result<(SocketAddr, SecureStream), String> {
         loop {
             tokio::select! {
                 accepted = self.listener.accept() => match accepted {
                     Ok((stream, peer)) => {
-                        self.make_room();
+                        self.close_oldest();
                         let key = self.key.clone();
                         let handshake = async move { (peer, key.accept(stream).await) };
                         self.oldest_first.push_back(self.running.spawn(handshake));
@@ -50,9 +51,9 @@ impl Handshakes {
         }
     }
 
-    fn make_room(&mut self) {
+    fn close_oldest(&mut self) {
         while let Some(oldest) = self.oldest_first.front()
-            && (oldest.is_finished() || self.oldest_first.len() >= self.most)
+            && (oldest.is_finished() || self.oldest_first.len() >= self.limit)
         {
             oldest.abort();
             self.oldest_first.pop_front();

@@ -21,7 +21,7 @@ use crate::frames::{OPENING_TIMEOUT, within};
 
 const HEADER: &str = "Lockstep cluster key, format 1. Whoever holds it commands every node.\n";
 const NAME: &str = "lockstep.invalid";
-/// A peer finds the certificate that it trusts by this, so every release must have the same.
+/// A peer looks up its trusted certificate by this name, so it must be the same in every release.
 const ISSUER: &str = "rcgen self signed cert";
 const MAX_FILE: u64 = 4096;
 
@@ -36,7 +36,7 @@ pub struct Key {
 }
 
 impl Key {
-    /// The text of a new key.
+    /// Generates a new key, as PEM text.
     pub fn generate() -> io::Result<String> {
         Ok(KeyPair::generate_for(&PKCS_ED25519).map_err(io::Error::other)?.serialize_pem())
     }
@@ -46,10 +46,13 @@ impl Key {
         let text = format!("{HEADER}{}", Self::generate()?);
         let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
         let written = file.write_all(text.as_bytes()).and_then(|()| file.sync_all());
-        written.inspect_err(|_| _ = std::fs::remove_file(path))
+        if written.is_err() {
+            let _ = std::fs::remove_file(path);
+        }
+        written
     }
 
-    /// Reads a key file. The error names it.
+    /// Reads a key file. Any error names the file.
     pub fn load(path: &Path) -> Result<Self, String> {
         let read = || {
             let (file, mut bytes) = (File::open(path)?, Vec::new());
@@ -59,7 +62,7 @@ impl Key {
                 ));
             }
             file.take(MAX_FILE).read_to_end(&mut bytes)?;
-            // Dropping the zeros of UTF-16 leaves its ASCII.
+            // An editor may have saved the file as UTF-16. Dropping the zero bytes leaves the ASCII.
             bytes.retain(|&byte| byte != 0 && byte.is_ascii());
             Self::parse(&String::from_utf8_lossy(&bytes))
         };
@@ -152,7 +155,7 @@ mod tests {
         [accepted, connected].map(|side| side.map(drop).map_err(|error| error.to_string()))
     }
 
-    /// No secret: it is the first test vector of RFC 8032, as the first release would store it.
+    /// This key is public: it is the first test vector of RFC 8032, in the file format of version 1.
     const SAMPLE: &str = include_str!("../tests/public-test-key-1.txt");
 
     #[tokio::test]

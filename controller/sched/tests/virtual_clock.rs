@@ -1,4 +1,4 @@
-//! Drives the scheduler on a virtual clock, with an agent that does as each plan says.
+//! Drives the local queue and the slice planner on a virtual clock, with an agent that obeys each plan.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -33,7 +33,9 @@ impl World {
     /// Every job can be frozen from the start.
     fn gang(slice: u64, jobs: u64) -> Self {
         let mut world = Self::new(Policy::Gang, slice, jobs);
-        (1..=jobs).for_each(|job| world.tell(QueueEvent::Schedulable(JobId(job), true)));
+        for job in 1..=jobs {
+            world.tell(QueueEvent::Schedulable(JobId(job), true));
+        }
         world
     }
 
@@ -55,7 +57,9 @@ impl World {
             QueueEvent::Schedulable(job, true) if self.alive.contains(&job) => {
                 self.schedulable.insert(job);
             }
-            QueueEvent::Schedulable(job, _) => _ = self.schedulable.remove(&job),
+            QueueEvent::Schedulable(job, _) => {
+                self.schedulable.remove(&job);
+            }
             QueueEvent::Ended(job) => {
                 self.alive.remove(&job);
                 self.schedulable.remove(&job);
@@ -167,7 +171,9 @@ proptest! {
         world.pass(ms(start));
         let mut waited: BTreeMap<u64, u64> = BTreeMap::new();
         for _ in 0..jobs * slice {
-            world.frozen().into_iter().for_each(|job| *waited.entry(job).or_default() += 1);
+            for job in world.frozen() {
+                *waited.entry(job).or_default() += 1;
+            }
             world.pass(ms(1));
         }
         prop_assert_eq!(waited, (1..=jobs).map(|job| (job, (jobs - 1) * slice)).collect());

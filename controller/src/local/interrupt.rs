@@ -1,8 +1,9 @@
-//! Hears Ctrl-C and its kin, and works out whether the jobs have heard it too.
+//! Handles Ctrl-C and other terminating signals, and works out whether the jobs got them too.
 //!
-//! Jobs share our process group, so that the terminal treats them as if run directly. A signal to
-//! the group has then reached them, and a second one would make `mpirun` skip its clean-up. A signal
-//! does not say whom it was sent to, so an idle child in the group serves as a witness.
+//! Jobs share our process group, so that the terminal treats them as if they were run directly. A
+//! signal to the group reaches them already, and a second one would make `mpirun` skip its clean-up.
+//! A signal does not say whether it was sent to the group, so we keep an idle child in the group
+//! (the witness) and check whether it got the signal too.
 
 use std::io;
 use std::task::Poll;
@@ -15,8 +16,8 @@ use nix::sys::signal::{SigHandler, Signal};
 use tokio::signal::unix::{self, SignalKind};
 use tokio::time::{Instant, sleep_until};
 
-/// Signals this close together are one: `timeout` signals its child, and then its whole group.
-const ECHO: Duration = Duration::from_millis(50);
+/// Signals this close together count as one: `timeout` signals its child, and then its whole group.
+const REPEAT_WINDOW: Duration = Duration::from_millis(50);
 
 /// How long jobs have to end before they are killed.
 pub const GRACE: Duration = Duration::from_secs(10);
@@ -24,17 +25,17 @@ pub const GRACE: Duration = Duration::from_secs(10);
 /// The steps of an interruption, in order.
 #[derive(Clone, Copy, Debug)]
 pub enum Interrupt {
-    /// Start nothing more, and thaw.
+    /// The first signal arrived: start no more jobs, and thaw those that run.
     Heard(Signal),
-    /// Pass the signal on.
+    /// Forward the signal to the jobs that did not get it.
     Forward { signal: Signal, group_signalled_at: Option<Time> },
     /// Another signal came, or the grace period ended.
     Kill,
 }
 
-enum State {
+enum InterruptState {
     Quiet,
-    Echoing { signal: Signal, heard_at: Time, until: Instant },
+    IgnoringRepeats { signal: Signal, received_at: Time, until: Instant },
     Waiting(Instant),
     Killing,
 }
@@ -42,14 +43,14 @@ enum State {
 pub struct Interrupts {
     streams: Vec<(Signal, unix::Signal)>,
     witness: Sleeper,
-    state: State,
+    state: InterruptState,
 }
 
 impl Interrupts {
-    /// From now on, these signals no longer end this process.
+    /// Catches `SIGINT`, `SIGTERM`, `SIGQUIT` and `SIGHUP`, which then no longer end this process.
     pub fn listen(witness: Sleeper) -> io::Result<Self> {
         let mut signals = vec![Signal::SIGINT, Signal::SIGTERM, Signal::SIGQUIT];
-        // Under `nohup` it must stay ignored, for the jobs to inherit.
+        // Under `nohup`, `SIGHUP` must stay ignored so that the jobs inherit that.
         // SAFETY: no handler is installed, and the previous one is only compared.
         if unsafe { nix::sys::signal::signal(Signal::SIGHUP, SigHandler::SigIgn) }?
             != SigHandler::SigIgn
@@ -58,30 +59,33 @@ impl Interrupts {
         }
         let listen = |signal| Ok((signal, unix::signal(SignalKind::from_raw(signal as i32))?));
         let streams = signals.into_iter().map(listen).collect::<io::Result<_>>()?;
-        Ok(Self { streams, witness, state: State::Quiet })
+        Ok(Self { streams, witness, state: InterruptState::Quiet })
     }
 
     /// Waits for the next step. Cancelling it loses nothing.
     pub async fn next(&mut self) -> Interrupt {
         match self.state {
-            State::Quiet => {
+            InterruptState::Quiet => {
                 let signal = self.signal().await;
-                self.state =
-                    State::Echoing { signal, heard_at: now(), until: Instant::now() + ECHO };
+                self.state = InterruptState::IgnoringRepeats {
+                    signal,
+                    received_at: now(),
+                    until: Instant::now() + REPEAT_WINDOW,
+                };
                 Interrupt::Heard(signal)
             }
-            State::Echoing { signal, heard_at, until } => {
+            InterruptState::IgnoringRepeats { signal, received_at, until } => {
                 while self.signal_before(until).await {}
-                self.state = State::Waiting(until + GRACE);
-                let group_signalled_at = self.witness.has_received(signal).then_some(heard_at);
+                self.state = InterruptState::Waiting(until + GRACE);
+                let group_signalled_at = self.witness.has_received(signal).then_some(received_at);
                 Interrupt::Forward { signal, group_signalled_at }
             }
-            State::Waiting(until) => {
+            InterruptState::Waiting(until) => {
                 self.signal_before(until).await;
-                self.state = State::Killing;
+                self.state = InterruptState::Killing;
                 Interrupt::Kill
             }
-            State::Killing => {
+            InterruptState::Killing => {
                 self.signal().await;
                 Interrupt::Kill
             }

@@ -1,4 +1,4 @@
-//! The cluster's state machine, with agents that only pretend.
+//! The cluster's state machine, with simulated agents.
 
 mod world;
 
@@ -119,14 +119,14 @@ fn adopting_spares_a_batch_systems_job_and_keeps_freezes_short() {
     world.restart_with(|it| (it.adopts, it.slice) = (true, Duration::from_secs(5)));
     world.connect(0);
     world.settle();
-    let sighting = |number: u32| ExternalJob {
+    let external = |number: u32| ExternalJob {
         local: number.to_string(),
         cores: vec![0],
         is_batch: number == 1,
         ..ExternalJob::default()
     };
-    let beat = Heartbeat { external: (1..=6).map(sighting).collect(), ..Heartbeat::default() };
-    world.cluster.hear(0, ClusterEvent::Heartbeat(beat));
+    let heartbeat = Heartbeat { external: (1..=6).map(external).collect(), ..Heartbeat::default() };
+    world.cluster.hear(0, ClusterEvent::Heartbeat(heartbeat));
     world.settle();
     assert_eq!([1, 2].map(|id| world.state(JobId(id))), [JobState::Observed, Running]);
     let [plan] = &world.agents[0].plans.plans[..] else { panic!("there is no one plan") };
@@ -204,10 +204,14 @@ proptest! {
                     let submission = Submission { requeue, ..job(ranks(count), None) };
                     accepted.extend(world.submit(submission).map(|id| (id, requeue)));
                 }
-                Step::Deliver(node) => _ = world.deliver(node),
+                Step::Deliver(node) => {
+                    world.deliver(node);
+                }
                 Step::Turn => world.turn(),
                 Step::Exit(id) => world.exit(JobId(id)),
-                Step::Cancel(id) => _ = world.cluster.act(0, JobId(id), Act::Cancel),
+                Step::Cancel(id) => {
+                    let _ = world.cluster.act(0, JobId(id), Act::Cancel);
+                }
                 Step::Cut(node) => world.cut(node),
                 Step::Connect(node) => {
                     // The service sends what it has before it takes in a new connection.
@@ -217,23 +221,33 @@ proptest! {
                 Step::Reboot(node) => world.reboot(node),
                 Step::Restart => world.restart_controller(),
                 Step::Disk(is_full) => world.is_disk_full = is_full,
-                Step::Wait(ticks) => (0..ticks).for_each(|_| world.tick()),
+                Step::Wait(ticks) => {
+                    for _ in 0..ticks {
+                        world.tick();
+                    }
+                }
             }
             let mut load: BTreeMap<_, u32> = BTreeMap::new();
             for node in world.cluster.nodes() {
                 prop_assert!(node.allocated_bytes <= node.memory_bytes);
                 let parts = node.jobs.iter().flat_map(|&id| places(&world, id)).filter(|it| it.0 == node.name);
-                parts.flat_map(|it| it.1).for_each(|core| *load.entry((node.name.clone(), core)).or_default() += 1);
+                for core in parts.flat_map(|it| it.1) {
+                    *load.entry((node.name.clone(), core)).or_default() += 1;
+                }
             }
             prop_assert!(load.values().all(|&jobs| jobs <= 2), "{load:?}");
         }
 
         world.is_disk_full = false;
         world.turn();
-        (0..3).for_each(|node| world.connect(node));
+        for node in 0..3 {
+            world.connect(node);
+        }
         for _ in 0..=accepted.len() {
             world.pass(NODE_TIMEOUT / 10);
-            accepted.iter().for_each(|&(id, _)| world.exit(id));
+            for &(id, _) in &accepted {
+                world.exit(id);
+            }
         }
         world.settle();
         for (id, requeue) in accepted {

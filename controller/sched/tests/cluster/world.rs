@@ -25,7 +25,7 @@ enum Keeper {
 
 #[derive(Default)]
 pub struct Agent {
-    /// While it is connected.
+    /// The node's index, while it is connected.
     index: Option<NodeIndex>,
     keepers: BTreeMap<JobId, Keeper>,
     orders: VecDeque<ClusterOrder>,
@@ -42,7 +42,7 @@ pub struct World {
     cores: u32,
     now: Time,
     last_id: u64,
-    /// As JSON, so that a restart has only what is really stored.
+    /// The saved jobs, as JSON, so that a restart gets only the fields that are really stored.
     jobs: BTreeMap<JobId, String>,
     nodes: BTreeMap<String, NodeRecord>,
 }
@@ -73,7 +73,9 @@ impl World {
         let (is_disk_full, runs, now, last_id, jobs, records) = Default::default();
         let mut world =
             Self { cluster, agents, is_disk_full, runs, cores, now, last_id, jobs, nodes: records };
-        (0..nodes).for_each(|node| world.connect(node));
+        for node in 0..nodes {
+            world.connect(node);
+        }
         world.settle();
         world
     }
@@ -92,7 +94,7 @@ impl World {
             .join(Hello { protocols: PROTOCOLS, version, name, identity, hardware, only_user })
             .unwrap();
         let agent = &mut self.agents[node];
-        let holding = |&job| InventoryEntry {
+        let entry = |&job| InventoryEntry {
             job,
             cluster: Some(CLUSTER),
             schedulable: true,
@@ -100,17 +102,19 @@ impl World {
         };
         (agent.index, agent.orders) = (Some(index), VecDeque::new());
         agent.events =
-            [ClusterEvent::JobInventory(agent.keepers.keys().map(holding).collect())].into();
+            [ClusterEvent::JobInventory(agent.keepers.keys().map(entry).collect())].into();
         for (job, keeper) in agent.keepers.clone() {
             if let Keeper::Ended(exit) = keeper {
-                agent.conclude(job, exit);
+                agent.end_job(job, exit);
             }
         }
     }
 
-    /// What was on its way is lost.
+    /// Breaks a node's connection. Messages in flight are lost.
     pub fn cut(&mut self, node: usize) {
-        self.agents[node].index.take().into_iter().for_each(|index| self.cluster.leave(index));
+        if let Some(index) = self.agents[node].index.take() {
+            self.cluster.leave(index);
+        }
     }
 
     pub fn reboot(&mut self, node: usize) {
@@ -133,10 +137,12 @@ impl World {
             jobs: jobs.filter(|job| job.ended_at().is_none()).collect(),
         };
         self.cluster = Cluster::new(settings, stored).unwrap();
-        self.agents.iter_mut().for_each(|agent| agent.index = None);
+        for agent in &mut self.agents {
+            agent.index = None;
+        }
     }
 
-    /// `None` if it was not accepted.
+    /// Returns `None` if the job was not accepted.
     pub fn submit(&mut self, submission: Submission) -> Option<JobId> {
         let id = self.cluster.submit(User::default(), submission, 0).ok()?;
         if self.is_disk_full {
@@ -153,11 +159,13 @@ impl World {
         id
     }
 
-    /// The job's command exits, if it runs.
+    /// Makes the job's command exit, if it is running.
     pub fn exit(&mut self, job: JobId) {
         let running =
             self.agents.iter_mut().filter(|it| it.keepers.get(&job) == Some(&Keeper::Running));
-        running.for_each(|agent| agent.conclude(job, Exit::Code(0)));
+        for agent in running {
+            agent.end_job(job, Exit::Code(0));
+        }
     }
 
     /// One turn of the service's loop.
@@ -170,7 +178,9 @@ impl World {
                 );
                 self.nodes
                     .extend(changes.nodes.iter().map(|&node| (node.name.clone(), node.clone())));
-                changes.removed_nodes.iter().for_each(|&name| _ = self.nodes.remove(name));
+                for &name in &changes.removed_nodes {
+                    self.nodes.remove(name);
+                }
             }
             self.cluster.saved();
             self.cluster.schedule(|choice| Some(choice.candidates[..choice.count].to_vec()));
@@ -182,14 +192,16 @@ impl World {
                     let grants = self.cluster.grants(job, &Script::default(), 0, "");
                     grants
                         .into_iter()
-                        .map(|(node, grant)| (node, ClusterOrder::Prepare(grant.into())))
+                        .map(|(node, request)| (node, ClusterOrder::Prepare(request.into())))
                         .collect()
                 }
                 Effect::Started(..) | Effect::Warn(_) => continue,
             };
             for (node, order) in orders {
                 let agent = self.agents.iter_mut().find(|agent| agent.index == Some(node));
-                agent.into_iter().for_each(|agent| agent.orders.push_back(order.clone()));
+                if let Some(agent) = agent {
+                    agent.orders.push_back(order);
+                }
             }
         }
     }
@@ -199,10 +211,14 @@ impl World {
         let agent = &mut self.agents[node];
         let Some(index) = agent.index else { return false };
         let (event, order) = (agent.events.pop_front(), agent.orders.pop_front());
-        let is_news = event.is_some() || order.is_some();
-        order.into_iter().for_each(|order| agent.obey(order, &mut self.runs));
-        event.into_iter().for_each(|event| self.cluster.hear(index, event));
-        is_news
+        let has_message = event.is_some() || order.is_some();
+        if let Some(order) = order {
+            agent.obey(order, &mut self.runs);
+        }
+        if let Some(event) = event {
+            self.cluster.hear(index, event);
+        }
+        has_message
     }
 
     pub fn settle(&mut self) {
@@ -248,8 +264,8 @@ impl World {
 impl Agent {
     fn obey(&mut self, order: ClusterOrder, runs: &mut BTreeMap<JobId, u32>) {
         match order {
-            ClusterOrder::Prepare(grant) => {
-                let job = grant.job;
+            ClusterOrder::Prepare(request) => {
+                let job = request.job;
                 assert!(
                     self.keepers.insert(job, Keeper::Ready).is_none(),
                     "job {job} is here twice"
@@ -266,7 +282,7 @@ impl Agent {
             }
             ClusterOrder::Kill(job) | ClusterOrder::Signal { job, .. } => {
                 if matches!(self.keepers.get(&job), Some(Keeper::Ready | Keeper::Running)) {
-                    self.conclude(job, Exit::Signal(9));
+                    self.end_job(job, Exit::Signal(9));
                 }
             }
             ClusterOrder::Forget(job) => {
@@ -280,7 +296,7 @@ impl Agent {
         }
     }
 
-    fn conclude(&mut self, job: JobId, exit: Exit) {
+    fn end_job(&mut self, job: JobId, exit: Exit) {
         self.keepers.insert(job, Keeper::Ended(exit));
         let (wall, frozen, description, totals) = Default::default();
         let end =
