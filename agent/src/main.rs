@@ -11,15 +11,15 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{CommandFactory, Parser, value_parser};
 use lockstep_agent::freezer::FreezerChoice;
-use lockstep_agent::keeper::{self, ENTER_ARGUMENT, KEEPER_ARGUMENT};
+use lockstep_agent::keeper::{ENTER_ARGUMENT, KEEPER_ARGUMENT};
 use lockstep_agent::{
     Agent, AgentOptions, ApiServer, ClusterAgent, GUARDIAN_ARGUMENT, LocalAgent, StartError,
-    Uplink, guard, manuals, metrics,
+    Uplink, guard, keeper, manuals, metrics,
 };
-use lockstep_model::{Hello, PROTOCOLS, with_port};
+use lockstep_model::{Hello, PROTOCOLS};
 use lockstep_observe::{Budget, ObserverConfig, RouteChoice, Scope};
 use lockstep_sys::{daemon, hardware};
-use lockstep_wire::{Key, socket};
+use lockstep_wire::{Key, socket, with_port};
 use nix::unistd::{geteuid, gethostname};
 use tokio::net::UnixListener;
 use tokio::sync::mpsc;

@@ -29,7 +29,6 @@ mod timeline;
 mod totals;
 mod usage;
 pub mod verdict;
-mod wait_reason;
 
 pub use accuracy::Accuracy;
 pub use description::{Description, StopWith};
@@ -61,4 +60,3 @@ pub use totals::{
     Bucket, CallTotals, JobTotals, KindHistograms, Phase, RankTotals, Route, Unobserved,
 };
 pub use usage::{JobUsage, SharingTotals, UsageSample};
-pub use wait_reason::WaitReason;

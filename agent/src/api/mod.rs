@@ -3,4 +3,4 @@
 pub(crate) mod queries;
 mod server;
 
-pub use server::{ApiServer, Relayed};
+pub use server::{ApiServer, RelayedRequest};

@@ -10,14 +10,14 @@ use lockstep_observe::{JobView, Observer};
 /// Answers for the jobs that `is_asked` picks, which the asker may see. It can block.
 pub(crate) fn answer(
     observer: &Observer,
-    question: &Query,
+    query: &Query,
     is_asked: impl Fn(&JobView) -> bool,
 ) -> Result<Answer, String> {
     let pack = |views: Vec<JobView>| {
         let pack = |it: JobView| LiveJob::new(it.id, it.launched, it.uid, it.ended, it.totals);
         Answer::Jobs(views.into_iter().filter(&is_asked).map(pack).collect())
     };
-    Ok(match question {
+    Ok(match query {
         Query::Look(duration) => Answer::Look(look(observer, *duration, &is_asked)?),
         Query::Live => pack(observer.live()),
         Query::Report => {
@@ -42,33 +42,34 @@ fn look(
         let names: Vec<String> = views.iter().map(name).collect();
         return Err(format!("that names several jobs; choose from {}", names.join(", ")));
     }
-    let _turn = Turn::take(view.uid).ok_or("too many looks are under way; try again")?;
+    let _permit =
+        InspectionPermit::take(view.uid).ok_or("too many looks are under way; try again")?;
     Ok(observer.roster(&view.id).map(|roster| (name(view), roster.look(duration))))
 }
 
 /// The right to look at a job of one user's. Each look holds that user's files in memory, and one
 /// of the four debug registers of each thread.
-struct Turn(u32);
+struct InspectionPermit(u32);
 
-static TURNS: Mutex<Vec<u32>> = Mutex::new(Vec::new());
+static PERMITS: Mutex<Vec<u32>> = Mutex::new(Vec::new());
 
-impl Turn {
-    const MOST: usize = 8;
-    const MAX_OF_A_USER: usize = 3;
+impl InspectionPermit {
+    const MAX: usize = 8;
+    const MAX_PER_USER: usize = 3;
 
     fn take(uid: u32) -> Option<Self> {
-        let mut turns = TURNS.lock().unwrap_or_else(PoisonError::into_inner);
-        let held = turns.iter().filter(|&&user| user == uid).count();
-        (turns.len() < Self::MOST && held < Self::MAX_OF_A_USER).then(|| {
-            turns.push(uid);
+        let mut permits = PERMITS.lock().unwrap_or_else(PoisonError::into_inner);
+        let held = permits.iter().filter(|&&user| user == uid).count();
+        (permits.len() < Self::MAX && held < Self::MAX_PER_USER).then(|| {
+            permits.push(uid);
             Self(uid)
         })
     }
 }
 
-impl Drop for Turn {
+impl Drop for InspectionPermit {
     fn drop(&mut self) {
-        let mut turns = TURNS.lock().unwrap_or_else(PoisonError::into_inner);
-        turns.iter().position(|&user| user == self.0).map(|index| turns.swap_remove(index));
+        let mut permits = PERMITS.lock().unwrap_or_else(PoisonError::into_inner);
+        permits.iter().position(|&user| user == self.0).map(|index| permits.swap_remove(index));
     }
 }

@@ -13,18 +13,18 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 use super::queries;
 
 /// How many questions are worked on at once, so that users cannot keep the observer from its work.
-const MAX_QUESTIONS: usize = 2;
+const MAX_QUERIES: usize = 2;
 
 /// A local user's request, on its way to the controller.
-pub type Relayed = (User, Request, oneshot::Sender<Response>);
+pub type RelayedRequest = (User, Request, oneshot::Sender<Response>);
 
 /// What the users of one node can ask.
 #[derive(Clone)]
 pub struct ApiServer {
     node: String,
     observer: Arc<Observer>,
-    controller: Option<mpsc::Sender<Relayed>>,
-    turns: Arc<Semaphore>,
+    controller: Option<mpsc::Sender<RelayedRequest>>,
+    permits: Arc<Semaphore>,
 }
 
 impl ApiServer {
@@ -32,9 +32,9 @@ impl ApiServer {
     pub fn new(
         node: String,
         observer: Arc<Observer>,
-        controller: Option<mpsc::Sender<Relayed>>,
+        controller: Option<mpsc::Sender<RelayedRequest>>,
     ) -> Self {
-        Self { node, observer, controller, turns: Semaphore::new(MAX_QUESTIONS).into() }
+        Self { node, observer, controller, permits: Semaphore::new(MAX_QUERIES).into() }
     }
 
     /// Serves until the future is dropped.
@@ -49,7 +49,7 @@ impl ApiServer {
         let relayed = self.relay(user.clone(), request.clone()).await;
         match (request, relayed) {
             (_, Some(response @ Ok(Reply::Answers(_)))) => response,
-            (Request::Query(name, question), _) => self.answer(user.uid, name, question).await,
+            (Request::Query(name, query), _) => self.answer(user.uid, name, query).await,
             (_, Some(response)) => response,
             (_, None) => Ok(Reply::NoController),
         }
@@ -64,16 +64,16 @@ impl ApiServer {
         Some(response.await.unwrap_or_else(lost))
     }
 
-    async fn answer(self, uid: u32, name: Option<String>, question: Query) -> Response {
+    async fn answer(self, uid: u32, name: Option<String>, query: Query) -> Response {
         // A look takes seconds but leaves the observer alone, and has a limit of its own.
-        let turn =
-            self.turns.acquire_owned().await.ok().filter(|_| !matches!(question, Query::Look(_)));
+        let permit =
+            self.permits.acquire_owned().await.ok().filter(|_| !matches!(query, Query::Look(_)));
         let answer = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
+            let _permit = permit;
             let may_see = |view: &JobView| [0, geteuid().as_raw(), view.uid].contains(&uid);
             let is_named =
                 |view: &JobView| name.as_ref().is_none_or(|name| is_part_of(&view.id, name));
-            queries::answer(&self.observer, &question, |view| may_see(view) && is_named(view))
+            queries::answer(&self.observer, &query, |view| may_see(view) && is_named(view))
         });
         Ok(Reply::Answers(vec![(self.node, answer.await.map_err(|error| error.to_string())?)]))
     }

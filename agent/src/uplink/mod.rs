@@ -29,14 +29,14 @@ use tracing::{info, warn};
 
 use self::clock::ControllerClock;
 use crate::agent::ClusterAgent;
-use crate::api::{Relayed, queries};
+use crate::api::{RelayedRequest, queries};
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const MAX_RETRY: Duration = Duration::from_secs(4);
-const PING_EVERY: Duration = Duration::from_secs(1);
+const PING_INTERVAL: Duration = Duration::from_secs(1);
 const OPENING_PINGS: usize = 4;
 /// How many of the controller's questions are worked on at once. Any more are refused.
-const MAX_QUESTIONS: usize = 16;
+const MAX_QUERIES: usize = 16;
 
 /// How to reach the controller.
 pub struct Uplink {
@@ -50,7 +50,7 @@ pub struct Uplink {
     pub own_address: Option<IpAddr>,
 }
 
-struct Connection {
+struct UplinkConnection {
     reader: Reader<ReadHalf<SecureStream>>,
     writer: WriteHalf<SecureStream>,
     own_address: IpAddr,
@@ -59,8 +59,12 @@ struct Connection {
 
 impl Uplink {
     /// Joins `agent` to the controller until the future is dropped, or the agent fails.
-    pub async fn run(&self, agent: &mut ClusterAgent, mut requests: mpsc::Receiver<Relayed>) {
-        let (mut pause, mut complaint) = (Duration::ZERO, String::new());
+    pub async fn run(
+        &self,
+        agent: &mut ClusterAgent,
+        mut requests: mpsc::Receiver<RelayedRequest>,
+    ) {
+        let (mut pause, mut last_logged) = (Duration::ZERO, String::new());
         loop {
             let attempt = async {
                 // Thousands of agents must not all come back at once.
@@ -70,30 +74,30 @@ impl Uplink {
             };
             let outcome = tokio::select! {
                 outcome = attempt => outcome,
-                () = self.stand_by(&mut agent.events, &mut requests) => return,
+                () = self.refuse_requests(&mut agent.events, &mut requests) => return,
             };
             let trouble = match outcome {
                 Ok(connection) => {
                     info!(controller = self.address, "joined");
                     pause = Duration::ZERO;
-                    complaint.clear();
+                    last_logged.clear();
                     let Err(error) = connection.serve(agent, &mut requests).await;
                     format!("lost the controller at {}: {error}", self.address)
                 }
                 Err(error) => format!("cannot join the controller at {}: {error}", self.address),
             };
-            if trouble != complaint {
+            if trouble != last_logged {
                 warn!("{trouble}; trying again");
-                complaint = trouble;
+                last_logged = trouble;
             }
             pause = (pause * 2).clamp(FIRST_RETRY, MAX_RETRY);
         }
     }
 
-    async fn stand_by(
+    async fn refuse_requests(
         &self,
         events: &mut mpsc::Receiver<ClusterEvent>,
-        requests: &mut mpsc::Receiver<Relayed>,
+        requests: &mut mpsc::Receiver<RelayedRequest>,
     ) {
         loop {
             tokio::select! {
@@ -110,7 +114,7 @@ impl Uplink {
         }
     }
 
-    async fn connect(&self) -> io::Result<Connection> {
+    async fn connect(&self) -> io::Result<UplinkConnection> {
         let stream = within(OPENING_TIMEOUT, TcpStream::connect(&self.address)).await?;
         let own_address = self.own_address.unwrap_or(stream.local_addr()?.ip().to_canonical());
         let (reader, mut writer) = tokio::io::split(self.key.connect(stream).await?);
@@ -121,46 +125,48 @@ impl Uplink {
         for _ in 0..OPENING_PINGS {
             frames::send(&mut writer, &AgentMessage::Ping { sent: now(), clock_error: None })
                 .await?;
-            if let ControllerMessage::Pong { sent, heard } = reader.within(SILENCE_TIMEOUT).await? {
-                clock.record(sent, heard, now());
+            if let ControllerMessage::Pong { sent, received } =
+                reader.within(SILENCE_TIMEOUT).await?
+            {
+                clock.record(sent, received, now());
             }
         }
-        Ok(Connection { reader, writer, own_address, clock })
+        Ok(UplinkConnection { reader, writer, own_address, clock })
     }
 }
 
-impl Connection {
+impl UplinkConnection {
     async fn serve(
         mut self,
         agent: &mut ClusterAgent,
-        requests: &mut mpsc::Receiver<Relayed>,
+        requests: &mut mpsc::Receiver<RelayedRequest>,
     ) -> io::Result<Infallible> {
         let failed = || io::Error::other("the agent has failed");
         let mut open: HashMap<u64, oneshot::Sender<Response>> = HashMap::new();
         let mut answers = JoinSet::new();
         // The next order waits here, so that facts keep flowing while the agent has no room for it.
         let mut order = Some(ClusterOrder::SendInventory);
-        let (mut is_recounted, mut serial) = (false, 0);
-        let (mut ping_at, mut heard_at) = (Instant::now(), Instant::now());
+        let (mut has_sent_inventory, mut serial) = (false, 0);
+        let (mut ping_at, mut received_at) = (Instant::now(), Instant::now());
         loop {
             let message = tokio::select! {
                 message = self.reader.next(), if order.is_none() => {
-                    heard_at = Instant::now();
+                    received_at = Instant::now();
                     match message? {
-                        ControllerMessage::Order(given) => order = Some(self.localize(given)),
-                        ControllerMessage::Pong { sent, heard } => self.clock.record(sent, heard, now()),
+                        ControllerMessage::Order(given) => order = Some(self.to_node_terms(given)),
+                        ControllerMessage::Pong { sent, received } => self.clock.record(sent, received, now()),
                         ControllerMessage::Response(number, response) => {
                             let _ = open.remove(&number).map(|reply| reply.send(*response));
                         }
-                        ControllerMessage::Query(number, ..) if answers.len() >= MAX_QUESTIONS => {
+                        ControllerMessage::Query(number, ..) if answers.len() >= MAX_QUERIES => {
                             let refusal = AgentMessage::Answer(number, Err("its agent is busy; ask again".into()));
                             within(SILENCE_TIMEOUT, frames::send(&mut self.writer, &refusal)).await?;
                         }
-                        ControllerMessage::Query(number, jobs, question) => {
+                        ControllerMessage::Query(number, jobs, query) => {
                             let observer: Arc<Observer> = Arc::clone(&agent.observer);
                             answers.spawn_blocking(move || {
                                 let is_asked = |view: &lockstep_observe::JobView| view.launched.is_some_and(|job| jobs.contains(&job));
-                                AgentMessage::Answer(number, queries::answer(&observer, &question, is_asked))
+                                AgentMessage::Answer(number, queries::answer(&observer, &query, is_asked))
                             });
                         }
                     }
@@ -172,26 +178,26 @@ impl Connection {
                 }
                 event = agent.events.recv() => {
                     let event = event.ok_or_else(failed)?;
-                    is_recounted |= matches!(event, ClusterEvent::JobInventory(_));
-                    if !is_recounted {
+                    has_sent_inventory |= matches!(event, ClusterEvent::JobInventory(_));
+                    if !has_sent_inventory {
                         continue;
                     }
-                    AgentMessage::Event(self.publish(event))
+                    AgentMessage::Event(self.to_controller_terms(event))
                 }
-                Some((user, request, reply)) = requests.recv(), if is_recounted => {
+                Some((user, request, reply)) = requests.recv(), if has_sent_inventory => {
                     serial += 1;
                     open.insert(serial, reply);
                     AgentMessage::Request(serial, user, request.into())
                 }
                 Some(Ok(answer)) = answers.join_next() => answer,
                 () = sleep_until(ping_at) => {
-                    if heard_at.elapsed() > SILENCE_TIMEOUT {
+                    if received_at.elapsed() > SILENCE_TIMEOUT {
                         return Err(io::Error::other(format!("it has been silent for {SILENCE_TIMEOUT:?}")));
                     }
                     for (number, _) in open.extract_if(|_, reply| reply.is_closed()).collect::<Vec<_>>() {
                         within(SILENCE_TIMEOUT, frames::send(&mut self.writer, &AgentMessage::Withdraw(number))).await?;
                     }
-                    ping_at = Instant::now() + PING_EVERY;
+                    ping_at = Instant::now() + PING_INTERVAL;
                     let clock_error = self.clock.best(now()).map(|best| best.error_at(now()));
                     AgentMessage::Ping { sent: now(), clock_error }
                 }
@@ -201,9 +207,9 @@ impl Connection {
     }
 
     /// Puts an order in this node's terms.
-    fn localize(&self, mut order: ClusterOrder) -> ClusterOrder {
+    fn to_node_terms(&self, mut order: ClusterOrder) -> ClusterOrder {
         match &mut order {
-            ClusterOrder::Prepare(grant) => grant.address = self.own_address,
+            ClusterOrder::Prepare(request) => request.address = self.own_address,
             ClusterOrder::Plans(all) => {
                 let (at, best) = (now(), self.clock.best(now()));
                 let translate =
@@ -216,7 +222,7 @@ impl Connection {
     }
 
     /// Puts a fact in the controller's terms.
-    fn publish(&self, mut event: ClusterEvent) -> ClusterEvent {
+    fn to_controller_terms(&self, mut event: ClusterEvent) -> ClusterEvent {
         let ClusterEvent::Sharing(sharing) = &mut event else { return event };
         match (sharing, self.clock.best(now())) {
             (SharingEvent::Usage(sample), Some(best)) => sample.at = best.to_theirs(sample.at),

@@ -32,12 +32,12 @@ pub const CONTROLLER_DIRECTORY: &str = "/var/lib/lockstep";
 pub const AGENT_DIRECTORY: &str = "/run/lockstep";
 
 /// The most connections that one user may hold at once.
-const MAX_OF_A_USER: usize = 512;
+const MAX_PER_USER: usize = 512;
 /// How many of a user's requests are worked on at once, of those that are long or can have a long
 /// reply. The others wait their turn.
 const MAX_HEAVY: usize = 8;
 /// A request of this many bytes is long.
-const LONG: usize = 256 << 10;
+const LONG_REQUEST_BYTES: usize = 256 << 10;
 pub(crate) const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
 /// A socket's address holds only 107 bytes, so it is reached through its directory's descriptor.
@@ -112,22 +112,22 @@ pub async fn serve<F: Future<Output = Response> + Send + 'static>(
             continue;
         };
         let Ok(user) = caller(&stream) else { continue };
-        users.retain(|_, turns| Arc::strong_count(turns) > 1);
-        let turns = users.entry(user.uid).or_insert_with(|| Semaphore::new(MAX_HEAVY).into());
-        let turns = (Arc::strong_count(turns) <= MAX_OF_A_USER).then(|| Arc::clone(turns));
+        users.retain(|_, permits| Arc::strong_count(permits) > 1);
+        let permits = users.entry(user.uid).or_insert_with(|| Semaphore::new(MAX_HEAVY).into());
+        let permits = (Arc::strong_count(permits) <= MAX_PER_USER).then(|| Arc::clone(permits));
         let answer = answer.clone();
         tokio::spawn(async move {
-            let admitted = match &turns {
-                Some(turns) => admit(&mut stream, turns).await,
-                None => Err(format!("you have {MAX_OF_A_USER} requests open already")),
+            let admitted = match &permits {
+                Some(permits) => admit(&mut stream, permits).await,
+                None => Err(format!("you have {MAX_PER_USER} requests open already")),
             };
-            let (response, _turn) = match admitted {
-                Ok((request @ Request::Wait(_), turn)) => tokio::select! {
-                    response = answer(user, request) => (response, turn),
+            let (response, _permit) = match admitted {
+                Ok((request @ Request::Wait(_), permit)) => tokio::select! {
+                    response = answer(user, request) => (response, permit),
                     _ = stream.read_u8() => return,
                 },
                 // Leaving does not stop the work, so it must not free the turn.
-                Ok((request, turn)) => (answer(user, request).await, turn),
+                Ok((request, permit)) => (answer(user, request).await, permit),
                 Err(reason) => (Err(reason), None),
             };
             // The caller may have gone.
@@ -139,17 +139,17 @@ pub async fn serve<F: Future<Output = Response> + Send + 'static>(
 /// Reads a request, and waits for a turn if it is heavy.
 async fn admit<'a>(
     stream: &mut UnixStream,
-    turns: &'a Semaphore,
+    permits: &'a Semaphore,
 ) -> Result<(Request, Option<SemaphorePermit<'a>>), String> {
     let unreadable = |error: io::Error| {
         let version = env!("CARGO_PKG_VERSION");
         format!("the daemon (version {version}) cannot read the request: {error}")
     };
-    let (began, mut turn) = (Instant::now(), None);
+    let (began, mut permit) = (Instant::now(), None);
     let length = within(OPENING_TIMEOUT, stream.read_u32()).await.map_err(unreadable)?;
     let timeout = OPENING_TIMEOUT.saturating_sub(began.elapsed());
-    if (LONG..=REQUEST_LIMIT).contains(&(length as usize)) {
-        turn = turns.acquire().await.ok();
+    if (LONG_REQUEST_BYTES..=REQUEST_LIMIT).contains(&(length as usize)) {
+        permit = permits.acquire().await.ok();
     }
     let header = length.to_be_bytes();
     let mut reader = Reader::new(header.as_slice().chain(stream), REQUEST_LIMIT);
@@ -159,10 +159,10 @@ async fn admit<'a>(
         request,
         Request::Jobs(_) | Request::Report(_) | Request::Nodes | Request::Query(..)
     );
-    if has_long_reply && turn.is_none() {
-        turn = turns.acquire().await.ok();
+    if has_long_reply && permit.is_none() {
+        permit = permits.acquire().await.ok();
     }
-    Ok((request, turn))
+    Ok((request, permit))
 }
 
 #[cfg(test)]

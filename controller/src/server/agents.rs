@@ -5,94 +5,84 @@ use std::convert::Infallible;
 use std::io;
 use std::time::Duration;
 
-use lockstep_model::{
-    AgentMessage, Answer, ClusterOrder, ControllerMessage, Hello, JobId, Query, Welcome, agree,
-};
+use lockstep_model::{AgentMessage, ControllerMessage, Hello, Welcome, agree};
 use lockstep_sys::clock::now;
 use lockstep_wire::frames::{self, DAEMON_LIMIT, OPENING_TIMEOUT, Reader, SILENCE_TIMEOUT, within};
 use lockstep_wire::{Handshakes, Key, SecureStream};
 use tokio::io::{ReadHalf, WriteHalf};
 use tokio::net::TcpListener;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, timeout_at};
 use tracing::{info, warn};
 
-use super::service::{Desk, Event, Line};
+use super::channels::{
+    Answerer, ConnectionId, OUTBOX_CAPACITY, Outgoing, ServiceHandle, ServiceInput,
+};
 
-/// The most orders that may wait for one agent. At one more, its connection is dropped.
-pub const OUTBOX: usize = 4096;
 /// The most connections that have yet to prove that they hold the key.
-const MAX_STRANGERS: usize = 4096;
+const MAX_HANDSHAKES: usize = 4096;
 /// The room between the reading and the writing half of a connection.
-const HANDOVER: usize = 16;
+const REPLY_CAPACITY: usize = 16;
 /// The most requests that the users of one node may have open.
 const MAX_REQUESTS: usize = 4096;
 /// Refusals are logged no more often, since anyone on the network can cause them.
-const COMPLAIN_EVERY: Duration = Duration::from_secs(1);
+const REFUSAL_LOG_INTERVAL: Duration = Duration::from_secs(1);
 
-type Answerer = oneshot::Sender<Result<Answer, String>>;
-
-/// From the service to an agent.
-pub enum Outgoing {
-    Order(ClusterOrder),
-    Query(Vec<JobId>, Query, Answerer),
-}
-
-pub async fn serve(listener: TcpListener, key: Key, desk: Desk) -> Infallible {
-    let mut handshakes = Handshakes::new(listener, key, MAX_STRANGERS);
+pub async fn serve(listener: TcpListener, key: Key, service: ServiceHandle) -> Infallible {
+    let mut handshakes = Handshakes::new(listener, key, MAX_HANDSHAKES);
     let mut quiet_until = Instant::now();
     loop {
         match handshakes.next().await {
             Ok((peer, stream)) => {
-                let admitted = admit(stream, desk.clone());
+                let admitted = admit(stream, service.clone());
                 tokio::spawn(async move {
                     admitted.await.inspect_err(|error| warn!("refused {peer}: {error}"))
                 });
             }
             Err(trouble) if Instant::now() >= quiet_until => {
                 warn!("{trouble}");
-                quiet_until = Instant::now() + COMPLAIN_EVERY;
+                quiet_until = Instant::now() + REFUSAL_LOG_INTERVAL;
             }
             Err(_) => {}
         }
     }
 }
 
-async fn admit(stream: SecureStream, desk: Desk) -> io::Result<()> {
+async fn admit(stream: SecureStream, service: ServiceHandle) -> io::Result<()> {
     let (reader, mut writer) = tokio::io::split(stream);
     let mut reader = Reader::new(reader, frames::REQUEST_LIMIT);
     let hello: Hello = reader.within(OPENING_TIMEOUT).await?;
     let (name, version) = (hello.name.clone(), hello.version.clone());
-    let (outbox, outgoing) = mpsc::channel(OUTBOX);
+    let (outbox, outgoing) = mpsc::channel(OUTBOX_CAPACITY);
     let joined = async {
         let protocol = agree(&hello.protocols)?;
-        let line = desk
-            .ask(|reply| Event::Join(hello, outbox, reply))
+        let connection = service
+            .ask(|reply| ServiceInput::Join(hello, outbox, reply))
             .await
             .ok_or("the controller is stopping")??;
-        Ok((protocol, line))
+        Ok((protocol, connection))
     };
     let joined: Result<_, String> = joined.await;
     let welcome: Welcome = joined.clone().map(|(protocol, _)| protocol);
     // If this fails, so does what follows.
     let _ = within(SILENCE_TIMEOUT, frames::send(&mut writer, &welcome)).await;
-    let (_, line) = joined.map_err(io::Error::other)?;
+    let (_, connection) = joined.map_err(io::Error::other)?;
     info!(node = name, version, "joined");
 
     // Reading and writing go on side by side, or two long messages could block each other.
     reader.set_limit(DAEMON_LIMIT);
-    let (replies, to_write) = mpsc::channel(HANDOVER);
-    let (asked, questions) = mpsc::channel(HANDOVER);
+    let (replies, to_write) = mpsc::channel(REPLY_CAPACITY);
+    let (asked, queries) = mpsc::channel(REPLY_CAPACITY);
     let Err(error) = tokio::select! {
-        outcome = listen(reader, line, &desk, replies, questions) => outcome,
-        outcome = speak(writer, outgoing, to_write, asked) => outcome,
+        outcome = read_messages(reader, connection, &service, replies, queries) => outcome,
+        outcome = write_messages(writer, outgoing, to_write, asked) => outcome,
     };
-    desk.tell(Event::Left(line, error.to_string())).await;
+    service.tell(ServiceInput::Left(connection, error.to_string())).await;
     Ok(())
 }
 
-async fn speak(
+async fn write_messages(
     mut writer: WriteHalf<SecureStream>,
     mut outgoing: mpsc::Receiver<Outgoing>,
     mut replies: mpsc::Receiver<ControllerMessage>,
@@ -104,12 +94,12 @@ async fn speak(
             Some(reply) = replies.recv() => reply,
             next = outgoing.recv() => match next.ok_or_else(|| io::Error::other("it was replaced"))? {
                 Outgoing::Order(order) => ControllerMessage::Order(order),
-                Outgoing::Query(jobs, question, answerer) => {
+                Outgoing::Query(jobs, query, answerer) => {
                     serial += 1;
                     if asked.try_send((serial, answerer)).is_err() {
                         continue;
                     }
-                    ControllerMessage::Query(serial, jobs, question)
+                    ControllerMessage::Query(serial, jobs, query)
                 }
             },
         };
@@ -117,22 +107,22 @@ async fn speak(
     }
 }
 
-async fn listen(
+async fn read_messages(
     mut reader: Reader<ReadHalf<SecureStream>>,
-    line: Line,
-    desk: &Desk,
+    connection: ConnectionId,
+    service: &ServiceHandle,
     replies: mpsc::Sender<ControllerMessage>,
     mut asked: mpsc::Receiver<(u64, Answerer)>,
 ) -> io::Result<Infallible> {
-    let mut questions: HashMap<u64, Answerer> = HashMap::new();
-    let mut requests = Requests::default();
+    let mut queries: HashMap<u64, Answerer> = HashMap::new();
+    let mut requests = RelayedRequests::default();
     let mut deadline = Instant::now() + SILENCE_TIMEOUT;
     loop {
         let message = tokio::select! {
             biased;
             Some((number, answerer)) = asked.recv() => {
-                questions.retain(|_, answerer| !answerer.is_closed());
-                questions.insert(number, answerer);
+                queries.retain(|_, answerer| !answerer.is_closed());
+                queries.insert(number, answerer);
                 continue;
             }
             message = timeout_at(deadline, reader.next()) => {
@@ -140,17 +130,19 @@ async fn listen(
             }
         };
         match message {
-            AgentMessage::Event(event) => desk.tell(Event::Agent(line, event)).await,
+            AgentMessage::Event(event) => {
+                service.tell(ServiceInput::Agent(connection, event)).await
+            }
             AgentMessage::Ping { sent, clock_error } => {
                 // A ping is only one of many.
-                let _ = replies.try_send(ControllerMessage::Pong { sent, heard: now() });
-                desk.tell(Event::ClockError(line, clock_error)).await;
+                let _ = replies.try_send(ControllerMessage::Pong { sent, received: now() });
+                service.tell(ServiceInput::ClockError(connection, clock_error)).await;
             }
             AgentMessage::Answer(number, answer) => {
-                _ = questions.remove(&number).map(|to| to.send(answer))
+                _ = queries.remove(&number).map(|to| to.send(answer))
             }
             AgentMessage::Request(number, user, request) => {
-                let response = desk.clone().request(user, *request);
+                let response = service.clone().request(user, *request);
                 requests.start(number, response, replies.clone())?;
             }
             AgentMessage::Withdraw(number) => {
@@ -163,12 +155,12 @@ async fn listen(
 
 /// What the users of one node have asked. Dropping it withdraws them all.
 #[derive(Default)]
-struct Requests {
+struct RelayedRequests {
     tasks: JoinSet<()>,
     open: HashMap<u64, AbortHandle>,
 }
 
-impl Requests {
+impl RelayedRequests {
     fn start(
         &mut self,
         number: u64,

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use lockstep_model::{Bucket, JobState, NodeState};
-use lockstep_sched::cluster::{Cluster, WaitReason};
+use lockstep_model::{Bucket, JobState, NodeState, WaitReason};
+use lockstep_sched::cluster::Cluster;
 use prometheus::{
     GaugeVec, Histogram, HistogramOpts, IntCounterVec, Opts, Registry, Result, TextEncoder,
     exponential_buckets,

@@ -4,6 +4,7 @@
 //! tasks of [`agents`], of users' requests and of [`metrics`] reach it over one bounded channel.
 
 mod agents;
+mod channels;
 mod metrics;
 mod reports;
 mod requests;
@@ -17,12 +18,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::value_parser;
-use lockstep_model::with_port;
 use lockstep_sched::Policy;
 use lockstep_sched::cluster::{Cluster, ClusterSettings, MAX_SHARING};
 use lockstep_sys::daemon;
 use lockstep_text::units;
-use lockstep_wire::{Key, socket};
+use lockstep_wire::{Key, socket, with_port};
 use tokio::net::{TcpListener, UnixListener};
 use tracing::{info, warn};
 

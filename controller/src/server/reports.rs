@@ -13,7 +13,7 @@ use lockstep_report::{JobReport, Report, SharingReport};
 use lockstep_wire::frames::DAEMON_LIMIT;
 use tokio::sync::{Semaphore, oneshot};
 
-use super::service::{Desk, Event};
+use super::channels::{ServiceHandle, ServiceInput};
 
 /// The most reports that are assembled at once, since each holds all its job's ranks in memory.
 const MAX_ASSEMBLIES: usize = 2;
@@ -25,14 +25,14 @@ type Answers = Vec<(String, Result<Answer, String>)>;
 /// Serves requests for reports, each in a task of its own.
 #[derive(Clone)]
 pub struct Reporter {
-    service: Desk,
+    service: ServiceHandle,
     sharing: SharingReport,
     assemblies: Arc<Semaphore>,
 }
 
 impl Reporter {
     /// `sharing` is the controller's policy, which every report states.
-    pub fn new(service: Desk, sharing: SharingReport) -> Self {
+    pub fn new(service: ServiceHandle, sharing: SharingReport) -> Self {
         Self { service, sharing, assemblies: Semaphore::new(MAX_ASSEMBLIES).into() }
     }
 
@@ -58,7 +58,7 @@ impl Reporter {
         let _permit = self.assemblies.acquire().await?;
         let mut results = BTreeMap::new();
         for node in &job.nodes {
-            let read = |reply| Event::ReadResult(job.id, job.attempts, node.clone(), reply);
+            let read = |reply| ServiceInput::ReadResult(job.id, job.attempts, node.clone(), reply);
             let json = self.service.ask(read).await.context("the controller is stopping")?;
             results.extend(json.context(UNREADABLE)?.map(|json| (node.clone(), json)));
         }

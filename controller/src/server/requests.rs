@@ -10,7 +10,7 @@ use lockstep_sched::cluster::ClusterJob;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
-use super::agents::{OUTBOX, Outgoing};
+use super::channels::{OUTBOX_CAPACITY, Outgoing};
 use super::service::Service;
 
 /// The most jobs in one listing, since the service does nothing else while it is made.
@@ -50,14 +50,14 @@ impl Service {
                 let bytes = json.len() + submission.needs.only_nodes.len() * NAME_BYTES;
                 let id = self.cluster.submit(user, *submission, bytes)?;
                 self.scripts.push((id, script));
-                self.one(uid, id)
+                self.job_reply(uid, id)
             }),
             Request::Jobs(selection) => self.list(uid, selection).map(Reply::Jobs),
             Request::Wait(id) if self.cluster.job(id).is_some() => match self.own_job(uid, id) {
                 Ok(_) => return self.waiters.entry(id).or_default().push((uid, to)),
                 Err(refusal) => Err(refusal),
             },
-            Request::Job(id) | Request::Wait(id) => self.one(uid, id),
+            Request::Job(id) | Request::Wait(id) => self.job_reply(uid, id),
             Request::Act(id, act) => self.own_job(uid, id).and_then(|job| match job.state() {
                 state if state.is_final() => {
                     Err(format!("job {id} has ended already: it is {}", state.name()))
@@ -76,7 +76,9 @@ impl Service {
                 self.cluster.drain(uid, &names, reason).map(|()| Reply::Done)
             }
             Request::Remove(names) => self.cluster.remove(uid, &names).map(|()| Reply::Done),
-            Request::Query(name, question) => return self.ask(uid, name.as_deref(), &question, to),
+            Request::Query(name, query) => {
+                return self.query_agents(uid, name.as_deref(), &query, to);
+            }
         };
         match response {
             Ok(reply) if changes_state => self.replies.push((reply, to)),
@@ -102,7 +104,7 @@ impl Service {
         info
     }
 
-    fn one(&self, uid: u32, id: JobId) -> Response {
+    fn job_reply(&self, uid: u32, id: JobId) -> Response {
         Ok(Reply::Job(self.describe(uid, &self.own_job(uid, id)?).into()))
     }
 
@@ -133,16 +135,20 @@ impl Service {
         Ok(Listing { omitted: all - jobs.len(), jobs })
     }
 
-    fn ask(&self, uid: u32, name: Option<&str>, question: &Query, to: Responder) {
-        let nodes = match self.cluster.to_ask(uid, name, lockstep_observe::is_part_of) {
+    fn query_agents(&self, uid: u32, name: Option<&str>, query: &Query, to: Responder) {
+        let nodes = match self.cluster.jobs_to_query(uid, name, lockstep_observe::is_part_of) {
             Ok(nodes) => nodes,
             Err(refusal) => return drop(to.send(Err(refusal))),
         };
         let asked = nodes.into_iter().map(|(node, jobs)| {
             let (reply, answer) = oneshot::channel();
             // Questions leave room for orders.
-            let line = self.lines.get(&node).filter(|(_, outbox)| outbox.capacity() > OUTBOX / 2);
-            line.map(|(_, outbox)| outbox.try_send(Outgoing::Query(jobs, question.clone(), reply)));
+            let connection = self
+                .connections
+                .get(&node)
+                .filter(|(_, outbox)| outbox.capacity() > OUTBOX_CAPACITY / 2);
+            connection
+                .map(|(_, outbox)| outbox.try_send(Outgoing::Query(jobs, query.clone(), reply)));
             (self.cluster.node(node).name.clone(), answer)
         });
         let (asked, deadline): (Vec<_>, _) = (asked.collect(), Instant::now() + ANSWER_TIMEOUT);

@@ -5,11 +5,9 @@ use std::convert::Infallible;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use lockstep_model::{
-    ClusterEvent, ClusterOrder, Hello, JobId, JobInfo, Reply, Request, Response, Script, User,
-};
+use lockstep_model::{ClusterEvent, ClusterOrder, JobId, JobInfo, Reply, Response, Script};
 use lockstep_report::SharingReport;
-use lockstep_sched::cluster::{Cluster, Effect, NodeIndex, TICK};
+use lockstep_sched::cluster::{Cluster, ClusterEffect, NodeIndex, TICK};
 use lockstep_sys::clock::now;
 use lockstep_sys::random;
 use lockstep_wire::Key;
@@ -17,57 +15,17 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 use tracing::{error, info, warn};
 
-use super::agents::Outgoing;
+use super::channels::{ConnectionId, Outgoing, ServiceHandle, ServiceInput};
 use super::metrics::Metrics;
 use super::reports::Reporter;
 use super::selection::Chooser;
 use super::store::Store;
 
-const INBOX: usize = 1024;
+const INBOX_CAPACITY: usize = 1024;
 /// Scheduling takes at most one part in this many of the service's time.
 const SCHEDULING_SHARE: u32 = 5;
 const SAVE_RETRY: Duration = Duration::from_millis(500);
-const TIDY_EVERY: Duration = Duration::from_secs(10);
-
-/// A node, and which of its connections.
-pub type Line = (NodeIndex, u64);
-
-pub enum Event {
-    Join(Hello, mpsc::Sender<Outgoing>, oneshot::Sender<Result<Line, String>>),
-    Agent(Line, ClusterEvent),
-    ClockError(Line, Option<Duration>),
-    Left(Line, String),
-    Request(User, Request, oneshot::Sender<Response>),
-    /// Asks for the stored JSON of the result of one job, attempt and node.
-    ReadResult(JobId, u32, String, oneshot::Sender<Result<Option<String>>>),
-    Metrics(oneshot::Sender<Option<String>>),
-}
-
-/// The way to the service.
-#[derive(Clone)]
-pub struct Desk(mpsc::Sender<Event>);
-
-impl Desk {
-    pub async fn tell(&self, event: Event) {
-        // The service outlives every other task.
-        let _ = self.0.send(event).await;
-    }
-
-    pub async fn ask<T>(&self, event: impl FnOnce(oneshot::Sender<T>) -> Event) -> Option<T> {
-        let (reply, answer) = oneshot::channel();
-        self.tell(event(reply)).await;
-        answer.await.ok()
-    }
-
-    pub async fn request(self, user: User, request: Request) -> Response {
-        let response = self.ask(|reply| Event::Request(user, request, reply)).await;
-        response.unwrap_or_else(|| Err("the controller is stopping".into()))
-    }
-
-    pub async fn metrics(self) -> Option<String> {
-        self.ask(Event::Metrics).await?
-    }
-}
+const PRUNE_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Service {
     pub(super) cluster: Cluster,
@@ -75,8 +33,8 @@ pub struct Service {
     chooser: Chooser,
     metrics: Metrics,
     pub(super) reporter: Reporter,
-    inbox: mpsc::Receiver<Event>,
-    pub(super) lines: HashMap<NodeIndex, (u64, mpsc::Sender<Outgoing>)>,
+    inbox: mpsc::Receiver<ServiceInput>,
+    pub(super) connections: HashMap<NodeIndex, (u64, mpsc::Sender<Outgoing>)>,
     serial: u64,
     /// Of the submissions that have yet to be saved.
     pub(super) scripts: Vec<(JobId, Box<Script>)>,
@@ -93,12 +51,12 @@ fn unix_s() -> f64 {
 }
 
 impl Service {
-    pub fn new(cluster: Cluster, store: Store, chooser: Chooser) -> Result<(Self, Desk)> {
-        let (desk, inbox) = mpsc::channel(INBOX);
-        let (lines, serial, scripts, replies, waiters, store_failure) = Default::default();
+    pub fn new(cluster: Cluster, store: Store, chooser: Chooser) -> Result<(Self, ServiceHandle)> {
+        let (handle, inbox) = mpsc::channel(INBOX_CAPACITY);
+        let (connections, serial, scripts, replies, waiters, store_failure) = Default::default();
         let metrics = Metrics::new()?;
         let sharing = SharingReport::new(cluster.settings().policy, cluster.settings().slice, None);
-        let reporter = Reporter::new(Desk(desk.clone()), sharing);
+        let reporter = Reporter::new(ServiceHandle(handle.clone()), sharing);
         let service = Self {
             cluster,
             store,
@@ -106,18 +64,18 @@ impl Service {
             metrics,
             reporter,
             inbox,
-            lines,
+            connections,
             serial,
             scripts,
             replies,
             waiters,
             store_failure,
         };
-        Ok((service, Desk(desk)))
+        Ok((service, ServiceHandle(handle)))
     }
 
     pub async fn run(mut self) -> Infallible {
-        let [mut ticks, mut tidyings] = [TICK, TIDY_EVERY].map(|period| {
+        let [mut ticks, mut prunings] = [TICK, PRUNE_INTERVAL].map(|period| {
             let mut interval = tokio::time::interval(period);
             interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
             interval
@@ -125,10 +83,10 @@ impl Service {
         let (mut events, mut schedule_at) = (Vec::new(), Instant::now());
         loop {
             let is_ticking = tokio::select! {
-                _ = self.inbox.recv_many(&mut events, INBOX) => false,
+                _ = self.inbox.recv_many(&mut events, INBOX_CAPACITY) => false,
                 () = sleep_until(schedule_at), if self.may_schedule() => false,
                 _ = ticks.tick() => true,
-                _ = tidyings.tick() => (self.tidy(), false).1,
+                _ = prunings.tick() => (self.prune(), false).1,
             };
             self.cluster.set_time(now(), unix_s());
             events.drain(..).for_each(|event| self.handle(event));
@@ -136,7 +94,7 @@ impl Service {
                 self.cluster.tick();
             }
             // Plans do not wait for the disk.
-            self.carry_out();
+            self.apply_effects();
             self.save();
             if let began = Instant::now()
                 && began >= schedule_at
@@ -145,7 +103,7 @@ impl Service {
                 self.cluster.schedule(|choice| self.chooser.choose(choice, &self.store));
                 schedule_at = began + began.elapsed() * SCHEDULING_SHARE;
             }
-            self.carry_out();
+            self.apply_effects();
         }
     }
 
@@ -153,36 +111,39 @@ impl Service {
         self.store_failure.is_none() && self.cluster.wants_to_schedule()
     }
 
-    fn is_current(&self, (node, serial): Line) -> bool {
-        self.lines.get(&node).is_some_and(|line| line.0 == serial)
+    fn is_current(&self, (node, serial): ConnectionId) -> bool {
+        self.connections.get(&node).is_some_and(|connection| connection.0 == serial)
     }
 
-    fn handle(&mut self, event: Event) {
+    fn handle(&mut self, event: ServiceInput) {
         match event {
-            Event::Join(hello, outbox, reply) => {
+            ServiceInput::Join(hello, outbox, reply) => {
                 self.serial += 1;
                 let joined = self.cluster.join(hello);
                 // Dropping an earlier connection's outbox closes it.
-                joined
-                    .iter()
-                    .for_each(|&node| _ = self.lines.insert(node, (self.serial, outbox.clone())));
+                joined.iter().for_each(|&node| {
+                    _ = self.connections.insert(node, (self.serial, outbox.clone()))
+                });
                 let _ = reply.send(joined.map(|node| (node, self.serial)));
             }
-            Event::Agent(line, _) | Event::ClockError(line, _) | Event::Left(line, _)
-                if !self.is_current(line) => {}
-            Event::Agent((node, _), event) => {
-                if let ClusterEvent::Heartbeat(beat) = &event {
-                    self.metrics.count_switches(&beat.switches, self.cluster.clock_error(node));
+            ServiceInput::Agent(connection, _)
+            | ServiceInput::ClockError(connection, _)
+            | ServiceInput::Left(connection, _)
+                if !self.is_current(connection) => {}
+            ServiceInput::Agent((node, _), event) => {
+                if let ClusterEvent::Heartbeat(heartbeat) = &event {
+                    self.metrics
+                        .count_switches(&heartbeat.switches, self.cluster.clock_error(node));
                 }
-                self.cluster.hear(node, event);
+                self.cluster.handle_event(node, event);
             }
-            Event::ClockError((node, _), error) => self.cluster.set_clock_error(node, error),
-            Event::Left((node, _), reason) => self.disconnect(node, &reason),
-            Event::Request(user, request, reply) => self.serve(user, request, reply),
-            Event::ReadResult(job, attempt, node, reply) => {
+            ServiceInput::ClockError((node, _), error) => self.cluster.set_clock_error(node, error),
+            ServiceInput::Left((node, _), reason) => self.disconnect(node, &reason),
+            ServiceInput::Request(user, request, reply) => self.serve(user, request, reply),
+            ServiceInput::ReadResult(job, attempt, node, reply) => {
                 let _ = reply.send(self.store.result_json(job, attempt, &node));
             }
-            Event::Metrics(reply) => {
+            ServiceInput::Metrics(reply) => {
                 let page = self.metrics.render(&self.cluster, self.store_failure.is_none());
                 let _ = reply.send(
                     page.inspect_err(|cause| error!("cannot write the metrics: {cause}")).ok(),
@@ -193,7 +154,7 @@ impl Service {
 
     fn disconnect(&mut self, node: NodeIndex, reason: &str) {
         warn!("node {} is out of reach: {reason}", self.cluster.node(node).name);
-        self.lines.remove(&node);
+        self.connections.remove(&node);
         self.cluster.leave(node);
     }
 
@@ -236,48 +197,52 @@ impl Service {
         }
     }
 
-    fn carry_out(&mut self) {
+    fn apply_effects(&mut self) {
         while let effects = self.cluster.effects()
             && !effects.is_empty()
         {
             for effect in effects {
                 match effect {
-                    Effect::Order(node, order) => self.order(node, order),
-                    Effect::Prepare(job) => {
+                    ClusterEffect::Order(node, order) => self.order(node, order),
+                    ClusterEffect::Prepare(job) => {
                         if let Err(cause) = self.prepare(job) {
                             self.cluster
                                 .abandon(job, format!("its command cannot be fetched: {cause:#}"));
                         }
                     }
-                    Effect::Started(job, waited_s) => {
+                    ClusterEffect::Started(job, waited_s) => {
                         info!(job = job.0, "started");
                         self.metrics.count_start(waited_s);
                     }
-                    Effect::Warn(text) => warn!("{}", lockstep_text::printable(&text)),
+                    ClusterEffect::Warn(text) => warn!("{}", lockstep_text::printable(&text)),
                 }
             }
         }
     }
 
     fn prepare(&mut self, job: JobId) -> Result<()> {
-        let grants =
-            self.cluster.grants(job, &self.store.script(job)?, random(), &Key::generate()?);
-        grants
+        let launch_requests = self.cluster.launch_requests(
+            job,
+            &self.store.script(job)?,
+            random(),
+            &Key::generate()?,
+        );
+        launch_requests
             .into_iter()
-            .for_each(|(node, grant)| self.order(node, ClusterOrder::Prepare(grant.into())));
+            .for_each(|(node, request)| self.order(node, ClusterOrder::Prepare(request.into())));
         Ok(())
     }
 
     /// An order that is lost with a connection is made up for when the node comes back.
     fn order(&mut self, node: NodeIndex, order: ClusterOrder) {
         let outcome =
-            self.lines.get(&node).map(|(_, outbox)| outbox.try_send(Outgoing::Order(order)));
+            self.connections.get(&node).map(|(_, outbox)| outbox.try_send(Outgoing::Order(order)));
         if let Some(Err(mpsc::error::TrySendError::Full(_))) = outcome {
             self.disconnect(node, "it does not take its orders");
         }
     }
 
-    fn tidy(&mut self) {
+    fn prune(&mut self) {
         self.waiters.retain(|_, waiters| {
             waiters.retain(|(_, waiter)| !waiter.is_closed());
             !waiters.is_empty()

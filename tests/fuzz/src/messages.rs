@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use lockstep_sched::Policy;
-use lockstep_sched::cluster::{Cluster, Effect, ClusterJob, NodeIndex, ClusterSettings, StoredState};
+use lockstep_sched::cluster::{Cluster, ClusterEffect, ClusterJob, NodeIndex, ClusterSettings, StoredState};
 use lockstep_model::look::Look;
 use lockstep_model::verdict::Finding;
 use lockstep_model::Answer;
@@ -99,7 +99,7 @@ pub fn cluster(text: &str) {
             ("Node", Some(_)) => nodes.rotate_left(1),
             ("Leave", _) => nodes.pop().into_iter().for_each(|node| cluster.leave(node)),
             ("Up", Some(node)) => match serde_json::from_str(json) {
-                Ok(AgentMessage::Event(event)) => cluster.hear(node, event),
+                Ok(AgentMessage::Event(event)) => cluster.handle_event(node, event),
                 Ok(AgentMessage::Ping { clock_error, .. }) => cluster.set_clock_error(node, clock_error),
                 Ok(AgentMessage::Request(_, user, request)) => serve(&mut cluster, user, *request),
                 _ => {}
@@ -136,8 +136,8 @@ fn turn(cluster: &mut Cluster) {
     cluster.saved();
     cluster.schedule(|choice| Some(choice.candidates[..choice.count].to_vec()));
     for effect in cluster.effects() {
-        if let Effect::Prepare(job) = effect {
-            cluster.grants(job, &Script::default(), 0, "");
+        if let ClusterEffect::Prepare(job) = effect {
+            cluster.launch_requests(job, &Script::default(), 0, "");
         }
     }
     for job in cluster.placed().chain(cluster.queued()) {

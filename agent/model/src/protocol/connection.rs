@@ -1,6 +1,5 @@
 //! What only the agents of a cluster say and hear. `docs/protocol.md` gives the order of it.
 
-use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -13,20 +12,8 @@ use crate::{
 /// The versions of the protocol that this build speaks.
 pub const PROTOCOLS: RangeInclusive<u32> = 2..=2;
 
-/// The controller's port, where an address names none.
-const DEFAULT_PORT: u16 = 7464;
-
 /// The most cores of one node, and so the highest number of one.
 const MAX_CORES: usize = 8192;
-
-/// A controller's address, with the usual port if it has none.
-pub fn with_port(address: &str) -> String {
-    match address.parse::<IpAddr>() {
-        Ok(ip) => SocketAddr::new(ip, DEFAULT_PORT).to_string(),
-        Err(_) if address.contains(':') && !address.ends_with(']') => address.into(),
-        Err(_) => format!("{address}:{DEFAULT_PORT}"),
-    }
-}
 
 /// The newest version that both sides speak.
 pub fn agree(theirs: &RangeInclusive<u32>) -> Result<u32, String> {
@@ -105,7 +92,7 @@ pub enum ControllerMessage {
         /// As in the ping.
         sent: Time,
         /// When it arrived, on the controller's clock.
-        heard: Time,
+        received: Time,
     },
     /// The response to the request with this number.
     Response(u64, Box<Response>),

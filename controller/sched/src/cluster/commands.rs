@@ -167,7 +167,7 @@ impl Cluster {
 
     /// The jobs to query on each node. With no `name`, those are all that the user may see. Otherwise
     /// `name` is a job's id, or is matched by `is_called` against the agents' names for external jobs.
-    pub fn to_ask(
+    pub fn jobs_to_query(
         &self,
         uid: u32,
         name: Option<&str>,

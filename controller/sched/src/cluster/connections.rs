@@ -71,7 +71,7 @@ impl Cluster {
     }
 
     /// Handles an event from a connected node.
-    pub fn hear(&mut self, index: NodeIndex, event: ClusterEvent) {
+    pub fn handle_event(&mut self, index: NodeIndex, event: ClusterEvent) {
         match event {
             ClusterEvent::JobInventory(inventory) => self.reconcile(index, &inventory),
             _ if !self.nodes[index].is_up() => {}

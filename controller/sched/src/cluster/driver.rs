@@ -9,7 +9,7 @@ use super::capacity::MAX_SHARING;
 use super::job::{ClusterJob, JobOrigin, JobPhase};
 use super::node::NodeRecord;
 use super::sharing::SharedCores;
-use super::state::{Changes, Cluster, ClusterSettings, Effect, StoredState, Unsaved};
+use super::state::{Changes, Cluster, ClusterEffect, ClusterSettings, StoredState, Unsaved};
 use crate::policy::{Policy, SliceError, check_slice};
 
 /// How often [`Cluster::tick`] is due.
@@ -83,7 +83,8 @@ impl Cluster {
     /// from now on exist only in the store.
     pub fn saved(&mut self) -> Vec<ClusterJob> {
         let Unsaved { jobs, orders, .. } = std::mem::take(&mut self.unsaved);
-        self.effects.extend(orders.into_iter().map(|(node, order)| Effect::Order(node, order)));
+        self.effects
+            .extend(orders.into_iter().map(|(node, order)| ClusterEffect::Order(node, order)));
         let over: Vec<JobId> = jobs
             .into_iter()
             .filter(|&id| self.job(id).is_some_and(|job| job.phase == JobPhase::Over))
@@ -92,7 +93,7 @@ impl Cluster {
     }
 
     /// Takes the effects that the driver must carry out, in order.
-    pub fn effects(&mut self) -> Vec<Effect> {
+    pub fn effects(&mut self) -> Vec<ClusterEffect> {
         for node in self.sharing.take_stale() {
             let mut plans = self.sharing.plans_of(node);
             let jobs = self.nodes[node].jobs.iter().copied();

@@ -13,7 +13,7 @@ use lockstep_model::{
 
 use super::job::{ClusterJob, JobOrigin, JobPart, JobPhase};
 use super::node::NodeIndex;
-use super::state::{Cluster, Effect};
+use super::state::{Cluster, ClusterEffect};
 
 /// The time from sending a job `SIGTERM` until killing it.
 const GRACE: Duration = Duration::from_secs(10);
@@ -25,7 +25,7 @@ const MAX_ATTEMPTS: u32 = 5;
 
 impl Cluster {
     /// Makes the launch request for each of a job's nodes. `token` and `key` are fresh secrets.
-    pub fn grants(
+    pub fn launch_requests(
         &self,
         id: JobId,
         script: &Script,
@@ -82,7 +82,7 @@ impl Cluster {
         }
         self.jobs.entry(id).and_modify(|job| (job.phase, job.parts) = (JobPhase::Preparing, parts));
         self.place(id);
-        self.effects.push(Effect::Prepare(id));
+        self.effects.push(ClusterEffect::Prepare(id));
     }
 
     /// Charges a job's parts to their nodes' capacity. Idempotent.
@@ -150,7 +150,8 @@ impl Cluster {
             (job.phase, job.started_at, job.reason) = (JobPhase::Running, Some(self.unix_s), None);
             job.attempts += 1;
             let first = job.parts[0].index;
-            self.effects.push(Effect::Started(id, (self.unix_s - job.submitted_at).max(0.0)));
+            self.effects
+                .push(ClusterEffect::Started(id, (self.unix_s - job.submitted_at).max(0.0)));
             self.unsaved.jobs.insert(id);
             self.repeat_orders(id, first);
             self.update_sharing(id);

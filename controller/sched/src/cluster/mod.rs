@@ -27,4 +27,4 @@ pub use driver::TICK;
 pub use job::{ClusterJob, JobPart};
 pub use lockstep_model::WaitReason;
 pub use node::{NodeIndex, NodeRecord};
-pub use state::{Changes, Cluster, ClusterSettings, Effect, StoredState};
+pub use state::{Changes, Cluster, ClusterEffect, ClusterSettings, StoredState};

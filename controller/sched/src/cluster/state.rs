@@ -63,7 +63,7 @@ pub struct Changes<'a> {
 
 /// What the driver must do.
 #[derive(Debug, PartialEq)]
-pub enum Effect {
+pub enum ClusterEffect {
     /// Send an order, if the node is connected.
     Order(NodeIndex, ClusterOrder),
     /// Load the job's script from the store, and send each node its launch request.
@@ -106,7 +106,7 @@ pub struct Cluster {
     pub(super) sharing: SharedCores,
     pub(super) needs_scheduling: bool,
     pub(super) unsaved: Unsaved,
-    pub(super) effects: Vec<Effect>,
+    pub(super) effects: Vec<ClusterEffect>,
 }
 
 impl Cluster {
@@ -136,7 +136,7 @@ impl Cluster {
     }
 
     pub(super) fn order(&mut self, node: NodeIndex, order: ClusterOrder) {
-        self.effects.push(Effect::Order(node, order));
+        self.effects.push(ClusterEffect::Order(node, order));
     }
 
     /// Borrows a job for a change that must be saved.
@@ -219,7 +219,7 @@ impl Cluster {
     }
 
     pub(super) fn warn(&mut self, index: NodeIndex, text: &str) {
-        self.effects.push(Effect::Warn(format!("node {}: {text}", self.node(index).name)));
+        self.effects.push(ClusterEffect::Warn(format!("node {}: {text}", self.node(index).name)));
     }
 
     pub(super) fn live_nodes(&self, id: JobId) -> Vec<NodeIndex> {

@@ -7,9 +7,8 @@ use std::time::Duration;
 
 use lockstep_model::JobState::{Completed, Pending, Running, Timeout};
 use lockstep_model::{
-    Act, ClusterEvent, ExternalJob, Heartbeat, JobId, JobState, Needs, Submission,
+    Act, ClusterEvent, ExternalJob, Heartbeat, JobId, JobState, Needs, Submission, WaitReason,
 };
-use lockstep_sched::cluster::WaitReason;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use world::{MEMORY, NODE_TIMEOUT, World, job, ranks};
@@ -126,7 +125,7 @@ fn adopting_spares_a_batch_systems_job_and_keeps_freezes_short() {
         ..ExternalJob::default()
     };
     let heartbeat = Heartbeat { external: (1..=6).map(external).collect(), ..Heartbeat::default() };
-    world.cluster.hear(0, ClusterEvent::Heartbeat(heartbeat));
+    world.cluster.handle_event(0, ClusterEvent::Heartbeat(heartbeat));
     world.settle();
     assert_eq!([1, 2].map(|id| world.state(JobId(id))), [JobState::Observed, Running]);
     let [plan] = &world.agents[0].plans.plans[..] else { panic!("there is no one plan") };

@@ -9,7 +9,7 @@ use lockstep_model::{
 };
 use lockstep_sched::Policy;
 use lockstep_sched::cluster::{
-    Cluster, ClusterJob, ClusterSettings, Effect, NodeIndex, NodeRecord, StoredState, TICK,
+    Cluster, ClusterEffect, ClusterJob, ClusterSettings, NodeIndex, NodeRecord, StoredState, TICK,
 };
 
 pub const MEMORY: u64 = 64 << 30;
@@ -187,15 +187,16 @@ impl World {
         }
         for effect in self.cluster.effects() {
             let orders = match effect {
-                Effect::Order(node, order) => vec![(node, order)],
-                Effect::Prepare(job) => {
-                    let grants = self.cluster.grants(job, &Script::default(), 0, "");
-                    grants
+                ClusterEffect::Order(node, order) => vec![(node, order)],
+                ClusterEffect::Prepare(job) => {
+                    let launch_requests =
+                        self.cluster.launch_requests(job, &Script::default(), 0, "");
+                    launch_requests
                         .into_iter()
                         .map(|(node, request)| (node, ClusterOrder::Prepare(request.into())))
                         .collect()
                 }
-                Effect::Started(..) | Effect::Warn(_) => continue,
+                ClusterEffect::Started(..) | ClusterEffect::Warn(_) => continue,
             };
             for (node, order) in orders {
                 let agent = self.agents.iter_mut().find(|agent| agent.index == Some(node));
@@ -216,7 +217,7 @@ impl World {
             agent.obey(order, &mut self.runs);
         }
         if let Some(event) = event {
-            self.cluster.hear(index, event);
+            self.cluster.handle_event(index, event);
         }
         has_message
     }

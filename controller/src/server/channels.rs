@@ -1,0 +1,64 @@
+//! The channels between the service and the tasks that serve agents, users and metrics.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use lockstep_model::{
+    Answer, ClusterEvent, ClusterOrder, Hello, JobId, Query, Request, Response, User,
+};
+use lockstep_sched::cluster::NodeIndex;
+use tokio::sync::{mpsc, oneshot};
+
+/// The most orders that may wait for one agent. At one more, its connection is dropped.
+pub const OUTBOX_CAPACITY: usize = 4096;
+
+pub type Answerer = oneshot::Sender<Result<Answer, String>>;
+
+/// From the service to an agent.
+pub enum Outgoing {
+    Order(ClusterOrder),
+    Query(Vec<JobId>, Query, Answerer),
+}
+
+/// A node, and which of its connections.
+pub type ConnectionId = (NodeIndex, u64);
+
+pub enum ServiceInput {
+    Join(Hello, mpsc::Sender<Outgoing>, oneshot::Sender<Result<ConnectionId, String>>),
+    Agent(ConnectionId, ClusterEvent),
+    ClockError(ConnectionId, Option<Duration>),
+    Left(ConnectionId, String),
+    Request(User, Request, oneshot::Sender<Response>),
+    /// Asks for the stored JSON of the result of one job, attempt and node.
+    ReadResult(JobId, u32, String, oneshot::Sender<Result<Option<String>>>),
+    Metrics(oneshot::Sender<Option<String>>),
+}
+
+/// The way to the service.
+#[derive(Clone)]
+pub struct ServiceHandle(pub(super) mpsc::Sender<ServiceInput>);
+
+impl ServiceHandle {
+    pub async fn tell(&self, event: ServiceInput) {
+        // The service outlives every other task.
+        let _ = self.0.send(event).await;
+    }
+
+    pub async fn ask<T>(
+        &self,
+        event: impl FnOnce(oneshot::Sender<T>) -> ServiceInput,
+    ) -> Option<T> {
+        let (reply, answer) = oneshot::channel();
+        self.tell(event(reply)).await;
+        answer.await.ok()
+    }
+
+    pub async fn request(self, user: User, request: Request) -> Response {
+        let response = self.ask(|reply| ServiceInput::Request(user, request, reply)).await;
+        response.unwrap_or_else(|| Err("the controller is stopping".into()))
+    }
+
+    pub async fn metrics(self) -> Option<String> {
+        self.ask(ServiceInput::Metrics).await?
+    }
+}
