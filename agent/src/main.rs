@@ -16,7 +16,7 @@ use lockstep_agent::{
     Agent, AgentOptions, ApiServer, ClusterAgent, GUARDIAN_ARGUMENT, LocalAgent, StartError,
     Uplink, guard, keeper, manuals, metrics,
 };
-use lockstep_model::{Hello, PROTOCOLS};
+use lockstep_model::{Hello, PROTOCOL};
 use lockstep_observe::{Budget, ObserverConfig, RouteChoice, Scope};
 use lockstep_sys::{daemon, hardware};
 use lockstep_wire::{Key, socket, with_port};
@@ -188,7 +188,7 @@ fn uplink(options: &Options, controller: &str, node: &str) -> Result<Uplink> {
     let machine = std::fs::read_to_string("/etc/machine-id").unwrap_or_default();
     let (host, directory) = (gethostname()?, std::path::absolute(&options.state_dir)?);
     let hello = Hello {
-        protocols: PROTOCOLS,
+        protocol: PROTOCOL,
         version: env!("CARGO_PKG_VERSION").into(),
         name: node.into(),
         identity: format!("{}:{}:{}", machine.trim(), host.display(), directory.display()),
@@ -196,7 +196,7 @@ fn uplink(options: &Options, controller: &str, node: &str) -> Result<Uplink> {
             .context("cannot offer this node's cores")?,
         only_user: Some(geteuid().as_raw()).filter(|&uid| uid != 0),
     };
-    hello.check().map_err(|reason| anyhow!("{reason}"))?;
+    hello.check()?;
     let key = Key::load(key).map_err(|reason| anyhow!(reason))?;
     Ok(Uplink { address: with_port(controller), key, hello, own_address: options.node_address })
 }

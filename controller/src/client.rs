@@ -4,9 +4,9 @@ use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use lockstep_model::{
-    Answer, Envelope, JobId, JobInfo, PROTOCOLS, Query, Reply, Request, Response,
+    Envelope, JobId, JobInfo, NodeAnswers, Query, Reply, Request, RequestError, Response,
 };
 use lockstep_wire::frames::{self, DAEMON_LIMIT, Reader, within};
 use lockstep_wire::socket;
@@ -32,7 +32,7 @@ pub enum Unanswered {
     /// Nothing was asked.
     #[error("{0}")]
     NoDaemon(String),
-    #[error("the agent on this machine has no controller; start it with -a HOST:PORT")]
+    #[error("{}", RequestError::NoController)]
     NoController,
     /// The request may have been carried out.
     #[error("{0}")]
@@ -49,20 +49,20 @@ impl Client {
             let mut stream = self.connect()?;
             // A daemon that refuses a request by its size says so before it has read it all.
             let exchange = async {
-                let _ =
-                    frames::send(&mut stream, &Envelope { protocol: *PROTOCOLS.end(), request })
-                        .await;
+                let _ = frames::send(&mut stream, &Envelope::from(request)).await;
                 Reader::new(&mut stream, DAEMON_LIMIT).next::<Response>().await
             };
             let lost =
                 |error| Unanswered::Interrupted(format!("the daemon did not answer: {error}"));
             within(timeout, exchange).await.map_err(lost)
         })?;
-        match response.map_err(|refusal| anyhow!(refusal))? {
-            Reply::Unavailable(reason) => Err(Unanswered::Interrupted(reason).into()),
-            Reply::NoController => Err(Unanswered::NoController.into()),
-            reply => Ok(reply),
-        }
+        response.map_err(|error| match error {
+            RequestError::ControllerUnreachable(_) | RequestError::ControllerLost => {
+                Unanswered::Interrupted(error.to_string()).into()
+            }
+            RequestError::NoController => Unanswered::NoController.into(),
+            refusal => refusal.into(),
+        })
     }
 
     fn connect(&self) -> Result<UnixStream, Unanswered> {
@@ -116,11 +116,7 @@ impl Client {
     }
 
     /// Each node's answer about the caller's jobs, or about those called `name`.
-    pub fn ask(
-        &self,
-        name: Option<&str>,
-        question: Query,
-    ) -> Result<Vec<(String, Result<Answer, String>)>> {
+    pub fn ask(&self, name: Option<&str>, question: Query) -> Result<NodeAnswers> {
         match self.request(Request::Query(name.map(String::from), question))? {
             Reply::Answers(answers) => Ok(answers),
             other => unexpected(&other),

@@ -4,7 +4,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use lockstep_model::look::Look;
-use lockstep_model::{Answer, LiveJob, Query};
+use lockstep_model::{Answer, LiveJob, Query, QueryError};
 use lockstep_observe::{JobView, Observer};
 
 /// Answers for the jobs that `is_asked` picks, which the asker may see. It can block.
@@ -12,7 +12,7 @@ pub(crate) fn answer(
     observer: &Observer,
     query: &Query,
     is_asked: impl Fn(&JobView) -> bool,
-) -> Result<Answer, String> {
+) -> Result<Answer, QueryError> {
     let pack = |views: Vec<JobView>| {
         let pack = |it: JobView| LiveJob::new(it.id, it.launched, it.uid, it.ended, it.totals);
         Answer::Jobs(views.into_iter().filter(&is_asked).map(pack).collect())
@@ -34,16 +34,14 @@ fn look(
     observer: &Observer,
     duration: Duration,
     is_asked: impl Fn(&JobView) -> bool,
-) -> Result<Option<(String, Look)>, String> {
+) -> Result<Option<(String, Look)>, QueryError> {
     let views: Vec<JobView> = observer.live().into_iter().filter(is_asked).collect();
     let name = |view: &JobView| view.launched.map_or_else(|| view.id.clone(), |id| id.to_string());
     let Some(view) = views.first() else { return Ok(None) };
     if views.len() > 1 {
-        let names: Vec<String> = views.iter().map(name).collect();
-        return Err(format!("that names several jobs; choose from {}", names.join(", ")));
+        return Err(QueryError::SeveralJobs(views.iter().map(name).collect()));
     }
-    let _permit =
-        InspectionPermit::take(view.uid).ok_or("too many looks are under way; try again")?;
+    let _permit = InspectionPermit::take(view.uid).ok_or(QueryError::TooManyInspections)?;
     Ok(observer.roster(&view.id).map(|roster| (name(view), roster.look(duration))))
 }
 

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use lockstep_model::{Query, Reply, Request, Response, User};
+use lockstep_model::{Query, QueryError, Reply, Request, RequestError, Response, User};
 use lockstep_observe::{JobView, Observer, is_part_of};
 use lockstep_wire::socket;
 use nix::unistd::geteuid;
@@ -44,14 +44,16 @@ impl ApiServer {
 
     async fn respond(self, user: User, request: Request) -> Response {
         if matches!(request, Request::Remove(_)) {
-            return Err("nodes are removed on the controller's own machine".into());
+            return Err(RequestError::NotUnderstood(
+                "nodes are removed on the controller's own machine".into(),
+            ));
         }
         let relayed = self.relay(user.clone(), request.clone()).await;
         match (request, relayed) {
             (_, Some(response @ Ok(Reply::Answers(_)))) => response,
             (Request::Query(name, query), _) => self.answer(user.uid, name, query).await,
             (_, Some(response)) => response,
-            (_, None) => Ok(Reply::NoController),
+            (_, None) => Err(RequestError::NoController),
         }
     }
 
@@ -59,9 +61,7 @@ impl ApiServer {
         let (reply, response) = oneshot::channel();
         // If the uplink has gone, so has the reply.
         let _ = self.controller.as_ref()?.send((user, request, reply)).await;
-        let lost =
-            |_| Ok(Reply::Unavailable("this node lost the controller before it answered".into()));
-        Some(response.await.unwrap_or_else(lost))
+        Some(response.await.unwrap_or(Err(RequestError::ControllerLost)))
     }
 
     async fn answer(self, uid: u32, name: Option<String>, query: Query) -> Response {
@@ -75,6 +75,6 @@ impl ApiServer {
                 |view: &JobView| name.as_ref().is_none_or(|name| is_part_of(&view.id, name));
             queries::answer(&self.observer, &query, |view| may_see(view) && is_named(view))
         });
-        Ok(Reply::Answers(vec![(self.node, answer.await.map_err(|error| error.to_string())?)]))
+        Ok(Reply::Answers(vec![(self.node, answer.await.unwrap_or(Err(QueryError::NoAnswer)))]))
     }
 }

@@ -12,8 +12,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lockstep_model::{
-    AgentMessage, ClusterEvent, ClusterOrder, ControllerMessage, Hello, Reply, Response,
-    SharingEvent, Welcome,
+    AgentMessage, ClusterEvent, ClusterOrder, ControllerMessage, Hello, QueryError, RequestError,
+    Response, SharingEvent, Welcome,
 };
 use lockstep_observe::Observer;
 use lockstep_sys::clock::now;
@@ -107,8 +107,7 @@ impl Uplink {
                     None => return,
                 },
                 Some((_, _, reply)) = requests.recv() => {
-                    let reason = format!("this node cannot reach the controller at {}", self.address);
-                    let _ = reply.send(Ok(Reply::Unavailable(reason)));
+                    let _ = reply.send(Err(RequestError::ControllerUnreachable(self.address.clone())));
                 }
             }
         }
@@ -121,7 +120,8 @@ impl Uplink {
         let (mut reader, mut clock) =
             (Reader::new(reader, DAEMON_LIMIT), ControllerClock::default());
         frames::send(&mut writer, &self.hello).await?;
-        reader.within::<Welcome>(SILENCE_TIMEOUT).await?.map_err(io::Error::other)?;
+        let welcome: Welcome = reader.within(SILENCE_TIMEOUT).await.map_err(explain_hang_up)?;
+        welcome.map_err(io::Error::other)?;
         for _ in 0..OPENING_PINGS {
             frames::send(&mut writer, &AgentMessage::Ping { sent: now(), clock_error: None })
                 .await?;
@@ -159,7 +159,7 @@ impl UplinkConnection {
                             let _ = open.remove(&number).map(|reply| reply.send(*response));
                         }
                         ControllerMessage::Query(number, ..) if answers.len() >= MAX_QUERIES => {
-                            let refusal = AgentMessage::Answer(number, Err("its agent is busy; ask again".into()));
+                            let refusal = AgentMessage::Answer(number, Err(QueryError::Busy));
                             within(SILENCE_TIMEOUT, frames::send(&mut self.writer, &refusal)).await?;
                         }
                         ControllerMessage::Query(number, jobs, query) => {
@@ -231,4 +231,14 @@ impl UplinkConnection {
         }
         event
     }
+}
+
+/// A controller that cannot decode our `Hello` closes the connection without an answer.
+fn explain_hang_up(error: io::Error) -> io::Error {
+    if error.kind() != io::ErrorKind::UnexpectedEof {
+        return error;
+    }
+    io::Error::other(
+        "it closed the connection without an answer; if it is of an older release, upgrade it",
+    )
 }

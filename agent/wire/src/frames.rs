@@ -47,8 +47,7 @@ impl<R: AsyncRead + Unpin> Reader<R> {
 
     /// The next message. Nothing is lost if the future is dropped.
     pub async fn next<T: DeserializeOwned>(&mut self) -> io::Result<T> {
-        serde_json::from_slice(&self.bytes().await?)
-            .map_err(|error| invalid(format!("the message is malformed: {error}")))
+        decode(&self.bytes().await?)
     }
 
     /// The next message, unless it takes longer than `patience`.
@@ -70,7 +69,13 @@ fn invalid(reason: String) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, reason)
 }
 
-/// A message as a frame.
+/// Decodes the bytes of one frame.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+    serde_json::from_slice(bytes)
+        .map_err(|error| invalid(format!("the message is malformed: {error}")))
+}
+
+/// Encodes a message as a frame, length prefix included.
 pub fn encode(message: &impl Serialize) -> io::Result<Bytes> {
     let mut frame = vec![0; 4];
     serde_json::to_writer(&mut frame, message)?;

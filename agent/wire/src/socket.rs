@@ -11,7 +11,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use lockstep_model::{Envelope, Request, Response, User, agree};
+use lockstep_model::{Envelope, Preamble, Request, RequestError, Response, User};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
 use nix::libc;
@@ -119,7 +119,7 @@ pub async fn serve<F: Future<Output = Response> + Send + 'static>(
         tokio::spawn(async move {
             let admitted = match &permits {
                 Some(permits) => admit(&mut stream, permits).await,
-                None => Err(format!("you have {MAX_PER_USER} requests open already")),
+                None => Err(RequestError::TooManyUserRequests(MAX_PER_USER)),
             };
             let (response, _permit) = match admitted {
                 Ok((request @ Request::Wait(_), permit)) => tokio::select! {
@@ -140,10 +140,12 @@ pub async fn serve<F: Future<Output = Response> + Send + 'static>(
 async fn admit<'a>(
     stream: &mut UnixStream,
     permits: &'a Semaphore,
-) -> Result<(Request, Option<SemaphorePermit<'a>>), String> {
+) -> Result<(Request, Option<SemaphorePermit<'a>>), RequestError> {
     let unreadable = |error: io::Error| {
         let version = env!("CARGO_PKG_VERSION");
-        format!("the daemon (version {version}) cannot read the request: {error}")
+        RequestError::NotUnderstood(format!(
+            "the daemon (version {version}) cannot read the request: {error}"
+        ))
     };
     let (began, mut permit) = (Instant::now(), None);
     let length = within(OPENING_TIMEOUT, stream.read_u32()).await.map_err(unreadable)?;
@@ -153,8 +155,10 @@ async fn admit<'a>(
     }
     let header = length.to_be_bytes();
     let mut reader = Reader::new(header.as_slice().chain(stream), REQUEST_LIMIT);
-    let Envelope { protocol, request } = reader.within(timeout).await.map_err(unreadable)?;
-    agree(&(protocol..=protocol))?;
+    let bytes = within(timeout, reader.bytes()).await.map_err(unreadable)?;
+    let preamble: Preamble = frames::decode(&bytes).map_err(unreadable)?;
+    preamble.check().map_err(|mismatch| RequestError::NotUnderstood(mismatch.to_string()))?;
+    let Envelope { request, .. } = frames::decode(&bytes).map_err(unreadable)?;
     let has_long_reply = matches!(
         request,
         Request::Jobs(_) | Request::Report(_) | Request::Nodes | Request::Query(..)
@@ -181,11 +185,11 @@ mod tests {
         tokio::spawn(serve(listener, move |_, request| {
             let (finish, finished) = oneshot::channel::<()>();
             begin.send((request, finish)).unwrap();
-            async { finished.await.map(|()| Reply::Done).map_err(|error| error.to_string()) }
+            async { finished.await.map(|()| Reply::Done).map_err(|_| RequestError::Stopping) }
         }));
         let ask = async |request| {
             let mut stream = connect_async(&path).unwrap();
-            frames::send(&mut stream, &Envelope { protocol: 2, request }).await.unwrap();
+            frames::send(&mut stream, &Envelope::from(request)).await.unwrap();
         };
         let mut held = Vec::new();
         for _ in 0..MAX_HEAVY {

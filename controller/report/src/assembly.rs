@@ -6,7 +6,8 @@
 use std::collections::BTreeMap;
 
 use lockstep_model::{
-    Answer, Description, Exit, JobInfo, JobResult, JobSummary, JobTotals, LiveJob, NodeCoverage,
+    Answer, Description, Exit, JobInfo, JobResult, JobSummary, JobTotals, LiveJob, NodeAnswers,
+    NodeCoverage, QueryError,
 };
 
 use crate::command::JobCommand;
@@ -53,7 +54,7 @@ impl JobReport {
     pub fn of_cluster_job(
         job: JobInfo,
         results: BTreeMap<String, JobResult>,
-        answers: Vec<(String, Result<Answer, String>)>,
+        answers: NodeAnswers,
     ) -> Self {
         let mut notes = Vec::from_iter(job.reason);
         let (mut live, mut silent_nodes) = (Vec::new(), 0);
@@ -70,7 +71,10 @@ impl JobReport {
             if let Ok(Answer::Jobs(parts)) = answer {
                 live.extend(parts.into_iter().filter(|part| !part.ended).map(LiveJob::into_totals));
             } else {
-                notes.push(format!("node {node} is missing: {}", answer.err().unwrap_or_default()));
+                notes.push(format!(
+                    "node {node} is missing: {}",
+                    answer.err().unwrap_or(QueryError::NoAnswer)
+                ));
                 silent_nodes += 1;
             }
         }
@@ -175,7 +179,7 @@ mod tests {
         (node.into(), result)
     }
 
-    fn running(node: &str, number: u32) -> (String, Result<Answer, String>) {
+    fn running(node: &str, number: u32) -> (String, Result<Answer, QueryError>) {
         let totals = ended(node, number, Exit::Code(0)).1.totals;
         (node.into(), Ok(Answer::Jobs(vec![LiveJob::new(String::new(), None, 1, false, totals)])))
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail, ensure};
-use lockstep_model::{Answer, JobId, LiveJob, Query, Reply, Request};
+use lockstep_model::{Answer, JobId, LiveJob, Query, QueryError, Reply, Request};
 use lockstep_report::{Comparison, Destination, JobReport, Report, SharingReport, text};
 use lockstep_text::terminal::print;
 
@@ -122,7 +122,7 @@ fn fetch_external(client: &Client, name: &str) -> Result<Report> {
     let mut jobs: BTreeMap<(Option<JobId>, String), Vec<LiveJob>> = BTreeMap::new();
     for (node, answer) in client.ask(Some(name), Query::Report)? {
         let Ok(Answer::Jobs(parts)) = answer else {
-            bail!("node {node}: {}", answer.err().unwrap_or_default())
+            bail!("node {node}: {}", answer.err().unwrap_or(QueryError::NoAnswer))
         };
         for part in parts {
             let known_as = if part.job.is_some() { name } else { &part.local };

@@ -5,7 +5,9 @@ use std::convert::Infallible;
 use std::io;
 use std::time::Duration;
 
-use lockstep_model::{AgentMessage, ControllerMessage, Hello, Welcome, agree};
+use lockstep_model::{
+    AgentMessage, ControllerMessage, Hello, JoinError, Preamble, RequestError, Welcome,
+};
 use lockstep_sys::clock::now;
 use lockstep_wire::frames::{self, DAEMON_LIMIT, OPENING_TIMEOUT, Reader, SILENCE_TIMEOUT, within};
 use lockstep_wire::{Handshakes, Key, SecureStream};
@@ -52,23 +54,13 @@ pub async fn serve(listener: TcpListener, key: Key, service: ServiceHandle) -> I
 async fn admit(stream: SecureStream, service: ServiceHandle) -> io::Result<()> {
     let (reader, mut writer) = tokio::io::split(stream);
     let mut reader = Reader::new(reader, frames::REQUEST_LIMIT);
-    let hello: Hello = reader.within(OPENING_TIMEOUT).await?;
-    let (name, version) = (hello.name.clone(), hello.version.clone());
+    let bytes = within(OPENING_TIMEOUT, reader.bytes()).await?;
     let (outbox, outgoing) = mpsc::channel(OUTBOX_CAPACITY);
-    let joined = async {
-        let protocol = agree(&hello.protocols)?;
-        let connection = service
-            .ask(|reply| ServiceInput::Join(hello, outbox, reply))
-            .await
-            .ok_or("the controller is stopping")??;
-        Ok((protocol, connection))
-    };
-    let joined: Result<_, String> = joined.await;
-    let welcome: Welcome = joined.clone().map(|(protocol, _)| protocol);
-    // If this fails, so does what follows.
+    let joined = join(&bytes, outbox, &service).await;
+    let welcome: Welcome = joined.clone().map(drop);
+    // If this write fails, the reads below fail too, and report it.
     let _ = within(SILENCE_TIMEOUT, frames::send(&mut writer, &welcome)).await;
-    let (_, connection) = joined.map_err(io::Error::other)?;
-    info!(node = name, version, "joined");
+    let connection = joined.map_err(io::Error::other)?;
 
     // Reading and writing go on side by side, or two long messages could block each other.
     reader.set_limit(DAEMON_LIMIT);
@@ -80,6 +72,25 @@ async fn admit(stream: SecureStream, service: ServiceHandle) -> io::Result<()> {
     };
     service.tell(ServiceInput::Left(connection, error.to_string())).await;
     Ok(())
+}
+
+/// Checks an agent's first message, and registers the agent with the service.
+async fn join(
+    hello: &[u8],
+    outbox: mpsc::Sender<Outgoing>,
+    service: &ServiceHandle,
+) -> Result<ConnectionId, JoinError> {
+    let malformed = |error: io::Error| JoinError::NotUnderstood(error.to_string());
+    let preamble: Preamble = frames::decode(hello).map_err(malformed)?;
+    if let Err(mismatch) = preamble.check() {
+        return Err(JoinError::NotUnderstood(mismatch.to_string()));
+    }
+    let hello: Hello = frames::decode(hello).map_err(malformed)?;
+    let (name, version) = (hello.name.clone(), hello.version.clone());
+    let joined = service.ask(|reply| ServiceInput::Join(hello, outbox, reply)).await;
+    let connection = joined.ok_or(JoinError::Stopping)??;
+    info!(node = name, version, "joined");
+    Ok(connection)
 }
 
 async fn write_messages(
@@ -174,11 +185,8 @@ impl RelayedRequests {
         }
         let is_full = self.tasks.len() >= MAX_REQUESTS;
         let task = self.tasks.spawn(async move {
-            let response = if is_full {
-                Err("this node has too many requests open".into())
-            } else {
-                response.await
-            };
+            let response =
+                if is_full { Err(RequestError::TooManyNodeRequests) } else { response.await };
             let _ = replies.send(ControllerMessage::Response(number, response.into())).await;
         });
         self.open.insert(number, task);

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use lockstep_model::{
-    Answer, ClusterEvent, ClusterOrder, Hello, JobId, Query, Request, Response, User,
+    Answer, ClusterEvent, ClusterOrder, Hello, JobId, JoinError, Query, QueryError, Request,
+    RequestError, Response, User,
 };
 use lockstep_sched::cluster::NodeIndex;
 use tokio::sync::{mpsc, oneshot};
@@ -12,7 +13,7 @@ use tokio::sync::{mpsc, oneshot};
 /// The most orders that may wait for one agent. At one more, its connection is dropped.
 pub const OUTBOX_CAPACITY: usize = 4096;
 
-pub type Answerer = oneshot::Sender<Result<Answer, String>>;
+pub type Answerer = oneshot::Sender<Result<Answer, QueryError>>;
 
 /// From the service to an agent.
 pub enum Outgoing {
@@ -24,7 +25,7 @@ pub enum Outgoing {
 pub type ConnectionId = (NodeIndex, u64);
 
 pub enum ServiceInput {
-    Join(Hello, mpsc::Sender<Outgoing>, oneshot::Sender<Result<ConnectionId, String>>),
+    Join(Hello, mpsc::Sender<Outgoing>, oneshot::Sender<Result<ConnectionId, JoinError>>),
     Agent(ConnectionId, ClusterEvent),
     ClockError(ConnectionId, Option<Duration>),
     Left(ConnectionId, String),
@@ -55,7 +56,7 @@ impl ServiceHandle {
 
     pub async fn request(self, user: User, request: Request) -> Response {
         let response = self.ask(|reply| ServiceInput::Request(user, request, reply)).await;
-        response.unwrap_or_else(|| Err("the controller is stopping".into()))
+        response.unwrap_or(Err(RequestError::Stopping))
     }
 
     pub async fn metrics(self) -> Option<String> {

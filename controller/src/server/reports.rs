@@ -5,10 +5,12 @@
 //! happen on a blocking thread.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use lockstep_model::{Answer, JobInfo, Query, RawJson, Reply, Request, Response, User};
+use lockstep_model::{
+    JobInfo, NodeAnswers, Query, RawJson, Reply, Request, RequestError, Response, User,
+};
 use lockstep_report::{JobReport, Report, SharingReport};
 use lockstep_wire::frames::DAEMON_LIMIT;
 use tokio::sync::{Semaphore, oneshot};
@@ -19,8 +21,6 @@ use super::channels::{ServiceHandle, ServiceInput};
 const MAX_ASSEMBLIES: usize = 2;
 /// The largest report that fits in a frame, with room for the message around it.
 const MAX_REPORT_BYTES: usize = DAEMON_LIMIT - 1024;
-
-type Answers = Vec<(String, Result<Answer, String>)>;
 
 /// Serves requests for reports, each in a task of its own.
 #[derive(Clone)]
@@ -40,57 +40,64 @@ impl Reporter {
     pub fn start(&self, user: User, job: JobInfo, to: oneshot::Sender<Response>) {
         let report = self.clone().report(user, job);
         tokio::spawn(async move {
-            let response = report.await.map(Reply::Report).map_err(|error| format!("{error:#}"));
+            let response = report.await.map(Reply::Report);
             // The client may have gone.
             let _ = to.send(response);
         });
     }
 
-    async fn report(self, user: User, job: JobInfo) -> Result<RawJson> {
-        ensure!(
-            job.started_at.is_some(),
-            "job {} is {}, and has not run",
-            job.id,
-            job.state.name()
-        );
+    async fn report(self, user: User, job: JobInfo) -> Result<RawJson, RequestError> {
+        if job.started_at.is_none() {
+            return Err(RequestError::NeverRan(job.id, job.state));
+        }
         // Ask the agents first: a slow one must not keep other reports from being assembled.
         let answers = if job.state.is_final() { Vec::new() } else { self.ask(user, &job).await? };
-        let _permit = self.assemblies.acquire().await?;
+        let _permit = self.assemblies.acquire().await.map_err(failed)?;
         let mut results = BTreeMap::new();
         for node in &job.nodes {
             let read = |reply| ServiceInput::ReadResult(job.id, job.attempts, node.clone(), reply);
-            let json = self.service.ask(read).await.context("the controller is stopping")?;
-            results.extend(json.context(UNREADABLE)?.map(|json| (node.clone(), json)));
+            let json = self.service.ask(read).await.ok_or(RequestError::Stopping)?;
+            results.extend(json.map_err(unreadable)?.map(|json| (node.clone(), json)));
         }
         let sharing = self.sharing.clone();
-        tokio::task::spawn_blocking(move || assemble(sharing, job, results, answers)).await?
+        tokio::task::spawn_blocking(move || assemble(sharing, job, results, answers))
+            .await
+            .map_err(failed)?
     }
 
     /// Asks the agents of a running job for its totals so far.
-    async fn ask(&self, user: User, job: &JobInfo) -> Result<Answers> {
+    async fn ask(&self, user: User, job: &JobInfo) -> Result<NodeAnswers, RequestError> {
         let query = Request::Query(Some(job.id.to_string()), Query::Report);
-        match self.service.clone().request(user, query).await.map_err(|refusal| anyhow!(refusal))? {
+        match self.service.clone().request(user, query).await? {
             Reply::Answers(answers) => Ok(answers),
-            _ => bail!("the agents' answers are missing"),
+            _ => Err(failed("the agents' answers are missing")),
         }
     }
 }
 
-const UNREADABLE: &str = "the controller cannot read its state";
+fn unreadable(error: impl Display) -> RequestError {
+    RequestError::StoreUnreadable(format!("{error:#}"))
+}
+
+fn failed(error: impl Display) -> RequestError {
+    RequestError::ReportFailed(error.to_string())
+}
 
 fn assemble(
     sharing: SharingReport,
     job: JobInfo,
     stored: BTreeMap<String, String>,
-    answers: Answers,
-) -> Result<RawJson> {
+    answers: NodeAnswers,
+) -> Result<RawJson, RequestError> {
     let mut results = BTreeMap::new();
     for (node, json) in stored {
-        results.insert(node, serde_json::from_str(&json).context(UNREADABLE)?);
+        results.insert(node, serde_json::from_str(&json).map_err(unreadable)?);
     }
     let report = Report::new(sharing, vec![JobReport::of_cluster_job(job, results, answers)]);
-    let json = RawJson::of(&report)?;
+    let json = RawJson::of(&report).map_err(failed)?;
     let bytes = json.as_str().len();
-    ensure!(bytes <= MAX_REPORT_BYTES, "the report has {bytes} bytes, which is too long to send");
+    if bytes > MAX_REPORT_BYTES {
+        return Err(RequestError::ReportTooLong(bytes));
+    }
     Ok(json)
 }

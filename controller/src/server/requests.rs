@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use lockstep_model::{
-    JobId, JobInfo, Listing, MAX_NAME_BYTES, Query, Reply, Request, Response, Selection,
-    Submission, User,
+    JobId, JobInfo, Listing, MAX_NAME_BYTES, Query, QueryError, Reply, Request, RequestError,
+    Response, Selection, Submission, User,
 };
 use lockstep_sched::cluster::ClusterJob;
 use tokio::sync::oneshot;
@@ -24,8 +24,8 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 
 type Responder = oneshot::Sender<Response>;
 
-fn unreadable(error: anyhow::Error) -> String {
-    format!("the controller cannot read its state: {error:#}")
+fn unreadable(error: anyhow::Error) -> RequestError {
+    RequestError::StoreUnreadable(format!("{error:#}"))
 }
 
 /// About how many bytes a job's texts take.
@@ -45,13 +45,15 @@ impl Service {
             Request::Submit(..) | Request::Act(..) | Request::Drain(..) | Request::Remove(_)
         );
         let response = match request {
-            Request::Submit(submission, script) => script.check().and_then(|()| {
-                let json = serde_json::to_vec(&(&submission, &script)).unwrap_or_default();
-                let bytes = json.len() + submission.needs.only_nodes.len() * NAME_BYTES;
-                let id = self.cluster.submit(user, *submission, bytes)?;
-                self.scripts.push((id, script));
-                self.job_reply(uid, id)
-            }),
+            Request::Submit(submission, script) => {
+                script.check().map_err(RequestError::InvalidSubmission).and_then(|()| {
+                    let json = serde_json::to_vec(&(&submission, &script)).unwrap_or_default();
+                    let bytes = json.len() + submission.needs.only_nodes.len() * NAME_BYTES;
+                    let id = self.cluster.submit(user, *submission, bytes)?;
+                    self.scripts.push((id, script));
+                    self.job_reply(uid, id)
+                })
+            }
             Request::Jobs(selection) => self.list(uid, selection).map(Reply::Jobs),
             Request::Wait(id) if self.cluster.job(id).is_some() => match self.own_job(uid, id) {
                 Ok(_) => return self.waiters.entry(id).or_default().push((uid, to)),
@@ -59,9 +61,7 @@ impl Service {
             },
             Request::Job(id) | Request::Wait(id) => self.job_reply(uid, id),
             Request::Act(id, act) => self.own_job(uid, id).and_then(|job| match job.state() {
-                state if state.is_final() => {
-                    Err(format!("job {id} has ended already: it is {}", state.name()))
-                }
+                state if state.is_final() => Err(RequestError::AlreadyEnded(id, state)),
                 _ => self.cluster.act(uid, id, act).map(|()| Reply::Done),
             }),
             Request::Report(id) => match self.own_job(uid, id) {
@@ -70,7 +70,7 @@ impl Service {
             },
             Request::Nodes => Ok(Reply::Nodes(self.cluster.nodes().collect())),
             Request::Drain(_, Some(reason)) if reason.len() > MAX_NAME_BYTES => {
-                Err(format!("the reason is longer than {MAX_NAME_BYTES} bytes"))
+                Err(RequestError::ReasonTooLong(MAX_NAME_BYTES))
             }
             Request::Drain(names, reason) => {
                 self.cluster.drain(uid, &names, reason).map(|()| Reply::Done)
@@ -86,13 +86,13 @@ impl Service {
         }
     }
 
-    fn find(&self, id: JobId) -> Result<ClusterJob, String> {
+    fn find(&self, id: JobId) -> Result<ClusterJob, RequestError> {
         let job =
             self.cluster.job(id).cloned().map_or_else(|| self.store.job(id), |job| Ok(Some(job)));
-        job.map_err(unreadable)?.ok_or_else(|| format!("there is no job {id}"))
+        job.map_err(unreadable)?.ok_or(RequestError::NoSuchJob(id))
     }
 
-    fn own_job(&self, uid: u32, id: JobId) -> Result<ClusterJob, String> {
+    fn own_job(&self, uid: u32, id: JobId) -> Result<ClusterJob, RequestError> {
         self.find(id).and_then(|job| self.cluster.check_access(uid, &job).map(|()| job))
     }
 
@@ -108,7 +108,7 @@ impl Service {
         Ok(Reply::Job(self.describe(uid, &self.own_job(uid, id)?).into()))
     }
 
-    fn list(&self, uid: u32, mut selection: Selection) -> Result<Listing, String> {
+    fn list(&self, uid: u32, mut selection: Selection) -> Result<Listing, RequestError> {
         selection.limit = selection.limit.min(MAX_LISTING);
         let (mut jobs, mut bytes) = (Vec::new(), 0);
         let mut add = |job: &ClusterJob| {
@@ -156,8 +156,7 @@ impl Service {
             let mut answers = Vec::new();
             for (node, answer) in asked {
                 let answer = timeout_at(deadline, answer).await.ok().and_then(Result::ok);
-                answers
-                    .push((node, answer.unwrap_or_else(|| Err("its agent did not answer".into()))));
+                answers.push((node, answer.unwrap_or(Err(QueryError::NoAnswer))));
             }
             to.send(Ok(Reply::Answers(answers)))
         });

@@ -5,7 +5,9 @@ use std::convert::Infallible;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use lockstep_model::{ClusterEvent, ClusterOrder, JobId, JobInfo, Reply, Response, Script};
+use lockstep_model::{
+    ClusterEvent, ClusterOrder, JobId, JobInfo, Reply, RequestError, Response, Script,
+};
 use lockstep_report::SharingReport;
 use lockstep_sched::cluster::{Cluster, ClusterEffect, NodeIndex, TICK};
 use lockstep_sys::clock::now;
@@ -176,8 +178,8 @@ impl Service {
             scripts.iter().for_each(|&(job, _)| self.cluster.retract(job));
             for (reply, to) in replies {
                 let _ = to.send(Err(match reply {
-                    Reply::Job(_) => format!("the job was not accepted: {cause}"),
-                    _ => format!("it is being done, but a restart would undo it: {cause}"),
+                    Reply::Job(_) => RequestError::SubmissionNotSaved(cause.clone()),
+                    _ => RequestError::ChangeNotSaved(cause.clone()),
                 }));
             }
             return;

@@ -1,112 +1,87 @@
-//! What only the agents of a cluster say and hear. `docs/protocol.md` gives the order of it.
+//! What travels on the connection between an agent and the controller.
 
-use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Answer, ClusterEvent, ClusterOrder, Hardware, JobId, Query, Request, Response, Time, User,
-};
-
-/// The versions of the protocol that this build speaks.
-pub const PROTOCOLS: RangeInclusive<u32> = 2..=2;
-
-/// The most cores of one node, and so the highest number of one.
-const MAX_CORES: usize = 8192;
-
-/// The newest version that both sides speak.
-pub fn agree(theirs: &RangeInclusive<u32>) -> Result<u32, String> {
-    let newest = *theirs.end().min(PROTOCOLS.end());
-    (theirs.contains(&newest) && PROTOCOLS.contains(&newest)).then_some(newest).ok_or_else(|| {
-        format!(
-            "protocol versions {theirs:?} and {PROTOCOLS:?} do not meet; upgrade the older side"
-        )
-    })
-}
+use super::cluster::{ClusterEvent, ClusterOrder};
+use super::errors::{JoinError, MAX_CORES, QueryError};
+use super::queries::{Answer, Query};
+use super::requests::{Request, Response};
+use crate::{Hardware, JobId, Time, User};
 
 /// An agent's first message.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hello {
-    /// The versions that it speaks.
-    pub protocols: RangeInclusive<u32>,
-    /// Its release, for people.
+    /// The agent's [`PROTOCOL`](crate::PROTOCOL).
+    pub protocol: u32,
+    /// The agent's release, as `lockstep nodes` shows it.
     pub version: String,
     /// The node's name.
     pub name: String,
-    /// Tells the same agent, come back, from another with its name.
+    /// Distinguishes an agent that reconnects from a different agent with the same name.
     pub identity: String,
-    /// What it offers.
+    /// The cores and memory that the node offers.
     pub hardware: Hardware,
-    /// The one user whose jobs it can run, unless it is root.
+    /// Set if the agent is not root, and so can run only this user's jobs.
     pub only_user: Option<u32>,
 }
 
 impl Hello {
-    /// Refuses what could not go into a host file, or would take memory without end.
-    pub fn check(&self) -> Result<(), String> {
+    /// Refuses a name that is unsafe in a host file, and a list of cores that is unsorted or huge.
+    pub fn check(&self) -> Result<(), JoinError> {
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
         let Self { name, hardware: Hardware { cores, .. }, .. } = self;
         let is_in_order = cores.is_sorted_by(|a, b| a.index < b.index);
         if !(1..=253).contains(&name.len()) || !name.bytes().all(is_plain) || name.starts_with('-')
         {
-            Err(format!("{name:?} cannot name a node: use letters, digits, `.`, `_` and `-`"))
+            Err(JoinError::BadName(name.clone()))
         } else if !is_in_order || cores.last().is_none_or(|last| last.index as usize >= MAX_CORES) {
-            Err(format!("a node needs from 1 to {MAX_CORES} cores, in order"))
+            Err(JoinError::BadCores)
         } else {
             Ok(())
         }
     }
 }
 
-/// The answer: the version to speak, or why the agent is refused.
-pub type Welcome = Result<u32, String>;
+/// The controller's answer to [`Hello`].
+pub type Welcome = Result<(), JoinError>;
 
-/// From an agent.
+/// A message from an agent to the controller.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum AgentMessage {
-    /// News of its jobs.
+    /// An event about the node's jobs, with any times on the controller's clock.
     Event(ClusterEvent),
     /// Asks for the controller's time.
     Ping {
-        /// On the agent's clock.
+        /// When the ping was sent, on the agent's clock.
         sent: Time,
-        /// The most by which its idea of the controller's clock can be off.
+        /// The largest possible error in the agent's estimate of the controller's clock.
         clock_error: Option<Duration>,
     },
-    /// A request from a user of its node, with a number for the response.
+    /// A request from a user of the node. The response repeats its number.
     Request(u64, User, Box<Request>),
-    /// The user behind that request has gone.
+    /// The user who made the request with this number has disconnected.
     Withdraw(u64),
-    /// The answer to the question with this number.
-    Answer(u64, Result<Answer, String>),
+    /// The answer to the query with this number.
+    Answer(u64, Result<Answer, QueryError>),
 }
 
-/// From the controller.
+/// A message from the controller to an agent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ControllerMessage {
     /// An order, with any times on the controller's clock.
     Order(ClusterOrder),
     /// The answer to a ping.
     Pong {
-        /// As in the ping.
+        /// Copied from the ping.
         sent: Time,
-        /// When it arrived, on the controller's clock.
+        /// When the ping arrived, on the controller's clock.
         received: Time,
     },
     /// The response to the request with this number.
     Response(u64, Box<Response>),
-    /// A question about these jobs, which the asker may see, with a number for the answer.
+    /// A query about these jobs, whose access the controller has checked. The answer repeats its
+    /// number.
     Query(u64, Vec<JobId>, Query),
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_newest_common_version_is_spoken() {
-        assert_eq!(agree(&(1..=9)), Ok(*PROTOCOLS.end()));
-        assert!(agree(&(8..=9)).is_err() && agree(&(0..=0)).is_err());
-    }
 }

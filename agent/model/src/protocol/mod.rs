@@ -2,14 +2,18 @@
 
 mod cluster;
 mod connection;
+mod errors;
 mod listing;
 mod queries;
 mod requests;
+mod version;
 mod wait_reason;
 
 pub use cluster::*;
 pub use connection::*;
+pub use errors::*;
 pub use listing::*;
 pub use queries::*;
 pub use requests::*;
+pub use version::*;
 pub use wait_reason::*;

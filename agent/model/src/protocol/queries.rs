@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::errors::QueryError;
 use crate::look::Look;
 use crate::{JobId, JobTotals, Phase};
 
@@ -26,6 +27,9 @@ pub enum Answer {
     /// To [`Query::Look`], with the name of the job if the node has it.
     Look(Option<(String, Look)>),
 }
+
+/// Each node's name, with its answer.
+pub type NodeAnswers = Vec<(String, Result<Answer, QueryError>)>;
 
 /// A job's ranks on one node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

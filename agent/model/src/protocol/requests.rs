@@ -2,17 +2,25 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::errors::RequestError;
 use super::listing::{JobInfo, Listing, NodeInfo};
-use super::queries::{Answer, Query};
+use super::queries::{NodeAnswers, Query};
+use super::version::PROTOCOL;
 use crate::{JobId, RawJson, Script, Submission};
 
 /// A request, with the version of the protocol that it is written in.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Envelope {
-    /// One of [`PROTOCOLS`](crate::PROTOCOLS).
+    /// The sender's [`PROTOCOL`].
     pub protocol: u32,
     /// The request.
     pub request: Request,
+}
+
+impl From<Request> for Envelope {
+    fn from(request: Request) -> Self {
+        Self { protocol: PROTOCOL, request }
+    }
 }
 
 /// A request.
@@ -69,7 +77,7 @@ pub struct Selection {
 }
 
 /// A reply, or the reason for refusing, for people.
-pub type Response = Result<Reply, String>;
+pub type Response = Result<Reply, RequestError>;
 
 /// What a request yields.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -85,9 +93,5 @@ pub enum Reply {
     /// The nodes.
     Nodes(Vec<NodeInfo>),
     /// Each node's answer, by its name.
-    Answers(Vec<(String, Result<Answer, String>)>),
-    /// From an agent: its controller is out of reach for now, for this reason.
-    Unavailable(String),
-    /// From an agent: it has no controller, and only answers questions.
-    NoController,
+    Answers(NodeAnswers),
 }

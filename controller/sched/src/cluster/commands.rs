@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use lockstep_model::{Act, JobId, JobState, StopWith, Submission, User, WaitReason};
+use lockstep_model::{Act, JobId, JobState, RequestError, StopWith, Submission, User, WaitReason};
 
 use super::job::{ClusterJob, JobOrigin, JobPhase};
 use super::node::{ClusterNode, NodeIndex};
@@ -18,9 +18,8 @@ impl Cluster {
     }
 
     /// Like [`may_access`](Self::may_access), but returns the error for the user.
-    pub fn check_access(&self, uid: u32, job: &ClusterJob) -> Result<(), String> {
-        let refusal = || format!("permission denied: job {} is another user's", job.id);
-        self.may_access(uid, job).then_some(()).ok_or_else(refusal)
+    pub fn check_access(&self, uid: u32, job: &ClusterJob) -> Result<(), RequestError> {
+        self.may_access(uid, job).then_some(()).ok_or(RequestError::OtherUsersJob(job.id))
     }
 
     fn is_operator(&self, uid: u32) -> bool {
@@ -41,21 +40,18 @@ impl Cluster {
         user: User,
         submission: Submission,
         bytes: usize,
-    ) -> Result<JobId, String> {
-        submission.check()?;
+    ) -> Result<JobId, RequestError> {
+        submission.check().map_err(RequestError::InvalidSubmission)?;
         let (is_operator, max_queued) = (self.is_operator(user.uid), self.settings.max_queued);
         let (own, own_bytes) = self.queued_by_user.get(&user.uid).copied().unwrap_or_default();
         if !self.serves(user.uid) {
-            return Err(format!(
-                "permission denied: this controller runs only user {}'s jobs, until an agent joins that runs as root",
-                self.settings.operator
-            ));
+            return Err(RequestError::PrivateController(self.settings.operator));
         } else if submission.priority > 0 && !is_operator {
-            return Err("permission denied: only root may give a priority above 0".into());
+            return Err(RequestError::PriorityDenied);
         } else if self.queue.len() >= max_queued {
-            return Err(format!("the queue is full: {max_queued} jobs wait already"));
+            return Err(RequestError::QueueFull(max_queued));
         } else if (own >= max_queued.div_ceil(2) || own_bytes + bytes > MAX_BYTES) && !is_operator {
-            return Err(format!("your part of the queue is full: {own} of your jobs wait already"));
+            return Err(RequestError::UserQueueFull(own));
         }
         let id = self
             .add_job(|id, now| ClusterJob { bytes, ..ClusterJob::new(id, user, submission, now) });
@@ -74,8 +70,8 @@ impl Cluster {
     }
 
     /// Cancels, suspends, resumes or adopts a job that has not ended. Repeating an act is harmless.
-    pub fn act(&mut self, uid: u32, id: JobId, act: Act) -> Result<(), String> {
-        let job = self.job(id).ok_or_else(|| format!("there is no job {id}"))?;
+    pub fn act(&mut self, uid: u32, id: JobId, act: Act) -> Result<(), RequestError> {
+        let job = self.job(id).ok_or(RequestError::NoSuchJob(id))?;
         self.check_access(uid, job)?;
         let (state, is_external) = (job.state(), job.origin != JobOrigin::Submitted);
         let is_running = job.phase == JobPhase::Running && job.outcome.is_none();
@@ -84,9 +80,9 @@ impl Cluster {
                 let by = if uid == job.user.uid { "its user" } else { "an operator" };
                 self.stop(id, JobState::Cancelled, format!("cancelled by {by}"));
             }
-            _ if !is_running => return Err(format!("job {id} is {}, not running", state.name())),
+            _ if !is_running => return Err(RequestError::NotRunning(id, state)),
             Act::Adopt if !is_external => {
-                return Err(format!("job {id} was submitted, and is scheduled already"));
+                return Err(RequestError::AlreadyScheduled(id));
             }
             Act::Adopt => {
                 if let Some(ClusterJob { origin: JobOrigin::External { adopted, .. }, .. }) =
@@ -100,10 +96,10 @@ impl Cluster {
                 }
             }
             Act::Suspend if state == JobState::Observed => {
-                return Err(format!("job {id} is only observed; run `lockstep adopt {id}` first"));
+                return Err(RequestError::NotAdopted(id));
             }
             Act::Suspend if job.description().stop() == StopWith::Never => {
-                return Err(format!("job {id} has said that it must never be stopped"));
+                return Err(RequestError::NeverStopped(id));
             }
             Act::Suspend | Act::Resume => {
                 if let Some(job) = self.change(id) {
@@ -124,8 +120,8 @@ impl Cluster {
         uid: u32,
         names: &[String],
         reason: Option<String>,
-    ) -> Result<(), String> {
-        for index in self.operate_on(uid, "drain", names)? {
+    ) -> Result<(), RequestError> {
+        for index in self.operate_on(uid, RequestError::DrainDenied, names)? {
             self.nodes[index].record.drained.clone_from(&reason);
             self.unsaved.nodes.insert(index);
             self.refresh(index);
@@ -134,16 +130,14 @@ impl Cluster {
     }
 
     /// Removes all these nodes, or none if one has an agent or a job. A node that rejoins starts afresh.
-    pub fn remove(&mut self, uid: u32, names: &[String]) -> Result<(), String> {
-        let indexes = self.operate_on(uid, "remove", names)?;
+    pub fn remove(&mut self, uid: u32, names: &[String]) -> Result<(), RequestError> {
+        let indexes = self.operate_on(uid, RequestError::RemoveDenied, names)?;
         for node in indexes.iter().map(|&index| &self.nodes[index]) {
             let name = &node.record.name;
             if node.is_connected() {
-                return Err(format!("node {name} is connected; stop its agent first"));
+                return Err(RequestError::NodeConnected(name.clone()));
             } else if let Some(job) = node.jobs.first() {
-                return Err(format!(
-                    "node {name} still has job {job}, until the node timeout gives it up"
-                ));
+                return Err(RequestError::NodeHasJob(name.clone(), *job));
             }
         }
         for index in indexes {
@@ -154,13 +148,18 @@ impl Cluster {
         Ok(())
     }
 
-    fn operate_on(&self, uid: u32, verb: &str, names: &[String]) -> Result<Vec<NodeIndex>, String> {
+    fn operate_on(
+        &self,
+        uid: u32,
+        denied: RequestError,
+        names: &[String],
+    ) -> Result<Vec<NodeIndex>, RequestError> {
         if !self.is_operator(uid) {
-            return Err(format!("permission denied: only root may {verb} nodes"));
+            return Err(denied);
         }
         let find = |name: &String| {
             let known = self.names.get(name).copied().filter(|&it| !self.nodes[it].is_removed());
-            known.ok_or_else(|| format!("there is no node {name:?}"))
+            known.ok_or_else(|| RequestError::NoSuchNode(name.clone()))
         };
         names.iter().map(find).collect()
     }
@@ -172,7 +171,7 @@ impl Cluster {
         uid: u32,
         name: Option<&str>,
         is_called: impl Fn(&str, &str) -> bool,
-    ) -> Result<BTreeMap<NodeIndex, Vec<JobId>>, String> {
+    ) -> Result<BTreeMap<NodeIndex, Vec<JobId>>, RequestError> {
         let jobs: Vec<&ClusterJob> =
             match name.map(|name| (name, name.parse().ok().and_then(|id| self.job(JobId(id))))) {
                 None => self.placed().filter(|job| self.may_access(uid, job)).collect(),
@@ -189,7 +188,7 @@ impl Cluster {
             }
         }
         match name {
-            Some(name) if by_node.is_empty() => Err(format!("no job {name} is running")),
+            Some(name) if by_node.is_empty() => Err(RequestError::NoRunningJob(name.into())),
             _ => Ok(by_node),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lockstep_model::{ClusterEvent, ClusterOrder, Hello, InventoryEntry, SharingEvent};
+use lockstep_model::{ClusterEvent, ClusterOrder, Hello, InventoryEntry, JoinError, SharingEvent};
 
 use super::job::{JobOrigin, JobPhase};
 use super::node::{NodeConnection, NodeIndex, NodeRecord};
@@ -10,7 +10,7 @@ use super::state::Cluster;
 
 impl Cluster {
     /// Admits an agent. Its new connection replaces any earlier connection of the same agent.
-    pub fn join(&mut self, hello: Hello) -> Result<NodeIndex, String> {
+    pub fn join(&mut self, hello: Hello) -> Result<NodeIndex, JoinError> {
         hello.check()?;
         let Hello { name, hardware, identity, version, only_user, .. } = hello;
         let known = self.names.get(&name).copied();
@@ -19,9 +19,7 @@ impl Cluster {
         });
         let node = &self.nodes[index];
         if node.is_connected() && node.record.identity != identity {
-            return Err(format!(
-                "another agent has joined as {name}; give this one its own --name"
-            ));
+            return Err(JoinError::NameTaken(name));
         }
         self.leave(index);
         let node = &mut self.nodes[index];

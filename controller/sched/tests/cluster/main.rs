@@ -107,7 +107,10 @@ fn one_users_hopeless_or_huge_jobs_hold_up_nobody() {
         world.cluster.submit(user(), job(ranks(count), None), 4 << 20).unwrap();
     }
     let refusal = world.cluster.submit(user(), job(ranks(1), None), 1).unwrap_err();
-    assert_eq!(refusal, "your part of the queue is full: 256 of your jobs wait already");
+    assert_eq!(
+        refusal.to_string(),
+        "your part of the queue is full: 256 of your jobs wait already"
+    );
     let other = world.start(job(ranks(1), None));
     assert_eq!(world.state(other), Running);
 }
@@ -140,13 +143,13 @@ fn a_node_is_removed_only_without_its_agent_and_jobs_and_can_come_back() {
     let remove = |world: &mut World, uid| world.cluster.remove(uid, &["n0".into()]);
     let names = |world: &World| world.cluster.nodes().map(|it| it.name).collect::<Vec<_>>();
     world.start(job(ranks(1), None));
-    assert!(remove(&mut world, 0).unwrap_err().contains("is connected"));
+    assert!(remove(&mut world, 0).unwrap_err().to_string().contains("is connected"));
     world.reboot(0);
-    assert!(remove(&mut world, 0).unwrap_err().contains("still has job 1"));
+    assert!(remove(&mut world, 0).unwrap_err().to_string().contains("still has job 1"));
     world.pass(2 * NODE_TIMEOUT);
-    assert!(remove(&mut world, 1000).unwrap_err().contains("permission denied"));
+    assert!(remove(&mut world, 1000).unwrap_err().to_string().contains("permission denied"));
     remove(&mut world, 0).unwrap();
-    assert_eq!(remove(&mut world, 0).unwrap_err(), "there is no node \"n0\"");
+    assert_eq!(remove(&mut world, 0).unwrap_err().to_string(), "there is no node \"n0\"");
 
     let wide = world.start(job(ranks(2), None));
     assert_eq!(

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use lockstep_model::{
     ClusterEvent, ClusterOrder, Core, Exit, Hardware, Hello, InventoryEntry, JobId, JobResult,
-    JobState, Needs, PROTOCOLS, Plans, Script, SharingEvent, Submission, Time, User,
+    JobState, Needs, PROTOCOL, Plans, Script, SharingEvent, Submission, Time, User,
 };
 use lockstep_sched::Policy;
 use lockstep_sched::cluster::{
@@ -91,7 +91,7 @@ impl World {
         let (name, (version, identity, only_user)) = (format!("n{node}"), Default::default());
         let index = self
             .cluster
-            .join(Hello { protocols: PROTOCOLS, version, name, identity, hardware, only_user })
+            .join(Hello { protocol: PROTOCOL, version, name, identity, hardware, only_user })
             .unwrap();
         let agent = &mut self.agents[node];
         let entry = |&job| InventoryEntry {

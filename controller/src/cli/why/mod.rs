@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail, ensure};
 use lockstep_model::look::{Look, RankLook};
 use lockstep_model::verdict::{Finding, Verdict};
-use lockstep_model::{Answer, Query};
+use lockstep_model::{Answer, Query, QueryError};
 use lockstep_observe::Roster;
 use nix::unistd::gethostname;
 use serde::Serialize;
@@ -82,7 +82,7 @@ fn of_job(args: &Args, name: &str) -> Result<Diagnosis> {
                 jobs.insert(job);
                 looks.push(look);
             }),
-            other => silent.push((node, other.err().unwrap_or_default())),
+            other => silent.push((node, other.err().unwrap_or(QueryError::NoAnswer).to_string())),
         }
     }
     let (jobs, look) = (Vec::from_iter(jobs), Look::merge(looks));

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail};
 use lockstep_model::{
     AgentMessage, ClusterEvent, ClusterOrder, ControllerMessage, Core, Envelope, Exit, Hardware,
-    Heartbeat, Hello, JobId, JobResult, JobTotals, JobUsage, Needs, PROTOCOLS, Phase, Progress,
+    Heartbeat, Hello, JobId, JobResult, JobTotals, JobUsage, Needs, PROTOCOL, Phase, Progress,
     RankTotals, Reply, Request, Response, Script, SharingEvent, Submission, Time, UsageSample,
     Welcome,
 };
@@ -70,7 +70,7 @@ impl Crowd {
                 ..Submission::default()
             };
             let request = Request::Submit(submission.into(), script.clone().into());
-            frames::encode(&Envelope { protocol: *PROTOCOLS.end(), request })
+            frames::encode(&Envelope::from(request))
         });
         let shapes: Vec<_> = shapes.collect::<Result<_, _>>()?;
         let mut dice = fastrand::Rng::with_seed(1);
@@ -132,10 +132,10 @@ async fn pretend(stream: SecureStream, number: usize) -> Result<()> {
     let (name, version, identity) = (format!("n{number}"), "simulated".into(), number.to_string());
     frames::send(
         &mut writer,
-        &Hello { protocols: PROTOCOLS, version, name, identity, hardware, only_user: None },
+        &Hello { protocol: PROTOCOL, version, name, identity, hardware, only_user: None },
     )
     .await?;
-    reader.next::<Welcome>().await?.map_err(|reason| anyhow!(reason))?;
+    reader.next::<Welcome>().await??;
 
     let (mut jobs, mut events) = (Jobs::new(), vec![ClusterEvent::JobInventory(Vec::new())]);
     let mut beat_at = Instant::now() + BEAT.mul_f64(fastrand::f64());
