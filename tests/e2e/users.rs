@@ -301,7 +301,8 @@ fn ordinary_controller(rig: &Rig) -> Result<()> {
     rig.run(&submit)?.exited(7)?;
 
     let remove = |at| rig.run(&root.lockstep("drain").args(["--remove", "n1", "--state-dir", at]));
-    remove("node")?.failed()?.said(&["controller's own machine"])?;
+    // The agent relays the request, and the controller refuses it for the same reason.
+    remove("node")?.failed()?.said(&["stop its agent first"])?;
     remove("head")?.failed()?.said(&["stop its agent first"])?;
     rig.until(|| Ok(fs::read_dir(rig.path("node/jobs"))?.count() == 0))?;
     end(agent)?;

@@ -43,11 +43,6 @@ impl ApiServer {
     }
 
     async fn respond(self, user: User, request: Request) -> Response {
-        if matches!(request, Request::Remove(_)) {
-            return Err(RequestError::NotUnderstood(
-                "nodes are removed on the controller's own machine".into(),
-            ));
-        }
         let relayed = self.relay(user.clone(), request.clone()).await;
         match (request, relayed) {
             (_, Some(response @ Ok(Reply::Answers(_)))) => response,

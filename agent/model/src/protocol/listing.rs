@@ -148,10 +148,8 @@ pub struct NodeInfo {
     /// Its cores.
     pub cores: u32,
     /// The sockets that they are on.
-    #[serde(default)]
     pub sockets: u32,
     /// The NUMA nodes that they are on.
-    #[serde(default)]
     pub numa_nodes: u32,
     /// Those that have a job.
     pub busy_cores: u32,

@@ -44,8 +44,7 @@ pub enum Request {
     Drain(Vec<String>, Option<String>),
     /// Ask the agents about the caller's jobs, or about those that go by this name.
     Query(Option<String>, Query),
-    /// Forget nodes that have gone for good. No agent passes it on, since the first release's
-    /// controller would hang up on it.
+    /// Remove nodes that have gone for good.
     Remove(Vec<String>),
 }
 
