@@ -83,6 +83,9 @@ async fn join(
     let malformed = |error: io::Error| JoinError::NotUnderstood(error.to_string());
     let preamble: Preamble = frames::decode(hello).map_err(malformed)?;
     if let Err(mismatch) = preamble.check() {
+        if let Some(node) = preamble.name {
+            service.tell(ServiceInput::WrongVersion(node)).await;
+        }
         return Err(JoinError::NotUnderstood(mismatch.to_string()));
     }
     let hello: Hello = frames::decode(hello).map_err(malformed)?;

@@ -27,6 +27,8 @@ pub type ConnectionId = (NodeIndex, u64);
 pub enum ServiceInput {
     Join(Hello, mpsc::Sender<Outgoing>, oneshot::Sender<Result<ConnectionId, JoinError>>),
     Agent(ConnectionId, ClusterEvent),
+    /// The agent of the node with this name was refused for its protocol version.
+    WrongVersion(String),
     ClockError(ConnectionId, Option<Duration>),
     Left(ConnectionId, String),
     Request(User, Request, oneshot::Sender<Response>),

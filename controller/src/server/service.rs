@@ -141,6 +141,7 @@ impl Service {
             }
             ServiceInput::ClockError((node, _), error) => self.cluster.set_clock_error(node, error),
             ServiceInput::Left((node, _), reason) => self.disconnect(node, &reason),
+            ServiceInput::WrongVersion(node) => self.cluster.postpone_timeout(&node),
             ServiceInput::Request(user, request, reply) => self.serve(user, request, reply),
             ServiceInput::ReadResult(job, attempt, node, reply) => {
                 let _ = reply.send(self.store.result_json(job, attempt, &node));

@@ -46,6 +46,16 @@ impl Cluster {
         Ok(index)
     }
 
+    /// Restarts the timeout of a node whose agent is alive but cannot join, because it speaks
+    /// another protocol version. Its jobs are still running, and must survive a slow upgrade.
+    pub fn postpone_timeout(&mut self, name: &str) {
+        if let Some(&index) = self.names.get(name)
+            && let NodeConnection::Absent(time) = &mut self.nodes[index].connection
+        {
+            *time = Duration::ZERO;
+        }
+    }
+
     /// Records that a node's connection is lost. Its jobs run on, and leave the time slices.
     pub fn leave(&mut self, index: NodeIndex) {
         let node = &mut self.nodes[index];

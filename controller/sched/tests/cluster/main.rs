@@ -18,6 +18,20 @@ fn places(world: &World, id: JobId) -> Vec<(String, Vec<u32>)> {
 }
 
 #[test]
+fn a_job_outlasts_the_node_timeout_while_its_agent_awaits_an_upgrade() {
+    let mut world = World::new(1, 1, 1);
+    let id = world.start(job(ranks(1), None));
+    world.restart_controller();
+    for _ in 0..5 {
+        world.cluster.postpone_timeout("n0");
+        world.pass(NODE_TIMEOUT / 2);
+    }
+    world.connect(0);
+    world.settle();
+    assert_eq!((world.state(id), world.runs[&id]), (JobState::Running, 1));
+}
+
+#[test]
 fn idle_cores_are_used_before_any_is_shared() {
     let mut world = World::new(2, 4, 2);
     let ids = [3, 4, 1, 6].map(|count| world.start(job(ranks(count), None)));
