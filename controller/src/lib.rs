@@ -2,9 +2,13 @@
 
 pub mod cli;
 mod client;
+mod doctor;
 mod exit;
 mod launch;
 mod local;
+mod logs;
+mod output_file;
 mod pilot;
+mod placement;
 mod server;
 mod terminal;

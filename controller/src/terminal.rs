@@ -1,5 +1,5 @@
 //! See [`lockstep_text::terminal`].
 
-pub use lockstep_text::terminal::{print, say, show};
+pub use lockstep_text::terminal::{print, say};
 
 pub use crate::exit::OWN_FAILURE;

@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anstyle::Style;
 use anyhow::Result;
 use lockstep_config::{
     ConfigChoice, ListedSetting, SiteCatalog, SiteSettings, ValueOrigin, VariantGroup,
 };
-use lockstep_text::printable;
+use lockstep_text::table::{Cell, Column, Table};
+use lockstep_text::terminal::{DIM, PLAIN, say};
 use serde_json::{Value, json};
 
-use crate::terminal::{print, say};
+use super::json::JsonFlag;
 
 pub const EXAMPLES: &str = "\
 Every site and variant of every file is checked, whichever is shown. Files are read from
@@ -23,16 +23,16 @@ Examples:
   lockstep config --site heron --variant tuning=interactive resource_campus.json";
 
 /// A longer key or value pushes only the rest of its own row to the right.
-const WIDEST_COLUMN: usize = 64;
+const MAX_COLUMN_WIDTH: usize = 64;
 
 #[derive(clap::Args)]
+#[command(mut_arg("json", |flag| flag.help("Print JSON, with every key")))]
 pub struct Args {
     /// Also list the keys that have no value
     #[arg(long)]
     all: bool,
-    /// Print JSON, with every key
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    json: JsonFlag,
     /// More files or directories to read, as with --config
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
@@ -42,11 +42,10 @@ pub fn run(args: Args, mut choice: ConfigChoice) -> Result<ExitCode> {
     choice.files.extend(args.paths);
     let catalog = SiteCatalog::load(&choice.files)?;
     let settings = catalog.resolve(&choice)?;
-    catalog.warnings().iter().for_each(|warning| say(format_args!("warning: {warning}")));
-    print(&match args.json {
-        true => format!("{}\n", to_json(&catalog, &settings)),
-        false => to_text(&catalog, &settings, args.all),
-    })?;
+    for warning in catalog.warnings() {
+        say(format_args!("warning: {warning}"));
+    }
+    args.json.print(&to_json(&catalog, &settings), || to_text(&catalog, &settings, args.all))?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -84,24 +83,17 @@ fn to_text(catalog: &SiteCatalog, settings: &SiteSettings, all: bool) -> String 
         if !others.is_empty() {
             value += &format!(" (or {})", others.join(", "));
         }
-        (printable(&setting.key), printable(&value), setting.origin.clone())
+        let style = if setting.origin == ValueOrigin::BuiltIn { DIM } else { PLAIN };
+        [setting.key.clone(), value, setting.origin.to_string()].map(|it| Cell::styled(style, it))
     };
-    let rows: Vec<_> =
-        settings.listing().iter().filter(|it| all || !it.value.is_null()).map(row).collect();
-    let width = |cell: &String| Some(cell.chars().count()).filter(|&it| it <= WIDEST_COLUMN);
-    let keys = rows.iter().filter_map(|(key, ..)| width(key)).max().unwrap_or_default();
-    let values = rows.iter().filter_map(|(_, value, _)| width(value)).max().unwrap_or_default();
-
-    let (mut text, mut section) = (String::new(), None);
-    for (key, value, origin) in &rows {
-        let own = key.split_once('.').map(|(section, _)| section);
-        if std::mem::replace(&mut section, own) != own {
-            text.push('\n');
+    let (mut rows, mut section) = (Vec::new(), None);
+    for setting in settings.listing().iter().filter(|it| all || !it.value.is_null()) {
+        let own = setting.key.split_once('.').map(|(section, _)| section.to_owned());
+        if own != section {
+            rows.push(Default::default());
+            section = own;
         }
-        let style =
-            if *origin == ValueOrigin::BuiltIn { Style::new().dimmed() } else { Style::new() };
-        let origin = printable(&origin.to_string());
-        text += &format!("{style}{key:keys$}  {value:values$}  {origin}{style:#}\n");
+        rows.push(row(setting));
     }
-    text
+    Table::new([Column::left("").max_width(MAX_COLUMN_WIDTH); 3], rows).to_string()
 }

@@ -5,7 +5,7 @@ use lockstep_model::{Description, StopWith};
 
 /// Flags that describe a job.
 #[derive(clap::Args, Default)]
-pub struct Describing {
+pub struct DescriptionArgs {
     /// Run the job at this position, from 1, as soon as it has work; may be repeated
     #[arg(long, value_name = "JOB", value_parser = position)]
     interactive: Vec<usize>,
@@ -14,7 +14,7 @@ pub struct Describing {
     stop_with: Vec<(usize, StopWith)>,
 }
 
-impl Describing {
+impl DescriptionArgs {
     /// What the flags say of each job, and what its environment does.
     pub fn jobs(&self, commands: &[String]) -> Result<Vec<(Description, Description)>> {
         for &job in self.interactive.iter().chain(self.stop_with.iter().map(|(job, _)| job)) {
@@ -86,10 +86,13 @@ mod tests {
 
     #[test]
     fn mistakes_name_the_job() {
-        let error =
-            |flags: Describing, line: &str| flags.jobs(&[line.into()]).unwrap_err().to_string();
-        let flags = Describing { interactive: vec![2], ..Describing::default() };
+        let error = |flags: DescriptionArgs, line: &str| {
+            flags.jobs(&[line.into()]).unwrap_err().to_string()
+        };
+        let flags = DescriptionArgs { interactive: vec![2], ..DescriptionArgs::default() };
         assert_eq!(error(flags, "a"), "a flag names job 2, but the last job is number 1");
-        assert!(error(Describing::default(), "LOCKSTEP_STOP_WITH=x a").starts_with("job 1: LOCK"));
+        assert!(
+            error(DescriptionArgs::default(), "LOCKSTEP_STOP_WITH=x a").starts_with("job 1: LOCK")
+        );
     }
 }

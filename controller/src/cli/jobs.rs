@@ -6,15 +6,16 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use lockstep_model::{JobId, JobInfo, Reply, Request, Selection};
 use lockstep_place::hostlist;
-use lockstep_report::summary::figures::{Trust, fit, percent};
+use lockstep_report::summary::figures::Trust;
 use lockstep_sys::users::user_name;
-use lockstep_text::figures::clock;
+use lockstep_text::figures::{clock, percent};
+use lockstep_text::table::{Column, Table};
+use lockstep_text::terminal::{fit, say};
 use nix::unistd::{User, getuid};
 
 use super::job_id::job_id;
-use super::table;
+use super::json::JsonFlag;
 use crate::client::{Client, unexpected};
-use crate::terminal::{print, say};
 
 const NAME_WIDTH: usize = 24;
 
@@ -35,9 +36,8 @@ pub struct Args {
     /// The most jobs to list, up to 20,000
     #[arg(long, value_name = "N", default_value_t = 1000)]
     limit: usize,
-    /// Print JSON, as one line
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    json: JsonFlag,
     #[command(flatten)]
     client: Client,
 }
@@ -54,24 +54,23 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         Reply::Jobs(listing) => listing,
         other => return unexpected(&other),
     };
-    if args.json {
-        print(&(serde_json::to_string(&listing)? + "\n"))?;
-        return Ok(ExitCode::SUCCESS);
-    }
-    let mut names = HashMap::new();
-    let rows = (listing.jobs.iter())
-        .map(|job| row(job, names.entry(job.uid).or_insert_with(|| user_name(job.uid))));
-    print(&table::render(
-        ["JOB", "NAME", "USER", "STATE", "TIME", "LIMIT", "RANKS", "EFFICIENCY", "NODES (REASON)"],
-        rows,
-    ))?;
-    if listing.omitted > 0 {
+    args.json.print(&listing, || table(&listing.jobs))?;
+    if listing.omitted > 0 && !args.json.is_set {
         say(format_args!(
             "and {} more; raise --limit, or choose with --me or --user",
             listing.omitted
         ));
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn table(jobs: &[JobInfo]) -> String {
+    let titles =
+        ["JOB", "NAME", "USER", "STATE", "TIME", "LIMIT", "RANKS", "EFFICIENCY", "NODES (REASON)"];
+    let mut names = HashMap::new();
+    let rows =
+        jobs.iter().map(|job| row(job, names.entry(job.uid).or_insert_with(|| user_name(job.uid))));
+    Table::new(titles.map(Column::left), rows).to_string()
 }
 
 fn row(job: &JobInfo, user: &str) -> [String; 9] {

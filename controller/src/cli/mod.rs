@@ -1,25 +1,33 @@
 //! The `lockstep` command line, with a file for each command.
 
+mod act;
 mod config;
-mod control;
+mod corun;
 mod describe;
 mod doctor;
+mod drain;
 mod farm;
 mod job_id;
 mod jobs;
+mod json;
+mod keygen;
 mod launch;
 mod logs;
 mod map;
+mod network;
 mod nodes;
-pub(crate) mod options;
+mod options;
 mod pilot;
-pub(crate) mod placement;
+mod place;
 mod report;
 mod run;
+mod serve;
+mod simulate;
 mod submit;
-mod table;
 mod thaw;
 mod top;
+mod topology;
+mod wait;
 mod why;
 
 use std::ffi::OsStr;
@@ -29,9 +37,9 @@ use clap::{CommandFactory, Parser, Subcommand};
 use lockstep_agent::keeper::{STAND_IN_NAME, stand_in};
 use lockstep_agent::manuals;
 use lockstep_model::Act;
+use lockstep_text::terminal;
 
-use crate::server;
-use crate::terminal::{self, OWN_FAILURE};
+use crate::exit::OWN_FAILURE;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -49,11 +57,11 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run one job here, and show where its time went
-    #[command(after_help = run::RUN_EXAMPLES)]
-    Run(run::RunArgs),
+    #[command(after_help = run::EXAMPLES)]
+    Run(run::Args),
     /// Run several jobs together on the same cores
-    #[command(after_help = run::CORUN_EXAMPLES)]
-    Corun(run::CorunArgs),
+    #[command(after_help = corun::EXAMPLES)]
+    Corun(corun::Args),
     /// Queue a job on the cluster
     #[command(after_help = submit::EXAMPLES)]
     Submit(Box<submit::Args>),
@@ -68,33 +76,33 @@ enum Command {
     Logs(logs::Args),
     /// Wait for jobs to end, and exit as the first that failed did
     #[command(after_help = "Example:\n  lockstep wait \"$(lockstep submit -n 4 -- ./solver)\"")]
-    Wait(control::WaitArgs),
+    Wait(wait::Args),
     /// End jobs: SIGTERM, and SIGKILL 10 s later
     #[command(after_help = "Example:\n  lockstep cancel 42 43")]
-    Cancel(control::Args),
+    Cancel(act::Args),
     /// Freeze jobs until they are resumed
     #[command(after_help = "Example:\n  lockstep suspend 42")]
-    Suspend(control::Args),
+    Suspend(act::Args),
     /// Let suspended jobs run again
     #[command(after_help = "Example:\n  lockstep resume 42")]
-    Resume(control::Args),
+    Resume(act::Args),
     /// Put jobs that a plain mpirun started under the scheduler; `jobs` lists them as observed
     #[command(after_help = "Example:\n  lockstep adopt 42")]
-    Adopt(control::Args),
+    Adopt(act::Args),
     /// Give nodes no new jobs, or let them have jobs again
     #[command(
         after_help = "Examples:\n  lockstep drain 'n[1-4]' --reason 'new memory'\n  lockstep drain --undo n1"
     )]
-    Drain(nodes::DrainArgs),
+    Drain(drain::Args),
     /// Thaw all that Lockstep has frozen on this machine; it needs no daemon
     #[command(after_help = "Example:\n  sudo lockstep thaw")]
     Thaw(thaw::Args),
     /// Make the key by which a cluster's daemons know each other
-    #[command(after_help = server::EXAMPLES)]
-    Keygen(server::KeygenArgs),
+    #[command(after_help = serve::EXAMPLES)]
+    Keygen(keygen::Args),
     /// Run the cluster's controller
-    #[command(after_help = server::EXAMPLES)]
-    Serve(server::Args),
+    #[command(after_help = serve::EXAMPLES)]
+    Serve(serve::Args),
     #[command(name = lockstep_agent::keeper::LAUNCH_COMMAND, hide = true)]
     Launch(launch::LaunchArgs),
     #[command(name = crate::launch::PIN_COMMAND, hide = true)]
@@ -112,8 +120,8 @@ enum Command {
     #[command(after_help = map::EXAMPLES)]
     Map(Box<map::Args>),
     /// Choose a job's nodes on a topology, and explain the choice
-    #[command(after_help = placement::place::EXAMPLES)]
-    Place(placement::place::Args),
+    #[command(after_help = place::EXAMPLES)]
+    Place(place::Args),
     /// Run a private cluster inside a Slurm or PBS allocation
     #[command(after_help = pilot::EXAMPLES)]
     Pilot(pilot::Args),
@@ -131,11 +139,11 @@ enum Command {
     #[command(after_help = why::EXAMPLES)]
     Why(why::Args),
     /// Replay a job log on a topology, and compare ways to choose nodes
-    #[command(after_help = placement::simulate::EXAMPLES)]
-    Simulate(placement::simulate::Args),
+    #[command(after_help = simulate::EXAMPLES)]
+    Simulate(simulate::Args),
     /// Check a network topology, and draw it
-    #[command(after_help = placement::topology::EXAMPLES)]
-    Topology(placement::topology::Args),
+    #[command(after_help = topology::EXAMPLES)]
+    Topology(topology::Args),
     #[command(name = lockstep_agent::GUARDIAN_ARGUMENT, hide = true)]
     Guardian,
 }
@@ -165,20 +173,20 @@ pub fn main() -> ExitCode {
     };
     let outcome = match cli.command {
         Command::Run(args) => run::run(args),
-        Command::Corun(args) => run::corun(args),
+        Command::Corun(args) => corun::run(args),
         Command::Submit(args) => submit::run(&args),
         Command::Jobs(args) => jobs::run(&args),
-        Command::Nodes(args) => nodes::list(&args),
+        Command::Nodes(args) => nodes::run(&args),
         Command::Logs(args) => logs::run(&args),
-        Command::Wait(args) => control::wait(&args),
-        Command::Cancel(args) => control::act(&args, Act::Cancel),
-        Command::Suspend(args) => control::act(&args, Act::Suspend),
-        Command::Resume(args) => control::act(&args, Act::Resume),
-        Command::Adopt(args) => control::act(&args, Act::Adopt),
-        Command::Drain(args) => nodes::drain(&args),
+        Command::Wait(args) => wait::run(&args),
+        Command::Cancel(args) => act::run(&args, Act::Cancel),
+        Command::Suspend(args) => act::run(&args, Act::Suspend),
+        Command::Resume(args) => act::run(&args, Act::Resume),
+        Command::Adopt(args) => act::run(&args, Act::Adopt),
+        Command::Drain(args) => drain::run(&args),
         Command::Thaw(args) => thaw::run(&args),
-        Command::Keygen(args) => server::keygen(&args),
-        Command::Serve(args) => server::run(&args),
+        Command::Keygen(args) => keygen::run(&args),
+        Command::Serve(args) => serve::run(args),
         Command::Launch(args) => launch::start(&args),
         Command::Pin(args) => launch::pin(args),
         Command::Config(args) => config::run(args, choice),
@@ -188,12 +196,12 @@ pub fn main() -> ExitCode {
         Command::Pilot(args) => pilot::run(args, &choice),
         Command::PilotNode(args) => pilot::run_node(args),
         Command::PilotSession(args) => pilot::run_session(args),
-        Command::Place(args) => placement::place::run(&args),
+        Command::Place(args) => place::run(&args),
         Command::Report(args) => report::run(&args),
         Command::Top(args) => top::run(args),
         Command::Why(args) => why::run(&args),
-        Command::Simulate(args) => placement::simulate::run(&args),
-        Command::Topology(args) => placement::topology::run(&args),
+        Command::Simulate(args) => simulate::run(&args),
+        Command::Topology(args) => topology::run(&args),
         Command::Guardian => {
             lockstep_agent::guard().map(|()| ExitCode::SUCCESS).map_err(Into::into)
         }

@@ -1,35 +1,39 @@
-//! The options that commands share, checked as they are parsed.
+//! The flags that `run`, `corun` and `serve` share.
 
+use std::io;
 use std::path::PathBuf;
 
 use clap::ValueEnum;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use lockstep_observe::{Budget, ObserverConfig, RouteChoice, Scope};
+use lockstep_report::Report;
 use lockstep_sched::Policy;
-pub use lockstep_text::units::slice;
+use lockstep_text::terminal::{print_json, show};
+
+use super::json::JsonFlag;
 
 /// How to observe jobs, and where the results go.
 #[derive(clap::Args)]
-pub struct Observing {
+#[command(mut_arg("json", |flag| flag.help("Print the report on standard output, as one line, in place of the summary")))]
+pub struct ObservingArgs {
     /// How to see inside the job
     #[arg(long, value_enum, default_value = "auto", value_name = "HOW")]
-    probe: Probe,
+    probe: ProbeArg,
     /// The share of a rank's time that observing may take; `off` counts every call
     #[arg(long, default_value = "1%", value_name = "PERCENT|off")]
     budget: Budget,
     /// Write the report to this .html, .json or .pftrace (timeline) file; may be repeated
     #[arg(long, value_name = "FILE")]
     pub report: Vec<PathBuf>,
-    /// Print the report on standard output, as one line, in place of the summary
-    #[arg(long)]
-    pub json: bool,
+    #[command(flatten)]
+    json: JsonFlag,
     /// Under sudo, run the job as root, and not as you
     #[arg(long)]
     pub as_root: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Probe {
+enum ProbeArg {
     /// eBPF if it works, else the PMPI library
     Auto,
     /// Uprobes; nothing is loaded into the job
@@ -38,17 +42,25 @@ enum Probe {
     Pmpi,
 }
 
-impl Observing {
-    /// `traces` says whether a timeline is wanted.
-    pub fn config(&self, traces: bool) -> ObserverConfig {
+impl ObservingArgs {
+    /// Prints the report as JSON on standard output, or else its summary on standard error.
+    pub fn print(&self, report: &Report, summarize: fn(&Report) -> String) -> io::Result<()> {
+        if self.json.is_set {
+            return print_json(report);
+        }
+        show(&summarize(report));
+        Ok(())
+    }
+
+    pub fn observer(&self) -> ObserverConfig {
         let route = match self.probe {
-            Probe::Auto => RouteChoice::Auto,
-            Probe::Ebpf => RouteChoice::Ebpf,
-            Probe::Pmpi => RouteChoice::Pmpi,
+            ProbeArg::Auto => RouteChoice::Auto,
+            ProbeArg::Ebpf => RouteChoice::Ebpf,
+            ProbeArg::Pmpi => RouteChoice::Pmpi,
         };
         let host = nix::unistd::gethostname().unwrap_or_else(|_| "localhost".into());
         let host = host.to_string_lossy().into_owned();
-        ObserverConfig { scope: Scope::Launched, route, budget: self.budget, host, traces }
+        ObserverConfig { scope: Scope::Launched, route, budget: self.budget, host, traces: false }
     }
 }
 

@@ -13,15 +13,16 @@ use lockstep_model::{
 };
 use lockstep_report::JobCommand;
 use lockstep_sched::cluster::WaitReason;
+use lockstep_text::terminal::say;
 use lockstep_text::units;
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{AccessFlags, access};
 
+use super::json::JsonFlag;
 use super::map::MappingOptions;
 use crate::client::{Client, Unanswered, unexpected};
 use crate::launch::{self, MappingRequest};
-use crate::terminal::{print, say};
 
 pub const EXAMPLES: &str = "\
 With -n, PROGRAM is an MPI program, and its own launcher starts that many ranks. Without it, PROGRAM
@@ -34,6 +35,7 @@ Examples:
   lockstep submit -N 4 --exclusive -- ./workflow.sh";
 
 #[derive(clap::Args)]
+#[command(mut_arg("json", |flag| flag.help("Print the job as JSON, in place of its id")))]
 pub struct Args {
     /// Start this many MPI ranks
     #[arg(short = 'n', long, visible_alias = "ntasks", alias = "np", value_name = "RANKS")]
@@ -96,9 +98,8 @@ pub struct Args {
     /// Wait for it, and exit as it did
     #[arg(short = 'W', long)]
     wait: bool,
-    /// Print the job as JSON, in place of its id
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    json: JsonFlag,
     #[command(flatten)]
     client: Client,
     /// The program, and its arguments
@@ -121,7 +122,7 @@ fn unambiguous_time(text: &str) -> Result<Duration, &'static str> {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let job = submit(args)?;
-    print(&if args.json { serde_json::to_string(&job)? + "\n" } else { format!("{}\n", job.id) })?;
+    args.json.print(&job, || format!("{}\n", job.id))?;
     if job.reason.as_deref() == Some(WaitReason::TooLarge.explanation()) {
         say(format_args!(
             "job {} will wait: {}; see `lockstep nodes`",
@@ -130,7 +131,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         ));
     }
     if args.wait {
-        super::control::wait_for(&args.client, job.id, false).map(ExitCode::from)
+        super::wait::wait_for(&args.client, job.id, false).map(ExitCode::from)
     } else {
         Ok(ExitCode::SUCCESS)
     }

@@ -4,19 +4,19 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use lockstep_agent::freezer::{Frozen, thaw_all};
-use lockstep_text::printable;
+use lockstep_text::terminal::{printable, say};
 use serde_json::json;
 
-use crate::terminal::{OWN_FAILURE, print, say};
+use super::json::JsonFlag;
+use crate::exit::OWN_FAILURE;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Thaw only descendants of this process
     #[arg(long, value_name = "PID")]
     under: Option<u32>,
-    /// Print JSON, as one line
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    json: JsonFlag,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
@@ -34,10 +34,10 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             }
         }
     }
-    print(&match args.json {
-        true => format!("{}\n", json!({ "thawed": thawed, "failed": failed })),
-        false if thawed.is_empty() && failed.is_empty() => "nothing is frozen\n".into(),
+    let text = || match thawed.is_empty() && failed.is_empty() {
+        true => "nothing is frozen\n".into(),
         false => thawed.iter().map(|name| format!("thawed {}\n", printable(name))).collect(),
-    })?;
+    };
+    args.json.print(&json!({ "thawed": thawed, "failed": failed }), text)?;
     Ok(ExitCode::from(if failed.is_empty() { 0 } else { OWN_FAILURE }))
 }

@@ -17,7 +17,7 @@ use lockstep_place::map::{HostfileFormat, Hosts, Layout, Program, Request, Shape
 pub use options::MappingOptions;
 pub use spelling::with_two_dashes;
 
-use crate::cli::placement;
+use crate::cli::network;
 use crate::launch::programs::{self, Segment};
 use crate::launch::traffic::MeasuredTraffic;
 use crate::launch::{MappingRequest, layout_of};
@@ -92,7 +92,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let (hosts, programs) = args.job()?;
     let topology = args.topology.as_deref().map(Topology::load).transpose()?;
     if let Some((path, topology)) = args.topology.as_ref().zip(topology.as_ref()) {
-        placement::warn(path, topology);
+        network::warn(path, topology);
     }
     let measured = traffic.as_ref().map(MeasuredTraffic::read).transpose()?;
     let local_host = nix::unistd::gethostname()?;

@@ -22,15 +22,14 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use lockstep_model::{Answer, JobTotals, Query};
-use lockstep_report::summary::figures::list as names;
 use lockstep_sys::users::user_name;
+use lockstep_text::figures::list as names;
+use lockstep_text::terminal;
 
 use self::job::Job;
 use self::screen::Screen;
 use self::view::{Key, View};
-use crate::cli::options;
 use crate::client::Client;
-use crate::terminal;
 
 /// No refresh may keep the agents from their work.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
@@ -46,7 +45,7 @@ pub struct Args {
     /// Begin with this job open
     job: Option<String>,
     /// The time between refreshes, from 100ms up; a bare number is milliseconds
-    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = options::slice)]
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = lockstep_text::units::slice)]
     interval: Duration,
     /// Print the figures once, as JSON
     #[arg(long)]

@@ -16,27 +16,15 @@ use tracing::{info, warn};
 
 use self::network::Network;
 use super::store::Store;
-use crate::cli::placement;
+use crate::output_file::check_output;
 
-#[derive(clap::Args)]
-#[group(id = "choosing")]
-#[command(next_help_heading = "Placement")]
-pub struct Args {
-    /// The network, in any format that `lockstep topology` reads [default: all nodes are alike]
-    #[arg(long, value_name = "FILE")]
-    topology: Option<PathBuf>,
-    /// Which of a YAML file's topologies [default: the cluster's default]
-    #[arg(long, value_name = "NAME")]
-    topology_name: Option<String>,
-    /// How to choose nodes on that network
-    #[arg(long, default_value = "search", ignore_case = true, value_parser = placement::algorithms())]
-    algorithm: Algorithm,
-    /// Append each job's costs to this file
-    #[arg(long, value_name = "FILE")]
-    hop_log: Option<PathBuf>,
-    /// Append each job's leaves to this file
-    #[arg(long, value_name = "FILE")]
-    switch_log: Option<PathBuf>,
+/// The network that nodes are chosen on, and where the choices are logged.
+pub struct SelectionOptions {
+    pub topology: Option<PathBuf>,
+    pub topology_name: Option<String>,
+    pub algorithm: Algorithm,
+    pub hop_log: Option<PathBuf>,
+    pub switch_log: Option<PathBuf>,
 }
 
 pub struct Chooser {
@@ -48,23 +36,23 @@ pub struct Chooser {
 }
 
 impl Chooser {
-    pub fn new(args: &Args) -> Result<Self> {
-        let load = |path: &Path| Topology::load_named(path, args.topology_name.as_deref());
-        let topology = args.topology.as_deref().map(load).transpose()?;
-        for log in [&args.hop_log, &args.switch_log].into_iter().flatten() {
+    pub fn new(options: &SelectionOptions) -> Result<Self> {
+        let load = |path: &Path| Topology::load_named(path, options.topology_name.as_deref());
+        let topology = options.topology.as_deref().map(load).transpose()?;
+        for log in [&options.hop_log, &options.switch_log].into_iter().flatten() {
             let file =
-                args.topology.as_deref().context("the hop and switch logs need --topology")?;
-            placement::check_output(log, &[file])?;
+                options.topology.as_deref().context("the hop and switch logs need --topology")?;
+            check_output(log, &[file])?;
             append(log, "").with_context(|| format!("cannot write {}", log.display()))?;
         }
         ensure!(
-            topology.is_some() || args.topology_name.is_none(),
+            topology.is_some() || options.topology_name.is_none(),
             "--topology-name needs --topology"
         );
         Ok(Self {
-            network: topology.map(|topology| Network::new(topology, args.algorithm)),
-            hop_log: args.hop_log.clone(),
-            switch_log: args.switch_log.clone(),
+            network: topology.map(|topology| Network::new(topology, options.algorithm)),
+            hop_log: options.hop_log.clone(),
+            switch_log: options.switch_log.clone(),
             profiles: HashMap::new(),
         })
     }

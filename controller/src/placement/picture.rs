@@ -4,7 +4,8 @@
 use std::fmt::Write;
 
 use lockstep_place::{NodeId, Topology};
-use lockstep_report::summary::figures::{fit, plural};
+use lockstep_text::figures::plural;
+use lockstep_text::terminal::fit;
 use maud::{Markup, html};
 
 use super::outline::Outline;

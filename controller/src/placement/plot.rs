@@ -3,8 +3,9 @@
 use lockstep_place::Algorithm;
 use maud::{Markup, html};
 
-use super::simulate::Score;
-use super::{change, picture};
+use super::format::change;
+use super::picture;
+use super::simulation::Score;
 
 const PANEL: usize = 440;
 const ROW: usize = 24;

@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 
 use lockstep_place::hostlist::compress;
 use lockstep_place::{NodeId, SwitchId, Topology};
-
-use super::{BOLD, DIM};
+use lockstep_text::table::{Cell, Column, Table};
+use lockstep_text::terminal::{BOLD, DIM, PLAIN};
 
 /// One switch, or several with the same children, such as the spines of a fat tree.
 pub struct Outline<'t> {
@@ -75,23 +75,22 @@ impl<'t> Outline<'t> {
 /// Draws the outlines with lines, a switch to a row.
 pub fn text(topology: &Topology, roots: &[Outline]) -> String {
     let mut rows = Vec::new();
-    roots.iter().for_each(|root| add_rows(root, "", "", &mut rows));
-    let width = |(lines, it): &(String, &Outline)| lines.chars().count() + it.name.chars().count();
-    // One long list of spines should not push every row to the right.
-    let column = rows.iter().map(width).filter(|&width| width <= 40).max().unwrap_or(0);
+    for root in roots {
+        add_rows(root, "", "", &mut rows);
+    }
     let digits = roots.iter().map(|root| root.size.to_string().len()).max().unwrap_or(0);
-    let line = |row: &(String, &Outline)| {
-        let (lines, outline) = row;
-        let style = if outline.is_leaf() { anstyle::Style::new() } else { BOLD };
-        let gap = " ".repeat(column.saturating_sub(width(row)));
-        let (name, size, detail) = (&outline.name, outline.size, outline.detail(topology));
-        let unit = if size == 1 { "node " } else { "nodes" };
-        let line = format!(
-            "  {DIM}{lines}{DIM:#}{style}{name}{style:#}{gap}  {DIM}{size:digits$} {unit}{DIM:#}  {detail}"
-        );
-        line.trim_end().to_owned() + "\n"
+    let row = |(branch, outline): (String, &Outline)| {
+        let style = if outline.is_leaf() { PLAIN } else { BOLD };
+        let unit = if outline.size == 1 { "node" } else { "nodes" };
+        [
+            Cell::styled(DIM, branch).and(style, &outline.name),
+            Cell::styled(DIM, format!("{:digits$} {unit}", outline.size)),
+            outline.detail(topology).into(),
+        ]
     };
-    rows.iter().map(line).collect()
+    // One long list of spines should not push every row to the right.
+    let columns = [Column::left("").max_width(40), Column::left(""), Column::left("")];
+    Table::new(columns, rows.into_iter().map(row)).indent(2).to_string()
 }
 
 fn add_rows<'a>(

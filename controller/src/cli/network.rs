@@ -1,0 +1,55 @@
+//! The flags and value parsers of the commands that work on a network topology.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use lockstep_place::{Algorithm, Pattern, Topology};
+use lockstep_text::terminal;
+
+/// Reads an algorithm's name, and lists them all in the help.
+pub fn algorithms() -> impl TypedValueParser<Value = Algorithm> {
+    one_of(Algorithm::ALL, Algorithm::name)
+}
+
+pub fn patterns() -> impl TypedValueParser<Value = Pattern> {
+    one_of(Pattern::ALL, Pattern::name)
+}
+
+pub fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
+    all: [T; N],
+    name: fn(T) -> &'static str,
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(all.map(name)).try_map(move |given| {
+        all.into_iter().find(|&it| name(it).eq_ignore_ascii_case(&given)).ok_or("unknown name")
+    })
+}
+
+/// The options that name a network.
+#[derive(clap::Args)]
+pub struct NetworkArgs {
+    /// The network, in any format that `lockstep topology` reads
+    #[arg(long, value_name = "FILE")]
+    pub topology: PathBuf,
+    /// Which of a YAML file's topologies [default: the cluster's default]
+    #[arg(long, value_name = "NAME")]
+    topology_name: Option<String>,
+}
+
+impl NetworkArgs {
+    /// Loads a topology that has nodes to give, and passes on its warnings.
+    pub fn load(&self) -> Result<Topology> {
+        let path = &self.topology;
+        let topology = Topology::load_named(path, self.topology_name.as_deref())?;
+        ensure!(topology.nodes().len() > 0, "{}: the topology lists no nodes", path.display());
+        warn(path, &topology);
+        Ok(topology)
+    }
+}
+
+/// Passes on what is odd about a topology.
+pub fn warn(path: &Path, topology: &Topology) {
+    for warning in topology.warnings() {
+        terminal::say(format_args!("{}: {warning}", path.display()));
+    }
+}

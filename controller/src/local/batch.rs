@@ -1,0 +1,121 @@
+//! Runs a batch of jobs on this machine, from their launch to their report.
+
+use std::io;
+use std::net::TcpListener;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use lockstep_agent::freezer::FreezerChoice;
+use lockstep_agent::{AgentOptions, Caller, LocalAgent, SpawnRequest};
+use lockstep_model::{Description, JobId};
+use lockstep_observe::ObserverConfig;
+use lockstep_report::{Destination, JobCommand, JobReport, Report, SharingReport};
+use lockstep_sched::{LocalQueue, Policy};
+use lockstep_sys::clock::now;
+use lockstep_sys::process::Sleeper;
+use lockstep_text::terminal::say;
+
+use super::controller::control;
+use super::interrupt::Interrupts;
+use crate::exit::OWN_FAILURE;
+
+/// Jobs, and how they share this machine.
+pub struct LocalBatch {
+    pub commands: Vec<JobCommand>,
+    /// For each job, its description by the flags and its description by the environment.
+    pub descriptions: Vec<(Description, Description)>,
+    pub policy: Policy,
+    pub slice: Duration,
+    /// `None` if the policy never freezes a job.
+    pub freezer: Option<FreezerChoice>,
+    /// The address at which to serve metrics while the jobs run.
+    pub metrics: Option<String>,
+    /// Tracing is turned on here if one of `report_files` is a timeline.
+    pub observer: ObserverConfig,
+    pub report_files: Vec<PathBuf>,
+    /// Under sudo, whether the jobs run as root and not as sudo's caller.
+    pub as_root: bool,
+}
+
+/// Runs the jobs, writes their report and gives it to `print`. Returns the code to exit with.
+pub fn run(batch: LocalBatch, print: impl Fn(&Report) -> io::Result<()> + Send) -> Result<u8> {
+    let jobs = || (1..).map(JobId).zip(&batch.commands);
+    let queue = LocalQueue::new(batch.policy, batch.slice, jobs().map(|(job, _)| job))?;
+    let caller = (!batch.as_root).then(Caller::of_this_process).flatten();
+    if caller.as_ref().is_some_and(|caller| caller.has_lost_environment) {
+        say("your variables from before sudo cannot be found; pass them with `sudo -E`");
+    }
+    let check = || batch.report_files.iter().map(|path| Destination::check(path)).collect();
+    let destinations: Vec<Destination> = as_owner(caller.as_ref(), check)?;
+    let launch = |((job, command), &(flagged, inherited)): ((JobId, &JobCommand), _)| {
+        let (program, args) = command.to_exec();
+        // Jobs that read the same input would each get a random part of it.
+        SpawnRequest { job, program, args, stdin: job == JobId(1), flagged, inherited }
+    };
+    let launches = jobs().zip(&batch.descriptions).map(launch).collect();
+    let metrics = batch.metrics.as_deref().map(listen).transpose()?;
+
+    // Forked before the agent starts, so that it holds few of our pages and descriptors.
+    let witness = Sleeper::spawn().context("cannot start a process")?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let _in_runtime = runtime.enter();
+    let options = AgentOptions { freezer: batch.freezer, metrics, ..AgentOptions::default() };
+    let traces = destinations.iter().any(Destination::is_timeline);
+    let mut agent =
+        LocalAgent::start(ObserverConfig { traces, ..batch.observer }, options, caller.clone())?;
+    for fallback in &agent.fallbacks {
+        say(fallback);
+    }
+    let mut interrupts = Interrupts::listen(witness).context("cannot listen for signals")?;
+    let began = now();
+    let outcome = runtime.block_on(control(queue, launches, &mut agent, &mut interrupts))?;
+
+    let sharing = SharingReport::new(batch.policy, batch.slice, agent.freezer)
+        .after(outcome.stats.as_ref(), outcome.totals.clone());
+    let ended = jobs().filter_map(|(job, command)| Some((command, outcome.ended.get(&job)?)));
+    let reports = ended.map(|(command, end)| JobReport::of_local_job(command, end.clone()));
+    let wall_s = now().since(began).as_secs_f64();
+    let report = Report { sharing, wall_s, jobs: reports.collect() };
+    let deliver = || Ok(deliver(&report, &destinations, print));
+    let delivered = report.jobs.is_empty() || as_owner(caller.as_ref(), deliver)?;
+    let skipped = batch.commands.len() - outcome.ended.len() - outcome.failed.len();
+    if skipped > 0 {
+        say(format_args!("interrupted: {skipped} of {} jobs never started", batch.commands.len()));
+    }
+
+    let failure = jobs().map(|(job, _)| outcome.exit_code(job)).find(|&code| code != 0);
+    Ok(failure.unwrap_or(if delivered { 0 } else { OWN_FAILURE }))
+}
+
+/// Does `work` with the file permissions of sudo's caller, if there is one.
+fn as_owner<T: Send>(
+    caller: Option<&Caller>,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> Result<T> {
+    match caller {
+        Some(caller) => caller.with_their_files(work).context("cannot act as sudo's caller")?,
+        None => work(),
+    }
+}
+
+fn listen(address: &str) -> Result<TcpListener> {
+    let listener = lockstep_sys::daemon::listen("--metrics", address)?;
+    say(format_args!("serving metrics on http://{}/metrics", listener.local_addr()?));
+    Ok(listener)
+}
+
+/// Writes the report to each file and then prints it, since a terminal can block.
+/// One failure does not stop the rest. Returns whether all of it worked.
+fn deliver(
+    report: &Report,
+    files: &[Destination],
+    print: impl Fn(&Report) -> io::Result<()>,
+) -> bool {
+    let mut errors: Vec<_> = files.iter().filter_map(|file| file.write(report).err()).collect();
+    errors.extend(print(report).context("cannot print the report").err());
+    for error in &errors {
+        say(format_args!("{error:#}"));
+    }
+    errors.is_empty()
+}

@@ -1,0 +1,147 @@
+//! The controller for one machine: it connects a scheduler to an agent in this process.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use anyhow::{Context, Result};
+use lockstep_agent::{LocalAgent, LocalEvent, LocalOrder, SpawnRequest};
+use lockstep_model::{JobId, JobResult, Plan, Plans, SharingEvent, SharingTotals};
+use lockstep_sched::{AdaptiveStats, LocalQueue, QueueAction, QueueEvent};
+use lockstep_sys::clock::now;
+use lockstep_text::terminal::say;
+use nix::sys::signal::Signal;
+
+use super::interrupt::{GRACE, Interrupt, Interrupts};
+
+/// What became of the jobs. One that an interruption kept from starting is in neither map.
+#[derive(Default)]
+pub struct Outcome {
+    pub ended: BTreeMap<JobId, JobResult>,
+    /// The exit codes of those that could not start.
+    pub failed: BTreeMap<JobId, u8>,
+    pub interrupted_by: Option<Signal>,
+    pub stats: Option<AdaptiveStats>,
+    pub totals: Option<SharingTotals>,
+}
+
+impl Outcome {
+    /// As a shell would have it.
+    pub fn exit_code(&self, job: JobId) -> u8 {
+        let ended = self.ended.get(&job).and_then(|end| end.exit).map(|exit| exit.code());
+        let skipped = self.interrupted_by.map(|signal| 128 | signal as u8);
+        ended.or(self.failed.get(&job).copied()).or(skipped).unwrap_or_default()
+    }
+}
+
+struct Controller {
+    queue: LocalQueue,
+    waiting: BTreeMap<JobId, SpawnRequest>,
+    /// As the agent last heard them.
+    plans: Plans,
+    outbox: VecDeque<LocalOrder>,
+    outcome: Outcome,
+}
+
+/// Runs until every job has ended.
+pub async fn control(
+    queue: LocalQueue,
+    launches: Vec<SpawnRequest>,
+    agent: &mut LocalAgent,
+    interrupts: &mut Interrupts,
+) -> Result<Outcome> {
+    const AGENT_LOST: &str = "the agent has failed; the jobs run on, unobserved";
+    let mut controller = Controller {
+        queue,
+        waiting: launches.into_iter().map(|launch| (launch.job, launch)).collect(),
+        plans: Plans::default(),
+        outbox: VecDeque::new(),
+        outcome: Outcome::default(),
+    };
+    while !controller.queue.is_done() {
+        controller.poll_scheduler();
+        let pause = controller.queue.deadline().map(|deadline| deadline.since(now()));
+        tokio::select! {
+            biased;
+            interrupt = interrupts.next() => controller.handle_interrupt(interrupt),
+            room = agent.orders.reserve(), if !controller.outbox.is_empty() => {
+                let room = room.ok().context(AGENT_LOST)?;
+                if let Some(order) = controller.outbox.pop_front() {
+                    room.send(order);
+                }
+            }
+            event = agent.events.recv() => controller.handle_event(event.context(AGENT_LOST)?),
+            () = tokio::time::sleep(pause.unwrap_or_default()), if pause.is_some() => {}
+        }
+    }
+    Ok(Outcome { stats: controller.queue.stats().cloned(), ..controller.outcome })
+}
+
+impl Controller {
+    fn poll_scheduler(&mut self) {
+        let mut plan: Option<Plan> = None;
+        while let Some(action) = self.queue.poll(now()) {
+            match action {
+                QueueAction::Launch(job) => {
+                    self.outbox.extend(self.waiting.remove(&job).map(LocalOrder::Spawn));
+                }
+                QueueAction::Plan(latest) => plan = Some(latest),
+            }
+        }
+        let usage_interval = self.queue.usage_interval();
+        if plan.is_some() || usage_interval != self.plans.usage_interval {
+            self.plans.usage_interval = usage_interval;
+            plan.into_iter().for_each(|plan| self.plans.plans = vec![plan]);
+            self.outbox.retain(|order| !matches!(order, LocalOrder::Plans(_)));
+            self.outbox.push_front(LocalOrder::Plans(self.plans.clone()));
+        }
+    }
+
+    fn handle_event(&mut self, event: LocalEvent) {
+        match event {
+            LocalEvent::Sharing(SharingEvent::Schedulable { job, schedulable }) => {
+                self.queue.handle(now(), QueueEvent::Schedulable(job, schedulable));
+            }
+            LocalEvent::Sharing(SharingEvent::Described(job, description)) => {
+                self.queue.handle(now(), QueueEvent::Described(job, description));
+            }
+            LocalEvent::Sharing(SharingEvent::Usage(sample)) => self.queue.observe(now(), &sample),
+            LocalEvent::Sharing(SharingEvent::Warning(text)) => say(text),
+            LocalEvent::Totals(totals) => self.outcome.totals = Some(totals),
+            LocalEvent::Ended(result) => {
+                self.end(result.job);
+                self.outcome.ended.insert(result.job, *result);
+            }
+            LocalEvent::SpawnFailed(job, error) => {
+                say(error.reason);
+                self.end(job);
+                self.outcome.failed.insert(job, error.exit_code);
+            }
+        }
+    }
+
+    fn end(&mut self, job: JobId) {
+        self.queue.handle(now(), QueueEvent::Ended(job));
+    }
+
+    fn handle_interrupt(&mut self, interrupt: Interrupt) {
+        let running = self.queue.running().collect::<Vec<_>>().into_iter();
+        match interrupt {
+            Interrupt::Heard(signal) => {
+                self.outcome.interrupted_by = Some(signal);
+                self.queue.handle(now(), QueueEvent::Drain);
+            }
+            Interrupt::Forward { signal, group_signalled_at } => {
+                say(format_args!("{signal}: waiting up to {GRACE:?}; signal again to kill"));
+                let signal = signal as i32;
+                self.outbox.extend(running.map(|job| LocalOrder::Signal {
+                    job,
+                    signal,
+                    group_signalled_at,
+                }));
+            }
+            Interrupt::Kill => {
+                say("killing what still runs");
+                self.outbox.extend(running.map(LocalOrder::Kill));
+            }
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Replays a job log under each algorithm, and compares the results.
+
+use std::thread;
+
+use anyhow::{Result, anyhow};
+use indicatif::{ProgressBar, ProgressStyle};
+use lockstep_place::replay::{Outcome, Replay, Times};
+use lockstep_place::{Algorithm, LoggedJob, Pattern};
+use lockstep_text::figures::plural;
+use lockstep_text::table::Column;
+use lockstep_text::terminal::DIM;
+use serde::Serialize;
+
+use super::format::{SCHEMA, change, table};
+
+/// How one algorithm did.
+#[derive(Serialize)]
+pub struct Score {
+    pub algorithm: Algorithm,
+    /// With the run times of the log.
+    pub mean_cost: Option<f64>,
+    /// With the run times of the model.
+    #[serde(flatten)]
+    pub times: Times,
+    #[serde(skip)]
+    pub hop_log: String,
+    #[serde(skip)]
+    pub switch_log: String,
+}
+
+#[derive(Serialize)]
+struct Json<'a> {
+    schema: u32,
+    pattern: Pattern,
+    jobs: usize,
+    scored_jobs: usize,
+    skipped_unusable: usize,
+    skipped_too_large: usize,
+    out_of_order: usize,
+    /// A lone result is given at the top as well.
+    #[serde(flatten)]
+    only: Option<&'a Score>,
+    results: &'a [Score],
+}
+
+/// Replays the log twice for each algorithm, all at once. The bar shows only on a terminal.
+pub fn compare(replay: &Replay, algorithms: &[Algorithm], keep_logs: bool) -> Result<Vec<Score>> {
+    // Search takes far longer than the others, so it alone says how far the work has come.
+    let slowest = algorithms.last().copied();
+    let bar = ProgressBar::new(2 * replay.jobs.len() as u64).with_style(
+        ProgressStyle::with_template("Replaying {wide_bar} {percent:>3}%, {eta} left")?,
+    );
+    let baseline = replay.as_logged(Algorithm::Default, |_, _| {});
+    let scores = thread::scope(|scope| {
+        let threads = algorithms.iter().map(|&algorithm| {
+            let bar = if Some(algorithm) == slowest { bar.clone() } else { ProgressBar::hidden() };
+            let baseline = &baseline;
+            scope.spawn(move || score(replay, algorithm, baseline, keep_logs, &bar))
+        });
+        Vec::from_iter(threads).into_iter().map(|thread| thread.join().ok().flatten()).collect()
+    });
+    bar.finish_and_clear();
+    Option::ok_or_else(scores, || anyhow!("a replay failed"))
+}
+
+fn score(
+    replay: &Replay,
+    algorithm: Algorithm,
+    baseline: &[Outcome],
+    keep_logs: bool,
+    bar: &ProgressBar,
+) -> Option<Score> {
+    thread::scope(|scope| {
+        let modelled = scope.spawn(|| replay.as_modelled(algorithm, baseline, || bar.inc(1)));
+        let (mut hop_log, mut switch_log) = (String::new(), String::new());
+        let logged = replay.as_logged(algorithm, |index, given| {
+            bar.inc(1);
+            if keep_logs {
+                let job = &replay.jobs[index];
+                let (name, profile) = (&job.record.name, job.request.profile);
+                let job = LoggedJob { name, id: index as u64 + 1, profile };
+                hop_log += &given.hop_record(&job);
+                switch_log += &given.switch_record(&job);
+            }
+        });
+        let times = replay.times(&modelled.join().ok()?);
+        Some(Score { algorithm, mean_cost: replay.mean_cost(&logged), times, hop_log, switch_log })
+    })
+}
+
+pub fn json<'a>(
+    replay: &Replay,
+    pattern: Pattern,
+    scores: &'a [Score],
+) -> impl Serialize + use<'a> {
+    Json {
+        schema: SCHEMA,
+        pattern,
+        jobs: replay.jobs.len(),
+        scored_jobs: replay.jobs.iter().filter(|job| job.is_scored()).count(),
+        skipped_unusable: replay.unusable,
+        skipped_too_large: replay.too_large,
+        out_of_order: replay.out_of_order(),
+        only: scores.first().filter(|_| scores.len() == 1),
+        results: scores,
+    }
+}
+
+/// A table of the scores, with each one's change from the first.
+pub fn text(replay: &Replay, scores: &[Score]) -> String {
+    let first = &scores[0];
+    let hours = |seconds: f64| format!("{:.1}", seconds / 3600.0);
+    let rows = scores.iter().map(|Score { algorithm, mean_cost, times, .. }| {
+        [
+            algorithm.to_string(),
+            mean_cost.map_or_else(|| "-".to_owned(), |cost| format!("{cost:.3}")),
+            change(mean_cost.unwrap_or(0.0), first.mean_cost.unwrap_or(0.0)),
+            hours(times.run_time_s),
+            change(times.run_time_s, first.times.run_time_s),
+            hours(times.wait_s),
+            change(times.wait_s, first.times.wait_s),
+            format!("{:.1}%", times.utilisation * 100.0),
+        ]
+    });
+    let titles = ["Algorithm", "mean cost", "", "run, h", "", "wait, h", "", "utilisation"];
+    let mut columns = titles.map(Column::right);
+    columns[0] = Column::left(titles[0]);
+    let mut text = table(columns, rows);
+    text += &format!(
+        "\n  {DIM}Times are modelled, and summed over jobs. Utilisation falls as jobs get faster.{DIM:#}\n"
+    );
+    if replay.unusable + replay.too_large > 0 {
+        text += &format!("  Skipped: {}.\n", skipped(replay));
+    }
+    if let late @ 1.. = replay.out_of_order() {
+        text += &format!(
+            "  Waits are too long: the log lists {} after a later one. Sort it by submit time.\n",
+            plural(late, "job")
+        );
+    }
+    text
+}
+
+/// How many of the log's jobs were left out, and why.
+pub fn skipped(replay: &Replay) -> String {
+    let causes = [
+        (replay.unusable, "with no size or run time"),
+        (replay.too_large, "larger than the cluster (see --divisor)"),
+    ];
+    let causes = causes.iter().filter(|(count, _)| *count > 0);
+    Vec::from_iter(causes.map(|&(count, why)| format!("{} {why}", plural(count, "job"))))
+        .join(", and ")
+}
