@@ -12,3 +12,4 @@ mod pilot;
 mod placement;
 mod server;
 mod terminal;
+mod top;

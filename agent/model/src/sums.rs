@@ -52,6 +52,11 @@ impl TimeSum {
             frozen: self.frozen_s / all_s,
         })
     }
+
+    /// `seconds`, such as one function's time, as a fraction of the ranks' wall time.
+    pub fn share_of_wall(&self, seconds: f64) -> f64 {
+        if self.wall_s > 0.0 { seconds / self.wall_s } else { 0.0 }
+    }
 }
 
 /// Fractions of some ranks' time, which add up to 1.
