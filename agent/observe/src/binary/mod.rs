@@ -18,11 +18,13 @@ pub(crate) mod tests;
 
 pub(crate) use self::elf::image::{Image, Section, open_regular};
 pub(crate) use self::elf::symbols::SymbolTable;
-pub(crate) use self::elf::unwind_table::{EhFrameReader, UnwindTable};
+pub(crate) use self::elf::unwind_table::{
+    EhFrameReader, FRAME_POINTER, STACK_POINTER, UnwindTable,
+};
 pub(crate) use self::mapped::Binary;
 pub(crate) use self::mpi::communicators::Communicators;
 pub(crate) use self::mpi::file_cache::FileCache;
 pub(crate) use self::mpi::globals::MpiGlobals;
 pub(crate) use self::mpi::library::{MpiLibrary, ProbePlan};
-pub(crate) use self::mpi::symbols::{MpiSymbols, reachable_functions};
+pub(crate) use self::mpi::symbols::{MpiSymbols, defines_mpi, function_named, reachable_functions};
 pub(crate) use self::sites::return_sites::return_sites;

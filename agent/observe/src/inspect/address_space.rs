@@ -11,7 +11,7 @@ use lockstep_sys::remote;
 
 use super::unwind_rules::UnwindRules;
 use crate::binary::mapping::{Inode, Mapping, is_transport};
-use crate::binary::{Binary, Image, SymbolTable};
+use crate::binary::{Binary, Image, SymbolTable, defines_mpi};
 
 /// The most that one look keeps of all files' tables.
 const MAX_TABLE_BYTES: u64 = 512 << 20;
@@ -133,9 +133,7 @@ impl Space {
     }
 
     pub fn has_mpi_linked_in(&self) -> bool {
-        self.program().is_some_and(|program| {
-            ["PMPI_Init", "PMPI_Init_thread"].iter().any(|it| program.address_of(it).is_some())
-        })
+        self.program().is_some_and(|program| defines_mpi(|name| program.address_of(name).is_some()))
     }
 
     pub fn word(&self, address: u64) -> Option<u64> {

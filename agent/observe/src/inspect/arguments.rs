@@ -134,11 +134,10 @@ fn globals_of(library: &Module) -> Option<MpiGlobals> {
 }
 
 fn identify(space: &Space, library: &Module, globals: &MpiGlobals, handle: u64) -> Communicator {
-    let is_world = match globals.abi {
-        MpiAbi::Mpich => handle == 0x4400_0000,
-        MpiAbi::Standard => handle == 0x101,
+    let is_world = match globals.abi.predefined_communicators() {
+        Some([world, _]) => handle == world,
         // The loader copies the object into a program that refers to it.
-        _ => [space.program(), Some(library)]
+        None => [space.program(), Some(library)]
             .iter()
             .flatten()
             .any(|module| module.address_of("ompi_mpi_comm_world") == Some(handle)),
@@ -163,11 +162,7 @@ fn envelope(
     communicator: &Communicator,
     world_size: Option<u32>,
 ) -> Option<Envelope> {
-    let (any_source, nobody) = match abi {
-        MpiAbi::Mpich => (-2, -1),
-        MpiAbi::Standard => (-1, -3),
-        _ => (-1, -2),
-    };
+    let any_source = if abi == MpiAbi::Mpich { -2 } else { -1 };
     let translate = |rank: u32| match communicator {
         Communicator::World => {
             world_size.is_none_or(|size| rank < size).then_some(Peer::Rank(rank))
@@ -176,7 +171,7 @@ fn envelope(
         Communicator::Everyone | Communicator::Unknown => Some(Peer::Untranslated(rank)),
     };
     let peer = match arguments[at] {
-        Some(value) if value as i32 == nobody => return None,
+        Some(value) if Some(value as i32) == abi.proc_null() => return None,
         Some(value) if value as i32 == any_source => Peer::Any,
         value => value.and_then(natural).and_then(translate).unwrap_or(Peer::Unknown),
     };

@@ -6,6 +6,7 @@ use super::address_space::{Space, serves_mpi};
 use super::dataflow::callee;
 use super::unwind::Stack;
 use super::unwind_rules::STACK_POINTER;
+use crate::binary::function_named;
 
 /// Runtimes whose idle workers never call MPI by themselves.
 const THREAD_POOLS: [&str; 4] = ["libgomp", "libomp", "libiomp", "libtbb"];
@@ -30,9 +31,8 @@ pub(super) enum Place {
 }
 
 fn named(symbol: &str) -> Option<Function> {
-    let stem = symbol.strip_prefix('P').unwrap_or(symbol).strip_prefix("MPI_")?;
     // Fortran's entry points include `MPI_RECV`, whose arguments are pointers.
-    Function::from_stem(stem).filter(|function| stem.starts_with(function.stem()))
+    function_named(symbol).filter(|function| symbol.contains(function.stem()))
 }
 
 /// The MPI function that a frame has called, and where that starts.

@@ -5,6 +5,7 @@ use std::io;
 use std::rc::Rc;
 
 use lockstep_model::look::RankLook;
+use lockstep_sys::process::family;
 
 use super::address_space::Space;
 use super::counters::ProbeCounters;
@@ -53,7 +54,8 @@ impl Roster {
         };
         let (_, own, _) = identify(pid).ok_or(io::ErrorKind::NotFound)?;
         let top = if has_mpi(pid)? || own.rank.is_some() { own.launcher.pid } else { pid };
-        let ranks = family(top).into_iter().filter(|&pid| has_mpi(pid).unwrap_or(false));
+        let pids: BTreeSet<u32> = family(top).iter().map(|it| it.pid.cast_unsigned()).collect();
+        let ranks = pids.into_iter().filter(|&pid| has_mpi(pid).unwrap_or(false));
 
         let (mut roster, mut worlds) = (Self::default(), BTreeMap::new());
         for (pid, identity, opts_out) in ranks.filter_map(identify) {
@@ -80,19 +82,4 @@ impl Roster {
         let looks = self.members.iter().map(|member| &member.look).chain(&self.settled);
         looks.map(|look| (look.rank, look.pid)).collect()
     }
-}
-
-/// A process and its descendants.
-fn family(top: u32) -> BTreeSet<u32> {
-    let mut children: BTreeMap<u32, Vec<u32>> = BTreeMap::new();
-    let processes = procfs::process::all_processes().into_iter().flatten().flatten();
-    for stat in processes.filter_map(|process| process.stat().ok()) {
-        children.entry(stat.ppid.cast_unsigned()).or_default().push(stat.pid.cast_unsigned());
-    }
-    let (mut family, mut due) = (BTreeSet::new(), vec![top]);
-    while let Some(pid) = due.pop() {
-        family.insert(pid);
-        due.extend(children.remove(&pid).unwrap_or_default());
-    }
-    family
 }

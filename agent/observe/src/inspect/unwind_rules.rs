@@ -7,13 +7,13 @@ use std::ops::Range;
 use gimli::{CfaRule, RegisterRule};
 use lockstep_sys::remote::ADDRESS_BITS;
 
-use crate::binary::{Image, UnwindTable};
+use crate::binary::{self, Image, UnwindTable};
 
 const ARM: bool = cfg!(target_arch = "aarch64");
 
 // Registers by their DWARF numbers.
-pub(super) const STACK_POINTER: usize = if ARM { 31 } else { 7 };
-const FRAME_POINTER: usize = if ARM { 29 } else { 6 };
+pub(super) const STACK_POINTER: usize = binary::STACK_POINTER.0 as usize;
+const FRAME_POINTER: usize = binary::FRAME_POINTER.0 as usize;
 const RETURN_ADDRESS: usize = if ARM { 30 } else { 16 };
 /// Those that a call leaves as they were.
 pub(super) const PRESERVED: &[usize] =

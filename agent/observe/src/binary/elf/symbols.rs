@@ -1,6 +1,6 @@
 //! A file's symbols, by address and by name.
 
-use std::fmt;
+use std::{fmt, io};
 
 use cpp_demangle::{DemangleOptions, DemangleWrite, Symbol};
 use object::{LittleEndian as LE, elf};
@@ -11,6 +11,39 @@ const MAX_SYMBOL_BYTES: usize = 2048;
 /// A short symbol can stand for a name of any length.
 const MAX_NAME_BYTES: usize = 256;
 
+/// The sections of the full symbol table and of its strings. Stripping removes them.
+pub const FULL: (&str, &str) = (".symtab", ".strtab");
+/// The sections of the dynamic symbol table and of its strings.
+pub const DYNAMIC: (&str, &str) = (".dynsym", ".dynstr");
+
+/// A symbol table and its strings, as they are in the file.
+#[derive(Default)]
+pub struct RawSymbols {
+    table: Vec<u8>,
+    strings: Vec<u8>,
+}
+
+impl RawSymbols {
+    /// Reads [`FULL`] or [`DYNAMIC`]. `None` if the file lacks either section.
+    pub fn read(image: &Image, (table, strings): (&str, &str)) -> io::Result<Option<Self>> {
+        let (Some(table), Some(strings)) = (image.section(table), image.section(strings)) else {
+            return Ok(None);
+        };
+        Ok(Some(Self { table: image.read(table)?, strings: image.read(strings)? }))
+    }
+
+    /// The symbols in the file's order. Empty if the table is malformed.
+    pub fn entries(&self) -> &[elf::Sym64<LE>] {
+        object::pod::slice_from_all_bytes(&self.table).unwrap_or_default()
+    }
+
+    /// The strings from the start of a symbol's name onwards. The caller finds the name's end.
+    pub fn name_onwards(&self, symbol: &elf::Sym64<LE>) -> &[u8] {
+        self.strings.get(symbol.st_name.get(LE) as usize..).unwrap_or_default()
+    }
+}
+
+/// A file's functions and variables, for look-ups by address and by name.
 #[derive(Default)]
 pub(crate) struct SymbolTable {
     /// Those that the file defines, in order of address.
@@ -21,9 +54,9 @@ pub(crate) struct SymbolTable {
 impl SymbolTable {
     /// From the full table, or the dynamic one if the file is stripped. Empty if neither is sound.
     pub fn read(image: &Image) -> Self {
-        let read = |(table, strings)| {
-            let table = image.read(image.section(table)?).ok()?;
-            let entries = object::pod::slice_from_all_bytes::<elf::Sym64<LE>>(&table).ok()?;
+        let read = |sections| {
+            let raw = RawSymbols::read(image, sections).ok()??;
+            let entries = Some(raw.entries()).filter(|entries| !entries.is_empty())?;
             let is_wanted = |symbol: &&elf::Sym64<LE>| {
                 symbol.st_shndx.get(LE) != elf::SHN_UNDEF
                     && symbol.st_size.get(LE) > 0
@@ -32,10 +65,9 @@ impl SymbolTable {
             let mut symbols: Vec<_> = entries.iter().filter(is_wanted).copied().collect();
             // Of several names for one address, the last is used: let that be the strong one.
             symbols.sort_by_key(|it| (it.st_value.get(LE), it.st_bind() == elf::STB_GLOBAL));
-            Some(Self { symbols, strings: image.read_named(strings).ok()? })
+            Some(Self { symbols, strings: raw.strings })
         };
-        let tables = [(".symtab", ".strtab"), (".dynsym", ".dynstr")];
-        tables.into_iter().find_map(read).unwrap_or_default()
+        [FULL, DYNAMIC].into_iter().find_map(read).unwrap_or_default()
     }
 
     /// The start and the symbol of the function that holds an address in the file.

@@ -10,6 +10,7 @@ use object::{LittleEndian as LE, elf};
 use super::globals::MpiGlobals;
 use super::library::MpiLibrary;
 use crate::binary::elf::image::Image;
+use crate::binary::elf::symbols::{DYNAMIC, FULL, RawSymbols};
 
 /// A program smaller than this cannot hold an MPI library.
 const SMALLEST_STATIC_MPI: u64 = 1 << 20;
@@ -43,17 +44,11 @@ struct Symbols {
 }
 
 impl Symbols {
-    fn read(image: &Image, table: &str, strings: &str) -> io::Result<Option<Self>> {
-        let (Some(table), Some(strings)) = (image.section(table), image.section(strings)) else {
-            return Ok(None);
-        };
-        let (table, strings) = (image.read(table)?, image.read(strings)?);
-        let entries =
-            object::pod::slice_from_all_bytes::<elf::Sym64<LE>>(&table).unwrap_or_default();
+    fn read(image: &Image, sections: (&str, &str)) -> io::Result<Option<Self>> {
+        let Some(raw) = RawSymbols::read(image, sections)? else { return Ok(None) };
         let mut symbols = Self::default();
-        for entry in entries {
-            let rest = strings.get(entry.st_name.get(LE) as usize..).unwrap_or_default();
-            let Some(name) = name_of_interest(rest) else { continue };
+        for entry in raw.entries() {
+            let Some(name) = name_of_interest(raw.name_onwards(entry)) else { continue };
             if symbols.defined.len() + symbols.imported.len() >= MAX_SYMBOLS {
                 return Err(io::Error::other(format!("it has over {MAX_SYMBOLS} MPI symbols")));
             } else if entry.st_shndx.get(LE) == elf::SHN_UNDEF {
@@ -70,9 +65,19 @@ impl Symbols {
     }
 
     fn is_mpi(&self) -> bool {
-        // A static link takes only the one that the program calls.
-        ["PMPI_Init", "PMPI_Init_thread"].iter().any(|&name| self.defined.contains_key(name))
+        defines_mpi(|name| self.defined.contains_key(name))
     }
+}
+
+/// Whether a file is an MPI library, or has one linked in, given whether it `defines` a symbol.
+pub fn defines_mpi(defines: impl Fn(&str) -> bool) -> bool {
+    // A static link takes only the one that the program calls.
+    defines("PMPI_Init") || defines("PMPI_Init_thread")
+}
+
+/// The MPI function that an `MPI_` or `PMPI_` symbol names.
+pub fn function_named(symbol: &str) -> Option<Function> {
+    Function::from_stem(symbol.strip_prefix('P').unwrap_or(symbol).strip_prefix("MPI_")?)
 }
 
 /// The name at the start of `strings`, if it may be MPI's or the loader's.
@@ -89,7 +94,7 @@ pub fn name_of_interest(strings: &[u8]) -> Option<&str> {
 
 impl MpiSymbols {
     pub fn read(image: &Image) -> io::Result<Self> {
-        let dynamic = Symbols::read(image, ".dynsym", ".dynstr")?.unwrap_or_default();
+        let dynamic = Symbols::read(image, DYNAMIC)?.unwrap_or_default();
         let mut object = Self {
             imports: dynamic.imported.iter().flat_map(|name| functions_behind(name)).collect(),
             calls_pmpi: dynamic.imported.iter().any(|name| name.starts_with("PMPI_")),
@@ -102,7 +107,7 @@ impl MpiSymbols {
         };
         let is_large = image.section(".text").is_some_and(|text| text.size >= SMALLEST_STATIC_MPI);
         if image.is_program && object.imports.is_empty() {
-            match Symbols::read(image, ".symtab", ".strtab")? {
+            match Symbols::read(image, FULL)? {
                 Some(all) if all.is_mpi() => {
                     object.library =
                         Some(Arc::new(MpiLibrary::new(image, |name| all.address_of(name))))

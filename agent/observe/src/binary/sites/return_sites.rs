@@ -15,7 +15,8 @@ use super::choose::Code;
 use super::decode::Flow;
 use super::text::{STUB_SECTIONS, Text};
 use crate::binary::elf::image::Image;
-use crate::binary::mpi::symbols::name_of_interest;
+use crate::binary::elf::symbols::{DYNAMIC, RawSymbols};
+use crate::binary::mpi::symbols::{function_named, name_of_interest};
 
 const CALL: &[u8] = &[0xe8];
 const CALL_THROUGH_SLOT: &[u8] = &[0xff, 0x15];
@@ -68,13 +69,10 @@ pub(crate) fn return_sites(
 
 /// The addresses at which the loader stores these functions' addresses.
 fn import_slots(image: &Image, functions: FunctionSet) -> io::Result<BTreeMap<u64, Function>> {
-    let (symbols, names) = (image.read_named(".dynsym")?, image.read_named(".dynstr")?);
-    let symbols = slice_from_all_bytes::<elf::Sym64<LE>>(&symbols).unwrap_or_default();
+    let symbols = RawSymbols::read(image, DYNAMIC)?.unwrap_or_default();
     let slot = |relocation: &elf::Rela64<LE>| {
-        let symbol = symbols.get(relocation.r_sym(LE, false) as usize)?;
-        let name = name_of_interest(names.get(symbol.st_name.get(LE) as usize..)?)?;
-        let stem = name.strip_prefix('P').unwrap_or(name).strip_prefix("MPI_")?;
-        let function = Function::from_stem(stem)?;
+        let symbol = symbols.entries().get(relocation.r_sym(LE, false) as usize)?;
+        let function = function_named(name_of_interest(symbols.name_onwards(symbol))?)?;
         functions.contains(function).then_some((relocation.r_offset.get(LE), function))
     };
     let mut slots = BTreeMap::new();
