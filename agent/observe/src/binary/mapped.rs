@@ -111,7 +111,9 @@ mod tests {
         let config = Config { cases: 500, rng_seed: RngSeed::Fixed(1), ..Config::default() };
         proptest!(config, |(damage in damage)| {
             let mut bytes = whole.clone();
-            damage.into_iter().for_each(|(at, byte)| bytes[at] = byte);
+            for (at, byte) in damage {
+                bytes[at] = byte;
+            }
             binary.file.write_all_at(&bytes, 0).unwrap();
             prop_assert_eq!(binary.locate(&[address])[0].offset, address - 0x7000);
         });

@@ -89,7 +89,9 @@ pub(super) fn recover<'a>(
         && let Some((start, _)) = space.module(inside).and_then(|it| it.function_at(inside))
     {
         let constants = dataflow::constants(space, start, resume, wide);
-        arguments.iter_mut().zip(constants).for_each(|(value, it)| *value = it.or(*value));
+        for (value, constant) in arguments.iter_mut().zip(constants) {
+            *value = constant.or(*value);
+        }
     }
     let communicator = arguments[signature.communicator]
         .map_or(Communicator::Unknown, |handle| identify(space, library, &globals, handle));

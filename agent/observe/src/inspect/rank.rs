@@ -70,12 +70,16 @@ impl<'a> Subject<'a> {
     }
 
     pub fn advance(&mut self, elapsed_s: f64) {
-        self.threads.iter_mut().for_each(|thread| thread.read_state(self.space.pid));
+        for thread in &mut self.threads {
+            thread.read_state(self.space.pid);
+        }
         let halt = self.present_halt();
         let free_s = if halt.is_some() { 0.0 } else { elapsed_s };
         self.free_s += free_s;
         self.halt = halt.filter(|_| self.free_s == 0.0);
-        self.threads.iter_mut().for_each(|thread| thread.advance(&self.space, free_s));
+        for thread in &mut self.threads {
+            thread.advance(&self.space, free_s);
+        }
     }
 
     fn present_halt(&self) -> Option<Stance> {

@@ -35,14 +35,18 @@ impl Roster {
                 }
             }
         }
-        subjects.iter_mut().for_each(|subject| subject.advance(0.0));
+        for subject in &mut subjects {
+            subject.advance(0.0);
+        }
         let began = Instant::now();
         let mut watched = Duration::ZERO;
         while watched < LONGEST && (watched < duration || subjects.iter().any(Subject::needs_more))
         {
             sleep(TICK);
             let elapsed = began.elapsed() - watched;
-            subjects.iter_mut().for_each(|subject| subject.advance(elapsed.as_secs_f64()));
+            for subject in &mut subjects {
+                subject.advance(elapsed.as_secs_f64());
+            }
             watched += elapsed;
         }
         ranks.extend(conclude(&subjects, frames));

@@ -93,11 +93,16 @@ impl Thread {
             self.record(space, stack, PERIOD_NS as f64 / 1e9);
         }
         match self.state {
-            State::Running => _ = self.samples.get_or_insert_with(|| Samples::open(self.tid)),
+            State::Running => {
+                self.samples.get_or_insert_with(|| Samples::open(self.tid));
+            }
             State::Gone => {}
             state => {
-                *if state == State::InIo { &mut self.in_io_s } else { &mut self.asleep_s } +=
-                    elapsed_s;
+                if state == State::InIo {
+                    self.in_io_s += elapsed_s;
+                } else {
+                    self.asleep_s += elapsed_s;
+                }
                 if let Some(stack) = self.stack_at_rest(space) {
                     self.record(space, stack, elapsed_s);
                 }
@@ -107,7 +112,9 @@ impl Thread {
         {
             let tripwire = Tripwire::lay(self.tid, call.returns_to);
             // Samples from before now say nothing of what the tripwire has seen.
-            self.samples.iter_mut().flatten().for_each(|samples| samples.drain(|_, _, _| {}));
+            if let Some(Ok(samples)) = &mut self.samples {
+                samples.drain(|_, _, _| {});
+            }
             self.vigil = Vigil::Kept { call, tripwire, seen_s: 0.0 };
         }
     }

@@ -84,7 +84,9 @@ impl Communicators {
             } = layout;
             [members, remote, stride, direct, indirect, group_size, name, job]
         }
-        fields(to).into_iter().zip(fields(&self.layout)).for_each(|(to, from)| to.set(from.get()));
+        for (to, from) in fields(to).into_iter().zip(fields(&self.layout)) {
+            to.set(from.get());
+        }
         fence(Ordering::SeqCst);
         to.shape.set(self.layout.shape.get());
     }
@@ -109,13 +111,14 @@ fn open_mpi(memory: &Memory, size_offset: u8, layout: &CommLayout) -> Found {
         // The name follows the links of a list, to which a debug build adds a word.
         let name = header + if size_offset == 24 { 24 } else { 32 };
         let (job, named_rank) = memory.ints(process.checked_add(name)?)?;
-        (is_place(rank, size) && named_rank == rank).then(|| {
-            layout.members.set(offset);
-            layout.group_size.set(header);
-            layout.name.set(name);
-            layout.job.set(job.into());
-            (CommShape::Processes, rank, size)
-        })
+        if !is_place(rank, size) || named_rank != rank {
+            return None;
+        }
+        layout.members.set(offset);
+        layout.group_size.set(header);
+        layout.name.set(name);
+        layout.job.set(job.into());
+        Some((CommShape::Processes, rank, size))
     })
 }
 

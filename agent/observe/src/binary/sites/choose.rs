@@ -194,11 +194,13 @@ impl<'a, C: Code> Body<'a, C> {
             match before.flow {
                 Flow::Next => index -= 1,
                 Flow::Branch(_, code) => {
-                    break sites.push(self.site(before, Role::Exit, Some(code? ^ 1))?);
+                    sites.push(self.site(before, Role::Exit, Some(code? ^ 1))?);
+                    break;
                 }
                 // Only the call leads here, so others do not pay for the single step.
                 Flow::Call if jumps.is_empty() && !sites.is_empty() => {
-                    break sites.push(self.site(op, Role::Exit, None)?);
+                    sites.push(self.site(op, Role::Exit, None)?);
+                    break;
                 }
                 Flow::Call => return None,
                 Flow::Jump(_) | Flow::JumpAway | Flow::IndirectJump | Flow::Return | Flow::Stop => {

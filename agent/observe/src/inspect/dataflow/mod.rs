@@ -92,7 +92,9 @@ pub(super) fn arguments(
             break;
         };
         let here = at_call.read(frame, |address| memory.word(address));
-        found.iter_mut().zip(here).for_each(|(value, here)| *value = value.or(here));
+        for (value, here) in found.iter_mut().zip(here) {
+            *value = value.or(here);
+        }
         let is_missing = |index: usize| wanted >> index & 1 == 1 && found[index].is_none();
         match at_call.destination(&call, |address| memory.word(address)) {
             Destination::At(callee) if (0..ARGUMENTS).any(is_missing) => entry = callee,

@@ -84,7 +84,9 @@ impl State {
 
     pub fn at_entry(wide: u16, wanted: u16) -> Self {
         let mut state = Self::empty(wide);
-        (0..ARGUMENTS).filter(|it| wanted >> it & 1 == 1).for_each(|it| state.pass(it, it));
+        for argument in (0..ARGUMENTS).filter(|it| wanted >> it & 1 == 1) {
+            state.pass(argument, argument);
+        }
         state
     }
 
@@ -227,7 +229,9 @@ impl State {
     pub fn apply(&mut self, it: &Instruction, factory: &mut InstructionInfoFactory) {
         if it.mnemonic() == Mnemonic::Call || it.code() == Code::Syscall {
             let scratch = (0..16).filter(|it| !PRESERVED.contains(it) && *it != STACK_POINTER);
-            scratch.for_each(|register| self.forget(register));
+            for register in scratch {
+                self.forget(register);
+            }
             return self.cells.retain(|_, cell| !cell.is_pushed);
         }
         let (result, aim, is_pushed) =
@@ -238,18 +242,18 @@ impl State {
             _ => None,
         };
         let effects = factory.info(it);
-        effects
-            .used_memory()
-            .iter()
-            .filter(|it| is_write(it.access()))
-            .for_each(|it| self.spoil(it));
+        for write in effects.used_memory().iter().filter(|it| is_write(it.access())) {
+            self.spoil(write);
+        }
         if let (Some(Value::Argument(argument)), Some(address)) = (result, stored_at) {
             self.cells.insert(address, Cell { argument, is_pushed });
         }
         let carried =
             aim.map(|(register, from)| self.seen_from(register, from)).unwrap_or_default();
         let written = effects.used_registers().iter().filter(|used| is_write(used.access()));
-        written.filter_map(|used| number(used.register())).for_each(|it| self.forget(it));
+        for register in written.filter_map(|used| number(used.register())) {
+            self.forget(register);
+        }
         self.cells.extend(carried);
         while self.cells.len() > MAX_CELLS {
             self.cells.pop_last();
