@@ -19,7 +19,7 @@ const TABLES: [&str; 5] = [".eh_frame", ".symtab", ".strtab", ".dynsym", ".dynst
 pub(super) const PAGE_BYTES: u64 = 4096;
 
 /// A file's tables, which all ranks that map it share.
-pub(super) struct Code {
+pub(super) struct FileTables {
     /// As the first of them maps it.
     pub binary: Binary,
     pub names: SymbolTable,
@@ -30,16 +30,16 @@ type FileKey = (String, Inode, u64);
 
 /// The files that a look has read.
 #[derive(Default)]
-pub(super) struct Files {
-    read: RefCell<HashMap<FileKey, Rc<Code>>>,
+pub(super) struct FileTablesCache {
+    read: RefCell<HashMap<FileKey, Rc<FileTables>>>,
     bytes: Cell<u64>,
 }
 
-impl Files {
-    fn get(&self, pid: u32, mapping: &Mapping) -> Option<Rc<Code>> {
+impl FileTablesCache {
+    fn get(&self, pid: u32, mapping: &Mapping) -> Option<Rc<FileTables>> {
         let key = (mapping.name.clone(), mapping.file, mapping.offset);
-        if let Some(code) = self.read.borrow().get(&key) {
-            return Some(Rc::clone(code));
+        if let Some(tables) = self.read.borrow().get(&key) {
+            return Some(Rc::clone(tables));
         }
         let binary = Binary::open(pid, mapping).ok()?;
         let image = Image::parse(&binary.file).ok()?;
@@ -47,42 +47,42 @@ impl Files {
         let bytes = sizes.fold(self.bytes.get(), u64::saturating_add);
         self.bytes.set(Some(bytes).filter(|&bytes| bytes <= MAX_TABLE_BYTES)?);
         let (names, unwind) = (SymbolTable::read(&image), UnwindRules::read(&image));
-        let code = Rc::new(Code { binary, names, unwind });
-        self.read.borrow_mut().insert(key, Rc::clone(&code));
-        Some(code)
+        let tables = Rc::new(FileTables { binary, names, unwind });
+        self.read.borrow_mut().insert(key, Rc::clone(&tables));
+        Some(tables)
     }
 }
 
 /// A file in one process.
-pub(super) struct Module {
-    pub code: Rc<Code>,
+pub(super) struct LoadedFile {
+    pub tables: Rc<FileTables>,
     /// What turns an address in the file into one in this process.
     pub bias: u64,
 }
 
-impl Module {
+impl LoadedFile {
     /// The start and the symbol of the function that holds an address.
     pub fn function_at(&self, address: u64) -> Option<(u64, &str)> {
-        let (start, symbol) = self.code.names.function_at(address.wrapping_sub(self.bias))?;
+        let (start, symbol) = self.tables.names.function_at(address.wrapping_sub(self.bias))?;
         Some((start.wrapping_add(self.bias), symbol))
     }
 
     pub fn address_of(&self, symbol: &str) -> Option<u64> {
-        Some(self.code.names.address_of(symbol)?.wrapping_add(self.bias))
+        Some(self.tables.names.address_of(symbol)?.wrapping_add(self.bias))
     }
 }
 
-pub(super) struct Space {
+pub(super) struct AddressSpace {
     pub pid: u32,
     /// The base name of its program.
     program: String,
-    files: Rc<Files>,
+    files: Rc<FileTablesCache>,
     /// In order of address. A file is read when a stack first leads into it.
-    mappings: Vec<(Mapping, OnceCell<Option<Module>>)>,
+    mappings: Vec<(Mapping, OnceCell<Option<LoadedFile>>)>,
 }
 
-impl Space {
-    pub fn open(pid: u32, files: &Rc<Files>) -> io::Result<Self> {
+impl AddressSpace {
+    pub fn open(pid: u32, files: &Rc<FileTablesCache>) -> io::Result<Self> {
         let program = fs::read_link(format!("/proc/{pid}/exe"))?;
         Ok(Self {
             pid,
@@ -92,7 +92,7 @@ impl Space {
         })
     }
 
-    fn entry(&self, address: u64) -> Option<&(Mapping, OnceCell<Option<Module>>)> {
+    fn entry(&self, address: u64) -> Option<&(Mapping, OnceCell<Option<LoadedFile>>)> {
         let after = self.mappings.partition_point(|(it, _)| it.addresses.start <= address);
         self.mappings.get(after.checked_sub(1)?).filter(|(it, _)| it.addresses.contains(&address))
     }
@@ -102,12 +102,12 @@ impl Space {
         Some(&self.entry(address)?.0.name)
     }
 
-    pub fn module(&self, address: u64) -> Option<&Module> {
+    pub fn module(&self, address: u64) -> Option<&LoadedFile> {
         let (mapping, module) = self.entry(address).filter(|(it, _)| !it.name.is_empty())?;
         let load = || {
-            let code = self.files.get(self.pid, mapping)?;
-            let shift = mapping.addresses.start.wrapping_sub(code.binary.addresses.start);
-            Some(Module { bias: code.binary.bias.wrapping_add(shift), code })
+            let tables = self.files.get(self.pid, mapping)?;
+            let shift = mapping.addresses.start.wrapping_sub(tables.binary.addresses.start);
+            Some(LoadedFile { bias: tables.binary.bias.wrapping_add(shift), tables })
         };
         module.get_or_init(load).as_ref()
     }
@@ -116,13 +116,13 @@ impl Space {
         self.file_name(address) == Some(&self.program)
     }
 
-    pub fn program(&self) -> Option<&Module> {
+    pub fn program(&self) -> Option<&LoadedFile> {
         let (mapping, _) = self.mappings.iter().find(|(it, _)| it.name == self.program)?;
         self.module(mapping.addresses.start)
     }
 
     /// The file in which Open MPI 6 keeps its predefined objects.
-    pub fn open_mpi_backend(&self) -> Option<&Module> {
+    pub fn open_mpi_backend(&self) -> Option<&LoadedFile> {
         let mut mappings = self.mappings.iter().map(|(mapping, _)| mapping);
         self.module(mappings.find(|it| it.name.starts_with("libopen_mpi"))?.addresses.start)
     }
@@ -146,7 +146,7 @@ impl Space {
         let (mapping, _) = self.entry(address)?;
         let offset = mapping.offset.checked_add(address - mapping.addresses.start)?;
         let mut bytes = vec![0; length.min(mapping.addresses.end - address) as usize];
-        let read = self.module(address)?.code.binary.file.read_at(&mut bytes, offset).ok()?;
+        let read = self.module(address)?.tables.binary.file.read_at(&mut bytes, offset).ok()?;
         bytes.truncate(read);
         Some(bytes)
     }

@@ -3,11 +3,11 @@
 use lockstep_abi::{Function, Items, MpiAbi, count_in};
 use lockstep_model::look::{Collective, Communicator, Envelope, Peer, RankLook, Wait};
 
-use super::address_space::{Module, Space};
+use super::address_space::{AddressSpace, LoadedFile};
 use super::dataflow::{self, Arguments};
 use super::position::call_from;
 use super::unwind::Stack;
-use super::unwind_rules::Frame;
+use super::unwind_rules::StackFrame;
 use crate::binary::{Communicators, Image, MpiGlobals};
 
 /// The most members that are listed. Each rank lists them, so the answer grows with their square.
@@ -15,7 +15,7 @@ const MAX_MEMBERS: usize = 512;
 
 /// Positions of arguments, from 0. A tag follows its peer, and a datatype its count.
 #[derive(Clone, Copy, Default)]
-struct Signature {
+struct WaitSignature {
     communicator: usize,
     to: Option<usize>,
     from: Option<usize>,
@@ -24,7 +24,7 @@ struct Signature {
     counts: Option<&'static [usize]>,
 }
 
-impl Signature {
+impl WaitSignature {
     fn of(function: Function) -> Option<Self> {
         let among = |communicator, counts| Self { communicator, counts, ..Self::default() };
         Some(match function.stem() {
@@ -65,12 +65,12 @@ impl Signature {
 
 /// What the stacks, all of one call that has not returned, still hold of its arguments.
 pub(super) fn recover<'a>(
-    space: &Space,
+    space: &AddressSpace,
     function: Function,
     stacks: impl IntoIterator<Item = &'a Stack>,
     look: &RankLook,
 ) -> Option<Wait> {
-    let signature = Signature::of(function)?;
+    let signature = WaitSignature::of(function)?;
     // A tool's wrapper makes the same call again. The innermost is the library's own.
     let calls = |stack: &'a Stack| {
         let call = move |caller| Some((stack, caller, call_from(space, stack, caller)?));
@@ -83,7 +83,7 @@ pub(super) fn recover<'a>(
     let abi = globals.abi;
     let (wide, wanted) = signature.masks(function, abi);
     let mut arguments = dataflow::arguments(space, entry, &stack.frames[1..caller], wide, wanted);
-    let Frame { resume, inside, .. } = stack.frames[caller];
+    let StackFrame { resume, inside, .. } = stack.frames[caller];
     // If the frame called something else that jumped here, its constants were for that.
     if dataflow::callee(space, resume) == Some(entry)
         && let Some((start, _)) = space.module(inside).and_then(|it| it.function_at(inside))
@@ -129,13 +129,18 @@ fn summarise(communicator: &Communicator, look: &RankLook) -> Communicator {
 }
 
 /// As addresses in the process. `None` if the ABI is not known.
-fn globals_of(library: &Module) -> Option<MpiGlobals> {
-    let image = Image::parse(&library.code.binary.file).ok()?;
-    let globals = MpiGlobals::find(&image, |name| library.code.names.address_of(name));
+fn globals_of(library: &LoadedFile) -> Option<MpiGlobals> {
+    let image = Image::parse(&library.tables.binary.file).ok()?;
+    let globals = MpiGlobals::find(&image, |name| library.tables.names.address_of(name));
     (globals.abi != MpiAbi::Unknown).then(|| globals.moved(library.bias))
 }
 
-fn identify(space: &Space, library: &Module, globals: &MpiGlobals, handle: u64) -> Communicator {
+fn identify(
+    space: &AddressSpace,
+    library: &LoadedFile,
+    globals: &MpiGlobals,
+    handle: u64,
+) -> Communicator {
     let is_world = match globals.abi.predefined_communicators() {
         Some([world, _]) => handle == world,
         // The loader copies the object into a program that refers to it.

@@ -6,14 +6,14 @@ use std::path::PathBuf;
 use procfs::process::{MountInfo, Process};
 
 /// A file that says so, and the line with which it does.
-pub(super) struct Freezer {
+pub(super) struct FreezerState {
     file: PathBuf,
     frozen: &'static str,
     /// Whether the cgroup is one that Lockstep made.
     pub is_ours: bool,
 }
 
-impl Freezer {
+impl FreezerState {
     /// One for each version of cgroups that is mounted.
     pub fn all(pid: u32, mounts: &[MountInfo]) -> Vec<Self> {
         let cgroups = Process::new(pid.cast_signed()).and_then(|process| process.cgroups());

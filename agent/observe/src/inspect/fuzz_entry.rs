@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use super::dataflow::{self, Memory};
-use super::unwind_rules::{Frame, UnwindRules};
+use super::dataflow::{self, ProcessMemory};
+use super::unwind_rules::{StackFrame, UnwindRules};
 use crate::binary::Image;
 
 /// A process that consists of one function of a file.
-struct Lone<'a>(&'a Image<'a>, &'a Range<u64>);
+struct SingleFunction<'a>(&'a Image<'a>, &'a Range<u64>);
 
-impl Memory for Lone<'_> {
+impl ProcessMemory for SingleFunction<'_> {
     fn instruction_bytes(&self, address: u64, length: u64) -> Option<Vec<u8>> {
         self.0.read_code(&(address..address.checked_add(length)?.min(self.1.end)))
     }
@@ -26,10 +26,11 @@ impl Memory for Lone<'_> {
 pub(crate) fn fuzz_functions(image: &Image, functions: &[Range<u64>]) {
     let table = UnwindRules::read(image);
     for function in functions {
-        let (memory, inside) = (Lone(image, function), function.start.midpoint(function.end));
+        let (memory, inside) =
+            (SingleFunction(image, function), function.start.midpoint(function.end));
         table.step(inside);
         dataflow::callee(&memory, inside);
-        let frame = Frame { resume: inside, inside, registers: [Some(function.start); 32] };
+        let frame = StackFrame { resume: inside, inside, registers: [Some(function.start); 32] };
         dataflow::arguments(&memory, function.start, &[frame], 0b10_0100, 0xfff);
     }
 }

@@ -31,9 +31,9 @@ fn dwarf_number(perf_number: usize) -> Option<usize> {
 }
 
 /// Copies of a thread's registers and stack, taken as it runs.
-pub(super) struct Samples(PerfRing);
+pub(super) struct StackSamples(PerfRing);
 
-impl Samples {
+impl StackSamples {
     pub fn open(tid: u32) -> io::Result<Self> {
         let mut attributes = perf::stack_samples(PERIOD_NS, SAMPLED, STACK_BYTES);
         let open =
@@ -73,10 +73,10 @@ fn parse(body: &[u8]) -> Option<(u64, Registers, &[u8])> {
 ///
 /// Samples cannot tell one long call from a million short ones in the same place. This can, for
 /// the price of one trap, and it changes nothing in the process.
-pub(super) struct Tripwire(File);
+pub(super) struct HardwareBreakpoint(File);
 
-impl Tripwire {
-    pub fn lay(tid: u32, address: u64) -> io::Result<Self> {
+impl HardwareBreakpoint {
+    pub fn set(tid: u32, address: u64) -> io::Result<Self> {
         let mut attributes = sys::perf_event_attr {
             type_: sys::PERF_TYPE_BREAKPOINT,
             bp_type: sys::HW_BREAKPOINT_X,
@@ -97,7 +97,7 @@ impl Tripwire {
         }
     }
 
-    pub fn is_intact(&self) -> bool {
+    pub fn is_unhit(&self) -> bool {
         let mut hits = [0; 8];
         (&self.0).read_exact(&mut hits).is_ok() && hits == [0; 8]
     }

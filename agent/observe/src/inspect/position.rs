@@ -2,7 +2,7 @@
 
 use lockstep_abi::Function;
 
-use super::address_space::{Space, serves_mpi};
+use super::address_space::{AddressSpace, serves_mpi};
 use super::dataflow::callee;
 use super::unwind::Stack;
 use super::unwind_rules::STACK_POINTER;
@@ -15,16 +15,16 @@ const RUNTIMES: [&str; 6] = ["libc.", "libc-", "libpthread", "libm.", "libstdc++
 
 /// A call in progress. Another call can have the same, but only after this one has returned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Call {
+pub(super) struct OpenCall {
     pub function: Function,
     pub returns_to: u64,
     stack_pointer: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Place {
+pub(super) enum StackPosition {
     /// The outermost one.
-    Call(Call),
+    Call(OpenCall),
     Outside,
     /// The stack could not be followed far enough to tell.
     Lost,
@@ -36,7 +36,11 @@ fn named(symbol: &str) -> Option<Function> {
 }
 
 /// The MPI function that a frame has called, and where that starts.
-pub(super) fn call_from(space: &Space, stack: &Stack, caller: usize) -> Option<(Function, u64)> {
+pub(super) fn call_from(
+    space: &AddressSpace,
+    stack: &Stack,
+    caller: usize,
+) -> Option<(Function, u64)> {
     let function_at = |address| {
         let (start, symbol) = space.module(address)?.function_at(address)?;
         Some((named(symbol)?, start))
@@ -48,7 +52,7 @@ pub(super) fn call_from(space: &Space, stack: &Stack, caller: usize) -> Option<(
     })
 }
 
-fn file_names<'a>(space: &'a Space, stack: &'a Stack) -> impl Iterator<Item = &'a str> {
+fn file_names<'a>(space: &'a AddressSpace, stack: &'a Stack) -> impl Iterator<Item = &'a str> {
     stack.frames.iter().filter_map(|frame| space.file_name(frame.inside))
 }
 
@@ -56,12 +60,12 @@ fn is_runtime(file_name: &str) -> bool {
     file_name.is_empty() || RUNTIMES.iter().any(|prefix| file_name.starts_with(prefix))
 }
 
-impl Place {
-    pub fn of(space: &Space, stack: &Stack) -> Self {
+impl StackPosition {
+    pub fn of(space: &AddressSpace, stack: &Stack) -> Self {
         let call = (1..stack.frames.len()).rev().find_map(|caller| {
             let (frame, (function, _)) = (&stack.frames[caller], call_from(space, stack, caller)?);
             let stack_pointer = frame.registers[STACK_POINTER];
-            Some(Call { function, returns_to: frame.resume, stack_pointer })
+            Some(OpenCall { function, returns_to: frame.resume, stack_pointer })
         });
         let last = file_names(space, stack).last();
         // Where MPI is linked in, a stack that breaks off in the program can be inside a call.
@@ -78,22 +82,27 @@ impl Place {
 }
 
 /// The instructions that say where the program is, the innermost first.
-pub(super) fn program_frames(space: &Space, stack: &Stack, place: Place) -> Vec<u64> {
-    let is_plumbing = |&address: &u64| {
+pub(super) fn program_frames(
+    space: &AddressSpace,
+    stack: &Stack,
+    position: StackPosition,
+) -> Vec<u64> {
+    let is_mpi_or_runtime = |&address: &u64| {
         let symbol = space.module(address).and_then(|module| module.function_at(address));
         space.file_name(address).is_none_or(|name| serves_mpi(name) || is_runtime(name))
             || symbol.is_some_and(|(_, it)| ["mpi_", "pmpi_"].iter().any(|p| it.starts_with(p)))
     };
-    let is_in_mpi = |resume| matches!(place, Place::Call(call) if call.returns_to != resume);
+    let is_in_mpi =
+        |resume| matches!(position, StackPosition::Call(call) if call.returns_to != resume);
     let frames = stack.frames.iter().skip_while(|frame| is_in_mpi(frame.resume));
-    let addresses = frames.map(|frame| frame.inside).skip_while(is_plumbing);
+    let addresses = frames.map(|frame| frame.inside).skip_while(is_mpi_or_runtime);
     // What called `main` is of no interest.
     addresses.take_while(|&it| space.file_name(it).is_some_and(|name| !is_runtime(name))).collect()
 }
 
 /// Whether a thread outside MPI runs the program's code, and is not a helper of some library's.
 /// `caller` is an address from which the program is known to call MPI.
-pub(super) fn may_call_mpi(space: &Space, stack: &Stack, caller: Option<u64>) -> bool {
+pub(super) fn may_call_mpi(space: &AddressSpace, stack: &Stack, caller: Option<u64>) -> bool {
     let innermost = file_names(space, stack).find(|name| !is_runtime(name)).unwrap_or_default();
     let calling_file = caller.and_then(|it| space.file_name(it)).filter(|name| !serves_mpi(name));
     let is_the_programs =

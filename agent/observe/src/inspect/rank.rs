@@ -9,39 +9,39 @@ use lockstep_abi::{Function, Kind};
 use lockstep_model::look::{RankLook, Stance};
 use procfs::process::MountInfo;
 
-use super::address_space::{Files, Space};
+use super::address_space::{AddressSpace, FileTablesCache};
 use super::arguments;
 use super::counters::ProbeCounters;
-use super::freezer::Freezer;
-use super::position::{self, Place};
+use super::freezer::FreezerState;
+use super::position::{self, StackPosition};
 use super::rank_list::ListedRank;
-use super::thread::{State, Thread};
+use super::thread::{InspectedThread, ThreadState};
 
 /// A look goes on for up to this long, for ranks that get little time on a core.
-pub(super) const LONGEST: Duration = Duration::from_secs(10);
+pub(super) const MAX_DURATION: Duration = Duration::from_secs(10);
 const MAX_THREADS: usize = 256;
 /// A rank must be seen for this long, on a CPU or asleep, before anything is said of it.
-const ENOUGH_S: f64 = 0.2;
+const MIN_SAMPLED_S: f64 = 0.2;
 /// Its share of time in MPI needs this long.
-const ENOUGH_FOR_SHARE_S: f64 = 0.4;
+const MIN_SAMPLED_FOR_SHARE_S: f64 = 0.4;
 
-pub(super) struct Subject<'a> {
+pub(super) struct InspectedRank<'a> {
     member: &'a ListedRank,
-    pub space: Space,
-    threads: Vec<Thread>,
-    freezers: Vec<Freezer>,
+    pub space: AddressSpace,
+    threads: Vec<InspectedThread>,
+    freezers: Vec<FreezerState>,
     /// Why it has not been allowed to run, if it never has.
     halt: Option<Stance>,
     /// The time in which it was allowed to.
-    free_s: f64,
+    runnable_s: f64,
     /// Whether its probes had seen `MPI_Finalize` when the look began.
     had_finished: bool,
 }
 
-impl<'a> Subject<'a> {
+impl<'a> InspectedRank<'a> {
     pub fn open(
         member: &'a ListedRank,
-        files: &Rc<Files>,
+        files: &Rc<FileTablesCache>,
         mounts: &[MountInfo],
     ) -> io::Result<Self> {
         let pid = member.look.pid;
@@ -53,11 +53,11 @@ impl<'a> Subject<'a> {
             .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
         Ok(Self {
             member,
-            space: Space::open(pid, files)?,
-            threads: tids.take(MAX_THREADS).map(Thread::new).collect(),
-            freezers: Freezer::all(pid, mounts),
+            space: AddressSpace::open(pid, files)?,
+            threads: tids.take(MAX_THREADS).map(InspectedThread::new).collect(),
+            freezers: FreezerState::all(pid, mounts),
             halt: None,
-            free_s: 0.0,
+            runnable_s: 0.0,
             had_finished: member
                 .counters
                 .iter()
@@ -73,21 +73,21 @@ impl<'a> Subject<'a> {
         for thread in &mut self.threads {
             thread.read_state(self.space.pid);
         }
-        let halt = self.present_halt();
-        let free_s = if halt.is_some() { 0.0 } else { elapsed_s };
-        self.free_s += free_s;
-        self.halt = halt.filter(|_| self.free_s == 0.0);
+        let halt = self.current_halt();
+        let runnable_s = if halt.is_some() { 0.0 } else { elapsed_s };
+        self.runnable_s += runnable_s;
+        self.halt = halt.filter(|_| self.runnable_s == 0.0);
         for thread in &mut self.threads {
-            thread.advance(&self.space, free_s);
+            thread.advance(&self.space, runnable_s);
         }
     }
 
-    fn present_halt(&self) -> Option<Stance> {
+    fn current_halt(&self) -> Option<Stance> {
         let any_is = |state| self.threads.iter().any(|thread| thread.state == state);
         let moment = self.counters().map(|counters| counters.clock.read());
         if moment.is_some_and(|moment| moment.is_frozen) {
             return Some(Stance::Frozen);
-        } else if any_is(State::Running) {
+        } else if any_is(ThreadState::Running) {
             return None;
         }
         // A parked rank is frozen only because it waits, and is thawed for whatever it waits for.
@@ -95,22 +95,23 @@ impl<'a> Subject<'a> {
         match self.freezers.iter().find(|freezer| freezer.is_frozen()) {
             Some(freezer) if freezer.is_ours => (!is_parked).then_some(Stance::Frozen),
             Some(_) => Some(Stance::FrozenByOther),
-            None => (any_is(State::Stopped) && !is_parked).then_some(Stance::Stopped),
+            None => (any_is(ThreadState::Stopped) && !is_parked).then_some(Stance::Stopped),
         }
     }
 
     /// Whether watching for longer would help, as on a crowded core.
     pub fn needs_more(&self) -> bool {
         self.threads.iter().any(|it| {
-            let is_sampled = it.state == State::Running && it.sampling_error().is_none();
-            let is_settled = matches!(it.sole_call(), Some((_, Ok(seen_s))) if seen_s >= ENOUGH_S);
-            is_sampled && !is_settled && it.running_s + it.asleep_s < ENOUGH_FOR_SHARE_S + 0.05
+            let is_sampled = it.state == ThreadState::Running && it.sampling_error().is_none();
+            let is_settled =
+                matches!(it.sole_call(), Some((_, Ok(seen_s))) if seen_s >= MIN_SAMPLED_S);
+            is_sampled && !is_settled && it.running_s + it.asleep_s < MIN_SAMPLED_FOR_SHARE_S + 0.05
         })
     }
 
     /// The thread that speaks for the rank: one whose calls return, one in a call, or the first.
-    fn principal(&self) -> Option<&Thread> {
-        let weight = |it: &&Thread| {
+    fn representative(&self) -> Option<&InspectedThread> {
+        let weight = |it: &&InspectedThread| {
             let has_called = it.seconds.keys().any(Option::is_some);
             (has_called && it.sole_call().is_none(), has_called, it.tid == self.space.pid)
         };
@@ -119,19 +120,20 @@ impl<'a> Subject<'a> {
 
     /// The rank's look without its frames, and their addresses.
     pub fn conclude(&self) -> (RankLook, Vec<u64>) {
-        let mut look = RankLook { for_s: self.free_s, ..self.member.look.clone() };
-        let Some(thread) = self.principal().filter(|thread| thread.state != State::Gone) else {
+        let mut look = RankLook { for_s: self.runnable_s, ..self.member.look.clone() };
+        let Some(thread) = self.representative().filter(|thread| thread.state != ThreadState::Gone)
+        else {
             look.obstacle = Some("it ended while it was watched".into());
             return (look, Vec::new());
         };
         let in_calls = thread.seconds.iter().filter_map(|(function, it)| Some(((*function)?, *it)));
         let usual = in_calls.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(function, _)| function);
-        let booked =
+        let probed =
             self.counters().and_then(ProbeCounters::call).filter(|_| thread.stacks.is_empty());
-        let function = usual.or(booked.map(|(function, _)| function));
+        let function = usual.or(probed.map(|(function, _)| function));
         look.function = function.map(|function| function.to_string());
-        look.mpi_share =
-            (thread.seen_s() >= ENOUGH_FOR_SHARE_S).then(|| thread.in_mpi_s() / thread.seen_s());
+        look.mpi_share = (thread.seen_s() >= MIN_SAMPLED_FOR_SHARE_S)
+            .then(|| thread.in_mpi_s() / thread.seen_s());
         match self.stance(thread, function) {
             Ok(stance) => look.stance = stance,
             Err(obstacle) => look.obstacle = Some(obstacle),
@@ -148,12 +150,15 @@ impl<'a> Subject<'a> {
             look.stance == Stance::Progressing && look.mpi_share.is_some_and(|it| it < 0.5);
         look.function.take_if(|_| is_busy);
         let example = thread.examples.get(&function.filter(|_| !is_busy));
-        let frames =
-            example.map(|(place, stack)| position::program_frames(&self.space, stack, *place));
+        let frames = example.map(|(at, stack)| position::program_frames(&self.space, stack, *at));
         (look, frames.unwrap_or_default())
     }
 
-    fn stance(&self, thread: &Thread, function: Option<Function>) -> Result<Stance, String> {
+    fn stance(
+        &self,
+        thread: &InspectedThread,
+        function: Option<Function>,
+    ) -> Result<Stance, String> {
         let block = self.counters().map(|counters| counters.clock.counters().block());
         let kind = function.map(Function::kind);
         // A rank that finished during the look may have just sent what another waited for.
@@ -169,12 +174,12 @@ impl<'a> Subject<'a> {
             return Ok(Stance::Starting);
         }
         let has_moved = self.counters().is_some_and(|counters| counters.steady_s().is_none());
-        let is_booked = self.counters().and_then(ProbeCounters::call).is_some() && !has_moved;
+        let is_probed = self.counters().and_then(ProbeCounters::call).is_some() && !has_moved;
         let only_polls = thread.seconds.keys().flatten().all(|it| it.kind() == Kind::Poll);
-        let is_seen = thread.seen_s() >= ENOUGH_S;
+        let is_seen = thread.seen_s() >= MIN_SAMPLED_S;
         // A rank that yields while it waits gets hardly any of a core that it shares.
-        let has_starved = self.free_s >= LONGEST.as_secs_f64() / 2.0;
-        let enough_s = if has_starved { ENOUGH_S / 10.0 } else { ENOUGH_S };
+        let has_starved = self.runnable_s >= MAX_DURATION.as_secs_f64() / 2.0;
+        let enough_s = if has_starved { MIN_SAMPLED_S / 10.0 } else { MIN_SAMPLED_S };
         match (function, thread.sole_call()) {
             (Some(_), _) if only_polls && is_seen && thread.in_mpi_s() >= thread.seen_s() / 2.0 => {
                 Ok(Stance::Polling)
@@ -182,7 +187,7 @@ impl<'a> Subject<'a> {
             _ if has_moved => Ok(Stance::Progressing),
             (_, Some((_, Ok(seen_s)))) if seen_s >= enough_s => Ok(Stance::Blocked),
             (Some(_), None) if !thread.stacks.is_empty() => Ok(Stance::Progressing),
-            (Some(_), _) if is_booked => Ok(Stance::Blocked),
+            (Some(_), _) if is_probed => Ok(Stance::Blocked),
             (_, Some((_, Err(error)))) => {
                 Err(format!("no breakpoint can tell whether the call returns: {error}"))
             }
@@ -199,25 +204,30 @@ impl<'a> Subject<'a> {
         }
     }
 
-    fn outside(&self, thread: &Thread) -> Stance {
+    fn outside(&self, thread: &InspectedThread) -> Stance {
         // The first thread may sleep while the others work.
-        let is_busy = |it: &Thread| it.state == State::Running || it.running_s > it.asleep_s;
+        let is_busy =
+            |it: &InspectedThread| it.state == ThreadState::Running || it.running_s > it.asleep_s;
         match thread {
-            _ if thread.in_io_s > self.free_s / 2.0 => Stance::InIo,
-            _ if thread.asleep_s < self.free_s / 2.0 => Stance::Computing,
+            _ if thread.in_io_s > self.runnable_s / 2.0 => Stance::InIo,
+            _ if thread.asleep_s < self.runnable_s / 2.0 => Stance::Computing,
             _ if self.others(thread, None).any(is_busy) => Stance::Computing,
             _ => Stance::Asleep,
         }
     }
 
     /// The threads beside `thread` that run the program's code. `caller` is where it calls MPI.
-    fn others(&self, thread: &Thread, caller: Option<u64>) -> impl Iterator<Item = &Thread> {
+    fn others(
+        &self,
+        thread: &InspectedThread,
+        caller: Option<u64>,
+    ) -> impl Iterator<Item = &InspectedThread> {
         let tid = thread.tid;
         self.threads.iter().filter(move |other| {
-            let is_the_programs = |(place, stack): &(Place, _)| {
-                *place != Place::Outside || position::may_call_mpi(&self.space, stack, caller)
+            let is_the_programs = |(at, stack): &(StackPosition, _)| {
+                *at != StackPosition::Outside || position::may_call_mpi(&self.space, stack, caller)
             };
-            let is_unseen = other.stacks.is_empty() && other.state == State::Running;
+            let is_unseen = other.stacks.is_empty() && other.state == ThreadState::Running;
             other.tid != tid
                 && (other.tid == self.space.pid
                     || is_unseen
@@ -225,12 +235,12 @@ impl<'a> Subject<'a> {
         })
     }
 
-    fn describe_wait(&self, thread: &Thread, function: Function, look: &mut RankLook) {
+    fn describe_wait(&self, thread: &InspectedThread, function: Function, look: &mut RankLook) {
         let caller = thread.sole_call().map(|(call, _)| call.returns_to);
         // A thread that listens while another computes is not waiting for anybody.
         if self
             .others(thread, caller)
-            .any(|other| other.running_s >= ENOUGH_S && other.in_mpi_s() == 0.0)
+            .any(|other| other.running_s >= MIN_SAMPLED_S && other.in_mpi_s() == 0.0)
         {
             look.stance = Stance::Computing;
             return;
@@ -240,7 +250,7 @@ impl<'a> Subject<'a> {
         let wait = arguments::recover(&self.space, function, stacks, look);
         look.wait = Some(wait.unwrap_or_default());
         let Some(counters) = self.counters() else { return };
-        if let Some((_, for_s)) = counters.call().filter(|&(booked, _)| booked == function) {
+        if let Some((_, for_s)) = counters.call().filter(|&(probed, _)| probed == function) {
             (look.for_s, look.is_timed) = (for_s, true);
         } else if counters.counted.contains(function) {
             look.for_s = look.for_s.max(counters.steady_s().unwrap_or(0.0));

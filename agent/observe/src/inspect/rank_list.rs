@@ -7,7 +7,7 @@ use std::rc::Rc;
 use lockstep_model::look::RankLook;
 use lockstep_sys::process::family;
 
-use super::address_space::Space;
+use super::address_space::AddressSpace;
 use super::counters::ProbeCounters;
 use crate::discover::{ProcessIdentity, ProcessVariables, ancestry};
 
@@ -47,7 +47,7 @@ impl Roster {
     /// The job that a process is a rank of or has launched, found without an observer. Blocks.
     pub fn around(pid: u32, host: &str) -> io::Result<Self> {
         let files = Rc::default();
-        let has_mpi = |pid| Space::open(pid, &files).map(|space| space.has_mpi());
+        let has_mpi = |pid| AddressSpace::open(pid, &files).map(|space| space.has_mpi());
         let identify = |pid| {
             let environment = ProcessVariables::of(pid);
             Some((pid, ProcessIdentity::of(&ancestry(pid), &environment)?, environment.opts_out()))

@@ -9,8 +9,8 @@ use lockstep_model::Location;
 use lockstep_model::look::{Look, RankLook, Stance};
 use lockstep_sys::os;
 
-use super::address_space::Code;
-use super::rank::{LONGEST, Subject};
+use super::address_space::FileTables;
+use super::rank::{InspectedRank, MAX_DURATION};
 use super::rank_list::Roster;
 
 const TICK: Duration = Duration::from_millis(50);
@@ -25,64 +25,65 @@ impl Roster {
     /// The same, naming at most so many frames of each rank.
     pub(crate) fn watch(&self, duration: Duration, frames: usize) -> Look {
         let (files, mounts) = (Rc::default(), os::cgroup_mounts());
-        let (mut subjects, mut ranks) = (Vec::new(), self.settled.clone());
+        let (mut inspected, mut ranks) = (Vec::new(), self.settled.clone());
         for member in &self.members {
-            match Subject::open(member, &files, &mounts) {
-                Ok(subject) => subjects.push(subject),
+            match InspectedRank::open(member, &files, &mounts) {
+                Ok(rank) => inspected.push(rank),
                 Err(error) => {
                     let obstacle = Some(format!("cannot read the process: {error}"));
                     ranks.push(RankLook { obstacle, ..member.look.clone() });
                 }
             }
         }
-        for subject in &mut subjects {
-            subject.advance(0.0);
+        for rank in &mut inspected {
+            rank.advance(0.0);
         }
         let began = Instant::now();
         let mut watched = Duration::ZERO;
-        while watched < LONGEST && (watched < duration || subjects.iter().any(Subject::needs_more))
+        while watched < MAX_DURATION
+            && (watched < duration || inspected.iter().any(InspectedRank::needs_more))
         {
             sleep(TICK);
             let elapsed = began.elapsed() - watched;
-            for subject in &mut subjects {
-                subject.advance(elapsed.as_secs_f64());
+            for rank in &mut inspected {
+                rank.advance(elapsed.as_secs_f64());
             }
             watched += elapsed;
         }
-        ranks.extend(conclude(&subjects, frames));
-        let ranks = one_for_each_rank(ranks);
+        ranks.extend(conclude(&inspected, frames));
+        let ranks = one_process_per_rank(ranks);
         Look { program: self.program.clone(), watched_s: watched.as_secs_f64(), ranks }
     }
 }
 
 /// Each file's lines are read once, for all ranks.
-fn conclude(subjects: &[Subject], most_frames: usize) -> Vec<RankLook> {
-    let mut wanted: BTreeMap<*const Code, (&Code, BTreeSet<u64>)> = BTreeMap::new();
+fn conclude(inspected: &[InspectedRank], most_frames: usize) -> Vec<RankLook> {
+    let mut wanted: BTreeMap<*const FileTables, (&FileTables, BTreeSet<u64>)> = BTreeMap::new();
     let mut looks = Vec::new();
-    for subject in subjects {
-        let (look, addresses) = subject.conclude();
+    for rank in inspected {
+        let (look, addresses) = rank.conclude();
         let mut keys = Vec::new();
         for address in addresses.into_iter().take(most_frames) {
-            let Some(module) = subject.space.module(address) else { break };
-            let (code, offset) = (&*module.code, address.wrapping_sub(module.bias));
-            wanted.entry(code).or_insert((code, BTreeSet::new())).1.insert(offset);
-            keys.push((std::ptr::from_ref(code), offset));
+            let Some(module) = rank.space.module(address) else { break };
+            let (tables, offset) = (&*module.tables, address.wrapping_sub(module.bias));
+            wanted.entry(tables).or_insert((tables, BTreeSet::new())).1.insert(offset);
+            keys.push((std::ptr::from_ref(tables), offset));
         }
         looks.push((look, keys));
     }
     let mut locations: BTreeMap<_, Location> = BTreeMap::new();
-    for (key, (code, offsets)) in wanted {
+    for (key, (tables, offsets)) in wanted {
         let addresses: Vec<_> =
-            offsets.iter().map(|it| it.wrapping_add(code.binary.bias)).collect();
+            offsets.iter().map(|it| it.wrapping_add(tables.binary.bias)).collect();
         locations
-            .extend(code.binary.locate(&addresses).into_iter().map(|it| ((key, it.offset), it)));
+            .extend(tables.binary.locate(&addresses).into_iter().map(|it| ((key, it.offset), it)));
     }
     let frames = |keys: Vec<_>| keys.iter().filter_map(|it| locations.get(it)).cloned().collect();
     looks.into_iter().map(|(look, keys)| RankLook { frames: frames(keys), ..look }).collect()
 }
 
 /// A rank's wrappers and children have its number too. The one that is seen in MPI is the rank.
-fn one_for_each_rank(mut ranks: Vec<RankLook>) -> Vec<RankLook> {
+fn one_process_per_rank(mut ranks: Vec<RankLook>) -> Vec<RankLook> {
     let has_left = |it: &RankLook| matches!(it.stance, Stance::Finalized | Stance::Died);
     let doubt = |it: &RankLook| (it.function.is_none() && !has_left(it), it.stance);
     ranks.sort_by_key(|it| (it.world, it.rank, doubt(it)));

@@ -6,9 +6,9 @@ use std::{fs, io};
 use lockstep_abi::Function;
 use lockstep_sys::remote::{self, BlockedThread};
 
-use super::address_space::Space;
-use super::perf_events::{PERIOD_NS, STACK_BYTES, Samples, Tripwire};
-use super::position::{Call, Place};
+use super::address_space::AddressSpace;
+use super::perf_events::{HardwareBreakpoint, PERIOD_NS, STACK_BYTES, StackSamples};
+use super::position::{OpenCall, StackPosition};
 use super::unwind::{Stack, unwind};
 use super::unwind_rules::{Registers, STACK_POINTER};
 
@@ -17,7 +17,7 @@ const KEPT_STACKS: usize = 8;
 
 /// What the scheduler says of a thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum State {
+pub(super) enum ThreadState {
     Running,
     Asleep,
     InIo,
@@ -26,41 +26,41 @@ pub(super) enum State {
 }
 
 /// Whether a thread has stayed in the first call that it was seen in.
-enum Vigil {
+enum CallWatch {
     NotBegun,
     /// The tripwire is where the call returns to. `seen_s` counts only what came after it was laid.
-    Kept {
-        call: Call,
-        tripwire: io::Result<Tripwire>,
+    InFirstCall {
+        call: OpenCall,
+        breakpoint: io::Result<HardwareBreakpoint>,
         seen_s: f64,
     },
-    Broken,
+    LeftFirstCall,
 }
 
-pub(super) struct Thread {
+pub(super) struct InspectedThread {
     pub tid: u32,
-    pub state: State,
+    pub state: ThreadState,
     /// Opened when it is first seen to run.
-    samples: Option<io::Result<Samples>>,
-    vigil: Vigil,
+    samples: Option<io::Result<StackSamples>>,
+    call_watch: CallWatch,
     /// The newest first.
-    pub stacks: VecDeque<(Place, Stack)>,
+    pub stacks: VecDeque<(StackPosition, Stack)>,
     /// Seconds in each function, and with `None` outside MPI.
     pub seconds: BTreeMap<Option<Function>, f64>,
     /// The latest stack in each of those.
-    pub examples: BTreeMap<Option<Function>, (Place, Stack)>,
+    pub examples: BTreeMap<Option<Function>, (StackPosition, Stack)>,
     pub running_s: f64,
     pub asleep_s: f64,
     pub in_io_s: f64,
 }
 
-impl Thread {
+impl InspectedThread {
     pub fn new(tid: u32) -> Self {
         Self {
             tid,
-            state: State::Gone,
+            state: ThreadState::Gone,
             samples: None,
-            vigil: Vigil::NotBegun,
+            call_watch: CallWatch::NotBegun,
             stacks: VecDeque::new(),
             seconds: BTreeMap::new(),
             examples: BTreeMap::new(),
@@ -74,16 +74,16 @@ impl Thread {
         let stat = fs::read(format!("/proc/{pid}/task/{}/stat", self.tid)).unwrap_or_default();
         let stat = String::from_utf8_lossy(&stat);
         self.state = match stat.rsplit_once(") ").and_then(|(_, rest)| rest.chars().next()) {
-            Some('R') => State::Running,
-            Some('D') => State::InIo,
-            Some('T' | 't') => State::Stopped,
-            None | Some('Z' | 'X') => State::Gone,
-            Some(_) => State::Asleep,
+            Some('R') => ThreadState::Running,
+            Some('D') => ThreadState::InIo,
+            Some('T' | 't') => ThreadState::Stopped,
+            None | Some('Z' | 'X') => ThreadState::Gone,
+            Some(_) => ThreadState::Asleep,
         };
     }
 
     /// Takes in the last `elapsed_s`. That is 0 for time in which the thread was not allowed to run.
-    pub fn advance(&mut self, space: &Space, elapsed_s: f64) {
+    pub fn advance(&mut self, space: &AddressSpace, elapsed_s: f64) {
         let mut taken = Vec::new();
         if let Some(Ok(samples)) = &mut self.samples {
             samples.drain(|at, registers, copy| taken.push(unwind(space, at, registers, copy)));
@@ -93,33 +93,34 @@ impl Thread {
             self.record(space, stack, PERIOD_NS as f64 / 1e9);
         }
         match self.state {
-            State::Running => {
-                self.samples.get_or_insert_with(|| Samples::open(self.tid));
+            ThreadState::Running => {
+                self.samples.get_or_insert_with(|| StackSamples::open(self.tid));
             }
-            State::Gone => {}
+            ThreadState::Gone => {}
             state => {
-                if state == State::InIo {
+                if state == ThreadState::InIo {
                     self.in_io_s += elapsed_s;
                 } else {
                     self.asleep_s += elapsed_s;
                 }
-                if let Some(stack) = self.stack_at_rest(space) {
+                if let Some(stack) = self.blocked_stack(space) {
                     self.record(space, stack, elapsed_s);
                 }
             }
         }
-        if let (Vigil::NotBegun, Some(&(Place::Call(call), _))) = (&self.vigil, self.stacks.front())
+        if let (CallWatch::NotBegun, Some(&(StackPosition::Call(call), _))) =
+            (&self.call_watch, self.stacks.front())
         {
-            let tripwire = Tripwire::lay(self.tid, call.returns_to);
+            let breakpoint = HardwareBreakpoint::set(self.tid, call.returns_to);
             // Samples from before now say nothing of what the tripwire has seen.
             if let Some(Ok(samples)) = &mut self.samples {
                 samples.drain(|_, _, _| {});
             }
-            self.vigil = Vigil::Kept { call, tripwire, seen_s: 0.0 };
+            self.call_watch = CallWatch::InFirstCall { call, breakpoint, seen_s: 0.0 };
         }
     }
 
-    fn stack_at_rest(&self, space: &Space) -> Option<Stack> {
+    fn blocked_stack(&self, space: &AddressSpace) -> Option<Stack> {
         let rest = BlockedThread::of(space.pid, self.tid)?;
         let mut copy = [0; STACK_BYTES];
         let length = remote::read(space.pid, rest.stack, &mut copy);
@@ -130,22 +131,26 @@ impl Thread {
         Some(unwind(space, rest.instruction, registers, &copy[..length]))
     }
 
-    fn record(&mut self, space: &Space, stack: Stack, seconds: f64) {
-        let place = Place::of(space, &stack);
-        let function = match place {
-            Place::Call(call) => Some(call.function),
-            Place::Outside => None,
-            Place::Lost => return,
+    fn record(&mut self, space: &AddressSpace, stack: Stack, seconds: f64) {
+        let position = StackPosition::of(space, &stack);
+        let function = match position {
+            StackPosition::Call(call) => Some(call.function),
+            StackPosition::Outside => None,
+            StackPosition::Lost => return,
         };
-        match &mut self.vigil {
-            Vigil::Kept { call, seen_s, .. } if place == Place::Call(*call) => *seen_s += seconds,
-            Vigil::NotBegun if function.is_some() => {}
-            vigil => *vigil = Vigil::Broken,
+        match &mut self.call_watch {
+            CallWatch::InFirstCall { call, seen_s, .. }
+                if position == StackPosition::Call(*call) =>
+            {
+                *seen_s += seconds
+            }
+            CallWatch::NotBegun if function.is_some() => {}
+            call_watch => *call_watch = CallWatch::LeftFirstCall,
         }
         *self.seconds.entry(function).or_default() += seconds;
-        self.examples.insert(function, (place, stack.clone()));
+        self.examples.insert(function, (position, stack.clone()));
         self.stacks.truncate(KEPT_STACKS - 1);
-        self.stacks.push_front((place, stack));
+        self.stacks.push_front((position, stack));
     }
 
     /// For how long its place was known.
@@ -159,10 +164,12 @@ impl Thread {
 
     /// The one call that it was seen in, unless that is known to have returned. With it, for how
     /// long it is known not to have, or why that cannot be known.
-    pub fn sole_call(&self) -> Option<(Call, Result<f64, &io::Error>)> {
-        let Vigil::Kept { call, tripwire, seen_s } = &self.vigil else { return None };
-        match tripwire {
-            Ok(tripwire) => tripwire.is_intact().then_some((*call, Ok(*seen_s))),
+    pub fn sole_call(&self) -> Option<(OpenCall, Result<f64, &io::Error>)> {
+        let CallWatch::InFirstCall { call, breakpoint, seen_s } = &self.call_watch else {
+            return None;
+        };
+        match breakpoint {
+            Ok(breakpoint) => breakpoint.is_unhit().then_some((*call, Ok(*seen_s))),
             Err(error) => Some((*call, Err(error))),
         }
     }

@@ -3,20 +3,25 @@
 //! The sampler's unwinder is faster, but keeps only what it needs to go on. A call's arguments can
 //! be in any register that its callees have saved.
 
-use super::address_space::Space;
-use super::unwind_rules::{Frame, Registers, STACK_POINTER, Step};
+use super::address_space::AddressSpace;
+use super::unwind_rules::{Registers, STACK_POINTER, StackFrame, UnwindStep};
 
 const MAX_FRAMES: usize = 96;
 #[derive(Clone)]
 pub(super) struct Stack {
     /// The innermost first.
-    pub frames: Vec<Frame>,
+    pub frames: Vec<StackFrame>,
     /// Whether they go back to the start of the thread.
     pub is_whole: bool,
 }
 
 /// `copy` is the thread's memory from its stack pointer upwards.
-pub(super) fn unwind(space: &Space, instruction: u64, registers: Registers, copy: &[u8]) -> Stack {
+pub(super) fn unwind(
+    space: &AddressSpace,
+    instruction: u64,
+    registers: Registers,
+    copy: &[u8],
+) -> Stack {
     let in_copy = |address: u64| {
         let rest =
             copy.get(usize::try_from(address.checked_sub(registers[STACK_POINTER]?)?).ok()?..)?;
@@ -24,14 +29,14 @@ pub(super) fn unwind(space: &Space, instruction: u64, registers: Registers, copy
     };
     // Beyond the copy are the outer frames, which keep still while a call lasts.
     let read = |address| in_copy(address).or_else(|| space.word(address));
-    let mut frame = Frame { resume: instruction, inside: instruction, registers };
+    let mut frame = StackFrame { resume: instruction, inside: instruction, registers };
     let mut stack = Stack { frames: Vec::new(), is_whole: false };
     while stack.frames.len() < MAX_FRAMES && space.file_name(frame.inside).is_some() {
         stack.frames.push(frame);
         let step = match space.module(frame.inside) {
-            Some(module) => module.code.unwind.step(frame.inside.wrapping_sub(module.bias)),
+            Some(module) => module.tables.unwind.step(frame.inside.wrapping_sub(module.bias)),
             // The vDSO has no file, but it has frame pointers.
-            None => Some(Step::by_frame_pointer()),
+            None => Some(UnwindStep::by_frame_pointer()),
         };
         stack.is_whole = step.as_ref().is_some_and(|step| step.is_outermost);
         let Some(caller) = step.filter(|_| !stack.is_whole).and_then(|it| it.take(&frame, read))

@@ -24,7 +24,7 @@ pub(super) type Registers = [Option<u64>; 32];
 
 /// One function's activation.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Frame {
+pub(super) struct StackFrame {
     /// Where it goes on: a return address in all but the innermost frame.
     pub resume: u64,
     /// An address inside the instruction that it is at.
@@ -34,7 +34,7 @@ pub(super) struct Frame {
 
 /// How to get from a frame to its caller's.
 #[derive(Clone)]
-pub(super) struct Step {
+pub(super) struct UnwindStep {
     /// The register and offset that give the caller's stack pointer.
     base: (usize, i64),
     /// Registers, with their offsets from there.
@@ -44,7 +44,7 @@ pub(super) struct Step {
 
 pub(super) struct UnwindRules {
     frames: UnwindTable,
-    steps: RefCell<HashMap<u64, Option<Step>>>,
+    steps: RefCell<HashMap<u64, Option<UnwindStep>>>,
 }
 
 impl UnwindRules {
@@ -57,15 +57,15 @@ impl UnwindRules {
         self.frames.bounds(address)
     }
 
-    pub fn step(&self, address: u64) -> Option<Step> {
-        self.steps.borrow_mut().entry(address).or_insert_with(|| self.work_out(address)).clone()
+    pub fn step(&self, address: u64) -> Option<UnwindStep> {
+        self.steps.borrow_mut().entry(address).or_insert_with(|| self.parse_step(address)).clone()
     }
 
-    fn work_out(&self, address: u64) -> Option<Step> {
+    fn parse_step(&self, address: u64) -> Option<UnwindStep> {
         let row = self.frames.row(address)?;
         let &CfaRule::RegisterAndOffset { register, offset } = row.cfa() else { return None };
         let mut step =
-            Step { base: (register.0.into(), offset), saved: vec![], is_outermost: false };
+            UnwindStep { base: (register.0.into(), offset), saved: vec![], is_outermost: false };
         for (register, rule) in row.registers() {
             let register = usize::from(register.0);
             match *rule {
@@ -80,14 +80,18 @@ impl UnwindRules {
     }
 }
 
-impl Step {
+impl UnwindStep {
     /// The step for code that has no unwind table but keeps frame pointers.
     pub fn by_frame_pointer() -> Self {
         let saved = vec![(FRAME_POINTER, -16), (RETURN_ADDRESS, -8)];
         Self { base: (FRAME_POINTER, 16), saved, is_outermost: false }
     }
 
-    pub fn take(&self, frame: &Frame, read: impl Fn(u64) -> Option<u64>) -> Option<Frame> {
+    pub fn take(
+        &self,
+        frame: &StackFrame,
+        read: impl Fn(u64) -> Option<u64>,
+    ) -> Option<StackFrame> {
         let top = (*frame.registers.get(self.base.0)?)?.checked_add_signed(self.base.1)?;
         let mut registers = Registers::default();
         // Only the innermost frame can have its return address in a register.
@@ -103,6 +107,6 @@ impl Step {
         }
         registers[STACK_POINTER] = Some(top);
         let resume = registers[RETURN_ADDRESS].take()? & ADDRESS_BITS;
-        Some(Frame { resume, inside: resume.checked_sub(1)?, registers })
+        Some(StackFrame { resume, inside: resume.checked_sub(1)?, registers })
     }
 }

@@ -38,13 +38,13 @@ impl Section {
 /// Tells a file from any other, and from what it was. Inode numbers are used again and repeat
 /// between overlays, so the size and the change time count too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Stamp {
+pub struct FileVersion {
     inode: (u64, u64),
     size: u64,
     changed: (i64, i64),
 }
 
-impl Stamp {
+impl FileVersion {
     pub fn of(file: &Metadata) -> Self {
         let changed = (file.ctime(), file.ctime_nsec());
         Self { inode: (file.dev(), file.ino()), size: file.size(), changed }
@@ -63,7 +63,7 @@ pub(crate) fn open_regular(path: &Path) -> io::Result<File> {
 
 pub(crate) struct Image<'a> {
     file: &'a File,
-    pub stamp: Stamp,
+    pub version: FileVersion,
     /// Whether it is a program and not a library.
     pub is_program: bool,
     /// Each loaded segment, and whether it is executable.
@@ -77,9 +77,9 @@ fn invalid(cause: impl ToString) -> io::Error {
 
 /// Refuses large reads before `ReadCache` allocates for them.
 #[derive(Clone, Copy)]
-struct Bounded<'a>(&'a ReadCache<&'a File>);
+struct BoundedReader<'a>(&'a ReadCache<&'a File>);
 
-impl<'a> ReadRef<'a> for Bounded<'a> {
+impl<'a> ReadRef<'a> for BoundedReader<'a> {
     fn len(self) -> Result<u64, ()> {
         self.0.len()
     }
@@ -98,7 +98,7 @@ impl<'a> Image<'a> {
     /// Fails with `InvalidData` for anything but an ELF file of this machine.
     pub fn parse(file: &'a File) -> io::Result<Self> {
         let cache = ReadCache::new(file);
-        let data = Bounded(&cache);
+        let data = BoundedReader(&cache);
         let header = elf::FileHeader64::<LE>::parse(data).map_err(invalid)?;
         if header.e_machine(LE) != NATIVE_MACHINE {
             return Err(invalid("built for another processor"));
@@ -120,7 +120,7 @@ impl<'a> Image<'a> {
         });
         Ok(Self {
             file,
-            stamp: Stamp::of(&file.metadata()?),
+            version: FileVersion::of(&file.metadata()?),
             is_program: header.e_type(LE) == elf::ET_EXEC
                 || programs.iter().any(|p| p.p_type(LE) == elf::PT_INTERP),
             segments: segments.take(MAX_SEGMENTS).collect(),
@@ -140,7 +140,7 @@ impl<'a> Image<'a> {
                 MAX_SECTION_BYTES >> 20
             )));
         }
-        if section.offset.saturating_add(section.size) > self.stamp.size {
+        if section.offset.saturating_add(section.size) > self.version.size {
             return Err(invalid("a section reaches past the end of the file"));
         }
         let mut bytes = vec![0; section.size as usize];

@@ -17,7 +17,7 @@ const MAX_HEADER_BYTES: usize = 1 << 20;
 const MAX_PATH_BYTES: usize = 4096;
 const MAX_NAME_CHARS: usize = 128;
 
-type Slice<'a> = EndianSlice<'a, LittleEndian>;
+type LineBytes<'a> = EndianSlice<'a, LittleEndian>;
 
 /// The file and line of each address that has one.
 pub fn find(image: &Image, addresses: &[u64]) -> BTreeMap<u64, (String, u32)> {
@@ -41,7 +41,7 @@ pub fn find(image: &Image, addresses: &[u64]) -> BTreeMap<u64, (String, u32)> {
 
 /// The size of the program at `offset`, if it is whole and its header is not too large.
 fn unit_length(section: &[u8], offset: usize) -> Option<usize> {
-    let mut unit = Slice::new(section.get(offset..)?, LittleEndian);
+    let mut unit = LineBytes::new(section.get(offset..)?, LittleEndian);
     let (length, format) = unit.read_initial_length().ok()?;
     let mut unit = unit.split(length).ok()?;
     if unit.read_u16().ok()? >= 5 {
@@ -55,7 +55,7 @@ fn unit_length(section: &[u8], offset: usize) -> Option<usize> {
 fn run<'a>(
     section: &'a [u8],
     offset: usize,
-    mut visit: impl FnMut(&LineProgramHeader<Slice<'a>>, &gimli::LineRow, u64),
+    mut visit: impl FnMut(&LineProgramHeader<LineBytes<'a>>, &gimli::LineRow, u64),
 ) -> gimli::Result<()> {
     let lines = DebugLine::new(section, LittleEndian);
     let mut program = lines.program(DebugLineOffset(offset), 8, None, None)?;
@@ -83,7 +83,7 @@ fn run<'a>(
     Ok(())
 }
 
-fn name(image: &Image, path: AttributeValue<Slice>) -> Option<String> {
+fn name(image: &Image, path: AttributeValue<LineBytes>) -> Option<String> {
     let stored = |section, offset: usize| {
         let mut part = image.section(section)?.clone();
         part.size = part.size.checked_sub(offset as u64)?.min(MAX_PATH_BYTES as u64);

@@ -19,16 +19,16 @@ pub const FRAME_POINTER: Register = if ARM { gimli::AArch64::X29 } else { gimli:
 /// The most functions of one file that are known.
 const MAX_FUNCTIONS: usize = 1 << 21;
 /// The part that entries share is read again for each. Compilers write a few dozen bytes.
-const MAX_SHARED_BYTES: u32 = 256;
+const MAX_CIE_BYTES: u32 = 256;
 /// Finding a row runs its entry from the start. This much of that is done for one purpose.
 const MAX_TOTAL_BYTES: usize = 64 << 20;
 
-type Slice<'a> = EndianSlice<'a, LittleEndian>;
+type EhFrameBytes<'a> = EndianSlice<'a, LittleEndian>;
 
 /// The bytes of an `.eh_frame`, whose entries are read in a time that their contents cannot raise.
 pub(crate) struct EhFrameReader<'a> {
     bytes: &'a [u8],
-    pub section: EhFrame<Slice<'a>>,
+    pub section: EhFrame<EhFrameBytes<'a>>,
     pub bases: BaseAddresses,
 }
 
@@ -42,11 +42,10 @@ impl<'a> EhFrameReader<'a> {
         Self { bytes, section, bases: BaseAddresses::default().set_eh_frame(address) }
     }
 
-    pub fn at(&self, offset: usize) -> Option<FrameDescriptionEntry<Slice<'a>>> {
+    pub fn at(&self, offset: usize) -> Option<FrameDescriptionEntry<EhFrameBytes<'a>>> {
         let own = self.section.partial_fde_from_offset(&self.bases, EhFrameOffset(offset)).ok()?;
-        let shared_bytes =
-            u32::from_le_bytes(*self.bytes.get(own.cie_offset().0..)?.first_chunk()?);
-        (shared_bytes <= MAX_SHARED_BYTES).then(|| own.parse(EhFrame::cie_from_offset).ok())?
+        let cie_bytes = u32::from_le_bytes(*self.bytes.get(own.cie_offset().0..)?.first_chunk()?);
+        (cie_bytes <= MAX_CIE_BYTES).then(|| own.parse(EhFrame::cie_from_offset).ok())?
     }
 
     /// Each function's addresses and the offset of its entry, in order of address, as far as the
@@ -73,7 +72,7 @@ pub(crate) struct UnwindTable {
     bytes: Vec<u8>,
     address: u64,
     index: Vec<(Range<u64>, usize)>,
-    room: Cell<usize>,
+    bytes_left: Cell<usize>,
 }
 
 impl UnwindTable {
@@ -82,7 +81,7 @@ impl UnwindTable {
             image.section(".eh_frame").ok_or(io::Error::other("it has no unwind table"))?;
         let (bytes, address) = (image.read(section)?, section.address);
         let index = EhFrameReader::new(&bytes, address).index();
-        Ok(Self { bytes, address, index, room: Cell::new(MAX_TOTAL_BYTES) })
+        Ok(Self { bytes, address, index, bytes_left: Cell::new(MAX_TOTAL_BYTES) })
     }
 
     pub fn functions(&self) -> impl Iterator<Item = Range<u64>> {
@@ -103,7 +102,8 @@ impl UnwindTable {
     pub fn row(&self, address: u64) -> Option<UnwindTableRow<usize>> {
         let entries = EhFrameReader::new(&self.bytes, self.address);
         let entry = entries.at(self.find(address)?.1)?;
-        self.room.set(self.room.get().checked_sub(entry.entry_len() + entry.cie().entry_len())?);
+        self.bytes_left
+            .set(self.bytes_left.get().checked_sub(entry.entry_len() + entry.cie().entry_len())?);
         let mut context = UnwindContext::new();
         let row =
             entry.unwind_info_for_address(&entries.section, &entries.bases, &mut context, address);

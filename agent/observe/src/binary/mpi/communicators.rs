@@ -27,15 +27,15 @@ const MAX_MEMBERS: u32 = 1 << 20;
 /// remembered, so make a new one for each look.
 pub(crate) struct Communicators {
     abi: MpiAbi,
-    memory: Memory,
+    memory: PageCache,
     layout: CommLayout,
     /// The process's world rank and the world's size, if the layout was recognised.
-    place: Option<(u32, u32)>,
+    rank_and_size: Option<(u32, u32)>,
 }
 
 impl Communicators {
     pub fn discover(pid: u32, globals: &MpiGlobals) -> Self {
-        let (abi, memory, layout) = (globals.abi, Memory::of(pid), CommLayout::default());
+        let (abi, memory, layout) = (globals.abi, PageCache::of(pid), CommLayout::default());
         let read_handles = |[world, own]: [u64; 2]| Some([memory.word(world)?, memory.word(own)?]);
         let handles =
             abi.predefined_communicators().or_else(|| read_handles(globals.predefined_at?));
@@ -48,13 +48,13 @@ impl Communicators {
             }
         });
         layout.shape.set(found.map_or(CommShape::Unknown, |(shape, ..)| shape) as u64);
-        Self { abi, memory, layout, place: found.map(|(_, rank, size)| (rank, size)) }
+        Self { abi, memory, layout, rank_and_size: found.map(|(_, rank, size)| (rank, size)) }
     }
 
     /// The world ranks of a communicator, or of an intercommunicator's remote group, given its
     /// handle as it stands in a register. `None` unless every one of them is known.
     pub fn world_ranks(&self, register: u64) -> Option<Vec<u32>> {
-        let (handle, (own, size)) = (self.abi.handle(register), self.place?);
+        let (handle, (own, size)) = (self.abi.handle(register), self.rank_and_size?);
         if handle == self.layout.world.get() {
             return Some((0..size).collect());
         } else if handle == self.layout.own.get() {
@@ -93,10 +93,10 @@ impl Communicators {
 }
 
 /// A shape, with the process's world rank and the world's size.
-type Found = Option<(CommShape, u32, u32)>;
+type Recognised = Option<(CommShape, u32, u32)>;
 
 /// A communicator has a local and then a remote group, which are the same in these two.
-fn open_mpi(memory: &Memory, size_offset: u8, layout: &CommLayout) -> Found {
+fn open_mpi(memory: &PageCache, size_offset: u8, layout: &CommLayout) -> Recognised {
     // Every object starts alike, and a debug build makes that start longer.
     let header = u64::from(size_offset) - 8;
     let group = |communicator: u64, offset: u64| {
@@ -111,7 +111,7 @@ fn open_mpi(memory: &Memory, size_offset: u8, layout: &CommLayout) -> Found {
         // The name follows the links of a list, to which a debug build adds a word.
         let name = header + if size_offset == 24 { 24 } else { 32 };
         let (job, named_rank) = memory.ints(process.checked_add(name)?)?;
-        if !is_place(rank, size) || named_rank != rank {
+        if !is_valid_rank(rank, size) || named_rank != rank {
             return None;
         }
         layout.members.set(offset);
@@ -124,7 +124,7 @@ fn open_mpi(memory: &Memory, size_offset: u8, layout: &CommLayout) -> Found {
 
 /// MPICH's symbols are often stripped, so its pool of communicators is known by its contents: the
 /// kind 1, an object's size, and on the next word a pointer to the first few and their number.
-fn mpich(memory: &Memory, data: Range<u64>, layout: &CommLayout) -> Found {
+fn mpich(memory: &PageCache, data: Range<u64>, layout: &CommLayout) -> Recognised {
     let first = data.start & !(PAGE - 1);
     let pages = (first..data.end).step_by(PAGE as usize).take(MAX_PAGES / 2);
     let mut kinds = pages.flat_map(|page| memory.find(page, mpich::COMMUNICATOR));
@@ -157,25 +157,30 @@ fn mpich(memory: &Memory, data: Range<u64>, layout: &CommLayout) -> Found {
 }
 
 /// The world's map is direct, and the other is an offset by the process's rank.
-fn rank_maps(memory: &Memory, world: u64, own: u64) -> Found {
+fn rank_maps(memory: &PageCache, world: u64, own: u64) -> Recognised {
     let modes = (memory.ints(world)?, memory.ints(own)?);
     let ((size, 0), (1, rank)) = (memory.ints(world + 8)?, memory.ints(own + 8)?) else {
         return None;
     };
-    (modes == ((1, 0), (3, 0)) && is_place(rank, size)).then_some((CommShape::RankMap, rank, size))
+    (modes == ((1, 0), (3, 0)) && is_valid_rank(rank, size)).then_some((
+        CommShape::RankMap,
+        rank,
+        size,
+    ))
 }
 
 /// Each has a predefined local group with a formula.
-fn groups(memory: &Memory, world: u64, own: u64) -> Found {
+fn groups(memory: &PageCache, world: u64, own: u64) -> Recognised {
     let group = |at: u64| {
         let group = memory.word(at)?;
         let (handle, _) = memory.ints(group)?;
-        let (place, has_table) = (memory.ints(group + 8)?, memory.word(group + 16)? & 0xff != 0);
+        let (rank_and_size, has_table) =
+            (memory.ints(group + 8)?, memory.word(group + 16)? & 0xff != 0);
         let formula = (memory.word(group + 24)?, memory.word(group + 32)?);
-        (handle >> 26 == 0x12 && !has_table).then_some((place, formula))
+        (handle >> 26 == 0x12 && !has_table).then_some((rank_and_size, formula))
     };
     let ((size, rank), (0, 1)) = group(world)? else { return None };
-    (is_place(rank, size) && group(own)? == ((1, 0), (rank.into(), 1))).then_some((
+    (is_valid_rank(rank, size) && group(own)? == ((1, 0), (rank.into(), 1))).then_some((
         CommShape::Group,
         rank,
         size,
@@ -184,7 +189,7 @@ fn groups(memory: &Memory, world: u64, own: u64) -> Found {
 
 /// Before the name come the remote size, then the remote group and a local communicator, which
 /// these two lack.
-fn remote_group(memory: &Memory, world: u64, stride: u64, size: u32) -> Option<u64> {
+fn remote_group(memory: &PageCache, world: u64, stride: u64, size: u32) -> Option<u64> {
     let name = u64::from_ne_bytes(*b"MPI_COMM");
     let fits = |at: u64, size| {
         memory.int(at - 4) == Some(size)
@@ -193,22 +198,22 @@ fn remote_group(memory: &Memory, world: u64, stride: u64, size: u32) -> Option<u
     (8..stride).step_by(8).find(|at| fits(world + at, size) && fits(world + stride + at, 1))
 }
 
-fn is_place(rank: u32, size: u32) -> bool {
+fn is_valid_rank(rank: u32, size: u32) -> bool {
     rank < size && size <= MAX_MEMBERS
 }
 
 /// Another process's memory, a page at a time.
-struct Memory {
+struct PageCache {
     pid: u32,
     pages: RefCell<HashMap<u64, Option<Vec<u8>>>>,
 }
 
-impl Memory {
+impl PageCache {
     fn of(pid: u32) -> Self {
         Self { pid, pages: RefCell::default() }
     }
 
-    fn with_page<T>(&self, page: u64, look: impl FnOnce(&[u8]) -> T) -> Option<T> {
+    fn with_page<T>(&self, page: u64, read: impl FnOnce(&[u8]) -> T) -> Option<T> {
         let mut pages = self.pages.borrow_mut();
         // Nothing is mapped this high, so sums of an address and an offset cannot overflow.
         if page >> 56 != 0 || pages.len() >= MAX_PAGES && !pages.contains_key(&page) {
@@ -218,7 +223,7 @@ impl Memory {
             let mut copy = vec![0; PAGE as usize];
             (remote::read(self.pid, page, &mut copy) == copy.len()).then_some(copy)
         });
-        copy.as_deref().map(look)
+        copy.as_deref().map(read)
     }
 
     fn int(&self, address: u64) -> Option<u32> {

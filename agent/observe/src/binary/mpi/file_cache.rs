@@ -8,18 +8,18 @@ use std::{fs, io};
 use parking_lot::Mutex;
 
 use super::symbols::MpiSymbols;
-use crate::binary::elf::image::{Image, Stamp, open_regular};
+use crate::binary::elf::image::{FileVersion, Image, open_regular};
 
 /// When either is passed the catalog starts afresh.
 const MAX_FILES: usize = 8192;
 const MAX_LIBRARIES: usize = 32;
 
 /// Locked while its file is read, so that a stalled file holds up only those who need it.
-type Entry = Arc<Mutex<Option<Arc<MpiSymbols>>>>;
+type CacheSlot = Arc<Mutex<Option<Arc<MpiSymbols>>>>;
 
 #[derive(Default)]
 pub(crate) struct FileCache {
-    entries: Mutex<HashMap<Stamp, Entry>>,
+    entries: Mutex<HashMap<FileVersion, CacheSlot>>,
     libraries: Mutex<usize>,
 }
 
@@ -37,14 +37,14 @@ impl FileCache {
                 entries.clear();
                 *libraries = 0;
             }
-            Arc::clone(entries.entry(Stamp::of(&metadata)).or_default())
+            Arc::clone(entries.entry(FileVersion::of(&metadata)).or_default())
         };
         let mut entry = entry.lock();
         if let Some(object) = &*entry {
             return Ok(Arc::clone(object));
         }
         let file = open_regular(path)?;
-        if Stamp::of(&file.metadata()?) != Stamp::of(&metadata) {
+        if FileVersion::of(&file.metadata()?) != FileVersion::of(&metadata) {
             return Err(io::ErrorKind::NotFound.into());
         }
         let object = match Image::parse(&file) {

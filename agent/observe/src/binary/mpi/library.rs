@@ -11,9 +11,9 @@ use lockstep_abi::{Function, FunctionSet};
 use parking_lot::Mutex;
 
 use super::globals::MpiGlobals;
-use crate::binary::elf::image::{Image, Stamp};
+use crate::binary::elf::image::{FileVersion, Image};
 use crate::binary::sites::choose::choose;
-use crate::binary::sites::text::Text;
+use crate::binary::sites::text::TextReader;
 
 /// How to probe one function.
 #[derive(Clone, Debug)]
@@ -45,7 +45,7 @@ impl ProbePlan {
 
 #[derive(Debug)]
 pub(crate) struct MpiLibrary {
-    stamp: Stamp,
+    version: FileVersion,
     pub globals: MpiGlobals,
     /// Whether calls from its own code are always made inside another MPI call.
     pub holds_only_mpi: bool,
@@ -65,7 +65,7 @@ impl MpiLibrary {
                 .extend(start.filter(|&start| taken.insert(start)).map(|start| (function, start)));
         }
         Self {
-            stamp: image.stamp,
+            version: image.version,
             globals: MpiGlobals::find(image, &address),
             holds_only_mpi: !image.is_program
                 && address("mpi_init_").is_none()
@@ -83,7 +83,7 @@ impl MpiLibrary {
     pub fn plan(&self, file: &File, functions: FunctionSet) -> io::Result<Vec<Arc<ProbePlan>>> {
         // A process can map another file in the library's place. Plans made from that would break
         // instructions in every job that shares the library.
-        if Stamp::of(&file.metadata()?) != self.stamp {
+        if FileVersion::of(&file.metadata()?) != self.version {
             return Err(io::Error::other("it changed while it was read"));
         }
         let mut plans = self.plans.lock();
@@ -93,7 +93,7 @@ impl MpiLibrary {
         let missing: Vec<_> = self.starts.iter().filter(is_missing).collect();
         if !missing.is_empty() {
             let image = Image::parse(file)?;
-            let text = Text::read(&image)?;
+            let text = TextReader::read(&image)?;
             for (&function, &start) in missing {
                 plans.insert(function, self.plan_one(&text, function, start).map(Arc::new));
             }
@@ -101,7 +101,7 @@ impl MpiLibrary {
         Ok(functions.iter().filter_map(|function| plans.get(&function)?.clone()).collect())
     }
 
-    fn plan_one(&self, text: &Text, function: Function, start: u64) -> Option<ProbePlan> {
+    fn plan_one(&self, text: &TextReader, function: Function, start: u64) -> Option<ProbePlan> {
         let choice = choose(text, start, function.signature().request != 0)?;
         let sites = choice
             .sites

@@ -13,7 +13,7 @@ use crate::binary::elf::image::Image;
 use crate::binary::elf::symbols::{DYNAMIC, FULL, RawSymbols};
 
 /// A program smaller than this cannot hold an MPI library.
-const SMALLEST_STATIC_MPI: u64 = 1 << 20;
+const MIN_STATIC_MPI_BYTES: u64 = 1 << 20;
 /// The most symbols of one file that look like MPI's.
 const MAX_SYMBOLS: usize = 1 << 19;
 
@@ -38,12 +38,12 @@ pub(crate) struct MpiSymbols {
 
 /// The symbols of one table that concern us.
 #[derive(Default)]
-struct Symbols {
+struct MpiNames {
     defined: HashMap<String, u64>,
     imported: Vec<String>,
 }
 
-impl Symbols {
+impl MpiNames {
     fn read(image: &Image, sections: (&str, &str)) -> io::Result<Option<Self>> {
         let Some(raw) = RawSymbols::read(image, sections)? else { return Ok(None) };
         let mut symbols = Self::default();
@@ -84,17 +84,17 @@ pub fn function_named(symbol: &str) -> Option<Function> {
 pub fn name_of_interest(strings: &[u8]) -> Option<&str> {
     const PREFIXES: [&[u8]; 7] =
         [b"MPI", b"PMPI", b"mpi", b"pmpi", b"ompi_mpi_", b"dlopen", b"dlsym"];
-    const LONGEST: usize = 64;
+    const MAX_NAME_BYTES: usize = 64;
     if !PREFIXES.iter().any(|prefix| strings.starts_with(prefix)) {
         return None;
     }
-    let length = strings.iter().take(LONGEST).position(|&byte| byte == 0)?;
+    let length = strings.iter().take(MAX_NAME_BYTES).position(|&byte| byte == 0)?;
     str::from_utf8(&strings[..length]).ok()
 }
 
 impl MpiSymbols {
     pub fn read(image: &Image) -> io::Result<Self> {
-        let dynamic = Symbols::read(image, DYNAMIC)?.unwrap_or_default();
+        let dynamic = MpiNames::read(image, DYNAMIC)?.unwrap_or_default();
         let mut object = Self {
             imports: dynamic.imported.iter().flat_map(|name| functions_behind(name)).collect(),
             calls_pmpi: dynamic.imported.iter().any(|name| name.starts_with("PMPI_")),
@@ -105,9 +105,9 @@ impl MpiSymbols {
                     .any(|&name| dynamic.defined.contains_key(name)),
             ..Self::default()
         };
-        let is_large = image.section(".text").is_some_and(|text| text.size >= SMALLEST_STATIC_MPI);
+        let is_large = image.section(".text").is_some_and(|text| text.size >= MIN_STATIC_MPI_BYTES);
         if image.is_program && object.imports.is_empty() {
-            match Symbols::read(image, FULL)? {
+            match MpiNames::read(image, FULL)? {
                 Some(all) if all.is_mpi() => {
                     object.library =
                         Some(Arc::new(MpiLibrary::new(image, |name| all.address_of(name))))

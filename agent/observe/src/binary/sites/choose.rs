@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use lockstep_abi::probe::{FrameRule, ProbeSite, Role};
 
-use super::decode::{BARE_FRAME, Flow, Instruction};
+use super::decode::{BARE_FRAME, Instruction, InstructionFlow};
 
 /// The most pieces of code that one function is followed into: its cold part and its tail calls.
 const MAX_PIECES: usize = 12;
@@ -18,14 +18,14 @@ const MAX_INSTRUCTIONS: usize = 1 << 18;
 /// The most probes on one function.
 const MAX_SITES: usize = 256;
 /// The most probes that may stand in for one `ret`.
-const MAX_STAND_INS: usize = 8;
+const MAX_SUBSTITUTES: usize = 8;
 /// The most of those on conditional jumps, which trap whether or not the call is ending.
 const MAX_CONDITIONAL: usize = 3;
 /// The most instructions between a probe and the edge that it marks.
 const MAX_DISTANCE: usize = 48;
 
 /// What the choice needs to know about a library.
-pub trait Code {
+pub trait CodeSource {
     /// The function around an address, decoded. `None` for linkage stubs and unknown code.
     fn piece(&self, address: u64) -> Option<(Range<u64>, Vec<Instruction>)>;
     /// The frame just before the instruction at this address.
@@ -34,7 +34,7 @@ pub trait Code {
 
 /// The probes of one function.
 #[derive(Debug, PartialEq)]
-pub struct Choice {
+pub struct ChosenSites {
     pub sites: BTreeSet<(u64, ProbeSite)>,
     /// The code that the function is made of.
     pub pieces: Vec<Range<u64>>,
@@ -44,8 +44,8 @@ pub struct Choice {
 
 /// `None` if the function cannot be probed safely. If its `outputs_are_read`, no probe stands in
 /// for a return, since the last of them may be stored after it.
-pub fn choose(code: &impl Code, start: u64, outputs_are_read: bool) -> Option<Choice> {
-    let body = Body::follow(code, start)?;
+pub fn choose(code: &impl CodeSource, start: u64, outputs_are_read: bool) -> Option<ChosenSites> {
+    let body = FunctionBody::follow(code, start)?;
     let (entry, mut entry_site) = body.entry(start)?;
     let mut sites = BTreeSet::new();
     let mut needs_return_sites = false;
@@ -54,28 +54,28 @@ pub fn choose(code: &impl Code, start: u64, outputs_are_read: bool) -> Option<Ch
             return None;
         }
         let escape = match op.flow {
-            Flow::Return if !op.probeable => {
+            InstructionFlow::Return if !op.probeable => {
                 sites.insert(body.exit_before(index)?);
                 continue;
             }
-            Flow::Return => {
-                let stand_ins = (!op.emulated && !outputs_are_read)
-                    .then(|| body.stand_ins(index, entry))
+            InstructionFlow::Return => {
+                let substitutes = (!op.emulated && !outputs_are_read)
+                    .then(|| body.substitutes(index, entry))
                     .flatten();
-                sites.extend(stand_ins.unwrap_or_else(|| vec![bare(op, Role::Exit, None)]));
+                sites.extend(substitutes.unwrap_or_else(|| vec![bare(op, Role::Exit, None)]));
                 continue;
             }
-            Flow::JumpAway => bare(op, Role::Escape, None),
-            Flow::Jump(target) if !body.holds(target) => bare(op, Role::Escape, None),
-            Flow::Branch(target, condition @ Some(_)) if !body.holds(target) => {
+            InstructionFlow::JumpThroughGot => bare(op, Role::Escape, None),
+            InstructionFlow::Jump(target) if !body.holds(target) => bare(op, Role::Escape, None),
+            InstructionFlow::Branch(target, condition @ Some(_)) if !body.holds(target) => {
                 bare(op, Role::Escape, condition)
             }
-            Flow::IndirectJump if code.frame(op.address) == Some(BARE_FRAME) => {
+            InstructionFlow::IndirectJump if code.frame(op.address) == Some(BARE_FRAME) => {
                 bare(op, Role::Escape, None)
             }
             _ => continue,
         };
-        needs_return_sites |= op.flow == Flow::IndirectJump;
+        needs_return_sites |= op.flow == InstructionFlow::IndirectJump;
         if op.probeable {
             sites.insert(escape);
         }
@@ -86,7 +86,7 @@ pub fn choose(code: &impl Code, start: u64, outputs_are_read: bool) -> Option<Ch
         entry_site.role = Role::EntryAndEscape;
     }
     sites.insert((entry, entry_site));
-    Some(Choice { sites, pieces: body.pieces, needs_return_sites })
+    Some(ChosenSites { sites, pieces: body.pieces, needs_return_sites })
 }
 
 fn bare(op: &Instruction, role: Role, condition: Option<u8>) -> (u64, ProbeSite) {
@@ -94,7 +94,7 @@ fn bare(op: &Instruction, role: Role, condition: Option<u8>) -> (u64, ProbeSite)
 }
 
 /// A function with the code that it jumps into.
-struct Body<'a, C> {
+struct FunctionBody<'a, C> {
     code: &'a C,
     pieces: Vec<Range<u64>>,
     instructions: Vec<Instruction>,
@@ -104,14 +104,14 @@ struct Body<'a, C> {
     has_table: bool,
 }
 
-impl<'a, C: Code> Body<'a, C> {
+impl<'a, C: CodeSource> FunctionBody<'a, C> {
     fn follow(code: &'a C, start: u64) -> Option<Self> {
         let (bounds, instructions) = code.piece(start)?;
         let (pieces, jumps) = (vec![bounds], Vec::new());
         let mut body = Self { code, pieces, instructions, jumps, has_table: false };
         let mut index = 0;
         while let Some(op) = body.instructions.get(index) {
-            if let Flow::Jump(target) | Flow::Branch(target, _) = op.flow {
+            if let InstructionFlow::Jump(target) | InstructionFlow::Branch(target, _) = op.flow {
                 body.jumps.push((target, index));
                 let is_new = !body.holds(target)
                     && body.pieces.len() < MAX_PIECES
@@ -124,7 +124,8 @@ impl<'a, C: Code> Body<'a, C> {
             index += 1;
         }
         body.jumps.sort_unstable();
-        body.has_table = body.instructions.iter().any(|op| op.flow == Flow::IndirectJump);
+        body.has_table =
+            body.instructions.iter().any(|op| op.flow == InstructionFlow::IndirectJump);
         Some(body)
     }
 
@@ -166,14 +167,14 @@ impl<'a, C: Code> Body<'a, C> {
     /// there. It is the end of the epilogue.
     fn exit_before(&self, ret: usize) -> Option<(u64, ProbeSite)> {
         let (op, before) = (&self.instructions[ret], &self.instructions[ret.checked_sub(1)?]);
-        let is_only_way = before.flow == Flow::Next
+        let is_only_way = before.flow == InstructionFlow::Next
             && self.jumps_to(op.address).is_empty()
             && self.pieces.iter().all(|piece| piece.start != op.address);
         is_only_way.then(|| self.site(before, Role::Exit, None))?
     }
 
     /// Probes of which every path to this `ret` passes one, with no call or choice left to make.
-    fn stand_ins(&self, ret: usize, entry: u64) -> Option<Vec<(u64, ProbeSite)>> {
+    fn substitutes(&self, ret: usize, entry: u64) -> Option<Vec<(u64, ProbeSite)>> {
         let mut sites = Vec::new();
         let mut index = ret;
         loop {
@@ -183,8 +184,11 @@ impl<'a, C: Code> Body<'a, C> {
             }
             let jumps = self.jumps_to(op.address);
             for jump in jumps.iter().map(|&(_, index)| &self.instructions[index]) {
-                let condition =
-                    if let Flow::Branch(_, code) = jump.flow { Some(code?) } else { None };
+                let condition = if let InstructionFlow::Branch(_, code) = jump.flow {
+                    Some(code?)
+                } else {
+                    None
+                };
                 sites.push(self.site(jump, Role::Exit, condition)?);
             }
             if self.pieces.iter().any(|piece| piece.start == op.address) {
@@ -192,18 +196,22 @@ impl<'a, C: Code> Body<'a, C> {
             }
             let before = &self.instructions[index - 1];
             match before.flow {
-                Flow::Next => index -= 1,
-                Flow::Branch(_, code) => {
+                InstructionFlow::Next => index -= 1,
+                InstructionFlow::Branch(_, code) => {
                     sites.push(self.site(before, Role::Exit, Some(code? ^ 1))?);
                     break;
                 }
                 // Only the call leads here, so others do not pay for the single step.
-                Flow::Call if jumps.is_empty() && !sites.is_empty() => {
+                InstructionFlow::Call if jumps.is_empty() && !sites.is_empty() => {
                     sites.push(self.site(op, Role::Exit, None)?);
                     break;
                 }
-                Flow::Call => return None,
-                Flow::Jump(_) | Flow::JumpAway | Flow::IndirectJump | Flow::Return | Flow::Stop => {
+                InstructionFlow::Call => return None,
+                InstructionFlow::Jump(_)
+                | InstructionFlow::JumpThroughGot
+                | InstructionFlow::IndirectJump
+                | InstructionFlow::Return
+                | InstructionFlow::Stop => {
                     break;
                 }
             }
@@ -211,7 +219,7 @@ impl<'a, C: Code> Body<'a, C> {
         let conditional = sites.iter().filter(|(_, site)| site.condition.is_some()).count();
         // A call that a table takes past these probes goes unseen, so with one in the body only the
         // stretch after a branch is trusted, where no label is known.
-        let most = if self.has_table { conditional.min(1) } else { MAX_STAND_INS };
+        let most = if self.has_table { conditional.min(1) } else { MAX_SUBSTITUTES };
         let usable = (1..=most).contains(&sites.len())
             && conditional <= MAX_CONDITIONAL
             && sites.iter().all(|&(address, _)| address != entry);
@@ -225,9 +233,9 @@ mod tests {
     use super::*;
 
     /// Functions of 256 bytes at most, the first at address 0. Every frame is the same.
-    struct Listing(Vec<Vec<u8>>);
+    struct FakeLibrary(Vec<Vec<u8>>);
 
-    impl Code for Listing {
+    impl CodeSource for FakeLibrary {
         fn piece(&self, address: u64) -> Option<(Range<u64>, Vec<Instruction>)> {
             let (bytes, start) = (self.0.get(address as usize / 256)?, address / 256 * 256);
             Some((start..start + bytes.len() as u64, decode_x86(bytes, start)?))
@@ -241,7 +249,7 @@ mod tests {
     /// One arm64 function at address 0.
     struct Arm64(Vec<u32>);
 
-    impl Code for Arm64 {
+    impl CodeSource for Arm64 {
         fn piece(&self, _: u64) -> Option<(Range<u64>, Vec<Instruction>)> {
             let bytes: Vec<u8> = self.0.iter().flat_map(|word| word.to_le_bytes()).collect();
             Some((0..bytes.len() as u64, decode_arm64(&bytes, 0)))
@@ -273,7 +281,7 @@ mod tests {
 
     /// Each site's address, role, condition and whether it is stepped.
     fn sites(functions: &[&[&[u8]]]) -> Vec<(u64, Role, Option<u8>, bool)> {
-        let listing = Listing(functions.iter().map(|function| function.concat()).collect());
+        let listing = FakeLibrary(functions.iter().map(|function| function.concat()).collect());
         let sites = choose(&listing, 0, false).unwrap().sites;
         sites.into_iter().map(|(at, site)| (at, site.role, site.condition, site.stepped)).collect()
     }
@@ -291,7 +299,7 @@ mod tests {
     }
 
     #[test]
-    fn jumps_into_the_epilogue_stand_in_for_the_return() {
+    fn probes_on_jumps_into_the_epilogue_replace_the_one_on_the_return() {
         // The error path calls a handler and jumps back to the `pop`.
         let found = sites(&[&[PUSH, CALL, TEST, &[0x75, 2], POP, RET, CALL, &[0xeb, 0xfa]]]);
         assert_eq!(found[1..], [(5, Role::Exit, EQUAL, false), (11, Role::Exit, None, false)]);

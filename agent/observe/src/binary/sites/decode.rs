@@ -9,14 +9,14 @@ pub const BARE_FRAME: FrameRule =
     FrameRule { from_frame_pointer: false, offset: if ARM { 0 } else { 1 } };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Flow {
+pub enum InstructionFlow {
     Next,
     Call,
     Jump(u64),
     /// With x86's condition code, where the flags alone decide.
     Branch(u64, Option<u8>),
     /// Through a slot that the loader fills, to a function of another file.
-    JumpAway,
+    JumpThroughGot,
     IndirectJump,
     Return,
     /// A trap, after which nothing runs.
@@ -26,7 +26,7 @@ pub enum Flow {
 #[derive(Clone, Copy, Debug)]
 pub struct Instruction {
     pub address: u64,
-    pub flow: Flow,
+    pub flow: InstructionFlow,
     /// Whether the kernel emulates it when probed, and so needs no single step.
     pub emulated: bool,
     /// Whether the kernel accepts a probe on it. One refusal fails a whole link.
@@ -53,18 +53,20 @@ pub fn decode_x86(bytes: &[u8], address: u64) -> Option<Vec<Instruction>> {
             return None;
         }
         let flow = match op.flow_control() {
-            FlowControl::Call | FlowControl::IndirectCall => Flow::Call,
-            FlowControl::UnconditionalBranch => Flow::Jump(op.near_branch_target()),
+            FlowControl::Call | FlowControl::IndirectCall => InstructionFlow::Call,
+            FlowControl::UnconditionalBranch => InstructionFlow::Jump(op.near_branch_target()),
             // iced counts conditions from 1, in the processor's order.
-            FlowControl::ConditionalBranch => Flow::Branch(
+            FlowControl::ConditionalBranch => InstructionFlow::Branch(
                 op.near_branch_target(),
                 op.is_jcc_short_or_near().then(|| op.condition_code() as u8 - 1),
             ),
-            FlowControl::IndirectBranch if op.is_ip_rel_memory_operand() => Flow::JumpAway,
-            FlowControl::IndirectBranch => Flow::IndirectJump,
-            FlowControl::Return => Flow::Return,
-            FlowControl::Exception | FlowControl::Interrupt => Flow::Stop,
-            FlowControl::Next | FlowControl::XbeginXabortXend => Flow::Next,
+            FlowControl::IndirectBranch if op.is_ip_rel_memory_operand() => {
+                InstructionFlow::JumpThroughGot
+            }
+            FlowControl::IndirectBranch => InstructionFlow::IndirectJump,
+            FlowControl::Return => InstructionFlow::Return,
+            FlowControl::Exception | FlowControl::Interrupt => InstructionFlow::Stop,
+            FlowControl::Next | FlowControl::XbeginXabortXend => InstructionFlow::Next,
         };
         let writes_one_operand = matches!(
             op.mnemonic(),
@@ -82,8 +84,8 @@ pub fn decode_x86(bytes: &[u8], address: u64) -> Option<Vec<Instruction>> {
             address: op.ip(),
             flow,
             emulated: op.code() == Code::Push_r64
-                || matches!(flow, Flow::Jump(_) | Flow::Branch(_, Some(_))),
-            probeable: flow != Flow::Stop
+                || matches!(flow, InstructionFlow::Jump(_) | InstructionFlow::Branch(_, Some(_))),
+            probeable: flow != InstructionFlow::Stop
                 && !op.has_lock_prefix()
                 && !matches!(first_byte, 0x26 | 0x2e | 0x36 | 0x3e | 0x66 | 0x62 | 0xc4 | 0xc5),
             keeps_arguments: matches!(
@@ -107,26 +109,26 @@ pub fn decode_arm64(bytes: &[u8], address: u64) -> Vec<Instruction> {
         };
         let authenticating = match word {
             // `retaa` and `retab`
-            _ if word & 0xffff_fbff == 0xd65f_0bff => Some(Flow::Return),
+            _ if word & 0xffff_fbff == 0xd65f_0bff => Some(InstructionFlow::Return),
             // `braa` and its kin
-            _ if word & 0xfeff_f800 == 0xd61f_0800 => Some(Flow::IndirectJump),
+            _ if word & 0xfeff_f800 == 0xd61f_0800 => Some(InstructionFlow::IndirectJump),
             // `blraa` and its kin
-            _ if word & 0xfeff_f800 == 0xd63f_0800 => Some(Flow::Call),
+            _ if word & 0xfeff_f800 == 0xd63f_0800 => Some(InstructionFlow::Call),
             _ => None,
         };
         let flow = authenticating.unwrap_or_else(|| match word {
-            _ if word & 0xffff_fc1f == 0xd65f_0000 => Flow::Return,
-            _ if word & 0xffff_fc1f == 0xd61f_0000 => Flow::IndirectJump,
-            _ if word & 0xffff_fc1f == 0xd63f_0000 || word >> 26 == 0x25 => Flow::Call,
-            _ if word >> 26 == 0x05 => Flow::Jump(target(0, 26)),
+            _ if word & 0xffff_fc1f == 0xd65f_0000 => InstructionFlow::Return,
+            _ if word & 0xffff_fc1f == 0xd61f_0000 => InstructionFlow::IndirectJump,
+            _ if word & 0xffff_fc1f == 0xd63f_0000 || word >> 26 == 0x25 => InstructionFlow::Call,
+            _ if word >> 26 == 0x05 => InstructionFlow::Jump(target(0, 26)),
             _ if word >> 24 == 0x54 || word >> 25 & 0x3f == 0x1a => {
-                Flow::Branch(target(5, 19), None)
+                InstructionFlow::Branch(target(5, 19), None)
             }
-            _ if word >> 25 & 0x3f == 0x1b => Flow::Branch(target(5, 14), None),
-            _ => Flow::Next,
+            _ if word >> 25 & 0x3f == 0x1b => InstructionFlow::Branch(target(5, 14), None),
+            _ => InstructionFlow::Next,
         });
         let probeable = authenticating.is_none();
-        let emulated = probeable && flow != Flow::Next;
+        let emulated = probeable && flow != InstructionFlow::Next;
         Instruction { address, flow, emulated, probeable, keeps_arguments: false }
     };
     words.iter().enumerate().map(decode).collect()
@@ -149,15 +151,15 @@ mod tests {
         ];
         let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
         let flows: Vec<_> = decode_arm64(&bytes, 0x100).iter().map(|op| op.flow).collect();
-        let branch = |target| Flow::Branch(target, None);
+        let branch = |target| InstructionFlow::Branch(target, None);
         let expected = [
-            Flow::Next,
-            Flow::Call,
+            InstructionFlow::Next,
+            InstructionFlow::Call,
             branch(0x114),
-            Flow::Jump(0x100),
+            InstructionFlow::Jump(0x100),
             branch(0x118),
-            Flow::IndirectJump,
-            Flow::Return,
+            InstructionFlow::IndirectJump,
+            InstructionFlow::Return,
         ];
         assert_eq!(flows, expected);
     }
@@ -169,8 +171,13 @@ mod tests {
         let bytes = [retaa, retab, braa, brabz, blraa].map(u32::to_le_bytes).concat();
         let found: Vec<_> =
             decode_arm64(&bytes, 0).iter().map(|op| (op.flow, op.probeable)).collect();
-        let flows =
-            [Flow::Return, Flow::Return, Flow::IndirectJump, Flow::IndirectJump, Flow::Call];
+        let flows = [
+            InstructionFlow::Return,
+            InstructionFlow::Return,
+            InstructionFlow::IndirectJump,
+            InstructionFlow::IndirectJump,
+            InstructionFlow::Call,
+        ];
         assert_eq!(found, flows.map(|flow| (flow, false)));
     }
 

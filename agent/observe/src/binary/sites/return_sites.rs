@@ -11,9 +11,9 @@ use lockstep_abi::{Function, FunctionSet};
 use object::pod::slice_from_all_bytes;
 use object::{LittleEndian as LE, elf};
 
-use super::choose::Code;
-use super::decode::Flow;
-use super::text::{STUB_SECTIONS, Text};
+use super::choose::CodeSource;
+use super::decode::InstructionFlow;
+use super::text::{STUB_SECTIONS, TextReader};
 use crate::binary::elf::image::Image;
 use crate::binary::elf::symbols::{DYNAMIC, RawSymbols};
 use crate::binary::mpi::symbols::{function_named, name_of_interest};
@@ -22,7 +22,7 @@ const CALL: &[u8] = &[0xe8];
 const CALL_THROUGH_SLOT: &[u8] = &[0xff, 0x15];
 const JUMP_THROUGH_SLOT: &[u8] = &[0xff, 0x25];
 /// A stub's jump can come after `endbr64` and a `bnd` prefix.
-const LONGEST_STUB_PREFIX: u64 = 5;
+const MAX_STUB_PREFIX: u64 = 5;
 /// The most calls in one file that are probed, and the most slots and stubs that they go through.
 const MAX_RETURN_SITES: usize = 256;
 
@@ -44,7 +44,7 @@ pub(crate) fn return_sites(
             references(image, section, JUMP_THROUGH_SLOT, |slot| slots.contains_key(&slot))?
         {
             stubs.extend(
-                (address.saturating_sub(LONGEST_STUB_PREFIX)..=address)
+                (address.saturating_sub(MAX_STUB_PREFIX)..=address)
                     .map(|start| (start, slots[&slot])),
             );
         }
@@ -54,12 +54,13 @@ pub(crate) fn return_sites(
         let found = references(image, ".text", opcode, |target| targets.contains_key(&target))?;
         calls.extend(found.into_iter().map(|(address, target)| (address, targets[&target])));
     }
-    let text = Text::read(image)?;
+    let text = TextReader::read(image)?;
     let return_site = |(address, function): (u64, Function)| {
         // The bytes may only look like a call, so the function around them is decoded.
         let (_, instructions) = text.piece(address)?;
         let pair = instructions.windows(2).find(|pair| pair[0].address == address)?;
-        let next = Some(pair[1]).filter(|next| pair[0].flow == Flow::Call && next.probeable)?;
+        let next =
+            Some(pair[1]).filter(|next| pair[0].flow == InstructionFlow::Call && next.probeable)?;
         let stepped = !next.emulated;
         let site = ProbeSite { role: Role::Exit, frame: AFTER_RETURN, condition: None, stepped };
         Some((function, image.offset_of(next.address)?, site))

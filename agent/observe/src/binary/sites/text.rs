@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use lockstep_abi::probe::FrameRule;
 
-use super::choose::Code;
+use super::choose::CodeSource;
 use super::decode::{Instruction, decode};
 use crate::binary::elf::image::Image;
 use crate::binary::elf::unwind_table::UnwindTable;
@@ -17,21 +17,25 @@ pub const STUB_SECTIONS: [&str; 4] = [".plt", ".plt.got", ".plt.sec", ".iplt"];
 const MAX_FUNCTION_BYTES: u64 = 1 << 20;
 const MAX_TOTAL_BYTES: u64 = 64 << 20;
 /// What a read counts for at least, however short.
-const LEAST_BYTES: u64 = 256;
+const MIN_READ_BYTES: u64 = 256;
 
-pub struct Text<'a> {
+pub struct TextReader<'a> {
     pub image: &'a Image<'a>,
     frames: UnwindTable,
-    room: Cell<u64>,
+    bytes_left: Cell<u64>,
 }
 
-impl<'a> Text<'a> {
+impl<'a> TextReader<'a> {
     pub fn read(image: &'a Image<'a>) -> io::Result<Self> {
-        Ok(Self { image, frames: UnwindTable::read(image)?, room: Cell::new(MAX_TOTAL_BYTES) })
+        Ok(Self {
+            image,
+            frames: UnwindTable::read(image)?,
+            bytes_left: Cell::new(MAX_TOTAL_BYTES),
+        })
     }
 }
 
-impl Code for Text<'_> {
+impl CodeSource for TextReader<'_> {
     fn piece(&self, address: u64) -> Option<(Range<u64>, Vec<Instruction>)> {
         let mut stubs = STUB_SECTIONS.into_iter().filter_map(|name| self.image.section(name));
         if stubs.any(|section| section.addresses().contains(&address)) {
@@ -40,7 +44,7 @@ impl Code for Text<'_> {
         let bounds = self.frames.bounds(address)?;
         let size =
             bounds.end.checked_sub(bounds.start).filter(|&size| size <= MAX_FUNCTION_BYTES)?;
-        self.room.set(self.room.get().checked_sub(size.max(LEAST_BYTES))?);
+        self.bytes_left.set(self.bytes_left.get().checked_sub(size.max(MIN_READ_BYTES))?);
         let instructions = decode(&self.image.read_code(&bounds)?, bounds.start)?;
         instructions.iter().any(|op| op.address == address).then_some((bounds, instructions))
     }

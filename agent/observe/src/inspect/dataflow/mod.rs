@@ -17,9 +17,9 @@ use iced_x86::{
 };
 
 pub(super) use self::state::Arguments;
-use self::state::{ARGUMENTS, Destination, State};
-use super::address_space::{PAGE_BYTES, Space};
-use super::unwind_rules::Frame;
+use self::state::{ARGUMENTS, Facts, JumpTarget};
+use super::address_space::{AddressSpace, PAGE_BYTES};
+use super::unwind_rules::StackFrame;
 
 /// The most instructions that are followed in one function, and the most functions.
 const MAX_STEPS: usize = 400_000;
@@ -27,17 +27,17 @@ const MAX_DEPTH: usize = 5;
 /// The most places in one function that jumps lead to. What is known at each is kept.
 const MAX_TARGETS: usize = 1 << 15;
 const MAX_CASES: u64 = 1024;
-const LONGEST_INSTRUCTION: u64 = 15;
+const MAX_INSTRUCTION_BYTES: u64 = 15;
 
 /// What is needed of a process.
-pub(super) trait Memory {
+pub(super) trait ProcessMemory {
     fn instruction_bytes(&self, address: u64, length: u64) -> Option<Vec<u8>>;
     fn word(&self, address: u64) -> Option<u64>;
     /// Whether both addresses are in one stretch of one function.
     fn is_one_piece(&self, first: u64, second: u64) -> bool;
 }
 
-impl Memory for Space {
+impl ProcessMemory for AddressSpace {
     fn instruction_bytes(&self, address: u64, length: u64) -> Option<Vec<u8>> {
         self.instructions(address, length).filter(|_| cfg!(target_arch = "x86_64"))
     }
@@ -48,16 +48,16 @@ impl Memory for Space {
 
     fn is_one_piece(&self, first: u64, second: u64) -> bool {
         self.module(first).is_some_and(|module| {
-            let bounds = module.code.unwind.bounds(first.wrapping_sub(module.bias));
+            let bounds = module.tables.unwind.bounds(first.wrapping_sub(module.bias));
             bounds.is_some_and(|bounds| bounds.contains(&second.wrapping_sub(module.bias)))
         })
     }
 }
 
 /// The function that the call before a return address leads to, if the code alone says.
-pub(super) fn callee(memory: &impl Memory, returns_to: u64) -> Option<u64> {
+pub(super) fn callee(memory: &impl ProcessMemory, returns_to: u64) -> Option<u64> {
     let decode = |address: u64| {
-        let bytes = memory.instruction_bytes(address, LONGEST_INSTRUCTION + 4)?;
+        let bytes = memory.instruction_bytes(address, MAX_INSTRUCTION_BYTES + 4)?;
         let mut decoder = Decoder::with_ip(64, &bytes, address, DecoderOptions::NONE);
         decoder.iter().find(|it| it.mnemonic() != Mnemonic::Endbr64)
     };
@@ -80,15 +80,15 @@ pub(super) fn callee(memory: &impl Memory, returns_to: u64) -> Option<u64> {
 /// `frames` end with that function's own, the innermost first, and each is in a call. `wide` has a
 /// bit for each argument that is not an `int`, and `wanted` for those that are worth looking for.
 pub(super) fn arguments(
-    memory: &impl Memory,
+    memory: &impl ProcessMemory,
     mut entry: u64,
-    frames: &[Frame],
+    frames: &[StackFrame],
     wide: u16,
     wanted: u16,
 ) -> Arguments {
-    let (mut found, mut state) = (Arguments::default(), State::at_entry(wide, wanted));
+    let (mut found, mut state) = (Arguments::default(), Facts::at_entry(wide, wanted));
     for frame in frames.iter().rev().take(MAX_DEPTH) {
-        let Some((at_call, call)) = Walk::new(memory).run(entry, state, frame.resume) else {
+        let Some((at_call, call)) = Analysis::new(memory).run(entry, state, frame.resume) else {
             break;
         };
         let here = at_call.read(frame, |address| memory.word(address));
@@ -97,7 +97,7 @@ pub(super) fn arguments(
         }
         let is_missing = |index: usize| wanted >> index & 1 == 1 && found[index].is_none();
         match at_call.destination(&call, |address| memory.word(address)) {
-            Destination::At(callee) if (0..ARGUMENTS).any(is_missing) => entry = callee,
+            JumpTarget::At(callee) if (0..ARGUMENTS).any(is_missing) => entry = callee,
             _ => break,
         }
         state = at_call.into_callee();
@@ -106,8 +106,13 @@ pub(super) fn arguments(
 }
 
 /// The arguments that are constants in the code of a caller, which starts at `start`.
-pub(super) fn constants(memory: &impl Memory, start: u64, returns_to: u64, wide: u16) -> Arguments {
-    let at_call = Walk::new(memory).run(start, State::at_entry(wide, 0), returns_to);
+pub(super) fn constants(
+    memory: &impl ProcessMemory,
+    start: u64,
+    returns_to: u64,
+    wide: u16,
+) -> Arguments {
+    let at_call = Analysis::new(memory).run(start, Facts::at_entry(wide, 0), returns_to);
     at_call.map(|(state, _)| state.constants()).unwrap_or_default()
 }
 
@@ -131,13 +136,13 @@ fn checks_canary(it: &Instruction) -> bool {
         && it.mnemonic() != Mnemonic::Mov
 }
 
-struct Walk<'a, M> {
+struct Analysis<'a, M> {
     memory: &'a M,
     pages: HashMap<u64, Vec<u8>>,
     steps: usize,
 }
 
-impl<'a, M: Memory> Walk<'a, M> {
+impl<'a, M: ProcessMemory> Analysis<'a, M> {
     fn new(memory: &'a M) -> Self {
         Self { memory, pages: HashMap::new(), steps: 0 }
     }
@@ -145,7 +150,7 @@ impl<'a, M: Memory> Walk<'a, M> {
     fn decode(&mut self, address: u64) -> Option<Instruction> {
         self.steps = Some(self.steps + 1).filter(|&steps| steps <= MAX_STEPS)?;
         let start = address - address % PAGE_BYTES;
-        let read = || self.memory.instruction_bytes(start, PAGE_BYTES + LONGEST_INSTRUCTION);
+        let read = || self.memory.instruction_bytes(start, PAGE_BYTES + MAX_INSTRUCTION_BYTES);
         let page = self.pages.entry(start).or_insert_with(|| read().unwrap_or_default());
         let bytes = page.get((address - start) as usize..)?;
         Some(Decoder::with_ip(64, bytes, address, DecoderOptions::NONE).decode())
@@ -153,11 +158,11 @@ impl<'a, M: Memory> Walk<'a, M> {
 
     /// What holds on every path from `entry` to the call that returns to `goal`, and that call.
     /// `None` if some path cannot be followed.
-    fn run(&mut self, entry: u64, state: State, goal: u64) -> Option<(State, Instruction)> {
+    fn run(&mut self, entry: u64, state: Facts, goal: u64) -> Option<(Facts, Instruction)> {
         let mut factory = InstructionInfoFactory::new();
         let mut states = BTreeMap::from([(entry, state)]);
         let mut due = BTreeSet::from([entry]);
-        let mut arrival: Option<(State, Instruction)> = None;
+        let mut arrival: Option<(Facts, Instruction)> = None;
         while let Some(mut address) = due.pop_first() {
             let (mut state, mut last_case) = (states[&address].clone(), None);
             loop {
@@ -203,18 +208,18 @@ impl<'a, M: Memory> Walk<'a, M> {
     }
 
     /// Where a jump can go. A `switch` has just bounded its index by the last in its table.
-    fn targets(&self, state: &State, jump: &Instruction, last: Option<u64>) -> Option<Vec<u64>> {
+    fn targets(&self, state: &Facts, jump: &Instruction, last: Option<u64>) -> Option<Vec<u64>> {
         let case = |table: u64, index: u64| {
             let offset = self.memory.word(table.checked_add(4 * index)?)? as i32;
             table.checked_add_signed(offset.into())
         };
         match state.destination(jump, |address| self.memory.word(address)) {
-            Destination::At(target) => Some(vec![target]),
-            Destination::Table(table) => {
+            JumpTarget::At(target) => Some(vec![target]),
+            JumpTarget::Table(table) => {
                 (0..=last.filter(|&last| last < MAX_CASES)?).map(|it| case(table, it)).collect()
             }
             // With its frame gone, the function has ended by jumping to another.
-            Destination::Unknown => state.is_frameless().then(Vec::new),
+            JumpTarget::Unknown => state.is_frameless().then(Vec::new),
         }
     }
 }

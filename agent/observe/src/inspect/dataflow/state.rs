@@ -6,7 +6,7 @@ use iced_x86::{
     Code, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register, UsedMemory,
 };
 
-use crate::inspect::unwind_rules::{Frame, PRESERVED};
+use crate::inspect::unwind_rules::{PRESERVED, StackFrame};
 
 /// The most arguments that are followed.
 pub(crate) const ARGUMENTS: usize = 12;
@@ -44,23 +44,23 @@ enum Value {
 
 /// An argument in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Cell {
+struct StoredArgument {
     argument: usize,
     /// Whether it is there for a callee, which is free to overwrite it.
     is_pushed: bool,
 }
 
-pub(super) enum Destination {
+pub(super) enum JumpTarget {
     At(u64),
     Table(u64),
     Unknown,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct State {
+pub(super) struct Facts {
     /// By DWARF number.
     registers: [Option<Value>; 16],
-    cells: BTreeMap<(Base, i64), Cell>,
+    cells: BTreeMap<(Base, i64), StoredArgument>,
     /// A bit for each argument that takes all 64 bits.
     wide: u16,
 }
@@ -75,7 +75,7 @@ fn is_write(access: OpAccess) -> bool {
     matches!(access, Write | CondWrite | ReadWrite | ReadCondWrite)
 }
 
-impl State {
+impl Facts {
     fn empty(wide: u16) -> Self {
         let mut registers = [None; 16];
         registers[STACK_POINTER] = Some(Value::Local(0));
@@ -95,7 +95,8 @@ impl State {
             Some(&register) => self.registers[register] = Some(Value::Argument(argument)),
             None => {
                 let offset = 8 * (1 + position - IN_REGISTERS.len()) as i64;
-                self.cells.insert((Base::Stack, offset), Cell { argument, is_pushed: false });
+                self.cells
+                    .insert((Base::Stack, offset), StoredArgument { argument, is_pushed: false });
             }
         }
     }
@@ -243,10 +244,10 @@ impl State {
         };
         let effects = factory.info(it);
         for write in effects.used_memory().iter().filter(|it| is_write(it.access())) {
-            self.spoil(write);
+            self.overwrite(write);
         }
         if let (Some(Value::Argument(argument)), Some(address)) = (result, stored_at) {
-            self.cells.insert(address, Cell { argument, is_pushed });
+            self.cells.insert(address, StoredArgument { argument, is_pushed });
         }
         let carried =
             aim.map(|(register, from)| self.seen_from(register, from)).unwrap_or_default();
@@ -268,7 +269,11 @@ impl State {
     }
 
     /// The cells behind a pointer, as a register that is aimed at it will reach them.
-    fn seen_from(&self, register: usize, (from, shift): (Base, i64)) -> Vec<((Base, i64), Cell)> {
+    fn seen_from(
+        &self,
+        register: usize,
+        (from, shift): (Base, i64),
+    ) -> Vec<((Base, i64), StoredArgument)> {
         let behind =
             self.cells.iter().filter(|((base, _), _)| *base == from && from != Base::Stack);
         behind
@@ -276,7 +281,7 @@ impl State {
             .collect()
     }
 
-    fn spoil(&mut self, write: &UsedMemory) {
+    fn overwrite(&mut self, write: &UsedMemory) {
         let Some((base, start)) = self.address(write.base(), write.displacement() as i64) else {
             return;
         };
@@ -294,7 +299,7 @@ impl State {
     }
 
     /// Where a call or a jump goes.
-    pub fn destination(&self, it: &Instruction, word: impl Fn(u64) -> Option<u64>) -> Destination {
+    pub fn destination(&self, it: &Instruction, word: impl Fn(u64) -> Option<u64>) -> JumpTarget {
         let evaluate = |value| match value {
             Value::Constant(address) => Some(address),
             Value::Global(address) => word(address),
@@ -306,16 +311,16 @@ impl State {
         };
         let target = match (it.op0_kind(), self.operand(it, 0)) {
             (OpKind::NearBranch64, _) => Some(it.near_branch64()),
-            (_, Some(Value::Case(table))) => return Destination::Table(table),
+            (_, Some(Value::Case(table))) => return JumpTarget::Table(table),
             (_, Some(value)) => evaluate(value),
             (OpKind::Memory, None) if it.memory_index() == Register::None => through_table(),
             _ => None,
         };
-        target.map_or(Destination::Unknown, Destination::At)
+        target.map_or(JumpTarget::Unknown, JumpTarget::At)
     }
 
     /// The arguments as a frame in this state holds them. Copies that disagree are not believed.
-    pub fn read(&self, frame: &Frame, word: impl Fn(u64) -> Option<u64>) -> Arguments {
+    pub fn read(&self, frame: &StackFrame, word: impl Fn(u64) -> Option<u64>) -> Arguments {
         let held = || {
             let kept = PRESERVED.iter().chain([&STACK_POINTER]);
             kept.filter_map(|&it| Some((self.registers.get(it).copied()??, frame.registers[it]?)))

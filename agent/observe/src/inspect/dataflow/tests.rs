@@ -15,7 +15,7 @@ struct Fake {
     words: Vec<(u64, u64)>,
 }
 
-impl Memory for Fake {
+impl ProcessMemory for Fake {
     fn instruction_bytes(&self, address: u64, _: u64) -> Option<Vec<u8>> {
         Some(self.code.get(address.checked_sub(CODE)? as usize..)?.to_vec())
     }
@@ -49,7 +49,7 @@ fn fourth(text: &str, rbx: u64, words: &[(u64, u64)]) -> Option<u64> {
     let (memory, resume) = assemble(text, words);
     let mut registers = Registers::default();
     (registers[RBX], registers[STACK_POINTER]) = (Some(rbx), Some(STACK));
-    let frames = [Frame { resume, inside: resume - 1, registers }];
+    let frames = [StackFrame { resume, inside: resume - 1, registers }];
     arguments(&memory, CODE, &frames, 0, 1 << 3)[3]
 }
 
