@@ -1,4 +1,4 @@
-//! Turns addresses in a process into functions and source lines.
+//! An opened file that a process maps, and the naming of addresses in it.
 
 use std::fs::{self, File};
 use std::io;
@@ -12,14 +12,15 @@ use super::elf::lines;
 use super::elf::symbols::{SymbolTable, demangle};
 use super::mapping::Mapping;
 
-/// A program or library as one process maps it. It stays readable after the process has gone.
+/// A program or library as one process maps it. The file stays readable after the process has
+/// exited.
 #[derive(Debug)]
 pub(crate) struct Binary {
     pub file: File,
     pub name: String,
-    /// Its code in the process.
+    /// The addresses of the file's code in the process.
     pub addresses: Range<u64>,
-    /// What turns an address in the file into one in the process.
+    /// The load bias: what is added to an address in the file to get one in the process.
     pub bias: u64,
 }
 
@@ -32,7 +33,8 @@ impl Binary {
         Ok(Self { file, name: mapping.name.clone(), addresses: mapping.addresses.clone(), bias })
     }
 
-    /// Names each address, with one reading of the file. For a call, give its return address less 1.
+    /// Finds the function and the source line of each address, reading the file once. For a call
+    /// site, pass the return address minus 1.
     pub fn locate(&self, addresses: &[u64]) -> Vec<Location> {
         let offsets: Vec<u64> = addresses.iter().map(|it| it.wrapping_sub(self.bias)).collect();
         let image = Image::parse(&self.file).ok();
@@ -47,7 +49,8 @@ impl Binary {
     }
 }
 
-/// Only root may follow the link to a mapped file. Others take its name, if that is still the file.
+/// Opens the file behind a mapping. Only root may follow the link in `/proc/PID/map_files`. Other
+/// users open the path that the link names, and check that it is still the same inode.
 fn open_mapped(pid: u32, mapping: &Mapping) -> io::Result<File> {
     let link = mapping.path(pid);
     match open_regular(&link) {
@@ -73,7 +76,7 @@ mod tests {
     const SOURCE: &str =
         "\n\nint answer(void) { return 42; }\nint main(void) { return answer(); }\n";
 
-    /// A program, and the address of its function `answer`.
+    /// Compiles `SOURCE`, and returns the program with the address of its function `answer`.
     fn build(flags: &[&str]) -> (Binary, u64) {
         let dir = tempfile::tempdir().unwrap();
         fs::write(dir.path().join("deep.c"), SOURCE).unwrap();
@@ -106,7 +109,7 @@ mod tests {
         let (binary, address) = build(&["-g"]);
         let mut whole = vec![0; binary.file.metadata().unwrap().len() as usize];
         binary.file.read_exact_at(&mut whole, 0).unwrap();
-        // The tables are at the end.
+        // The symbol and debug tables are at the end of the file.
         let damage = prop::collection::vec((whole.len() * 3 / 4..whole.len(), any::<u8>()), 1..80);
         let config = Config { cases: 500, rng_seed: RngSeed::Fixed(1), ..Config::default() };
         proptest!(config, |(damage in damage)| {

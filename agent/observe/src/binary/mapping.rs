@@ -1,17 +1,17 @@
-//! The code that a process maps.
+//! The executable mappings of a process, from `/proc/PID/maps`.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 use std::path::PathBuf;
 
-/// The most executable mappings of one process that are looked at.
+/// The most executable mappings of one process that are read.
 const MAX_MAPPINGS: usize = 4096;
 
-/// A device's major and minor numbers, and an inode's.
+/// Identifies a file: its device's major and minor numbers, and its inode number.
 pub(crate) type Inode = ((u32, u32), u64);
 
-/// Code in a process.
+/// One executable mapping.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Mapping {
     pub addresses: Range<u64>,
@@ -22,15 +22,16 @@ pub(crate) struct Mapping {
 }
 
 impl Mapping {
-    /// In order of address.
+    /// The executable mappings of a process, in order of address.
     pub fn all(pid: u32) -> io::Result<Vec<Self>> {
-        // `procfs` gives up on the whole list if one path in it is not UTF-8.
+        // The `procfs` crate is not used, since it fails on the whole list if one path is not
+        // UTF-8.
         let lines = BufReader::new(File::open(format!("/proc/{pid}/maps"))?).split(b'\n');
         let parse = |line: Vec<u8>| Self::parse(&String::from_utf8_lossy(&line));
         lines.filter_map(|line| line.map(parse).transpose()).take(MAX_MAPPINGS).collect()
     }
 
-    /// `None` unless it is executable. The format is in `proc_pid_maps(5)`.
+    /// Parses a line of the format in `proc_pid_maps(5)`. `None` unless the mapping is executable.
     fn parse(line: &str) -> Option<Self> {
         let number = |text| u64::from_str_radix(text, 16).ok();
         let mut fields = line.splitn(6, ' ');
@@ -48,7 +49,7 @@ impl Mapping {
         })
     }
 
-    /// As if some process mapped all of this file.
+    /// A made-up mapping of a whole file, for tests and fuzzing.
     pub fn whole(file: &File) -> io::Result<Self> {
         let addresses = 1 << 40..(1 << 40) + file.metadata()?.len();
         Ok(Self { addresses, offset: 0, name: "file".into(), file: Inode::default() })
@@ -59,17 +60,20 @@ impl Mapping {
     }
 }
 
-/// Opens what is really mapped, in any namespace and whatever now has its name.
+/// The path that opens the mapped file itself, even if the process is in another mount namespace or
+/// the file has been replaced.
 pub(crate) fn mapped_file(pid: u32, addresses: &Range<u64>) -> PathBuf {
     format!("/proc/{pid}/map_files/{:x}-{:x}", addresses.start, addresses.end).into()
 }
 
-/// Open MPI's plug-ins import MPI functions, but call them only inside other MPI calls.
+/// Whether the file is a plug-in of Open MPI. These import MPI functions, but call them only inside
+/// other MPI calls.
 pub(crate) fn is_mpi_plugin(name: &[u8]) -> bool {
     name.starts_with(b"mca_") || name.starts_with(b"libmca_")
 }
 
-/// Whether the file is a library below MPI, whose code runs only on MPI's behalf.
+/// Whether the file is a library that MPI is built on, such as UCX or PMIx, so that time in it is
+/// MPI time.
 pub(crate) fn is_transport(name: &str) -> bool {
     const PREFIXES: [&str; 8] =
         ["libopen-", "libopen_mpi", "libpmix", "libucp", "libuct", "libucs", "libfabric", "libpsm"];

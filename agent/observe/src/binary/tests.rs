@@ -9,7 +9,7 @@ use lockstep_abi::Function;
 
 use super::*;
 
-/// The text of a function with an entry in the unwind table.
+/// The assembly source of a function that has an entry in the unwind table.
 pub(crate) fn function(name: &str, body: &str) -> String {
     format!(".globl {name}\n{name}: .cfi_startproc\n{body}\n.cfi_endproc\n")
 }
@@ -40,7 +40,7 @@ fn probed_beside(send: &str) -> Vec<&'static str> {
 #[test]
 fn an_alias_gets_one_set_of_probes_at_its_offsets_in_the_file() {
     let init = function("PMPI_Init", "push %rbx; .cfi_def_cfa_offset 16; pop %rbx; ret");
-    // Its addresses are far from its offsets.
+    // In a static program, addresses differ greatly from file offsets.
     let file = assemble(&format!("{init}.weak MPI_Init; MPI_Init = PMPI_Init\n"), "-static");
     let [plan] = &plans(&file)[..] else { panic!("not one plan") };
     let opcode = |&(offset, _): &(u64, _)| {

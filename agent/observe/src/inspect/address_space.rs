@@ -13,14 +13,14 @@ use super::unwind_rules::UnwindRules;
 use crate::binary::mapping::{Inode, Mapping, is_transport};
 use crate::binary::{Binary, Image, SymbolTable, defines_mpi};
 
-/// The most that one look keeps of all files' tables.
+/// The most bytes of symbol and unwind tables that one inspection keeps, over all files.
 const MAX_TABLE_BYTES: u64 = 512 << 20;
 const TABLES: [&str; 5] = [".eh_frame", ".symtab", ".strtab", ".dynsym", ".dynstr"];
 pub(super) const PAGE_BYTES: u64 = 4096;
 
-/// A file's tables, which all ranks that map it share.
+/// A file's symbol and unwind tables, shared by all the ranks that map the file.
 pub(super) struct FileTables {
-    /// As the first of them maps it.
+    /// The file as it is mapped by the first rank that needed it.
     pub binary: Binary,
     pub names: SymbolTable,
     pub unwind: UnwindRules,
@@ -28,7 +28,7 @@ pub(super) struct FileTables {
 
 type FileKey = (String, Inode, u64);
 
-/// The files that a look has read.
+/// The files that an inspection has read so far.
 #[derive(Default)]
 pub(super) struct FileTablesCache {
     read: RefCell<HashMap<FileKey, Rc<FileTables>>>,
@@ -53,10 +53,10 @@ impl FileTablesCache {
     }
 }
 
-/// A file in one process.
+/// A file as one process has loaded it.
 pub(super) struct LoadedFile {
     pub tables: Rc<FileTables>,
-    /// What turns an address in the file into one in this process.
+    /// The load bias: what is added to an address in the file to get one in this process.
     pub bias: u64,
 }
 
@@ -74,10 +74,11 @@ impl LoadedFile {
 
 pub(super) struct AddressSpace {
     pub pid: u32,
-    /// The base name of its program.
+    /// The base name of the process's executable.
     program: String,
     files: Rc<FileTablesCache>,
-    /// In order of address. A file is read when a stack first leads into it.
+    /// The executable mappings, in order of address. A file is read when a stack first leads into
+    /// it.
     mappings: Vec<(Mapping, OnceCell<Option<LoadedFile>>)>,
 }
 
@@ -141,7 +142,8 @@ impl AddressSpace {
         (remote::read(self.pid, address, &mut word) == word.len()).then(|| u64::from_ne_bytes(word))
     }
 
-    /// Up to `length` bytes of code. They come from the file, since probes have changed the memory.
+    /// Up to `length` bytes of code. They are read from the file, since uprobes put breakpoints in
+    /// the process's copy.
     pub fn instructions(&self, address: u64, length: u64) -> Option<Vec<u8>> {
         let (mapping, _) = self.entry(address)?;
         let offset = mapping.offset.checked_add(address - mapping.addresses.start)?;
@@ -152,7 +154,7 @@ impl AddressSpace {
     }
 }
 
-/// Whether a file's code runs only on MPI's behalf.
+/// Whether the file is MPI, a library that MPI is built on, or our PMPI library.
 pub(super) fn serves_mpi(file_name: &str) -> bool {
     is_transport(file_name)
         || ["libmpi", shim::FILE_NAME].iter().any(|it| file_name.starts_with(it))

@@ -1,4 +1,4 @@
-//! Turns a blocked call's arguments into whom it waits for.
+//! Turns a blocked call's arguments into the ranks that it waits for.
 
 use lockstep_abi::{Function, Items, MpiAbi, count_in};
 use lockstep_model::look::{Collective, Communicator, Envelope, Peer, RankLook, Wait};
@@ -10,17 +10,19 @@ use super::unwind::Stack;
 use super::unwind_rules::StackFrame;
 use crate::binary::{Communicators, Image, MpiGlobals};
 
-/// The most members that are listed. Each rank lists them, so the answer grows with their square.
+/// The largest communicator whose members are listed. Every member lists them all, so the size of
+/// the answer grows with the square of this.
 const MAX_MEMBERS: usize = 512;
 
-/// Positions of arguments, from 0. A tag follows its peer, and a datatype its count.
+/// The positions, from 0, of the arguments that say what a call waits for. A tag follows its peer,
+/// and a datatype follows its count.
 #[derive(Clone, Copy, Default)]
 struct WaitSignature {
     communicator: usize,
     to: Option<usize>,
     from: Option<usize>,
     root: Option<usize>,
-    /// Empty if the call moves no data, and `None` if an array of counts says how much.
+    /// The counts. Empty if the call moves no data, and `None` if it takes an array of counts.
     counts: Option<&'static [usize]>,
 }
 
@@ -51,7 +53,7 @@ impl WaitSignature {
         })
     }
 
-    /// A bit for each argument that is wider than an `int`, and for each that is wanted.
+    /// Two bit masks of arguments: those wider than an `int`, and those to recover.
     fn masks(self, function: Function, abi: MpiAbi) -> (u16, u16) {
         let bits = |positions: &[usize]| positions.iter().fold(0_u16, |all, it| all | 1 << it);
         let counts = bits(self.counts.unwrap_or_default());
@@ -63,7 +65,7 @@ impl WaitSignature {
     }
 }
 
-/// What the stacks, all of one call that has not returned, still hold of its arguments.
+/// Recovers what a blocked call waits for, from several stack samples of that one call.
 pub(super) fn recover<'a>(
     space: &AddressSpace,
     function: Function,
@@ -71,7 +73,7 @@ pub(super) fn recover<'a>(
     look: &RankLook,
 ) -> Option<Wait> {
     let signature = WaitSignature::of(function)?;
-    // A tool's wrapper makes the same call again. The innermost is the library's own.
+    // Under a PMPI tool the function is on the stack twice. The innermost frame is MPI's own.
     let calls = |stack: &'a Stack| {
         let call = move |caller| Some((stack, caller, call_from(space, stack, caller)?));
         (1..stack.frames.len()).filter_map(call).find(|(.., (called, _))| *called == function)
@@ -84,7 +86,8 @@ pub(super) fn recover<'a>(
     let (wide, wanted) = signature.masks(function, abi);
     let mut arguments = dataflow::arguments(space, entry, &stack.frames[1..caller], wide, wanted);
     let StackFrame { resume, inside, .. } = stack.frames[caller];
-    // If the frame called something else that jumped here, its constants were for that.
+    // Use the caller's constant arguments only if it called MPI directly. After a tail call they
+    // were the arguments of another function.
     if dataflow::callee(space, resume) == Some(entry)
         && let Some((start, _)) = space.module(inside).and_then(|it| it.function_at(inside))
     {
@@ -119,7 +122,8 @@ fn summarise(communicator: &Communicator, look: &RankLook) -> Communicator {
     let Communicator::Members(members) = communicator else { return communicator.clone() };
     let mut members = members.clone();
     members.sort_unstable();
-    // Of an intercommunicator only the other side is known.
+    // A list without this rank is an intercommunicator's remote group, which is only half of its
+    // members.
     match members.len() {
         _ if !members.contains(&look.rank) => Communicator::Unknown,
         size if Some(size as u32) == look.world_size => Communicator::Everyone,
@@ -128,7 +132,7 @@ fn summarise(communicator: &Communicator, look: &RankLook) -> Communicator {
     }
 }
 
-/// As addresses in the process. `None` if the ABI is not known.
+/// The library's globals, as addresses in the process. `None` if its ABI is not recognised.
 fn globals_of(library: &LoadedFile) -> Option<MpiGlobals> {
     let image = Image::parse(&library.tables.binary.file).ok()?;
     let globals = MpiGlobals::find(&image, |name| library.tables.names.address_of(name));
@@ -143,7 +147,7 @@ fn identify(
 ) -> Communicator {
     let is_world = match globals.abi.predefined_communicators() {
         Some([world, _]) => handle == world,
-        // The loader copies the object into a program that refers to it.
+        // A copy relocation moves the object into a program that refers to it.
         None => [space.program(), Some(library)]
             .iter()
             .flatten()
@@ -156,12 +160,13 @@ fn identify(
     members.map_or(Communicator::Unknown, Communicator::Members)
 }
 
-/// An `int` that is not one of MPI's negative constants.
+/// The value as a rank or a tag. `None` for MPI's negative constants, such as `MPI_ANY_TAG`.
 fn natural(value: u64) -> Option<u32> {
     u32::try_from(value as i32).ok()
 }
 
-/// `None` for `MPI_PROC_NULL`, which is never waited for.
+/// The peer at position `at` and the tag after it. `None` for `MPI_PROC_NULL`, which is never
+/// waited for.
 fn envelope(
     arguments: &Arguments,
     at: usize,

@@ -1,21 +1,23 @@
-//! What an observer's probes add to a look: exact times, and an answer where perf is not allowed.
+//! What an observer's counters add to an inspection: exact times, and an answer where perf events
+//! are not allowed.
 
 use lockstep_abi::{Function, FunctionSet};
 
 use crate::counters::RankClock;
 
-/// Changes whenever a probe sees a call begin or end.
+/// A rank's number of calls, and whether it is in one. The pair changes whenever a probe sees a
+/// call begin or end.
 pub(crate) type CallProgress = (u64, bool);
 
 #[derive(Clone, Debug)]
 pub(crate) struct ProbeCounters {
     pub clock: RankClock,
-    /// The functions whose every call is seen to begin, and has been since `steady_since`.
+    /// The functions of which every call since `steady_since` has been seen to begin.
     pub counted: FunctionSet,
-    /// Whether no call can be in progress that the probes do not know of.
+    /// Whether the probes are certain to know of any call in progress.
     pub is_complete: bool,
     pub progress: CallProgress,
-    /// On the rank's clock.
+    /// When `progress` last changed, on the rank's clock.
     pub steady_since: u64,
 }
 
@@ -25,12 +27,13 @@ impl ProbeCounters {
         (block.calls.get(), block.any_inside.is_running())
     }
 
-    /// For how long no call has been seen to begin or end, unless one just has.
+    /// Seconds since a call was last seen to begin or end. `None` if one has since this value was
+    /// made.
     pub fn steady_s(&self) -> Option<f64> {
         (Self::progress(&self.clock) == self.progress).then(|| self.age_s(self.steady_since))
     }
 
-    /// The newest call that is certainly in progress, and for how long.
+    /// The newest call that is certainly in progress, and its age in seconds.
     pub fn call(&self) -> Option<(Function, f64)> {
         let mut calls = Vec::new();
         self.clock.counters().each_thread(|thread| {

@@ -1,11 +1,11 @@
-//! Whether a process's cgroup is frozen, whoever froze it.
+//! Tells whether a process's cgroup is frozen, by Lockstep or by anything else.
 
 use std::fs;
 use std::path::PathBuf;
 
 use procfs::process::{MountInfo, Process};
 
-/// A file that says so, and the line with which it does.
+/// A cgroup's state file, and the line in it that means frozen.
 pub(super) struct FreezerState {
     file: PathBuf,
     frozen: &'static str,
@@ -14,7 +14,7 @@ pub(super) struct FreezerState {
 }
 
 impl FreezerState {
-    /// One for each version of cgroups that is mounted.
+    /// The process's state file in each version of cgroups that is mounted.
     pub fn all(pid: u32, mounts: &[MountInfo]) -> Vec<Self> {
         let cgroups = Process::new(pid.cast_signed()).and_then(|process| process.cgroups());
         let find = |cgroup: procfs::ProcessCGroup| {

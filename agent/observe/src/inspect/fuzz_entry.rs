@@ -1,4 +1,4 @@
-//! What a look does with a file's tables and code, done with no process, for a fuzzer.
+//! Fuzz entry point: runs the unwinder and the argument recovery on an ELF file.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use super::dataflow::{self, ProcessMemory};
 use super::unwind_rules::{StackFrame, UnwindRules};
 use crate::binary::Image;
 
-/// A process that consists of one function of a file.
+/// Stands in for a process whose only code is one function of a file.
 struct SingleFunction<'a>(&'a Image<'a>, &'a Range<u64>);
 
 impl ProcessMemory for SingleFunction<'_> {

@@ -1,8 +1,11 @@
-//! Looks at a job's ranks from outside, with no probe and no `ptrace`, while they run.
+//! Inspects a job's ranks from outside while they run, with no probe and no `ptrace`. This is the
+//! data behind `lockstep why`.
 //!
-//! Each [`thread`] is sampled, and its stack is [unwound](unwind) to find its [`place`]. A tripwire
-//! says whether a call ever returns. If it does not, [`dataflow`] recovers its arguments, and
-//! [`wait`] says whom they name. An observer's [`counters`] add exact times where it has them.
+//! Each [`thread`] is sampled, and its stack is [unwound](unwind) to find its [`position`]: in
+//! which MPI call, if any. A hardware breakpoint on the return address shows whether that call ever
+//! returns. If it does not, [`dataflow`] recovers its arguments, and [`arguments`] turns them into
+//! peers. An observer's probe [`counters`] add exact times where it has them. [`rank`] concludes
+//! each rank's wait state, and [`run`] drives it all.
 
 mod address_space;
 mod arguments;

@@ -1,4 +1,5 @@
-//! The two perf events through which a running thread is watched. Neither stops or signals it.
+//! The two perf events that watch a running thread: stack samples and a hardware breakpoint.
+//! Neither stops or signals the thread.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -9,14 +10,15 @@ use perf_event_open_sys::{bindings as sys, ioctls};
 
 use super::unwind_rules::Registers;
 
-/// CPU time between samples. Not round, so as not to fall in step with a program.
+/// CPU time between samples. It is not a round number, so that sampling does not lock onto a
+/// program's own period.
 pub(super) const PERIOD_NS: u64 = 13_711_003;
 pub(super) const STACK_BYTES: usize = 24 << 10;
 const RING_BYTES: usize = 128 << 10;
 
 const ARM: bool = cfg!(target_arch = "aarch64");
-/// The stack and instruction pointers, the link register and all that calls preserve, by their
-/// numbers in `asm/perf_regs.h`.
+/// The registers in each sample, as bits numbered by `asm/perf_regs.h`: the stack and instruction
+/// pointers, the link register and the callee-saved registers.
 const SAMPLED: u64 = if ARM { 0x3fff << 19 } else { 0xf << 20 | 0b1_1100_0010 };
 
 /// A register's DWARF number, or `None` for the instruction pointer.
@@ -39,13 +41,13 @@ impl StackSamples {
         let open =
             |attributes| PerfRing::open(attributes, PerfTarget::Thread(tid), RING_BYTES).map(Self);
         open(attributes).or_else(|_| {
-            // An ordinary user may sample only what falls outside the kernel.
+            // An ordinary user may sample only user-mode code.
             attributes.set_exclude_kernel(1);
             open(attributes)
         })
     }
 
-    /// Passes on each new sample's instruction, registers and stack.
+    /// Calls `each` with every new sample's instruction pointer, registers and stack.
     pub fn drain(&mut self, mut each: impl FnMut(u64, Registers, &[u8])) {
         self.0.drain(|kind, _, body| {
             if let Some((at, registers, stack)) =
@@ -69,10 +71,10 @@ fn parse(body: &[u8]) -> Option<(u64, Registers, &[u8])> {
     Some((instruction, registers, stack))
 }
 
-/// Tells whether a thread reaches an instruction, by a debug register of the processor's.
+/// Tells whether a thread reaches an instruction, by one of the processor's debug registers.
 ///
-/// Samples cannot tell one long call from a million short ones in the same place. This can, for
-/// the price of one trap, and it changes nothing in the process.
+/// Samples cannot tell one long call from a million short ones at the same call site. A breakpoint
+/// on the return address can. It costs at most one trap, and changes no memory in the process.
 pub(super) struct HardwareBreakpoint(File);
 
 impl HardwareBreakpoint {

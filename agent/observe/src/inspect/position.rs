@@ -1,4 +1,4 @@
-//! Says from a stack whether a thread is in MPI, and in which call.
+//! Decides from a stack whether a thread is in MPI, and in which call.
 
 use lockstep_abi::Function;
 
@@ -8,12 +8,13 @@ use super::unwind::Stack;
 use super::unwind_rules::STACK_POINTER;
 use crate::binary::function_named;
 
-/// Runtimes whose idle workers never call MPI by themselves.
+/// Threading runtimes whose idle workers never call MPI by themselves.
 const THREAD_POOLS: [&str; 4] = ["libgomp", "libomp", "libiomp", "libtbb"];
-/// Code that says nothing about where a program is.
+/// Language runtimes. A frame in one says nothing about where the program is.
 const RUNTIMES: [&str; 6] = ["libc.", "libc-", "libpthread", "libm.", "libstdc++", "libgfortran"];
 
-/// A call in progress. Another call can have the same, but only after this one has returned.
+/// Identifies an MPI call in progress. A later call can compare equal, but only after this one has
+/// returned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct OpenCall {
     pub function: Function,
@@ -23,19 +24,19 @@ pub(super) struct OpenCall {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum StackPosition {
-    /// The outermost one.
+    /// In this MPI call, the outermost if several are nested.
     Call(OpenCall),
     Outside,
-    /// The stack could not be followed far enough to tell.
+    /// The stack could not be unwound far enough to tell.
     Lost,
 }
 
 fn named(symbol: &str) -> Option<Function> {
-    // Fortran's entry points include `MPI_RECV`, whose arguments are pointers.
+    // Require C's letter case: `MPI_RECV` is a Fortran entry point, whose arguments are pointers.
     function_named(symbol).filter(|function| symbol.contains(function.stem()))
 }
 
-/// The MPI function that a frame has called, and where that starts.
+/// The MPI function that the frame at index `caller` has called, and the function's start address.
 pub(super) fn call_from(
     space: &AddressSpace,
     stack: &Stack,
@@ -45,7 +46,7 @@ pub(super) fn call_from(
         let (start, symbol) = space.module(address)?.function_at(address)?;
         Some((named(symbol)?, start))
     };
-    // A function that ends by jumping to another leaves no frame, but its caller's code names it.
+    // A function that made a tail call has no frame, but the caller's `call` instruction names it.
     function_at(stack.frames.get(caller.checked_sub(1)?)?.inside).or_else(|| {
         let target = callee(space, stack.frames.get(caller)?.resume)?;
         function_at(target).filter(|&(_, start)| start == target)
@@ -68,7 +69,8 @@ impl StackPosition {
             Some(OpenCall { function, returns_to: frame.resume, stack_pointer })
         });
         let last = file_names(space, stack).last();
-        // Where MPI is linked in, a stack that breaks off in the program can be inside a call.
+        // If MPI is linked into the program, a stack that breaks off in the program's file may
+        // still be inside an MPI call.
         let reaches_program = || {
             last.is_some_and(|name| !serves_mpi(name) && !is_runtime(name))
                 && !space.has_mpi_linked_in()
@@ -81,7 +83,8 @@ impl StackPosition {
     }
 }
 
-/// The instructions that say where the program is, the innermost first.
+/// The addresses of the program's own frames, innermost first, without those of MPI and of
+/// runtimes.
 pub(super) fn program_frames(
     space: &AddressSpace,
     stack: &Stack,
@@ -96,12 +99,12 @@ pub(super) fn program_frames(
         |resume| matches!(position, StackPosition::Call(call) if call.returns_to != resume);
     let frames = stack.frames.iter().skip_while(|frame| is_in_mpi(frame.resume));
     let addresses = frames.map(|frame| frame.inside).skip_while(is_mpi_or_runtime);
-    // What called `main` is of no interest.
+    // Stop at the C runtime's frames above `main`.
     addresses.take_while(|&it| space.file_name(it).is_some_and(|name| !is_runtime(name))).collect()
 }
 
-/// Whether a thread outside MPI runs the program's code, and is not a helper of some library's.
-/// `caller` is an address from which the program is known to call MPI.
+/// Whether a thread outside MPI is running the program's code, and is not a library's helper
+/// thread. `caller` is an address from which the program is known to call MPI.
 pub(super) fn may_call_mpi(space: &AddressSpace, stack: &Stack, caller: Option<u64>) -> bool {
     let innermost = file_names(space, stack).find(|name| !is_runtime(name)).unwrap_or_default();
     let calling_file = caller.and_then(|it| space.file_name(it)).filter(|name| !serves_mpi(name));

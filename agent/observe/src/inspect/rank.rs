@@ -1,4 +1,4 @@
-//! Watches one rank, and concludes what it did.
+//! Samples the threads of one rank, and concludes the rank's wait state.
 
 use std::os::unix::fs::MetadataExt;
 use std::rc::Rc;
@@ -17,12 +17,12 @@ use super::position::{self, StackPosition};
 use super::rank_list::ListedRank;
 use super::thread::{InspectedThread, ThreadState};
 
-/// A look goes on for up to this long, for ranks that get little time on a core.
+/// The longest inspection. It is reached only if ranks get little CPU time.
 pub(super) const MAX_DURATION: Duration = Duration::from_secs(10);
 const MAX_THREADS: usize = 256;
-/// A rank must be seen for this long, on a CPU or asleep, before anything is said of it.
+/// A rank must be sampled for this long, running or asleep, before its state is judged.
 const MIN_SAMPLED_S: f64 = 0.2;
-/// Its share of time in MPI needs this long.
+/// A rank must be sampled for this long before its share of time in MPI is reported.
 const MIN_SAMPLED_FOR_SHARE_S: f64 = 0.4;
 
 pub(super) struct InspectedRank<'a> {
@@ -30,11 +30,11 @@ pub(super) struct InspectedRank<'a> {
     pub space: AddressSpace,
     threads: Vec<InspectedThread>,
     freezers: Vec<FreezerState>,
-    /// Why it has not been allowed to run, if it never has.
+    /// Set if the rank has been frozen or stopped throughout the inspection.
     halt: Option<Stance>,
-    /// The time in which it was allowed to.
+    /// Seconds of the inspection in which the rank was neither frozen nor stopped.
     runnable_s: f64,
-    /// Whether its probes had seen `MPI_Finalize` when the look began.
+    /// Whether the rank's probes had seen `MPI_Finalize` when the inspection began.
     had_finished: bool,
 }
 
@@ -45,7 +45,8 @@ impl<'a> InspectedRank<'a> {
         mounts: &[MountInfo],
     ) -> io::Result<Self> {
         let pid = member.look.pid;
-        // The kernel gives these files to root when a process's memory is not its user's to read.
+        // The kernel makes root the owner of this file if the process is not dumpable. Its user may
+        // not read its memory then, so must not be shown its stack either.
         if fs::metadata(format!("/proc/{pid}/mem"))?.uid() != member.uid {
             return Err(io::Error::other("its memory is closed to its user"));
         }
@@ -90,7 +91,8 @@ impl<'a> InspectedRank<'a> {
         } else if any_is(ThreadState::Running) {
             return None;
         }
-        // A parked rank is frozen only because it waits, and is thawed for whatever it waits for.
+        // A parked rank does not count as frozen: it was parked because it waits in MPI, and is
+        // thawed when its peer arrives.
         let is_parked = moment.is_some_and(|moment| moment.is_monitored);
         match self.freezers.iter().find(|freezer| freezer.is_frozen()) {
             Some(freezer) if freezer.is_ours => (!is_parked).then_some(Stance::Frozen),
@@ -99,7 +101,7 @@ impl<'a> InspectedRank<'a> {
         }
     }
 
-    /// Whether watching for longer would help, as on a crowded core.
+    /// Whether a running thread has too few samples so far, as on a crowded core.
     pub fn needs_more(&self) -> bool {
         self.threads.iter().any(|it| {
             let is_sampled = it.state == ThreadState::Running && it.sampling_error().is_none();
@@ -109,7 +111,8 @@ impl<'a> InspectedRank<'a> {
         })
     }
 
-    /// The thread that speaks for the rank: one whose calls return, one in a call, or the first.
+    /// The thread whose state is reported for the rank. In order of preference: one whose MPI calls
+    /// return, one that is in a call, and the main thread.
     fn representative(&self) -> Option<&InspectedThread> {
         let weight = |it: &&InspectedThread| {
             let has_called = it.seconds.keys().any(Option::is_some);
@@ -118,7 +121,7 @@ impl<'a> InspectedRank<'a> {
         self.threads.iter().max_by_key(weight)
     }
 
-    /// The rank's look without its frames, and their addresses.
+    /// The rank's result with `frames` left empty, and the addresses of those frames.
     pub fn conclude(&self) -> (RankLook, Vec<u64>) {
         let mut look = RankLook { for_s: self.runnable_s, ..self.member.look.clone() };
         let Some(thread) = self.representative().filter(|thread| thread.state != ThreadState::Gone)
@@ -145,7 +148,8 @@ impl<'a> InspectedRank<'a> {
                 self.counters().filter(|it| it.is_complete).and_then(ProbeCounters::steady_s);
             look.for_s = look.for_s.max(steady_s.unwrap_or(0.0));
         }
-        // Of a rank that hardly calls MPI, what it does between the calls is the news.
+        // For a rank that is mostly outside MPI, report where it computes and not its commonest
+        // call.
         let is_busy =
             look.stance == Stance::Progressing && look.mpi_share.is_some_and(|it| it < 0.5);
         look.function.take_if(|_| is_busy);
@@ -161,7 +165,8 @@ impl<'a> InspectedRank<'a> {
     ) -> Result<Stance, String> {
         let block = self.counters().map(|counters| counters.clock.counters().block());
         let kind = function.map(Function::kind);
-        // A rank that finished during the look may have just sent what another waited for.
+        // Ignore a finalize that began during the inspection: that rank may just have sent the
+        // message that another was seen waiting for.
         let has_finished =
             self.had_finished || (kind == Some(Kind::Finalize) && thread.sole_call().is_some());
         let is_starting =
@@ -177,7 +182,8 @@ impl<'a> InspectedRank<'a> {
         let is_probed = self.counters().and_then(ProbeCounters::call).is_some() && !has_moved;
         let only_polls = thread.seconds.keys().flatten().all(|it| it.kind() == Kind::Poll);
         let is_seen = thread.seen_s() >= MIN_SAMPLED_S;
-        // A rank that yields while it waits gets hardly any of a core that it shares.
+        // A rank that calls `sched_yield` while it waits gets almost no time on a shared core, so
+        // accept fewer samples after a long inspection.
         let has_starved = self.runnable_s >= MAX_DURATION.as_secs_f64() / 2.0;
         let enough_s = if has_starved { MIN_SAMPLED_S / 10.0 } else { MIN_SAMPLED_S };
         match (function, thread.sole_call()) {
@@ -205,7 +211,7 @@ impl<'a> InspectedRank<'a> {
     }
 
     fn outside(&self, thread: &InspectedThread) -> Stance {
-        // The first thread may sleep while the others work.
+        // The main thread may sleep while other threads compute.
         let is_busy =
             |it: &InspectedThread| it.state == ThreadState::Running || it.running_s > it.asleep_s;
         match thread {
@@ -216,7 +222,8 @@ impl<'a> InspectedRank<'a> {
         }
     }
 
-    /// The threads beside `thread` that run the program's code. `caller` is where it calls MPI.
+    /// The threads other than `thread` that run the program's code. `caller` is an address from
+    /// which the program calls MPI.
     fn others(
         &self,
         thread: &InspectedThread,
@@ -237,7 +244,8 @@ impl<'a> InspectedRank<'a> {
 
     fn describe_wait(&self, thread: &InspectedThread, function: Function, look: &mut RankLook) {
         let caller = thread.sole_call().map(|(call, _)| call.returns_to);
-        // A thread that listens while another computes is not waiting for anybody.
+        // If another thread computes, the blocked thread is only a listener and the rank is not
+        // waiting.
         if self
             .others(thread, caller)
             .any(|other| other.running_s >= MIN_SAMPLED_S && other.in_mpi_s() == 0.0)

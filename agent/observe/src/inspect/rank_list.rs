@@ -1,4 +1,4 @@
-//! The processes of one job on this machine.
+//! Lists the processes of one job on this machine, for an inspection.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -14,7 +14,7 @@ use crate::discover::{ProcessIdentity, ProcessVariables, ancestry};
 /// A process that is, or may be, a rank.
 #[derive(Clone, Debug)]
 pub(crate) struct ListedRank {
-    /// Says who it is.
+    /// The process's identity. The inspection fills in the other fields.
     pub look: RankLook,
     pub uid: u32,
     pub counters: Option<ProbeCounters>,
@@ -34,17 +34,17 @@ impl ListedRank {
     }
 }
 
-/// A job that is ready to be [looked at](Self::look).
+/// The ranks of one job on this machine, ready to be [inspected](Self::inspect).
 #[derive(Clone, Debug, Default)]
 pub struct Roster {
     pub(crate) program: Option<String>,
     pub(crate) members: Vec<ListedRank>,
-    /// Ranks that have ended, or that asked not to be observed.
+    /// Ranks that are reported without being sampled: they have ended, or have opted out.
     pub(crate) settled: Vec<RankLook>,
 }
 
 impl Roster {
-    /// The job that a process is a rank of or has launched, found without an observer. Blocks.
+    /// Finds the job that a process is a rank of or has launched, without an observer. Blocks.
     pub fn around(pid: u32, host: &str) -> io::Result<Self> {
         let files = Rc::default();
         let has_mpi = |pid| AddressSpace::open(pid, &files).map(|space| space.has_mpi());
@@ -77,7 +77,7 @@ impl Roster {
         }
     }
 
-    /// The rank and the process id of each of its processes with an MPI library.
+    /// The rank and the process id of each listed process.
     pub fn ranks(&self) -> Vec<(u32, u32)> {
         let looks = self.members.iter().map(|member| &member.look).chain(&self.settled);
         looks.map(|look| (look.rank, look.pid)).collect()

@@ -17,12 +17,13 @@ const TICK: Duration = Duration::from_millis(50);
 const FRAMES_SHOWN: usize = 4;
 
 impl Roster {
-    /// Watches the ranks for this long, or up to 10 s. Blocks, and reads their files.
+    /// Samples the ranks for `duration`, or for up to 10 s if they get little CPU time. Blocks, and
+    /// reads the ranks' files.
     pub fn look(&self, duration: Duration) -> Look {
         self.watch(duration, FRAMES_SHOWN)
     }
 
-    /// The same, naming at most so many frames of each rank.
+    /// As [`inspect`](Self::inspect), but names at most `frames` stack frames of each rank.
     pub(crate) fn watch(&self, duration: Duration, frames: usize) -> Look {
         let (files, mounts) = (Rc::default(), os::cgroup_mounts());
         let (mut inspected, mut ranks) = (Vec::new(), self.settled.clone());
@@ -56,7 +57,8 @@ impl Roster {
     }
 }
 
-/// Each file's lines are read once, for all ranks.
+/// Concludes each rank's state and names its frames. Each file's line table is read once, for all
+/// ranks.
 fn conclude(inspected: &[InspectedRank], most_frames: usize) -> Vec<RankLook> {
     let mut wanted: BTreeMap<*const FileTables, (&FileTables, BTreeSet<u64>)> = BTreeMap::new();
     let mut looks = Vec::new();
@@ -82,7 +84,8 @@ fn conclude(inspected: &[InspectedRank], most_frames: usize) -> Vec<RankLook> {
     looks.into_iter().map(|(look, keys)| RankLook { frames: frames(keys), ..look }).collect()
 }
 
-/// A rank's wrappers and children have its number too. The one that is seen in MPI is the rank.
+/// Keeps one process for each rank. Wrapper scripts and children inherit the rank's number, so
+/// prefer the process that was seen in MPI.
 fn one_process_per_rank(mut ranks: Vec<RankLook>) -> Vec<RankLook> {
     let has_left = |it: &RankLook| matches!(it.stance, Stance::Finalized | Stance::Died);
     let doubt = |it: &RankLook| (it.function.is_none() && !has_left(it), it.stance);

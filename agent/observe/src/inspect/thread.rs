@@ -1,4 +1,4 @@
-//! Watches one thread for the length of a look.
+//! Samples one thread for the length of an inspection.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::{fs, io};
@@ -12,10 +12,11 @@ use super::position::{OpenCall, StackPosition};
 use super::unwind::{Stack, unwind};
 use super::unwind_rules::{Registers, STACK_POINTER};
 
-/// How many stacks are kept. A sample in a function's own loop hides that function's frame.
+/// How many recent stacks are kept for argument recovery. It needs several, since it can read a
+/// function's frame only from a sample taken while that function was in a call.
 const KEPT_STACKS: usize = 8;
 
-/// What the scheduler says of a thread.
+/// A thread's scheduler state, from `/proc/PID/task/TID/stat`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum ThreadState {
     Running,
@@ -28,7 +29,8 @@ pub(super) enum ThreadState {
 /// Whether a thread has stayed in the first call that it was seen in.
 enum CallWatch {
     NotBegun,
-    /// The tripwire is where the call returns to. `seen_s` counts only what came after it was laid.
+    /// The thread has been seen only in `call`. The breakpoint is on the call's return address, and
+    /// `seen_s` counts only samples taken after it was set.
     InFirstCall {
         call: OpenCall,
         breakpoint: io::Result<HardwareBreakpoint>,
@@ -40,14 +42,14 @@ enum CallWatch {
 pub(super) struct InspectedThread {
     pub tid: u32,
     pub state: ThreadState,
-    /// Opened when it is first seen to run.
+    /// The sampling event, opened when the thread is first seen running.
     samples: Option<io::Result<StackSamples>>,
     call_watch: CallWatch,
-    /// The newest first.
+    /// The most recent stacks, newest first.
     pub stacks: VecDeque<(StackPosition, Stack)>,
-    /// Seconds in each function, and with `None` outside MPI.
+    /// Sampled seconds in each MPI function. The key `None` is for time outside MPI.
     pub seconds: BTreeMap<Option<Function>, f64>,
-    /// The latest stack in each of those.
+    /// The latest stack for each key of `seconds`.
     pub examples: BTreeMap<Option<Function>, (StackPosition, Stack)>,
     pub running_s: f64,
     pub asleep_s: f64,
@@ -82,7 +84,7 @@ impl InspectedThread {
         };
     }
 
-    /// Takes in the last `elapsed_s`. That is 0 for time in which the thread was not allowed to run.
+    /// Accounts for the last `elapsed_s` seconds. Pass 0 if the thread was frozen or stopped.
     pub fn advance(&mut self, space: &AddressSpace, elapsed_s: f64) {
         let mut taken = Vec::new();
         if let Some(Ok(samples)) = &mut self.samples {
@@ -112,7 +114,8 @@ impl InspectedThread {
             (&self.call_watch, self.stacks.front())
         {
             let breakpoint = HardwareBreakpoint::set(self.tid, call.returns_to);
-            // Samples from before now say nothing of what the tripwire has seen.
+            // Discard the samples taken before the breakpoint was set: the call could have returned
+            // between them.
             if let Some(Ok(samples)) = &mut self.samples {
                 samples.drain(|_, _, _| {});
             }
@@ -124,7 +127,7 @@ impl InspectedThread {
         let rest = BlockedThread::of(space.pid, self.tid)?;
         let mut copy = [0; STACK_BYTES];
         let length = remote::read(space.pid, rest.stack, &mut copy);
-        // It may have woken while its stack was copied.
+        // Discard the copy if the thread woke while its stack was read.
         BlockedThread::of(space.pid, self.tid).filter(|again| *again == rest)?;
         let mut registers = Registers::default();
         registers[STACK_POINTER] = Some(rest.stack);
@@ -153,7 +156,7 @@ impl InspectedThread {
         self.stacks.push_front((position, stack));
     }
 
-    /// For how long its place was known.
+    /// Seconds for which the thread's position is known.
     pub fn seen_s(&self) -> f64 {
         self.seconds.values().sum()
     }
@@ -162,8 +165,9 @@ impl InspectedThread {
         self.seen_s() - self.seconds.get(&None).unwrap_or(&0.0)
     }
 
-    /// The one call that it was seen in, unless that is known to have returned. With it, for how
-    /// long it is known not to have, or why that cannot be known.
+    /// The only call that the thread was seen in, unless that call is known to have returned. With
+    /// the call come the seconds for which it certainly has not, or the error from setting the
+    /// breakpoint.
     pub fn sole_call(&self) -> Option<(OpenCall, Result<f64, &io::Error>)> {
         let CallWatch::InFirstCall { call, breakpoint, seen_s } = &self.call_watch else {
             return None;

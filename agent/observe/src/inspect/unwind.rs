@@ -1,7 +1,7 @@
 //! Walks a stack by `.eh_frame`, and restores each frame's registers on the way.
 //!
-//! The sampler's unwinder is faster, but keeps only what it needs to go on. A call's arguments can
-//! be in any register that its callees have saved.
+//! The sampler's unwinder is faster, but restores only the registers that unwinding needs. Argument
+//! recovery needs every callee-saved register.
 
 use super::address_space::AddressSpace;
 use super::unwind_rules::{Registers, STACK_POINTER, StackFrame, UnwindStep};
@@ -9,13 +9,13 @@ use super::unwind_rules::{Registers, STACK_POINTER, StackFrame, UnwindStep};
 const MAX_FRAMES: usize = 96;
 #[derive(Clone)]
 pub(super) struct Stack {
-    /// The innermost first.
+    /// The frames, innermost first.
     pub frames: Vec<StackFrame>,
-    /// Whether they go back to the start of the thread.
+    /// Whether the frames reach the thread's entry point.
     pub is_whole: bool,
 }
 
-/// `copy` is the thread's memory from its stack pointer upwards.
+/// Unwinds a thread's stack. `copy` is the thread's memory from its stack pointer upwards.
 pub(super) fn unwind(
     space: &AddressSpace,
     instruction: u64,
@@ -27,7 +27,8 @@ pub(super) fn unwind(
             copy.get(usize::try_from(address.checked_sub(registers[STACK_POINTER]?)?).ok()?..)?;
         rest.first_chunk().map(|&word| u64::from_ne_bytes(word))
     };
-    // Beyond the copy are the outer frames, which keep still while a call lasts.
+    // Read past the copy from the live process. The outer frames there do not change while a call
+    // lasts.
     let read = |address| in_copy(address).or_else(|| space.word(address));
     let mut frame = StackFrame { resume: instruction, inside: instruction, registers };
     let mut stack = Stack { frames: Vec::new(), is_whole: false };

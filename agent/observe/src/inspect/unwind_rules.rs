@@ -11,23 +11,23 @@ use crate::binary::{self, Image, UnwindTable};
 
 const ARM: bool = cfg!(target_arch = "aarch64");
 
-// Registers by their DWARF numbers.
+// DWARF register numbers.
 pub(super) const STACK_POINTER: usize = binary::STACK_POINTER.0 as usize;
 const FRAME_POINTER: usize = binary::FRAME_POINTER.0 as usize;
 const RETURN_ADDRESS: usize = if ARM { 30 } else { 16 };
-/// Those that a call leaves as they were.
+/// The callee-saved registers.
 pub(super) const PRESERVED: &[usize] =
     if ARM { &[19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29] } else { &[3, 6, 12, 13, 14, 15] };
 
-/// By DWARF number, where known.
+/// Register values by DWARF number, where known.
 pub(super) type Registers = [Option<u64>; 32];
 
-/// One function's activation.
+/// One frame of an unwound stack.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct StackFrame {
-    /// Where it goes on: a return address in all but the innermost frame.
+    /// Where the frame's code resumes: a return address in all but the innermost frame.
     pub resume: u64,
-    /// An address inside the instruction that it is at.
+    /// An address inside the frame's current instruction, for symbol and line look-ups.
     pub inside: u64,
     pub registers: Registers,
 }
@@ -37,7 +37,7 @@ pub(super) struct StackFrame {
 pub(super) struct UnwindStep {
     /// The register and offset that give the caller's stack pointer.
     base: (usize, i64),
-    /// Registers, with their offsets from there.
+    /// The saved registers, each with its offset from the caller's stack pointer.
     saved: Vec<(usize, i64)>,
     pub is_outermost: bool,
 }
@@ -52,7 +52,7 @@ impl UnwindRules {
         Self { frames: UnwindTable::read(image).unwrap_or_default(), steps: RefCell::default() }
     }
 
-    /// The function, or the separate part of one, that holds an address in the file.
+    /// The function, or the separate cold part of one, that holds an address in the file.
     pub fn bounds(&self, address: u64) -> Option<Range<u64>> {
         self.frames.bounds(address)
     }
@@ -100,7 +100,8 @@ impl UnwindStep {
         }
         for &(register, offset) in &self.saved {
             let address = top.checked_add_signed(offset)?;
-            // An epilogue pops registers without saying so; they then hold their old values.
+            // Compilers do not update the rules as an epilogue pops registers. A slot below the
+            // stack pointer has been popped, so the register already holds the caller's value.
             if Some(address) >= frame.registers[STACK_POINTER] {
                 registers[register] = read(address);
             }

@@ -15,13 +15,13 @@ use object::{LittleEndian as LE, ReadCache, ReadRef, SectionIndex, elf};
 const MAX_SECTION_BYTES: u64 = 256 << 20;
 /// The most sections or segments in a file.
 const MAX_HEADERS: usize = 1 << 16;
-/// The most loaded segments that are looked at. Linkers make a handful.
+/// The most loadable segments that are kept. Linkers make only a few.
 const MAX_SEGMENTS: usize = 256;
 
 const NATIVE_MACHINE: u16 =
     if cfg!(target_arch = "aarch64") { elf::EM_AARCH64 } else { elf::EM_X86_64 };
 
-/// Bytes of the file that have an address when it is loaded.
+/// A range of the file, with its virtual address.
 #[derive(Clone, Debug)]
 pub(crate) struct Section {
     pub address: u64,
@@ -35,8 +35,8 @@ impl Section {
     }
 }
 
-/// Tells a file from any other, and from what it was. Inode numbers are used again and repeat
-/// between overlays, so the size and the change time count too.
+/// Identifies one version of one file. Inode numbers are reused and repeat between overlay mounts,
+/// so the size and the change time are compared too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FileVersion {
     inode: (u64, u64),
@@ -51,8 +51,8 @@ impl FileVersion {
     }
 }
 
-/// Opens a regular file only. Opening a device can have effects, and a user can put one at the path
-/// between a check and the opening.
+/// Opens a path only if it is a regular file. Opening a device can have side effects, and a user
+/// could swap one in after a `stat`, so the check is made on an `O_PATH` descriptor.
 pub(crate) fn open_regular(path: &Path) -> io::Result<File> {
     let handle = File::options().read(true).custom_flags(libc::O_PATH).open(path)?;
     if !handle.metadata()?.is_file() {
@@ -64,7 +64,7 @@ pub(crate) fn open_regular(path: &Path) -> io::Result<File> {
 pub(crate) struct Image<'a> {
     file: &'a File,
     pub version: FileVersion,
-    /// Whether it is a program and not a library.
+    /// Whether the file is an executable and not a shared library.
     pub is_program: bool,
     /// Each loaded segment, and whether it is executable.
     segments: Vec<(Section, bool)>,
@@ -95,7 +95,8 @@ impl<'a> ReadRef<'a> for BoundedReader<'a> {
 }
 
 impl<'a> Image<'a> {
-    /// Fails with `InvalidData` for anything but an ELF file of this machine.
+    /// Reads the headers. Fails with `InvalidData` unless the file is ELF for this machine's
+    /// processor.
     pub fn parse(file: &'a File) -> io::Result<Self> {
         let cache = ReadCache::new(file);
         let data = BoundedReader(&cache);
@@ -124,7 +125,7 @@ impl<'a> Image<'a> {
             is_program: header.e_type(LE) == elf::ET_EXEC
                 || programs.iter().any(|p| p.p_type(LE) == elf::PT_INTERP),
             segments: segments.take(MAX_SEGMENTS).collect(),
-            // Of two with one name, the first stays.
+            // Reversed, so that the first of two sections with the same name wins.
             sections: sections.rev().collect(),
         })
     }
@@ -148,7 +149,7 @@ impl<'a> Image<'a> {
         Ok(bytes)
     }
 
-    /// Empty if there is no such section.
+    /// Reads a section by name. Empty if there is no such section.
     pub fn read_named(&self, name: &str) -> io::Result<Vec<u8>> {
         self.section(name).map_or(Ok(Vec::new()), |section| self.read(section))
     }
@@ -177,12 +178,13 @@ impl<'a> Image<'a> {
         Some(u64::from_le_bytes(bytes.try_into().ok()?))
     }
 
-    /// The file offset of an instruction, which is how the kernel names a probe.
+    /// The file offset of an instruction, which is how the kernel identifies a uprobe.
     pub fn offset_of(&self, address: u64) -> Option<u64> {
         Some(self.locate(&(address..address.checked_add(1)?), true)?.offset)
     }
 
-    /// What to add to an address in the file to get one in a process, given an executable mapping.
+    /// The load bias, given an executable mapping of this file: what is added to an address in the
+    /// file to get one in the process.
     pub fn load_bias(&self, mapped: &Range<u64>, offset: u64) -> Option<u64> {
         let end = offset.saturating_add(mapped.end - mapped.start);
         let (segment, _) = self.segments.iter().find(|(segment, is_code)| {

@@ -1,7 +1,7 @@
-//! Source lines from `.debug_line` alone.
+//! Finds source lines, from `.debug_line` alone.
 //!
-//! Each line program is run once and nothing of it is kept, so time is linear in the section's size
-//! and no file can make us recurse or build a large index.
+//! Each line program is run once and not kept, so the time is linear in the section's size, and no
+//! file can cause recursion or a large index.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,7 +12,8 @@ use gimli::{
 
 use super::image::Image;
 
-/// A header's table of files takes a hundred times its size in memory.
+/// The largest line program header that is parsed. Its table of files can take a hundred times its
+/// size in memory.
 const MAX_HEADER_BYTES: usize = 1 << 20;
 const MAX_PATH_BYTES: usize = 4096;
 const MAX_NAME_CHARS: usize = 128;
@@ -26,7 +27,7 @@ pub fn find(image: &Image, addresses: &[u64]) -> BTreeMap<u64, (String, u32)> {
     let mut found = BTreeMap::new();
     let mut offset = 0;
     while let Some(length) = unit_length(&section, offset).filter(|_| !wanted.is_empty()) {
-        // One unsound program need not hide the others.
+        // Skip a malformed line program, and go on to the next.
         let _ = run(&section, offset, |header, row, end| {
             for address in wanted.extract_if(row.address()..end, |_| true) {
                 let line = row.line().and_then(|line| u32::try_from(line.get()).ok());
@@ -39,7 +40,7 @@ pub fn find(image: &Image, addresses: &[u64]) -> BTreeMap<u64, (String, u32)> {
     found
 }
 
-/// The size of the program at `offset`, if it is whole and its header is not too large.
+/// The size of the line program at `offset`. `None` if it is cut short or its header is too large.
 fn unit_length(section: &[u8], offset: usize) -> Option<usize> {
     let mut unit = LineBytes::new(section.get(offset..)?, LittleEndian);
     let (length, format) = unit.read_initial_length().ok()?;
@@ -51,7 +52,7 @@ fn unit_length(section: &[u8], offset: usize) -> Option<usize> {
         .then(|| length + usize::from(format.initial_length_size()))
 }
 
-/// Passes on each row with the address at which it ends.
+/// Runs one line program, and passes `visit` each row with the address at which the row ends.
 fn run<'a>(
     section: &'a [u8],
     offset: usize,
@@ -63,14 +64,14 @@ fn run<'a>(
     let (mut instructions, mut row) = (header.instructions(), gimli::LineRow::new(&header));
     let (mut previous, mut is_discarded) = (None::<gimli::LineRow>, false);
     while let Some(instruction) = instructions.next_instruction(&header)? {
-        // No compiler defines files this way, and each would take memory.
+        // No compiler emits `DW_LNE_define_file`, and each one would allocate memory.
         if matches!(instruction, gimli::LineInstruction::DefineFile(_)) {
             break;
         } else if !row.execute(instruction, &mut program)? {
             continue;
         }
         match previous {
-            // The linker leaves the lines of code that it dropped at address 0.
+            // A sequence at address 0 describes code that the linker discarded.
             None => is_discarded = row.address() == 0,
             Some(previous) if !is_discarded && previous.address() < row.address() => {
                 visit(&header, &previous, row.address());

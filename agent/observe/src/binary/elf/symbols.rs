@@ -8,7 +8,7 @@ use object::{LittleEndian as LE, elf};
 use super::image::Image;
 
 const MAX_SYMBOL_BYTES: usize = 2048;
-/// A short symbol can stand for a name of any length.
+/// The limit on a demangled name. A short C++ symbol can expand to a name of any length.
 const MAX_NAME_BYTES: usize = 256;
 
 /// The sections of the full symbol table and of its strings. Stripping removes them.
@@ -46,13 +46,14 @@ impl RawSymbols {
 /// A file's functions and variables, for look-ups by address and by name.
 #[derive(Default)]
 pub(crate) struct SymbolTable {
-    /// Those that the file defines, in order of address.
+    /// The functions and variables that the file defines, in order of address.
     symbols: Vec<elf::Sym64<LE>>,
     strings: Vec<u8>,
 }
 
 impl SymbolTable {
-    /// From the full table, or the dynamic one if the file is stripped. Empty if neither is sound.
+    /// Reads `.symtab`, or `.dynsym` if the file is stripped. Empty if both are missing or
+    /// malformed.
     pub fn read(image: &Image) -> Self {
         let read = |sections| {
             let raw = RawSymbols::read(image, sections).ok()??;
@@ -63,7 +64,7 @@ impl SymbolTable {
                     && [elf::STT_FUNC, elf::STT_OBJECT].contains(&symbol.st_type())
             };
             let mut symbols: Vec<_> = entries.iter().filter(is_wanted).copied().collect();
-            // Of several names for one address, the last is used: let that be the strong one.
+            // Look-ups use the last of several names for one address, so sort global after weak.
             symbols.sort_by_key(|it| (it.st_value.get(LE), it.st_bind() == elf::STB_GLOBAL));
             Some(Self { symbols, strings: raw.strings })
         };
@@ -91,7 +92,7 @@ impl SymbolTable {
     }
 }
 
-/// A C, C++ or Fortran function's name as its author wrote it, without its parameters.
+/// The name of a C, C++ or Fortran function as it is in the source, without parameters.
 pub fn demangle(symbol: &str) -> String {
     // Compilers add `.cold` or `.constprop.0` to the parts and copies that they make.
     let symbol = symbol.split('.').next().filter(|it| !it.is_empty()).unwrap_or(symbol);
@@ -113,7 +114,7 @@ fn demangle_cpp(symbol: &str) -> Option<String> {
         }
     }
 
-    // Without the prefix, `f` would be read as the type `float`.
+    // Require the `_Z` prefix, or a C function `f` would be demangled as the type `float`.
     let parsed = Symbol::new(symbol.starts_with("_Z").then_some(symbol)?).ok()?;
     let mut name = Capped(String::new());
     let options = DemangleOptions::new().no_params().no_return_type();

@@ -16,16 +16,18 @@ const ARM: bool = cfg!(target_arch = "aarch64");
 pub const STACK_POINTER: Register = if ARM { gimli::AArch64::SP } else { gimli::X86_64::RSP };
 pub const FRAME_POINTER: Register = if ARM { gimli::AArch64::X29 } else { gimli::X86_64::RBP };
 
-/// The most functions of one file that are known.
+/// The most functions of one file that are indexed.
 const MAX_FUNCTIONS: usize = 1 << 21;
-/// The part that entries share is read again for each. Compilers write a few dozen bytes.
+/// The largest CIE that is accepted, since a CIE is parsed again for each function that shares it.
+/// Compilers write a few dozen bytes.
 const MAX_CIE_BYTES: u32 = 256;
-/// Finding a row runs its entry from the start. This much of that is done for one purpose.
+/// The most bytes of entries that one [`UnwindTable`] interprets in its life. Each look-up runs a
+/// function's entry from the start, so a crafted file could otherwise take unbounded time.
 const MAX_TOTAL_BYTES: usize = 64 << 20;
 
 type EhFrameBytes<'a> = EndianSlice<'a, LittleEndian>;
 
-/// The bytes of an `.eh_frame`, whose entries are read in a time that their contents cannot raise.
+/// Parses the entries (FDEs) of an `.eh_frame`, each in bounded time whatever the file contains.
 pub(crate) struct EhFrameReader<'a> {
     bytes: &'a [u8],
     pub section: EhFrame<EhFrameBytes<'a>>,
@@ -36,7 +38,7 @@ impl<'a> EhFrameReader<'a> {
     pub fn new(bytes: &'a [u8], address: u64) -> Self {
         let mut section = EhFrame::new(bytes, LittleEndian);
         if cfg!(target_arch = "aarch64") {
-            // Code with signed return addresses has an instruction of its own here.
+            // Code that signs return addresses uses an arm64-only CFI instruction.
             section.set_vendor(Vendor::AArch64);
         }
         Self { bytes, section, bases: BaseAddresses::default().set_eh_frame(address) }
@@ -98,7 +100,7 @@ impl UnwindTable {
         self.find(address).map(|(addresses, _)| addresses.clone())
     }
 
-    /// The rules that hold just before the instruction at this address.
+    /// The unwind rules that apply just before the instruction at this address.
     pub fn row(&self, address: u64) -> Option<UnwindTableRow<usize>> {
         let entries = EhFrameReader::new(&self.bytes, self.address);
         let entry = entries.at(self.find(address)?.1)?;
@@ -110,7 +112,8 @@ impl UnwindTable {
         row.ok().cloned()
     }
 
-    /// How to find the call's frame just before the instruction at this address.
+    /// How to compute the frame address just before the instruction at this address. `None` if the
+    /// rule is too complex for a probe's cookie.
     pub fn frame(&self, address: u64) -> Option<FrameRule> {
         let row = self.row(address)?;
         let &CfaRule::RegisterAndOffset { register, offset } = row.cfa() else { return None };

@@ -1,7 +1,8 @@
 //! Translates a communicator's ranks to world ranks from outside the process.
 //!
-//! Nothing here trusts a version number. An offset is taken only if it gives the known contents of
-//! both `MPI_COMM_WORLD` and `MPI_COMM_SELF`. Reading a process can block, so use a worker.
+//! The offsets in the library's structures are found by search, not from a version number. An
+//! offset is accepted only if it gives the known contents of both `MPI_COMM_WORLD` and
+//! `MPI_COMM_SELF`. Reading a process can block, so call this from a worker thread.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -15,16 +16,16 @@ use lockstep_sys::remote;
 use super::globals::MpiGlobals;
 
 const PAGE: u64 = 4096;
-/// The most of a process that one [`Communicators`] reads.
+/// The most pages of a process that one [`Communicators`] reads.
 const MAX_PAGES: usize = 4096;
-/// Open MPI pads its predefined communicators to this.
+/// Open MPI pads its predefined communicators to this many bytes.
 const OPEN_MPI_COMMUNICATOR: u64 = 512;
-/// MPICH's predefined communicators are no further than this from the first of the others.
+/// MPICH's predefined communicators are within this many bytes of its pool's direct array.
 const NEARBY: u64 = 32 << 10;
 const MAX_MEMBERS: u32 = 1 << 20;
 
-/// The communicators of a process that is past `MPI_Init`. Memory is read once and then
-/// remembered, so make a new one for each look.
+/// The communicators of a process that has finished `MPI_Init`. Each page is read once and cached,
+/// so make a new value whenever the process may have changed.
 pub(crate) struct Communicators {
     abi: MpiAbi,
     memory: PageCache,
@@ -76,7 +77,7 @@ impl Communicators {
         self.layout.member(self.abi, handle, rank, |address| self.memory.word(address))
     }
 
-    /// Tells the process's probes what was found.
+    /// Copies the layout into the rank's slot, for its probes to use. The shape is written last.
     pub fn publish(&self, to: &CommLayout) {
         fn fields(layout: &CommLayout) -> [&Word; 8] {
             let CommLayout {
@@ -92,12 +93,13 @@ impl Communicators {
     }
 }
 
-/// A shape, with the process's world rank and the world's size.
+/// A recognised shape, with the process's world rank and the world's size.
 type Recognised = Option<(CommShape, u32, u32)>;
 
-/// A communicator has a local and then a remote group, which are the same in these two.
+/// Finds Open MPI's layout. A communicator has a pointer to its local group and then one to its
+/// remote group, and in the predefined communicators the two are equal.
 fn open_mpi(memory: &PageCache, size_offset: u8, layout: &CommLayout) -> Recognised {
-    // Every object starts alike, and a debug build makes that start longer.
+    // Every object starts with the same header, which is longer in a debug build.
     let header = u64::from(size_offset) - 8;
     let group = |communicator: u64, offset: u64| {
         let local = memory.word(communicator.checked_add(offset - 8)?)?;
@@ -108,7 +110,7 @@ fn open_mpi(memory: &PageCache, size_offset: u8, layout: &CommLayout) -> Recogni
         let (_, (size, rank)) = group(layout.world.get(), offset)?;
         let (own, (1, 0)) = group(layout.own.get(), offset)? else { return None };
         let process = memory.word(memory.word(own.checked_add(header + 16)?)?)?;
-        // The name follows the links of a list, to which a debug build adds a word.
+        // The process name follows the links of a list item, to which a debug build adds a word.
         let name = header + if size_offset == 24 { 24 } else { 32 };
         let (job, named_rank) = memory.ints(process.checked_add(name)?)?;
         if !is_valid_rank(rank, size) || named_rank != rank {
@@ -122,8 +124,9 @@ fn open_mpi(memory: &PageCache, size_offset: u8, layout: &CommLayout) -> Recogni
     })
 }
 
-/// MPICH's symbols are often stripped, so its pool of communicators is known by its contents: the
-/// kind 1, an object's size, and on the next word a pointer to the first few and their number.
+/// Finds MPICH's layout. Its symbols are often stripped, so the pool of communicators is recognised
+/// by its contents: the kind 1, an object's size, and from the next word a pointer to the direct
+/// array and that array's length.
 fn mpich(memory: &PageCache, data: Range<u64>, layout: &CommLayout) -> Recognised {
     let first = data.start & !(PAGE - 1);
     let pages = (first..data.end).step_by(PAGE as usize).take(MAX_PAGES / 2);
@@ -156,7 +159,8 @@ fn mpich(memory: &PageCache, data: Range<u64>, layout: &CommLayout) -> Recognise
     })
 }
 
-/// The world's map is direct, and the other is an offset by the process's rank.
+/// Recognises the rank maps of MPICH 4: `MPI_COMM_WORLD`'s is the identity, and `MPI_COMM_SELF`'s
+/// adds the process's rank.
 fn rank_maps(memory: &PageCache, world: u64, own: u64) -> Recognised {
     let modes = (memory.ints(world)?, memory.ints(own)?);
     let ((size, 0), (1, rank)) = (memory.ints(world + 8)?, memory.ints(own + 8)?) else {
@@ -169,7 +173,8 @@ fn rank_maps(memory: &PageCache, world: u64, own: u64) -> Recognised {
     ))
 }
 
-/// Each has a predefined local group with a formula.
+/// Recognises the groups of MPICH 5: both predefined communicators have a built-in local group
+/// whose members are given by a formula.
 fn groups(memory: &PageCache, world: u64, own: u64) -> Recognised {
     let group = |at: u64| {
         let group = memory.word(at)?;
@@ -187,8 +192,9 @@ fn groups(memory: &PageCache, world: u64, own: u64) -> Recognised {
     ))
 }
 
-/// Before the name come the remote size, then the remote group and a local communicator, which
-/// these two lack.
+/// Finds the offset of the remote group in MPICH 5. The fields before a communicator's name are the
+/// remote size, the remote group and a local communicator. The last two are null in the predefined
+/// communicators.
 fn remote_group(memory: &PageCache, world: u64, stride: u64, size: u32) -> Option<u64> {
     let name = u64::from_ne_bytes(*b"MPI_COMM");
     let fits = |at: u64, size| {
@@ -202,7 +208,7 @@ fn is_valid_rank(rank: u32, size: u32) -> bool {
     rank < size && size <= MAX_MEMBERS
 }
 
-/// Another process's memory, a page at a time.
+/// Another process's memory, read and cached a page at a time.
 struct PageCache {
     pid: u32,
     pages: RefCell<HashMap<u64, Option<Vec<u8>>>>,
@@ -257,7 +263,7 @@ mod tests {
     fn memory_that_holds_no_mpi_translates_nothing() {
         let start = |words: &[u64]| words.as_ptr() as u64;
         let mut words = vec![0_u64; 2048];
-        // A pool of the right kind, which points to itself.
+        // Something that looks like a pool of communicators, and points back into this buffer.
         let pool = [1 | 512 << 32, start(&words), 8];
         words[100..103].copy_from_slice(&pool);
         words[..2].fill(pool[1]);

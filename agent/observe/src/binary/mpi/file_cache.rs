@@ -1,4 +1,5 @@
-//! Remembers files, so that a thousand ranks cost one reading of each.
+//! Caches what each file has to do with MPI, so that a thousand ranks cost one reading of each
+//! file.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -10,11 +11,12 @@ use parking_lot::Mutex;
 use super::symbols::MpiSymbols;
 use crate::binary::elf::image::{FileVersion, Image, open_regular};
 
-/// When either is passed the catalog starts afresh.
+/// The cache is emptied when it exceeds either limit.
 const MAX_FILES: usize = 8192;
 const MAX_LIBRARIES: usize = 32;
 
-/// Locked while its file is read, so that a stalled file holds up only those who need it.
+/// A file's place in the cache. It is locked while the file is read, so that a stalled file server
+/// blocks only the threads that need that file.
 type CacheSlot = Arc<Mutex<Option<Arc<MpiSymbols>>>>;
 
 #[derive(Default)]
@@ -24,7 +26,8 @@ pub(crate) struct FileCache {
 }
 
 impl FileCache {
-    /// What the file is. Anything but an ELF file of this machine is an object with nothing in it.
+    /// Reads a file's MPI symbols, or finds them in the cache. The result is empty for anything but
+    /// an ELF file for this machine's processor.
     pub fn look_up(&self, path: &Path) -> io::Result<Arc<MpiSymbols>> {
         let metadata = fs::metadata(path)?;
         if !metadata.is_file() {

@@ -7,19 +7,20 @@ use lockstep_abi::{MpiAbi, mpich};
 
 use crate::binary::elf::image::{Image, Section};
 
-/// What a library's file says of where to look.
+/// An MPI library's ABI, and the addresses of the globals from which its objects are found.
 #[derive(Clone, Debug)]
 pub(crate) struct MpiGlobals {
     pub abi: MpiAbi,
-    /// Where Open MPI keeps the handles of `MPI_COMM_WORLD` and `MPI_COMM_SELF`.
+    /// The addresses of Open MPI's pointers to `MPI_COMM_WORLD` and `MPI_COMM_SELF`.
     pub predefined_at: Option<[u64; 2]>,
-    /// Where MPICH's pool of datatypes points to the first few, and the bytes in one.
+    /// The address of the `direct` field of MPICH's pool of datatypes, and the size of a datatype
+    /// object.
     pub datatypes: Option<(u64, u64)>,
     pub(super) data: Range<u64>,
 }
 
 impl MpiGlobals {
-    /// As addresses in the file, of which `address_of` gives those of its symbols.
+    /// Finds the globals, as addresses in the file. `address_of` looks up the file's symbols.
     pub fn find(image: &Image, address_of: impl Fn(&str) -> Option<u64>) -> Self {
         let address = |name: &CStr| address_of(name.to_str().ok()?);
         let abi = MpiAbi::recognise(
@@ -34,7 +35,7 @@ impl MpiGlobals {
         Self { abi, predefined_at: world.zip(own).map(Into::into), datatypes, data }
     }
 
-    /// As addresses in a process that has loaded the file with this bias.
+    /// The same globals, as addresses in a process that has loaded the file with this bias.
     pub fn moved(&self, bias: u64) -> Self {
         let moved = |address: u64| address.wrapping_add(bias);
         Self {
@@ -46,9 +47,10 @@ impl MpiGlobals {
     }
 }
 
-/// Finds the pool in the initial contents of `.data`, so that probes know it from the first call:
-/// zeroes, the kind, an object's size, and on the next word a pointer and a number, which MPICH 5
-/// leaves at 0. A probe checks each object that it finds through the pool.
+/// Finds MPICH's pool of datatypes in the initial contents of `.data`, so that probes can use it
+/// from the first call. The pattern is: zeroes, the kind, an object's size, and from the next word
+/// a pointer and a length (0 in MPICH 5). A false match is harmless, since a probe checks each
+/// object that it finds through the pool.
 fn datatype_pool(data: &[u8], start: u64) -> Option<(u64, u64)> {
     let int = |address: u64| {
         let bytes = data.get(usize::try_from(address.checked_sub(start)?).ok()?..)?;

@@ -19,20 +19,23 @@ use crate::binary::sites::text::TextReader;
 #[derive(Clone, Debug)]
 pub(crate) struct ProbePlan {
     pub function: Function,
-    /// By file offset.
+    /// The instructions to probe, each with its file offset.
     pub sites: Vec<(u64, ProbeSite)>,
-    /// The addresses of its code, to recognise it on a stack. Its own come first.
+    /// The address ranges of the function's code, to recognise it on a stack. The first is the
+    /// function itself, and the rest is code that it jumps to.
     pub pieces: Vec<Range<u64>>,
-    /// Whether it can end by jumping to another function of the table.
+    /// Whether the function can end in a tail call to another MPI function.
     pub forwards: bool,
-    /// Whether its usual end is a jump to code that we cannot follow.
+    /// Whether the function usually ends in a jump that cannot be followed, so that its end can be
+    /// seen only in its callers.
     pub needs_return_sites: bool,
-    /// For such a function, the instructions in its callers' files that it returns to.
+    /// If `needs_return_sites`: the instructions that calls return to, each with its file and
+    /// offset.
     pub return_sites: Vec<(Arc<File>, u64, ProbeSite)>,
 }
 
 impl ProbePlan {
-    /// Lets the instructions that the function returns to mark its end.
+    /// Marks the function's end by an instruction that it returns to, in place of its escapes.
     pub fn add_return_site(&mut self, return_site: (Arc<File>, u64, ProbeSite)) {
         self.sites.retain(|(_, site)| site.role != Role::Escape);
         for (_, site) in self.sites.iter_mut().filter(|(_, site)| site.role == Role::EntryAndEscape)
@@ -47,10 +50,11 @@ impl ProbePlan {
 pub(crate) struct MpiLibrary {
     version: FileVersion,
     pub globals: MpiGlobals,
-    /// Whether calls from its own code are always made inside another MPI call.
+    /// Whether the file holds nothing but MPI, so that a call from its code is always nested in
+    /// another MPI call.
     pub holds_only_mpi: bool,
     starts: BTreeMap<Function, u64>,
-    /// Worked out on demand. `None` for a function that cannot be probed safely.
+    /// The plans made so far. `None` for a function that cannot be probed safely.
     plans: Mutex<BTreeMap<Function, Option<Arc<ProbePlan>>>>,
 }
 
@@ -59,7 +63,8 @@ impl MpiLibrary {
         let mut starts = BTreeMap::new();
         let mut taken = BTreeSet::new();
         for function in Function::all() {
-            // Fortran layers call the `PMPI_` name. The other is nearly always an alias of it.
+            // Prefer the `PMPI_` name, which Fortran layers call. The `MPI_` name is nearly always
+            // an alias of it.
             let start = address(&format!("P{function}")).or_else(|| address(&function.to_string()));
             starts
                 .extend(start.filter(|&start| taken.insert(start)).map(|start| (function, start)));
@@ -79,10 +84,10 @@ impl MpiLibrary {
         self.starts.keys().copied().collect()
     }
 
-    /// The plans of those of the functions that can be probed.
+    /// The plans for these functions, leaving out any that cannot be probed safely.
     pub fn plan(&self, file: &File, functions: FunctionSet) -> io::Result<Vec<Arc<ProbePlan>>> {
-        // A process can map another file in the library's place. Plans made from that would break
-        // instructions in every job that shares the library.
+        // A process can map another file in the library's place. A plan made from that file would
+        // put probes in the middle of instructions, in every job that shares the library.
         if FileVersion::of(&file.metadata()?) != self.version {
             return Err(io::Error::other("it changed while it was read"));
         }

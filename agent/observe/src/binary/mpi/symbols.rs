@@ -14,29 +14,31 @@ use crate::binary::elf::symbols::{DYNAMIC, FULL, RawSymbols};
 
 /// A program smaller than this cannot hold an MPI library.
 const MIN_STATIC_MPI_BYTES: u64 = 1 << 20;
-/// The most symbols of one file that look like MPI's.
+/// The most MPI-like symbols that one file may have.
 const MAX_SYMBOLS: usize = 1 << 19;
 
-/// One mapped file.
+/// What one file defines and imports of MPI.
 #[derive(Debug, Default)]
 pub(crate) struct MpiSymbols {
-    /// Set if it defines `PMPI_Init` or `PMPI_Init_thread`.
+    /// Set if the file is an MPI library: it defines `PMPI_Init` or `PMPI_Init_thread`.
     pub library: Option<Arc<MpiLibrary>>,
-    /// Set if it has Open MPI's predefined objects but not its functions: version 6's `libopen_mpi`.
+    /// Set if the file has Open MPI's predefined objects but not its functions, as version 6's
+    /// `libopen_mpi` does.
     pub backend: Option<MpiGlobals>,
-    /// The functions in the table that it imports, by their C or Fortran names.
+    /// The MPI functions that the file imports, by their C or Fortran names.
     pub imports: FunctionSet,
-    /// Whether it imports a `PMPI_` name, as a profiling tool does.
+    /// Whether the file imports a `PMPI_` name, as a profiling tool does.
     pub calls_pmpi: bool,
-    /// Whether it imports `dlopen` or `dlsym`, so that `imports` may not be all that it calls.
+    /// Whether the file imports `dlopen` or `dlsym`, so that it may call more than `imports`.
     pub loads_code: bool,
-    /// Whether it is an MPI's Fortran layer, which imports everything and calls nothing by itself.
+    /// Whether the file is an MPI's Fortran layer, which imports every function but calls one only
+    /// when the program does.
     pub is_binding: bool,
-    /// Whether it seems to hold an MPI library whose symbols were stripped.
+    /// Whether the file seems to be a stripped program with MPI linked in.
     pub has_stripped_mpi: bool,
 }
 
-/// The symbols of one table that concern us.
+/// The symbols of one table that pass [`name_of_interest`].
 #[derive(Default)]
 struct MpiNames {
     defined: HashMap<String, u64>,
@@ -71,7 +73,7 @@ impl MpiNames {
 
 /// Whether a file is an MPI library, or has one linked in, given whether it `defines` a symbol.
 pub fn defines_mpi(defines: impl Fn(&str) -> bool) -> bool {
-    // A static link takes only the one that the program calls.
+    // A static link includes only the one of these that the program calls.
     defines("PMPI_Init") || defines("PMPI_Init_thread")
 }
 
@@ -80,7 +82,7 @@ pub fn function_named(symbol: &str) -> Option<Function> {
     Function::from_stem(symbol.strip_prefix('P').unwrap_or(symbol).strip_prefix("MPI_")?)
 }
 
-/// The name at the start of `strings`, if it may be MPI's or the loader's.
+/// The symbol name at the start of `strings`, if it may be MPI's, `dlopen` or `dlsym`.
 pub fn name_of_interest(strings: &[u8]) -> Option<&str> {
     const PREFIXES: [&[u8]; 7] =
         [b"MPI", b"PMPI", b"mpi", b"pmpi", b"ompi_mpi_", b"dlopen", b"dlsym"];
@@ -127,7 +129,7 @@ impl MpiSymbols {
         Ok(object)
     }
 
-    /// Whether mapping it can change what is probed.
+    /// Whether mapping this file can change which probes a process needs.
     pub fn affects_probes(&self) -> bool {
         self.library.is_some()
             || self.backend.is_some()
@@ -135,7 +137,7 @@ impl MpiSymbols {
             || self.calls_mpi()
     }
 
-    /// Whether outermost calls can come from its code.
+    /// Whether outermost MPI calls can come from this file's code.
     pub fn is_caller(&self) -> bool {
         !self.imports.is_empty() && self.library.is_none()
     }
@@ -145,7 +147,7 @@ impl MpiSymbols {
     }
 }
 
-/// MPI libraries name their functions in their error messages.
+/// Whether the file's strings suggest an MPI library, whose error messages name its functions.
 fn mentions_mpi(image: &Image) -> bool {
     let text = image.section(".rodata").and_then(|section| image.read(section).ok());
     text.is_some_and(|text| memchr::memmem::find(&text, b"MPI_Comm_rank").is_some())
@@ -166,7 +168,7 @@ fn functions_behind(symbol: &str) -> impl Iterator<Item = Function> {
     function.into_iter().chain(function.filter(|_| is_fortran).and_then(Function::large))
 }
 
-/// The functions that a process made of these objects can call.
+/// The MPI functions that a process made of these files can call.
 ///
 /// Each probe costs a private copy of a page, and the kernel visits every process that maps the
 /// library to place or remove it. So only what the program imports is probed, where that is known.

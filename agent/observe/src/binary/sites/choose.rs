@@ -1,8 +1,8 @@
-//! Chooses the instructions that mark a function's start and ends. Pure.
+//! Chooses the instructions to probe for a function's entry and exits. Does no I/O.
 //!
-//! A probe on an instruction that the kernel emulates costs one trap. Any other is single-stepped,
-//! at up to five times the cost. So each probe moves from the very edge of the function to the
-//! nearest emulated instruction that means the same.
+//! A probe on an instruction that the kernel emulates costs one trap. Any other instruction is
+//! single-stepped, at up to five times the cost. So each probe is moved from the function's first
+//! instruction or `ret` to the nearest emulated instruction that marks the same event.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -11,24 +11,26 @@ use lockstep_abi::probe::{FrameRule, ProbeSite, Role};
 
 use super::decode::{BARE_FRAME, Instruction, InstructionFlow};
 
-/// The most pieces of code that one function is followed into: its cold part and its tail calls.
+/// The most ranges of code that one function is followed into, through its cold part and its tail
+/// calls.
 const MAX_PIECES: usize = 12;
-/// With this many instructions, it is followed no further.
+/// No more jumps are followed once a function has this many instructions.
 const MAX_INSTRUCTIONS: usize = 1 << 18;
 /// The most probes on one function.
 const MAX_SITES: usize = 256;
-/// The most probes that may stand in for one `ret`.
+/// The most probes that may replace the probe on one `ret`.
 const MAX_SUBSTITUTES: usize = 8;
-/// The most of those on conditional jumps, which trap whether or not the call is ending.
+/// The most such probes on conditional jumps, which trap whether or not the call is ending.
 const MAX_CONDITIONAL: usize = 3;
-/// The most instructions between a probe and the edge that it marks.
+/// The most instructions between a probe and the entry or `ret` that it marks.
 const MAX_DISTANCE: usize = 48;
 
-/// What the choice needs to know about a library.
+/// What [`choose`] needs to know about a library's code.
 pub trait CodeSource {
-    /// The function around an address, decoded. `None` for linkage stubs and unknown code.
+    /// The bounds and instructions of the function that contains an address. `None` for PLT stubs
+    /// and for code with no unwind entry.
     fn piece(&self, address: u64) -> Option<(Range<u64>, Vec<Instruction>)>;
-    /// The frame just before the instruction at this address.
+    /// How to compute the frame address just before the instruction at this address.
     fn frame(&self, address: u64) -> Option<FrameRule>;
 }
 
@@ -36,14 +38,17 @@ pub trait CodeSource {
 #[derive(Debug, PartialEq)]
 pub struct ChosenSites {
     pub sites: BTreeSet<(u64, ProbeSite)>,
-    /// The code that the function is made of.
+    /// The address ranges of the function and of the code that it jumps to.
     pub pieces: Vec<Range<u64>>,
-    /// Whether it can escape other than to a named function, such as an error handler, or only so.
+    /// Whether the function can leave by an indirect jump, or has no exit that can be probed. A
+    /// direct jump to another function, such as an error handler, does not count.
     pub needs_return_sites: bool,
 }
 
-/// `None` if the function cannot be probed safely. If its `outputs_are_read`, no probe stands in
-/// for a return, since the last of them may be stored after it.
+/// Chooses the probes of the function at `start`. `None` if it cannot be probed safely.
+///
+/// If `outputs_are_read`, the exit probe reads what the call returns. The probe then stays on the
+/// `ret`, since an earlier one could run before the last output is stored.
 pub fn choose(code: &impl CodeSource, start: u64, outputs_are_read: bool) -> Option<ChosenSites> {
     let body = FunctionBody::follow(code, start)?;
     let (entry, mut entry_site) = body.entry(start)?;
@@ -81,7 +86,8 @@ pub fn choose(code: &impl CodeSource, start: u64, outputs_are_read: bool) -> Opt
         }
     }
     needs_return_sites |= sites.iter().all(|(_, site)| site.role != Role::Exit);
-    // Two probes on one instruction run in no fixed order.
+    // Two probes on one instruction would run in no fixed order, so merge an escape at the entry
+    // into the entry's probe.
     if sites.extract_if(.., |&(address, _)| address == entry).count() > 0 {
         entry_site.role = Role::EntryAndEscape;
     }
@@ -100,7 +106,7 @@ struct FunctionBody<'a, C> {
     instructions: Vec<Instruction>,
     /// Each jump's target and index, in order of target.
     jumps: Vec<(u64, usize)>,
-    /// Whether it has a jump through a table, which can lead anywhere.
+    /// Whether there is an indirect jump, such as a `switch`, whose targets are not known.
     has_table: bool,
 }
 
@@ -163,8 +169,8 @@ impl<'a, C: CodeSource> FunctionBody<'a, C> {
             })
     }
 
-    /// For a return that the kernel will not probe: the instruction before it, if only that leads
-    /// there. It is the end of the epilogue.
+    /// The exit probe for a return that the kernel refuses to probe, such as arm64's `retaa`. It
+    /// goes on the instruction before, the end of the epilogue, provided that no jump skips that.
     fn exit_before(&self, ret: usize) -> Option<(u64, ProbeSite)> {
         let (op, before) = (&self.instructions[ret], &self.instructions[ret.checked_sub(1)?]);
         let is_only_way = before.flow == InstructionFlow::Next
@@ -173,7 +179,8 @@ impl<'a, C: CodeSource> FunctionBody<'a, C> {
         is_only_way.then(|| self.site(before, Role::Exit, None))?
     }
 
-    /// Probes of which every path to this `ret` passes one, with no call or choice left to make.
+    /// Cheaper probes that can replace the one on this `ret`: every path to the `ret` passes
+    /// exactly one of them, and makes no call or branch afterwards.
     fn substitutes(&self, ret: usize, entry: u64) -> Option<Vec<(u64, ProbeSite)>> {
         let mut sites = Vec::new();
         let mut index = ret;
@@ -201,7 +208,8 @@ impl<'a, C: CodeSource> FunctionBody<'a, C> {
                     sites.push(self.site(before, Role::Exit, Some(code? ^ 1))?);
                     break;
                 }
-                // Only the call leads here, so others do not pay for the single step.
+                // Only this call reaches the instruction, so the other paths do not pay for its
+                // single step.
                 InstructionFlow::Call if jumps.is_empty() && !sites.is_empty() => {
                     sites.push(self.site(op, Role::Exit, None)?);
                     break;
@@ -217,8 +225,8 @@ impl<'a, C: CodeSource> FunctionBody<'a, C> {
             }
         }
         let conditional = sites.iter().filter(|(_, site)| site.condition.is_some()).count();
-        // A call that a table takes past these probes goes unseen, so with one in the body only the
-        // stretch after a branch is trusted, where no label is known.
+        // An indirect jump could land between these probes and the `ret`, and that exit would go
+        // unseen. So if the function has one, accept only a single probe on a conditional jump.
         let most = if self.has_table { conditional.min(1) } else { MAX_SUBSTITUTES };
         let usable = (1..=most).contains(&sites.len())
             && conditional <= MAX_CONDITIONAL

@@ -1,10 +1,10 @@
-//! Decodes machine code as far as choosing probe sites needs.
+//! Decodes x86-64 and arm64 code, as far as the choice of probe sites needs.
 
 use lockstep_abi::probe::FrameRule;
 
 const ARM: bool = cfg!(target_arch = "aarch64");
 
-/// The frame at a function's first instruction and at those by which it leaves.
+/// The frame rule at a function's first instruction, and at the instructions by which it leaves.
 pub const BARE_FRAME: FrameRule =
     FrameRule { from_frame_pointer: false, offset: if ARM { 0 } else { 1 } };
 
@@ -13,9 +13,9 @@ pub enum InstructionFlow {
     Next,
     Call,
     Jump(u64),
-    /// With x86's condition code, where the flags alone decide.
+    /// A conditional jump: its target, and x86's condition code if the flags alone decide.
     Branch(u64, Option<u8>),
-    /// Through a slot that the loader fills, to a function of another file.
+    /// A jump through a GOT slot, to a function in another file.
     JumpThroughGot,
     IndirectJump,
     Return,
@@ -27,11 +27,11 @@ pub enum InstructionFlow {
 pub struct Instruction {
     pub address: u64,
     pub flow: InstructionFlow,
-    /// Whether the kernel emulates it when probed, and so needs no single step.
+    /// Whether the kernel emulates the instruction when it is probed, and so needs no single step.
     pub emulated: bool,
-    /// Whether the kernel accepts a probe on it. One refusal fails a whole link.
+    /// Whether the kernel accepts a probe on the instruction. One refused probe fails a whole link.
     pub probeable: bool,
-    /// Whether it is known to leave the argument registers as they are.
+    /// Whether the instruction is known to leave the argument registers unchanged.
     pub keeps_arguments: bool,
 }
 
@@ -41,8 +41,9 @@ pub fn decode(bytes: &[u8], address: u64) -> Option<Vec<Instruction>> {
     if ARM { Some(decode_arm64(bytes, address)) } else { decode_x86(bytes, address) }
 }
 
-/// What the kernel emulates is in `branch_setup_xol_ops` and `push_setup_xol_ops`, and what it
-/// refuses in `is_prefix_bad`, all in `arch/x86/kernel/uprobes.c`.
+/// Decodes x86-64. The instructions that the kernel emulates are in `branch_setup_xol_ops` and
+/// `push_setup_xol_ops`, and those that it refuses are in `is_prefix_bad`, all in
+/// `arch/x86/kernel/uprobes.c`.
 pub fn decode_x86(bytes: &[u8], address: u64) -> Option<Vec<Instruction>> {
     use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Mnemonic, OpKind, Register as R};
 
@@ -97,8 +98,9 @@ pub fn decode_x86(bytes: &[u8], address: u64) -> Option<Vec<Instruction>> {
     Some(instructions)
 }
 
-/// Branches are all that matter here. The kernel simulates each of them, `ret` included, but refuses
-/// those that authenticate a pointer: see `arm_probe_decode_insn` in `arch/arm64/kernel/probes`.
+/// Decodes arm64, where only branches matter. The kernel simulates every branch, `ret` included,
+/// but refuses those that authenticate a pointer: see `arm_probe_decode_insn` in
+/// `arch/arm64/kernel/probes`.
 pub fn decode_arm64(bytes: &[u8], address: u64) -> Vec<Instruction> {
     let (words, _) = bytes.as_chunks::<4>();
     let decode = |(index, &word): (usize, &[u8; 4])| {
@@ -110,9 +112,9 @@ pub fn decode_arm64(bytes: &[u8], address: u64) -> Vec<Instruction> {
         let authenticating = match word {
             // `retaa` and `retab`
             _ if word & 0xffff_fbff == 0xd65f_0bff => Some(InstructionFlow::Return),
-            // `braa` and its kin
+            // `braa`, `brab` and their `z` forms
             _ if word & 0xfeff_f800 == 0xd61f_0800 => Some(InstructionFlow::IndirectJump),
-            // `blraa` and its kin
+            // `blraa`, `blrab` and their `z` forms
             _ if word & 0xfeff_f800 == 0xd63f_0800 => Some(InstructionFlow::Call),
             _ => None,
         };

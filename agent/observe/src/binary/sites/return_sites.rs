@@ -1,7 +1,7 @@
 //! Finds where a program's calls of some MPI functions return to.
 //!
-//! Open MPI's `MPI_Start` ends by jumping through a pointer, so no instruction of its own runs last.
-//! The instruction after each call of it serves as its exit. Only x86-64 callers are read.
+//! Open MPI's `MPI_Start` ends in a jump through a pointer, so it has no `ret` to probe. The
+//! instruction after each call to it is probed as its exit. Only x86-64 callers are supported.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -21,15 +21,16 @@ use crate::binary::mpi::symbols::{function_named, name_of_interest};
 const CALL: &[u8] = &[0xe8];
 const CALL_THROUGH_SLOT: &[u8] = &[0xff, 0x15];
 const JUMP_THROUGH_SLOT: &[u8] = &[0xff, 0x25];
-/// A stub's jump can come after `endbr64` and a `bnd` prefix.
+/// A PLT stub's jump can come after `endbr64` and a `bnd` prefix.
 const MAX_STUB_PREFIX: u64 = 5;
-/// The most calls in one file that are probed, and the most slots and stubs that they go through.
+/// The most calls in one file that are probed, and the most GOT slots and PLT stubs that they use.
 const MAX_RETURN_SITES: usize = 256;
 
-/// The return has popped the address, so the stack pointer is the frame.
+/// After a return, the stack pointer is the frame address of the call that has ended.
 const AFTER_RETURN: FrameRule = FrameRule { from_frame_pointer: false, offset: 0 };
 
-/// Each function with the file offset of an instruction that it returns to.
+/// Finds the file's calls to these functions. Returns, for each call, the function and the file
+/// offset and probe of the instruction that it returns to.
 pub(crate) fn return_sites(
     image: &Image,
     functions: FunctionSet,
@@ -56,7 +57,7 @@ pub(crate) fn return_sites(
     }
     let text = TextReader::read(image)?;
     let return_site = |(address, function): (u64, Function)| {
-        // The bytes may only look like a call, so the function around them is decoded.
+        // The matched bytes may be the middle of another instruction, so decode the whole function.
         let (_, instructions) = text.piece(address)?;
         let pair = instructions.windows(2).find(|pair| pair[0].address == address)?;
         let next =
@@ -68,7 +69,7 @@ pub(crate) fn return_sites(
     Ok(calls.into_iter().take(MAX_RETURN_SITES).filter_map(return_site).collect())
 }
 
-/// The addresses at which the loader stores these functions' addresses.
+/// The GOT slots in which the loader stores these functions' addresses.
 fn import_slots(image: &Image, functions: FunctionSet) -> io::Result<BTreeMap<u64, Function>> {
     let symbols = RawSymbols::read(image, DYNAMIC)?.unwrap_or_default();
     let slot = |relocation: &elf::Rela64<LE>| {
@@ -85,7 +86,8 @@ fn import_slots(image: &Image, functions: FunctionSet) -> io::Result<BTreeMap<u6
     Ok(slots)
 }
 
-/// The address and target of each `opcode` that is followed by a relative address that is `wanted`.
+/// Searches a section for `opcode` followed by a 32-bit relative address. Returns the address and
+/// the target of each match whose target is `wanted`.
 fn references(
     image: &Image,
     section: &str,

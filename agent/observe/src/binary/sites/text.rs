@@ -1,4 +1,4 @@
-//! A file's code, function by function.
+//! Reads and decodes a file's code one function at a time, within limits on size.
 
 use std::cell::Cell;
 use std::io;
@@ -11,12 +11,12 @@ use super::decode::{Instruction, decode};
 use crate::binary::elf::image::Image;
 use crate::binary::elf::unwind_table::UnwindTable;
 
-/// Where the stubs are that lead to other files.
+/// The sections that hold PLT stubs, which lead to functions in other files.
 pub const STUB_SECTIONS: [&str; 4] = [".plt", ".plt.got", ".plt.sec", ".iplt"];
-/// The largest function that is decoded, and the most code for one purpose.
+/// The largest function that is decoded, and the most code that one [`TextReader`] decodes in all.
 const MAX_FUNCTION_BYTES: u64 = 1 << 20;
 const MAX_TOTAL_BYTES: u64 = 64 << 20;
-/// What a read counts for at least, however short.
+/// Each read counts as at least this many bytes, which limits the number of reads too.
 const MIN_READ_BYTES: u64 = 256;
 
 pub struct TextReader<'a> {

@@ -1,9 +1,10 @@
-//! Recovers the arguments of a call that began before anybody was looking.
+//! Recovers the arguments of a call that began before the inspection did.
 //!
-//! A function keeps its arguments in saved registers, on its stack or in a request. This follows
-//! them through its x86-64 code, from its start to where the thread now is, and keeps only the
-//! places that hold an argument on *every* path there. It needs no debug information and no
-//! knowledge of a library's structures. Where an argument was only passed on, it follows the callee.
+//! A function keeps its arguments in callee-saved registers, on its stack or in a request object.
+//! This dataflow analysis follows them through the function's x86-64 code, from its entry to the
+//! call that the thread is now in, and keeps only the locations that hold an argument on *every*
+//! path. It needs no debug information and no knowledge of the library's structures. If an argument
+//! was only passed on, the analysis continues in the callee.
 
 mod state;
 #[cfg(all(test, target_arch = "x86_64"))]
@@ -21,19 +22,19 @@ use self::state::{ARGUMENTS, Facts, JumpTarget};
 use super::address_space::{AddressSpace, PAGE_BYTES};
 use super::unwind_rules::StackFrame;
 
-/// The most instructions that are followed in one function, and the most functions.
+/// The most instructions that are analysed in one function, and the most nested functions.
 const MAX_STEPS: usize = 400_000;
 const MAX_DEPTH: usize = 5;
-/// The most places in one function that jumps lead to. What is known at each is kept.
+/// The most jump targets in one function. A state is stored for each.
 const MAX_TARGETS: usize = 1 << 15;
 const MAX_CASES: u64 = 1024;
 const MAX_INSTRUCTION_BYTES: u64 = 15;
 
-/// What is needed of a process.
+/// What the analysis needs to read from a process.
 pub(super) trait ProcessMemory {
     fn instruction_bytes(&self, address: u64, length: u64) -> Option<Vec<u8>>;
     fn word(&self, address: u64) -> Option<u64>;
-    /// Whether both addresses are in one stretch of one function.
+    /// Whether both addresses are in the same contiguous part of one function.
     fn is_one_piece(&self, first: u64, second: u64) -> bool;
 }
 
@@ -54,7 +55,8 @@ impl ProcessMemory for AddressSpace {
     }
 }
 
-/// The function that the call before a return address leads to, if the code alone says.
+/// The target of the call that returns to this address, past any PLT stub. `None` for a call
+/// through a register.
 pub(super) fn callee(memory: &impl ProcessMemory, returns_to: u64) -> Option<u64> {
     let decode = |address: u64| {
         let bytes = memory.instruction_bytes(address, MAX_INSTRUCTION_BYTES + 4)?;
@@ -77,8 +79,9 @@ pub(super) fn callee(memory: &impl ProcessMemory, returns_to: u64) -> Option<u64
 
 /// The arguments of the function that starts at `entry`.
 ///
-/// `frames` end with that function's own, the innermost first, and each is in a call. `wide` has a
-/// bit for each argument that is not an `int`, and `wanted` for those that are worth looking for.
+/// `frames` are innermost first and end with that function's own, and each is stopped in a call.
+/// `wide` has a bit for each argument that is wider than an `int`, and `wanted` has a bit for each
+/// argument to recover.
 pub(super) fn arguments(
     memory: &impl ProcessMemory,
     mut entry: u64,
@@ -105,7 +108,8 @@ pub(super) fn arguments(
     found
 }
 
-/// The arguments that are constants in the code of a caller, which starts at `start`.
+/// The arguments that a caller passes as constants. The caller starts at `start`, and its call
+/// returns to `returns_to`.
 pub(super) fn constants(
     memory: &impl ProcessMemory,
     start: u64,
@@ -116,7 +120,8 @@ pub(super) fn constants(
     at_call.map(|(state, _)| state.constants()).unwrap_or_default()
 }
 
-/// For an instruction that can limit the index of a `switch`, the largest that it lets through.
+/// For an instruction that can bound the index of a `switch`: the largest index, if known. `None`
+/// for other instructions.
 fn bound(it: &Instruction) -> Option<Option<u64>> {
     let operand = it.try_immediate(1).ok();
     match it.mnemonic() {
@@ -128,8 +133,9 @@ fn bound(it: &Instruction) -> Option<Option<u64>> {
     }
 }
 
-/// The stack protector's check. After it a function returns, or makes a call that never does and
-/// so would seem to lead into whatever code comes next.
+/// Whether the instruction is the stack protector's check. The analysis stops there: what follows
+/// is a return or `__stack_chk_fail`, which never returns but would seem to fall into the next
+/// code.
 fn checks_canary(it: &Instruction) -> bool {
     it.segment_prefix() == Register::FS
         && (it.memory_base(), it.memory_displacement64()) == (Register::None, 0x28)
@@ -156,8 +162,8 @@ impl<'a, M: ProcessMemory> Analysis<'a, M> {
         Some(Decoder::with_ip(64, bytes, address, DecoderOptions::NONE).decode())
     }
 
-    /// What holds on every path from `entry` to the call that returns to `goal`, and that call.
-    /// `None` if some path cannot be followed.
+    /// The state that holds on every path from `entry` to the call that returns to `goal`, and that
+    /// call. `None` if some path cannot be followed.
     fn run(&mut self, entry: u64, state: Facts, goal: u64) -> Option<(Facts, Instruction)> {
         let mut factory = InstructionInfoFactory::new();
         let mut states = BTreeMap::from([(entry, state)]);
@@ -207,7 +213,7 @@ impl<'a, M: ProcessMemory> Analysis<'a, M> {
         arrival
     }
 
-    /// Where a jump can go. A `switch` has just bounded its index by the last in its table.
+    /// The possible targets of a jump. For a `switch`, `last` is the last index of its jump table.
     fn targets(&self, state: &Facts, jump: &Instruction, last: Option<u64>) -> Option<Vec<u64>> {
         let case = |table: u64, index: u64| {
             let offset = self.memory.word(table.checked_add(4 * index)?)? as i32;
@@ -218,7 +224,7 @@ impl<'a, M: ProcessMemory> Analysis<'a, M> {
             JumpTarget::Table(table) => {
                 (0..=last.filter(|&last| last < MAX_CASES)?).map(|it| case(table, it)).collect()
             }
-            // With its frame gone, the function has ended by jumping to another.
+            // An unknown target is harmless if the frame has been popped: the jump is a tail call.
             JumpTarget::Unknown => state.is_frameless().then(Vec::new),
         }
     }

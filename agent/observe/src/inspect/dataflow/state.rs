@@ -1,4 +1,4 @@
-//! What is known of registers and memory at one instruction.
+//! What the analysis knows of registers and memory at one instruction.
 
 use std::collections::BTreeMap;
 
@@ -10,22 +10,23 @@ use crate::inspect::unwind_rules::{PRESERVED, StackFrame};
 
 /// The most arguments that are followed.
 pub(crate) const ARGUMENTS: usize = 12;
-/// The most copies of them in memory that are followed.
+/// The most copies of arguments in memory that are followed.
 const MAX_CELLS: usize = 128;
 /// The DWARF numbers of the registers that take the first arguments. The rest are on the stack.
 const IN_REGISTERS: [usize; 6] = [5, 4, 1, 2, 8, 9];
-/// x86-64's, also in a build for arm64. There a state is made, and no instruction is decoded.
+/// The DWARF number of `rsp`, even in an arm64 build, where a state is created but no instruction
+/// is decoded.
 const STACK_POINTER: usize = 7;
 
-/// By position, where known. The upper half of an `int` is undefined.
+/// A call's arguments by position, where known. The upper half of an `int` is undefined.
 pub(crate) type Arguments = [Option<u64>; ARGUMENTS];
 
-/// An address that is not known until the process is read.
+/// The base of a memory location. Its value is not known until the process is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Base {
     /// The stack pointer at the function's start.
     Stack,
-    /// What this register now holds.
+    /// The present value of this register.
     Register(usize),
 }
 
@@ -37,7 +38,7 @@ enum Value {
     Constant(u64),
     /// The word at this address.
     Global(u64),
-    /// An offset from the jump table at this address, and the address that it gives.
+    /// An offset read from the jump table at this address.
     Offset(u64),
     Case(u64),
 }
@@ -46,7 +47,7 @@ enum Value {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct StoredArgument {
     argument: usize,
-    /// Whether it is there for a callee, which is free to overwrite it.
+    /// Whether the copy was pushed as a callee's argument, which the callee may overwrite.
     is_pushed: bool,
 }
 
@@ -58,7 +59,7 @@ pub(super) enum JumpTarget {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Facts {
-    /// By DWARF number.
+    /// What each register holds, by DWARF number.
     registers: [Option<Value>; 16],
     cells: BTreeMap<(Base, i64), StoredArgument>,
     /// A bit for each argument that takes all 64 bits.
@@ -116,7 +117,7 @@ impl Facts {
         callee
     }
 
-    /// The constants that the function which is about to be called gets in registers.
+    /// The constant register arguments of the function that is about to be called.
     pub fn constants(&self) -> Arguments {
         std::array::from_fn(|position| match self.registers[*IN_REGISTERS.get(position)?]? {
             Value::Constant(it) if self.wide >> position & 1 == 1 => Some(it),
@@ -134,7 +135,7 @@ impl Facts {
         self.address(Register::RSP, 0) == Some((Base::Stack, 0))
     }
 
-    /// Keeps what is also true in `other`, and says whether anything was lost.
+    /// Keeps only the facts that also hold in `other`. Returns whether any fact was dropped.
     pub fn meet(&mut self, other: &Self) -> bool {
         let before = (self.registers, self.cells.len());
         for (ours, theirs) in self.registers.iter_mut().zip(other.registers) {
@@ -148,7 +149,7 @@ impl Facts {
         self.fit(self.registers[number(register)?]?, register.size())
     }
 
-    /// The value, if it survives a move of so many bytes.
+    /// The value, if a move of this many bytes copies all of it.
     fn fit(&self, value: Value, bytes: usize) -> Option<Value> {
         let is_int = match value {
             Value::Argument(argument) => self.wide >> argument & 1 == 0,
@@ -187,7 +188,8 @@ impl Facts {
         }
     }
 
-    /// What an instruction puts in its first operand, where that is something that we follow.
+    /// The value that an instruction writes to its first operand, if the analysis tracks such
+    /// values.
     fn result(&self, it: &Instruction) -> Option<Value> {
         match (it.mnemonic(), self.operand(it, 0), self.operand(it, 1)) {
             (Mnemonic::Push, value, _) | (Mnemonic::Mov, _, value) => value,
@@ -205,7 +207,8 @@ impl Facts {
         }
     }
 
-    /// The register that an instruction makes point somewhere by copying or moving a pointer.
+    /// If an instruction copies or offsets a pointer: the register written, and where it now
+    /// points.
     fn aim(&self, it: &Instruction) -> Option<(usize, (Base, i64))> {
         let (target, amount) = (it.op0_register(), || Some(it.try_immediate(1).ok()? as i64));
         let address = match it.mnemonic() {
@@ -268,7 +271,8 @@ impl Facts {
         }
     }
 
-    /// The cells behind a pointer, as a register that is aimed at it will reach them.
+    /// The cells that are addressed from a pointer, re-addressed from a register that is about to
+    /// be derived from that pointer.
     fn seen_from(
         &self,
         register: usize,
@@ -285,7 +289,8 @@ impl Facts {
         let Some((base, start)) = self.address(write.base(), write.displacement() as i64) else {
             return;
         };
-        // A repeated string instruction has no fixed size, but it stays inside its frame.
+        // A `rep` string instruction has no fixed size. On the stack, assume that it stays inside
+        // the frame.
         let end = match write.memory_size().size() {
             0 if base == Base::Stack => 0,
             0 => i64::MAX,
@@ -319,7 +324,8 @@ impl Facts {
         target.map_or(JumpTarget::Unknown, JumpTarget::At)
     }
 
-    /// The arguments as a frame in this state holds them. Copies that disagree are not believed.
+    /// Reads the arguments from a frame that is in this state. An argument whose copies disagree is
+    /// left unknown.
     pub fn read(&self, frame: &StackFrame, word: impl Fn(u64) -> Option<u64>) -> Arguments {
         let held = || {
             let kept = PRESERVED.iter().chain([&STACK_POINTER]);

@@ -31,7 +31,7 @@ impl ProcessMemory for Fake {
     }
 }
 
-/// The function in memory, and where its marked call returns to.
+/// Assembles a function. Returns it as memory, with the return address of its marked call.
 fn assemble(text: &str, words: &[(u64, u64)]) -> (Fake, u64) {
     let dir = tempfile::tempdir().unwrap();
     let text = text.replace("stop:", "call *%r11; int3; int3; int3; int3; int3; ret;");
@@ -44,7 +44,7 @@ fn assemble(text: &str, words: &[(u64, u64)]) -> (Fake, u64) {
     (Fake { code, words: words.into() }, resume)
 }
 
-/// Its fourth argument, an `int`.
+/// Recovers the function's fourth argument, an `int`.
 fn fourth(text: &str, rbx: u64, words: &[(u64, u64)]) -> Option<u64> {
     let (memory, resume) = assemble(text, words);
     let mut registers = Registers::default();
