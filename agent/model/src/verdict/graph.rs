@@ -5,13 +5,34 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Cause, Ranks};
+use serde::Serialize;
+
 use crate::look::{Collective, Communicator, Envelope, Peer, RankLook, Stance, Wait};
 
 /// A call may be moving data until it has had the time to do so at this rate,
 const SLOWEST_BYTES_PER_S: f64 = 50e6;
 /// or for this long if its size is not known.
 const UNSIZED_GRACE_S: f64 = 10.0;
+
+/// What kind of deadlock it is.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case", tag = "kind")]
+pub enum Cause {
+    /// Each of these ranks waits for the next, and the last for the first.
+    Cycle {
+        /// In that order.
+        ranks: Vec<u32>,
+    },
+    /// Ranks of one communicator are in different collectives, or name different roots.
+    MismatchedCollectives,
+    /// Ranks wait for one that has finalized or died.
+    PeerGone,
+    /// Ranks receive from anyone, and nobody is left to send.
+    NoSender,
+}
+
+/// A world's ranks by number.
+pub(super) type Ranks<'a> = BTreeMap<u32, &'a RankLook>;
 
 /// What releases some blocked ranks. Those in one collective share one, which keeps all this linear.
 #[derive(Default)]

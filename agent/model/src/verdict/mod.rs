@@ -9,7 +9,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use self::graph::Graph;
+pub use self::graph::Cause;
+use self::graph::{Graph, Ranks};
 use crate::Location;
 use crate::look::{Look, RankLook, Stance};
 
@@ -40,23 +41,6 @@ pub enum Verdict {
     Healthy,
     /// Every rank has left MPI.
     Finished,
-}
-
-/// What kind of deadlock it is.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case", tag = "kind")]
-pub enum Cause {
-    /// Each of these ranks waits for the next, and the last for the first.
-    Cycle {
-        /// In that order.
-        ranks: Vec<u32>,
-    },
-    /// Ranks of one communicator are in different collectives, or name different roots.
-    MismatchedCollectives,
-    /// Ranks wait for one that has finalized or died.
-    PeerGone,
-    /// Ranks receive from anyone, and nobody is left to send.
-    NoSender,
 }
 
 /// Ranks that do the same thing in the same place.
@@ -94,9 +78,6 @@ pub struct Finding {
     /// The waiting ranks first, and larger groups before smaller.
     pub groups: Vec<Group>,
 }
-
-/// A world's ranks by number.
-type Ranks<'a> = BTreeMap<u32, &'a RankLook>;
 
 impl Finding {
     /// One for each of the job's worlds, the gravest first.

@@ -1,5 +1,6 @@
 //! `lockstep why`: says what a running job waits for.
 
+mod diagnosis;
 mod text;
 mod words;
 
@@ -16,6 +17,7 @@ use lockstep_observe::Roster;
 use nix::unistd::gethostname;
 use serde::Serialize;
 
+use self::diagnosis::Diagnosis;
 use crate::client::Client;
 use crate::terminal;
 
@@ -46,23 +48,6 @@ fn parse_watch(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.trim().trim_end_matches('s').parse().ok();
     let seconds = seconds.filter(|seconds| (0.5..=10.0).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or("expected from 0.5 to 10 seconds")
-}
-
-/// What was seen of a job, and what follows from it.
-struct Diagnosis {
-    /// The daemon's name for the job, if one was asked.
-    job: Option<String>,
-    look: Look,
-    /// The gravest first. There is at least one.
-    findings: Vec<Finding>,
-    /// Nodes that did not answer, with the reasons.
-    silent: Vec<(String, String)>,
-}
-
-impl Diagnosis {
-    fn new(job: Option<String>, look: Look, silent: Vec<(String, String)>) -> Self {
-        Self { job, findings: Finding::all(&look), look, silent }
-    }
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {

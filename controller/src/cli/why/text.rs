@@ -8,7 +8,8 @@ use lockstep_model::verdict::{Finding, Group, Verdict};
 use lockstep_report::summary::figures::{fit, percent, plural, seconds};
 use lockstep_text::printable;
 
-use super::{Diagnosis, words};
+use super::diagnosis::Diagnosis;
+use super::words;
 
 const WIDTH: usize = 80;
 const MOST_GROUPS: usize = 12;
