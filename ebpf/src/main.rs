@@ -15,7 +15,7 @@ mod sends;
 use aya_ebpf::helpers::{bpf_get_attach_cookie, bpf_ktime_get_ns};
 use aya_ebpf::macros::{raw_tracepoint, uprobe};
 use aya_ebpf::programs::{ProbeContext, RawTracePointContext};
-use lockstep_abi::Kind;
+use lockstep_abi::CallKind;
 use lockstep_abi::probe::{Cookie, EventKind, Loss, RankSlot, Role, ThreadSlot};
 
 use crate::registers::{ProbeRegisters, read_word};
@@ -101,7 +101,7 @@ impl Hit<'_> {
     #[inline(always)]
     fn handle(&self) -> bool {
         let Self { cookie, rank, now, .. } = *self;
-        if cookie.is(Kind::Init) || cookie.is(Kind::Finalize) {
+        if cookie.is(CallKind::Init) || cookie.is(CallKind::Finalize) {
             self.change_stage();
             return false;
         }
@@ -132,7 +132,7 @@ impl Hit<'_> {
 
     #[inline(always)]
     fn change_stage(&self) {
-        if self.cookie.is(Kind::Finalize) {
+        if self.cookie.is(CallKind::Finalize) {
             self.rank.block.finish(self.now);
         } else if self.is_entry() {
             self.rank.block.initializing.set(1);
@@ -233,7 +233,7 @@ impl Hit<'_> {
                 // A frame that was left by `longjmp` can stay intact on the stack, so finding the
                 // frame is not enough. The program's own code calls MPI from inside MPI only in
                 // attribute and I/O callbacks, or when handling an error.
-                let calls_back = current.is(Kind::Setup) || current.is(Kind::Io);
+                let calls_back = current.is(CallKind::Setup) || current.is(CallKind::Io);
                 (calls_back || !self.rank.callers.iter().any(|code| code.holds(return_address)))
                     && ProbeRegisters::frame_is_live(
                         thread.frame.get(),

@@ -31,7 +31,7 @@ static ON_STARTS: ProgramArray = ProgramArray::with_max_entries(1, 0);
 #[map]
 static EVENTS: RingBuf = RingBuf::with_byte_size(256 << 10, 0);
 #[map]
-static BELLS: RingBuf = RingBuf::with_byte_size(64 << 10, 0);
+static WAKEUPS: RingBuf = RingBuf::with_byte_size(64 << 10, 0);
 
 static SIGNATURES: [Signature; Function::LIMIT / 2] = Function::SIGNATURES;
 
@@ -144,7 +144,7 @@ pub fn send_event(what: EventKind, rank: u32, thread: u32) -> bool {
 /// block to learn which call began.
 #[inline(always)]
 pub fn wake_parking_thread() {
-    if BELLS.output::<u64>(0, 0).is_err() {
+    if WAKEUPS.output::<u64>(0, 0).is_err() {
         losses::count(Loss::RingFull);
     }
 }

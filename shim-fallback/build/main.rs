@@ -5,7 +5,7 @@ mod arity;
 use std::path::PathBuf;
 use std::{env, fs, io};
 
-use lockstep_abi::{Function, Kind, shim};
+use lockstep_abi::{CallKind, Function, shim};
 
 fn main() -> io::Result<()> {
     let (mut wrappers, mut c_functions) = (Vec::new(), String::new());
@@ -58,7 +58,7 @@ fn fortran_suffixes(function: Function) -> Vec<(&'static str, &'static str)> {
 fn wrapper(name: &str, index: usize, function: Function, binding: &str, arity: usize) -> String {
     let hooks = match function.kind() {
         kind if kind.is_lifecycle() => "lifecycle",
-        kind if binding == "C" && (function.is_common() || kind == Kind::Poll) => "call",
+        kind if binding == "C" && (function.is_common() || kind == CallKind::Poll) => "call",
         _ => "call::shared",
     };
     let arguments: Vec<_> = (0..arity).map(|position| format!("a{position}")).collect();

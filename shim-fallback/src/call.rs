@@ -2,7 +2,7 @@
 //!
 //! A wrapper's `arguments` array is in its stack frame, so the array's address identifies the call.
 
-use lockstep_abi::{Addressee, Kind, Persistence, RankBlock, ThreadBlock};
+use lockstep_abi::{Addressee, CallKind, Persistence, RankBlock, ThreadBlock};
 
 use crate::entry::{Binding, WrapperEntry};
 use crate::errno::keeping_errno;
@@ -17,7 +17,7 @@ use crate::{lifecycle, nesting, peers};
 /// `arguments` are those of a call of `entry`.
 #[inline(always)]
 pub unsafe fn before(entry: &WrapperEntry, arguments: &[usize]) {
-    if entry.kind == Kind::Setup {
+    if entry.kind == CallKind::Setup {
         peers::forget();
     }
     let Some(rank) = lifecycle::counting() else { return };

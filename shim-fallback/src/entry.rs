@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_int};
 use std::io::Write;
 use std::ptr::NonNull;
 
-use lockstep_abi::{Function, Kind, MpiAbi, Signature};
+use lockstep_abi::{CallKind, Function, MpiAbi, Signature};
 
 use crate::errno::keeping_errno;
 use crate::loader::Libraries;
@@ -24,7 +24,7 @@ pub enum Binding {
 /// not have to relocate one for each wrapper.
 pub struct WrapperEntry {
     pub function: Function,
-    pub kind: Kind,
+    pub kind: CallKind,
     pub signature: Signature,
     pub binding: Binding,
     /// The position of `ierror` in Fortran.

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::{Mutex, OnceLock};
 
-use lockstep_abi::Kind;
+use lockstep_abi::CallKind;
 
 use crate::agent::AgentConnection;
 use crate::clock::{self, Calibration};
@@ -41,7 +41,7 @@ pub fn before(entry: &WrapperEntry, _arguments: &[usize]) {
     if entry.function.stem() == "Session_init" {
         peers::note_session();
     }
-    keeping_errno(|| if entry.kind == Kind::Init { prepare() } else { finish() });
+    keeping_errno(|| if entry.kind == CallKind::Init { prepare() } else { finish() });
 }
 
 /// The hook after a call that starts or ends a rank.
@@ -50,7 +50,7 @@ pub fn before(entry: &WrapperEntry, _arguments: &[usize]) {
 /// `arguments` are those of a call of `entry`.
 pub unsafe fn after(entry: &WrapperEntry, arguments: &[usize], result: usize) {
     // SAFETY: by this function's contract.
-    if entry.kind == Kind::Init && unsafe { entry.succeeded(arguments, result) } {
+    if entry.kind == CallKind::Init && unsafe { entry.succeeded(arguments, result) } {
         keeping_errno(start);
     }
 }

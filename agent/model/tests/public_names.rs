@@ -1,6 +1,6 @@
 //! The names that enums have in stored data and in `--json` output. They must never change.
 
-use lockstep_model::look::{Collective, Communicator, Peer, Stance};
+use lockstep_model::inspection::{Collective, Communicator, WaitPeer, WaitState};
 use lockstep_model::{Exit, JobState, NodeState, Phase, Route, StopWith};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -21,10 +21,10 @@ fn enums_keep_their_names() {
     assert_names::<Phase>(
         r#"["starting","computing","communicating","waiting","io","idle","frozen","finished"]"#,
     );
-    assert_names::<Stance>(
+    assert_names::<WaitState>(
         r#"["blocked","polling","progressing","computing","asleep","in_io","stopped","frozen","frozen_by_other","starting","finalized","died","unknown"]"#,
     );
-    assert_names::<Peer>(r#"[{"rank":1},{"untranslated":1},"any","unknown"]"#);
+    assert_names::<WaitPeer>(r#"[{"rank":1},{"untranslated":1},"any","unknown"]"#);
     assert_names::<Communicator>(r#"["world","everyone",{"members":[0]},"unknown"]"#);
     assert_names::<Collective>(r#"["synchronising","loose"]"#);
     assert_names::<Exit>(r#"[{"Code":0},{"Signal":9}]"#);

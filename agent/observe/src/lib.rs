@@ -40,7 +40,7 @@ pub use discover::{
     DescendantReservation, JOB_VARIABLE, MissingRanks, Scope, batch_system_of, is_part_of,
     reserve_descendants,
 };
-pub use inspect::Roster;
+pub use inspect::RankList;
 pub use service::{
     HostCheck, HostDiagnosis, Observer, ObserverConfig, ObserverError, ObserverSnapshot, RankStage,
     RouteChoice, StageChange, check_priority, diagnose,

@@ -3,7 +3,7 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use lockstep_model::look::Look;
+use lockstep_model::inspection::Inspection;
 use lockstep_model::{Answer, LiveJob, Query, QueryError};
 use lockstep_observe::{JobView, Observer};
 
@@ -18,7 +18,7 @@ pub(crate) fn answer(
         Answer::Jobs(views.into_iter().filter(&is_asked).map(pack).collect())
     };
     Ok(match query {
-        Query::Look(duration) => Answer::Look(look(observer, *duration, &is_asked)?),
+        Query::Inspection(duration) => Answer::Inspection(inspect(observer, *duration, &is_asked)?),
         Query::Live => pack(observer.live()),
         Query::Report => {
             // In this order, a job that ends between the two is seen twice, and not missed.
@@ -30,11 +30,11 @@ pub(crate) fn answer(
     })
 }
 
-fn look(
+fn inspect(
     observer: &Observer,
     duration: Duration,
     is_asked: impl Fn(&JobView) -> bool,
-) -> Result<Option<(String, Look)>, QueryError> {
+) -> Result<Option<(String, Inspection)>, QueryError> {
     let views: Vec<JobView> = observer.live().into_iter().filter(is_asked).collect();
     let name = |view: &JobView| view.launched.map_or_else(|| view.id.clone(), |id| id.to_string());
     let Some(view) = views.first() else { return Ok(None) };
@@ -42,11 +42,11 @@ fn look(
         return Err(QueryError::SeveralJobs(views.iter().map(name).collect()));
     }
     let _permit = InspectionPermit::take(view.uid).ok_or(QueryError::TooManyInspections)?;
-    Ok(observer.roster(&view.id).map(|roster| (name(view), roster.look(duration))))
+    Ok(observer.rank_list(&view.id).map(|rank_list| (name(view), rank_list.inspect(duration))))
 }
 
-/// The right to look at a job of one user's. Each look holds that user's files in memory, and one
-/// of the four debug registers of each thread.
+/// A permit to inspect one job of a user. Permits are limited, since each inspection holds that
+/// user's files in memory and takes one of the four debug registers of each thread.
 struct InspectionPermit(u32);
 
 static PERMITS: Mutex<Vec<u32>> = Mutex::new(Vec::new());

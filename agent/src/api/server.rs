@@ -60,9 +60,13 @@ impl ApiServer {
     }
 
     async fn answer(self, uid: u32, name: Option<String>, query: Query) -> Response {
-        // A look takes seconds but leaves the observer alone, and has a limit of its own.
-        let permit =
-            self.permits.acquire_owned().await.ok().filter(|_| !matches!(query, Query::Look(_)));
+        // An inspection takes seconds but does not load the observer, and has its own limit.
+        let permit = self
+            .permits
+            .acquire_owned()
+            .await
+            .ok()
+            .filter(|_| !matches!(query, Query::Inspection(_)));
         let answer = tokio::task::spawn_blocking(move || {
             let _permit = permit;
             let may_see = |view: &JobView| [0, geteuid().as_raw(), view.uid].contains(&uid);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lockstep_abi::{Function, Kind};
+use lockstep_abi::{CallKind, Function};
 use lockstep_model::{JobTotals, JobUsage, Phase, RankTotals, Time};
 use lockstep_sys::process::{cpu_time, family, family_cpu_time};
 
@@ -79,7 +79,7 @@ pub(crate) fn with_ranks(whole: JobUsage, totals: &JobTotals) -> JobUsage {
 /// Polls such as `MPI_Test` do not count as progress: a rank that is held up polls more often.
 fn is_poll(name: &str) -> bool {
     let function = name.strip_prefix("MPI_").and_then(Function::from_stem);
-    function.is_some_and(|function| function.kind() == Kind::Poll)
+    function.is_some_and(|function| function.kind() == CallKind::Poll)
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@
 //! Frozen time is therefore in no call, and needs no correction afterwards.
 
 use crate::word::bounded;
-use crate::{Addressee, CallSiteKey, Function, Kind, Ranking, Stopwatch, Word};
+use crate::{Addressee, CallKind, CallSiteKey, Function, Ranking, Stopwatch, Word};
 
 /// The number of buckets in a [`Histogram`].
 pub const BUCKETS: usize = 40;
@@ -46,11 +46,11 @@ pub struct RankBlock {
     /// Total frozen time, which is how far the rank's clock lags. The agent adds to it before each
     /// thaw.
     pub frozen_ns: Word,
-    /// Non-zero once an [`Init`](Kind::Init) call has begun.
+    /// Non-zero once an [`Init`](CallKind::Init) call has begun.
     pub initializing: Word,
-    /// When the first [`Init`](Kind::Init) call returned, or 0.
+    /// When the first [`Init`](CallKind::Init) call returned, or 0.
     pub started_at: Word,
-    /// When a [`Finalize`](Kind::Finalize) call began, or 0.
+    /// When a [`Finalize`](CallKind::Finalize) call began, or 0.
     pub finished_at: Word,
     /// How many thread blocks the rank has been given.
     pub threads: Word,
@@ -66,7 +66,7 @@ pub struct RankBlock {
     pub any_inside: Stopwatch,
     /// Outermost calls begun. Exact only while there is one thread.
     pub calls: Word,
-    /// A bit for each [`Kind`] of call whose entry must wake the agent. The first such call clears
+    /// A bit for each [`CallKind`] of call whose entry must wake the agent. The first such call clears
     /// all the bits.
     pub wake_on: Word,
     /// Non-zero if each call is also recorded in its thread's [`SpanRing`](crate::SpanRing).
@@ -74,7 +74,7 @@ pub struct RankBlock {
 }
 
 impl RankBlock {
-    /// Records that an [`Init`](Kind::Init) call returned.
+    /// Records that an [`Init`](CallKind::Init) call returned.
     #[inline(always)]
     pub fn start(&self, now: u64) {
         if self.started_at.get() == 0 {
@@ -82,7 +82,7 @@ impl RankBlock {
         }
     }
 
-    /// Records that a [`Finalize`](Kind::Finalize) call began.
+    /// Records that a [`Finalize`](CallKind::Finalize) call began.
     #[inline(always)]
     pub fn finish(&self, now: u64) {
         if self.finished_at.get() == 0 {
@@ -119,7 +119,7 @@ impl RankBlock {
 pub struct ThreadBlock {
     /// The [`Function::index`] of the latest outermost call.
     pub function: Word,
-    /// The latest call's [`Kind`].
+    /// The latest call's [`CallKind`].
     kind: Word,
     /// When the latest call began, or 0 once it has ended.
     pub since: Word,
@@ -131,10 +131,10 @@ pub struct ThreadBlock {
     pub return_address: Word,
     /// Totals for each function, by [`Function::index`].
     pub tallies: [Tally; Function::LIMIT],
-    /// Histograms of call durations in nanoseconds, by [`Kind`].
-    pub durations: [Histogram; Kind::COUNTED.len()],
-    /// Histograms of bytes sent per call, by [`Kind`].
-    pub sizes: [Histogram; Kind::COUNTED.len()],
+    /// Histograms of call durations in nanoseconds, by [`CallKind`].
+    pub durations: [Histogram; CallKind::COUNTED.len()],
+    /// Histograms of bytes sent per call, by [`CallKind`].
+    pub sizes: [Histogram; CallKind::COUNTED.len()],
     /// Time in nanoseconds by [`CallSiteKey`], for the calls whose end was seen.
     pub sites: Ranking<64>,
     /// Messages whose size is not known.

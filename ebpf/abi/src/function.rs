@@ -3,7 +3,7 @@
 use core::fmt;
 
 use crate::table::{FunctionRow, ROWS};
-use crate::{Kind, Persistence, Signature};
+use crate::{CallKind, Persistence, Signature};
 
 /// An MPI function: a row of the table, in its plain or its large-count (`_c`) form.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -56,7 +56,7 @@ impl Function {
     }
 
     /// What the function does.
-    pub const fn kind(self) -> Kind {
+    pub const fn kind(self) -> CallKind {
         self.row().kind
     }
 
@@ -243,7 +243,7 @@ mod tests {
 
     #[test]
     fn counted_kinds_index_their_histograms() {
-        for (index, kind) in Kind::COUNTED.into_iter().enumerate() {
+        for (index, kind) in CallKind::COUNTED.into_iter().enumerate() {
             assert_eq!(kind as usize, index);
         }
     }

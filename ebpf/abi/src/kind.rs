@@ -3,7 +3,7 @@
 /// What a function does, as far as phases and histograms care.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[repr(u8)]
-pub enum Kind {
+pub enum CallKind {
     /// Blocking sends and exchanges.
     Send,
     /// Blocking receives and probes.
@@ -30,7 +30,7 @@ pub enum Kind {
     Finalize,
 }
 
-impl Kind {
+impl CallKind {
     /// The kinds whose calls are counted, in the order of their discriminants.
     pub const COUNTED: [Self; 10] = [
         Self::Send,

@@ -25,7 +25,7 @@ mod word;
 pub use blocks::{BUCKETS, Histogram, RankBlock, Tally, ThreadBlock};
 pub use function::{Function, FunctionSet};
 pub use keys::{Addressee, CallSiteKey, MessagePeer};
-pub use kind::Kind;
+pub use kind::CallKind;
 pub use mpi::MpiAbi;
 pub use persistent::Prepared;
 pub use ranking::{Ranked, Ranking};

@@ -3,7 +3,7 @@
 use crate::communicator::CommLayout;
 use crate::mpich::Datatypes;
 use crate::persistent::{MAX_RETURNING, Returning, Starting};
-use crate::{BUCKETS, Function, FunctionSet, Histogram, Kind, RankBlock, ThreadBlock, Word};
+use crate::{BUCKETS, CallKind, Function, FunctionSet, Histogram, RankBlock, ThreadBlock, Word};
 
 /// The most threads of one rank that hold a block at once, so that one rank cannot take them all.
 pub const MAX_THREADS: u64 = 128;
@@ -112,7 +112,7 @@ impl Cookie {
         self.get(FUNCTION) as usize
     }
 
-    /// The [`Kind`], as a number.
+    /// The [`CallKind`], as a number.
     #[inline(always)]
     pub fn kind(self) -> usize {
         self.get(KIND) as usize
@@ -120,7 +120,7 @@ impl Cookie {
 
     /// Whether the function is of this kind.
     #[inline(always)]
-    pub fn is(self, kind: Kind) -> bool {
+    pub fn is(self, kind: CallKind) -> bool {
         self.kind() == kind as usize
     }
 
@@ -418,7 +418,7 @@ mod tests {
         let cookie = cookie(None);
         assert_eq!((cookie.rank(), cookie.generation()), (9000, 63));
         assert_eq!(Function::from_index(cookie.function()), Function::from_stem("Gather_c"));
-        assert!(cookie.is(Kind::Collective) && cookie.has(Role::Exit) && cookie.stepped());
+        assert!(cookie.is(CallKind::Collective) && cookie.has(Role::Exit) && cookie.stepped());
         assert_eq!(cookie.frame(100, 200), 216);
         assert!(!cookie.forwards());
     }

@@ -4,7 +4,7 @@
 //! would cost a hundred times the call. A row's position is its index in shared memory, so changing
 //! the rows needs a new [`VERSION`](crate::shim::VERSION).
 
-use crate::Kind::{
+use crate::CallKind::{
     self, Collective, Finalize, Init, Io, OneSided, Poll, Post, PostCollective, Receive, Send,
     Setup, Wait,
 };
@@ -13,14 +13,14 @@ use crate::Signature;
 
 pub(crate) struct FunctionRow {
     pub(crate) stem: &'static str,
-    pub(crate) kind: Kind,
+    pub(crate) kind: CallKind,
     pub(crate) signature: Signature,
     pub(crate) has_large_form: bool,
     pub(crate) common: bool,
     pub(crate) synchronises: bool,
 }
 
-const fn row(stem: &'static str, kind: Kind) -> FunctionRow {
+const fn row(stem: &'static str, kind: CallKind) -> FunctionRow {
     FunctionRow {
         stem,
         kind,

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use lockstep_sched::Policy;
 use lockstep_sched::cluster::{Cluster, ClusterEffect, ClusterJob, NodeIndex, ClusterSettings, StoredState};
-use lockstep_model::look::Look;
-use lockstep_model::verdict::Finding;
+use lockstep_model::inspection::Inspection;
+use lockstep_model::verdict::HangDiagnosis;
 use lockstep_model::Answer;
 use lockstep_model::ControllerMessage;
 use lockstep_model::Efficiency;
@@ -40,7 +40,7 @@ fn decode<T: Serialize + DeserializeOwned + PartialEq>(json: &str) -> Option<T> 
 
 /// Decodes messages, and runs the calculations that their receivers would.
 pub fn wire(text: &str) {
-    let (mut totals, mut looks) = (Vec::new(), Vec::new());
+    let (mut totals, mut inspections) = (Vec::new(), Vec::new());
     for (kind, json) in messages(text) {
         match kind {
             "Up" => match decode(json) {
@@ -48,7 +48,7 @@ pub fn wire(text: &str) {
                 Some(AgentMessage::Answer(_, Ok(Answer::Jobs(jobs)))) => {
                     totals.extend(jobs.into_iter().map(LiveJob::into_totals));
                 }
-                Some(AgentMessage::Answer(_, Ok(Answer::Look(Some((_, look)))))) => looks.push(look),
+                Some(AgentMessage::Answer(_, Ok(Answer::Inspection(Some((_, inspection)))))) => inspections.push(inspection),
                 _ => {}
             },
             "Down" => {
@@ -69,7 +69,7 @@ pub fn wire(text: &str) {
     let (all, _) = JobTotals::merge(totals);
     assert_eq!(all.ranks.len(), ranks);
     let _ = (Efficiency::of(&all.ranks), Progress::of(&all).efficiency(), all.overhead());
-    let _ = Finding::all(&Look::merge(looks));
+    let _ = HangDiagnosis::all(&Inspection::merge(inspections));
 }
 
 /// Drives the cluster scheduler. A second passes after each line. A `Node` line switches to the

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::errors::QueryError;
-use crate::look::Look;
+use crate::inspection::Inspection;
 use crate::{JobId, JobTotals, Phase};
 
 /// A question. The daemons have chosen the jobs that it is about.
@@ -16,7 +16,7 @@ pub enum Query {
     /// The same in all detail, and of those that have lately ended too.
     Report,
     /// What the ranks of the one that runs do, when they are watched for this long.
-    Look(Duration),
+    Inspection(Duration),
 }
 
 /// One node's answer.
@@ -24,8 +24,8 @@ pub enum Query {
 pub enum Answer {
     /// To [`Query::Live`] and [`Query::Report`].
     Jobs(Vec<LiveJob>),
-    /// To [`Query::Look`], with the name of the job if the node has it.
-    Look(Option<(String, Look)>),
+    /// To [`Query::Inspection`], with the name of the job if the node has it.
+    Inspection(Option<(String, Inspection)>),
 }
 
 /// Each node's name, with its answer.

@@ -7,7 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use crate::look::{Collective, Communicator, Envelope, Peer, RankLook, Stance, Wait};
+use crate::inspection::{
+    Collective, Communicator, PeerAndTag, RankInspection, Wait, WaitPeer, WaitState,
+};
 
 /// A call may be moving data until it has had the time to do so at this rate,
 const SLOWEST_BYTES_PER_S: f64 = 50e6;
@@ -17,7 +19,7 @@ const UNSIZED_GRACE_S: f64 = 10.0;
 /// What kind of deadlock it is.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case", tag = "kind")]
-pub enum Cause {
+pub enum DeadlockCause {
     /// Each of these ranks waits for the next, and the last for the first.
     Cycle {
         /// In that order.
@@ -32,7 +34,7 @@ pub enum Cause {
 }
 
 /// A world's ranks by number.
-pub(super) type Ranks<'a> = BTreeMap<u32, &'a RankLook>;
+pub(super) type WorldRanks<'a> = BTreeMap<u32, &'a RankInspection>;
 
 /// What releases some blocked ranks. Those in one collective share one, which keeps all this linear.
 #[derive(Default)]
@@ -45,27 +47,27 @@ struct Need {
 
 /// Calls that are released together.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Key<'a> {
+enum NeedKey<'a> {
     Peers(Vec<u32>),
     Anyone(&'a Communicator),
-    Collective(Meeting<'a>),
+    Collective(CollectiveId<'a>),
 }
 
 /// The same for all ranks that are in the same collective.
-type Meeting<'a> = (&'a Communicator, &'a str, Option<u32>);
+type CollectiveId<'a> = (&'a Communicator, &'a str, Option<u32>);
 
-pub(super) struct Graph<'a> {
-    ranks: &'a Ranks<'a>,
+pub(super) struct WaitGraph<'a> {
+    ranks: &'a WorldRanks<'a>,
     size: Option<u32>,
     needs: Vec<Need>,
     /// For each blocked rank whose peers are known, its place in `needs`.
     need_of: BTreeMap<u32, usize>,
 }
 
-impl<'a> Graph<'a> {
-    pub fn new(ranks: &'a Ranks<'a>, size: Option<u32>) -> Self {
+impl<'a> WaitGraph<'a> {
+    pub fn new(ranks: &'a WorldRanks<'a>, size: Option<u32>) -> Self {
         let mut graph = Self { ranks, size, needs: Vec::new(), need_of: BTreeMap::new() };
-        let mut waiters: BTreeMap<Key, Vec<u32>> = BTreeMap::new();
+        let mut waiters: BTreeMap<NeedKey, Vec<u32>> = BTreeMap::new();
         for &rank in ranks.values() {
             if let Some(key) = key(rank) {
                 waiters.entry(key).or_default().push(rank.rank);
@@ -79,13 +81,13 @@ impl<'a> Graph<'a> {
         graph
     }
 
-    fn need(&self, key: Key, waiters: Vec<u32>) -> Option<Need> {
+    fn need(&self, key: NeedKey, waiters: Vec<u32>) -> Option<Need> {
         let (ranks, takes_all) = match key {
-            Key::Peers(peers) => (peers, false),
-            Key::Anyone(communicator) => (self.members(communicator)?, false),
-            Key::Collective(ours) => {
+            NeedKey::Peers(peers) => (peers, false),
+            NeedKey::Anyone(communicator) => (self.members(communicator)?, false),
+            NeedKey::Collective(ours) => {
                 let mut absent = self.members(ours.0)?;
-                absent.retain(|rank| !self.ranks.get(rank).is_some_and(|it| may_meet(it, ours)));
+                absent.retain(|rank| !self.ranks.get(rank).is_some_and(|it| may_be_in(it, ours)));
                 let kind = self.wait(*waiters.first()?)?.collective;
                 (absent, kind == Some(Collective::Synchronising))
             }
@@ -106,8 +108,8 @@ impl<'a> Graph<'a> {
     }
 
     fn has_left(&self, rank: u32) -> bool {
-        let stance = self.ranks.get(&rank).map(|rank| rank.stance);
-        matches!(stance, Some(Stance::Finalized | Stance::Died))
+        let state = self.ranks.get(&rank).map(|rank| rank.state);
+        matches!(state, Some(WaitState::Finalized | WaitState::Died))
     }
 
     /// Whom these ranks wait for directly, if that is known for each.
@@ -122,7 +124,7 @@ impl<'a> Graph<'a> {
     }
 
     /// Whether a blocked rank's call may end with no help from the ranks that it needs.
-    fn may_end_by_itself(&self, rank: &RankLook, wait: &Wait) -> bool {
+    fn may_end_by_itself(&self, rank: &RankInspection, wait: &Wait) -> bool {
         let Some(need) = self.need_of.get(&rank.rank).map(|&need| &self.needs[need]) else {
             return true;
         };
@@ -135,12 +137,12 @@ impl<'a> Graph<'a> {
 
     /// The ranks at either end of a send that a blocked receive may match.
     fn matched(&self) -> impl Iterator<Item = u32> {
-        let pair = |(&sender, rank): (&u32, &&'a RankLook)| {
-            let Envelope { peer: Peer::Rank(receiver), tag } = blocked(rank)?.to? else {
+        let pair = |(&sender, rank): (&u32, &&'a RankInspection)| {
+            let PeerAndTag { peer: WaitPeer::Rank(receiver), tag } = blocked(rank)?.to? else {
                 return None;
             };
             let from = self.wait(receiver)?.from?;
-            let is_from_another = matches!(from.peer, Peer::Rank(other) if other != sender);
+            let is_from_another = matches!(from.peer, WaitPeer::Rank(other) if other != sender);
             let tags_differ = tag.zip(from.tag).is_some_and(|(sent, wanted)| sent != wanted);
             (!is_from_another && !tags_differ).then_some([sender, receiver])
         };
@@ -149,7 +151,7 @@ impl<'a> Graph<'a> {
 
     /// The blocked ranks that no chain of releases reaches.
     fn stuck(&self) -> BTreeSet<u32> {
-        let is_held = |rank: &&&RankLook| {
+        let is_held = |rank: &&&RankInspection| {
             blocked(rank).is_some_and(|wait| !self.may_end_by_itself(rank, wait))
         };
         let mut stuck: BTreeSet<u32> =
@@ -176,43 +178,44 @@ impl<'a> Graph<'a> {
     }
 
     /// The kind of deadlock and the ranks at its heart, if there is one.
-    pub fn deadlock(&self) -> Option<(Cause, Vec<u32>)> {
+    pub fn deadlock(&self) -> Option<(DeadlockCause, Vec<u32>)> {
         let stuck: Vec<u32> = self.stuck().into_iter().collect();
         if stuck.is_empty() {
-            return self.deserted();
+            return self.last_rank_waiting();
         }
         let mut gone: Vec<u32> = self.needed_by(&stuck)?.into_iter().collect();
         gone.retain(|&rank| self.has_left(rank));
-        let mut meetings: BTreeMap<&Communicator, BTreeSet<Meeting>> = BTreeMap::new();
-        for meeting in stuck.iter().filter_map(|rank| meeting(self.ranks.get(rank)?)) {
-            meetings.entry(meeting.0).or_default().insert(meeting);
+        let mut collectives: BTreeMap<&Communicator, BTreeSet<CollectiveId>> = BTreeMap::new();
+        for collective_id in stuck.iter().filter_map(|rank| collective_id(self.ranks.get(rank)?)) {
+            collectives.entry(collective_id.0).or_default().insert(collective_id);
         }
-        let clash =
-            |them: &BTreeSet<Meeting>| them.iter().any(|&a| them.iter().any(|&b| !agree(a, b)));
+        let clash = |them: &BTreeSet<CollectiveId>| {
+            them.iter().any(|&a| them.iter().any(|&b| !agree(a, b)))
+        };
         Some(if !gone.is_empty() {
-            (Cause::PeerGone, gone)
-        } else if meetings.values().any(clash) {
-            (Cause::MismatchedCollectives, stuck)
+            (DeadlockCause::PeerGone, gone)
+        } else if collectives.values().any(clash) {
+            (DeadlockCause::MismatchedCollectives, stuck)
         } else if let Some(ranks) = self.cycle(&stuck) {
-            (Cause::Cycle { ranks: ranks.clone() }, ranks)
+            (DeadlockCause::Cycle { ranks: ranks.clone() }, ranks)
         } else {
-            (Cause::NoSender, stuck)
+            (DeadlockCause::NoSender, stuck)
         })
     }
 
     /// A rank that has long waited as the last of its world needs no known peer to be lost.
-    fn deserted(&self) -> Option<(Cause, Vec<u32>)> {
+    fn last_rank_waiting(&self) -> Option<(DeadlockCause, Vec<u32>)> {
         let (gone, left): (Vec<u32>, Vec<u32>) = (0..self.size?).partition(|&it| self.has_left(it));
         let last = self.ranks.get(left.first().filter(|_| left.len() == 1)?)?;
         let is_waiting = last.function.as_ref().is_some_and(|name| name.starts_with("MPI_Wait"));
         let is_lost = blocked(last).is_some() && is_waiting && !last.has_other_threads;
         (is_lost && last.for_s >= UNSIZED_GRACE_S && !gone.is_empty())
-            .then_some((Cause::PeerGone, gone))
+            .then_some((DeadlockCause::PeerGone, gone))
     }
 
     /// Follows waits from one stuck rank to another until one comes round again.
     fn cycle(&self, stuck: &[u32]) -> Option<Vec<u32>> {
-        let is_open = |rank| self.wait(rank)?.from.filter(|from| from.peer == Peer::Any);
+        let is_open = |rank| self.wait(rank)?.from.filter(|from| from.peer == WaitPeer::Any);
         let is_link = |rank: &&u32| stuck.binary_search(rank).is_ok() && is_open(**rank).is_none();
         let (mut path, mut places) = (Vec::new(), BTreeMap::new());
         let mut rank = *stuck.iter().find(is_link)?;
@@ -225,38 +228,38 @@ impl<'a> Graph<'a> {
     }
 }
 
-fn blocked(rank: &RankLook) -> Option<&Wait> {
-    rank.wait.as_ref().filter(|_| rank.stance == Stance::Blocked)
+fn blocked(rank: &RankInspection) -> Option<&Wait> {
+    rank.wait.as_ref().filter(|_| rank.state == WaitState::Blocked)
 }
 
-fn meeting(rank: &RankLook) -> Option<Meeting<'_>> {
+fn collective_id(rank: &RankInspection) -> Option<CollectiveId<'_>> {
     let wait = blocked(rank).filter(|wait| wait.collective.is_some())?;
     Some((&wait.communicator, rank.function.as_deref()?.trim_end_matches("_c"), wait.root))
 }
 
 /// Whether two ranks can be in the same collective, for all that is known.
-fn agree(a: Meeting, b: Meeting) -> bool {
+fn agree(a: CollectiveId, b: CollectiveId) -> bool {
     let roots_differ = a.2.zip(b.2).is_some_and(|(a, b)| a != b);
     (a.0 == b.0 || [a.0, b.0].contains(&&Communicator::Unknown)) && a.1 == b.1 && !roots_differ
 }
 
-fn may_meet(rank: &RankLook, ours: Meeting) -> bool {
-    meeting(rank).is_some_and(|theirs| agree(theirs, ours))
+fn may_be_in(rank: &RankInspection, ours: CollectiveId) -> bool {
+    collective_id(rank).is_some_and(|theirs| agree(theirs, ours))
 }
 
-fn key(rank: &RankLook) -> Option<Key<'_>> {
+fn key(rank: &RankInspection) -> Option<NeedKey<'_>> {
     let wait = blocked(rank)?;
-    if let Some(meeting) = meeting(rank) {
-        return Some(Key::Collective(meeting));
+    if let Some(collective_id) = collective_id(rank) {
+        return Some(NeedKey::Collective(collective_id));
     }
     let mut peers = Vec::new();
     for envelope in wait.to.iter().chain(&wait.from) {
         match envelope.peer {
-            Peer::Rank(peer) => peers.push(peer),
-            Peer::Any => return Some(Key::Anyone(&wait.communicator)),
-            Peer::Untranslated(_) | Peer::Unknown => return None,
+            WaitPeer::Rank(peer) => peers.push(peer),
+            WaitPeer::Any => return Some(NeedKey::Anyone(&wait.communicator)),
+            WaitPeer::Untranslated(_) | WaitPeer::Unknown => return None,
         }
     }
     peers.dedup();
-    (!peers.is_empty()).then_some(Key::Peers(peers))
+    (!peers.is_empty()).then_some(NeedKey::Peers(peers))
 }

@@ -1,4 +1,4 @@
-//! Judges a [`Look`]: whether the job is stuck, and on whom. Pure.
+//! Judges a [`Inspection`]: whether the job is stuck, and on whom. Pure.
 
 mod graph;
 #[cfg(test)]
@@ -9,13 +9,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-pub use self::graph::Cause;
-use self::graph::{Graph, Ranks};
+pub use self::graph::DeadlockCause;
+use self::graph::{WaitGraph, WorldRanks};
 use crate::Location;
-use crate::look::{Look, RankLook, Stance};
+use crate::inspection::{Inspection, RankInspection, WaitState};
 
 /// The most ranks of a world that are believed. The size comes from the job's environment.
-const LARGEST_WORLD: u32 = 1 << 22;
+const MAX_WORLD_SIZE: u32 = 1 << 22;
 /// A rank whose calls return is still held up if it spends this share of its time in them,
 const HELD_UP_SHARE: f64 = 0.75;
 /// and the ranks that spend no more than this are the ones that hold it up.
@@ -45,11 +45,12 @@ pub enum Verdict {
 
 /// Ranks that do the same thing in the same place.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Group {
+pub struct RankGroup {
     /// In rising order.
     pub ranks: Vec<u32>,
     /// What they do.
-    pub stance: Stance,
+    #[serde(rename = "stance")]
+    pub state: WaitState,
     /// The MPI function that they are in.
     pub function: Option<String>,
     /// The shortest time for which one of them has done so.
@@ -64,39 +65,39 @@ pub struct Group {
 
 /// The diagnosis of one MPI world.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Finding {
+pub struct HangDiagnosis {
     /// Which of the job's worlds it is.
     pub world: u32,
     /// The answer.
     pub verdict: Verdict,
     /// Set for a deadlock.
-    pub cause: Option<Cause>,
+    pub cause: Option<DeadlockCause>,
     /// The ranks to look at first: those that are deadlocked, gone, frozen or waited for.
     pub culprits: Vec<u32>,
     /// Ranks that no machine reported.
     pub unseen: Vec<u32>,
     /// The waiting ranks first, and larger groups before smaller.
-    pub groups: Vec<Group>,
+    pub groups: Vec<RankGroup>,
 }
 
-impl Finding {
+impl HangDiagnosis {
     /// One for each of the job's worlds, the gravest first.
-    pub fn all(look: &Look) -> Vec<Self> {
-        let mut worlds: BTreeMap<u32, Ranks> = BTreeMap::new();
-        for rank in &look.ranks {
+    pub fn all(inspection: &Inspection) -> Vec<Self> {
+        let mut worlds: BTreeMap<u32, WorldRanks> = BTreeMap::new();
+        for rank in &inspection.ranks {
             worlds.entry(rank.world).or_default().insert(rank.rank, rank);
         }
-        let mut findings: Vec<_> = worlds.iter().map(|(&it, ranks)| Self::of(it, ranks)).collect();
-        findings.sort_by_key(|finding| finding.verdict);
-        findings
+        let mut diagnoses: Vec<_> = worlds.iter().map(|(&it, ranks)| Self::of(it, ranks)).collect();
+        diagnoses.sort_by_key(|diagnosis| diagnosis.verdict);
+        diagnoses
     }
 
-    fn of(world: u32, ranks: &Ranks) -> Self {
+    fn of(world: u32, ranks: &WorldRanks) -> Self {
         let size = ranks.values().filter_map(|rank| rank.world_size).max();
-        let size = size.filter(|&size| size <= LARGEST_WORLD);
+        let size = size.filter(|&size| size <= MAX_WORLD_SIZE);
         let unseen: Vec<u32> =
             (0..size.unwrap_or(0)).filter(|rank| !ranks.contains_key(rank)).collect();
-        let graph = Graph::new(ranks, size);
+        let graph = WaitGraph::new(ranks, size);
         let (verdict, cause, culprits) = match graph.deadlock() {
             Some((cause, culprits)) => (Verdict::Deadlock, Some(cause), culprits),
             None => {
@@ -110,10 +111,10 @@ impl Finding {
 }
 
 /// The verdict on a world that is not provably deadlocked, and its culprits.
-fn judge(ranks: &Ranks, graph: &Graph, is_whole: bool) -> (Verdict, Vec<u32>) {
-    use Stance::*;
-    let those = |stances: &[Stance]| -> Vec<u32> {
-        ranks.values().filter(|it| stances.contains(&it.stance)).map(|it| it.rank).collect()
+fn judge(ranks: &WorldRanks, graph: &WaitGraph, is_whole: bool) -> (Verdict, Vec<u32>) {
+    use WaitState::*;
+    let those = |states: &[WaitState]| -> Vec<u32> {
+        ranks.values().filter(|it| states.contains(&it.state)).map(|it| it.rank).collect()
     };
     let waiting = those(&[Blocked, Polling]);
     let halted = those(&[Frozen, FrozenByOther, Stopped]);
@@ -152,20 +153,20 @@ fn judge(ranks: &Ranks, graph: &Graph, is_whole: bool) -> (Verdict, Vec<u32>) {
     (Verdict::Healthy, Vec::new())
 }
 
-fn groups(ranks: &Ranks, graph: &Graph) -> Vec<Group> {
-    let mut alike: BTreeMap<_, Vec<&RankLook>> = BTreeMap::new();
+fn groups(ranks: &WorldRanks, graph: &WaitGraph) -> Vec<RankGroup> {
+    let mut alike: BTreeMap<_, Vec<&RankInspection>> = BTreeMap::new();
     for &rank in ranks.values() {
         // A rank that moves is at another instruction each time, so only its function counts.
-        let is_moving = matches!(rank.stance, Stance::Computing | Stance::Progressing);
+        let is_moving = matches!(rank.state, WaitState::Computing | WaitState::Progressing);
         let place = rank.frames.first().map(|it| (&it.function, (!is_moving).then_some(it.offset)));
         let root = rank.wait.as_ref().and_then(|wait| wait.root);
-        alike.entry((rank.stance, &rank.function, place, root)).or_default().push(rank);
+        alike.entry((rank.state, &rank.function, place, root)).or_default().push(rank);
     }
-    let group = |members: Vec<&RankLook>| {
+    let group = |members: Vec<&RankInspection>| {
         let latest = members.iter().min_by(|a, b| a.for_s.total_cmp(&b.for_s))?;
         let ranks: Vec<u32> = members.iter().map(|it| it.rank).collect();
-        Some(Group {
-            stance: latest.stance,
+        Some(RankGroup {
+            state: latest.state,
             function: latest.function.clone(),
             for_s: latest.for_s,
             is_timed: latest.is_timed,
@@ -174,7 +175,7 @@ fn groups(ranks: &Ranks, graph: &Graph) -> Vec<Group> {
             ranks,
         })
     };
-    let mut groups: Vec<Group> = alike.into_values().filter_map(group).collect();
-    groups.sort_by_key(|it| (it.stance, Reverse(it.ranks.len()), it.ranks.first().copied()));
+    let mut groups: Vec<RankGroup> = alike.into_values().filter_map(group).collect();
+    groups.sort_by_key(|it| (it.state, Reverse(it.ranks.len()), it.ranks.first().copied()));
     groups
 }

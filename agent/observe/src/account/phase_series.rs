@@ -1,6 +1,6 @@
 //! A rank's time as a series of equal steps, which double in length as the run gets longer.
 
-use lockstep_abi::Kind;
+use lockstep_abi::CallKind;
 use lockstep_model::{Accuracy, PhaseSeries};
 
 const FIRST_STEP_NS: u64 = 125_000_000;
@@ -15,10 +15,10 @@ pub(super) enum TimeClass {
 }
 
 impl TimeClass {
-    pub fn of(kind: Kind) -> Self {
+    pub fn of(kind: CallKind) -> Self {
         match kind {
-            Kind::Collective | Kind::PostCollective | Kind::Setup => Self::Collective,
-            Kind::Io => Self::Io,
+            CallKind::Collective | CallKind::PostCollective | CallKind::Setup => Self::Collective,
+            CallKind::Io => Self::Io,
             _ => Self::PointToPoint,
         }
     }

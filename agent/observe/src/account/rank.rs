@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use lockstep_abi::{CallSiteKey, Function, FunctionSet, Kind};
+use lockstep_abi::{CallKind, CallSiteKey, Function, FunctionSet};
 use lockstep_model::Phase;
 
 use super::call_sites::SiteSums;
@@ -189,8 +189,8 @@ impl RankAccount {
             _ => return None,
         };
         Some(match function.kind() {
-            Kind::Io => Phase::Io,
-            Kind::Wait | Kind::Poll | Kind::Receive => Phase::Waiting,
+            CallKind::Io => Phase::Io,
+            CallKind::Wait | CallKind::Poll | CallKind::Receive => Phase::Waiting,
             _ if lasted_ns >= WAITING_AFTER_NS => Phase::Waiting,
             _ => Phase::Communicating,
         })

@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use lockstep_abi::{Function, Kind};
+use lockstep_abi::{CallKind, Function};
 use lockstep_sys::schedstat::SchedstatFile;
 
 use super::clock::RankClock;
@@ -52,7 +52,7 @@ impl RankMonitor {
 
     /// Asks for one wake-up, when the rank next begins a call of one of these kinds. A call that
     /// began too early to cause it shows in the next [`call_state`](Self::call_state).
-    pub fn arm(&self, kinds: &[Kind]) {
+    pub fn arm(&self, kinds: &[CallKind]) {
         self.clock.counters().block().wake_on.set(kinds.iter().map(|&kind| 1 << kind as u8).sum());
         fence(Ordering::SeqCst);
     }

@@ -1,6 +1,6 @@
 //! Copies one thread's block into readings.
 
-use lockstep_abi::{CallSiteKey, Function, FunctionSet, Kind, SpanRing, ThreadBlock, Word};
+use lockstep_abi::{CallKind, CallSiteKey, Function, FunctionSet, SpanRing, ThreadBlock, Word};
 
 use crate::reading::{CallHistograms, CallReading, CurrentCall, ThreadTables};
 
@@ -53,7 +53,7 @@ impl ThreadCounters<'_> {
     }
 
     pub fn add_histograms_to(&self, sums: &mut CallHistograms) {
-        for kind in Kind::COUNTED {
+        for kind in CallKind::COUNTED {
             let pair = [&self.block.durations[kind as usize], &self.block.sizes[kind as usize]];
             sums.add(kind, &pair.map(|histogram| histogram.0.each_ref().map(Word::get)));
         }

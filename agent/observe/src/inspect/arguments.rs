@@ -1,7 +1,9 @@
 //! Turns a blocked call's arguments into the ranks that it waits for.
 
 use lockstep_abi::{Function, Items, MpiAbi, count_in};
-use lockstep_model::look::{Collective, Communicator, Envelope, Peer, RankLook, Wait};
+use lockstep_model::inspection::{
+    Collective, Communicator, PeerAndTag, RankInspection, Wait, WaitPeer,
+};
 
 use super::address_space::{AddressSpace, LoadedFile};
 use super::dataflow::{self, Arguments};
@@ -70,7 +72,7 @@ pub(super) fn recover<'a>(
     space: &AddressSpace,
     function: Function,
     stacks: impl IntoIterator<Item = &'a Stack>,
-    look: &RankLook,
+    inspection: &RankInspection,
 ) -> Option<Wait> {
     let signature = WaitSignature::of(function)?;
     // Under a PMPI tool the function is on the stack twice. The innermost frame is MPI's own.
@@ -103,7 +105,7 @@ pub(super) fn recover<'a>(
         let items = Items { count: count_in(count, function.is_large())?, datatype };
         items.bytes(|datatype| abi.size(datatype, |address| space.word(address)))
     };
-    let envelope = |at| envelope(&arguments, at, abi, &communicator, look.world_size);
+    let envelope = |at| envelope(&arguments, at, abi, &communicator, inspection.world_size);
     let collective =
         if function.synchronises() { Collective::Synchronising } else { Collective::Loose };
     Some(Wait {
@@ -114,19 +116,19 @@ pub(super) fn recover<'a>(
         bytes: signature.counts.and_then(|counts| {
             counts.iter().map(size).try_fold(0, |most, bytes| Some(bytes?.max(most)))
         }),
-        communicator: summarise(&communicator, look),
+        communicator: summarise(&communicator, inspection),
     })
 }
 
-fn summarise(communicator: &Communicator, look: &RankLook) -> Communicator {
+fn summarise(communicator: &Communicator, inspection: &RankInspection) -> Communicator {
     let Communicator::Members(members) = communicator else { return communicator.clone() };
     let mut members = members.clone();
     members.sort_unstable();
     // A list without this rank is an intercommunicator's remote group, which is only half of its
     // members.
     match members.len() {
-        _ if !members.contains(&look.rank) => Communicator::Unknown,
-        size if Some(size as u32) == look.world_size => Communicator::Everyone,
+        _ if !members.contains(&inspection.rank) => Communicator::Unknown,
+        size if Some(size as u32) == inspection.world_size => Communicator::Everyone,
         size if size <= MAX_MEMBERS => Communicator::Members(members),
         _ => Communicator::Unknown,
     }
@@ -173,19 +175,19 @@ fn envelope(
     abi: MpiAbi,
     communicator: &Communicator,
     world_size: Option<u32>,
-) -> Option<Envelope> {
+) -> Option<PeerAndTag> {
     let any_source = if abi == MpiAbi::Mpich { -2 } else { -1 };
     let translate = |rank: u32| match communicator {
         Communicator::World => {
-            world_size.is_none_or(|size| rank < size).then_some(Peer::Rank(rank))
+            world_size.is_none_or(|size| rank < size).then_some(WaitPeer::Rank(rank))
         }
-        Communicator::Members(members) => members.get(rank as usize).copied().map(Peer::Rank),
-        Communicator::Everyone | Communicator::Unknown => Some(Peer::Untranslated(rank)),
+        Communicator::Members(members) => members.get(rank as usize).copied().map(WaitPeer::Rank),
+        Communicator::Everyone | Communicator::Unknown => Some(WaitPeer::Untranslated(rank)),
     };
     let peer = match arguments[at] {
         Some(value) if Some(value as i32) == abi.proc_null() => return None,
-        Some(value) if value as i32 == any_source => Peer::Any,
-        value => value.and_then(natural).and_then(translate).unwrap_or(Peer::Unknown),
+        Some(value) if value as i32 == any_source => WaitPeer::Any,
+        value => value.and_then(natural).and_then(translate).unwrap_or(WaitPeer::Unknown),
     };
-    Some(Envelope { peer, tag: arguments[at + 1].and_then(natural) })
+    Some(PeerAndTag { peer, tag: arguments[at + 1].and_then(natural) })
 }

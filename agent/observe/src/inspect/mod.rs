@@ -25,4 +25,4 @@ mod unwind_rules;
 pub(crate) use self::counters::{CallProgress, ProbeCounters};
 pub(crate) use self::fuzz_entry::fuzz_functions;
 pub(crate) use self::rank_list::ListedRank;
-pub use self::rank_list::Roster;
+pub use self::rank_list::RankList;

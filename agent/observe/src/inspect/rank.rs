@@ -5,8 +5,8 @@ use std::rc::Rc;
 use std::time::Duration;
 use std::{fs, io};
 
-use lockstep_abi::{Function, Kind};
-use lockstep_model::look::{RankLook, Stance};
+use lockstep_abi::{CallKind, Function};
+use lockstep_model::inspection::{RankInspection, WaitState};
 use procfs::process::MountInfo;
 
 use super::address_space::{AddressSpace, FileTablesCache};
@@ -31,7 +31,7 @@ pub(super) struct InspectedRank<'a> {
     threads: Vec<InspectedThread>,
     freezers: Vec<FreezerState>,
     /// Set if the rank has been frozen or stopped throughout the inspection.
-    halt: Option<Stance>,
+    halt: Option<WaitState>,
     /// Seconds of the inspection in which the rank was neither frozen nor stopped.
     runnable_s: f64,
     /// Whether the rank's probes had seen `MPI_Finalize` when the inspection began.
@@ -44,7 +44,7 @@ impl<'a> InspectedRank<'a> {
         files: &Rc<FileTablesCache>,
         mounts: &[MountInfo],
     ) -> io::Result<Self> {
-        let pid = member.look.pid;
+        let pid = member.inspection.pid;
         // The kernel makes root the owner of this file if the process is not dumpable. Its user may
         // not read its memory then, so must not be shown its stack either.
         if fs::metadata(format!("/proc/{pid}/mem"))?.uid() != member.uid {
@@ -83,11 +83,11 @@ impl<'a> InspectedRank<'a> {
         }
     }
 
-    fn current_halt(&self) -> Option<Stance> {
+    fn current_halt(&self) -> Option<WaitState> {
         let any_is = |state| self.threads.iter().any(|thread| thread.state == state);
         let moment = self.counters().map(|counters| counters.clock.read());
         if moment.is_some_and(|moment| moment.is_frozen) {
-            return Some(Stance::Frozen);
+            return Some(WaitState::Frozen);
         } else if any_is(ThreadState::Running) {
             return None;
         }
@@ -95,9 +95,9 @@ impl<'a> InspectedRank<'a> {
         // thawed when its peer arrives.
         let is_parked = moment.is_some_and(|moment| moment.is_monitored);
         match self.freezers.iter().find(|freezer| freezer.is_frozen()) {
-            Some(freezer) if freezer.is_ours => (!is_parked).then_some(Stance::Frozen),
-            Some(_) => Some(Stance::FrozenByOther),
-            None => (any_is(ThreadState::Stopped) && !is_parked).then_some(Stance::Stopped),
+            Some(freezer) if freezer.is_ours => (!is_parked).then_some(WaitState::Frozen),
+            Some(_) => Some(WaitState::FrozenByOther),
+            None => (any_is(ThreadState::Stopped) && !is_parked).then_some(WaitState::Stopped),
         }
     }
 
@@ -122,65 +122,66 @@ impl<'a> InspectedRank<'a> {
     }
 
     /// The rank's result with `frames` left empty, and the addresses of those frames.
-    pub fn conclude(&self) -> (RankLook, Vec<u64>) {
-        let mut look = RankLook { for_s: self.runnable_s, ..self.member.look.clone() };
+    pub fn conclude(&self) -> (RankInspection, Vec<u64>) {
+        let mut inspection =
+            RankInspection { for_s: self.runnable_s, ..self.member.inspection.clone() };
         let Some(thread) = self.representative().filter(|thread| thread.state != ThreadState::Gone)
         else {
-            look.obstacle = Some("it ended while it was watched".into());
-            return (look, Vec::new());
+            inspection.obstacle = Some("it ended while it was watched".into());
+            return (inspection, Vec::new());
         };
         let in_calls = thread.seconds.iter().filter_map(|(function, it)| Some(((*function)?, *it)));
         let usual = in_calls.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(function, _)| function);
         let probed =
             self.counters().and_then(ProbeCounters::call).filter(|_| thread.stacks.is_empty());
         let function = usual.or(probed.map(|(function, _)| function));
-        look.function = function.map(|function| function.to_string());
-        look.mpi_share = (thread.seen_s() >= MIN_SAMPLED_FOR_SHARE_S)
+        inspection.function = function.map(|function| function.to_string());
+        inspection.mpi_share = (thread.seen_s() >= MIN_SAMPLED_FOR_SHARE_S)
             .then(|| thread.in_mpi_s() / thread.seen_s());
-        match self.stance(thread, function) {
-            Ok(stance) => look.stance = stance,
-            Err(obstacle) => look.obstacle = Some(obstacle),
+        match self.state(thread, function) {
+            Ok(state) => inspection.state = state,
+            Err(obstacle) => inspection.obstacle = Some(obstacle),
         }
-        if let Some(function) = function.filter(|_| look.stance == Stance::Blocked) {
-            self.describe_wait(thread, function, &mut look);
+        if let Some(function) = function.filter(|_| inspection.state == WaitState::Blocked) {
+            self.describe_wait(thread, function, &mut inspection);
         } else if function.is_none() && self.halt.is_none() {
             let steady_s =
                 self.counters().filter(|it| it.is_complete).and_then(ProbeCounters::steady_s);
-            look.for_s = look.for_s.max(steady_s.unwrap_or(0.0));
+            inspection.for_s = inspection.for_s.max(steady_s.unwrap_or(0.0));
         }
         // For a rank that is mostly outside MPI, report where it computes and not its commonest
         // call.
-        let is_busy =
-            look.stance == Stance::Progressing && look.mpi_share.is_some_and(|it| it < 0.5);
-        look.function.take_if(|_| is_busy);
+        let is_busy = inspection.state == WaitState::Progressing
+            && inspection.mpi_share.is_some_and(|it| it < 0.5);
+        inspection.function.take_if(|_| is_busy);
         let example = thread.examples.get(&function.filter(|_| !is_busy));
         let frames = example.map(|(at, stack)| position::program_frames(&self.space, stack, *at));
-        (look, frames.unwrap_or_default())
+        (inspection, frames.unwrap_or_default())
     }
 
-    fn stance(
+    fn state(
         &self,
         thread: &InspectedThread,
         function: Option<Function>,
-    ) -> Result<Stance, String> {
+    ) -> Result<WaitState, String> {
         let block = self.counters().map(|counters| counters.clock.counters().block());
         let kind = function.map(Function::kind);
         // Ignore a finalize that began during the inspection: that rank may just have sent the
         // message that another was seen waiting for.
         let has_finished =
-            self.had_finished || (kind == Some(Kind::Finalize) && thread.sole_call().is_some());
+            self.had_finished || (kind == Some(CallKind::Finalize) && thread.sole_call().is_some());
         let is_starting =
             block.is_some_and(|it| it.initializing.get() != 0 && it.started_at.get() == 0);
         if let Some(halt) = self.halt {
             return Ok(halt);
         } else if has_finished {
-            return Ok(Stance::Finalized);
-        } else if is_starting || kind == Some(Kind::Init) {
-            return Ok(Stance::Starting);
+            return Ok(WaitState::Finalized);
+        } else if is_starting || kind == Some(CallKind::Init) {
+            return Ok(WaitState::Starting);
         }
         let has_moved = self.counters().is_some_and(|counters| counters.steady_s().is_none());
         let is_probed = self.counters().and_then(ProbeCounters::call).is_some() && !has_moved;
-        let only_polls = thread.seconds.keys().flatten().all(|it| it.kind() == Kind::Poll);
+        let only_polls = thread.seconds.keys().flatten().all(|it| it.kind() == CallKind::Poll);
         let is_seen = thread.seen_s() >= MIN_SAMPLED_S;
         // A rank that calls `sched_yield` while it waits gets almost no time on a shared core, so
         // accept fewer samples after a long inspection.
@@ -188,12 +189,12 @@ impl<'a> InspectedRank<'a> {
         let enough_s = if has_starved { MIN_SAMPLED_S / 10.0 } else { MIN_SAMPLED_S };
         match (function, thread.sole_call()) {
             (Some(_), _) if only_polls && is_seen && thread.in_mpi_s() >= thread.seen_s() / 2.0 => {
-                Ok(Stance::Polling)
+                Ok(WaitState::Polling)
             }
-            _ if has_moved => Ok(Stance::Progressing),
-            (_, Some((_, Ok(seen_s)))) if seen_s >= enough_s => Ok(Stance::Blocked),
-            (Some(_), None) if !thread.stacks.is_empty() => Ok(Stance::Progressing),
-            (Some(_), _) if is_probed => Ok(Stance::Blocked),
+            _ if has_moved => Ok(WaitState::Progressing),
+            (_, Some((_, Ok(seen_s)))) if seen_s >= enough_s => Ok(WaitState::Blocked),
+            (Some(_), None) if !thread.stacks.is_empty() => Ok(WaitState::Progressing),
+            (Some(_), _) if is_probed => Ok(WaitState::Blocked),
             (_, Some((_, Err(error)))) => {
                 Err(format!("no breakpoint can tell whether the call returns: {error}"))
             }
@@ -210,15 +211,15 @@ impl<'a> InspectedRank<'a> {
         }
     }
 
-    fn outside(&self, thread: &InspectedThread) -> Stance {
+    fn outside(&self, thread: &InspectedThread) -> WaitState {
         // The main thread may sleep while other threads compute.
         let is_busy =
             |it: &InspectedThread| it.state == ThreadState::Running || it.running_s > it.asleep_s;
         match thread {
-            _ if thread.in_io_s > self.runnable_s / 2.0 => Stance::InIo,
-            _ if thread.asleep_s < self.runnable_s / 2.0 => Stance::Computing,
-            _ if self.others(thread, None).any(is_busy) => Stance::Computing,
-            _ => Stance::Asleep,
+            _ if thread.in_io_s > self.runnable_s / 2.0 => WaitState::InIo,
+            _ if thread.asleep_s < self.runnable_s / 2.0 => WaitState::Computing,
+            _ if self.others(thread, None).any(is_busy) => WaitState::Computing,
+            _ => WaitState::Asleep,
         }
     }
 
@@ -242,7 +243,12 @@ impl<'a> InspectedRank<'a> {
         })
     }
 
-    fn describe_wait(&self, thread: &InspectedThread, function: Function, look: &mut RankLook) {
+    fn describe_wait(
+        &self,
+        thread: &InspectedThread,
+        function: Function,
+        inspection: &mut RankInspection,
+    ) {
         let caller = thread.sole_call().map(|(call, _)| call.returns_to);
         // If another thread computes, the blocked thread is only a listener and the rank is not
         // waiting.
@@ -250,18 +256,18 @@ impl<'a> InspectedRank<'a> {
             .others(thread, caller)
             .any(|other| other.running_s >= MIN_SAMPLED_S && other.in_mpi_s() == 0.0)
         {
-            look.stance = Stance::Computing;
+            inspection.state = WaitState::Computing;
             return;
         }
-        look.has_other_threads = self.others(thread, caller).next().is_some();
+        inspection.has_other_threads = self.others(thread, caller).next().is_some();
         let stacks = thread.stacks.iter().map(|(_, stack)| stack);
-        let wait = arguments::recover(&self.space, function, stacks, look);
-        look.wait = Some(wait.unwrap_or_default());
+        let wait = arguments::recover(&self.space, function, stacks, inspection);
+        inspection.wait = Some(wait.unwrap_or_default());
         let Some(counters) = self.counters() else { return };
         if let Some((_, for_s)) = counters.call().filter(|&(probed, _)| probed == function) {
-            (look.for_s, look.is_timed) = (for_s, true);
+            (inspection.for_s, inspection.is_timed) = (for_s, true);
         } else if counters.counted.contains(function) {
-            look.for_s = look.for_s.max(counters.steady_s().unwrap_or(0.0));
+            inspection.for_s = inspection.for_s.max(counters.steady_s().unwrap_or(0.0));
         }
     }
 }

@@ -6,25 +6,25 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use lockstep_model::Location;
-use lockstep_model::look::{Look, RankLook, Stance};
+use lockstep_model::inspection::{Inspection, RankInspection, WaitState};
 use lockstep_sys::os;
 
 use super::address_space::FileTables;
 use super::rank::{InspectedRank, MAX_DURATION};
-use super::rank_list::Roster;
+use super::rank_list::RankList;
 
 const TICK: Duration = Duration::from_millis(50);
 const FRAMES_SHOWN: usize = 4;
 
-impl Roster {
+impl RankList {
     /// Samples the ranks for `duration`, or for up to 10 s if they get little CPU time. Blocks, and
     /// reads the ranks' files.
-    pub fn look(&self, duration: Duration) -> Look {
-        self.watch(duration, FRAMES_SHOWN)
+    pub fn inspect(&self, duration: Duration) -> Inspection {
+        self.inspect_with_frames(duration, FRAMES_SHOWN)
     }
 
     /// As [`inspect`](Self::inspect), but names at most `frames` stack frames of each rank.
-    pub(crate) fn watch(&self, duration: Duration, frames: usize) -> Look {
+    pub(crate) fn inspect_with_frames(&self, duration: Duration, frames: usize) -> Inspection {
         let (files, mounts) = (Rc::default(), os::cgroup_mounts());
         let (mut inspected, mut ranks) = (Vec::new(), self.settled.clone());
         for member in &self.members {
@@ -32,7 +32,7 @@ impl Roster {
                 Ok(rank) => inspected.push(rank),
                 Err(error) => {
                     let obstacle = Some(format!("cannot read the process: {error}"));
-                    ranks.push(RankLook { obstacle, ..member.look.clone() });
+                    ranks.push(RankInspection { obstacle, ..member.inspection.clone() });
                 }
             }
         }
@@ -53,17 +53,17 @@ impl Roster {
         }
         ranks.extend(conclude(&inspected, frames));
         let ranks = one_process_per_rank(ranks);
-        Look { program: self.program.clone(), watched_s: watched.as_secs_f64(), ranks }
+        Inspection { program: self.program.clone(), watched_s: watched.as_secs_f64(), ranks }
     }
 }
 
 /// Concludes each rank's state and names its frames. Each file's line table is read once, for all
 /// ranks.
-fn conclude(inspected: &[InspectedRank], most_frames: usize) -> Vec<RankLook> {
+fn conclude(inspected: &[InspectedRank], most_frames: usize) -> Vec<RankInspection> {
     let mut wanted: BTreeMap<*const FileTables, (&FileTables, BTreeSet<u64>)> = BTreeMap::new();
-    let mut looks = Vec::new();
+    let mut inspections = Vec::new();
     for rank in inspected {
-        let (look, addresses) = rank.conclude();
+        let (inspection, addresses) = rank.conclude();
         let mut keys = Vec::new();
         for address in addresses.into_iter().take(most_frames) {
             let Some(module) = rank.space.module(address) else { break };
@@ -71,7 +71,7 @@ fn conclude(inspected: &[InspectedRank], most_frames: usize) -> Vec<RankLook> {
             wanted.entry(tables).or_insert((tables, BTreeSet::new())).1.insert(offset);
             keys.push((std::ptr::from_ref(tables), offset));
         }
-        looks.push((look, keys));
+        inspections.push((inspection, keys));
     }
     let mut locations: BTreeMap<_, Location> = BTreeMap::new();
     for (key, (tables, offsets)) in wanted {
@@ -81,14 +81,17 @@ fn conclude(inspected: &[InspectedRank], most_frames: usize) -> Vec<RankLook> {
             .extend(tables.binary.locate(&addresses).into_iter().map(|it| ((key, it.offset), it)));
     }
     let frames = |keys: Vec<_>| keys.iter().filter_map(|it| locations.get(it)).cloned().collect();
-    looks.into_iter().map(|(look, keys)| RankLook { frames: frames(keys), ..look }).collect()
+    inspections
+        .into_iter()
+        .map(|(inspection, keys)| RankInspection { frames: frames(keys), ..inspection })
+        .collect()
 }
 
 /// Keeps one process for each rank. Wrapper scripts and children inherit the rank's number, so
 /// prefer the process that was seen in MPI.
-fn one_process_per_rank(mut ranks: Vec<RankLook>) -> Vec<RankLook> {
-    let has_left = |it: &RankLook| matches!(it.stance, Stance::Finalized | Stance::Died);
-    let doubt = |it: &RankLook| (it.function.is_none() && !has_left(it), it.stance);
+fn one_process_per_rank(mut ranks: Vec<RankInspection>) -> Vec<RankInspection> {
+    let has_left = |it: &RankInspection| matches!(it.state, WaitState::Finalized | WaitState::Died);
+    let doubt = |it: &RankInspection| (it.function.is_none() && !has_left(it), it.state);
     ranks.sort_by_key(|it| (it.world, it.rank, doubt(it)));
     ranks.dedup_by_key(|it| (it.world, it.rank));
     ranks

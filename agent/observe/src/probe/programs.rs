@@ -66,7 +66,7 @@ impl BpfPrograms {
             traces.then(|| take("SPANS")).transpose()?,
             Map::Queue(take("THREAD_FREE")?).try_into().map_err(io::Error::other)?,
             Map::HashMap(take("THREAD_BY_TID")?).try_into().map_err(io::Error::other)?,
-            WakeupRing::new(Map::RingBuf(take("BELLS")?).try_into().map_err(io::Error::other)?)?,
+            WakeupRing::new(Map::RingBuf(take("WAKEUPS")?).try_into().map_err(io::Error::other)?)?,
         )?;
         let events = Map::RingBuf(take("EVENTS")?).try_into().map_err(io::Error::other)?;
         let losses = Map::Array(take("LOSSES")?).try_into().map_err(io::Error::other)?;

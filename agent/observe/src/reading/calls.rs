@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use lockstep_abi::{BUCKETS, CallSiteKey, Kind, Ranked};
+use lockstep_abi::{BUCKETS, CallKind, CallSiteKey, Ranked};
 
 /// One thread's calls of one function so far: a copy of a [`Tally`](lockstep_abi::Tally).
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -42,10 +42,10 @@ pub(crate) struct ThreadTables {
 
 /// For each kind of call, a histogram of durations and then a histogram of sizes.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct CallHistograms(pub BTreeMap<Kind, [[u64; BUCKETS]; 2]>);
+pub(crate) struct CallHistograms(pub BTreeMap<CallKind, [[u64; BUCKETS]; 2]>);
 
 impl CallHistograms {
-    pub fn add(&mut self, kind: Kind, pair: &[[u64; BUCKETS]; 2]) {
+    pub fn add(&mut self, kind: CallKind, pair: &[[u64; BUCKETS]; 2]) {
         let sums = self.0.entry(kind).or_insert([[0; BUCKETS]; 2]);
         for (sum, count) in sums.as_flattened_mut().iter_mut().zip(pair.as_flattened()) {
             *sum = sum.saturating_add(*count);

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::mpsc::SyncSender;
 
-use lockstep_model::look::Look;
+use lockstep_model::inspection::Inspection;
 use lockstep_model::{JobId, JobTotals};
 
 use super::api::ObserverSnapshot;
@@ -11,7 +11,7 @@ use super::resolver::Resolved;
 use super::symbolize::SiteNames;
 use crate::account::{JobKey, JobView};
 use crate::discover::{MmapEvent, OwnedProcess, ProcessScan};
-use crate::inspect::Roster;
+use crate::inspect::RankList;
 use crate::probe::Relinked;
 use crate::sample::Sampler;
 use crate::shim::{BadSegment, ShimCounters};
@@ -31,7 +31,7 @@ pub(super) enum LoopMessage {
     Snapshot(SyncSender<ObserverSnapshot>),
     Live(SyncSender<Vec<JobView>>),
     RecentlyEnded(SyncSender<Vec<JobView>>),
-    RankList(String, SyncSender<Option<Roster>>),
+    RankList(String, SyncSender<Option<RankList>>),
     Track(String, Option<JobId>),
     Finish(JobId, SyncSender<JobTotals>),
     Stop,
@@ -53,5 +53,5 @@ pub(super) enum LoopMessage {
     SamplerStarted(ProcessKey, io::Result<Sampler>),
     Resolved(ProcessKey, Resolved),
     Symbolized(JobKey, SiteNames),
-    Inspected(JobKey, Look),
+    Inspected(JobKey, Inspection),
 }

@@ -21,7 +21,7 @@ use super::message::{LoopMessage, Outbox};
 use crate::account::JobView;
 use crate::budget::Budget;
 use crate::discover::{JOB_VARIABLE, Ownership, Scope, open_mmap_rings};
-use crate::inspect::Roster;
+use crate::inspect::RankList;
 use crate::probe::BpfPrograms;
 use crate::shim::{self, ShimListener};
 
@@ -200,7 +200,7 @@ impl Observer {
     }
 
     /// The processes of the running job `id`, to be inspected on another thread.
-    pub fn roster(&self, id: &str) -> Option<Roster> {
+    pub fn rank_list(&self, id: &str) -> Option<RankList> {
         self.ask(|reply| LoopMessage::RankList(id.to_owned(), reply))
     }
 

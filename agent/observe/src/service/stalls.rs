@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use lockstep_abi::FunctionSet;
-use lockstep_model::look::{Look, RankLook, Stance};
+use lockstep_model::inspection::{Inspection, RankInspection, WaitState};
 use lockstep_model::{Phase, RankTotals};
 use lockstep_sys::clock::monotonic_ns;
 
@@ -16,7 +16,7 @@ use super::process::ObservedProcess;
 use super::process_table::ProcessTable;
 use super::workers::{WorkerPool, urgently};
 use crate::account::{Contribution, JobKey};
-use crate::inspect::{CallProgress, ListedRank, ProbeCounters, Roster};
+use crate::inspect::{CallProgress, ListedRank, ProbeCounters, RankList};
 
 /// A job is neither called stalled nor inspected until it has been quiet for this long.
 const QUIET_S: f64 = 3.0;
@@ -35,7 +35,7 @@ struct QuietPeriod {
     /// When the period began, on the rank's clock.
     since: u64,
     /// What the latest inspection in this period found.
-    state: Option<Stance>,
+    state: Option<WaitState>,
     /// Whether that inspection found the rank outside MPI. It cannot enter MPI without a probe hit.
     is_outside_mpi: bool,
     /// Whether some functions were sampled during this period. A call that began without probes
@@ -79,7 +79,7 @@ impl StallDetector {
             self.next_inspection.insert(job, RUNNING);
             let workers = self.workers.clone();
             tokio::spawn(async move {
-                let result = urgently(move || ranks.watch(INSPECTION_TIME, 0)).await;
+                let result = urgently(move || ranks.inspect_with_frames(INSPECTION_TIME, 0)).await;
                 workers.send(LoopMessage::Inspected(job, result.unwrap_or_default())).await;
             });
         }
@@ -97,7 +97,7 @@ impl StallDetector {
             && counters.iter().any(|it| !it.is_complete)
     }
 
-    pub fn on_inspected(&mut self, job: JobKey, inspection: &Look, table: &ProcessTable) {
+    pub fn on_inspected(&mut self, job: JobKey, inspection: &Inspection, table: &ProcessTable) {
         self.next_inspection.insert(job, monotonic_ns() + REINSPECT_NS);
         let is_in_mpi = inspection.ranks.iter().any(|rank| rank.function.is_some());
         for process in table.members(job) {
@@ -106,10 +106,10 @@ impl StallDetector {
             let seen = inspection.ranks.iter().find(|rank| rank.pid == process.key.pid);
             let seen = seen.filter(|_| steady_s.is_some_and(|steady_s| steady_s >= QUIET_S));
             if let Some(quiet) = self.quiet.get_mut(&process.key) {
-                quiet.state = seen.map(|rank| rank.stance).filter(|_| is_in_mpi);
+                quiet.state = seen.map(|rank| rank.state).filter(|_| is_in_mpi);
                 quiet.is_outside_mpi = seen.is_some_and(|rank| {
                     rank.function.is_none()
-                        && [Stance::Computing, Stance::Asleep].contains(&rank.stance)
+                        && [WaitState::Computing, WaitState::Asleep].contains(&rank.state)
                 });
             }
         }
@@ -141,14 +141,14 @@ impl StallDetector {
     }
 
     /// The ranks of the running job called `id`, ready to be inspected.
-    pub fn rank_list(&self, id: &str, table: &ProcessTable) -> Option<Roster> {
+    pub fn rank_list(&self, id: &str, table: &ProcessTable) -> Option<RankList> {
         let is_wanted = |job: &JobKey| table.jobs.record(*job).is_some_and(|it| it.id == id);
         self.rank_list_of(table.processes.values().map(|it| it.job).find(is_wanted)?, table)
     }
 
-    fn rank_list_of(&self, job: JobKey, table: &ProcessTable) -> Option<Roster> {
+    fn rank_list_of(&self, job: JobKey, table: &ProcessTable) -> Option<RankList> {
         let record = table.jobs.record(job)?;
-        let mut list = Roster::default();
+        let mut list = RankList::default();
         // Only the worlds that still have a process get a number.
         let mut worlds = Vec::new();
         for process in table.members(job) {
@@ -161,13 +161,13 @@ impl StallDetector {
         }
         let ended = record.ended.iter().filter_map(|rank| {
             let world = record.worlds.get(rank.world as usize)?;
-            Some(RankLook {
+            Some(RankInspection {
                 rank: rank.rank,
                 world: worlds.iter().position(|live| live == world)? as u32,
                 host: rank.host.clone(),
                 pid: rank.pid,
-                stance: if rank.finalized { Stance::Finalized } else { Stance::Died },
-                ..RankLook::default()
+                state: if rank.finalized { WaitState::Finalized } else { WaitState::Died },
+                ..RankInspection::default()
             })
         });
         list.settled.extend(ended);
@@ -196,7 +196,7 @@ impl StallDetector {
     }
 
     /// What the latest inspection found, unless the rank has made a call since.
-    fn inspected_state(&self, process: &ObservedProcess) -> Option<Stance> {
+    fn inspected_state(&self, process: &ObservedProcess) -> Option<WaitState> {
         let quiet = self.quiet.get(&process.key)?;
         let is_current = self.counters(process).is_some_and(|it| it.progress == quiet.progress);
         quiet.state.filter(|_| is_current)
@@ -207,7 +207,9 @@ impl StallDetector {
         let counters = self.counters(process)?;
         match counters.call() {
             Some((_, for_s)) => Some(for_s),
-            None if self.inspected_state(process) == Some(Stance::Blocked) => counters.steady_s(),
+            None if self.inspected_state(process) == Some(WaitState::Blocked) => {
+                counters.steady_s()
+            }
             None => None,
         }
     }
@@ -216,7 +218,7 @@ impl StallDetector {
     fn takes_part(&self, process: &ObservedProcess) -> bool {
         let state = self.inspected_state(process);
         let is_rank = process.is_running() || state.is_some();
-        is_rank && !process.has_finished() && state != Some(Stance::Finalized)
+        is_rank && !process.has_finished() && state != Some(WaitState::Finalized)
     }
 }
 
@@ -228,15 +230,17 @@ fn by_job(table: &ProcessTable) -> BTreeMap<JobKey, Vec<&ObservedProcess>> {
     jobs
 }
 
-fn phase(state: Stance) -> Phase {
+fn phase(state: WaitState) -> Phase {
     match state {
-        Stance::Blocked | Stance::Polling => Phase::Waiting,
-        Stance::Progressing => Phase::Communicating,
-        Stance::Computing => Phase::Computing,
-        Stance::InIo => Phase::Io,
-        Stance::Frozen => Phase::Frozen,
-        Stance::Starting => Phase::Starting,
-        Stance::Finalized | Stance::Died => Phase::Finished,
-        Stance::Asleep | Stance::Stopped | Stance::FrozenByOther | Stance::Unknown => Phase::Idle,
+        WaitState::Blocked | WaitState::Polling => Phase::Waiting,
+        WaitState::Progressing => Phase::Communicating,
+        WaitState::Computing => Phase::Computing,
+        WaitState::InIo => Phase::Io,
+        WaitState::Frozen => Phase::Frozen,
+        WaitState::Starting => Phase::Starting,
+        WaitState::Finalized | WaitState::Died => Phase::Finished,
+        WaitState::Asleep | WaitState::Stopped | WaitState::FrozenByOther | WaitState::Unknown => {
+            Phase::Idle
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! The rules that find each [`Problem`] in a job's figures.
 
-use lockstep_abi::Kind;
+use lockstep_abi::CallKind;
 use lockstep_model::{Accuracy, CallSum, Efficiency, FunctionSum, RankTotals};
 use lockstep_text::figures::{bytes, percent, plural, ranges, rough_count, seconds};
 use lockstep_text::terminal::fit;
@@ -224,8 +224,8 @@ impl RuleInputs<'_> {
         let cost = self.lost_in_communication();
         let top = self.job.summary.functions.first().filter(|_| cost >= UNUSUAL)?;
         let remedy = match kind_of(&top.name) {
-            Some(Kind::Setup) => "Make communicators and windows once, and keep them.",
-            Some(Kind::Collective | Kind::PostCollective) => {
+            Some(CallKind::Setup) => "Make communicators and windows once, and keep them.",
+            Some(CallKind::Collective | CallKind::PostCollective) => {
                 "Either the collectives move much data, or a different rank is late each time. \
                  Overlap them with work (MPI_Iallreduce and its kin), or use fewer ranks."
             }

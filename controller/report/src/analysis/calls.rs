@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use lockstep_abi::Kind;
+use lockstep_abi::CallKind;
 use lockstep_model::{Accuracy, Bucket, CallSite, KindHistograms};
 
 use super::time_split::TimeCategory;
@@ -63,7 +63,7 @@ pub fn histogram(
 ) -> BTreeMap<u32, BTreeMap<TimeCategory, u64>> {
     let mut sums = BTreeMap::<u32, BTreeMap<TimeCategory, u64>>::new();
     for (name, histograms) in job.ranks.iter().flat_map(|rank| &rank.histograms) {
-        let kind = Kind::COUNTED.into_iter().find(|kind| kind.name() == name);
+        let kind = CallKind::COUNTED.into_iter().find(|kind| kind.name() == name);
         for bucket in pick(histograms).iter().filter(|bucket| bucket.count > 0) {
             let categories = sums.entry(bucket.below.max(1).ilog2()).or_default();
             let sum = categories.entry(TimeCategory::of_kind(kind)).or_default();

@@ -5,14 +5,14 @@ use std::iter;
 use std::ops::{Index, IndexMut};
 use std::sync::LazyLock;
 
-use lockstep_abi::{Function, Kind};
+use lockstep_abi::{CallKind, Function};
 use lockstep_model::RankTotals;
 
 use crate::figures::ratio;
 
 /// The kind of an MPI function. `None` if this build does not know it, as in a newer report.
-pub fn kind_of(function: &str) -> Option<Kind> {
-    static KINDS: LazyLock<HashMap<String, Kind>> =
+pub fn kind_of(function: &str) -> Option<CallKind> {
+    static KINDS: LazyLock<HashMap<String, CallKind>> =
         LazyLock::new(|| Function::all().map(|it| (it.to_string(), it.kind())).collect());
     KINDS.get(function).copied()
 }
@@ -42,8 +42,8 @@ impl TimeCategory {
         Self::of_kind(kind_of(function))
     }
 
-    pub fn of_kind(kind: Option<Kind>) -> Self {
-        use Kind::*;
+    pub fn of_kind(kind: Option<CallKind>) -> Self {
+        use CallKind::*;
         match kind {
             Some(Send | Receive | Post | Wait | Poll | OneSided) => Self::PointToPoint,
             Some(Collective | PostCollective | Setup) => Self::Collective,

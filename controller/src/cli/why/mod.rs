@@ -10,14 +10,14 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use lockstep_model::look::{Look, RankLook};
-use lockstep_model::verdict::{Finding, Verdict};
+use lockstep_model::inspection::{Inspection, RankInspection};
+use lockstep_model::verdict::{HangDiagnosis, Verdict};
 use lockstep_model::{Answer, Query, QueryError};
-use lockstep_observe::Roster;
+use lockstep_observe::RankList;
 use nix::unistd::gethostname;
 use serde::Serialize;
 
-use self::diagnosis::Diagnosis;
+use self::diagnosis::JobDiagnosis;
 use crate::client::Client;
 use crate::terminal;
 
@@ -59,33 +59,33 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn of_job(args: &Args, name: &str) -> Result<Diagnosis> {
-    let (mut jobs, mut looks, mut silent) = (BTreeSet::new(), Vec::new(), Vec::new());
-    for (node, answer) in args.client.ask(Some(name), Query::Look(args.watch))? {
+fn of_job(args: &Args, name: &str) -> Result<JobDiagnosis> {
+    let (mut jobs, mut inspections, mut silent) = (BTreeSet::new(), Vec::new(), Vec::new());
+    for (node, answer) in args.client.ask(Some(name), Query::Inspection(args.watch))? {
         match answer {
-            Ok(Answer::Look(found)) => found.into_iter().for_each(|(job, look)| {
+            Ok(Answer::Inspection(found)) => found.into_iter().for_each(|(job, inspection)| {
                 jobs.insert(job);
-                looks.push(look);
+                inspections.push(inspection);
             }),
             other => silent.push((node, other.err().unwrap_or(QueryError::NoAnswer).to_string())),
         }
     }
-    let (jobs, look) = (Vec::from_iter(jobs), Look::merge(looks));
+    let (jobs, inspection) = (Vec::from_iter(jobs), Inspection::merge(inspections));
     ensure!(jobs.len() <= 1, "{name} names several jobs; choose from {}", jobs.join(", "));
-    if look.ranks.is_empty() {
+    if inspection.ranks.is_empty() {
         match silent.first() {
             Some((node, reason)) => bail!("node {node}: {reason}"),
             None => bail!("you have no running job {name} with MPI ranks; see `lockstep top`"),
         }
     }
-    Ok(Diagnosis::new(jobs.into_iter().next(), look, silent))
+    Ok(JobDiagnosis::new(jobs.into_iter().next(), inspection, silent))
 }
 
 /// A daemon that knows the job sees more: its other nodes, its past, and what only root may.
-fn of_process(args: &Args, pid: u32) -> Result<Diagnosis> {
-    let roster = roster_around(pid)?;
-    let asked = job_with(&args.client, &roster.ranks()).and_then(|job| of_job(args, &job).ok());
-    Ok(asked.unwrap_or_else(|| Diagnosis::new(None, roster.look(args.watch), Vec::new())))
+fn of_process(args: &Args, pid: u32) -> Result<JobDiagnosis> {
+    let rank_list = rank_list_around(pid)?;
+    let asked = job_with(&args.client, &rank_list.ranks()).and_then(|job| of_job(args, &job).ok());
+    Ok(asked.unwrap_or_else(|| JobDiagnosis::new(None, rank_list.inspect(args.watch), Vec::new())))
 }
 
 /// The job that has all of these ranks, with their process ids, on one node.
@@ -105,9 +105,9 @@ fn job_with(client: &Client, ranks: &[(u32, u32)]) -> Option<String> {
     matches.next().filter(|_| matches.next().is_none())
 }
 
-fn roster_around(pid: u32) -> Result<Roster> {
-    let roster = Roster::around(pid, &gethostname()?.to_string_lossy());
-    let roster = roster.map_err(|error| match error.kind() {
+fn rank_list_around(pid: u32) -> Result<RankList> {
+    let rank_list = RankList::around(pid, &gethostname()?.to_string_lossy());
+    let rank_list = rank_list.map_err(|error| match error.kind() {
         ErrorKind::NotFound => anyhow!("there is no process {pid}"),
         ErrorKind::PermissionDenied => {
             anyhow!("process {pid} is not yours; ask as its user or root")
@@ -115,36 +115,36 @@ fn roster_around(pid: u32) -> Result<Roster> {
         _ => anyhow!("cannot read process {pid}: {error}"),
     })?;
     ensure!(
-        !roster.ranks().is_empty(),
+        !rank_list.ranks().is_empty(),
         "process {pid} has no MPI library, nor has any below it; if it is only starting, ask again"
     );
-    Ok(roster)
+    Ok(rank_list)
 }
 
-fn json(diagnosis: &Diagnosis) -> Result<String> {
+fn json(diagnosis: &JobDiagnosis) -> Result<String> {
     #[derive(Serialize)]
-    struct Document<'a> {
+    struct WhyJson<'a> {
         schema: u32,
         job: &'a Option<String>,
         program: &'a Option<String>,
         verdict: Verdict,
         summary: String,
         watched_s: f64,
-        worlds: &'a [Finding],
-        ranks: Vec<&'a RankLook>,
+        worlds: &'a [HangDiagnosis],
+        ranks: Vec<&'a RankInspection>,
         silent_nodes: Vec<&'a str>,
     }
-    let Diagnosis { job, look, findings, silent } = diagnosis;
-    let mut ranks: Vec<_> = look.ranks.iter().collect();
+    let JobDiagnosis { job, inspection, worlds, silent } = diagnosis;
+    let mut ranks: Vec<_> = inspection.ranks.iter().collect();
     ranks.sort_by_key(|rank| (rank.world, rank.rank));
-    let document = Document {
+    let document = WhyJson {
         schema: 1,
         job,
-        program: &look.program,
-        verdict: findings[0].verdict,
-        summary: words::summary(&findings[0]),
-        watched_s: look.watched_s,
-        worlds: findings,
+        program: &inspection.program,
+        verdict: worlds[0].verdict,
+        summary: words::summary(&worlds[0]),
+        watched_s: inspection.watched_s,
+        worlds,
         ranks,
         silent_nodes: silent.iter().map(|(node, _)| &**node).collect(),
     };

@@ -3,28 +3,28 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anstyle::{AnsiColor, Style};
-use lockstep_model::look::{RankLook, Stance};
-use lockstep_model::verdict::{Finding, Group, Verdict};
+use lockstep_model::inspection::{RankInspection, WaitState};
+use lockstep_model::verdict::{HangDiagnosis, RankGroup, Verdict};
 use lockstep_report::summary::figures::{fit, percent, plural, seconds};
 use lockstep_text::printable;
 
-use super::diagnosis::Diagnosis;
+use super::diagnosis::JobDiagnosis;
 use super::words;
 
 const WIDTH: usize = 80;
-const MOST_GROUPS: usize = 12;
+const MAX_GROUPS: usize = 12;
 /// The most ranks of a group whose peers are listed.
-const MOST_PEERS: usize = 4;
-const MOST_WORLDS: usize = 4;
+const MAX_PEERS: usize = 4;
+const MAX_WORLDS: usize = 4;
 
 const PLAIN: Style = Style::new();
 const BOLD: Style = Style::new().bold();
 const DIM: Style = Style::new().dimmed();
 
 #[derive(Default)]
-struct Text(String);
+struct Paragraphs(String);
 
-impl Text {
+impl Paragraphs {
     /// Adds a paragraph, which may quote a user's text.
     fn write(&mut self, indent: usize, style: Style, paragraph: &str) {
         let mut lines: Vec<String> = Vec::new();
@@ -44,84 +44,90 @@ impl Text {
     }
 }
 
-pub(super) fn render(diagnosis: &Diagnosis) -> String {
-    let Diagnosis { job, look, findings, silent } = diagnosis;
-    let mut text = Text::default();
-    for finding in findings.iter().take(MOST_WORLDS) {
-        let ranks = look.ranks.iter().filter(|rank| rank.world == finding.world);
-        if findings.len() > 1 {
-            text.write(0, DIM, &format!("MPI world {}", finding.world));
+pub(super) fn render(diagnosis: &JobDiagnosis) -> String {
+    let JobDiagnosis { job, inspection, worlds, silent } = diagnosis;
+    let mut text = Paragraphs::default();
+    for world in worlds.iter().take(MAX_WORLDS) {
+        let ranks = inspection.ranks.iter().filter(|rank| rank.world == world.world);
+        if worlds.len() > 1 {
+            text.write(0, DIM, &format!("MPI world {}", world.world));
         }
-        world(&mut text, finding, &ranks.map(|rank| (rank.rank, rank)).collect());
+        write_world(&mut text, world, &ranks.map(|rank| (rank.rank, rank)).collect());
     }
-    if let Some(more @ 1..) = findings.len().checked_sub(MOST_WORLDS) {
+    if let Some(more @ 1..) = worlds.len().checked_sub(MAX_WORLDS) {
         text.write(0, PLAIN, &format!("--json has {}.", plural(more, "more world")));
     }
     for (node, reason) in silent {
         text.write(0, PLAIN, &format!("! Node {node} did not answer: {reason}"));
     }
-    let hosts: BTreeSet<&str> = look.ranks.iter().map(|rank| &*rank.host).collect();
+    let hosts: BTreeSet<&str> = inspection.ranks.iter().map(|rank| &*rank.host).collect();
     let place = match hosts.first() {
         Some(host) if hosts.len() == 1 => fit(host, 32),
         _ => plural(hosts.len(), "node"),
     };
-    let program = fit(look.program.as_deref().unwrap_or("the job"), 32);
+    let program = fit(inspection.program.as_deref().unwrap_or("the job"), 32);
     let name = job.as_ref().map_or(program.clone(), |job| format!("job {job} ({program})"));
-    let (ranks, time) = (plural(look.ranks.len(), "rank"), seconds(look.watched_s));
+    let (ranks, time) = (plural(inspection.ranks.len(), "rank"), seconds(inspection.watched_s));
     text.write(0, DIM, &format!("Watched {ranks} of {name} on {place} for {time}."));
     text.0
 }
 
-fn world(text: &mut Text, finding: &Finding, ranks: &BTreeMap<u32, &RankLook>) {
-    let colour = match finding.verdict {
+fn write_world(
+    text: &mut Paragraphs,
+    world: &HangDiagnosis,
+    ranks: &BTreeMap<u32, &RankInspection>,
+) {
+    let colour = match world.verdict {
         Verdict::Deadlock | Verdict::Stalled => AnsiColor::Red,
         Verdict::Healthy | Verdict::Finished => AnsiColor::Green,
         _ => AnsiColor::Yellow,
     };
-    let headline = format!("{}: {}", words::title(finding.verdict), words::summary(finding));
+    let headline = format!("{}: {}", words::title(world.verdict), words::summary(world));
     text.write(0, colour.on_default().bold(), &headline);
 
     // The few ranks that the others wait for must not be the ones that are left out.
-    let is_culprit =
-        |it: &&Group| finding.culprits.iter().take(MOST_GROUPS).any(|rank| it.ranks.contains(rank));
-    let (culprits, others): (Vec<_>, Vec<_>) = finding.groups.iter().partition(is_culprit);
-    for &shown in culprits.iter().chain(&others).take(MOST_GROUPS) {
+    let is_culprit = |it: &&RankGroup| {
+        world.culprits.iter().take(MAX_GROUPS).any(|rank| it.ranks.contains(rank))
+    };
+    let (culprits, others): (Vec<_>, Vec<_>) = world.groups.iter().partition(is_culprit);
+    for &shown in culprits.iter().chain(&others).take(MAX_GROUPS) {
         text.blank();
         let members: Vec<_> = shown.ranks.iter().filter_map(|it| ranks.get(it).copied()).collect();
         group(text, shown, &members);
     }
-    if let Some(more @ 1..) = finding.groups.len().checked_sub(MOST_GROUPS) {
+    if let Some(more @ 1..) = world.groups.len().checked_sub(MAX_GROUPS) {
         text.blank();
         text.write(2, PLAIN, &format!("--json has {}.", plural(more, "more group")));
     }
-    if !finding.unseen.is_empty() {
+    if !world.unseen.is_empty() {
         text.blank();
-        let unseen = words::ranks(&finding.unseen);
+        let unseen = words::ranks(&world.unseen);
         text.write(2, BOLD, &format!("{unseen}: not seen; on another machine, or ended"));
     }
-    if let Some(advice) = words::advice(finding) {
+    if let Some(advice) = words::advice(world) {
         text.blank();
         text.write(0, PLAIN, advice);
     }
     text.blank();
 }
 
-fn group(text: &mut Text, group: &Group, members: &[&RankLook]) {
+fn group(text: &mut Paragraphs, group: &RankGroup, members: &[&RankInspection]) {
     let Some(first) = members.first() else { return };
     text.write(2, BOLD, &format!("{}: {}", words::ranks(&group.ranks), words::doing(group)));
     if let Some(wait) = &first.wait {
-        let exchange = |rank: &&RankLook| Some((rank.rank, words::exchange(rank.wait.as_ref()?)?));
+        let exchange =
+            |rank: &&RankInspection| Some((rank.rank, words::exchange(rank.wait.as_ref()?)?));
         let exchanges: Vec<(u32, String)> = members.iter().filter_map(exchange).collect();
         match &*exchanges {
-            [] => text.write(4, PLAIN, &words::gathering(group, wait)),
+            [] => text.write(4, PLAIN, &words::collective_wait(group, wait)),
             [(_, first), rest @ ..] if rest.iter().all(|(_, other)| other == first) => {
                 text.write(4, PLAIN, &format!("waiting {first}"));
             }
             _ => {
-                for (rank, exchange) in exchanges.iter().take(MOST_PEERS) {
+                for (rank, exchange) in exchanges.iter().take(MAX_PEERS) {
                     text.write(4, PLAIN, &format!("rank {rank} waits {exchange}"));
                 }
-                if let Some(more @ 1..) = exchanges.len().checked_sub(MOST_PEERS) {
+                if let Some(more @ 1..) = exchanges.len().checked_sub(MAX_PEERS) {
                     text.write(4, PLAIN, &format!("and {more} more, which --json lists"));
                 }
             }
@@ -134,7 +140,7 @@ fn group(text: &mut Text, group: &Group, members: &[&RankLook]) {
     } else {
         let shares: Vec<f64> = members.iter().filter_map(|rank| rank.mpi_share).collect();
         let mean = shares.iter().sum::<f64>() / shares.len() as f64;
-        if group.stance == Stance::Progressing && !shares.is_empty() {
+        if group.state == WaitState::Progressing && !shares.is_empty() {
             text.write(
                 4,
                 PLAIN,
@@ -153,30 +159,31 @@ fn group(text: &mut Text, group: &Group, members: &[&RankLook]) {
 #[cfg(test)]
 mod tests {
     use lockstep_model::Location;
-    use lockstep_model::look::{Communicator, Envelope, Look, Peer, Wait};
+    use lockstep_model::inspection::{Communicator, Inspection, PeerAndTag, Wait, WaitPeer};
 
     use super::*;
 
     #[test]
     fn a_ring_of_ten_thousand_fits_on_a_screen_and_names_stay_text() {
         let frame = Location { function: Some("\x1b[2Jhalo".into()), ..Location::default() };
-        let rank = |rank| RankLook {
+        let rank = |rank| RankInspection {
             rank,
             world_size: Some(10_000),
-            stance: Stance::Blocked,
+            state: WaitState::Blocked,
             function: Some("MPI_Recv".into()),
             wait: Some(Wait {
                 communicator: Communicator::World,
-                from: Some(Envelope { peer: Peer::Rank((rank + 1) % 10_000), tag: Some(7) }),
+                from: Some(PeerAndTag { peer: WaitPeer::Rank((rank + 1) % 10_000), tag: Some(7) }),
                 bytes: Some(8),
                 ..Wait::default()
             }),
             for_s: 61.29,
             frames: vec![frame.clone()],
-            ..RankLook::default()
+            ..RankInspection::default()
         };
-        let look = Look { ranks: (0..10_000).map(rank).collect(), ..Look::default() };
-        let text = render(&Diagnosis::new(None, look, Vec::new()));
+        let inspection =
+            Inspection { ranks: (0..10_000).map(rank).collect(), ..Inspection::default() };
+        let text = render(&JobDiagnosis::new(None, inspection, Vec::new()));
         let text = anstream::adapter::strip_str(&text).to_string();
         assert!(text.lines().count() <= 24 && text.lines().all(|it| it.chars().count() <= 80));
         for expected in [

@@ -1,16 +1,16 @@
 //! The sentences of a diagnosis.
 
-use lockstep_model::look::{Communicator, Envelope, Peer, Stance, Wait};
-use lockstep_model::verdict::{Cause, Finding, Group, Verdict};
+use lockstep_model::inspection::{Communicator, PeerAndTag, Wait, WaitPeer, WaitState};
+use lockstep_model::verdict::{DeadlockCause, HangDiagnosis, RankGroup, Verdict};
 use lockstep_report::summary::figures::seconds;
 
 /// The most ranges, and steps of a cycle, that are spelt out.
-const MOST_NAMED: usize = 8;
+const MAX_NAMED: usize = 8;
 
 /// Such as `rank 3` or `ranks 0-2, 4-63`. The numbers must rise.
 pub fn ranks(numbers: &[u32]) -> String {
     let runs: Vec<&[u32]> = numbers.chunk_by(|a, b| a.checked_add(1) == Some(*b)).collect();
-    let (named, rest) = runs.split_at(runs.len().min(MOST_NAMED));
+    let (named, rest) = runs.split_at(runs.len().min(MAX_NAMED));
     let name = |run: &&[u32]| match run {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
@@ -37,14 +37,14 @@ pub fn title(verdict: Verdict) -> &'static str {
 }
 
 /// What follows the title.
-pub fn summary(finding: &Finding) -> String {
-    let culprits = ranks(&finding.culprits);
-    let (is, has) = if finding.culprits.len() == 1 { ("is", "has") } else { ("are", "have") };
-    let stance = stance_of_culprits(finding);
-    match (finding.verdict, &finding.cause) {
-        (_, Some(Cause::Cycle { ranks })) => cycle(ranks),
-        (_, Some(Cause::MismatchedCollectives)) => {
-            let calls = finding.groups.iter().filter(|group| group.stance == Stance::Blocked);
+pub fn summary(world: &HangDiagnosis) -> String {
+    let culprits = ranks(&world.culprits);
+    let (is, has) = if world.culprits.len() == 1 { ("is", "has") } else { ("are", "have") };
+    let state = state_of_culprits(world);
+    match (world.verdict, &world.cause) {
+        (_, Some(DeadlockCause::Cycle { ranks })) => cycle(ranks),
+        (_, Some(DeadlockCause::MismatchedCollectives)) => {
+            let calls = world.groups.iter().filter(|group| group.state == WaitState::Blocked);
             let mut names: Vec<_> = calls.filter_map(|it| it.function.as_deref()).collect();
             names.sort_unstable();
             names.dedup();
@@ -53,21 +53,21 @@ pub fn summary(finding: &Finding) -> String {
                 _ => format!("mismatched collectives: ranks are in {}.", names.join(" and ")),
             }
         }
-        (_, Some(Cause::PeerGone)) => match stance {
-            Some(Stance::Finalized) => {
+        (_, Some(DeadlockCause::PeerGone)) => match state {
+            Some(WaitState::Finalized) => {
                 format!("{culprits} {has} gone to MPI_Finalize while others wait.")
             }
             _ => format!("{culprits} {has} gone while others wait."),
         },
-        (_, Some(Cause::NoSender)) => format!("no rank is left to send to {culprits}."),
+        (_, Some(DeadlockCause::NoSender)) => format!("no rank is left to send to {culprits}."),
         (Verdict::Stalled, _) => "every rank waits in MPI, and none gets on.".into(),
-        (Verdict::Frozen, _) => match stance {
-            Some(Stance::Frozen) => format!("Lockstep has frozen {culprits}."),
-            Some(Stance::Stopped) => format!("a signal or a debugger has stopped {culprits}."),
+        (Verdict::Frozen, _) => match state {
+            Some(WaitState::Frozen) => format!("Lockstep has frozen {culprits}."),
+            Some(WaitState::Stopped) => format!("a signal or a debugger has stopped {culprits}."),
             _ => format!("{culprits} {is} frozen or stopped, and not all by Lockstep."),
         },
         (Verdict::Straggler, _) => {
-            let doing = stance.filter(|&it| it != Stance::Progressing).map(activity);
+            let doing = state.filter(|&it| it != WaitState::Progressing).map(activity);
             format!(
                 "the job waits for {culprits}, which {is} {}.",
                 doing.unwrap_or("busy outside MPI")
@@ -77,8 +77,9 @@ pub fn summary(finding: &Finding) -> String {
         (Verdict::Unknown, _) => "the answer lies with ranks that could not be seen.".into(),
         (Verdict::Finished, _) => "every rank has left MPI.".into(),
         (Verdict::Healthy | Verdict::Deadlock, _) => {
-            let moves = |it: &Group| matches!(it.stance, Stance::Progressing | Stance::Computing);
-            match finding.groups.iter().any(moves) {
+            let moves =
+                |it: &RankGroup| matches!(it.state, WaitState::Progressing | WaitState::Computing);
+            match world.groups.iter().any(moves) {
                 true => "the ranks are at work, and none holds up the job.".into(),
                 false => "MPI holds nothing up; the ranks rest in the program's own code.".into(),
             }
@@ -86,17 +87,17 @@ pub fn summary(finding: &Finding) -> String {
     }
 }
 
-fn stance_of_culprits(finding: &Finding) -> Option<Stance> {
-    let has_culprit = |group: &&Group| {
-        group.ranks.iter().any(|rank| finding.culprits.binary_search(rank).is_ok())
+fn state_of_culprits(world: &HangDiagnosis) -> Option<WaitState> {
+    let has_culprit = |group: &&RankGroup| {
+        group.ranks.iter().any(|rank| world.culprits.binary_search(rank).is_ok())
     };
-    let mut stances = finding.groups.iter().filter(has_culprit).map(|group| group.stance);
-    stances.next().filter(|&first| stances.all(|stance| stance == first))
+    let mut states = world.groups.iter().filter(has_culprit).map(|group| group.state);
+    states.next().filter(|&first| states.all(|state| state == first))
 }
 
 fn cycle(ranks: &[u32]) -> String {
-    let mut steps: Vec<String> = ranks.iter().take(MOST_NAMED).map(u32::to_string).collect();
-    steps.extend((ranks.len() > MOST_NAMED).then(|| "…".into()));
+    let mut steps: Vec<String> = ranks.iter().take(MAX_NAMED).map(u32::to_string).collect();
+    steps.extend((ranks.len() > MAX_NAMED).then(|| "…".into()));
     steps.extend(ranks.first().map(u32::to_string));
     match ranks {
         [rank] => format!("rank {rank} waits for itself."),
@@ -106,51 +107,55 @@ fn cycle(ranks: &[u32]) -> String {
     }
 }
 
-pub fn advice(finding: &Finding) -> Option<&'static str> {
-    let is_in = |name: &str| finding.groups.iter().any(|it| it.function.as_deref() == Some(name));
-    Some(match (finding.verdict, &finding.cause) {
-        (_, Some(Cause::Cycle { .. })) if is_in("MPI_Send") && !is_in("MPI_Recv") => {
+pub fn advice(world: &HangDiagnosis) -> Option<&'static str> {
+    let is_in = |name: &str| world.groups.iter().any(|it| it.function.as_deref() == Some(name));
+    Some(match (world.verdict, &world.cause) {
+        (_, Some(DeadlockCause::Cycle { .. })) if is_in("MPI_Send") && !is_in("MPI_Recv") => {
             "A large MPI_Send waits for its receive. Post MPI_Irecv first, or use MPI_Sendrecv."
         }
-        (_, Some(Cause::Cycle { .. })) => {
+        (_, Some(DeadlockCause::Cycle { .. })) => {
             "Check the peers, the tags and the order of these calls. Waiting will not help."
         }
-        (_, Some(Cause::MismatchedCollectives)) => {
+        (_, Some(DeadlockCause::MismatchedCollectives)) => {
             "All ranks of a communicator must make the same collectives in the same order."
         }
-        (_, Some(Cause::PeerGone)) => "Look for an early exit in that rank's code and output.",
-        (_, Some(Cause::NoSender)) => "Check that as many messages are sent as are received.",
+        (_, Some(DeadlockCause::PeerGone)) => {
+            "Look for an early exit in that rank's code and output."
+        }
+        (_, Some(DeadlockCause::NoSender)) => {
+            "Check that as many messages are sent as are received."
+        }
         (Verdict::Stalled, _) => {
             "This is a deadlock unless a very long transfer is under way; what is known of these \
              calls does not prove it. Ask again in a minute, with `--watch 10`."
         }
-        (Verdict::Frozen, _) if stance_of_culprits(finding) == Some(Stance::Frozen) => {
+        (Verdict::Frozen, _) if state_of_culprits(world) == Some(WaitState::Frozen) => {
             "It goes on in its next turn or, if it was suspended, after `lockstep resume`."
         }
         _ => return None,
     })
 }
 
-fn activity(stance: Stance) -> &'static str {
-    match stance {
-        Stance::Blocked => "waiting",
-        Stance::Polling => "polling",
-        Stance::Progressing => "making progress",
-        Stance::Computing => "computing",
-        Stance::Asleep => "asleep outside MPI",
-        Stance::InIo => "waiting for a disk or a file server",
-        Stance::Stopped => "stopped by a signal or a debugger",
-        Stance::Frozen => "frozen by Lockstep",
-        Stance::FrozenByOther => "frozen by something other than Lockstep",
-        Stance::Starting => "in MPI_Init",
-        Stance::Finalized => "in or past MPI_Finalize",
-        Stance::Died => "gone without MPI_Finalize",
-        Stance::Unknown => "not seen well enough to tell",
+fn activity(state: WaitState) -> &'static str {
+    match state {
+        WaitState::Blocked => "waiting",
+        WaitState::Polling => "polling",
+        WaitState::Progressing => "making progress",
+        WaitState::Computing => "computing",
+        WaitState::Asleep => "asleep outside MPI",
+        WaitState::InIo => "waiting for a disk or a file server",
+        WaitState::Stopped => "stopped by a signal or a debugger",
+        WaitState::Frozen => "frozen by Lockstep",
+        WaitState::FrozenByOther => "frozen by something other than Lockstep",
+        WaitState::Starting => "in MPI_Init",
+        WaitState::Finalized => "in or past MPI_Finalize",
+        WaitState::Died => "gone without MPI_Finalize",
+        WaitState::Unknown => "not seen well enough to tell",
     }
 }
 
 /// What a group of ranks is doing.
-pub fn doing(group: &Group) -> String {
+pub fn doing(group: &RankGroup) -> String {
     let bound = if group.is_timed && group.ranks.len() == 1 { "" } else { "at least " };
     // A lower bound must not be rounded up.
     let time = match group.for_s {
@@ -158,26 +163,26 @@ pub fn doing(group: &Group) -> String {
         time => seconds(time.floor()),
     };
     let lasted = format!("for {bound}{time}");
-    let activity = activity(group.stance);
-    match (group.stance, &group.function) {
-        (Stance::Blocked, Some(call)) => format!("in {call} {lasted}"),
-        (Stance::Polling, Some(call)) => format!("polling with {call}"),
-        (Stance::Progressing, Some(call)) => format!("{activity}, mostly in {call}"),
-        (Stance::Progressing, None) => format!("{activity}, mostly outside MPI"),
-        (Stance::Computing, Some(call)) => format!("{activity}, with a thread in {call}"),
-        (Stance::Starting | Stance::Finalized, _) | (_, None) => activity.into(),
+    let activity = activity(group.state);
+    match (group.state, &group.function) {
+        (WaitState::Blocked, Some(call)) => format!("in {call} {lasted}"),
+        (WaitState::Polling, Some(call)) => format!("polling with {call}"),
+        (WaitState::Progressing, Some(call)) => format!("{activity}, mostly in {call}"),
+        (WaitState::Progressing, None) => format!("{activity}, mostly outside MPI"),
+        (WaitState::Computing, Some(call)) => format!("{activity}, with a thread in {call}"),
+        (WaitState::Starting | WaitState::Finalized, _) | (_, None) => activity.into(),
         (_, Some(call)) => format!("{activity}, in {call}"),
     }
 }
 
 /// Whom a point-to-point call waits on. `None` for other calls.
 pub fn exchange(wait: &Wait) -> Option<String> {
-    let end = |verb: &str, Envelope { peer, tag }| {
+    let end = |verb: &str, PeerAndTag { peer, tag }| {
         let peer = match peer {
-            Peer::Rank(rank) => format!("rank {rank}"),
-            Peer::Untranslated(rank) => format!("rank {rank} of its own communicator"),
-            Peer::Any => "any rank".into(),
-            Peer::Unknown => "an unknown rank".into(),
+            WaitPeer::Rank(rank) => format!("rank {rank}"),
+            WaitPeer::Untranslated(rank) => format!("rank {rank} of its own communicator"),
+            WaitPeer::Any => "any rank".into(),
+            WaitPeer::Unknown => "an unknown rank".into(),
         };
         format!("{verb} {peer}{}", tag.map(|tag| format!(" (tag {tag})")).unwrap_or_default())
     };
@@ -187,7 +192,7 @@ pub fn exchange(wait: &Wait) -> Option<String> {
 }
 
 /// Whom a group that is in any other call waits on.
-pub fn gathering(group: &Group, wait: &Wait) -> String {
+pub fn collective_wait(group: &RankGroup, wait: &Wait) -> String {
     let root = wait.root.map(|root| format!(" with root {root}")).unwrap_or_default();
     let among = match &wait.communicator {
         Communicator::World => "on MPI_COMM_WORLD",

@@ -11,7 +11,7 @@
 use std::collections::BTreeMap;
 use std::ops::{Add, Mul};
 
-use lockstep_abi::{Addressee, Function, FunctionSet, Kind};
+use lockstep_abi::{Addressee, CallKind, Function, FunctionSet};
 
 /// A window with fewer gaps between calls than this says nothing about their rate.
 const MIN_GAPS: u64 = 8;
@@ -220,7 +220,7 @@ impl<'a> WindowEvidence<'a> {
     /// Whether this many windows that measured the work are enough to call a count an estimate.
     pub fn suffices(measured_windows: u32, function: Function) -> bool {
         // A polling loop runs until something happens, so it makes far more calls without probes.
-        measured_windows >= MIN_MEASURED_WINDOWS && function.kind() != Kind::Poll
+        measured_windows >= MIN_MEASURED_WINDOWS && function.kind() != CallKind::Poll
     }
 
     /// The calls that a shed function had in the interval.

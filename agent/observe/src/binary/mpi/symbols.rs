@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 
-use lockstep_abi::{Function, FunctionSet, Kind};
+use lockstep_abi::{CallKind, Function, FunctionSet};
 use object::{LittleEndian as LE, elf};
 
 use super::globals::MpiGlobals;
@@ -177,7 +177,7 @@ pub(crate) fn reachable_functions<'a>(
 ) -> FunctionSet {
     let callers: Vec<_> = objects.filter(|object| object.calls_mpi()).collect();
     let imports = callers.iter().fold(FunctionSet::default(), |all, object| all | object.imports);
-    let is_complete = imports.iter().any(|function| function.kind() == Kind::Init)
+    let is_complete = imports.iter().any(|function| function.kind() == CallKind::Init)
         && !callers.iter().any(|object| object.loads_code);
     Function::all()
         .filter(|&f| !is_complete || imports.contains(f) || f.kind().is_lifecycle())

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use lockstep_abi::{Function, Kind};
+use lockstep_abi::{CallKind, Function};
 use lockstep_model::Time;
 use lockstep_observe::CallState;
 
@@ -23,7 +23,8 @@ const MIN_RECHECK: Duration = Duration::from_micros(150);
 const MAX_RECHECK: Duration = Duration::from_millis(4);
 
 /// The calls in which a rank can be parked.
-const WAITING_KINDS: [Kind; 4] = [Kind::Send, Kind::Receive, Kind::Wait, Kind::Collective];
+const WAITING_KINDS: [CallKind; 4] =
+    [CallKind::Send, CallKind::Receive, CallKind::Wait, CallKind::Collective];
 
 /// The rule's view of the ranks, which it identifies by index.
 pub(super) trait RankStates {
@@ -50,7 +51,7 @@ pub(super) struct ParkingDecision {
     /// When to check again if no wake-up comes first.
     pub(super) check_at: Option<Time>,
     /// The kinds of call whose start must wake the time slicer.
-    pub(super) wake_on: &'static [Kind],
+    pub(super) wake_on: &'static [CallKind],
     pub(super) missed_deadline: bool,
 }
 
@@ -128,8 +129,8 @@ impl ParkingRule {
         }
         let check_at = self.park_if_quiet(now, ranks, all_inside);
         let deadline = self.any_parked().then(|| self.parked_at + self.timeout);
-        let wake_on: &[Kind] = match check_at {
-            _ if deadline.is_some() => &Kind::COUNTED,
+        let wake_on: &[CallKind] = match check_at {
+            _ if deadline.is_some() => &CallKind::COUNTED,
             // The next check is so near that a wake-up would cost a rank more CPU time than it
             // gains.
             Some(at) if at <= now + MIN_RECHECK => &[],

@@ -173,7 +173,7 @@ proptest! {
             prop_assert!(parked.len() < 4);
             prop_assert!(parked.iter().all(|&rank| job.state.states[rank].inside.is_some()));
             if !parked.is_empty() {
-                prop_assert!(job.decision.wake_on == Kind::COUNTED && job.now < job.rule.parked_at + MAX_PARK);
+                prop_assert!(job.decision.wake_on == CallKind::COUNTED && job.now < job.rule.parked_at + MAX_PARK);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! What a look at a running job found. Agents state these facts; [`Finding`](crate::verdict::Finding) judges.
+//! What a look at a running job found. Agents state these facts; [`HangDiagnosis`](crate::verdict::HangDiagnosis) judges.
 
 use std::collections::BTreeSet;
 
@@ -9,7 +9,7 @@ use crate::Location;
 /// What a rank did all through a look.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Stance {
+pub enum WaitState {
     /// It was in one MPI call, which did not return.
     Blocked,
     /// It spent most of its time in tests and probes, and was seen in no other call.
@@ -42,7 +42,7 @@ pub enum Stance {
 /// The other end of a send or a receive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Peer {
+pub enum WaitPeer {
     /// A rank in `MPI_COMM_WORLD`.
     Rank(u32),
     /// A rank in a communicator whose members are not known.
@@ -55,9 +55,9 @@ pub enum Peer {
 
 /// One direction of a point-to-point call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Envelope {
+pub struct PeerAndTag {
     /// Whom it is to or from.
-    pub peer: Peer,
+    pub peer: WaitPeer,
     /// `None` for `MPI_ANY_TAG`, and where it is not known.
     pub tag: Option<u32>,
 }
@@ -94,9 +94,9 @@ pub struct Wait {
     /// Where it is made.
     pub communicator: Communicator,
     /// Set if it sends to one rank.
-    pub to: Option<Envelope>,
+    pub to: Option<PeerAndTag>,
     /// Set if it receives from one rank.
-    pub from: Option<Envelope>,
+    pub from: Option<PeerAndTag>,
     /// Set if it is collective.
     pub collective: Option<Collective>,
     /// The root of a collective, as its communicator numbers it.
@@ -105,10 +105,10 @@ pub struct Wait {
     pub bytes: Option<u64>,
 }
 
-/// One rank in a [`Look`].
+/// One rank in a [`Inspection`].
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct RankLook {
+pub struct RankInspection {
     /// The rank in `MPI_COMM_WORLD`.
     pub rank: u32,
     /// Which of the job's running MPI worlds it is in.
@@ -120,7 +120,8 @@ pub struct RankLook {
     /// The process on that machine.
     pub pid: u32,
     /// What it did.
-    pub stance: Stance,
+    #[serde(rename = "stance")]
+    pub state: WaitState,
     /// The MPI function that it is in, or was in most often.
     pub function: Option<String>,
     /// Set if it is blocked.
@@ -142,16 +143,16 @@ pub struct RankLook {
 /// A job's ranks on one or more machines, watched at the same time.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Look {
+pub struct Inspection {
     /// The name of the ranks' program.
     pub program: Option<String>,
     /// How long they were watched.
     pub watched_s: f64,
     /// In no order.
-    pub ranks: Vec<RankLook>,
+    pub ranks: Vec<RankInspection>,
 }
 
-impl Look {
+impl Inspection {
     /// Joins what each of a job's machines saw.
     pub fn merge(parts: impl IntoIterator<Item = Self>) -> Self {
         let parts: Vec<Self> = parts.into_iter().filter(|part| !part.ranks.is_empty()).collect();
