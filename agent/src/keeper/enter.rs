@@ -19,7 +19,8 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Gid, Pid, Uid, dup2_stderr, dup2_stdout, geteuid, setgid, setgroups, setuid};
 
-use super::{Duty, environment};
+use super::environment;
+use super::job_spec::Duty;
 use crate::spawn::{LaunchError, explain};
 
 /// The `main` of that process. Its arguments are the file with its keeper's duty, and a shell line

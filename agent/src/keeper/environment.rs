@@ -9,7 +9,7 @@ use lockstep_launcher::variables::{is_srun_setting, names_allocation, names_devi
 use lockstep_model::{Allocation, Script, Share};
 use lockstep_observe::JOB_VARIABLE;
 
-use super::Duty;
+use super::job_spec::Duty;
 
 /// `lockstep` stands in for ssh when it is called by this name.
 pub const STAND_IN_NAME: &str = "lockstep-rsh";

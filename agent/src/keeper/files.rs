@@ -11,7 +11,9 @@ use std::path::{Path, PathBuf};
 use lockstep_sys::{host_name, random};
 use nix::unistd::geteuid;
 
-use super::{Duty, STAND_IN_NAME, environment};
+use super::environment;
+use super::environment::STAND_IN_NAME;
+use super::job_spec::Duty;
 
 pub(super) fn make(Duty { grant, directory, scratch, .. }: &Duty) -> io::Result<()> {
     let failed = |verb: &str, path: &Path, error| {

@@ -22,7 +22,10 @@ use tokio::net::UnixStream;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::time::{Instant, sleep_until};
 
-use super::{Call, Cgroups, Duty, KEEPER_ARGUMENT, Order, SOCKET, Status, files};
+use super::confinement::Cgroups;
+use super::files;
+use super::job_spec::Duty;
+use super::messages::{Call, KEEPER_ARGUMENT, Order, SOCKET, Status};
 
 const JOBS: &str = "jobs";
 const RECORD: &str = "record.json";

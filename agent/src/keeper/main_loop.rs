@@ -23,8 +23,11 @@ use tokio::process::ChildStderr;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::calls::{self, Line};
-use super::{Duty, ENTER_ARGUMENT, End, Order, Status, Ticket, files, session};
+use super::connection::{self, Line};
+use super::event::Event;
+use super::job_spec::Duty;
+use super::messages::{ENTER_ARGUMENT, End, Order, Status, Ticket};
+use super::{files, rsh_server};
 
 /// How often dying processes are killed again, in case they forked.
 const KILL_EVERY: Duration = Duration::from_millis(20);
@@ -34,16 +37,6 @@ const PATROL: Duration = Duration::from_secs(1);
 const OWN_GRACE: Duration = Duration::from_secs(10);
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 const LONGEST_COMPLAINT: u64 = 4096;
-
-pub(super) enum Event {
-    Order(Order),
-    /// The command has been executed, or this is why not.
-    Entered(String),
-    /// The process with this id wants to reach that node.
-    Ticket(i32, String, oneshot::Sender<Result<Ticket, String>>),
-    /// A stand-in wants this shell line run.
-    Session(OsString, oneshot::Sender<io::Result<(Child, oneshot::Receiver<Exit>)>>),
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Stage {
@@ -160,7 +153,7 @@ impl Keeper {
             io::Error::other(format!("cannot listen on {}: {error}", grant.address))
         })?;
         let address = listener.local_addr()?;
-        tokio::spawn(session::serve(listener, Key::parse(&grant.key)?, self.events.clone()));
+        tokio::spawn(rsh_server::serve(listener, Key::parse(&grant.key)?, self.events.clone()));
         self.peers.extend(
             grant.allocation.shares.first().map(|own| Peer { node: own.node.clone(), address }),
         );
@@ -231,7 +224,7 @@ impl Keeper {
     fn ticket(&self, pid: i32, node: &str) -> Result<Ticket, String> {
         let grant = &self.duty.grant;
         if !family(std::process::id()).iter().any(|member| member.pid == pid) {
-            return calls::refuse(grant.job);
+            return connection::refuse(grant.job);
         }
         let peer = self.peers.iter().find(|peer| peer.node == node);
         let peer = peer.ok_or_else(|| match grant.logs {

@@ -9,8 +9,8 @@ use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::service::Event;
-use super::{Call, Status, Ticket};
+use super::event::Event;
+use super::messages::{Call, Status, Ticket};
 
 /// The most bytes in a [`Call`], which names a node at most.
 const CALL_LIMIT: usize = 4096;

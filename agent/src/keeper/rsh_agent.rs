@@ -10,9 +10,9 @@ use lockstep_wire::{Key, socket};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
-use super::environment::STAND_IN_VARIABLE;
-use super::session::{CHUNK, COMMAND, ERRORS, EXIT, INPUT, OUTPUT, OWN_FAILURE, send};
-use super::{Call, SOCKET, STAND_IN_NAME, Ticket};
+use super::environment::{STAND_IN_NAME, STAND_IN_VARIABLE};
+use super::messages::{Call, SOCKET, Ticket};
+use super::rsh_frames::{CHUNK, COMMAND, ERRORS, EXIT, INPUT, OUTPUT, OWN_FAILURE, send};
 
 /// Its `main`. The arguments are ssh's: options, which mean nothing here, a node and a shell line.
 pub fn stand_in(arguments: impl Iterator<Item = OsString>) -> ExitCode {

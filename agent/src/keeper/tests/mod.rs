@@ -2,15 +2,17 @@
 //! None of these samples ever changes.
 
 use std::fs;
+use std::time::Duration;
 
-use lockstep_model::{Allocation, JobId, StopWith};
+use lockstep_model::{Allocation, Exit, JobId, Peer, StopWith};
 use lockstep_wire::frames::{self, Reader};
 use lockstep_wire::socket;
 use serde_json::{Value, from_str, json, to_string};
 
-use super::*;
+use super::link;
+use super::messages::{Call, End, Order, Status, Ticket};
 
-const RECORD: &str = include_str!("tests/record-1.json");
+const RECORD: &str = include_str!("record-1.json");
 
 /// A state directory with one job, and the socket of its keeper.
 fn state_with(record: &str) -> (tempfile::TempDir, std::os::unix::net::UnixListener) {
@@ -68,7 +70,7 @@ fn a_record_of_version_1_leads_to_its_keeper() {
 
 #[test]
 fn an_allocation_of_version_1_is_read() {
-    let allocation: Allocation = from_str(include_str!("tests/allocation-1.json")).unwrap();
+    let allocation: Allocation = from_str(include_str!("allocation-1.json")).unwrap();
     let [share] = &allocation.shares[..] else { panic!() };
     assert_eq!((&*share.node, share.ranks, &share.cores[1].cpus[..]), ("n1", 2, &[1][..]));
     assert!(allocation.has_ranks && allocation.cores_per_rank == 1);
@@ -84,7 +86,7 @@ fn a_keeper_of_version_1_is_spoken_to_in_its_own_words() {
         to_string(&orders).unwrap(),
         r#"[{"Begin":[{"node":"n2","address":"10.0.0.2:40000"}]},{"Signal":15},"Kill","Dismiss"]"#
     );
-    use session::{COMMAND, ERRORS, EXIT, INPUT, OUTPUT};
+    use super::rsh_frames::{COMMAND, ERRORS, EXIT, INPUT, OUTPUT};
     assert_eq!(&[COMMAND, INPUT, OUTPUT, ERRORS, EXIT], b"cioex");
 }
 

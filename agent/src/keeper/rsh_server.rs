@@ -1,7 +1,4 @@
 //! Runs a command for a stand-in on another of the job's nodes, as sshd would.
-//!
-//! Each frame is a tag and bytes. The stand-in sends the command and then input, of which an empty
-//! frame is the last. The keeper sends output and errors, and last the exit code.
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
@@ -14,31 +11,11 @@ use tokio::net::TcpListener;
 use tokio::process::{ChildStderr, ChildStdin, ChildStdout};
 use tokio::sync::{Mutex, mpsc, oneshot};
 
-use super::service::Event;
-
-pub(super) const COMMAND: u8 = b'c';
-pub(super) const INPUT: u8 = b'i';
-pub(super) const OUTPUT: u8 = b'o';
-pub(super) const ERRORS: u8 = b'e';
-pub(super) const EXIT: u8 = b'x';
-
-/// What ssh exits with when the fault is its own.
-pub(super) const OWN_FAILURE: u8 = 255;
-pub(super) const CHUNK: usize = 32 << 10;
+use super::event::Event;
+use super::rsh_frames::{CHUNK, COMMAND, ERRORS, EXIT, OUTPUT, OWN_FAILURE, send};
 
 /// The most connections that have yet to prove that they hold the job's key.
 const MOST_STRANGERS: usize = 1024;
-
-pub(super) async fn send(
-    stream: &mut (impl AsyncWrite + Unpin),
-    tag: u8,
-    bytes: &[u8],
-) -> io::Result<()> {
-    stream
-        .write_all(&[&(bytes.len() as u32 + 1).to_be_bytes()[..], &[tag], bytes].concat())
-        .await?;
-    stream.flush().await
-}
 
 pub(super) async fn serve(listener: TcpListener, key: Key, events: mpsc::Sender<Event>) {
     let mut handshakes = Handshakes::new(listener, key, MOST_STRANGERS);

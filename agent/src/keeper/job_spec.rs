@@ -1,0 +1,24 @@
+//! What an agent tells a new keeper.
+
+use std::path::PathBuf;
+
+use lockstep_model::{LaunchRequest, OsText};
+use serde::{Deserialize, Serialize};
+
+use super::confinement::Cgroups;
+
+/// All that a keeper is told at its start.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Duty {
+    pub(super) grant: LaunchRequest,
+    /// For its socket and the files that describe the job.
+    pub(super) directory: PathBuf,
+    /// For the job's own temporary files.
+    pub(super) scratch: PathBuf,
+    pub(super) cgroups: Cgroups,
+    pub(super) shim_socket: OsText,
+    /// The PMPI library, if the job must load it to be seen.
+    pub(super) preload: Option<PathBuf>,
+    /// The agent's own [device variables](lockstep_launcher::variables::names_devices).
+    pub(super) devices: Vec<(OsText, OsText)>,
+}

@@ -1,0 +1,35 @@
+//! The process that keeps one job on one node, so that the job outlives an agent.
+//!
+//! ```text
+//!  agent ──orders──► keeper ──► enter ──exec──► the job's command, as its user
+//!        ◄─status───   ▲  └───► enter ──exec──► a launcher's daemon, for a stand-in on another node
+//!        stand-in ─────┘ asks for a ticket to another of the job's keepers
+//! ```
+//!
+//! A keeper is the ancestor of all the job's processes, ends them when the job ends, and holds the
+//! exit status until the controller has it on disk. It needs no daemon for any of this.
+
+mod confinement;
+mod connection;
+mod enter;
+mod environment;
+mod event;
+mod files;
+mod job_spec;
+pub(crate) mod link;
+mod main_loop;
+mod messages;
+mod rsh_agent;
+mod rsh_frames;
+mod rsh_server;
+
+pub(crate) use confinement::Cgroups;
+pub use enter::enter;
+pub use environment::{ALLOCATION_VARIABLE, LAUNCH_COMMAND, SCRATCH_VARIABLE, STAND_IN_NAME};
+pub use main_loop::keep;
+pub use messages::{ENTER_ARGUMENT, KEEPER_ARGUMENT};
+pub(crate) use messages::{Order, Status};
+pub use rsh_agent::stand_in;
+
+#[cfg(test)]
+mod tests;
