@@ -108,7 +108,7 @@ impl ClusterAgent {
 
         // The observer and the time slicer must know these jobs before their ranks are discovered.
         let keepers = link::recover(state_dir);
-        for link::Contact { record, .. } in &keepers {
+        for link::KeeperContact { record, .. } in &keepers {
             if let Scope::Node { inherited, .. } = &mut observe.scope {
                 inherited.push((record.job, record.keeper));
             }

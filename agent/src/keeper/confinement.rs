@@ -14,19 +14,19 @@ use crate::freezer::LAUNCH;
 /// Where processes are moved to, since a v2 cgroup that has any cannot hand out controllers.
 const DAEMON: &str = "daemon";
 
-type Place = (CgroupVersion, Cgroup);
+type VersionedCgroup = (CgroupVersion, Cgroup);
 
 /// A job's cgroups, or their parents. In the v2 tree they are one and the same.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Cgroups {
-    pub(crate) freezer: Option<Place>,
-    cpuset: Option<Place>,
-    memory: Option<Place>,
+    pub(crate) freezer: Option<VersionedCgroup>,
+    cpuset: Option<VersionedCgroup>,
+    memory: Option<VersionedCgroup>,
 }
 
 impl Cgroups {
-    /// Finds where jobs' cgroups can be made. Call it before starting any other process.
+    /// Finds where jobs' cgroups can be made. KeeperCall it before starting any other process.
     pub(crate) fn find_parents(given: Option<&Path>) -> Self {
         let complain = |error: &io::Error| tracing::warn!("not using --cgroup: {error}");
         let given = given.and_then(|path| take_over(path).inspect_err(complain).ok());
@@ -37,7 +37,7 @@ impl Cgroups {
                     .ok()
                     .map(|it| (CgroupVersion::V1, it))
             };
-            let is_writable = |(_, parent): &Place| parent.open("cgroup.procs").is_ok();
+            let is_writable = |(_, parent): &VersionedCgroup| parent.open("cgroup.procs").is_ok();
             unified.clone().or_else(legacy).filter(is_writable)
         };
         Self { freezer: None, cpuset: find("cpuset"), memory: find("memory") }
@@ -63,7 +63,8 @@ impl Cgroups {
 
     /// Those of one job, which do not exist yet.
     pub(crate) fn of_job(&self, name: &str, limits_memory: bool) -> Self {
-        let child = |place: &Option<Place>| place.as_ref().map(|(v, it)| (*v, it.child(name)));
+        let child =
+            |place: &Option<VersionedCgroup>| place.as_ref().map(|(v, it)| (*v, it.child(name)));
         let memory = child(&self.memory).filter(|_| limits_memory);
         Self { freezer: child(&self.freezer), cpuset: child(&self.cpuset), memory }
     }
@@ -151,7 +152,7 @@ impl Cgroups {
 fn delegated() -> io::Result<Cgroup> {
     let own = Cgroup::own(CgroupHierarchy::Unified)?;
     let parent = if own.dir().ends_with(DAEMON) { own.parent() } else { own };
-    hand_out(parent, |processes| processes == [std::process::id()])
+    enable_controllers(parent, |processes| processes == [std::process::id()])
 }
 
 /// The v2 cgroup that `/proc/PID/cgroup` would call `path`, once it hands out both controllers.
@@ -160,10 +161,10 @@ fn take_over(path: &Path) -> io::Result<Cgroup> {
     while root.parent().dir().join("cgroup.procs").exists() {
         root = root.parent();
     }
-    hand_out(root.child(path.to_string_lossy().trim_start_matches('/')), |_| true)
+    enable_controllers(root.child(path.to_string_lossy().trim_start_matches('/')), |_| true)
 }
 
-fn hand_out(parent: Cgroup, may_move: impl Fn(&[u32]) -> bool) -> io::Result<Cgroup> {
+fn enable_controllers(parent: Cgroup, may_move: impl Fn(&[u32]) -> bool) -> io::Result<Cgroup> {
     let enable = || parent.write("cgroup.subtree_control", "+cpuset +memory");
     if enable().is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy) {
         let processes: Vec<u32> =

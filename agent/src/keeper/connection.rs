@@ -9,19 +9,19 @@ use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::event::Event;
-use super::messages::{Call, Status, Ticket};
+use super::event::KeeperEvent;
+use super::messages::{KeeperCall, KeeperStatus, Ticket};
 
-/// The most bytes in a [`Call`], which names a node at most.
-const CALL_LIMIT: usize = 4096;
+/// The most bytes in a [`KeeperCall`], which names a node at most.
+const MAX_CALL_BYTES: usize = 4096;
 
 /// What a connection needs of its keeper.
-pub(super) struct Line {
+pub(super) struct KeeperConnection {
     pub(super) job: JobId,
     /// The job's user.
     pub(super) uid: u32,
-    pub(super) events: mpsc::Sender<Event>,
-    pub(super) status: watch::Receiver<Status>,
+    pub(super) events: mpsc::Sender<KeeperEvent>,
+    pub(super) status: watch::Receiver<KeeperStatus>,
 }
 
 /// The answer to a process that asks for a ticket from outside the job.
@@ -29,7 +29,7 @@ pub(super) fn refuse(job: JobId) -> Result<Ticket, String> {
     Err(format!("only processes of job {job} can start others in it"))
 }
 
-impl Line {
+impl KeeperConnection {
     pub(super) async fn answer(self, stream: UnixStream) -> io::Result<()> {
         let caller = stream.peer_cred()?;
         let (reader, mut writer) = stream.into_split();
@@ -38,23 +38,24 @@ impl Line {
         if ![0, self.uid].contains(&caller.uid()) {
             return frames::send(&mut writer, &refuse(self.job)).await;
         }
-        let mut reader = Reader::new(reader, CALL_LIMIT);
+        let mut reader = Reader::new(reader, MAX_CALL_BYTES);
         match reader.within(OPENING_TIMEOUT).await? {
-            Call::Attend if caller.uid() == geteuid().as_raw() => {
+            KeeperCall::Attend if caller.uid() == geteuid().as_raw() => {
                 reader.set_limit(DAEMON_LIMIT);
-                self.obey(reader, writer).await
+                self.serve_agent(reader, writer).await
             }
-            Call::Attend => Ok(()),
-            Call::Ticket(node) => {
+            KeeperCall::Attend => Ok(()),
+            KeeperCall::Ticket(node) => {
                 let (reply, ticket) = oneshot::channel();
-                self.tell(Event::Ticket(caller.pid().unwrap_or_default(), node, reply)).await?;
+                self.tell(KeeperEvent::Ticket(caller.pid().unwrap_or_default(), node, reply))
+                    .await?;
                 frames::send(&mut writer, &ticket.await.map_err(io::Error::other)?).await
             }
         }
     }
 
     /// Takes an agent's orders and tells it each status, until it goes.
-    pub(super) async fn obey(
+    pub(super) async fn serve_agent(
         mut self,
         mut orders: Reader<OwnedReadHalf>,
         mut agent: OwnedWriteHalf,
@@ -62,16 +63,16 @@ impl Line {
         self.status.mark_changed();
         loop {
             tokio::select! {
-                order = orders.next() => self.tell(Event::Order(order?)).await?,
+                order = orders.next() => self.tell(KeeperEvent::Order(order?)).await?,
                 Ok(()) = self.status.changed() => {
-                    let news = self.status.borrow_and_update().clone();
-                    frames::send(&mut agent, &news).await?;
+                    let status = self.status.borrow_and_update().clone();
+                    frames::send(&mut agent, &status).await?;
                 }
             }
         }
     }
 
-    async fn tell(&self, event: Event) -> io::Result<()> {
+    async fn tell(&self, event: KeeperEvent) -> io::Result<()> {
         self.events.send(event).await.map_err(io::Error::other)
     }
 }

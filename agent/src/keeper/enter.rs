@@ -20,10 +20,10 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Gid, Pid, Uid, dup2_stderr, dup2_stdout, geteuid, setgid, setgroups, setuid};
 
 use super::environment;
-use super::job_spec::Duty;
+use super::job_spec::JobSpec;
 use crate::spawn::{LaunchError, explain};
 
-/// The `main` of that process. Its arguments are the file with its keeper's duty, and a shell line
+/// The `main` of that process. Its arguments are the file with its keeper's spec, and a shell line
 /// to run in place of the job's command. It returns only if it fails.
 pub fn enter(mut arguments: impl Iterator<Item = OsString>) -> ExitCode {
     // Until the command runs, the keeper listens here, even once the logs have taken its place.
@@ -38,18 +38,18 @@ pub fn enter(mut arguments: impl Iterator<Item = OsString>) -> ExitCode {
 }
 
 fn run(
-    duty: &OsString,
+    spec: &OsString,
     line: Option<OsString>,
     has_logs: &mut bool,
 ) -> Result<Infallible, LaunchError> {
-    let read = || -> io::Result<Duty> { Ok(serde_json::from_slice(&std::fs::read(duty)?)?) };
-    let duty = read().map_err(cannot("hear from the job's keeper"))?;
-    let LaunchRequest { user, script, logs, .. } = &duty.grant;
-    confine(&duty).map_err(cannot("confine the job"))?;
+    let read = || -> io::Result<JobSpec> { Ok(serde_json::from_slice(&std::fs::read(spec)?)?) };
+    let spec = read().map_err(cannot("on_status from the job's keeper"))?;
+    let LaunchRequest { user, script, logs, .. } = &spec.request;
+    confine(&spec).map_err(cannot("confine the job"))?;
     become_user(user).map_err(cannot(format!("become user {}", user.uid)))?;
     umask(Mode::from_bits_truncate(script.umask));
     if let Some(logs) = logs.as_ref().filter(|_| line.is_none()) {
-        open_logs(logs, duty.grant.is_repeat)?;
+        open_logs(logs, spec.request.is_repeat)?;
         *has_logs = true;
     }
     let directory = script.directory.path();
@@ -58,24 +58,24 @@ fn run(
 
     let words = match line {
         Some(line) => vec!["/bin/sh".into(), "-c".into(), line],
-        None => environment::command(&duty),
+        None => environment::command(&spec),
     };
     let program = words.first().map_or(Path::new(""), Path::new);
     let mut command = Command::new(program);
     command.args(words.iter().skip(1));
-    Err(explain(program, &command.env_clear().envs(environment::variables(&duty)).exec()))
+    Err(explain(program, &command.env_clear().envs(environment::variables(&spec)).exec()))
 }
 
 fn cannot(what: impl std::fmt::Display) -> impl FnOnce(io::Error) -> LaunchError {
     move |error| LaunchError { exit_code: 126, reason: format!("cannot {what}: {error}") }
 }
 
-fn confine(Duty { grant, cgroups, .. }: &Duty) -> io::Result<()> {
+fn confine(JobSpec { request, cgroups, .. }: &JobSpec) -> io::Result<()> {
     cgroups.enter()?;
     let mut cpus = CpuSet::new();
-    grant.cpus().into_iter().try_for_each(|cpu| cpus.set(cpu))?;
+    request.cpus().into_iter().try_for_each(|cpu| cpus.set(cpu))?;
     sched_setaffinity(Pid::from_raw(0), &cpus)?;
-    let limits = &grant.script.limits;
+    let limits = &request.script.limits;
     for (resource, soft) in [
         (Resource::RLIMIT_STACK, limits.stack_bytes),
         (Resource::RLIMIT_NOFILE, limits.open_files),

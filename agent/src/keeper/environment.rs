@@ -9,10 +9,10 @@ use lockstep_launcher::variables::{is_srun_setting, names_allocation, names_devi
 use lockstep_model::{Allocation, Script, Share};
 use lockstep_observe::JOB_VARIABLE;
 
-use super::job_spec::Duty;
+use super::job_spec::JobSpec;
 
 /// `lockstep` stands in for ssh when it is called by this name.
-pub const STAND_IN_NAME: &str = "lockstep-rsh";
+pub const RSH_AGENT_NAME: &str = "lockstep-rsh";
 /// Names the file with the job's [`Allocation`], as JSON.
 pub const ALLOCATION_VARIABLE: &str = "LOCKSTEP_ALLOCATION";
 /// Names the job's own temporary directory.
@@ -21,14 +21,14 @@ pub const SCRATCH_VARIABLE: &str = "LOCKSTEP_TMPDIR";
 /// [`RankLaunch`](lockstep_model::RankLaunch), then `--` and the job's command.
 pub const LAUNCH_COMMAND: &str = "launch";
 pub(super) const LAUNCH_FILE: &str = "launch.json";
-pub(super) const STAND_IN_VARIABLE: &str = "LOCKSTEP_RSH";
+pub(super) const RSH_AGENT_VARIABLE: &str = "LOCKSTEP_RSH";
 
 const NODES: &str = "nodes";
 const ALLOCATION: &str = "allocation.json";
 
 /// The command that runs on the job's first node.
-pub(super) fn command(Duty { grant, directory, .. }: &Duty) -> Vec<OsString> {
-    let Script { command, lockstep, launch, .. } = &grant.script;
+pub(super) fn command(JobSpec { request, directory, .. }: &JobSpec) -> Vec<OsString> {
+    let Script { command, lockstep, launch, .. } = &request.script;
     let mut words = Vec::new();
     if launch.is_some() {
         let file = directory.join(LAUNCH_FILE);
@@ -38,10 +38,10 @@ pub(super) fn command(Duty { grant, directory, .. }: &Duty) -> Vec<OsString> {
     words
 }
 
-pub(super) fn variables(duty: &Duty) -> BTreeMap<OsString, OsString> {
-    let Duty { grant, directory, scratch, .. } = duty;
+pub(super) fn variables(spec: &JobSpec) -> BTreeMap<OsString, OsString> {
+    let JobSpec { request, directory, scratch, .. } = spec;
     let submitted =
-        grant.script.environment.iter().map(|(name, value)| (name.0.clone(), value.0.clone()));
+        request.script.environment.iter().map(|(name, value)| (name.0.clone(), value.0.clone()));
     let mut all: BTreeMap<OsString, OsString> = submitted.collect();
     // These describe where the job was submitted from. With them, a launcher would leave our nodes.
     all.retain(|name, value| {
@@ -51,8 +51,8 @@ pub(super) fn variables(duty: &Duty) -> BTreeMap<OsString, OsString> {
             || names_devices(name)
             || is_srun_setting(name, value))
     });
-    all.extend(duty.devices.iter().map(|(name, value)| (name.0.clone(), value.0.clone())));
-    if let Some(library) = &duty.preload {
+    all.extend(spec.devices.iter().map(|(name, value)| (name.0.clone(), value.0.clone())));
+    if let Some(library) = &spec.preload {
         // Ours comes first, since it passes calls on and other tools do not.
         let mut preload = OsString::from(library);
         preload.extend(
@@ -63,17 +63,17 @@ pub(super) fn variables(duty: &Duty) -> BTreeMap<OsString, OsString> {
     let mut set = |name: &str, value: OsString| {
         all.insert(name.into(), value);
     };
-    set("LOCKSTEP_JOB_ID", grant.job.to_string().into());
+    set("LOCKSTEP_JOB_ID", request.job.to_string().into());
     set("LOCKSTEP_NODEFILE", directory.join(NODES).into());
     set(ALLOCATION_VARIABLE, directory.join(ALLOCATION).into());
-    set(SOCKET_VARIABLE, duty.shim_socket.0.clone());
-    if let Some(own) = grant.allocation.shares.first() {
+    set(SOCKET_VARIABLE, spec.shim_socket.0.clone());
+    if let Some(own) = request.allocation.shares.first() {
         set("LOCKSTEP_NODE", (&own.node).into());
     }
-    let rsh_agent = directory.join(STAND_IN_NAME);
-    set(STAND_IN_VARIABLE, rsh_agent.clone().into());
+    let rsh_agent = directory.join(RSH_AGENT_NAME);
+    set(RSH_AGENT_VARIABLE, rsh_agent.clone().into());
     set(SCRATCH_VARIABLE, scratch.into());
-    let host_files_in = (grant.allocation.shares.len() > 1).then_some(directory.as_path());
+    let host_files_in = (request.allocation.shares.len() > 1).then_some(directory.as_path());
     for (name, value) in job_environment::variables(&rsh_agent, scratch, host_files_in) {
         set(name, value);
     }

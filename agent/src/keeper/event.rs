@@ -7,10 +7,10 @@ use std::process::Child;
 use lockstep_model::Exit;
 use tokio::sync::oneshot;
 
-use super::messages::{Order, Ticket};
+use super::messages::{KeeperOrder, Ticket};
 
-pub(super) enum Event {
-    Order(Order),
+pub(super) enum KeeperEvent {
+    Order(KeeperOrder),
     /// The command has been executed, or this is why not.
     Entered(String),
     /// The process with this id wants to reach that node.

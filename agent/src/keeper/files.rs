@@ -12,15 +12,15 @@ use lockstep_sys::{host_name, random};
 use nix::unistd::geteuid;
 
 use super::environment;
-use super::environment::STAND_IN_NAME;
-use super::job_spec::Duty;
+use super::environment::RSH_AGENT_NAME;
+use super::job_spec::JobSpec;
 
-pub(super) fn make(Duty { grant, directory, scratch, .. }: &Duty) -> io::Result<()> {
+pub(super) fn make(JobSpec { request, directory, scratch, .. }: &JobSpec) -> io::Result<()> {
     let failed = |verb: &str, path: &Path, error| {
         io::Error::other(format!("cannot {verb} {path:?}: {error}"))
     };
-    let mut files = environment::files(&grant.allocation, &host_name()).to_vec();
-    if let Some(launch) = &grant.script.launch {
+    let mut files = environment::files(&request.allocation, &host_name()).to_vec();
+    if let Some(launch) = &request.script.launch {
         files.push((environment::LAUNCH_FILE, serde_json::to_string(launch)?));
     }
     for (name, text) in files {
@@ -29,16 +29,16 @@ pub(super) fn make(Duty { grant, directory, scratch, .. }: &Duty) -> io::Result<
             .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o644)));
         written.map_err(|error| failed("write", &path, error))?;
     }
-    symlink(grant.script.lockstep.path(), directory.join(STAND_IN_NAME))
+    symlink(request.script.lockstep.path(), directory.join(RSH_AGENT_NAME))
         .map_err(|error| failed("write in", directory, error))?;
-    make_scratch(scratch, grant.user.uid).map_err(|error| failed("make", scratch, error))
+    make_scratch(scratch, request.user.uid).map_err(|error| failed("make", scratch, error))
 }
 
 fn make_scratch(path: &Path, uid: u32) -> io::Result<()> {
     // Nodes can share a temporary directory. A link, or another user's, would be a trap.
-    let is_the_jobs = |it: fs::Metadata| it.is_dir() && [0, uid].contains(&it.uid());
+    let is_job_directory = |it: fs::Metadata| it.is_dir() && [0, uid].contains(&it.uid());
     match DirBuilder::new().mode(0o700).create(path) {
-        Err(_) if fs::symlink_metadata(path).is_ok_and(is_the_jobs) => Ok(()),
+        Err(_) if fs::symlink_metadata(path).is_ok_and(is_job_directory) => Ok(()),
         made => made.and_then(|()| lchown(path, Some(uid), None)),
     }
 }

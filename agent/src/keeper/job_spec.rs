@@ -9,8 +9,8 @@ use super::confinement::Cgroups;
 
 /// All that a keeper is told at its start.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Duty {
-    pub(super) grant: LaunchRequest,
+pub(super) struct JobSpec {
+    pub(super) request: LaunchRequest,
     /// For its socket and the files that describe the job.
     pub(super) directory: PathBuf,
     /// For the job's own temporary files.

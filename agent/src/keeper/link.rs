@@ -24,19 +24,19 @@ use tokio::time::{Instant, sleep_until};
 
 use super::confinement::Cgroups;
 use super::files;
-use super::job_spec::Duty;
-use super::messages::{Call, KEEPER_ARGUMENT, Order, SOCKET, Status};
+use super::job_spec::JobSpec;
+use super::messages::{KEEPER_ARGUMENT, KeeperCall, KeeperOrder, KeeperStatus, SOCKET};
 
 const JOBS: &str = "jobs";
 const RECORD: &str = "record.json";
 const RECORD_VERSION: u32 = 1;
-const CLEAR_EVERY: Duration = Duration::from_millis(50);
-const CALL_EVERY: Duration = Duration::from_millis(200);
+const REMOVE_INTERVAL: Duration = Duration::from_millis(50);
+const RECONNECT_INTERVAL: Duration = Duration::from_millis(200);
 
 /// What the next agent needs to know of a job, and what must be cleared away if its keeper dies.
 /// That agent may be of another release, so fields are only ever added, with defaults.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Record {
+pub(crate) struct KeeperRecord {
     version: u32,
     pub(crate) job: JobId,
     pub(crate) cluster: u64,
@@ -47,38 +47,38 @@ pub(crate) struct Record {
 }
 
 /// A keeper that has not yet been spoken to.
-pub(crate) struct Contact {
-    pub(crate) record: Record,
+pub(crate) struct KeeperContact {
+    pub(crate) record: KeeperRecord,
     directory: PathBuf,
-    /// For a new keeper, the connection on which it waits, and its duty.
+    /// For a new keeper, the connection on which it waits, and its spec.
     first: Option<(net::UnixStream, Bytes)>,
 }
 
 /// Starts the keeper of a job.
 pub(crate) fn start(
-    mut grant: LaunchRequest,
+    mut request: LaunchRequest,
     state_dir: &Path,
     parents: &Cgroups,
     observer: &Observer,
-) -> io::Result<Contact> {
+) -> io::Result<KeeperContact> {
     let failed = |error: io::Error| {
         io::Error::other(format!("cannot start a job's keeper in {}: {error}", state_dir.display()))
     };
-    let name = format!("job-{}-{:016x}", grant.job, grant.token);
+    let name = format!("job-{}-{:016x}", request.job, request.token);
     let directory = make_jobs_directory(state_dir).map_err(failed)?.join(&name);
-    if grant.script.predates_upgrade
+    if request.script.predates_upgrade
         && let Some(lockstep) = installed_lockstep()
     {
-        grant.script.lockstep = lockstep.into();
+        request.script.lockstep = lockstep.into();
     }
     let (shim_socket, preload) = observer.shim();
-    let duty = Duty {
+    let spec = JobSpec {
         // Short, since launchers put sockets in it.
         scratch: std::env::temp_dir()
-            .join(format!("lockstep.{:x}", grant.token.swap_bytes() >> 16)),
+            .join(format!("lockstep.{:x}", request.token.swap_bytes() >> 16)),
         cgroups: parents.of_job(
             &format!("lockstep-{}-{name}", std::process::id()),
-            grant.memory_bytes.is_some(),
+            request.memory_bytes.is_some(),
         ),
         directory: directory.clone(),
         shim_socket: shim_socket.into(),
@@ -86,9 +86,9 @@ pub(crate) fn start(
         devices: (std::env::vars_os().filter(|(name, _)| names_devices(name)))
             .map(|(name, value)| (OsText(name), OsText(value)))
             .collect(),
-        grant,
+        request,
     };
-    spawn(&duty).inspect_err(|_| _ = fs::remove_dir_all(&directory)).map_err(failed)
+    spawn(&spec).inspect_err(|_| _ = fs::remove_dir_all(&directory)).map_err(failed)
 }
 
 /// The `lockstep` program beside this agent's own, which is of the same release.
@@ -105,8 +105,8 @@ fn make_jobs_directory(state_dir: &Path) -> io::Result<PathBuf> {
     Ok(jobs)
 }
 
-fn spawn(duty: &Duty) -> io::Result<Contact> {
-    let Duty { grant, directory, .. } = duty;
+fn spawn(spec: &JobSpec) -> io::Result<KeeperContact> {
+    let JobSpec { request, directory, .. } = spec;
     socket::make_directory(directory)?;
     // Nobody can connect before we have.
     fs::set_permissions(directory, fs::Permissions::from_mode(0o700))?;
@@ -117,73 +117,73 @@ fn spawn(duty: &Duty) -> io::Result<Contact> {
 
     // This path works even if our file has been replaced.
     let mut command = Command::new("/proc/self/exe");
-    command.arg0("node-agent").args([KEEPER_ARGUMENT, &grant.job.to_string()]).current_dir("/");
+    command.arg0("node-agent").args([KEEPER_ARGUMENT, &request.job.to_string()]).current_dir("/");
     command.stdin(OwnedFd::from(listener)).stdout(Stdio::null()).stderr(Stdio::null());
     // SAFETY: the closure makes one system call.
     unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
     let mut keeper = tokio::process::Command::from(command).spawn()?;
-    let record = Record {
+    let record = KeeperRecord {
         version: RECORD_VERSION,
-        job: grant.job,
-        cluster: grant.cluster,
+        job: request.job,
+        cluster: request.cluster,
         keeper: keeper.id().ok_or(io::ErrorKind::NotFound)?,
-        description: grant.description,
-        cgroups: duty.cgroups.clone(),
-        scratch: duty.scratch.clone(),
+        description: request.description,
+        cgroups: spec.cgroups.clone(),
+        scratch: spec.scratch.clone(),
     };
     tokio::spawn(async move { keeper.wait().await });
     fs::write(directory.join(RECORD), serde_json::to_vec(&record)?)?;
-    let first = Some((stream, frames::encode(duty)?));
-    Ok(Contact { record, directory: directory.clone(), first })
+    let first = Some((stream, frames::encode(spec)?));
+    Ok(KeeperContact { record, directory: directory.clone(), first })
 }
 
 /// Finds the keepers that an earlier agent started, and clears up after those that have died.
-pub(crate) fn recover(state_dir: &Path) -> Vec<Contact> {
+pub(crate) fn recover(state_dir: &Path) -> Vec<KeeperContact> {
     let jobs = state_dir.join(JOBS);
     let listing = ensure_ours(&jobs).and_then(|()| fs::read_dir(&jobs));
     let entries = listing.into_iter().flatten().flatten();
     let find = |directory: PathBuf| {
         let record = fs::read(directory.join(RECORD))
             .ok()
-            .and_then(|it| serde_json::from_slice::<Record>(&it).ok());
-        if socket::connect(&directory.join(SOCKET)).is_err_and(|error| shows_death(&error)) {
-            std::thread::spawn(move || clear_away(record.as_ref(), &directory));
+            .and_then(|it| serde_json::from_slice::<KeeperRecord>(&it).ok());
+        if socket::connect(&directory.join(SOCKET)).is_err_and(|error| means_keeper_is_dead(&error))
+        {
+            std::thread::spawn(move || clean_up(record.as_ref(), &directory));
             return None;
         }
         if record.is_none() {
             tracing::warn!("cannot read the record in {directory:?}; its job is left to run");
         }
-        Some(Contact { record: record?, directory, first: None })
+        Some(KeeperContact { record: record?, directory, first: None })
     };
     entries.filter_map(|entry| find(entry.path())).collect()
 }
 
 /// Returns once no process of the job is left.
-fn clear_away(record: Option<&Record>, directory: &Path) {
-    if let Some(Record { cgroups, scratch, .. }) = record {
+fn clean_up(record: Option<&KeeperRecord>, directory: &Path) {
+    if let Some(KeeperRecord { cgroups, scratch, .. }) = record {
         while !cgroups.remove() {
             cgroups.kill();
-            std::thread::sleep(CLEAR_EVERY);
+            std::thread::sleep(REMOVE_INTERVAL);
         }
         files::remove_scratch(scratch);
     }
     let _ = fs::remove_dir_all(directory);
 }
 
-impl Contact {
-    /// Passes orders to the keeper, and each status to `hear`. The last is `None`: it has gone.
+impl KeeperContact {
+    /// Passes orders to the keeper, and each status to `on_status`. The last is `None`: it has gone.
     pub(crate) fn attend(
         self,
-        hear: impl Fn(Option<Status>) + Send + Sync + 'static,
-    ) -> UnboundedSender<Order> {
+        on_status: impl Fn(Option<KeeperStatus>) + Send + Sync + 'static,
+    ) -> UnboundedSender<KeeperOrder> {
         // Unbounded, since the supervisor must not block; there are a few orders for each job.
         let (orders, inbox) = mpsc::unbounded_channel();
         let Self { record, directory, first } = self;
         tokio::spawn(async move {
-            stay_in_touch(&directory.join(SOCKET), first, inbox, &hear).await;
-            let _ =
-                tokio::task::spawn_blocking(move || clear_away(Some(&record), &directory)).await;
-            hear(None);
+            stay_connected(&directory.join(SOCKET), first, inbox, &on_status).await;
+            let _ = tokio::task::spawn_blocking(move || clean_up(Some(&record), &directory)).await;
+            on_status(None);
         });
         orders
     }
@@ -191,47 +191,47 @@ impl Contact {
 
 /// Returns once the keeper is dead. A lost connection is no proof of that: a keeper hangs up on an
 /// agent that is slow to speak, and what follows its death is the killing of its job.
-async fn stay_in_touch(
+async fn stay_connected(
     path: &Path,
     first: Option<(net::UnixStream, Bytes)>,
-    mut orders: UnboundedReceiver<Order>,
-    hear: &impl Fn(Option<Status>),
+    mut orders: UnboundedReceiver<KeeperOrder>,
+    on_status: &impl Fn(Option<KeeperStatus>),
 ) {
     if let Some(first) = first {
-        let _ = converse(first, &mut orders, hear).await;
+        let _ = exchange(first, &mut orders, on_status).await;
     }
-    let mut next_call = Instant::now();
+    let mut next_attempt = Instant::now();
     loop {
-        match socket::connect(path).and_then(|it| Ok((it, frames::encode(&Call::Attend)?))) {
-            Err(error) if shows_death(&error) => return,
+        match socket::connect(path).and_then(|it| Ok((it, frames::encode(&KeeperCall::Attend)?))) {
+            Err(error) if means_keeper_is_dead(&error) => return,
             Err(_) => {}
-            Ok(call) => _ = converse(call, &mut orders, hear).await,
+            Ok(call) => _ = exchange(call, &mut orders, on_status).await,
         }
-        sleep_until(next_call).await;
-        next_call = Instant::now() + CALL_EVERY;
+        sleep_until(next_attempt).await;
+        next_attempt = Instant::now() + RECONNECT_INTERVAL;
     }
 }
 
 /// Whether a failure to connect means that nobody listens, and not that we lack something.
-fn shows_death(error: &io::Error) -> bool {
+fn means_keeper_is_dead(error: &io::Error) -> bool {
     use io::ErrorKind::{ConnectionRefused, NotADirectory, NotFound};
     matches!(error.kind(), ConnectionRefused | NotADirectory | NotFound)
 }
 
-async fn converse(
+async fn exchange(
     (stream, opening): (net::UnixStream, Bytes),
-    orders: &mut UnboundedReceiver<Order>,
-    hear: &impl Fn(Option<Status>),
+    orders: &mut UnboundedReceiver<KeeperOrder>,
+    on_status: &impl Fn(Option<KeeperStatus>),
 ) -> io::Result<()> {
     stream.set_nonblocking(true)?;
     let (reader, mut writer) = UnixStream::from_std(stream)?.into_split();
     let mut reader = Reader::new(reader, REQUEST_LIMIT);
     writer.write_all(&opening).await?;
     // Until it has answered, an order could be lost.
-    hear(Some(reader.next().await?));
+    on_status(Some(reader.next().await?));
     loop {
         tokio::select! {
-            status = reader.next() => hear(Some(status?)),
+            status = reader.next() => on_status(Some(status?)),
             Some(order) = orders.recv() => frames::send(&mut writer, &order).await?,
         }
     }

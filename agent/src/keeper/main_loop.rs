@@ -23,24 +23,24 @@ use tokio::process::ChildStderr;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::connection::{self, Line};
-use super::event::Event;
-use super::job_spec::Duty;
-use super::messages::{ENTER_ARGUMENT, End, Order, Status, Ticket};
+use super::connection::{self, KeeperConnection};
+use super::event::KeeperEvent;
+use super::job_spec::JobSpec;
+use super::messages::{ENTER_ARGUMENT, KeeperOrder, KeeperResult, KeeperStatus, Ticket};
 use super::{files, rsh_server};
 
 /// How often dying processes are killed again, in case they forked.
-const KILL_EVERY: Duration = Duration::from_millis(20);
+const KILL_INTERVAL: Duration = Duration::from_millis(20);
 /// How often memory is checked where no cgroup limits it.
-const PATROL: Duration = Duration::from_secs(1);
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// How long processes have to end when it is the keeper that is told to terminate.
-const OWN_GRACE: Duration = Duration::from_secs(10);
+const SIGTERM_GRACE: Duration = Duration::from_secs(10);
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
-const LONGEST_COMPLAINT: u64 = 4096;
+const MAX_ERROR_BYTES: u64 = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Stage {
-    Keeping,
+enum KeeperStage {
+    Running,
     /// The job has been asked to end.
     Stopping,
     Killing,
@@ -48,12 +48,12 @@ enum Stage {
 }
 
 struct Keeper {
-    duty: Duty,
-    /// The duty again, for each process that enters the job to read.
-    copy: File,
-    events: mpsc::Sender<Event>,
-    status: watch::Sender<Status>,
-    stage: Stage,
+    spec: JobSpec,
+    /// The spec again, for each process that enters the job to read.
+    spec_file: File,
+    events: mpsc::Sender<KeeperEvent>,
+    status: watch::Sender<KeeperStatus>,
+    stage: KeeperStage,
     peers: Vec<Peer>,
     began: Instant,
     command: Option<u32>,
@@ -66,7 +66,7 @@ struct Keeper {
 }
 
 /// A keeper's `main`. Its standard input is its socket, on which its agent has connected already.
-/// Call it before opening any file.
+/// KeeperCall it before opening any file.
 pub fn keep() -> io::Result<()> {
     // SAFETY: nothing has been opened yet. What we inherited would pass to the job.
     unsafe { close_from(3) };
@@ -82,7 +82,7 @@ pub fn keep() -> io::Result<()> {
 
 async fn run() -> io::Result<()> {
     let listener = UnixListener::from_std(io::stdin().as_fd().try_clone_to_owned()?.into())?;
-    let (mut deaths, mut terminations) =
+    let (mut child_exits, mut terminations) =
         (signal(SignalKind::child())?, signal(SignalKind::terminate())?);
     let agent = listener.accept().await?.0;
     if agent.peer_cred()?.uid() != geteuid().as_raw() {
@@ -94,39 +94,39 @@ async fn run() -> io::Result<()> {
     let mut keeper = Keeper::new(reader.next().await?, events)?;
     if let Err(error) = keeper.prepare().await {
         keeper.trouble = Some(error.to_string());
-        keeper.stage = Stage::Killing;
+        keeper.stage = KeeperStage::Killing;
     }
-    tokio::spawn(keeper.line().obey(reader, writer));
+    tokio::spawn(keeper.connection().serve_agent(reader, writer));
 
     while keeper.advance() {
-        let pause = keeper.pause();
+        let pause = keeper.time_to_next_check();
         tokio::select! {
             Some(event) = inbox.recv() => keeper.handle(event),
             accepted = listener.accept() => match accepted {
-                Ok((stream, _)) => drop(tokio::spawn(keeper.line().answer(stream))),
+                Ok((stream, _)) => drop(tokio::spawn(keeper.connection().answer(stream))),
                 Err(_) => tokio::time::sleep(ACCEPT_BACKOFF).await,
             },
-            _ = deaths.recv() => {}
+            _ = child_exits.recv() => {}
             _ = terminations.recv() => {
                 keeper.terminated_at.get_or_insert_with(Instant::now);
-                keeper.handle(Event::Order(Order::Signal(Signal::SIGTERM as i32)));
+                keeper.handle(KeeperEvent::Order(KeeperOrder::Signal(Signal::SIGTERM as i32)));
             }
-            () = tokio::time::sleep(pause.unwrap_or_default()), if pause.is_some() => keeper.patrol(),
+            () = tokio::time::sleep(pause.unwrap_or_default()), if pause.is_some() => keeper.check_limits(),
         }
     }
-    fs::remove_dir_all(&keeper.duty.directory)
+    fs::remove_dir_all(&keeper.spec.directory)
 }
 
 impl Keeper {
-    fn new(duty: Duty, events: mpsc::Sender<Event>) -> io::Result<Self> {
-        let mut copy = File::from(memfd_create("duty", MFdFlags::MFD_CLOEXEC)?);
-        io::Write::write_all(&mut copy, &serde_json::to_vec(&duty)?)?;
+    fn new(spec: JobSpec, events: mpsc::Sender<KeeperEvent>) -> io::Result<Self> {
+        let mut spec_file = File::from(memfd_create("job-spec", MFdFlags::MFD_CLOEXEC)?);
+        io::Write::write_all(&mut spec_file, &serde_json::to_vec(&spec)?)?;
         Ok(Self {
-            duty,
-            copy,
+            spec,
+            spec_file,
             events,
             status: watch::Sender::default(),
-            stage: Stage::Keeping,
+            stage: KeeperStage::Running,
             peers: Vec::new(),
             began: Instant::now(),
             command: None,
@@ -139,113 +139,120 @@ impl Keeper {
         })
     }
 
-    fn line(&self) -> Line {
-        let (job, uid) = (self.duty.grant.job, self.duty.grant.user.uid);
-        Line { job, uid, events: self.events.clone(), status: self.status.subscribe() }
+    fn connection(&self) -> KeeperConnection {
+        let (job, uid) = (self.spec.request.job, self.spec.request.user.uid);
+        KeeperConnection { job, uid, events: self.events.clone(), status: self.status.subscribe() }
     }
 
     async fn prepare(&mut self) -> io::Result<()> {
-        let Duty { grant, cgroups, .. } = &self.duty;
-        files::make(&self.duty)?;
-        cgroups.create(&grant.cpus(), grant.memory_bytes)?;
+        let JobSpec { request, cgroups, .. } = &self.spec;
+        files::make(&self.spec)?;
+        cgroups.create(&request.cpus(), request.memory_bytes)?;
 
-        let listener = TcpListener::bind((grant.address, 0)).await.map_err(|error| {
-            io::Error::other(format!("cannot listen on {}: {error}", grant.address))
+        let listener = TcpListener::bind((request.address, 0)).await.map_err(|error| {
+            io::Error::other(format!("cannot listen on {}: {error}", request.address))
         })?;
         let address = listener.local_addr()?;
-        tokio::spawn(rsh_server::serve(listener, Key::parse(&grant.key)?, self.events.clone()));
+        tokio::spawn(rsh_server::serve(listener, Key::parse(&request.key)?, self.events.clone()));
         self.peers.extend(
-            grant.allocation.shares.first().map(|own| Peer { node: own.node.clone(), address }),
+            request.allocation.shares.first().map(|own| Peer { node: own.node.clone(), address }),
         );
         self.status.send_modify(|status| status.address = Some(address));
         Ok(())
     }
 
-    fn handle(&mut self, event: Event) {
+    fn handle(&mut self, event: KeeperEvent) {
         match event {
-            Event::Order(Order::Begin(peers)) => self.begin(peers),
-            Event::Order(Order::Signal(number)) if self.stage <= Stage::Stopping => {
-                self.stage = Stage::Stopping;
+            KeeperEvent::Order(KeeperOrder::Begin(peers)) => self.begin(peers),
+            KeeperEvent::Order(KeeperOrder::Signal(number))
+                if self.stage <= KeeperStage::Stopping =>
+            {
+                self.stage = KeeperStage::Stopping;
                 // As a terminal would. Launchers pass it on to ranks, which are in other groups.
                 signal_descendants(Signal::try_from(number).ok(), |group| {
                     group == getpgrp().as_raw()
                 });
             }
-            Event::Order(Order::Signal(_)) => {}
-            Event::Order(Order::Kill) => self.stage = self.stage.max(Stage::Killing),
-            Event::Order(Order::Dismiss) => self.is_dismissed = true,
-            Event::Entered(complaint) => {
+            KeeperEvent::Order(KeeperOrder::Signal(_)) => {}
+            KeeperEvent::Order(KeeperOrder::Kill) => {
+                self.stage = self.stage.max(KeeperStage::Killing)
+            }
+            KeeperEvent::Order(KeeperOrder::Dismiss) => self.is_dismissed = true,
+            KeeperEvent::Entered(error) => {
                 self.is_entering = false;
-                self.trouble = self.trouble.take().or(Some(complaint).filter(|it| !it.is_empty()));
+                self.trouble = self.trouble.take().or(Some(error).filter(|it| !it.is_empty()));
                 self.status.send_modify(|status| status.begun = true);
             }
-            Event::Ticket(pid, node, reply) => _ = reply.send(self.ticket(pid, &node)),
-            Event::Session(line, reply) => _ = reply.send(self.start_session(line)),
+            KeeperEvent::Ticket(pid, node, reply) => _ = reply.send(self.ticket(pid, &node)),
+            KeeperEvent::Session(line, reply) => _ = reply.send(self.start_session(line)),
         }
     }
 
     fn begin(&mut self, peers: Vec<Peer>) {
-        if self.stage != Stage::Keeping || self.command.is_some() || self.duty.grant.logs.is_none()
+        if self.stage != KeeperStage::Running
+            || self.command.is_some()
+            || self.spec.request.logs.is_none()
         {
             return;
         }
         (self.peers, self.began) = (peers, Instant::now());
-        let started = self.entrance().stdin(Stdio::null()).stdout(Stdio::null()).spawn();
-        let complaints = started.and_then(|mut child| {
+        let started = self.enter_command().stdin(Stdio::null()).stdout(Stdio::null()).spawn();
+        let errors = started.and_then(|mut child| {
             self.command = Some(child.id());
             ChildStderr::from_std(child.stderr.take().ok_or(ErrorKind::BrokenPipe)?)
         });
-        match complaints {
-            Ok(complaints) => {
+        match errors {
+            Ok(errors) => {
                 self.is_entering = true;
                 let events = self.events.clone();
                 tokio::spawn(async move {
                     let mut text = Vec::new();
-                    let _ = complaints.take(LONGEST_COMPLAINT).read_to_end(&mut text).await;
+                    let _ = errors.take(MAX_ERROR_BYTES).read_to_end(&mut text).await;
                     let _ = events
-                        .send(Event::Entered(String::from_utf8_lossy(&text).trim().into()))
+                        .send(KeeperEvent::Entered(String::from_utf8_lossy(&text).trim().into()))
                         .await;
                 });
             }
             Err(error) => {
                 self.trouble = Some(format!("cannot start a process: {error}"));
-                (self.exit, self.stage) = (Some((Exit::Code(126), Duration::ZERO)), Stage::Killing);
+                (self.exit, self.stage) =
+                    (Some((Exit::Code(126), Duration::ZERO)), KeeperStage::Killing);
             }
         }
     }
 
-    fn entrance(&self) -> Command {
+    fn enter_command(&self) -> Command {
         let mut command = Command::new("/proc/self/exe");
-        let duty = format!("/proc/{}/fd/{}", std::process::id(), self.copy.as_raw_fd());
-        command.arg0("node-agent").args([ENTER_ARGUMENT, &duty]).stderr(Stdio::piped());
+        let spec = format!("/proc/{}/fd/{}", std::process::id(), self.spec_file.as_raw_fd());
+        command.arg0("node-agent").args([ENTER_ARGUMENT, &spec]).stderr(Stdio::piped());
         command
     }
 
     fn ticket(&self, pid: i32, node: &str) -> Result<Ticket, String> {
-        let grant = &self.duty.grant;
+        let request = &self.spec.request;
         if !family(std::process::id()).iter().any(|member| member.pid == pid) {
-            return connection::refuse(grant.job);
+            return connection::refuse(request.job);
         }
         let peer = self.peers.iter().find(|peer| peer.node == node);
-        let peer = peer.ok_or_else(|| match grant.logs {
-            Some(_) => format!("{node:?} is not a node of job {}", grant.job),
-            None => format!("only the first node of job {} can reach another", grant.job),
+        let peer = peer.ok_or_else(|| match request.logs {
+            Some(_) => format!("{node:?} is not a node of job {}", request.job),
+            None => format!("only the first node of job {} can reach another", request.job),
         })?;
-        Ok(Ticket { address: peer.address, key: grant.key.clone() })
+        Ok(Ticket { address: peer.address, key: request.key.clone() })
     }
 
     fn start_session(&mut self, line: OsString) -> io::Result<(Child, oneshot::Receiver<Exit>)> {
-        if self.stage != Stage::Keeping {
+        if self.stage != KeeperStage::Running {
             return Err(io::Error::other("the job is ending"));
         }
         let child =
-            self.entrance().arg(line).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+            self.enter_command().arg(line).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let (tell, exit) = oneshot::channel();
         self.sessions.insert(child.id(), tell);
         Ok((child, exit))
     }
 
-    /// Does what follows from the latest news. `false` when it is time to go.
+    /// Does what follows from the latest status. `false` when it is time to go.
     fn advance(&mut self) -> bool {
         let is_empty = reap(|pid, exit| {
             if self.command == Some(pid) && self.exit.is_none() {
@@ -256,56 +263,60 @@ impl Keeper {
         });
         // A shell dies of a signal at once, while the launcher under it still ends its ranks.
         match self.stage {
-            Stage::Keeping if self.exit.is_some() => self.stage = Stage::Killing,
-            Stage::Stopping if is_empty => self.stage = Stage::Killing,
+            KeeperStage::Running if self.exit.is_some() => self.stage = KeeperStage::Killing,
+            KeeperStage::Stopping if is_empty => self.stage = KeeperStage::Killing,
             _ => {}
         }
-        if self.stage == Stage::Killing && !is_empty {
+        if self.stage == KeeperStage::Killing && !is_empty {
             signal_descendants(Some(Signal::SIGKILL), |_| true);
-            self.duty.cgroups.kill();
-        } else if self.stage == Stage::Killing && !self.is_entering {
-            self.conclude();
+            self.spec.cgroups.kill();
+        } else if self.stage == KeeperStage::Killing && !self.is_entering {
+            self.finish();
         }
         let is_alone = self.terminated_at.is_some() && self.status.receiver_count() == 0;
-        !(self.stage == Stage::Over && (self.is_dismissed || is_alone))
+        !(self.stage == KeeperStage::Over && (self.is_dismissed || is_alone))
     }
 
-    fn conclude(&mut self) {
-        if self.duty.cgroups.ran_out_of_memory() {
-            self.note_lack_of_memory();
+    fn finish(&mut self) {
+        if self.spec.cgroups.ran_out_of_memory() {
+            self.note_out_of_memory();
         }
         // The agent clears away whatever resists.
-        files::remove_scratch(&self.duty.scratch);
-        self.duty.cgroups.remove();
+        files::remove_scratch(&self.spec.scratch);
+        self.spec.cgroups.remove();
         let never_ran = (Exit::Signal(Signal::SIGKILL as u8), self.began.elapsed());
         let (exit, wall) = self.exit.unwrap_or(never_ran);
-        let end = End { exit, wall, trouble: self.trouble.take() };
+        let end = KeeperResult { exit, wall, trouble: self.trouble.take() };
         self.status.send_modify(|status| status.end = Some(end));
-        self.stage = Stage::Over;
+        self.stage = KeeperStage::Over;
     }
 
-    fn pause(&self) -> Option<Duration> {
-        let patrols = self.terminated_at.is_some() || self.memory_to_check().is_some();
-        if self.stage == Stage::Killing { Some(KILL_EVERY) } else { patrols.then_some(PATROL) }
+    fn time_to_next_check(&self) -> Option<Duration> {
+        let needs_checks = self.terminated_at.is_some() || self.memory_to_check().is_some();
+        if self.stage == KeeperStage::Killing {
+            Some(KILL_INTERVAL)
+        } else {
+            needs_checks.then_some(CHECK_INTERVAL)
+        }
     }
 
     fn memory_to_check(&self) -> Option<u64> {
-        let is_ours = self.stage < Stage::Killing && !self.duty.cgroups.limits_memory();
-        self.duty.grant.memory_bytes.filter(|_| is_ours)
+        let is_ours = self.stage < KeeperStage::Killing && !self.spec.cgroups.limits_memory();
+        self.spec.request.memory_bytes.filter(|_| is_ours)
     }
 
-    fn patrol(&mut self) {
+    fn check_limits(&mut self) {
         if self.memory_to_check().is_some_and(uses_more_than) {
-            self.note_lack_of_memory();
-            self.stage = Stage::Killing;
+            self.note_out_of_memory();
+            self.stage = KeeperStage::Killing;
         }
-        if self.terminated_at.is_some_and(|then| then.elapsed() > OWN_GRACE) {
-            self.stage = self.stage.max(Stage::Killing);
+        if self.terminated_at.is_some_and(|then| then.elapsed() > SIGTERM_GRACE) {
+            self.stage = self.stage.max(KeeperStage::Killing);
         }
     }
 
-    fn note_lack_of_memory(&mut self) {
-        let mebibytes = self.duty.grant.memory_bytes.unwrap_or_default() >> 20;
+    fn note_out_of_memory(&mut self) {
+        let mebibytes = self.spec.request.memory_bytes.unwrap_or_default() >> 20;
         self.trouble = Some(format!("out of memory: it passed its limit of {mebibytes} MiB"));
     }
 }

@@ -18,7 +18,7 @@ pub(super) const SOCKET: &str = "keeper.sock";
 
 /// The first message on a later connection.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) enum Call {
+pub(super) enum KeeperCall {
     /// From an agent. Orders and statuses follow.
     Attend,
     /// From a stand-in. It is answered by a [`Ticket`], or the reason for none.
@@ -33,7 +33,7 @@ pub(super) struct Ticket {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Order {
+pub(crate) enum KeeperOrder {
     Begin(Vec<Peer>),
     /// Send the command this signal, and let its processes end by themselves.
     Signal(i32),
@@ -45,16 +45,16 @@ pub(crate) enum Order {
 /// Sent when an agent connects, and at each change.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct Status {
+pub(crate) struct KeeperStatus {
     /// Where it listens for the job's stand-ins, once it is ready.
     pub(crate) address: Option<SocketAddr>,
     pub(crate) begun: bool,
     /// Set once no process of the job is left.
-    pub(crate) end: Option<End>,
+    pub(crate) end: Option<KeeperResult>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct End {
+pub(crate) struct KeeperResult {
     pub(crate) exit: Exit,
     pub(crate) wall: Duration,
     pub(crate) trouble: Option<String>,

@@ -25,11 +25,11 @@ mod rsh_server;
 
 pub(crate) use confinement::Cgroups;
 pub use enter::enter;
-pub use environment::{ALLOCATION_VARIABLE, LAUNCH_COMMAND, SCRATCH_VARIABLE, STAND_IN_NAME};
+pub use environment::{ALLOCATION_VARIABLE, LAUNCH_COMMAND, RSH_AGENT_NAME, SCRATCH_VARIABLE};
 pub use main_loop::keep;
 pub use messages::{ENTER_ARGUMENT, KEEPER_ARGUMENT};
-pub(crate) use messages::{Order, Status};
-pub use rsh_agent::stand_in;
+pub(crate) use messages::{KeeperOrder, KeeperStatus};
+pub use rsh_agent::rsh_agent;
 
 #[cfg(test)]
 mod tests;

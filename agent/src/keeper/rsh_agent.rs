@@ -10,20 +10,20 @@ use lockstep_wire::{Key, socket};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
-use super::environment::{STAND_IN_NAME, STAND_IN_VARIABLE};
-use super::messages::{Call, SOCKET, Ticket};
-use super::rsh_frames::{CHUNK, COMMAND, ERRORS, EXIT, INPUT, OUTPUT, OWN_FAILURE, send};
+use super::environment::{RSH_AGENT_NAME, RSH_AGENT_VARIABLE};
+use super::messages::{KeeperCall, SOCKET, Ticket};
+use super::rsh_frames::{CHUNK_BYTES, COMMAND, ERRORS, EXIT, INPUT, OUTPUT, OWN_FAILURE, send};
 
 /// Its `main`. The arguments are ssh's: options, which mean nothing here, a node and a shell line.
-pub fn stand_in(arguments: impl Iterator<Item = OsString>) -> ExitCode {
+pub fn rsh_agent(arguments: impl Iterator<Item = OsString>) -> ExitCode {
     let run = || {
         let (node, line) =
             parse(arguments).ok_or_else(|| io::Error::other("expected NODE COMMAND..."))?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(async { converse(ticket(node).await?, &line).await })
+        runtime.block_on(async { exchange(ticket(node).await?, &line).await })
     };
     ExitCode::from(run().unwrap_or_else(|error| {
-        let _ = writeln!(io::stderr(), "{STAND_IN_NAME}: {error}");
+        let _ = writeln!(io::stderr(), "{RSH_AGENT_NAME}: {error}");
         OWN_FAILURE
     }))
 }
@@ -42,14 +42,14 @@ fn parse(mut arguments: impl Iterator<Item = OsString>) -> Option<(String, OsStr
 
 async fn ticket(node: String) -> io::Result<Ticket> {
     let outside = || io::Error::other("it works only inside a running job");
-    let own = PathBuf::from(std::env::var_os(STAND_IN_VARIABLE).ok_or_else(outside)?);
+    let own = PathBuf::from(std::env::var_os(RSH_AGENT_VARIABLE).ok_or_else(outside)?);
     let mut keeper = socket::connect_async(&own.with_file_name(SOCKET)).map_err(|_| outside())?;
     // A keeper refuses another user without listening.
-    let _ = frames::send(&mut keeper, &Call::Ticket(node)).await;
+    let _ = frames::send(&mut keeper, &KeeperCall::Ticket(node)).await;
     Reader::new(keeper, REQUEST_LIMIT).next::<Result<_, String>>().await?.map_err(io::Error::other)
 }
 
-async fn converse(Ticket { address, key }: Ticket, line: &OsString) -> io::Result<u8> {
+async fn exchange(Ticket { address, key }: Ticket, line: &OsString) -> io::Result<u8> {
     let unreachable = |error| io::Error::other(format!("cannot reach {address}: {error}"));
     let stream = TcpStream::connect(address).await.map_err(unreachable)?;
     let (reader, mut writer) =
@@ -58,7 +58,7 @@ async fn converse(Ticket { address, key }: Ticket, line: &OsString) -> io::Resul
 
     let (chunks, mut input) = mpsc::channel(1);
     std::thread::Builder::new().spawn(move || {
-        let mut buffer = vec![0; CHUNK];
+        let mut buffer = vec![0; CHUNK_BYTES];
         while let Ok(length @ 1..) = io::stdin().read(&mut buffer)
             && chunks.blocking_send(buffer[..length].to_vec()).is_ok()
         {}

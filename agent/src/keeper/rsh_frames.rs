@@ -15,7 +15,7 @@ pub(super) const EXIT: u8 = b'x';
 
 /// What ssh exits with when the fault is its own.
 pub(super) const OWN_FAILURE: u8 = 255;
-pub(super) const CHUNK: usize = 32 << 10;
+pub(super) const CHUNK_BYTES: usize = 32 << 10;
 
 pub(super) async fn send(
     stream: &mut (impl AsyncWrite + Unpin),

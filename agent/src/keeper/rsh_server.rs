@@ -11,14 +11,14 @@ use tokio::net::TcpListener;
 use tokio::process::{ChildStderr, ChildStdin, ChildStdout};
 use tokio::sync::{Mutex, mpsc, oneshot};
 
-use super::event::Event;
-use super::rsh_frames::{CHUNK, COMMAND, ERRORS, EXIT, OUTPUT, OWN_FAILURE, send};
+use super::event::KeeperEvent;
+use super::rsh_frames::{CHUNK_BYTES, COMMAND, ERRORS, EXIT, OUTPUT, OWN_FAILURE, send};
 
 /// The most connections that have yet to prove that they hold the job's key.
-const MOST_STRANGERS: usize = 1024;
+const MAX_HANDSHAKES: usize = 1024;
 
-pub(super) async fn serve(listener: TcpListener, key: Key, events: mpsc::Sender<Event>) {
-    let mut handshakes = Handshakes::new(listener, key, MOST_STRANGERS);
+pub(super) async fn serve(listener: TcpListener, key: Key, events: mpsc::Sender<KeeperEvent>) {
+    let mut handshakes = Handshakes::new(listener, key, MAX_HANDSHAKES);
     loop {
         // A keeper has no log.
         if let Ok((_, stream)) = handshakes.next().await {
@@ -27,15 +27,15 @@ pub(super) async fn serve(listener: TcpListener, key: Key, events: mpsc::Sender<
     }
 }
 
-async fn run(stream: SecureStream, events: mpsc::Sender<Event>) -> io::Result<()> {
+async fn run(stream: SecureStream, events: mpsc::Sender<KeeperEvent>) -> io::Result<()> {
     let (reader, mut writer) = tokio::io::split(stream);
     let mut reader = Reader::new(reader, REQUEST_LIMIT);
     let [COMMAND, line @ ..] = &within(OPENING_TIMEOUT, reader.bytes()).await?[..] else {
         return Err(ErrorKind::InvalidData.into());
     };
     let (reply, started) = oneshot::channel();
-    let request = Event::Session(OsString::from_vec(line.into()), reply);
-    events.send(request).await.map_err(io::Error::other)?;
+    let event = KeeperEvent::Session(OsString::from_vec(line.into()), reply);
+    events.send(event).await.map_err(io::Error::other)?;
     let (mut child, exit) = match started.await.map_err(io::Error::other)? {
         Ok(started) => started,
         Err(error) => {
@@ -73,7 +73,7 @@ async fn relay(
     tag: u8,
     writer: &Mutex<impl AsyncWrite + Unpin>,
 ) -> io::Result<()> {
-    let mut buffer = vec![0; CHUNK];
+    let mut buffer = vec![0; CHUNK_BYTES];
     loop {
         match pipe.read(&mut buffer).await? {
             0 => return Ok(()),

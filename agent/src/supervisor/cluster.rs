@@ -14,7 +14,7 @@ use super::leader::Leader;
 use super::lifecycle::{Wakeups, interval};
 use super::managed::{self, ManagedJobs};
 use super::state::{Supervisor, SupervisorInput};
-use crate::keeper::Order;
+use crate::keeper::KeeperOrder;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -75,7 +75,7 @@ impl NodeSupervisor {
                 self.supervisor.track(job, local, adopted);
             }
             ClusterOrder::Forget(job) => match self.unacknowledged.remove(&job) {
-                Some((_, Leader::Keeper(keeper))) => keeper.tell(Order::Dismiss),
+                Some((_, Leader::Keeper(keeper))) => keeper.tell(KeeperOrder::Dismiss),
                 Some(_) => {}
                 None => self.supervisor.untrack(job),
             },

@@ -11,7 +11,7 @@ use nix::unistd::{getpgid, getpgrp};
 use super::leader::Leader;
 use super::meter::UsageMeter;
 use super::rank_search::RankSearch;
-use crate::keeper::Order;
+use crate::keeper::KeeperOrder;
 use crate::spawn::is_launcher;
 use crate::time_slicer::{FreezeUnit, MPI_INIT_GRACE, ProcessStage};
 
@@ -175,7 +175,7 @@ impl SupervisedJob {
     pub(super) fn signal(&mut self, signal: Signal, group_signalled_at: Option<Time>) {
         let leader = match &self.leader {
             Leader::Child(child) => child.id(),
-            Leader::Keeper(keeper) => return keeper.tell(Order::Signal(signal as i32)),
+            Leader::Keeper(keeper) => return keeper.tell(KeeperOrder::Signal(signal as i32)),
             Leader::External { .. } => {
                 for rank in self.ranks() {
                     let _ = rank.signal(Some(signal));
@@ -200,7 +200,7 @@ impl SupervisedJob {
     /// Kills every process that is known to belong to the job.
     pub(super) fn kill(&mut self) {
         if let Leader::Keeper(keeper) = &self.leader {
-            return keeper.tell(Order::Kill);
+            return keeper.tell(KeeperOrder::Kill);
         }
         let descendants: Vec<Pidfd> = self.leader.family().iter().flat_map(Pidfd::of).collect();
         let earlier = self.leaving.take().unwrap_or_default();

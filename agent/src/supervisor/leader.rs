@@ -6,7 +6,7 @@ use lockstep_sys::process::family;
 use procfs::process::Stat;
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::keeper::{Order, Status};
+use crate::keeper::{KeeperOrder, KeeperStatus};
 
 /// The root of a job's process tree. It also tells the three kinds of job apart.
 pub(crate) enum Leader {
@@ -52,12 +52,12 @@ impl Leader {
 /// The supervisor's connection to one keeper.
 pub(crate) struct KeeperHandle {
     pub(super) pid: u32,
-    pub(super) orders: UnboundedSender<Order>,
+    pub(super) orders: UnboundedSender<KeeperOrder>,
     pub(super) cluster: u64,
     /// Whether the keeper was started by an earlier agent process.
     pub(super) is_inherited: bool,
     /// The last status that the keeper sent.
-    pub(super) status: Status,
+    pub(super) status: KeeperStatus,
 }
 
 impl KeeperHandle {
@@ -65,7 +65,7 @@ impl KeeperHandle {
         self.status.address.is_some()
     }
 
-    pub(super) fn tell(&self, order: Order) {
+    pub(super) fn tell(&self, order: KeeperOrder) {
         // This fails only if the keeper has died, which its connection reports separately.
         let _ = self.orders.send(order);
     }

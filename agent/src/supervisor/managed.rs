@@ -10,12 +10,12 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use super::job::{JobEnding, SupervisedJob};
 use super::leader::{KeeperHandle, Leader};
 use super::state::Supervisor;
-use crate::keeper::link::{self, Contact};
-use crate::keeper::{Cgroups, Order, Status};
+use crate::keeper::link::{self, KeeperContact};
+use crate::keeper::{Cgroups, KeeperOrder, KeeperStatus};
 use crate::time_slicer::SlicerCommand;
 
 /// A job, its keeper's pid, and the keeper's new status. `None` means that the keeper has died.
-type KeeperUpdate = (JobId, u32, Option<Status>);
+type KeeperUpdate = (JobId, u32, Option<KeeperStatus>);
 
 /// Starts keepers, and receives their statuses.
 pub(crate) struct ManagedJobs {
@@ -23,14 +23,14 @@ pub(crate) struct ManagedJobs {
     /// The cgroups below which keepers make those of their jobs.
     parents: Cgroups,
     /// The keepers of an earlier agent process, until we have connected to them.
-    inherited: Vec<Contact>,
+    inherited: Vec<KeeperContact>,
     /// Unbounded, since the keepers' connections must not block. A job has only a few statuses.
     sender: UnboundedSender<KeeperUpdate>,
     pub(super) updates: UnboundedReceiver<KeeperUpdate>,
 }
 
 impl ManagedJobs {
-    pub(crate) fn new(state_dir: PathBuf, parents: Cgroups, inherited: Vec<Contact>) -> Self {
+    pub(crate) fn new(state_dir: PathBuf, parents: Cgroups, inherited: Vec<KeeperContact>) -> Self {
         let (sender, updates) = mpsc::unbounded_channel();
         Self { state_dir, parents, inherited, sender, updates }
     }
@@ -56,7 +56,7 @@ impl ManagedJobs {
     fn supervise(
         &self,
         supervisor: &mut Supervisor<ClusterEvent>,
-        contact: Contact,
+        contact: KeeperContact,
         is_inherited: bool,
     ) {
         let record = contact.record.clone();
@@ -71,7 +71,7 @@ impl ManagedJobs {
         let orders = contact.attend(move |status| {
             let _ = sender.send((job, pid, status));
         });
-        let (cluster, status) = (record.cluster, Status::default());
+        let (cluster, status) = (record.cluster, KeeperStatus::default());
         let leader = Leader::Keeper(KeeperHandle { pid, orders, cluster, is_inherited, status });
         let described = (record.description, Default::default());
         supervisor.add_job(job, SupervisedJob::new(leader, described, now(), now()));
@@ -82,7 +82,7 @@ impl Supervisor<ClusterEvent> {
     /// Tells a job's keeper to run the command. A keeper ignores any repeat of this order.
     pub(super) fn begin(&mut self, job: JobId, peers: Vec<Peer>) {
         if let Some(Leader::Keeper(keeper)) = self.jobs.get(&job).map(|job| &job.leader) {
-            keeper.tell(Order::Begin(peers));
+            keeper.tell(KeeperOrder::Begin(peers));
             if keeper.status.begun {
                 self.emit(ClusterEvent::Begun(job));
             }
@@ -97,7 +97,7 @@ impl Supervisor<ClusterEvent> {
             None => (None, now().since(job.began)),
             Some(status) => {
                 let before = std::mem::replace(&mut keeper.status, status);
-                let Status { address, begun, end } = &keeper.status;
+                let KeeperStatus { address, begun, end } = &keeper.status;
                 if let (None, Some(address), None) = (before.address, address, end) {
                     self.outbox.push(ClusterEvent::Prepared(id, *address));
                 }

@@ -34,7 +34,7 @@ use std::ffi::OsStr;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use lockstep_agent::keeper::{STAND_IN_NAME, stand_in};
+use lockstep_agent::keeper::{RSH_AGENT_NAME, rsh_agent};
 use lockstep_agent::manuals;
 use lockstep_model::Act;
 use lockstep_text::terminal;
@@ -151,8 +151,8 @@ enum Command {
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let mut arguments = std::env::args_os();
-    if arguments.next().is_some_and(|name| std::path::Path::new(&name).ends_with(STAND_IN_NAME)) {
-        return stand_in(arguments);
+    if arguments.next().is_some_and(|name| std::path::Path::new(&name).ends_with(RSH_AGENT_NAME)) {
+        return rsh_agent(arguments);
     }
     if let Some(code) = lockstep_farm::helper() {
         return code;

@@ -10,7 +10,7 @@ use lockstep_wire::socket;
 use serde_json::{Value, from_str, json, to_string};
 
 use super::link;
-use super::messages::{Call, End, Order, Status, Ticket};
+use super::messages::{KeeperCall, KeeperOrder, KeeperResult, KeeperStatus, Ticket};
 
 const RECORD: &str = include_str!("record-1.json");
 
@@ -31,7 +31,7 @@ async fn a_keeper_that_hangs_up_is_called_again_and_misses_no_order() {
     let keeper = tokio::net::UnixListener::from_std(keeper).unwrap();
     let (tell, mut heard) = tokio::sync::mpsc::unbounded_channel();
     let orders = link::recover(state.path()).remove(0).attend(move |it| tell.send(it).unwrap());
-    orders.send(Order::Kill).unwrap();
+    orders.send(KeeperOrder::Kill).unwrap();
 
     let hang_up_twice = async {
         for _ in 0..2 {
@@ -40,14 +40,14 @@ async fn a_keeper_that_hangs_up_is_called_again_and_misses_no_order() {
         keeper.accept().await.unwrap().0
     };
     let mut stream = tokio::select! {
-        news = heard.recv() => panic!("it was given up: {news:?}"),
+        status = heard.recv() => panic!("it was given up: {status:?}"),
         stream = hang_up_twice => stream,
     };
-    frames::send(&mut stream, &Status::default()).await.unwrap();
+    frames::send(&mut stream, &KeeperStatus::default()).await.unwrap();
     let mut reader = Reader::new(stream, 100);
-    assert!(matches!(reader.next().await, Ok(Call::Attend)));
-    assert!(matches!(reader.next().await, Ok(Order::Kill)));
-    assert_eq!(heard.recv().await, Some(Some(Status::default())));
+    assert!(matches!(reader.next().await, Ok(KeeperCall::Attend)));
+    assert!(matches!(reader.next().await, Ok(KeeperOrder::Kill)));
+    assert_eq!(heard.recv().await, Some(Some(KeeperStatus::default())));
 
     drop((keeper, reader));
     assert_eq!(heard.recv().await, Some(None));
@@ -57,7 +57,7 @@ async fn a_keeper_that_hangs_up_is_called_again_and_misses_no_order() {
 #[test]
 fn a_record_of_version_1_leads_to_its_keeper() {
     let (state, _keeper) = state_with(RECORD);
-    let [link::Contact { record, .. }] = &link::recover(state.path())[..] else { panic!() };
+    let [link::KeeperContact { record, .. }] = &link::recover(state.path())[..] else { panic!() };
     assert_eq!((record.job, record.keeper), (JobId(7), 41));
     assert_eq!(record.description.stop(), StopWith::Signal(10));
     let (read, stored) =
@@ -78,10 +78,15 @@ fn an_allocation_of_version_1_is_read() {
 
 #[test]
 fn a_keeper_of_version_1_is_spoken_to_in_its_own_words() {
-    let calls = [Call::Attend, Call::Ticket("n2".into())];
+    let calls = [KeeperCall::Attend, KeeperCall::Ticket("n2".into())];
     assert_eq!(to_string(&calls).unwrap(), r#"["Attend",{"Ticket":"n2"}]"#);
     let peer = Peer { node: "n2".into(), address: "10.0.0.2:40000".parse().unwrap() };
-    let orders = [Order::Begin(vec![peer]), Order::Signal(15), Order::Kill, Order::Dismiss];
+    let orders = [
+        KeeperOrder::Begin(vec![peer]),
+        KeeperOrder::Signal(15),
+        KeeperOrder::Kill,
+        KeeperOrder::Dismiss,
+    ];
     assert_eq!(
         to_string(&orders).unwrap(),
         r#"[{"Begin":[{"node":"n2","address":"10.0.0.2:40000"}]},{"Signal":15},"Kill","Dismiss"]"#
@@ -96,10 +101,10 @@ fn a_keeper_of_version_1_is_understood() {
     let status = r#"{"address":"10.0.0.2:40000","begun":true,
         "end":{"exit":{"Code":3},"wall":{"secs":4,"nanos":0},"trouble":"out of memory"}}"#;
     let (wall, trouble) = (Duration::from_secs(4), Some("out of memory".into()));
-    let end = Some(End { exit: Exit::Code(3), wall, trouble });
+    let end = Some(KeeperResult { exit: Exit::Code(3), wall, trouble });
     assert_eq!(
-        from_str::<Status>(status).unwrap(),
-        Status { address: Some(address), begun: true, end }
+        from_str::<KeeperStatus>(status).unwrap(),
+        KeeperStatus { address: Some(address), begun: true, end }
     );
     let ticket = r#"{"Ok":{"address":"10.0.0.2:40000","key":"PEM"}}"#;
     let ticket = from_str::<Result<Ticket, String>>(ticket).unwrap().unwrap();
