@@ -11,12 +11,13 @@ use serde::{Deserialize, Serialize};
 use crate::cgroup::{Cgroup, CgroupHierarchy, CgroupVersion, members, remove_tree, thaw_children};
 use crate::freezer::LAUNCH;
 
-/// Where processes are moved to, since a v2 cgroup that has any cannot hand out controllers.
+/// The child cgroup to which the parent's own processes are moved. A v2 cgroup that has processes
+/// cannot enable controllers for its children.
 const DAEMON: &str = "daemon";
 
 type VersionedCgroup = (CgroupVersion, Cgroup);
 
-/// A job's cgroups, or their parents. In the v2 tree they are one and the same.
+/// A job's cgroups, or their parents. With cgroup v2, all three are the same directory.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Cgroups {
@@ -26,7 +27,7 @@ pub(crate) struct Cgroups {
 }
 
 impl Cgroups {
-    /// Finds where jobs' cgroups can be made. KeeperCall it before starting any other process.
+    /// Finds where jobs' cgroups can be made. Call this before starting any other process.
     pub(crate) fn find_parents(given: Option<&Path>) -> Self {
         let complain = |error: &io::Error| tracing::warn!("not using --cgroup: {error}");
         let given = given.and_then(|path| take_over(path).inspect_err(complain).ok());
@@ -43,14 +44,14 @@ impl Cgroups {
         Self { freezer: None, cpuset: find("cpuset"), memory: find("memory") }
     }
 
-    /// With the parent in the tree of the freezer that the agent uses.
+    /// Adds the parent cgroup in the hierarchy of the freezer that the agent uses.
     pub(crate) fn with_freezer(self, version: Option<CgroupVersion>) -> Self {
         let shared = self.cpuset.clone().filter(|_| version == Some(CgroupVersion::V2));
         let own = || Some((version?, Cgroup::own(version?.hierarchy()).ok()?));
         Self { freezer: shared.filter(|(it, _)| *it == CgroupVersion::V2).or_else(own), ..self }
     }
 
-    /// What is done in place of each missing controller, for the administrator.
+    /// A warning for each missing controller, which says what is done without it.
     pub(crate) fn fallbacks(&self) -> impl Iterator<Item = String> {
         [
             (&self.cpuset, "no cpuset cgroup: jobs are kept to their cores only by affinity"),
@@ -61,7 +62,7 @@ impl Cgroups {
         .map(|(_, text)| text.into())
     }
 
-    /// Those of one job, which do not exist yet.
+    /// The paths of one job's cgroups below these parents. Nothing is created yet.
     pub(crate) fn of_job(&self, name: &str, limits_memory: bool) -> Self {
         let child =
             |place: &Option<VersionedCgroup>| place.as_ref().map(|(v, it)| (*v, it.child(name)));
@@ -101,7 +102,7 @@ impl Cgroups {
         Ok(())
     }
 
-    /// Moves the calling process in. It must have one thread.
+    /// Moves the calling process, which must have only one thread, into the job's cgroups.
     pub(super) fn enter(&self) -> io::Result<()> {
         let frozen_with = self.freezer.as_ref().map(|(_, job)| job.dir());
         let others = [&self.cpuset, &self.memory].into_iter().flatten();
@@ -125,14 +126,14 @@ impl Cgroups {
         kills.any(|count| count != "0")
     }
 
-    /// Kills every process in them, and thaws, since the v1 freezer holds even the dying.
+    /// Kills every process of the job, and then thaws it: under v1, a frozen process cannot die.
     pub(super) fn kill(&self) {
         if let Some((version, job)) = &self.freezer {
-            // From Linux 5.14, this leaves no time to fork.
+            // This file exists from Linux 5.14, and kills atomically, so no process escapes by forking.
             let _ = job.write("cgroup.kill", "1");
             let open = |pid| Some((pid, Pidfd::open(pid).ok()?));
             let opened: Vec<_> = members(job.dir()).into_iter().filter_map(open).collect();
-            // An id may have passed to a stranger before it was opened.
+            // List the members again, since a pid may have been reused before its pidfd was opened.
             let still: BTreeSet<u32> = members(job.dir()).into_iter().collect();
             for (_, process) in opened.iter().filter(|(pid, _)| still.contains(pid)) {
                 let _ = process.signal(Some(Signal::SIGKILL));
@@ -141,21 +142,21 @@ impl Cgroups {
         }
     }
 
-    /// `false` while one of them has a process.
+    /// Removes the cgroups. Returns `false` if one of them still has a process.
     pub(super) fn remove(&self) -> bool {
         let all = [&self.freezer, &self.cpuset, &self.memory].into_iter().flatten();
         all.filter(|(_, job)| remove_tree(job.dir()).is_err()).count() == 0
     }
 }
 
-/// Our v2 cgroup, once it hands out both controllers.
+/// Our v2 cgroup, with cpuset and memory enabled below.
 fn delegated() -> io::Result<Cgroup> {
     let own = Cgroup::own(CgroupHierarchy::Unified)?;
     let parent = if own.dir().ends_with(DAEMON) { own.parent() } else { own };
     enable_controllers(parent, |processes| processes == [std::process::id()])
 }
 
-/// The v2 cgroup that `/proc/PID/cgroup` would call `path`, once it hands out both controllers.
+/// The v2 cgroup that `/proc/PID/cgroup` would call `path`, with cpuset and memory enabled below.
 fn take_over(path: &Path) -> io::Result<Cgroup> {
     let mut root = Cgroup::own(CgroupHierarchy::Unified)?;
     while root.parent().dir().join("cgroup.procs").exists() {
@@ -172,8 +173,10 @@ fn enable_controllers(parent: Cgroup, may_move: impl Fn(&[u32]) -> bool) -> io::
         if may_move(&processes) {
             let aside = parent.child(DAEMON);
             aside.create()?;
-            // One that has ended need not move, and one that stays fails the next step.
-            processes.into_iter().filter(|&pid| pid > 0).for_each(|pid| _ = aside.admit(pid));
+            // Errors are ignored: an exited process need not move, and one that stays fails below.
+            for pid in processes.into_iter().filter(|&pid| pid > 0) {
+                let _ = aside.admit(pid);
+            }
         }
     }
     enable().map(|()| parent.clone())

@@ -1,4 +1,4 @@
-//! A keeper's socket: agents call to give orders, and the job's stand-ins to ask for tickets.
+//! Serves one connection to a keeper's socket: an agent's orders, or an rsh agent's ticket request.
 
 use std::io;
 
@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use super::event::KeeperEvent;
 use super::messages::{KeeperCall, KeeperStatus, Ticket};
 
-/// The most bytes in a [`KeeperCall`], which names a node at most.
+/// The most bytes in a [`KeeperCall`], which holds no more than a node's name.
 const MAX_CALL_BYTES: usize = 4096;
 
 /// What a connection needs of its keeper.
@@ -33,8 +33,9 @@ impl KeeperConnection {
     pub(super) async fn answer(self, stream: UnixStream) -> io::Result<()> {
         let caller = stream.peer_cred()?;
         let (reader, mut writer) = stream.into_split();
-        // Another user's caller could exit, and hope that a process of the job gets its id. It is
-        // not even listened to, so it holds no descriptor either.
+        // Refuse other users by uid: their process could exit, and a process of the job reuse its
+        // pid before the check. Refusing before the first read also means that they cannot hold
+        // our descriptors open.
         if ![0, self.uid].contains(&caller.uid()) {
             return frames::send(&mut writer, &refuse(self.job)).await;
         }
@@ -54,7 +55,7 @@ impl KeeperConnection {
         }
     }
 
-    /// Takes an agent's orders and tells it each status, until it goes.
+    /// Passes on an agent's orders, and sends it each new status, until it disconnects.
     pub(super) async fn serve_agent(
         mut self,
         mut orders: Reader<OwnedReadHalf>,

@@ -1,6 +1,7 @@
-//! The way into a job: a fresh process joins its cgroups, becomes its user and runs a command.
+//! The `enter` process, which joins a job's cgroups, becomes the job's user and executes a command.
 //!
-//! The user's paths are opened only here, as the user, and a dead file server stalls nothing else.
+//! The user's paths are opened only here, as the user. So a hung file server blocks only this
+//! process, and never the keeper or the agent.
 
 use std::convert::Infallible;
 use std::ffi::OsString;
@@ -13,20 +14,20 @@ use std::path::Path;
 use std::process::{Command, ExitCode};
 
 use lockstep_model::{LaunchRequest, Logs, OsText, User};
-use nix::sched::{CpuSet, sched_setaffinity};
+use lockstep_sys::affinity;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::sys::stat::{Mode, umask};
-use nix::unistd::{Gid, Pid, Uid, dup2_stderr, dup2_stdout, geteuid, setgid, setgroups, setuid};
+use nix::unistd::{Gid, Uid, dup2_stderr, dup2_stdout, geteuid, setgid, setgroups, setuid};
 
 use super::environment;
 use super::job_spec::JobSpec;
 use crate::spawn::{LaunchError, explain};
 
-/// The `main` of that process. Its arguments are the file with its keeper's spec, and a shell line
+/// The `enter` process's `main`. It takes the file with the job spec, and optionally a shell line
 /// to run in place of the job's command. It returns only if it fails.
 pub fn enter(mut arguments: impl Iterator<Item = OsString>) -> ExitCode {
-    // Until the command runs, the keeper listens here, even once the logs have taken its place.
+    // The keeper reads errors from our standard error. Keep a copy, since the job's log replaces it.
     let keeper = io::stderr().as_fd().try_clone_to_owned().map(File::from);
     let mut has_logs = false;
     let Err(failure) = run(&arguments.next().unwrap_or_default(), arguments.next(), &mut has_logs);
@@ -43,7 +44,7 @@ fn run(
     has_logs: &mut bool,
 ) -> Result<Infallible, LaunchError> {
     let read = || -> io::Result<JobSpec> { Ok(serde_json::from_slice(&std::fs::read(spec)?)?) };
-    let spec = read().map_err(cannot("on_status from the job's keeper"))?;
+    let spec = read().map_err(cannot("read the job spec from the keeper"))?;
     let LaunchRequest { user, script, logs, .. } = &spec.request;
     confine(&spec).map_err(cannot("confine the job"))?;
     become_user(user).map_err(cannot(format!("become user {}", user.uid)))?;
@@ -72,9 +73,7 @@ fn cannot(what: impl std::fmt::Display) -> impl FnOnce(io::Error) -> LaunchError
 
 fn confine(JobSpec { request, cgroups, .. }: &JobSpec) -> io::Result<()> {
     cgroups.enter()?;
-    let mut cpus = CpuSet::new();
-    request.cpus().into_iter().try_for_each(|cpu| cpus.set(cpu))?;
-    sched_setaffinity(Pid::from_raw(0), &cpus)?;
+    affinity::set(0, &request.cpus())?;
     let limits = &request.script.limits;
     for (resource, soft) in [
         (Resource::RLIMIT_STACK, limits.stack_bytes),
@@ -127,7 +126,7 @@ fn become_user(user: &User) -> io::Result<()> {
     Ok(())
 }
 
-/// Says whether it worked. A kernel or a container may have no keyrings.
+/// Returns whether the call worked. A kernel or a container may have no keyrings.
 fn keyctl(operation: u32, first: i32, second: i32) -> bool {
     let [first, second] = [first, second].map(libc::c_long::from);
     // SAFETY: our two operations take integers, or a null pointer.
@@ -140,7 +139,7 @@ fn open_logs(logs: &Logs, is_repeat: bool) -> Result<(), LaunchError> {
         let file = File::options().append(true).create(true).mode(mode).open(path.path());
         let file = file.map_err(cannot(format!("write {}", path.path().display())))?;
         if !is_repeat {
-            // A device has no length.
+            // Truncation fails on a device such as `/dev/null`, which is harmless.
             let _ = file.set_len(0);
         }
         Ok(file)

@@ -1,4 +1,4 @@
-//! What a job finds around it: variables, and files that name its nodes. Pure.
+//! A job's command, its environment variables, and the files that list its nodes. Pure.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -11,7 +11,7 @@ use lockstep_observe::JOB_VARIABLE;
 
 use super::job_spec::JobSpec;
 
-/// `lockstep` stands in for ssh when it is called by this name.
+/// `lockstep` acts as the rsh agent when it is run by this name.
 pub const RSH_AGENT_NAME: &str = "lockstep-rsh";
 /// Names the file with the job's [`Allocation`], as JSON.
 pub const ALLOCATION_VARIABLE: &str = "LOCKSTEP_ALLOCATION";
@@ -53,7 +53,7 @@ pub(super) fn variables(spec: &JobSpec) -> BTreeMap<OsString, OsString> {
     });
     all.extend(spec.devices.iter().map(|(name, value)| (name.0.clone(), value.0.clone())));
     if let Some(library) = &spec.preload {
-        // Ours comes first, since it passes calls on and other tools do not.
+        // Our library comes first: it passes each call on to the next, which other PMPI tools do not.
         let mut preload = OsString::from(library);
         preload.extend(
             all.remove(&OsString::from("LD_PRELOAD")).into_iter().flat_map(|it| [":".into(), it]),

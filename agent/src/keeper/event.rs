@@ -11,10 +11,10 @@ use super::messages::{KeeperOrder, Ticket};
 
 pub(super) enum KeeperEvent {
     Order(KeeperOrder),
-    /// The command has been executed, or this is why not.
+    /// The `enter` process has executed the job's command, or has failed with this message.
     Entered(String),
-    /// The process with this id wants to reach that node.
+    /// The rsh agent with this process id wants to reach the named node.
     Ticket(i32, String, oneshot::Sender<Result<Ticket, String>>),
-    /// A stand-in wants this shell line run.
+    /// An rsh agent on another node wants this shell line run here.
     Session(OsString, oneshot::Sender<io::Result<(Child, oneshot::Receiver<Exit>)>>),
 }

@@ -35,7 +35,8 @@ pub(super) fn make(JobSpec { request, directory, scratch, .. }: &JobSpec) -> io:
 }
 
 fn make_scratch(path: &Path, uid: u32) -> io::Result<()> {
-    // Nodes can share a temporary directory. A link, or another user's, would be a trap.
+    // The directory exists already if nodes share `/tmp`. Accept it unless it is a symbolic link or
+    // another user's, either of which could be an attack.
     let is_job_directory = |it: fs::Metadata| it.is_dir() && [0, uid].contains(&it.uid());
     match DirBuilder::new().mode(0o700).create(path) {
         Err(_) if fs::symlink_metadata(path).is_ok_and(is_job_directory) => Ok(()),
@@ -67,7 +68,7 @@ fn open_directory(path: &Path) -> io::Result<File> {
 
 /// Removes a directory's files, and moves its directories to `top`. Returns their new paths.
 fn empty_into(directory: &File, top: &File) -> Vec<PathBuf> {
-    // By descriptor, so that no link can be laid in the way.
+    // Paths go through the descriptors, so that the user cannot swap in a symbolic link.
     let path_of = |file: &File| PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
     let entries = fs::read_dir(path_of(directory)).into_iter().flatten().flatten();
     let is_directory = |error: io::Error| error.kind() == ErrorKind::IsADirectory;

@@ -7,17 +7,17 @@ use serde::{Deserialize, Serialize};
 
 use super::confinement::Cgroups;
 
-/// All that a keeper is told at its start.
+/// The job that a keeper is to run, and where on this node its files and cgroups go.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct JobSpec {
     pub(super) request: LaunchRequest,
-    /// For its socket and the files that describe the job.
+    /// The directory for the keeper's socket and the files that describe the job.
     pub(super) directory: PathBuf,
-    /// For the job's own temporary files.
+    /// The directory for the job's own temporary files.
     pub(super) scratch: PathBuf,
     pub(super) cgroups: Cgroups,
     pub(super) shim_socket: OsText,
-    /// The PMPI library, if the job must load it to be seen.
+    /// The PMPI library, if the job must load it to be observed.
     pub(super) preload: Option<PathBuf>,
     /// The agent's own [device variables](lockstep_launcher::variables::names_devices).
     pub(super) devices: Vec<(OsText, OsText)>,

@@ -33,7 +33,7 @@ const RECORD_VERSION: u32 = 1;
 const REMOVE_INTERVAL: Duration = Duration::from_millis(50);
 const RECONNECT_INTERVAL: Duration = Duration::from_millis(200);
 
-/// What the next agent needs to know of a job, and what must be cleared away if its keeper dies.
+/// What the next agent needs to know of a job, and what must be cleaned up if its keeper dies.
 /// That agent may be of another release, so fields are only ever added, with defaults.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct KeeperRecord {
@@ -46,11 +46,11 @@ pub(crate) struct KeeperRecord {
     scratch: PathBuf,
 }
 
-/// A keeper that has not yet been spoken to.
+/// A keeper that this agent has started or found, and is not yet connected to.
 pub(crate) struct KeeperContact {
     pub(crate) record: KeeperRecord,
     directory: PathBuf,
-    /// For a new keeper, the connection on which it waits, and its spec.
+    /// For a new keeper, the connection on which it waits, and the encoded job spec to send there.
     first: Option<(net::UnixStream, Bytes)>,
 }
 
@@ -73,7 +73,7 @@ pub(crate) fn start(
     }
     let (shim_socket, preload) = observer.shim();
     let spec = JobSpec {
-        // Short, since launchers put sockets in it.
+        // The path must be short, since launchers put Unix sockets in this directory.
         scratch: std::env::temp_dir()
             .join(format!("lockstep.{:x}", request.token.swap_bytes() >> 16)),
         cgroups: parents.of_job(
@@ -88,7 +88,11 @@ pub(crate) fn start(
             .collect(),
         request,
     };
-    spawn(&spec).inspect_err(|_| _ = fs::remove_dir_all(&directory)).map_err(failed)
+    let contact = spawn(&spec);
+    if contact.is_err() {
+        let _ = fs::remove_dir_all(&directory);
+    }
+    contact.map_err(failed)
 }
 
 /// The `lockstep` program beside this agent's own, which is of the same release.
@@ -100,7 +104,8 @@ fn make_jobs_directory(state_dir: &Path) -> io::Result<PathBuf> {
     let jobs = state_dir.join(JOBS);
     socket::make_directory(&jobs)?;
     ensure_ours(&jobs)?;
-    // Whoever could list it would learn a job's token, and could take its temporary directory first.
+    // A user who could list the directory would learn a job's token, and could create the job's
+    // temporary directory first.
     fs::set_permissions(&jobs, fs::Permissions::from_mode(0o711))?;
     Ok(jobs)
 }
@@ -108,14 +113,14 @@ fn make_jobs_directory(state_dir: &Path) -> io::Result<PathBuf> {
 fn spawn(spec: &JobSpec) -> io::Result<KeeperContact> {
     let JobSpec { request, directory, .. } = spec;
     socket::make_directory(directory)?;
-    // Nobody can connect before we have.
+    // The keeper takes its job from the first connection, so keep others out until we have made it.
     fs::set_permissions(directory, fs::Permissions::from_mode(0o700))?;
     let listener = socket::listen(&directory.join(SOCKET))?;
-    // If we die from here on, the keeper finds this connection closed, and goes.
+    // If we die from here on, the keeper finds this connection closed, and exits.
     let stream = socket::connect(&directory.join(SOCKET))?;
     fs::set_permissions(directory, fs::Permissions::from_mode(0o755))?;
 
-    // This path works even if our file has been replaced.
+    // This path works even if an upgrade has replaced the program's file.
     let mut command = Command::new("/proc/self/exe");
     command.arg0("node-agent").args([KEEPER_ARGUMENT, &request.job.to_string()]).current_dir("/");
     command.stdin(OwnedFd::from(listener)).stdout(Stdio::null()).stderr(Stdio::null());
@@ -137,7 +142,7 @@ fn spawn(spec: &JobSpec) -> io::Result<KeeperContact> {
     Ok(KeeperContact { record, directory: directory.clone(), first })
 }
 
-/// Finds the keepers that an earlier agent started, and clears up after those that have died.
+/// Finds the keepers that an earlier agent started, and cleans up after those that have died.
 pub(crate) fn recover(state_dir: &Path) -> Vec<KeeperContact> {
     let jobs = state_dir.join(JOBS);
     let listing = ensure_ours(&jobs).and_then(|()| fs::read_dir(&jobs));
@@ -159,7 +164,7 @@ pub(crate) fn recover(state_dir: &Path) -> Vec<KeeperContact> {
     entries.filter_map(|entry| find(entry.path())).collect()
 }
 
-/// Returns once no process of the job is left.
+/// Kills a dead keeper's job, and removes its cgroups and files. Blocks until no process is left.
 fn clean_up(record: Option<&KeeperRecord>, directory: &Path) {
     if let Some(KeeperRecord { cgroups, scratch, .. }) = record {
         while !cgroups.remove() {
@@ -172,7 +177,8 @@ fn clean_up(record: Option<&KeeperRecord>, directory: &Path) {
 }
 
 impl KeeperContact {
-    /// Passes orders to the keeper, and each status to `on_status`. The last is `None`: it has gone.
+    /// Passes orders to the keeper, and each status to `on_status`. A last `None` means that
+    /// the keeper has died and its job has been cleaned up.
     pub(crate) fn attend(
         self,
         on_status: impl Fn(Option<KeeperStatus>) + Send + Sync + 'static,
@@ -189,8 +195,8 @@ impl KeeperContact {
     }
 }
 
-/// Returns once the keeper is dead. A lost connection is no proof of that: a keeper hangs up on an
-/// agent that is slow to speak, and what follows its death is the killing of its job.
+/// Reconnects until the keeper is dead. A lost connection is no proof of that, since a keeper hangs
+/// up on an agent that is slow to send its first message. A mistake here would kill a healthy job.
 async fn stay_connected(
     path: &Path,
     first: Option<(net::UnixStream, Bytes)>,
@@ -205,14 +211,17 @@ async fn stay_connected(
         match socket::connect(path).and_then(|it| Ok((it, frames::encode(&KeeperCall::Attend)?))) {
             Err(error) if means_keeper_is_dead(&error) => return,
             Err(_) => {}
-            Ok(call) => _ = exchange(call, &mut orders, on_status).await,
+            Ok(call) => {
+                let _ = exchange(call, &mut orders, on_status).await;
+            }
         }
         sleep_until(next_attempt).await;
         next_attempt = Instant::now() + RECONNECT_INTERVAL;
     }
 }
 
-/// Whether a failure to connect means that nobody listens, and not that we lack something.
+/// Whether a failure to connect means that nothing listens, and not that we are short of
+/// descriptors or memory.
 fn means_keeper_is_dead(error: &io::Error) -> bool {
     use io::ErrorKind::{ConnectionRefused, NotADirectory, NotFound};
     matches!(error.kind(), ConnectionRefused | NotADirectory | NotFound)
@@ -227,7 +236,7 @@ async fn exchange(
     let (reader, mut writer) = UnixStream::from_std(stream)?.into_split();
     let mut reader = Reader::new(reader, REQUEST_LIMIT);
     writer.write_all(&opening).await?;
-    // Until it has answered, an order could be lost.
+    // Send no order before the keeper's first status: it may yet hang up, and the order be lost.
     on_status(Some(reader.next().await?));
     loop {
         tokio::select! {

@@ -1,4 +1,5 @@
-//! A keeper's life: get ready, run the command, end every process, and wait to be dismissed.
+//! A keeper's main loop: prepare the job, run its command, end every process, and wait until the
+//! agent has no more need of the result.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -33,7 +34,7 @@ use super::{files, rsh_server};
 const KILL_INTERVAL: Duration = Duration::from_millis(20);
 /// How often memory is checked where no cgroup limits it.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
-/// How long processes have to end when it is the keeper that is told to terminate.
+/// How long the job's processes have to exit after the keeper itself gets SIGTERM.
 const SIGTERM_GRACE: Duration = Duration::from_secs(10);
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 const MAX_ERROR_BYTES: u64 = 4096;
@@ -49,7 +50,7 @@ enum KeeperStage {
 
 struct Keeper {
     spec: JobSpec,
-    /// The spec again, for each process that enters the job to read.
+    /// The spec as JSON in a memfd, which each `enter` process reads through `/proc`.
     spec_file: File,
     events: mpsc::Sender<KeeperEvent>,
     status: watch::Sender<KeeperStatus>,
@@ -65,14 +66,15 @@ struct Keeper {
     is_dismissed: bool,
 }
 
-/// A keeper's `main`. Its standard input is its socket, on which its agent has connected already.
-/// KeeperCall it before opening any file.
+/// A keeper's `main`. Standard input is its listening socket, to which the agent has connected.
+/// Call this before opening any file.
 pub fn keep() -> io::Result<()> {
-    // SAFETY: nothing has been opened yet. What we inherited would pass to the job.
+    // SAFETY: nothing has been opened yet. Inherited descriptors would otherwise pass to the job.
     unsafe { close_from(3) };
-    // A job that signals its process group reaches us too, unless we are root.
+    // Block signals: the job shares our process group, and may signal all of it.
     let mut blocked = SigSet::all();
-    [Signal::SIGCHLD, Signal::SIGTERM].into_iter().for_each(|it| blocked.remove(it));
+    blocked.remove(Signal::SIGCHLD);
+    blocked.remove(Signal::SIGTERM);
     blocked.thread_set_mask()?;
     nix::sys::prctl::set_child_subreaper(true)?;
     let _ = nix::sys::prctl::set_name(c"job-keeper");
@@ -103,7 +105,9 @@ async fn run() -> io::Result<()> {
         tokio::select! {
             Some(event) = inbox.recv() => keeper.handle(event),
             accepted = listener.accept() => match accepted {
-                Ok((stream, _)) => drop(tokio::spawn(keeper.connection().answer(stream))),
+                Ok((stream, _)) => {
+                    tokio::spawn(keeper.connection().answer(stream));
+                }
                 Err(_) => tokio::time::sleep(ACCEPT_BACKOFF).await,
             },
             _ = child_exits.recv() => {}
@@ -168,7 +172,8 @@ impl Keeper {
                 if self.stage <= KeeperStage::Stopping =>
             {
                 self.stage = KeeperStage::Stopping;
-                // As a terminal would. Launchers pass it on to ranks, which are in other groups.
+                // Signal only the command's process group, as a terminal would. Ranks are in other
+                // groups, and their launcher passes the signal on.
                 signal_descendants(Signal::try_from(number).ok(), |group| {
                     group == getpgrp().as_raw()
                 });
@@ -183,8 +188,13 @@ impl Keeper {
                 self.trouble = self.trouble.take().or(Some(error).filter(|it| !it.is_empty()));
                 self.status.send_modify(|status| status.begun = true);
             }
-            KeeperEvent::Ticket(pid, node, reply) => _ = reply.send(self.ticket(pid, &node)),
-            KeeperEvent::Session(line, reply) => _ = reply.send(self.start_session(line)),
+            // A reply is lost only if its caller has disconnected.
+            KeeperEvent::Ticket(pid, node, reply) => {
+                let _ = reply.send(self.ticket(pid, &node));
+            }
+            KeeperEvent::Session(line, reply) => {
+                let _ = reply.send(self.start_session(line));
+            }
         }
     }
 
@@ -252,7 +262,7 @@ impl Keeper {
         Ok((child, exit))
     }
 
-    /// Does what follows from the latest status. `false` when it is time to go.
+    /// Reaps children, and moves to the next stage if it is due. `false` when the keeper should exit.
     fn advance(&mut self) -> bool {
         let is_empty = reap(|pid, exit| {
             if self.command == Some(pid) && self.exit.is_none() {
@@ -261,7 +271,8 @@ impl Keeper {
                 let _ = session.send(exit);
             }
         });
-        // A shell dies of a signal at once, while the launcher under it still ends its ranks.
+        // While stopping, wait for all processes and not just the command: a shell dies of a signal
+        // at once, while the launcher under it is still ending its ranks.
         match self.stage {
             KeeperStage::Running if self.exit.is_some() => self.stage = KeeperStage::Killing,
             KeeperStage::Stopping if is_empty => self.stage = KeeperStage::Killing,
@@ -281,7 +292,7 @@ impl Keeper {
         if self.spec.cgroups.ran_out_of_memory() {
             self.note_out_of_memory();
         }
-        // The agent clears away whatever resists.
+        // If either removal fails, the agent tries again after the keeper has exited.
         files::remove_scratch(&self.spec.scratch);
         self.spec.cgroups.remove();
         let never_ran = (Exit::Signal(Signal::SIGKILL as u8), self.began.elapsed());
@@ -323,12 +334,13 @@ impl Keeper {
 
 fn signal_descendants(signal: Option<Signal>, in_group: impl Fn(i32) -> bool) {
     for member in family(std::process::id()).iter().skip(1).filter(|it| in_group(it.pgrp)) {
-        // It may have just ended.
+        // The process may have just exited.
         let _ = Pidfd::of(member).and_then(|process| process.signal(signal));
     }
 }
 
-/// Resident sizes count a shared page many times, but are cheap and so rule most jobs out first.
+/// Whether the job's proportional set size (PSS) is above `bytes`. RSS counts a shared page many
+/// times but is far cheaper to read, so it is checked first.
 fn uses_more_than(bytes: u64) -> bool {
     let all = family(std::process::id());
     let job = all.get(1..).unwrap_or_default();

@@ -8,24 +8,25 @@ use std::time::Duration;
 use lockstep_model::{Exit, Peer};
 use serde::{Deserialize, Serialize};
 
-/// A program that starts an agent for a cluster must call [`keep`] when given this argument.
+/// A program that starts an agent for a cluster must call [`keep`](super::keep) when given this
+/// argument.
 pub const KEEPER_ARGUMENT: &str = "keeper";
-/// And [`enter`] when given this one.
+/// Such a program must also call [`enter`](super::enter()) when given this argument.
 pub const ENTER_ARGUMENT: &str = "enter";
 
 /// The keeper's socket, in the job's directory.
 pub(super) const SOCKET: &str = "keeper.sock";
 
-/// The first message on a later connection.
+/// The first message on every connection but the one by which the agent started the keeper.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum KeeperCall {
     /// From an agent. Orders and statuses follow.
     Attend,
-    /// From a stand-in. It is answered by a [`Ticket`], or the reason for none.
+    /// From an rsh agent that wants to reach this node. The answer is a [`Ticket`] or an error.
     Ticket(String),
 }
 
-/// Lets a process of the job start others on one of its nodes.
+/// The address and key by which an rsh agent reaches the job's keeper on another node.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Ticket {
     pub(super) address: SocketAddr,
@@ -34,19 +35,20 @@ pub(super) struct Ticket {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum KeeperOrder {
+    /// Run the job's command. The peers are the job's keepers on all its nodes.
     Begin(Vec<Peer>),
     /// Send the command this signal, and let its processes end by themselves.
     Signal(i32),
     Kill,
-    /// Go, once the job has ended.
+    /// Exit once the job has ended: the controller has stored the result.
     Dismiss,
 }
 
-/// Sent when an agent connects, and at each change.
+/// A keeper's state, sent when an agent connects and at each change.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct KeeperStatus {
-    /// Where it listens for the job's stand-ins, once it is ready.
+    /// Where the keeper listens for the job's rsh agents. Set once the job is prepared.
     pub(crate) address: Option<SocketAddr>,
     pub(crate) begun: bool,
     /// Set once no process of the job is left.

@@ -1,13 +1,15 @@
-//! The process that keeps one job on one node, so that the job outlives an agent.
+//! The keeper: one process for each job on each node, which lets the job outlive its agent.
 //!
 //! ```text
 //!  agent ──orders──► keeper ──► enter ──exec──► the job's command, as its user
-//!        ◄─status───   ▲  └───► enter ──exec──► a launcher's daemon, for a stand-in on another node
-//!        stand-in ─────┘ asks for a ticket to another of the job's keepers
+//!        ◄─status───   ▲  └───► enter ──exec──► a launcher's daemon, for another node's rsh agent
+//!       rsh agent ─────┘ asks for a ticket to the job's keeper on another node
 //! ```
 //!
 //! A keeper is the ancestor of all the job's processes, ends them when the job ends, and holds the
 //! exit status until the controller has it on disk. It needs no daemon for any of this.
+//!
+//! The rsh agent is the program that `mpirun` runs in place of ssh to start its daemons.
 
 mod confinement;
 mod connection;

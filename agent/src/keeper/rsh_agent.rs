@@ -1,4 +1,4 @@
-//! What a launcher calls in place of ssh.
+//! The rsh agent, which a launcher runs in place of ssh to start a command on another node.
 
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
@@ -14,7 +14,8 @@ use super::environment::{RSH_AGENT_NAME, RSH_AGENT_VARIABLE};
 use super::messages::{KeeperCall, SOCKET, Ticket};
 use super::rsh_frames::{CHUNK_BYTES, COMMAND, ERRORS, EXIT, INPUT, OUTPUT, OWN_FAILURE, send};
 
-/// Its `main`. The arguments are ssh's: options, which mean nothing here, a node and a shell line.
+/// The rsh agent's `main`. It takes ssh's arguments: options, which it ignores, then a node and a
+/// shell line.
 pub fn rsh_agent(arguments: impl Iterator<Item = OsString>) -> ExitCode {
     let run = || {
         let (node, line) =
@@ -41,10 +42,10 @@ fn parse(mut arguments: impl Iterator<Item = OsString>) -> Option<(String, OsStr
 }
 
 async fn ticket(node: String) -> io::Result<Ticket> {
-    let outside = || io::Error::other("it works only inside a running job");
+    let outside = || io::Error::other("this works only inside a running job");
     let own = PathBuf::from(std::env::var_os(RSH_AGENT_VARIABLE).ok_or_else(outside)?);
     let mut keeper = socket::connect_async(&own.with_file_name(SOCKET)).map_err(|_| outside())?;
-    // A keeper refuses another user without listening.
+    // The send can fail because a keeper refuses other users before reading. Its reply says why.
     let _ = frames::send(&mut keeper, &KeeperCall::Ticket(node)).await;
     Reader::new(keeper, REQUEST_LIMIT).next::<Result<_, String>>().await?.map_err(io::Error::other)
 }

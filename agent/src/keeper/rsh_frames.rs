@@ -13,7 +13,7 @@ pub(super) const OUTPUT: u8 = b'o';
 pub(super) const ERRORS: u8 = b'e';
 pub(super) const EXIT: u8 = b'x';
 
-/// What ssh exits with when the fault is its own.
+/// The exit code for a failure of the connection and not of the command, as in ssh.
 pub(super) const OWN_FAILURE: u8 = 255;
 pub(super) const CHUNK_BYTES: usize = 32 << 10;
 

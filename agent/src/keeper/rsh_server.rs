@@ -1,4 +1,4 @@
-//! Runs a command for a stand-in on another of the job's nodes, as sshd would.
+//! Runs a command for an rsh agent on another of the job's nodes, as sshd would.
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
@@ -20,7 +20,7 @@ const MAX_HANDSHAKES: usize = 1024;
 pub(super) async fn serve(listener: TcpListener, key: Key, events: mpsc::Sender<KeeperEvent>) {
     let mut handshakes = Handshakes::new(listener, key, MAX_HANDSHAKES);
     loop {
-        // A keeper has no log.
+        // A failed handshake is dropped silently, since a keeper has no log.
         if let Ok((_, stream)) = handshakes.next().await {
             tokio::spawn(run(stream, events.clone()));
         }
@@ -53,7 +53,8 @@ async fn run(stream: SecureStream, events: mpsc::Sender<KeeperEvent>) -> io::Res
         let code = exit.await.map_or(OWN_FAILURE, |exit| exit.code());
         send(&mut *writer.lock().await, EXIT, &[code]).await
     };
-    // It reads until the stand-in has gone: to close with input unread would lose our last words.
+    // Keep reading until the rsh agent disconnects. Closing a socket that has unread input resets
+    // the connection, and the last output and the exit code could be lost.
     let feed = async {
         while let Ok(frame) = reader.bytes().await {
             let bytes = frame.get(1..).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! A keeper outlives an upgrade, so the first release's files and messages must stay in use.
+//! A keeper outlives an upgrade, so the first release's files and messages must still be understood.
 //! None of these samples ever changes.
 
 use std::fs;
@@ -77,7 +77,7 @@ fn an_allocation_of_version_1_is_read() {
 }
 
 #[test]
-fn a_keeper_of_version_1_is_spoken_to_in_its_own_words() {
+fn a_keeper_of_version_1_gets_the_messages_that_it_knows() {
     let calls = [KeeperCall::Attend, KeeperCall::Ticket("n2".into())];
     assert_eq!(to_string(&calls).unwrap(), r#"["Attend",{"Ticket":"n2"}]"#);
     let peer = Peer { node: "n2".into(), address: "10.0.0.2:40000".parse().unwrap() };
