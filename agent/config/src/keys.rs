@@ -229,7 +229,7 @@ pub(crate) enum FirstTarget {
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum OtherTarget {
-    JsonNode,
+    Node,
 }
 
 #[derive(Deserialize)]

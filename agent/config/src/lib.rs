@@ -11,7 +11,7 @@
 //! let choice = ConfigChoice::default().site("slurm").variant("tuning=batch".parse()?);
 //! let settings = SiteCatalog::shipped().resolve(&choice)?;
 //! assert_eq!(settings.tuning.timeslice_ms.get(), 1000);
-//! # Ok::<(), Box<dyn std::error::ConfigError>>(())
+//! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
 mod bindings;
