@@ -14,6 +14,17 @@ use crate::values::{PlainName, label};
 /// Checks one site, and that its parts agree.
 pub(crate) fn site(name: &str, site: &JsonNode) -> Result<(), ConfigError> {
     let lrms = read::<SiteKeys>(name, site)?.resource.lrms;
+    for (variant, option) in
+        site.at(&["bootstrap", "options"]).into_iter().flat_map(JsonNode::members)
+    {
+        let verdict = if variant == "default" {
+            Err("there is no default here".into())
+        } else {
+            label(variant)
+        };
+        verdict
+            .map_err(|cause| option.origin.error(format!("{name}.bootstrap.options: {cause}")))?;
+    }
     let Some(schemas) = site.at(&["access", "schemas"]) else { return Ok(()) };
     let path = format!("{name}.access.schemas");
     group(VariantGroup::Access, &path, schemas)?;

@@ -1,13 +1,13 @@
 //! JSON with `#` comments, read into a tree that knows its lines and has no repeated key.
 
-use std::cell::Cell;
 use std::collections::HashMap;
+use std::fmt;
 use std::sync::Arc;
-use std::{fmt, io};
 
 use lockstep_text::{InputError, quote, strict, transcode};
-use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
+use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use crate::error::{ConfigError, ValueOrigin};
 
@@ -66,19 +66,62 @@ impl JsonNode {
 
 /// Parses a document. One with nothing but comments is an empty object.
 pub(crate) fn parse(name: &str, bytes: &[u8]) -> Result<JsonNode, ConfigError> {
-    let (name, line) = (Arc::<str>::from(name), Cell::new(1));
-    let tree = NodeSeed { name: &name, line: &line };
+    let name = Arc::<str>::from(name);
     let at = |line: usize| ValueOrigin::File { name: name.clone(), line: line.max(1) as u32 };
     let located = |error: InputError| at(error.line.unwrap_or(1)).error(error.cause);
     let bytes = without_comments(transcode(bytes).map_err(located)?);
     let text = strict(&bytes).map_err(located)?;
     if text.trim().is_empty() {
-        return Ok(JsonNode::empty_object(&tree.origin()));
+        return Ok(JsonNode::empty_object(&at(1)));
     }
-    let source = LineCounter { rest: text.as_bytes(), line: &line };
-    let mut json = serde_json::Deserializer::from_reader(source);
-    let root = tree.deserialize(&mut json).and_then(|node| json.end().map(|()| node));
-    root.map_err(|error| at(error.line()).error(explain(&error, text)))
+    // This first pass finds every error of syntax, and limits the depth of the second.
+    if let Err(error) = serde_json::from_str::<Value>(text) {
+        return Err(at(error.line()).error(explain(&error, text)));
+    }
+    let line_ends: Vec<usize> =
+        text.match_indices('\n').map(|(_, end)| end.as_ptr().addr()).collect();
+    let line_of = |part: &str| 1 + line_ends.partition_point(|&end| end < part.as_ptr().addr());
+    build(text.trim(), 1, &line_of, &at)
+}
+
+/// Makes the node for `json`, which is valid, and whose key is on `line`.
+/// serde_json lends each key as a slice of the document, so `line_of` can tell the key's line.
+fn build(
+    json: &str,
+    line: usize,
+    line_of: &impl Fn(&str) -> usize,
+    at: &impl Fn(usize) -> ValueOrigin,
+) -> Result<JsonNode, ConfigError> {
+    let invalid = |error| at(line).error(error);
+    if !json.starts_with('{') {
+        return Ok(JsonNode::plain(&at(line), json.parse().map_err(invalid)?));
+    }
+    let (mut members, mut lines) = (Vec::new(), HashMap::new());
+    let mut parser = serde_json::Deserializer::from_str(json);
+    for (key, value) in parser.deserialize_map(RawMembers).map_err(invalid)? {
+        let line = line_of(key.get());
+        let key: String = serde_json::from_str(key.get()).map_err(invalid)?;
+        if let Some(first) = lines.insert(key.clone(), line) {
+            return Err(at(line).error(format!("duplicate key {key:?}, first on line {first}")));
+        }
+        members.push((key, build(value.get(), line, line_of, at)?));
+    }
+    Ok(JsonNode { origin: at(line), content: JsonContent::Object(members) })
+}
+
+/// Collects an object's members as they are written: in order, and with any repeated keys.
+struct RawMembers;
+
+impl<'de> Visitor<'de> for RawMembers {
+    type Value = Vec<(&'de RawValue, &'de RawValue)>;
+
+    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        std::iter::from_fn(|| map.next_entry().transpose()).collect()
+    }
 }
 
 /// The cause, with the text that the parser did not expect: it may be a curly quote or a no-break
@@ -114,83 +157,6 @@ fn without_comments(mut text: Vec<u8>) -> Vec<u8> {
         state != In::Comment
     });
     text
-}
-
-/// Gives serde_json one byte at a time, so that `line` is always the line that it is parsing.
-struct LineCounter<'a> {
-    rest: &'a [u8],
-    line: &'a Cell<u32>,
-}
-
-impl io::Read for LineCounter<'_> {
-    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        let Some(slot) = into.first_mut() else { return Ok(0) };
-        let Some(&byte) = self.rest.split_off_first() else { return Ok(0) };
-        *slot = byte;
-        self.line.update(|line| line + u32::from(byte == b'\n'));
-        Ok(1)
-    }
-}
-
-/// Builds a [`JsonNode`] as serde_json parses, and refuses repeated keys.
-#[derive(Clone, Copy)]
-struct NodeSeed<'a> {
-    name: &'a Arc<str>,
-    line: &'a Cell<u32>,
-}
-
-impl NodeSeed<'_> {
-    fn origin(self) -> ValueOrigin {
-        ValueOrigin::File { name: self.name.clone(), line: self.line.get() }
-    }
-}
-
-impl<'de> DeserializeSeed<'de> for NodeSeed<'_> {
-    type Value = JsonNode;
-
-    fn deserialize<D: de::Deserializer<'de>>(self, json: D) -> Result<JsonNode, D::Error> {
-        Ok(JsonNode { origin: self.origin(), content: json.deserialize_any(self)? })
-    }
-}
-
-macro_rules! plain {
-    ($($visit:ident: $type:ty),*) => {$(
-        fn $visit<E>(self, value: $type) -> Result<JsonContent, E> {
-            Ok(JsonContent::Plain(value.into()))
-        }
-    )*};
-}
-
-impl<'de> Visitor<'de> for NodeSeed<'_> {
-    type Value = JsonContent;
-
-    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("a JSON value")
-    }
-
-    plain!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64, visit_str: &str);
-
-    fn visit_unit<E>(self) -> Result<JsonContent, E> {
-        Ok(JsonContent::Plain(Value::Null))
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<JsonContent, A::Error> {
-        let items = std::iter::from_fn(|| items.next_element::<Value>().transpose());
-        Ok(JsonContent::Plain(items.collect::<Result<_, _>>()?))
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<JsonContent, A::Error> {
-        let (mut members, mut lines) = (Vec::new(), HashMap::new());
-        while let Some(key) = map.next_key::<String>()? {
-            let origin = self.origin();
-            if let Some(first) = lines.insert(key.clone(), self.line.get()) {
-                let cause = format_args!("duplicate key {key:?}, first on line {first}");
-                return Err(de::Error::custom(cause));
-            }
-            members.push((key, JsonNode { origin, ..map.next_value_seed(self)? }));
-        }
-        Ok(JsonContent::Object(members))
-    }
 }
 
 #[cfg(test)]

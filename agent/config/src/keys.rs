@@ -11,8 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::endpoint::{FileSystem, JobManager, Lrms};
 use crate::values::{
-    Bounded, BudgetText, EndpointUrl, HostPort, PathTemplate, PlainName, SbatchOption,
-    VariableName, VariantName,
+    Bounded, BudgetText, EndpointUrl, HostPort, PathTemplate, PlainName, SbatchOption, VariableName,
 };
 
 /// The version of the format, which a document may state as `schema`.
@@ -76,7 +75,7 @@ pub struct BootstrapKeys {
     pub pre_bootstrap_0: Vec<String>,
     pub export_to_cu: Vec<VariableName>,
     #[serde(skip_serializing)]
-    pub(crate) options: BTreeMap<VariantName, OptionKeys>,
+    pub(crate) options: BTreeMap<String, OptionKeys>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

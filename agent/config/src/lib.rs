@@ -1,9 +1,10 @@
 //! Site configuration: the one source of defaults for `lockstep` and `node-agent`.
 //!
 //! `files` finds documents, `json` parses them and keeps each value's line, `radical` translates
-//! RADICAL-Pilot's layout, and serde reads the result into the structs of [`keys`]. A [`SiteCatalog`]
-//! has every site and variant, and a [`ConfigChoice`] among them gives [`SiteSettings`]. [`parse`] makes those
-//! the defaults of a command line, so most commands know only their flags.
+//! RADICAL-Pilot's layout, and serde reads the result into the structs of [`keys`].
+//! A [`SiteCatalog`] has every site and variant, and a [`ConfigChoice`] among them gives
+//! [`SiteSettings`]. [`parse`] makes those the defaults of a command line, so most commands know
+//! only their flags.
 //!
 //! ```
 //! use lockstep_config::{SiteCatalog, ConfigChoice};

@@ -99,10 +99,9 @@ impl SiteSettings {
 
     /// The shell commands that prepare a pilot: the site's, then those for the chosen variants.
     pub fn bootstrap_commands(&self) -> Vec<&str> {
-        let options = self.variant_names().into_iter().filter_map(|name| {
-            self.bootstrap.options.iter().find(|(variant, _)| ***variant == *name)
-        });
-        let later = options.flat_map(|(_, option)| &option.pre_bootstrap_2);
+        let options =
+            self.variant_names().into_iter().filter_map(|name| self.bootstrap.options.get(name));
+        let later = options.flat_map(|option| &option.pre_bootstrap_2);
         self.bootstrap.pre_bootstrap_0.iter().chain(later).map(String::as_str).collect()
     }
 

@@ -59,7 +59,7 @@ impl<T> Serialize for EndpointUrl<T> {
 macro_rules! checked_strings {
     ($($(#[$doc:meta])* $name:ident: $check:path;)*) => {$(
         $(#[$doc])*
-        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+        #[derive(Clone, Debug, Deserialize, Serialize)]
         #[serde(try_from = "String")]
         pub struct $name(pub(crate) String);
 
@@ -84,8 +84,6 @@ macro_rules! checked_strings {
 checked_strings! {
     /// A name that is safe in a list in an environment variable, and on a command line.
     PlainName: plain_name;
-    /// The name of a variant, as a key of `bootstrap.options`.
-    VariantName: variant_name;
     /// A path whose variables are not yet [expanded](crate::expand()).
     PathTemplate: path_template;
     /// An option for `sbatch`, in one word.
@@ -113,10 +111,6 @@ pub(crate) fn label(name: &str) -> Result<(), String> {
 fn plain_name(text: &str) -> Result<(), String> {
     let is_plain = |c: char| !c.is_whitespace() && !c.is_control();
     expect(!text.is_empty() && text.chars().all(is_plain), "a name with no space in it")
-}
-
-fn variant_name(text: &str) -> Result<(), String> {
-    if text == "default" { Err("there is no default here".into()) } else { label(text) }
 }
 
 fn path_template(text: &str) -> Result<(), String> {
