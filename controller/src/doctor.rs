@@ -12,7 +12,7 @@ const CPUSET_FIX: &str = "run as root, in a cgroup with +cpuset in its cgroup.su
                           observing and freezing work without it";
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct DoctorReport {
     schema: u32,
     /// How jobs would be observed. `None` if they cannot be.
     pub route: Option<&'static str>,
@@ -29,8 +29,8 @@ struct Check {
 }
 
 /// Runs every check on this machine.
-pub fn examine() -> Report {
-    let mut report = Report::new(diagnose(), try_freezer, try_cpuset());
+pub fn examine() -> DoctorReport {
+    let mut report = DoctorReport::new(diagnose(), try_freezer, try_cpuset());
     if let Some(system) = batch_system_of(std::process::id()) {
         // Another cgroup would take a job out of the batch system's reach.
         let on_cgroups =
@@ -43,7 +43,7 @@ pub fn examine() -> Report {
     report
 }
 
-impl Report {
+impl DoctorReport {
     fn new(
         observing: HostDiagnosis,
         try_freezer: impl Fn(FreezerKind) -> SelfTestResult,
@@ -112,11 +112,11 @@ mod tests {
 
     use super::*;
 
-    fn report(route: Option<&'static str>, best: FreezerKind) -> Report {
+    fn report(route: Option<&'static str>, best: FreezerKind) -> DoctorReport {
         let (detail, fix) = ("not\x1b permitted".into(), Some("use sudo".into()));
         let findings = vec![HostCheck { name: "bpf", works: false, detail, fix }];
         let try_freezer = |kind| if kind == best { Ok("froze".into()) } else { Err("no".into()) };
-        Report::new(HostDiagnosis { route, findings }, try_freezer, Ok("confined".into()))
+        DoctorReport::new(HostDiagnosis { route, findings }, try_freezer, Ok("confined".into()))
     }
 
     #[test]

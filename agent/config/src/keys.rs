@@ -11,11 +11,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::endpoint::{FileSystem, JobManager, Lrms};
 use crate::values::{
-    Bounded, BudgetText, EndpointUrl, HostPort, PathTemplate, PlainName, SbatchOption, VariableName,
+    BudgetText, EndpointUrl, HostPort, PathTemplate, PlainName, SbatchOption, VariableName,
+    WholeNumber,
 };
 
 /// The version of the format, which a document may state as `schema`.
-pub(crate) type FormatVersion = Bounded<1, 1>;
+pub(crate) type FormatVersion = WholeNumber<1, 1>;
 
 /// One site of a resource document.
 #[derive(Default, Deserialize)]
@@ -32,8 +33,8 @@ pub(crate) struct SiteKeys {
 pub struct ResourceKeys {
     pub description: Option<String>,
     pub lrms: Option<Lrms>,
-    pub cores_per_node: Option<Bounded<1, 65_535>>,
-    pub gpus_per_node: Option<Bounded<0, 65_535>>,
+    pub cores_per_node: Option<WholeNumber<1, 65_535>>,
+    pub gpus_per_node: Option<WholeNumber<0, 65_535>>,
     pub topology: Option<PathTemplate>,
 }
 
@@ -175,27 +176,27 @@ pub enum FreezerName {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct TuningKeys {
-    pub timeslice_ms: Bounded<1>,
-    pub report_interval_ms: Option<Bounded<1>>,
-    pub max_series: Bounded<0>,
-    pub max_series_per_user: Bounded<0>,
-    pub task_retries: Bounded<0>,
-    pub task_timeout_s: Option<Bounded<1>>,
-    pub task_grace_s: Bounded<1>,
-    pub stop_margin_s: Bounded<1>,
+    pub timeslice_ms: WholeNumber<1>,
+    pub report_interval_ms: Option<WholeNumber<1>>,
+    pub max_series: WholeNumber<0>,
+    pub max_series_per_user: WholeNumber<0>,
+    pub task_retries: WholeNumber<0>,
+    pub task_timeout_s: Option<WholeNumber<1>>,
+    pub task_grace_s: WholeNumber<1>,
+    pub stop_margin_s: WholeNumber<1>,
 }
 
 impl Default for TuningKeys {
     fn default() -> Self {
         Self {
-            timeslice_ms: Bounded(100),
+            timeslice_ms: WholeNumber(100),
             report_interval_ms: None,
-            max_series: Bounded(30_000),
-            max_series_per_user: Bounded(10_000),
-            task_retries: Bounded(0),
+            max_series: WholeNumber(30_000),
+            max_series_per_user: WholeNumber(10_000),
+            task_retries: WholeNumber(0),
             task_timeout_s: None,
-            task_grace_s: Bounded(5),
-            stop_margin_s: Bounded(60),
+            task_grace_s: WholeNumber(5),
+            stop_margin_s: WholeNumber(60),
         }
     }
 }
@@ -242,7 +243,7 @@ pub(crate) struct ComponentKeys {
 #[serde(deny_unknown_fields)]
 #[expect(dead_code, reason = "read only to be checked")]
 pub(crate) struct ControllerKeys {
-    pub count: Option<Bounded<1, 1>>,
+    pub count: Option<WholeNumber<1, 1>>,
 }
 
 /// For a key of RADICAL-Pilot's RFC 5 that would have no effect in Lockstep, the reason.

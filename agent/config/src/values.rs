@@ -11,16 +11,16 @@ use crate::expand::{is_variable, pieces};
 /// A whole number from `MIN` to `MAX`.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 #[serde(try_from = "Value")]
-pub struct Bounded<const MIN: u64, const MAX: u64 = 1_000_000_000>(pub(crate) u64);
+pub struct WholeNumber<const MIN: u64, const MAX: u64 = 1_000_000_000>(pub(crate) u64);
 
-impl<const MIN: u64, const MAX: u64> Bounded<MIN, MAX> {
+impl<const MIN: u64, const MAX: u64> WholeNumber<MIN, MAX> {
     /// The number.
     pub fn get(self) -> u64 {
         self.0
     }
 }
 
-impl<const MIN: u64, const MAX: u64> TryFrom<Value> for Bounded<MIN, MAX> {
+impl<const MIN: u64, const MAX: u64> TryFrom<Value> for WholeNumber<MIN, MAX> {
     type Error = String;
 
     fn try_from(value: Value) -> Result<Self, String> {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Parser;
 use lockstep_config::keys::{MandatoryArg, ProbeName};
-use lockstep_config::values::Bounded;
+use lockstep_config::values::WholeNumber;
 use lockstep_config::{
     ConfigChoice, ConfigDocument, ConfigError, ListedSetting, Lrms, SiteCatalog, SiteSettings,
     ValueOrigin, VariantGroup,
@@ -254,7 +254,7 @@ fn the_layout_that_radical_pilot_ships_is_read() {
     let catalog = SiteCatalog::shipped().with(vec![document("resource_x.json", FLAT)]).unwrap();
     let tern = resolve(&catalog, "tern", &[]).unwrap();
     assert_eq!(tern.resource.lrms, Some(Lrms::Slurm));
-    assert_eq!(tern.resource.cores_per_node.map(Bounded::get), Some(128));
+    assert_eq!(tern.resource.cores_per_node.map(WholeNumber::get), Some(128));
     assert_eq!(listed(&tern, "access.job_manager_endpoint").value, "slurm://localhost/");
     assert_eq!(tern.access.mandatory_args, [MandatoryArg::Project]);
     assert_eq!(tern.bootstrap.default_sandbox_base.as_deref(), Some("/scratch/$USER"));
@@ -283,8 +283,9 @@ fn its_sites_have_its_names_too_and_only_those_where_two_files_share_one() {
     let other = r#"{"tern": {"resource_manager": "FORK", "cores_per_node": 4}}"#;
     let files = vec![document("a/resource_x.json", FLAT), document("a/resource_y.json", other)];
     let catalog = SiteCatalog::shipped().with(files).unwrap();
-    let cores =
-        |site| resolve(&catalog, site, &[]).map(|it| it.resource.cores_per_node.map(Bounded::get));
+    let cores = |site| {
+        resolve(&catalog, site, &[]).map(|it| it.resource.cores_per_node.map(WholeNumber::get))
+    };
     assert_eq!(["x.tern", "y.tern"].map(|site| cores(site).unwrap()), [Some(128), Some(4)]);
     assert!(cores("tern").unwrap_err().to_string().contains("x.tern"));
     assert!(cores("auk").is_ok() && cores("x.auk").is_ok());

@@ -14,7 +14,7 @@ use lockstep_text::terminal;
 use super::json::JsonFlag;
 use super::network::{NetworkArgs, algorithms, one_of, patterns};
 use crate::output_file::{check_output, write_output};
-use crate::placement::explanation::{self, Explanation, PlacementQuery};
+use crate::placement::explanation::{self, PlacementExplanation, PlacementQuery};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -80,7 +80,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         ));
         return Ok(ExitCode::FAILURE);
     };
-    let explanation = Explanation::new(query, &cluster, &given);
+    let explanation = PlacementExplanation::new(query, &cluster, &given);
     if let Some(svg) = &args.svg {
         write_output(svg, &explanation::draw(&cluster, &given, &explanation))?;
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use lockstep_config::SiteSettings;
 use lockstep_config::keys::MandatoryArg;
-use lockstep_config::values::Bounded;
+use lockstep_config::values::WholeNumber;
 use lockstep_launcher::slurm_options::{SbatchCores, SbatchRequest};
 
 use super::allocation::working_nodes;
@@ -47,7 +47,7 @@ impl BatchRequest {
             gpus_per_node: settings
                 .resource
                 .gpus_per_node
-                .map(Bounded::get)
+                .map(WholeNumber::get)
                 .filter(|&gpus| gpus > 0),
             time_limit: time,
             partition: queue,
@@ -60,7 +60,7 @@ impl BatchRequest {
 
     /// The cores to ask for, after checking that so many nodes are enough.
     fn cores_on(&self, nodes: Option<u32>, settings: &SiteSettings) -> Result<SbatchCores> {
-        let each = settings.resource.cores_per_node.map(Bounded::get);
+        let each = settings.resource.cores_per_node.map(WholeNumber::get);
         if let Some(nodes) = nodes {
             let _ = working_nodes(nodes as usize, settings)?;
         }

@@ -37,7 +37,7 @@ impl PlacementQuery {
 
 /// The chosen nodes, their cost step by step, and the other algorithms' costs.
 #[derive(Serialize)]
-pub struct Explanation<'a> {
+pub struct PlacementExplanation<'a> {
     schema: u32,
     algorithm: Algorithm,
     #[serde(flatten)]
@@ -47,13 +47,13 @@ pub struct Explanation<'a> {
     nodes: Vec<&'a str>,
     scope: &'a str,
     reason: &'a str,
-    leaves: Vec<Leaf<'a>>,
-    steps: Vec<Step<'a>>,
-    alternatives: Vec<Alternative>,
+    leaves: Vec<LeafRow<'a>>,
+    steps: Vec<StepRow<'a>>,
+    alternatives: Vec<AlgorithmRow>,
 }
 
 #[derive(Serialize)]
-struct Leaf<'a> {
+struct LeafRow<'a> {
     name: &'a str,
     hostlist: String,
     taken: u32,
@@ -63,7 +63,7 @@ struct Leaf<'a> {
 }
 
 #[derive(Serialize)]
-struct Step<'a> {
+struct StepRow<'a> {
     stride: u32,
     weight: f64,
     hops: f64,
@@ -71,20 +71,20 @@ struct Step<'a> {
 }
 
 #[derive(Serialize)]
-struct Alternative {
+struct AlgorithmRow {
     algorithm: Algorithm,
     cost: f64,
     leaves: usize,
 }
 
-impl<'a> Explanation<'a> {
+impl<'a> PlacementExplanation<'a> {
     pub fn new(query: PlacementQuery, cluster: &Occupancy<'a>, given: &'a Allocation) -> Self {
         let (topology, profile) = (cluster.topology(), query.request.profile);
         let name = |switch| topology.switch(switch).name.as_str();
         let taken: HashSet<&NodeId> = given.nodes.iter().collect();
         let leaves = given.layout.leaves().into_iter().map(|run| {
             let nodes = topology.switch(run.leaf).nodes.iter().filter(|node| taken.contains(node));
-            Leaf {
+            LeafRow {
                 name: name(run.leaf),
                 hostlist: compress(nodes.map(|&node| topology.name(node))),
                 taken: run.nodes,
@@ -93,7 +93,7 @@ impl<'a> Explanation<'a> {
                 size: run.size,
             }
         });
-        let steps = given.layout.steps(profile.pattern).into_iter().map(|step| Step {
+        let steps = given.layout.steps(profile.pattern).into_iter().map(|step| StepRow {
             stride: step.stride,
             weight: step.weight,
             hops: step.hops,
@@ -101,7 +101,7 @@ impl<'a> Explanation<'a> {
         });
         let alternatives = Algorithm::ALL.into_iter().filter_map(|algorithm| {
             let other = PlacementQuery { algorithm, ..query }.allocate(cluster)?;
-            Some(Alternative { algorithm, cost: other.cost, leaves: other.layout.leaves().len() })
+            Some(AlgorithmRow { algorithm, cost: other.cost, leaves: other.layout.leaves().len() })
         });
         Self {
             schema: SCHEMA,
@@ -183,7 +183,7 @@ impl<'a> Explanation<'a> {
 }
 
 /// Draws the network as SVG, with the job's nodes on it.
-pub fn draw(cluster: &Occupancy, given: &Allocation, explanation: &Explanation) -> String {
+pub fn draw(cluster: &Occupancy, given: &Allocation, explanation: &PlacementExplanation) -> String {
     let key @ [job, comm, busy, free] = [
         Paint { meaning: "this job", colour: "#1d63c4" },
         Paint { meaning: "comm jobs", colour: "#e8963a" },

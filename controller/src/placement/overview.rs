@@ -12,7 +12,7 @@ use super::outline::{self, Outline};
 use super::picture::{self, Paint};
 
 #[derive(Serialize)]
-struct Json<'a> {
+struct TopologyJson<'a> {
     schema: u32,
     #[serde(flatten)]
     summary: Summary,
@@ -31,7 +31,7 @@ struct SwitchJson<'a> {
 
 pub fn json(topology: &Topology) -> impl Serialize {
     let (summary, warnings) = (topology.summary(), topology.warnings());
-    Json { schema: SCHEMA, summary, warnings, network: network(topology) }
+    TopologyJson { schema: SCHEMA, summary, warnings, network: network(topology) }
 }
 
 pub fn text(topology: &Topology, title: &str) -> String {

@@ -5,16 +5,16 @@ use maud::{Markup, html};
 
 use super::format::change;
 use super::picture;
-use super::simulation::Score;
+use super::simulation::AlgorithmScore;
 
 const PANEL: usize = 440;
 const ROW: usize = 24;
 const NAMES: usize = 68;
-const LONGEST_BAR: f64 = 220.0;
+const MAX_BAR: f64 = 220.0;
 
 struct Panel {
     heading: &'static str,
-    value: fn(&Score) -> Option<f64>,
+    value: fn(&AlgorithmScore) -> Option<f64>,
     /// Whether the values are percentages, whose changes would only confuse.
     is_share: bool,
 }
@@ -38,7 +38,7 @@ const PANELS: [Panel; 4] = [
     },
 ];
 
-pub fn draw(title: &str, subtitle: &str, scores: &[Score]) -> String {
+pub fn draw(title: &str, subtitle: &str, scores: &[AlgorithmScore]) -> String {
     let height = 44 + ROW * scores.len();
     let marks = html! {
         @for (index, panel) in PANELS.iter().enumerate() {
@@ -50,7 +50,7 @@ pub fn draw(title: &str, subtitle: &str, scores: &[Score]) -> String {
 }
 
 impl Panel {
-    fn draw(&self, scores: &[Score]) -> Markup {
+    fn draw(&self, scores: &[AlgorithmScore]) -> Markup {
         let values: Vec<Option<f64>> = scores.iter().map(self.value).collect();
         let least_scale = if self.is_share { 100.0 } else { f64::MIN_POSITIVE };
         let scale = values.iter().flatten().copied().fold(least_scale, f64::max);
@@ -58,7 +58,7 @@ impl Panel {
             text font-weight="bold" { (self.heading) }
             @for (row, (score, value)) in scores.iter().zip(&values).enumerate() {
                 @let y = 12 + row * ROW;
-                @let length = (value.unwrap_or(0.0) / scale * LONGEST_BAR).round() as usize;
+                @let length = (value.unwrap_or(0.0) / scale * MAX_BAR).round() as usize;
                 @let colour = if score.algorithm == Algorithm::Search { "#1d63c4" } else { "#9fb3c8" };
                 text y=(y + 13) { (score.algorithm.name()) }
                 rect x=(NAMES) y=(y) width=(length) height="17" fill=(colour) {}

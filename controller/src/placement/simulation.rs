@@ -15,7 +15,7 @@ use super::format::{SCHEMA, change, table};
 
 /// How one algorithm did.
 #[derive(Serialize)]
-pub struct Score {
+pub struct AlgorithmScore {
     pub algorithm: Algorithm,
     /// With the run times of the log.
     pub mean_cost: Option<f64>,
@@ -29,7 +29,7 @@ pub struct Score {
 }
 
 #[derive(Serialize)]
-struct Json<'a> {
+struct SimulationJson<'a> {
     schema: u32,
     pattern: Pattern,
     jobs: usize,
@@ -39,12 +39,16 @@ struct Json<'a> {
     out_of_order: usize,
     /// A lone result is given at the top as well.
     #[serde(flatten)]
-    only: Option<&'a Score>,
-    results: &'a [Score],
+    only: Option<&'a AlgorithmScore>,
+    results: &'a [AlgorithmScore],
 }
 
 /// Replays the log twice for each algorithm, all at once. The bar shows only on a terminal.
-pub fn compare(replay: &Replay, algorithms: &[Algorithm], keep_logs: bool) -> Result<Vec<Score>> {
+pub fn compare(
+    replay: &Replay,
+    algorithms: &[Algorithm],
+    keep_logs: bool,
+) -> Result<Vec<AlgorithmScore>> {
     // Search takes far longer than the others, so it alone says how far the work has come.
     let slowest = algorithms.last().copied();
     let bar = ProgressBar::new(2 * replay.jobs.len() as u64).with_style(
@@ -69,7 +73,7 @@ fn score(
     baseline: &[Outcome],
     keep_logs: bool,
     bar: &ProgressBar,
-) -> Option<Score> {
+) -> Option<AlgorithmScore> {
     thread::scope(|scope| {
         let modelled = scope.spawn(|| replay.as_modelled(algorithm, baseline, || bar.inc(1)));
         let (mut hop_log, mut switch_log) = (String::new(), String::new());
@@ -84,16 +88,22 @@ fn score(
             }
         });
         let times = replay.times(&modelled.join().ok()?);
-        Some(Score { algorithm, mean_cost: replay.mean_cost(&logged), times, hop_log, switch_log })
+        Some(AlgorithmScore {
+            algorithm,
+            mean_cost: replay.mean_cost(&logged),
+            times,
+            hop_log,
+            switch_log,
+        })
     })
 }
 
 pub fn json<'a>(
     replay: &Replay,
     pattern: Pattern,
-    scores: &'a [Score],
+    scores: &'a [AlgorithmScore],
 ) -> impl Serialize + use<'a> {
-    Json {
+    SimulationJson {
         schema: SCHEMA,
         pattern,
         jobs: replay.jobs.len(),
@@ -107,10 +117,10 @@ pub fn json<'a>(
 }
 
 /// A table of the scores, with each one's change from the first.
-pub fn text(replay: &Replay, scores: &[Score]) -> String {
+pub fn text(replay: &Replay, scores: &[AlgorithmScore]) -> String {
     let first = &scores[0];
     let hours = |seconds: f64| format!("{:.1}", seconds / 3600.0);
-    let rows = scores.iter().map(|Score { algorithm, mean_cost, times, .. }| {
+    let rows = scores.iter().map(|AlgorithmScore { algorithm, mean_cost, times, .. }| {
         [
             algorithm.to_string(),
             mean_cost.map_or_else(|| "-".to_owned(), |cost| format!("{cost:.3}")),
