@@ -32,7 +32,7 @@ struct Check {
 pub fn examine() -> DoctorReport {
     let mut report = DoctorReport::new(diagnose(), try_freezer, try_cpuset());
     if let Some(system) = batch_system_of(std::process::id()) {
-        // Another cgroup would take a job out of the batch system's reach.
+        // Lockstep makes no cgroups in a batch job: the batch system would lose track of the ranks.
         let on_cgroups =
             report.checks.iter_mut().filter(|it| ["freezer", "cpuset"].contains(&it.name));
         for fix in on_cgroups.filter_map(|check| check.fix.as_mut()) {
@@ -89,7 +89,7 @@ impl DoctorReport {
     }
 }
 
-/// Finds the best freezer that works. Signals will serve, but the check passes only on a cgroup.
+/// Finds the best freezer that works. Signals count as a freezer, but only a cgroup passes the check.
 fn check_freezers(
     try_freezer: impl Fn(FreezerKind) -> SelfTestResult,
 ) -> (Option<FreezerKind>, Check) {

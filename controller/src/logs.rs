@@ -1,6 +1,6 @@
 //! Copies a job's output files to our own output. They are read with the caller's rights.
 //!
-//! When root reads a user's job, that user has chosen the paths and the text.
+//! When root reads a user's job, that user has chosen the paths and the text, so neither is trusted.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal, Read, Seek, SeekFrom, Write};
@@ -66,14 +66,15 @@ pub fn print(client: &Client, id: JobId, follow: bool) -> Result<()> {
     }
 }
 
-/// Before that, a file of that name is some earlier job's.
+/// Whether the job has ever run. Until it has, a file at its output path is an earlier job's.
 fn has_written(job: &JobInfo) -> bool {
     job.attempts > u32::from(job.state == JobState::Starting && job.started_at.is_some())
 }
 
-/// The file is opened each time, which makes NFS show what another machine has added.
+/// Opens an ordinary file of `owner`'s. Every poll opens it anew, since only then does NFS show
+/// what another machine has appended.
 fn open(path: &Path, owner: Option<u32>) -> io::Result<File> {
-    // It is held without being opened, since opening a pipe or a device does things.
+    // `O_PATH` first, because really opening a pipe can block, and opening a device can act on it.
     let held = File::options().read(true).custom_flags(nix::libc::O_PATH).open(path)?;
     let found = held.metadata()?;
     if !found.is_file() {

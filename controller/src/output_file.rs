@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-/// Refuses, before any work, an output that has no directory or would replace an input.
+/// Refuses an output path that has no directory or would replace an input. Call it before the work.
 pub fn check_output(output: &Path, inputs: &[&Path]) -> Result<()> {
     let check = || {
         let target = fs::canonicalize(output).or_else(|_| std::path::absolute(output))?;

@@ -49,7 +49,7 @@ pub fn run(args: Args, mut choice: ConfigChoice) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// For `site` and each group, all that could be chosen.
+/// The names that could be chosen, for `site` and for each group of variants.
 fn alternatives(
     catalog: &SiteCatalog,
     settings: &SiteSettings,

@@ -1,4 +1,4 @@
-//! What `corun` is told of its jobs, by flags and by the environment.
+//! How each job of `corun` asks to be scheduled, by flags and by environment variables.
 
 use anyhow::{Result, anyhow, ensure};
 use lockstep_model::{Description, StopWith};
@@ -15,7 +15,7 @@ pub struct DescriptionArgs {
 }
 
 impl DescriptionArgs {
-    /// What the flags say of each job, and what its environment does.
+    /// For each job, its description by the flags and its description by its environment.
     pub fn jobs(&self, commands: &[String]) -> Result<Vec<(Description, Description)>> {
         for &job in self.interactive.iter().chain(self.stop_with.iter().map(|(job, _)| job)) {
             let last = commands.len();
@@ -45,8 +45,8 @@ fn stop_with(text: &str) -> Result<(usize, StopWith), String> {
     Ok((position(job)?, how.parse()?))
 }
 
-/// The value that a shell line gives to a variable before its first program. One that only the
-/// shell can work out is left for the ranks to tell.
+/// The value that a shell line assigns to a variable before its first program. A value that needs
+/// the shell's expansion counts as empty: the agent reads it later from the ranks' environment.
 fn assigned(line: &str, variable: &str) -> Option<String> {
     let mut quote = None;
     let words = line.split(|c: char| {

@@ -7,7 +7,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use lockstep_place::{Algorithm, Pattern, Topology};
 use lockstep_text::terminal;
 
-/// Reads an algorithm's name, and lists them all in the help.
+/// Parses an algorithm's name, and lists the names in the help.
 pub fn algorithms() -> impl TypedValueParser<Value = Algorithm> {
     one_of(Algorithm::ALL, Algorithm::name)
 }
@@ -16,6 +16,7 @@ pub fn patterns() -> impl TypedValueParser<Value = Pattern> {
     one_of(Pattern::ALL, Pattern::name)
 }
 
+/// Parses the name of one of `all`, and lists the names in the help.
 pub fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
     all: [T; N],
     name: fn(T) -> &'static str,
@@ -37,7 +38,7 @@ pub struct NetworkArgs {
 }
 
 impl NetworkArgs {
-    /// Loads a topology that has nodes to give, and passes on its warnings.
+    /// Loads the topology and prints its warnings. A topology with no nodes is an error.
     pub fn load(&self) -> Result<Topology> {
         let path = &self.topology;
         let topology = Topology::load_named(path, self.topology_name.as_deref())?;
@@ -47,7 +48,7 @@ impl NetworkArgs {
     }
 }
 
-/// Passes on what is odd about a topology.
+/// Prints a topology's warnings, each after the name of its file.
 pub fn warn(path: &Path, topology: &Topology) {
     for warning in topology.warnings() {
         terminal::say(format_args!("{}: {warning}", path.display()));

@@ -14,7 +14,7 @@ pub fn table<const N: usize>(
     Table::new(columns, rows).heading_style(DIM).indent(2).to_string()
 }
 
-/// Such as `-12.5%`, for `value` against `base`.
+/// The change from `base` to `value`, such as `-12.5%`. Empty if there is none.
 pub fn change(value: f64, base: f64) -> String {
     if base > 0.0 && value != base {
         format!("{:+.1}%", (value / base - 1.0) * 100.0)

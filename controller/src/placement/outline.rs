@@ -11,12 +11,12 @@ use lockstep_text::terminal::{BOLD, DIM, PLAIN};
 pub struct Outline<'t> {
     /// The switches' names, as a host list.
     pub name: String,
-    /// How many nodes are beneath it.
+    /// The number of nodes beneath the switch.
     pub size: usize,
     /// A leaf's nodes.
     pub nodes: &'t [NodeId],
     pub children: Vec<Self>,
-    /// Its children that are shown under another parent, as a host list.
+    /// The switch's children that are shown under another parent, as a host list.
     elsewhere: String,
 }
 
@@ -72,7 +72,7 @@ impl<'t> Outline<'t> {
     }
 }
 
-/// Draws the outlines with lines, a switch to a row.
+/// Draws the tree as text, with a row for each switch.
 pub fn text(topology: &Topology, roots: &[Outline]) -> String {
     let mut rows = Vec::new();
     for root in roots {

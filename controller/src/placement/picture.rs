@@ -15,9 +15,9 @@ const MARGIN: usize = 20;
 const PADDING: usize = 8;
 const GAP: usize = 6;
 const LABEL: usize = 22;
-/// From one node's square to the next.
+/// The distance from one node's square to the next, in pixels.
 const PITCH: usize = 10;
-/// The width of a character of a label.
+/// The width of one character of a label, in pixels.
 const GLYPH: usize = 7;
 
 /// A kind of node, and its colour.
@@ -27,7 +27,7 @@ pub struct Paint {
     pub colour: &'static str,
 }
 
-/// Wraps the marks of a picture or plot as a file of its own.
+/// Makes a whole SVG file from the shapes of a picture or plot, with a title above them.
 pub fn svg(title: &str, subtitle: &str, width: usize, height: usize, marks: Markup) -> String {
     let page = html! {
         svg xmlns="http://www.w3.org/2000/svg" width=(width) height=(height) role="img"
@@ -42,7 +42,7 @@ pub fn svg(title: &str, subtitle: &str, width: usize, height: usize, marks: Mark
     page.into_string() + "\n"
 }
 
-/// Draws a network. `key` lists the paints that `paint` uses, if they need explaining.
+/// Draws a network. `paint` gives each node its colour, and `key` is the legend, if any.
 pub fn draw(
     topology: &Topology,
     (title, subtitle): (&str, &str),
@@ -68,7 +68,7 @@ pub fn draw(
     )
 }
 
-/// Marks that start at the origin, and their extent.
+/// SVG shapes drawn from the origin, and the size of their bounding box.
 struct Tile {
     width: usize,
     height: usize,
@@ -81,7 +81,7 @@ impl Tile {
     }
 }
 
-/// Sets tiles in rows that are at most `room` wide.
+/// Lays tiles out from left to right, in rows that are at most `room` wide.
 fn flow(tiles: impl Iterator<Item = Tile>, room: usize) -> Tile {
     let (mut x, mut y, mut width, mut height, mut placed) = (0, 0, 0, 0, Vec::new());
     for tile in tiles {
@@ -131,7 +131,7 @@ impl Painter<'_> {
         Tile { width, height, marks }
     }
 
-    /// One path for each paint, which keeps the file small.
+    /// Draws a square for each node. All squares of one colour share a `<path>`, to keep the file small.
     fn squares(&self, nodes: &[NodeId], room: usize) -> Tile {
         let usual =
             if nodes.len().is_multiple_of(8) && !nodes.len().is_multiple_of(10) { 8 } else { 10 };

@@ -15,7 +15,7 @@ const MAX_BAR: f64 = 220.0;
 struct Panel {
     heading: &'static str,
     value: fn(&AlgorithmScore) -> Option<f64>,
-    /// Whether the values are percentages, whose changes would only confuse.
+    /// Whether the values are percentages. A percentage change of those would confuse, so none is shown.
     is_share: bool,
 }
 

@@ -13,13 +13,13 @@ use serde::Serialize;
 
 use super::format::{SCHEMA, change, table};
 
-/// How one algorithm did.
+/// One algorithm's results over the whole log.
 #[derive(Serialize)]
 pub struct AlgorithmScore {
     pub algorithm: Algorithm,
-    /// With the run times of the log.
+    /// The mean communication cost, when jobs run for as long as the log says.
     pub mean_cost: Option<f64>,
-    /// With the run times of the model.
+    /// The totals when each job's run time is modelled from its placement.
     #[serde(flatten)]
     pub times: Times,
     #[serde(skip)]
@@ -37,19 +37,20 @@ struct SimulationJson<'a> {
     skipped_unusable: usize,
     skipped_too_large: usize,
     out_of_order: usize,
-    /// A lone result is given at the top as well.
+    /// If only one algorithm was replayed, its fields are repeated at the top level.
     #[serde(flatten)]
     only: Option<&'a AlgorithmScore>,
     results: &'a [AlgorithmScore],
 }
 
-/// Replays the log twice for each algorithm, all at once. The bar shows only on a terminal.
+/// Replays the log for each algorithm, with logged and with modelled run times, all in parallel.
+/// A progress bar is shown only on a terminal.
 pub fn compare(
     replay: &Replay,
     algorithms: &[Algorithm],
     keep_logs: bool,
 ) -> Result<Vec<AlgorithmScore>> {
-    // Search takes far longer than the others, so it alone says how far the work has come.
+    // Search takes far longer than the others, so the bar follows only the last algorithm.
     let slowest = algorithms.last().copied();
     let bar = ProgressBar::new(2 * replay.jobs.len() as u64).with_style(
         ProgressStyle::with_template("Replaying {wide_bar} {percent:>3}%, {eta} left")?,
