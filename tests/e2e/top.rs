@@ -10,6 +10,7 @@ pub fn register(suite: &mut Suite) {
     suite.test("piped", piped);
     suite.test("static_program_with_only_init_thread", static_program);
     suite.test("gives_the_terminal_back", gives_the_terminal_back);
+    suite.test("is_suspended_and_hung_up_on", is_suspended_and_hung_up_on);
 }
 
 fn start_straggler(rig: &Rig, agent: &TestAgent) -> Result<()> {
@@ -24,7 +25,10 @@ fn in_a_terminal(rig: &Rig) -> Result<()> {
     start_straggler(rig, &agent)?;
     terminal.wait_for(&["1 job, 2 ranks", "COMPUTE", "FROZEN", "EFFIC", "hang"])?;
 
-    terminal.press("\r")?;
+    // Ctrl-F2 means nothing to top. Its last byte must not be taken for Q, even if it comes late.
+    for keys in ["\x1b[1;5Q", "\x1b[1", ";5Q", "\x1b[B\x1bOA\r"] {
+        terminal.press(keys)?;
+    }
     let straggler = "Straggler   rank 1 on";
     terminal.wait_for(&[straggler, "█ computing 1", "░ waiting 1", "MPI_Allreduce", "Esc back"])?;
     terminal.resize(44, 30)?;
@@ -76,6 +80,24 @@ fn gives_the_terminal_back(rig: &Rig) -> Result<()> {
         top.wait()?.succeeded()?;
         terminal.ensure_restored()?;
     }
+    Ok(())
+}
+
+fn is_suspended_and_hung_up_on(rig: &Rig) -> Result<()> {
+    let agent = TestAgent::start(rig, Route::Pmpi)?;
+    let (mut terminal, top) = Terminal::run(rig, &agent.ask("top")?.args(["--interval", "60s"]))?;
+    terminal.wait_for(&["lockstep top", "q quit"])?;
+    terminal.press("\x1a")?;
+    rig.eventually(|| terminal.ensure_restored())?;
+    rig.eventually(|| {
+        // Sent each time, since top may not have stopped yet when it has restored the terminal.
+        top.signal(Signal::SIGCONT)?;
+        let screen = terminal.screen()?;
+        ensure!(screen.alternate_screen() && screen.contents().contains("q quit"));
+        Ok(())
+    })?;
+    drop(terminal);
+    ensure!(!top.wait()?.stderr.contains("panicked"));
     Ok(())
 }
 
