@@ -8,11 +8,10 @@ use anyhow::{Result, bail};
 use lockstep_model::{
     Envelope, JobId, JobInfo, NodeAnswers, Query, Reply, Request, RequestError, Response,
 };
+use lockstep_text::terminal::say;
 use lockstep_wire::frames::{self, DAEMON_LIMIT, Reader, within};
 use lockstep_wire::socket;
 use tokio::net::UnixStream;
-
-use crate::terminal::say;
 
 /// How long any request but a wait may take.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);

@@ -8,9 +8,9 @@ use anyhow::Result;
 use clap::builder::RangedI64ValueParser;
 use clap::{ArgGroup, ValueEnum};
 use lockstep_farm::{FarmMode, FarmOptions, MAX_SLOTS};
-use lockstep_text::units;
+use lockstep_text::{terminal, units};
 
-use crate::terminal;
+use super::json::JsonFlag;
 
 pub const EXAMPLES: &str = "\
 COMMANDS has a task on each line: ID RANKS COST [ARG ...]
@@ -30,6 +30,7 @@ Run the same command again to resume. The exit code is 0 if all tasks are done, 
 const MPI_SCHEDULER: &str = "As in MPIScheduler";
 
 #[derive(clap::Args)]
+#[command(mut_arg("json", |flag| flag.help("Print the summary on standard output, in place of the progress log")))]
 #[command(group = ArgGroup::new("scheduler").conflicts_with_all(["mode", "cores"]))]
 pub struct Args {
     /// An executable or the start of a shell command; in split mode, a shared library
@@ -80,9 +81,8 @@ pub struct Args {
     /// Only check COMMANDS and PROGRAM; with --cores, forecast the load balance too
     #[arg(long)]
     check: bool,
-    /// Print the summary on standard output, in place of the progress log
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    json: JsonFlag,
 
     /// The same as --mode split --cores N
     #[arg(long, value_name = "N", value_parser = cores(), group = "scheduler", help_heading = MPI_SCHEDULER)]
@@ -150,21 +150,20 @@ impl Args {
             measures: !self.no_measure,
             threads_arg: self.threads_arg,
             logs: self.logs,
-            json: self.json,
+            json: self.json.is_set,
             may_be_launched: scheduler.is_some(),
         }
     }
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let (only_checks, options) = (args.check, args.into_options());
+    let (only_checks, json, options) = (args.check, args.json, args.into_options());
     let warn = |text: &str| terminal::say(text);
     if !only_checks {
         return Ok(lockstep_farm::run(&options, &warn)?.exit_code().into());
     }
     let checked = lockstep_farm::check(&options, &warn)?;
-    let json = serde_json::to_string(&checked)? + "\n";
-    terminal::print(&if options.json { json } else { checked.to_string() })?;
+    json.print(&checked, || checked.to_string())?;
     Ok(ExitCode::SUCCESS)
 }
 

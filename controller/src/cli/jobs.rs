@@ -4,9 +4,8 @@ use std::collections::HashMap;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use lockstep_model::{JobId, JobInfo, Reply, Request, Selection};
+use lockstep_model::{Accuracy, JobId, JobInfo, Reply, Request, Selection};
 use lockstep_place::hostlist;
-use lockstep_report::summary::figures::Trust;
 use lockstep_sys::users::user_name;
 use lockstep_text::figures::{clock, percent};
 use lockstep_text::table::{Column, Table};
@@ -78,7 +77,7 @@ fn row(job: &JobInfo, user: &str) -> [String; 9] {
     let efficiency = job
         .detail
         .as_ref()
-        .and_then(|it| Some(Trust::exact_if(it.exact).mark(percent(it.efficiency?.parallel))));
+        .and_then(|it| Some(Accuracy::exact_if(it.exact).mark(percent(it.efficiency?.parallel))));
     let exit = job.exit_code.filter(|&code| code != 0).map(|code| format!("exit {code}"));
     let reason = job.reason.clone().or(exit).map(|reason| format!("({reason})"));
     let nodes = Some(hostlist::compress(&job.nodes)).filter(|list| !list.is_empty());

@@ -14,6 +14,7 @@ use lockstep_text::terminal::{print, say};
 use lockstep_text::units;
 use serde_json::json;
 
+use super::json::JsonFlag;
 use crate::pilot::node::{self, NodeOptions};
 use crate::pilot::{BatchRequest, PilotSpec, PilotStart, session};
 
@@ -27,15 +28,15 @@ Examples:
   lockstep pilot ./submit-many.sh                  # a script that calls `lockstep submit`";
 
 #[derive(clap::Args)]
+#[command(mut_arg("json", |flag| flag.help("Print the submitted job as JSON, and not its id alone")))]
 pub struct Args {
     #[command(flatten)]
     batch: BatchFlags,
     /// Show what would be run or submitted, and do nothing
     #[arg(long)]
     dry_run: bool,
-    /// Print the submitted job as JSON, and not its id alone
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    json: JsonFlag,
     #[command(flatten)]
     work: WorkFlags,
 }
@@ -107,12 +108,8 @@ pub fn run(args: Args, choice: &ConfigChoice) -> Result<ExitCode> {
         PilotStart::Submit { login, options, script } => {
             let job = login.submit(&options, &script)?;
             say(format_args!("submitted Slurm job {job}"));
-            print(&match args.json {
-                true => {
-                    format!("{}\n", json!({"schema": 1, "job_id": job, "site": settings.site()}))
-                }
-                false => format!("{job}\n"),
-            })?;
+            let document = json!({"schema": 1, "job_id": job, "site": settings.site()});
+            args.json.print(&document, || format!("{job}\n"))?;
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -14,14 +14,15 @@ use lockstep_launcher::{BatchAllocation, MpirunOptions, SlurmAllocation};
 use lockstep_model::Dialect;
 use lockstep_place::Topology;
 use lockstep_place::map::{HostfileFormat, Hosts, Layout, Program, Request, Shape};
+use lockstep_text::terminal;
 pub use options::MappingOptions;
 pub use spelling::with_two_dashes;
 
+use crate::cli::json::JsonFlag;
 use crate::cli::network;
 use crate::launch::programs::{self, Segment};
 use crate::launch::traffic::MeasuredTraffic;
 use crate::launch::{MappingRequest, layout_of};
-use crate::terminal;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -43,9 +44,8 @@ pub struct Args {
     /// Print the rank file for openmpi4, openmpi5, hydra, hydra5 or srun
     #[arg(long, value_name = "LAUNCHER", conflicts_with = "json")]
     format: Option<Dialect>,
-    /// Print the result as JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    json: JsonFlag,
     /// Programs as for mpirun: NAME [: -n RANKS [--host LIST] [--hostfile FILE] NAME]...
     #[arg(value_name = "PROGRAM", trailing_var_arg = true)]
     programs: Vec<OsString>,
@@ -105,10 +105,12 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let mapping = request.map()?;
 
     let of_traffic = measured.iter().flat_map(|measured| &measured.warnings);
-    of_traffic.chain(mapping.warnings()).for_each(terminal::say);
+    for warning in of_traffic.chain(mapping.warnings()) {
+        terminal::say(warning);
+    }
     // The programs' own arguments mean nothing here, so a last `--json` is ours.
-    let is_json = args.json || args.programs.last().is_some_and(|word| word == "--json");
-    let text = match args.format {
+    let is_json = args.json.is_set || args.programs.last().is_some_and(|word| word == "--json");
+    match args.format {
         Some(dialect) => {
             let file = mapping.rank_file(dialect)?;
             for warning in mapping.rank_file_warnings(dialect) {
@@ -116,12 +118,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             }
             let usage = MpirunOptions::usage(dialect, &file, mapping.ranks().len() as u32);
             terminal::say(format_args!("use it as: {usage}"));
-            file.text
+            terminal::print(&file.text)?;
         }
-        None if is_json => output::json(&mapping, measured.as_ref())?,
-        None => output::text(&mapping, &programs, measured.as_ref()),
-    };
-    terminal::print(&text)?;
+        None if is_json => terminal::print_json(&output::json(&mapping, measured.as_ref()))?,
+        None => terminal::print(&output::text(&mapping, &programs, measured.as_ref()))?,
+    }
     Ok(ExitCode::SUCCESS)
 }
 

@@ -1,10 +1,10 @@
 //! A mapping for people and for programs.
 
-use std::fmt::Write;
-
 use lockstep_model::Accuracy;
 use lockstep_place::map::{Cost, Mapping, Program, Saving, number_list};
-use lockstep_report::summary::figures;
+use lockstep_text::figures;
+use lockstep_text::table::{Column, Table};
+use lockstep_text::terminal::fit;
 use serde::Serialize;
 
 use crate::launch::traffic::MeasuredTraffic;
@@ -37,15 +37,14 @@ fn effect(mapping: &Mapping, measured: Option<&MeasuredTraffic>) -> Option<Effec
     Some(Effect { accuracy: measured?.accuracy?, before, after })
 }
 
-pub fn json(mapping: &Mapping, measured: Option<&MeasuredTraffic>) -> serde_json::Result<String> {
+pub fn json(mapping: &Mapping, measured: Option<&MeasuredTraffic>) -> impl Serialize {
     let ranks = mapping.ranks().iter().enumerate().map(|(number, rank)| JsonRank {
         rank: number,
         host: &mapping.host(rank).name,
         cores: mapping.cores(rank).map(|cores| cores.iter().map(|core| core.index).collect()),
         program: rank.program,
     });
-    let json = Json { schema: 1, ranks: ranks.collect(), traffic: effect(mapping, measured) };
-    Ok(serde_json::to_string(&json)? + "\n")
+    Json { schema: 1, ranks: ranks.collect(), traffic: effect(mapping, measured) }
 }
 
 /// A row for each rank if ranks differ in more than their host, and otherwise one for each host.
@@ -59,7 +58,7 @@ pub fn text(mapping: &Mapping, programs: &[Program], measured: Option<&MeasuredT
             let cores = number_list(cores.iter().map(|core| core.index));
             let program = match programs[rank.program].name.as_str() {
                 "" if programs.len() > 1 => (rank.program + 1).to_string(),
-                name => figures::fit(name, 40),
+                name => fit(name, 40),
             };
             let host = mapping.host(rank).name.clone();
             [number.to_string(), host, number_list(sockets), cores, program]
@@ -101,18 +100,5 @@ impl Effect {
 
 /// Aligns the columns, and leaves out the empty ones.
 fn table<const N: usize>(header: [&str; N], rows: Vec<[String; N]>) -> String {
-    let widths: [_; N] = std::array::from_fn(|column| {
-        let widest = rows.iter().map(|row| row[column].chars().count()).max();
-        widest.filter(|&width| width > 0).map(|width| width.max(header[column].len()))
-    });
-    let mut text = String::new();
-    for row in [header.map(String::from)].iter().chain(&rows) {
-        let mut padding = 0;
-        for (cell, width) in row.iter().zip(widths).filter_map(|(cell, it)| Some((cell, it?))) {
-            let _ = write!(text, "{:padding$}{cell}", "");
-            padding = (width + 2 - cell.chars().count()).min(u16::MAX.into());
-        }
-        text.push('\n');
-    }
-    text
+    Table::new(header.map(|title| Column::left(title).hide_if_empty()), rows).to_string()
 }
