@@ -11,8 +11,6 @@ mod ownership;
 mod scan;
 mod unobservable;
 
-pub(crate) use lockstep_sys::process::ancestry;
-
 pub use self::batch::{batch_system_of, is_part_of};
 pub use self::identity::JOB_VARIABLE;
 pub(crate) use self::identity::{ProcessIdentity, ProcessVariables, WorldKey};

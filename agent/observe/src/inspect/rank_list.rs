@@ -5,11 +5,11 @@ use std::io;
 use std::rc::Rc;
 
 use lockstep_model::inspection::RankInspection;
-use lockstep_sys::process::family;
+use lockstep_sys::process::{ancestry, family};
 
 use super::address_space::AddressSpace;
 use super::counters::ProbeCounters;
-use crate::discover::{ProcessIdentity, ProcessVariables, ancestry};
+use crate::discover::{ProcessIdentity, ProcessVariables};
 
 /// A process that is, or may be, a rank.
 #[derive(Clone, Debug)]

@@ -10,16 +10,13 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use lockstep_model::inspection::{Inspection, RankInspection};
-use lockstep_model::verdict::{HangDiagnosis, Verdict};
+use lockstep_model::inspection::Inspection;
 use lockstep_model::{Answer, Query, QueryError};
 use lockstep_observe::RankList;
-use nix::unistd::gethostname;
-use serde::Serialize;
 
 use self::diagnosis::JobDiagnosis;
+use super::json::JsonFlag;
 use crate::client::Client;
-use crate::terminal;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -27,6 +24,7 @@ Examples:
   lockstep why --pid 31337    # the job of this rank or mpirun; needs no daemon";
 
 #[derive(clap::Args)]
+#[command(mut_arg("json", |flag| flag.help("Print the diagnosis as JSON")))]
 pub struct Args {
     /// The job, as `lockstep top` or `lockstep jobs` names it
     #[arg(required_unless_present = "pid", conflicts_with = "pid")]
@@ -37,9 +35,8 @@ pub struct Args {
     /// How long to watch the ranks
     #[arg(long, value_name = "SECONDS", default_value = "2", value_parser = parse_watch)]
     watch: Duration,
-    /// Print the diagnosis as JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    json: JsonFlag,
     #[command(flatten)]
     client: Client,
 }
@@ -55,7 +52,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         Some(pid) => of_process(args, pid)?,
         None => of_job(args, args.job.as_deref().unwrap_or_default())?,
     };
-    terminal::print(&if args.json { json(&diagnosis)? } else { text::render(&diagnosis) })?;
+    args.json.print_indented(&diagnosis.to_json(), || text::render(&diagnosis))?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -63,10 +60,11 @@ fn of_job(args: &Args, name: &str) -> Result<JobDiagnosis> {
     let (mut jobs, mut inspections, mut silent) = (BTreeSet::new(), Vec::new(), Vec::new());
     for (node, answer) in args.client.ask(Some(name), Query::Inspection(args.watch))? {
         match answer {
-            Ok(Answer::Inspection(found)) => found.into_iter().for_each(|(job, inspection)| {
+            Ok(Answer::Inspection(Some((job, inspection)))) => {
                 jobs.insert(job);
                 inspections.push(inspection);
-            }),
+            }
+            Ok(Answer::Inspection(None)) => {}
             other => silent.push((node, other.err().unwrap_or(QueryError::NoAnswer).to_string())),
         }
     }
@@ -106,7 +104,7 @@ fn job_with(client: &Client, ranks: &[(u32, u32)]) -> Option<String> {
 }
 
 fn rank_list_around(pid: u32) -> Result<RankList> {
-    let rank_list = RankList::around(pid, &gethostname()?.to_string_lossy());
+    let rank_list = RankList::around(pid, &lockstep_sys::host_name());
     let rank_list = rank_list.map_err(|error| match error.kind() {
         ErrorKind::NotFound => anyhow!("there is no process {pid}"),
         ErrorKind::PermissionDenied => {
@@ -119,34 +117,4 @@ fn rank_list_around(pid: u32) -> Result<RankList> {
         "process {pid} has no MPI library, nor has any below it; if it is only starting, ask again"
     );
     Ok(rank_list)
-}
-
-fn json(diagnosis: &JobDiagnosis) -> Result<String> {
-    #[derive(Serialize)]
-    struct WhyJson<'a> {
-        schema: u32,
-        job: &'a Option<String>,
-        program: &'a Option<String>,
-        verdict: Verdict,
-        summary: String,
-        watched_s: f64,
-        worlds: &'a [HangDiagnosis],
-        ranks: Vec<&'a RankInspection>,
-        silent_nodes: Vec<&'a str>,
-    }
-    let JobDiagnosis { job, inspection, worlds, silent } = diagnosis;
-    let mut ranks: Vec<_> = inspection.ranks.iter().collect();
-    ranks.sort_by_key(|rank| (rank.world, rank.rank));
-    let document = WhyJson {
-        schema: 1,
-        job,
-        program: &inspection.program,
-        verdict: worlds[0].verdict,
-        summary: words::summary(&worlds[0]),
-        watched_s: inspection.watched_s,
-        worlds,
-        ranks,
-        silent_nodes: silent.iter().map(|(node, _)| &**node).collect(),
-    };
-    Ok(serde_json::to_string_pretty(&document)? + "\n")
 }

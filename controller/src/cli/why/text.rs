@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use anstyle::{AnsiColor, Style};
 use lockstep_model::inspection::{RankInspection, WaitState};
 use lockstep_model::verdict::{HangDiagnosis, RankGroup, Verdict};
-use lockstep_report::summary::figures::{fit, percent, plural, seconds};
-use lockstep_text::printable;
+use lockstep_text::figures::{percent, plural, seconds};
+use lockstep_text::terminal::{BOLD, DIM, PLAIN, fit, printable, wrap};
 
 use super::diagnosis::JobDiagnosis;
 use super::words;
@@ -17,25 +17,13 @@ const MAX_GROUPS: usize = 12;
 const MAX_PEERS: usize = 4;
 const MAX_WORLDS: usize = 4;
 
-const PLAIN: Style = Style::new();
-const BOLD: Style = Style::new().bold();
-const DIM: Style = Style::new().dimmed();
-
 #[derive(Default)]
 struct Paragraphs(String);
 
 impl Paragraphs {
     /// Adds a paragraph, which may quote a user's text.
     fn write(&mut self, indent: usize, style: Style, paragraph: &str) {
-        let mut lines: Vec<String> = Vec::new();
-        for word in printable(paragraph).split(' ') {
-            match lines.last_mut() {
-                Some(line) if indent + line.chars().count() + word.chars().count() < WIDTH => {
-                    line.extend([" ", word]);
-                }
-                _ => lines.push(word.into()),
-            }
-        }
+        let lines = wrap(printable(paragraph).split(' '), WIDTH - indent);
         self.0.extend(lines.iter().map(|line| format!("{:indent$}{style}{line}{style:#}\n", "")));
     }
 

@@ -2,7 +2,7 @@
 
 use lockstep_model::inspection::{Communicator, PeerAndTag, Wait, WaitPeer, WaitState};
 use lockstep_model::verdict::{DeadlockCause, HangDiagnosis, RankGroup, Verdict};
-use lockstep_report::summary::figures::seconds;
+use lockstep_text::figures::seconds;
 
 /// The most ranges, and steps of a cycle, that are spelt out.
 const MAX_NAMED: usize = 8;
