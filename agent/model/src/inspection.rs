@@ -169,7 +169,9 @@ impl Inspection {
         let mut worlds = 0;
         for mut part in parts {
             if is_ambiguous {
-                part.ranks.iter_mut().for_each(|it| it.world = it.world.saturating_add(worlds));
+                for rank in &mut part.ranks {
+                    rank.world = rank.world.saturating_add(worlds);
+                }
                 worlds = part.ranks.iter().map(|it| it.world.saturating_add(1)).fold(0, u32::max);
             }
             whole.program = whole.program.or(part.program);

@@ -156,11 +156,15 @@ impl<'a> WaitGraph<'a> {
         };
         let mut stuck: BTreeSet<u32> =
             self.ranks.values().filter(is_held).map(|r| r.rank).collect();
-        self.matched().for_each(|rank| _ = stuck.remove(&rank));
+        for rank in self.matched() {
+            stuck.remove(&rank);
+        }
 
         let mut needed_for: BTreeMap<u32, Vec<usize>> = BTreeMap::new();
         for (index, need) in self.needs.iter().enumerate() {
-            need.ranks.iter().for_each(|&rank| needed_for.entry(rank).or_default().push(index));
+            for &rank in &need.ranks {
+                needed_for.entry(rank).or_default().push(index);
+            }
         }
         let mut missing: Vec<usize> =
             self.needs.iter().map(|it| if it.takes_all { it.ranks.len() } else { 1 }).collect();

@@ -36,7 +36,7 @@ fn rooted(function: &str, root: Option<u32>) -> RankInspection {
 }
 
 fn with(mut rank: RankInspection, change: impl FnOnce(&mut Wait)) -> RankInspection {
-    rank.wait.as_mut().map(change);
+    change(rank.wait.as_mut().unwrap());
     rank
 }
 
