@@ -1,4 +1,5 @@
-//! What a look at a running job found. Agents state these facts; [`HangDiagnosis`](crate::verdict::HangDiagnosis) judges.
+//! What an inspection of a running job found. Agents report these facts, and
+//! [`HangDiagnosis`](crate::verdict::HangDiagnosis) draws the conclusions.
 
 use std::collections::BTreeSet;
 
@@ -6,35 +7,36 @@ use serde::{Deserialize, Serialize};
 
 use crate::Location;
 
-/// What a rank did all through a look.
+/// What a rank did throughout an inspection.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum WaitState {
-    /// It was in one MPI call, which did not return.
+    /// The rank was in one MPI call, which did not return.
     Blocked,
-    /// It spent most of its time in tests and probes, and was seen in no other call.
+    /// The rank spent most of its time in calls such as `MPI_Test` and `MPI_Iprobe`, and was seen
+    /// in no other call.
     Polling,
-    /// Its MPI calls returned.
+    /// The rank's MPI calls returned.
     Progressing,
-    /// It ran outside MPI.
+    /// The rank ran outside MPI.
     Computing,
-    /// It slept outside MPI.
+    /// The rank slept outside MPI.
     Asleep,
-    /// It waited for a disk or a file server, outside MPI.
+    /// The rank waited for a disk or a file server, outside MPI.
     InIo,
-    /// A signal or a debugger had stopped it.
+    /// A signal or a debugger had stopped the rank.
     Stopped,
-    /// Lockstep had frozen it.
+    /// Lockstep had frozen the rank.
     Frozen,
-    /// Something else had frozen its cgroup.
+    /// Something other than Lockstep had frozen the rank's cgroup.
     FrozenByOther,
-    /// It was in `MPI_Init`.
+    /// The rank was in `MPI_Init`.
     Starting,
-    /// It was in or past `MPI_Finalize`.
+    /// The rank was in or past `MPI_Finalize`.
     Finalized,
-    /// It had ended without `MPI_Finalize`.
+    /// The rank had exited without `MPI_Finalize`.
     Died,
-    /// It could not be seen.
+    /// The rank could not be inspected.
     #[default]
     Unknown,
 }
@@ -49,111 +51,112 @@ pub enum WaitPeer {
     Untranslated(u32),
     /// `MPI_ANY_SOURCE`.
     Any,
-    /// The argument is no longer in the process.
+    /// The argument could not be recovered from the process.
     Unknown,
 }
 
 /// One direction of a point-to-point call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct PeerAndTag {
-    /// Whom it is to or from.
+    /// The receiver of a send, or the source of a receive.
     pub peer: WaitPeer,
-    /// `None` for `MPI_ANY_TAG`, and where it is not known.
+    /// The tag. `None` for `MPI_ANY_TAG`, and if it could not be recovered.
     pub tag: Option<u32>,
 }
 
-/// The ranks that a call is made among.
+/// The communicator of a blocked call.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Communicator {
     /// `MPI_COMM_WORLD`.
     World,
-    /// Another that holds all its ranks.
+    /// Another communicator that has every rank of the world.
     Everyone,
-    /// These ranks of the world.
+    /// A communicator with these world ranks.
     Members(Vec<u32>),
-    /// The call names none, or its members are not known.
+    /// The call takes no communicator, or its members are not known.
     #[default]
     Unknown,
 }
 
-/// How a collective call depends on the others who must make it.
+/// Whether a collective call has to wait for all ranks of its communicator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Collective {
-    /// Nobody leaves before all have arrived.
+    /// No rank can leave before all have entered, as in `MPI_Barrier`.
     Synchronising,
-    /// Some may have come and gone.
+    /// Some ranks can leave before others have entered, as in `MPI_Bcast`.
     Loose,
 }
 
-/// The arguments of a blocked call. What was not read from the rank is left unknown.
+/// The arguments of a blocked call. Any that could not be read from the rank is left unknown.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Wait {
-    /// Where it is made.
+    /// The call's communicator.
     pub communicator: Communicator,
-    /// Set if it sends to one rank.
+    /// Set if the call sends to one rank.
     pub to: Option<PeerAndTag>,
-    /// Set if it receives from one rank.
+    /// Set if the call receives from one rank.
     pub from: Option<PeerAndTag>,
-    /// Set if it is collective.
+    /// Set if the call is a collective.
     pub collective: Option<Collective>,
-    /// The root of a collective, as its communicator numbers it.
+    /// The root of a collective, as a rank in its communicator.
     pub root: Option<u32>,
-    /// The most that it exchanges with one peer.
+    /// The most bytes that the call exchanges with one peer.
     pub bytes: Option<u64>,
 }
 
-/// One rank in a [`Inspection`].
+/// One rank in an [`Inspection`].
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct RankInspection {
     /// The rank in `MPI_COMM_WORLD`.
     pub rank: u32,
-    /// Which of the job's running MPI worlds it is in.
+    /// The index of the rank's MPI world among the job's running worlds.
     pub world: u32,
-    /// That world's size, if the launcher gave it.
+    /// The size of the rank's world, if the launcher gave it.
     pub world_size: Option<u32>,
     /// The machine's name.
     pub host: String,
-    /// The process on that machine.
+    /// The rank's process id on `host`.
     pub pid: u32,
-    /// What it did.
+    /// What the rank did.
     #[serde(rename = "stance")]
     pub state: WaitState,
-    /// The MPI function that it is in, or was in most often.
+    /// The MPI function that the rank is in, or was sampled in most often.
     pub function: Option<String>,
-    /// Set if it is blocked.
+    /// What the rank waits for, if it is blocked.
     pub wait: Option<Wait>,
-    /// For how long it has been in that call or outside MPI, without frozen time.
+    /// Seconds that the rank has been in its call, or outside MPI, not counting frozen time.
     pub for_s: f64,
-    /// Whether the start of that was seen. If not, `for_s` is a lower bound.
+    /// Whether a probe saw the call begin, so that `for_s` is exact. If not, `for_s` is a lower
+    /// bound.
     pub is_timed: bool,
-    /// The share of its samples that were in MPI, if there were enough.
+    /// The share of the rank's samples that were in MPI, if there were enough samples.
     pub mpi_share: Option<f64>,
     /// The program's innermost frames.
     pub frames: Vec<Location>,
-    /// Whether it has another thread that may yet call MPI.
+    /// Whether the rank has another thread that may still call MPI.
     pub has_other_threads: bool,
-    /// Why it could not be seen.
+    /// Why the rank could not be inspected.
     pub obstacle: Option<String>,
 }
 
-/// A job's ranks on one or more machines, watched at the same time.
+/// A job's ranks on one or more machines, inspected at the same time.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Inspection {
     /// The name of the ranks' program.
     pub program: Option<String>,
-    /// How long they were watched.
+    /// How long the ranks were watched, in seconds.
     pub watched_s: f64,
-    /// In no order.
+    /// The ranks, in no order.
     pub ranks: Vec<RankInspection>,
 }
 
 impl Inspection {
-    /// Joins what each of a job's machines saw.
+    /// Joins the inspections from each of a job's machines.
     pub fn merge(parts: impl IntoIterator<Item = Self>) -> Self {
         let parts: Vec<Self> = parts.into_iter().filter(|part| !part.ranks.is_empty()).collect();
         let has_worlds = |part: &Self| {
@@ -161,7 +164,8 @@ impl Inspection {
             ranks.len() < part.ranks.len() || part.ranks.iter().any(|rank| rank.world > 0)
         };
         let numbers: Vec<u32> = parts.iter().flat_map(|it| &it.ranks).map(|it| it.rank).collect();
-        // Each machine numbers worlds by itself, so ranks of several cannot be matched up.
+        // Each machine numbers its worlds independently. If the job has several worlds, ranks on
+        // different machines cannot be matched, so each machine's worlds are kept apart.
         let is_ambiguous = parts.len() > 1
             && (parts.iter().any(has_worlds)
                 || numbers.iter().collect::<BTreeSet<_>>().len() < numbers.len());

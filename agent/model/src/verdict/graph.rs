@@ -1,7 +1,7 @@
-//! Who waits for whom, and who can never be released.
+//! The wait-for graph of one MPI world, and the search for ranks that can never be released.
 //!
-//! Whatever is not known counts in the job's favour: a rank with an unknown peer, or one that was
-//! not seen, may yet release any other. So a deadlock that is found is proved.
+//! Anything unknown is assumed to help the job: a rank whose peer is unknown, or that was not
+//! inspected, may still release any other rank. So a deadlock that is found is certain.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,9 +11,9 @@ use crate::inspection::{
     Collective, Communicator, PeerAndTag, RankInspection, Wait, WaitPeer, WaitState,
 };
 
-/// A call may be moving data until it has had the time to do so at this rate,
+/// A blocked call is assumed to be still moving data until it has had time to do so at this rate.
 const SLOWEST_BYTES_PER_S: f64 = 50e6;
-/// or for this long if its size is not known.
+/// The time allowed for moving the data of a call whose size is not known.
 const UNSIZED_GRACE_S: f64 = 10.0;
 
 /// What kind of deadlock it is.
@@ -36,16 +36,17 @@ pub enum DeadlockCause {
 /// A world's ranks by number.
 pub(super) type WorldRanks<'a> = BTreeMap<u32, &'a RankInspection>;
 
-/// What releases some blocked ranks. Those in one collective share one, which keeps all this linear.
+/// The ranks that can release a set of blocked ranks. All ranks in one collective share one `Need`,
+/// which keeps the graph's size linear in the number of ranks.
 #[derive(Default)]
 struct Need {
     ranks: Vec<u32>,
-    /// Whether it takes all of the ranks, or any one.
+    /// Whether all of `ranks` are needed, or any one is enough.
     takes_all: bool,
     waiters: Vec<u32>,
 }
 
-/// Calls that are released together.
+/// Blocked calls with the same key share a [`Need`].
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum NeedKey<'a> {
     Peers(Vec<u32>),
@@ -53,14 +54,14 @@ enum NeedKey<'a> {
     Collective(CollectiveId<'a>),
 }
 
-/// The same for all ranks that are in the same collective.
+/// Identifies a collective by its communicator, its function and its root.
 type CollectiveId<'a> = (&'a Communicator, &'a str, Option<u32>);
 
 pub(super) struct WaitGraph<'a> {
     ranks: &'a WorldRanks<'a>,
     size: Option<u32>,
     needs: Vec<Need>,
-    /// For each blocked rank whose peers are known, its place in `needs`.
+    /// For each blocked rank whose peers are known, the index of its need in `needs`.
     need_of: BTreeMap<u32, usize>,
 }
 
@@ -112,13 +113,13 @@ impl<'a> WaitGraph<'a> {
         matches!(state, Some(WaitState::Finalized | WaitState::Died))
     }
 
-    /// Whom these ranks wait for directly, if that is known for each.
+    /// The ranks that these ranks wait for directly, if that is known for each.
     pub fn needed_by(&self, ranks: &[u32]) -> Option<BTreeSet<u32>> {
         let needs: Option<BTreeSet<_>> = ranks.iter().map(|it| self.need_of.get(it)).collect();
         Some(needs?.into_iter().flat_map(|&need| self.needs[need].ranks.iter().copied()).collect())
     }
 
-    /// Whom the waiting ranks wait for, if there are any and that is known for each.
+    /// As [`needed_by`](Self::needed_by), but `None` if no rank is waiting.
     pub fn awaited(&self, waiting: &[u32]) -> Option<BTreeSet<u32>> {
         self.needed_by(waiting).filter(|_| !waiting.is_empty())
     }
@@ -149,7 +150,8 @@ impl<'a> WaitGraph<'a> {
         self.ranks.iter().filter_map(pair).flatten()
     }
 
-    /// The blocked ranks that no chain of releases reaches.
+    /// The blocked ranks that stay blocked when every rank that can run has released all that it
+    /// can.
     fn stuck(&self) -> BTreeSet<u32> {
         let is_held = |rank: &&&RankInspection| {
             blocked(rank).is_some_and(|wait| !self.may_end_by_itself(rank, wait))
@@ -181,7 +183,7 @@ impl<'a> WaitGraph<'a> {
         stuck
     }
 
-    /// The kind of deadlock and the ranks at its heart, if there is one.
+    /// The kind of deadlock and the ranks that cause it, if there is a deadlock.
     pub fn deadlock(&self) -> Option<(DeadlockCause, Vec<u32>)> {
         let stuck: Vec<u32> = self.stuck().into_iter().collect();
         if stuck.is_empty() {
@@ -207,7 +209,8 @@ impl<'a> WaitGraph<'a> {
         })
     }
 
-    /// A rank that has long waited as the last of its world needs no known peer to be lost.
+    /// Finds the deadlock of a rank that has long been in `MPI_Wait*` while every other rank has
+    /// left MPI. Its peer need not be known.
     fn last_rank_waiting(&self) -> Option<(DeadlockCause, Vec<u32>)> {
         let (gone, left): (Vec<u32>, Vec<u32>) = (0..self.size?).partition(|&it| self.has_left(it));
         let last = self.ranks.get(left.first().filter(|_| left.len() == 1)?)?;
@@ -217,7 +220,8 @@ impl<'a> WaitGraph<'a> {
             .then_some((DeadlockCause::PeerGone, gone))
     }
 
-    /// Follows waits from one stuck rank to another until one comes round again.
+    /// Follows the waits from one stuck rank to the next until a rank repeats, and returns that
+    /// cycle.
     fn cycle(&self, stuck: &[u32]) -> Option<Vec<u32>> {
         let is_open = |rank| self.wait(rank)?.from.filter(|from| from.peer == WaitPeer::Any);
         let is_link = |rank: &&u32| stuck.binary_search(rank).is_ok() && is_open(**rank).is_none();
@@ -241,7 +245,7 @@ fn collective_id(rank: &RankInspection) -> Option<CollectiveId<'_>> {
     Some((&wait.communicator, rank.function.as_deref()?.trim_end_matches("_c"), wait.root))
 }
 
-/// Whether two ranks can be in the same collective, for all that is known.
+/// Whether two ranks may be in the same collective. An unknown communicator or root matches any.
 fn agree(a: CollectiveId, b: CollectiveId) -> bool {
     let roots_differ = a.2.zip(b.2).is_some_and(|(a, b)| a != b);
     (a.0 == b.0 || [a.0, b.0].contains(&&Communicator::Unknown)) && a.1 == b.1 && !roots_differ

@@ -1,4 +1,4 @@
-//! Judges a [`Inspection`]: whether the job is stuck, and on whom. Pure.
+//! Decides from an [`Inspection`] whether a job is stuck, and which ranks are the cause.
 
 mod graph;
 #[cfg(test)]
@@ -14,18 +14,20 @@ use self::graph::{WaitGraph, WorldRanks};
 use crate::Location;
 use crate::inspection::{Inspection, RankInspection, WaitState};
 
-/// The most ranks of a world that are believed. The size comes from the job's environment.
+/// The largest world size that is accepted. The size comes from the job's environment, so a user
+/// can set it to anything.
 const MAX_WORLD_SIZE: u32 = 1 << 22;
-/// A rank whose calls return is still held up if it spends this share of its time in them,
+/// A rank whose calls return still counts as held up if it spends this share of its time in them.
 const HELD_UP_SHARE: f64 = 0.75;
-/// and the ranks that spend no more than this are the ones that hold it up.
+/// When most ranks are held up, those that spend at most this share of their time in MPI are the
+/// stragglers.
 const STRAGGLER_SHARE: f64 = 0.25;
 
-/// The answer in one word, the gravest first.
+/// The state of an MPI world in one word, in order from the most serious.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
-    /// Some ranks wait for what no rank can ever do.
+    /// It is proved that some ranks wait for something that no rank can ever do.
     Deadlock,
     /// Every rank waits, but what is known of their calls does not prove that they always will.
     Stalled,
@@ -33,7 +35,7 @@ pub enum Verdict {
     Frozen,
     /// Ranks wait for a few that are outside MPI.
     Straggler,
-    /// The answer lies with ranks that could not be seen.
+    /// The verdict depends on ranks that could not be inspected.
     Unknown,
     /// Ranks are still in `MPI_Init`.
     Starting,
@@ -43,45 +45,45 @@ pub enum Verdict {
     Finished,
 }
 
-/// Ranks that do the same thing in the same place.
+/// Ranks that are in the same state at the same place in the program.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct RankGroup {
-    /// In rising order.
+    /// The ranks, in increasing order.
     pub ranks: Vec<u32>,
-    /// What they do.
+    /// What the ranks are doing.
     #[serde(rename = "stance")]
     pub state: WaitState,
-    /// The MPI function that they are in.
+    /// The MPI function that the ranks are in.
     pub function: Option<String>,
-    /// The shortest time for which one of them has done so.
+    /// The shortest time, in seconds, that any of the ranks has been in this state.
     pub for_s: f64,
-    /// Whether that is exact, and not a lower bound.
+    /// Whether `for_s` is exact, and not a lower bound.
     pub is_timed: bool,
-    /// The ranks that they wait for, if they are blocked and that is known for each.
+    /// The ranks that this group waits for, if that is known for every member.
     pub waits_on: Option<Vec<u32>>,
-    /// The program's innermost frames in the first of them.
+    /// The program's innermost frames, in the group's first rank.
     pub frames: Vec<Location>,
 }
 
 /// The diagnosis of one MPI world.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct HangDiagnosis {
-    /// Which of the job's worlds it is.
+    /// The index of the world among the job's running worlds.
     pub world: u32,
-    /// The answer.
+    /// The world's state in one word.
     pub verdict: Verdict,
-    /// Set for a deadlock.
+    /// The kind of deadlock, if the verdict is one.
     pub cause: Option<DeadlockCause>,
     /// The ranks to look at first: those that are deadlocked, gone, frozen or waited for.
     pub culprits: Vec<u32>,
     /// Ranks that no machine reported.
     pub unseen: Vec<u32>,
-    /// The waiting ranks first, and larger groups before smaller.
+    /// All reported ranks in groups: the waiting groups first, and larger groups before smaller.
     pub groups: Vec<RankGroup>,
 }
 
 impl HangDiagnosis {
-    /// One for each of the job's worlds, the gravest first.
+    /// Diagnoses each of the job's worlds, and puts the most serious first.
     pub fn all(inspection: &Inspection) -> Vec<Self> {
         let mut worlds: BTreeMap<u32, WorldRanks> = BTreeMap::new();
         for rank in &inspection.ranks {
@@ -136,7 +138,8 @@ fn judge(ranks: &WorldRanks, graph: &WaitGraph, is_whole: bool) -> (Verdict, Vec
     let culprits: Vec<u32> = (outside.into_iter())
         .filter(|rank| awaited.as_ref().is_none_or(|awaited| awaited.contains(rank)))
         .collect();
-    // A master that waits while its many workers compute is doing what it should.
+    // Require as many waiting ranks as culprits: a master that waits for its many workers is
+    // healthy.
     if !culprits.is_empty() && waiting.len() >= culprits.len() {
         return (Verdict::Straggler, culprits);
     } else if !halted.is_empty() {
@@ -156,7 +159,8 @@ fn judge(ranks: &WorldRanks, graph: &WaitGraph, is_whole: bool) -> (Verdict, Vec
 fn groups(ranks: &WorldRanks, graph: &WaitGraph) -> Vec<RankGroup> {
     let mut alike: BTreeMap<_, Vec<&RankInspection>> = BTreeMap::new();
     for &rank in ranks.values() {
-        // A rank that moves is at another instruction each time, so only its function counts.
+        // A running rank is at a different instruction in each sample, so group it by function
+        // only.
         let is_moving = matches!(rank.state, WaitState::Computing | WaitState::Progressing);
         let place = rank.frames.first().map(|it| (&it.function, (!is_moving).then_some(it.offset)));
         let root = rank.wait.as_ref().and_then(|wait| wait.root);

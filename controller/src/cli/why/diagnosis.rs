@@ -6,12 +6,12 @@ use serde::Serialize;
 
 use super::words;
 
-/// What was seen of a job, and what follows from it.
+/// The inspection of a job, and the diagnosis of each of its MPI worlds.
 pub struct JobDiagnosis {
-    /// The daemon's name for the job, if one was asked.
+    /// The job's name, if an agent or a controller did the inspection.
     pub job: Option<String>,
     pub inspection: Inspection,
-    /// The gravest first. There is at least one.
+    /// The diagnoses, most serious first. There is at least one.
     pub worlds: Vec<HangDiagnosis>,
     /// Nodes that did not answer, with the reasons.
     pub silent: Vec<(String, String)>,

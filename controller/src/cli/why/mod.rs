@@ -79,14 +79,15 @@ fn of_job(args: &Args, name: &str) -> Result<JobDiagnosis> {
     Ok(JobDiagnosis::new(jobs.into_iter().next(), inspection, silent))
 }
 
-/// A daemon that knows the job sees more: its other nodes, its past, and what only root may.
+/// Diagnoses the job of a process. A daemon that knows the job is asked first, since it also sees
+/// the other nodes, the probes' times, and what only root may read.
 fn of_process(args: &Args, pid: u32) -> Result<JobDiagnosis> {
     let rank_list = rank_list_around(pid)?;
     let asked = job_with(&args.client, &rank_list.ranks()).and_then(|job| of_job(args, &job).ok());
     Ok(asked.unwrap_or_else(|| JobDiagnosis::new(None, rank_list.inspect(args.watch), Vec::new())))
 }
 
-/// The job that has all of these ranks, with their process ids, on one node.
+/// The name of the one job that has all of these pairs of rank and process id on one node.
 fn job_with(client: &Client, ranks: &[(u32, u32)]) -> Option<String> {
     let answers = client.ask(None, Query::Live).ok()?;
     let parts = answers.into_iter().flat_map(|(_, answer)| match answer {
@@ -99,7 +100,7 @@ fn job_with(client: &Client, ranks: &[(u32, u32)]) -> Option<String> {
             part.into_totals().ranks.iter().map(|it| (it.rank, it.pid)).collect();
         ranks.iter().all(|rank| known.contains(rank)).then_some(name)
     });
-    // Another node can have the same process ids.
+    // Another node can have the same process ids, so two matches mean no answer.
     matches.next().filter(|_| matches.next().is_none())
 }
 

@@ -1,4 +1,4 @@
-//! A diagnosis laid out for people.
+//! Formats a diagnosis for the terminal.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,7 +21,7 @@ const MAX_WORLDS: usize = 4;
 struct Paragraphs(String);
 
 impl Paragraphs {
-    /// Adds a paragraph, which may quote a user's text.
+    /// Adds a wrapped paragraph. Control characters are replaced, since it may quote a user's text.
     fn write(&mut self, indent: usize, style: Style, paragraph: &str) {
         let lines = wrap(printable(paragraph).split(' '), WIDTH - indent);
         self.0.extend(lines.iter().map(|line| format!("{:indent$}{style}{line}{style:#}\n", "")));
@@ -73,7 +73,7 @@ fn write_world(
     let headline = format!("{}: {}", words::title(world.verdict), words::summary(world));
     text.write(0, colour.on_default().bold(), &headline);
 
-    // The few ranks that the others wait for must not be the ones that are left out.
+    // Show the culprits' groups first, so that the limit on groups does not cut them off.
     let is_culprit = |it: &&RankGroup| {
         world.culprits.iter().take(MAX_GROUPS).any(|rank| it.ranks.contains(rank))
     };

@@ -7,7 +7,7 @@ use lockstep_text::figures::seconds;
 /// The most ranges, and steps of a cycle, that are spelt out.
 const MAX_NAMED: usize = 8;
 
-/// Such as `rank 3` or `ranks 0-2, 4-63`. The numbers must rise.
+/// Lists ranks, such as `rank 3` or `ranks 0-2, 4-63`. The numbers must be in increasing order.
 pub fn ranks(numbers: &[u32]) -> String {
     let runs: Vec<&[u32]> = numbers.chunk_by(|a, b| a.checked_add(1) == Some(*b)).collect();
     let (named, rest) = runs.split_at(runs.len().min(MAX_NAMED));
@@ -36,7 +36,7 @@ pub fn title(verdict: Verdict) -> &'static str {
     }
 }
 
-/// What follows the title.
+/// The sentence that follows the verdict's title.
 pub fn summary(world: &HangDiagnosis) -> String {
     let culprits = ranks(&world.culprits);
     let (is, has) = if world.culprits.len() == 1 { ("is", "has") } else { ("are", "have") };
@@ -157,7 +157,7 @@ fn activity(state: WaitState) -> &'static str {
 /// What a group of ranks is doing.
 pub fn doing(group: &RankGroup) -> String {
     let bound = if group.is_timed && group.ranks.len() == 1 { "" } else { "at least " };
-    // A lower bound must not be rounded up.
+    // Round down, since the time may be a lower bound.
     let time = match group.for_s {
         time if time < 600.0 => format!("{:.1} s", (time * 10.0).floor() / 10.0),
         time => seconds(time.floor()),
@@ -175,7 +175,7 @@ pub fn doing(group: &RankGroup) -> String {
     }
 }
 
-/// Whom a point-to-point call waits on. `None` for other calls.
+/// Describes the peers that a point-to-point call waits for. `None` for other calls.
 pub fn exchange(wait: &Wait) -> Option<String> {
     let end = |verb: &str, PeerAndTag { peer, tag }| {
         let peer = match peer {
@@ -191,7 +191,7 @@ pub fn exchange(wait: &Wait) -> Option<String> {
     to.into_iter().chain(from).reduce(|to, from| format!("{to}, or {from}"))
 }
 
-/// Whom a group that is in any other call waits on.
+/// Describes what a group waits for in a call that names no peer, such as a collective.
 pub fn collective_wait(group: &RankGroup, wait: &Wait) -> String {
     let root = wait.root.map(|root| format!(" with root {root}")).unwrap_or_default();
     let among = match &wait.communicator {
