@@ -5,10 +5,11 @@
 //! report. A field with a default is one that a report made by another tool may leave out.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use lockstep_model::{
     Accuracy, CallSite, CallTotals, Efficiency, JobSummary, JobTotals, KindHistograms,
-    NodeCoverage, PhaseSeries, RankTotals, Route, Traffic, Unobserved,
+    NodeCoverage, Phase, PhaseSeries, RankTotals, Route, Timeline, Traffic, Unobserved,
 };
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -67,7 +68,13 @@ pub struct JobJson {
 }
 
 #[derive(Serialize, Deserialize)]
-struct RankJson {
+struct RankJson(#[serde(with = "RankFields")] RankTotals);
+
+/// A rank's fields in the JSON. Serde converts them from and to [`RankTotals`] by name, so a field
+/// that the model gains or renames is a compile error here.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "RankTotals")]
+struct RankFields {
     rank: u32,
     #[serde(default)]
     world: u32,
@@ -101,6 +108,10 @@ struct RankJson {
     call_sites: Vec<CallSite>,
     #[serde(skip_serializing_if = "Option::is_none")]
     phases: Option<PhaseSeries>,
+    #[serde(skip)]
+    phase: Phase,
+    #[serde(skip)]
+    timeline: Option<Arc<Timeline>>,
 }
 
 fn yes() -> bool {
@@ -142,7 +153,7 @@ impl From<JobReport> for JobJson {
             exact: job.summary.accuracy.is_exact(),
             world_size: job.world_size,
             unobserved: job.unobserved,
-            ranks: job.ranks.into_iter().map(RankJson::from).collect(),
+            ranks: job.ranks.into_iter().map(RankJson).collect(),
         }
     }
 }
@@ -152,9 +163,12 @@ impl From<JobJson> for JobReport {
         let mut totals = JobTotals {
             world_size: job.world_size,
             unobserved: job.unobserved,
-            ranks: job.ranks.into_iter().map(RankTotals::from).collect(),
+            ranks: job.ranks.into_iter().map(|RankJson(rank)| rank).collect(),
             ..JobTotals::default()
         };
+        for rank in &mut totals.ranks {
+            rank.exact &= rank.calls.values().all(|calls| calls.exact);
+        }
         totals.ranks.sort_by_key(|rank| (rank.world, rank.rank));
         let mut summary = JobSummary::of(&totals, NodeCoverage::All);
         // If the ranks do not explain why the job is inexact, then some nodes' ranks were in doubt.
@@ -181,61 +195,6 @@ impl From<JobJson> for JobReport {
             unobserved: totals.unobserved,
             ranks: totals.ranks,
             summary,
-        }
-    }
-}
-
-impl From<RankTotals> for RankJson {
-    fn from(rank: RankTotals) -> Self {
-        Self {
-            rank: rank.rank,
-            world: rank.world,
-            host: rank.host,
-            pid: rank.pid,
-            wall_s: rank.wall_s,
-            mpi_s: rank.mpi_s,
-            frozen_s: rank.frozen_s,
-            parked_s: rank.parked_s,
-            overhead_s: rank.overhead_s,
-            exact: rank.exact,
-            partial: rank.partial,
-            finalized: rank.finalized,
-            stalled_s: rank.stalled_s,
-            calls: rank.calls,
-            histograms: rank.histograms,
-            cpus: rank.cpus,
-            runqueue_s: rank.runqueue_s,
-            traffic: rank.traffic,
-            call_sites: rank.call_sites,
-            phases: rank.phases,
-        }
-    }
-}
-
-impl From<RankJson> for RankTotals {
-    fn from(rank: RankJson) -> Self {
-        Self {
-            rank: rank.rank,
-            world: rank.world,
-            host: rank.host,
-            pid: rank.pid,
-            wall_s: rank.wall_s,
-            mpi_s: rank.mpi_s,
-            frozen_s: rank.frozen_s,
-            parked_s: rank.parked_s,
-            overhead_s: rank.overhead_s,
-            exact: rank.exact && rank.calls.values().all(|calls| calls.exact),
-            partial: rank.partial,
-            finalized: rank.finalized,
-            stalled_s: rank.stalled_s,
-            calls: rank.calls,
-            histograms: rank.histograms,
-            cpus: rank.cpus,
-            runqueue_s: rank.runqueue_s,
-            traffic: rank.traffic,
-            call_sites: rank.call_sites,
-            phases: rank.phases,
-            ..Self::default()
         }
     }
 }
