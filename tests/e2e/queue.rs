@@ -94,6 +94,8 @@ fn order(rig: &Rig) -> Result<()> {
     waits(&wide, "waiting for cores")?;
     waits(&long, "behind jobs that come first")?;
     waits(&huge, "needs more than")?;
+    let through_an_agent = cluster.command(1, 0, &["report", &huge, "--if-seen"]);
+    rig.run(&through_an_agent)?.failed()?.said(&["has not run"])?;
     let listing = cluster.run(&["jobs"])?.succeeded()?.stdout;
     ensure!(listing.lines().count() == 5 && listing.contains("(waiting for cores)"), "{listing}");
 

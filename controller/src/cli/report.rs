@@ -1,11 +1,11 @@
-//! `lockstep report`.
+//! `lockstep report`: shows, converts or compares the reports of jobs and of JSON files.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail, ensure};
-use lockstep_model::{Answer, JobId, LiveJob, Query, QueryError, Reply, Request};
+use lockstep_model::{Answer, JobId, LiveJob, Query, QueryError, Reply, Request, RequestError};
 use lockstep_report::{Comparison, Destination, JobReport, Report, SharingReport, text};
 use lockstep_text::terminal::print;
 
@@ -79,10 +79,11 @@ fn label(source: &Path) -> String {
 
 impl Args {
     fn load(&self, source: &Path) -> Result<Report> {
-        // Agents name the jobs that they find as in 1234.0, 1234.batch or 4711-90210.
+        // Besides plain ids, agents name external jobs like 1234.0, 1234.batch or 4711-90210.
         let is_job = |word: &str| {
-            let looks_so = word.starts_with(|c: char| c.is_ascii_digit()) && !word.contains('/');
-            word.parse::<u64>().is_ok() || looks_so && !word.ends_with(".json") && !source.exists()
+            let may_be_job = word.starts_with(|c: char| c.is_ascii_digit()) && !word.contains('/');
+            word.parse::<u64>().is_ok()
+                || may_be_job && !word.ends_with(".json") && !source.exists()
         };
         match source.to_str() {
             Some(word) if is_job(word) => fetch(&self.client, word),
@@ -91,7 +92,7 @@ impl Args {
     }
 }
 
-/// The daemons answered, and know no such job.
+/// The daemons answered, and none knows the job. `--if-seen` ignores this error and no other.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 struct NoSuchJob(String);
@@ -99,20 +100,24 @@ struct NoSuchJob(String);
 /// The controller's report of the job with this id, or else that of the jobs that agents know by
 /// this name.
 fn fetch(client: &Client, name: &str) -> Result<Report> {
-    let refusal = match name.parse().map(|id| client.request(Request::Report(JobId(id)))) {
-        Ok(Ok(Reply::Report(json))) => return Report::from_json(json.as_str()),
-        Ok(Ok(other)) => return unexpected(&other),
-        Ok(Err(error)) if !matches!(error.downcast_ref(), Some(Unanswered::NoController)) => {
-            Some(error)
-        }
-        _ => None,
+    let Ok(id) = name.parse() else { return fetch_external(client, name) };
+    let error = match client.request(Request::Report(JobId(id))) {
+        Ok(Reply::Report(json)) => return Report::from_json(json.as_str()),
+        Ok(other) => return unexpected(&other),
+        Err(error) => error,
     };
-    match (fetch_external(client, name), refusal) {
-        (Err(error), Some(refusal)) if error.is::<NoSuchJob>() => {
-            bail!(NoSuchJob(format!("{refusal:#}")))
+    if let Some(Unanswered::NoController) = error.downcast_ref() {
+        return fetch_external(client, name);
+    }
+    match error.downcast_ref() {
+        // The controller is out of reach or has no such job of ours, and the id may be Slurm's.
+        None | Some(RequestError::NoSuchJob(_) | RequestError::OtherUsersJob(_)) => {
+            fetch_external(client, name).map_err(|external| match external.is::<NoSuchJob>() {
+                true => NoSuchJob(format!("{error:#}")).into(),
+                false => error,
+            })
         }
-        (Err(_), Some(refusal)) => Err(refusal),
-        (outcome, _) => outcome,
+        Some(_) => Err(error),
     }
 }
 
