@@ -7,8 +7,8 @@ use std::process::ExitCode;
 use anyhow::{Result, bail, ensure};
 use lockstep_model::{Answer, JobId, LiveJob, Query, QueryError, Reply, Request, RequestError};
 use lockstep_report::{Comparison, Destination, JobReport, Report, SharingReport, text};
-use lockstep_text::terminal::print;
 
+use super::json::JsonFlag;
 use crate::client::{Client, Unanswered, unexpected};
 
 pub const EXAMPLES: &str = "\
@@ -20,6 +20,7 @@ Examples:
   lockstep report before.json --compare after.json";
 
 #[derive(clap::Args)]
+#[command(mut_arg("json", |flag| flag.help("Print JSON, as one line, in place of the summary")))]
 pub struct Args {
     /// A job's id, or a JSON report
     #[arg(value_name = "JOB|FILE")]
@@ -30,9 +31,8 @@ pub struct Args {
     /// Write the result to this .html or .json file; may be repeated
     #[arg(long, value_name = "FILE")]
     report: Vec<PathBuf>,
-    /// Print JSON, as one line, in place of the summary
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    json: JsonFlag,
     /// Do nothing, and succeed, if no such job was seen; for scripts such as an epilog
     #[arg(long)]
     if_seen: bool,
@@ -56,19 +56,15 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         ensure!(is_kept, "--report would replace {}, which is being read", source.display());
     }
     let report = report?;
-    let output = if let Some(second) = &args.compare {
+    if let Some(second) = &args.compare {
         let comparison =
             Comparison::new((&label(&args.source), &report), (&label(second), &args.load(second)?));
         destinations.iter().try_for_each(|file| file.write_comparison(&comparison))?;
-        match args.json {
-            true => serde_json::to_string(&comparison)? + "\n",
-            false => text::of_comparison(&comparison),
-        }
+        args.json.print(&comparison, || text::of_comparison(&comparison))?;
     } else {
         destinations.iter().try_for_each(|file| file.write(&report))?;
-        if args.json { serde_json::to_string(&report)? + "\n" } else { text::of_report(&report) }
-    };
-    print(&output)?;
+        args.json.print(&report, || text::of_report(&report))?;
+    }
     Ok(ExitCode::SUCCESS)
 }
 
