@@ -50,7 +50,8 @@ pub use rank_launch::{JobMapping, RankLaunch, TrafficSource};
 pub use raw_json::RawJson;
 pub use sharing_event::SharingEvent;
 pub use submission::{
-    Limits, Logs, MAX_LINE_BYTES, MAX_NAME_BYTES, MAX_RANKS, Needs, Script, Submission, User,
+    Limits, Logs, MAX_LINE_BYTES, MAX_NAME_BYTES, MAX_RANKS, Needs, Script, Submission,
+    SubmissionError, User,
 };
 pub use summary::{JobSummary, NodeCoverage, Straggler};
 pub use sums::{CallSum, FunctionSum, TimeShares, TimeSum};

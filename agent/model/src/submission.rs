@@ -14,6 +14,26 @@ pub const MAX_NAME_BYTES: usize = 256;
 /// The most bytes in a path, or in a command as it is shown.
 pub const MAX_LINE_BYTES: usize = 4096;
 
+/// Why a submission is invalid on any cluster.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[expect(missing_docs, reason = "each variant's message documents it")]
+pub enum SubmissionError {
+    #[error("ranks, nodes and cores must be from 1 to {MAX_RANKS}")]
+    CountOutOfRange,
+    #[error("{ranks} ranks cannot be spread over {nodes} nodes")]
+    TooFewRanks { ranks: u32, nodes: u32 },
+    #[error("{ranks} ranks do not fit on {nodes} nodes at {each} a node")]
+    TooManyRanks { ranks: u32, nodes: u32, each: u32 },
+    #[error("the memory must be above zero")]
+    NoMemory,
+    #[error("the command is empty")]
+    EmptyCommand,
+    #[error("the path of `lockstep` is not an absolute path")]
+    BadLockstepPath,
+    #[error("the {what} is longer than {limit} bytes")]
+    TooLong { what: String, limit: usize },
+}
+
 /// Who a process runs as. It always comes from the kernel, never from a request.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct User {
@@ -22,7 +42,6 @@ pub struct User {
     /// The primary group.
     pub gid: u32,
     /// The supplementary groups.
-    #[serde(default)]
     pub groups: Vec<u32>,
 }
 
@@ -59,20 +78,20 @@ impl Needs {
     }
 
     /// Refuses what no cluster could give.
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), SubmissionError> {
         let counts = [self.ranks, self.nodes, self.ranks_per_node, self.cores_per_rank];
         if counts.into_iter().flatten().any(|count| !(1..=MAX_RANKS).contains(&count)) {
-            return Err(format!("ranks, nodes and cores must be from 1 to {MAX_RANKS}"));
+            return Err(SubmissionError::CountOutOfRange);
         }
         let tasks = self.tasks();
         match (self.nodes, self.ranks_per_node) {
             (Some(nodes), _) if nodes > tasks => {
-                Err(format!("{tasks} ranks cannot be spread over {nodes} nodes"))
+                Err(SubmissionError::TooFewRanks { ranks: tasks, nodes })
             }
             (Some(nodes), Some(each)) if nodes.saturating_mul(each) < tasks => {
-                Err(format!("{tasks} ranks do not fit on {nodes} nodes at {each} a node"))
+                Err(SubmissionError::TooManyRanks { ranks: tasks, nodes, each })
             }
-            _ if self.memory_bytes == Some(0) => Err("the memory must be above zero".into()),
+            _ if self.memory_bytes == Some(0) => Err(SubmissionError::NoMemory),
             _ => Ok(()),
         }
     }
@@ -105,12 +124,12 @@ pub struct Script {
 
 impl Script {
     /// Refuses what no node could even get ready for.
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), SubmissionError> {
         let path = self.lockstep.as_encoded_bytes();
         if self.command.is_empty() {
-            Err("the command is empty".into())
+            Err(SubmissionError::EmptyCommand)
         } else if !path.starts_with(b"/") || path.len() >= MAX_LINE_BYTES || path.contains(&0) {
-            Err("the path of `lockstep` is not an absolute path".into())
+            Err(SubmissionError::BadLockstepPath)
         } else {
             Ok(())
         }
@@ -188,7 +207,7 @@ pub struct Submission {
 
 impl Submission {
     /// Refuses what is impossible or too large.
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), SubmissionError> {
         let texts = [
             ("name", self.name.len(), MAX_NAME_BYTES),
             ("comment", self.comment.as_ref().map_or(0, String::len), MAX_NAME_BYTES),
@@ -198,8 +217,8 @@ impl Submission {
             ("error path", self.logs.error.as_ref().map_or(0, |path| path.len()), MAX_LINE_BYTES),
             ("node list", self.needs.only_nodes.iter().map(|it| it.len() + 1).sum(), 1 << 16),
         ];
-        match texts.into_iter().find(|(_, length, most)| length > most) {
-            Some((what, _, most)) => Err(format!("the {what} is longer than {most} bytes")),
+        match texts.into_iter().find(|(_, length, limit)| length > limit) {
+            Some((what, _, limit)) => Err(SubmissionError::TooLong { what: what.into(), limit }),
             None => self.needs.check(),
         }
     }
@@ -223,7 +242,7 @@ mod tests {
         assert_eq!(check(Some(4), Some(2), Some(2)), Ok(()));
         assert_eq!(check(None, Some(3), None), Ok(()));
         assert_eq!(
-            check(Some(1), Some(2), None).unwrap_err(),
+            check(Some(1), Some(2), None).unwrap_err().to_string(),
             "1 ranks cannot be spread over 2 nodes"
         );
         assert!(check(Some(5), Some(2), Some(2)).is_err() && check(Some(0), None, None).is_err());

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use lockstep_model::{
     JobId, JobInfo, Listing, MAX_NAME_BYTES, Query, QueryError, Reply, Request, RequestError,
-    Response, Selection, Submission, User,
+    Response, Script, Selection, Submission, User,
 };
 use lockstep_sched::cluster::ClusterJob;
 use tokio::sync::oneshot;
@@ -45,15 +45,7 @@ impl Service {
             Request::Submit(..) | Request::Act(..) | Request::Drain(..) | Request::Remove(_)
         );
         let response = match request {
-            Request::Submit(submission, script) => {
-                script.check().map_err(RequestError::InvalidSubmission).and_then(|()| {
-                    let json = serde_json::to_vec(&(&submission, &script)).unwrap_or_default();
-                    let bytes = json.len() + submission.needs.only_nodes.len() * NAME_BYTES;
-                    let id = self.cluster.submit(user, *submission, bytes)?;
-                    self.scripts.push((id, script));
-                    self.job_reply(uid, id)
-                })
-            }
+            Request::Submit(submission, script) => self.submit(user, *submission, script),
             Request::Jobs(selection) => self.list(uid, selection).map(Reply::Jobs),
             Request::Wait(id) if self.cluster.job(id).is_some() => match self.own_job(uid, id) {
                 Ok(_) => return self.waiters.entry(id).or_default().push((uid, to)),
@@ -84,6 +76,16 @@ impl Service {
             Ok(reply) if changes_state => self.replies.push((reply, to)),
             response => _ = to.send(response),
         }
+    }
+
+    fn submit(&mut self, user: User, submission: Submission, script: Box<Script>) -> Response {
+        script.check()?;
+        let json = serde_json::to_vec(&(&submission, &script)).unwrap_or_default();
+        let bytes = json.len() + submission.needs.only_nodes.len() * NAME_BYTES;
+        let uid = user.uid;
+        let id = self.cluster.submit(user, submission, bytes)?;
+        self.scripts.push((id, script));
+        self.job_reply(uid, id)
     }
 
     fn find(&self, id: JobId) -> Result<ClusterJob, RequestError> {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::listing::JobState;
-use crate::JobId;
+use crate::{JobId, SubmissionError};
 
 /// The most cores that one node may have. Core numbers must be below this too.
 pub(super) const MAX_CORES: usize = 8192;
@@ -12,8 +12,8 @@ pub(super) const MAX_CORES: usize = 8192;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[expect(missing_docs, reason = "each variant's message documents it")]
 pub enum RequestError {
-    #[error("{0}")]
-    InvalidSubmission(String),
+    #[error(transparent)]
+    InvalidSubmission(#[from] SubmissionError),
     #[error("the queue is full: {0} jobs wait already")]
     QueueFull(usize),
     #[error("your part of the queue is full: {0} of your jobs wait already")]

@@ -41,7 +41,7 @@ impl Cluster {
         submission: Submission,
         bytes: usize,
     ) -> Result<JobId, RequestError> {
-        submission.check().map_err(RequestError::InvalidSubmission)?;
+        submission.check()?;
         let (is_operator, max_queued) = (self.is_operator(user.uid), self.settings.max_queued);
         let (own, own_bytes) = self.queued_by_user.get(&user.uid).copied().unwrap_or_default();
         if !self.serves(user.uid) {
