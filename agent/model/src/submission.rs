@@ -34,7 +34,7 @@ pub enum SubmissionError {
     TooLong { what: String, limit: usize },
 }
 
-/// Who a process runs as. It always comes from the kernel, never from a request.
+/// The user that a process runs as. These ids always come from the kernel, never from a request.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct User {
     /// The user id.
@@ -49,19 +49,19 @@ pub struct User {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Needs {
-    /// MPI ranks. Without them, each node counts as having one.
+    /// The number of MPI ranks. If it is not given, each node counts as having one.
     pub ranks: Option<u32>,
-    /// Exactly this many nodes. Without it, as few as will do.
+    /// The exact number of nodes. If it is not given, the job gets as few as it fits on.
     pub nodes: Option<u32>,
     /// The most ranks on one node.
     pub ranks_per_node: Option<u32>,
     /// Cores for each rank; 1 if not given.
     pub cores_per_rank: Option<u32>,
-    /// Bytes of memory on each node, which are also its limit.
+    /// The memory to reserve on each node. It is also the job's limit there.
     pub memory_bytes: Option<u64>,
-    /// Whether it takes whole nodes, and shares them with nobody.
+    /// Whether the job takes whole nodes, and shares them with no other job.
     pub exclusive: bool,
-    /// If not empty, the only nodes that it may use.
+    /// If not empty, the only nodes that the job may use.
     pub only_nodes: Vec<String>,
 }
 
@@ -72,12 +72,12 @@ impl Needs {
         self.ranks.unwrap_or(self.nodes.unwrap_or(1).saturating_mul(per_node))
     }
 
-    /// The cores for each of them.
+    /// The number of cores for each rank.
     pub fn cores_per_task(&self) -> u32 {
         self.cores_per_rank.unwrap_or(1)
     }
 
-    /// Refuses what no cluster could give.
+    /// Refuses needs that no cluster could meet.
     pub fn check(&self) -> Result<(), SubmissionError> {
         let counts = [self.ranks, self.nodes, self.ranks_per_node, self.cores_per_rank];
         if counts.into_iter().flatten().any(|count| !(1..=MAX_RANKS).contains(&count)) {
@@ -97,7 +97,7 @@ impl Needs {
     }
 }
 
-/// What to run on a job's first node, and the surroundings of its processes on all.
+/// The command for a job's first node, and the environment of its processes on every node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Script {
@@ -105,11 +105,11 @@ pub struct Script {
     pub command: Vec<OsText>,
     /// The working directory.
     pub directory: OsText,
-    /// Every variable.
+    /// The whole environment.
     pub environment: Vec<(OsText, OsText)>,
     /// The mask for new files.
     pub umask: u32,
-    /// Its soft limits.
+    /// The submitter's soft resource limits.
     pub limits: Limits,
     /// The `lockstep` program, which launches the ranks and is the job's rsh agent.
     pub lockstep: OsText,
@@ -123,7 +123,7 @@ pub struct Script {
 }
 
 impl Script {
-    /// Refuses what no node could even get ready for.
+    /// Refuses a script that no node could prepare.
     pub fn check(&self) -> Result<(), SubmissionError> {
         let path = self.lockstep.as_encoded_bytes();
         if self.command.is_empty() {
@@ -136,7 +136,7 @@ impl Script {
     }
 }
 
-/// Soft limits on resources. They cannot pass a node's hard ones.
+/// Soft resource limits. Each node caps them at its own hard limits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Limits {
@@ -156,20 +156,24 @@ pub struct Logs {
     pub output: OsText,
     /// Standard error, if it is kept apart.
     pub error: Option<OsText>,
-    /// Whether only the user may read new files, whatever the mask.
+    /// Whether only the user may read new output files, whatever the umask.
     pub private: bool,
 }
 
 impl Logs {
-    /// With the paths of one job.
+    /// Expands `%j` and `%%` in the paths, for one job.
     pub fn of(&self, job: JobId) -> Self {
         let fill = |pattern: &OsText| {
             let (mut rest, mut path) = (pattern.as_encoded_bytes(), Vec::new());
             loop {
                 rest = match rest {
-                    [b'%', b'j', after @ ..] => (path.extend(job.to_string().bytes()), after).1,
+                    [b'%', b'j', after @ ..] => {
+                        path.extend(job.to_string().bytes());
+                        after
+                    }
                     [byte @ b'%', b'%', after @ ..] | [byte, after @ ..] => {
-                        (path.push(*byte), after).1
+                        path.push(*byte);
+                        after
                     }
                     [] => break OsText(OsStringExt::from_vec(path)),
                 };
@@ -179,34 +183,34 @@ impl Logs {
     }
 }
 
-/// All of a job but its [`Script`], which is large and stays on disk until it is needed.
+/// A submitted job, without its [`Script`], which is large and stays on disk until it is needed.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Submission {
-    /// For people.
+    /// The job's name in listings.
     pub name: String,
-    /// The user's command, for people.
+    /// The user's command, as listings show it.
     pub command: String,
-    /// The program's path, by which runs of the same program are known.
+    /// The program's path, which identifies runs of the same program.
     pub program: String,
-    /// What it needs.
+    /// The nodes, cores and memory that the job needs.
     pub needs: Needs,
-    /// Seconds for which it may run. Suspension and other jobs' turns do not count.
+    /// The time limit in seconds. Suspension and other jobs' turns do not count towards it.
     pub time_limit_s: Option<u64>,
     /// Higher goes first. Only an operator may go above 0.
     pub priority: i32,
-    /// Whether it may start again if a node is lost.
+    /// Whether the job may start again from the beginning if one of its nodes is lost.
     pub requeue: bool,
-    /// Free text, which may give its class and pattern.
+    /// Free text, which may give the job's communication class and pattern.
     pub comment: Option<String>,
-    /// What it says of itself.
+    /// How the job asks to be scheduled.
     pub description: Description,
-    /// Where its output goes.
+    /// Where the job's output goes.
     pub logs: Logs,
 }
 
 impl Submission {
-    /// Refuses what is impossible or too large.
+    /// Refuses impossible needs, and texts that are too long.
     pub fn check(&self) -> Result<(), SubmissionError> {
         let texts = [
             ("name", self.name.len(), MAX_NAME_BYTES),

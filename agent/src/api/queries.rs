@@ -1,4 +1,4 @@
-//! Answers questions about jobs, for a user of this node or for the controller.
+//! Answers queries about this node's jobs, for a local user or for the controller.
 
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
@@ -7,7 +7,7 @@ use lockstep_model::inspection::Inspection;
 use lockstep_model::{Answer, LiveJob, Query, QueryError};
 use lockstep_observe::{JobView, Observer};
 
-/// Answers for the jobs that `is_asked` picks, which the asker may see. It can block.
+/// Answers for the jobs that `is_asked` selects. The caller checks access there. This can block.
 pub(crate) fn answer(
     observer: &Observer,
     query: &Query,
@@ -21,7 +21,7 @@ pub(crate) fn answer(
         Query::Inspection(duration) => Answer::Inspection(inspect(observer, *duration, &is_asked)?),
         Query::Live => pack(observer.live()),
         Query::Report => {
-            // In this order, a job that ends between the two is seen twice, and not missed.
+            // Read live jobs first: a job that ends between the two reads is then seen twice, not missed.
             let (mut live, mut views) = (observer.live(), observer.recently_ended());
             live.retain(|job| views.iter().all(|ended| ended.id != job.id));
             views.append(&mut live);
@@ -58,16 +58,19 @@ impl InspectionPermit {
     fn take(uid: u32) -> Option<Self> {
         let mut permits = PERMITS.lock().unwrap_or_else(PoisonError::into_inner);
         let held = permits.iter().filter(|&&user| user == uid).count();
-        (permits.len() < Self::MAX && held < Self::MAX_PER_USER).then(|| {
-            permits.push(uid);
-            Self(uid)
-        })
+        if permits.len() >= Self::MAX || held >= Self::MAX_PER_USER {
+            return None;
+        }
+        permits.push(uid);
+        Some(Self(uid))
     }
 }
 
 impl Drop for InspectionPermit {
     fn drop(&mut self) {
         let mut permits = PERMITS.lock().unwrap_or_else(PoisonError::into_inner);
-        permits.iter().position(|&user| user == self.0).map(|index| permits.swap_remove(index));
+        if let Some(index) = permits.iter().position(|&user| user == self.0) {
+            permits.swap_remove(index);
+        }
     }
 }

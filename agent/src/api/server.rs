@@ -1,4 +1,5 @@
-//! The agent's socket. Requests go on to the controller; without one, questions are answered here.
+//! The agent's API server, on `agent.sock`. It relays requests to the controller, and answers
+//! queries itself when the controller cannot.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -12,13 +13,13 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::queries;
 
-/// How many questions are worked on at once, so that users cannot keep the observer from its work.
+/// The most queries that run at once, so that users cannot keep the observer from its work.
 const MAX_QUERIES: usize = 2;
 
-/// A local user's request, on its way to the controller.
+/// A local user's request for the controller, with the channel for its response.
 pub type RelayedRequest = (User, Request, oneshot::Sender<Response>);
 
-/// What the users of one node can ask.
+/// Serves the requests of this node's users.
 #[derive(Clone)]
 pub struct ApiServer {
     node: String,
@@ -28,7 +29,7 @@ pub struct ApiServer {
 }
 
 impl ApiServer {
-    /// `controller` leads to the [`Uplink`](crate::Uplink), if there is one.
+    /// `controller` is the channel to the [`Uplink`](crate::Uplink), if the agent has one.
     pub fn new(
         node: String,
         observer: Arc<Observer>,
@@ -54,7 +55,7 @@ impl ApiServer {
 
     async fn relay(&self, user: User, request: Request) -> Option<Response> {
         let (reply, response) = oneshot::channel();
-        // If the uplink has gone, so has the reply.
+        // If the uplink has gone, this drops `reply`, and the wait below fails.
         let _ = self.controller.as_ref()?.send((user, request, reply)).await;
         Some(response.await.unwrap_or(Err(RequestError::ControllerLost)))
     }

@@ -1,6 +1,6 @@
-//! The connection to the controller. It is made again whenever it is lost.
+//! The agent's connection to the controller, which it makes again whenever it is lost.
 //!
-//! Nothing is queued meanwhile: each connection begins with a recount of the node's jobs.
+//! Nothing is queued while it is down. Each new connection begins with the node's job inventory.
 
 mod clock;
 
@@ -35,18 +35,18 @@ const FIRST_RETRY: Duration = Duration::from_millis(100);
 const MAX_RETRY: Duration = Duration::from_secs(4);
 const PING_INTERVAL: Duration = Duration::from_secs(1);
 const OPENING_PINGS: usize = 4;
-/// How many of the controller's questions are worked on at once. Any more are refused.
+/// The most queries from the controller that run at once. Any more are refused.
 const MAX_QUERIES: usize = 16;
 
 /// How to reach the controller.
 pub struct Uplink {
-    /// Its host and port.
+    /// The controller's host and port.
     pub address: String,
     /// The cluster's key.
     pub key: Key,
-    /// Who we are.
+    /// The first message of each connection, which describes this node.
     pub hello: Hello,
-    /// Where other nodes reach this one, if not where the controller does.
+    /// The address at which other nodes reach this one. By default, our end of the connection.
     pub own_address: Option<IpAddr>,
 }
 
@@ -67,7 +67,7 @@ impl Uplink {
         let (mut pause, mut last_logged) = (Duration::ZERO, String::new());
         loop {
             let attempt = async {
-                // Thousands of agents must not all come back at once.
+                // Add jitter, so that thousands of agents do not all reconnect at once.
                 let fraction = random() as f64 / u64::MAX as f64;
                 sleep(pause.mul_f64(0.5 + fraction / 2.0)).await;
                 self.connect().await
@@ -144,7 +144,7 @@ impl UplinkConnection {
         let failed = || io::Error::other("the agent has failed");
         let mut open: HashMap<u64, oneshot::Sender<Response>> = HashMap::new();
         let mut answers = JoinSet::new();
-        // The next order waits here, so that facts keep flowing while the agent has no room for it.
+        // Hold the next order here while the agent's channel is full, and keep forwarding its events.
         let mut order = Some(ClusterOrder::SendInventory);
         let (mut has_sent_inventory, mut serial) = (false, 0);
         let (mut ping_at, mut received_at) = (Instant::now(), Instant::now());
@@ -156,7 +156,9 @@ impl UplinkConnection {
                         ControllerMessage::Order(given) => order = Some(self.to_node_terms(given)),
                         ControllerMessage::Pong { sent, received } => self.clock.record(sent, received, now()),
                         ControllerMessage::Response(number, response) => {
-                            let _ = open.remove(&number).map(|reply| reply.send(*response));
+                            if let Some(reply) = open.remove(&number) {
+                            let _ = reply.send(*response);
+                            }
                         }
                         ControllerMessage::Query(number, ..) if answers.len() >= MAX_QUERIES => {
                             let refusal = AgentMessage::Answer(number, Err(QueryError::Busy));
@@ -173,7 +175,7 @@ impl UplinkConnection {
                     continue;
                 }
                 room = agent.orders.reserve(), if order.is_some() => {
-                    room.ok().zip(order.take()).map(|(room, order)| room.send(order)).ok_or_else(failed)?;
+                    room.map_err(|_| failed())?.send(order.take().ok_or_else(failed)?);
                     continue;
                 }
                 event = agent.events.recv() => {
@@ -206,7 +208,7 @@ impl UplinkConnection {
         }
     }
 
-    /// Puts an order in this node's terms.
+    /// Fills in this node's address, and converts plans from the controller's clock to ours.
     fn to_node_terms(&self, mut order: ClusterOrder) -> ClusterOrder {
         match &mut order {
             ClusterOrder::Prepare(request) => request.address = self.own_address,
@@ -221,7 +223,7 @@ impl UplinkConnection {
         order
     }
 
-    /// Puts a fact in the controller's terms.
+    /// Converts an event's time to the controller's clock. A warning is logged here too.
     fn to_controller_terms(&self, mut event: ClusterEvent) -> ClusterEvent {
         let ClusterEvent::Sharing(sharing) = &mut event else { return event };
         match (sharing, self.clock.best(now())) {

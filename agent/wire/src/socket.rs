@@ -1,4 +1,4 @@
-//! The Unix sockets in a state directory, on which callers are known by the kernel's word.
+//! The daemons' Unix sockets. A caller is identified by its peer credentials, from the kernel.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -26,17 +26,17 @@ use crate::frames::{self, OPENING_TIMEOUT, REQUEST_LIMIT, Reader, SILENCE_TIMEOU
 pub const CONTROLLER: &str = "controller.sock";
 /// The name of an agent's socket.
 pub const AGENT: &str = "agent.sock";
-/// A controller's state directory, unless it is told of another.
+/// A controller's default state directory.
 pub const CONTROLLER_DIRECTORY: &str = "/var/lib/lockstep";
-/// An agent's.
+/// An agent's default state directory.
 pub const AGENT_DIRECTORY: &str = "/run/lockstep";
 
 /// The most connections that one user may hold at once.
 const MAX_PER_USER: usize = 512;
-/// How many of a user's requests are worked on at once, of those that are long or can have a long
-/// reply. The others wait their turn.
+/// The most heavy requests of one user that run at once; the rest wait. A request is heavy if it is
+/// long, or if its reply can be.
 const MAX_HEAVY: usize = 8;
-/// A request of this many bytes is long.
+/// The size from which a request counts as long.
 const LONG_REQUEST_BYTES: usize = 256 << 10;
 pub(crate) const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
@@ -47,7 +47,7 @@ fn by_short_path<T>(path: &Path, reach: impl FnOnce(&Path) -> io::Result<T>) -> 
     reach(&Path::new(&format!("/proc/self/fd/{}", directory.as_raw_fd())).join(name))
 }
 
-/// Makes a directory, and its parents, that every user can look into.
+/// Creates a directory and its parents with mode 755, whatever the umask.
 pub fn make_directory(path: &Path) -> io::Result<()> {
     let missing: Vec<&Path> = path.ancestors().take_while(|it| !it.exists()).collect();
     DirBuilder::new().recursive(true).mode(0o755).create(path)?;
@@ -60,14 +60,14 @@ pub fn connect(path: &Path) -> io::Result<net::UnixStream> {
     by_short_path(path, |path| net::UnixStream::connect(path))
 }
 
-/// The same, inside a runtime.
+/// Connects to a socket, for use in a tokio runtime.
 pub fn connect_async(path: &Path) -> io::Result<UnixStream> {
     let stream = connect(path)?;
     stream.set_nonblocking(true)?;
     UnixStream::from_std(stream)
 }
 
-/// Makes a socket that every user can reach, in place of one that a dead daemon left.
+/// Listens on a socket that every user can reach, replacing one that a dead daemon left behind.
 pub fn listen(path: &Path) -> io::Result<net::UnixListener> {
     if connect(path).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused) {
         fs::remove_file(path)?;
@@ -78,7 +78,7 @@ pub fn listen(path: &Path) -> io::Result<net::UnixListener> {
     Ok(listener)
 }
 
-/// Who made the connection, as they were then.
+/// The user and groups of the peer, as they were when it connected.
 pub fn caller(stream: &UnixStream) -> io::Result<User> {
     let credentials = stream.peer_cred()?;
     let mut groups = vec![0_u32; 64];
@@ -99,12 +99,12 @@ pub fn caller(stream: &UnixStream) -> io::Result<User> {
     }
 }
 
-/// Answers requests until the future is dropped. If a caller leaves, its wait is dropped.
+/// Serves requests until the future is dropped. A `Wait` is cancelled if its caller disconnects.
 pub async fn serve<F: Future<Output = Response> + Send + 'static>(
     listener: UnixListener,
     answer: impl Fn(User, Request) -> F + Clone + Send + 'static,
 ) -> Infallible {
-    // Each of a user's connections holds one more reference to that user's turns.
+    // Each connection holds a reference to its user's semaphore, so the count is of connections.
     let mut users: HashMap<u32, Arc<Semaphore>> = HashMap::new();
     loop {
         let Ok((mut stream, _)) = listener.accept().await else {
@@ -126,7 +126,7 @@ pub async fn serve<F: Future<Output = Response> + Send + 'static>(
                     response = answer(user, request) => (response, permit),
                     _ = stream.read_u8() => return,
                 },
-                // Leaving does not stop the work, so it must not free the turn.
+                // The work goes on if the caller disconnects, so the permit is held until it ends.
                 Ok((request, permit)) => (answer(user, request).await, permit),
                 Err(reason) => (Err(reason), None),
             };
@@ -136,7 +136,7 @@ pub async fn serve<F: Future<Output = Response> + Send + 'static>(
     }
 }
 
-/// Reads a request, and waits for a turn if it is heavy.
+/// Reads a request and checks its version. A heavy request also waits for a permit.
 async fn admit<'a>(
     stream: &mut UnixStream,
     permits: &'a Semaphore,

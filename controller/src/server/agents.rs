@@ -1,4 +1,4 @@
-//! The connections of agents.
+//! Accepts agents' connections, and carries messages between each agent and the service.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -22,13 +22,13 @@ use super::channels::{
     Answerer, ConnectionId, OUTBOX_CAPACITY, Outgoing, ServiceHandle, ServiceInput,
 };
 
-/// The most connections that have yet to prove that they hold the key.
+/// The most TLS handshakes that may be under way at once.
 const MAX_HANDSHAKES: usize = 4096;
-/// The room between the reading and the writing half of a connection.
+/// The capacity of the channels between the reading and the writing half of a connection.
 const REPLY_CAPACITY: usize = 16;
 /// The most requests that the users of one node may have open.
 const MAX_REQUESTS: usize = 4096;
-/// Refusals are logged no more often, since anyone on the network can cause them.
+/// Failed handshakes are logged at most this often, since anyone on the network can cause them.
 const REFUSAL_LOG_INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn serve(listener: TcpListener, key: Key, service: ServiceHandle) -> Infallible {
@@ -62,7 +62,7 @@ async fn admit(stream: SecureStream, service: ServiceHandle) -> io::Result<()> {
     let _ = within(SILENCE_TIMEOUT, frames::send(&mut writer, &welcome)).await;
     let connection = joined.map_err(io::Error::other)?;
 
-    // Reading and writing go on side by side, or two long messages could block each other.
+    // Read and write concurrently, or a long message in each direction could deadlock.
     reader.set_limit(DAEMON_LIMIT);
     let (replies, to_write) = mpsc::channel(REPLY_CAPACITY);
     let (asked, queries) = mpsc::channel(REPLY_CAPACITY);
@@ -106,7 +106,7 @@ async fn write_messages(
     loop {
         let message = tokio::select! {
             Some(reply) = replies.recv() => reply,
-            next = outgoing.recv() => match next.ok_or_else(|| io::Error::other("it was replaced"))? {
+            next = outgoing.recv() => match next.ok_or_else(|| io::Error::other("a new connection replaced it"))? {
                 Outgoing::Order(order) => ControllerMessage::Order(order),
                 Outgoing::Query(jobs, query, answerer) => {
                     serial += 1;
@@ -148,26 +148,30 @@ async fn read_messages(
                 service.tell(ServiceInput::Agent(connection, event)).await
             }
             AgentMessage::Ping { sent, clock_error } => {
-                // A ping is only one of many.
+                // If the channel is full, drop this pong: the agent pings again in a second.
                 let _ = replies.try_send(ControllerMessage::Pong { sent, received: now() });
                 service.tell(ServiceInput::ClockError(connection, clock_error)).await;
             }
             AgentMessage::Answer(number, answer) => {
-                _ = queries.remove(&number).map(|to| to.send(answer))
+                if let Some(asker) = queries.remove(&number) {
+                    let _ = asker.send(answer);
+                }
             }
             AgentMessage::Request(number, user, request) => {
                 let response = service.clone().request(user, *request);
                 requests.start(number, response, replies.clone())?;
             }
             AgentMessage::Withdraw(number) => {
-                requests.open.remove(&number).iter().for_each(AbortHandle::abort)
+                if let Some(task) = requests.open.remove(&number) {
+                    task.abort();
+                }
             }
         }
         deadline = Instant::now() + SILENCE_TIMEOUT;
     }
 }
 
-/// What the users of one node have asked. Dropping it withdraws them all.
+/// The open requests of one node's users. Dropping this cancels them all.
 #[derive(Default)]
 struct RelayedRequests {
     tasks: JoinSet<()>,
@@ -184,7 +188,9 @@ impl RelayedRequests {
         while self.tasks.try_join_next().is_some() {}
         self.open.retain(|_, task| !task.is_finished());
         if self.tasks.len() >= 2 * MAX_REQUESTS {
-            return Err(io::Error::other("it sends requests and takes no responses"));
+            return Err(io::Error::other(
+                "it keeps sending requests without reading the responses",
+            ));
         }
         let is_full = self.tasks.len() >= MAX_REQUESTS;
         let task = self.tasks.spawn(async move {

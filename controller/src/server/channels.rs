@@ -10,18 +10,18 @@ use lockstep_model::{
 use lockstep_sched::cluster::NodeIndex;
 use tokio::sync::{mpsc, oneshot};
 
-/// The most orders that may wait for one agent. At one more, its connection is dropped.
+/// The most orders that may be queued for one agent. Beyond that, its connection is dropped.
 pub const OUTBOX_CAPACITY: usize = 4096;
 
 pub type Answerer = oneshot::Sender<Result<Answer, QueryError>>;
 
-/// From the service to an agent.
+/// A message from the service to one agent's connection.
 pub enum Outgoing {
     Order(ClusterOrder),
     Query(Vec<JobId>, Query, Answerer),
 }
 
-/// A node, and which of its connections.
+/// A node, and the serial number of one of its connections.
 pub type ConnectionId = (NodeIndex, u64);
 
 pub enum ServiceInput {
@@ -37,13 +37,13 @@ pub enum ServiceInput {
     Metrics(oneshot::Sender<Option<String>>),
 }
 
-/// The way to the service.
+/// Sends inputs to the service task.
 #[derive(Clone)]
 pub struct ServiceHandle(pub(super) mpsc::Sender<ServiceInput>);
 
 impl ServiceHandle {
     pub async fn tell(&self, event: ServiceInput) {
-        // The service outlives every other task.
+        // This fails only during shutdown, since the service outlives every other task.
         let _ = self.0.send(event).await;
     }
 

@@ -1,4 +1,4 @@
-//! Answers what users ask of the controller.
+//! Handles users' requests, inside the service task.
 
 use std::time::Duration;
 
@@ -13,13 +13,13 @@ use tokio::time::{Instant, timeout_at};
 use super::channels::{OUTBOX_CAPACITY, Outgoing};
 use super::service::Service;
 
-/// The most jobs in one listing, since the service does nothing else while it is made.
+/// The most jobs in one listing. The service can do nothing else while it builds one.
 const MAX_LISTING: usize = 20_000;
 /// A listing ends early once its jobs take about this much memory.
 const LISTING_BYTES: usize = 32 << 20;
-/// What a name in a list takes of memory beside its text.
+/// The memory that one node name in a list takes, in addition to its text.
 const NAME_BYTES: usize = 64;
-/// How long nodes have to answer a question.
+/// How long nodes have to answer a query.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 
 type Responder = oneshot::Sender<Response>;
@@ -74,7 +74,9 @@ impl Service {
         };
         match response {
             Ok(reply) if changes_state => self.replies.push((reply, to)),
-            response => _ = to.send(response),
+            response => {
+                let _ = to.send(response);
+            }
         }
     }
 
@@ -130,7 +132,11 @@ impl Service {
         if selection.ids.is_empty() {
             let (live, count) = self.cluster.select(&selection);
             let room = selection.limit - live.len();
-            live.into_iter().all(&mut add);
+            for job in live {
+                if !add(job) {
+                    break;
+                }
+            }
             let ended = selection.ended.then(|| self.store.ended(selection.uid, room, add));
             all = count + ended.transpose().map_err(unreadable)?.unwrap_or(0);
         }
@@ -142,18 +148,18 @@ impl Service {
             Ok(nodes) => nodes,
             Err(refusal) => return drop(to.send(Err(refusal))),
         };
-        let asked = nodes.into_iter().map(|(node, jobs)| {
+        let mut asked = Vec::new();
+        for (node, jobs) in nodes {
             let (reply, answer) = oneshot::channel();
-            // Questions leave room for orders.
-            let connection = self
-                .connections
-                .get(&node)
-                .filter(|(_, outbox)| outbox.capacity() > OUTBOX_CAPACITY / 2);
-            connection
-                .map(|(_, outbox)| outbox.try_send(Outgoing::Query(jobs, query.clone(), reply)));
-            (self.cluster.node(node).name.clone(), answer)
-        });
-        let (asked, deadline): (Vec<_>, _) = (asked.collect(), Instant::now() + ANSWER_TIMEOUT);
+            // Queries may fill only half of an outbox, so that orders always have room.
+            if let Some((_, outbox)) = self.connections.get(&node)
+                && outbox.capacity() > OUTBOX_CAPACITY / 2
+            {
+                let _ = outbox.try_send(Outgoing::Query(jobs, query.clone(), reply));
+            }
+            asked.push((self.cluster.node(node).name.clone(), answer));
+        }
+        let deadline = Instant::now() + ANSWER_TIMEOUT;
         tokio::spawn(async move {
             let mut answers = Vec::new();
             for (node, answer) in asked {

@@ -24,7 +24,7 @@ use super::selection::Chooser;
 use super::store::Store;
 
 const INBOX_CAPACITY: usize = 1024;
-/// Scheduling takes at most one part in this many of the service's time.
+/// Scheduling may take one part in this many of the service's time, so that requests are not starved.
 const SCHEDULING_SHARE: u32 = 5;
 const SAVE_RETRY: Duration = Duration::from_millis(500);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(10);
@@ -37,12 +37,13 @@ pub struct Service {
     pub(super) reporter: Reporter,
     inbox: mpsc::Receiver<ServiceInput>,
     pub(super) connections: HashMap<NodeIndex, (u64, mpsc::Sender<Outgoing>)>,
+    /// Numbers the agents' connections, so that late inputs from a replaced one can be ignored.
     serial: u64,
-    /// Of the submissions that have yet to be saved.
+    /// The scripts of the submissions that have not been saved yet.
     pub(super) scripts: Vec<(JobId, Box<Script>)>,
-    /// They are given once what they speak of is saved.
+    /// Replies that are held back until the changes that they confirm are on disk.
     pub(super) replies: Vec<(Reply, oneshot::Sender<Response>)>,
-    /// With each one's user.
+    /// The clients that wait for each job's end, with their uids.
     pub(super) waiters: HashMap<JobId, Vec<(u32, oneshot::Sender<Response>)>>,
     /// Why the last save failed, and when.
     pub(super) store_failure: Option<(String, Instant)>,
@@ -88,14 +89,19 @@ impl Service {
                 _ = self.inbox.recv_many(&mut events, INBOX_CAPACITY) => false,
                 () = sleep_until(schedule_at), if self.may_schedule() => false,
                 _ = ticks.tick() => true,
-                _ = prunings.tick() => (self.prune(), false).1,
+                _ = prunings.tick() => {
+                self.prune();
+                false
+                }
             };
             self.cluster.set_time(now(), unix_s());
-            events.drain(..).for_each(|event| self.handle(event));
+            for event in events.drain(..) {
+                self.handle(event);
+            }
             if is_ticking {
                 self.cluster.tick();
             }
-            // Plans do not wait for the disk.
+            // Send plans before saving, so that a slow disk does not delay their leases.
             self.apply_effects();
             self.save();
             if let began = Instant::now()
@@ -122,10 +128,10 @@ impl Service {
             ServiceInput::Join(hello, outbox, reply) => {
                 self.serial += 1;
                 let joined = self.cluster.join(hello);
-                // Dropping an earlier connection's outbox closes it.
-                joined.iter().for_each(|&node| {
-                    _ = self.connections.insert(node, (self.serial, outbox.clone()))
-                });
+                if let Ok(node) = joined {
+                    // This drops the outbox of any earlier connection, which closes it.
+                    self.connections.insert(node, (self.serial, outbox));
+                }
                 let _ = reply.send(joined.map(|node| (node, self.serial)));
             }
             ServiceInput::Agent(connection, _)
@@ -176,7 +182,9 @@ impl Service {
             if self.store_failure.replace((cause.clone(), Instant::now())).is_none() {
                 error!("{cause}; jobs run on, and none starts or ends until it can");
             }
-            scripts.iter().for_each(|&(job, _)| self.cluster.retract(job));
+            for &(job, _) in &scripts {
+                self.cluster.retract(job);
+            }
             for (reply, to) in replies {
                 let _ = to.send(Err(match reply {
                     Reply::Job(_) => RequestError::SubmissionNotSaved(cause.clone()),
@@ -188,7 +196,9 @@ impl Service {
         if self.store_failure.take().is_some() {
             info!("the state is saved again");
         }
-        replies.into_iter().for_each(|(reply, to)| _ = to.send(Ok(reply)));
+        for (reply, to) in replies {
+            let _ = to.send(Ok(reply));
+        }
         for job in self.cluster.saved() {
             let JobInfo { id, state, exit_code, reason, .. } = self.cluster.describe(0, &job);
             info!(job = id.0, state = state.name(), exit_code, reason, "ended");
@@ -230,18 +240,18 @@ impl Service {
             random(),
             &Key::generate()?,
         );
-        launch_requests
-            .into_iter()
-            .for_each(|(node, request)| self.order(node, ClusterOrder::Prepare(request.into())));
+        for (node, request) in launch_requests {
+            self.order(node, ClusterOrder::Prepare(request.into()));
+        }
         Ok(())
     }
 
-    /// An order that is lost with a connection is made up for when the node comes back.
+    /// Sends an order if the node is connected. A lost order is repeated after its next inventory.
     fn order(&mut self, node: NodeIndex, order: ClusterOrder) {
         let outcome =
             self.connections.get(&node).map(|(_, outbox)| outbox.try_send(Outgoing::Order(order)));
         if let Some(Err(mpsc::error::TrySendError::Full(_))) = outcome {
-            self.disconnect(node, "it does not take its orders");
+            self.disconnect(node, "too many orders are waiting for it");
         }
     }
 

@@ -6,41 +6,41 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Efficiency, JobId, Logs, Needs, Phase};
 
-/// Running jobs, then waiting ones in their order, then those that ended last.
+/// A list of jobs: running ones, then queued ones in order, then those that ended most recently.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Listing {
     /// The jobs.
     pub jobs: Vec<JobInfo>,
-    /// How many more there are.
+    /// How many more jobs matched, beyond the limit.
     pub omitted: usize,
 }
 
-/// How far a job has come.
+/// A job's state. The final states come last.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum JobState {
     /// In the queue.
     #[default]
     Pending,
-    /// Its nodes are getting ready.
+    /// The job's nodes are being prepared.
     Starting,
     /// Running under the scheduler.
     Running,
     /// Frozen until it is resumed.
     Suspended,
-    /// Something else started it, and it has not been adopted.
+    /// An external job that has not been adopted.
     Observed,
-    /// Its processes are being ended.
+    /// The job's processes are being ended.
     Completing,
-    /// It exited with 0.
+    /// The command exited with 0.
     Completed,
-    /// It exited with another code, or could not go on.
+    /// The command exited with another code, or the job lost a node.
     Failed,
-    /// Somebody cancelled it.
+    /// A user cancelled the job.
     Cancelled,
-    /// It reached its time limit.
+    /// The job reached its time limit.
     Timeout,
-    /// Something else started it, and only that knows how it ended.
+    /// An external job has ended. Its exit status is unknown.
     Ended,
 }
 
@@ -71,96 +71,96 @@ impl JobState {
 /// A job, as `lockstep jobs --json` prints it. Times are seconds since 1970.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JobInfo {
-    /// Its id.
+    /// The job's id.
     pub id: JobId,
-    /// Its name.
+    /// The job's name.
     pub name: String,
-    /// Its user.
+    /// The job's user.
     pub uid: u32,
-    /// Its state.
+    /// The job's state.
     pub state: JobState,
-    /// Why it waits, or why it ended as it did.
+    /// Why the job waits, or why it ended as it did.
     pub reason: Option<String>,
-    /// Its priority.
+    /// The job's priority.
     pub priority: i32,
-    /// What it asked for.
+    /// The nodes, cores and memory that the job asked for.
     pub needs: Needs,
-    /// Its time limit.
+    /// The job's time limit.
     pub time_limit_s: Option<u64>,
-    /// Where it runs or ran.
+    /// The nodes on which the job runs or ran.
     pub nodes: Vec<String>,
-    /// When it was accepted or found.
+    /// When the job was accepted or, if it is external, first observed.
     pub submitted_at: f64,
-    /// When it last started.
+    /// When the job last started.
     pub started_at: Option<f64>,
-    /// When it ended.
+    /// When the job ended.
     pub ended_at: Option<f64>,
-    /// From its start to its end or now.
+    /// The time from the job's start to its end, or to now.
     pub elapsed_s: Option<f64>,
-    /// How often it has been started.
+    /// How often the job has been started.
     pub attempts: u32,
-    /// As a shell has it, if that is known.
+    /// The exit code as a shell would report it, if it is known.
     pub exit_code: Option<u8>,
-    /// Left out for all but its user and operators.
+    /// Present only for the job's user and for operators.
     pub detail: Option<JobDetail>,
 }
 
 /// What only a job's user and operators see.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JobDetail {
-    /// Its command.
+    /// The job's command.
     pub command: String,
-    /// Its comment.
+    /// The job's comment.
     pub comment: Option<String>,
-    /// Its output files, unless it was found.
+    /// The job's output files. `None` for an external job.
     pub logs: Option<Logs>,
-    /// How many ranks are in each phase, while it runs.
+    /// How many ranks are in each phase, while the job runs.
     pub phases: BTreeMap<Phase, u32>,
-    /// That of its latest MPI world, while it runs.
+    /// The efficiency of the job's latest MPI world, while the job runs.
     pub efficiency: Option<Efficiency>,
-    /// Whether the efficiency is of all its ranks, and not estimated.
+    /// Whether `efficiency` covers all the job's ranks, and is not estimated.
     pub exact: bool,
 }
 
-/// Whether the controller hears from a node.
+/// The state of a node's connection to the controller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum NodeState {
-    /// It does.
+    /// The node's agent is connected.
     Up,
-    /// Not for now. Its jobs are taken to run on.
+    /// The agent is disconnected. Its jobs are assumed to be running still.
     Unreachable,
-    /// Not for so long that its jobs were given up.
+    /// The agent has been disconnected for longer than the node timeout, so its jobs were given up.
     Down,
 }
 
 /// A node, as `lockstep nodes --json` prints it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NodeInfo {
-    /// Its name.
+    /// The node's name.
     pub name: String,
-    /// Its state.
+    /// The node's state.
     pub state: NodeState,
-    /// Whether it has been drained.
+    /// Whether the node has been drained.
     pub drained: bool,
-    /// Why it takes no new jobs, if it takes none.
+    /// Why the node takes no new jobs, if it takes none.
     pub reason: Option<String>,
-    /// Its cores.
+    /// The number of cores that the node offers.
     pub cores: u32,
-    /// The sockets that they are on.
+    /// The number of sockets that those cores are on.
     pub sockets: u32,
-    /// The NUMA nodes that they are on.
+    /// The number of NUMA nodes that those cores are on.
     pub numa_nodes: u32,
-    /// Those that have a job.
+    /// The number of cores that have at least one job.
     pub busy_cores: u32,
-    /// Its memory.
+    /// The node's memory.
     pub memory_bytes: u64,
-    /// The part that jobs are counted as using.
+    /// The memory that the scheduler has reserved for jobs.
     pub allocated_bytes: u64,
-    /// Its jobs.
+    /// The node's jobs.
     pub jobs: Vec<JobId>,
-    /// Its agent's release.
+    /// The node's agent's release.
     pub version: String,
-    /// The most by which its slices can be off the controller's clock.
+    /// The largest possible error of the node's time slices against the controller's clock.
     pub clock_error_s: Option<f64>,
 }

@@ -1,4 +1,4 @@
-//! What people ask of a daemon on their own machine: one request and one response a connection.
+//! Users' requests to the daemon on their own machine. Each connection carries one request.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +8,7 @@ use super::queries::{NodeAnswers, Query};
 use super::version::PROTOCOL;
 use crate::{JobId, RawJson, Script, Submission};
 
-/// A request, with the version of the protocol that it is written in.
+/// A request as it is sent, with the protocol's version.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Envelope {
     /// The sender's [`PROTOCOL`].
@@ -23,41 +23,41 @@ impl From<Request> for Envelope {
     }
 }
 
-/// A request.
+/// A user's request.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
-    /// Queue a job. The reply comes once it is on disk.
+    /// Queue a job. The reply is sent once the job is on disk.
     Submit(Box<Submission>, Box<Script>),
     /// List jobs.
     Jobs(Selection),
     /// Describe one of the caller's jobs.
     Job(JobId),
-    /// The same, once it has ended.
+    /// Wait until one of the caller's jobs has ended, and then describe it.
     Wait(JobId),
-    /// Do something to a job.
+    /// Cancel, suspend, resume or adopt a job.
     Act(JobId, Act),
     /// The report of one of the caller's jobs, with the figures so far if it still runs.
     Report(JobId),
     /// List the nodes.
     Nodes,
-    /// Give these nodes no new jobs, for this reason; with no reason, let them have jobs again.
+    /// Drain these nodes for this reason, so that they get no new jobs. `None` undoes that.
     Drain(Vec<String>, Option<String>),
-    /// Ask the agents about the caller's jobs, or about those that go by this name.
+    /// Query the agents about all the caller's jobs, or about those with this id or name.
     Query(Option<String>, Query),
     /// Remove nodes that have gone for good.
     Remove(Vec<String>),
 }
 
-/// What can be done to a job.
+/// An action on a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Act {
-    /// End it.
+    /// End the job.
     Cancel,
-    /// Freeze it until it is resumed.
+    /// Freeze the job until it is resumed.
     Suspend,
-    /// Undo that.
+    /// Thaw a suspended job.
     Resume,
-    /// Put a job that something else started under the scheduler.
+    /// Put an external job under the scheduler.
     Adopt,
 }
 
@@ -65,32 +65,32 @@ pub enum Act {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Selection {
-    /// If not empty, only these, whatever their state.
+    /// If not empty, list only these jobs, whatever their state.
     pub ids: Vec<JobId>,
-    /// Only this user's.
+    /// List only this user's jobs.
     pub uid: Option<u32>,
-    /// Whether to list those that have ended too.
+    /// Whether to include jobs that have ended.
     pub ended: bool,
-    /// The most to list.
+    /// The most jobs to list.
     pub limit: usize,
 }
 
-/// A reply, or the reason for refusing, for people.
+/// A daemon's response to a request.
 pub type Response = Result<Reply, RequestError>;
 
-/// What a request yields.
+/// The result of a request that succeeded.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Reply {
-    /// It has been done.
+    /// The change has been made and saved.
     Done,
     /// One job.
     Job(Box<JobInfo>),
-    /// Jobs.
+    /// A list of jobs.
     Jobs(Listing),
     /// A job's report, in the public JSON that `docs/report.md` describes.
     Report(RawJson),
     /// The nodes.
     Nodes(Vec<NodeInfo>),
-    /// Each node's answer, by its name.
+    /// The agents' answers to a query.
     Answers(NodeAnswers),
 }

@@ -1,4 +1,4 @@
-//! The site's topology, cut to the nodes that have joined, and the allocator that works on it.
+//! The site's topology, limited to the nodes that have joined, and the allocator that works on it.
 
 use std::collections::HashMap;
 
@@ -14,7 +14,7 @@ pub struct Network {
     listed: Topology,
     algorithm: Algorithm,
     fitted: Topology,
-    /// Each of the cluster's nodes, in `fitted`.
+    /// For each node index of the cluster, that node's id in `fitted`.
     ids: Vec<NodeId>,
     allocator: Allocator,
 }
@@ -29,15 +29,17 @@ impl Network {
         node < self.ids.len()
     }
 
-    /// Takes in all the cluster's nodes, by index. Their list only ever grows.
+    /// Fits the topology to the cluster's nodes, given in index order. Nodes are only ever appended.
     pub fn fit(&mut self, names: &[&str]) {
         self.fitted = self.listed.fitted_to(names);
-        self.fitted.warnings().iter().for_each(|warning| warn!("topology: {}", fit(warning, 400)));
+        for warning in self.fitted.warnings() {
+            warn!("topology: {}", fit(warning, 400));
+        }
         self.ids = names.iter().filter_map(|name| self.fitted.node(name)).collect();
         self.allocator = Allocator::new(&self.fitted, self.algorithm);
     }
 
-    /// Picks from `candidates`, which come best first.
+    /// Picks a job's nodes from `candidates`, which the scheduler has sorted best first.
     pub fn start(
         &mut self,
         job: JobId,
@@ -52,7 +54,7 @@ impl Network {
         cluster.set(candidates.iter().map(|&node| ids[node]), NodeState::Free);
         let given = self.allocator.start(job.0, request, &cluster)?;
 
-        // To the network a leaf's nodes are alike, so the scheduler's order decides among them.
+        // Nodes on one leaf switch cost the same, so the scheduler's order decides among them.
         let mut by_leaf: HashMap<SwitchId, Vec<NodeIndex>> = HashMap::new();
         for &node in candidates {
             by_leaf.entry(topology.leaf_of(ids[node])).or_default().push(node);

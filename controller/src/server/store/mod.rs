@@ -21,7 +21,7 @@ const FILE: &str = "state.db";
 /// The most jobs that one pruning removes, so that it never holds up the service for long.
 const PRUNE_BATCH: u32 = 2000;
 
-/// Which ended jobs are kept: those no older than `age`, and of them the last `jobs`.
+/// Which ended jobs are kept: those no older than `age`, and at most the newest `jobs` of them.
 #[derive(Clone, Copy)]
 pub struct Retention {
     pub age: Duration,
@@ -53,9 +53,9 @@ impl Store {
     }
 
     fn lock_and_upgrade(&mut self) -> Result<()> {
-        // Long enough for a controller that has just been killed to let go.
+        // Wait long enough for a controller that has just been killed to release its lock.
         self.database.busy_timeout(Duration::from_secs(1))?;
-        // The lock keeps a second controller out, and lets the log do without shared memory.
+        // The exclusive lock keeps a second controller out, and lets the WAL work without shared memory.
         self.database.execute_batch(
             "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL;
              PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;",
@@ -82,7 +82,7 @@ impl Store {
         rows.collect()
     }
 
-    /// Writes all or nothing, and returns once it is on the disk.
+    /// Writes the changes in one transaction, and returns once they are on disk.
     pub fn save(&mut self, changes: &Changes, scripts: &[(JobId, Box<Script>)]) -> Result<()> {
         let transaction = self.database.transaction()?;
         let run = |statement: &str, params: &[&dyn rusqlite::ToSql]| {
@@ -130,7 +130,7 @@ impl Store {
         Ok(self.read("SELECT record FROM jobs WHERE id = ?", [id])?.pop())
     }
 
-    /// What the nodes of a job's last attempt observed.
+    /// Each node's result for the job's last attempt.
     pub fn results(&self, job: &ClusterJob) -> Result<Vec<JobResult>> {
         self.read(
             "SELECT result FROM results WHERE job = ? AND attempt = ?",
@@ -145,8 +145,8 @@ impl Store {
         Ok(statement.query_row(params![job.0, attempt, node], |row| row.get(0)).optional()?)
     }
 
-    /// Notes how a job's program communicated, for as long as that job is kept. Each user has
-    /// habits of their own, so that nobody steers another's jobs.
+    /// Saves the profile learned from a job, for as long as that job is kept. Profiles are kept by
+    /// user, so that nobody can influence where another user's jobs are placed.
     pub fn save_profile(&self, job: &ClusterJob, profile: Profile) -> Result<()> {
         let row = params![job.user.uid, job.submission.program, json(&profile)?, job.id.0];
         self.database
@@ -155,13 +155,14 @@ impl Store {
         Ok(())
     }
 
-    /// How a job's program communicated when its user last ran it.
+    /// The profile learned when the job's user last ran the same program.
     pub fn learned_profile(&self, job: &ClusterJob) -> Result<Option<Profile>> {
         let query = "SELECT profile FROM learned_profiles WHERE uid = ? AND program = ?";
         Ok(self.read(query, params![job.user.uid, job.submission.program])?.pop())
     }
 
-    /// Hands over the jobs that ended last for as long as `wants_more`, and counts them all.
+    /// Passes ended jobs to `wants_more`, newest first, until it returns `false`. Returns the total
+    /// number of ended jobs that match.
     pub fn ended(
         &self,
         uid: Option<u32>,
@@ -179,7 +180,7 @@ impl Store {
         Ok(self.database.query_row(&count, [uid], |row| row.get(0))?)
     }
 
-    /// Removes some of the ended jobs that are not to be kept.
+    /// Deletes one batch of the ended jobs that the retention no longer covers.
     pub fn prune(&mut self, unix_s: f64) -> Result<usize> {
         Ok(self.database.execute(
             "DELETE FROM jobs WHERE id IN (SELECT id FROM jobs WHERE ended_at <= max(?1, coalesce(
@@ -190,14 +191,14 @@ impl Store {
     }
 }
 
-/// Makes the store's file if it is missing. It holds users' environments, and whoever writes it
-/// runs jobs as any user.
+/// Creates the store's file if it is missing, and keeps other users out of it. It holds users'
+/// environments, and anyone who can write to it can run jobs as any user.
 fn keep_private(path: &Path) -> Result<()> {
     for extension in ["db", "db-wal", "db-journal"] {
         ensure_ours(&path.with_extension(extension))?;
     }
     let file = File::options().append(true).create(true).mode(0o600).open(path)?;
-    // As after it was restored from a copy.
+    // A file that was restored from a backup may have lost its permissions.
     if file.metadata()?.permissions().mode() & 0o007 != 0 {
         file.set_permissions(Permissions::from_mode(0o600))?;
     }
