@@ -43,7 +43,7 @@ pub fn wire(text: &str) {
     let (mut totals, mut inspections) = (Vec::new(), Vec::new());
     for (kind, json) in messages(text) {
         match kind {
-            "Up" => match decode(json) {
+            "Agent" => match decode(json) {
                 Some(AgentMessage::Event(ClusterEvent::Ended(it))) => totals.push(it.totals),
                 Some(AgentMessage::Answer(_, Ok(Answer::Jobs(jobs)))) => {
                     totals.extend(jobs.into_iter().map(LiveJob::into_totals));
@@ -51,7 +51,7 @@ pub fn wire(text: &str) {
                 Some(AgentMessage::Answer(_, Ok(Answer::Inspection(Some((_, inspection)))))) => inspections.push(inspection),
                 _ => {}
             },
-            "Down" => {
+            "Controller" => {
                 if let Some(ControllerMessage::Order(ClusterOrder::Plans(plans))) = decode(json) {
                     let [here, there] = [81, 9].map(|seconds| Time(Duration::from_secs(seconds)));
                     for plan in plans.plans {
@@ -98,7 +98,7 @@ pub fn cluster(text: &str) {
             }
             ("Node", Some(_)) => nodes.rotate_left(1),
             ("Leave", _) => nodes.pop().into_iter().for_each(|node| cluster.leave(node)),
-            ("Up", Some(node)) => match serde_json::from_str(json) {
+            ("Agent", Some(node)) => match serde_json::from_str(json) {
                 Ok(AgentMessage::Event(event)) => cluster.handle_event(node, event),
                 Ok(AgentMessage::Ping { clock_error, .. }) => cluster.set_clock_error(node, clock_error),
                 Ok(AgentMessage::Request(_, user, request)) => serve(&mut cluster, user, *request),
