@@ -1,4 +1,4 @@
-//! What both the observer and the agent ask of the kernel.
+//! Process status, cgroup mounts and the limit on open files.
 
 use std::fs;
 
@@ -24,7 +24,8 @@ pub fn cgroup_mounts() -> Vec<MountInfo> {
     lines.filter_map(|line| MountInfo::from_line(line).ok()).collect()
 }
 
-/// Lets this process open as many files as its hard limit allows: each peer or rank takes some.
+/// Raises the limit on open files to the hard limit. A daemon needs descriptors for every rank or
+/// connection.
 pub fn raise_file_limit() {
     // On failure the old limit stays, which matters only if it is ever reached.
     let _ = getrlimit(Resource::RLIMIT_NOFILE)

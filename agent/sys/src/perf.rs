@@ -37,7 +37,7 @@ pub fn open(mut attributes: perf_event_attr, subject: PerfTarget) -> io::Result<
             PERF_FLAG_FD_CLOEXEC.into(),
         )
     };
-    // SAFETY: a new descriptor has no other owner.
+    // SAFETY: `perf_event_open` has just returned the descriptor, so nothing else owns it.
     if fd < 0 { Err(io::Error::last_os_error()) } else { Ok(unsafe { OwnedFd::from_raw_fd(fd) }) }
 }
 
@@ -71,7 +71,7 @@ pub fn parse_sample(mut body: &[u8], registers: u64) -> Option<(impl Iterator<It
 /// An event with the buffer that the kernel writes its records into.
 pub struct PerfRing {
     map: MmapRaw,
-    /// Where the records begin: after one page of control fields.
+    /// The offset in the mapping at which the records begin, after one page of control fields.
     start: usize,
     event: OwnedFd,
 }

@@ -10,9 +10,9 @@ use crate::discover::{JobOrigin, NO_CALLS, ProcessIdentity, WorldKey};
 
 /// An external job ends once it has had no process for this long.
 const LINGER_NS: u64 = 500_000_000;
-/// The most ended jobs that wait for a snapshot.
+/// The most ended jobs that are buffered until the next snapshot reports them.
 const MAX_ENDED: usize = 1024;
-/// How many ended jobs can still be asked about.
+/// How many ended jobs are kept for `Observer::recently_ended`.
 const MAX_RECENT: usize = 256;
 /// The most ranks, and the most unobserved processes, that one job remembers. It also limits the
 /// recent jobs together, and four times as many limit the jobs that wait for a snapshot.
@@ -140,7 +140,7 @@ impl JobAccounts {
         }
     }
 
-    /// Keeps a job from ending until it is released.
+    /// Keeps a job from ending until [`release`](Self::release), as if it had one more process.
     pub fn hold(&mut self, key: JobKey) {
         self.live.entry(key).and_modify(|job| job.processes += 1);
     }

@@ -16,9 +16,11 @@ use parking_lot::Mutex;
 use crate::binary::mapping::{Inode, Mapping};
 use crate::binary::{EhFrameReader, Image, Section};
 
-/// Larger unwind tables are left out. Frames in their code are unwound by the frame pointer.
+/// An unwind table larger than this is not loaded. Its file's frames are unwound by the frame
+/// pointer.
 const MAX_TABLE_BYTES: u64 = 16 << 20;
-/// Unwinding stops at a function with a longer entry, since each sample may have to run it.
+/// Unwinding stops at a function whose `.eh_frame` entry is longer than this, since every sample in
+/// the function may have to interpret the whole entry.
 const MAX_ENTRY_BYTES: usize = 8 << 10;
 
 /// The bytes of one section. An `Arc<[u8]>` would need a second copy of what was read.
@@ -63,7 +65,7 @@ pub(super) struct FileUnwindInfo {
 }
 
 impl FileUnwindInfo {
-    /// `room` is how many more bytes may be read for the process.
+    /// Loads a mapped file's tables. `room` is how many more bytes may be read for the process.
     pub fn read(
         image: &Image,
         mapping: &Mapping,

@@ -35,7 +35,7 @@ pub struct Observer {
     route: Route,
     budget: Budget,
     fallback_reason: Option<String>,
-    /// The PMPI library, if launched jobs need it.
+    /// The path of the PMPI library, if launched jobs must preload it because eBPF is not in use.
     preload: Option<PathBuf>,
     socket: OsString,
     ownership: Arc<Ownership>,

@@ -77,7 +77,7 @@ impl Unseen {
         most <= likely * TOLERANCE && likely <= least * TOLERANCE
     }
 
-    /// The lower bound or the estimate.
+    /// The lower bound if `at_least`, and otherwise the estimate.
     pub fn amount(&self, at_least: bool) -> Amount {
         if at_least { self.least } else { self.likely }
     }
@@ -90,7 +90,7 @@ pub(super) struct ProbeWindow {
     /// was changing then, so it is rarely like what follows.
     pub is_opening: bool,
     pub elapsed_ns: u64,
-    /// Useful time before the first call.
+    /// The time in the program's own code from the window's start until its first call.
     pub lead_ns: u64,
     /// Time in which the thread could run and had no CPU.
     pub queued_ns: u64,
@@ -99,7 +99,7 @@ pub(super) struct ProbeWindow {
     /// A histogram of the times from one call's end to the next call's start. Each bucket is a
     /// count and a sum, and the shortest gaps come first.
     pub gaps: Vec<[u64; 2]>,
-    /// The part of those times that the probes took, by their calibrated cost.
+    /// The part of the gaps that the probes themselves took, by their calibrated cost.
     pub gap_cost_ns: u64,
     /// The calibrated cost of the cheapest hit.
     pub hit_ns: u64,
@@ -135,7 +135,7 @@ impl ProbeWindow {
         self.gap_count() >= MIN_GAPS
     }
 
-    /// The time in the gaps that may be stalls.
+    /// The total length of the longest gaps, which may be stalls and not work.
     fn suspect_ns(&self) -> f64 {
         let mut left = 2 + self.gap_count() / GAPS_PER_STALL;
         let longest = self.gaps.iter().rev().map(|&[count, sum]| {
@@ -217,7 +217,8 @@ impl<'a> WindowEvidence<'a> {
         }
     }
 
-    /// Whether this many windows that measured the work are enough to call a count an estimate.
+    /// Whether a function's count can be called an estimate, after this many windows have measured
+    /// the work between calls.
     pub fn suffices(measured_windows: u32, function: Function) -> bool {
         // A polling loop runs until something happens, so it makes far more calls without probes.
         measured_windows >= MIN_MEASURED_WINDOWS && function.kind() != CallKind::Poll
