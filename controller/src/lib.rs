@@ -11,5 +11,6 @@ mod output_file;
 mod pilot;
 mod placement;
 mod server;
+mod submit;
 mod terminal;
 mod top;

@@ -8,21 +8,19 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use lockstep_launcher::find_program;
 use lockstep_model::{
-    Description, JobInfo, Limits, Logs, MAX_LINE_BYTES, MAX_NAME_BYTES, Needs, OsText, RankLaunch,
-    Reply, Request, Script, StopWith, Submission,
+    Description, JobInfo, MAX_LINE_BYTES, MAX_NAME_BYTES, Needs, Reply, Request, StopWith,
+    Submission,
 };
 use lockstep_report::JobCommand;
 use lockstep_sched::cluster::WaitReason;
 use lockstep_text::terminal::say;
 use lockstep_text::units;
-use nix::sys::resource::{Resource, getrlimit};
-use nix::sys::stat::{Mode, umask};
-use nix::unistd::{AccessFlags, access};
 
 use super::json::JsonFlag;
 use super::map::MappingOptions;
 use crate::client::{Client, Unanswered, unexpected};
 use crate::launch::{self, MappingRequest};
+use crate::submit;
 
 pub const EXAMPLES: &str = "\
 With -n, PROGRAM is an MPI program, and its own launcher starts that many ranks. Without it, PROGRAM
@@ -112,7 +110,7 @@ pub struct Args {
     mapping: MappingOptions,
 }
 
-/// Other commands take a bare `-t` for milliseconds, and `sbatch` for minutes.
+/// Refuses a bare number: our other commands read `-t 30` as milliseconds, and `sbatch` as minutes.
 fn unambiguous_time(text: &str) -> Result<Duration, &'static str> {
     match text.trim().parse::<f64>() {
         Ok(_) => Err("give a unit, as in 30m"),
@@ -121,7 +119,7 @@ fn unambiguous_time(text: &str) -> Result<Duration, &'static str> {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let job = submit(args)?;
+    let job = send(args)?;
     args.json.print(&job, || format!("{}\n", job.id))?;
     if job.reason.as_deref() == Some(WaitReason::TooLarge.explanation()) {
         say(format_args!(
@@ -137,8 +135,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
 }
 
-/// Returns once the controller has the job on disk.
-pub fn submit(args: &Args) -> Result<JobInfo> {
+/// Submits the job, and returns once the controller has it on disk.
+fn send(args: &Args) -> Result<JobInfo> {
     let directory = match &args.chdir {
         Some(given) => {
             given.canonicalize().with_context(|| format!("cannot find {}", given.display()))?
@@ -158,7 +156,7 @@ pub fn submit(args: &Args) -> Result<JobInfo> {
     } else {
         launch::prepare(mpirun, mapping, &args.command, &mut submission.needs, nodes)?
     };
-    let script = script(args, &directory, launch)?;
+    let script = submit::script(&args.command, &directory, launch)?;
     args.client.job(Request::Submit(submission.into(), script.into())).map_err(|error| match error
         .downcast_ref()
     {
@@ -210,67 +208,6 @@ fn submission(args: &Args, directory: &Path) -> Result<Submission> {
         requeue: args.requeue,
         comment: args.comment.map(|profile| profile.to_string()),
         description: flagged.or(inherited),
-        logs: logs(args, directory)?,
-    })
-}
-
-fn logs(args: &Args, directory: &Path) -> Result<Logs> {
-    const USUAL: &str = "lockstep-%j.out";
-    let within = |directory: &Path, pattern: &Path| {
-        let literal = directory
-            .as_os_str()
-            .as_encoded_bytes()
-            .split(|&byte| byte == b'%')
-            .collect::<Vec<_>>()
-            .join(&b"%%"[..]);
-        OsText::from(
-            PathBuf::from(<OsString as std::os::unix::ffi::OsStringExt>::from_vec(literal))
-                .join(pattern),
-        )
-    };
-    let output = match &args.output {
-        Some(given) => within(directory, given),
-        None if access(directory, AccessFlags::W_OK).is_ok() => within(directory, USUAL.as_ref()),
-        None => {
-            // Its name cannot be guessed, so nobody can lay a link in its place.
-            let made = tempfile::Builder::new().prefix("lockstep-").suffix(".out").tempfile();
-            let path = made
-                .and_then(|file| Ok(file.keep()?.1))
-                .context("cannot make a file for the output; give -o FILE")?;
-            say(format_args!(
-                "you cannot write in {}, so the output goes to {}",
-                directory.display(),
-                path.display()
-            ));
-            within(&path, "".as_ref()).path().components().as_path().into()
-        }
-    };
-    Ok(Logs {
-        output,
-        error: args.error.as_deref().map(|it| within(directory, it)),
-        private: args.output.is_none(),
-    })
-}
-
-fn script(args: &Args, directory: &Path, launch: Option<RankLaunch>) -> Result<Script> {
-    let lockstep = std::env::current_exe().context("cannot tell where this program is")?;
-    let mask = umask(Mode::S_IRWXO);
-    umask(mask);
-    let soft = |resource| getrlimit(resource).ok().map(|(soft, _)| soft);
-    let inherited = std::env::vars_os().filter(|(name, _)| name != "PWD");
-    let environment = inherited.chain([("PWD".into(), directory.into())]);
-    Ok(Script {
-        command: args.command.iter().cloned().map(OsText).collect(),
-        directory: directory.into(),
-        environment: environment.map(|(name, value)| (OsText(name), OsText(value))).collect(),
-        umask: mask.bits(),
-        limits: Limits {
-            stack_bytes: soft(Resource::RLIMIT_STACK),
-            open_files: soft(Resource::RLIMIT_NOFILE),
-            core_bytes: soft(Resource::RLIMIT_CORE),
-        },
-        lockstep: lockstep.into(),
-        predates_upgrade: false,
-        launch,
+        logs: submit::logs(directory, args.output.as_deref(), args.error.as_deref())?,
     })
 }
