@@ -92,7 +92,8 @@ fn later_ranks(command: &[OsString]) -> Result<u32> {
     Ok(sum)
 }
 
-/// The nodes that the job could get, to which it is held if this one is to be left out.
+/// The nodes that the job could get now. With `no_local`, this also restricts `needs` to the nodes
+/// other than this machine.
 fn usable(mut nodes: Vec<NodeInfo>, needs: &mut Needs, no_local: bool) -> Result<Vec<NodeInfo>> {
     nodes.retain(|node| needs.only_nodes.is_empty() || needs.only_nodes.contains(&node.name));
     if no_local {
@@ -105,7 +106,8 @@ fn usable(mut nodes: Vec<NodeInfo>, needs: &mut Needs, no_local: bool) -> Result
     Ok(nodes)
 }
 
-/// Moves to `needs` what the controller must see to, and leaves in `rules` what the launch does.
+/// Moves the counts of ranks and cores from `rules` to `needs`, so that the controller reserves room
+/// for them. What stays in `rules` is done at the launch.
 fn reserve(rules: &mut MapRules, needs: &mut Needs, nodes: &[NodeInfo]) -> Result<()> {
     let map_by = &mut rules.map_by;
     map_by.no_local = false;
@@ -115,14 +117,15 @@ fn reserve(rules: &mut MapRules, needs: &mut Needs, nodes: &[NodeInfo]) -> Resul
         }
         MapPolicy::Per(ranks, Level::Node | Level::Board) => (Some(ranks.get()), MapPolicy::Slot),
         MapPolicy::Per(ranks, level) => {
-            // Only a whole node is sure to have room in each of its parts.
+            // Only a whole node is sure to have room in each of its sockets or NUMA nodes.
             needs.exclusive = true;
             let parts = nodes.iter().map(|node| match level {
                 Level::Socket => node.sockets,
                 Level::Numa => node.numa_nodes,
                 _ => node.cores,
             });
-            let fewest = parts.min().context("no node is up, so their insides are not known")?;
+            let fewest =
+                parts.min().context("no node is up, so their sockets and cores are not known")?;
             (Some(ranks.get().saturating_mul(fewest.max(1))), map_by.policy)
         }
         policy => (None, policy),
@@ -134,6 +137,7 @@ fn reserve(rules: &mut MapRules, needs: &mut Needs, nodes: &[NodeInfo]) -> Resul
     Ok(())
 }
 
+/// Fills in a count from the mapping, unless the user's other options give a different one.
 fn settle(what: &str, need: &mut Option<u32>, by_mapping: Option<u32>) -> Result<()> {
     if let Some((given, mapped)) = need.zip(by_mapping).filter(|(given, mapped)| given != mapped) {
         bail!("the options ask for both {given} and {mapped} {what}");

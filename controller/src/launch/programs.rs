@@ -1,13 +1,13 @@
-//! Several programs in one job, with `:` between them as for `mpirun`.
+//! Splits a command of several programs, which has `:` between them as for `mpirun`.
 
 use std::ffi::OsString;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
-/// One program's words.
+/// One program's part of the command: its own options, and the program with its arguments.
 #[derive(Default)]
-pub struct Segment<'a> {
+pub struct ProgramWords<'a> {
     pub ranks: Option<u32>,
     pub host: Option<&'a str>,
     pub hostfile: Option<&'a Path>,
@@ -15,18 +15,19 @@ pub struct Segment<'a> {
     pub command: &'a [OsString],
 }
 
-/// At least one segment. The first has only a command, since its options are the job's own.
-pub fn split(words: &[OsString]) -> Result<Vec<Segment<'_>>> {
+/// Returns at least one program. The first has only a command, since its options are the job's own.
+pub fn split(words: &[OsString]) -> Result<Vec<ProgramWords<'_>>> {
     let mut parts = words.split(|word| word == ":");
-    let first = Segment { command: parts.next().unwrap_or_default(), ..Segment::default() };
+    let first =
+        ProgramWords { command: parts.next().unwrap_or_default(), ..ProgramWords::default() };
     let later = (2..).zip(parts).map(|(number, words): (usize, _)| {
         with_options(words).with_context(|| format!("program {number}"))
     });
     [Ok(first)].into_iter().chain(later).collect()
 }
 
-fn with_options(words: &[OsString]) -> Result<Segment<'_>> {
-    let mut segment = Segment::default();
+fn with_options(words: &[OsString]) -> Result<ProgramWords<'_>> {
+    let mut segment = ProgramWords::default();
     let mut rest = words.iter();
     let next_flag = |rest: &[OsString]| rest.first()?.to_str().map(|word| word.starts_with('-'));
     while next_flag(rest.as_slice()) == Some(true) {
@@ -45,5 +46,5 @@ fn with_options(words: &[OsString]) -> Result<Segment<'_>> {
             _ => bail!("only -n, --host and --hostfile may follow ':'; put {flag} first"),
         }
     }
-    Ok(Segment { command: rest.as_slice(), ..segment })
+    Ok(ProgramWords { command: rest.as_slice(), ..segment })
 }

@@ -5,10 +5,11 @@ use lockstep_model::{Accuracy, PeerTraffic, RankTotals, TrafficSource};
 use lockstep_place::map::Traffic;
 use lockstep_report::{JobReport, Report};
 
-/// Several times what fits in a report. One large number in a file must not cost minutes.
+/// Several times the ranks that fit in a report. Without a limit, one huge rank number in a damaged
+/// file would cost minutes of mapping.
 const MAX_RANKS: u32 = 1 << 20;
 
-/// What to map by, and how far to trust it.
+/// The traffic between an earlier run's ranks, and how far it can be trusted.
 pub struct MeasuredTraffic {
     pub traffic: Traffic,
     /// `None` if some sizes are guesses, which will do for mapping but must not be shown as bytes.
@@ -42,7 +43,7 @@ impl MeasuredTraffic {
         }
         ensure!(size <= MAX_RANKS, "it names {size} ranks, and the limit is {MAX_RANKS}");
 
-        // Messages of unknown size are taken to be like the others.
+        // A message of unknown size counts as the average of those whose size is known.
         let sized =
             peers(world).filter(|peer| peer.bytes > 0).map(|peer| u128::from(peer.messages));
         let usual_size =
@@ -91,7 +92,7 @@ fn peers(ranks: &[RankTotals]) -> impl Iterator<Item = &PeerTraffic> {
     ranks.iter().flat_map(|rank| &rank.traffic).flat_map(|traffic| &traffic.peers)
 }
 
-/// All bytes and all messages.
+/// The total bytes and messages that these ranks sent.
 fn sums(ranks: &[RankTotals]) -> (u128, u128) {
     peers(ranks).fold((0, 0), |(bytes, messages), peer| {
         (bytes + u128::from(peer.bytes), messages + u128::from(peer.messages))
@@ -104,7 +105,7 @@ mod tests {
 
     use super::*;
 
-    /// A rank that sent ten messages to each peer, of so many bytes in all.
+    /// A rank that sent ten messages to each peer, with the given total of bytes.
     fn sender(number: u32, peers: &[(u32, u64)], unsized_messages: u64) -> RankTotals {
         let peers = peers.iter().map(|&(rank, bytes)| PeerTraffic { rank, messages: 10, bytes });
         let (accuracy, peers) = (Accuracy::Exact, peers.collect());

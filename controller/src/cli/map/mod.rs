@@ -20,7 +20,7 @@ pub use spelling::with_two_dashes;
 
 use crate::cli::json::JsonFlag;
 use crate::cli::network;
-use crate::launch::programs::{self, Segment};
+use crate::launch::programs::{self, ProgramWords};
 use crate::launch::traffic::MeasuredTraffic;
 use crate::launch::{MappingRequest, layout_of};
 
@@ -133,7 +133,7 @@ impl Args {
         let mut segments = programs::split(&self.programs)?;
         segments[0].ranks = self.ranks;
         segments[0].host = self.hosts.host.as_deref();
-        let program = |segment: &Segment| -> Result<Program> {
+        let program = |segment: &ProgramWords| -> Result<Program> {
             let hosts = match (segment.host, segment.hostfile) {
                 (Some(list), None) => Some(named("--host", Hosts::from_list(list, &layout))?),
                 (None, Some(path)) => Some(Hosts::load(path, self.hosts.hostfile_format, &layout)?),

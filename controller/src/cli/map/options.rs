@@ -27,12 +27,12 @@ pub struct MappingOptions {
     #[arg(long, value_name = "ID", requires = "traffic")]
     traffic_job: Option<u64>,
     #[command(flatten)]
-    older: Older,
+    older: OlderFlags,
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Mapping, in Open MPI's older words")]
-struct Older {
+struct OlderFlags {
     /// --map-by slot
     #[arg(long, alias = "bycore")]
     byslot: bool,
@@ -139,7 +139,7 @@ impl MappingOptions {
     }
 }
 
-/// The one value among those that were given.
+/// The value on which all the given options agree. `what` names such values in the error.
 fn agreed<T: PartialEq + std::fmt::Display, const N: usize>(
     what: &str,
     values: [Option<T>; N],

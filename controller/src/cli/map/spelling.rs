@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use clap::{Arg, Command};
 
-/// Gives a second dash to such options of a command that maps ranks. It stops at the first word
+/// Adds a second dash to the long options of `lockstep map` and `submit`. It stops at the first word
 /// that is no option, since the rest belongs to the user's program.
 pub fn with_two_dashes(program: &Command, mut words: Vec<OsString>) -> Vec<OsString> {
     let mut rest = words.iter_mut().skip(1);
