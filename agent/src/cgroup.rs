@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use lockstep_observe::batch_system_of;
+use lockstep_launcher::batch_system_of;
 use lockstep_sys::os::cgroup_mounts;
 use procfs::process::MountInfo;
 use serde::{Deserialize, Serialize};

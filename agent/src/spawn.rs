@@ -131,25 +131,6 @@ pub(crate) fn wait_for_exit(child: u32) -> io::Result<Exit> {
     Ok(if info.si_code == libc::CLD_EXITED { Exit::Code(status) } else { Exit::Signal(status) })
 }
 
-/// Whether a process with this name starts ranks. Those take badly to being stopped.
-pub(crate) fn is_launcher(name: &str) -> bool {
-    const LAUNCHERS: [&str; 11] = [
-        "mpirun",
-        "mpiexec",
-        "orterun",
-        "orted",
-        "prterun",
-        "prte",
-        "prted",
-        "hydra_pmi_proxy",
-        "oshrun",
-        "srun",
-        "aprun",
-    ];
-    // Distributions add a suffix, as in `mpirun.openmpi`.
-    name.split('.').next().is_some_and(|stem| LAUNCHERS.contains(&stem))
-}
-
 #[cfg(test)]
 mod tests {
     use nix::sys::signal::Signal;
@@ -182,11 +163,5 @@ mod tests {
         SigSet::from(Signal::SIGUSR1).thread_block().unwrap();
         let exit = run("grep", &["-q", "^SigBlk:.0*$", "/proc/self/status"]);
         assert_eq!(exit.unwrap(), Exit::Code(0));
-    }
-
-    #[test]
-    fn launchers_are_known_with_a_suffix_too() {
-        assert!(is_launcher("mpirun.openmpi") && is_launcher("hydra_pmi_proxy"));
-        assert!(!is_launcher("mpirunner") && !is_launcher("lmp"));
     }
 }

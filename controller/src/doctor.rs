@@ -1,8 +1,9 @@
 //! Tries each thing that Lockstep needs, and says how to fix what fails.
 
 use lockstep_agent::freezer::{SelfTestResult, try_cpuset, try_freezer};
+use lockstep_launcher::batch_system_of;
 use lockstep_model::FreezerKind;
-use lockstep_observe::{HostDiagnosis, batch_system_of, diagnose};
+use lockstep_observe::{HostDiagnosis, diagnose};
 use lockstep_text::table::{Column, Table};
 use serde::Serialize;
 

@@ -151,4 +151,10 @@ mod tests {
             assert_eq!(dialect_of_version(text), dialect);
         }
     }
+
+    #[test]
+    fn launchers_are_known_with_a_suffix_too() {
+        assert!(is_launcher_name("mpirun.openmpi") && is_launcher_name("hydra_pmi_proxy"));
+        assert!(!is_launcher_name("mpirunner") && !is_launcher_name("lmp"));
+    }
 }

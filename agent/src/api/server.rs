@@ -4,8 +4,9 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
+use lockstep_launcher::is_part_of;
 use lockstep_model::{Query, QueryError, Reply, Request, RequestError, Response, User};
-use lockstep_observe::{JobView, Observer, is_part_of};
+use lockstep_observe::{JobView, Observer};
 use lockstep_wire::socket;
 use nix::unistd::geteuid;
 use tokio::net::UnixListener;

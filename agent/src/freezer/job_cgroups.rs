@@ -15,8 +15,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::PathBuf;
 
+use lockstep_launcher::batch_system_of;
 use lockstep_model::{FreezerKind, JobId};
-use lockstep_observe::batch_system_of;
 
 use super::choice::{FreezerChoice, cgroup_version};
 use super::freeze::Leaf;

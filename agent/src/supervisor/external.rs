@@ -1,19 +1,16 @@
 //! External jobs: those that something other than Lockstep started on this node.
 
+use lockstep_launcher::{is_in_batch_job, world_key};
 use lockstep_model::{ClusterEvent, ExternalJob, Hardware, JobId, Phase};
-use lockstep_observe::{JobView, batch_system_of};
+use lockstep_observe::JobView;
 use lockstep_sys::affinity;
 use lockstep_sys::clock::now;
 use lockstep_sys::process::Variables;
-use procfs::process::Process;
 
 use super::job::{JobEnding, SupervisedJob};
 use super::leader::Leader;
 use super::state::Supervisor;
 use crate::time_slicer::SlicerCommand;
-
-/// How far above a rank its launcher's daemon is looked for.
-const MAX_WRAPPERS: usize = 8;
 
 impl Supervisor<ClusterEvent> {
     /// Gives the external job that the observer calls `local` the controller's id. Once the job is
@@ -70,47 +67,13 @@ pub(super) fn describe(view: &JobView, hardware: &Hardware) -> Option<ExternalJo
     let is_used = |cpu: &usize| allowed.iter().any(|set| set.contains(cpu));
     let used = hardware.cores.iter().filter(|core| core.cpus.iter().any(is_used));
     Some(ExternalJob {
-        key: world_key(first, &variables),
+        key: world_key(first, |name| variables.get(name)),
         local: view.id.clone(),
         uid: view.uid,
         program: view.totals.program.clone().unwrap_or_default(),
         world_size: view.totals.world_size,
         cores: used.map(|core| core.index).collect(),
         age_s: ranks().map(|rank| rank.wall_s).fold(0.0, f64::max),
-        is_batch: batch_system_of(first).is_some()
-            || ["SLURM_JOB_ID", "PBS_JOBID", "FLUX_JOB_ID"]
-                .iter()
-                .any(|it| variables.get(it).is_some()),
-    })
-}
-
-/// What the ranks of one launch have in common on every node, hashed, since it can be a secret.
-fn world_key(rank: u32, variables: &Variables) -> Option<String> {
-    let pair = |first, second| {
-        Some(variables.get(first)? + "/" + &variables.get(second).unwrap_or_default())
-    };
-    let key = hydra_port(rank)
-        .or_else(|| pair("PMIX_NAMESPACE", "OMPI_MCA_orte_hnp_uri"))
-        .or_else(|| variables.get("PMI_JOBID"))?;
-    Some(format!(
-        "{:016x}",
-        key.bytes().fold(FNV_BASIS, |sum, byte| (sum ^ u64::from(byte)).wrapping_mul(FNV_PRIME))
-    ))
-}
-
-/// FNV-1a, since every release must hash alike.
-const FNV_BASIS: u64 = 0xcbf2_9ce4_8422_2325;
-const FNV_PRIME: u64 = 0x100_0000_01b3;
-
-/// Hydra gives its ranks no job id, but tells each proxy where `mpiexec` listens.
-fn hydra_port(rank: u32) -> Option<String> {
-    let parent = |child: &Process| Process::new(child.stat().ok()?.ppid).ok();
-    let rank = Process::new(rank.cast_signed()).ok()?;
-    std::iter::successors(parent(&rank), parent).take(MAX_WRAPPERS).find_map(|process| {
-        let line = std::fs::read(format!("/proc/{}/cmdline", process.pid)).ok()?;
-        let line = String::from_utf8_lossy(&line);
-        let mut words = line.split('\0');
-        words.next().filter(|program| program.ends_with("hydra_pmi_proxy"))?;
-        words.skip_while(|&word| word != "--control-port").nth(1).map(String::from)
+        is_batch: is_in_batch_job(first, |name| variables.get(name).is_some()),
     })
 }

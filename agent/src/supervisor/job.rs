@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use lockstep_launcher::is_launcher_name;
 use lockstep_model::{Description, Exit, JobUsage, StopWith, Time};
 use lockstep_sys::process::{Pidfd, Variables, catches, family, pid};
 use nix::sys::signal::Signal;
@@ -12,7 +13,6 @@ use super::leader::Leader;
 use super::meter::UsageMeter;
 use super::rank_search::RankSearch;
 use crate::keeper::KeeperOrder;
-use crate::spawn::is_launcher;
 use crate::time_slicer::{FreezeUnit, MPI_INIT_GRACE, ProcessStage};
 
 /// How long the job's report waits for ranks that outlive its command.
@@ -142,7 +142,7 @@ impl SupervisedJob {
             }
         }
         let others = if ranks.is_empty() { self.leader.family() } else { Vec::new() };
-        for stat in others.iter().filter(|it| !is_launcher(&it.comm)) {
+        for stat in others.iter().filter(|it| !is_launcher_name(&it.comm)) {
             if let Ok(process) = Pidfd::of(stat) {
                 warn(stat.pid.cast_unsigned(), &process);
             }
@@ -163,7 +163,7 @@ impl SupervisedJob {
     pub(super) fn is_plain(&mut self, now: Time) -> bool {
         // A managed job has no cgroup to freeze until its keeper is ready.
         let is_early = matches!(&self.leader, Leader::Keeper(keeper) if !keeper.is_ready());
-        let has_launcher = || self.leader.family().iter().any(|stat| is_launcher(&stat.comm));
+        let has_launcher = || self.leader.family().iter().any(|stat| is_launcher_name(&stat.comm));
         if is_early || self.has_ranks() || has_launcher() {
             self.last_mpi_sign = now;
         }

@@ -3,10 +3,9 @@
 use std::time::Duration;
 
 use lockstep_abi::{CallKind, Function};
+use lockstep_launcher::is_launcher_name;
 use lockstep_model::{JobTotals, JobUsage, Phase, RankTotals, Time};
 use lockstep_sys::process::{cpu_time, family, family_cpu_time};
-
-use crate::spawn::is_launcher;
 
 /// For how long a launcher with no running rank is assumed to be starting or ending its ranks.
 const MAX_TRANSIT: Duration = Duration::from_secs(2);
@@ -32,7 +31,7 @@ impl UsageMeter {
     ) -> JobUsage {
         let (cpu, has_launcher) = if ranks.is_empty() {
             let family = leader.map(family).unwrap_or_default();
-            (family_cpu_time(&family), family.iter().any(|stat| is_launcher(&stat.comm)))
+            (family_cpu_time(&family), family.iter().any(|stat| is_launcher_name(&stat.comm)))
         } else {
             (ranks.iter().filter_map(|&pid| cpu_time(pid)).sum(), false)
         };

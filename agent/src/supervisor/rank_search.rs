@@ -6,12 +6,11 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use lockstep_launcher::is_launcher_name;
 use lockstep_model::Unobserved;
 use lockstep_observe::{JOB_VARIABLE, MissingRanks};
 use lockstep_sys::process::{Variables, family, stat_of};
 use procfs::process::Stat;
-
-use crate::spawn::is_launcher;
 
 /// The shortest and longest pause between scans. A failed launch can be over in 30 ms, and a script
 /// can run for days.
@@ -78,7 +77,7 @@ impl RankSearch {
 /// Finds a process that starts ranks where this agent cannot see them.
 fn remote_launch(family: &[Stat]) -> Option<Unobserved> {
     let launchers_child =
-        |stat: &Stat| family.iter().any(|it| it.pid == stat.ppid && is_launcher(&it.comm));
+        |stat: &Stat| family.iter().any(|it| it.pid == stat.ppid && is_launcher_name(&it.comm));
     let is_remote = |stat: &&Stat| {
         let name = &*stat.comm;
         BATCH_LAUNCHERS.contains(&name) || REMOTE_SHELLS.contains(&name) && launchers_child(stat)

@@ -144,7 +144,7 @@ impl Service {
     }
 
     fn query_agents(&self, uid: u32, name: Option<&str>, query: &Query, to: Responder) {
-        let nodes = match self.cluster.jobs_to_query(uid, name, lockstep_observe::is_part_of) {
+        let nodes = match self.cluster.jobs_to_query(uid, name, lockstep_launcher::is_part_of) {
             Ok(nodes) => nodes,
             Err(refusal) => return drop(to.send(Err(refusal))),
         };

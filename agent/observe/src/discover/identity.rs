@@ -7,38 +7,18 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::PathBuf;
 
+use lockstep_launcher::{
+    BatchJobId, NAMESPACE_VARIABLE, RankIdentity, identity_variables, suspension_flag,
+};
 use lockstep_sys::os;
 use lockstep_sys::process::{UniquePid, Variables};
 use procfs::process::Process;
-
-use crate::discover::batch::{self, BatchId};
 
 /// The variable that marks a launched job's processes. It names the launching `lockstep` command
 /// and the job.
 pub const JOB_VARIABLE: &str = "LOCKSTEP_JOB";
 /// A process with this variable set to `0` or `off` is not observed.
 pub(crate) const OPT_OUT_VARIABLE: &str = "LOCKSTEP_OBSERVE";
-
-/// Each launcher's variables for rank and size. MPI's own launchers come before batch systems,
-/// whose variables describe the launcher's daemon when both are there.
-const LAUNCHERS: [(&str, &str); 7] = [
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("PMI_ID", "PMI_SIZE"),
-    ("PMIX_RANK", "SLURM_STEP_NUM_TASKS"),
-    ("PALS_RANKID", "PMI_SIZE"),
-    ("FLUX_TASK_RANK", "FLUX_JOB_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-];
-const OTHERS: [&str; 7] = [
-    JOB_VARIABLE,
-    OPT_OUT_VARIABLE,
-    "PMIX_NAMESPACE",
-    "SLURM_JOB_ID",
-    "SLURM_STEP_ID",
-    "PBS_JOBID",
-    "FLUX_JOB_ID",
-];
 
 const MAX_VALUE_BYTES: usize = 128;
 
@@ -51,7 +31,7 @@ impl ProcessVariables {
     }
 
     pub fn parse(bytes: &[u8]) -> Self {
-        let known = || LAUNCHERS.iter().flat_map(|&(rank, size)| [rank, size]).chain(OTHERS);
+        let known = || identity_variables().chain([JOB_VARIABLE, OPT_OUT_VARIABLE]);
         let pairs = bytes.split(|&byte| byte == 0).filter_map(|entry| {
             let (name, value) = str::from_utf8(entry).ok()?.split_once('=')?;
             let name =
@@ -70,19 +50,17 @@ impl ProcessVariables {
             .is_some_and(|value| value == "0" || value.eq_ignore_ascii_case("off"))
     }
 
-    /// The variable that gives the rank, the rank, and the size of the world.
-    pub fn rank(&self) -> Option<(&'static str, u32, Option<u32>)> {
-        let number = |name| self.get(name)?.parse().ok();
-        LAUNCHERS.iter().find_map(|&(rank, size)| Some((rank, number(rank)?, number(size))))
+    /// The rank that a launcher gave the process, if any did.
+    pub fn rank(&self) -> Option<RankIdentity> {
+        RankIdentity::of(|name| self.get(name))
     }
 
     /// Whether an ancestor with these variables is only a wrapper, such as a script, that passed
     /// them on to `rank`. The size is compared too, since a launcher's daemon that `srun` started
     /// can have the same rank number in a smaller world.
     fn is_wrapper_of(&self, rank: &Self) -> bool {
-        let variables = rank.rank().and_then(|(name, ..)| LAUNCHERS.iter().find(|it| it.0 == name));
-        variables.is_some_and(|&(number, size)| {
-            (self.get(number), self.get(size)) == (rank.get(number), rank.get(size))
+        rank.rank().is_some_and(|RankIdentity { source, .. }| {
+            [source.rank, source.size].iter().all(|name| self.get(name) == rank.get(name))
         })
     }
 }
@@ -129,16 +107,16 @@ impl ProcessIdentity {
             uid: status.ruid,
             program: program
                 .map_or(status.name, |name| name.trim_end_matches(" (deleted)").to_owned()),
-            rank: rank.map(|(_, rank, _)| rank),
-            world_size: rank.and_then(|(.., size)| size),
+            rank: rank.map(|it| it.rank),
+            world_size: rank.and_then(|it| it.world_size),
             launcher,
-            namespace: environment.get("PMIX_NAMESPACE").map(str::to_owned),
-            job_name: match BatchId::of(&cgroups, environment) {
-                Some(BatchId { job, step: Some(step) }) => format!("{job}.{step}"),
-                Some(BatchId { job, step: None }) => format!("{job}-{}", launcher.pid),
+            namespace: environment.get(NAMESPACE_VARIABLE).map(str::to_owned),
+            job_name: match BatchJobId::of(&cgroups, |name| environment.get(name)) {
+                Some(BatchJobId { job, step: Some(step) }) => format!("{job}.{step}"),
+                Some(BatchJobId { job, step: None }) => format!("{job}-{}", launcher.pid),
                 None => format!("{}-{}", launcher.pid, launcher.started),
             },
-            suspension_flag: batch::suspension_flag(&cgroups),
+            suspension_flag: suspension_flag(&cgroups),
         })
     }
 
@@ -168,7 +146,8 @@ mod tests {
         let environment = ProcessVariables::parse(
             b"SLURM_PROCID=0\0PMI_RANK=1\0PMI_SIZE=2\0SLURM_JOB_ID=7\0SLURM_STEP_ID=3\0",
         );
-        assert_eq!(environment.rank(), Some(("PMI_RANK", 1, Some(2))));
+        let found = environment.rank().map(|it| (it.source.rank, it.rank, it.world_size));
+        assert_eq!(found, Some(("PMI_RANK", 1, Some(2))));
     }
 
     fn environment(variables: &str) -> ProcessVariables {
@@ -186,7 +165,7 @@ mod tests {
             ("PMIX_RANK=3 SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=8", Some(8)),
             ("FLUX_TASK_RANK=3 FLUX_JOB_SIZE=8 SLURM_PROCID=0", Some(8)),
         ] {
-            let found = environment(variables).rank().map(|(_, rank, size)| (rank, size));
+            let found = environment(variables).rank().map(|it| (it.rank, it.world_size));
             assert_eq!(found, Some((3, size)), "{variables}");
         }
     }

@@ -3,7 +3,6 @@
 //! [`mmap_events`] says which processes have loaded code. [`scan`] looks for MPI in one of them, after
 //! [`ownership`] has said that it is ours. [`identity`] gives its rank, world and job.
 
-mod batch;
 mod identity;
 mod missing_ranks;
 mod mmap_events;
@@ -11,7 +10,6 @@ mod ownership;
 mod scan;
 mod unobservable;
 
-pub use self::batch::{batch_system_of, is_part_of};
 pub use self::identity::JOB_VARIABLE;
 pub(crate) use self::identity::{ProcessIdentity, ProcessVariables, WorldKey};
 pub use self::missing_ranks::MissingRanks;
