@@ -129,7 +129,7 @@ pub unsafe fn after(entry: &WrapperEntry, arguments: &[usize], result: usize) {
 }
 
 /// One out-of-line copy of the hooks, which most wrappers share to keep the library small. The
-/// commonest functions inline their own copy, specialised for their [`Entry`].
+/// commonest functions inline their own copy, specialised for their function.
 pub mod shared {
     use super::WrapperEntry;
 
