@@ -115,7 +115,7 @@ impl PersistentRequests {
         let (mut table, mut total) = (self.table(), Some(0_u64));
         // SAFETY: by this function's contract.
         for address in unsafe { self.addresses(entry, arguments) } {
-            // SAFETY: the same.
+            // SAFETY: the address is that of one of the call's requests.
             let handle = unsafe { self.handle_at(entry, address) };
             let prepared = table.by_handle.get(&handle).copied();
             let bytes = prepared.and_then(|prepared| prepared.start(block));
@@ -137,7 +137,7 @@ impl PersistentRequests {
         // SAFETY: by this function's contract.
         for address in unsafe { self.addresses(entry, arguments) } {
             if let Some(prepared) = table.moving.remove(&address) {
-                // SAFETY: the same.
+                // SAFETY: the address is that of one of the call's requests.
                 table.by_handle.insert(unsafe { self.handle_at(entry, address) }, prepared);
             }
         }

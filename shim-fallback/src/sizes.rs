@@ -57,7 +57,7 @@ impl Sizes {
                     c"PMPI_Type_fromint"
                 })
             },
-            // SAFETY: the same.
+            // SAFETY: both functions have this signature.
             type_size: unsafe {
                 libraries
                     .function(c"PMPI_Type_size_c")

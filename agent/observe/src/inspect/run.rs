@@ -59,13 +59,13 @@ impl RankList {
 
 /// Concludes each rank's state and names its frames. Each file's line table is read once, for all
 /// ranks.
-fn conclude(inspected: &[InspectedRank], most_frames: usize) -> Vec<RankInspection> {
+fn conclude(inspected: &[InspectedRank], max_frames: usize) -> Vec<RankInspection> {
     let mut wanted: BTreeMap<*const FileTables, (&FileTables, BTreeSet<u64>)> = BTreeMap::new();
     let mut inspections = Vec::new();
     for rank in inspected {
         let (inspection, addresses) = rank.conclude();
         let mut keys = Vec::new();
-        for address in addresses.into_iter().take(most_frames) {
+        for address in addresses.into_iter().take(max_frames) {
             let Some(module) = rank.space.module(address) else { break };
             let (tables, offset) = (&*module.tables, address.wrapping_sub(module.bias));
             wanted.entry(tables).or_insert((tables, BTreeSet::new())).1.insert(offset);
