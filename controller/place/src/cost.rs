@@ -4,7 +4,7 @@
 //! same distances, so the cost is computed over runs of consecutive ranks on a leaf.
 
 use crate::occupancy::{LeafCounts, Occupancy};
-use crate::profile::{Class, Pattern};
+use crate::profile::{CommClass, CommPattern};
 use crate::topology::{NodeId, SwitchId, Topology};
 
 /// Costs that differ by no more than this are equal.
@@ -34,9 +34,9 @@ pub struct LeafRun {
 
 impl LeafRun {
     /// The run of a job that takes `nodes` nodes of `leaf` in all.
-    pub(crate) fn new(before: LeafCounts, leaf: SwitchId, nodes: u32, class: Class) -> Self {
+    pub(crate) fn new(before: LeafCounts, leaf: SwitchId, nodes: u32, class: CommClass) -> Self {
         let load = before.load(leaf);
-        let own = if class == Class::Comm { nodes } else { 0 };
+        let own = if class == CommClass::Comm { nodes } else { 0 };
         Self { leaf, nodes, comm: load.comm + own, size: load.size }
     }
 
@@ -61,14 +61,14 @@ pub struct PatternStep {
 
 /// A job's ranks, by leaf.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Layout<'t> {
+pub struct LeafLayout<'t> {
     topology: &'t Topology,
     runs: Vec<LeafRun>,
 }
 
-impl<'t> Layout<'t> {
+impl<'t> LeafLayout<'t> {
     /// Rank `r` on `nodes[r]`, in a cluster as it is `before` the job starts.
-    pub fn of(before: &Occupancy<'t>, nodes: &[NodeId], class: Class) -> Self {
+    pub fn of(before: &Occupancy<'t>, nodes: &[NodeId], class: CommClass) -> Self {
         let topology = before.topology();
         let leaves: Vec<SwitchId> = nodes.iter().map(|&node| topology.leaf_of(node)).collect();
         let mut taken = vec![0; topology.switches().len()];
@@ -97,18 +97,18 @@ impl<'t> Layout<'t> {
     }
 
     /// The sum over the pattern's steps of weight times hops.
-    pub fn cost(&self, pattern: Pattern, fabric: Fabric) -> f64 {
+    pub fn cost(&self, pattern: CommPattern, fabric: Fabric) -> f64 {
         Model { topology: self.topology, runs: &self.runs, fabric }.cost(pattern)
     }
 
     /// The steps whose costs make up [`Self::cost`] on a fat tree.
-    pub fn steps(&self, pattern: Pattern) -> Vec<PatternStep> {
+    pub fn steps(&self, pattern: CommPattern) -> Vec<PatternStep> {
         steps(self.topology, &self.runs, pattern).collect()
     }
 }
 
 /// The cost of `runs` on a fat tree.
-pub(crate) fn cost(topology: &Topology, runs: &[LeafRun], pattern: Pattern) -> f64 {
+pub(crate) fn cost(topology: &Topology, runs: &[LeafRun], pattern: CommPattern) -> f64 {
     Model { topology, runs, fabric: Fabric::FatTree }.cost(pattern)
 }
 
@@ -116,7 +116,7 @@ pub(crate) fn cost(topology: &Topology, runs: &[LeafRun], pattern: Pattern) -> f
 pub(crate) fn steps<'a>(
     topology: &'a Topology,
     runs: &'a [LeafRun],
-    pattern: Pattern,
+    pattern: CommPattern,
 ) -> impl Iterator<Item = PatternStep> {
     Model { topology, runs, fabric: Fabric::FatTree }.steps(pattern)
 }
@@ -165,18 +165,18 @@ struct Model<'a> {
 }
 
 impl Model<'_> {
-    fn cost(self, pattern: Pattern) -> f64 {
+    fn cost(self, pattern: CommPattern) -> f64 {
         self.steps(pattern).fold(0.0, |sum, step| sum + step.weight * step.hops)
     }
 
-    fn steps(self, pattern: Pattern) -> impl Iterator<Item = PatternStep> {
+    fn steps(self, pattern: CommPattern) -> impl Iterator<Item = PatternStep> {
         let ranks: u32 = self.runs.iter().map(|run| run.nodes).sum();
         let parts: &[(Senders, f64)] = match pattern {
-            Pattern::Rhvd => &[(Senders::LowerHalves, 1.0)],
-            Pattern::Rd => &[(Senders::Multiples, 1.0)],
-            Pattern::Binomial => &[(Senders::First, 1.0)],
-            Pattern::Ring => &[(Senders::Around, 1.0)],
-            Pattern::Cmc2d => &[(Senders::First, 0.7), (Senders::Multiples, 0.3)],
+            CommPattern::Rhvd => &[(Senders::LowerHalves, 1.0)],
+            CommPattern::Rd => &[(Senders::Multiples, 1.0)],
+            CommPattern::Binomial => &[(Senders::First, 1.0)],
+            CommPattern::Ring => &[(Senders::Around, 1.0)],
+            CommPattern::Cmc2d => &[(Senders::First, 0.7), (Senders::Multiples, 0.3)],
         };
         parts.iter().flat_map(move |&(senders, share)| {
             let strides = (0..if senders == Senders::Around { 1 } else { 31 }).map(|bit| 1 << bit);

@@ -1,11 +1,11 @@
 //! Which nodes are free, and which load the network.
 
-use crate::profile::Class;
+use crate::profile::CommClass;
 use crate::topology::{NodeId, SwitchId, Topology};
 
 /// The state of a node, as placement sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum NodeState {
+pub enum NodeUse {
     /// Available to a job.
     Free,
     /// Running a compute job, or down, drained or otherwise unavailable.
@@ -14,11 +14,11 @@ pub enum NodeState {
     Communicating,
 }
 
-impl From<Class> for NodeState {
-    fn from(class: Class) -> Self {
+impl From<CommClass> for NodeUse {
+    fn from(class: CommClass) -> Self {
         match class {
-            Class::Compute => Self::Busy,
-            Class::Comm => Self::Communicating,
+            CommClass::Compute => Self::Busy,
+            CommClass::Comm => Self::Communicating,
         }
     }
 }
@@ -56,7 +56,7 @@ impl LeafCounts<'_> {
 #[derive(Clone, Debug)]
 pub struct Occupancy<'t> {
     topology: &'t Topology,
-    states: Vec<NodeState>,
+    states: Vec<NodeUse>,
     loads: Vec<Load>,
 }
 
@@ -65,7 +65,7 @@ impl<'t> Occupancy<'t> {
     pub fn idle(topology: &'t Topology) -> Self {
         let sizes = topology.switches().map(|(_, switch)| switch.nodes.len() as u32);
         let loads = sizes.map(|size| Load { size, free: size, comm: 0 }).collect();
-        Self { topology, states: vec![NodeState::Free; topology.nodes().len()], loads }
+        Self { topology, states: vec![NodeUse::Free; topology.nodes().len()], loads }
     }
 
     /// The network.
@@ -74,18 +74,18 @@ impl<'t> Occupancy<'t> {
     }
 
     /// Puts `nodes` in a state.
-    pub fn set(&mut self, nodes: impl IntoIterator<Item = NodeId>, state: NodeState) {
+    pub fn set(&mut self, nodes: impl IntoIterator<Item = NodeId>, state: NodeUse) {
         for node in nodes {
             let old = std::mem::replace(&mut self.states[node.index()], state);
             let load = &mut self.loads[self.topology.leaf_of(node).index()];
             let recount = |count: u32, of| count + u32::from(state == of) - u32::from(old == of);
-            load.free = recount(load.free, NodeState::Free);
-            load.comm = recount(load.comm, NodeState::Communicating);
+            load.free = recount(load.free, NodeUse::Free);
+            load.comm = recount(load.comm, NodeUse::Communicating);
         }
     }
 
     /// One node's state.
-    pub fn state(&self, node: NodeId) -> NodeState {
+    pub fn state(&self, node: NodeId) -> NodeUse {
         self.states[node.index()]
     }
 
@@ -112,6 +112,6 @@ impl<'t> Occupancy<'t> {
     /// A leaf's free nodes, in natural order.
     pub(crate) fn free_on(&self, leaf: SwitchId) -> impl Iterator<Item = NodeId> {
         let nodes = self.topology.switch(leaf).nodes.iter().copied();
-        nodes.filter(|&node| self.state(node) == NodeState::Free)
+        nodes.filter(|&node| self.state(node) == NodeUse::Free)
     }
 }

@@ -10,7 +10,7 @@ use crate::text::quote;
 /// Whether a job loads the network.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Class {
+pub enum CommClass {
     /// The job adds nothing to network contention.
     #[default]
     Compute,
@@ -21,7 +21,7 @@ pub enum Class {
 /// Which ranks talk to which, in which steps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Pattern {
+pub enum CommPattern {
     /// Recursive halving with vector doubling: neighbours exchange the most.
     #[default]
     Rhvd,
@@ -35,7 +35,7 @@ pub enum Pattern {
     Cmc2d,
 }
 
-impl Pattern {
+impl CommPattern {
     /// Every pattern, in the order of their codes.
     pub const ALL: [Self; 5] = [Self::Rhvd, Self::Rd, Self::Binomial, Self::Ring, Self::Cmc2d];
 
@@ -56,7 +56,7 @@ impl Pattern {
     }
 }
 
-impl fmt::Display for Pattern {
+impl fmt::Display for CommPattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())
     }
@@ -64,14 +64,14 @@ impl fmt::Display for Pattern {
 
 /// A job's class and pattern. Its text form is that of the job's Slurm comment, such as `1:2`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Profile {
+pub struct CommProfile {
     /// Whether the job loads the network.
-    pub class: Class,
+    pub class: CommClass,
     /// The pattern by which the job's layout is costed.
-    pub pattern: Pattern,
+    pub pattern: CommPattern,
 }
 
-/// A comment that is not a [`Profile`].
+/// A comment that is not a [`CommProfile`].
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
     "{} is not 0 (compute) or 1 (communication), with or without a pattern: \
@@ -80,22 +80,23 @@ pub struct Profile {
 )]
 pub struct CommentError(String);
 
-impl FromStr for Profile {
+impl FromStr for CommProfile {
     type Err = CommentError;
 
     fn from_str(comment: &str) -> Result<Self, CommentError> {
         let (class, code) = comment.split_once(':').unwrap_or((comment, "1"));
-        let pattern = Pattern::ALL.into_iter().find(|pattern| pattern.code().to_string() == code);
+        let pattern =
+            CommPattern::ALL.into_iter().find(|pattern| pattern.code().to_string() == code);
         match (class, pattern) {
-            ("0", Some(pattern)) => Ok(Self { class: Class::Compute, pattern }),
-            ("1", Some(pattern)) => Ok(Self { class: Class::Comm, pattern }),
+            ("0", Some(pattern)) => Ok(Self { class: CommClass::Compute, pattern }),
+            ("1", Some(pattern)) => Ok(Self { class: CommClass::Comm, pattern }),
             _ => Err(CommentError(comment.to_owned())),
         }
     }
 }
 
-impl fmt::Display for Profile {
+impl fmt::Display for CommProfile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", u8::from(self.class == Class::Comm), self.pattern.code())
+        write!(f, "{}:{}", u8::from(self.class == CommClass::Comm), self.pattern.code())
     }
 }

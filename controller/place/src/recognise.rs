@@ -1,6 +1,6 @@
 //! Infers a job's class and pattern from its measured MPI traffic.
 
-use crate::profile::{Class, Pattern, Profile};
+use crate::profile::{CommClass, CommPattern, CommProfile};
 
 /// A job is communication-intensive if even its busiest rank spends this share of its time in MPI.
 /// The other ranks' MPI time may be only waiting for that rank, which does not load the network.
@@ -17,7 +17,7 @@ const MIXED: f64 = 0.25;
 pub struct Recogniser {
     ranks: u32,
     /// The weight of the collectives that follow each pattern.
-    collectives: [f64; Pattern::ALL.len()],
+    collectives: [f64; CommPattern::ALL.len()],
     /// The weight of all point-to-point traffic.
     direct: f64,
     /// The part of `direct` between neighbours in a ring.
@@ -60,33 +60,33 @@ impl Recogniser {
     }
 
     /// The profile of the job, whose busiest rank spent `mpi_share` of its time in MPI.
-    pub fn profile(&self, mpi_share: f64) -> Profile {
+    pub fn profile(&self, mpi_share: f64) -> CommProfile {
         let mut weights = self.collectives;
         weights[self.shape() as usize] += self.direct;
-        let of = |pattern: Pattern| weights[pattern as usize];
+        let of = |pattern: CommPattern| weights[pattern as usize];
         let total: f64 = weights.iter().sum();
-        let heaviest = Pattern::ALL.into_iter().rev().max_by(|&a, &b| of(a).total_cmp(&of(b)));
-        let is_mixed = of(Pattern::Binomial).min(of(Pattern::Rd)) > MIXED * total;
+        let heaviest = CommPattern::ALL.into_iter().rev().max_by(|&a, &b| of(a).total_cmp(&of(b)));
+        let is_mixed = of(CommPattern::Binomial).min(of(CommPattern::Rd)) > MIXED * total;
         let is_comm = self.ranks > 1 && mpi_share >= COMM_SHARE;
-        Profile {
-            class: if is_comm { Class::Comm } else { Class::Compute },
-            pattern: if is_mixed { Pattern::Cmc2d } else { heaviest.unwrap_or_default() },
+        CommProfile {
+            class: if is_comm { CommClass::Comm } else { CommClass::Compute },
+            pattern: if is_mixed { CommPattern::Cmc2d } else { heaviest.unwrap_or_default() },
         }
     }
 
     /// The pattern of the point-to-point traffic. Stencils and the like count as RHVD, which also
     /// weighs nearby ranks most.
-    fn shape(&self) -> Pattern {
+    fn shape(&self) -> CommPattern {
         let explains = |weight: f64| weight >= EXPLAINED * self.direct;
         let farthest = self.by_bit.iter().rfind(|&&weight| weight > 0.0).unwrap_or(&0.0);
         if explains(self.ring) {
-            Pattern::Ring
+            CommPattern::Ring
         } else if explains(self.tree) {
-            Pattern::Binomial
+            CommPattern::Binomial
         } else if explains(self.by_bit.iter().sum()) && self.by_bit[0] < 1.5 * farthest {
-            Pattern::Rd
+            CommPattern::Rd
         } else {
-            Pattern::Rhvd
+            CommPattern::Rhvd
         }
     }
 }
@@ -96,20 +96,20 @@ fn weight(messages: u64, bytes: u64) -> f64 {
 }
 
 /// The algorithm that MPI libraries commonly use for a collective, in any of its forms.
-fn pattern_of(function: &str) -> Option<Pattern> {
-    const FAMILIES: [(&str, Pattern); 12] = [
-        ("allgather", Pattern::Rhvd),
-        ("alltoall", Pattern::Rhvd),
-        ("neighbor_", Pattern::Rhvd),
-        ("reduce_scatter", Pattern::Rhvd),
-        ("allreduce", Pattern::Rd),
-        ("barrier", Pattern::Rd),
-        ("exscan", Pattern::Rd),
-        ("scan", Pattern::Rd),
-        ("bcast", Pattern::Binomial),
-        ("gather", Pattern::Binomial),
-        ("reduce", Pattern::Binomial),
-        ("scatter", Pattern::Binomial),
+fn pattern_of(function: &str) -> Option<CommPattern> {
+    const FAMILIES: [(&str, CommPattern); 12] = [
+        ("allgather", CommPattern::Rhvd),
+        ("alltoall", CommPattern::Rhvd),
+        ("neighbor_", CommPattern::Rhvd),
+        ("reduce_scatter", CommPattern::Rhvd),
+        ("allreduce", CommPattern::Rd),
+        ("barrier", CommPattern::Rd),
+        ("exscan", CommPattern::Rd),
+        ("scan", CommPattern::Rd),
+        ("bcast", CommPattern::Binomial),
+        ("gather", CommPattern::Binomial),
+        ("reduce", CommPattern::Binomial),
+        ("scatter", CommPattern::Binomial),
     ];
     let name = function.strip_prefix("MPI_")?.to_ascii_lowercase();
     let blocking = name.strip_prefix('i').unwrap_or(&name);
@@ -122,7 +122,7 @@ mod tests {
     use super::*;
 
     /// The pattern recognised for 16 ranks, where `megabytes(from, to)` gives their traffic.
-    fn pattern(megabytes: impl Fn(u32, u32) -> u32) -> Pattern {
+    fn pattern(megabytes: impl Fn(u32, u32) -> u32) -> CommPattern {
         let mut job = Recogniser::new(16);
         for (from, to) in (0..16).flat_map(|from| (0..16).map(move |to| (from, to))) {
             job.sent(from, to, 0, u64::from(megabytes(from, to)) << 20);
@@ -134,14 +134,14 @@ mod tests {
     #[test]
     fn point_to_point_shapes_are_told_apart() {
         let partners = |a: u32, b: u32| u32::from((a ^ b).is_power_of_two());
-        assert_eq!(pattern(|a, b| u32::from(b == (a + 1) % 16)), Pattern::Ring);
+        assert_eq!(pattern(|a, b| u32::from(b == (a + 1) % 16)), CommPattern::Ring);
         assert_eq!(
             pattern(|a, b| u32::from(b > 0 && b - (1 << b.ilog2()) == a)),
-            Pattern::Binomial
+            CommPattern::Binomial
         );
-        assert_eq!(pattern(partners), Pattern::Rd);
-        assert_eq!(pattern(|a, b| partners(a, b) * 8 / (a ^ b).max(1)), Pattern::Rhvd);
-        assert_eq!(pattern(|a, b| u32::from([1, 4].contains(&a.abs_diff(b)))), Pattern::Rhvd);
+        assert_eq!(pattern(partners), CommPattern::Rd);
+        assert_eq!(pattern(|a, b| partners(a, b) * 8 / (a ^ b).max(1)), CommPattern::Rhvd);
+        assert_eq!(pattern(|a, b| u32::from([1, 4].contains(&a.abs_diff(b)))), CommPattern::Rhvd);
     }
 
     #[test]
@@ -153,17 +153,17 @@ mod tests {
             }
             job.profile(0.5).pattern
         };
-        assert_eq!(pattern(&[("MPI_Iallreduce", 90), ("MPI_Bcast", 10)]), Pattern::Rd);
-        assert_eq!(pattern(&[("MPI_Reduce", 9), ("MPI_Wait", 900)]), Pattern::Binomial);
-        assert_eq!(pattern(&[("MPI_Reduce_scatter_block", 9), ("MPI_Scan", 1)]), Pattern::Rhvd);
-        assert_eq!(pattern(&[("MPI_Bcast", 70), ("MPI_Allreduce", 30)]), Pattern::Cmc2d);
-        assert_eq!(pattern(&[]), Pattern::Rhvd);
+        assert_eq!(pattern(&[("MPI_Iallreduce", 90), ("MPI_Bcast", 10)]), CommPattern::Rd);
+        assert_eq!(pattern(&[("MPI_Reduce", 9), ("MPI_Wait", 900)]), CommPattern::Binomial);
+        assert_eq!(pattern(&[("MPI_Reduce_scatter_block", 9), ("MPI_Scan", 1)]), CommPattern::Rhvd);
+        assert_eq!(pattern(&[("MPI_Bcast", 70), ("MPI_Allreduce", 30)]), CommPattern::Cmc2d);
+        assert_eq!(pattern(&[]), CommPattern::Rhvd);
     }
 
     #[test]
     fn the_class_follows_the_busiest_rank() {
-        assert_eq!(Recogniser::new(4).profile(0.1).class, Class::Compute);
-        assert_eq!(Recogniser::new(4).profile(0.4).class, Class::Comm);
-        assert_eq!(Recogniser::new(1).profile(0.9).class, Class::Compute);
+        assert_eq!(Recogniser::new(4).profile(0.1).class, CommClass::Compute);
+        assert_eq!(Recogniser::new(4).profile(0.4).class, CommClass::Comm);
+        assert_eq!(Recogniser::new(1).profile(0.9).class, CommClass::Compute);
     }
 }

@@ -6,11 +6,11 @@ use std::num::NonZeroU64;
 
 use serde::Serialize;
 
-use crate::allocate::{Algorithm, Allocation, Allocator, Request};
-use crate::occupancy::{NodeState, Occupancy};
-use crate::profile::{Class, Pattern, Profile};
+use crate::allocate::{Algorithm, Allocator, NodeAllocation, NodeRequest};
+use crate::occupancy::{NodeUse, Occupancy};
+use crate::profile::{CommClass, CommPattern, CommProfile};
 use crate::topology::{NodeId, Topology};
-use crate::workload::Record;
+use crate::workload::WorkloadRecord;
 
 /// In a log without classes, one job in this many is a compute job.
 const COMPUTE_EVERY: usize = 5;
@@ -20,9 +20,9 @@ const COMPUTE_SHARE: f64 = 0.1;
 
 /// How a log's records become jobs.
 #[derive(Clone, Copy, Debug)]
-pub struct Rules {
+pub struct ReplayRules {
     /// The pattern of every job.
-    pub pattern: Pattern,
+    pub pattern: CommPattern,
     /// A job's node count is its logged size divided by this, rounded down, and at least 1.
     pub divisor: NonZeroU64,
     /// Keep only the first this many jobs that can run.
@@ -33,18 +33,18 @@ pub struct Rules {
 
 /// A job to replay.
 #[derive(Clone, Debug)]
-pub struct Job<'a> {
+pub struct ReplayJob<'a> {
     /// The job's line in the log.
-    pub record: &'a Record,
+    pub record: &'a WorkloadRecord,
     /// The nodes and profile that the job asks for.
-    pub request: Request,
+    pub request: NodeRequest,
     comm_share: f64,
 }
 
-impl Job<'_> {
+impl ReplayJob<'_> {
     /// Whether the job counts in the mean cost.
     pub fn is_scored(&self) -> bool {
-        self.request.profile.class == Class::Comm && self.request.nodes >= 2
+        self.request.profile.class == CommClass::Comm && self.request.nodes >= 2
     }
 
     /// The run time by the model of Mishra, Agrawal and Malakar: the time spent communicating
@@ -60,7 +60,7 @@ impl Job<'_> {
 
 /// What happened to one job in a replay. Times are in seconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Outcome {
+pub struct ReplayOutcome {
     /// When the job started.
     pub start: f64,
     /// How long the job ran.
@@ -71,7 +71,7 @@ pub struct Outcome {
 
 /// The times of a whole replay, in seconds.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Times {
+pub struct ReplayTimes {
     /// The sum of the jobs' run times.
     pub run_time_s: f64,
     /// The sum of the jobs' times in the queue.
@@ -87,7 +87,7 @@ pub struct Times {
 pub struct Replay<'a> {
     topology: &'a Topology,
     /// The jobs that are kept, in the log's order.
-    pub jobs: Vec<Job<'a>>,
+    pub jobs: Vec<ReplayJob<'a>>,
     /// The number of records skipped for lack of a positive size and run time.
     pub unusable: usize,
     /// The number of records skipped because they are larger than the cluster.
@@ -96,7 +96,7 @@ pub struct Replay<'a> {
 
 impl<'a> Replay<'a> {
     /// Picks the jobs of `log` that can run on `topology`.
-    pub fn new(topology: &'a Topology, log: &'a [Record], rules: Rules) -> Self {
+    pub fn new(topology: &'a Topology, log: &'a [WorkloadRecord], rules: ReplayRules) -> Self {
         let largest = Occupancy::idle(topology).largest_fit();
         let mut replay = Self { topology, jobs: Vec::new(), unusable: 0, too_large: 0 };
         for record in log {
@@ -110,11 +110,12 @@ impl<'a> Replay<'a> {
             } else {
                 let (class, comm_share) =
                     record.communication.unwrap_or(match (replay.jobs.len() + 1) % COMPUTE_EVERY {
-                        0 => (Class::Compute, COMPUTE_SHARE),
-                        _ => (Class::Comm, rules.comm_share),
+                        0 => (CommClass::Compute, COMPUTE_SHARE),
+                        _ => (CommClass::Comm, rules.comm_share),
                     });
-                let request = Request { nodes, profile: Profile { class, pattern: rules.pattern } };
-                replay.jobs.push(Job { record, request, comm_share });
+                let request =
+                    NodeRequest { nodes, profile: CommProfile { class, pattern: rules.pattern } };
+                replay.jobs.push(ReplayJob { record, request, comm_share });
             }
         }
         replay
@@ -124,7 +125,7 @@ impl<'a> Replay<'a> {
     /// order, so these have to wait for it.
     pub fn out_of_order(&self) -> usize {
         let mut latest = f64::NEG_INFINITY;
-        let is_late = |job: &&Job| {
+        let is_late = |job: &&ReplayJob| {
             latest = latest.max(job.record.submit);
             job.record.submit < latest
         };
@@ -135,8 +136,8 @@ impl<'a> Replay<'a> {
     pub fn as_logged(
         &self,
         algorithm: Algorithm,
-        mut started: impl FnMut(usize, &Allocation),
-    ) -> Vec<Outcome> {
+        mut started: impl FnMut(usize, &NodeAllocation),
+    ) -> Vec<ReplayOutcome> {
         self.run(algorithm, |index, given| {
             started(index, given);
             self.jobs[index].record.run_time
@@ -148,24 +149,24 @@ impl<'a> Replay<'a> {
     pub fn as_modelled(
         &self,
         algorithm: Algorithm,
-        baseline: &[Outcome],
+        baseline: &[ReplayOutcome],
         mut started: impl FnMut(),
-    ) -> Vec<Outcome> {
+    ) -> Vec<ReplayOutcome> {
         self.run(algorithm, |index, given| {
             started();
             self.jobs[index].run_time_at(given.cost, baseline[index].cost)
         })
     }
 
-    /// The mean cost of the [scored](Job::is_scored) jobs, if there are any.
-    pub fn mean_cost(&self, outcomes: &[Outcome]) -> Option<f64> {
+    /// The mean cost of the [scored](ReplayJob::is_scored) jobs, if there are any.
+    pub fn mean_cost(&self, outcomes: &[ReplayOutcome]) -> Option<f64> {
         let scored = self.jobs.iter().zip(outcomes).filter(|(job, _)| job.is_scored());
         let costs: Vec<f64> = scored.map(|(_, outcome)| outcome.cost).collect();
         (!costs.is_empty()).then(|| costs.iter().sum::<f64>() / costs.len() as f64)
     }
 
     /// Sums up the times of a replay.
-    pub fn times(&self, outcomes: &[Outcome]) -> Times {
+    pub fn times(&self, outcomes: &[ReplayOutcome]) -> ReplayTimes {
         let (mut run_time_s, mut wait_s, mut held) = (0.0, 0.0, 0.0);
         let (mut first, mut last) = (f64::INFINITY, f64::NEG_INFINITY);
         for (job, outcome) in self.jobs.iter().zip(outcomes) {
@@ -178,14 +179,14 @@ impl<'a> Replay<'a> {
         let makespan_s = (last - first).max(0.0);
         let offered = makespan_s * self.topology.nodes().len() as f64;
         let utilisation = if offered > 0.0 { held / offered } else { 0.0 };
-        Times { run_time_s, wait_s, makespan_s, utilisation }
+        ReplayTimes { run_time_s, wait_s, makespan_s, utilisation }
     }
 
     fn run(
         &self,
         algorithm: Algorithm,
-        mut run_time: impl FnMut(usize, &Allocation) -> f64,
-    ) -> Vec<Outcome> {
+        mut run_time: impl FnMut(usize, &NodeAllocation) -> f64,
+    ) -> Vec<ReplayOutcome> {
         let mut cluster = Occupancy::idle(self.topology);
         let mut running: BinaryHeap<Reverse<(Millis, u64, Vec<NodeId>)>> = BinaryHeap::new();
         let mut allocator = Allocator::new(self.topology, algorithm);
@@ -198,7 +199,7 @@ impl<'a> Replay<'a> {
                     break;
                 }
                 now = now.max(*end);
-                cluster.set(nodes.iter().copied(), NodeState::Free);
+                cluster.set(nodes.iter().copied(), NodeUse::Free);
                 allocator.end(*ended);
                 running.pop();
             }
@@ -206,7 +207,7 @@ impl<'a> Replay<'a> {
                 .start(index as u64, job.request, &cluster)
                 .expect("a job that is kept fits once the others have ended");
             let run_time = run_time(index, &given);
-            outcomes.push(Outcome { start: now as f64 / 1e3, run_time, cost: given.cost });
+            outcomes.push(ReplayOutcome { start: now as f64 / 1e3, run_time, cost: given.cost });
             cluster.set(given.nodes.iter().copied(), job.request.profile.class.into());
             running.push(Reverse((
                 now.saturating_add(millis(run_time)),

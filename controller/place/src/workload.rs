@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::profile::Class;
+use crate::profile::CommClass;
 use crate::text::{self, InputError, quote};
 
 /// The size limit of a log file. The largest log of the Parallel Workloads Archive is well under
@@ -16,7 +16,7 @@ const PAPER_COLUMNS: [&str; 6] = ["Job_name", "Submit", "Runtime", "Nodes", "Com
 
 /// One line of a log. Times are in seconds.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Record {
+pub struct WorkloadRecord {
     /// The job's number or name.
     pub name: String,
     /// When the job was submitted.
@@ -26,10 +26,10 @@ pub struct Record {
     /// The job's processors or nodes; 0 if unknown.
     pub size: u64,
     /// The job's class and the share of its time spent communicating, if the log gives them.
-    pub communication: Option<(Class, f64)>,
+    pub communication: Option<(CommClass, f64)>,
 }
 
-impl Record {
+impl WorkloadRecord {
     /// Whether the job can be replayed.
     pub fn is_usable(&self) -> bool {
         self.size > 0 && self.run_time > 0.0
@@ -37,12 +37,12 @@ impl Record {
 }
 
 /// Reads a log file.
-pub fn load(path: &Path) -> Result<Vec<Record>, InputError> {
+pub fn load(path: &Path) -> Result<Vec<WorkloadRecord>, InputError> {
     parse(&text::read(path, SIZE_LIMIT)?).map_err(|error| error.in_file(path))
 }
 
 /// Reads a log in either format. The first line that is not a comment decides which.
-pub fn parse(log: &str) -> Result<Vec<Record>, InputError> {
+pub fn parse(log: &str) -> Result<Vec<WorkloadRecord>, InputError> {
     let mut records = Vec::new();
     let mut width = None;
     for (number, line) in text::lines(log) {
@@ -77,11 +77,11 @@ fn is_header(fields: &[&str]) -> bool {
     fields.iter().zip(PAPER_COLUMNS).all(|(field, column)| field.eq_ignore_ascii_case(column))
 }
 
-fn swf(fields: &[&str]) -> Result<Record, String> {
+fn swf(fields: &[&str]) -> Result<WorkloadRecord, String> {
     let allocated = number(fields[4], "the processors allocated")?;
     let size =
         if allocated > 0.0 { allocated } else { number(fields[7], "the processors requested")? };
-    Ok(Record {
+    Ok(WorkloadRecord {
         name: fields[0].to_owned(),
         submit: number(fields[1], "the submit time")?,
         run_time: number(fields[3], "the run time")?,
@@ -90,19 +90,19 @@ fn swf(fields: &[&str]) -> Result<Record, String> {
     })
 }
 
-fn paper(fields: &[&str]) -> Result<Record, String> {
+fn paper(fields: &[&str]) -> Result<WorkloadRecord, String> {
     let submit = number(fields[1], "Submit")
         .map_err(|cause| format!("{cause}; a header must be \"{}\"", PAPER_COLUMNS.join(" ")))?;
     let class = match number(fields[4], "Comment")? {
-        0.0 => Class::Compute,
-        1.0 => Class::Comm,
+        0.0 => CommClass::Compute,
+        1.0 => CommClass::Comm,
         _ => return Err(format!("Comment is {}, not 0 or 1", quote(fields[4]))),
     };
     let percent = number(fields[5].trim_end_matches('%'), "Perc")?;
     if !(0.0..=100.0).contains(&percent) {
         return Err(format!("Perc is {percent}, not a percentage from 0 to 100"));
     }
-    Ok(Record {
+    Ok(WorkloadRecord {
         name: fields[0].to_owned(),
         submit,
         run_time: number(fields[2], "Runtime")?,

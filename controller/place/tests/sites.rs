@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Trial};
-use lockstep_place::replay::{Replay, Rules};
-use lockstep_place::workload::{self, Record};
-use lockstep_place::{Algorithm, Occupancy, Pattern, Topology};
+use lockstep_place::replay::{Replay, ReplayRules};
+use lockstep_place::workload::{self, WorkloadRecord};
+use lockstep_place::{Algorithm, CommPattern, Occupancy, Topology};
 
 fn main() -> ExitCode {
     let tests: [(&str, fn()); 5] = [
@@ -45,12 +45,12 @@ fn topology(file: &str) -> Topology {
     Topology::load(&data("topologies").join(file)).unwrap()
 }
 
-fn log(file: &str) -> Vec<Record> {
+fn log(file: &str) -> Vec<WorkloadRecord> {
     workload::load(&data("workloads").join(file)).unwrap()
 }
 
-fn rules(pattern: Pattern, divisor: u64, limit: Option<usize>) -> Rules {
-    Rules { pattern, divisor: divisor.try_into().unwrap(), limit, comm_share: 0.5 }
+fn rules(pattern: CommPattern, divisor: u64, limit: Option<usize>) -> ReplayRules {
+    ReplayRules { pattern, divisor: divisor.try_into().unwrap(), limit, comm_share: 0.5 }
 }
 
 fn score(replay: &Replay, algorithm: Algorithm) -> f64 {
@@ -96,13 +96,13 @@ fn the_baseline_replays_are_reproduced() {
     let kanpur = (topology("iitk-hpc2010.conf"), log("theta-2018.jobs"), 2, None);
     let leonardo = (topology("cineca-leonardo.conf"), log("theta-2022.swf"), 1, Some(1000));
     for ((topology, log, divisor, limit), pattern, scores) in [
-        (&kanpur, Pattern::Rhvd, [500.019, 239.205, 226.049, 225.966]),
-        (&kanpur, Pattern::Rd, [48.710, 32.457, 31.877, 31.997]),
-        (&kanpur, Pattern::Binomial, [40.468, 30.851, 30.782, 30.788]),
-        (&kanpur, Pattern::Ring, [649.102, 645.598, 645.575, 645.610]),
-        (&kanpur, Pattern::Cmc2d, [42.941, 31.333, 31.111, 31.101]),
-        (&leonardo, Pattern::Rhvd, [3273.344, 2660.589, 2173.774, 1887.291]),
-        (&leonardo, Pattern::Rd, [116.618, 114.738, 94.359, 90.867]),
+        (&kanpur, CommPattern::Rhvd, [500.019, 239.205, 226.049, 225.966]),
+        (&kanpur, CommPattern::Rd, [48.710, 32.457, 31.877, 31.997]),
+        (&kanpur, CommPattern::Binomial, [40.468, 30.851, 30.782, 30.788]),
+        (&kanpur, CommPattern::Ring, [649.102, 645.598, 645.575, 645.610]),
+        (&kanpur, CommPattern::Cmc2d, [42.941, 31.333, 31.111, 31.101]),
+        (&leonardo, CommPattern::Rhvd, [3273.344, 2660.589, 2173.774, 1887.291]),
+        (&leonardo, CommPattern::Rd, [116.618, 114.738, 94.359, 90.867]),
     ] {
         let replay = Replay::new(topology, log, rules(pattern, *divisor, *limit));
         for (algorithm, expected) in Algorithm::ALL.into_iter().zip(scores) {
@@ -114,7 +114,7 @@ fn the_baseline_replays_are_reproduced() {
 
 fn search_beats_adaptive_on_leonardo() {
     let (topology, log) = (topology("cineca-leonardo.conf"), log("theta-2022.swf"));
-    for (pattern, margin) in [(Pattern::Rhvd, 0.15), (Pattern::Rd, 0.12)] {
+    for (pattern, margin) in [(CommPattern::Rhvd, 0.15), (CommPattern::Rd, 0.12)] {
         let replay = Replay::new(&topology, &log, rules(pattern, 1, Some(1000)));
         let ratio = score(&replay, Algorithm::Search) / score(&replay, Algorithm::Adaptive);
         assert!(ratio <= 1.0 - margin, "{pattern}: {ratio}");
@@ -132,7 +132,7 @@ fn search_is_never_much_worse() {
         let nodes = u64::from(Occupancy::idle(&topology).largest_fit());
         for (log, name) in &logs {
             let divisor = log.iter().map(|record| record.size).max().unwrap().div_ceil(nodes);
-            for pattern in [Pattern::Rhvd, Pattern::Rd] {
+            for pattern in [CommPattern::Rhvd, CommPattern::Rd] {
                 let replay = Replay::new(&topology, log, rules(pattern, divisor, Some(500)));
                 let [ours, theirs] =
                     [Algorithm::Search, Algorithm::Adaptive].map(|it| score(&replay, it));

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use lockstep_place::{Algorithm, Pattern, Topology};
+use lockstep_place::{Algorithm, CommPattern, Topology};
 use lockstep_text::terminal;
 
 /// Parses an algorithm's name, and lists the names in the help.
@@ -12,8 +12,8 @@ pub fn algorithms() -> impl TypedValueParser<Value = Algorithm> {
     one_of(Algorithm::ALL, Algorithm::name)
 }
 
-pub fn patterns() -> impl TypedValueParser<Value = Pattern> {
-    one_of(Pattern::ALL, Pattern::name)
+pub fn patterns() -> impl TypedValueParser<Value = CommPattern> {
+    one_of(CommPattern::ALL, CommPattern::name)
 }
 
 /// Parses the name of one of `all`, and lists the names in the help.

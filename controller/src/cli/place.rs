@@ -6,7 +6,8 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail, ensure};
 use lockstep_place::hostlist::{self, compress};
 use lockstep_place::{
-    Algorithm, NodeId, NodeState, Occupancy, Pattern, Profile, Request, Strategy, Topology,
+    Algorithm, CommPattern, CommProfile, NodeId, NodeRequest, NodeUse, Occupancy, Strategy,
+    Topology,
 };
 use lockstep_text::figures::plural;
 use lockstep_text::terminal;
@@ -32,10 +33,10 @@ pub struct Args {
     nodes: u32,
     /// 0 for a compute job or 1 for a comm job, then perhaps :1 to :5 for its pattern
     #[arg(long, default_value = "1")]
-    comment: Profile,
+    comment: CommProfile,
     /// The pattern by name, in place of the comment's
     #[arg(long, ignore_case = true, value_parser = patterns())]
-    pattern: Option<Pattern>,
+    pattern: Option<CommPattern>,
     /// How to choose
     #[arg(long, default_value = "search", ignore_case = true, value_parser = algorithms())]
     algorithm: Algorithm,
@@ -67,11 +68,12 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         "no job of over {} can ever run here",
         plural(most as usize, "node")
     );
-    cluster.set(find(&topology, &args.busy).context("--busy")?, NodeState::Busy);
-    cluster.set(find(&topology, &args.comm).context("--comm")?, NodeState::Communicating);
+    cluster.set(find(&topology, &args.busy).context("--busy")?, NodeUse::Busy);
+    cluster.set(find(&topology, &args.comm).context("--comm")?, NodeUse::Communicating);
 
-    let profile = Profile { pattern: args.pattern.unwrap_or(args.comment.pattern), ..args.comment };
-    let request = Request { nodes: args.nodes, profile };
+    let profile =
+        CommProfile { pattern: args.pattern.unwrap_or(args.comment.pattern), ..args.comment };
+    let request = NodeRequest { nodes: args.nodes, profile };
     let query = PlacementQuery { request, algorithm: args.algorithm, strategy: args.strategy };
     let Some(given) = query.allocate(&cluster) else {
         let free = cluster.largest_fit();

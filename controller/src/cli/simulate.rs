@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use lockstep_place::replay::{Replay, Rules};
-use lockstep_place::{Algorithm, Pattern, workload};
+use lockstep_place::replay::{Replay, ReplayRules};
+use lockstep_place::{Algorithm, CommPattern, workload};
 use lockstep_text::figures::plural;
 use lockstep_text::terminal::{BOLD, fit};
 
@@ -32,7 +32,7 @@ pub struct Args {
     algorithm: Vec<Algorithm>,
     /// The pattern of every job
     #[arg(long, default_value = "rhvd", ignore_case = true, value_parser = patterns())]
-    pattern: Pattern,
+    pattern: CommPattern,
     /// Divide each job's size by this to get its nodes: for SWF, the processors in a node
     #[arg(long, value_name = "D", default_value = "1")]
     divisor: NonZeroU64,
@@ -73,7 +73,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let topology = args.network.load()?;
     let log = workload::load(&args.workload)?;
     let (pattern, divisor, comm_share) = (args.pattern, args.divisor, args.comm_share);
-    let rules = Rules { pattern, divisor, limit: args.jobs.map(NonZeroUsize::get), comm_share };
+    let rules =
+        ReplayRules { pattern, divisor, limit: args.jobs.map(NonZeroUsize::get), comm_share };
     let replay = Replay::new(&topology, &log, rules);
     ensure!(
         !replay.jobs.is_empty(),

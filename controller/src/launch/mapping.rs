@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use lockstep_model::{Allocation, JobMapping, Share};
-use lockstep_place::map::{Core, Host, Hosts, Layout, Mapping, Program, Request};
+use lockstep_place::map::{Host, HostCore, HostLayout, Hosts, MapProgram, MapRequest, RankMapping};
 use lockstep_sys::host_name;
 use lockstep_text::terminal::say;
 
@@ -20,11 +20,15 @@ pub fn hosts(allocation: &Allocation, slots: Option<u32>) -> Hosts {
     allocation.shares.iter().enumerate().map(host).collect()
 }
 
-pub fn map<'a>(job: &JobMapping, hosts: &'a Hosts, programs: &[Program]) -> Result<Mapping<'a>> {
-    let request = Request::new(hosts, programs, job.rules);
+pub fn map<'a>(
+    job: &JobMapping,
+    hosts: &'a Hosts,
+    programs: &[MapProgram],
+) -> Result<RankMapping<'a>> {
+    let request = MapRequest::new(hosts, programs, job.rules);
     let by_traffic = || -> Result<_> {
         let measured = job.traffic.as_ref().map(MeasuredTraffic::read).transpose()?;
-        Ok(Request { traffic: measured.as_ref().map(|it| &it.traffic), ..request }.map()?)
+        Ok(MapRequest { traffic: measured.as_ref().map(|it| &it.traffic), ..request }.map()?)
     };
     // The report may have gone or changed while the job waited, which is no reason to fail the job.
     by_traffic().or_else(|error| {
@@ -35,13 +39,13 @@ pub fn map<'a>(job: &JobMapping, hosts: &'a Hosts, programs: &[Program]) -> Resu
 }
 
 /// The layout of a real machine's cores, as the mapper takes it.
-pub fn layout_of(cores: &[lockstep_model::Core]) -> Layout {
-    let cores = cores.iter().map(|core| Core {
+pub fn layout_of(cores: &[lockstep_model::Core]) -> HostLayout {
+    let cores = cores.iter().map(|core| HostCore {
         index: core.index,
         board: 0,
         socket: core.socket,
         numa: core.numa,
         cpus: core.cpus.clone(),
     });
-    Layout::new(cores).unwrap_or_default()
+    HostLayout::new(cores).unwrap_or_default()
 }

@@ -12,7 +12,7 @@ use lockstep_launcher::{
     AppContext, CoreTable, Exports, LaunchSpec, LinkedMpi, Mpirun, RankPlacement, find_program,
 };
 use lockstep_model::{Allocation, JobMapping, RankLaunch};
-use lockstep_place::map::Program;
+use lockstep_place::map::MapProgram;
 use lockstep_text::terminal::say;
 
 use super::{job, mapping, pin, programs};
@@ -62,7 +62,7 @@ fn start_mapped(
 ) -> Result<Infallible> {
     let mut segments = programs::split(command)?;
     segments[0].ranks = Some(request.first_program_ranks);
-    let sizes: Vec<_> = segments.iter().map(|it| Program::of(it.ranks.unwrap_or(0))).collect();
+    let sizes: Vec<_> = segments.iter().map(|it| MapProgram::of(it.ranks.unwrap_or(0))).collect();
     let hosts = mapping::hosts(allocation, request.slots);
     let mapping = mapping::map(request, &hosts, &sizes)?;
 

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use lockstep_place::hostlist::compress;
 use lockstep_place::{
-    Algorithm, Allocation, Allocator, Class, NodeId, NodeState, Occupancy, Profile, Request,
-    Strategy,
+    Algorithm, Allocator, CommClass, CommProfile, NodeAllocation, NodeId, NodeRequest, NodeUse,
+    Occupancy, Strategy,
 };
 use lockstep_text::figures::plural;
 use lockstep_text::table::Column;
@@ -18,7 +18,7 @@ use super::picture::{self, Paint};
 /// A job, and how its nodes are to be chosen.
 #[derive(Clone, Copy)]
 pub struct PlacementQuery {
-    pub request: Request,
+    pub request: NodeRequest,
     pub algorithm: Algorithm,
     /// Used only by [`Algorithm::Search`].
     pub strategy: Strategy,
@@ -26,7 +26,7 @@ pub struct PlacementQuery {
 
 impl PlacementQuery {
     /// `None` if the job would have to wait.
-    pub fn allocate<'t>(self, cluster: &Occupancy<'t>) -> Option<Allocation<'t>> {
+    pub fn allocate<'t>(self, cluster: &Occupancy<'t>) -> Option<NodeAllocation<'t>> {
         let mut allocator = match self.algorithm {
             Algorithm::Search => Allocator::with_strategy(cluster.topology(), self.strategy),
             algorithm => Allocator::new(cluster.topology(), algorithm),
@@ -41,7 +41,7 @@ pub struct PlacementExplanation<'a> {
     schema: u32,
     algorithm: Algorithm,
     #[serde(flatten)]
-    profile: Profile,
+    profile: CommProfile,
     cost: f64,
     hostlist: String,
     nodes: Vec<&'a str>,
@@ -78,7 +78,7 @@ struct AlgorithmRow {
 }
 
 impl<'a> PlacementExplanation<'a> {
-    pub fn new(query: PlacementQuery, cluster: &Occupancy<'a>, given: &'a Allocation) -> Self {
+    pub fn new(query: PlacementQuery, cluster: &Occupancy<'a>, given: &'a NodeAllocation) -> Self {
         let (topology, profile) = (cluster.topology(), query.request.profile);
         let name = |switch| topology.switch(switch).name.as_str();
         let taken: HashSet<&NodeId> = given.nodes.iter().collect();
@@ -119,7 +119,7 @@ impl<'a> PlacementExplanation<'a> {
     }
 
     fn headline(&self) -> String {
-        let class = if self.profile.class == Class::Comm { "comm" } else { "compute" };
+        let class = if self.profile.class == CommClass::Comm { "comm" } else { "compute" };
         let (nodes, pattern) = (plural(self.nodes.len(), "node"), self.profile.pattern);
         format!(
             "{nodes} for a {class} job ({pattern}), by {}, at a cost of {:.2}",
@@ -183,7 +183,11 @@ impl<'a> PlacementExplanation<'a> {
 }
 
 /// Draws the network as SVG, with the job's nodes on it.
-pub fn draw(cluster: &Occupancy, given: &Allocation, explanation: &PlacementExplanation) -> String {
+pub fn draw(
+    cluster: &Occupancy,
+    given: &NodeAllocation,
+    explanation: &PlacementExplanation,
+) -> String {
     let key @ [job, comm, busy, free] = [
         Paint { meaning: "this job", colour: "#1d63c4" },
         Paint { meaning: "comm jobs", colour: "#e8963a" },
@@ -193,9 +197,9 @@ pub fn draw(cluster: &Occupancy, given: &Allocation, explanation: &PlacementExpl
     let taken: HashSet<&NodeId> = given.nodes.iter().collect();
     let paint = |node| match cluster.state(node) {
         _ if taken.contains(&node) => job,
-        NodeState::Communicating => comm,
-        NodeState::Busy => busy,
-        NodeState::Free => free,
+        NodeUse::Communicating => comm,
+        NodeUse::Busy => busy,
+        NodeUse::Free => free,
     };
     picture::draw(cluster.topology(), (&explanation.headline(), explanation.reason), &key, &paint)
 }

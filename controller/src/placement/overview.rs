@@ -1,7 +1,7 @@
 //! Describes a whole topology as text, JSON or a picture.
 
 use lockstep_place::hostlist::compress;
-use lockstep_place::topology::{Kind, Summary};
+use lockstep_place::topology::{TopologyKind, TopologySummary};
 use lockstep_place::{Occupancy, SwitchId, Topology};
 use lockstep_text::figures::plural;
 use lockstep_text::terminal::BOLD;
@@ -15,7 +15,7 @@ use super::picture::{self, Paint};
 struct TopologyJson<'a> {
     schema: u32,
     #[serde(flatten)]
-    summary: Summary,
+    summary: TopologySummary,
     warnings: &'a [String],
     network: Vec<SwitchJson<'a>>,
 }
@@ -54,14 +54,14 @@ fn subtitle(topology: &Topology) -> String {
     }
 }
 
-fn describe(summary: &Summary) -> String {
-    let Summary { leaf_switches: leaves, min_leaf, max_leaf, .. } = *summary;
+fn describe(summary: &TopologySummary) -> String {
+    let TopologySummary { leaf_switches: leaves, min_leaf, max_leaf, .. } = *summary;
     let (one, many) = match summary.kind {
-        Kind::Flat => return "flat, so every node is as near as any other".to_owned(),
-        Kind::Tree => ("leaf switch", "leaf switches"),
-        Kind::Block => ("block", "blocks"),
-        Kind::Ring => ("ring", "rings"),
-        Kind::Torus3d => ("torus", "toruses"),
+        TopologyKind::Flat => return "flat, so every node is as near as any other".to_owned(),
+        TopologyKind::Tree => ("leaf switch", "leaf switches"),
+        TopologyKind::Block => ("block", "blocks"),
+        TopologyKind::Ring => ("ring", "rings"),
+        TopologyKind::Torus3d => ("torus", "toruses"),
     };
     let mut text = format!("{} on {leaves} ", plural(summary.nodes, "node"));
     text += &match leaves {

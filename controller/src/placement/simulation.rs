@@ -4,8 +4,8 @@ use std::thread;
 
 use anyhow::{Result, anyhow};
 use indicatif::{ProgressBar, ProgressStyle};
-use lockstep_place::replay::{Outcome, Replay, Times};
-use lockstep_place::{Algorithm, LoggedJob, Pattern};
+use lockstep_place::replay::{Replay, ReplayOutcome, ReplayTimes};
+use lockstep_place::{Algorithm, CommPattern, LoggedJob};
 use lockstep_text::figures::plural;
 use lockstep_text::table::Column;
 use lockstep_text::terminal::DIM;
@@ -21,7 +21,7 @@ pub struct AlgorithmScore {
     pub mean_cost: Option<f64>,
     /// The totals when each job's run time is modelled from its placement.
     #[serde(flatten)]
-    pub times: Times,
+    pub times: ReplayTimes,
     #[serde(skip)]
     pub hop_log: String,
     #[serde(skip)]
@@ -31,7 +31,7 @@ pub struct AlgorithmScore {
 #[derive(Serialize)]
 struct SimulationJson<'a> {
     schema: u32,
-    pattern: Pattern,
+    pattern: CommPattern,
     jobs: usize,
     scored_jobs: usize,
     skipped_unusable: usize,
@@ -71,7 +71,7 @@ pub fn compare(
 fn score(
     replay: &Replay,
     algorithm: Algorithm,
-    baseline: &[Outcome],
+    baseline: &[ReplayOutcome],
     keep_logs: bool,
     bar: &ProgressBar,
 ) -> Option<AlgorithmScore> {
@@ -101,7 +101,7 @@ fn score(
 
 pub fn json<'a>(
     replay: &Replay,
-    pattern: Pattern,
+    pattern: CommPattern,
     scores: &'a [AlgorithmScore],
 ) -> impl Serialize + use<'a> {
     SimulationJson {

@@ -8,9 +8,9 @@ use std::sync::LazyLock;
 use lockstep_config::{SiteCatalog, ConfigChoice, ConfigDocument};
 use lockstep_model::Dialect;
 use lockstep_place::hostlist::{compress, expand};
-use lockstep_place::map::{self, Hosts, Layout, MapBy, Program, MapRules, Shape};
+use lockstep_place::map::{self, Hosts, HostLayout, MapBy, MapProgram, MapRules, HostShape};
 use lockstep_place::replay::{self, Replay};
-use lockstep_place::{Algorithm, Allocator, Occupancy, Pattern, Profile, Request, Topology};
+use lockstep_place::{Algorithm, Allocator, Occupancy, CommPattern, CommProfile, NodeRequest, Topology};
 
 use lockstep_report::{Comparison, Report, html, text};
 use lockstep_text::units;
@@ -33,7 +33,7 @@ pub fn topology(text: &str) {
     assert!(topology.nodes().all(|node| topology.node(topology.name(node)) == Some(node)));
     let cluster = Occupancy::idle(&topology);
     let nodes = cluster.largest_fit() - cluster.largest_fit() / 3;
-    let request = Request { nodes, profile: "1".parse().expect("it is a comment") };
+    let request = NodeRequest { nodes, profile: "1".parse().expect("it is a comment") };
     for algorithm in Algorithm::ALL.into_iter().filter(|_| nodes > 0) {
         let given = Allocator::new(&topology, algorithm).start(0, request, &cluster);
         let given = given.expect("the job fits");
@@ -46,8 +46,8 @@ pub fn topology(text: &str) {
 /// the file.
 pub fn host_file(text: &str) {
     let (options, file) = text.split_once('\n').unwrap_or_default();
-    let shape = Shape { sockets: Some(2), cores: Some(4), ..Shape::default() };
-    let layout = Layout::default().reshaped(shape).expect("it is a shape");
+    let shape = HostShape { sockets: Some(2), cores: Some(4), ..HostShape::default() };
+    let layout = HostLayout::default().reshaped(shape).expect("it is a shape");
     let Some(hosts) = Hosts::parse(file, None, &layout).ok().filter(|it| it.len() <= SMALL) else {
         return;
     };
@@ -55,7 +55,7 @@ pub fn host_file(text: &str) {
     let ranks = words.next().and_then(|word| word.parse::<u8>().ok()).unwrap_or(1).max(1);
     let map_by = words.next().and_then(|word| word.parse().ok()).unwrap_or_default();
     let rules = MapRules { map_by, bind_to: words.next().and_then(|word| word.parse().ok()) };
-    let Ok(mapping) = map::Request::new(&hosts, &[Program::of(ranks.into())], rules).map() else {
+    let Ok(mapping) = map::NodeRequest::new(&hosts, &[MapProgram::of(ranks.into())], rules).map() else {
         return;
     };
     assert_eq!(mapping.ranks().len(), usize::from(ranks));
@@ -76,7 +76,7 @@ pub fn workload(text: &str) {
         Topology::parse(text).expect("it is a topology")
     });
     let Ok(log) = lockstep_place::workload::parse(text) else { return };
-    let (pattern, divisor) = (Pattern::Rhvd, NonZeroU64::MIN);
+    let (pattern, divisor) = (CommPattern::Rhvd, NonZeroU64::MIN);
     let rules = replay::Rules { pattern, divisor, limit: None, comm_share: 0.5 };
     let replay = Replay::new(&NETWORK, &log, rules);
     let baseline = replay.as_logged(Algorithm::Default, |_, _| {});
@@ -86,14 +86,14 @@ pub fn workload(text: &str) {
 
 /// Parses the input as the value of each kind of flag and environment variable.
 pub fn options(text: &str) {
-    let _ = (units::span(text), units::memory(text), text.parse::<Profile>());
+    let _ = (units::span(text), units::memory(text), text.parse::<CommProfile>());
     let _ = units::time_limit(text).map(|time| lockstep_text::figures::clock(time.as_secs()));
     if let Ok(map_by) = text.parse::<MapBy>() {
         assert_eq!(map_by.to_string().parse(), Ok(map_by));
     }
     let (nodes, counts) = text.split_once(' ').unwrap_or((text, "1"));
-    let _ = Hosts::from_slurm(nodes, Some(counts), &Layout::default());
-    let _ = Hosts::from_list(text, &Layout::default());
+    let _ = Hosts::from_slurm(nodes, Some(counts), &HostLayout::default());
+    let _ = Hosts::from_list(text, &HostLayout::default());
 }
 
 /// Checks that the copy of a valid configuration that a pilot takes along is valid too.

@@ -4,10 +4,11 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use lockstep_place::replay::{Replay, Rules};
-use lockstep_place::workload::{self, Record};
+use lockstep_place::replay::{Replay, ReplayRules};
+use lockstep_place::workload::{self, WorkloadRecord};
 use lockstep_place::{
-    Algorithm, Allocator, Class, NodeState, Occupancy, Pattern, Profile, Request, Topology,
+    Algorithm, Allocator, CommClass, CommPattern, CommProfile, NodeRequest, NodeUse, Occupancy,
+    Topology,
 };
 
 use super::rig::BenchRig;
@@ -38,7 +39,7 @@ fn five_thousand_nodes() -> Result<Topology> {
 fn speed(topology: &Topology, rounds: usize) -> Result<ResultTable> {
     let caption = "Milliseconds to place 1,000 nodes of 5,000, among other jobs: median and range.";
     let mut table = ResultTable::new(caption, &["Pattern", "adaptive", "search", "Target"]);
-    for pattern in Pattern::ALL {
+    for pattern in CommPattern::ALL {
         let adaptive = times(topology, Algorithm::Adaptive, pattern, rounds)?;
         let search = times(topology, Algorithm::Search, pattern, rounds)?;
         let target = verdict(format_args!("under {LIMIT_MS}"), search.median() < LIMIT_MS);
@@ -51,19 +52,20 @@ fn speed(topology: &Topology, rounds: usize) -> Result<ResultTable> {
 fn times(
     topology: &Topology,
     algorithm: Algorithm,
-    pattern: Pattern,
+    pattern: CommPattern,
     rounds: usize,
 ) -> Result<Measurements> {
     const OTHERS: usize = 20;
     let (mut cluster, mut allocator) =
         (Occupancy::idle(topology), Allocator::new(topology, algorithm));
-    let request = |nodes| Request { nodes, profile: Profile { class: Class::Comm, pattern } };
+    let request =
+        |nodes| NodeRequest { nodes, profile: CommProfile { class: CommClass::Comm, pattern } };
     let (mut random, mut running, mut sample) =
         (fastrand::Rng::with_seed(1), Vec::new(), Measurements::default());
     for id in 1..=(OTHERS + rounds) as u64 {
         let small =
             allocator.start(id, request(random.u32(1..190)), &cluster).context("no room")?;
-        cluster.set(small.nodes.iter().copied(), NodeState::Communicating);
+        cluster.set(small.nodes.iter().copied(), NodeUse::Communicating);
         running.push((id, small.nodes));
         if running.len() > OTHERS {
             let start = Instant::now();
@@ -71,7 +73,7 @@ fn times(
             sample.push(start.elapsed().as_secs_f64() * 1e3);
             allocator.end(0);
             let (ended, nodes) = running.swap_remove(random.usize(..running.len()));
-            cluster.set(nodes, NodeState::Free);
+            cluster.set(nodes, NodeUse::Free);
             allocator.end(ended);
         }
     }
@@ -84,13 +86,16 @@ fn savings(synthetic: &Topology, jobs: usize) -> Result<ResultTable> {
         caption,
         &["Replay", "Pattern", "default", "adaptive", "search", "Saving", "Target"],
     );
-    let mut add = |name: &str, topology: &Topology, log: &[Record], margins: [Option<f64>; 2]| {
-        for (pattern, margin) in [Pattern::Rhvd, Pattern::Rd].into_iter().zip(margins) {
+    let mut add = |name: &str,
+                   topology: &Topology,
+                   log: &[WorkloadRecord],
+                   margins: [Option<f64>; 2]| {
+        for (pattern, margin) in [CommPattern::Rhvd, CommPattern::Rd].into_iter().zip(margins) {
             let divisor = std::num::NonZero::<u64>::MIN;
             let replay = Replay::new(
                 topology,
                 log,
-                Rules { pattern, divisor, limit: Some(jobs), comm_share: 0.5 },
+                ReplayRules { pattern, divisor, limit: Some(jobs), comm_share: 0.5 },
             );
             let costs @ [_, adaptive, search] =
                 [Algorithm::Default, Algorithm::Adaptive, Algorithm::Search].map(|it| {
@@ -118,9 +123,9 @@ fn savings(synthetic: &Topology, jobs: usize) -> Result<ResultTable> {
 }
 
 /// Jobs of 2 to 2,048 nodes, log-uniformly distributed, that keep 5,000 nodes about 75% busy.
-fn random_log(jobs: usize) -> Vec<Record> {
+fn random_log(jobs: usize) -> Vec<WorkloadRecord> {
     let mut random = fastrand::Rng::with_seed(1);
-    let job = |index: usize| Record {
+    let job = |index: usize| WorkloadRecord {
         name: index.to_string(),
         submit: 140.0 * index as f64,
         run_time: f64::from(random.u32(60..3600)),

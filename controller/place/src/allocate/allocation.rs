@@ -2,18 +2,18 @@
 
 use std::fmt;
 
-use crate::cost::{Fabric, Layout};
+use crate::cost::{Fabric, LeafLayout};
 use crate::hostlist;
-use crate::profile::{Pattern, Profile};
+use crate::profile::{CommPattern, CommProfile};
 use crate::topology::{NodeId, SwitchId, Topology};
 
 /// The nodes that a job gets.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Allocation<'t> {
+pub struct NodeAllocation<'t> {
     /// The nodes in rank order. `cost` holds only if the launcher keeps this order.
     pub nodes: Vec<NodeId>,
     /// The same nodes, grouped by leaf.
-    pub layout: Layout<'t>,
+    pub layout: LeafLayout<'t>,
     /// The layout's cost under the job's pattern.
     pub cost: f64,
     /// The switch beneath which the nodes were chosen.
@@ -22,7 +22,7 @@ pub struct Allocation<'t> {
     pub reason: String,
 }
 
-impl Allocation<'_> {
+impl NodeAllocation<'_> {
     /// The nodes as a host list, in rank order.
     pub fn hostlist(&self, topology: &Topology) -> String {
         hostlist::compress(self.nodes.iter().map(|&node| topology.name(node)))
@@ -31,12 +31,12 @@ impl Allocation<'_> {
     /// The job's line in the hop log: its cost under four patterns, two of them on both fabrics.
     pub fn hop_record(&self, job: &LoggedJob) -> String {
         let costs = [
-            (Pattern::Rhvd, Fabric::FatTree),
-            (Pattern::Rhvd, Fabric::PlainTree),
-            (Pattern::Rd, Fabric::FatTree),
-            (Pattern::Rd, Fabric::PlainTree),
-            (Pattern::Binomial, Fabric::FatTree),
-            (Pattern::Ring, Fabric::FatTree),
+            (CommPattern::Rhvd, Fabric::FatTree),
+            (CommPattern::Rhvd, Fabric::PlainTree),
+            (CommPattern::Rd, Fabric::FatTree),
+            (CommPattern::Rd, Fabric::PlainTree),
+            (CommPattern::Binomial, Fabric::FatTree),
+            (CommPattern::Ring, Fabric::FatTree),
         ];
         let costs =
             costs.map(|(pattern, fabric)| format!("{:.6}", self.layout.cost(pattern, fabric)));
@@ -68,7 +68,7 @@ pub struct LoggedJob<'a> {
     /// The job's id.
     pub id: u64,
     /// The job's profile, logged in the form of a Slurm comment such as `1:2`.
-    pub profile: Profile,
+    pub profile: CommProfile,
 }
 
 impl fmt::Display for LoggedJob<'_> {

@@ -4,11 +4,11 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::allocation::Allocation;
+use super::allocation::NodeAllocation;
 use super::reference;
-use super::request::{LeafChoice, Request, Take};
+use super::request::{LeafChoice, NodeRequest, Take};
 use super::search::{Strategy, Trials};
-use crate::cost::{Fabric, Layout};
+use crate::cost::{Fabric, LeafLayout};
 use crate::occupancy::Occupancy;
 use crate::topology::{NodeId, Topology};
 
@@ -56,12 +56,12 @@ impl fmt::Display for Algorithm {
 /// and end, so an allocator must stay with one topology.
 ///
 /// ```
-/// use lockstep_place::{Algorithm, Allocator, Occupancy, Request, Topology};
+/// use lockstep_place::{Algorithm, Allocator, NodeRequest, Occupancy, Topology};
 ///
 /// let topology = Topology::parse(
 ///     "SwitchName=a Nodes=n[1-6]\nSwitchName=b Nodes=n[7-12]\nSwitchName=top Switches=a,b",
 /// )?;
-/// let request = Request { nodes: 8, profile: "1:1".parse()? };
+/// let request = NodeRequest { nodes: 8, profile: "1:1".parse()? };
 /// let mut allocator = Allocator::new(&topology, Algorithm::Search);
 /// let given = allocator.start(1, request, &Occupancy::idle(&topology)).unwrap();
 /// assert_eq!(given.hostlist(&topology), "n[1-4,7-10]");
@@ -94,9 +94,9 @@ impl Allocator {
     pub fn start<'t>(
         &mut self,
         job: u64,
-        request: Request,
+        request: NodeRequest,
         cluster: &Occupancy<'t>,
-    ) -> Option<Allocation<'t>> {
+    ) -> Option<NodeAllocation<'t>> {
         let reference = reference::SwitchScope::find(cluster.counts(), request)?;
         let LeafChoice { takes, scope, reason } = match self.algorithm {
             Algorithm::Default => reference.best_fit(),
@@ -113,9 +113,9 @@ impl Allocator {
         if self.algorithm == Algorithm::Default {
             nodes.sort_unstable();
         }
-        let layout = Layout::of(cluster, &nodes, request.profile.class);
+        let layout = LeafLayout::of(cluster, &nodes, request.profile.class);
         let cost = layout.cost(request.profile.pattern, Fabric::FatTree);
-        Some(Allocation { nodes, layout, cost, scope, reason })
+        Some(NodeAllocation { nodes, layout, cost, scope, reason })
     }
 
     /// Records that a job has ended. A job that never started is ignored.

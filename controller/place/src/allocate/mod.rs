@@ -6,7 +6,7 @@ mod reference;
 mod request;
 mod search;
 
-pub use self::allocation::{Allocation, LoggedJob};
+pub use self::allocation::{LoggedJob, NodeAllocation};
 pub use self::allocator::{Algorithm, Allocator};
-pub use self::request::Request;
+pub use self::request::NodeRequest;
 pub use self::search::Strategy;

@@ -4,10 +4,10 @@
 
 use std::cmp::{Ordering, Reverse};
 
-use super::request::{LeafChoice, Request, Take};
+use super::request::{LeafChoice, NodeRequest, Take};
 use crate::cost::{self, LeafRun, TOLERANCE};
 use crate::occupancy::{LeafCounts, Load};
-use crate::profile::Class;
+use crate::profile::CommClass;
 use crate::topology::SwitchId;
 
 type LeafWithLoad = (SwitchId, Load);
@@ -16,14 +16,14 @@ type LeafWithLoad = (SwitchId, Load);
 /// those, the one with the fewest free nodes.
 pub(super) struct SwitchScope<'a> {
     pub cluster: LeafCounts<'a>,
-    pub request: Request,
+    pub request: NodeRequest,
     pub switch: SwitchId,
     /// The switch's leaves that have a free node, in file order.
     leaves: Vec<LeafWithLoad>,
 }
 
 impl<'a> SwitchScope<'a> {
-    pub fn find(cluster: LeafCounts<'a>, request: Request) -> Option<Self> {
+    pub fn find(cluster: LeafCounts<'a>, request: NodeRequest) -> Option<Self> {
         let topology = cluster.topology;
         let (.., switch) = (topology.switches())
             .map(|(id, switch)| (switch.level, cluster.free_under(id), id))
@@ -40,7 +40,7 @@ impl<'a> SwitchScope<'a> {
     }
 
     pub fn greedy(&self) -> LeafChoice {
-        if self.request.profile.class == Class::Compute {
+        if self.request.profile.class == CommClass::Compute {
             let takes = self.fill_by(|a, b| by_ratio(b, a));
             return self.choice(takes, "a compute job fills the most contended leaves first");
         }
@@ -61,7 +61,7 @@ impl<'a> SwitchScope<'a> {
     }
 
     pub fn balanced(&self) -> LeafChoice {
-        if self.request.profile.class == Class::Compute {
+        if self.request.profile.class == CommClass::Compute {
             let takes =
                 self.fill_by(|a, b| (a.free, Reverse(a.comm)).cmp(&(b.free, Reverse(b.comm))));
             return self.choice(takes, "a compute job fills the fullest leaves first");
@@ -89,8 +89,8 @@ impl<'a> SwitchScope<'a> {
         let (greedy, balanced) = (self.greedy(), self.balanced());
         let (of_greedy, of_balanced) = (self.cost(&greedy.takes), self.cost(&balanced.takes));
         let (advantage, rule) = match self.request.profile.class {
-            Class::Comm => (of_balanced - of_greedy, "takes the cheaper"),
-            Class::Compute => {
+            CommClass::Comm => (of_balanced - of_greedy, "takes the cheaper"),
+            CommClass::Compute => {
                 (of_greedy - of_balanced, "takes the more expensive, as it is a compute job")
             }
         };

@@ -1,15 +1,15 @@
 //! The input and output of every allocation algorithm.
 
-use crate::profile::Profile;
+use crate::profile::CommProfile;
 use crate::topology::SwitchId;
 
 /// What a job asks of the allocator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Request {
+pub struct NodeRequest {
     /// The number of whole nodes.
     pub nodes: u32,
     /// The job's class and communication pattern.
-    pub profile: Profile,
+    pub profile: CommProfile,
 }
 
 /// A leaf, and the number of nodes taken from it.

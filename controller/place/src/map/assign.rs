@@ -4,10 +4,13 @@ use std::iter::repeat_n;
 
 use super::hosts::HostTurn;
 use super::network::HostDistances;
-use super::{Level, MAX_MAPPED_RANKS, MapError, MapPolicy, Program, Rank, Request};
+use super::{Level, MAX_MAPPED_RANKS, MapError, MapPolicy, MapProgram, MapRequest, MappedRank};
 
 /// Assigns every rank a host. Cores are bound later.
-pub(super) fn assign(request: &Request, network: &HostDistances) -> Result<Vec<Rank>, MapError> {
+pub(super) fn assign(
+    request: &MapRequest,
+    network: &HostDistances,
+) -> Result<Vec<MappedRank>, MapError> {
     let mut assigner =
         HostAssigner { request, network, used: vec![0; request.hosts.len()], next_start: None };
     let mut ranks = Vec::new();
@@ -23,7 +26,11 @@ pub(super) fn assign(request: &Request, network: &HostDistances) -> Result<Vec<R
             return Err(MapError::TooManyRanks);
         }
         let hosts = assigner.place(&name, count, &ring)?;
-        ranks.extend(hosts.into_iter().map(|host| Rank { host, program: place, cores: None }));
+        ranks.extend(hosts.into_iter().map(|host| MappedRank {
+            host,
+            program: place,
+            cores: None,
+        }));
     }
     Ok(ranks)
 }
@@ -31,7 +38,7 @@ pub(super) fn assign(request: &Request, network: &HostDistances) -> Result<Vec<R
 /// The state that carries over from one program to the next. Hosts are identified by their index in
 /// the job's list.
 struct HostAssigner<'a> {
-    request: &'a Request<'a, 'a>,
+    request: &'a MapRequest<'a, 'a>,
     network: &'a HostDistances<'a>,
     used: Vec<u32>,
     /// The host at which the next program starts.
@@ -63,8 +70,8 @@ impl HostAssigner<'_> {
     }
 
     /// The hosts that a program may use, in the order in which they get ranks.
-    fn ring(&self, program: &Program, name: &str) -> Result<Vec<usize>, MapError> {
-        let Request { hosts, rules, local_host, .. } = *self.request;
+    fn ring(&self, program: &MapProgram, name: &str) -> Result<Vec<usize>, MapError> {
+        let MapRequest { hosts, rules, local_host, .. } = *self.request;
         let own = program.hosts.as_ref();
         let mut asked_for = own.into_iter().flat_map(|own| own.iter());
         if let Some(host) = asked_for.find(|host| hosts.find(&host.name).is_none()) {
@@ -95,7 +102,7 @@ impl HostAssigner<'_> {
     }
 
     /// A program's number of ranks, checked against what the policy allows.
-    fn count(&self, program: &Program, name: &str, ring: &[usize]) -> Result<u32, MapError> {
+    fn count(&self, program: &MapProgram, name: &str, ring: &[usize]) -> Result<u32, MapError> {
         let (policy, nodes, programs) = (self.policy(), ring.len(), self.request.programs.len());
         let given = program.ranks.filter(|&ranks| ranks > 0);
         if given.is_none() && programs > 1 {

@@ -2,9 +2,13 @@
 
 use std::ops::Range;
 
-use super::{Host, Hosts, Level, MapError, MapPolicy, MapRules, Rank};
+use super::{Host, Hosts, Level, MapError, MapPolicy, MapRules, MappedRank};
 
-pub(super) fn bind(hosts: &Hosts, rules: MapRules, ranks: &mut [Rank]) -> Result<(), MapError> {
+pub(super) fn bind(
+    hosts: &Hosts,
+    rules: MapRules,
+    ranks: &mut [MappedRank],
+) -> Result<(), MapError> {
     let Some(level) = rules.binding() else { return Ok(()) };
     let may_share = level != Level::Core || rules.map_by.oversubscribe;
     let mut binders: Vec<Option<CoreBinder>> = hosts.iter().map(|_| None).collect();

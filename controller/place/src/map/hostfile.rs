@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use super::hosts::{HostTurn, check_name, is_ipv6, slot_count, split_address, split_count};
 use super::layout::MAX_CORES;
-use super::{Host, Hosts, Layout, Shape};
+use super::{Host, HostLayout, HostShape, Hosts};
 use crate::hostlist::{self, MAX_NAMES};
 use crate::text::{self, InputError, quote};
 
@@ -42,7 +42,7 @@ impl Hosts {
     pub fn load(
         path: &Path,
         format: Option<HostfileFormat>,
-        layout: &Layout,
+        layout: &HostLayout,
     ) -> Result<Self, InputError> {
         let text = text::read(path, text::CONFIGURATION_LIMIT)?;
         Self::parse(&text, format, layout).map_err(|error| error.in_file(path))
@@ -54,7 +54,7 @@ impl Hosts {
     pub fn parse(
         text: &str,
         format: Option<HostfileFormat>,
-        layout: &Layout,
+        layout: &HostLayout,
     ) -> Result<Self, InputError> {
         let text = without_comments(text)?;
         if text.trim().is_empty() {
@@ -139,7 +139,7 @@ struct HostAttributes<'a> {
     port: Option<u16>,
     slots: Option<u32>,
     max_slots: Option<u32>,
-    shape: Shape,
+    shape: HostShape,
     cpu_set: Option<&'a str>,
 }
 
@@ -189,9 +189,9 @@ impl<'a> HostAttributes<'a> {
 
 struct HostfileReader<'a> {
     format: HostfileFormat,
-    layout: &'a Layout,
+    layout: &'a HostLayout,
     hosts: Hosts,
-    layouts: HashMap<(Shape, Option<&'a str>), Layout>,
+    layouts: HashMap<(HostShape, Option<&'a str>), HostLayout>,
     mentions: usize,
 }
 
@@ -232,7 +232,7 @@ impl<'a> HostfileReader<'a> {
         &mut self,
         name: String,
         attributes: &HostAttributes,
-        layout: Option<&Layout>,
+        layout: Option<&HostLayout>,
     ) -> Result<(), String> {
         let slots = attributes.slots.or(attributes.max_slots).unwrap_or(1);
         let (user, max_slots) = (attributes.user.map(str::to_owned), attributes.max_slots);
@@ -255,7 +255,7 @@ impl<'a> HostfileReader<'a> {
     }
 
     /// The layout that a line describes, if it describes one.
-    fn layout_of(&mut self, attributes: &HostAttributes<'a>) -> Result<Option<Layout>, String> {
+    fn layout_of(&mut self, attributes: &HostAttributes<'a>) -> Result<Option<HostLayout>, String> {
         let key = (attributes.shape, attributes.cpu_set);
         if key != Default::default() && !self.layouts.contains_key(&key) {
             if self.layouts.len() == MAX_LAYOUTS {
@@ -276,7 +276,7 @@ impl<'a> HostfileReader<'a> {
 }
 
 /// The cores of `whole` whose logical numbers are in a list such as `0-3,8`.
-fn restrict(whole: &Layout, cpu_set: &str) -> Result<Layout, String> {
+fn restrict(whole: &HostLayout, cpu_set: &str) -> Result<HostLayout, String> {
     let fault = || {
         let (cores, set) = (whole.cores().len(), quote(cpu_set));
         format!("cpu_set: expected some of the host's {cores} cores, as in 0-3,8, not {set}")
@@ -295,5 +295,5 @@ fn restrict(whole: &Layout, cpu_set: &str) -> Result<Layout, String> {
         is_wanted[first..=last].fill(true);
     }
     let wanted = whole.cores().iter().zip(is_wanted).filter(|(_, is_wanted)| *is_wanted);
-    Layout::new(wanted.map(|(core, _)| core.clone())).ok_or_else(fault)
+    HostLayout::new(wanted.map(|(core, _)| core.clone())).ok_or_else(fault)
 }

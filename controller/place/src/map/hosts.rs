@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, Ipv6Addr};
 use std::ops::Deref;
 
-use super::{Layout, MAX_MAPPED_RANKS};
+use super::{HostLayout, MAX_MAPPED_RANKS};
 use crate::hostlist::{self, MAX_NAME_LENGTH, MAX_NAMES};
 use crate::text::quote;
 
@@ -22,12 +22,12 @@ pub struct Host {
     /// The hard limit of ranks.
     pub max_slots: Option<u32>,
     /// The host's cores.
-    pub layout: Layout,
+    pub layout: HostLayout,
 }
 
 impl Host {
     /// A host with no hard limit.
-    pub fn new(name: impl Into<String>, slots: u32, layout: Layout) -> Self {
+    pub fn new(name: impl Into<String>, slots: u32, layout: HostLayout) -> Self {
         Self { name: name.into(), user: None, port: None, slots, max_slots: None, layout }
     }
 
@@ -83,7 +83,7 @@ impl FromIterator<Host> for Hosts {
 
 impl Hosts {
     /// Reads Open MPI's `-host`: `a,a,b` or `a:2,b`. Names may be host list expressions.
-    pub fn from_list(text: &str, layout: &Layout) -> Result<Self, String> {
+    pub fn from_list(text: &str, layout: &HostLayout) -> Result<Self, String> {
         // Brackets mean a range in a host list, so a list with IPv6 addresses is split at commas
         // and not expanded.
         let has_addresses = text.split(',').any(|entry| split_address(entry.trim()).is_some());
@@ -100,7 +100,11 @@ impl Hosts {
     }
 
     /// Reads a Slurm allocation, as in `cn[1-3]` and `16(x2),8`. Without counts a host has one slot.
-    pub fn from_slurm(nodes: &str, counts: Option<&str>, layout: &Layout) -> Result<Self, String> {
+    pub fn from_slurm(
+        nodes: &str,
+        counts: Option<&str>,
+        layout: &HostLayout,
+    ) -> Result<Self, String> {
         let names = hostlist::expand(nodes).map_err(|error| error.to_string())?;
         names.iter().try_for_each(|name| check_name(name))?;
         let counts = counts.map_or_else(|| Ok(vec![1; names.len()]), slurm_counts)?;

@@ -10,7 +10,7 @@ pub(super) const MAX_CORES: u32 = 1 << 14;
 
 /// One core. Its numbers count from 0 across the host, in hwloc's logical order.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Core {
+pub struct HostCore {
     /// The core's logical number.
     pub index: u32,
     /// The number of the core's board.
@@ -23,7 +23,7 @@ pub struct Core {
     pub cpus: Vec<usize>,
 }
 
-impl Core {
+impl HostCore {
     /// The number of the domain of this level that holds the core.
     pub(super) fn domain(&self, level: Level) -> u32 {
         match level {
@@ -38,7 +38,7 @@ impl Core {
 
 /// A host's layout as a user describes it. A count that is left out comes from a default layout.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Shape {
+pub struct HostShape {
     /// Boards in the host.
     pub boards: Option<u32>,
     /// Sockets on a board.
@@ -51,23 +51,23 @@ pub struct Shape {
 
 /// The cores of a host that ranks may use, of which there is at least one. Clones share them.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Layout {
-    cores: Arc<[Core]>,
+pub struct HostLayout {
+    cores: Arc<[HostCore]>,
     is_whole: bool,
 }
 
 /// A host of one core.
-impl Default for Layout {
+impl Default for HostLayout {
     fn default() -> Self {
-        let core = Core { index: 0, board: 0, socket: 0, numa: 0, cpus: vec![0] };
+        let core = HostCore { index: 0, board: 0, socket: 0, numa: 0, cpus: vec![0] };
         Self { cores: [core].into(), is_whole: true }
     }
 }
 
-impl Layout {
+impl HostLayout {
     /// Some or all of a host's cores; `None` if there are none.
-    pub fn new(cores: impl IntoIterator<Item = Core>) -> Option<Self> {
-        let mut cores: Vec<Core> = cores.into_iter().collect();
+    pub fn new(cores: impl IntoIterator<Item = HostCore>) -> Option<Self> {
+        let mut cores: Vec<HostCore> = cores.into_iter().collect();
         cores.sort_by_key(|core| core.index);
         let is_whole = cores.last()?.index as usize + 1 == cores.len();
         Some(Self { cores: cores.into(), is_whole })
@@ -77,8 +77,8 @@ impl Layout {
     ///
     /// The hardware threads of such a host are unknown, so its CPU numbers are assumed to equal its
     /// logical core numbers.
-    pub fn reshaped(&self, shape: Shape) -> Result<Self, String> {
-        if shape == Shape::default() {
+    pub fn reshaped(&self, shape: HostShape) -> Result<Self, String> {
+        if shape == HostShape::default() {
             return Ok(self.clone());
         }
         let count = |level| self.domains(level).len() as u32;
@@ -97,7 +97,7 @@ impl Layout {
         if !(1..=cores).contains(&numa) {
             return Err(format!("a socket of {cores} cores cannot have {numa} NUMA nodes"));
         }
-        let core = |index: u32| Core {
+        let core = |index: u32| HostCore {
             index,
             board: index / (sockets * cores),
             socket: index / cores,
@@ -108,7 +108,7 @@ impl Layout {
     }
 
     /// The cores, in logical order.
-    pub fn cores(&self) -> &[Core] {
+    pub fn cores(&self) -> &[HostCore] {
         &self.cores
     }
 
@@ -120,7 +120,7 @@ impl Layout {
     /// The range of core indices of each domain at `level`.
     pub(super) fn domains(&self, level: Level) -> Vec<Range<usize>> {
         let mut end = 0;
-        let places = |domain: &[Core]| {
+        let places = |domain: &[HostCore]| {
             end += domain.len();
             end - domain.len()..end
         };

@@ -4,27 +4,27 @@ use lockstep_model::MapPolicy;
 
 use super::error::MapError;
 use super::hosts::{Host, Hosts};
-use super::layout::Core;
+use super::layout::HostCore;
 use super::limits::MAX_CORES_IN_ALL;
 use super::network::HostDistances;
-use super::rank::Rank;
-use super::request::Request;
-use super::traffic::{self, Saving};
+use super::rank::MappedRank;
+use super::request::MapRequest;
+use super::traffic::{self, TrafficSaving};
 use super::{assign, binding};
 
 /// Where every rank runs.
 #[derive(Clone, Debug)]
-pub struct Mapping<'hosts> {
+pub struct RankMapping<'hosts> {
     pub(super) hosts: &'hosts Hosts,
-    pub(super) ranks: Vec<Rank>,
+    pub(super) ranks: Vec<MappedRank>,
     pub(super) local_host: Option<String>,
-    saving: Option<Saving>,
+    saving: Option<TrafficSaving>,
     warnings: Vec<String>,
 }
 
-impl<'hosts> Request<'hosts, '_> {
+impl<'hosts> MapRequest<'hosts, '_> {
     /// Maps all ranks, or fails without a partial result.
-    pub fn map(&self) -> Result<Mapping<'hosts>, MapError> {
+    pub fn map(&self) -> Result<RankMapping<'hosts>, MapError> {
         let looks_inside = self.rules.binding().is_some()
             || matches!(self.rules.map_by.policy, MapPolicy::Per(..));
         let cores: usize = self.hosts.iter().map(|host| host.layout.cores().len()).sum();
@@ -39,7 +39,7 @@ impl<'hosts> Request<'hosts, '_> {
             None => None,
         };
         let (hosts, local_host) = (self.hosts, self.local_host.map(str::to_owned));
-        let mut mapping = Mapping { hosts, ranks, local_host, saving, warnings: Vec::new() };
+        let mut mapping = RankMapping { hosts, ranks, local_host, saving, warnings: Vec::new() };
         mapping.warn("have more ranks than slots", |_, host, ranks| ranks > host.slots as usize);
         mapping.warn("are not in the topology, and count as far from all others", |index, _, _| {
             !network.has(index)
@@ -48,19 +48,19 @@ impl<'hosts> Request<'hosts, '_> {
     }
 }
 
-impl<'hosts> Mapping<'hosts> {
+impl<'hosts> RankMapping<'hosts> {
     /// The ranks, in rank order.
-    pub fn ranks(&self) -> &[Rank] {
+    pub fn ranks(&self) -> &[MappedRank] {
         &self.ranks
     }
 
     /// A rank's host.
-    pub fn host(&self, rank: &Rank) -> &'hosts Host {
+    pub fn host(&self, rank: &MappedRank) -> &'hosts Host {
         &self.hosts[rank.host]
     }
 
     /// The cores that a rank is confined to, unless it is unbound.
-    pub fn cores(&self, rank: &Rank) -> Option<&'hosts [Core]> {
+    pub fn cores(&self, rank: &MappedRank) -> Option<&'hosts [HostCore]> {
         Some(&self.host(rank).layout.cores()[rank.cores.clone()?])
     }
 
@@ -82,7 +82,7 @@ impl<'hosts> Mapping<'hosts> {
     }
 
     /// What mapping by traffic gained, if it was asked for.
-    pub fn saving(&self) -> Option<Saving> {
+    pub fn saving(&self) -> Option<TrafficSaving> {
         self.saving
     }
 

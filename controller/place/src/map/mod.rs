@@ -5,11 +5,11 @@
 //! ```
 //!
 //! ```
-//! use lockstep_place::map::{Hosts, Layout, Program, Request, MapRules};
+//! use lockstep_place::map::{HostLayout, Hosts, MapProgram, MapRequest, MapRules};
 //!
-//! let hosts = Hosts::from_list("a:2,b:2", &Layout::default()).unwrap();
+//! let hosts = Hosts::from_list("a:2,b:2", &HostLayout::default()).unwrap();
 //! let rules = MapRules { map_by: "node".parse().unwrap(), ..MapRules::default() };
-//! let mapping = Request::new(&hosts, &[Program::of(3)], rules).map().unwrap();
+//! let mapping = MapRequest::new(&hosts, &[MapProgram::of(3)], rules).map().unwrap();
 //! let names: Vec<_> = mapping.ranks().iter().map(|rank| &mapping.host(rank).name).collect();
 //! assert_eq!(names, ["a", "b", "a"]);
 //! ```
@@ -31,10 +31,16 @@ mod traffic;
 pub use error::MapError;
 pub use hostfile::HostfileFormat;
 pub use hosts::{Host, Hosts};
-pub use layout::{Core, Layout, Shape, number_list};
+pub use layout::{HostCore, HostLayout, HostShape, number_list};
 pub use limits::MAX_MAPPED_RANKS;
 pub use lockstep_model::{BindTo, Level, MapBy, MapPolicy, MapRules};
-pub use mapping::Mapping;
-pub use rank::Rank;
-pub use request::{Program, Request};
-pub use traffic::{Cost, Saving, Traffic};
+pub use mapping::RankMapping;
+pub use rank::MappedRank;
+pub use request::{MapProgram, MapRequest};
+pub use traffic::{TrafficCost, TrafficMatrix, TrafficSaving};
+
+// Former names, until their last users are converted.
+pub use self::{
+    HostLayout as Layout, HostShape as Shape, MapProgram as Program, MapRequest as Request,
+    TrafficMatrix as Traffic,
+};

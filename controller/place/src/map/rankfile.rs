@@ -6,9 +6,9 @@ use std::fmt::Write;
 use lockstep_model::{Dialect, RankFile, RankFileFormat};
 
 use super::hosts::is_ipv6;
-use super::{Core, Host, Level, MapError, Mapping, Rank, number_list};
+use super::{Host, HostCore, Level, MapError, MappedRank, RankMapping, number_list};
 
-impl Mapping<'_> {
+impl RankMapping<'_> {
     /// The rank file for a launcher of this dialect.
     pub fn rank_file(&self, dialect: Dialect) -> Result<RankFile, MapError> {
         let is_bound = self.ranks.iter().any(|rank| rank.cores.is_some());
@@ -80,7 +80,7 @@ impl Mapping<'_> {
 
     /// A rank's `slot=`: `SOCKET:CORES` if its cores lie in one socket of a whole host, and otherwise
     /// core numbers counted across the host.
-    fn slot(&self, rank: &Rank) -> String {
+    fn slot(&self, rank: &MappedRank) -> String {
         let layout = &self.host(rank).layout;
         let (Some(places), Some(cores)) = (&rank.cores, self.cores(rank)) else {
             return number_list(layout.cores().iter().map(|core| core.index));
@@ -94,7 +94,7 @@ impl Mapping<'_> {
     }
 
     /// The runs of consecutive ranks on one host.
-    fn runs(&self) -> impl Iterator<Item = &[Rank]> {
+    fn runs(&self) -> impl Iterator<Item = &[MappedRank]> {
         self.ranks.chunk_by(|a, b| a.host == b.host)
     }
 
@@ -125,7 +125,7 @@ impl Mapping<'_> {
         (text, format!("(vector,{})", joined(blocks, ",")))
     }
 
-    fn ranks_by_host(&self) -> Vec<Vec<Rank>> {
+    fn ranks_by_host(&self) -> Vec<Vec<MappedRank>> {
         let mut by_host = vec![Vec::new(); self.hosts.len()];
         for rank in &self.ranks {
             by_host[rank.host].push(rank.clone());
@@ -134,7 +134,7 @@ impl Mapping<'_> {
     }
 
     /// The line `HOST:COUNT` from which all of `ranks` come.
-    fn machine(&self, count: usize, ranks: &[Rank]) -> String {
+    fn machine(&self, count: usize, ranks: &[MappedRank]) -> String {
         let host = self.host(&ranks[0]);
         let set = |rank| Some(joined(cpus(self.cores(rank)?).map(|cpu| cpu.to_string()), "+"));
         let mut line = host.counted(count);
@@ -165,7 +165,7 @@ impl Mapping<'_> {
     }
 }
 
-fn cpus(cores: &[Core]) -> impl Iterator<Item = usize> {
+fn cpus(cores: &[HostCore]) -> impl Iterator<Item = usize> {
     cores.iter().flat_map(|core| &core.cpus).copied()
 }
 
@@ -174,7 +174,7 @@ fn joined(words: impl Iterator<Item = String>, between: &str) -> String {
 }
 
 /// The cores' CPUs as a hexadecimal number of any length.
-fn mask(cores: &[Core]) -> String {
+fn mask(cores: &[HostCore]) -> String {
     let mut digits = vec![0_u8; cpus(cores).max().unwrap_or(0) / 4 + 1];
     for cpu in cpus(cores) {
         digits[cpu / 4] |= 1 << (cpu % 4);

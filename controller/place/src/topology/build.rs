@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::path::PathBuf;
 
-use super::graph::{Kind, Switch, SwitchId, Topology};
+use super::graph::{Switch, SwitchId, Topology, TopologyKind};
 use crate::hostlist::{self, natural_order};
 use crate::text::{InputError, quote};
 
@@ -46,7 +46,7 @@ struct DraftSwitch {
 /// A file's switches, before their names are resolved.
 #[derive(Default)]
 pub(super) struct TopologyDraft {
-    kind: Option<Kind>,
+    kind: Option<TopologyKind>,
     entries: Vec<DraftSwitch>,
     ids: HashMap<String, SwitchId>,
     listed: usize,
@@ -56,7 +56,7 @@ pub(super) struct TopologyDraft {
 }
 
 impl TopologyDraft {
-    pub fn declare(&mut self, kind: Kind, origin: &SourceLine) -> Result<(), InputError> {
+    pub fn declare(&mut self, kind: TopologyKind, origin: &SourceLine) -> Result<(), InputError> {
         if *self.kind.get_or_insert(kind) != kind {
             return Err(origin.error("one topology cannot mix switches, blocks, rings and toruses"));
         }
@@ -77,7 +77,7 @@ impl TopologyDraft {
             let most = MAX_LISTED_BYTES >> 20;
             return Err(origin.error(format!("the file's names expand to more than {most} MiB")));
         }
-        if self.kind == Some(Kind::Ring) && names.len() > MAX_RING_NODES {
+        if self.kind == Some(TopologyKind::Ring) && names.len() > MAX_RING_NODES {
             return Err(origin.error(format!("ring {name} has more than {MAX_RING_NODES} nodes")));
         }
         let (nodes, children) = match below {
@@ -114,10 +114,10 @@ impl TopologyDraft {
     }
 
     pub fn build(mut self) -> Result<Topology, InputError> {
-        let kind = self.kind.filter(|&kind| kind == Kind::Flat || !self.entries.is_empty());
+        let kind = self.kind.filter(|&kind| kind == TopologyKind::Flat || !self.entries.is_empty());
         let kind = kind.ok_or_else(|| InputError::new("no switch, block or ring is defined"))?;
         let mut switches = self.resolve()?;
-        if kind == Kind::Block {
+        if kind == TopologyKind::Block {
             self.join_blocks(&mut switches);
         }
         self.set_levels(&mut switches)?;
@@ -147,7 +147,7 @@ impl TopologyDraft {
             let warning = "is taken as one node's name; write lists as n[1-4],m1";
             topology.warnings.push(format!("{} {warning}", quote(odd)));
         }
-        if matches!(kind, Kind::Ring | Kind::Torus3d) {
+        if matches!(kind, TopologyKind::Ring | TopologyKind::Torus3d) {
             let warning =
                 "each ring or torus is taken as one leaf: distances within it are not used";
             topology.warnings.push(warning.to_owned());

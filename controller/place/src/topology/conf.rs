@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::build::{Below, SourceLine, TopologyDraft};
-use super::graph::Kind;
+use super::graph::TopologyKind;
 use crate::text::{CONFIGURATION_LIMIT, InputError, quote};
 
 /// The most files that one topology may include, directly or not.
@@ -65,13 +65,13 @@ impl Parser<'_> {
     fn statement(&mut self, pairs: &Pairs, origin: SourceLine) -> Result<(), InputError> {
         let first = pairs.0[0].0;
         let (kind, others): (_, &[&str]) = match first.to_ascii_lowercase().as_str() {
-            "switchname" => (Kind::Tree, &["Nodes", "Switches", "LinkSpeed", "Level"]),
-            "blockname" => (Kind::Block, &["Nodes", "BlockIndex", "BlockSize"]),
-            "ringname" => (Kind::Ring, &["Nodes", "RingIndex", "RingSize"]),
+            "switchname" => (TopologyKind::Tree, &["Nodes", "Switches", "LinkSpeed", "Level"]),
+            "blockname" => (TopologyKind::Block, &["Nodes", "BlockIndex", "BlockSize"]),
+            "ringname" => (TopologyKind::Ring, &["Nodes", "RingIndex", "RingSize"]),
             // `scontrol` follows a torus with a line for each shape that a job can take in it.
             "torusname" if pairs.get("PlacementDims").is_some() => return Ok(()),
-            "torusname" => (Kind::Torus3d, &["Nodes", "Dims"]),
-            "blocksizes" => (Kind::Block, &[]),
+            "torusname" => (TopologyKind::Torus3d, &["Nodes", "Dims"]),
+            "blocksizes" => (TopologyKind::Block, &[]),
             // `scontrol` lists the groups of blocks too. They follow from the blocks.
             "aggregatedblock" => return Ok(()),
             _ => {
@@ -109,7 +109,9 @@ impl Parser<'_> {
             }
             (_, Some(switches)) => Below::Switches(switches),
             (Some(nodes), None) => Below::Nodes(nodes),
-            (None, None) if printed || matches!(kind, Kind::Block | Kind::Torus3d) => {
+            (None, None)
+                if printed || matches!(kind, TopologyKind::Block | TopologyKind::Torus3d) =>
+            {
                 Below::Nodes("")
             }
             (None, None) => {

@@ -1,12 +1,12 @@
 //! Fits a topology to the nodes that a cluster really has.
 
-use super::graph::{Kind, Switch, SwitchId, Topology};
+use super::graph::{Switch, SwitchId, Topology, TopologyKind};
 use crate::hostlist::{compress, natural_order};
 
 impl Topology {
     /// One leaf that holds all of `nodes`.
     pub fn flat<S: AsRef<str>>(nodes: impl IntoIterator<Item = S>) -> Self {
-        let mut flat = Self::empty(Kind::Flat, Vec::new(), Vec::new());
+        let mut flat = Self::empty(TopologyKind::Flat, Vec::new(), Vec::new());
         let leaf = flat.add_lone_leaf("all");
         for name in sorted(nodes) {
             flat.add_node(name, leaf);
@@ -17,7 +17,7 @@ impl Topology {
     /// The same switches with exactly `nodes`. A node of the file that is not in `nodes` is
     /// dropped. Nodes that the file does not list share an extra, disconnected leaf.
     pub fn fitted_to<S: AsRef<str>>(&self, nodes: impl IntoIterator<Item = S>) -> Self {
-        if self.kind == Kind::Flat {
+        if self.kind == TopologyKind::Flat {
             return Self::flat(nodes);
         }
         let bare = |switch: &Switch| Switch { nodes: Vec::new(), ..switch.clone() };

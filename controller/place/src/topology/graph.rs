@@ -29,7 +29,7 @@ impl SwitchId {
 /// Which of Slurm's topology plugins a file is written for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Kind {
+pub enum TopologyKind {
     /// A hierarchy of switches.
     Tree,
     /// Blocks, each taken as a leaf, grouped in powers of two.
@@ -82,7 +82,7 @@ impl Switch {
 /// A validated network topology.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topology {
-    pub(super) kind: Kind,
+    pub(super) kind: TopologyKind,
     pub(super) names: Vec<String>,
     leaf_of: Vec<SwitchId>,
     pub(super) switches: Vec<Switch>,
@@ -92,7 +92,7 @@ pub struct Topology {
 
 impl Topology {
     /// A topology with these switches and no nodes yet.
-    pub(super) fn empty(kind: Kind, switches: Vec<Switch>, warnings: Vec<String>) -> Self {
+    pub(super) fn empty(kind: TopologyKind, switches: Vec<Switch>, warnings: Vec<String>) -> Self {
         Self {
             kind,
             names: Vec::new(),
@@ -111,7 +111,7 @@ impl Topology {
     }
 
     /// The kind of network that the file describes.
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> TopologyKind {
         self.kind
     }
 

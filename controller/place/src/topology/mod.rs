@@ -11,5 +11,5 @@ mod load;
 mod summary;
 mod yaml;
 
-pub use self::graph::{Kind, NodeId, Switch, SwitchId, Topology};
-pub use self::summary::Summary;
+pub use self::graph::{NodeId, Switch, SwitchId, Topology, TopologyKind};
+pub use self::summary::TopologySummary;

@@ -2,14 +2,14 @@
 
 use serde::Serialize;
 
-use super::graph::{Kind, Switch, Topology};
+use super::graph::{Switch, Topology, TopologyKind};
 
 /// Counts of what a topology file declares. Blocks count as leaves, and groups of blocks do not
 /// count.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Summary {
+pub struct TopologySummary {
     /// The kind of network.
-    pub kind: Kind,
+    pub kind: TopologyKind,
     /// Distinct nodes.
     pub nodes: usize,
     /// Switches that have nodes directly beneath them.
@@ -30,11 +30,11 @@ pub struct Summary {
 
 impl Topology {
     /// Counts what the file declares.
-    pub fn summary(&self) -> Summary {
+    pub fn summary(&self) -> TopologySummary {
         let declared = || self.switches.iter().filter(|switch| !switch.implied);
         let leaf_sizes = || declared().filter(|it| it.level == 0).map(|leaf| leaf.nodes.len());
         let is_root = |it: &&Switch| it.parents.iter().all(|&parent| self.switch(parent).implied);
-        Summary {
+        TopologySummary {
             kind: self.kind,
             nodes: self.names.len(),
             leaf_switches: leaf_sizes().count(),

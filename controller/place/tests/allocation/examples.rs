@@ -1,11 +1,11 @@
 //! Allocations and costs that were computed independently of this crate.
 
 use lockstep_place::Algorithm::{self, Adaptive, Balanced, Greedy};
-use lockstep_place::Class::{self, Comm, Compute};
-use lockstep_place::cost::{Fabric, Layout};
+use lockstep_place::CommClass::{self, Comm, Compute};
+use lockstep_place::cost::{Fabric, LeafLayout};
 use lockstep_place::{
-    Allocation, Allocator, LoggedJob, NodeId, Occupancy, Pattern, Profile, Request, Strategy,
-    Topology,
+    Allocator, CommPattern, CommProfile, LoggedJob, NodeAllocation, NodeId, NodeRequest, Occupancy,
+    Strategy, Topology,
 };
 
 use crate::{occupied, tree};
@@ -13,24 +13,26 @@ use crate::{occupied, tree};
 fn place<'t>(
     cluster: &Occupancy<'t>,
     nodes: u32,
-    profile: Profile,
+    profile: CommProfile,
     how: Algorithm,
-) -> Allocation<'t> {
-    Allocator::new(cluster.topology(), how).start(0, Request { nodes, profile }, cluster).unwrap()
+) -> NodeAllocation<'t> {
+    Allocator::new(cluster.topology(), how)
+        .start(0, NodeRequest { nodes, profile }, cluster)
+        .unwrap()
 }
 
-fn of(class: Class) -> Profile {
-    Profile { class, pattern: Pattern::Rhvd }
+fn of(class: CommClass) -> CommProfile {
+    CommProfile { class, pattern: CommPattern::Rhvd }
 }
 
-fn shares(layout: &Layout) -> String {
+fn shares(layout: &LeafLayout) -> String {
     let shares =
         layout.leaves().into_iter().map(|run| format!("s{}:{}", run.leaf.index(), run.nodes));
     shares.collect::<Vec<_>>().join(" ")
 }
 
-fn costs(layout: &Layout) -> [f64; 5] {
-    Pattern::ALL.map(|pattern| (layout.cost(pattern, Fabric::FatTree) * 1e6).round() / 1e6)
+fn costs(layout: &LeafLayout) -> [f64; 5] {
+    CommPattern::ALL.map(|pattern| (layout.cost(pattern, Fabric::FatTree) * 1e6).round() / 1e6)
 }
 
 fn nodes(topology: &Topology, names: &[&str]) -> Vec<NodeId> {
@@ -41,17 +43,17 @@ fn nodes(topology: &Topology, names: &[&str]) -> Vec<NodeId> {
 fn two_leaves_under_contention() {
     let topology = tree(&[4, 4], 2);
     let cluster = occupied(&topology, &[(2, 2)]);
-    let layout = Layout::of(&cluster, &nodes(&topology, &["n2", "n3", "n4", "n5"]), Comm);
+    let layout = LeafLayout::of(&cluster, &nodes(&topology, &["n2", "n3", "n4", "n5"]), Comm);
     assert_eq!(costs(&layout), [19.5, 15.5, 15.5, 34.5, 15.5]);
-    let hops: Vec<f64> = layout.steps(Pattern::Rhvd).iter().map(|step| step.hops).collect();
+    let hops: Vec<f64> = layout.steps(CommPattern::Rhvd).iter().map(|step| step.hops).collect();
     assert_eq!(hops, [4.0, 11.5]);
     assert_eq!(
-        [Pattern::Rhvd, Pattern::Rd].map(|it| layout.cost(it, Fabric::PlainTree)),
+        [CommPattern::Rhvd, CommPattern::Rd].map(|it| layout.cost(it, Fabric::PlainTree)),
         [21.0, 17.0]
     );
-    let inside = Layout::of(&cluster, &nodes(&topology, &["n4", "n5"]), Comm);
-    assert_eq!(inside.cost(Pattern::Rd, Fabric::FatTree), 3.0);
-    assert_eq!(costs(&Layout::of(&cluster, &nodes(&topology, &["n4"]), Comm)), [0.0; 5]);
+    let inside = LeafLayout::of(&cluster, &nodes(&topology, &["n4", "n5"]), Comm);
+    assert_eq!(inside.cost(CommPattern::Rd, Fabric::FatTree), 3.0);
+    assert_eq!(costs(&LeafLayout::of(&cluster, &nodes(&topology, &["n4"]), Comm)), [0.0; 5]);
 }
 
 #[test]
@@ -84,9 +86,10 @@ fn four_busy_leaves() {
 fn adaptive_goes_by_class_and_pattern() {
     let topology = tree(&[8; 4], 4);
     let cluster = occupied(&topology, &FOUR_LOADS);
-    for (class, balanced_under) in [(Comm, Pattern::Rhvd), (Compute, Pattern::Ring)] {
-        for pattern in Pattern::ALL {
-            let nodes = |algorithm| place(&cluster, 8, Profile { class, pattern }, algorithm).nodes;
+    for (class, balanced_under) in [(Comm, CommPattern::Rhvd), (Compute, CommPattern::Ring)] {
+        for pattern in CommPattern::ALL {
+            let nodes =
+                |algorithm| place(&cluster, 8, CommProfile { class, pattern }, algorithm).nodes;
             let expected = if pattern == balanced_under { Balanced } else { Greedy };
             assert_eq!(nodes(Adaptive), nodes(expected), "{class:?} {pattern}");
         }
@@ -111,7 +114,7 @@ fn spreading_out_lowers_one_jobs_cost() {
     let cost = |each: usize| {
         let nodes: Vec<NodeId> =
             topology.nodes().filter(|it| it.index() % 16 < each).take(64).collect();
-        costs(&Layout::of(&Occupancy::idle(&topology), &nodes, Comm))[0]
+        costs(&LeafLayout::of(&Occupancy::idle(&topology), &nodes, Comm))[0]
     };
     assert_eq!((cost(16), cost(4)), (282.0, 217.5));
 }
@@ -128,7 +131,8 @@ fn a_job_that_fits_a_leaf_goes_there_whatever_its_contention() {
 #[test]
 fn search_puts_every_boundary_on_a_power_of_two() {
     let topology = tree(&[10; 9], 3);
-    let (cluster, request) = (Occupancy::idle(&topology), Request { nodes: 48, profile: of(Comm) });
+    let (cluster, request) =
+        (Occupancy::idle(&topology), NodeRequest { nodes: 48, profile: of(Comm) });
     let given =
         Allocator::with_strategy(&topology, Strategy::Packed).start(0, request, &cluster).unwrap();
     assert_eq!(shares(&given.layout), "s0:8 s1:8 s3:8 s4:8 s6:8 s7:8");
@@ -152,8 +156,8 @@ fn the_logs_have_the_columns_of_the_papers_fork() {
 fn only_the_listed_comments_are_valid() {
     assert_eq!("0".parse(), Ok(of(Compute)));
     assert_eq!("1".parse(), Ok(of(Comm)));
-    assert_eq!("0:5".parse(), Ok(Profile { class: Compute, pattern: Pattern::Cmc2d }));
+    assert_eq!("0:5".parse(), Ok(CommProfile { class: Compute, pattern: CommPattern::Cmc2d }));
     for bad in ["", "2", "1:", "1:0", "1:6", "12", "1:2:3", "1 "] {
-        assert!(bad.parse::<Profile>().is_err(), "{bad}");
+        assert!(bad.parse::<CommProfile>().is_err(), "{bad}");
     }
 }

@@ -4,7 +4,7 @@ mod examples;
 mod properties;
 mod replay;
 
-use lockstep_place::{NodeState, Occupancy, Topology};
+use lockstep_place::{NodeUse, Occupancy, Topology};
 
 /// Leaves `s0`, `s1`, ... of these sizes, with a switch over every `group` of them, and one on top
 /// if that makes several.
@@ -29,8 +29,8 @@ fn tree(sizes: &[u32], group: usize) -> Topology {
 fn occupied<'t>(topology: &'t Topology, loads: &[(usize, usize)]) -> Occupancy<'t> {
     let mut cluster = Occupancy::idle(topology);
     for ((_, leaf), &(busy, comm)) in topology.switches().zip(loads) {
-        cluster.set(leaf.nodes.iter().copied().take(busy), NodeState::Busy);
-        cluster.set(leaf.nodes.iter().copied().take(comm), NodeState::Communicating);
+        cluster.set(leaf.nodes.iter().copied().take(busy), NodeUse::Busy);
+        cluster.set(leaf.nodes.iter().copied().take(comm), NodeUse::Communicating);
     }
     cluster
 }

@@ -1,8 +1,9 @@
 use std::collections::HashSet;
 
-use lockstep_place::cost::{Fabric, Layout};
+use lockstep_place::cost::{Fabric, LeafLayout};
 use lockstep_place::{
-    Algorithm, Allocator, Class, NodeId, NodeState, Occupancy, Pattern, Profile, Request, Topology,
+    Algorithm, Allocator, CommClass, CommPattern, CommProfile, NodeId, NodeRequest, NodeUse,
+    Occupancy, Topology,
 };
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -31,10 +32,12 @@ fn networks() -> impl Strategy<Value = Topology> {
 }
 
 /// Requests, each with whether the oldest job ends first.
-fn jobs() -> impl Strategy<Value = Vec<(Request, bool)>> {
-    let class = select(&[Class::Comm, Class::Comm, Class::Compute][..]);
-    let request = (0..40_u32, class, select(&Pattern::ALL[..]))
-        .prop_map(|(nodes, class, pattern)| Request { nodes, profile: Profile { class, pattern } });
+fn jobs() -> impl Strategy<Value = Vec<(NodeRequest, bool)>> {
+    let class = select(&[CommClass::Comm, CommClass::Comm, CommClass::Compute][..]);
+    let request =
+        (0..40_u32, class, select(&CommPattern::ALL[..])).prop_map(|(nodes, class, pattern)| {
+            NodeRequest { nodes, profile: CommProfile { class, pattern } }
+        });
     prop::collection::vec((request, any::<bool>()), 1..25)
 }
 
@@ -42,13 +45,13 @@ fn jobs() -> impl Strategy<Value = Vec<(Request, bool)>> {
 fn play(
     topology: &Topology,
     mut allocator: Allocator,
-    jobs: &[(Request, bool)],
+    jobs: &[(NodeRequest, bool)],
 ) -> Vec<(Vec<NodeId>, f64)> {
     let mut cluster = Occupancy::idle(topology);
     let (mut placed, mut ended) = (Vec::<(Vec<NodeId>, f64)>::new(), 0);
     for &(request, end_one) in jobs {
         if let Some((nodes, _)) = placed.get(ended).filter(|_| end_one) {
-            cluster.set(nodes.iter().copied(), NodeState::Free);
+            cluster.set(nodes.iter().copied(), NodeUse::Free);
             allocator.end(ended as u64);
             ended += 1;
         }
@@ -58,7 +61,7 @@ fn play(
         assert_eq!(given.nodes.len(), request.nodes as usize);
         assert_eq!(given.nodes.iter().collect::<HashSet<_>>().len(), given.nodes.len());
         for &node in &given.nodes {
-            assert_eq!(cluster.state(node), NodeState::Free);
+            assert_eq!(cluster.state(node), NodeUse::Free);
             assert!(topology.switch(given.scope).leaves.contains(&topology.leaf_of(node)));
         }
         cluster.set(given.nodes.iter().copied(), request.profile.class.into());
@@ -68,7 +71,7 @@ fn play(
 }
 
 /// The cost of a comm job on an idle cluster, computed pair by pair from the definition.
-fn by_definition(topology: &Topology, nodes: &[NodeId], pattern: Pattern) -> f64 {
+fn by_definition(topology: &Topology, nodes: &[NodeId], pattern: CommPattern) -> f64 {
     let leaf = |rank: usize| {
         let leaf = topology.leaf_of(nodes[rank]);
         let comm = nodes.iter().filter(|&&node| topology.leaf_of(node) == leaf).count();
@@ -88,11 +91,13 @@ fn by_definition(topology: &Topology, nodes: &[NodeId], pattern: Pattern) -> f64
     };
     let (rd, binomial) = (sum(|i, s| i % (2 * s) == 0, &|_| 1), sum(|i, s| i < s, &|_| 1));
     match pattern {
-        Pattern::Rhvd => sum(|i, s| i & s == 0, &|s| n.next_power_of_two() / (2 * s)),
-        Pattern::Rd => rd,
-        Pattern::Binomial => binomial,
-        Pattern::Ring => (n - 1) as f64 * (0..n).map(|i| hops(i, (i + 1) % n)).fold(0.0, f64::max),
-        Pattern::Cmc2d => 0.7 * binomial + 0.3 * rd,
+        CommPattern::Rhvd => sum(|i, s| i & s == 0, &|s| n.next_power_of_two() / (2 * s)),
+        CommPattern::Rd => rd,
+        CommPattern::Binomial => binomial,
+        CommPattern::Ring => {
+            (n - 1) as f64 * (0..n).map(|i| hops(i, (i + 1) % n)).fold(0.0, f64::max)
+        }
+        CommPattern::Cmc2d => 0.7 * binomial + 0.3 * rd,
     }
 }
 
@@ -133,8 +138,8 @@ proptest! {
             nodes[turn.index(count)..].reverse();
             nodes.truncate(count - drop.index(count) / 4);
         }
-        let layout = Layout::of(&Occupancy::idle(&topology), &nodes, Class::Comm);
-        for pattern in Pattern::ALL {
+        let layout = LeafLayout::of(&Occupancy::idle(&topology), &nodes, CommClass::Comm);
+        for pattern in CommPattern::ALL {
             let difference = layout.cost(pattern, Fabric::FatTree) - by_definition(&topology, &nodes, pattern);
             prop_assert!(difference.abs() < 1e-9, "{pattern}");
         }

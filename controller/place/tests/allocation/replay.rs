@@ -1,16 +1,20 @@
 use std::num::NonZeroU64;
 
-use lockstep_place::replay::{Replay, Rules, Times};
-use lockstep_place::workload::{self, Record};
-use lockstep_place::{Algorithm, Class, Pattern};
+use lockstep_place::replay::{Replay, ReplayRules, ReplayTimes};
+use lockstep_place::workload::{self, WorkloadRecord};
+use lockstep_place::{Algorithm, CommClass, CommPattern};
 
 use crate::tree;
 
-const RULES: Rules =
-    Rules { pattern: Pattern::Rhvd, divisor: NonZeroU64::MIN, limit: None, comm_share: 0.5 };
+const RULES: ReplayRules = ReplayRules {
+    pattern: CommPattern::Rhvd,
+    divisor: NonZeroU64::MIN,
+    limit: None,
+    comm_share: 0.5,
+};
 
-fn record(submit: f64, run_time: f64, size: u64) -> Record {
-    Record { name: String::new(), submit, run_time, size, communication: None }
+fn record(submit: f64, run_time: f64, size: u64) -> WorkloadRecord {
+    WorkloadRecord { name: String::new(), submit, run_time, size, communication: None }
 }
 
 #[test]
@@ -25,7 +29,8 @@ fn jobs_start_in_file_order_once_there_is_room() {
         assert_eq!(starts, [0.0, 100.0, 100.0, 150.0]);
         assert_eq!(replay.mean_cost(&outcomes), Some((outcomes[0].cost + outcomes[1].cost) / 2.0));
         let utilisation = 1210.0 / 1600.0;
-        let times = Times { run_time_s: 210.0, wait_s: 185.0, makespan_s: 200.0, utilisation };
+        let times =
+            ReplayTimes { run_time_s: 210.0, wait_s: 185.0, makespan_s: 200.0, utilisation };
         assert_eq!(replay.times(&outcomes), times);
     }
 }
@@ -35,10 +40,12 @@ fn only_kept_jobs_count_towards_the_limit_and_the_compute_jobs() {
     let topology = tree(&[4, 4], 2);
     let mut log = vec![record(0.0, 0.0, 4), record(0.0, 9.0, 18), record(0.0, 9.0, 17)];
     log.extend(vec![record(0.0, 9.0, 1); 9]);
-    let rules = Rules { divisor: 2.try_into().unwrap(), limit: Some(6), ..RULES };
+    let rules = ReplayRules { divisor: 2.try_into().unwrap(), limit: Some(6), ..RULES };
     let replay = Replay::new(&topology, &log, rules);
-    let jobs =
-        replay.jobs.iter().map(|job| (job.request.nodes, job.request.profile.class == Class::Comm));
+    let jobs = replay
+        .jobs
+        .iter()
+        .map(|job| (job.request.nodes, job.request.profile.class == CommClass::Comm));
     assert_eq!(
         Vec::from_iter(jobs),
         [(8, true), (1, true), (1, true), (1, true), (1, false), (1, true)]
@@ -65,7 +72,7 @@ fn search_learns_what_adaptive_misses() {
     let mut random = fastrand::Rng::with_seed(1);
     let job =
         |n: u32| record(f64::from(n) * 20.0, f64::from(random.u32(10..200)), random.u64(9..90));
-    let log: Vec<Record> = (0..400).map(job).collect();
+    let log: Vec<WorkloadRecord> = (0..400).map(job).collect();
     let replay = Replay::new(&topology, &log, RULES);
     let cost = |algorithm| replay.mean_cost(&replay.as_logged(algorithm, |_, _| {})).unwrap();
     assert!(cost(Algorithm::Search) < 0.8 * cost(Algorithm::Adaptive));

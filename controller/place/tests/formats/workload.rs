@@ -1,4 +1,4 @@
-use lockstep_place::Class;
+use lockstep_place::CommClass;
 use lockstep_place::workload::parse;
 
 const REST: &str = "-1 -1 1 1 1 -1 -1 -1 -1 -1";
@@ -22,8 +22,8 @@ fn swf_falls_back_on_the_requested_size() {
 fn the_papers_logs_give_class_and_share() {
     let jobs = "a 0 60 4 1 90\nb 5 60 2 0 10";
     let records = parse(&format!("JOB_NAME Submit Runtime Nodes Comment Perc\n{jobs}")).unwrap();
-    assert_eq!(records[0].communication, Some((Class::Comm, 0.9)));
-    assert_eq!(records[1].communication, Some((Class::Compute, 0.1)));
+    assert_eq!(records[0].communication, Some((CommClass::Comm, 0.9)));
+    assert_eq!(records[1].communication, Some((CommClass::Compute, 0.1)));
     assert_eq!(parse(jobs).unwrap(), records);
 }
 

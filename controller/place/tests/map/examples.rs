@@ -1,7 +1,7 @@
 //! Mappings and errors worked out from the rules.
 
 use lockstep_model::{Dialect, RankFileFormat};
-use lockstep_place::map::{Program, Request};
+use lockstep_place::map::{MapProgram, MapRequest};
 
 use crate::{by_host, cores, hosts, map, rules};
 
@@ -95,16 +95,16 @@ fn oversubscribing_a_small_host_gives_a_warning() {
 #[test]
 fn lists_are_narrowed() {
     let all = hosts(H);
-    let on = |list: &str| Program { hosts: Some(hosts(list)), ..Program::of(2) };
-    let programs = [on("n3"), on("^n1"), Program::of(1)];
-    let mapping = Request::new(&all, &programs, rules("slot")).map().unwrap();
+    let on = |list: &str| MapProgram { hosts: Some(hosts(list)), ..MapProgram::of(2) };
+    let programs = [on("n3"), on("^n1"), MapProgram::of(1)];
+    let mapping = MapRequest::new(&all, &programs, rules("slot")).map().unwrap();
     assert_eq!(by_host(&mapping), "n1 4; n2 2-3; n3 0-1");
-    let error = Request::new(&all, &[on("n9")], rules("slot")).map().unwrap_err();
+    let error = MapRequest::new(&all, &[on("n9")], rules("slot")).map().unwrap_err();
     assert!(error.to_string().contains("n9"));
 
-    let programs = [Program::of(3)];
-    let request = Request::new(&all, &programs, rules("node:nolocal"));
-    let mapping = Request { local_host: Some("N1.example.org"), ..request }.map().unwrap();
+    let programs = [MapProgram::of(3)];
+    let request = MapRequest::new(&all, &programs, rules("node:nolocal"));
+    let mapping = MapRequest { local_host: Some("N1.example.org"), ..request }.map().unwrap();
     assert_eq!(by_host(&mapping), "n2 0,2; n3 1");
 }
 

@@ -1,7 +1,7 @@
 //! Host lists in each format.
 
 use lockstep_model::Dialect;
-use lockstep_place::map::{HostfileFormat, Hosts, Layout};
+use lockstep_place::map::{HostLayout, HostfileFormat, Hosts};
 
 use crate::{by_host, hosts, map};
 
@@ -41,13 +41,14 @@ fn hydra_takes_its_lines_in_turn_and_then_again() {
     let hosts = hosts("a:2 binding=user:0,1 user=ann\nb # one\na:1");
     assert_eq!(listed(&hosts), "ann@a:3 b:1");
     assert_eq!(by_host(&map(&hosts, "slot:oversubscribe", &[7]).unwrap()), "a 0-1,3-5; b 2,6");
-    let plain = Hosts::parse("a\nb\na", Some(HostfileFormat::Hydra), &Layout::default()).unwrap();
+    let plain =
+        Hosts::parse("a\nb\na", Some(HostfileFormat::Hydra), &HostLayout::default()).unwrap();
     assert_eq!(by_host(&map(&plain, "slot", &[3]).unwrap()), "a 0,2; b 1");
 }
 
 #[test]
 fn lists_on_the_command_line_count_mentions() {
-    let list = |text| Hosts::from_list(text, &Layout::default()).map(|hosts| listed(&hosts));
+    let list = |text| Hosts::from_list(text, &HostLayout::default()).map(|hosts| listed(&hosts));
     assert_eq!(list("a,a,b"), list("a:2,b"));
     assert_eq!(list("a,n[1-2]:4,::1").unwrap(), "a:1 n1:4 n2:4 ::1:1");
     assert!(list("a:x").is_err() && list("-oProxyCommand").is_err());
@@ -56,7 +57,7 @@ fn lists_on_the_command_line_count_mentions() {
 #[test]
 fn slurm_counts_follow_the_node_list() {
     let list = |nodes, counts| {
-        Hosts::from_slurm(nodes, counts, &Layout::default()).map(|hosts| listed(&hosts))
+        Hosts::from_slurm(nodes, counts, &HostLayout::default()).map(|hosts| listed(&hosts))
     };
     assert_eq!(list("cn[01-02],gpu5", Some("16(x2),8")).unwrap(), "cn01:16 cn02:16 gpu5:8");
     assert_eq!(list("cn[01-03,07],gpu5", None).unwrap(), "cn01:1 cn02:1 cn03:1 cn07:1 gpu5:1");
@@ -83,7 +84,7 @@ fn a_fault_is_given_with_its_line() {
         ("a;b", "line 1: \"a;b\" is not a name"),
     ];
     for (text, expected) in cases {
-        let error = Hosts::parse(text, None, &Layout::default()).unwrap_err().to_string();
+        let error = Hosts::parse(text, None, &HostLayout::default()).unwrap_err().to_string();
         assert!(error.starts_with(expected), "{text}: {error}");
     }
 }
@@ -94,7 +95,7 @@ fn a_port_is_read_and_a_rank_file_warns_of_it() {
     assert_eq!((listed(&hosts), hosts[0].port), ("localhost:2".into(), Some(2222)));
     let warnings = map(&hosts, "slot", &[2]).unwrap().rank_file_warnings(Dialect::OpenMpi4);
     assert!(warnings[0].contains("the port of localhost"), "{warnings:?}");
-    let error = Hosts::parse("a\nb port=65536", None, &Layout::default()).unwrap_err();
+    let error = Hosts::parse("a\nb port=65536", None, &HostLayout::default()).unwrap_err();
     assert_eq!(error.to_string(), r#"line 2: port: expected 1 to 65535, not "65536""#);
 }
 
@@ -104,15 +105,16 @@ fn an_ipv6_address_keeps_its_last_group() {
     let bare = hosts("2001:db8::3000:1 slots=2\n2001:db8::3000:2 slots=2");
     let written = map(&bare, "slot", &[4]).unwrap().rank_file(Dialect::Hydra).unwrap().text;
     assert_eq!(written, "[2001:db8::3000:1]:2\n[2001:db8::3000:2]:2\n");
-    let list = Hosts::from_list("[2001:db8::3000:1]:2,[2001:db8::3000:2]:2", &Layout::default());
+    let list =
+        Hosts::from_list("[2001:db8::3000:1]:2,[2001:db8::3000:2]:2", &HostLayout::default());
     for read in [bare, hosts(&written), list.unwrap()] {
         assert_eq!(listed(&read), both);
     }
     assert_eq!(listed(&hosts("[::1]\nann@[::2] slots=3")), "::1:1 ann@::2:3");
     assert_eq!(listed(&hosts("fe80::1%eth0 slots=2")), listed(&hosts("[fe80::1%eth0]:2")));
-    assert!(Hosts::parse("[::1]2", None, &Layout::default()).is_err());
+    assert!(Hosts::parse("[::1]2", None, &HostLayout::default()).is_err());
     for bad in ["[::1", "2001:db8:0:0:0:0:0:1:4"] {
-        let error = Hosts::parse(bad, None, &Layout::default()).unwrap_err().to_string();
+        let error = Hosts::parse(bad, None, &HostLayout::default()).unwrap_err().to_string();
         assert!(error.contains("is not an IPv6 address"), "{error}");
     }
 }

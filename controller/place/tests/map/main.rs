@@ -6,10 +6,12 @@ mod network;
 mod properties;
 mod traffic;
 
-use lockstep_place::map::{Hosts, Layout, MapRules, Mapping, Program, Request, number_list};
+use lockstep_place::map::{
+    HostLayout, Hosts, MapProgram, MapRequest, MapRules, RankMapping, number_list,
+};
 
 fn hosts(text: &str) -> Hosts {
-    Hosts::parse(text, None, &Layout::default()).unwrap()
+    Hosts::parse(text, None, &HostLayout::default()).unwrap()
 }
 
 /// A `--map-by` value, and perhaps a `--bind-to` value after a blank.
@@ -20,20 +22,20 @@ fn rules(text: &str) -> MapRules {
 }
 
 /// Maps programs of these sizes.
-fn map<'a>(hosts: &'a Hosts, how: &str, sizes: &[u32]) -> Result<Mapping<'a>, String> {
-    let programs: Vec<_> = sizes.iter().map(|&size| Program::of(size)).collect();
-    Request::new(hosts, &programs, rules(how)).map().map_err(|error| error.to_string())
+fn map<'a>(hosts: &'a Hosts, how: &str, sizes: &[u32]) -> Result<RankMapping<'a>, String> {
+    let programs: Vec<_> = sizes.iter().map(|&size| MapProgram::of(size)).collect();
+    MapRequest::new(hosts, &programs, rules(how)).map().map_err(|error| error.to_string())
 }
 
 /// Each host with its ranks, as in `a 0-1; b 2`.
-fn by_host(mapping: &Mapping) -> String {
+fn by_host(mapping: &RankMapping) -> String {
     let hosts =
         mapping.by_host().map(|(host, ranks)| format!("{} {}", host.name, number_list(ranks)));
     hosts.collect::<Vec<_>>().join("; ")
 }
 
 /// Each rank's cores.
-fn cores(mapping: &Mapping) -> String {
+fn cores(mapping: &RankMapping) -> String {
     let ranks = mapping.ranks().iter().map(|rank| match mapping.cores(rank) {
         Some(cores) => number_list(cores.iter().map(|core| core.index)),
         None => "any".into(),

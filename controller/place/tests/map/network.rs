@@ -1,7 +1,7 @@
 //! Hosts in the order of their distance.
 
 use lockstep_place::Topology;
-use lockstep_place::map::{Program, Request};
+use lockstep_place::map::{MapProgram, MapRequest};
 
 use crate::{hosts, rules};
 
@@ -17,10 +17,10 @@ SwitchName=top Switches=ac,bd";
 /// Each rank's host, and then any warnings.
 fn order(names: &str, sizes: &[u32]) -> Result<String, String> {
     let (hosts, topology) = (hosts(&names.replace(' ', "\n")), Topology::parse(TREE).unwrap());
-    let programs: Vec<_> = sizes.iter().map(|&size| Program::of(size)).collect();
-    let request = Request::new(&hosts, &programs, rules("slot"));
+    let programs: Vec<_> = sizes.iter().map(|&size| MapProgram::of(size)).collect();
+    let request = MapRequest::new(&hosts, &programs, rules("slot"));
     let mapping =
-        Request { topology: Some(&topology), ..request }.map().map_err(|it| it.to_string())?;
+        MapRequest { topology: Some(&topology), ..request }.map().map_err(|it| it.to_string())?;
     let names = mapping.ranks().iter().map(|rank| &mapping.host(rank).name);
     Ok(names.chain(mapping.warnings()).cloned().collect::<Vec<_>>().join(" "))
 }

@@ -3,7 +3,9 @@
 use std::collections::HashSet;
 
 use lockstep_place::Topology;
-use lockstep_place::map::{Hosts, Layout, Level, Mapping, Program, Request, Traffic};
+use lockstep_place::map::{
+    HostLayout, Hosts, Level, MapProgram, MapRequest, RankMapping, TrafficMatrix,
+};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -41,7 +43,7 @@ fn options() -> impl Strategy<Value = String> {
 }
 
 /// Every rank's host and cores, sorted.
-fn places(mapping: &Mapping) -> Vec<(usize, Vec<u32>)> {
+fn places(mapping: &RankMapping) -> Vec<(usize, Vec<u32>)> {
     let places = mapping.ranks().iter().map(|rank| {
         (rank.host, mapping.cores(rank).unwrap_or_default().iter().map(|it| it.index).collect())
     });
@@ -67,9 +69,9 @@ proptest! {
         flows in vec(any::<(u32, u32, u64)>(), 0..30),
     ) {
         let (hosts, rules, topology) = (hosts(&file), rules(&how), Topology::parse(TREE).unwrap());
-        let programs: Vec<_> = sizes.iter().map(|&size| Program::of(size)).collect();
+        let programs: Vec<_> = sizes.iter().map(|&size| MapProgram::of(size)).collect();
         let topology = has_topology.then_some(&topology);
-        let request = Request { topology, ..Request::new(&hosts, &programs, rules) };
+        let request = MapRequest { topology, ..MapRequest::new(&hosts, &programs, rules) };
         let total: u32 = sizes.iter().sum();
         let mapping = match request.map() {
             Ok(mapping) => mapping,
@@ -94,12 +96,12 @@ proptest! {
         }
 
         let flows = flows.into_iter().map(|(from, to, bytes)| (from % total, to % total, bytes));
-        let traffic = Traffic::new(total, flows).unwrap();
-        let request = Request { traffic: Some(&traffic), ..request };
+        let traffic = TrafficMatrix::new(total, flows).unwrap();
+        let request = MapRequest { traffic: Some(&traffic), ..request };
         let (first, second) = (request.map().unwrap(), request.map().unwrap());
         prop_assert_eq!(first.ranks(), second.ranks());
         prop_assert_eq!(places(&first), places(&mapping));
-        let crossing = |mapping: &Mapping| -> u128 {
+        let crossing = |mapping: &RankMapping| -> u128 {
             let host = |rank: u32| mapping.ranks()[rank as usize].host;
             let flows = traffic.flows().iter().filter(|flow| host(flow.0) != host(flow.1));
             flows.map(|flow| u128::from(flow.2)).sum()
@@ -117,7 +119,7 @@ proptest! {
             " slots=", " cores=", " numa=", " cpu_set=", "(x", ")", "99999999999",
         ]), 0..12),
     ) {
-        let (text, layout) = (words.concat(), Layout::default());
+        let (text, layout) = (words.concat(), HostLayout::default());
         let parsed = Hosts::parse(&text, None, &layout).ok();
         let lists = [Hosts::from_list(&text, &layout), Hosts::from_slurm("a", Some(&text), &layout)];
         for hosts in lists.into_iter().flatten().chain(parsed) {

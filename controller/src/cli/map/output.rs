@@ -1,7 +1,7 @@
 //! A mapping for people and for programs.
 
 use lockstep_model::Accuracy;
-use lockstep_place::map::{Cost, Mapping, Program, Saving, number_list};
+use lockstep_place::map::{MapProgram, RankMapping, TrafficCost, TrafficSaving, number_list};
 use lockstep_text::figures;
 use lockstep_text::table::{Column, Table};
 use lockstep_text::terminal::fit;
@@ -28,16 +28,16 @@ struct JsonRank<'a> {
 #[derive(Serialize)]
 struct Effect {
     accuracy: Accuracy,
-    before: Cost,
-    after: Cost,
+    before: TrafficCost,
+    after: TrafficCost,
 }
 
-fn effect(mapping: &Mapping, measured: Option<&MeasuredTraffic>) -> Option<Effect> {
-    let Saving { before, after } = mapping.saving()?;
+fn effect(mapping: &RankMapping, measured: Option<&MeasuredTraffic>) -> Option<Effect> {
+    let TrafficSaving { before, after } = mapping.saving()?;
     Some(Effect { accuracy: measured?.accuracy?, before, after })
 }
 
-pub fn json(mapping: &Mapping, measured: Option<&MeasuredTraffic>) -> impl Serialize {
+pub fn json(mapping: &RankMapping, measured: Option<&MeasuredTraffic>) -> impl Serialize {
     let ranks = mapping.ranks().iter().enumerate().map(|(number, rank)| JsonRank {
         rank: number,
         host: &mapping.host(rank).name,
@@ -48,7 +48,11 @@ pub fn json(mapping: &Mapping, measured: Option<&MeasuredTraffic>) -> impl Seria
 }
 
 /// A row for each rank if ranks differ in more than their host, and otherwise one for each host.
-pub fn text(mapping: &Mapping, programs: &[Program], measured: Option<&MeasuredTraffic>) -> String {
+pub fn text(
+    mapping: &RankMapping,
+    programs: &[MapProgram],
+    measured: Option<&MeasuredTraffic>,
+) -> String {
     let is_bound = mapping.ranks().iter().any(|rank| mapping.cores(rank).is_some());
     let mut text = if is_bound || programs.len() > 1 {
         let rows = mapping.ranks().iter().enumerate().map(|(number, rank)| {

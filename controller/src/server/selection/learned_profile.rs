@@ -1,19 +1,19 @@
 //! Learns a program's communication class and pattern from one observed run.
 
 use lockstep_model::{JobResult, JobTotals, RankTotals, TimeSum};
-use lockstep_place::{Profile, Recogniser};
+use lockstep_place::{CommProfile, Recogniser};
 
 /// A run that did not reach `MPI_Finalize` is learned from only if it lasted this many seconds, as
 /// one that hit its time limit may have. An early crash is not typical of the program.
 const MIN_UNFINISHED_S: f64 = 60.0;
 
 /// The profile of a job that has ended, from each of its nodes' results.
-pub fn of(results: Vec<JobResult>) -> Option<Profile> {
+pub fn of(results: Vec<JobResult>) -> Option<CommProfile> {
     let (totals, _) = JobTotals::merge(results.into_iter().map(|result| result.totals).collect());
     of_totals(&totals)
 }
 
-fn of_totals(totals: &JobTotals) -> Option<Profile> {
+fn of_totals(totals: &JobTotals) -> Option<CommProfile> {
     // A script may run mpirun many times. Learn from the world with the most rank time.
     let time = |world: &[RankTotals]| TimeSum::of(world).running_s;
     let world = totals.worlds().max_by(|a, b| time(a).total_cmp(&time(b)))?;

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use lockstep_model::JobId;
-use lockstep_place::{Algorithm, Class, LoggedJob, Profile, Request, Topology};
+use lockstep_place::{Algorithm, CommClass, CommProfile, LoggedJob, NodeRequest, Topology};
 use lockstep_sched::cluster::{ClusterJob, NodeChoice, NodeIndex};
 use tracing::{info, warn};
 
@@ -32,7 +32,7 @@ pub struct Chooser {
     hop_log: Option<PathBuf>,
     switch_log: Option<PathBuf>,
     /// Of the jobs that are on nodes. A job keeps the one that it started with.
-    profiles: HashMap<JobId, Profile>,
+    profiles: HashMap<JobId, CommProfile>,
 }
 
 impl Chooser {
@@ -67,7 +67,7 @@ impl Chooser {
             let profile = self.profiles.entry(other.id).or_insert_with(|| profile_of(other, store));
             let nodes = other.parts.iter().map(|part| part.index);
             best_is_in_use |= nodes.clone().any(|node| node == candidates[0]);
-            communicating.extend(nodes.filter(|_| profile.class == Class::Comm));
+            communicating.extend(nodes.filter(|_| profile.class == CommClass::Comm));
         }
         if !candidates.iter().chain(&communicating).all(|&node| network.knows(node)) {
             network.fit(&cluster.node_names().collect::<Vec<_>>());
@@ -78,7 +78,7 @@ impl Chooser {
         }
 
         let profile = profile_of(job, store);
-        let request = Request { nodes: count as u32, profile };
+        let request = NodeRequest { nodes: count as u32, profile };
         let (nodes, given) = network.start(job.id, request, candidates, &communicating)?;
         self.profiles.insert(job.id, profile);
         if count > 1 {
@@ -107,7 +107,7 @@ impl Chooser {
 }
 
 /// What its comment says, or else what its program did when this user last ran it.
-fn profile_of(job: &ClusterJob, store: &Store) -> Profile {
+fn profile_of(job: &ClusterJob, store: &Store) -> CommProfile {
     let declared = job.submission.comment.as_deref().and_then(|comment| comment.parse().ok());
     let remembered = || {
         store

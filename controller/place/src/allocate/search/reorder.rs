@@ -1,14 +1,14 @@
 //! Looks for a cheaper order of a job's leaves. The order has no effect on other jobs.
 
 use crate::cost::{self, LeafRun, TOLERANCE};
-use crate::profile::Pattern;
+use crate::profile::CommPattern;
 use crate::topology::Topology;
 
 /// Bounds the work for one job: about this many runs are costed, over all orders tried.
 const EFFORT: usize = 4000;
 
 /// Moves the leaves of each step's worst pair while that lowers the cost. Returns the saving.
-pub(super) fn improve(topology: &Topology, runs: &mut Vec<LeafRun>, pattern: Pattern) -> f64 {
+pub(super) fn improve(topology: &Topology, runs: &mut Vec<LeafRun>, pattern: CommPattern) -> f64 {
     let first = cost::cost(topology, runs, pattern);
     let count = runs.len();
     if count < 2 {
@@ -38,7 +38,7 @@ pub(super) fn improve(topology: &Topology, runs: &mut Vec<LeafRun>, pattern: Pat
 }
 
 /// The indices of the runs that belong to some step's worst pair.
-fn worst_runs_of(topology: &Topology, runs: &[LeafRun], pattern: Pattern) -> Vec<usize> {
+fn worst_runs_of(topology: &Topology, runs: &[LeafRun], pattern: CommPattern) -> Vec<usize> {
     let leaves = cost::steps(topology, runs, pattern).flat_map(|step| <[_; 2]>::from(step.between));
     leaves.filter_map(|leaf| runs.iter().position(|run| run.leaf == leaf)).collect()
 }

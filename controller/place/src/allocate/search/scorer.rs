@@ -1,9 +1,9 @@
 //! Scores a layout: its own cost, plus the harm that it does to later jobs.
 
-use crate::allocate::request::Request;
+use crate::allocate::request::NodeRequest;
 use crate::cost::{self, LeafRun};
 use crate::occupancy::{LeafCounts, Load};
-use crate::profile::Pattern;
+use crate::profile::CommPattern;
 use crate::topology::SwitchId;
 
 /// The weight of a later job's cost relative to this job's. It is below 1 because the later job may
@@ -13,17 +13,17 @@ const LATER_JOB_WEIGHT: f64 = 0.5;
 #[derive(Clone, Copy)]
 pub(super) struct Scorer<'a> {
     pub cluster: LeafCounts<'a>,
-    pub request: Request,
+    pub request: NodeRequest,
     /// Turns harm, which is in hops times nodes, into the units of the pattern's cost.
     harm_weight: f64,
 }
 
 impl<'a> Scorer<'a> {
-    pub fn new(cluster: LeafCounts<'a>, request: Request) -> Self {
+    pub fn new(cluster: LeafCounts<'a>, request: NodeRequest) -> Self {
         let nodes = f64::from(request.nodes);
         let weight_per_node = match request.profile.pattern {
-            Pattern::Rhvd | Pattern::Ring => 1.0,
-            Pattern::Rd | Pattern::Binomial | Pattern::Cmc2d => {
+            CommPattern::Rhvd | CommPattern::Ring => 1.0,
+            CommPattern::Rd | CommPattern::Binomial | CommPattern::Cmc2d => {
                 f64::from(request.nodes.next_power_of_two().ilog2().max(1)) / nodes
             }
         };

@@ -8,7 +8,7 @@ use super::scorer::Scorer;
 use crate::allocate::reference::SwitchScope;
 use crate::allocate::request::{LeafChoice, Take};
 use crate::cost::{self, LeafRun, TOLERANCE};
-use crate::profile::{Class, Pattern};
+use crate::profile::{CommClass, CommPattern};
 use crate::topology::SwitchId;
 
 /// How many of the coarsest grains that fit are tried.
@@ -65,7 +65,7 @@ impl Strategy {
     /// the leaves does not.
     pub(super) fn select<'a>(self, job: &SwitchScope<'a>) -> Best<'a> {
         let mut best = Best::new(Scorer::new(job.cluster, job.request), &job.adaptive());
-        if self == Self::Cautious || job.request.profile.class == Class::Compute {
+        if self == Self::Cautious || job.request.profile.class == CommClass::Compute {
             return best;
         }
         best.consider(&job.best_fit().takes, best.scope);
@@ -167,7 +167,7 @@ impl<'a> Best<'a> {
             .take(GRAINS)
             .collect();
         // Half of RHVD's cost is in its first step, so it gains nothing from a grain of 1.
-        if request.profile.pattern != Pattern::Rhvd && !grains.contains(&1) {
+        if request.profile.pattern != CommPattern::Rhvd && !grains.contains(&1) {
             grains.push(1);
         }
         grains

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use super::evidence::StrategyEvidence;
 use super::strategy::Strategy;
 use crate::allocate::reference::SwitchScope;
-use crate::allocate::request::{LeafChoice, Request, Take};
+use crate::allocate::request::{LeafChoice, NodeRequest, Take};
 use crate::occupancy::{LeafCounts, Load};
-use crate::profile::Class;
+use crate::profile::CommClass;
 use crate::topology::Topology;
 
 /// Hysteresis: another strategy's lead must be this many times the current one's to replace it.
@@ -39,7 +39,7 @@ impl Trials {
         let baseline = self.cautious.start(id, topology, request);
         for (shadow, evidence) in &mut self.rivals {
             if let Some((baseline, cost)) = baseline.zip(shadow.start(id, topology, request))
-                && request.profile.class == Class::Comm
+                && request.profile.class == CommClass::Comm
             {
                 evidence.add(baseline, cost);
             }
@@ -56,7 +56,7 @@ impl Trials {
     }
 
     fn elect(&self) -> Strategy {
-        let running = self.cautious.jobs.values().filter(|job| job.class == Class::Comm);
+        let running = self.cautious.jobs.values().filter(|job| job.class == CommClass::Comm);
         let at_stake = running.map(|job| job.cost).sum();
         let proven = self.rivals.iter().filter_map(|(shadow, evidence)| {
             let leads = shadow.strategy == self.leader;
@@ -77,14 +77,14 @@ struct ShadowCluster {
 
 #[derive(Clone, Debug)]
 struct ShadowJob {
-    class: Class,
+    class: CommClass,
     takes: Vec<Take>,
     cost: f64,
 }
 
 impl ShadowCluster {
     /// Places the job in this simulation. Returns its cost, or `None` if there is no room.
-    fn start(&mut self, id: u64, topology: &Topology, request: Request) -> Option<f64> {
+    fn start(&mut self, id: u64, topology: &Topology, request: NodeRequest) -> Option<f64> {
         self.end(id);
         let job = SwitchScope::find(LeafCounts { topology, loads: &self.loads }, request)?;
         let best = self.strategy.select(&job);
@@ -103,7 +103,7 @@ impl ShadowCluster {
         for (leaf, nodes) in takes {
             let load = &mut self.loads[leaf.index()];
             load.free += nodes;
-            load.comm -= if class == Class::Comm { nodes } else { 0 };
+            load.comm -= if class == CommClass::Comm { nodes } else { 0 };
         }
     }
 }

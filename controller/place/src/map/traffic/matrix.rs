@@ -5,12 +5,12 @@ use crate::map::limits::MAX_MAPPED_RANKS;
 
 /// The bytes sent between each pair of ranks.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Traffic {
+pub struct TrafficMatrix {
     ranks: u32,
     flows: Vec<(u32, u32, u64)>,
 }
 
-impl Traffic {
+impl TrafficMatrix {
     /// The traffic of a job with `ranks` ranks. Each flow is a sender, a receiver and a byte count.
     pub fn new(
         ranks: u32,

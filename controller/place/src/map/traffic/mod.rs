@@ -9,18 +9,18 @@ mod graph;
 mod matrix;
 mod partition;
 
-pub use matrix::Traffic;
+pub use matrix::TrafficMatrix;
 use serde::Serialize;
 
 use super::network::HostDistances;
-use super::{Hosts, Level, MapError, Rank, Request};
+use super::{Hosts, Level, MapError, MapRequest, MappedRank};
 
 /// The boundaries inside a host, from the cheapest to cross to the most expensive.
 const BORDERS: [Level; 3] = [Level::Numa, Level::Socket, Level::Board];
 
 /// What the measured traffic would cost under a mapping. Earlier fields matter more.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Cost {
+pub struct TrafficCost {
     /// Bytes times the network links that they cross.
     pub byte_hops: u128,
     /// Bytes that leave their host.
@@ -33,19 +33,19 @@ pub struct Cost {
 
 /// The cost without and with mapping by traffic. `after` is never higher than `before`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub struct Saving {
+pub struct TrafficSaving {
     /// The cost under the mapping rules alone.
-    pub before: Cost,
+    pub before: TrafficCost,
     /// The cost after ranks have swapped slots.
-    pub after: Cost,
+    pub after: TrafficCost,
 }
 
 pub(super) fn rearrange(
-    request: &Request,
-    traffic: &Traffic,
+    request: &MapRequest,
+    traffic: &TrafficMatrix,
     network: &HostDistances,
-    ranks: &mut Vec<Rank>,
-) -> Result<Saving, MapError> {
+    ranks: &mut Vec<MappedRank>,
+) -> Result<TrafficSaving, MapError> {
     if traffic.ranks() as usize != ranks.len() {
         return Err(MapError::OtherSize { measured: traffic.ranks(), mapped: ranks.len() });
     }
@@ -72,7 +72,7 @@ pub(super) fn rearrange(
     if after < before {
         *ranks = moved;
     }
-    Ok(Saving { before, after: after.min(before) })
+    Ok(TrafficSaving { before, after: after.min(before) })
 }
 
 struct Machine<'a> {
@@ -82,7 +82,7 @@ struct Machine<'a> {
 
 impl Machine<'_> {
     /// The slots of `ranks`, ordered so that close slots are adjacent.
-    fn ordered_slots<'r>(&self, ranks: &'r [Rank]) -> Vec<&'r Rank> {
+    fn ordered_slots<'r>(&self, ranks: &'r [MappedRank]) -> Vec<&'r MappedRank> {
         let mut by_host = vec![Vec::new(); self.hosts.len()];
         for rank in ranks {
             by_host[rank.host].push(rank);
@@ -95,22 +95,22 @@ impl Machine<'_> {
     }
 
     /// The most expensive boundary between two slots of one host, as an index into [`BORDERS`].
-    fn border(&self, a: &Rank, b: &Rank) -> Option<usize> {
+    fn border(&self, a: &MappedRank, b: &MappedRank) -> Option<usize> {
         let cores = self.hosts[a.host].layout.cores();
         let (a, b) = (&cores[a.cores.as_ref()?.start], &cores[b.cores.as_ref()?.start]);
         BORDERS.iter().rposition(|level| a.domain(*level) != b.domain(*level))
     }
 
     /// An ordinal distance between two slots; 0 is the closest.
-    fn gap(&self, a: &Rank, b: &Rank) -> u32 {
+    fn gap(&self, a: &MappedRank, b: &MappedRank) -> u32 {
         match self.network.distance(a.host, b.host) {
             0 => self.border(a, b).map_or(0, |border| border as u32 + 1),
             links => BORDERS.len() as u32 + links,
         }
     }
 
-    fn cost(&self, traffic: &Traffic, ranks: &[Rank]) -> Cost {
-        let mut cost = Cost::default();
+    fn cost(&self, traffic: &TrafficMatrix, ranks: &[MappedRank]) -> TrafficCost {
+        let mut cost = TrafficCost::default();
         for &(from, to, bytes) in traffic.flows() {
             let (from, to, bytes) = (&ranks[from as usize], &ranks[to as usize], u128::from(bytes));
             let links = self.network.distance(from.host, to.host);

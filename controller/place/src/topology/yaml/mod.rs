@@ -4,7 +4,7 @@ mod document;
 
 use self::document::YamlValue;
 use super::build::{Below, SourceLine, TopologyDraft};
-use super::graph::Kind;
+use super::graph::TopologyKind;
 use crate::text::{self, InputError, quote};
 
 /// Whether text is YAML. No line of `topology.conf` starts like this.
@@ -32,7 +32,7 @@ pub(super) fn parse(text: &str, wanted: Option<&str>) -> Result<TopologyDraft, I
 struct NamedTopology<'a> {
     name: &'a str,
     is_default: bool,
-    kind: Kind,
+    kind: TopologyKind,
     body: &'a YamlValue,
 }
 
@@ -50,7 +50,13 @@ impl<'a> NamedTopology<'a> {
         ])?;
         let name = entry.needs("topology", name)?.text()?;
         let is_default = default.map(YamlValue::flag).transpose()?.unwrap_or(false);
-        let kinds = [Kind::Tree, Kind::Block, Kind::Ring, Kind::Torus3d, Kind::Flat];
+        let kinds = [
+            TopologyKind::Tree,
+            TopologyKind::Block,
+            TopologyKind::Ring,
+            TopologyKind::Torus3d,
+            TopologyKind::Flat,
+        ];
         let mut given = (kinds.into_iter().zip(bodies))
             .filter_map(|(kind, body)| Some((kind, body?)))
             .filter(|(_, body)| body.flag() != Ok(false));
@@ -67,30 +73,30 @@ impl<'a> NamedTopology<'a> {
         let (mut draft, body) = (TopologyDraft::default(), self.body);
         draft.declare(self.kind, &origin(body))?;
         match self.kind {
-            Kind::Tree => {
+            TopologyKind::Tree => {
                 let [switches] = body.fields(["switches"])?;
                 for switch in body.needs("switches", switches)?.list()? {
                     add_switch(&mut draft, switch)?;
                 }
             }
-            Kind::Block => {
+            TopologyKind::Block => {
                 let [blocks, sizes] = body.fields(["blocks", "block_sizes"])?;
                 add_leaves(&mut draft, "block", body.needs("blocks", blocks)?)?;
                 if let Some(sizes) = sizes {
                     draft.set_block_sizes(&sizes.hostlist()?, &origin(sizes))?;
                 }
             }
-            Kind::Ring => {
+            TopologyKind::Ring => {
                 let [rings] = body.fields(["rings"])?;
                 add_leaves(&mut draft, "ring", body.needs("rings", rings)?)?;
             }
-            Kind::Torus3d => {
+            TopologyKind::Torus3d => {
                 let [toruses] = body.fields(["toruses"])?;
                 for torus in body.needs("toruses", toruses)?.list()? {
                     add_torus(&mut draft, torus)?;
                 }
             }
-            Kind::Flat => {}
+            TopologyKind::Flat => {}
         }
         Ok(draft)
     }
