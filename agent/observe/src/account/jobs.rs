@@ -6,7 +6,7 @@ use std::sync::Arc;
 use lockstep_model::{JobId, JobTotals, RankTotals, Route, Unobserved};
 use lockstep_sys::process::UniquePid;
 
-use crate::discover::{JobOrigin, NO_CALLS, ProcessIdentity, WorldKey};
+use crate::discover::{NO_CALLS, ProcessIdentity, ProcessOrigin, WorldKey};
 
 /// An external job ends once it has had no process for this long.
 const LINGER_NS: u64 = 500_000_000;
@@ -90,10 +90,10 @@ impl JobAccounts {
         self.live.is_empty()
     }
 
-    pub fn join(&mut self, origin: JobOrigin, identity: &ProcessIdentity) -> JobKey {
+    pub fn join(&mut self, origin: ProcessOrigin, identity: &ProcessIdentity) -> JobKey {
         let key = match origin {
-            JobOrigin::Launched(job) => JobKey::Launched(job),
-            JobOrigin::External => JobKey::External(identity.uid, identity.launcher),
+            ProcessOrigin::Launched(job) => JobKey::Launched(job),
+            ProcessOrigin::External => JobKey::External(identity.uid, identity.launcher),
         };
         let id = match key {
             _ if self.live.contains_key(&key) => String::new(),
@@ -331,7 +331,7 @@ mod tests {
         let mut jobs = JobAccounts::new("n1".into());
         let mut names = Vec::new();
         for identity in [identity(1000, 5), identity(1001, 6)] {
-            let key = jobs.join(JobOrigin::External, &identity);
+            let key = jobs.join(ProcessOrigin::External, &identity);
             jobs.leave(key, &identity, rank(), 0);
             jobs.expire(LINGER_NS);
             names.extend(jobs.take_ended().map(|job| (job.id, job.ended)));
@@ -345,7 +345,7 @@ mod tests {
         let mut kept_after = |launches: u32, ranks: usize| {
             for identity in (0..launches).map(|launcher| identity(1000, launcher)) {
                 for _ in 0..ranks {
-                    let key = jobs.join(JobOrigin::External, &identity);
+                    let key = jobs.join(ProcessOrigin::External, &identity);
                     jobs.leave(key, &identity, rank(), 0);
                 }
                 jobs.expire(LINGER_NS);
@@ -361,7 +361,7 @@ mod tests {
     fn each_launcher_in_a_launched_job_is_a_world() {
         let mut jobs = JobAccounts::new("n1".into());
         for identity in [identity(0, 5), identity(0, 6), identity(0, 5)] {
-            let key = jobs.join(JobOrigin::Launched(JobId(1)), &identity);
+            let key = jobs.join(ProcessOrigin::Launched(JobId(1)), &identity);
             jobs.leave(key, &identity, rank(), 0);
         }
         let worlds: Vec<u32> =

@@ -15,6 +15,6 @@ pub(crate) use self::identity::{ProcessIdentity, ProcessVariables, WorldKey};
 pub use self::missing_ranks::MissingRanks;
 pub(crate) use self::mmap_events::{MmapEvent, UnrelatedFiles, open_mmap_rings, read_mmap_events};
 pub use self::ownership::{DescendantReservation, Scope, reserve_descendants};
-pub(crate) use self::ownership::{JobOrigin, Ownership, RankClaim};
+pub(crate) use self::ownership::{Ownership, ProcessOrigin, RankClaim};
 pub(crate) use self::scan::{MappedMpi, OwnedProcess, ProcessScan, ScanRequest, scan_process};
 pub(crate) use self::unobservable::{NO_CALLS, Unobservable};

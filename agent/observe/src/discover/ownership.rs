@@ -45,7 +45,7 @@ pub enum Scope {
 
 /// How a process came to be ours: our caller launched its job, or we found it on the node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum JobOrigin {
+pub(crate) enum ProcessOrigin {
     Launched(JobId),
     External,
 }
@@ -170,8 +170,8 @@ impl Ownership {
 
     /// Whether `origin` is a launched job that has since been forgotten. A scan can outlast its
     /// job.
-    pub fn is_over(&self, origin: JobOrigin) -> bool {
-        matches!(origin, JobOrigin::Launched(job) if !self.jobs.lock().contains(&job))
+    pub fn is_over(&self, origin: ProcessOrigin) -> bool {
+        matches!(origin, ProcessOrigin::Launched(job) if !self.jobs.lock().contains(&job))
     }
 
     pub fn claim(self: &Arc<Self>, pid: u32) -> Option<RankClaim> {
@@ -203,10 +203,10 @@ impl Ownership {
         &self,
         ancestry: &[UniquePid],
         environment: &ProcessVariables,
-    ) -> Option<JobOrigin> {
+    ) -> Option<ProcessOrigin> {
         let mark = environment.get(JOB_VARIABLE);
         if let Some(job) = mark.and_then(|mark| mark.strip_prefix(&self.token)?.parse().ok()) {
-            return Some(JobOrigin::Launched(JobId(job)));
+            return Some(ProcessOrigin::Launched(JobId(job)));
         }
         if mark
             .and_then(|mark| mark.split(':').next()?.parse().ok())
@@ -216,7 +216,7 @@ impl Ownership {
         }
         for ancestor in ancestry {
             if let Some(&job) = self.first_processes.lock().get(&ancestor.pid) {
-                return Some(JobOrigin::Launched(job));
+                return Some(ProcessOrigin::Launched(job));
             }
             if self.is_another_command(ancestor.pid) {
                 return None;
@@ -228,7 +228,7 @@ impl Ownership {
                 .as_ref()
                 .is_none_or(|cpus| ancestry.first().is_some_and(|own| runs_within(own.pid, cpus)));
         let is_here = ancestry.first().is_some_and(|own| !self.is_on_another_host(own.pid));
-        (is_ours && is_here).then_some(JobOrigin::External)
+        (is_ours && is_here).then_some(ProcessOrigin::External)
     }
 }
 
@@ -247,8 +247,8 @@ mod tests {
         let ownership = Ownership { scope, token, jobs, first_processes, locks: None };
         let mark = format!("{JOB_VARIABLE}={}", ownership.mark(JobId(7)));
         let origin = ownership.origin(&[], &ProcessVariables::parse(mark.as_bytes())).unwrap();
-        assert!(origin == JobOrigin::Launched(JobId(7)) && !ownership.is_over(origin));
+        assert!(origin == ProcessOrigin::Launched(JobId(7)) && !ownership.is_over(origin));
         ownership.forget(JobId(7));
-        assert!(ownership.is_over(origin) && !ownership.is_over(JobOrigin::External));
+        assert!(ownership.is_over(origin) && !ownership.is_over(ProcessOrigin::External));
     }
 }

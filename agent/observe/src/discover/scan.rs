@@ -13,7 +13,7 @@ use lockstep_sys::process::{UniquePid, ancestry};
 
 use super::identity::{ProcessIdentity, ProcessVariables};
 use super::mmap_events::FileId;
-use super::ownership::{JobOrigin, Ownership};
+use super::ownership::{Ownership, ProcessOrigin};
 use super::unobservable::Unobservable;
 use crate::binary::mapping::{Mapping, is_mpi_plugin, mapped_file};
 use crate::binary::{
@@ -44,7 +44,7 @@ pub(crate) struct MappedMpi {
 
 /// A process that this observer is responsible for.
 pub(crate) struct OwnedProcess {
-    pub origin: JobOrigin,
+    pub origin: ProcessOrigin,
     pub identity: ProcessIdentity,
     pub opts_out: bool,
 }
