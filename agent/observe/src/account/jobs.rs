@@ -4,9 +4,8 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::Arc;
 
 use lockstep_model::{JobId, JobTotals, RankTotals, Route, Unobserved};
-use lockstep_sys::process::UniquePid;
 
-use crate::discover::{NO_CALLS, ProcessIdentity, ProcessOrigin, WorldKey};
+use crate::discover::{NO_CALLS, ProcessIdentity, ProcessOrigin, UniquePid, WorldKey};
 
 /// An external job ends once it has had no process for this long.
 const LINGER_NS: u64 = 500_000_000;

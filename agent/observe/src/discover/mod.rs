@@ -10,6 +10,8 @@ mod ownership;
 mod scan;
 mod unobservable;
 
+pub(crate) use lockstep_sys::process::UniquePid;
+
 pub use self::identity::JOB_VARIABLE;
 pub(crate) use self::identity::{ProcessIdentity, ProcessVariables, WorldKey};
 pub use self::missing_ranks::MissingRanks;
