@@ -135,8 +135,8 @@ pub struct RankTotals {
     pub host: String,
     /// The rank's process id on that host.
     pub pid: u32,
-    /// What the rank is doing now.
-    #[serde(skip)]
+    /// What the rank is doing now. Results that the first release stored lack it.
+    #[serde(default)]
     pub phase: Phase,
     /// Wall time in seconds, frozen time included.
     pub wall_s: f64,
@@ -155,7 +155,7 @@ pub struct RankTotals {
     /// Whether the rank reached `MPI_Finalize` or `MPI_Abort`.
     pub finalized: bool,
     /// Seconds for which every rank of the job on this host has been stuck in one MPI call, or 0.
-    #[serde(default, skip_serializing_if = "is_zero")]
+    #[serde(default)]
     pub stalled_s: f64,
     /// The rank's calls, by the function's C name, such as `MPI_Send`.
     pub calls: BTreeMap<String, CallTotals>,
@@ -180,10 +180,6 @@ pub struct RankTotals {
     /// `corun` have them.
     #[serde(skip)]
     pub timeline: Option<Arc<Timeline>>,
-}
-
-fn is_zero(seconds: &f64) -> bool {
-    *seconds == 0.0
 }
 
 impl RankTotals {
@@ -241,18 +237,5 @@ impl JobTotals {
     /// The ranks of each MPI world, the earliest world first.
     pub fn worlds(&self) -> impl DoubleEndedIterator<Item = &[RankTotals]> {
         self.ranks.chunk_by(|a, b| a.world == b.world)
-    }
-
-    /// Seconds for which every rank that has not finished has been in one call, or 0.
-    pub fn stalled_s(&self) -> f64 {
-        let running = self.ranks.iter().filter(|rank| rank.phase != Phase::Finished);
-        running.map(|rank| rank.stalled_s).reduce(f64::min).unwrap_or(0.0)
-    }
-
-    /// The cost of observing, agent included, as a fraction of the ranks' time.
-    pub fn overhead(&self) -> Option<f64> {
-        let running: f64 = self.ranks.iter().map(RankTotals::running_s).sum();
-        let in_ranks: f64 = self.ranks.iter().map(|rank| rank.overhead_s).sum();
-        (running > 0.0).then(|| ((in_ranks + self.agent_cpu_s) / running).min(1.0))
     }
 }

@@ -14,7 +14,13 @@ pub(crate) fn answer(
     is_asked: impl Fn(&JobView) -> bool,
 ) -> Result<Answer, QueryError> {
     let pack = |views: Vec<JobView>| {
-        let pack = |it: JobView| LiveJob::new(it.id, it.launched, it.uid, it.ended, it.totals);
+        let pack = |it: JobView| LiveJob {
+            local: it.id,
+            job: it.launched,
+            uid: it.uid,
+            ended: it.ended,
+            totals: it.totals,
+        };
         Answer::Jobs(views.into_iter().filter(&is_asked).map(pack).collect())
     };
     Ok(match query {

@@ -69,7 +69,7 @@ impl JobReport {
         // A node can answer and then deliver its result. Its ranks must not count twice.
         for (node, answer) in answers.into_iter().filter(|(node, _)| !results.contains_key(node)) {
             if let Ok(Answer::Jobs(parts)) = answer {
-                live.extend(parts.into_iter().filter(|part| !part.ended).map(LiveJob::into_totals));
+                live.extend(parts.into_iter().filter(|part| !part.ended).map(|part| part.totals));
             } else {
                 notes.push(format!(
                     "node {node} is missing: {}",
@@ -106,7 +106,7 @@ impl JobReport {
             notes.push(STILL_RUNNING.into());
         }
         let id = parts.iter().find_map(|part| part.job).map_or(0, |job| job.0);
-        let live: Vec<JobTotals> = parts.into_iter().map(LiveJob::into_totals).collect();
+        let live: Vec<JobTotals> = parts.into_iter().map(|part| part.totals).collect();
         let program = live.iter().find_map(|totals| totals.program.clone()).unwrap_or_default();
         let inputs = ReportInputs { id, notes, live, ..ReportInputs::default() };
         assemble(&JobCommand::Shell(program.into()), inputs)
@@ -181,7 +181,8 @@ mod tests {
 
     fn running(node: &str, number: u32) -> (String, Result<Answer, QueryError>) {
         let totals = ended(node, number, Exit::Code(0)).1.totals;
-        (node.into(), Ok(Answer::Jobs(vec![LiveJob::new(String::new(), None, 1, false, totals)])))
+        let part = LiveJob { local: String::new(), job: None, uid: 1, ended: false, totals };
+        (node.into(), Ok(Answer::Jobs(vec![part])))
     }
 
     #[test]

@@ -56,7 +56,7 @@ impl TopSource {
                 let id = part.name();
                 // Shorter ids sort first, so that job 9 comes before job 10.
                 let (_, totals) = parts.entry((id.len(), id)).or_insert((part.uid, Vec::new()));
-                totals.push(part.into_totals());
+                totals.push(part.totals);
             }
         }
         let coverage =

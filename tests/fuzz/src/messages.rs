@@ -3,26 +3,16 @@
 
 use std::time::Duration;
 
-use lockstep_sched::Policy;
-use lockstep_sched::cluster::{Cluster, ClusterEffect, ClusterJob, NodeIndex, ClusterSettings, StoredState};
 use lockstep_model::inspection::Inspection;
 use lockstep_model::verdict::HangDiagnosis;
-use lockstep_model::Answer;
-use lockstep_model::ControllerMessage;
-use lockstep_model::Efficiency;
-use lockstep_model::Envelope;
-use lockstep_model::Hello;
-use lockstep_model::JobTotals;
-use lockstep_model::LiveJob;
-use lockstep_model::Progress;
-use lockstep_model::Request;
-use lockstep_model::Response;
-use lockstep_model::Script;
-use lockstep_model::Time;
-use lockstep_model::ClusterOrder;
-use lockstep_model::ClusterEvent;
-use lockstep_model::AgentMessage;
-use lockstep_model::User;
+use lockstep_model::{
+    AgentMessage, Answer, ClusterEvent, ClusterOrder, ControllerMessage, Envelope, Hello,
+    JobSummary, JobTotals, Progress, Request, Response, Script, Time, User,
+};
+use lockstep_sched::Policy;
+use lockstep_sched::cluster::{
+    Cluster, ClusterEffect, ClusterJob, ClusterSettings, NodeIndex, StoredState,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -46,9 +36,11 @@ pub fn wire(text: &str) {
             "Agent" => match decode(json) {
                 Some(AgentMessage::Event(ClusterEvent::Ended(it))) => totals.push(it.totals),
                 Some(AgentMessage::Answer(_, Ok(Answer::Jobs(jobs)))) => {
-                    totals.extend(jobs.into_iter().map(LiveJob::into_totals));
+                    totals.extend(jobs.into_iter().map(|part| part.totals));
                 }
-                Some(AgentMessage::Answer(_, Ok(Answer::Inspection(Some((_, inspection)))))) => inspections.push(inspection),
+                Some(AgentMessage::Answer(_, Ok(Answer::Inspection(Some((_, inspection)))))) => {
+                    inspections.push(inspection)
+                }
                 _ => {}
             },
             "Controller" => {
@@ -66,9 +58,9 @@ pub fn wire(text: &str) {
         }
     }
     let ranks: usize = totals.iter().map(|part| part.ranks.len()).sum();
-    let (all, _) = JobTotals::merge(totals);
+    let (all, coverage) = JobTotals::merge(totals);
     assert_eq!(all.ranks.len(), ranks);
-    let _ = (Efficiency::of(&all.ranks), Progress::of(&all).efficiency(), all.overhead());
+    let _ = (JobSummary::of(&all, coverage), Progress::of(&all).efficiency());
     let _ = HangDiagnosis::all(&Inspection::merge(inspections));
 }
 
@@ -100,7 +92,9 @@ pub fn cluster(text: &str) {
             ("Leave", _) => nodes.pop().into_iter().for_each(|node| cluster.leave(node)),
             ("Agent", Some(node)) => match serde_json::from_str(json) {
                 Ok(AgentMessage::Event(event)) => cluster.handle_event(node, event),
-                Ok(AgentMessage::Ping { clock_error, .. }) => cluster.set_clock_error(node, clock_error),
+                Ok(AgentMessage::Ping { clock_error, .. }) => {
+                    cluster.set_clock_error(node, clock_error)
+                }
                 Ok(AgentMessage::Request(_, user, request)) => serve(&mut cluster, user, *request),
                 _ => {}
             },

@@ -1,4 +1,4 @@
-//! What an agent can be asked about running jobs, by a user of its node or through a controller.
+//! Queries about running jobs, which an agent answers for a user of its node or for the controller.
 
 use std::time::Duration;
 
@@ -6,25 +6,26 @@ use serde::{Deserialize, Serialize};
 
 use super::errors::QueryError;
 use crate::inspection::Inspection;
-use crate::{JobId, JobTotals, Phase};
+use crate::{JobId, JobTotals};
 
-/// A question. The daemons have chosen the jobs that it is about.
+/// What is asked about some jobs. The daemons choose the jobs, from those that the user may see.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Query {
-    /// The figures so far of those that run.
+    /// The totals so far of the running jobs, for `top`.
     Live,
-    /// The same in all detail, and of those that have lately ended too.
+    /// The totals of the running and the recently ended jobs, for a report.
     Report,
-    /// What the ranks of the one that runs do, when they are watched for this long.
+    /// What each rank of one running job does while it is watched for this long, for `why`.
     Inspection(Duration),
 }
 
 /// One node's answer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Answer {
-    /// To [`Query::Live`] and [`Query::Report`].
+    /// The answer to [`Query::Live`] and [`Query::Report`].
     Jobs(Vec<LiveJob>),
-    /// To [`Query::Inspection`], with the name of the job if the node has it.
+    /// The answer to [`Query::Inspection`], with the job's name. `None` if the node does not have
+    /// the job.
     Inspection(Option<(String, Inspection)>),
 }
 
@@ -34,40 +35,21 @@ pub type NodeAnswers = Vec<(String, Result<Answer, QueryError>)>;
 /// A job's ranks on one node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LiveJob {
-    /// The agent's name for it, as in its metrics.
+    /// The agent's name for the job, which is the `job_id` label of its metrics.
     pub local: String,
-    /// The controller's, if there is one. It joins the job's parts on several nodes.
+    /// The controller's id for the job, if it has one. It is the same on all the job's nodes.
     pub job: Option<JobId>,
-    /// Its user.
+    /// The job's owner.
     pub uid: u32,
-    /// Whether it has ended.
+    /// Whether the job has ended on this node.
     pub ended: bool,
-    totals: JobTotals,
-    /// Each rank's. Reports leave them out, so they travel apart.
-    phases: Vec<Phase>,
+    /// The totals of the job's ranks on this node.
+    pub totals: JobTotals,
 }
 
 impl LiveJob {
-    /// Packs a job for the way.
-    pub fn new(
-        local: String,
-        job: Option<JobId>,
-        uid: u32,
-        ended: bool,
-        totals: JobTotals,
-    ) -> Self {
-        let phases = totals.ranks.iter().map(|rank| rank.phase).collect();
-        Self { local, job, uid, ended, totals, phases }
-    }
-
-    /// What users call it: the controller's id, or else the agent's name.
+    /// The name by which users know the job: the controller's id, or else the agent's name.
     pub fn name(&self) -> String {
         self.job.map_or_else(|| self.local.clone(), |id| id.to_string())
-    }
-
-    /// Its figures, with each rank's phase.
-    pub fn into_totals(mut self) -> JobTotals {
-        self.totals.ranks.iter_mut().zip(self.phases).for_each(|(rank, phase)| rank.phase = phase);
-        self.totals
     }
 }

@@ -96,8 +96,7 @@ fn job_with(client: &Client, ranks: &[(u32, u32)]) -> Option<String> {
     });
     let mut matches = parts.filter_map(|part| {
         let name = part.name();
-        let known: BTreeSet<_> =
-            part.into_totals().ranks.iter().map(|it| (it.rank, it.pid)).collect();
+        let known: BTreeSet<_> = part.totals.ranks.iter().map(|it| (it.rank, it.pid)).collect();
         ranks.iter().all(|rank| known.contains(rank)).then_some(name)
     });
     // Another node can have the same process ids, so two matches mean no answer.
