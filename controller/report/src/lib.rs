@@ -19,7 +19,6 @@ mod report;
 #[doc(hidden)]
 pub mod samples;
 mod sharing;
-pub mod summary;
 pub mod text;
 
 pub use command::JobCommand;

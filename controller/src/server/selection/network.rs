@@ -6,8 +6,8 @@ use lockstep_model::JobId;
 use lockstep_place::{
     Algorithm, Allocation, Allocator, NodeId, NodeState, Occupancy, Request, SwitchId, Topology,
 };
-use lockstep_report::summary::figures::fit;
 use lockstep_sched::cluster::NodeIndex;
+use lockstep_text::terminal::fit;
 use tracing::warn;
 
 pub struct Network {
