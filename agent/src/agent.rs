@@ -15,7 +15,7 @@ use tokio::sync::watch;
 
 use crate::freezer::{Freezer, FreezerChoice, FreezerError, cgroup_version};
 use crate::keeper::{Cgroups, link};
-use crate::metrics::{self, Limits};
+use crate::metrics::{self, SeriesLimits};
 use crate::sudo::Caller;
 use crate::supervisor::local::{self, LocalEvent, LocalOrder};
 use crate::supervisor::{ManagedJobs, Slicing, Supervisor, SupervisorInput, cluster};
@@ -24,7 +24,7 @@ use crate::time_slicer::{ProcessStage, SlicerCommand, TimeSlicerThread};
 const CHANNEL_CAPACITY: usize = 64;
 
 /// The limits on metric series when all jobs belong to one user.
-const SINGLE_USER_SERIES: Limits = Limits { node: 30_000, user: 30_000 };
+const SINGLE_USER_SERIES: SeriesLimits = SeriesLimits { node: 30_000, user: 30_000 };
 
 /// The optional parts of an agent.
 #[derive(Debug, Default)]
@@ -35,7 +35,7 @@ pub struct AgentOptions {
     /// Where to serve metrics.
     pub metrics: Option<TcpListener>,
     /// How many metric series to export, if the jobs belong to several users.
-    pub series: Option<Limits>,
+    pub series: Option<SeriesLimits>,
 }
 
 /// Why an agent could not start.

@@ -142,7 +142,8 @@ async fn serve(options: &Options) -> Result<()> {
     let metrics = daemon::listen("--metrics", &options.metrics)?;
     let address = metrics.local_addr()?;
     let (config, state_dir) = observer_config(options, &node)?;
-    let series = metrics::Limits { node: options.max_series, user: options.max_series_per_user };
+    let series =
+        metrics::SeriesLimits { node: options.max_series, user: options.max_series_per_user };
     let parts = AgentOptions { freezer: None, metrics: Some(metrics), series: Some(series) };
 
     let Some(uplink) = uplink else {

@@ -15,9 +15,9 @@ catalog! {
     CALLS: "lockstep_mpi_calls_total", MetricKind::Counter,
         "Outermost MPI calls begun by the job's ranks.";
     SECONDS: "lockstep_mpi_seconds_total", MetricKind::Counter,
-        "Seconds inside those calls, without frozen time.";
+        "Seconds inside the job's MPI calls, without frozen time.";
     BYTES: "lockstep_mpi_bytes_total", MetricKind::Counter,
-        "Bytes given to those calls to send; absent where any size is unknown.";
+        "Bytes sent by the job's MPI calls; absent where any size is unknown.";
     EXACT: "lockstep_mpi_exact", MetricKind::Gauge,
         "1 if the function's counters are exact, 0 if they are estimated or incomplete.";
     LOWER_BOUND: "lockstep_mpi_lower_bound", MetricKind::Gauge,

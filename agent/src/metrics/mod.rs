@@ -19,7 +19,7 @@ use std::convert::Infallible;
 pub use http::serve_page;
 use lockstep_model::SharingTotals;
 use lockstep_observe::Observer;
-pub use registry::{SeriesLimits, SeriesLimits as Limits};
+pub use registry::SeriesLimits;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 

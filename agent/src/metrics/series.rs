@@ -89,7 +89,9 @@ impl SampleValue {
         match (self, new) {
             (Self::Number(old), Self::Number(new)) => *old = old.max(new),
             (Self::Buckets(old), Self::Buckets(new)) => {
-                old.iter_mut().zip(new).for_each(|(old, new)| *old = new.max(*old));
+                for (old, new) in old.iter_mut().zip(new) {
+                    *old = new.max(*old);
+                }
             }
             (old, new) => *old = new,
         }
