@@ -15,7 +15,7 @@ use tokio::net::UnixStream;
 
 /// How long any request but a wait may take.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
-const RETRY: Duration = Duration::from_millis(250);
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Where to find a daemon.
 #[derive(clap::Args, Clone, Default)]
@@ -100,14 +100,14 @@ impl Client {
 
     /// The same for a job that is known to exist, however often the daemons restart meanwhile.
     pub fn follow(&self, request: fn(JobId) -> Request, id: JobId) -> Result<JobInfo> {
-        let mut has_complained = false;
+        let mut has_warned = false;
         loop {
             match self.job(request(id)) {
                 Err(error) if error.is::<Unanswered>() => {
-                    if !std::mem::replace(&mut has_complained, true) {
+                    if !std::mem::replace(&mut has_warned, true) {
                         say(format_args!("{error}; trying again"));
                     }
-                    std::thread::sleep(RETRY);
+                    std::thread::sleep(RETRY_INTERVAL);
                 }
                 outcome => return outcome,
             }
@@ -115,8 +115,8 @@ impl Client {
     }
 
     /// Each node's answer about the caller's jobs, or about those called `name`.
-    pub fn ask(&self, name: Option<&str>, question: Query) -> Result<NodeAnswers> {
-        match self.request(Request::Query(name.map(String::from), question))? {
+    pub fn ask(&self, name: Option<&str>, query: Query) -> Result<NodeAnswers> {
+        match self.request(Request::Query(name.map(String::from), query))? {
             Reply::Answers(answers) => Ok(answers),
             other => unexpected(&other),
         }

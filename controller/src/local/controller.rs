@@ -14,7 +14,7 @@ use super::interrupt::{GRACE, Interrupt, Interrupts};
 
 /// What became of the jobs. One that an interruption kept from starting is in neither map.
 #[derive(Default)]
-pub struct Outcome {
+pub struct BatchOutcome {
     pub ended: BTreeMap<JobId, JobResult>,
     /// The exit codes of those that could not start.
     pub failed: BTreeMap<JobId, u8>,
@@ -23,7 +23,7 @@ pub struct Outcome {
     pub totals: Option<SharingTotals>,
 }
 
-impl Outcome {
+impl BatchOutcome {
     /// As a shell would have it.
     pub fn exit_code(&self, job: JobId) -> u8 {
         let ended = self.ended.get(&job).and_then(|end| end.exit).map(|exit| exit.code());
@@ -32,13 +32,13 @@ impl Outcome {
     }
 }
 
-struct Controller {
+struct LocalController {
     queue: LocalQueue,
     waiting: BTreeMap<JobId, SpawnRequest>,
     /// As the agent last heard them.
     plans: Plans,
     outbox: VecDeque<LocalOrder>,
-    outcome: Outcome,
+    outcome: BatchOutcome,
 }
 
 /// Runs until every job has ended.
@@ -47,17 +47,17 @@ pub async fn control(
     launches: Vec<SpawnRequest>,
     agent: &mut LocalAgent,
     interrupts: &mut Interrupts,
-) -> Result<Outcome> {
+) -> Result<BatchOutcome> {
     const AGENT_LOST: &str = "the agent has failed; the jobs run on, unobserved";
-    let mut controller = Controller {
+    let mut controller = LocalController {
         queue,
         waiting: launches.into_iter().map(|launch| (launch.job, launch)).collect(),
         plans: Plans::default(),
         outbox: VecDeque::new(),
-        outcome: Outcome::default(),
+        outcome: BatchOutcome::default(),
     };
     while !controller.queue.is_done() {
-        controller.poll_scheduler();
+        controller.poll_queue();
         let pause = controller.queue.deadline().map(|deadline| deadline.since(now()));
         tokio::select! {
             biased;
@@ -72,11 +72,11 @@ pub async fn control(
             () = tokio::time::sleep(pause.unwrap_or_default()), if pause.is_some() => {}
         }
     }
-    Ok(Outcome { stats: controller.queue.stats().cloned(), ..controller.outcome })
+    Ok(BatchOutcome { stats: controller.queue.stats().cloned(), ..controller.outcome })
 }
 
-impl Controller {
-    fn poll_scheduler(&mut self) {
+impl LocalController {
+    fn poll_queue(&mut self) {
         let mut plan: Option<Plan> = None;
         while let Some(action) = self.queue.poll(now()) {
             match action {
@@ -125,7 +125,7 @@ impl Controller {
     fn handle_interrupt(&mut self, interrupt: Interrupt) {
         let running = self.queue.running().collect::<Vec<_>>().into_iter();
         match interrupt {
-            Interrupt::Heard(signal) => {
+            Interrupt::Received(signal) => {
                 self.outcome.interrupted_by = Some(signal);
                 self.queue.handle(now(), QueueEvent::Drain);
             }

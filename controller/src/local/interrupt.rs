@@ -26,7 +26,7 @@ pub const GRACE: Duration = Duration::from_secs(10);
 #[derive(Clone, Copy, Debug)]
 pub enum Interrupt {
     /// The first signal arrived: start no more jobs, and thaw those that run.
-    Heard(Signal),
+    Received(Signal),
     /// Forward the signal to the jobs that did not get it.
     Forward { signal: Signal, group_signalled_at: Option<Time> },
     /// Another signal came, or the grace period ended.
@@ -72,7 +72,7 @@ impl Interrupts {
                     received_at: now(),
                     until: Instant::now() + REPEAT_WINDOW,
                 };
-                Interrupt::Heard(signal)
+                Interrupt::Received(signal)
             }
             InterruptState::IgnoringRepeats { signal, received_at, until } => {
                 while self.signal_before(until).await {}

@@ -33,13 +33,13 @@ const FINAL_STATES: [JobState; 5] = [
 ];
 
 /// The metrics that count events. The gauges are read from the cluster at each scrape.
-pub struct Metrics {
+pub struct ControllerMetrics {
     waits: Histogram,
     skew: Histogram,
     ends: IntCounterVec,
 }
 
-impl Metrics {
+impl ControllerMetrics {
     pub fn new() -> Result<Self> {
         let histogram = |name, help, buckets| {
             Histogram::with_opts(HistogramOpts::new(name, help).buckets(buckets))

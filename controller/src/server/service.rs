@@ -18,9 +18,9 @@ use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 use tracing::{error, info, warn};
 
 use super::channels::{ConnectionId, Outgoing, ServiceHandle, ServiceInput};
-use super::metrics::Metrics;
+use super::metrics::ControllerMetrics;
 use super::reports::Reporter;
-use super::selection::Chooser;
+use super::selection::NodeSelector;
 use super::store::Store;
 
 const INBOX_CAPACITY: usize = 1024;
@@ -32,8 +32,8 @@ const PRUNE_INTERVAL: Duration = Duration::from_secs(10);
 pub struct Service {
     pub(super) cluster: Cluster,
     pub(super) store: Store,
-    chooser: Chooser,
-    metrics: Metrics,
+    selector: NodeSelector,
+    metrics: ControllerMetrics,
     pub(super) reporter: Reporter,
     inbox: mpsc::Receiver<ServiceInput>,
     pub(super) connections: HashMap<NodeIndex, (u64, mpsc::Sender<Outgoing>)>,
@@ -54,16 +54,20 @@ fn unix_s() -> f64 {
 }
 
 impl Service {
-    pub fn new(cluster: Cluster, store: Store, chooser: Chooser) -> Result<(Self, ServiceHandle)> {
+    pub fn new(
+        cluster: Cluster,
+        store: Store,
+        selector: NodeSelector,
+    ) -> Result<(Self, ServiceHandle)> {
         let (handle, inbox) = mpsc::channel(INBOX_CAPACITY);
         let (connections, serial, scripts, replies, waiters, store_failure) = Default::default();
-        let metrics = Metrics::new()?;
+        let metrics = ControllerMetrics::new()?;
         let sharing = SharingReport::new(cluster.settings().policy, cluster.settings().slice, None);
         let reporter = Reporter::new(ServiceHandle(handle.clone()), sharing);
         let service = Self {
             cluster,
             store,
-            chooser,
+            selector,
             metrics,
             reporter,
             inbox,
@@ -108,7 +112,7 @@ impl Service {
                 && began >= schedule_at
                 && self.may_schedule()
             {
-                self.cluster.schedule(|choice| self.chooser.choose(choice, &self.store));
+                self.cluster.schedule(|choice| self.selector.choose(choice, &self.store));
                 schedule_at = began + began.elapsed() * SCHEDULING_SHARE;
             }
             self.apply_effects();
@@ -203,7 +207,7 @@ impl Service {
             let JobInfo { id, state, exit_code, reason, .. } = self.cluster.describe(0, &job);
             info!(job = id.0, state = state.name(), exit_code, reason, "ended");
             self.metrics.count_end(job.state());
-            self.chooser.learn(&job, &self.store);
+            self.selector.learn(&job, &self.store);
             for (uid, waiter) in self.waiters.remove(&job.id).into_iter().flatten() {
                 let _ = waiter.send(Ok(Reply::Job(self.cluster.describe(uid, &job).into())));
             }

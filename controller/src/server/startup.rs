@@ -10,7 +10,7 @@ use tokio::net::{TcpListener, UnixListener};
 use tracing::{info, warn};
 
 use super::agents;
-use super::selection::{Chooser, SelectionOptions};
+use super::selection::{NodeSelector, SelectionOptions};
 use super::service::Service;
 use super::store::{Retention, Store};
 
@@ -54,10 +54,10 @@ async fn serve(options: ServerOptions) -> Result<()> {
     daemon::warn_if_exposed(directory);
     let (store, stored) = Store::open(directory, options.retention)?;
     info!(jobs = stored.jobs.len(), nodes = stored.nodes.len(), "restored");
-    let (service, desk) = Service::new(
+    let (service, handle) = Service::new(
         Cluster::new(options.cluster, stored)?,
         store,
-        Chooser::new(&options.selection)?,
+        NodeSelector::new(&options.selection)?,
     )?;
 
     if let Some(key) = key {
@@ -66,23 +66,23 @@ async fn serve(options: ServerOptions) -> Result<()> {
             &with_port(options.listen.as_deref().unwrap_or("127.0.0.1")),
         )?;
         publish(directory, &listener.local_addr()?.to_string());
-        tokio::spawn(agents::serve(TcpListener::from_std(listener)?, key, desk.clone()));
+        tokio::spawn(agents::serve(TcpListener::from_std(listener)?, key, handle.clone()));
     } else {
         warn!("no --key, so no agent can join and no job can start");
     }
     if let Some(address) = &options.metrics {
-        let (listener, desk) = (daemon::listen("--metrics", address)?, desk.clone());
+        let (listener, handle) = (daemon::listen("--metrics", address)?, handle.clone());
         info!("serving metrics on http://{}/metrics", listener.local_addr()?);
         tokio::spawn(lockstep_agent::metrics::serve_page(
             TcpListener::from_std(listener)?,
-            move || desk.clone().metrics(),
+            move || handle.clone().metrics(),
         ));
     }
     let path = directory.join(socket::CONTROLLER);
     let listener =
         socket::listen(&path).with_context(|| format!("cannot make {}", path.display()))?;
     tokio::spawn(socket::serve(UnixListener::from_std(listener)?, move |user, request| {
-        desk.clone().request(user, request)
+        handle.clone().request(user, request)
     }));
     info!("taking requests on {}", path.display());
     daemon::announce_ready();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use lockstep_model::{Act, JobId, JobState, RequestError, StopWith, Submission, User, WaitReason};
 
-use super::job::{ClusterJob, JobOrigin, JobPhase};
+use super::job::{ClusterJob, JobPhase, JobSource};
 use super::node::{ClusterNode, NodeIndex};
 use super::state::Cluster;
 
@@ -73,7 +73,7 @@ impl Cluster {
     pub fn act(&mut self, uid: u32, id: JobId, act: Act) -> Result<(), RequestError> {
         let job = self.job(id).ok_or(RequestError::NoSuchJob(id))?;
         self.check_access(uid, job)?;
-        let (state, is_external) = (job.state(), job.origin != JobOrigin::Submitted);
+        let (state, is_external) = (job.state(), job.origin != JobSource::Submitted);
         let is_running = job.phase == JobPhase::Running && job.outcome.is_none();
         match act {
             Act::Cancel => {
@@ -85,7 +85,7 @@ impl Cluster {
                 return Err(RequestError::AlreadyScheduled(id));
             }
             Act::Adopt => {
-                if let Some(ClusterJob { origin: JobOrigin::External { adopted, .. }, .. }) =
+                if let Some(ClusterJob { origin: JobSource::External { adopted, .. }, .. }) =
                     self.change(id)
                 {
                     *adopted = true;

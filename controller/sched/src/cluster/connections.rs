@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use lockstep_model::{ClusterEvent, ClusterOrder, Hello, InventoryEntry, JoinError, SharingEvent};
 
-use super::job::{JobOrigin, JobPhase};
+use super::job::{JobPhase, JobSource};
 use super::node::{NodeConnection, NodeIndex, NodeRecord};
 use super::state::Cluster;
 
@@ -123,7 +123,7 @@ impl Cluster {
         let mut missing = self.nodes[index].jobs.clone();
         for &InventoryEntry { job: id, cluster, schedulable, description } in inventory {
             let expected =
-                self.job(id).map(|job| (job.origin == JobOrigin::Submitted).then_some(self.id));
+                self.job(id).map(|job| (job.origin == JobSource::Submitted).then_some(self.id));
             if expected == Some(cluster) && missing.remove(&id) {
                 self.handle_description(id, index, description);
                 self.update_part(id, index, |part| {
@@ -143,7 +143,7 @@ impl Cluster {
             }
         }
         // The next heartbeats either report an external job again, or show that it has ended.
-        missing.retain(|id| self.jobs[id].origin == JobOrigin::Submitted);
+        missing.retain(|id| self.jobs[id].origin == JobSource::Submitted);
         for id in missing {
             self.lose_part(id, index, "no longer has it, as after a reboot");
         }

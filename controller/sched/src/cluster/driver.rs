@@ -6,7 +6,7 @@ use std::time::Duration;
 use lockstep_model::{ClusterOrder, JobId, Time};
 
 use super::capacity::MAX_SHARING;
-use super::job::{ClusterJob, JobOrigin, JobPhase};
+use super::job::{ClusterJob, JobPhase, JobSource};
 use super::node::NodeRecord;
 use super::sharing::SharedCores;
 use super::state::{Changes, Cluster, ClusterEffect, ClusterSettings, StoredState, Unsaved};
@@ -112,7 +112,7 @@ impl Cluster {
             part.index =
                 self.names.get(&part.node).copied().unwrap_or_else(|| self.add_node(unknown()));
         }
-        if let JobOrigin::External { key: Some(key), .. } = &job.origin {
+        if let JobSource::External { key: Some(key), .. } = &job.origin {
             self.external_ids.insert((job.user.uid, key.clone()), id);
         }
         let phase = job.phase;

@@ -2,7 +2,7 @@
 
 use lockstep_model::{ExternalJob, Heartbeat, JobId, Needs, Submission, User};
 
-use super::job::{ClusterJob, JobOrigin, JobPart, JobPhase};
+use super::job::{ClusterJob, JobPart, JobPhase, JobSource};
 use super::node::NodeIndex;
 use super::state::Cluster;
 
@@ -68,7 +68,7 @@ impl Cluster {
                     needs,
                     ..Default::default()
                 };
-                let origin = JobOrigin::External {
+                let origin = JobSource::External {
                     key: key.clone(),
                     adopted: self.settings.adopts && !is_batch,
                 };

@@ -23,7 +23,7 @@ pub(super) enum JobPhase {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum JobOrigin {
+pub(super) enum JobSource {
     #[default]
     Submitted,
     #[serde(rename = "Found")]
@@ -43,7 +43,7 @@ pub struct ClusterJob {
     pub parts: Vec<JobPart>,
     /// How often the job has been started.
     pub attempts: u32,
-    pub(super) origin: JobOrigin,
+    pub(super) origin: JobSource,
     pub(super) phase: JobPhase,
     pub(super) suspended: bool,
     /// Set once the job is ending: its state when its last part has gone. `Pending` requeues it.
@@ -108,7 +108,7 @@ impl ClusterJob {
             submission,
             parts: Vec::new(),
             attempts: 0,
-            origin: JobOrigin::Submitted,
+            origin: JobSource::Submitted,
             phase: JobPhase::Queued,
             suspended: false,
             outcome: None,
@@ -133,8 +133,8 @@ impl ClusterJob {
             (JobPhase::Over, outcome, _) => outcome.unwrap_or(JobState::Ended),
             (_, Some(_), _) => JobState::Completing,
             _ if self.suspended => JobState::Suspended,
-            (_, _, JobOrigin::External { adopted: false, .. }) => JobState::Observed,
-            (_, _, JobOrigin::Submitted) if !self.begun => JobState::Starting,
+            (_, _, JobSource::External { adopted: false, .. }) => JobState::Observed,
+            (_, _, JobSource::Submitted) if !self.begun => JobState::Starting,
             _ => JobState::Running,
         }
     }
@@ -165,7 +165,7 @@ impl ClusterJob {
 
     /// Whether the scheduler counts the job's cores as taken. It ignores jobs that are only observed.
     pub(super) fn occupies(&self) -> bool {
-        !matches!(self.origin, JobOrigin::External { adopted: false, .. })
+        !matches!(self.origin, JobSource::External { adopted: false, .. })
     }
 
     pub(super) fn live_parts(&self) -> impl Iterator<Item = &JobPart> {

@@ -11,7 +11,7 @@ use lockstep_model::{
     Script, Share,
 };
 
-use super::job::{ClusterJob, JobOrigin, JobPart, JobPhase};
+use super::job::{ClusterJob, JobPart, JobPhase, JobSource};
 use super::node::NodeIndex;
 use super::state::{Cluster, ClusterEffect};
 
@@ -165,18 +165,18 @@ impl Cluster {
         match (&job.origin, job.outcome, job.grace) {
             (_, Some(_), None) => self.order(node, ClusterOrder::Kill(id)),
             // The launcher on the first node ends the ranks on the others.
-            (JobOrigin::Submitted, Some(_), Some(_)) if !is_first => {}
+            (JobSource::Submitted, Some(_), Some(_)) if !is_first => {}
             (_, Some(_), Some(_)) => {
                 self.order(node, ClusterOrder::Signal { job: id, signal: SIGTERM.into() });
             }
-            (JobOrigin::Submitted, None, _) if is_first => {
+            (JobSource::Submitted, None, _) if is_first => {
                 let peer =
                     |part: &JobPart| Some(Peer { node: part.node.clone(), address: part.address? });
                 let peers = job.parts.iter().filter_map(peer).collect();
                 self.unsaved.orders.push((node, ClusterOrder::Begin(id, peers)));
             }
-            (JobOrigin::Submitted, None, _) => {}
-            (JobOrigin::External { .. }, None, _) => self.track(id, node),
+            (JobSource::Submitted, None, _) => {}
+            (JobSource::External { .. }, None, _) => self.track(id, node),
         }
     }
 
@@ -212,10 +212,10 @@ impl Cluster {
         let Some(job) = self.change(id) else { return };
         let (trouble, attempt) = (result.trouble.clone(), job.attempts);
         // Only the first node runs the command. The other parts end by being killed.
-        let ran_command = job.origin == JobOrigin::Submitted && job.parts[0].index == node;
+        let ran_command = job.origin == JobSource::Submitted && job.parts[0].index == node;
         let code = result.exit.filter(|_| ran_command).map(Exit::code);
         let has_exit = code.is_some();
-        let is_first_end = job.origin == JobOrigin::Submitted && job.outcome.is_none();
+        let is_first_end = job.origin == JobSource::Submitted && job.outcome.is_none();
         let cause =
             format!("gave it up: {}", trouble.as_deref().unwrap_or("its keeper was told to stop"));
         if job.phase == JobPhase::Preparing {
@@ -248,7 +248,7 @@ impl Cluster {
         let is_here = self.nodes[node].jobs.contains(&id);
         let Some(job) = self.change(id).filter(|_| is_here) else { return };
         let may_repeat = job.submission.requeue && job.attempts < MAX_ATTEMPTS;
-        let is_first_loss = job.origin == JobOrigin::Submitted && job.outcome.is_none();
+        let is_first_loss = job.origin == JobSource::Submitted && job.outcome.is_none();
         if is_first_loss {
             let is_queued_again = job.phase == JobPhase::Preparing || may_repeat;
             job.outcome = Some(if is_queued_again { JobState::Pending } else { JobState::Failed });
@@ -277,7 +277,7 @@ impl Cluster {
         let Some(job) = self.change(id).filter(|job| job.live_parts().next().is_none()) else {
             return;
         };
-        if job.origin == JobOrigin::Submitted
+        if job.origin == JobSource::Submitted
             && job.outcome.is_none_or(|it| it == JobState::Pending)
         {
             (job.phase, job.outcome, job.exit_code, job.started_at) =
@@ -290,7 +290,7 @@ impl Cluster {
             if matches!(job.outcome, Some(JobState::Cancelled | JobState::Timeout)) {
                 job.exit_code = job.exit_code.filter(|&code| code != 0).or(Some(128 + SIGTERM));
             }
-            if let JobOrigin::External { key: Some(key), .. } = &job.origin {
+            if let JobSource::External { key: Some(key), .. } = &job.origin {
                 let key = (job.user.uid, key.clone());
                 self.external_ids.remove(&key);
             }
@@ -343,7 +343,7 @@ impl Cluster {
         node: NodeIndex,
     ) -> impl Iterator<Item = (JobId, &JobPart)> {
         let jobs = self.nodes[node].jobs.iter().map(|id| &self.jobs[id]);
-        let external = jobs.filter(|job| job.origin != JobOrigin::Submitted);
+        let external = jobs.filter(|job| job.origin != JobSource::Submitted);
         external.filter_map(move |job| {
             Some((job.id, job.live_parts().find(|part| part.index == node)?))
         })

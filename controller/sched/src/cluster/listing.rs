@@ -2,7 +2,7 @@
 
 use lockstep_model::{JobDetail, JobInfo, NodeInfo, Selection};
 
-use super::job::{ClusterJob, JobOrigin, JobPhase};
+use super::job::{ClusterJob, JobPhase, JobSource};
 use super::state::Cluster;
 
 impl Cluster {
@@ -30,7 +30,7 @@ impl Cluster {
             JobDetail {
                 command: asked.command.clone(),
                 comment: asked.comment.clone(),
-                logs: (job.origin == JobOrigin::Submitted).then(|| asked.logs.of(job.id)),
+                logs: (job.origin == JobSource::Submitted).then(|| asked.logs.of(job.id)),
                 efficiency: progress.efficiency(),
                 exact: progress.is_exact(),
                 phases: progress.phases,

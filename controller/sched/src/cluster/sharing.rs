@@ -37,7 +37,7 @@ struct SharingRow {
     sampled: BTreeMap<(JobId, NodeIndex), (Time, JobUsage)>,
 }
 
-struct SharingGroup {
+struct CoreGroup {
     rows: BTreeMap<JobId, SharingRow>,
     nodes: BTreeSet<NodeIndex>,
     cores: u32,
@@ -51,7 +51,7 @@ pub(super) struct SharedCores {
     slice: Duration,
     members: BTreeMap<JobId, SharingJob>,
     on_node: HashMap<NodeIndex, BTreeSet<JobId>>,
-    groups: BTreeMap<u64, SharingGroup>,
+    groups: BTreeMap<u64, CoreGroup>,
     serial: u64,
     /// The nodes whose plans have changed.
     stale: BTreeSet<NodeIndex>,
@@ -173,7 +173,7 @@ impl SharedCores {
         let here = self.on_node.get(&node).into_iter().flatten();
         let serials: BTreeSet<u64> =
             here.clone().filter_map(|id| Some(self.members[id].position?.0)).collect();
-        let of_jobs = |group: &SharingGroup| {
+        let of_jobs = |group: &CoreGroup| {
             let mut plan = group.plan.clone();
             for slot in &mut plan.slots {
                 let jobs = slot.jobs.iter().flat_map(|row| &group.rows[row].jobs);
@@ -251,7 +251,7 @@ impl SharedCores {
         let cores: BTreeSet<_> =
             parts().flat_map(|(node, cores)| cores.iter().map(move |it| (node, it))).collect();
         let (nodes, cores) = (parts().map(|(&node, _)| node).collect(), cores.len() as u32);
-        let mut group = SharingGroup { rows, nodes, cores, planner, plan: Plan::default() };
+        let mut group = CoreGroup { rows, nodes, cores, planner, plan: Plan::default() };
         for (&name, row) in &group.rows {
             let any = row.jobs.iter().any(|job| self.members[job].schedulable);
             group.planner.describe(now, name, row.description);
@@ -266,7 +266,7 @@ impl SharedCores {
     }
 }
 
-impl SharingGroup {
+impl CoreGroup {
     /// Polls the planner, and returns whether it made a new plan.
     fn poll(&mut self, now: Time) -> bool {
         let Some(plan) = self.planner.poll(now) else { return false };

@@ -27,7 +27,7 @@ pub struct SelectionOptions {
     pub switch_log: Option<PathBuf>,
 }
 
-pub struct Chooser {
+pub struct NodeSelector {
     network: Option<Network>,
     hop_log: Option<PathBuf>,
     switch_log: Option<PathBuf>,
@@ -35,7 +35,7 @@ pub struct Chooser {
     profiles: HashMap<JobId, CommProfile>,
 }
 
-impl Chooser {
+impl NodeSelector {
     pub fn new(options: &SelectionOptions) -> Result<Self> {
         let load = |path: &Path| Topology::load_named(path, options.topology_name.as_deref());
         let topology = options.topology.as_deref().map(load).transpose()?;
