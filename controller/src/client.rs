@@ -1,4 +1,4 @@
-//! Asking the daemon on this machine.
+//! Sends requests to the daemon on this machine: the controller, or else the agent.
 
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
@@ -13,7 +13,7 @@ use lockstep_wire::frames::{self, DAEMON_LIMIT, Reader, within};
 use lockstep_wire::socket;
 use tokio::net::UnixStream;
 
-/// How long any request but a wait may take.
+/// How long a request may take. `Wait` has no limit.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -25,28 +25,29 @@ pub struct Client {
     pub state_dir: Option<PathBuf>,
 }
 
-/// Failures that callers tell apart. Any other is a refusal.
+/// A request got no answer from a controller. Any other failure is a [`RequestError`].
 #[derive(Debug, thiserror::Error)]
 pub enum Unanswered {
-    /// Nothing was asked.
+    /// No daemon could be reached, so the request was not sent.
     #[error("{0}")]
     NoDaemon(String),
     #[error("{}", RequestError::NoController)]
     NoController,
-    /// The request may have been carried out.
+    /// A connection failed on the way, so the request may or may not have been carried out.
     #[error("{0}")]
     Interrupted(String),
 }
 
 impl Client {
-    /// One request, and its reply.
+    /// Sends one request, and returns its reply.
     pub fn request(&self, request: Request) -> Result<Reply> {
         let timeout =
             if matches!(request, Request::Wait(_)) { Duration::MAX } else { REQUEST_TIMEOUT };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let response = runtime.block_on(async {
             let mut stream = self.connect()?;
-            // A daemon that refuses a request by its size says so before it has read it all.
+            // A daemon refuses an oversized request before reading all of it, so our write can fail
+            // while its explanation is waiting to be read.
             let exchange = async {
                 let _ = frames::send(&mut stream, &Envelope::from(request)).await;
                 Reader::new(&mut stream, DAEMON_LIMIT).next::<Response>().await
@@ -90,7 +91,7 @@ impl Client {
         )))
     }
 
-    /// A request that is answered by a job.
+    /// Sends a request whose reply is a job.
     pub fn job(&self, request: Request) -> Result<JobInfo> {
         match self.request(request)? {
             Reply::Job(job) => Ok(*job),
@@ -98,7 +99,7 @@ impl Client {
         }
     }
 
-    /// The same for a job that is known to exist, however often the daemons restart meanwhile.
+    /// Like [`job`](Self::job), for a job that is known to exist: retries while the daemons restart.
     pub fn follow(&self, request: fn(JobId) -> Request, id: JobId) -> Result<JobInfo> {
         let mut has_warned = false;
         loop {

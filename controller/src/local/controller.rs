@@ -1,4 +1,4 @@
-//! The controller for one machine: it connects a scheduler to an agent in this process.
+//! The controller for one machine: it connects a [`LocalQueue`] to an agent in this process.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -12,11 +12,11 @@ use nix::sys::signal::Signal;
 
 use super::interrupt::{GRACE, Interrupt, Interrupts};
 
-/// What became of the jobs. One that an interruption kept from starting is in neither map.
+/// How the jobs ended. A job that an interruption kept from starting is in neither map.
 #[derive(Default)]
 pub struct BatchOutcome {
     pub ended: BTreeMap<JobId, JobResult>,
-    /// The exit codes of those that could not start.
+    /// The exit codes of the jobs that could not start.
     pub failed: BTreeMap<JobId, u8>,
     pub interrupted_by: Option<Signal>,
     pub stats: Option<AdaptiveStats>,
@@ -24,7 +24,7 @@ pub struct BatchOutcome {
 }
 
 impl BatchOutcome {
-    /// As a shell would have it.
+    /// The exit code that a shell would report for a job.
     pub fn exit_code(&self, job: JobId) -> u8 {
         let ended = self.ended.get(&job).and_then(|end| end.exit).map(|exit| exit.code());
         let skipped = self.interrupted_by.map(|signal| 128 | signal as u8);
@@ -35,7 +35,7 @@ impl BatchOutcome {
 struct LocalController {
     queue: LocalQueue,
     waiting: BTreeMap<JobId, SpawnRequest>,
-    /// As the agent last heard them.
+    /// The plans that were last sent to the agent.
     plans: Plans,
     outbox: VecDeque<LocalOrder>,
     outcome: BatchOutcome,
@@ -89,7 +89,10 @@ impl LocalController {
         let usage_interval = self.queue.usage_interval();
         if plan.is_some() || usage_interval != self.plans.usage_interval {
             self.plans.usage_interval = usage_interval;
-            plan.into_iter().for_each(|plan| self.plans.plans = vec![plan]);
+            if let Some(plan) = plan {
+                self.plans.plans = vec![plan];
+            }
+            // Only the newest plans matter, and they must not wait behind other orders.
             self.outbox.retain(|order| !matches!(order, LocalOrder::Plans(_)));
             self.outbox.push_front(LocalOrder::Plans(self.plans.clone()));
         }
@@ -107,23 +110,18 @@ impl LocalController {
             LocalEvent::Sharing(SharingEvent::Warning(text)) => say(text),
             LocalEvent::Totals(totals) => self.outcome.totals = Some(totals),
             LocalEvent::Ended(result) => {
-                self.end(result.job);
+                self.queue.handle(now(), QueueEvent::Ended(result.job));
                 self.outcome.ended.insert(result.job, *result);
             }
             LocalEvent::SpawnFailed(job, error) => {
                 say(error.reason);
-                self.end(job);
+                self.queue.handle(now(), QueueEvent::Ended(job));
                 self.outcome.failed.insert(job, error.exit_code);
             }
         }
     }
 
-    fn end(&mut self, job: JobId) {
-        self.queue.handle(now(), QueueEvent::Ended(job));
-    }
-
     fn handle_interrupt(&mut self, interrupt: Interrupt) {
-        let running = self.queue.running().collect::<Vec<_>>().into_iter();
         match interrupt {
             Interrupt::Received(signal) => {
                 self.outcome.interrupted_by = Some(signal);
@@ -132,7 +130,7 @@ impl LocalController {
             Interrupt::Forward { signal, group_signalled_at } => {
                 say(format_args!("{signal}: waiting up to {GRACE:?}; signal again to kill"));
                 let signal = signal as i32;
-                self.outbox.extend(running.map(|job| LocalOrder::Signal {
+                self.outbox.extend(self.queue.running().map(|job| LocalOrder::Signal {
                     job,
                     signal,
                     group_signalled_at,
@@ -140,7 +138,7 @@ impl LocalController {
             }
             Interrupt::Kill => {
                 say("killing what still runs");
-                self.outbox.extend(running.map(LocalOrder::Kill));
+                self.outbox.extend(self.queue.running().map(LocalOrder::Kill));
             }
         }
     }

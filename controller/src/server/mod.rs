@@ -1,7 +1,7 @@
 //! The controller as a service, which `lockstep serve` runs.
 //!
-//! Every decision is the [`Cluster`]'s. One task, the [`service`], owns it and the [`store`]; the
-//! tasks of [`agents`], of users' requests and of [`metrics`] reach it over one bounded channel.
+//! [`Cluster`](lockstep_sched::cluster::Cluster) makes every decision. One task, the [`service`], owns
+//! it and the [`store`]. The tasks for [`agents`], users and [`metrics`] reach it over [`channels`].
 
 mod agents;
 mod channels;

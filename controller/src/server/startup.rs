@@ -14,7 +14,7 @@ use super::selection::{NodeSelector, SelectionOptions};
 use super::service::Service;
 use super::store::{Retention, Store};
 
-/// Holds the address that agents can dial, for whoever asked for any port.
+/// The file in the state directory with the address that agents dial. It matters with port 0.
 pub const ADDRESS_FILE: &str = "address";
 
 /// How the service is set up. `lockstep serve --help` describes each part.
@@ -91,13 +91,13 @@ async fn serve(options: ServerOptions) -> Result<()> {
         never = service.run() => match never {},
         () = stop => {}
     }
-    [socket::CONTROLLER, ADDRESS_FILE]
-        .iter()
-        .for_each(|name| _ = std::fs::remove_file(directory.join(name)));
+    for name in [socket::CONTROLLER, ADDRESS_FILE] {
+        let _ = std::fs::remove_file(directory.join(name));
+    }
     Ok(())
 }
 
-/// The file appears whole. On a full disk we carry on without it.
+/// Writes [`ADDRESS_FILE`] atomically. A failure, such as a full disk, is only logged.
 fn publish(directory: &Path, address: &str) {
     info!("listening for agents on {address}");
     let (draft, path) = (directory.join("address.new"), directory.join(ADDRESS_FILE));

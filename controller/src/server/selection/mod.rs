@@ -1,4 +1,5 @@
-//! Which of the nodes that would do a job gets: with a topology, those that cost it least.
+//! Picks a job's nodes from those that have capacity. With a topology, it picks the nodes on which
+//! the job's communication costs least.
 
 mod learned_profile;
 mod network;
@@ -31,7 +32,7 @@ pub struct NodeSelector {
     network: Option<Network>,
     hop_log: Option<PathBuf>,
     switch_log: Option<PathBuf>,
-    /// Of the jobs that are on nodes. A job keeps the one that it started with.
+    /// The communication profile of each running job. A job keeps the profile that it started with.
     profiles: HashMap<JobId, CommProfile>,
 }
 
@@ -72,7 +73,7 @@ impl NodeSelector {
         if !candidates.iter().chain(&communicating).all(|&node| network.knows(node)) {
             network.fit(&cluster.node_names().collect::<Vec<_>>());
         }
-        // A small job that fills up a node leaves whole ones for others, whatever its leaf.
+        // Put a one-node job on a node that is in use, on any leaf, to keep idle nodes whole.
         if count == 1 && best_is_in_use {
             candidates = &candidates[..1];
         }
@@ -90,7 +91,7 @@ impl NodeSelector {
         Some(nodes)
     }
 
-    /// A job has ended, and its results are in the store.
+    /// Learns the profile of a job's program. Call it once the job's results are in the store.
     pub fn learn(&mut self, job: &ClusterJob, store: &Store) {
         let Some(network) = &mut self.network else { return };
         network.end(job.id);
@@ -106,7 +107,7 @@ impl NodeSelector {
     }
 }
 
-/// What its comment says, or else what its program did when this user last ran it.
+/// The profile from the job's `--comment`, or else the one learned from its program's last run.
 fn profile_of(job: &ClusterJob, store: &Store) -> CommProfile {
     let declared = job.submission.comment.as_deref().and_then(|comment| comment.parse().ok());
     let remembered = || {
@@ -118,7 +119,7 @@ fn profile_of(job: &ClusterJob, store: &Store) -> CommProfile {
     declared.or_else(remembered).unwrap_or_default()
 }
 
-/// A log that cannot be written holds up no job.
+/// Appends to a log, if there is one. A failure is only reported, so that no job is held up.
 fn record(log: Option<&Path>, text: impl FnOnce() -> String) {
     if let Some(log) = log
         && let Err(cause) = append(log, &text())
@@ -127,7 +128,7 @@ fn record(log: Option<&Path>, text: impl FnOnce() -> String) {
     }
 }
 
-/// Opens the file each time, so that it can be rotated.
+/// Opens the file for each write, so that it can be rotated.
 fn append(log: &Path, text: &str) -> io::Result<()> {
     File::options().append(true).create(true).open(log)?.write_all(text.as_bytes())
 }
