@@ -12,5 +12,4 @@ mod pilot;
 mod placement;
 mod server;
 mod submit;
-mod terminal;
 mod top;

@@ -18,7 +18,7 @@
 #define WORLD MPI_COMM_WORLD
 #define NO_BYTES (-1LL)
 
-/* CALL(Send, 8, buffer, ...) books one MPI_Send of 8 bytes, and makes it. */
+/* CALL(Send, 8, buffer, ...) records one MPI_Send of 8 bytes, and makes it. */
 #define CALL(name, bytes, ...) \
     (book("MPI_" #name, bytes), enter_mpi(), MPI_##name(__VA_ARGS__), leave_mpi())
 

@@ -1,4 +1,4 @@
-/* Sends messages through every kind of communicator, and books them by the receiver's world rank.
+/* Sends messages through every kind of communicator, and records them by the receiver's world rank.
  * It learns those ranks by asking the other processes, and not the library. Run it with 4 ranks.
  *
  *   persistent   also send through a persistent request

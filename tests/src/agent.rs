@@ -6,8 +6,13 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::{Result, ensure};
 
+use crate::command::Cmd;
+use crate::job::TestJob;
+use crate::ledger::Ledger;
 use crate::metrics::{self, CALLS, Scrape};
-use crate::{Cmd, Ledger, Products, Rig, Route, TestJob, TestProcess};
+use crate::process::TestProcess;
+use crate::product::{Products, Route};
+use crate::rig::Rig;
 
 /// A running agent, with its exporter on a free port of the loopback address.
 pub struct TestAgent<'rig> {

@@ -7,7 +7,8 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::stat::Mode;
 use serde_json::{Value, json};
 
-use crate::{Rig, cmd, host};
+use crate::rig::Rig;
+use crate::{cmd, host};
 
 /// Runs the browser with no window and no background network traffic.
 const FLAGS: [&str; 10] = [

@@ -13,8 +13,14 @@ use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use serde_json::Value;
 
+use crate::command::Cmd;
+use crate::ledger::Ledger;
 use crate::metrics::Scrape;
-use crate::{Cmd, Ledger, Output, Products, ReportFile, ReportedJob, Rig, TestProcess, cmd, host};
+use crate::process::{Output, TestProcess};
+use crate::product::Products;
+use crate::report::{ReportFile, ReportedJob};
+use crate::rig::Rig;
+use crate::{cmd, host};
 
 /// The head node, which has the network bridge and runs the controller and users' commands. The
 /// compute hosts are 1, 2 and so on.

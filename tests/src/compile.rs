@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use nix::unistd::{AccessFlags, access};
 
-use crate::{Cmd, Rig, host};
+use crate::command::Cmd;
+use crate::host;
+use crate::rig::Rig;
 
 /// The path of a file in `tests/programs`.
 fn source_path(name: &str) -> PathBuf {

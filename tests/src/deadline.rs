@@ -19,7 +19,7 @@ pub(crate) fn scaled(time: Duration) -> Duration {
 
 /// The timeout of a single wait. It is generous, since only a failing test reaches it.
 fn wait_timeout() -> Duration {
-    let chosen = std::env::var("LOCKSTEP_TEST_PATIENCE").ok().and_then(|text| text.parse().ok());
+    let chosen = std::env::var("LOCKSTEP_TEST_TIMEOUT").ok().and_then(|text| text.parse().ok());
     chosen.map_or(scaled(Duration::from_secs(60)), Duration::from_secs)
 }
 

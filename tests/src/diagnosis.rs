@@ -7,7 +7,11 @@ use nix::unistd::Pid;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{Cmd, Mpi, Rig, TestJob, cmd, host};
+use crate::command::Cmd;
+use crate::job::TestJob;
+use crate::mpi::Mpi;
+use crate::rig::Rig;
+use crate::{cmd, host};
 
 const SOURCE: &str = include_str!("../programs/hang.c");
 

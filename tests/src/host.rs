@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::unistd::{Pid, geteuid};
 
-use crate::need;
+use crate::prerequisite::need;
 
 /// Skips the test unless it runs as root.
 pub fn need_root() -> Result<()> {

@@ -5,7 +5,11 @@ use std::fs;
 use anyhow::{Context, Result};
 use nix::unistd::Pid;
 
-use crate::{Cmd, Ledger, Mpi, Rig, cmd};
+use crate::cmd;
+use crate::command::Cmd;
+use crate::ledger::Ledger;
+use crate::mpi::Mpi;
+use crate::rig::Rig;
 
 /// A job that has yet to be started, by `mpirun` or under Lockstep.
 #[derive(Clone)]

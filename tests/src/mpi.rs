@@ -5,8 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
+use crate::cmd;
+use crate::command::Cmd;
 use crate::host::need_program;
-use crate::{Cmd, Rig, Route, cmd, need};
+use crate::prerequisite::need;
+use crate::product::Route;
+use crate::rig::Rig;
 
 /// An installation of MPI. A test that uses a missing one is skipped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::{Pid, setsid};
 
-use crate::Cmd;
+use crate::command::Cmd;
 use crate::deadline::Deadline;
 
 /// A started command and its log files. Output goes to files because a pipe could fill up, or be

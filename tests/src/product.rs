@@ -6,7 +6,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-use crate::{Cmd, Output, ReportFile, ReportedJob, Rig, cmd, host, need};
+use crate::command::Cmd;
+use crate::prerequisite::need;
+use crate::process::Output;
+use crate::report::{ReportFile, ReportedJob};
+use crate::rig::Rig;
+use crate::{cmd, host};
 
 const FILES: [&str; 3] = ["lockstep", "node-agent", "liblockstep_pmpi.so"];
 const NOBODY: u32 = 65534;

@@ -7,7 +7,8 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
-use crate::{Ledger, Rig};
+use crate::ledger::Ledger;
+use crate::rig::Rig;
 
 /// The tolerance for times that come from clocks read one after another.
 const ROUNDING_S: f64 = 0.002;

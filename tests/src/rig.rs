@@ -13,9 +13,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use tempfile::TempDir;
 
+use crate::command::Cmd;
 use crate::deadline::{Deadline, scaled};
-use crate::process::CommandLog;
-use crate::{Cmd, Output, TestProcess, host};
+use crate::host;
+use crate::process::{CommandLog, Output, TestProcess};
 
 /// One test's environment. Dropping it ends every process that the test started.
 pub struct Rig {

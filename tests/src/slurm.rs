@@ -5,8 +5,11 @@ use std::os::unix::fs::PermissionsExt;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::cmd;
+use crate::command::Cmd;
 use crate::host::{self, need_program};
-use crate::{Cmd, Rig, cmd, need};
+use crate::prerequisite::need;
+use crate::rig::Rig;
 
 /// A cluster whose nodes, `n1` and so on, are each all of this machine. The [`Rig`] ends it.
 pub struct Slurm<'rig> {

@@ -7,9 +7,9 @@ use std::process::ExitCode;
 use anyhow::{Result, anyhow};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
-use crate::Rig;
 use crate::deadline::{catch_interrupts, interrupted};
 use crate::prerequisite::Missing;
+use crate::rig::Rig;
 
 /// The list of tests.
 #[derive(Default)]

@@ -10,7 +10,10 @@ use nix::pty::{Winsize, openpty};
 use nix::sys::termios::{LocalFlags, tcgetattr};
 use nix::unistd::ttyname;
 
-use crate::{Cmd, Rig, TestProcess, cmd};
+use crate::cmd;
+use crate::command::Cmd;
+use crate::process::TestProcess;
+use crate::rig::Rig;
 
 nix::ioctl_write_ptr_bad!(set_window_size, libc::TIOCSWINSZ, Winsize);
 

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Description, JobId, JobTotals};
+use crate::description::Description;
+use crate::ids::JobId;
+use crate::totals::JobTotals;
 
 /// How a job's first process ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

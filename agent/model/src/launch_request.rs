@@ -4,7 +4,10 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Core, Description, JobId, Logs, Script, User};
+use crate::description::Description;
+use crate::hardware::Core;
+use crate::ids::JobId;
+use crate::submission::{Logs, Script, User};
 
 /// One node's part in a job.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

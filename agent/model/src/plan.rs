@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{JobId, Time};
+use crate::ids::JobId;
+use crate::time::Time;
 
 /// Everything that tells an agent which jobs to freeze.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Description, JobId, UsageSample};
+use crate::description::Description;
+use crate::ids::JobId;
+use crate::usage::UsageSample;
 
 /// An input for the scheduling policy, or a warning that the policy cannot be carried out.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

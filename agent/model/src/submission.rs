@@ -4,8 +4,10 @@ use std::os::unix::ffi::OsStringExt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::description::Description;
+use crate::ids::JobId;
+use crate::os_text::OsText;
 use crate::rank_launch::RankLaunch;
-use crate::{Description, JobId, OsText};
 
 /// The most ranks, or nodes, of one job.
 pub const MAX_RANKS: u32 = 1 << 24;

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bucket, JobId, Time};
+use crate::ids::JobId;
+use crate::time::Time;
+use crate::totals::Bucket;
 
 /// The usage of some of an agent's jobs at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

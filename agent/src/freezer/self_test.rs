@@ -7,7 +7,7 @@ use lockstep_model::FreezerKind;
 use lockstep_sys::affinity;
 use lockstep_sys::process::Sleeper;
 
-use super::Leaf;
+use super::freeze::Leaf;
 use crate::cgroup::{Cgroup, CgroupHierarchy, remove_tree};
 
 /// A description for the user of what worked, or of why it failed.

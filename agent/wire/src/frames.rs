@@ -50,13 +50,13 @@ impl<R: AsyncRead + Unpin> Reader<R> {
         decode(&self.bytes().await?)
     }
 
-    /// The next message, unless it takes longer than `patience`.
+    /// The next message, unless it takes longer than `timeout`.
     pub async fn within<T: DeserializeOwned>(&mut self, timeout: Duration) -> io::Result<T> {
         within(timeout, self.next()).await
     }
 }
 
-/// Gives up on `work` after `patience`.
+/// Gives up on `work` after `timeout`.
 pub async fn within<T>(
     timeout: Duration,
     work: impl Future<Output = io::Result<T>>,

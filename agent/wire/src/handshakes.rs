@@ -7,8 +7,8 @@ use std::net::SocketAddr;
 use tokio::net::TcpListener;
 use tokio::task::{AbortHandle, JoinSet};
 
+use crate::key::{Key, SecureStream};
 use crate::socket::ACCEPT_BACKOFF;
-use crate::{Key, SecureStream};
 
 /// A listener, and the connections whose handshakes have not finished.
 pub struct Handshakes {

@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 use std::fmt::Write;
 
-use crate::text::quote;
+use lockstep_text::quote;
 
 /// The most numbers in one range, as in Slurm.
 pub const MAX_RANGE: u64 = 65_536;

@@ -13,14 +13,7 @@ pub mod topology;
 pub mod workload;
 
 pub use allocate::{Algorithm, Allocator, LoggedJob, NodeAllocation, NodeRequest, Strategy};
-pub use lockstep_text as text;
 pub use occupancy::{Load, NodeUse, Occupancy};
 pub use profile::{CommClass, CommPattern, CommProfile, CommentError};
 pub use recognise::Recogniser;
 pub use topology::{NodeId, SwitchId, Topology};
-
-// Former names, until their last users are converted.
-pub use self::{
-    CommProfile as Profile, NodeAllocation as Allocation, NodeRequest as Request,
-    NodeUse as NodeState,
-};

@@ -3,9 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use lockstep_text::quote;
 use serde::{Deserialize, Serialize};
-
-use crate::text::quote;
 
 /// Whether a job loads the network.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
+use lockstep_text::{self as text, InputError, quote};
+
 use crate::profile::CommClass;
-use crate::text::{self, InputError, quote};
 
 /// The size limit of a log file. The largest log of the Parallel Workloads Archive is well under
 /// it.

@@ -7,7 +7,8 @@ use lockstep_model::{
 };
 use lockstep_sched::{AdaptiveMode, AdaptiveStats};
 
-use crate::{JobCommand, JobReport};
+use crate::command::JobCommand;
+use crate::report::JobReport;
 
 /// The JSON that the first release wrote of a real run. The file must never be regenerated.
 #[cfg(test)]

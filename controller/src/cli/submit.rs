@@ -83,7 +83,7 @@ pub struct Args {
     /// 0 for a compute job or 1 for a comm job, then perhaps :1 to :5 for its pattern [default: as
     /// measured in the program's last run]
     #[arg(long, value_name = "CLASS[:PATTERN]")]
-    comment: Option<lockstep_place::Profile>,
+    comment: Option<lockstep_place::CommProfile>,
     /// Where its output goes; %j stands for its id
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use lockstep_model::{Accuracy, PeerTraffic, RankTotals, TrafficSource};
-use lockstep_place::map::Traffic;
+use lockstep_place::map::TrafficMatrix;
 use lockstep_report::{JobReport, Report};
 
 /// Several times the ranks that fit in a report. Without a limit, one huge rank number in a damaged
@@ -11,7 +11,7 @@ const MAX_RANKS: u32 = 1 << 20;
 
 /// The traffic between an earlier run's ranks, and how far it can be trusted.
 pub struct MeasuredTraffic {
-    pub traffic: Traffic,
+    pub traffic: TrafficMatrix,
     /// `None` if some sizes are guesses, which will do for mapping but must not be shown as bytes.
     pub accuracy: Option<Accuracy>,
     pub warnings: Vec<String>,
@@ -71,7 +71,7 @@ impl MeasuredTraffic {
         } else if accuracy == Accuracy::Incomplete {
             warnings.push("the report lacks some of the traffic; mapping by what it has".into());
         }
-        let traffic = Traffic::new(size, flows).map_err(|cause| anyhow!(cause))?;
+        let traffic = TrafficMatrix::new(size, flows).map_err(|cause| anyhow!(cause))?;
         Ok(Self { traffic, accuracy: (!has_guesses).then_some(accuracy), warnings })
     }
 }

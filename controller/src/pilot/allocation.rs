@@ -7,9 +7,8 @@ use anyhow::{Context, Result, ensure};
 use lockstep_config::{SiteSettings, VariantGroup};
 use lockstep_launcher::{BatchAllocation, SlurmAllocation, slurm_options};
 use lockstep_place::hostlist;
-use lockstep_place::text::{self, InputError};
 use lockstep_sys::host_name;
-use lockstep_text::units;
+use lockstep_text::{self as text, InputError, units};
 use tokio::process::Command;
 
 /// How long a busy Slurm may take to answer.

@@ -3,8 +3,11 @@
 //! Times are nanoseconds on the *rank's clock*, which stops while Lockstep keeps the rank frozen.
 //! Frozen time is therefore in no call, and needs no correction afterwards.
 
-use crate::word::bounded;
-use crate::{Addressee, CallKind, CallSiteKey, Function, Ranking, Stopwatch, Word};
+use crate::function::Function;
+use crate::keys::{Addressee, CallSiteKey};
+use crate::kind::CallKind;
+use crate::ranking::Ranking;
+use crate::word::{Stopwatch, Word, bounded};
 
 /// The number of buckets in a [`Histogram`].
 pub const BUCKETS: usize = 40;

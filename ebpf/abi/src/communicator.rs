@@ -4,8 +4,9 @@
 //! offsets in each process from `MPI_COMM_WORLD` and `MPI_COMM_SELF`, whose contents are known. The
 //! same code then runs in a probe at each send, and in the agent on a copy of the process's memory.
 
+use crate::mpi::MpiAbi;
 use crate::mpich::{COMMUNICATOR, ObjectPool};
-use crate::{MpiAbi, Word, halves};
+use crate::word::{Word, halves};
 
 /// How a library keeps a communicator's members.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,8 +2,9 @@
 
 use core::fmt;
 
+use crate::kind::CallKind;
+use crate::signature::{Persistence, Signature};
 use crate::table::{FunctionRow, ROWS};
-use crate::{CallKind, Persistence, Signature};
 
 /// An MPI function: a row of the table, in its plain or its large-count (`_c`) form.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]

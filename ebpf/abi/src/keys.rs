@@ -1,6 +1,6 @@
 //! The keys under which a thread's block counts its messages and its call sites.
 
-use crate::Function;
+use crate::function::Function;
 
 /// The receiver of a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

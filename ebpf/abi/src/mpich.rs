@@ -2,7 +2,8 @@
 //! few in a *direct* array, and the rest in *indirect* blocks. See `MPIR_Object_alloc_t` in its
 //! `mpir_objects.h`.
 
-use crate::{MpiAbi, Word, halves};
+use crate::mpi::MpiAbi;
+use crate::word::{Word, halves};
 
 /// MPICH's code for the kind "communicator", in a handle and in a pool.
 pub const COMMUNICATOR: u32 = 1;

@@ -1,6 +1,8 @@
 //! Remembers each persistent request's size and receiver, since `MPI_Start` is given neither.
 
-use crate::{Addressee, ThreadBlock, Word};
+use crate::blocks::ThreadBlock;
+use crate::keys::Addressee;
+use crate::word::Word;
 
 /// What each start of a request sends.
 #[derive(Clone, Copy, Debug)]

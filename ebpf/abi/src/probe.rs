@@ -1,9 +1,12 @@
 //! What only the BPF programs and the agent share: cookies, map values and events.
 
+use crate::blocks::{BUCKETS, Histogram, RankBlock, ThreadBlock};
 use crate::communicator::CommLayout;
+use crate::function::{Function, FunctionSet};
+use crate::kind::CallKind;
 use crate::mpich::Datatypes;
 use crate::persistent::{MAX_RETURNING, Returning, Starting};
-use crate::{BUCKETS, CallKind, Function, FunctionSet, Histogram, RankBlock, ThreadBlock, Word};
+use crate::word::Word;
 
 /// The most threads of one rank that hold a block at once, so that one rank cannot take them all.
 pub const MAX_THREADS: u64 = 128;

@@ -1,8 +1,7 @@
 //! A set-associative table of fixed size that keeps the keys with the largest sums. Only one thread
 //! writes a table.
 
-use crate::Word;
-use crate::word::bounded;
+use crate::word::{Word, bounded};
 
 /// How many rows can hold a given key.
 const WAYS: usize = 4;

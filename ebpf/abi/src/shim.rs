@@ -8,7 +8,9 @@
 //! While ranks are being parked, [`RankBlock::take_wakeup`] can return true. The library then wakes
 //! the futex at [`RankBlock::calls`].
 
-use crate::{RankBlock, SpanRing, ThreadBlock, Word};
+use crate::blocks::{RankBlock, ThreadBlock};
+use crate::spans::SpanRing;
+use crate::word::Word;
 
 /// The version of [`Segment`]'s layout. An agent refuses a segment with any other.
 pub const VERSION: u64 = 2;

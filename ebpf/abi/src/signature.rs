@@ -1,6 +1,6 @@
 //! Which of a function's arguments say what it sends, and when MPI ignores them.
 
-use crate::MpiAbi;
+use crate::mpi::MpiAbi;
 
 /// What a function has to do with persistent requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,7 +1,8 @@
 //! A ring of a thread's most recent calls, for timelines. The writer never waits for the reader.
 
-use crate::word::bounded;
-use crate::{Function, RankBlock, ThreadBlock, Word};
+use crate::blocks::{RankBlock, ThreadBlock};
+use crate::function::Function;
+use crate::word::{Word, bounded};
 
 const FUNCTION_BITS: u32 = 10;
 

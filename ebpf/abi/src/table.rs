@@ -9,7 +9,7 @@ use crate::CallKind::{
     Setup, Wait,
 };
 use crate::Persistence::{self, Frees, PreparesBuffered, PreparesIdle, Starts, StartsAll};
-use crate::Signature;
+use crate::signature::Signature;
 
 pub(crate) struct FunctionRow {
     pub(crate) stem: &'static str,

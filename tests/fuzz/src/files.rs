@@ -5,13 +5,14 @@ use std::collections::HashSet;
 use std::num::NonZeroU64;
 use std::sync::LazyLock;
 
-use lockstep_config::{SiteCatalog, ConfigChoice, ConfigDocument};
+use lockstep_config::{ConfigChoice, ConfigDocument, SiteCatalog};
 use lockstep_model::Dialect;
 use lockstep_place::hostlist::{compress, expand};
-use lockstep_place::map::{self, Hosts, HostLayout, MapBy, MapProgram, MapRules, HostShape};
+use lockstep_place::map::{self, HostLayout, HostShape, Hosts, MapBy, MapProgram, MapRules};
 use lockstep_place::replay::{self, Replay};
-use lockstep_place::{Algorithm, Allocator, Occupancy, CommPattern, CommProfile, NodeRequest, Topology};
-
+use lockstep_place::{
+    Algorithm, Allocator, CommPattern, CommProfile, NodeRequest, Occupancy, Topology,
+};
 use lockstep_report::{Comparison, Report, html, text};
 use lockstep_text::units;
 
@@ -55,7 +56,8 @@ pub fn host_file(text: &str) {
     let ranks = words.next().and_then(|word| word.parse::<u8>().ok()).unwrap_or(1).max(1);
     let map_by = words.next().and_then(|word| word.parse().ok()).unwrap_or_default();
     let rules = MapRules { map_by, bind_to: words.next().and_then(|word| word.parse().ok()) };
-    let Ok(mapping) = map::NodeRequest::new(&hosts, &[MapProgram::of(ranks.into())], rules).map() else {
+    let Ok(mapping) = map::MapRequest::new(&hosts, &[MapProgram::of(ranks.into())], rules).map()
+    else {
         return;
     };
     assert_eq!(mapping.ranks().len(), usize::from(ranks));
@@ -102,7 +104,8 @@ pub fn config(bytes: &[u8]) {
     let Ok(catalog) = SiteCatalog::shipped().with(vec![document]) else { return };
     let _ = catalog.warnings();
     for site in catalog.sites() {
-        let settings = catalog.resolve(&ConfigChoice::default().site(site)).expect("all was checked");
+        let settings =
+            catalog.resolve(&ConfigChoice::default().site(site)).expect("all was checked");
         let _ = (settings.shared_nodes(), settings.bootstrap_commands());
         SiteCatalog::shipped().with(settings.frozen().to_vec()).expect("it was sound");
     }

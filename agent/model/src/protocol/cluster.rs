@@ -5,9 +5,14 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Bucket, Description, JobId, JobResult, LaunchRequest, Peer, Plans, Progress, SharingEvent,
-};
+use crate::description::Description;
+use crate::ids::JobId;
+use crate::job_result::JobResult;
+use crate::launch_request::{LaunchRequest, Peer};
+use crate::plan::Plans;
+use crate::progress::Progress;
+use crate::sharing_event::SharingEvent;
+use crate::totals::Bucket;
 
 /// An order from a cluster's controller.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -8,7 +8,10 @@ use super::cluster::{ClusterEvent, ClusterOrder};
 use super::errors::{JoinError, MAX_CORES, QueryError};
 use super::queries::{Answer, Query};
 use super::requests::{Request, Response};
-use crate::{Hardware, JobId, Time, User};
+use crate::hardware::Hardware;
+use crate::ids::JobId;
+use crate::submission::User;
+use crate::time::Time;
 
 /// An agent's first message.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

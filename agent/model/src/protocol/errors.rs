@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::listing::JobState;
-use crate::{JobId, SubmissionError};
+use crate::ids::JobId;
+use crate::submission::SubmissionError;
 
 /// The most cores that one node may have. Core numbers must be below this too.
 pub(super) const MAX_CORES: usize = 8192;

@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Efficiency, JobId, Logs, Needs, Phase};
+use crate::efficiency::Efficiency;
+use crate::ids::JobId;
+use crate::submission::{Logs, Needs};
+use crate::totals::Phase;
 
 /// A list of jobs: running ones, then queued ones in order, then those that ended most recently.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

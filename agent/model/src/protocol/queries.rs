@@ -5,8 +5,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::errors::QueryError;
+use crate::ids::JobId;
 use crate::inspection::Inspection;
-use crate::{JobId, JobTotals};
+use crate::totals::JobTotals;
 
 /// What is asked about some jobs. The daemons choose the jobs, from those that the user may see.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -6,7 +6,9 @@ use super::errors::RequestError;
 use super::listing::{JobInfo, Listing, NodeInfo};
 use super::queries::{NodeAnswers, Query};
 use super::version::PROTOCOL;
-use crate::{JobId, RawJson, Script, Submission};
+use crate::ids::JobId;
+use crate::raw_json::RawJson;
+use crate::submission::{Script, Submission};
 
 /// A request as it is sent, with the protocol's version.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

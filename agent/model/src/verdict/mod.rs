@@ -11,8 +11,8 @@ use serde::Serialize;
 
 pub use self::graph::DeadlockCause;
 use self::graph::{WaitGraph, WorldRanks};
-use crate::Location;
 use crate::inspection::{Inspection, RankInspection, WaitState};
+use crate::location::Location;
 
 /// The largest world size that is accepted. The size comes from the job's environment, so a user
 /// can set it to anything.

@@ -2,9 +2,12 @@
 
 use std::iter::repeat_n;
 
+use super::error::MapError;
 use super::hosts::HostTurn;
+use super::limits::MAX_MAPPED_RANKS;
 use super::network::HostDistances;
-use super::{Level, MAX_MAPPED_RANKS, MapError, MapPolicy, MapProgram, MapRequest, MappedRank};
+use super::rank::MappedRank;
+use super::{Level, MapPolicy, MapProgram, MapRequest};
 
 /// Assigns every rank a host. Cores are bound later.
 pub(super) fn assign(

@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use super::{Host, Hosts, Level, MapError, MapPolicy, MapRules, MappedRank};
+use super::error::MapError;
+use super::hosts::{Host, Hosts};
+use super::rank::MappedRank;
+use super::{Level, MapPolicy, MapRules};
 
 pub(super) fn bind(
     hosts: &Hosts,

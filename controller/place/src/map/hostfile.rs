@@ -4,11 +4,14 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::str::FromStr;
 
-use super::hosts::{HostTurn, check_name, is_ipv6, slot_count, split_address, split_count};
+use lockstep_text::{self as text, InputError, quote};
+
+use super::hosts::{
+    Host, HostTurn, Hosts, check_name, is_ipv6, slot_count, split_address, split_count,
+};
 use super::layout::MAX_CORES;
-use super::{Host, HostLayout, HostShape, Hosts};
+use super::{HostLayout, HostShape};
 use crate::hostlist::{self, MAX_NAMES};
-use crate::text::{self, InputError, quote};
 
 /// The most distinct host layouts in one file.
 const MAX_LAYOUTS: usize = 1024;

@@ -4,9 +4,11 @@ use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, Ipv6Addr};
 use std::ops::Deref;
 
-use super::{HostLayout, MAX_MAPPED_RANKS};
+use lockstep_text::quote;
+
+use super::HostLayout;
+use super::limits::MAX_MAPPED_RANKS;
 use crate::hostlist::{self, MAX_NAME_LENGTH, MAX_NAMES};
-use crate::text::quote;
 
 /// A machine that ranks may run on.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -38,9 +38,3 @@ pub use mapping::RankMapping;
 pub use rank::MappedRank;
 pub use request::{MapProgram, MapRequest};
 pub use traffic::{TrafficCost, TrafficMatrix, TrafficSaving};
-
-// Former names, until their last users are converted.
-pub use self::{
-    HostLayout as Layout, HostShape as Shape, MapProgram as Program, MapRequest as Request,
-    TrafficMatrix as Traffic,
-};

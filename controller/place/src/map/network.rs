@@ -2,9 +2,8 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use super::Hosts;
-use super::hosts::without_domain;
-use crate::{SwitchId, Topology};
+use super::hosts::{Hosts, without_domain};
+use crate::topology::{SwitchId, Topology};
 
 /// The number of links between two hosts on one leaf switch.
 const SAME_LEAF: u32 = 2;

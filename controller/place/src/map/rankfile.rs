@@ -5,8 +5,12 @@ use std::fmt::Write;
 
 use lockstep_model::{Dialect, RankFile, RankFileFormat};
 
-use super::hosts::is_ipv6;
-use super::{Host, HostCore, Level, MapError, MappedRank, RankMapping, number_list};
+use super::Level;
+use super::error::MapError;
+use super::hosts::{Host, is_ipv6};
+use super::layout::{HostCore, number_list};
+use super::mapping::RankMapping;
+use super::rank::MappedRank;
 
 impl RankMapping<'_> {
     /// The rank file for a launcher of this dialect.

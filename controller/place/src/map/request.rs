@@ -4,7 +4,7 @@ use lockstep_model::MapRules;
 
 use super::hosts::Hosts;
 use super::traffic::TrafficMatrix;
-use crate::Topology;
+use crate::topology::Topology;
 
 /// One of a job's programs.
 #[derive(Clone, Debug, Default)]

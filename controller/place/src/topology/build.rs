@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::path::PathBuf;
 
+use lockstep_text::{InputError, quote};
+
 use super::graph::{Switch, SwitchId, Topology, TopologyKind};
 use crate::hostlist::{self, natural_order};
-use crate::text::{InputError, quote};
 
 /// The most levels of switches.
 const MAX_LEVELS: usize = 64;

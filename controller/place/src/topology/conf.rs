@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
+use lockstep_text::{CONFIGURATION_LIMIT, InputError, quote};
+
 use super::build::{Below, SourceLine, TopologyDraft};
 use super::graph::TopologyKind;
-use crate::text::{CONFIGURATION_LIMIT, InputError, quote};
 
 /// The most files that one topology may include, directly or not.
 const MAX_INCLUDES: usize = 4096;

@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
+use lockstep_text::{self as text, InputError};
+
 use super::graph::Topology;
 use super::{conf, yaml};
-use crate::text::{self, InputError};
 
 impl Topology {
     /// Reads a topology file, in whichever format it has. In a directory it looks, as Slurm does,

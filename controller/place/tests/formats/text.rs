@@ -1,7 +1,7 @@
 use std::io::{self, Read};
 use std::path::Path;
 
-use lockstep_place::text::{decode, lines, read, read_from};
+use lockstep_text::{decode, lines, read, read_from};
 
 #[test]
 fn every_way_of_saving_gives_the_same_text() {

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use lockstep_launcher::{BatchAllocation, MpirunOptions, SlurmAllocation};
 use lockstep_model::Dialect;
 use lockstep_place::Topology;
-use lockstep_place::map::{HostfileFormat, Hosts, Layout, Program, Request, Shape};
+use lockstep_place::map::{HostLayout, HostShape, HostfileFormat, Hosts, MapProgram, MapRequest};
 use lockstep_text::terminal;
 pub use options::MappingOptions;
 pub use spelling::with_two_dashes;
@@ -96,11 +96,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
     let measured = traffic.as_ref().map(MeasuredTraffic::read).transpose()?;
     let local_host = nix::unistd::gethostname()?;
-    let request = Request {
+    let request = MapRequest {
         local_host: local_host.to_str(),
         topology: topology.as_ref(),
         traffic: measured.as_ref().map(|measured| &measured.traffic),
-        ..Request::new(&hosts, &programs, rules)
+        ..MapRequest::new(&hosts, &programs, rules)
     };
     let mapping = request.map()?;
 
@@ -128,12 +128,12 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 
 impl Args {
     /// The job's hosts and its programs.
-    fn job(&self) -> Result<(Hosts, Vec<Program>)> {
+    fn job(&self) -> Result<(Hosts, Vec<MapProgram>)> {
         let layout = self.hosts.layout()?;
         let mut segments = programs::split(&self.programs)?;
         segments[0].ranks = self.ranks;
         segments[0].host = self.hosts.host.as_deref();
-        let program = |segment: &ProgramWords| -> Result<Program> {
+        let program = |segment: &ProgramWords| -> Result<MapProgram> {
             let hosts = match (segment.host, segment.hostfile) {
                 (Some(list), None) => Some(named("--host", Hosts::from_list(list, &layout))?),
                 (None, Some(path)) => Some(Hosts::load(path, self.hosts.hostfile_format, &layout)?),
@@ -142,7 +142,7 @@ impl Args {
             };
             let name =
                 segment.command.first().map(|it| it.display().to_string()).unwrap_or_default();
-            Ok(Program { name, ranks: segment.ranks, hosts })
+            Ok(MapProgram { name, ranks: segment.ranks, hosts })
         };
         let programs = segments.iter().map(program).collect::<Result<Vec<_>>>()?;
         let hosts = self.hosts.allocation(&layout)?.unwrap_or_else(|| {
@@ -158,16 +158,16 @@ impl Args {
 
 impl HostOptions {
     /// The inside of a host whose own line says nothing of it.
-    fn layout(&self) -> Result<Layout> {
+    fn layout(&self) -> Result<HostLayout> {
         let here = lockstep_sys::hardware::whole_machine().context("cannot read the hardware")?;
         let Self { boards, sockets, numa, cores, .. } = *self;
         layout_of(&here.cores)
-            .reshaped(Shape { boards, sockets, numa, cores })
+            .reshaped(HostShape { boards, sockets, numa, cores })
             .map_err(|it| anyhow!(it))
     }
 
     /// The hosts that the options name, or else those of the job that this process is in.
-    fn allocation(&self, layout: &Layout) -> Result<Option<Hosts>> {
+    fn allocation(&self, layout: &HostLayout) -> Result<Option<Hosts>> {
         let load = |path: PathBuf| Hosts::load(&path, self.hostfile_format, layout);
         let node_file = env::var_os("LOCKSTEP_NODEFILE").filter(|path| !path.is_empty());
         if let Some(nodes) = &self.nodelist {

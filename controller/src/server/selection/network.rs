@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use lockstep_model::JobId;
 use lockstep_place::{
-    Algorithm, Allocation, Allocator, NodeId, NodeState, Occupancy, Request, SwitchId, Topology,
+    Algorithm, Allocator, NodeAllocation, NodeId, NodeRequest, NodeUse, Occupancy, SwitchId,
+    Topology,
 };
 use lockstep_sched::cluster::NodeIndex;
 use lockstep_text::terminal::fit;
@@ -43,15 +44,15 @@ impl Network {
     pub fn start(
         &mut self,
         job: JobId,
-        request: Request,
+        request: NodeRequest,
         candidates: &[NodeIndex],
         communicating: &[NodeIndex],
-    ) -> Option<(Vec<NodeIndex>, Allocation<'_>)> {
+    ) -> Option<(Vec<NodeIndex>, NodeAllocation<'_>)> {
         let (topology, ids) = (&self.fitted, &self.ids);
         let mut cluster = Occupancy::idle(topology);
-        cluster.set(topology.nodes(), NodeState::Busy);
-        cluster.set(communicating.iter().map(|&node| ids[node]), NodeState::Communicating);
-        cluster.set(candidates.iter().map(|&node| ids[node]), NodeState::Free);
+        cluster.set(topology.nodes(), NodeUse::Busy);
+        cluster.set(communicating.iter().map(|&node| ids[node]), NodeUse::Communicating);
+        cluster.set(candidates.iter().map(|&node| ids[node]), NodeUse::Free);
         let given = self.allocator.start(job.0, request, &cluster)?;
 
         // Nodes on one leaf switch cost the same, so the scheduler's order decides among them.
@@ -85,7 +86,7 @@ mod tests {
             "SwitchName=a Nodes=a[1-9]\nSwitchName=b Nodes=b[1-3]\nSwitchName=top Switches=a,b";
         let mut network = Network::new(Topology::parse(text).unwrap(), Algorithm::Greedy);
         network.fit(&NAMES);
-        let request = Request { nodes, profile: "1".parse().unwrap() };
+        let request = NodeRequest { nodes, profile: "1".parse().unwrap() };
         let (nodes, _) = network.start(JobId(1), request, candidates, communicating)?;
         Some(nodes.iter().map(|&node| NAMES[node]).collect::<Vec<_>>().join(" "))
     }

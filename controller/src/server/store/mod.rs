@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use lockstep_model::{JobId, JobResult, Script};
-use lockstep_place::Profile;
+use lockstep_place::CommProfile;
 use lockstep_sched::cluster::{Changes, ClusterJob, StoredState};
 use lockstep_sys::daemon::ensure_ours;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, Params, params};
@@ -147,7 +147,7 @@ impl Store {
 
     /// Saves the profile learned from a job, for as long as that job is kept. Profiles are kept by
     /// user, so that nobody can influence where another user's jobs are placed.
-    pub fn save_profile(&self, job: &ClusterJob, profile: Profile) -> Result<()> {
+    pub fn save_profile(&self, job: &ClusterJob, profile: CommProfile) -> Result<()> {
         let row = params![job.user.uid, job.submission.program, json(&profile)?, job.id.0];
         self.database
             .prepare_cached("REPLACE INTO learned_profiles VALUES (?, ?, ?, ?)")?
@@ -156,7 +156,7 @@ impl Store {
     }
 
     /// The profile learned when the job's user last ran the same program.
-    pub fn learned_profile(&self, job: &ClusterJob) -> Result<Option<Profile>> {
+    pub fn learned_profile(&self, job: &ClusterJob) -> Result<Option<CommProfile>> {
         let query = "SELECT profile FROM learned_profiles WHERE uid = ? AND program = ?";
         Ok(self.read(query, params![job.user.uid, job.submission.program])?.pop())
     }

@@ -24,7 +24,7 @@ use tokio::time::{Instant, sleep_until};
 const CORES: u32 = 64;
 /// How many requests, or handshakes, are under way at once.
 const AT_ONCE: usize = 64;
-const BEAT: Duration = Duration::from_secs(1);
+const HEARTBEAT: Duration = Duration::from_secs(1);
 
 pub struct Crowd {
     runtime: Handle,
@@ -138,18 +138,18 @@ async fn pretend(stream: SecureStream, number: usize) -> Result<()> {
     reader.next::<Welcome>().await??;
 
     let (mut jobs, mut events) = (Jobs::new(), vec![ClusterEvent::JobInventory(Vec::new())]);
-    let mut beat_at = Instant::now() + BEAT.mul_f64(fastrand::f64());
-    let (mut census_at, mut usage_interval) = (beat_at, None);
+    let mut heartbeat_at = Instant::now() + HEARTBEAT.mul_f64(fastrand::f64());
+    let (mut census_at, mut usage_interval) = (heartbeat_at, None);
     loop {
         for event in events.drain(..) {
             frames::send(&mut writer, &AgentMessage::Event(event)).await?;
         }
         tokio::select! {
             message = reader.next() => match message? {
-                ControllerMessage::Order(ClusterOrder::Prepare(grant)) => {
-                    jobs.insert(grant.job, (Instant::now(), None));
-                    events.push(ClusterEvent::Prepared(grant.job, ([10, 0, 0, 1], 40_000).into()));
-                    events.push(SharingEvent::Schedulable { job: grant.job, schedulable: true }.into());
+                ControllerMessage::Order(ClusterOrder::Prepare(request)) => {
+                    jobs.insert(request.job, (Instant::now(), None));
+                    events.push(ClusterEvent::Prepared(request.job, ([10, 0, 0, 1], 40_000).into()));
+                    events.push(SharingEvent::Schedulable { job: request.job, schedulable: true }.into());
                 }
                 ControllerMessage::Order(ClusterOrder::Begin(job, _)) => {
                     jobs.insert(job, (Instant::now(), Some(Duration::from_secs(fastrand::u64(5..300)))));
@@ -159,8 +159,8 @@ async fn pretend(stream: SecureStream, number: usize) -> Result<()> {
                 ControllerMessage::Order(ClusterOrder::Plans(plans)) => usage_interval = plans.usage_interval,
                 _ => {}
             },
-            () = sleep_until(beat_at) => {
-                beat_at += BEAT;
+            () = sleep_until(heartbeat_at) => {
+                heartbeat_at += HEARTBEAT;
                 let clock_error = Some(Duration::from_micros(50));
                 frames::send(&mut writer, &AgentMessage::Ping { sent: now(), clock_error }).await?;
                 let progress = Progress { phases: [(Phase::Computing, CORES)].into(), useful_s: 1.0, ..Progress::default() };
@@ -170,14 +170,14 @@ async fn pretend(stream: SecureStream, number: usize) -> Result<()> {
             }
             () = sleep_until(census_at), if usage_interval.is_some() => {
                 census_at = Instant::now() + usage_interval.unwrap_or_default();
-                events.push(census(&jobs));
+                events.push(usage_sample(&jobs));
             }
         }
     }
 }
 
 /// A usage sample in which every job computes all the time, so that the jobs keep taking turns.
-fn census(jobs: &Jobs) -> ClusterEvent {
+fn usage_sample(jobs: &Jobs) -> ClusterEvent {
     let activity = |began: &Instant| {
         let running_s = began.elapsed().as_secs_f64() / 2.0;
         JobUsage {

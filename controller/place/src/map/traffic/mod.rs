@@ -12,8 +12,11 @@ mod partition;
 pub use matrix::TrafficMatrix;
 use serde::Serialize;
 
+use super::error::MapError;
+use super::hosts::Hosts;
 use super::network::HostDistances;
-use super::{Hosts, Level, MapError, MapRequest, MappedRank};
+use super::rank::MappedRank;
+use super::{Level, MapRequest};
 
 /// The boundaries inside a host, from the cheapest to cross to the most expensive.
 const BORDERS: [Level; 3] = [Level::Numa, Level::Socket, Level::Board];

@@ -3,9 +3,8 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
+use lockstep_text::{InputError, quote};
 use saphyr_parser::{Event, Parser, ScanError};
-
-use crate::text::{InputError, quote};
 
 /// How deep lists and maps may nest.
 const MAX_DEPTH: usize = 32;

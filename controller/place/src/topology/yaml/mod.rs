@@ -2,10 +2,11 @@
 
 mod document;
 
+use lockstep_text::{self as text, InputError, quote};
+
 use self::document::YamlValue;
 use super::build::{Below, SourceLine, TopologyDraft};
 use super::graph::TopologyKind;
-use crate::text::{self, InputError, quote};
 
 /// Whether text is YAML. No line of `topology.conf` starts like this.
 pub(super) fn is_yaml(text: &str) -> bool {
