@@ -36,7 +36,7 @@ pub fn logs(directory: &Path, output: Option<&Path>, error: Option<&Path>) -> Re
     Ok(Logs { output: path.into(), error, private: output.is_none() })
 }
 
-/// Doubles each `%`, so that the path is not taken to hold a `%j`.
+/// Doubles each `%`, so that a `%j` in the path is not expanded to the job id.
 fn literal_pattern(path: &Path) -> PathBuf {
     let parts: Vec<_> = path.as_os_str().as_encoded_bytes().split(|&byte| byte == b'%').collect();
     OsString::from_vec(parts.join(&b"%%"[..])).into()

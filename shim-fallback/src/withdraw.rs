@@ -126,7 +126,8 @@ unsafe fn clear(object: &LoadedObject, address: usize) -> Option<()> {
     access.set(ProtFlags::PROT_WRITE, flags & PF_W != 0 && !is_sealed);
     access.set(ProtFlags::PROT_EXEC, flags & PF_X != 0);
     let page = NonNull::new(page_of(address) as *mut _)?;
-    // SAFETY: the page only gains access for a moment, and the caller vouches for the word.
+    // SAFETY: the page is made writable only for this store, and loses no access. The caller
+    // guarantees that `address` is an aligned word that may be zeroed.
     unsafe {
         mprotect(page, page_size, access | ProtFlags::PROT_WRITE).ok()?;
         AtomicUsize::from_ptr(address as *mut usize).store(0, Relaxed);

@@ -59,7 +59,7 @@ pub enum MandatoryArg {
     Time,
 }
 
-/// A variant of `access.schemas`.
+/// The keys of one variant (a named set of values) in the `access.schemas` section.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct EndpointKeys {
@@ -109,7 +109,7 @@ impl Default for ServiceKeys {
     }
 }
 
-/// A variant of `config`.
+/// The keys of one variant (a named set of values) in the `config` section.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ConfigKeys {
@@ -172,7 +172,7 @@ pub enum FreezerName {
     Signal,
 }
 
-/// A variant of `tuning`.
+/// The keys of one variant (a named set of values) in the `tuning` section.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct TuningKeys {
@@ -211,7 +211,7 @@ pub(crate) struct FirstAgentKeys {
     pub components: Option<ComponentKeys>,
 }
 
-/// `agent_1` and the rest.
+/// The keys of `agent_1` and each later agent in a variant of `layout`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 #[expect(dead_code, reason = "read only to be checked")]

@@ -139,7 +139,8 @@ impl MpirunOptions {
                 let mut map_by = OsString::from("rankfile:file=");
                 map_by.push(path);
                 self.add_with(["--host", hosts, "--map-by"], map_by);
-                // The file overrides this binding, but without it no two ranks may share a socket.
+                // The rank file overrides this binding. The option is still needed, or Open MPI
+                // lets no two ranks share a socket.
                 self.add(["--bind-to", "core:overload-allowed"]);
             }
             RankFileFormat::OpenMpiSequential => {

@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 /// A program that starts an agent for a cluster must call [`keep`](super::keep) when given this
 /// argument.
 pub const KEEPER_ARGUMENT: &str = "keeper";
-/// Such a program must also call [`enter`](super::enter()) when given this argument.
+/// A program that starts an agent for a cluster must call [`enter`](super::enter()) when given this
+/// argument.
 pub const ENTER_ARGUMENT: &str = "enter";
 
 /// The keeper's socket, in the job's directory.

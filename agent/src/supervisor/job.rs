@@ -51,7 +51,8 @@ pub(super) struct SupervisedJob {
     last_mpi_sign: Time,
     /// The processes that the job had when it was signalled to end.
     leaving: Option<Vec<Pidfd>>,
-    /// Runs for a child job until its first rank appears.
+    /// The scan that explains why a job has no ranks. It runs only for a job that is our own child
+    /// process, until the first rank appears.
     pub(super) search: Option<RankSearch>,
 }
 

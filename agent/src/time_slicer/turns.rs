@@ -6,8 +6,9 @@ use lockstep_model::{JobId, Plan, Plans, Slot, Time};
 pub(super) struct CurrentTurns<'a>(&'a Plans, Vec<CurrentTurn<'a>>);
 
 impl<'a> CurrentTurns<'a> {
-    /// A job that runs only on other nodes always has a claim to its slot, so that the jobs that
-    /// take turns with it stop on all of their nodes together.
+    /// The turns at `now`. `has_claim` tells whether other jobs must wait during a job's slot. That
+    /// always holds for a job that runs only on other nodes, so that the jobs that take turns with
+    /// it stop on all of their nodes together.
     pub(super) fn of(all: &'a Plans, now: Time, has_claim: impl Fn(JobId) -> bool) -> Self {
         let has_claim = |job| job == JobId::ELSEWHERE || has_claim(job);
         Self(all, all.plans.iter().map(|plan| CurrentTurn::of(plan, now, has_claim)).collect())
@@ -37,8 +38,8 @@ struct CurrentTurn<'a> {
 }
 
 impl<'a> CurrentTurn<'a> {
-    /// No job waits for a slot whose jobs have no claim to it. So a job that ends hands over its
-    /// cores before the controller has heard of its end.
+    /// The plan's turn at `now`. If `has_claim` holds for no job of the slot, no job waits. So a
+    /// job that ends hands over its cores before the controller has heard of its end.
     fn of(plan: &'a Plan, now: Time, has_claim: impl Fn(JobId) -> bool) -> Self {
         if now >= plan.expires {
             return Self { plan, slot: None, until: None };

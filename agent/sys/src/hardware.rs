@@ -38,7 +38,7 @@ pub fn read(cpus: Option<&[usize]>) -> io::Result<Hardware> {
     Ok(whole_machine()?.restricted_to(wanted))
 }
 
-/// This machine with all its online CPUs, whoever may use them.
+/// This machine with all its online CPUs, including those outside this thread's affinity mask.
 pub fn whole_machine() -> io::Result<Hardware> {
     Ok(Hardware {
         memory_bytes: nix::sys::sysinfo::sysinfo()?.ram_total(),

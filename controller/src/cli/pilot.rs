@@ -169,7 +169,8 @@ mod tests {
     use super::*;
     use crate::pilot::SESSION_COMMAND;
 
-    /// A batch script can wait in Slurm's queue through an upgrade. This sample never changes.
+    /// A batch script can wait in Slurm's queue while Lockstep is upgraded, so the arguments that
+    /// the first release wrote must still parse. Do not update them.
     #[test]
     fn the_words_of_the_first_releases_script_are_understood() {
         let words = [

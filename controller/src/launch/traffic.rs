@@ -5,8 +5,8 @@ use lockstep_model::{Accuracy, PeerTraffic, RankTotals, TrafficSource};
 use lockstep_place::map::TrafficMatrix;
 use lockstep_report::{JobReport, Report};
 
-/// Several times the ranks that fit in a report. Without a limit, one huge rank number in a damaged
-/// file would cost minutes of mapping.
+/// The most ranks in a traffic matrix, which is several times as many as fit in a report. Without a
+/// limit, one huge rank number in a damaged file would cost minutes of mapping.
 const MAX_RANKS: u32 = 1 << 20;
 
 /// The traffic between an earlier run's ranks, and how far it can be trusted.

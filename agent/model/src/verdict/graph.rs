@@ -29,7 +29,7 @@ pub enum DeadlockCause {
     MismatchedCollectives,
     /// Ranks wait for one that has finalized or died.
     PeerGone,
-    /// Ranks receive from anyone, and nobody is left to send.
+    /// Ranks wait to receive from `MPI_ANY_SOURCE`, and no rank is left that could send.
     NoSender,
 }
 

@@ -69,7 +69,7 @@ impl TimedParks {
                 (false, Some(common_wait.began + SEND_GRACE))
             }
             Some(wakes) if now < wakes => (true, Some(wakes)),
-            // The end of a wait causes no wake-up either, so poll for it.
+            // This node gets no wake-up when the wait ends, so poll for the end.
             _ => (false, Some(now + (now.since(common_wait.began) / 12).max(SEND_GRACE))),
         }
     }

@@ -39,8 +39,8 @@ impl TextPage {
         self.line(format!("{DIM}{label:<LABEL_WIDTH$}{DIM:#}{}", text.as_ref()));
     }
 
-    /// Adds wrapped sentences beside a label, or nothing if `text` is empty. The text may quote a
-    /// user's.
+    /// Adds wrapped sentences beside a label, or nothing if `text` is empty. Control characters are
+    /// replaced, so `text` may include a user's input.
     pub fn paragraph(&mut self, label: &str, text: &str) {
         for (index, line) in wrap(text, WIDTH - LABEL_WIDTH).iter().enumerate() {
             self.labelled(if index == 0 { label } else { "" }, line);
@@ -52,7 +52,8 @@ impl TextPage {
         }
     }
 
-    /// Adds warnings about the figures, each marked with `!`. They may quote a user's text.
+    /// Adds warnings about the figures, each marked with `!`. Control characters are replaced, so a
+    /// warning may include a user's input.
     pub fn caveats(&mut self, caveats: &[String]) {
         for caveat in caveats {
             for (index, line) in wrap(caveat, WIDTH - 2).iter().enumerate() {

@@ -8,7 +8,7 @@ use crate::bench::sample::Measurements;
 /// The columns in which nothing is frozen. A mix can take minutes under them.
 pub const RIVALS: [SharingColumn; 2] = [SharingColumn::Kernel, SharingColumn::Yield];
 
-/// A way of sharing.
+/// How two jobs share the same cores in one column of the results.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum SharingColumn {
     /// One job after the other
