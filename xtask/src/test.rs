@@ -213,7 +213,7 @@ fn fetch_prometheus() -> Result<Option<PathBuf>> {
 /// match.
 pub fn fetch_slurm() -> Result<[PathBuf; 2]> {
     let mut query = Command::new("dpkg-query");
-    query.args(["--show", "--showformat=${GlibcVersion}", "slurm-wlm-basic-plugins"]);
+    query.args(["--show", "--showformat=${Version}", "slurm-wlm-basic-plugins"]);
     let version = query.read()?;
     let root = host::cached(&format!("slurm-{}", version.replace(':', "-")), |root| {
         step("Fetching Slurm");
