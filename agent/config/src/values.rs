@@ -37,7 +37,7 @@ impl<const MIN: u64, const MAX: u64> TryFrom<Value> for WholeNumber<MIN, MAX> {
 #[serde(try_from = "String", bound = "T: FromStr<Err = String>")]
 pub struct EndpointUrl<T> {
     text: String,
-    /// What the URL stands for.
+    /// The parsed form of the URL.
     pub target: T,
 }
 

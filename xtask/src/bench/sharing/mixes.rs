@@ -1,4 +1,4 @@
-//! The pairs of jobs, and what each job runs.
+//! The pairs of jobs that the sharing benchmark runs on the same cores.
 
 use std::fs;
 use std::path::PathBuf;
