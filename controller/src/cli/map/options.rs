@@ -176,7 +176,8 @@ mod tests {
         let node = |name| {
             serde_json::from_value(serde_json::json!({
                 "name": name, "state": "up", "drained": false, "cores": 8, "sockets": 2,
-                "busy_cores": 0, "memory_bytes": 0, "allocated_bytes": 0, "jobs": [], "version": "",
+                "numa_nodes": 2, "busy_cores": 0, "memory_bytes": 0, "allocated_bytes": 0,
+                "jobs": [], "version": "",
             }))
         };
         let nodes = || Ok(["a", "b", "c"].map(node).into_iter().collect::<Result<_, _>>()?);
