@@ -82,9 +82,10 @@ struct Options {
 type CpuList = Vec<usize>;
 
 fn route_parser() -> impl TypedValueParser<Value = RouteChoice> {
-    PossibleValuesParser::new(["auto", "ebpf", "pmpi"]).map(|name| match &*name {
+    PossibleValuesParser::new(["auto", "ebpf", "pmpi", "sample"]).map(|name| match &*name {
         "ebpf" => RouteChoice::Ebpf,
         "pmpi" => RouteChoice::Pmpi,
+        "sample" => RouteChoice::Sample,
         _ => RouteChoice::Auto,
     })
 }

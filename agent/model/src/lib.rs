@@ -59,5 +59,6 @@ pub use time::Time;
 pub use timeline::{Span, Timeline, Track};
 pub use totals::{
     Bucket, CallTotals, JobTotals, KindHistograms, Phase, RankTotals, Route, Unobserved,
+    WithoutProbes,
 };
 pub use usage::{JobUsage, SharingTotals, UsageSample};

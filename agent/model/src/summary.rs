@@ -136,8 +136,13 @@ mod tests {
 
     /// Two exact ranks, each of which sent three messages of 8 bytes.
     fn summary(coverage: NodeCoverage, change: impl Fn(&mut JobTotals)) -> JobSummary {
-        let sends =
-            CallTotals { count: 3, time_s: 1.0, bytes: Some(24), exact: true, at_least: false };
+        let sends = CallTotals {
+            count: 3,
+            time_s: 1.0,
+            bytes: Some(24),
+            exact: true,
+            ..CallTotals::default()
+        };
         let rank = |rank| RankTotals {
             rank,
             wall_s: 4.0,

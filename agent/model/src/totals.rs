@@ -18,6 +18,8 @@ pub enum Route {
     Ebpf,
     /// The preloaded PMPI library.
     Pmpi,
+    /// The sampler alone, which times calls and does not count them.
+    Sample,
 }
 
 impl Route {
@@ -26,8 +28,22 @@ impl Route {
         match self {
             Self::Ebpf => "ebpf",
             Self::Pmpi => "pmpi",
+            Self::Sample => "sample",
         }
     }
+}
+
+/// Why a rank on the eBPF route had no probes for part or all of its run, so that the sampler stood
+/// in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WithoutProbes {
+    /// The rank was being traced with ptrace.
+    Debugger,
+    /// The node's limit on classic uprobes was reached.
+    Limit,
+    /// The agent was stopped.
+    AgentStopped,
 }
 
 /// What a rank is doing.
@@ -85,8 +101,8 @@ impl Phase {
 
 /// One rank's calls of one MPI function, not counting calls that MPI makes to itself.
 ///
-/// While the rank runs, `bytes` can become unknown. `count` and `bytes` fall only when an estimate
-/// is replaced by a lower bound.
+/// The figures are exact, lower bounds (`at_least`), or else estimates. While the rank runs, `bytes`
+/// can become unknown, and an estimate can fall as well as rise.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct CallTotals {
     /// The number of calls begun.
@@ -96,11 +112,19 @@ pub struct CallTotals {
     /// Bytes sent: each call's count times its datatype's size. `None` for receives, and if any
     /// size was unknown.
     pub bytes: Option<u64>,
-    /// Whether every call was counted and timed. If not, the other fields are estimates.
+    /// Whether every call was counted and timed.
     pub exact: bool,
-    /// Whether calls were missed and cannot be estimated, so `count` and `bytes` are lower bounds.
+    /// Whether calls were missed and cannot be estimated, so `count` and `bytes` are only what was
+    /// seen.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub at_least: bool,
+    /// `[low, high]` of an estimate, which holds the true count 19 times in 20. Both are `count` if
+    /// only the time is inexact. Estimates that the first release stored have no range.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub count_range: Option<[u64; 2]>,
+    /// The same for `bytes`. If only `count_range` is present, `bytes` is a lower bound.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bytes_range: Option<[u64; 2]>,
 }
 
 /// A histogram bucket, for values from `below / 2` up to but not including `below`.
@@ -142,6 +166,10 @@ pub struct RankTotals {
     pub wall_s: f64,
     /// Seconds in which any thread was inside MPI, without frozen time.
     pub mpi_s: f64,
+    /// Unfrozen seconds that the sampler could place neither in MPI nor outside it. They can fall
+    /// while the rank runs, when a sample is placed later.
+    #[serde(default)]
+    pub unknown_s: f64,
     /// Seconds frozen for other jobs' slices or by suspension.
     pub frozen_s: f64,
     /// Seconds parked, which means frozen while waiting in MPI. They are part of `mpi_s`.
@@ -152,6 +180,9 @@ pub struct RankTotals {
     pub exact: bool,
     /// Whether observation began late, so that earlier time and calls are missing.
     pub partial: bool,
+    /// Why the sampler stood in for the rank's probes, if it did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub without_probes: Option<WithoutProbes>,
     /// Whether the rank reached `MPI_Finalize` or `MPI_Abort`.
     pub finalized: bool,
     /// Seconds for which every rank of the job on this host has been stuck in one MPI call, or 0.
@@ -193,9 +224,9 @@ impl RankTotals {
         (self.wall_s - self.frozen_s).max(0.0)
     }
 
-    /// Seconds spent neither in MPI nor frozen.
+    /// Unfrozen seconds that are known to have been spent outside MPI.
     pub fn useful_s(&self) -> f64 {
-        (self.running_s() - self.mpi_s).max(0.0)
+        (self.running_s() - self.mpi_s - self.unknown_s).max(0.0)
     }
 }
 

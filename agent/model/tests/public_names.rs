@@ -1,7 +1,7 @@
 //! The names that enums have in stored data and in `--json` output. They must never change.
 
 use lockstep_model::inspection::{Collective, Communicator, WaitPeer, WaitState};
-use lockstep_model::{Exit, JobState, NodeState, Phase, Route, StopWith};
+use lockstep_model::{Exit, JobState, NodeState, Phase, Route, StopWith, WithoutProbes};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -29,5 +29,6 @@ fn enums_keep_their_names() {
     assert_names::<Collective>(r#"["synchronising","loose"]"#);
     assert_names::<Exit>(r#"[{"Code":0},{"Signal":9}]"#);
     assert_names::<StopWith>(r#"["Freeze",{"Signal":10},"Never"]"#);
-    assert_names::<Route>(r#"["ebpf","pmpi"]"#);
+    assert_names::<Route>(r#"["ebpf","pmpi","sample"]"#);
+    assert_names::<WithoutProbes>(r#"["debugger","limit","agent_stopped"]"#);
 }

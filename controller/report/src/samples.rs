@@ -68,7 +68,7 @@ pub fn rank(rank: u32, mpi_s: f64) -> RankTotals {
         time_s: mpi_s * share,
         bytes,
         exact: true,
-        at_least: false,
+        ..CallTotals::default()
     };
     let calls = [
         ("MPI_Send".into(), call(8130, 0.75, Some(96_000_000))),

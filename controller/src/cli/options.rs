@@ -40,6 +40,8 @@ enum ProbeArg {
     Ebpf,
     /// A preloaded library; needs no privilege
     Pmpi,
+    /// Stack samples alone; times calls, and counts none
+    Sample,
 }
 
 impl ObservingArgs {
@@ -57,6 +59,7 @@ impl ObservingArgs {
             ProbeArg::Auto => RouteChoice::Auto,
             ProbeArg::Ebpf => RouteChoice::Ebpf,
             ProbeArg::Pmpi => RouteChoice::Pmpi,
+            ProbeArg::Sample => RouteChoice::Sample,
         };
         let host = nix::unistd::gethostname().unwrap_or_else(|_| "localhost".into());
         let host = host.to_string_lossy().into_owned();

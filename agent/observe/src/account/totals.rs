@@ -131,6 +131,7 @@ impl RankAccount {
                     .then(|| seen.bytes.saturating_add(unseen.bytes as u64)),
                 exact: is_counted && is_timed && !self.clock.disturbed,
                 at_least,
+                ..CallTotals::default()
             };
             (function, totals)
         };

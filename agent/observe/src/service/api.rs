@@ -18,6 +18,8 @@ pub enum RouteChoice {
     Ebpf,
     /// The PMPI library.
     Pmpi,
+    /// The sampler alone, which counts no calls.
+    Sample,
 }
 
 /// The settings of an [`Observer`](crate::Observer).

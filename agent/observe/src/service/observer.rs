@@ -51,6 +51,9 @@ impl Observer {
         config: ObserverConfig,
         notify: impl Fn(StageChange) + Send + 'static,
     ) -> Result<Self, ObserverError> {
+        if config.route == RouteChoice::Sample {
+            return Err(ObserverError("cannot observe with the sampler alone".into()));
+        }
         lockstep_sys::os::raise_file_limit();
         let mut fallback_reason = None;
         let (programs, mmap_rings) =

@@ -41,7 +41,7 @@ impl Scraper {
 
 fn sender(count: u64) -> RankTotals {
     let bytes = Some(count * 8);
-    let sends = CallTotals { count, time_s: 0.5, bytes, exact: true, at_least: false };
+    let sends = CallTotals { count, time_s: 0.5, bytes, exact: true, ..CallTotals::default() };
     let calls = [("MPI_Send".to_owned(), sends)].into();
     RankTotals { wall_s: 2.0, mpi_s: 0.5, exact: true, calls, ..RankTotals::default() }
 }
@@ -220,7 +220,14 @@ fn any_rank() -> impl Strategy<Value = RankTotals> {
     let calls =
         (0..50_u64, any::<Option<u8>>(), any::<bool>()).prop_map(|(count, bytes, exact)| {
             let bytes = bytes.map(u64::from);
-            CallTotals { count, time_s: count as f64, bytes, exact, at_least: count > 45 }
+            CallTotals {
+                count,
+                time_s: count as f64,
+                bytes,
+                exact,
+                at_least: count > 45,
+                ..CallTotals::default()
+            }
         });
     (prop::collection::btree_map("MPI_[A-D]", calls, 0..4), 0..40_u32, 1..9_u64).prop_map(
         |(calls, bits, count)| {

@@ -7,7 +7,7 @@ use crate::samples;
 /// A rank that ran for 4 s on a CPU of its own, and spent `mpi_s` in `count` calls of `size` bytes.
 fn rank(number: u32, mpi_s: f64, (function, count, size): (&str, u64, u64)) -> RankTotals {
     let bytes = Some(count * size);
-    let call = CallTotals { count, time_s: mpi_s, bytes, exact: true, at_least: false };
+    let call = CallTotals { count, time_s: mpi_s, bytes, exact: true, ..CallTotals::default() };
     RankTotals {
         calls: [(function.into(), call)].into(),
         cpus: vec![number],

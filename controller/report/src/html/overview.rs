@@ -17,6 +17,7 @@ pub fn header(job: &JobReport, is_alone: bool) -> Markup {
     let route = |route| match route {
         Route::Ebpf => "eBPF".into(),
         Route::Pmpi => "PMPI library".into(),
+        Route::Sample => "Sampler".into(),
     };
     let known = [
         ("Wall time", Some(seconds(job.wall_s))),

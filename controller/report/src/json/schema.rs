@@ -10,6 +10,7 @@ use std::sync::Arc;
 use lockstep_model::{
     Accuracy, CallSite, CallTotals, Efficiency, JobSummary, JobTotals, KindHistograms,
     NodeCoverage, Phase, PhaseSeries, RankTotals, Route, Timeline, Traffic, Unobserved,
+    WithoutProbes,
 };
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -83,6 +84,8 @@ struct RankFields {
     pid: u32,
     wall_s: f64,
     mpi_s: f64,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    unknown_s: f64,
     frozen_s: f64,
     parked_s: f64,
     #[serde(default)]
@@ -91,6 +94,8 @@ struct RankFields {
     exact: bool,
     #[serde(default)]
     partial: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    without_probes: Option<WithoutProbes>,
     #[serde(default = "yes")]
     finalized: bool,
     #[serde(default, skip_serializing_if = "is_zero")]

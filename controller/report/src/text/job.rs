@@ -57,6 +57,7 @@ fn efficiencies(page: &mut TextPage, job: &JobReport) {
         let route = match probe {
             Route::Ebpf => "eBPF",
             Route::Pmpi => "the PMPI library",
+            Route::Sample => "the sampler alone",
         };
         page.labelled("Overhead", format!("about {}, observed by {route}", percent(overhead)));
     }
