@@ -39,9 +39,12 @@ pub struct JobUsage {
     pub parked_s: f64,
     /// MPI calls other than polls, summed over ranks. This is the measure of the job's progress.
     pub calls: u64,
+    /// Seconds in those calls while `calls` had only a lower bound for them, summed over ranks.
+    #[serde(default)]
+    pub uncounted_s: f64,
     /// About how many of those calls one step of the program makes.
     pub calls_per_step: u32,
-    /// Whether every call was counted. Estimates of `calls` come up to two seconds late.
+    /// Whether every call was counted. Estimates of `calls` come late, and can fall.
     pub exact: bool,
     /// Whether MPI is starting or ending. The job is then busy, though it uses little CPU time.
     pub in_transit: bool,

@@ -87,7 +87,9 @@ impl ModeTime {
             AdaptiveMode::Sharing => "sharing: jobs left the cores unused while they waited",
             AdaptiveMode::Measuring => "slices: to measure each job's speed alone",
             AdaptiveMode::NoGain => "slices: sharing was tried and did not pay",
-            AdaptiveMode::TightlyCoupled => "slices: a job called MPI too often to be parked",
+            AdaptiveMode::TightlyCoupled => {
+                "slices: a job's calls were too frequent, or not counted"
+            }
             AdaptiveMode::NeedsNotice => "slices: a job must be told before it is stopped",
             AdaptiveMode::LittleWaiting => "slices: no job waited much",
             AdaptiveMode::Sleeping => "no turns: a job slept",

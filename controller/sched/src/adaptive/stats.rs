@@ -15,7 +15,7 @@ pub enum AdaptiveMode {
     Measuring,
     /// Time slices, since sharing was tried and was no faster.
     NoGain,
-    /// Time slices, since a job calls MPI too often to be parked.
+    /// Time slices, since a job calls MPI too often to be parked, or its calls are not counted.
     TightlyCoupled,
     /// Time slices, since a job must be warned before it is stopped.
     NeedsNotice,

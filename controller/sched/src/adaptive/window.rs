@@ -9,6 +9,10 @@ const HALF_WINDOW_S: f64 = 0.4;
 /// cost too much.
 const MAX_CALL_RATE: f64 = 12_000.0;
 
+/// A job is hot too if its ranks spend this share of their time in calls that cannot be counted. It
+/// is about what calls of a microsecond take at that rate.
+const MAX_UNCOUNTED: f64 = 0.01;
+
 /// A call rate measured over fewer of the program's steps than this is not trusted.
 const MIN_STEPS: f64 = 3.0;
 
@@ -24,6 +28,7 @@ pub(super) struct UsageInterval {
     mpi_s: f64,
     parked_s: f64,
     calls: f64,
+    uncounted_s: f64,
     /// This field and the next two hold their values at the end of the interval.
     ranks: f64,
     calls_per_step: f64,
@@ -44,13 +49,15 @@ pub(super) struct Speed {
 impl UsageInterval {
     /// The activity between two totals, or `None` if they do not come from the same processes.
     pub fn between(old: &JobUsage, new: &JobUsage) -> Option<Self> {
-        let calls = new.calls.checked_sub(old.calls)? as f64;
+        // An estimate can fall, but an exact count falls only if the ranks are new ones.
+        let calls = new.calls.checked_sub(old.calls).or((!new.exact).then_some(0))? as f64;
         (old.ranks == new.ranks && old.running_s <= new.running_s + ROUNDING_S).then(|| Self {
             running_s: (new.running_s - old.running_s).max(0.0),
             cpu_s: (new.cpu_s - old.cpu_s).max(0.0),
             mpi_s: (new.mpi_s - old.mpi_s).max(0.0),
             parked_s: (new.parked_s - old.parked_s).max(0.0),
             calls,
+            uncounted_s: (new.uncounted_s - old.uncounted_s).max(0.0),
             ranks: new.ranks.into(),
             calls_per_step: new.calls_per_step.max(1).into(),
             exact: new.exact,
@@ -64,6 +71,7 @@ impl UsageInterval {
             mpi_s: self.mpi_s + later.mpi_s,
             parked_s: self.parked_s + later.parked_s,
             calls: self.calls + later.calls,
+            uncounted_s: self.uncounted_s + later.uncounted_s,
             ..later
         }
     }
@@ -81,10 +89,11 @@ impl UsageInterval {
         waiting.max(1.0 - self.working_cores() / f64::from(cores.max(1)))
     }
 
-    /// Whether the job calls MPI too often to be parked. A job whose probes the budget has removed,
-    /// and that has no estimate yet, counts as hot too.
+    /// Whether the job calls MPI too often to be parked. A job whose calls are neither counted nor
+    /// estimated counts as hot too.
     pub fn is_hot(&self) -> bool {
         self.rate(self.calls) > MAX_CALL_RATE * self.ranks
+            || self.rate(self.uncounted_s) > MAX_UNCOUNTED * self.ranks
             || (!self.exact && self.calls == 0.0 && self.ranks > 0.0)
     }
 
@@ -134,5 +143,27 @@ impl UsageWindow {
 
     pub fn sum(&self) -> UsageInterval {
         self.older.then(self.newer)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The second in which two inexact ranks went from 1,000 calls and 5 s uncounted to these.
+    fn second(calls: u64, uncounted_s: f64) -> Option<UsageInterval> {
+        let old = JobUsage { ranks: 2, calls: 1000, uncounted_s: 5.0, ..JobUsage::default() };
+        UsageInterval::between(&old, &JobUsage { running_s: 1.0, calls, uncounted_s, ..old })
+    }
+
+    #[test]
+    fn a_job_is_hot_while_it_makes_calls_that_have_only_a_lower_bound() {
+        assert!(second(1800, 5.5).unwrap().is_hot());
+        assert!(!second(1800, 5.0).unwrap().is_hot());
+    }
+
+    #[test]
+    fn an_estimate_that_falls_does_not_mean_new_ranks() {
+        assert_eq!(second(900, 5.0).map(|it| (it.calls, it.running_s)), Some((0.0, 1.0)));
     }
 }

@@ -307,6 +307,7 @@ fn sum(parts: &[JobUsage]) -> JobUsage {
         mpi_s: parts.iter().map(|part| part.mpi_s).sum(),
         parked_s: parts.iter().map(|part| part.parked_s).sum(),
         calls: parts.iter().map(|part| part.calls).fold(0, u64::saturating_add),
+        uncounted_s: parts.iter().map(|part| part.uncounted_s).sum(),
         calls_per_step: parts.iter().map(|part| part.calls_per_step).fold(0, u32::saturating_add),
         exact: parts.iter().all(|part| part.exact),
         in_transit: parts.iter().any(|part| part.in_transit),
