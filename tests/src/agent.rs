@@ -61,7 +61,7 @@ impl<'rig> TestAgent<'rig> {
         command.env("LD_PRELOAD", &self.shim).env("LOCKSTEP_SOCKET", self.socket.display())
     }
 
-    /// `command` set up so that this agent observes it. With eBPF, no change is needed.
+    /// `command` set up so that this agent observes it. Only the PMPI library needs a change.
     pub fn visible(&self, command: Cmd) -> Cmd {
         if self.route == Route::Pmpi { self.with_shim(command) } else { command }
     }

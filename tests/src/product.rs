@@ -23,6 +23,8 @@ pub enum Route {
     Ebpf,
     /// The preloaded library.
     Pmpi,
+    /// The sampler alone.
+    Sample,
 }
 
 impl Display for Route {
@@ -30,12 +32,13 @@ impl Display for Route {
         out.write_str(match self {
             Self::Ebpf => "ebpf",
             Self::Pmpi => "pmpi",
+            Self::Sample => "sample",
         })
     }
 }
 
 impl Route {
-    /// Both routes.
+    /// Both routes that count calls.
     pub const BOTH: [Self; 2] = [Self::Ebpf, Self::Pmpi];
 
     /// The route that `lockstep doctor` should recommend, if `LOCKSTEP_TEST_ROUTE` gives one.
@@ -43,7 +46,7 @@ impl Route {
         std::env::var("LOCKSTEP_TEST_ROUTE").ok()
     }
 
-    /// The route that `--probe auto` should take here.
+    /// The route that `lockstep run --probe auto` should take here.
     pub fn best() -> Self {
         if Self::Ebpf.need().is_ok() { Self::Ebpf } else { Self::Pmpi }
     }
@@ -51,9 +54,14 @@ impl Route {
     /// Skips the test if this route cannot work here. This does not ask Lockstep, whose answer is
     /// under test.
     pub fn need(self) -> Result<()> {
-        if self == Self::Ebpf {
+        if self != Self::Pmpi {
             host::need_root()?;
-            need(Self::announced().is_none_or(|route| route != "pmpi"), "a newer kernel")?;
+        }
+        if self == Self::Ebpf {
+            need(
+                Self::announced().is_none_or(|route| route.ends_with("uprobe")),
+                "a newer kernel",
+            )?;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, LedgerEntry};
 use crate::rig::Rig;
 
 /// The tolerance for times that come from clocks read one after another.
@@ -56,10 +56,13 @@ pub struct ReportedRank {
     pub host: String,
     pub wall_s: f64,
     pub mpi_s: f64,
+    #[serde(default)]
+    pub unknown_s: f64,
     pub frozen_s: f64,
     pub parked_s: f64,
     pub exact: bool,
     pub partial: bool,
+    pub without_probes: Option<String>,
     pub finalized: bool,
     pub calls: BTreeMap<String, ReportedCall>,
     pub histograms: BTreeMap<String, ReportedHistograms>,
@@ -110,6 +113,8 @@ pub struct ReportedCall {
     pub exact: bool,
     #[serde(default)]
     pub at_least: bool,
+    pub count_range: Option<[u64; 2]>,
+    pub bytes_range: Option<[u64; 2]>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -175,7 +180,8 @@ impl ReportedJob {
         Ok(())
     }
 
-    /// Checks that every figure marked as exact is right. Estimates are not checked.
+    /// Checks that every figure marked as exact is right, and that no lower bound is above the
+    /// truth. An estimate must be within its range, which may miss the truth one time in 20.
     pub fn ensure_honest(&self, ledgers: &[Ledger]) -> Result<()> {
         self.with_ledgers(ledgers)?
             .into_iter()
@@ -204,9 +210,30 @@ impl ReportedJob {
             ensure!(!rank.host.is_empty());
             ensure!(rank.wall_s <= self.wall_s + ROUNDING_S);
             ensure!(rank.mpi_s >= 0.0 && rank.frozen_s >= 0.0 && rank.parked_s <= rank.mpi_s);
-            ensure!(rank.mpi_s + rank.frozen_s <= rank.wall_s + ROUNDING_S);
+            ensure!(rank.unknown_s >= 0.0);
+            ensure!(rank.mpi_s + rank.unknown_s + rank.frozen_s <= rank.wall_s + ROUNDING_S);
             ensure!(!rank.exact || rank.calls.values().all(|call| call.exact));
             ensure!(rank.calls.values().all(|call| !(call.exact && call.at_least)));
+        }
+        Ok(())
+    }
+}
+
+impl ReportedCall {
+    fn ensure_honest(&self, made: LedgerEntry) -> Result<()> {
+        let holds = |range: Option<[u64; 2]>, value| {
+            range.is_none_or(|[low, high]| (low..=high).contains(&value))
+        };
+        ensure!(holds(self.count_range, self.count), "the count is outside its range");
+        ensure!(
+            holds(self.bytes_range, self.bytes.unwrap_or(0)),
+            "the bytes are outside their range"
+        );
+        ensure!(!self.at_least || self.count <= made.count, "the count is no lower bound");
+        let bounds_bytes =
+            self.at_least || (self.count_range.is_some() && self.bytes_range.is_none());
+        if let (true, Some(bytes), Some(sent)) = (bounds_bytes, self.bytes, made.bytes) {
+            ensure!(bytes <= sent, "the bytes are no lower bound");
         }
         Ok(())
     }
@@ -241,7 +268,15 @@ impl ReportedRank {
     }
 
     fn ensure_honest(&self, ledger: &Ledger) -> Result<()> {
-        self.compare(ledger, |call| call.map_or(self.exact, |call| call.exact))
+        self.compare(ledger, |call| call.map_or(self.exact, |call| call.exact))?;
+        for (name, call) in &self.calls {
+            let made =
+                ledger.calls.get(name).copied().unwrap_or(LedgerEntry { count: 0, bytes: Some(0) });
+            call.ensure_honest(made).with_context(|| {
+                format!("rank {}, {name}: made {made:?}, reported {call:?}", self.rank)
+            })?;
+        }
+        Ok(())
     }
 
     fn compare(
