@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use lockstep_model::{ClusterEvent, ClusterOrder, FreezerKind, Hardware, SharingEvent};
+use lockstep_model::{ClusterEvent, ClusterOrder, FreezerKind, Hardware, Route, SharingEvent};
 use lockstep_observe::{Observer, Scope, StageChange, check_priority};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::unistd::geteuid;
@@ -211,8 +211,12 @@ impl Startup {
 }
 
 fn fallbacks(observer: &Observer, freezer: Option<&Freezer>) -> Vec<String> {
+    let instead = match observer.route() {
+        Route::Sample => "the sampler, which sees every job and counts no calls",
+        Route::Ebpf | Route::Pmpi => "the PMPI library",
+    };
     let no_ebpf = (observer.fallback_reason())
-        .map(|why| format!("no eBPF ({why}); falling back to the PMPI library"));
+        .map(|why| format!("no eBPF ({why}); falling back to {instead}"));
     let no_cgroup = (freezer.and_then(Freezer::fallback_reason))
         .map(|why| format!("no cgroup freezer, falling back to signals (SIGSTOP): {why}"));
     // Ordinary users never get real-time priority, so only root is warned. `doctor` tells the rest.

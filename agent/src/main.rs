@@ -16,7 +16,7 @@ use lockstep_agent::{
     Agent, AgentOptions, ApiServer, ClusterAgent, GUARDIAN_ARGUMENT, LocalAgent, StartError,
     Uplink, guard, keeper, manuals, metrics,
 };
-use lockstep_model::{Hello, PROTOCOL};
+use lockstep_model::{Hello, PROTOCOL, Route};
 use lockstep_observe::{Budget, ObserverConfig, RouteChoice, Scope};
 use lockstep_sys::{daemon, hardware};
 use lockstep_wire::{Key, socket, with_port};
@@ -67,7 +67,7 @@ struct Options {
     /// The share of a rank's time that observing may take, or off to count every call
     #[arg(long, default_value = "1%")]
     budget: Budget,
-    /// How to observe; auto takes eBPF if it works, else the PMPI library
+    /// How to observe; auto takes eBPF if it works, else the sampler and the PMPI library
     #[arg(long, default_value = "auto", value_parser = route_parser())]
     probe: RouteChoice,
     /// The most series to export for all jobs
@@ -235,13 +235,19 @@ fn announce<O, E>(started: Result<Agent<O, E>, StartError>, node: &str) -> Resul
         if geteuid().is_root() {
             return anyhow!("{error}");
         }
-        anyhow!("{error}\nSeeing every job takes eBPF, which needs root: run `sudo node-agent`")
+        anyhow!("{error}\nSeeing every job needs root: run `sudo node-agent`")
     })?;
     for fallback in &agent.fallbacks {
         warn!("{fallback}");
     }
-    if agent.observer.fallback_reason().is_some() {
-        warn!("of jobs that others start, only those that load liblockstep_pmpi.so are seen");
+    match agent.observer.fallback_reason().map(|_| agent.observer.route()) {
+        Some(Route::Sample) => warn!(
+            "calls are counted only in jobs that this agent starts, or that load liblockstep_pmpi.so"
+        ),
+        Some(_) => {
+            warn!("of jobs that others start, only those that load liblockstep_pmpi.so are seen");
+        }
+        None => {}
     }
     info!(node, probe = agent.observer.route().name(), "observing");
     Ok(agent)

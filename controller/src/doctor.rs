@@ -11,6 +11,8 @@ const CGROUP_FIX: &str = "run as root with /sys/fs/cgroup mounted writable, or i
                           cgroup: systemd-run --user --scope -p Delegate=yes lockstep ...";
 const CPUSET_FIX: &str = "run as root, in a cgroup with +cpuset in its cgroup.subtree_control; \
                           observing and freezing work without it";
+const SAMPLE_ROUTE: &str = "sample: node-agent sees every job with the sampler, which counts no \
+                            calls; run and corun preload the PMPI library";
 
 #[derive(Serialize)]
 pub struct DoctorReport {
@@ -77,6 +79,7 @@ impl DoctorReport {
             Some("classic-uprobe") => "classic-uprobe: eBPF, on the common MPI functions only",
             Some("multi-uprobe") => "multi-uprobe: eBPF, on every MPI function that Lockstep knows",
             Some("pmpi") => "pmpi: a library preloaded into each job",
+            Some("sample") => SAMPLE_ROUTE,
             Some(other) => other,
             None => "none: jobs cannot be observed here",
         };
@@ -141,5 +144,12 @@ Freezer  v1: freezer.state
         let detail = "v2: no; v1: no; signal: froze";
         let check = json!({"name": "freezer", "works": false, "detail": detail, "fix": CGROUP_FIX});
         assert_eq!(json["checks"][1], check);
+    }
+
+    #[test]
+    fn the_sample_route_says_what_each_program_does() {
+        let text = report(Some("sample"), FreezerKind::V2).text();
+        let route = text.lines().find(|line| line.starts_with("Route    sample: ")).unwrap();
+        assert!(route.contains("node-agent") && route.contains("PMPI library"), "{route}");
     }
 }

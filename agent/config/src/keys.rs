@@ -161,6 +161,7 @@ pub enum ProbeName {
     Auto,
     Ebpf,
     Pmpi,
+    Sample,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ValueEnum)]

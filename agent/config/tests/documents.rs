@@ -112,7 +112,7 @@ fn a_fault_is_named_with_its_line_and_the_valid_names() {
             "2: \"default\" names an unknown variant \"x\"; valid: dedicated, flat",
         ),
         (r#"{"tuning": {"a": {"timeslice_ms": 0}}}"#, "whole number from 1 to 1000000000, not 0"),
-        (r#"{"config": {"a": {"probe": "x"}}}"#, "one of auto, ebpf, pmpi, not \"x\""),
+        (r#"{"config": {"a": {"probe": "x"}}}"#, "one of auto, ebpf, pmpi, sample, not \"x\""),
         (r#"{"config": {"a": {"probe": {}}}}"#, "not an object"),
         (r#"{"config": {"a": {"spawner": "POPEN"}}}"#, "spawner has no counterpart"),
         (r#"{"config": {"a,b": {}}}"#, "\"a,b\" is not a valid name"),

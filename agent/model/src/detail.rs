@@ -86,7 +86,7 @@ impl CallSite {
 /// [`MAX_STEPS`](Self::MAX_STEPS).
 ///
 /// Each list has one entry for each step, as a percentage of that step. The rest of 100 is time
-/// outside MPI. The last step ends when the rank does, so it can be shorter.
+/// outside MPI, or unknown. The last step ends when the rank does, so it can be shorter.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PhaseSeries {

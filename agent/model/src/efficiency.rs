@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::totals::RankTotals;
 
 /// A job's POP efficiencies, as fractions from 0 to 1, where 1 is ideal. Useful time is time
-/// neither in MPI nor frozen.
+/// neither in MPI, nor frozen, nor unknown.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Efficiency {
     /// `load_balance` times `communication`: the share of the ranks' time that was useful.

@@ -117,7 +117,11 @@ impl Straggler {
         let slowest = started.iter().max_by(|a, b| share(a).total_cmp(&share(b)))?;
         let (compute, sum) = (share(slowest), started.iter().map(|rank| share(rank)).sum::<f64>());
         let others = (sum - compute) / (started.len() - 1) as f64;
-        (started.len() > 1 && compute - others >= STRAGGLER_LEAD).then(|| Self {
+        // The lead must hold even if all of the other ranks' unknown time was computing.
+        let unknown = |rank: &&RankTotals| rank.unknown_s / rank.running_s();
+        let doubt = (started.iter().map(unknown).sum::<f64>() - unknown(slowest))
+            / (started.len() - 1) as f64;
+        (started.len() > 1 && compute - others - doubt >= STRAGGLER_LEAD).then(|| Self {
             rank: slowest.rank,
             host: slowest.host.clone(),
             compute,
@@ -161,7 +165,7 @@ mod tests {
     fn accuracies(coverage: NodeCoverage, change: impl Fn(&mut JobTotals)) -> [Accuracy; 3] {
         let summary = summary(coverage, change);
         let sends = summary.functions[0].calls;
-        [summary.accuracy, sends.time_accuracy, sends.count_accuracy]
+        [summary.accuracy, sends.time_accuracy, sends.count.accuracy]
     }
 
     fn first_sends(totals: &mut JobTotals) -> &mut CallTotals {
@@ -172,7 +176,7 @@ mod tests {
     fn times_and_calls_are_summed_over_ranks() {
         let summary = summary(All, |_| {});
         let sends = summary.functions[0].calls;
-        assert_eq!((sends.count, sends.time_s, sends.bytes), (6, 2.0, Some(48)));
+        assert_eq!((sends.count.value, sends.time_s, sends.bytes.unwrap().value), (6, 2.0, 48));
         assert_eq!((summary.time.wall_s, summary.wall_s, summary.accuracy), (8.0, 4.0, Exact));
         assert_eq!(summary.time.shares().unwrap().mpi, 0.25);
     }
@@ -215,5 +219,27 @@ mod tests {
     fn bytes_that_overflow_are_unknown() {
         let summary = summary(All, |job| first_sends(job).bytes = Some(u64::MAX));
         assert_eq!(summary.functions[0].calls.bytes, None);
+    }
+
+    #[test]
+    fn an_estimate_in_a_job_with_missing_ranks_counts_as_its_low_end() {
+        let summary = summary(Uncertain, |job| {
+            let sends = first_sends(job);
+            (sends.exact, sends.count, sends.count_range) = (false, 100, Some([70, 140]));
+        });
+        let sends = summary.functions[0].calls;
+        assert_eq!((sends.count.value, sends.count.range, sends.mean_bytes()), (73, None, None));
+    }
+
+    #[test]
+    fn unknown_time_is_not_computing_and_makes_no_straggler() {
+        let hidden = summary(All, |job| job.ranks[0].unknown_s = 2.0);
+        let shares = hidden.time.shares().unwrap();
+        assert_eq!((shares.compute, shares.mpi, shares.unknown), (0.5, 0.25, 0.25));
+        assert_eq!((hidden.efficiency.unwrap().parallel, hidden.accuracy), (0.5, Estimated));
+        assert_eq!(hidden.straggler, None);
+
+        let waiting = summary(All, |job| (job.ranks[0].mpi_s, job.ranks[0].unknown_s) = (2.0, 1.0));
+        assert_eq!(waiting.straggler.map(|it| (it.rank, it.others)), Some((1, 0.25)));
     }
 }

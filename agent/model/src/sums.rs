@@ -6,7 +6,13 @@ use std::iter::Sum;
 use serde::Serialize;
 
 use crate::accuracy::Accuracy;
+use crate::quantity::Quantity;
 use crate::totals::{CallTotals, RankTotals};
+
+/// A smaller share of unknown time than this is not shown.
+const NOTABLE_UNKNOWN: f64 = 0.005;
+/// From this share of unknown time, a loss that is worth advice could hide in it.
+const LARGE_UNKNOWN: f64 = 0.1;
 
 /// The time of some ranks, in seconds summed over the ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -15,10 +21,12 @@ pub struct TimeSum {
     pub wall_s: f64,
     /// Not frozen.
     pub running_s: f64,
-    /// Neither frozen nor in MPI.
+    /// Known to be neither frozen nor in MPI.
     pub useful_s: f64,
     /// In MPI, without frozen time.
     pub mpi_s: f64,
+    /// Not frozen, and not placed by the sampler.
+    pub unknown_s: f64,
     /// Frozen for other jobs' slices or by suspension.
     pub frozen_s: f64,
     /// Parked, which is part of `mpi_s`.
@@ -36,6 +44,7 @@ impl TimeSum {
             sum.running_s += rank.running_s();
             sum.useful_s += rank.useful_s();
             sum.mpi_s += rank.mpi_s;
+            sum.unknown_s += rank.unknown_s;
             sum.frozen_s += rank.frozen_s;
             sum.parked_s += rank.parked_s;
             sum.overhead_s += rank.overhead_s;
@@ -45,12 +54,28 @@ impl TimeSum {
 
     /// How the time is divided, or `None` until a rank has run.
     pub fn shares(&self) -> Option<TimeShares> {
-        let all_s = self.useful_s + self.mpi_s + self.frozen_s;
+        let all_s = self.useful_s + self.mpi_s + self.unknown_s + self.frozen_s;
         (all_s > 0.0).then(|| TimeShares {
             compute: self.useful_s / all_s,
             mpi: self.mpi_s / all_s,
+            unknown: self.unknown_s / all_s,
             frozen: self.frozen_s / all_s,
         })
+    }
+
+    /// The share of the unfrozen time that is unknown.
+    pub fn unknown_share(&self) -> f64 {
+        if self.running_s > 0.0 { (self.unknown_s / self.running_s).min(1.0) } else { 0.0 }
+    }
+
+    /// Whether enough time is unknown to be worth showing.
+    pub fn shows_unknown(&self) -> bool {
+        self.unknown_share() >= NOTABLE_UNKNOWN
+    }
+
+    /// Whether so much time is unknown that no conclusion should be drawn from the rest.
+    pub fn is_too_unknown(&self) -> bool {
+        self.unknown_share() >= LARGE_UNKNOWN
     }
 
     /// `seconds`, such as one function's time, as a fraction of the ranks' wall time.
@@ -62,10 +87,12 @@ impl TimeSum {
 /// Fractions of some ranks' time, which add up to 1.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct TimeShares {
-    /// Neither frozen nor in MPI.
+    /// Known to be neither frozen nor in MPI.
     pub compute: f64,
     /// In MPI.
     pub mpi: f64,
+    /// Not placed by the sampler.
+    pub unknown: f64,
     /// Frozen by Lockstep.
     pub frozen: f64,
 }
@@ -74,48 +101,60 @@ pub struct TimeShares {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CallSum {
     /// The number of calls begun.
-    pub count: u64,
+    pub count: Quantity,
     /// Seconds inside the calls.
     pub time_s: f64,
     /// Bytes sent, if every term of the sum has a known size.
-    pub bytes: Option<u64>,
-    /// The accuracy of `count` and `bytes`. It is never better than `time_accuracy`.
-    pub count_accuracy: Accuracy,
+    pub bytes: Option<Quantity>,
     /// The accuracy of `time_s`.
     pub time_accuracy: Accuracy,
 }
 
 impl CallSum {
     const ZERO: Self = Self {
-        count: 0,
+        count: Quantity::ZERO,
         time_s: 0.0,
-        bytes: Some(0),
-        count_accuracy: Accuracy::Exact,
+        bytes: Some(Quantity::ZERO),
         time_accuracy: Accuracy::Exact,
     };
 
-    /// One rank's term. In a job with missing ranks, even exact terms add up to a lower bound.
-    fn of(calls: &CallTotals, job: Accuracy) -> Self {
-        let time_accuracy =
-            if job.is_complete() { Accuracy::exact_if(calls.exact) } else { Accuracy::Incomplete };
+    /// One rank's term.
+    pub fn of(calls: &CallTotals) -> Self {
         Self {
-            count: calls.count,
+            count: Quantity::count_of(calls),
             time_s: calls.time_s,
-            bytes: calls.bytes,
-            count_accuracy: if calls.at_least { Accuracy::Incomplete } else { time_accuracy },
-            time_accuracy,
+            bytes: Quantity::bytes_of(calls),
+            time_accuracy: Accuracy::exact_if(calls.exact),
+        }
+    }
+
+    fn lower_bound(self) -> Self {
+        Self {
+            count: self.count.lower_bound(),
+            time_s: self.time_s,
+            bytes: self.bytes.map(Quantity::lower_bound),
+            time_accuracy: Accuracy::Incomplete,
         }
     }
 
     /// The calls of both sums together.
     pub fn plus(self, other: Self) -> Self {
+        let sizes = self.bytes.zip(other.bytes);
+        let sizes = sizes.filter(|(a, b)| a.value.checked_add(b.value).is_some());
         Self {
-            count: self.count.saturating_add(other.count),
+            count: self.count.plus(other.count),
             time_s: self.time_s + other.time_s,
-            bytes: self.bytes.zip(other.bytes).and_then(|(a, b)| a.checked_add(b)),
-            count_accuracy: self.count_accuracy.max(other.count_accuracy),
+            bytes: sizes.map(|(a, b)| a.plus(b)),
             time_accuracy: self.time_accuracy.max(other.time_accuracy),
         }
+    }
+
+    /// The mean size of a call. `None` if the count or the bytes are only a lower bound.
+    pub fn mean_bytes(&self) -> Option<Quantity> {
+        let bytes = self.bytes?;
+        let (mean, accuracy) =
+            (bytes.value.checked_div(self.count.value)?, bytes.accuracy.max(self.count.accuracy));
+        accuracy.is_complete().then_some(Quantity::new(mean, accuracy))
     }
 }
 
@@ -142,7 +181,10 @@ pub(crate) fn by_function(ranks: &[RankTotals], job: Accuracy) -> Vec<FunctionSu
     for (name, calls) in ranks.iter().flat_map(|rank| &rank.calls) {
         let empty = || FunctionSum { name: name.clone(), calls: CallSum::ZERO, max_rank_s: 0.0 };
         let function = by_name.entry(name).or_insert_with(empty);
-        function.calls = function.calls.plus(CallSum::of(calls, job));
+        let term = CallSum::of(calls);
+        // In a job with missing ranks, even exact terms add up to a lower bound.
+        let term = if job.is_complete() { term } else { term.lower_bound() };
+        function.calls = function.calls.plus(term);
         function.max_rank_s = function.max_rank_s.max(calls.time_s);
     }
     let mut functions: Vec<_> = by_name.into_values().collect();

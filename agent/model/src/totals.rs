@@ -46,6 +46,17 @@ pub enum WithoutProbes {
     AgentStopped,
 }
 
+impl WithoutProbes {
+    /// The cause as a clause for people.
+    pub const fn reason(self) -> &'static str {
+        match self {
+            Self::Debugger => "a debugger was attached",
+            Self::Limit => "the node's limit on classic uprobes was reached",
+            Self::AgentStopped => "the agent was stopped",
+        }
+    }
+}
+
 /// What a rank is doing.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
@@ -216,7 +227,8 @@ pub struct RankTotals {
 impl RankTotals {
     /// The accuracy of this rank's times.
     pub fn accuracy(&self) -> Accuracy {
-        if self.partial { Accuracy::Incomplete } else { Accuracy::exact_if(self.exact) }
+        let is_exact = self.exact && self.unknown_s <= 0.0;
+        if self.partial { Accuracy::Incomplete } else { Accuracy::exact_if(is_exact) }
     }
 
     /// Seconds in which the rank was not frozen.

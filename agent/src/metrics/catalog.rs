@@ -13,7 +13,7 @@ macro_rules! catalog {
 
 catalog! {
     CALLS: "lockstep_mpi_calls_total", MetricKind::Counter,
-        "Outermost MPI calls begun by the job's ranks.";
+        "Outermost MPI calls begun by the job's ranks; absent where none was counted.";
     SECONDS: "lockstep_mpi_seconds_total", MetricKind::Counter,
         "Seconds inside the job's MPI calls, without frozen time.";
     BYTES: "lockstep_mpi_bytes_total", MetricKind::Counter,
@@ -22,6 +22,12 @@ catalog! {
         "1 if the function's counters are exact, 0 if they are estimated or incomplete.";
     LOWER_BOUND: "lockstep_mpi_lower_bound", MetricKind::Gauge,
         "1 if calls were missed and cannot be estimated, so that calls and bytes are too low.";
+    BYTES_LOWER_BOUND: "lockstep_mpi_bytes_lower_bound", MetricKind::Gauge,
+        "1 if the calls are known or estimated, but the bytes are only those that were seen.";
+    CALLS_RANGE: "lockstep_mpi_calls_range", MetricKind::Gauge,
+        "The ends of the range that holds the true number of calls 19 times in 20.";
+    BYTES_RANGE: "lockstep_mpi_bytes_range", MetricKind::Gauge,
+        "The ends of the range that holds the true number of bytes 19 times in 20.";
     DURATIONS: "lockstep_mpi_call_duration_seconds", MetricKind::Histogram(BucketScale::Nanoseconds),
         "Durations of the calls that were seen one by one.";
     SIZES: "lockstep_mpi_call_size_bytes", MetricKind::Histogram(BucketScale::Bytes),
@@ -37,6 +43,10 @@ catalog! {
         "Seconds between MPI_Init and MPI_Finalize, summed over ranks.";
     JOB_MPI: "lockstep_job_mpi_seconds_total", MetricKind::Counter,
         "Seconds in which a thread was inside MPI, summed over ranks.";
+    JOB_COMPUTE: "lockstep_job_compute_seconds_total", MetricKind::Counter,
+        "Unfrozen seconds that are known to have been outside MPI, summed over ranks.";
+    JOB_UNKNOWN: "lockstep_job_unknown_seconds", MetricKind::Gauge,
+        "Unfrozen seconds that the sampler could not place, summed over ranks.";
     JOB_FROZEN: "lockstep_job_frozen_seconds_total", MetricKind::Counter,
         "Seconds frozen by Lockstep, summed over ranks.";
     JOB_STALLED: "lockstep_job_stalled_seconds", MetricKind::Gauge,

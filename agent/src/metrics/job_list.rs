@@ -15,6 +15,7 @@ pub struct ListedJob {
     pub probe: Option<Route>,
     pub ranks: usize,
     pub efficiency: Option<Efficiency>,
+    pub unknown: f64,
     pub exact: bool,
     pub unobserved: Vec<Unobserved>,
 }
@@ -30,6 +31,7 @@ impl ListedJob {
             probe: totals.route,
             ranks: summary.ranks,
             efficiency: summary.efficiency,
+            unknown: summary.time.unknown_share(),
             exact: summary.accuracy.is_exact(),
             unobserved: totals.unobserved.clone(),
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use lockstep_model::{
-    Bucket, Efficiency, FunctionSum, JobSummary, JobTotals, KindHistograms, RankTotals,
+    Bucket, Efficiency, FunctionSum, JobSummary, JobTotals, KindHistograms, Quantity, RankTotals,
     SharingTotals,
 };
 
@@ -53,6 +53,8 @@ fn overview(job: &JobTotals, summary: &JobSummary, user: &str) -> SampleGroup {
         catalog::PARTIAL_RANKS.at(&[], summary.partial_ranks),
         catalog::JOB_WALL.at(&[], summary.time.wall_s),
         catalog::JOB_MPI.at(&[], summary.time.mpi_s),
+        catalog::JOB_COMPUTE.at(&[], summary.time.useful_s),
+        catalog::JOB_UNKNOWN.at(&[], summary.time.unknown_s),
         catalog::JOB_FROZEN.at(&[], summary.time.frozen_s),
         catalog::JOB_STALLED.at(&[], summary.stalled_s),
         catalog::JOB_EXACT.at(&[], summary.accuracy.is_exact()),
@@ -66,14 +68,25 @@ fn overview(job: &JobTotals, summary: &JobSummary, user: &str) -> SampleGroup {
 
 fn of_function(FunctionSum { name, calls, .. }: &FunctionSum) -> SampleGroup {
     let labels = [("function", name.as_str())];
-    let mut group = vec![
-        catalog::CALLS.at(&labels, calls.count as f64),
-        catalog::SECONDS.at(&labels, calls.time_s),
-        catalog::EXACT.at(&labels, calls.count_accuracy.is_exact()),
-    ];
-    group.extend(calls.bytes.map(|bytes| catalog::BYTES.at(&labels, bytes as f64)));
-    if !calls.count_accuracy.is_complete() {
+    let is_exact = calls.time_accuracy.is_exact() && calls.count.accuracy.is_exact();
+    let mut group =
+        vec![catalog::SECONDS.at(&labels, calls.time_s), catalog::EXACT.at(&labels, is_exact)];
+    let bytes = calls.bytes.filter(|bytes| bytes.known().is_some());
+    for (quantity, counter, range) in [
+        (Some(calls.count), &catalog::CALLS, &catalog::CALLS_RANGE),
+        (bytes, &catalog::BYTES, &catalog::BYTES_RANGE),
+    ] {
+        // A function that only the sampler saw gets no counter: 0 would claim that it was not called.
+        group.extend(quantity.and_then(Quantity::known).map(|it| counter.at(&labels, it as f64)));
+        let ends = quantity.and_then(|it| it.range).into_iter().flatten();
+        for (bound, end) in ["low", "high"].into_iter().zip(ends) {
+            group.push(range.at(&[labels[0], ("bound", bound)], end as f64));
+        }
+    }
+    if !calls.count.accuracy.is_complete() {
         group.push(catalog::LOWER_BOUND.at(&labels, true));
+    } else if bytes.is_some_and(|bytes| !bytes.accuracy.is_complete()) {
+        group.push(catalog::BYTES_LOWER_BOUND.at(&labels, true));
     }
     group
 }

@@ -198,7 +198,7 @@ mod tests {
         let results = [ended("a", 0, Exit::Code(1))].into();
         let report = JobReport::of_cluster_job(job(JobState::Failed, Some(1)), results, vec![]);
         assert_eq!(report.note.unwrap(), "1 of its nodes reported nothing");
-        assert_eq!(report.summary.functions[0].calls.count_accuracy, Accuracy::Incomplete);
+        assert_eq!(report.summary.functions[0].calls.count.accuracy, Accuracy::Incomplete);
     }
 
     #[test]

@@ -1,9 +1,9 @@
 //! Sentences that tell the reader what is missing from a job's figures.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use lockstep_model::{RankTotals, Unobserved};
-use lockstep_text::figures::list;
+use lockstep_model::{RankTotals, Route, Unobserved};
+use lockstep_text::figures::{list, percent};
 
 use crate::report::JobReport;
 
@@ -30,23 +30,47 @@ impl JobReport {
         Some(format!("No MPI ranks were seen: {reason}."))
     }
 
+    /// How to get the counts that the job lacks. `None` if it lacks none, or there is no better way.
+    fn how_to_count(&self) -> Option<String> {
+        let lack = match self.probe {
+            Some(Route::Sample) => "The sampler counts no calls",
+            Some(Route::Pmpi) => return None,
+            _ if self.lacks_counts(|_| true) => "Some counts are lower bounds or absent",
+            _ => return None,
+        };
+        Some(format!("{lack}. `--probe pmpi` counts exactly."))
+    }
+
     /// The job's note, and a sentence for each thing that is missing from its figures.
     pub(crate) fn caveats(&self) -> Vec<String> {
         let mut caveats = Vec::from_iter(self.note.clone());
         if self.ranks.is_empty() {
             caveats.extend(self.why_no_ranks());
         }
-        let ranks_that = |is: fn(&RankTotals) -> bool| {
+        let ranks_that = |is: &dyn Fn(&RankTotals) -> bool| {
             let ranks = self.ranks.iter().filter(|rank| is(rank));
             let names: Vec<_> = ranks.map(|rank| self.rank_name(rank)).collect();
             (!names.is_empty()).then(|| list("Rank", &names))
         };
         // Without an exit code the job may still be running, so unfinalized ranks are no fault.
-        if let (Some(ranks), Some(_)) = (ranks_that(|rank| !rank.finalized), self.exit_code) {
+        if let (Some(ranks), Some(_)) = (ranks_that(&|rank| !rank.finalized), self.exit_code) {
             caveats.push(format!("{ranks} ended before MPI_Finalize."));
         }
-        if let Some(ranks) = ranks_that(|rank| rank.partial) {
+        if let Some(ranks) = ranks_that(&|rank| rank.partial) {
             caveats.push(format!("{ranks}: observation began late, so the figures are partial."));
+        }
+        for cause in BTreeSet::from_iter(self.ranks.iter().filter_map(|rank| rank.without_probes)) {
+            caveats.extend(ranks_that(&|rank| rank.without_probes == Some(cause)).map(|ranks| {
+                format!("{ranks}: the sampler stood in for probes, because {}.", cause.reason())
+            }));
+        }
+        caveats.extend(self.how_to_count());
+        if self.summary.time.is_too_unknown() {
+            caveats.push(format!(
+                "The sampler could not place about {} of the time, so compute, MPI and the \
+                 efficiencies can all be higher than shown.",
+                percent(self.summary.time.unknown_share())
+            ));
         }
         let mut reasons = BTreeMap::new();
         for process in self.unobserved.iter().filter(|it| it.cause != Unobserved::ELSEWHERE) {

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use lockstep_model::{Accuracy, CallSum, Efficiency, TimeSum};
-use lockstep_text::figures::{bytes, percent, plural, rough_count, seconds};
+use lockstep_model::{Accuracy, CallSum, Efficiency, Quantity, TimeSum};
+use lockstep_text::figures::{percent, plural, rough_count, seconds};
 use lockstep_text::terminal::fit;
 use serde::Serialize;
 
 use crate::advice::{JobVerdict, Problem};
 use crate::analysis::time_split::{TimeCategory, TimeSplit};
-use crate::figures::{count_with, ratio};
+use crate::figures::{ratio, show_bytes, show_count};
 use crate::json::SCHEMA;
 use crate::report::{JobReport, Report};
 
@@ -55,6 +55,11 @@ pub struct ComparedFigure {
     pub unit: FigureUnit,
     pub before: Option<f64>,
     pub after: Option<f64>,
+    /// `[low, high]` of an estimated count or size.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    before_range: Option<[u64; 2]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    after_range: Option<[u64; 2]>,
     #[serde(rename = "exact", serialize_with = "both_exact")]
     accuracy: [Accuracy; 2],
 }
@@ -91,10 +96,6 @@ impl JobChange {
         let [old, new] = jobs.map(|job| -> Vec<Problem> {
             JobVerdict::of(job).advice.iter().map(|advice| advice.problem).collect()
         });
-        let (remaining, introduced) = new.iter().partition(|problem| old.contains(problem));
-        // If the second run has no ranks, its lack of advice does not mean that a problem was
-        // solved.
-        let is_solved = |problem: &Problem| !new.contains(problem) && !jobs[1].ranks.is_empty();
         let splits = jobs.map(|job| TimeSplit::of_all(&job.ranks).times(per_rank(job)));
         let calls = calls(jobs);
         Self {
@@ -104,14 +105,28 @@ impl JobChange {
             },
             verdict: verdict(jobs, splits, &calls),
             notes: notes(jobs),
-            solved: old.iter().copied().filter(is_solved).collect(),
-            remaining,
-            introduced,
+            solved: only_in([&old, &new], jobs),
+            remaining: new.iter().copied().filter(|problem| old.contains(problem)).collect(),
+            introduced: only_in([&new, &old], [jobs[1], jobs[0]]),
             figures: figures(jobs),
             calls,
             splits,
         }
     }
+}
+
+/// The problems that the first of two runs has, and that the other is known not to have.
+fn only_in([own, others]: [&[Problem]; 2], [job, other]: [&JobReport; 2]) -> Vec<Problem> {
+    // Where counts are missing, small calls are reported as time in communication.
+    let is_same_loss = |problem: &Problem| {
+        matches!(problem, Problem::SmallMessages | Problem::SmallCollectives)
+            && !problem.is_ruled_out_in(job)
+    };
+    let is_absent = |problem: &Problem| {
+        let is_renamed = *problem == Problem::Communication && others.iter().any(is_same_loss);
+        !others.contains(problem) && problem.is_ruled_out_in(other) && !is_renamed
+    };
+    own.iter().copied().filter(is_absent).collect()
 }
 
 /// The factor that turns a sum over the job's ranks into a mean.
@@ -124,8 +139,15 @@ fn figures(jobs: [&JobReport; 2]) -> Vec<ComparedFigure> {
         let read = jobs.map(read);
         let [before, after] = read.map(|it| it.map(|(value, _)| value));
         let accuracy = read.map(|it| it.map_or(Accuracy::Exact, |(_, accuracy)| accuracy));
-        ComparedFigure { name: name.into(), unit, before, after, accuracy }
+        ComparedFigure::new(name, unit, [before, after], accuracy)
     };
+    let quantity = |name, unit, read: &dyn Fn(&JobReport) -> Option<Quantity>| {
+        let [before_range, after_range] = jobs.map(|job| read(job)?.range);
+        let known =
+            |job: &JobReport| read(job).and_then(|it| Some((it.known()? as f64, it.accuracy)));
+        ComparedFigure { before_range, after_range, ..figure(name, unit, &known) }
+    };
+    let shows_unknown = jobs.iter().any(|job| job.summary.time.shows_unknown());
     let mean = |name, seconds: fn(TimeSum) -> f64| {
         figure(name, FigureUnit::Seconds, &|job| {
             job.ranks
@@ -147,16 +169,14 @@ fn figures(jobs: [&JobReport; 2]) -> Vec<ComparedFigure> {
         figure("Ranks", FigureUnit::Count, &|job| Some((job.ranks.len() as f64, Accuracy::Exact))),
         mean("Compute, mean rank", |time| time.useful_s),
         mean("MPI, mean rank", |time| time.mpi_s),
+        mean("Unknown, mean rank", if shows_unknown { |time| time.unknown_s } else { |_| 0.0 }),
         mean("Frozen, mean rank", |time| time.frozen_s),
         efficiency("Parallel efficiency", |it| it.parallel),
         efficiency("Load balance", |it| it.load_balance),
         efficiency("Communication efficiency", |it| it.communication),
-        figure("Calls, all ranks", FigureUnit::Count, &|job| {
-            total(job, |_| true).map(|sum| (sum.count as f64, sum.count_accuracy))
-        }),
-        figure("Bytes of known size", FigureUnit::Bytes, &|job| {
-            let sum = total(job, |sum| sum.bytes.is_some())?;
-            Some((sum.bytes? as f64, sum.count_accuracy))
+        quantity("Calls, all ranks", FigureUnit::Count, &|job| Some(total(job, |_| true)?.count)),
+        quantity("Bytes of known size", FigureUnit::Bytes, &|job| {
+            total(job, |sum| sum.bytes.is_some())?.bytes
         }),
     ];
     figures.retain(|figure| figure.before > Some(0.0) || figure.after > Some(0.0));
@@ -174,14 +194,8 @@ fn calls(jobs: [&JobReport; 2]) -> Vec<ComparedFigure> {
         }
     }
     let figure = |(name, times): (&str, [(f64, Accuracy); 2])| {
-        let [before, after] = [0, 1].map(|side| jobs[side].ranks.first().map(|_| times[side].0));
-        ComparedFigure {
-            name: name.into(),
-            unit: FigureUnit::Seconds,
-            before,
-            after,
-            accuracy: times.map(|t| t.1),
-        }
+        let values = [0, 1].map(|side| jobs[side].ranks.first().map(|_| times[side].0));
+        ComparedFigure::new(name, FigureUnit::Seconds, values, times.map(|t| t.1))
     };
     let mut figures: Vec<ComparedFigure> = by_name.into_iter().map(figure).collect();
     figures.sort_by(|a, b| b.difference().abs().total_cmp(&a.difference().abs()));
@@ -204,11 +218,18 @@ fn verdict(jobs: [&JobReport; 2], [old, new]: [TimeSplit; 2], calls: &[ComparedF
     };
     // Name a cause only if each run has one fully observed world. Otherwise the ranks' times do not
     // add up to the wall time.
-    if jobs.iter().any(|job| job.worlds().count() != 1 || !job.summary.accuracy.is_complete()) {
+    let is_whole = |job: &&JobReport| {
+        let summary = &job.summary;
+        job.worlds().count() == 1
+            && summary.accuracy.is_complete()
+            && !summary.time.is_too_unknown()
+    };
+    if !jobs.iter().all(is_whole) {
         return headline;
     }
     let causes = [
         ("computing", new[TimeCategory::Compute] - old[TimeCategory::Compute]),
+        ("unknown time", new[TimeCategory::Unknown] - old[TimeCategory::Unknown]),
         ("time frozen", new[TimeCategory::Frozen] - old[TimeCategory::Frozen]),
         ("starting and ending", change - (new.total() - old.total())),
     ];
@@ -238,22 +259,60 @@ fn notes(jobs: [&JobReport; 2]) -> Vec<String> {
 }
 
 impl ComparedFigure {
+    fn new(
+        name: &str,
+        unit: FigureUnit,
+        values: [Option<f64>; 2],
+        accuracy: [Accuracy; 2],
+    ) -> Self {
+        let [before, after] = values;
+        Self {
+            name: name.into(),
+            unit,
+            before,
+            after,
+            before_range: None,
+            after_range: None,
+            accuracy,
+        }
+    }
+
+    /// The value before and the value after, each with its accuracy and its range.
+    fn sides(&self) -> [(Option<f64>, Accuracy, Option<[u64; 2]>); 2] {
+        [
+            (self.before, self.accuracy[0], self.before_range),
+            (self.after, self.accuracy[1], self.after_range),
+        ]
+    }
+
+    /// Whether either value has a range.
+    pub fn has_range(&self) -> bool {
+        self.before_range.or(self.after_range).is_some()
+    }
+
+    /// Whether the ranges allow both runs to have had the same value.
+    fn ranges_overlap(&self) -> bool {
+        let [a, b] = self.sides().map(|(value, _, range)| range.or(value.map(|it| [it as u64; 2])));
+        self.has_range() && a.zip(b).is_some_and(|(a, b)| a[0] <= b[1] && b[0] <= a[1])
+    }
+
     fn difference(&self) -> f64 {
         self.after.zip(self.before).map_or(0.0, |(after, before)| after - before)
     }
 
     /// The value before, the value after and the change, formatted with their accuracy signs.
     pub fn cells(&self) -> [String; 3] {
-        let show = |value: Option<f64>, accuracy: Accuracy| {
+        let [before, after] = self.sides().map(|(value, accuracy, range)| {
             let Some(value) = value else { return "-".into() };
-            accuracy.mark(match self.unit {
-                FigureUnit::Seconds => seconds(value),
-                FigureUnit::Fraction => percent(value),
-                FigureUnit::Count => count_with(value as u64, accuracy),
-                FigureUnit::Bytes => bytes(value as u64),
-            })
-        };
-        [show(self.before, self.accuracy[0]), show(self.after, self.accuracy[1]), self.change()]
+            let quantity = Quantity { value: value as u64, accuracy, range };
+            match self.unit {
+                FigureUnit::Seconds => accuracy.mark(seconds(value)),
+                FigureUnit::Fraction => accuracy.mark(percent(value)),
+                FigureUnit::Count => show_count(quantity),
+                FigureUnit::Bytes => show_bytes(Some(quantity)),
+            }
+        });
+        [before, after, self.change()]
     }
 
     fn change(&self) -> String {
@@ -263,6 +322,7 @@ impl ComparedFigure {
         let sign = if after < before { '−' } else { '+' };
         let size = (after - before).abs();
         let change = match self.unit {
+            _ if self.ranges_overlap() => return "within range".into(),
             _ if size == 0.0 => return "same".into(),
             FigureUnit::Fraction => format!("{sign}{:.1} points", size * 100.0),
             _ if before == 0.0 => return "new".into(),
@@ -302,7 +362,7 @@ mod tests {
     use lockstep_model::RankTotals;
 
     use super::*;
-    use crate::samples::{job, rank};
+    use crate::samples::{estimated, job, rank, sampled_job};
 
     fn uneven() -> JobReport {
         job("x", vec![rank(0, 0.0), rank(1, 3.0)], |_| {})
@@ -351,5 +411,41 @@ mod tests {
         let change = JobChange::new([&uneven(), &failed]);
         assert!(change.solved.is_empty() && change.notes[0] == "The second run failed: exit 1.");
         assert_eq!(cells(&change.calls, "MPI_Wait"), ["375 ms", "-", "-"]);
+    }
+
+    fn with_sends(count: u64, bytes: u64) -> JobReport {
+        job("x", vec![rank(0, 2.0)], |result| {
+            let sends = result.totals.ranks[0].calls.get_mut("MPI_Send").unwrap();
+            (sends.count, sends.bytes) = (count, Some(bytes));
+        })
+    }
+
+    #[test]
+    fn a_change_is_given_only_beyond_an_estimates_range() {
+        let estimate = job("x", vec![estimated(0, 2.0)], |_| {});
+        let change = JobChange::new([&estimate, &with_sends(8888, 48_000_000)]);
+        let cells = |name| cells(&change.figures, name);
+        assert_eq!(cells("Calls, all ranks"), ["~8.14k ±11%", "8,900", "within range"]);
+        assert_eq!(cells("Bytes of known size"), ["~96.0 MB ±25%", "48.0 MB", "about −50%"]);
+    }
+
+    #[test]
+    fn a_run_with_no_counts_neither_solves_small_messages_nor_brings_them() {
+        let (chatty, sampled) = (with_sends(1_000_000, 8_000_000), sampled_job(&[2.0]));
+        let change = JobChange::new([&chatty, &sampled]);
+        assert_eq!(cells(&change.figures, "Calls, all ranks"), ["1,000,012", "-", "-"]);
+        for change in [change, JobChange::new([&sampled, &chatty])] {
+            assert_eq!((change.solved, change.introduced), (vec![], vec![]));
+        }
+        let packed = JobChange::new([&chatty, &with_sends(10, 8_000_000)]);
+        assert_eq!(packed.solved, [Problem::SmallMessages]);
+    }
+
+    #[test]
+    fn a_run_with_much_unknown_time_has_solved_nothing() {
+        let hidden = job("x", uneven().ranks, |result| result.totals.ranks[0].unknown_s = 3.0);
+        let change = JobChange::new([&uneven(), &hidden]);
+        assert_eq!(cells(&change.figures, "Unknown, mean rank"), ["0 s", "~1.50 s", "new"]);
+        assert!(change.solved.is_empty() && change.notes[0].contains("could not place about 38%"));
     }
 }

@@ -1,7 +1,7 @@
 //! Helpers for numbers that the analysis and the formats share.
 
-use lockstep_model::Accuracy;
-use lockstep_text::figures::{count, rough_count};
+use lockstep_model::{Accuracy, Quantity};
+use lockstep_text::figures::{bytes, count, rough_count};
 
 /// `part / whole`, or 0 if `whole` is not positive.
 pub fn ratio(part: f64, whole: f64) -> f64 {
@@ -11,6 +11,16 @@ pub fn ratio(part: f64, whole: f64) -> f64 {
 /// Formats a count with every digit if it is exact, and with three digits otherwise.
 pub fn count_with(value: u64, accuracy: Accuracy) -> String {
     if accuracy.is_exact() { count(value) } else { rough_count(value) }
+}
+
+/// Formats a count with its sign and its range.
+pub fn show_count(count: Quantity) -> String {
+    count.show(|value| count_with(value, count.accuracy))
+}
+
+/// Formats a size with its sign and its range, or a dash if it is unknown.
+pub fn show_bytes(size: Option<Quantity>) -> String {
+    size.map_or("-".into(), |size| size.show(bytes))
 }
 
 #[cfg(test)]

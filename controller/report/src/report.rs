@@ -1,6 +1,6 @@
 //! A report in memory, which every format shows.
 
-use lockstep_model::{Accuracy, JobSummary, RankTotals, Route, Unobserved};
+use lockstep_model::{Accuracy, CallSum, JobSummary, RankTotals, Route, Unobserved};
 use nix::sys::signal::Signal;
 
 use crate::sharing::SharingReport;
@@ -82,14 +82,28 @@ impl JobReport {
         self.exit_code > Some(0)
     }
 
-    /// The rank with the most useful time, and the mean useful time of that rank's world.
+    /// The rank with the most useful time, and the mean useful time of that rank's world. `None` if
+    /// unknown time could explain the difference.
     pub(crate) fn slowest(&self) -> Option<(&RankTotals, f64)> {
         let with_mean = self.worlds().filter(|world| world.len() > 1).flat_map(|world| {
             let mean = world.iter().map(RankTotals::useful_s).sum::<f64>() / world.len() as f64;
             world.iter().map(move |rank| (rank, mean))
         });
         let slowest = with_mean.max_by(|a, b| a.0.useful_s().total_cmp(&b.0.useful_s()));
-        slowest.filter(|(_, mean)| *mean > 0.0)
+        let time = self.summary.time;
+        let is_doubtful =
+            |lead_s| time.shows_unknown() && lead_s <= time.unknown_s / self.ranks.len() as f64;
+        slowest.filter(|(rank, mean)| *mean > 0.0 && !is_doubtful(rank.useful_s() - mean))
+    }
+
+    /// Whether any rank has only a lower bound for the count or the bytes of a function that
+    /// `matters`.
+    pub(crate) fn lacks_counts(&self, matters: impl Fn(&str) -> bool) -> bool {
+        let is_lacking = |calls: CallSum| {
+            calls.bytes.into_iter().chain([calls.count]).any(|it| !it.accuracy.is_complete())
+        };
+        let mut calls = self.ranks.iter().flat_map(|rank| &rank.calls);
+        calls.any(|(name, calls)| is_lacking(CallSum::of(calls)) && matters(name))
     }
 
     /// A rank's number, with its world if the job has several.

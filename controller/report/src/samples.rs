@@ -86,3 +86,27 @@ pub fn rank(rank: u32, mpi_s: f64) -> RankTotals {
         ..RankTotals::default()
     }
 }
+
+/// As [`rank`], but the count and the bytes of `MPI_Send` are estimates with ranges.
+pub fn estimated(number: u32, mpi_s: f64) -> RankTotals {
+    let mut rank = RankTotals { exact: false, ..rank(number, mpi_s) };
+    rank.calls.entry("MPI_Send".into()).and_modify(|sends| {
+        (sends.exact, sends.count_range) = (false, Some([7500, 9000]));
+        sends.bytes_range = Some([72_000_000, 100_000_000]);
+    });
+    rank
+}
+
+/// The report of a job whose ranks spent `mpi_s` in MPI, and were observed by the sampler alone.
+pub fn sampled_job(mpi_s: &[f64]) -> JobReport {
+    let ranks = (0..).zip(mpi_s).map(|(number, &mpi_s)| rank(number, mpi_s)).collect();
+    job("x", ranks, |result| {
+        result.totals.route = Some(Route::Sample);
+        for rank in &mut result.totals.ranks {
+            rank.exact = false;
+            for calls in rank.calls.values_mut() {
+                *calls = CallTotals { time_s: calls.time_s, at_least: true, ..Default::default() };
+            }
+        }
+    })
+}

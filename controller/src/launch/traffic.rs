@@ -1,13 +1,16 @@
 //! The traffic of an earlier run, from its report.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use lockstep_model::{Accuracy, PeerTraffic, RankTotals, TrafficSource};
+use lockstep_model::{Accuracy, PeerTraffic, RankTotals, Route, TrafficSource};
 use lockstep_place::map::TrafficMatrix;
 use lockstep_report::{JobReport, Report};
 
 /// The most ranks in a traffic matrix, which is several times as many as fit in a report. Without a
 /// limit, one huge rank number in a damaged file would cost minutes of mapping.
 const MAX_RANKS: u32 = 1 << 20;
+
+const SAMPLED: &str =
+    "was observed by the sampler alone, which sees no messages; run it again with --probe pmpi";
 
 /// The traffic between an earlier run's ranks, and how far it can be trusted.
 pub struct MeasuredTraffic {
@@ -30,6 +33,7 @@ impl MeasuredTraffic {
         let worlds = job.ranks.chunk_by(|a, b| a.world == b.world);
         let busiest = worlds.max_by_key(|world| sums(world));
         let Some(world) = busiest.filter(|world| sums(world) != (0, 0)) else {
+            ensure!(!is_sampled(job), "job {} {SAMPLED}", job.id);
             bail!("job {} has no point-to-point traffic", job.id);
         };
         let seen = world.iter().map(|rank| rank.rank).chain(peers(world).map(|peer| peer.rank));
@@ -71,6 +75,13 @@ impl MeasuredTraffic {
         } else if accuracy == Accuracy::Incomplete {
             warnings.push("the report lacks some of the traffic; mapping by what it has".into());
         }
+        let mut calls = world.iter().flat_map(|rank| rank.calls.values());
+        if accuracy == Accuracy::Incomplete
+            && job.probe != Some(Route::Pmpi)
+            && calls.any(|it| it.at_least)
+        {
+            warnings.push("most messages may be missing; --probe pmpi records them all".into());
+        }
         let traffic = TrafficMatrix::new(size, flows).map_err(|cause| anyhow!(cause))?;
         Ok(Self { traffic, accuracy: (!has_guesses).then_some(accuracy), warnings })
     }
@@ -82,10 +93,20 @@ fn choose(report: &Report, id: Option<u64>) -> Result<&JobReport> {
     }
     let talkers: Vec<_> = report.jobs.iter().filter(|job| sums(&job.ranks) != (0, 0)).collect();
     match talkers[..] {
-        [] => bail!("it has no point-to-point traffic"),
+        [] => match report.jobs.iter().find(|job| is_sampled(job)) {
+            Some(job) => bail!("job {} {SAMPLED}", job.id),
+            None => bail!("it has no point-to-point traffic"),
+        },
         [job] => Ok(job),
         [a, b, ..] => bail!("jobs {} and {} both have some: choose with --traffic-job", a.id, b.id),
     }
+}
+
+/// Whether the sampler alone observed the job, by choice or in place of every rank's probes.
+fn is_sampled(job: &JobReport) -> bool {
+    let lacked_probes = |rank: &RankTotals| rank.without_probes.is_some();
+    job.probe == Some(Route::Sample)
+        || (!job.ranks.is_empty() && job.ranks.iter().all(lacked_probes))
 }
 
 fn peers(ranks: &[RankTotals]) -> impl Iterator<Item = &PeerTraffic> {
@@ -101,7 +122,8 @@ fn sums(ranks: &[RankTotals]) -> (u128, u128) {
 
 #[cfg(test)]
 mod tests {
-    use lockstep_report::samples::{job, rank};
+    use lockstep_report::SharingReport;
+    use lockstep_report::samples::{job, rank, sampled_job};
 
     use super::*;
 
@@ -137,5 +159,23 @@ mod tests {
         for absurd in [MAX_RANKS, u32::MAX] {
             assert!(measured(vec![sender(0, &[(absurd, 8)], 0)]).is_err());
         }
+    }
+
+    #[test]
+    fn a_report_of_the_sampler_is_refused_with_the_way_to_get_traffic() {
+        let report = Report::new(SharingReport::none(), vec![sampled_job(&[1.0, 1.0])]);
+        for id in [None, Some(1)] {
+            let error = choose(&report, id).and_then(MeasuredTraffic::of).err().unwrap();
+            assert_eq!(error.to_string(), format!("job 1 {SAMPLED}"));
+        }
+    }
+
+    #[test]
+    fn traffic_of_calls_that_were_not_counted_comes_with_a_warning() {
+        let mut hot = sender(0, &[(1, 800)], 0);
+        hot.traffic.as_mut().unwrap().accuracy = Accuracy::Incomplete;
+        hot.calls.get_mut("MPI_Send").unwrap().at_least = true;
+        let warnings = measured(vec![hot, sender(1, &[], 0)]).unwrap().warnings;
+        assert_eq!(warnings[1], "most messages may be missing; --probe pmpi records them all");
     }
 }

@@ -5,11 +5,11 @@ use std::net::TcpListener;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use lockstep_agent::freezer::FreezerChoice;
 use lockstep_agent::{AgentOptions, Caller, LocalAgent, SpawnRequest};
 use lockstep_model::{Description, JobId};
-use lockstep_observe::ObserverConfig;
+use lockstep_observe::{ObserverConfig, RouteChoice};
 use lockstep_report::{Destination, JobCommand, JobReport, Report, SharingReport};
 use lockstep_sched::{LocalQueue, Policy};
 use lockstep_sys::clock::now;
@@ -48,6 +48,11 @@ pub fn run(batch: LocalBatch, print: impl Fn(&Report) -> io::Result<()> + Send) 
     }
     let check = || batch.report_files.iter().map(|path| Destination::check(path)).collect();
     let destinations: Vec<Destination> = as_owner(caller.as_ref(), check)?;
+    let traces = destinations.iter().any(Destination::is_timeline);
+    ensure!(
+        !traces || batch.observer.route != RouteChoice::Sample,
+        "a timeline needs each call, which --probe sample does not see; use --probe pmpi or ebpf"
+    );
     let launch = |((job, command), &(flagged, inherited)): ((JobId, &JobCommand), _)| {
         let (program, args) = command.to_exec();
         // Jobs that read the same input would each get a random part of it.
@@ -61,7 +66,6 @@ pub fn run(batch: LocalBatch, print: impl Fn(&Report) -> io::Result<()> + Send) 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let _in_runtime = runtime.enter();
     let options = AgentOptions { freezer: batch.freezer, metrics, ..AgentOptions::default() };
-    let traces = destinations.iter().any(Destination::is_timeline);
     let mut agent =
         LocalAgent::start(ObserverConfig { traces, ..batch.observer }, options, caller.clone())?;
     for fallback in &agent.fallbacks {

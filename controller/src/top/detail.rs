@@ -1,8 +1,8 @@
 //! The view of one job: its figures, its ranks and its costliest calls.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
-use lockstep_model::{Accuracy, FunctionSum, Phase, RankTotals, TimeShares, TimeSum};
+use lockstep_model::{Accuracy, FunctionSum, Phase, RankTotals, Route, TimeShares, TimeSum};
 use lockstep_text::figures::{count, plural, rough_count, seconds, whole_seconds};
 use lockstep_text::terminal::fit;
 use ratatui::style::Stylize;
@@ -62,12 +62,17 @@ fn draw_figures(job: &TopJob, canvas: &mut Canvas) {
             format!("for {}: ask `lockstep why {}`", whole_seconds(summary.stalled_s), job.id);
         canvas.line(label("Stalled").style(ALERT) + span(text).style(ALERT));
     }
-    if let shares @ Some(TimeShares { compute, mpi, frozen }) = summary.time.shares() {
+    if let shares @ Some(TimeShares { compute, mpi, unknown, frozen }) = summary.time.shares() {
         let (compute, mpi) = (marked(compute), marked(mpi));
         let frozen = share(Some(frozen), Accuracy::Exact);
         let mut line = Line::from(label("Time"));
         line.extend(bar(shares, BAR_WIDTH));
         canvas.line(line + span(format!("  compute {compute}  MPI {mpi}  frozen {frozen}")));
+        if summary.time.shows_unknown() {
+            let text =
+                format!("{} of the time could not be placed by the sampler", marked(unknown));
+            canvas.line(label("Unknown") + span(text));
+        }
     }
     if let Some(it) = summary.efficiency {
         let (balance, communication) = (marked(it.load_balance), marked(it.communication));
@@ -81,8 +86,20 @@ fn draw_figures(job: &TopJob, canvas: &mut Canvas) {
                     + format!("rank {}", it.rank).bold()
                     + span(format!(" on {host} computes {own}, the others {others}"))
             }
+            None if summary.time.is_too_unknown() => label("Straggler") + span("cannot be told"),
             None => label("Straggler") + span("none"),
         });
+    }
+    for cause in BTreeSet::from_iter(job.totals.ranks.iter().filter_map(|rank| rank.without_probes))
+    {
+        let ranks = job.totals.ranks.iter().filter(|rank| rank.without_probes == Some(cause));
+        let text = format!("{}: {}", plural(ranks.count(), "rank"), cause.reason());
+        canvas.line(label("No probes") + span(text));
+    }
+    let mut calls = job.totals.ranks.iter().flat_map(|rank| rank.calls.values());
+    if job.totals.route != Some(Route::Pmpi) && calls.any(|calls| calls.at_least) {
+        canvas
+            .line(label("Counts") + span("lower bounds or absent; `--probe pmpi` counts exactly"));
     }
     if let unobserved @ 1.. = job.totals.unobserved.len() {
         let text = format!("{unobserved} with MPI; the agent's log says why");
@@ -169,14 +186,14 @@ fn draw_calls(functions: &[FunctionSum], time: &TimeSum, canvas: &mut Canvas) {
         let fraction = time.share_of_wall(calls.time_s);
         let filled = (fraction.clamp(0.0, 1.0) * BAR_WIDTH as f64).round() as usize;
         let waiting = glyph(Phase::Waiting);
-        let digits = if calls.count_accuracy.is_exact() { count } else { rough_count };
+        let digits = if calls.count.accuracy.is_exact() { count } else { rough_count };
         [
             fit(name, 28).into(),
             share(Some(fraction), calls.time_accuracy).into(),
             Span::styled(format!("{:BAR_WIDTH$}", waiting.content.repeat(filled)), waiting.style)
                 .into(),
             calls.time_accuracy.mark(seconds(calls.time_s)).into(),
-            calls.count_accuracy.mark(digits(calls.count)).into(),
+            calls.count.show(digits).into(),
         ]
     };
     canvas.table(&COLUMNS, &Vec::from_iter(functions.iter().map(row)), None);

@@ -49,17 +49,19 @@ impl TopJob {
             let calls = function.calls;
             json!({
                 "function": function.name,
-                "count": calls.count,
+                "count": calls.count.value,
+                "count_range": calls.count.range,
                 "time_s": calls.time_s,
                 "share": summary.time.share_of_wall(calls.time_s),
                 "exact": calls.time_accuracy.is_exact(),
-                "at_least": !calls.count_accuracy.is_complete(),
+                "at_least": !calls.count.accuracy.is_complete(),
             })
         });
         json!({
             "id": id,
             "user": user,
             "program": totals.program,
+            "probe": totals.route,
             "nodes": summary.hosts,
             "world_size": totals.world_size,
             "phases": BTreeMap::from_iter(phases),

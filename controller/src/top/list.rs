@@ -11,7 +11,7 @@ use super::canvas::{Canvas, TopColumn};
 use super::job::TopJob;
 use super::marks::{ALERT, bar, glyph, share};
 
-const COLUMNS: [TopColumn; 11] = [
+const COLUMNS: [TopColumn; 12] = [
     TopColumn::left("JOB", 10),
     TopColumn::left("USER", 2),
     TopColumn::left("PROGRAM", 8),
@@ -20,29 +20,49 @@ const COLUMNS: [TopColumn; 11] = [
     TopColumn::left("", 0),
     TopColumn::right("COMPUTE", 6),
     TopColumn::right("MPI", 7),
+    TopColumn::right("UNKNOWN", 5),
     TopColumn::right("FROZEN", 4),
     TopColumn::right("EFFIC", 5),
     TopColumn::left("NOW", 9),
 ];
+/// The index of the column of unknown time.
+const UNKNOWN: usize = 8;
+
+/// Whether any job has unknown time to show.
+fn shows_unknown(jobs: &[TopJob]) -> bool {
+    jobs.iter().any(|job| job.summary.time.shows_unknown())
+}
+
+/// The columns. One that has neither a title nor any text is left out.
+fn columns(has_unknown: bool) -> [TopColumn; 12] {
+    let mut columns = COLUMNS;
+    if !has_unknown {
+        columns[UNKNOWN].title = "";
+    }
+    columns
+}
 
 pub fn draw(jobs: &[TopJob], selected: usize, canvas: &mut Canvas) {
-    let rows: Vec<_> = jobs.iter().map(|job| row(job, Some(canvas.width()))).collect();
-    canvas.table(&COLUMNS, &rows, Some(selected));
+    let has_unknown = shows_unknown(jobs);
+    let rows: Vec<_> = jobs.iter().map(|job| row(job, has_unknown, Some(canvas.width()))).collect();
+    canvas.table(&columns(has_unknown), &rows, Some(selected));
 }
 
 /// The table for a pipe: no colours, no bars, and nothing cut short.
 pub fn plain_table(jobs: &[TopJob]) -> String {
-    let columns = COLUMNS.map(|TopColumn { title, alignment, .. }| match alignment {
+    let has_unknown = shows_unknown(jobs);
+    let columns = columns(has_unknown).map(|TopColumn { title, alignment, .. }| match alignment {
         _ if title.is_empty() => Column::left(title).hide_if_empty(),
         Alignment::Right => Column::right(title),
         _ => Column::left(title),
     });
-    let cells = |job| row(job, None).map(|cell| cell.to_string().trim_end().to_owned());
+    let cells =
+        |job| row(job, has_unknown, None).map(|cell| cell.to_string().trim_end().to_owned());
     Table::new(columns, jobs.iter().map(cells)).to_string()
 }
 
 /// `width` is the screen's, if there is one. Names get more room on a wide screen.
-fn row(job: &TopJob, width: Option<usize>) -> [Line<'static>; 11] {
+fn row(job: &TopJob, has_unknown: bool, width: Option<usize>) -> [Line<'static>; 12] {
     let name = |text: &str, least: usize| {
         fit(text, width.map_or(usize::MAX, |width| least + width.saturating_sub(82) / 5)).into()
     };
@@ -56,6 +76,12 @@ fn row(job: &TopJob, width: Option<usize>) -> [Line<'static>; 11] {
         bar(shares.filter(|_| width.is_some()), 12),
         share(shares.map(|it| it.compute), summary.accuracy).into(),
         share(shares.map(|it| it.mpi), summary.accuracy).into(),
+        if has_unknown {
+            share(shares.map(|it| it.unknown), summary.accuracy)
+        } else {
+            String::new()
+        }
+        .into(),
         share(shares.map(|it| it.frozen), Accuracy::Exact).into(),
         share(summary.efficiency.map(|it| it.parallel), summary.accuracy).into(),
         commonest_phase(job).into(),

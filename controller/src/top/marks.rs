@@ -20,15 +20,16 @@ pub fn glyph(phase: Phase) -> Span<'static> {
     }
 }
 
-/// A stacked bar of compute, MPI and frozen time.
+/// A stacked bar of compute, MPI, unknown and frozen time.
 pub fn bar(shares: Option<TimeShares>, width: usize) -> Line<'static> {
-    let Some(TimeShares { compute, mpi, .. }) = shares else { return Line::default() };
-    let phase_at = |cell: usize| match (cell as f64 + 0.5) / width as f64 {
-        at if at < compute => Phase::Computing,
-        at if at < compute + mpi => Phase::Waiting,
-        _ => Phase::Frozen,
+    let Some(TimeShares { compute, mpi, unknown, .. }) = shares else { return Line::default() };
+    let glyph_at = |cell: usize| match (cell as f64 + 0.5) / width as f64 {
+        at if at < compute => glyph(Phase::Computing),
+        at if at < compute + mpi => glyph(Phase::Waiting),
+        at if at < compute + mpi + unknown => "?".magenta(),
+        _ => glyph(Phase::Frozen),
     };
-    (0..width).map(phase_at).map(glyph).collect()
+    (0..width).map(glyph_at).collect()
 }
 
 /// A percentage, marked if it is an estimate, or a dash if there is none yet.

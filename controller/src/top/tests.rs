@@ -1,4 +1,4 @@
-use lockstep_model::{CallTotals, JobTotals, NodeCoverage, Phase, RankTotals};
+use lockstep_model::{CallTotals, JobTotals, NodeCoverage, Phase, RankTotals, WithoutProbes};
 use ratatui::buffer::{Buffer, Cell};
 use ratatui::layout::Rect;
 use ratatui::widgets::Widget;
@@ -139,4 +139,48 @@ fn the_list_and_the_detail_are_laid_out_in_columns() {
         "MPI_Allreduce    35%  ░░░░░░░░                  70.0 s  2,000",
     ];
     assert_eq!(lines(&view)[..14], detail);
+}
+
+/// A job of two ranks, each after `change`.
+fn changed(change: impl Fn(&mut RankTotals, &mut CallTotals)) -> TopJob {
+    let mut totals = job("", "cfd", 2, 0).totals;
+    for rank in &mut totals.ranks {
+        let (name, mut calls) = rank.calls.pop_first().unwrap();
+        (rank.exact, calls.exact) = (false, false);
+        change(rank, &mut calls);
+        rank.calls.insert(name, calls);
+    }
+    TopJob::new("7".into(), "ada".into(), vec![totals], NodeCoverage::All)
+}
+
+fn words_of_detail(job: TopJob) -> String {
+    let shown = screen(&TopView::new(snapshot(vec![job]), Some("7".into())));
+    shown.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn an_estimated_count_has_its_range() {
+    let job = changed(|_, calls| calls.count_range = Some([900, 1050]));
+    assert_eq!(job.to_json()["calls"][0]["count_range"], serde_json::json!([1800, 2100]));
+    assert!(words_of_detail(job).contains("~70.0 s ~2.00k ±10%"));
+}
+
+#[test]
+fn ranks_without_probes_have_a_cause_and_no_count() {
+    let words = words_of_detail(changed(|rank, calls| {
+        (rank.without_probes, calls.count, calls.at_least) =
+            (Some(WithoutProbes::Debugger), 0, true);
+    }));
+    for expected in ["No probes 2 ranks: a debugger was attached", "--probe pmpi", "~70.0 s -"] {
+        assert!(words.contains(expected), "{expected} is not in {words}");
+    }
+}
+
+#[test]
+fn unknown_time_has_a_column_and_a_part_of_the_bar() {
+    let hidden = || changed(|rank, _| rank.unknown_s = 25.0);
+    let table = plain_table(&[hidden()]).split_whitespace().collect::<Vec<_>>().join(" ");
+    assert!(table.contains("COMPUTE MPI UNKNOWN FROZEN") && table.contains("~40% ~35% ~25% 0%"));
+    let words = words_of_detail(hidden());
+    assert!(words.contains("░?????? compute ~40%") && words.contains("Unknown ~25%"), "{words}");
 }

@@ -113,6 +113,55 @@ fn bytes_are_withdrawn_when_a_size_is_unknown() {
 }
 
 #[test]
+fn an_estimate_that_falls_lowers_its_range_and_not_its_counter() {
+    let mut scraper = Scraper::new(ROOMY);
+    let mut scrape = |second, count, range| {
+        let rank = sender_with(|sends| {
+            (sends.exact, sends.count, sends.count_range) = (false, count, Some(range));
+        });
+        let samples = scraper.scrape(second, &[job("a", 0, vec![rank])]);
+        let of_sends = |name, more| format!(r#"{name}{{job_id="a",function="MPI_Send"{more}}}"#);
+        assert_eq!(samples[&of_sends("lockstep_mpi_bytes_lower_bound", "")], 1.0);
+        let end = |bound| samples[&of_sends("lockstep_mpi_calls_range", bound)];
+        [end(r#",bound="low""#), samples[SENDS], end(r#",bound="high""#)]
+    };
+    assert_eq!(scrape(0, 100, [60, 150]), [60.0, 100.0, 150.0]);
+    assert_eq!(scrape(1, 90, [80, 105]), [80.0, 100.0, 105.0]);
+    assert_eq!(scrape(2, 120, [110, 130]), [110.0, 120.0, 130.0]);
+}
+
+#[test]
+fn calls_that_were_all_counted_are_not_exact_unless_they_were_timed() {
+    let rank = sender_with(|sends| {
+        (sends.exact, sends.count_range, sends.bytes_range) = (false, Some([1; 2]), Some([8; 2]));
+    });
+    let samples = Scraper::new(ROOMY).scrape(0, &[job("a", 0, vec![rank])]);
+    assert_eq!((samples[SENDS], samples[BYTES], samples[EXACT]), (1.0, 8.0, 0.0));
+    assert!(!samples.keys().any(|series| series.contains("range") || series.contains("bound")));
+}
+
+#[test]
+fn a_function_that_was_only_sampled_has_time_and_no_count() {
+    let rank = sender_with(|sends| {
+        *sends = CallTotals { time_s: 0.5, at_least: true, ..CallTotals::default() };
+    });
+    let samples = Scraper::new(ROOMY).scrape(0, &[job("a", 0, vec![rank])]);
+    assert_eq!((samples.get(SENDS), samples.get(BYTES), samples[EXACT]), (None, None, 0.0));
+    assert_eq!(samples[r#"lockstep_mpi_seconds_total{job_id="a",function="MPI_Send"}"#], 0.5);
+}
+
+#[test]
+fn unknown_time_is_not_compute_and_can_fall() {
+    let mut scraper = Scraper::new(ROOMY);
+    for (second, unknown_s, compute_s) in [(0, 1.0, 0.5), (1, 0.25, 1.25)] {
+        let rank = RankTotals { unknown_s, ..sender(1) };
+        let samples = scraper.scrape(second, &[job("a", 0, vec![rank])]);
+        assert_eq!(samples[r#"lockstep_job_unknown_seconds{job_id="a"}"#], unknown_s);
+        assert_eq!(samples[r#"lockstep_job_compute_seconds_total{job_id="a"}"#], compute_s);
+    }
+}
+
+#[test]
 fn an_unobserved_job_has_a_cause_and_no_zeros() {
     let mut scraper = Scraper::new(ROOMY);
     let mut hidden = job("a", 0, Vec::new());
@@ -215,7 +264,7 @@ fn a_program_name_stays_inside_its_label() {
     assert_eq!(Scraper::new(ROOMY).scrape(0, &[odd])[expected], 1.0);
 }
 
-/// A rank with random figures, which can fall between snapshots as real ones never should.
+/// A rank with random figures, which can fall between snapshots as estimates do.
 fn any_rank() -> impl Strategy<Value = RankTotals> {
     let calls =
         (0..50_u64, any::<Option<u8>>(), any::<bool>()).prop_map(|(count, bytes, exact)| {

@@ -2,6 +2,7 @@
 
 mod problem;
 mod rules;
+mod small_calls;
 #[cfg(test)]
 mod tests;
 mod verdict;

@@ -1,11 +1,12 @@
 //! The rules that find each [`Problem`] in a job's figures.
 
 use lockstep_abi::CallKind;
-use lockstep_model::{Accuracy, CallSum, Efficiency, FunctionSum, RankTotals};
-use lockstep_text::figures::{bytes, percent, plural, ranges, rough_count, seconds};
+use lockstep_model::{Accuracy, CallSum, Efficiency, FunctionSum, RankTotals, Route};
+use lockstep_text::figures::{bytes, percent, plural, ranges, seconds};
 use lockstep_text::terminal::fit;
 
 use super::problem::{Advice, Problem};
+use super::small_calls::SmallCalls;
 use crate::analysis::calls::by_site;
 use crate::analysis::placement::{AffinityGroup, HostRanks, hosts, starvation};
 use crate::analysis::time_split::{TimeCategory, TimeSplit, kind_of};
@@ -17,10 +18,6 @@ use crate::report::JobReport;
 const WORTH_ADVICE: f64 = 0.1;
 /// The higher threshold for losses that every job has some of, such as time in communication.
 const UNUSUAL: f64 = 0.25;
-/// Up to about this size, a message's cost is its latency and does not depend on its size.
-const SMALL_BYTES: u64 = 2048;
-/// The rate of calls, per rank and second, from which latency can matter.
-const FREQUENT: f64 = 1000.0;
 
 /// A job, with the breakdowns that several rules need.
 struct RuleInputs<'a> {
@@ -106,7 +103,9 @@ impl RuleInputs<'_> {
 
     fn imbalance(&self) -> Option<Advice> {
         let job = self.job;
-        let cost = self.efficiency.communication - self.efficiency.parallel;
+        // Unknown time may have been work, which the ranks that seem to have had less then did.
+        let doubt = job.summary.time.unknown_share();
+        let cost = self.efficiency.communication - self.efficiency.parallel - doubt;
         // A rank whose observation began late only seems to have had less work, so do not judge.
         if cost < WORTH_ADVICE
             || self.efficiency.load_balance > 0.85
@@ -162,46 +161,35 @@ impl RuleInputs<'_> {
 
     /// The cost of, and the evidence for, frequent small calls of one category, if they matter.
     fn small_calls(&self, category: TimeCategory, verb: &str, noun: &str) -> Option<(f64, String)> {
-        let with_size = |FunctionSum { name, calls, .. }: &FunctionSum| match name.as_str() {
-            "MPI_Barrier" | "MPI_Ibarrier" => Some(CallSum { bytes: Some(0), ..*calls }),
-            _ => calls.bytes.map(|_| *calls),
-        };
-        let sum: CallSum = self.functions_in(category).filter_map(with_size).sum();
-        let running_s = self.job.summary.time.running_s;
-        let size = sum.bytes?.checked_div(sum.count)?;
-        let rate = ratio(sum.count as f64, running_s);
+        let calls = SmallCalls::find(self.job, category, verb, noun)?;
         // Count all point-to-point time, since receives never have a size. Of collectives, count
         // only those of known size, since the others may be large.
         let share = match category {
-            TimeCategory::Collective => ratio(sum.time_s, running_s),
+            TimeCategory::Collective => ratio(calls.time_s, self.job.summary.time.running_s),
             _ => self.split.share_of_running(category),
         }
         .min(self.split.share_of_running(category));
         let cost = share.min(self.lost_in_communication());
-        (size <= SMALL_BYTES && rate >= FREQUENT && cost >= 1.5 * WORTH_ADVICE).then(|| {
-            let rate = sum.count_accuracy.mark(rough_count(rate as u64));
-            let size = sum.count_accuracy.of_ratio().mark(bytes(size));
+        (cost >= 1.5 * WORTH_ADVICE).then(|| {
             let share = self.job.ratio_accuracy().mark(percent(share));
-            let text = format!(
-                "The mean rank {verb} {rate} {noun} a second, of {size} on average, and spent \
-                 {share} of its time on them."
-            );
-            (cost, text + &self.largest(category))
+            let largest = self.largest(category);
+            (cost, format!("{} {share} of its time on them.{largest}", calls.evidence))
         })
     }
 
     fn io(&self) -> Option<Advice> {
         let cost = self.split.share_of_running(TimeCategory::Io);
-        let io = self.functions_in(TimeCategory::Io).map(|function| function.calls);
-        let written: CallSum = io.filter(|calls| calls.bytes.is_some()).sum();
+        let is_io = |function: &str| TimeCategory::of_call(function) == TimeCategory::Io;
+        let calls = self.job.ranks.iter().flat_map(|rank| &rank.calls);
+        let writes = calls.filter(|(name, calls)| is_io(name) && calls.bytes.is_some());
+        let written: CallSum = writes.map(|(_, calls)| CallSum::of(calls)).sum();
         let share = self.job.ratio_accuracy().mark(percent(cost));
         let mut evidence = format!("The ranks spent {share} of their time in MPI-IO");
-        let size = written.bytes?.checked_div(written.count);
+        let size = written.mean_bytes().filter(|_| !self.job.lacks_counts(is_io));
         if let Some(size) = size {
-            let size = written.count_accuracy.of_ratio().mark(bytes(size));
-            evidence += &format!(", and wrote {size} at a time");
+            evidence += &format!(", and wrote {} at a time", size.show(bytes));
         }
-        let remedy = match size {
+        let remedy = match size.map(|size| size.value) {
             Some(..65_536) => {
                 "Gather the data into writes of a megabyte or more, or let the library do so with \
                  collective calls such as MPI_File_write_all."
@@ -223,13 +211,21 @@ impl RuleInputs<'_> {
     fn communication(&self) -> Option<Advice> {
         let cost = self.lost_in_communication();
         let top = self.job.summary.functions.first().filter(|_| cost >= UNUSUAL)?;
+        let category = TimeCategory::of_call(&top.name);
+        let traffic = || WorldTraffic::of(self.job).filter(|it| it.accuracy.is_complete());
         let remedy = match kind_of(&top.name) {
             Some(CallKind::Setup) => "Make communicators and windows once, and keep them.",
+            _ if self.job.probe != Some(Route::Pmpi)
+                && SmallCalls::could_hide_in(self.job, category) =>
+            {
+                "Run it with `--probe pmpi`, whose counts tell many small calls from large \
+                 messages and from ranks that are late."
+            }
             Some(CallKind::Collective | CallKind::PostCollective) => {
                 "Either the collectives move much data, or a different rank is late each time. \
                  Overlap them with work (MPI_Iallreduce and its kin), or use fewer ranks."
             }
-            _ if WorldTraffic::of(self.job).and_then(|it| it.between_hosts()) > Some(0.5) => {
+            _ if traffic().and_then(|it| it.between_hosts()) > Some(0.5) => {
                 "Most traffic crosses the network: place ranks that talk together on one host \
                  (lockstep map --traffic), and compute while MPI_Isend and MPI_Irecv are under way."
             }
@@ -243,7 +239,7 @@ impl RuleInputs<'_> {
         Some(Advice {
             problem: Problem::Communication,
             cost,
-            evidence: evidence + &self.largest(TimeCategory::of_call(&top.name)),
+            evidence: evidence + &self.largest(category),
             remedy: remedy.into(),
         })
     }
@@ -256,7 +252,10 @@ impl RuleInputs<'_> {
 
     /// The share of the time in MPI that would remain even with perfect load balance.
     fn lost_in_communication(&self) -> f64 {
-        (1.0 - self.efficiency.communication).min(self.split.share_in_mpi())
+        let of_busiest =
+            self.job.slowest().map(|(rank, _)| ratio(rank.unknown_s, rank.running_s()));
+        let unknown = of_busiest.unwrap_or(self.job.summary.time.unknown_share());
+        (1.0 - self.efficiency.communication - unknown).min(self.split.share_in_mpi())
     }
 
     /// A sentence to append to the evidence, naming the function of this category with the most

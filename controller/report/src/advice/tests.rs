@@ -1,4 +1,4 @@
-use lockstep_model::{CallSite, CallTotals, RankTotals};
+use lockstep_model::{Bucket, CallSite, CallTotals, KindHistograms, RankTotals};
 
 use super::Problem::*;
 use super::*;
@@ -117,4 +117,63 @@ fn advice_points_at_the_line_that_took_the_time() {
         rank.call_sites = vec![site];
     });
     assert!(verdict(ranks).advice[0].evidence.ends_with("took longest, mostly at save.c:7."));
+}
+
+/// Two ranks that spent half their time in sends, of which each saw 1,500 with this size and
+/// duration.
+fn barely_seen(size: u64, duration_ns: u64) -> Vec<RankTotals> {
+    changed(ranks(&[2.0, 2.0], ("MPI_Send", 1500, size)), |rank| {
+        let sends = rank.calls.get_mut("MPI_Send").unwrap();
+        (rank.exact, sends.exact, sends.at_least) = (false, false, true);
+        let [size_bytes, duration_ns] = [size, duration_ns]
+            .map(|value| vec![Bucket { below: (value + 1).next_power_of_two(), count: 1500 }]);
+        rank.histograms = [("send".into(), KindHistograms { duration_ns, size_bytes })].into();
+    })
+}
+
+#[test]
+fn calls_that_were_not_counted_are_judged_by_those_that_were_seen() {
+    assert_eq!(
+        verdict(barely_seen(8, 3000)).advice[0].evidence,
+        "Not all messages were counted. The ~3.00k calls that were seen one by one averaged under \
+         16 B and 4.10 µs, and the mean rank spent ~50% of its time on them. MPI_Send took longest."
+    );
+    assert_eq!(problems(barely_seen(8, 3000)), [SmallMessages]);
+    assert_eq!(problems(barely_seen(1 << 20, 3000)), [Communication]);
+    assert_eq!(problems(barely_seen(8, 1_200_000)), [Communication]);
+}
+
+#[test]
+fn bytes_that_are_a_lower_bound_do_not_make_calls_look_small() {
+    let bounded = |function| {
+        changed(ranks(&[2.0, 2.0], (function, 1_000_000, 8)), |rank| {
+            let calls = rank.calls.get_mut(function).unwrap();
+            (calls.exact, calls.count_range) = (false, Some([900_000, 1_100_000]));
+        })
+    };
+    assert_eq!(problems(bounded("MPI_Send")), [Communication]);
+    let io = verdict(bounded("MPI_File_write")).advice.remove(0);
+    assert!(!io.evidence.contains("at a time") && !io.remedy.contains("megabyte"), "{io:?}");
+}
+
+#[test]
+fn a_job_with_no_counts_is_judged_by_its_time_and_told_how_to_count() {
+    let advice = |mpi_s| JobVerdict::of(&samples::sampled_job(mpi_s)).advice.remove(0);
+    assert_eq!(advice(&[0.1, 3.0]).problem, Imbalance);
+    let waiting = advice(&[2.0, 2.0]);
+    assert!(waiting.problem == Communication && waiting.remedy.contains("--probe pmpi"));
+}
+
+#[test]
+fn much_unknown_time_is_named_and_not_judged() {
+    let verdict = verdict(changed(ranks(&[0.1, 3.0], FEW), |rank| rank.unknown_s = 0.8));
+    assert_eq!(verdict.headline, "About 20% of the time is unknown, which is too much to judge.");
+    assert!(!verdict.is_good && verdict.advice.is_empty());
+}
+
+#[test]
+fn a_little_unknown_time_is_blamed_on_no_problem() {
+    let hide = |rank: &mut RankTotals| rank.unknown_s = if rank.rank == 1 { 0.7 } else { 0.0 };
+    assert_eq!(problems(ranks(&[0.0, 1.3], FEW)), [Imbalance]);
+    assert_eq!(problems(changed(ranks(&[0.0, 0.6], FEW), hide)), []);
 }

@@ -2,8 +2,10 @@
 
 use lockstep_text::figures::percent;
 
-use super::problem::Advice;
+use super::problem::{Advice, Problem};
 use super::rules;
+use super::small_calls::SmallCalls;
+use crate::analysis::time_split::TimeCategory;
 use crate::report::JobReport;
 
 /// Ranks that ran for less than this are not judged: one late wake-up would look like a problem.
@@ -30,6 +32,12 @@ impl JobVerdict {
         if job.ranks.iter().all(|rank| rank.running_s() < MIN_JUDGED_S) {
             return plain("The ranks ran too briefly to judge.");
         }
+        if job.summary.time.is_too_unknown() {
+            let unknown = percent(job.summary.time.unknown_share());
+            return plain(&format!(
+                "About {unknown} of the time is unknown, which is too much to judge."
+            ));
+        }
         let advice = rules::apply(job, efficiency);
         let useful = job.ratio_accuracy().mark(percent(efficiency.parallel));
         let is_good = advice.is_empty() && efficiency.parallel >= EFFICIENT;
@@ -49,5 +57,17 @@ impl JobVerdict {
             None => format!("{subject} was {useful} efficient, and no one loss stands out."),
         };
         Self { headline, advice, is_good }
+    }
+}
+
+impl Problem {
+    /// Whether a verdict on `job` that does not name this problem shows that the job is free of it.
+    pub fn is_ruled_out_in(self, job: &JobReport) -> bool {
+        let could_hide = match self {
+            Self::SmallMessages => SmallCalls::could_hide_in(job, TimeCategory::PointToPoint),
+            Self::SmallCollectives => SmallCalls::could_hide_in(job, TimeCategory::Collective),
+            _ => false,
+        };
+        !job.ranks.is_empty() && !job.summary.time.is_too_unknown() && !could_hide
     }
 }

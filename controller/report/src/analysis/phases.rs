@@ -3,6 +3,7 @@
 use lockstep_model::{Accuracy, PhaseSeries, RankTotals};
 
 use super::time_split::{TimeCategory, TimeSplit};
+use crate::figures::ratio;
 use crate::report::JobReport;
 
 /// The most steps on the common axis.
@@ -38,7 +39,7 @@ impl<'a> PhaseGrid<'a> {
             let (offset, length) = (series.start_unix_s - origin, length_s(rank, series));
             for step in 0..steps_of(series) {
                 let edge = |step: usize| offset + (step as f64 * series.step_s).min(length);
-                let (from, to, shares) = (edge(step), edge(step + 1), shares(series, step));
+                let (from, to, shares) = (edge(step), edge(step + 1), shares(rank, series, step));
                 // A rank's step is no longer than a common step, so it overlaps at most two of
                 // them.
                 for (index, cell) in
@@ -80,12 +81,16 @@ fn length_s(rank: &RankTotals, series: &PhaseSeries) -> f64 {
 }
 
 /// The fraction of one step of `series` that went to each category.
-fn shares(series: &PhaseSeries, step: usize) -> TimeSplit {
+fn shares(rank: &RankTotals, series: &PhaseSeries, step: usize) -> TimeSplit {
     let mut split = TimeSplit::default();
     for (category, list) in lists(series) {
         split[category] = f64::from(list.get(step).copied().unwrap_or(0));
     }
-    split[TimeCategory::Compute] = (100.0 - split.total()).max(0.0);
+    // The series does not say when the unknown time was, so it gets the same part of every step's
+    // time outside MPI.
+    let rest = (100.0 - split.total()).max(0.0);
+    split[TimeCategory::Unknown] = rest * ratio(rank.unknown_s, rank.unknown_s + rank.useful_s());
+    split[TimeCategory::Compute] = rest - split[TimeCategory::Unknown];
     split.times(1.0 / split.total())
 }
 
@@ -113,5 +118,15 @@ mod tests {
         let seconds: Vec<_> =
             steps.map(|step| (step.total(), step[TimeCategory::Collective])).collect();
         assert_eq!(seconds, [(3.0, 1.5), (4.0, 0.5), (1.0, 0.0)]);
+    }
+
+    #[test]
+    fn unknown_time_is_taken_out_of_every_steps_compute() {
+        let series = PhaseSeries { step_s: 2.0, collective: vec![50, 0], ..Default::default() };
+        let rank = RankTotals { unknown_s: 1.5, phases: Some(series), ..rank(0, 1.0) };
+        let job = job("x", vec![rank], |_| {});
+        let steps = together(&PhaseGrid::of(&job).unwrap().ranks).into_iter();
+        let outside = steps.map(|step| (step[TimeCategory::Compute], step[TimeCategory::Unknown]));
+        assert_eq!(Vec::from_iter(outside), [(0.5, 0.5), (1.0, 1.0)]);
     }
 }

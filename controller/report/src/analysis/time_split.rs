@@ -1,4 +1,4 @@
-//! Divides ranks' time into categories: compute, kinds of MPI call, and frozen time.
+//! Divides ranks' time into categories: compute, kinds of MPI call, unknown and frozen time.
 
 use std::collections::HashMap;
 use std::iter;
@@ -25,16 +25,19 @@ pub enum TimeCategory {
     Io,
     /// In MPI, but not in any call of a known kind.
     OtherMpi,
+    /// Not placed by the sampler.
+    Unknown,
     Frozen,
 }
 
 impl TimeCategory {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::Compute,
         Self::PointToPoint,
         Self::Collective,
         Self::Io,
         Self::OtherMpi,
+        Self::Unknown,
         Self::Frozen,
     ];
 
@@ -59,6 +62,7 @@ impl TimeCategory {
             Self::Collective => "collectives",
             Self::Io => "MPI-IO",
             Self::OtherMpi => "other MPI",
+            Self::Unknown => "unknown",
             Self::Frozen => "frozen",
         }
     }
@@ -82,6 +86,7 @@ impl TimeSplit {
         }
         split[TimeCategory::OtherMpi] += (rank.mpi_s - in_calls).max(0.0);
         split[TimeCategory::Compute] = rank.useful_s();
+        split[TimeCategory::Unknown] = rank.unknown_s;
         split[TimeCategory::Frozen] = rank.frozen_s;
         split
     }
@@ -109,7 +114,7 @@ impl TimeSplit {
 
     pub fn share_in_mpi(self) -> f64 {
         let running = self.total() - self[TimeCategory::Frozen];
-        ratio(running - self[TimeCategory::Compute], running)
+        ratio(running - self[TimeCategory::Compute] - self[TimeCategory::Unknown], running)
     }
 }
 
@@ -145,5 +150,12 @@ mod tests {
             assert_eq!((split.total(), split[TimeCategory::OtherMpi]), (4.0, other_s));
             assert_eq!(split.share_in_mpi(), mpi_s / 3.0);
         }
+    }
+
+    #[test]
+    fn unknown_time_is_neither_compute_nor_mpi() {
+        let split = TimeSplit::of(&RankTotals { unknown_s: 2.0, ..rank(0, 1.0) });
+        assert_eq!((split[TimeCategory::Compute], split[TimeCategory::Unknown]), (1.0, 2.0));
+        assert_eq!((split.total(), split.share_in_mpi()), (4.0, 0.25));
     }
 }

@@ -1,7 +1,7 @@
 //! The sections on MPI calls: by function, by call site, by size and by duration.
 
-use lockstep_model::{Accuracy, Bucket, FunctionSum, KindHistograms};
-use lockstep_text::figures::{bytes, count, percent, seconds};
+use lockstep_model::{Accuracy, Bucket, FunctionSum, KindHistograms, Quantity};
+use lockstep_text::figures::{bytes, count, percent, rough_count, seconds};
 use lockstep_text::terminal::fit;
 use maud::{Markup, html};
 
@@ -9,7 +9,7 @@ use super::chart::{self, HEIGHT, Plot, class, column, describe, key, meter};
 use super::elements::{absent, long_table, name, section};
 use crate::analysis::calls::{SiteSum, by_site, histogram};
 use crate::analysis::time_split::{TimeCategory, TimeSplit};
-use crate::figures::{count_with, ratio};
+use crate::figures::{ratio, show_bytes, show_count};
 use crate::report::JobReport;
 
 fn or_dash(cell: Option<String>) -> String {
@@ -24,10 +24,18 @@ fn share(fraction: f64, category: TimeCategory, accuracy: Accuracy) -> Markup {
     html! { td.n { (accuracy.mark(percent(fraction))) } td.meter { (meter(fraction, class(category))) } }
 }
 
+/// The ends of an estimate's range, for a cell's tooltip.
+fn ends(quantity: Quantity, format: fn(u64) -> String) -> Option<String> {
+    quantity.range.map(|[low, high]| format!("{} to {}", format(low), format(high)))
+}
+
 pub fn functions(job: &JobReport) -> Markup {
     let functions = &job.summary.functions;
     if functions.is_empty() {
-        return absent("Calls", "The ranks made no call that communicates.");
+        return match job.summary.accuracy.is_exact() {
+            true => absent("Calls", "The ranks made no call that communicates."),
+            false => absent("Calls", "No call that communicates was seen."),
+        };
     }
     let all_s = time_in_calls_s(job);
     let row = |function: &FunctionSum| {
@@ -35,21 +43,24 @@ pub fn functions(job: &JobReport) -> Markup {
         let accuracy = sum.time_accuracy.of_ratio();
         // Show no time per call if the count is a lower bound, since the quotient would be too
         // high.
-        let is_counted = sum.count > 0 && sum.count_accuracy != Accuracy::Incomplete;
+        let is_counted = sum.count.value > 0 && sum.count.accuracy.is_complete();
         html! {
             td { code { (fit(&function.name, 40)) } }
-            td.n { (sum.count_accuracy.mark(count_with(sum.count, sum.count_accuracy))) }
+            td.n title=[ends(sum.count, rough_count)] { (show_count(sum.count)) }
             td.n { (sum.time_accuracy.mark(seconds(sum.time_s))) }
             (share(ratio(sum.time_s, all_s), category, job.ratio_accuracy()))
-            td.n { (or_dash(is_counted.then(|| accuracy.mark(seconds(sum.time_s / sum.count as f64))))) }
+            td.n { (or_dash(is_counted.then(|| accuracy.mark(seconds(sum.time_s / sum.count.value as f64))))) }
             td.n { (accuracy.mark(seconds(function.max_rank_s))) }
-            td.n { (or_dash(sum.bytes.map(|sent| sum.count_accuracy.mark(bytes(sent))))) }
+            td.n title=[sum.bytes.and_then(|sent| ends(sent, bytes))] { (show_bytes(sum.bytes)) }
         }
     };
     let headings =
         ["Function", ">Calls", ">Time", ">Share", "", ">Per call", ">Most in a rank", ">Sent"];
-    let lead = "Summed over ranks. The share is of the time in all calls.";
-    section("Calls", job.ratio_accuracy(), lead, long_table(&headings, functions.iter().map(row)))
+    let mut lead = String::from("Summed over ranks. The share is of the time in all calls.");
+    if functions.iter().any(|function| function.calls.count.range.is_some()) {
+        lead += " A range (±) holds the truth 19 times in 20.";
+    }
+    section("Calls", job.ratio_accuracy(), &lead, long_table(&headings, functions.iter().map(row)))
 }
 
 pub fn sites(job: &JobReport) -> Markup {
@@ -69,7 +80,7 @@ pub fn sites(job: &JobReport) -> Markup {
             }
             td.text title=[place.file.as_deref().map(name)] { code { (fit(&site.location(), 48)) } }
             td.n { (count(site.ranks as u64)) }
-            td.n { (or_dash(site.count.map(|calls| site.accuracy.mark(count_with(calls, site.accuracy))))) }
+            td.n { (or_dash(site.count.map(|calls| show_count(Quantity::new(calls, site.accuracy))))) }
             td.n { (site.accuracy.mark(seconds(site.time_s))) }
             (share(ratio(site.time_s, all_s), TimeCategory::of_call(&place.function), site.accuracy.max(job.ratio_accuracy())))
         }

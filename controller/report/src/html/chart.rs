@@ -21,6 +21,7 @@ pub fn class(category: TimeCategory) -> &'static str {
         TimeCategory::Collective => "coll",
         TimeCategory::Io => "io",
         TimeCategory::OtherMpi => "other",
+        TimeCategory::Unknown => "unknown",
         TimeCategory::Frozen => "frozen",
     }
 }

@@ -80,11 +80,11 @@ pub fn efficiencies(job: &JobReport) -> Markup {
     };
     let body = html! {
         .gauges {
-            (gauge("Parallel", efficiency.parallel, "The share of all time spent outside MPI."))
+            (gauge("Parallel", efficiency.parallel, "The share of all time spent computing."))
             span { "=" }
             (gauge("Load balance", efficiency.load_balance, "Mean work over the most work."))
             span { "×" }
-            (gauge("Communication", efficiency.communication, "The busiest rank's time outside MPI."))
+            (gauge("Communication", efficiency.communication, "The busiest rank's time spent computing."))
         }
     };
     section("Efficiency", job.ratio_accuracy(), "", body)

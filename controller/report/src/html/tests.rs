@@ -129,3 +129,25 @@ fn the_fullest_page_is_under_5_mb() {
     let page = of_report(&report(vec![samples::job("x", (0..RANKS).map(full).collect(), |_| {})]));
     assert!((1_000_000..5_000_000).contains(&page.len()), "{}", page.len());
 }
+
+#[test]
+fn a_range_has_its_ends_in_a_tooltip() {
+    let page =
+        of_report(&report(vec![samples::job("x", vec![samples::estimated(0, 1.0)], |_| {})]));
+    assert!(page.contains(r#"title="7.50k to 9.00k">~8.13k ±11%<"#), "{page}");
+    assert!(page.contains(r#"title="72.0 MB to 100 MB">~96.0 MB ±25%<"#), "{page}");
+}
+
+#[test]
+fn no_format_shows_a_count_that_is_absent() {
+    for text in every_format(&report(vec![samples::sampled_job(&[1.0, 2.0])])) {
+        assert!(!text.contains("≥0") && text.contains("The sampler counts no calls"), "{text}");
+    }
+}
+
+#[test]
+fn unknown_time_has_its_own_part_of_the_bar() {
+    let ranks = vec![RankTotals { unknown_s: 2.0, ..rank(0, 1.0) }];
+    let page = of_report(&report(vec![samples::job("x", ranks, |_| {})]));
+    assert!(page.contains(r#"title="compute ~25%, point-to-point ~25%, unknown ~50%""#), "{page}");
+}

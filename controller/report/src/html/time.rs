@@ -124,7 +124,10 @@ pub fn phases(job: &JobReport) -> Markup {
         (key(steps.iter().copied().sum(), None, html! {}))
         @if phases.ranks.len() > 1 { (heat_map(job, &phases)) }
     };
-    let lead = format!("All ranks together, in steps of {}.", seconds(phases.step_s));
+    let mut lead = format!("All ranks together, in steps of {}.", seconds(phases.step_s));
+    if job.summary.time.shows_unknown() {
+        lead += " Unknown time is spread evenly over each rank's time outside MPI.";
+    }
     section(TITLE, phases.accuracy, &lead, body)
 }
 

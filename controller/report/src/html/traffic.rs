@@ -3,14 +3,14 @@
 
 use std::cmp::Reverse;
 
-use lockstep_model::{Accuracy, Flow};
+use lockstep_model::{Accuracy, Flow, Quantity};
 use lockstep_text::figures::{bytes, percent, rough_count};
 use maud::{Markup, html};
 
 use super::chart::{self, Plot, cell};
 use super::elements::{absent, facts, section, table};
 use crate::analysis::traffic::WorldTraffic;
-use crate::figures::count_with;
+use crate::figures::show_count;
 use crate::report::JobReport;
 
 const TITLE: &str = "Traffic matrix";
@@ -59,7 +59,10 @@ pub fn matrix(job: &JobReport) -> Markup {
 }
 
 fn cells(flow: Flow, accuracy: Accuracy) -> [String; 2] {
-    [count_with(flow.messages, accuracy), bytes(flow.bytes)].map(|figure| accuracy.mark(figure))
+    [
+        show_count(Quantity::new(flow.messages, accuracy)),
+        Quantity::new(flow.bytes, accuracy).show(bytes),
+    ]
 }
 
 fn heat_map(matrix: &WorldTraffic, width: u64) -> Markup {

@@ -76,6 +76,7 @@ fn check_job(job: &JobReport) -> Result<()> {
 fn check_rank(rank: &RankTotals) -> Result<()> {
     check_time("wall_s", rank.wall_s)?;
     check_time("mpi_s", rank.mpi_s)?;
+    check_time("unknown_s", rank.unknown_s)?;
     check_time("frozen_s", rank.frozen_s)?;
     check_time("parked_s", rank.parked_s)?;
     check_time("runqueue_s", rank.runqueue_s.unwrap_or(0.0))?;

@@ -2,11 +2,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use lockstep_model::{Accuracy, JobResult};
+use lockstep_model::{Accuracy, JobResult, Quantity, WithoutProbes};
 use lockstep_sched::Policy;
 use serde_json::{Value, json};
 
-use crate::samples::{STORED, job, rank, stats, totals};
+use crate::samples::{STORED, estimated, job, rank, stats, totals};
 use crate::{JobReport, Report, SharingReport};
 
 const LEAST: &str = r#"{"schema": 1, "jobs": [{"name": "lmp", "exit_code": 0, "wall_s": 4.1,
@@ -47,6 +47,7 @@ fn an_error_names_its_cause() {
         (r#"{"schema": 1}"#, "missing field `jobs`"),
         (&LEAST.replace("0.7", "-0.7"), "job 1: rank 0: mpi_s is -0.7, which is not a time"),
         (&LEAST.replace("\"host\"", "\"node\""), "missing field `host` at line 6"),
+        (&LEAST.replace("\"mpi_s\"", "\"unknown_s\": -1, \"mpi_s\""), "unknown_s is -1.0"),
         (&LEAST.replace("0.81", "81"), "job 1: 81 is not a fraction"),
         (&format!(r#"{{"schema": 1, "x": {}}}"#, "[".repeat(100_000)), "line 1"),
     ] {
@@ -69,7 +70,7 @@ fn a_stored_report_is_written_again_as_it_was() {
 #[test]
 fn a_job_that_is_inexact_for_no_fault_of_its_ranks_has_lower_bounds() {
     let report = read(&LEAST.replace("\"exit_code\"", "\"exact\": false, \"exit_code\"")).unwrap();
-    assert_eq!(report.jobs[0].summary.functions[0].calls.count_accuracy, Accuracy::Incomplete);
+    assert_eq!(report.jobs[0].summary.functions[0].calls.count.accuracy, Accuracy::Incomplete);
 }
 
 #[test]
@@ -105,5 +106,33 @@ fn the_manual_describes_every_field() {
     }
     let sharing = SharingReport::new(Policy::Adaptive, Duration::ZERO, None)
         .after(Some(&stats()), Some(totals()));
-    check(&json!(Report::new(sharing, vec![job("x", vec![rank(0, 0.0), rank(1, 3.0)], |_| {})])));
+    let mut doubtful = estimated(1, 3.0);
+    (doubtful.unknown_s, doubtful.without_probes) = (0.1, Some(WithoutProbes::Limit));
+    check(&json!(Report::new(sharing, vec![job("x", vec![rank(0, 0.0), doubtful], |_| {})])));
+}
+
+#[test]
+fn ranges_and_unknown_time_are_written_only_where_they_exist() {
+    let mut doubtful = estimated(0, 1.0);
+    (doubtful.unknown_s, doubtful.without_probes) = (0.5, Some(WithoutProbes::AgentStopped));
+    let written = json!(Report::new(
+        SharingReport::none(),
+        vec![job("x", vec![doubtful, rank(1, 1.0)], |_| {})]
+    ));
+    let [doubtful, exact] = [0, 1].map(|number| &written["jobs"][0]["ranks"][number]);
+    assert_eq!(doubtful["calls"]["MPI_Send"]["count_range"], json!([7500, 9000]));
+    assert_eq!(doubtful["calls"]["MPI_Send"]["bytes_range"], json!([72_000_000, 100_000_000]));
+    assert_eq!(doubtful["unknown_s"], 0.5);
+    assert_eq!(doubtful["without_probes"], "agent_stopped");
+    for field in ["count_range", "bytes_range", "unknown_s", "without_probes"] {
+        assert!(!exact.to_string().contains(field), "{field}");
+    }
+    assert_eq!(json!(read(&written.to_string()).unwrap()), written);
+}
+
+#[test]
+fn an_estimate_that_was_stored_with_no_range_is_still_an_estimate() {
+    let sends = read(&LEAST.replace("true", "false")).unwrap().jobs[0].summary.functions[0].calls;
+    assert_eq!(sends.count, Quantity::new(8130, Accuracy::Estimated));
+    assert_eq!(sends.bytes, Some(Quantity::new(96000, Accuracy::Estimated)));
 }

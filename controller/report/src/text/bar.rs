@@ -1,7 +1,7 @@
 //! The bar that shows how the ranks' time was divided.
 
 use anstyle::{AnsiColor, Style};
-use lockstep_model::{Accuracy, TimeShares};
+use lockstep_model::{Accuracy, TimeShares, TimeSum};
 use lockstep_text::figures::percent;
 use lockstep_text::table::Cell;
 
@@ -9,9 +9,10 @@ use super::page::TextPage;
 
 /// The name, glyph and colour of each part of the bar. The glyphs differ, so that the bar can be
 /// read without colour.
-const PARTS: [(&str, &str, Style); 3] = [
+const PARTS: [(&str, &str, Style); 4] = [
     ("compute", "█", AnsiColor::Green.on_default()),
     ("MPI", "▒", AnsiColor::Yellow.on_default()),
+    ("unknown", "?", AnsiColor::Magenta.on_default()),
     ("frozen", "░", AnsiColor::Blue.on_default()),
 ];
 
@@ -28,18 +29,27 @@ pub fn bar(shares: TimeShares, width: usize) -> Cell {
 }
 
 /// Each part's glyph and name.
-pub fn key() -> [String; 3] {
+fn labels() -> [String; 4] {
     PARTS.map(|(name, glyph, style)| format!("{style}{glyph}{style:#} {name}"))
 }
 
-/// The key with each part's share. Frozen time is left out if there was none.
-pub fn key_with_shares(page: &mut TextPage, shares: TimeShares, accuracy: Accuracy) -> String {
-    let parts = key().into_iter().zip(in_order(shares));
-    let shown = parts.take(if shares.frozen > 0.0 { 3 } else { 2 });
-    let entry = |(key, share)| format!("{key} {}", page.mark(accuracy, percent(share)));
-    shown.map(entry).collect::<Vec<_>>().join("   ")
+/// The key to several bars.
+pub fn key(has_unknown: bool) -> String {
+    let parts = labels().into_iter().zip([true, true, has_unknown, true]);
+    let shown = parts.filter_map(|(label, is_shown)| is_shown.then_some(label));
+    shown.collect::<Vec<_>>().join("   ")
 }
 
-fn in_order(shares: TimeShares) -> [f64; 3] {
-    [shares.compute, shares.mpi, shares.frozen]
+/// The key with each part's share. Unknown time is left out if it is negligible, and frozen time if
+/// there was none.
+pub fn key_with_shares(page: &mut TextPage, time: TimeSum, accuracy: Accuracy) -> String {
+    let parts = labels().into_iter().zip(time.shares().into_iter().flat_map(in_order));
+    let shown = parts.zip([true, true, time.shows_unknown(), time.frozen_s > 0.0]);
+    let entries = shown.filter(|(_, is_shown)| *is_shown);
+    let entry = |((key, share), _)| format!("{key} {}", page.mark(accuracy, percent(share)));
+    entries.map(entry).collect::<Vec<_>>().join("   ")
+}
+
+fn in_order(shares: TimeShares) -> [f64; 4] {
+    [shares.compute, shares.mpi, shares.unknown, shares.frozen]
 }

@@ -1,23 +1,15 @@
 //! The table of the MPI functions that took the most time.
 
-use lockstep_model::{CallSum, FunctionSum};
-use lockstep_text::figures::{bytes, percent, seconds};
+use lockstep_model::{CallSum, FunctionSum, Quantity};
+use lockstep_text::figures::{percent, seconds};
 use lockstep_text::table::{Cell, Column};
 use lockstep_text::terminal::fit;
 
 use super::page::TextPage;
-use crate::figures::count_with;
+use crate::figures::{show_bytes, show_count};
 
 /// The number of functions that get a row of their own, if the rest must share one.
 const MAX_ROWS: usize = 6;
-
-const COLUMNS: [Column; 5] = [
-    Column::left("All ranks").min_width(28),
-    Column::right("calls").min_width(16),
-    Column::right("time").min_width(11),
-    Column::right("share").min_width(9),
-    Column::right("sent").min_width(12),
-];
 
 pub fn table(page: &mut TextPage, functions: &[FunctionSum]) {
     if functions.is_empty() {
@@ -28,19 +20,41 @@ pub fn table(page: &mut TextPage, functions: &[FunctionSum]) {
     let (listed, others) = functions.split_at(listed);
     let total = |functions: &[FunctionSum]| functions.iter().map(|it| it.calls).sum::<CallSum>();
     let all = total(functions);
+    // A range takes more room than the column of bytes usually has.
+    let has_range = functions.iter().any(|it| it.calls.bytes.is_some_and(|it| it.range.is_some()));
+    let [name_width, share_width, sent_width] = if has_range { [26, 7, 16] } else { [28, 9, 12] };
     let mut row = |name: String, sum: CallSum| {
-        let calls = page.mark(sum.count_accuracy, count_with(sum.count, sum.count_accuracy));
+        for quantity in sum.bytes.into_iter().chain([sum.count]) {
+            explain(page, quantity);
+        }
         let time = page.mark(sum.time_accuracy, seconds(sum.time_s));
         let share = match all.time_s > 0.0 {
             true => page.mark(all.time_accuracy.of_ratio(), percent(sum.time_s / all.time_s)),
             false => "-".into(),
         };
-        let sent = sum.bytes.map_or("-".into(), |sent| page.mark(sum.count_accuracy, bytes(sent)));
-        [name, calls, time, share, sent].map(Cell::from)
+        [name, show_count(sum.count), time, share, show_bytes(sum.bytes)].map(Cell::from)
     };
-    let mut rows: Vec<_> = listed.iter().map(|it| row(fit(&it.name, 28), it.calls)).collect();
+    let mut rows: Vec<_> =
+        listed.iter().map(|it| row(fit(&it.name, name_width), it.calls)).collect();
     if !others.is_empty() {
         rows.push(row(format!("{} others", others.len()), total(others)));
     }
-    page.table(COLUMNS, rows);
+    let columns = [
+        Column::left("All ranks").min_width(name_width),
+        Column::right("calls").min_width(16),
+        Column::right("time").min_width(11),
+        Column::right("share").min_width(share_width),
+        Column::right("sent").min_width(sent_width),
+    ];
+    page.table(columns, rows);
+}
+
+/// Adds the signs with which `quantity` is shown to the page's key.
+fn explain(page: &mut TextPage, quantity: Quantity) {
+    if quantity.known().is_some() {
+        page.uses(quantity.accuracy);
+    }
+    if quantity.range.is_some() {
+        page.uses_range();
+    }
 }

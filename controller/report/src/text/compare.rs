@@ -45,18 +45,21 @@ fn table(page: &mut TextPage, heading: &str, figures: &[ComparedFigure]) {
         let [before, after, change] = figure.cells();
         let style = figure.is_better().map_or(PLAIN, |is| if is { GOOD } else { ALERT });
         rows.push([
-            fit(&figure.name, 28).into(),
+            fit(&figure.name, 27).into(),
             before.into(),
             after.into(),
             Cell::styled(style, change),
         ]);
         page.uses(figure.accuracy());
+        if figure.has_range() {
+            page.uses_range();
+        }
     }
     let columns = [
-        Column::left(heading).min_width(28),
-        Column::right("first").min_width(14),
-        Column::right("second").min_width(14),
-        Column::right("change").min_width(20),
+        Column::left(heading).min_width(27),
+        Column::right("first").min_width(15),
+        Column::right("second").min_width(15),
+        Column::right("change").min_width(19),
     ];
     page.table(columns, rows);
 }

@@ -24,7 +24,7 @@ pub fn of_job(job: &JobReport) -> String {
     if let Some(shares) = job.summary.time.shares() {
         page.blank();
         page.labelled("Time", bar(shares, 64).to_string());
-        let key = key_with_shares(&mut page, shares, job.ratio_accuracy());
+        let key = key_with_shares(&mut page, job.summary.time, job.ratio_accuracy());
         page.labelled("", key);
     }
     calls::table(&mut page, &job.summary.functions);

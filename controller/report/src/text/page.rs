@@ -18,6 +18,8 @@ pub struct TextPage {
     text: String,
     /// The accuracies whose signs appear on the page, and so need an entry in its key.
     marks: BTreeSet<Accuracy>,
+    /// Whether a range appears on the page, which needs an entry too.
+    has_range: bool,
 }
 
 impl TextPage {
@@ -82,6 +84,11 @@ impl TextPage {
         self.marks.insert(accuracy);
     }
 
+    /// Adds the sign of a range to the key.
+    pub fn uses_range(&mut self) {
+        self.has_range = true;
+    }
+
     /// Returns the text, followed by the key to the signs that it uses.
     pub fn finish(mut self) -> String {
         let key: Vec<&str> = (self.marks.iter())
@@ -90,6 +97,7 @@ impl TextPage {
                 Accuracy::Estimated => Some("~ estimated"),
                 Accuracy::Incomplete => Some("≥ at least"),
             })
+            .chain(self.has_range.then_some("± holds the truth 19 times in 20"))
             .collect();
         if !key.is_empty() {
             self.blank();

@@ -37,7 +37,9 @@ pub fn of_corun(report: &Report) -> String {
     let rows = report.jobs.iter().map(|job| row(&mut page, job)).collect();
     page.table(COLUMNS, rows);
     if report.jobs.iter().any(|job| job.summary.time.shares().is_some()) {
-        page.line(format!("{:48}{}", "", key().join("   ")));
+        let has_unknown = report.jobs.iter().any(|job| job.summary.time.shows_unknown());
+        let indent = if has_unknown { 36 } else { 48 };
+        page.line(format!("{:indent$}{}", "", key(has_unknown)));
     }
     page.blank();
     adaptive_lines(&mut page, report);
@@ -61,7 +63,10 @@ fn row(page: &mut TextPage, job: &JobReport) -> [Cell; 11] {
         seconds(job.wall_s).into(),
         seconds(job.frozen_s).into(),
         seconds(job.summary.time.parked_s).into(),
-        fraction(unfrozen.map(|shares| shares.mpi / (shares.compute + shares.mpi))).into(),
+        fraction(
+            unfrozen.map(|shares| shares.mpi / (shares.compute + shares.mpi + shares.unknown)),
+        )
+        .into(),
         fraction(job.summary.efficiency.map(|efficiency| efficiency.parallel)).into(),
         Cell::styled(if job.has_failed() { ALERT } else { PLAIN }, exit),
         Cell::default(),
