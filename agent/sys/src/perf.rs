@@ -107,12 +107,24 @@ impl PerfRing {
         }
     }
 
+    /// The position up to which the kernel has written.
+    fn head(&self) -> u64 {
+        self.control(std::mem::offset_of!(perf_event_mmap_page, data_head)).load(Ordering::Acquire)
+    }
+
+    /// The position up to which we have read.
+    fn tail(&self) -> &AtomicU64 {
+        self.control(std::mem::offset_of!(perf_event_mmap_page, data_tail))
+    }
+
+    /// Whether no record is waiting.
+    pub fn is_empty(&self) -> bool {
+        self.head() == self.tail().load(Ordering::Relaxed)
+    }
+
     /// Consumes the waiting records, calling `each` with the type, the `misc` field and the body.
     pub fn drain(&mut self, mut each: impl FnMut(u32, u16, &[u8])) {
-        let head = self
-            .control(std::mem::offset_of!(perf_event_mmap_page, data_head))
-            .load(Ordering::Acquire);
-        let tail = self.control(std::mem::offset_of!(perf_event_mmap_page, data_tail));
+        let (head, tail) = (self.head(), self.tail());
         let mut position = tail.load(Ordering::Relaxed);
         while position < head {
             // Records are multiples of eight bytes, so a header never wraps.

@@ -1,19 +1,22 @@
 //! The tasks that wait on descriptors and turn what they read into messages for the event loop.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use lockstep_sys::perf::PerfRing;
 use lockstep_sys::process::Pidfd;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use tokio::sync::Notify;
 use tokio::task::{AbortHandle, spawn_blocking};
+use tokio::time::timeout;
 
 use super::message::{LoopMessage, Outbox, ProcessKey};
 use super::quota::UserQuota;
-use crate::discover::{OwnedProcess, Ownership, read_mmap_events};
+use crate::discover::{
+    MAX_MMAP_PAUSE, MmapPacer, MmapRing, OwnedProcess, Ownership, read_mmap_events,
+};
 use crate::shim::{ShimConnection, ShimCounters, ShimListener};
 
 /// The most connections that one user can have open. Further ones are closed at once.
@@ -29,23 +32,18 @@ const MAX_STAGE_MESSAGES: usize = 4;
 pub(super) struct Inputs {
     /// The ring buffers that the BPF programs write. Empty if eBPF is not in use.
     pub bpf_rings: Vec<OwnedFd>,
-    pub mmap_rings: Vec<PerfRing>,
+    pub mmap_rings: Vec<MmapRing>,
     pub listener: ShimListener,
 }
 
 impl Inputs {
     pub fn spawn(self, ownership: &Arc<Ownership>, outbox: &Outbox) -> io::Result<()> {
         for ring in self.bpf_rings {
-            tokio::spawn(forward(readable(ring)?, outbox.clone(), |_| {
-                Some(LoopMessage::ProbeEvents)
-            }));
+            tokio::spawn(forward_probe_events(readable(ring)?, outbox.clone()));
         }
-        for ring in self.mmap_rings {
-            tokio::spawn(forward(readable(ring)?, outbox.clone(), |ring| {
-                let events = read_mmap_events(ring);
-                (!events.is_empty()).then_some(LoopMessage::MmapEvents(events))
-            }));
-        }
+        let written = any_readable(self.mmap_rings.iter().map(MmapRing::wakeup_fd))?;
+        let half_full = any_readable(self.mmap_rings.iter().map(MmapRing::half_full_fd))?;
+        tokio::spawn(forward_mmap_events(self.mmap_rings, written, half_full, outbox.clone()));
         tokio::spawn(accept(readable(self.listener)?, Arc::clone(ownership), outbox.clone()));
         Ok(())
     }
@@ -57,15 +55,53 @@ fn readable<T: AsFd + AsRawFd + 'static>(source: T) -> io::Result<AsyncFd<T>> {
     Ok(unsafe { AsyncFd::register_with_interest(source, Interest::READABLE) }?)
 }
 
-async fn forward<T: AsRawFd>(
-    mut source: AsyncFd<T>,
-    outbox: Outbox,
-    read: impl Fn(&mut T) -> Option<LoopMessage>,
-) {
-    while let Ok(mut ready) = source.readable_mut().await {
+/// Returns a [`Notify`] that is notified whenever one of the descriptors becomes readable.
+fn any_readable<'a>(sources: impl Iterator<Item = BorrowedFd<'a>>) -> io::Result<Arc<Notify>> {
+    let notify = Arc::new(Notify::new());
+    for source in sources {
+        let (source, notify) = (readable(source.try_clone_to_owned()?)?, Arc::clone(&notify));
+        tokio::spawn(async move {
+            while let Ok(mut ready) = source.readable().await {
+                ready.clear_ready();
+                notify.notify_one();
+            }
+        });
+    }
+    Ok(notify)
+}
+
+async fn forward_probe_events(ring: AsyncFd<OwnedFd>, outbox: Outbox) {
+    while let Ok(mut ready) = ring.readable().await {
         ready.clear_ready();
-        if let Some(message) = read(ready.get_inner_mut()) {
-            drop(outbox.send(message).await);
+        drop(outbox.send(LoopMessage::ProbeEvents).await);
+    }
+}
+
+async fn forward_mmap_events(
+    mut rings: Vec<MmapRing>,
+    written: Arc<Notify>,
+    half_full: Arc<Notify>,
+    outbox: Outbox,
+) {
+    let mut pacer = MmapPacer::default();
+    let has_records = |rings: &[MmapRing]| rings.iter().any(MmapRing::has_records);
+    loop {
+        let pause = pacer.pause_after_read(Instant::now(), has_records(&rings));
+        for batch in read_mmap_events(&mut rings) {
+            drop(outbox.send(LoopMessage::MmapEvents(batch)).await);
+        }
+        if let Some(pause) = pause {
+            drop(timeout(pause, half_full.notified()).await);
+            continue;
+        }
+        rings.iter_mut().for_each(MmapRing::rearm);
+        // A record that is written during the rearming can miss its wake-up, so look once more
+        // before waiting without a limit.
+        if !has_records(&rings)
+            && timeout(MAX_MMAP_PAUSE, written.notified()).await.is_err()
+            && !has_records(&rings)
+        {
+            written.notified().await;
         }
     }
 }
@@ -107,7 +143,7 @@ async fn identify(
     ownership: Arc<Ownership>,
     identifiers: &UserQuota,
 ) -> Option<LoopMessage> {
-    let memory = tokio::time::timeout(SEGMENT_TIMEOUT, receive(connection)).await.ok()?.ok()??;
+    let memory = timeout(SEGMENT_TIMEOUT, receive(connection)).await.ok()?.ok()??;
     let ShimConnection { pid, uid, .. } = *connection.get_ref();
     let work = move || {
         // A child can hold the connection open after its parent has exited, and the parent's id can

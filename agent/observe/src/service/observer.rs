@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use lockstep_abi::shim::SOCKET_VARIABLE;
 use lockstep_model::{JobId, JobTotals, Route};
-use lockstep_sys::perf::PerfRing;
 use lockstep_sys::priority;
 use tokio::sync::mpsc;
 
@@ -20,7 +19,7 @@ use super::inputs::Inputs;
 use super::message::{LoopMessage, Outbox};
 use crate::account::JobView;
 use crate::budget::Budget;
-use crate::discover::{JOB_VARIABLE, Ownership, Scope, open_mmap_rings};
+use crate::discover::{JOB_VARIABLE, MmapRing, Ownership, Scope, open_mmap_rings};
 use crate::inspect::RankList;
 use crate::probe::BpfPrograms;
 use crate::shim::{self, ShimListener};
@@ -247,7 +246,7 @@ impl Drop for Observer {
     }
 }
 
-fn start_ebpf(traces: bool) -> io::Result<(BpfPrograms, Vec<PerfRing>)> {
+fn start_ebpf(traces: bool) -> io::Result<(BpfPrograms, Vec<MmapRing>)> {
     Ok((BpfPrograms::load(traces)?, open_mmap_rings()?))
 }
 

@@ -4,15 +4,20 @@
 //! These records cover `exec`, `dlopen` and containers alike, and need neither tracefs nor a probe
 //! in any process.
 
+mod batch;
+mod pacing;
+
 use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use bytes::{Buf, TryGetError};
 use lockstep_sys::perf::{PerfRing, PerfTarget};
 use perf_event_open_sys::bindings as sys;
 
+pub(crate) use self::pacing::{MAX_MMAP_PAUSE, MmapPacer};
 use crate::binary::mapping::is_mpi_plugin;
 
 const RING_BYTES: usize = 128 << 10;
@@ -32,29 +37,83 @@ pub(crate) enum MmapEvent {
     Lost(u64),
 }
 
-/// Opens a ring for each online CPU. Each is readable as soon as it holds one record.
-pub(crate) fn open_mmap_rings() -> io::Result<Vec<PerfRing>> {
-    let mut attributes = sys::perf_event_attr {
-        type_: sys::PERF_TYPE_SOFTWARE,
-        config: sys::PERF_COUNT_SW_DUMMY.into(),
-        ..Default::default()
-    };
-    attributes.set_mmap(1);
-    attributes.set_mmap2(1);
-    attributes.set_comm(1);
-    attributes.set_comm_exec(1);
-    attributes.set_watermark(1);
-    attributes.__bindgen_anon_2.wakeup_watermark = 1;
-    let cpus = aya::util::online_cpus().map_err(|(_, error)| error)?;
-    cpus.into_iter()
-        .map(|cpu| PerfRing::open(attributes, PerfTarget::Cpu(cpu), RING_BYTES))
-        .collect()
+/// The records of one CPU.
+///
+/// A ring's watermark cannot be changed, so there are two rings. The kernel wakes nobody for a
+/// record that does not fit, and so a wake-up ring that is left full is silent.
+pub(crate) struct MmapRing {
+    /// Becomes readable each time that half of it has been written.
+    records: PerfRing,
+    /// One page that becomes readable at every record. What it holds is never parsed.
+    wakeups: PerfRing,
 }
 
-pub(crate) fn read_mmap_events(ring: &mut PerfRing) -> Vec<MmapEvent> {
+impl MmapRing {
+    fn open(cpu: u32) -> io::Result<Self> {
+        let mut attributes = sys::perf_event_attr {
+            type_: sys::PERF_TYPE_SOFTWARE,
+            config: sys::PERF_COUNT_SW_DUMMY.into(),
+            ..Default::default()
+        };
+        attributes.set_mmap(1);
+        attributes.set_watermark(1);
+        attributes.__bindgen_anon_2.wakeup_watermark = 1;
+        // The kernel writes to the newer event first, so a record is there before its wake-up.
+        let wakeups =
+            PerfRing::open(attributes, PerfTarget::Cpu(cpu), procfs::page_size() as usize)?;
+
+        attributes.set_mmap2(1);
+        attributes.set_comm(1);
+        attributes.set_comm_exec(1);
+        // Each record ends with its time, on a clock that all CPUs share.
+        attributes.set_sample_id_all(1);
+        attributes.sample_type = sys::PERF_SAMPLE_TIME.into();
+        attributes.set_use_clockid(1);
+        attributes.clockid = libc::CLOCK_MONOTONIC;
+        attributes.__bindgen_anon_2.wakeup_watermark = RING_BYTES as u32 / 2;
+        Ok(Self { records: PerfRing::open(attributes, PerfTarget::Cpu(cpu), RING_BYTES)?, wakeups })
+    }
+
+    /// A descriptor that becomes readable when the records must be read, or some would be lost.
+    pub fn half_full_fd(&self) -> BorrowedFd<'_> {
+        self.records.as_fd()
+    }
+
+    /// A descriptor that becomes readable at each of the first few dozen records after
+    /// [`Self::rearm`].
+    pub fn wakeup_fd(&self) -> BorrowedFd<'_> {
+        self.wakeups.as_fd()
+    }
+
+    pub fn rearm(&mut self) {
+        self.wakeups.drain(|_, _, _| {});
+    }
+
+    pub fn has_records(&self) -> bool {
+        !self.records.is_empty()
+    }
+}
+
+/// Opens the rings of each online CPU.
+pub(crate) fn open_mmap_rings() -> io::Result<Vec<MmapRing>> {
+    aya::util::online_cpus().map_err(|(_, error)| error)?.into_iter().map(MmapRing::open).collect()
+}
+
+/// Consumes all CPUs' records, and returns their events in batches, oldest first. The order matters
+/// because a process is often forked on one CPU and runs on another.
+pub(crate) fn read_mmap_events(rings: &mut [MmapRing]) -> Vec<Vec<MmapEvent>> {
     let mut events = Vec::new();
-    ring.drain(|kind, misc, body| events.extend(parse(kind, misc, body).ok().flatten()));
-    events
+    for ring in rings {
+        ring.records.drain(|kind, misc, record| {
+            if let Some((body, &time)) = record.split_last_chunk()
+                && let Ok(Some(event)) = parse(kind, misc, body)
+            {
+                events.push((u64::from_ne_bytes(time), event));
+            }
+        });
+    }
+    events.sort_by_key(|&(time, _)| time);
+    batch::batches(events.into_iter().map(|(_, event)| event).collect())
 }
 
 /// Parses one record. The layouts are in `perf_event_open(2)`.
