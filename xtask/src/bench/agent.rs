@@ -3,14 +3,14 @@
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::process;
-use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
+use nix::unistd::Pid;
 
 use super::daemon::Daemon;
-use super::rig::{BenchRig, cpu_time};
+use super::rig::BenchRig;
 
 pub struct BenchAgent {
     daemon: Daemon,
@@ -30,19 +30,17 @@ impl BenchAgent {
         Ok(Self { daemon, address })
     }
 
-    /// The fraction of a core that the agent uses over the next `span`, including one scrape if
-    /// `is_scraped`.
-    pub fn load(&self, span: Duration, is_scraped: bool) -> Result<f64> {
-        let (start, before) = (Instant::now(), cpu_time(self.daemon.pid())?);
-        if is_scraped {
-            self.scrape()?;
-        }
-        sleep(span);
-        Ok((cpu_time(self.daemon.pid())? - before).div_duration_f64(start.elapsed()))
+    pub fn pid(&self) -> Pid {
+        self.daemon.pid()
     }
 
-    pub fn resident_mb(&self) -> Result<f64> {
-        self.daemon.megabytes("VmRSS")
+    pub fn cpu_time(&self) -> Result<Duration> {
+        self.daemon.cpu_time()
+    }
+
+    /// One of the memory sizes in the agent's `/proc/PID/status`.
+    pub fn megabytes(&self, field: &str) -> Result<f64> {
+        self.daemon.megabytes(field)
     }
 
     pub fn scrape(&self) -> Result<MetricsText> {
@@ -64,6 +62,19 @@ impl BenchAgent {
 pub struct MetricsText(String);
 
 impl MetricsText {
+    /// How many ranks the agent has seen, and how many of them were partial.
+    pub fn ranks_and_partial(&self) -> (f64, f64) {
+        let ranks = self.sum("lockstep_ranks").unwrap_or(0.0);
+        (ranks, self.sum("lockstep_job_partial_ranks").unwrap_or(f64::NAN))
+    }
+
+    /// The reported cost of observing the agent's only job, and its ranks' time.
+    pub fn overhead_and_wall_seconds(&self) -> Result<(f64, f64)> {
+        let metric = |name| self.sum(name).with_context(|| format!("the agent has no {name}"));
+        let wall = metric("lockstep_job_wall_seconds_total")?;
+        Ok((metric("lockstep_job_overhead_ratio")? * wall, wall))
+    }
+
     /// The total of a labelled metric's series, if it has any.
     pub fn sum(&self, name: &str) -> Option<f64> {
         let series = self.0.lines().filter_map(|line| line.strip_prefix(name)?.strip_prefix('{'));

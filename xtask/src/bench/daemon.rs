@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::{Signal, kill};
+use nix::time::ClockId;
 use nix::unistd::Pid;
 
 use crate::shell::display;
@@ -30,6 +31,11 @@ impl Daemon {
 
     pub fn pid(&self) -> Pid {
         Pid::from_raw(self.child.id().cast_signed())
+    }
+
+    /// The processor time of all of the process's threads.
+    pub fn cpu_time(&self) -> Result<Duration> {
+        Ok(ClockId::pid_cpu_clock_id(self.pid())?.now()?.into())
     }
 
     /// One of the memory sizes in the process's `/proc/PID/status`.

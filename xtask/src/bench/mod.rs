@@ -3,12 +3,13 @@
 
 mod accuracy;
 mod agent;
-mod bpftrace;
 mod cluster;
 mod controller;
 mod daemon;
 mod farm;
+mod filter;
 mod hpcc;
+mod interval;
 mod loopback;
 mod mapping;
 mod mpi;
@@ -20,6 +21,7 @@ mod sample;
 mod scale;
 mod sharing;
 mod shim;
+mod storm;
 mod table;
 mod workload;
 
@@ -31,9 +33,11 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use nix::unistd::geteuid;
 
+use self::filter::RowFilter;
 use self::mpi::Mpi;
 use self::rig::BenchRig;
 use self::table::ResultTable;
+use self::workload::Workload;
 use crate::shell::{RunCommand, step};
 use crate::{apt, build, host, root};
 
@@ -47,11 +51,13 @@ pub struct Args {
     /// Use one MPI [default: both]
     #[arg(long)]
     mpi: Option<Mpi>,
-    /// How often to repeat each run that is compared with another [default: 3 to 5]
+    /// How often to repeat each run that is compared with another [default: by section]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: Option<u16>,
     #[command(flatten)]
-    selection: sharing::MixSelection,
+    filter: RowFilter,
+    #[command(flatten)]
+    columns: sharing::ColumnSelection,
     /// Measure the programs in this directory, and build none
     #[arg(long, value_name = "DIR")]
     bin_dir: Option<PathBuf>,
@@ -77,23 +83,27 @@ enum BenchSection {
     Shim,
     /// The agent alone, and beside many ranks
     Scale,
+    /// What an idle agent costs a storm of execs
+    Storm,
     /// The task farm's rate, its loading, and its schedules in simulation
     Farm,
 }
 
 impl BenchSection {
     fn measure(self, rig: &BenchRig, options: &Args) -> Result<Vec<ResultTable>> {
+        let filter = &options.filter;
         let table = match self {
-            Self::Sharing => return sharing::measure(rig, &options.selection),
+            Self::Sharing => return sharing::measure(rig, filter, &options.columns),
             Self::Cluster => cluster::measure(rig),
             Self::Controller => controller::measure(rig),
             Self::Mapping => return mapping::measure(rig),
             Self::Farm => return farm::measure(rig),
             Self::Placement => return placement::measure(rig),
-            Self::Overhead => overhead::measure(rig),
-            Self::Accuracy => accuracy::measure(rig),
+            Self::Overhead => return overhead::measure(rig, filter),
+            Self::Accuracy => return accuracy::measure(rig, filter),
             Self::Shim => shim::measure(rig),
-            Self::Scale => scale::measure(rig),
+            Self::Scale => scale::measure(rig, filter),
+            Self::Storm => return storm::measure(rig, filter),
         };
         Ok(vec![table?])
     }
@@ -105,8 +115,7 @@ pub fn run(options: &Args) -> Result<()> {
         chosen => chosen,
     };
     let mpis = options.mpi.map_or_else(|| Mpi::value_variants().to_vec(), |mpi| vec![mpi]);
-    options.selection.check()?;
-    install(sections, &options.selection, &mpis)?;
+    install(sections, &options.filter, &mpis)?;
     let products = match &options.bin_dir {
         Some(directory) => fs::canonicalize(directory)
             .with_context(|| format!("cannot find {}", directory.display()))?,
@@ -134,7 +143,7 @@ pub fn run(options: &Args) -> Result<()> {
     for section in sections {
         match section.measure(&rig, options) {
             Ok(tables) => {
-                for table in tables {
+                for table in tables.iter().filter(|table| !table.is_empty()) {
                     println!("\n{table}");
                 }
             }
@@ -145,20 +154,20 @@ pub fn run(options: &Args) -> Result<()> {
         }
     }
     ensure!(failures == 0, "{failures} of {} sections could not be measured", sections.len());
-    Ok(())
+    options.filter.check()
 }
 
-fn install(
-    sections: &[BenchSection],
-    selection: &sharing::MixSelection,
-    mpis: &[Mpi],
-) -> Result<()> {
+fn install(sections: &[BenchSection], filter: &RowFilter, mpis: &[Mpi]) -> Result<()> {
     let mut packages = vec!["gcc"];
     packages.extend(mpis.iter().flat_map(|mpi| mpi.packages()));
-    let [overhead, sharing] =
-        [BenchSection::Overhead, BenchSection::Sharing].map(|it| sections.contains(&it));
+    let [accuracy, overhead, sharing] =
+        [BenchSection::Accuracy, BenchSection::Overhead, BenchSection::Sharing]
+            .map(|it| sections.contains(&it));
+    if accuracy {
+        packages.extend(["gromacs", "lammps", "quantum-espresso", "quantum-espresso-data"]);
+    }
     if overhead {
-        packages.push("bpftrace");
+        packages.extend(["bpftrace", "gromacs"]);
     }
     if overhead || sharing {
         packages.extend(["hpcc", "lammps"]);
@@ -170,7 +179,8 @@ fn install(
         packages.extend(["iproute2", "slurm-wlm-basic-plugins", "util-linux"]);
     }
     apt::install(&packages)?;
-    if (overhead || sharing && selection.needs_hpcc())
+    if (overhead && filter.includes(Workload::Hpcc.name())
+        || sharing && sharing::needs_hpcc(filter))
         && mpis.contains(&Mpi::Mpich)
         && let Err(error) = hpcc::build()
     {

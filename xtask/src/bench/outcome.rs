@@ -1,7 +1,6 @@
 //! The results of a run: the program's output and Lockstep's report.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
@@ -25,8 +24,6 @@ impl Printed {
 pub struct Observed {
     pub printed: Printed,
     pub report: BenchReport,
-    /// The processor time of `lockstep` itself, start-up included.
-    pub cpu: Duration,
 }
 
 #[derive(Deserialize)]
@@ -49,7 +46,6 @@ impl BenchReport {
 #[derive(Deserialize)]
 pub struct BenchJob {
     pub wall_s: f64,
-    pub overhead: Option<f64>,
     pub ranks: Vec<BenchRank>,
 }
 
@@ -68,9 +64,12 @@ impl BenchRank {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 pub struct BenchCalls {
     pub count: f64,
+    pub count_range: Option<[f64; 2]>,
+    pub bytes: Option<f64>,
+    pub bytes_range: Option<[f64; 2]>,
     pub exact: bool,
     #[serde(default)]
     pub at_least: bool,

@@ -3,30 +3,29 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::wait::{Id, WaitPidFlag, waitid};
-use nix::time::ClockId;
-use nix::unistd::Pid;
 use tempfile::TempDir;
 
 use super::mpi::{self, Mpi, RankLayout};
 use super::outcome::{Observed, Printed};
 use crate::shell::{RunCommand, display, quote};
 
-const SOURCES: [(&str, &str); 10] = [
-    ("common.h", include_str!("programs/common.h")),
-    ("calls.c", include_str!("programs/calls.c")),
-    ("doze.c", include_str!("programs/doze.c")),
-    ("gaps.c", include_str!("programs/gaps.c")),
-    ("loop.c", include_str!("programs/loop.c")),
-    ("rate.c", include_str!("programs/rate.c")),
-    ("step.c", include_str!("programs/step.c")),
-    ("truth.c", include_str!("programs/truth.c")),
-    ("melt.in", include_str!("programs/melt.in")),
-    ("slab.in", include_str!("programs/slab.in")),
+macro_rules! sources {
+    ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("programs/", $name)))),*] };
+}
+
+/// Files by name, with their text.
+type Sources = &'static [(&'static str, &'static str)];
+
+const INPUTS: Sources =
+    sources!["common.h", "marks.h", "melt.in", "slab.in", "water.mdp", "water.top"];
+const MPI_PROGRAMS: Sources = sources![
+    "calls.c", "crowd.c", "doze.c", "gaps.c", "hit.c", "loop.c", "phases.c", "rate.c", "step.c",
+    "truth.c"
 ];
+const MPI_LIBRARIES: Sources = sources!["marker.c", "repeat.c"];
+const PLAIN_PROGRAMS: Sources = sources!["storm.c"];
 
 pub struct BenchRig {
     pub mpis: Vec<Mpi>,
@@ -49,15 +48,30 @@ impl BenchRig {
     ) -> Result<Self> {
         let scratch = tempfile::tempdir()?;
         let mut rig = Self { mpis, rate: 0.0, quick, rounds, products, scratch };
-        for (name, text) in SOURCES {
+        for (name, text) in INPUTS {
             fs::write(rig.path(name), text)?;
-            let Some(stem) = name.strip_suffix(".c") else { continue };
-            for mpi in rig.mpis.iter().map(|mpi| mpi.suffix()) {
-                rig.shell(&format!("mpicc.{mpi} -O2 -Wall {name} -o {stem}.{mpi}")).read()?;
-            }
+        }
+        rig.compile(PLAIN_PROGRAMS, "gcc", "")?;
+        for mpi in rig.mpis.iter().map(|mpi| mpi.suffix()) {
+            rig.compile(MPI_PROGRAMS, &format!("mpicc.{mpi}"), &format!(".{mpi}"))?;
+            rig.compile(
+                MPI_LIBRARIES,
+                &format!("mpicc.{mpi} -shared -fPIC"),
+                &format!(".{mpi}.so"),
+            )?;
         }
         rig.rate = rig.native(&format!("./rate.{}", rig.mpis[0].suffix()))?.number("rate")?;
         Ok(rig)
+    }
+
+    /// Compiles each `NAME.c` to `NAME` with `suffix`.
+    fn compile(&self, sources: Sources, compiler: &str, suffix: &str) -> Result<()> {
+        for (name, text) in sources {
+            fs::write(self.path(name), text)?;
+            let stem = name.trim_end_matches(".c");
+            self.native(&format!("{compiler} -O2 -Wall {name} -o {stem}{suffix}"))?;
+        }
+        Ok(())
     }
 
     /// Chooses between the setting for a full run and that for `--quick`.
@@ -111,24 +125,12 @@ impl BenchRig {
         let mut lockstep = self.product("lockstep");
         lockstep.arg(subcommand).arg("--report").arg(&report).args(arguments);
         lockstep.stdout(File::create(&output)?).stderr(File::create(&errors)?);
-        let mut child = lockstep.spawn().context("cannot start lockstep")?;
-        // Wait without reaping: until then the process's CPU clock can be read, and excludes its
-        // jobs.
-        let pid = Pid::from_raw(child.id().cast_signed());
-        waitid(Id::Pid(pid), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT)?;
-        let cpu = cpu_time(pid);
-        let status = child.wait()?;
+        let status = lockstep.status().context("cannot start lockstep")?;
         let errors = fs::read_to_string(errors)?;
         ensure!(status.success(), "`{}` failed ({status})\n{}", display(&lockstep), errors.trim());
         Ok(Observed {
             printed: Printed(fs::read_to_string(output)?),
             report: serde_json::from_slice(&fs::read(report)?).context("cannot read the report")?,
-            cpu: cpu?,
         })
     }
-}
-
-/// The processor time of all of a process's threads.
-pub fn cpu_time(pid: Pid) -> Result<Duration> {
-    Ok(ClockId::pid_cpu_clock_id(pid)?.now()?.into())
 }

@@ -20,7 +20,12 @@ impl Measurements {
     /// The ratios to `base`, taken round by round, since runs that are close in time see the same
     /// machine noise.
     pub fn over(&self, base: &Self) -> Self {
-        Self(self.0.iter().zip(&base.0).map(|(value, base)| value / base).collect())
+        self.pairs(base).map(|(value, base)| value / base).collect()
+    }
+
+    /// Each round's value here, with the same round's in `base`.
+    pub fn pairs(&self, base: &Self) -> impl Iterator<Item = (f64, f64)> {
+        self.0.iter().copied().zip(base.0.iter().copied())
     }
 
     /// The median, and the least and the greatest if there are several values.
@@ -32,11 +37,23 @@ impl Measurements {
         }
     }
 
-    fn sorted(&self) -> Vec<f64> {
+    pub fn sorted(&self) -> Vec<f64> {
         let mut sorted = self.0.clone();
         sorted.sort_by(f64::total_cmp);
         sorted
     }
+}
+
+impl FromIterator<f64> for Measurements {
+    fn from_iter<T: IntoIterator<Item = f64>>(values: T) -> Self {
+        Self(Vec::from_iter(values))
+    }
+}
+
+/// The arms of a round in random order, so that no rhythm of the machine can favour one.
+pub fn shuffled<T, const N: usize>(mut arms: [T; N]) -> [T; N] {
+    fastrand::shuffle(&mut arms);
+    arms
 }
 
 /// The order of `count` runs in a round. It rotates with each round, so that no run always has the

@@ -13,6 +13,10 @@ impl ResultTable {
         Self { caption: caption.into(), rows: vec![header.iter().map(|&it| it.into()).collect()] }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.rows.len() == 1
+    }
+
     /// Adds a row. Missing cells are left blank.
     pub fn row(&mut self, cells: impl IntoIterator<Item = String>) {
         let cells = cells.into_iter().chain(std::iter::repeat(String::new()));

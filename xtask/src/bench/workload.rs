@@ -1,13 +1,12 @@
-//! The programs on which Lockstep's overhead is measured.
+//! The programs on which overhead and accuracy are measured.
 
 use std::fs;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::hpcc;
-use super::mpi::{Mpi, RankLayout};
-use super::outcome::Printed;
+use super::mpi::Mpi;
 use super::rig::BenchRig;
 use crate::host;
 use crate::shell::quote;
@@ -19,100 +18,70 @@ pub enum Workload {
     PingPong,
     Polling,
     Lammps,
+    Gromacs,
     Hpcc,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Length {
-    Full,
-    Short,
-}
-
-/// The timing of one run.
-pub struct Timing {
-    /// The time for a fixed amount of work.
-    pub seconds: f64,
-    /// For loops, the mean time of a block of calls over the median, which shows interruptions. See
-    /// `programs/loop.c`.
-    pub interrupted: Option<f64>,
+    Espresso,
 }
 
 impl Workload {
-    pub const ALL: [Self; 4] = [Self::PingPong, Self::Polling, Self::Lammps, Self::Hpcc];
-
     pub fn name(self) -> &'static str {
         match self {
             Self::PingPong => "ping-pong",
             Self::Polling => "polling",
-            Self::Lammps => "LAMMPS melt",
+            Self::Lammps => "LAMMPS",
+            Self::Gromacs => "GROMACS",
             Self::Hpcc => "HPCC",
+            Self::Espresso => "Quantum ESPRESSO",
         }
     }
 
-    /// The functions that the workload calls most, without `MPI_`.
-    pub fn functions(self) -> &'static [&'static str] {
-        match self {
-            Self::PingPong => &["Send", "Recv"],
-            Self::Polling => &["Test"],
-            Self::Lammps => &["Send", "Irecv", "Wait", "Sendrecv", "Allreduce"],
-            Self::Hpcc => &[
-                "Send",
-                "Recv",
-                "Isend",
-                "Irecv",
-                "Sendrecv",
-                "Test",
-                "Testany",
-                "Iprobe",
-                "Wait",
-                "Waitall",
-                "Allreduce",
-                "Alltoall",
-            ],
-        }
+    /// Whether it is `programs/loop.c`, and not an application.
+    pub fn is_loop(self) -> bool {
+        matches!(self, Self::PingPong | Self::Polling)
     }
 
-    /// The workload's executable for an MPI. Debian builds the applications only for Open MPI.
+    /// The workload's executable for an MPI. Debian builds the applications only for Open MPI, so
+    /// for MPICH they are looked for with the suffix `.mpich`.
     pub fn executable(self, rig: &BenchRig, mpi: Mpi) -> Result<PathBuf> {
-        let on_path = |name| host::which(name).with_context(|| format!("no {name} on PATH"));
-        match (self, mpi) {
-            (Self::PingPong | Self::Polling, _) => Ok(rig.path(&format!("loop.{}", mpi.suffix()))),
-            (Self::Lammps, Mpi::Openmpi) => on_path("lmp"),
-            (Self::Lammps, Mpi::Mpich) => on_path("lmp.mpich"),
-            (Self::Hpcc, Mpi::Openmpi) => on_path("hpcc"),
-            (Self::Hpcc, Mpi::Mpich) => hpcc::built().map_or_else(|| on_path("hpcc.mpich"), Ok),
-        }
-    }
-
-    /// Writes the input for one run, and returns its shell command.
-    pub fn prepare(self, rig: &BenchRig, mpi: Mpi, length: Length) -> Result<String> {
-        let executable = quote(&self.executable(rig, mpi)?.to_string_lossy());
-        let launch = format!("{} {executable}", mpi.launcher(RankLayout::Pair));
-        let (seconds, steps, matrix) =
-            if length == Length::Full { (2.0, 3000, 2000) } else { (0.3, 300, 400) };
-        let timed = |line| format!("TIMEFORMAT=elapsed_s=%R; {{ time {line}; }} 2>&1");
-        Ok(match self {
-            Self::PingPong => format!("{launch} pingpong {seconds}"),
-            Self::Polling => format!("{launch} poll {seconds}"),
-            Self::Lammps => timed(format!("{launch} -in melt.in -log none -var steps {steps}")),
-            Self::Hpcc => {
-                fs::write(rig.path("hpccinf.txt"), hpcc_input(matrix)?)?;
-                fs::write(rig.path("hpccoutf.txt"), "")?;
-                timed(launch)
+        let name = match self {
+            Self::PingPong | Self::Polling => {
+                return Ok(rig.path(&format!("loop.{}", mpi.suffix())));
             }
-        })
+            Self::Lammps => "lmp",
+            Self::Gromacs => "gmx_mpi",
+            Self::Hpcc => "hpcc",
+            Self::Espresso => "pw.x",
+        };
+        let name = if mpi == Mpi::Mpich { format!("{name}.mpich") } else { name.into() };
+        let built = (self == Self::Hpcc && mpi == Mpi::Mpich).then(hpcc::built).flatten();
+        built.or_else(|| host::which(&name)).with_context(|| format!("no {name} on PATH"))
     }
 
-    pub fn timing(self, rig: &BenchRig, printed: &Printed) -> Result<Timing> {
-        if matches!(self, Self::PingPong | Self::Polling) {
-            let interrupted = Some(printed.number("interrupted")?);
-            return Ok(Timing { seconds: printed.number("block_s")?, interrupted });
-        }
-        if self == Self::Hpcc {
-            let results = Printed(fs::read_to_string(rig.path("hpccoutf.txt"))?);
-            ensure!(results.text("Success")? == "1", "HPCC failed its own checks");
-        }
-        Ok(Timing { seconds: printed.number("elapsed_s")?, interrupted: None })
+    /// Writes the input, and returns the shell command of a rank. `size` is the number of steps, the
+    /// order of HPCC's matrix, or the k-points along each axis. The loops have no end.
+    pub fn prepare(self, rig: &BenchRig, mpi: Mpi, size: u32) -> Result<String> {
+        let executable = quote(&self.executable(rig, mpi)?.to_string_lossy());
+        let arguments = match self {
+            Self::PingPong => "pingpong".into(),
+            Self::Polling => "poll".into(),
+            Self::Lammps => format!("-in melt.in -log none -var steps {size}"),
+            Self::Gromacs => {
+                let water = "$(dirname $(which gmx))/../share/gromacs/top/spc216.gro";
+                rig.native(&format!("gmx -nobackup grompp -f water.mdp -p water.top -c {water}"))?;
+                // With `-reprod`, GROMACS tunes nothing by the clock.
+                format!("-nobackup mdrun -reprod -pin off -noconfout -nsteps {size}")
+            }
+            Self::Hpcc => {
+                fs::write(rig.path("hpccinf.txt"), hpcc_input(size)?)?;
+                String::new()
+            }
+            Self::Espresso => {
+                let input = include_str!("programs/silicon.in");
+                fs::write(rig.path("silicon.in"), format!("{input}{size} {size} {size} 1 1 1\n"))?;
+                "-in silicon.in".into()
+            }
+        };
+        Ok(format!("{executable} {arguments}"))
     }
 }
 

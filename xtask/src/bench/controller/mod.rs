@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use self::crowd::Crowd;
 use super::loopback::LoopbackCluster;
-use super::rig::{BenchRig, cpu_time};
+use super::rig::BenchRig;
 use super::sample::Measurements;
 use super::table::{ResultTable, percent, verdict};
 use crate::shell::{RunCommand, step};
@@ -35,15 +35,15 @@ fn under_load(rig: &BenchRig, agents: usize, queued: usize) -> Result<Vec<String
     cluster.wait_for_nodes(agents)?;
     sleep(Duration::from_secs(rig.pick(10, 1)));
 
-    let pid = cluster.controller.pid();
-    let (began, before, mut listings) = (Instant::now(), cpu_time(pid)?, Measurements::default());
+    let (began, before, mut listings) =
+        (Instant::now(), cluster.controller.cpu_time()?, Measurements::default());
     for _ in 0..rig.pick(15, 2) {
         sleep(Duration::from_secs(1));
         let asked = Instant::now();
         cluster.lockstep(&["jobs"]).read()?;
         listings.push(asked.elapsed().as_secs_f64() * 1e3);
     }
-    let share = (cpu_time(pid)? - before).div_duration_f64(began.elapsed());
+    let share = (cluster.controller.cpu_time()? - before).div_duration_f64(began.elapsed());
     let megabytes = cluster.controller.megabytes("VmHWM")?;
 
     ensure!(!cluster.controller.log().contains("out of reach"), "an agent lost its connection");

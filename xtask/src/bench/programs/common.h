@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 static inline double now(void) {
     struct timespec time;
@@ -44,4 +45,14 @@ static inline int start_mpi(void) {
 static inline void usage(const char *text) {
     fprintf(stderr, "usage: %s\n", text);
     exit(2);
+}
+
+/* A barrier that sleeps between polls, so that any number of ranks fits on two cores. */
+static inline void sleepy_barrier(int sleep_us) {
+    MPI_Request request;
+    MPI_Ibarrier(MPI_COMM_WORLD, &request);
+    for (int is_done = 0; !is_done;) {
+        usleep(sleep_us);
+        MPI_Test(&request, &is_done, MPI_STATUS_IGNORE);
+    }
 }

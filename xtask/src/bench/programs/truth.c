@@ -1,7 +1,9 @@
-/* Two ranks alternate computing with exchanges, and measure their own MPI time and calls. */
+/* Two ranks alternate computing with an MPI call, and measure their own share of time in MPI. */
 #include "common.h"
 
-enum { EXCHANGES_PER_ROUND = 100 };
+enum { CALLS_PER_ROUND = 100, FRAME_BYTES = 8192 };
+
+static long iterations;
 
 /* The cost of reading the clock, which every measured interval includes once. */
 static double reading_cost(void) {
@@ -15,19 +17,33 @@ static double reading_cost(void) {
     return median(seconds, TRIES);
 }
 
+/* A reduction operator that takes four steps' work. Its frame puts the MPI call far up the stack. */
+static void slow_sum(void *in, void *sum, int *count, MPI_Datatype *type) {
+    char frame[FRAME_BYTES];
+    __asm__ volatile("" : : "r"(frame) : "memory");
+    *(uint64_t *)sum += work(*(uint64_t *)in, 4 * iterations);
+}
+
 int main(int argc, char **argv) {
-    if (argc != 3) usage("truth ITERATIONS_PER_STEP SECONDS");
-    long iterations = atol(argv[1]), rounds = 0;
+    if (argc != 4) usage("truth exchange|operator ITERATIONS_PER_STEP SECONDS");
+    int is_exchange = !strcmp(argv[1], "exchange");
+    iterations = atol(argv[2]);
     double reading = reading_cost(), inside = 0;
     int rank = start_mpi(), peer = 1 - rank;
-    double start = now(), end = start + atof(argv[2]);
+    MPI_Op operator;
+    MPI_Op_create(slow_sum, 1, &operator);
+    double start = now(), end = start + atof(argv[3]);
     uint64_t out = rank, in = 0;
-    for (int is_over = 0; !is_over; rounds++) {
-        for (int i = 0; i < EXCHANGES_PER_ROUND; i++) {
+    for (int is_over = 0; !is_over;) {
+        for (int i = 0; i < CALLS_PER_ROUND; i++) {
             out = work(out + in, iterations);
             double entered = now();
-            MPI_Sendrecv(&out, 1, MPI_UINT64_T, peer, 0, &in, 1, MPI_UINT64_T, peer, 0,
-                         MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+            if (is_exchange) {
+                MPI_Sendrecv(&out, 1, MPI_UINT64_T, peer, 0, &in, 1, MPI_UINT64_T, peer, 0,
+                             MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+            } else {
+                MPI_Allreduce(&out, &in, 1, MPI_UINT64_T, operator, MPI_COMM_WORLD);
+            }
             inside += now() - entered - reading;
         }
         double entered = now();
@@ -35,7 +51,6 @@ int main(int argc, char **argv) {
         MPI_Allreduce(&is_late, &is_over, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
         inside += now() - entered - reading;
     }
-    printf("share_%d=%f MPI_Sendrecv_%d=%ld MPI_Allreduce_%d=%ld\n", rank, inside / (now() - start),
-           rank, rounds * EXCHANGES_PER_ROUND, rank, rounds);
+    printf("share_%d=%f\n", rank, inside / (now() - start));
     MPI_Finalize();
 }

@@ -6,11 +6,12 @@ mod mixes;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::{Args, ValueEnum};
 
 use self::column::{RIVALS, SharingColumn, ratio_cell, yes_or_no};
 use self::mixes::{MIXES, Mix, MixProgram};
+use super::filter::RowFilter;
 use super::mpi::Mpi;
 use super::rig::BenchRig;
 use super::sample::{Measurements, turns};
@@ -24,26 +25,15 @@ const NEAR_THE_BEST: f64 = 1.05;
 /// be the best.
 const CUT_OFF: f64 = 1.25;
 
-/// The part of the section to measure.
+/// The columns to measure.
 #[derive(Args)]
-pub struct MixSelection {
-    /// In `sharing`, run only the mixes with this in their name; may be repeated
-    #[arg(long, value_name = "TEXT")]
-    only: Vec<String>,
+pub struct ColumnSelection {
     /// In `sharing`, run only these columns, and `serial` as their base
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     columns: Vec<SharingColumn>,
 }
 
-impl MixSelection {
-    fn includes(&self, name: &str) -> bool {
-        self.only.is_empty() || self.only.iter().any(|text| mentions(name, text))
-    }
-
-    fn mixes(&self) -> impl Iterator<Item = &'static Mix> {
-        MIXES.iter().filter(|mix| self.includes(mix.name))
-    }
-
+impl ColumnSelection {
     /// The chosen columns. `Serial` is always the first.
     fn columns(&self) -> Vec<SharingColumn> {
         let is_chosen = |column: &SharingColumn| {
@@ -53,32 +43,21 @@ impl MixSelection {
         };
         SharingColumn::value_variants().iter().copied().filter(is_chosen).collect()
     }
-
-    pub fn needs_hpcc(&self) -> bool {
-        self.mixes().any(|mix| matches!(mix.program, MixProgram::Hpcc))
-    }
-
-    pub fn check(&self) -> Result<()> {
-        let names: Vec<_> = MIXES.iter().map(|mix| mix.name).chain([interactive::NAME]).collect();
-        for text in &self.only {
-            let is_known = names.iter().any(|name| mentions(name, text));
-            ensure!(is_known, "no mix has {text:?} in its name; there are: {}", names.join("; "));
-        }
-        Ok(())
-    }
 }
 
-fn mentions(name: &str, text: &str) -> bool {
-    name.to_lowercase().contains(&text.to_lowercase())
+pub fn needs_hpcc(filter: &RowFilter) -> bool {
+    MIXES.iter().any(|mix| matches!(mix.program, MixProgram::Hpcc) && filter.includes(mix.name))
 }
 
-pub fn measure(rig: &BenchRig, selection: &MixSelection) -> Result<Vec<ResultTable>> {
+pub fn measure(
+    rig: &BenchRig,
+    filter: &RowFilter,
+    selection: &ColumnSelection,
+) -> Result<Vec<ResultTable>> {
     let (columns, rounds) = (selection.columns(), rig.rounds(3));
-    let mut tables = Vec::new();
-    if selection.mixes().next().is_some() {
-        tables.push(measure_mixes(rig, selection.mixes(), &columns, rounds)?);
-    }
-    if selection.includes(interactive::NAME) {
+    let mixes = MIXES.iter().filter(|mix| filter.includes(mix.name));
+    let mut tables = vec![measure_mixes(rig, mixes, &columns, rounds)?];
+    if filter.includes(interactive::NAME) {
         tables.push(interactive::measure(rig, &columns, rounds)?);
     }
     Ok(tables)

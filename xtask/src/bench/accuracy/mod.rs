@@ -1,0 +1,18 @@
+//! The accuracy of reports on jobs that call MPI too often for every call to be probed.
+
+mod counts;
+mod phases;
+mod share;
+mod tally;
+
+use anyhow::Result;
+
+use super::filter::RowFilter;
+use super::rig::BenchRig;
+use super::table::ResultTable;
+
+pub fn measure(rig: &BenchRig, filter: &RowFilter) -> Result<Vec<ResultTable>> {
+    let mut tables = vec![share::measure(rig, filter)?];
+    tables.extend(counts::measure(rig, filter)?);
+    Ok(tables)
+}

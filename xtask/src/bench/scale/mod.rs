@@ -1,0 +1,45 @@
+//! The agent beside a full node's ranks.
+
+mod crowd;
+mod footprint;
+mod hit;
+
+use anyhow::Result;
+
+pub use self::hit::probed_call_us;
+use super::filter::RowFilter;
+use super::mpi::Mpi;
+use super::rig::BenchRig;
+use super::table::ResultTable;
+use crate::shell::step;
+
+/// A quantity's name, its value, and the verdict on it.
+type Quantity = [String; 3];
+
+type Case = fn(&BenchRig, Mpi, usize) -> Result<Vec<Quantity>>;
+
+const IDLE: &str = "idle";
+const CASES: [(&str, Case); 3] =
+    [("dozing ranks", footprint::beside_ranks), ("crowd", crowd::measure), ("hit", hit::measure)];
+
+pub fn measure(rig: &BenchRig, filter: &RowFilter) -> Result<ResultTable> {
+    let ranks = rig.pick(128, 8);
+    let caption = format!("The agent alone, and beside jobs of {ranks} ranks that mostly sleep.");
+    let mut table = ResultTable::new(caption, &["Case", "MPI", "Quantity", "Measured", "Target"]);
+    let mut add = |case: &str, mpi: String, quantities: Vec<Quantity>| {
+        for quantity in quantities {
+            table.row([case.into(), mpi.clone()].into_iter().chain(quantity));
+        }
+    };
+    if filter.includes(IDLE) {
+        step("The idle agent");
+        add(IDLE, String::new(), footprint::idle(rig)?);
+    }
+    for (name, case) in CASES.into_iter().filter(|it| filter.includes(it.0)) {
+        for &mpi in &rig.mpis {
+            step(format!("Scale: {name}, with {ranks} ranks of {mpi}"));
+            add(name, mpi.to_string(), case(rig, mpi, ranks)?);
+        }
+    }
+    Ok(table)
+}
