@@ -3,7 +3,6 @@
 use super::pace::Pace;
 use super::stretches::{Arm, Round};
 use crate::bench::interval::Interval;
-use crate::bench::sample::Measurements;
 use crate::bench::workload::Workload;
 
 pub struct MeasuredCosts {
@@ -30,15 +29,14 @@ impl MeasuredCosts {
         };
         let (ranks, hit_s) = if workload.is_loop() { (1.0, 0.0) } else { (2.0, hit_s) };
         let interruptions = |round: &Round, arm| ranks * round.log_ratio(arm, Pace::interrupted);
-        let median =
-            |of: fn(&Round) -> f64| rounds.iter().map(of).collect::<Measurements>().median();
+        let mean = |of: fn(&Round) -> f64| rounds.iter().map(of).sum::<f64>() / rounds.len() as f64;
         Self {
             lost: percent(&|it| interruptions(it, Arm::Observed) + it.hits_a_second * hit_s),
             control: percent(&|it| interruptions(it, Arm::Control)),
             planted: percent(&|it| interruptions(it, Arm::Planted)),
             progress: percent(&|it| it.log_ratio(Arm::Observed, Pace::step_ns)),
-            reported: 100.0 * median(|it| it.reported),
-            hits_a_second: median(|it| it.hits_a_second),
+            reported: 100.0 * mean(|it| it.reported),
+            hits_a_second: mean(|it| it.hits_a_second),
         }
     }
 }

@@ -54,6 +54,8 @@ impl LongJob {
         );
         let mut shell = rig.shell(&line);
         shell.env("MARKS", marks.path()).env("MPIEXEC_TIMEOUT", TIMEOUT_S);
+        // Open MPI leaves its shared memory behind when it is killed.
+        shell.env("OMPI_MCA_btl_vader_backing_directory", marks.path());
         let mut launcher = Daemon::start(&mut shell, rig.path("job.log"))?;
         launcher.wait_for(|_| {
             ranks.iter().all(|it| it.written().is_ok_and(|n| n > 1_000)).then_some(())
