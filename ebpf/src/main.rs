@@ -1,5 +1,6 @@
 //! The BPF programs. `on_site` runs at every probed instruction, `on_starts` counts persistent
-//! requests, and `on_thread_exit` runs when any thread on the machine exits.
+//! requests, `on_thread_exit` runs when any thread on the machine exits, and `on_signal` notices
+//! debuggers.
 //!
 //! There are no return probes: they rewrite return addresses, which kills jobs that throw
 //! exceptions or switch stacks. The agent finds the instructions by which each function returns,
@@ -12,7 +13,7 @@ mod maps;
 mod registers;
 mod sends;
 
-use aya_ebpf::helpers::{bpf_get_attach_cookie, bpf_ktime_get_ns};
+use aya_ebpf::helpers::{bpf_get_attach_cookie, bpf_ktime_get_ns, bpf_probe_read_kernel};
 use aya_ebpf::macros::{raw_tracepoint, uprobe};
 use aya_ebpf::programs::{ProbeContext, RawTracePointContext};
 use lockstep_abi::CallKind;
@@ -33,8 +34,13 @@ static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
 #[uprobe]
 fn on_site(context: ProbeContext) -> u32 {
     let cookie = cookie(&context);
-    let Some(rank) = maps::rank(cookie.rank()) else { return 0 };
-    let hit = Hit { registers: ProbeRegisters::of(&context), cookie, rank, now: rank_time(rank) };
+    let Some(index) = maps::rank_index(cookie) else {
+        maps::count_stray_hit();
+        return 0;
+    };
+    let Some(rank) = maps::rank(index) else { return 0 };
+    let registers = ProbeRegisters::of(&context);
+    let hit = Hit { registers, cookie, index, rank, now: rank_time(rank) };
     let starts_requests = hit.handle();
     losses::log_new(&context);
     if starts_requests {
@@ -47,7 +53,7 @@ fn on_site(context: ProbeContext) -> u32 {
 /// `on_site`, and from itself while requests remain.
 #[uprobe]
 fn on_starts(context: ProbeContext) -> u32 {
-    let index = cookie(&context).rank();
+    let Some(index) = maps::rank_index(cookie(&context)) else { return 0 };
     let Some((rank, thread)) = maps::rank(index).zip(maps::thread(index)) else { return 0 };
     let began = rank_time(rank);
     let has_more = SendRecorder { rank, thread }.start_some();
@@ -76,6 +82,27 @@ fn on_thread_exit(context: RawTracePointContext) -> u32 {
     0
 }
 
+/// A thread that stops for its tracer sends it `SIGCHLD`. That comes before the tracer can set any
+/// breakpoint, however it has attached.
+#[raw_tracepoint(tracepoint = "signal_generate")]
+fn on_signal(context: RawTracePointContext) -> u32 {
+    const SIGCHLD: u32 = 17;
+    const CLD_TRAPPED: u32 = 4;
+    const CLD_STOPPED: u32 = 5;
+    if context.arg::<u32>(0) != SIGCHLD {
+        return 0;
+    }
+    // SAFETY: the helper checks the address, and any bits are valid here.
+    let info = unsafe { bpf_probe_read_kernel(context.arg::<u64>(1) as *const [u32; 7]) };
+    let Ok([_, _, code, _, _, _, status]) = info else { return 0 };
+    // `PTRACE_INTERRUPT` stops a thread with no signal. Job control always has one.
+    if code == CLD_TRAPPED || code == CLD_STOPPED && status == 0 {
+        // SAFETY: the helper has no preconditions.
+        maps::report_traced(unsafe { bpf_ktime_get_ns() });
+    }
+    0
+}
+
 #[inline(always)]
 fn cookie(context: &ProbeContext) -> Cookie {
     // SAFETY: the helper takes the program's own context.
@@ -91,6 +118,8 @@ fn rank_time(rank: &RankSlot) -> u64 {
 struct Hit<'a> {
     registers: ProbeRegisters<'a>,
     cookie: Cookie,
+    /// The index of `rank`.
+    index: u32,
     rank: &'a RankSlot,
     now: u64,
 }
@@ -109,11 +138,11 @@ impl Hit<'_> {
             return false;
         }
         let is_muted = rank.is_muted(cookie.function());
-        let starts_requests = self.record(is_muted);
+        let starts_requests = !is_muted && self.record();
         if rank.meter.charge(cookie.function(), cookie.stepped(), is_muted, now) {
             // Set the flag first: the agent may get the event and clear the flag at once.
             rank.meter.alarmed.set(1);
-            if !maps::send_event(EventKind::Overspent, cookie.rank(), 0) {
+            if !maps::send_event(EventKind::Overspent, self.index, 0) {
                 rank.meter.alarmed.set(0);
             }
         }
@@ -141,7 +170,7 @@ impl Hit<'_> {
         } else {
             return;
         }
-        maps::send_event(EventKind::Stage, self.cookie.rank(), 0);
+        maps::send_event(EventKind::Stage, self.index, 0);
     }
 
     #[inline(always)]
@@ -157,21 +186,15 @@ impl Hit<'_> {
 
     /// Records a call's entry or exit. Returns whether a call has begun that starts requests.
     #[inline(always)]
-    fn record(&self, is_muted: bool) -> bool {
-        let known = maps::thread(self.cookie.rank());
-        if is_muted {
-            if let Some(thread) = known {
-                thread.left_at.set(0);
-            }
-        } else if self.is_entry() {
+    fn record(&self) -> bool {
+        let known = maps::thread(self.index);
+        if self.is_entry() {
             if self.rank.block.started_at.get() == 0 {
                 self.rank.found_late.set(1);
                 self.start_rank();
-                maps::send_event(EventKind::Stage, self.cookie.rank(), 0);
+                maps::send_event(EventKind::Stage, self.index, 0);
             }
-            if let Some(thread) =
-                known.or_else(|| maps::claim_thread(self.cookie.rank(), self.rank))
-            {
+            if let Some(thread) = known.or_else(|| maps::claim_thread(self.index, self.rank)) {
                 return self.enter(thread);
             }
         } else if let Some(thread) = known {
@@ -203,7 +226,8 @@ impl Hit<'_> {
         thread.block.return_address.set(return_address);
         thread.block.enter(&self.rank.block, self.cookie.function(), self.cookie.kind(), self.now);
         self.rank.meter.allowance.set(self.rank.meter.allowance.get().saturating_sub(1));
-        self.measure_gap(thread);
+        let [from, until] = &self.rank.window;
+        thread.measure([from.get(), until.get()], self.cookie.function(), self.now);
         if self.rank.block.take_wakeup(self.cookie.kind()) {
             maps::wake_parking_thread();
         }
@@ -245,25 +269,16 @@ impl Hit<'_> {
     }
 
     #[inline(always)]
-    fn measure_gap(&self, thread: &ThreadSlot) {
-        if thread.resumed_at.get() == 0 {
-            thread.resumed_at.set(self.now);
-        }
-        let warm_up = self.rank.warm_up.get();
-        if warm_up != 0 {
-            self.rank.warm_up.set(warm_up - 1);
-        } else if thread.left_at.get() != 0 {
-            thread.record_gap(self.now.saturating_sub(thread.left_at.get()));
-        }
-        thread.left_at.set(0);
-    }
-
-    #[inline(always)]
     fn exit(&self, thread: &ThreadSlot) {
-        if thread.block.since.get() == 0
-            || thread.frame.get() != self.frame()
-            || !self.cookie.applies(self.registers.flags())
-        {
+        if !self.cookie.applies(self.registers.flags()) {
+            return;
+        }
+        if !thread.block.latest().is_some_and(|tally| tally.time.is_running()) {
+            // The call began while it had no probes. Its end still begins a gap.
+            thread.left_at.set(self.now);
+            return;
+        }
+        if thread.block.since.get() == 0 || thread.frame.get() != self.frame() {
             return;
         }
         if self.cookie.has(Role::Exit) {
@@ -284,6 +299,7 @@ impl Hit<'_> {
     #[inline(always)]
     fn abandon(&self, thread: &ThreadSlot) {
         thread.block.abandon(&self.rank.block, self.now);
+        thread.left_at.set(self.now);
         losses::count(Loss::UnseenExit);
     }
 }

@@ -6,13 +6,21 @@ use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, LruHashMap, ProgramArray, Queue, RingBuf};
 use aya_ebpf::programs::ProbeContext;
-use lockstep_abi::probe::{EventKind, Loss, MAX_THREADS, ProbeEvent, RankSlot, ThreadSlot};
-use lockstep_abi::{Function, Prepared, Signature, SpanRing};
+use lockstep_abi::probe::{Cookie, EventKind, Loss, MAX_THREADS, ProbeEvent, RankSlot, ThreadSlot};
+use lockstep_abi::{Function, Prepared, Signature, SpanRing, Word};
 
 use crate::losses;
 
 #[map]
 static RANK_SLOTS: Array<RankSlot> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+static RANK_BY_PID: HashMap<u32, u32> = HashMap::with_max_entries(1, 0);
+/// Counts the hits of shared links by processes that have no slot.
+#[map]
+static STRAY_HITS: Array<Word> = Array::with_max_entries(1, 0);
+/// When each process last stopped for its tracer.
+#[map]
+static TRACED_AT: LruHashMap<u32, u64> = LruHashMap::with_max_entries(1024, 0);
 #[map]
 static THREAD_SLOTS: Array<ThreadSlot> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
@@ -31,7 +39,15 @@ static ON_STARTS: ProgramArray = ProgramArray::with_max_entries(1, 0);
 #[map]
 static EVENTS: RingBuf = RingBuf::with_byte_size(256 << 10, 0);
 #[map]
+static ALARMS: RingBuf = RingBuf::with_byte_size(64 << 10, 0);
+#[map]
 static WAKEUPS: RingBuf = RingBuf::with_byte_size(64 << 10, 0);
+
+/// How many stray hits make one event. A rank can make a few calls before it is given its slot.
+const STRAY_HITS_PER_EVENT: u64 = 1024;
+/// A process that stops for its tracer again within this time causes no second event, so that
+/// `strace` does not wake the agent at every system call.
+const TRACED_QUIET_NS: u64 = 20_000_000;
 
 static SIGNATURES: [Signature; Function::LIMIT / 2] = Function::SIGNATURES;
 
@@ -69,6 +85,42 @@ pub fn tail_call_on_starts(context: &ProbeContext) {
 #[inline(always)]
 fn tid() -> u32 {
     bpf_get_current_pid_tgid() as u32
+}
+
+#[inline(always)]
+fn pid() -> u32 {
+    (bpf_get_current_pid_tgid() >> 32) as u32
+}
+
+/// The index of the calling process's slot.
+#[inline(always)]
+pub fn rank_index(cookie: Cookie) -> Option<u32> {
+    if cookie.rank() != Cookie::ANY_RANK {
+        return Some(cookie.rank());
+    }
+    // SAFETY: the value is copied at once.
+    unsafe { RANK_BY_PID.get(pid()) }.copied()
+}
+
+#[inline(always)]
+pub fn count_stray_hit() {
+    let Some(hits) = STRAY_HITS.get(0) else { return };
+    hits.add(1);
+    if hits.get() % STRAY_HITS_PER_EVENT == 0 {
+        send_event(EventKind::StrayHits, 0, 0);
+    }
+}
+
+/// Tells the agent that the calling thread has stopped for a tracer.
+#[inline(always)]
+pub fn report_traced(now: u64) {
+    // SAFETY: the value is copied at once.
+    let last = unsafe { TRACED_AT.get(pid()) }.copied().unwrap_or(0);
+    // If the insertion fails, the next stop is reported too.
+    let _ = TRACED_AT.insert(pid(), now, 0);
+    if now.wrapping_sub(last) > TRACED_QUIET_NS {
+        send_event(EventKind::Traced, pid(), 0);
+    }
 }
 
 #[inline(always)]
@@ -131,7 +183,8 @@ pub fn release_thread() -> Option<(u32, &'static ThreadSlot)> {
 /// Sends the agent an event. Returns false if the ring buffer is full.
 #[inline(always)]
 pub fn send_event(what: EventKind, rank: u32, thread: u32) -> bool {
-    let sent = EVENTS
+    let ring = if what.is_alarm() { &ALARMS } else { &EVENTS };
+    let sent = ring
         .output::<ProbeEvent>(ProbeEvent { what: what as u32, rank, thread, tid: tid() }, 0)
         .is_ok();
     if !sent {

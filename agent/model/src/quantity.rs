@@ -12,6 +12,8 @@ pub struct Quantity {
     pub accuracy: Accuracy,
     /// `[low, high]`, if `value` is an estimate and has a range.
     pub range: Option<[u64; 2]>,
+    /// The part of `value` that was seen, and so is certain.
+    pub seen: u64,
 }
 
 impl Quantity {
@@ -20,23 +22,23 @@ impl Quantity {
 
     /// A quantity with no range.
     pub const fn new(value: u64, accuracy: Accuracy) -> Self {
-        Self { value, accuracy, range: None }
+        Self { value, accuracy, range: None, seen: value }
     }
 
     /// One rank's number of calls.
     pub fn count_of(calls: &CallTotals) -> Self {
-        Self::of(calls, calls.count, calls.count_range)
+        Self::of(calls, calls.count, calls.count_range, calls.count_seen)
     }
 
     /// The bytes that one rank's calls sent, if their sizes are known.
     pub fn bytes_of(calls: &CallTotals) -> Option<Self> {
         Some(match (calls.count_range, calls.bytes_range) {
             (Some(_), None) if !calls.exact => Self::new(calls.bytes?, Accuracy::Incomplete),
-            (_, range) => Self::of(calls, calls.bytes?, range),
+            (_, range) => Self::of(calls, calls.bytes?, range, calls.bytes_seen),
         })
     }
 
-    fn of(calls: &CallTotals, value: u64, range: Option<[u64; 2]>) -> Self {
+    fn of(calls: &CallTotals, value: u64, range: Option<[u64; 2]>, seen: Option<u64>) -> Self {
         if calls.at_least {
             Self::new(value, Accuracy::Incomplete)
         } else if calls.exact || range == Some([value; 2]) {
@@ -44,7 +46,12 @@ impl Quantity {
         } else {
             // A report that someone has edited can have an estimate outside its range.
             let range = range.map(|[low, high]| [low.min(value), high.max(value)]);
-            Self { value, accuracy: Accuracy::Estimated, range }
+            Self {
+                value,
+                accuracy: Accuracy::Estimated,
+                range,
+                seen: seen.map_or(value, |it| it.min(value)),
+            }
         }
     }
 
@@ -59,9 +66,9 @@ impl Quantity {
     }
 
     /// The lower bound for a whole of which this is a part. An estimate can be too high, so it
-    /// gives the low end of its range.
+    /// gives only what was seen.
     pub fn lower_bound(self) -> Self {
-        Self::new(self.range.map_or(self.value, |[low, _]| low), Accuracy::Incomplete)
+        Self::new(self.seen, Accuracy::Incomplete)
     }
 
     /// The sum, which saturates. Ranges are added end to end, since ranks that run one program err
@@ -72,7 +79,12 @@ impl Quantity {
             [self, other].map(|it| if accuracy.is_complete() { it } else { it.lower_bound() });
         let bounds = a.bounds().zip(b.bounds()).filter(|_| !accuracy.is_exact());
         let range = bounds.map(|(a, b)| [0, 1].map(|end| a[end].saturating_add(b[end])));
-        Self { value: a.value.saturating_add(b.value), accuracy, range }
+        Self {
+            value: a.value.saturating_add(b.value),
+            accuracy,
+            range,
+            seen: a.seen.saturating_add(b.seen),
+        }
     }
 
     /// The quantity as people read it, with the number written by `format`: `1,204`, `≥1.20k`,
@@ -131,9 +143,10 @@ mod tests {
     }
 
     #[test]
-    fn an_estimate_adds_only_its_low_end_to_a_lower_bound() {
-        let [estimate, _] = sends(|it| it.count_range = Some([60, 115]));
+    fn an_estimate_adds_only_what_was_seen_to_a_lower_bound() {
+        let [estimate, _] =
+            sends(|it| (it.count_range, it.count_seen) = (Some([60, 115]), Some(7)));
         let seen = Quantity::new(3, Accuracy::Incomplete);
-        assert_eq!([estimate.plus(seen), seen.plus(estimate)].map(show), ["≥63", "≥63"]);
+        assert_eq!([estimate.plus(seen), seen.plus(estimate)].map(show), ["≥10", "≥10"]);
     }
 }

@@ -222,13 +222,14 @@ mod tests {
     }
 
     #[test]
-    fn an_estimate_in_a_job_with_missing_ranks_counts_as_its_low_end() {
+    fn an_estimate_in_a_job_with_missing_ranks_counts_as_what_was_seen() {
         let summary = summary(Uncertain, |job| {
             let sends = first_sends(job);
             (sends.exact, sends.count, sends.count_range) = (false, 100, Some([70, 140]));
+            sends.count_seen = Some(10);
         });
         let sends = summary.functions[0].calls;
-        assert_eq!((sends.count.value, sends.count.range, sends.mean_bytes()), (73, None, None));
+        assert_eq!((sends.count.value, sends.count.range, sends.mean_bytes()), (13, None, None));
     }
 
     #[test]

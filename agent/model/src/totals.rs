@@ -38,7 +38,7 @@ impl Route {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum WithoutProbes {
-    /// The rank was being traced with ptrace.
+    /// The rank, or another process with its MPI library, was being traced with ptrace.
     Debugger,
     /// The node's limit on classic uprobes was reached.
     Limit,
@@ -136,6 +136,12 @@ pub struct CallTotals {
     /// The same for `bytes`. If only `count_range` is present, `bytes` is a lower bound.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bytes_range: Option<[u64; 2]>,
+    /// On an estimate: the calls that probes saw one by one, which are certain.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub count_seen: Option<u64>,
+    /// The same for `bytes`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bytes_seen: Option<u64>,
 }
 
 /// A histogram bucket, for values from `below / 2` up to but not including `below`.
@@ -181,6 +187,9 @@ pub struct RankTotals {
     /// while the rank runs, when a sample is placed later.
     #[serde(default)]
     pub unknown_s: f64,
+    /// Seconds in calls other than polls that no probe saw, and that have no estimate either.
+    #[serde(default)]
+    pub uncounted_s: f64,
     /// Seconds frozen for other jobs' slices or by suspension.
     pub frozen_s: f64,
     /// Seconds parked, which means frozen while waiting in MPI. They are part of `mpi_s`.

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::mem::offset_of;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -12,10 +13,10 @@ use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::binary::mapping::Mapping;
-use crate::binary::{Binary, Image, MpiSymbols, UnwindTable, return_sites};
+use crate::binary::{Binary, Image, MpiLibrary, MpiSymbols, UnwindTable, return_sites};
 use crate::discover::{ProcessIdentity, ProcessVariables};
 use crate::inspect;
-use crate::sample::{SampledRegisters, StackUnwinder, UnwindTables};
+use crate::sample::{CodeFiles, CodeMap, MpiCode, Placer, SampledRegisters, StackCopy};
 use crate::service::{ObservedRank, UnnamedSites};
 use crate::shim::ShimCounters;
 
@@ -38,7 +39,8 @@ pub fn elf(bytes: &[u8]) {
     let (Ok(image), Ok(mapping)) = (Image::parse(&file), Mapping::whole(&file)) else { return };
     let all = Function::all().collect();
     let library = MpiSymbols::read(&image).ok().and_then(|object| object.library);
-    let plans = library.and_then(|library| library.plan(&file, all).ok()).unwrap_or_default();
+    let plans =
+        library.as_ref().and_then(|library| library.plan(&file, all).ok()).unwrap_or_default();
     drop(return_sites(&image, all));
 
     let frames = UnwindTable::read(&image).unwrap_or_default();
@@ -49,19 +51,15 @@ pub fn elf(bytes: &[u8]) {
     let places = functions.iter().flat_map(|it| [it.start, it.start.midpoint(it.end)]);
     let addresses: Vec<u64> = places.map(|address| address.wrapping_add(bias)).collect();
     let stack: Vec<u8> = addresses.iter().flat_map(|address| address.to_ne_bytes()).collect();
-    let open = |_: &Mapping| file.try_clone().ok();
-    let mut stacks = StackUnwinder::new(
-        vec![mapping.clone()],
-        open,
-        &plans,
-        bias,
-        0..0,
-        &UnwindTables::default(),
-    );
+    let library = library.unwrap_or_else(|| Arc::new(MpiLibrary::new(&image, |_| None)));
+    let path = |_: &Mapping| format!("/proc/self/fd/{}", file.as_raw_fd()).into();
+    let (mpi, files) = (MpiCode { library, bias, plans }, CodeFiles::new(Arc::default()));
+    let mut placer =
+        Placer::new(CodeMap::new(vec![mapping.clone()], path, &mpi, &files), Default::default());
     for &instruction in &addresses {
         let registers =
             SampledRegisters { instruction, stack: 1 << 44, frame: 1 << 44, link: instruction };
-        stacks.place(registers, &stack);
+        placer.place(StackCopy { registers, bytes: &stack });
     }
     let binary = Binary { file, name: mapping.name, addresses: mapping.addresses, bias };
     assert_eq!(binary.locate(&addresses).len(), addresses.len());

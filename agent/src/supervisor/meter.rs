@@ -70,11 +70,7 @@ pub(crate) fn with_ranks(whole: JobUsage, totals: &JobTotals) -> JobUsage {
         // A function counts as part of the main loop if it is called nearly as often as the commonest.
         let most = counts().max().unwrap_or(0);
         usage.calls_per_step += counts().filter(|&count| count > most / 4).count() as u32;
-        // A rank that was found late has only lower bounds, however seldom it calls MPI.
-        if !rank.partial {
-            let uncounted = rank.calls.iter().filter(|(name, it)| it.at_least && !is_poll(name));
-            usage.uncounted_s += uncounted.map(|(_, calls)| calls.time_s).sum::<f64>();
-        }
+        usage.uncounted_s += rank.uncounted_s;
         usage.exact &= rank.exact;
     }
     usage
@@ -107,21 +103,5 @@ mod tests {
         let ranks = [Phase::Computing, Phase::Frozen, Phase::Finished].map(rank).into();
         let seen = with_ranks(JobUsage::default(), &JobTotals { ranks, ..JobTotals::default() });
         assert_eq!((seen.ranks, seen.running_s, seen.calls, seen.calls_per_step), (2, 2.0, 200, 4));
-    }
-
-    #[test]
-    fn time_in_calls_with_a_lower_bound_is_uncounted() {
-        let calls = [("MPI_Send", 1.0, true), ("MPI_Test", 2.0, true), ("MPI_Bcast", 4.0, false)]
-            .map(|(name, time_s, at_least)| {
-                (name.into(), CallTotals { time_s, at_least, ..Default::default() })
-            });
-        let rank = |partial| RankTotals {
-            phase: Phase::Computing,
-            partial,
-            calls: calls.clone().into(),
-            ..RankTotals::default()
-        };
-        let totals = JobTotals { ranks: vec![rank(false), rank(true)], ..JobTotals::default() };
-        assert_eq!(with_ranks(JobUsage::default(), &totals).uncounted_s, 1.0);
     }
 }

@@ -249,6 +249,25 @@ pub fn family(root: u32) -> Vec<Stat> {
     family
 }
 
+/// Whether a debugger or another tracer is attached to the process's main thread.
+pub fn is_traced(pid: u32) -> bool {
+    os::status(pid).is_some_and(|status| status.tracerpid != 0)
+}
+
+/// Like [`is_traced`], for any of the process's threads.
+pub fn has_traced_thread(pid: u32) -> bool {
+    let threads = procfs::process::Process::new(pid.cast_signed()).and_then(|it| it.tasks());
+    threads.into_iter().flatten().flatten().any(|it| it.status().is_ok_and(|it| it.tracerpid != 0))
+}
+
+/// Whether we are in the initial PID namespace, where we see every process by the id that BPF
+/// programs know it by.
+pub fn sees_all_pids() -> bool {
+    use std::os::unix::fs::MetadataExt;
+    const PROC_PID_INIT_INO: u64 = 0xefff_fffc;
+    std::fs::metadata("/proc/self/ns/pid").is_ok_and(|it| it.ino() == PROC_PID_INIT_INO)
+}
+
 /// Closes every descriptor from `first` up.
 ///
 /// # Safety

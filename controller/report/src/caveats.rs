@@ -53,7 +53,11 @@ impl JobReport {
             (!names.is_empty()).then(|| list("Rank", &names))
         };
         // Without an exit code the job may still be running, so unfinalized ranks are no fault.
-        if let (Some(ranks), Some(_)) = (ranks_that(&|rank| !rank.finalized), self.exit_code) {
+        // Samples alone can miss a short `MPI_Finalize`.
+        let is_watched =
+            |rank: &RankTotals| self.probe != Some(Route::Sample) && rank.without_probes.is_none();
+        let unfinalized = ranks_that(&|rank| !rank.finalized && is_watched(rank));
+        if let (Some(ranks), Some(_)) = (unfinalized, self.exit_code) {
             caveats.push(format!("{ranks} ended before MPI_Finalize."));
         }
         if let Some(ranks) = ranks_that(&|rank| rank.partial) {

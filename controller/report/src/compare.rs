@@ -304,7 +304,7 @@ impl ComparedFigure {
     pub fn cells(&self) -> [String; 3] {
         let [before, after] = self.sides().map(|(value, accuracy, range)| {
             let Some(value) = value else { return "-".into() };
-            let quantity = Quantity { value: value as u64, accuracy, range };
+            let quantity = Quantity { range, ..Quantity::new(value as u64, accuracy) };
             match self.unit {
                 FigureUnit::Seconds => accuracy.mark(seconds(value)),
                 FigureUnit::Fraction => accuracy.mark(percent(value)),

@@ -23,7 +23,7 @@ impl Histogram {
     }
 
     #[inline(always)]
-    pub(crate) fn bucket(value: u64) -> usize {
+    fn bucket(value: u64) -> usize {
         bounded((u64::BITS - value.leading_zeros()) as usize).min(BUCKETS - 1)
     }
 }
@@ -44,6 +44,7 @@ pub struct Tally {
 }
 
 /// The counters that all of a rank's threads share.
+#[derive(Default)]
 #[repr(C)]
 pub struct RankBlock {
     /// Total frozen time, which is how far the rank's clock lags. The agent adds to it before each

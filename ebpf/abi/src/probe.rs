@@ -1,6 +1,6 @@
 //! What only the BPF programs and the agent share: cookies, map values and events.
 
-use crate::blocks::{BUCKETS, Histogram, RankBlock, ThreadBlock};
+use crate::blocks::{RankBlock, ThreadBlock};
 use crate::communicator::CommLayout;
 use crate::function::{Function, FunctionSet};
 use crate::kind::CallKind;
@@ -71,7 +71,12 @@ const _: () = assert!(Function::LIMIT <= 1 << FUNCTION.1);
 
 impl Cookie {
     /// The most rank slots that a cookie can tell apart.
-    pub const MAX_RANKS: u32 = 1 << RANK.1;
+    pub const MAX_RANKS: u32 = Self::ANY_RANK;
+    /// The rank in the cookies of a link that all of a library's processes share. The program then
+    /// finds the slot by the process id.
+    pub const ANY_RANK: u32 = (1 << RANK.1) - 1;
+    /// The number of [generations](Self::generation).
+    pub const GENERATIONS: u8 = 1 << GENERATION.1;
 
     /// Packs a cookie. `forwards` says that the function can end in a tail call to another MPI
     /// function.
@@ -103,7 +108,7 @@ impl Cookie {
         self.0 >> low & ((1 << bits) - 1)
     }
 
-    /// The index of the [`RankSlot`].
+    /// The index of the [`RankSlot`], or [`ANY_RANK`](Self::ANY_RANK).
     #[inline(always)]
     pub fn rank(self) -> u32 {
         self.get(RANK) as u32
@@ -215,7 +220,8 @@ impl ProbeMeter {
     }
 
     /// Charges one hit, and returns whether to send [`EventKind::Overspent`]. A hit on a
-    /// `departing` probe, which is already being removed, is charged but never causes the event.
+    /// `departing` probe, which is already being removed, is summed but takes nothing from the
+    /// bucket.
     #[inline(always)]
     pub fn charge(&self, function: usize, stepped: bool, departing: bool, now: u64) -> bool {
         let cost = self.cost(stepped).wrapping_add(self.surcharge_ns.get());
@@ -223,15 +229,12 @@ impl ProbeMeter {
         if let Some(spent) = self.spent_ns.get(function) {
             spent.add(cost);
         }
-        if self.allowance.get() != 0 {
+        if departing || self.allowance.get() != 0 {
             return false;
         }
         let saved_from = self.paid_until.get().max(now.saturating_sub(self.depth_ns.get()));
         let debt = cost.wrapping_mul(self.price.get());
         self.paid_until.set(saved_from.wrapping_add(debt));
-        if departing {
-            return false;
-        }
         let quiet_hits = self.quiet_hits.get();
         self.quiet_hits.set(quiet_hits.saturating_sub(1));
         debt != 0 && saved_from.wrapping_add(debt) > now && self.alarmed.get() | quiet_hits == 0
@@ -279,9 +282,9 @@ pub struct RankSlot {
     pub internal: AddressRange,
     /// The first few ranges of the program's code that calls MPI.
     pub callers: [AddressRange; 4],
-    /// How many more gaps to leave out of [`ThreadSlot::gaps`], because the agent's own work on the
-    /// rank may have lengthened them.
-    pub warm_up: Word,
+    /// The start and the end of the latest window, on the rank's clock. Calls and gaps between
+    /// those two times are measured apart from the rest, in each [`ThreadSlot`].
+    pub window: [Word; 2],
     /// The addresses of Open MPI's pointers to `MPI_COMM_WORLD` and `MPI_COMM_SELF`, or zeroes.
     pub predefined_at: [Word; 2],
     /// How to translate the ranks of the process's communicators to world ranks.
@@ -316,17 +319,17 @@ pub struct ThreadSlot {
     pub frame: Word,
     /// This slot's index, which is also that of its [`SpanRing`](crate::SpanRing).
     pub index: Word,
-    /// When the latest call ended, or 0 if a call may have gone unseen since.
+    /// When a call was last seen to end, or 0.
     pub left_at: Word,
-    /// When the first call began after the agent last zeroed this word.
-    pub resumed_at: Word,
-    /// The count and the sum of the gaps, in the buckets of a [`Histogram`]. A gap is the time from
-    /// one call's end to the next call's start.
-    pub gaps: [[Word; 2]; BUCKETS],
     /// The cost of the hit that ended the latest call. Nearly all of it falls in the next gap.
     pub exit_cost_ns: Word,
-    /// The sum of `exit_cost_ns` over the measured gaps.
+    /// The time within windows that lay in gaps. A gap is the time from one call's end to the next
+    /// call's start.
+    pub gap_ns: Word,
+    /// The sum of `exit_cost_ns` over the gaps that began within windows.
     pub gap_cost_ns: Word,
+    /// The calls that began within windows, by [`Function::index`].
+    pub window_calls: [Word; Function::LIMIT],
     /// The cursor in the requests that the call in progress starts.
     pub starting: Starting,
     /// How many of `returning` are in use.
@@ -338,17 +341,24 @@ pub struct ThreadSlot {
 }
 
 impl ThreadSlot {
-    /// Records a time between two calls.
+    /// Measures a call that begins `now`, and the gap before it, as far as they lie in the window.
     #[inline(always)]
-    pub fn record_gap(&self, gap_ns: u64) {
-        let [count, sum] = &self.gaps[Histogram::bucket(gap_ns)];
-        count.add(1);
-        sum.add(gap_ns);
-        self.gap_cost_ns.add(self.exit_cost_ns.get());
+    pub fn measure(&self, [from, until]: [u64; 2], function: usize, now: u64) {
+        let left_at = self.left_at.get();
+        self.gap_ns.add(now.min(until).saturating_sub(left_at.max(from)));
+        if from <= left_at && left_at < until {
+            self.gap_cost_ns.add(self.exit_cost_ns.get());
+        }
+        if from <= now
+            && now < until
+            && let Some(calls) = self.window_calls.get(function)
+        {
+            calls.add(1);
+        }
     }
 }
 
-/// The events that the probes send to the agent at once, through the ring buffer.
+/// The events that the probes send to the agent at once, through a ring buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum EventKind {
@@ -360,12 +370,29 @@ pub enum EventKind {
     ThreadEnded,
     /// The rank's probes have exceeded their budget.
     Overspent,
+    /// A process with no slot keeps hitting the probes of a shared link.
+    StrayHits,
+    /// A thread has stopped for a tracer, such as a debugger. The event's `rank` is its process id.
+    Traced,
 }
 
 impl EventKind {
     /// Every kind, in the order of the discriminants.
-    pub const ALL: [Self; 4] =
-        [Self::Stage, Self::ThreadStarted, Self::ThreadEnded, Self::Overspent];
+    pub const ALL: [Self; 6] = [
+        Self::Stage,
+        Self::ThreadStarted,
+        Self::ThreadEnded,
+        Self::Overspent,
+        Self::StrayHits,
+        Self::Traced,
+    ];
+
+    /// Whether a job can come to harm unless probes are removed soon. Such events have a ring of
+    /// their own, which the watchdog watches too.
+    #[inline(always)]
+    pub const fn is_alarm(self) -> bool {
+        matches!(self, Self::Overspent | Self::StrayHits | Self::Traced)
+    }
 }
 
 /// A record in the ring buffer.
@@ -439,6 +466,19 @@ mod tests {
         assert_eq!(hits(true), [false; 4]);
         assert_eq!(hits(false), [false, false, true, true]);
         assert_eq!(meter.spent_ns[0].get(), 12_000);
+    }
+
+    #[test]
+    fn a_window_takes_only_its_own_part_of_each_gap() {
+        // SAFETY: all zeroes is a fresh slot.
+        let thread: ThreadSlot = unsafe { core::mem::zeroed() };
+        thread.exit_cost_ns.set(3);
+        for (left_at, entered_at) in [(50, 90), (95, 120), (130, 160), (190, 230), (240, 260)] {
+            thread.left_at.set(left_at);
+            thread.measure([100, 200], 4, entered_at);
+        }
+        let measured = [&thread.gap_ns, &thread.gap_cost_ns, &thread.window_calls[4]];
+        assert_eq!(measured.map(Word::get), [20 + 30 + 10, 6, 2]);
     }
 
     #[test]

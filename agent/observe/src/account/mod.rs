@@ -24,3 +24,4 @@ pub(crate) use self::rank::RankAccount;
 pub(crate) use self::thread::Coverage;
 pub(crate) use self::timeline::TimelineBuilder;
 pub(crate) use self::traffic::world_rank;
+pub(crate) use self::window::WindowSpan;

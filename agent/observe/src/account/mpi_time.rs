@@ -30,6 +30,10 @@ impl MpiTime {
             let account = threads.entry(thread.index).or_default();
             times.push(account.advance(elapsed_ns, &thread.calls, coverage, &thread.samples));
         }
+        for &(number, place) in &reading.placed {
+            let placed = threads.values_mut().map(|it| it.place(number, place, coverage.sampled));
+            self.total_ns = self.total_ns.saturating_add(placed.max().unwrap_or(0));
+        }
         let measured = reading.any_inside_ns.saturating_sub(self.any_inside_ns);
         self.any_inside_ns = reading.any_inside_ns;
         let measured = coverage.sampled.is_empty().then_some(measured);

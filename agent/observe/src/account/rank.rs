@@ -3,17 +3,16 @@
 use std::collections::BTreeMap;
 
 use lockstep_abi::{CallKind, CallSiteKey, Function, FunctionSet};
-use lockstep_model::Phase;
+use lockstep_model::{Phase, WithoutProbes};
 
 use super::call_sites::SiteSums;
-use super::estimate::ProbeWindow;
 use super::mpi_time::MpiTime;
 use super::phase_series::{PhaseSteps, TimeClass};
 use super::thread::{Coverage, FunctionAccount, ThreadAccount};
 use super::traffic::MessageSums;
-use super::window::OpenWindow;
+use super::window::WindowSpan;
 use crate::reading::{
-    CallHistograms, ClockReading, CurrentCall, RankReading, StackPlace, ThreadTables, WindowReading,
+    CallHistograms, ClockReading, CurrentCall, ProbeReading, RankReading, StackPlace, ThreadTables,
 };
 
 /// A rank counts as waiting once it has been in one call for this long, whatever the call is.
@@ -26,6 +25,7 @@ pub(super) struct EndedThreads {
     pub histograms: CallHistograms,
     pub messages: MessageSums,
     pub sites: SiteSums,
+    pub unknown_ns: u64,
 }
 
 #[derive(Default)]
@@ -36,6 +36,8 @@ pub(crate) struct RankAccount {
     pub uncounted: FunctionSet,
     /// Whether the rank's first probes came after `MPI_Init`.
     pub attached_late: bool,
+    /// Why the rank first had to do without its probes, if it has.
+    pub without_probes: Option<WithoutProbes>,
     /// The live threads, by index.
     pub(super) threads: BTreeMap<u32, ThreadAccount>,
     pub(super) ended: EndedThreads,
@@ -46,7 +48,6 @@ pub(crate) struct RankAccount {
     /// What samples have cost the rank.
     pub(super) sampling_ns: u64,
     pub(super) phases: PhaseSteps,
-    window: OpenWindow,
 }
 
 impl RankAccount {
@@ -78,19 +79,16 @@ impl RankAccount {
     pub fn add(&mut self, reading: &RankReading) {
         let elapsed_ns = self.elapsed_ns(reading.started_at, reading.clock.now);
         self.mpi_time.add(&mut self.threads, reading, elapsed_ns, self.coverage);
-        self.sampling_ns += reading.threads.iter().map(|it| it.samples.cost_ns).sum::<u64>();
+        self.sampling_ns += reading.sampling_ns;
         let frozen_ns = reading.clock.frozen_ns.max(self.clock.frozen_ns);
         self.clock = ClockReading { frozen_ns, ..reading.clock };
         self.started_at = reading.started_at;
         self.extend_phases();
     }
 
-    /// Accounts for everything that was waiting for more samples or for the next window.
+    /// Accounts for everything that was waiting for more samples.
     pub fn settle(&mut self) {
         self.mpi_time.settle(&mut self.threads);
-        for thread in self.threads.values_mut() {
-            thread.settle(None);
-        }
         if self.started_at != 0 {
             self.extend_phases();
         }
@@ -114,35 +112,39 @@ impl RankAccount {
     /// Folds a thread that had ended by the latest reading into the rank's sums.
     pub fn end_thread(&mut self, index: u32, tables: &ThreadTables, histograms: &CallHistograms) {
         let mut thread = self.threads.remove(&index).unwrap_or_default();
-        thread.settle(None);
+        thread.divide_unsampled();
+        self.ended.unknown_ns += thread.unknown_ns();
         thread.merge_into(&mut self.ended.functions);
         self.ended.histograms.merge(histograms);
         self.ended.messages.add(tables, &thread);
         self.ended.sites.add(tables, &thread, self.clock.now);
     }
 
-    /// When the current window opened, on the rank's clock.
-    pub fn window_opened(&self) -> u64 {
-        self.window.opened
+    /// Adds a window to a thread's estimates, given its readings before and after. `sample` is its
+    /// latest.
+    pub fn add_window(
+        &mut self,
+        index: u32,
+        span: &WindowSpan,
+        [before, after]: [&ProbeReading; 2],
+        sample: Option<StackPlace>,
+    ) {
+        let thread = self.threads.entry(index).or_default();
+        let outside_share = match sample {
+            Some(StackPlace::Program) => 1.0,
+            Some(place) if place.is_in_mpi() => 0.0,
+            _ => thread.useful_share(),
+        };
+        thread.estimator.add_window(span.hot, &span.measure(before, after, outside_share));
     }
 
-    /// Starts a window, given each thread's reading by index.
-    pub fn open_window(&mut self, now: u64, start: BTreeMap<u32, WindowReading>) {
-        self.window = OpenWindow { opened: now, start };
+    /// The indexes of the live threads.
+    pub fn thread_indexes(&self) -> impl Iterator<Item = u32> {
+        self.threads.keys().copied()
     }
 
-    /// Ends the window, and uses it to estimate the calls of the shed interval before it.
-    /// `hit_ns` is the calibrated cost of the cheapest probe hit.
-    pub fn close_window(&mut self, now: u64, end: BTreeMap<u32, WindowReading>, hit_ns: u64) {
-        let mut window = std::mem::take(&mut self.window);
-        window.opened = window.opened.max(self.started_at);
-        let is_opening = self.coverage.sampled.is_empty();
-        for (index, reading) in end {
-            if let Some(thread) = self.threads.get_mut(&index) {
-                let measured = window.measure(index, reading, thread.useful_share(), now);
-                thread.settle(Some(ProbeWindow { is_opening, hit_ns, ..measured }));
-            }
-        }
+    pub(super) fn unknown_ns(&self) -> u64 {
+        self.threads.values().map(ThreadAccount::unknown_ns).sum::<u64>() + self.ended.unknown_ns
     }
 
     /// The fraction of a thread's latest sampled time that was outside MPI.
@@ -215,6 +217,7 @@ mod tests {
             clock: ClockReading { now, ..ClockReading::default() },
             threads: (0..).zip(times).map(thread).collect(),
             any_inside_ns,
+            ..RankReading::default()
         }
     }
 

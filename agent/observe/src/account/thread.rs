@@ -1,15 +1,15 @@
-//! Sums one thread's calls and time by function. The totals never decrease.
+//! Sums one thread's calls and time by function.
 //!
 //! A function with probes is timed by them. The rest of each interval is divided between the
 //! program and the sampled functions in the ratio of the samples.
 
 use std::collections::BTreeMap;
 
-use lockstep_abi::{Addressee, CallSiteKey, Function, FunctionSet};
+use lockstep_abi::{CallSiteKey, Function, FunctionSet};
 
 use super::bounded::room_for;
-use super::estimate::{ProbeWindow, ShedInterval, Unseen, WindowEvidence};
-use crate::reading::{CallReading, PlaceWeights, SampleReading, StackPlace};
+use super::estimate::{CallEstimator, ShedTime, Unseen};
+use crate::reading::{CallReading, PlaceWeights, SampleReading, StackPlace, place_pending};
 
 /// One function's totals.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -18,30 +18,25 @@ pub(super) struct FunctionAccount {
     pub seen: CallReading,
     /// Probed time plus sampled time.
     pub time_ns: u64,
-    /// The estimate of the calls that were made while the probes were shed.
+    /// The part of `time_ns` that comes from samples.
+    pub sampled_ns: u64,
+    /// The calls that were made while the probes were shed. Filled in when threads are merged.
     pub unseen: Unseen,
     /// Whether some of `time_ns` comes from samples.
     pub estimated: bool,
-    /// Whether the function was shed, and too few windows have measured the thread since.
-    lacks_evidence: bool,
 }
 
 impl FunctionAccount {
-    /// Whether only a lower bound can be given for the number of calls.
-    pub fn is_lower_bound(&self) -> bool {
-        self.seen.calls == 0 || self.lacks_evidence || !self.unseen.is_narrow(self.seen.calls)
-    }
-
     fn merge(&mut self, other: &Self) {
         self.seen.calls = self.seen.calls.saturating_add(other.seen.calls);
         self.seen.bytes = self.seen.bytes.saturating_add(other.seen.bytes);
         self.seen.sized = self.seen.sized.saturating_add(other.seen.sized);
         self.seen.untimed = self.seen.untimed.saturating_add(other.seen.untimed);
         self.time_ns = self.time_ns.saturating_add(other.time_ns);
+        self.sampled_ns = self.sampled_ns.saturating_add(other.sampled_ns);
         self.unseen = self.unseen + other.unseen;
         self.seen.in_progress |= other.seen.in_progress;
         self.estimated |= other.estimated;
-        self.lacks_evidence |= other.lacks_evidence;
     }
 }
 
@@ -52,28 +47,24 @@ pub(crate) struct Coverage {
     pub sampled: FunctionSet,
     /// Functions whose probes are removed until the next window, so their calls are not counted.
     pub shed: FunctionSet,
-    /// Functions that never get probes.
+    /// Functions that get no probes, not even for windows.
     pub unprobed: FunctionSet,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct ThreadAccount {
     pub functions: BTreeMap<Function, FunctionAccount>,
-    /// The estimate of the messages that were sent while the probes were shed.
-    pub unseen_messages: BTreeMap<Addressee, Unseen>,
+    pub estimator: CallEstimator,
     /// Nanoseconds in sampled functions, by call site.
     pub sampled_sites: BTreeMap<CallSiteKey, u64>,
+    /// Nanoseconds by [`StackPlace::Pending`] and [`StackPlace::Unknown`].
+    unplaced: PlaceWeights,
     /// Time outside probed calls that has not been divided yet, because no sample has arrived.
     unsampled_ns: u64,
-    /// The part of `unsampled_ns` in which probes were shed and the thread was not in the run queue.
-    unsampled_shed_ns: u64,
     /// The fractions by which time outside probed calls was last divided.
     shares: PlaceWeights,
-    /// The time with probes shed since the last window.
-    shed_interval: ShedInterval,
-    last_window: Option<ProbeWindow>,
-    /// How many windows have measured the work between calls.
-    measured_windows: u32,
+    /// The part of `unsampled_ns` in which probes were shed, and the functions that were.
+    unsampled_shed: (u64, FunctionSet),
 }
 
 impl ThreadAccount {
@@ -90,8 +81,6 @@ impl ThreadAccount {
             let entry = self.functions.entry(function).or_default();
             if coverage.sampled.contains(function) {
                 entry.estimated = true;
-                entry.lacks_evidence |= coverage.shed.contains(function)
-                    && !WindowEvidence::suffices(self.measured_windows, function);
             } else {
                 reading.time_ns = reading.time_ns.max(entry.seen.time_ns);
                 entry.time_ns = entry.time_ns.saturating_add(reading.time_ns - entry.seen.time_ns);
@@ -112,11 +101,11 @@ impl ThreadAccount {
         let rest = elapsed_ns.saturating_sub(probed_ns);
         self.unsampled_ns += rest;
         if !coverage.shed.is_empty() {
-            let awake_ns = elapsed_ns.saturating_sub(samples.queued_ns);
-            self.unsampled_shed_ns +=
-                (rest as f64 * awake_ns as f64 / elapsed_ns.max(1) as f64) as u64;
-            self.shed_interval.shed = self.shed_interval.shed | coverage.shed;
-            self.shed_interval.elapsed_ns += awake_ns;
+            let (shed_ns, shed) = self.unsampled_shed;
+            self.unsampled_shed = (shed_ns + rest, shed | coverage.shed);
+            let (elapsed_ns, samples) = (elapsed_ns as f64, f64::from(samples.count));
+            let time = ShedTime { elapsed_ns, samples, ..ShedTime::default() };
+            self.estimator.add_shed_time(coverage.shed, time);
         }
         let Some(shares) = shares(&samples.profile, coverage.sampled) else { return probed_ns };
         self.shares = shares;
@@ -125,19 +114,56 @@ impl ThreadAccount {
 
     /// Divides the pending time by the latest samples' shares. Returns the part that went to MPI.
     pub fn divide_unsampled(&mut self) -> u64 {
-        let time = std::mem::take(&mut self.unsampled_ns) as f64;
-        let shed_time = std::mem::take(&mut self.unsampled_shed_ns) as f64;
-        self.shed_interval.useful_ns += (shed_time * self.useful_share()) as u64;
-        for (place, share) in &self.shares {
-            if let StackPlace::Call(function) = place {
-                let entry = self.functions.entry(*function).or_default();
-                entry.time_ns += (time * share) as u64;
-                entry.estimated = true;
-                *self.shed_interval.inside_ns.entry(*function).or_default() +=
-                    (shed_time * share) as u64;
+        let time_ns = std::mem::take(&mut self.unsampled_ns) as f64;
+        let (shed_ns, shed) = std::mem::take(&mut self.unsampled_shed);
+        let none = [(StackPlace::Unknown, 1.0)].into();
+        let shares = if self.shares.is_empty() { none } else { self.shares.clone() };
+        let (mut mpi_ns, mut shed_time) = (0, ShedTime::default());
+        for (place, share) in shares {
+            mpi_ns += self.add_sampled(place, time_ns * share);
+            match place {
+                StackPlace::Program => shed_time.work_ns += shed_ns as f64 * share,
+                _ if place.is_in_mpi() => {}
+                _ => shed_time.unknown_ns += shed_ns as f64 * share,
             }
         }
-        (time * (1.0 - self.useful_share())) as u64
+        self.estimator.add_shed_time(shed, shed_time);
+        mpi_ns
+    }
+
+    /// Returns the part of the time that is in MPI.
+    fn add_sampled(&mut self, place: StackPlace, time_ns: f64) -> u64 {
+        match place {
+            StackPlace::Call(function) => {
+                let entry = self.functions.entry(function).or_default();
+                entry.time_ns += time_ns as u64;
+                entry.sampled_ns += time_ns as u64;
+                entry.estimated = true;
+            }
+            StackPlace::Pending(_) | StackPlace::Unknown => {
+                *self.unplaced.entry(place).or_default() += time_ns;
+            }
+            StackPlace::Program | StackPlace::Library => {}
+        }
+        if place.is_in_mpi() { time_ns as u64 } else { 0 }
+    }
+
+    /// Moves the time of pending samples to their place. Returns the part that went to MPI.
+    pub fn place(&mut self, number: u32, mut place: StackPlace, sampled: FunctionSet) -> u64 {
+        // The probes have timed such a call, so its samples should have divided nothing. The time
+        // that they got was spent outside it.
+        let was_sampled = |it| self.functions.get(&it).is_some_and(|entry| entry.estimated);
+        if matches!(place, StackPlace::Call(it) if !sampled.contains(it) && !was_sampled(it)) {
+            place = StackPlace::Program;
+        }
+        place_pending(&mut self.shares, number, place);
+        let time_ns = self.unplaced.remove(&StackPlace::Pending(number));
+        time_ns.map_or(0, |time_ns| self.add_sampled(place, time_ns))
+    }
+
+    /// The time that samples could not place.
+    pub fn unknown_ns(&self) -> u64 {
+        self.unplaced.values().sum::<f64>() as u64
     }
 
     /// The fraction of the latest time outside probed calls that was spent in the program's code.
@@ -149,33 +175,10 @@ impl ThreadAccount {
         }
     }
 
-    /// Estimates the calls made while probes were shed, from the windows before and after that
-    /// interval. `window` is the one after, which has just closed, or `None` if none will come.
-    pub fn settle(&mut self, window: Option<ProbeWindow>) {
-        let interval = std::mem::take(&mut self.shed_interval);
-        let before = self.last_window.take();
-        if !interval.shed.is_empty() {
-            let evidence = WindowEvidence::new(before.as_ref(), &interval, window.as_ref());
-            self.measured_windows += evidence.newly_measured;
-            for (&function, entry) in &mut self.functions {
-                if interval.shed.contains(function) {
-                    entry.unseen = entry.unseen + evidence.calls(function);
-                    entry.lacks_evidence =
-                        !WindowEvidence::suffices(self.measured_windows, function);
-                }
-            }
-            for (addressee, more) in evidence.messages() {
-                if let Some(unseen) = room_for(&mut self.unseen_messages, addressee) {
-                    *unseen = *unseen + more;
-                }
-            }
-        }
-        self.last_window = window.or(before);
-    }
-
     pub fn merge_into(&self, sums: &mut BTreeMap<Function, FunctionAccount>) {
         for (&function, entry) in &self.functions {
-            sums.entry(function).or_default().merge(entry);
+            let unseen = self.estimator.unseen(function, [entry.seen.calls, entry.seen.bytes]);
+            sums.entry(function).or_default().merge(&FunctionAccount { unseen, ..*entry });
         }
     }
 }
@@ -239,13 +242,38 @@ mod tests {
         let hot = [function("Send")].into_iter().collect();
         let coverage = Coverage { sampled: hot, shed: hot, ..Coverage::default() };
         let readings = [reading("Barrier", 1, 400), reading("Send", 5000, 9)];
-        let mut account = ThreadAccount::default();
+        let (mut account, mut sums) = (ThreadAccount::default(), BTreeMap::new());
         account.advance(1000, &readings, coverage, &SampleReading::default());
-        let bounds = |account: &ThreadAccount| {
-            ["Send", "Barrier"].map(|stem| account.functions[&function(stem)].is_lower_bound())
-        };
-        assert_eq!(bounds(&account), [true, false]);
-        account.settle(None);
-        assert_eq!(bounds(&account), [true, false]);
+        account.merge_into(&mut sums);
+        let count = |stem| sums[&function(stem)].unseen.calls.with_seen(1);
+        assert_eq!([count("Send"), count("Barrier")], [None, Some((1, [1, 1]))]);
+    }
+
+    #[test]
+    fn time_is_unknown_until_its_samples_are_placed() {
+        let hot = [function("Reduce")].into_iter().collect();
+        let coverage = Coverage { sampled: hot, shed: hot, ..Coverage::default() };
+        let profile = [(StackPlace::Program, 1.0), (StackPlace::Pending(7), 3.0)].into();
+        let mut account = ThreadAccount::default();
+        let samples = SampleReading { profile, ..SampleReading::default() };
+        assert_eq!(
+            (account.advance(1000, &[], coverage, &samples), account.unknown_ns()),
+            (0, 750)
+        );
+        let mpi_ns = account.place(7, StackPlace::Call(function("Reduce")), hot);
+        assert_eq!((mpi_ns, account.unknown_ns()), (750, 0));
+    }
+
+    #[test]
+    fn time_with_no_sample_at_all_is_unknown() {
+        let sampled = [function("Reduce")].into_iter().collect();
+        let mut account = ThreadAccount::default();
+        account.advance(
+            900,
+            &[],
+            Coverage { sampled, ..Coverage::default() },
+            &SampleReading::default(),
+        );
+        assert_eq!((account.divide_unsampled(), account.unknown_ns()), (0, 900));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use lockstep_abi::{Addressee, BUCKETS, Function};
+use lockstep_abi::{Addressee, BUCKETS, CallKind, Function};
 use lockstep_model::{Accuracy, Bucket, CallTotals, KindHistograms, RankTotals};
 
 use super::rank::RankAccount;
@@ -26,11 +26,16 @@ impl RankAccount {
         let calls = self.calls(&functions, status);
         let running_ns = self.running_ns();
         let mpi_ns = self.mpi_time.total_ns.min(running_ns);
+        let is_uncounted = |it: &Function| calls[it].at_least && it.kind() != CallKind::Poll;
+        let uncounted = functions.iter().filter(|(function, _)| is_uncounted(function));
         RankTotals {
             pid: status.pid,
+            uncounted_s: uncounted.map(|(_, entry)| seconds(entry.sampled_ns)).sum(),
             phase: status.phase,
             wall_s: seconds(running_ns.saturating_add(self.clock.frozen_ns)),
             mpi_s: seconds(mpi_ns),
+            unknown_s: seconds(self.unknown_ns().min(running_ns - mpi_ns)),
+            without_probes: self.without_probes,
             frozen_s: seconds(self.clock.frozen_ns),
             parked_s: seconds(self.clock.parked_ns.min(mpi_ns)),
             overhead_s: (recording_ns / 1e9 + seconds(self.sampling_ns)).min(seconds(running_ns)),
@@ -122,16 +127,22 @@ impl RankAccount {
             // A call that is still open at `MPI_Finalize` ended in a jump that no probe saw.
             let is_timed =
                 !entry.estimated && seen.untimed == 0 && !(status.finalized && seen.in_progress);
-            let at_least = !is_counted || entry.is_lower_bound();
-            let unseen = entry.unseen.amount(at_least);
+            let exact = is_counted && is_timed && !self.clock.disturbed;
+            let count = entry.unseen.calls.with_seen(seen.calls);
+            let count = count.filter(|_| is_counted && seen.calls > 0);
+            let has_bytes = function.sends_bytes() && is_sized && seen.calls > 0;
+            let bytes = entry.unseen.bytes.with_seen(seen.bytes);
+            let bytes = bytes.filter(|_| has_bytes && count.is_some());
             let totals = CallTotals {
-                count: seen.calls.saturating_add(unseen.calls as u64),
+                count: count.map_or(seen.calls, |(count, _)| count),
+                count_range: count.filter(|_| !exact).map(|(_, range)| range),
                 time_s: seconds(entry.time_ns),
-                bytes: (function.sends_bytes() && is_sized && seen.calls > 0)
-                    .then(|| seen.bytes.saturating_add(unseen.bytes as u64)),
-                exact: is_counted && is_timed && !self.clock.disturbed,
-                at_least,
-                ..CallTotals::default()
+                bytes: has_bytes.then(|| bytes.map_or(seen.bytes, |(bytes, _)| bytes)),
+                bytes_range: bytes.filter(|_| !exact).map(|(_, range)| range),
+                count_seen: count.filter(|_| !exact).map(|_| seen.calls),
+                bytes_seen: bytes.filter(|_| !exact).map(|_| seen.bytes),
+                exact,
+                at_least: count.is_none(),
             };
             (function, totals)
         };
@@ -158,4 +169,55 @@ fn named_histograms(histograms: CallHistograms) -> BTreeMap<String, KindHistogra
 
 fn seconds(nanoseconds: u64) -> f64 {
     nanoseconds as f64 / 1e9
+}
+
+#[cfg(test)]
+mod tests {
+    use lockstep_model::Phase;
+
+    use super::*;
+    use crate::account::Coverage;
+    use crate::reading::{
+        CallReading, ClockReading, RankReading, SampleReading, StackPlace, ThreadReading,
+    };
+
+    #[test]
+    fn a_function_that_has_cooled_keeps_its_lower_bound_and_adds_no_uncounted_time() {
+        let send = Function::from_stem("Send").unwrap();
+        let hot = [send].into_iter().collect();
+        let mut account = RankAccount::default();
+        let mut second = |nth: u64, coverage, calls, time_ns| {
+            let profile = [(StackPlace::Program, 3.0), (StackPlace::Call(send), 1.0)].into();
+            let thread = ThreadReading {
+                index: 0,
+                calls: vec![(send, CallReading { calls, time_ns, ..CallReading::default() })],
+                samples: SampleReading { profile, ..SampleReading::default() },
+            };
+            let clock = ClockReading { now: 1 + nth * 1_000_000_000, ..ClockReading::default() };
+            account.coverage = coverage;
+            account.add(&RankReading {
+                started_at: 1,
+                clock,
+                threads: vec![thread],
+                ..Default::default()
+            });
+        };
+        second(1, Coverage { sampled: hot, shed: hot, ..Coverage::default() }, 2000, 0);
+        second(2, Coverage::default(), 2010, 500_000_000);
+        let totals = account.totals(&RankStatus {
+            pid: 1,
+            phase: Phase::Computing,
+            is_gone: false,
+            finalized: false,
+            missed_init: false,
+            has_unrecorded_calls: false,
+            cost: RecordingCost::TotalNs(0.0),
+            histograms: CallHistograms::default(),
+            cpus: Vec::new(),
+            queued_ns: None,
+        });
+        let sends = &totals.calls["MPI_Send"];
+        assert_eq!((sends.count, sends.at_least, sends.count_range), (2010, true, None));
+        assert_eq!((sends.time_s, totals.uncounted_s), (0.75, 0.25));
+    }
 }

@@ -1,20 +1,20 @@
 //! Sums a rank's messages by peer.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use lockstep_abi::{Addressee, Function, MessagePeer};
 use lockstep_model::{Accuracy, CallTotals, Flow, PeerTraffic, Traffic};
 
 use super::bounded::room_for;
-use super::estimate::Unseen;
 use super::thread::ThreadAccount;
 use crate::reading::ThreadTables;
 
 /// Messages and bytes by receiver, summed over threads.
 #[derive(Clone, Debug, Default)]
 pub(super) struct MessageSums {
-    flows: BTreeMap<Addressee, (Flow, Unseen)>,
+    /// What the probes saw, and the estimate of what they did not.
+    flows: BTreeMap<Addressee, (Flow, Flow)>,
     overflow: Flow,
     unsized_messages: u64,
 }
@@ -33,10 +33,9 @@ impl MessageSums {
             let flow = room_for(&mut self.flows, Addressee::from_key(row.key));
             add(flow.map_or(&mut self.overflow, |(seen, _)| seen), row.count, row.sum);
         }
-        for (&addressee, &more) in &account.unseen_messages {
-            match room_for(&mut self.flows, addressee) {
-                Some((_, unseen)) => *unseen = *unseen + more,
-                None => add(&mut self.overflow, more.least.calls as u64, more.least.bytes as u64),
+        for (addressee, [messages, bytes]) in account.estimator.unseen_messages() {
+            if let Some((_, unseen)) = room_for(&mut self.flows, addressee) {
+                add(unseen, messages.round() as u64, bytes.round() as u64);
             }
         }
     }
@@ -60,6 +59,9 @@ impl MessageSums {
                 Accuracy::Incomplete
             }
             true if call.at_least => Accuracy::Incomplete,
+            true if !call.exact && call.bytes.is_some() && call.bytes_range.is_none() => {
+                Accuracy::Incomplete
+            }
             true if !call.exact => Accuracy::Estimated,
             _ => Accuracy::Exact,
         };
@@ -74,7 +76,9 @@ impl MessageSums {
         let is_complete = is_whole
             && of_calls != Accuracy::Incomplete
             && (self.overflow.messages, self.unsized_messages) == (0, 0)
-            && self.flows.keys().all(|&addressee| world_rank(addressee).is_some());
+            && self.flows.keys().all(|&addressee| world_rank(addressee).is_some())
+            && self.flows.keys().map(|&it| world_rank(it)).collect::<BTreeSet<_>>().len()
+                <= Traffic::MAX_PEERS;
 
         let mut peers = BTreeMap::<u32, Flow>::new();
         for (&addressee, (seen, unseen)) in &self.flows {
@@ -82,9 +86,10 @@ impl MessageSums {
                 Some(rank) => peers.entry(rank).or_default(),
                 None => &mut traffic.untranslated,
             };
-            let unseen = unseen.amount(!is_complete);
             add(flow, seen.messages, seen.bytes);
-            add(flow, unseen.calls as u64, unseen.bytes as u64);
+            if is_complete {
+                add(flow, unseen.messages, unseen.bytes);
+            }
         }
         let mut peers: Vec<_> = peers.into_iter().filter(|(_, flow)| flow.messages > 0).collect();
         peers.sort_by_key(|(_, flow)| Reverse((flow.bytes, flow.messages)));
@@ -94,11 +99,7 @@ impl MessageSums {
         peers.sort_by_key(|&(rank, _)| rank);
         let peer = |(rank, Flow { messages, bytes })| PeerTraffic { rank, messages, bytes };
         traffic.peers = peers.into_iter().map(peer).collect();
-        let fits = traffic.overflow.messages == 0;
-        Traffic {
-            accuracy: if is_complete && fits { of_calls } else { Accuracy::Incomplete },
-            ..traffic
-        }
+        Traffic { accuracy: if is_complete { of_calls } else { Accuracy::Incomplete }, ..traffic }
     }
 }
 

@@ -19,6 +19,18 @@ pub(crate) struct Mapping {
     /// The file's base name. Empty for code with no file.
     pub name: String,
     pub file: Inode,
+    pub kind: MappingKind,
+}
+
+/// Where a mapping's code comes from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum MappingKind {
+    File,
+    /// Code that the process has generated.
+    Anonymous,
+    Vdso,
+    /// The page on which the kernel single-steps probed instructions.
+    Uprobes,
 }
 
 impl Mapping {
@@ -40,19 +52,33 @@ impl Mapping {
         let offset = number(fields.next()?)?;
         let (major, minor) = fields.next()?.split_once(':')?;
         let inode = fields.next()?.parse().ok()?;
-        let path = fields.next().map(str::trim_start).filter(|path| path.starts_with('/'));
+        let path = fields.next().unwrap_or_default().trim_start();
+        let kind = match path {
+            "[vdso]" | "[vsyscall]" => MappingKind::Vdso,
+            "[uprobes]" => MappingKind::Uprobes,
+            _ if path.starts_with('/') => MappingKind::File,
+            _ => MappingKind::Anonymous,
+        };
+        let name = path.rsplit('/').next().filter(|_| kind == MappingKind::File);
         Some(Self {
             addresses: number(start)?..number(end)?,
             offset,
-            name: path.and_then(|path| path.rsplit('/').next()).unwrap_or_default().to_owned(),
+            name: name.unwrap_or_default().to_owned(),
             file: ((number(major)? as u32, number(minor)? as u32), inode),
+            kind,
         })
     }
 
     /// A made-up mapping of a whole file, for tests and fuzzing.
     pub fn whole(file: &File) -> io::Result<Self> {
         let addresses = 1 << 40..(1 << 40) + file.metadata()?.len();
-        Ok(Self { addresses, offset: 0, name: "file".into(), file: Inode::default() })
+        Ok(Self {
+            addresses,
+            offset: 0,
+            name: "file".into(),
+            file: Inode::default(),
+            kind: MappingKind::File,
+        })
     }
 
     pub fn path(&self, pid: u32) -> PathBuf {
@@ -72,8 +98,7 @@ pub(crate) fn is_mpi_plugin(name: &[u8]) -> bool {
     name.starts_with(b"mca_") || name.starts_with(b"libmca_")
 }
 
-/// Whether the file is a library that MPI is built on, such as UCX or PMIx, so that time in it is
-/// MPI time.
+/// Whether the file is a well-known library that MPI is built on, such as UCX or PMIx.
 pub(crate) fn is_transport(name: &str) -> bool {
     const PREFIXES: [&str; 8] =
         ["libopen-", "libopen_mpi", "libpmix", "libucp", "libuct", "libucs", "libfabric", "libpsm"];
@@ -93,7 +118,13 @@ mod tests {
         assert_eq!(name("1000-2000 r-xp 00000000 00:01 3   /SYSV").as_deref(), Some("SYSV"));
         let mapping = Mapping::parse("a000-c000 r-xp 00003000 103:1f 77   /my dir/a b (deleted)");
         let (addresses, name) = (0xa000..0xc000, "a b (deleted)".into());
-        let expected = Mapping { addresses, offset: 0x3000, name, file: ((0x103, 0x1f), 77) };
+        let expected = Mapping {
+            addresses,
+            offset: 0x3000,
+            name,
+            file: ((0x103, 0x1f), 77),
+            kind: MappingKind::File,
+        };
         assert_eq!(mapping, Some(expected));
     }
 }

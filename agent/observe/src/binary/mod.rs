@@ -16,7 +16,8 @@ mod sites;
 #[cfg(all(test, target_arch = "x86_64"))]
 pub(crate) mod tests;
 
-pub(crate) use self::elf::image::{Image, Section, open_regular};
+pub(crate) use self::elf::dynamic::Dependencies;
+pub(crate) use self::elf::image::{FileVersion, Image, Section, open_regular};
 pub(crate) use self::elf::symbols::SymbolTable;
 pub(crate) use self::elf::unwind_table::{
     EhFrameReader, FRAME_POINTER, STACK_POINTER, UnwindTable,

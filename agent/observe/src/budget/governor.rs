@@ -1,45 +1,72 @@
 //! Decides when a rank's functions lose their probes, and when they get them back.
 //!
 //! The probes keep a token bucket in the kernel, and report when it is empty. The governor then
-//! *sheds* the probes of the most costly, or *hot*, functions. Once a second it opens a *window*:
-//! the shed probes come back until they have spent what the bucket has saved. If a window lasts a
-//! second without emptying the bucket, the rank is no longer hot and keeps all its probes.
+//! *sheds* the probes of the most costly, or *hot*, functions. They come back for short *windows*
+//! at random moments, from which their calls are estimated. After a few quiet windows they stay for
+//! a *trial*, and if that lasts a second without emptying the bucket, no function is hot any more.
 
 use lockstep_abi::{Function, FunctionSet};
 
+use super::windows::{WindowCost, WindowPace};
 use crate::reading::Spending;
 
-/// The fraction of the budget for probes while none is shed. The rest pays for the observer's own
-/// CPU time.
+/// The fraction of the budget for probes while none is shed. The rest pays for the sampler and for
+/// the observer's own CPU time.
 const EXACT_SHARE: f64 = 0.7;
-/// The fraction for probes once some are shed. It is small because the sampler now costs too, and
-/// because tightly coupled ranks are also delayed by each other's probes.
-const SHEDDING_SHARE: f64 = 0.1;
+/// The fraction for the probes that stay once some are shed. It is small because windows now cost
+/// too, and because tightly coupled ranks are also delayed by each other's probes.
+const SHEDDING_SHARE: f64 = 0.07;
 /// The share of a rank's time that probes may take while it can be parked. Parking saves far more.
 const PARKING_BUDGET: f64 = 0.05;
 /// A rank's first calls are not charged, so that short runs are exact.
 pub(crate) const FREE_CALLS: u64 = 2000;
 /// The bucket's depth: the most running time whose budget can be saved up for a burst.
 pub(crate) const DEPTH_NS: u64 = 1_000_000_000;
-/// A window opens only once the budget of this much running time has been saved.
-const WINDOW_SAVINGS_NS: u64 = 100_000_000;
-/// A window that ends this soon is too short to estimate from, so the next one is skipped.
-const SHORT_WINDOW_NS: u64 = 5_000_000;
-/// After a window of this length, no function counts as hot any more.
-const COOL_WINDOW_NS: u64 = 1_000_000_000;
-/// A window that lasts this long is spending slowly, and gets [`EXACT_SHARE`] from then on.
-const CALM_WINDOW_NS: u64 = 150_000_000;
+/// A trial starts with the budget of this much running time.
+pub(crate) const TRIAL_SAVINGS_NS: u64 = 100_000_000;
+/// After a trial of this length, no function counts as hot any more.
+const TRIAL_NS: u64 = 1_000_000_000;
+/// How many quiet windows in a row start a trial. Each failed trial doubles the number.
+const QUIET_WINDOWS: [u32; 2] = [2, 8];
+
+/// Whether the hot functions have probes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum HotProbes {
+    Shed,
+    Window,
+    /// Since this time. It is also the state in which no function is hot.
+    Trial(u64),
+}
+
+/// What ranks that share their probes must agree on. The strictest rank decides each part.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Restraint {
+    hot: FunctionSet,
+    is_shed: bool,
+    period_ns: u64,
+    length_ns: u64,
+}
+
+impl Restraint {
+    pub fn and(self, other: Self) -> Self {
+        Self {
+            hot: self.hot | other.hot,
+            is_shed: self.is_shed || other.is_shed,
+            period_ns: self.period_ns.max(other.period_ns),
+            length_ns: self.length_ns.min(other.length_ns),
+        }
+    }
+}
 
 #[derive(Debug)]
 pub(crate) struct Governor {
     budget: f64,
     is_parking: bool,
     hot: FunctionSet,
-    /// When the window opened, if one is open.
-    window: Option<u64>,
-    is_calm: bool,
-    /// Whether to skip the next window.
-    skips_window: bool,
+    probes: HotProbes,
+    pub pace: WindowPace,
+    /// How many windows in a row have been quiet, and how many must be.
+    quiet_windows: [u32; 2],
     /// The time and the spending at two earlier moments, about a second apart. Recent spending is
     /// measured from the older one.
     marks: [(u64, Spending); 2],
@@ -52,9 +79,9 @@ impl Governor {
             budget,
             is_parking: false,
             hot: FunctionSet::default(),
-            window: None,
-            is_calm: false,
-            skips_window: false,
+            probes: HotProbes::Trial(now),
+            pace: WindowPace::new(budget),
+            quiet_windows: [0, QUIET_WINDOWS[0]],
             marks: [mark.clone(), mark],
         }
     }
@@ -64,28 +91,40 @@ impl Governor {
         self.hot
     }
 
+    pub fn hot_probes(&self) -> HotProbes {
+        self.probes
+    }
+
     /// The functions that must have no probes now.
     pub fn shed(&self) -> FunctionSet {
-        if self.window.is_some() { FunctionSet::default() } else { self.hot }
+        if self.probes == HotProbes::Shed { self.hot } else { FunctionSet::default() }
     }
 
     /// How many nanoseconds of running time pay for one nanosecond of hits.
     pub fn price(&self) -> u64 {
-        let share = if self.hot.is_empty() || self.is_calm { EXACT_SHARE } else { SHEDDING_SHARE };
+        self.price_at(if self.probes == HotProbes::Shed { SHEDDING_SHARE } else { EXACT_SHARE })
+    }
+
+    fn price_at(&self, share: f64) -> u64 {
         let least = if self.is_parking { PARKING_BUDGET } else { 0.0 };
         (1.0 / (self.budget * share).max(least)).ceil() as u64
     }
 
-    /// Sets whether the rank can be parked. Returns whether that raises its budget.
-    pub fn set_parking(&mut self, is_parking: bool) -> bool {
-        !std::mem::replace(&mut self.is_parking, is_parking) && is_parking
+    /// Sets whether the rank can be parked. Returns whether that raises its budget. Parking needs
+    /// every probe, so a trial then starts at once.
+    pub fn set_parking(&mut self, is_parking: bool, now: u64) -> bool {
+        let is_raised = !std::mem::replace(&mut self.is_parking, is_parking) && is_parking;
+        if is_raised {
+            self.probes = HotProbes::Trial(now);
+        }
+        is_raised
     }
 
-    /// The bucket is empty: closes any window, and sheds the functions that cost too much.
+    /// The bucket is empty outside a window: sheds the functions that cost too much.
     pub fn on_overspent(&mut self, now: u64, spent: &Spending) {
-        self.skips_window |=
-            self.window.is_some_and(|opened| now.saturating_sub(opened) < SHORT_WINDOW_NS);
-        (self.window, self.is_calm) = (None, false);
+        if self.probes != HotProbes::Shed && !self.hot.is_empty() {
+            self.quiet_windows = [0, (2 * self.quiet_windows[1]).min(QUIET_WINDOWS[1])];
+        }
         let (since, before) = &self.marks[0];
         let mut recent: Vec<(u64, Function)> = spent
             .iter()
@@ -96,49 +135,69 @@ impl Governor {
             .collect();
         recent.sort_unstable();
 
-        // The cheapest functions keep their probes, up to 70% of the probes' share; windows get the
-        // rest. The span has a minimum so that rarely called functions always fit, and keep their
-        // probes through a burst early in the run.
-        let span = now.saturating_sub(*since).clamp(WINDOW_SAVINGS_NS, 2 * DEPTH_NS);
-        let mut affordable = (span as f64 * self.budget * SHEDDING_SHARE * 0.7) as u64;
+        // The cheapest functions keep their probes. The span has a minimum so that rarely called
+        // functions always fit, and keep their probes through a burst early in the run.
+        let span = now.saturating_sub(*since).clamp(TRIAL_SAVINGS_NS, 2 * DEPTH_NS);
+        let mut affordable = (span as f64 * self.budget * SHEDDING_SHARE) as u64;
         for (cost, function) in recent {
             match affordable.checked_sub(cost) {
                 Some(rest) => affordable = rest,
                 None => self.hot.insert(function),
             }
         }
+        if !self.hot.is_empty() {
+            self.probes = HotProbes::Shed;
+        }
     }
 
-    /// Opens a window, or ends the shedding, if it is time to.
-    ///
-    /// `window_due` is true at the same moment for every rank, so that ranks that wait for each
-    /// other are slowed together and not one after another. `in_step` says that the probes have
-    /// seen the start of every call in progress.
-    pub fn on_tick(
-        &mut self,
-        now: u64,
-        spent: &Spending,
-        paid_until: u64,
-        window_due: bool,
-        in_step: bool,
-    ) {
+    pub fn open_window(&mut self) {
+        self.probes = HotProbes::Window;
+    }
+
+    /// Gives up a window that never got its probes.
+    pub fn skip_window(&mut self) {
+        self.probes = HotProbes::Shed;
+    }
+
+    pub fn close_window(&mut self, now: u64, cost: WindowCost) {
+        let is_quiet = cost.hits_ns.saturating_mul(self.price_at(EXACT_SHARE)) <= cost.length_ns;
+        let [quiet, needed] = &mut self.quiet_windows;
+        *quiet = if is_quiet { *quiet + 1 } else { 0 };
+        // The rank can have been told to shed, or have begun a trial, while the window was open.
+        if self.probes == HotProbes::Window {
+            self.probes = if quiet >= needed { HotProbes::Trial(now) } else { HotProbes::Shed };
+        }
+        self.pace.add(cost);
+    }
+
+    /// Ends a trial that has lasted long enough. `in_step` says that the probes have seen the start
+    /// of every call in progress.
+    pub fn on_tick(&mut self, now: u64, spent: &Spending, in_step: bool) {
         if now.saturating_sub(self.marks[1].0) >= DEPTH_NS {
             self.marks = [std::mem::take(&mut self.marks[1]), (now, spent.clone())];
         }
-        self.is_calm =
-            self.window.is_some_and(|opened| now.saturating_sub(opened) >= CALM_WINDOW_NS);
-        match self.window {
-            Some(opened) if now.saturating_sub(opened) >= COOL_WINDOW_NS && in_step => {
-                (self.hot, self.window) = (FunctionSet::default(), None);
-                self.marks = [(now, spent.clone()), (now, spent.clone())];
-            }
-            None if window_due
-                && !self.hot.is_empty()
-                && now.saturating_sub(paid_until) >= WINDOW_SAVINGS_NS =>
-            {
-                self.window = (!std::mem::take(&mut self.skips_window)).then_some(now);
-            }
-            _ => {}
+        let has_lasted = |since: u64| now.saturating_sub(since) >= TRIAL_NS;
+        if matches!(self.probes, HotProbes::Trial(since) if has_lasted(since))
+            && in_step
+            && !self.hot.is_empty()
+        {
+            let mark = (now, spent.clone());
+            *self = Self { is_parking: self.is_parking, ..Self::new(self.budget, now) };
+            self.marks = [mark.clone(), mark];
+        }
+    }
+
+    pub fn restraint(&self) -> Restraint {
+        let (period_ns, length_ns) = (self.pace.period_ns, self.pace.length_ns);
+        Restraint { hot: self.hot, is_shed: self.probes == HotProbes::Shed, period_ns, length_ns }
+    }
+
+    /// `callable` are the functions that this rank has probes for.
+    pub fn obey(&mut self, restraint: Restraint, callable: FunctionSet) {
+        self.hot = restraint.hot & callable;
+        (self.pace.period_ns, self.pace.length_ns) = (restraint.period_ns, restraint.length_ns);
+        if restraint.is_shed && !self.hot.is_empty() {
+            self.probes = HotProbes::Shed;
         }
     }
 }
@@ -149,9 +208,11 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+    use crate::budget::next_window;
 
     const MS: u64 = 1_000_000;
     const CALL_NS: u64 = 3000;
+    const LINKING_NS: u64 = 400_000;
 
     fn function(stem: &str) -> Function {
         Function::from_stem(stem).unwrap()
@@ -163,33 +224,56 @@ mod tests {
         now: u64,
         paid_until: u64,
         spent: Spending,
+        windows_ns: u64,
     }
 
     impl SimulatedRank {
         fn new() -> Self {
-            Self { governor: Governor::new(0.01, 0), now: 0, paid_until: 0, spent: Spending::new() }
+            Self {
+                governor: Governor::new(0.01, 0),
+                now: 0,
+                paid_until: 0,
+                spent: Spending::new(),
+                windows_ns: 0,
+            }
         }
 
         /// Calls each function at its rate per second.
         fn run(&mut self, seconds: u64, rates: &[(&str, u64)]) {
             let rates: Vec<_> = rates.iter().map(|&(stem, rate)| (function(stem), rate)).collect();
             for _ in 0..seconds * 1000 {
+                let pace = &self.governor.pace;
+                let is_window = self.governor.probes == HotProbes::Shed
+                    && next_window(self.now, pace.period_ns) <= self.now + MS;
                 self.now += MS;
-                for &(function, rate) in
-                    rates.iter().filter(|(f, _)| !self.governor.shed().contains(*f))
-                {
+                let (length_ns, credit_ns) = (pace.length_ns, pace.credit_ns());
+                let mut hits_ns = 0;
+                for &(function, rate) in &rates {
                     // Probes cannot take more than all of the time.
-                    let cost = (rate * CALL_NS / 1000).min(MS / rates.len() as u64);
-                    *self.spent.entry(function).or_default() += cost;
-                    self.paid_until = self.paid_until.max(self.now.saturating_sub(DEPTH_NS))
-                        + cost * self.governor.price();
+                    let share = (rate * CALL_NS / 1000).min(MS / rates.len() as u64);
+                    if !self.governor.shed().contains(function) {
+                        *self.spent.entry(function).or_default() += share;
+                        self.paid_until = self.paid_until.max(self.now.saturating_sub(DEPTH_NS))
+                            + share * self.governor.price();
+                    } else if is_window {
+                        hits_ns += share * length_ns / MS;
+                    }
                 }
-                if self.paid_until > self.now {
+                if is_window {
+                    let cost = WindowCost {
+                        hits_ns: hits_ns.min(credit_ns),
+                        length_ns: length_ns * hits_ns.min(credit_ns).max(1) / hits_ns.max(1),
+                        linking_ns: LINKING_NS,
+                    };
+                    self.windows_ns += cost.hits_ns + cost.linking_ns;
+                    self.governor.open_window();
+                    self.governor.close_window(self.now, cost);
+                    self.paid_until = self.now - TRIAL_SAVINGS_NS.min(self.now);
+                } else if self.paid_until > self.now {
                     self.governor.on_overspent(self.now, &self.spent);
                 }
                 if self.now.is_multiple_of(250 * MS) {
-                    let due = self.now.is_multiple_of(1000 * MS);
-                    self.governor.on_tick(self.now, &self.spent, self.paid_until, due, true);
+                    self.governor.on_tick(self.now, &self.spent, true);
                 }
             }
         }
@@ -211,6 +295,19 @@ mod tests {
         assert!(rank.governor.hot().is_empty() && rank.governor.shed().is_empty());
     }
 
+    #[test]
+    fn a_rank_that_shares_its_probes_sheds_what_another_must() {
+        let [mut busy, mut calm] = [(); 2].map(|()| SimulatedRank::new());
+        busy.run(1, &[("Test", 1_000_000)]);
+        calm.run(1, &[("Test", 10)]);
+        calm.governor.obey(
+            calm.governor.restraint().and(busy.governor.restraint()),
+            Function::all().collect(),
+        );
+        assert_eq!(calm.governor.shed(), [function("Test")].into_iter().collect());
+        assert_eq!(calm.governor.restraint(), busy.governor.restraint());
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
@@ -220,7 +317,7 @@ mod tests {
             for [send, recv, test] in phases {
                 rank.run(4, &[("Send", 1 << send), ("Recv", 1 << recv), ("Test", 1 << test)]);
             }
-            prop_assert!(rank.spent.values().sum::<u64>() as f64 <= 0.0075 * rank.now as f64);
+            prop_assert!((rank.spent.values().sum::<u64>() + rank.windows_ns) as f64 <= 0.0075 * rank.now as f64);
         }
     }
 }

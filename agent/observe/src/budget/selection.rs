@@ -9,6 +9,9 @@ const MAX_CLASSIC_FUNCTIONS: usize = 64;
 const MAX_PROBES: usize = 16_384;
 /// The limit is lower for classic uprobes, since each takes a descriptor.
 const MAX_CLASSIC_PROBES: usize = 1024;
+/// A new rank gets no classic uprobes while the node has this many. The kernel removes them one at
+/// a time for the whole machine, each in tens of milliseconds.
+pub(crate) const MAX_NODE_CLASSIC_PROBES: usize = 512;
 
 pub(crate) struct ProbeSelection {
     is_classic: bool,

@@ -3,6 +3,7 @@
 //! [`mmap_events`] says which processes have loaded code. [`scan`] looks for MPI in one of them, after
 //! [`ownership`] has said that it is ours. [`identity`] gives its rank, world and job.
 
+mod bystanders;
 mod identity;
 mod missing_ranks;
 mod mmap_events;
@@ -12,6 +13,7 @@ mod unobservable;
 
 pub(crate) use lockstep_sys::process::UniquePid;
 
+pub(crate) use self::bystanders::{Bystander, find_bystander};
 pub use self::identity::JOB_VARIABLE;
 pub(crate) use self::identity::{ProcessIdentity, ProcessVariables, WorldKey};
 pub use self::missing_ranks::MissingRanks;

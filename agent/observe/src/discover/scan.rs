@@ -28,7 +28,7 @@ const MAX_CALLERS: usize = 32;
 /// An MPI library in a process.
 pub(crate) struct MappedMpi {
     pub library: Arc<MpiLibrary>,
-    pub file: File,
+    pub file: Arc<File>,
     pub mapping: Mapping,
     /// The load bias: an address in the file plus this is the address in the process.
     pub bias: u64,
@@ -82,6 +82,8 @@ pub(crate) struct ScanRequest {
     pub is_whole: bool,
     /// Whether the process is known to be ours.
     pub is_ours: bool,
+    /// Functions that samples have found the process in, though it does not import them.
+    pub found: FunctionSet,
 }
 
 pub(crate) fn scan_process(
@@ -104,12 +106,14 @@ pub(crate) fn scan_process(
             scan.unrelated.push(*file);
         }
     }
-    scan.result = is_whole.then(|| scan_mappings(&ancestry, files, ownership)).flatten();
+    scan.result =
+        is_whole.then(|| scan_mappings(&ancestry, request.found, files, ownership)).flatten();
     scan
 }
 
 fn scan_mappings(
     ancestry: &[UniquePid],
+    found: FunctionSet,
     files: &FileCache,
     ownership: &Ownership,
 ) -> Option<(OwnedProcess, Result<MappedMpi, Unobservable>)> {
@@ -131,7 +135,7 @@ fn scan_mappings(
         // Read the environment after the mappings. In the other order, an `exec` in between would
         // give a rank its wrapper's environment.
         let owned = OwnedProcess::with_ancestry(ancestry, ownership)?;
-        result = find_mpi(pid, &owned, &objects).map(|verdict| (owned, verdict));
+        result = find_mpi(pid, &owned, found, &objects).map(|verdict| (owned, verdict));
         if objects.iter().all(|(_, it)| it.is_ok()) && !matches!(result, Some((_, Err(_)))) {
             break;
         }
@@ -142,6 +146,7 @@ fn scan_mappings(
 fn find_mpi(
     pid: u32,
     owned: &OwnedProcess,
+    found: FunctionSet,
     objects: &[(&Mapping, io::Result<Arc<MpiSymbols>>)],
 ) -> Option<Result<MappedMpi, Unobservable>> {
     let readable = || {
@@ -170,7 +175,7 @@ fn find_mpi(
     } else {
         Function::all().collect()
     };
-    let functions = reachable & library.functions();
+    let functions = (reachable | found) & library.functions();
     let found = open_regular(&mapping.path(pid)).and_then(|file| {
         let mut plans = library.plan(&file, functions)?;
         let callers = || readable().filter(|(_, object)| object.is_caller());
@@ -192,7 +197,7 @@ fn find_mpi(
         };
         Ok(MappedMpi {
             library: Arc::clone(library),
-            file,
+            file: Arc::new(file),
             mapping: mapping.clone(),
             bias,
             globals,

@@ -70,7 +70,8 @@ pub(super) fn calibrate(linker: &Arc<Linker>, lease: Arc<RankLease>) -> io::Resu
     }
     // With a cost of one nanosecond for each hit, the meter's spending is the number of hits.
     lease.slot.meter.hit_ns[0].set(1);
-    let target = LinkTarget::new(std::process::id(), File::open("/proc/self/exe")?, lease);
+    let rank = Some((std::process::id(), Arc::clone(&lease)));
+    let target = LinkTarget::new(Arc::new(File::open("/proc/self/exe")?), rank, None);
     let link = linker.attach(
         &target,
         &[&ProbePlan {
@@ -88,7 +89,7 @@ pub(super) fn calibrate(linker: &Arc<Linker>, lease: Arc<RankLease>) -> io::Resu
     let timing = thread::Builder::new().spawn(|| (time_of(two_emulated), time_of(one_stepped)))?;
     let ((fast, fast_calls), (slow, slow_calls)) =
         timing.join().map_err(|_| io::Error::other("the timing thread failed"))?;
-    let hits = target.lease.slot.meter.spent_ns[function.index()].get();
+    let hits = lease.slot.meter.spent_ns[function.index()].get();
     thread::Builder::new().spawn(move || drop(link))?;
 
     let expected = 2 * (fast_calls + slow_calls);

@@ -3,14 +3,18 @@
 //! Nothing here decides which functions to probe. The budget does, and the service carries it out.
 
 mod calibrate;
+mod disarm;
+mod link_set;
 mod links;
 mod programs;
 mod rank;
 mod slots;
 mod syscall;
 mod wakeup;
+mod watchdog;
 
+pub(crate) use self::link_set::{LinkSet, Relinked};
 pub(crate) use self::links::{LinkKind, ProbeLink};
 pub(crate) use self::programs::BpfPrograms;
-pub(crate) use self::rank::{RankProbes, Relinked};
+pub(crate) use self::rank::RankProbes;
 pub(crate) use self::slots::RankLease;

@@ -17,6 +17,7 @@ use super::links::{LinkKind, Linker};
 use super::slots::{RankLease, SlotPool};
 use super::syscall;
 use super::wakeup::WakeupRing;
+use super::watchdog::Watchdog;
 
 const OBJECT: &[u8] = cfg_select! {
     target_arch = "aarch64" => aya::include_bytes_aligned!("../../../../ebpf/objects/lockstep-aarch64.bpf.o"),
@@ -36,11 +37,13 @@ pub(crate) struct BpfPrograms {
     /// Why multi-uprobe links are not used, if they are not.
     pub without_multi: Option<io::Error>,
     slots: Arc<SlotPool>,
-    events: RingBuf<MapData>,
+    /// The ring of ordinary events, and the ring of alarms.
+    events: [RingBuf<MapData>; 2],
+    watchdog: Arc<Watchdog>,
     losses: Array<MapData, u64>,
     /// Reads what the programs log: the first loss of each cause.
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
-    _thread_exits: OwnedFd,
+    _tracepoints: [OwnedFd; 2],
     /// Kept open because the kernel empties a program array when its last descriptor is closed.
     _on_starts: MapData,
 }
@@ -60,15 +63,18 @@ impl BpfPrograms {
         let mut take = |name: &str| {
             maps.remove(name).ok_or_else(|| io::Error::other(format!("no map {name}")))
         };
+        let ring = |map| RingBuf::try_from(Map::RingBuf(map)).map_err(io::Error::other);
+        let hash_map = |map| Map::HashMap(map).try_into().map_err(io::Error::other);
         let slots = SlotPool::new(
             (take("RANK_SLOTS")?, capacity),
             (take("THREAD_SLOTS")?, threads),
             traces.then(|| take("SPANS")).transpose()?,
             Map::Queue(take("THREAD_FREE")?).try_into().map_err(io::Error::other)?,
-            Map::HashMap(take("THREAD_BY_TID")?).try_into().map_err(io::Error::other)?,
-            WakeupRing::new(Map::RingBuf(take("WAKEUPS")?).try_into().map_err(io::Error::other)?)?,
+            [hash_map(take("THREAD_BY_TID")?)?, hash_map(take("RANK_BY_PID")?)?],
+            WakeupRing::new(ring(take("WAKEUPS")?)?)?,
         )?;
-        let events = Map::RingBuf(take("EVENTS")?).try_into().map_err(io::Error::other)?;
+        let events = [ring(take("EVENTS")?)?, ring(take("ALARMS")?)?];
+        let watchdog = Arc::new(Watchdog::spawn(events[1].as_fd())?);
         let losses = Map::Array(take("LOSSES")?).try_into().map_err(io::Error::other)?;
 
         let try_links = |kind, attach_type| {
@@ -79,7 +85,7 @@ impl BpfPrograms {
             descriptors.insert("ON_STARTS".into(), descriptor(&on_starts));
             let object = relocated(&object, &descriptors)?;
             let load = |name| load(&object, name, bpf_prog_type::BPF_PROG_TYPE_KPROBE, attach_type);
-            let linker = Linker::new(kind, load("on_site")?);
+            let linker = Linker::new(kind, load("on_site")?, Arc::clone(&watchdog));
             let costs = calibrate(&linker, slots.lease()?)?;
             syscall::set_program(on_starts.fd().as_fd(), load("on_starts")?.as_fd())?;
             io::Result::Ok((linker, costs, on_starts))
@@ -90,11 +96,16 @@ impl BpfPrograms {
                 Err(error) => (try_links(LinkKind::Classic, None)?, Some(error)),
             };
         let object = relocated(&object, &descriptors)?;
-        let on_exit =
-            load(&object, "on_thread_exit", bpf_prog_type::BPF_PROG_TYPE_RAW_TRACEPOINT, None)?;
+        let trace = |name, tracepoint| {
+            let program = load(&object, name, bpf_prog_type::BPF_PROG_TYPE_RAW_TRACEPOINT, None)?;
+            syscall::attach_tracepoint(program.as_fd(), tracepoint)
+        };
         Ok(Self {
             logger: open_log(&linker),
-            _thread_exits: syscall::attach_tracepoint(on_exit.as_fd(), c"sched_process_exit")?,
+            _tracepoints: [
+                trace("on_thread_exit", c"sched_process_exit")?,
+                trace("on_signal", c"signal_generate")?,
+            ],
             _on_starts: on_starts,
             linker,
             costs,
@@ -102,6 +113,7 @@ impl BpfPrograms {
             without_multi,
             slots,
             events,
+            watchdog,
             losses,
         })
     }
@@ -110,21 +122,24 @@ impl BpfPrograms {
         self.slots.lease()
     }
 
-    /// The ring buffers of events and of log records. When either is readable, call
+    /// The ring buffers of events and of log records, and the watchdog's socket. When any is readable, call
     /// [`take_events`](Self::take_events).
     pub fn ring_fds(&self) -> io::Result<Vec<OwnedFd>> {
         let log = self.logger.as_ref().map(AsFd::as_fd);
-        log.into_iter().chain([self.events.as_fd()]).map(|fd| fd.try_clone_to_owned()).collect()
+        let rings = self.events.iter().map(AsFd::as_fd).chain(log);
+        rings.chain([self.watchdog.as_fd()]).map(|fd| fd.try_clone_to_owned()).collect()
     }
 
     /// Takes the waiting events, and passes the programs' log records on to our log. On return, new
     /// threads have been added to their ranks' leases.
     pub fn take_events(&mut self) -> Vec<(EventKind, ProbeEvent)> {
         let mut events = Vec::new();
-        while let Some(record) = self.events.next() {
+        let next = |ring: &mut RingBuf<MapData>| {
+            let record = ring.next()?;
             let mut bytes = &*record;
-            let [what, rank, thread, tid] =
-                [(); 4].map(|()| bytes.try_get_u32_ne().unwrap_or(u32::MAX));
+            Some([(); 4].map(|()| bytes.try_get_u32_ne().unwrap_or(u32::MAX)))
+        };
+        while let Some([what, rank, thread, tid]) = self.events.iter_mut().find_map(next) {
             let Some(&kind) = EventKind::ALL.get(what as usize) else { continue };
             let event = ProbeEvent { what, rank, thread, tid };
             if kind == EventKind::ThreadStarted

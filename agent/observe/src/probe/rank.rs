@@ -9,99 +9,72 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use lockstep_abi::probe::{RankSlot, ThreadSlot};
 use lockstep_abi::{Addressee, Function, FunctionSet, MpiAbi, Word};
 
-use super::links::{LinkKind, LinkTarget, Linker, ProbeLink};
+use super::disarm::ProbedCode;
+use super::link_set::LinkSet;
+use super::links::{LinkKind, LinkTarget};
 use super::programs::BpfPrograms;
 use super::slots::{RankLease, ThreadLease};
-use crate::binary::{MpiGlobals, ProbePlan};
+use crate::binary::MpiGlobals;
+use crate::binary::mapping::Mapping;
 use crate::reading::{ProbeReading, Spending};
 
-/// How many gaps between calls go unmeasured at the start of a window, while the caches are cold
-/// and the observer may still be running on the rank's core.
-const WARM_UP_GAPS: u64 = 16;
 /// The least number of hits between two alarms. Without it, the functions that keep their probes
 /// would wake the observer at every call until the debt is paid off.
 const QUIET_HITS: u64 = 200;
 
-/// The result of a task from [`RankProbes::relink`].
-pub(crate) struct Relinked {
-    links: Vec<ProbeLink>,
-    /// Links that have been replaced. Dropping a link blocks, so that is left to a worker.
-    pub stale: Vec<ProbeLink>,
-    pub failure: Option<io::Error>,
-    /// Whether `MPI_Init` had returned by the time the probes were in place.
-    pub had_started: bool,
+pub(crate) struct RankProbes {
+    /// The links that are scoped to this process.
+    pub links: LinkSet,
+    pid: u32,
+    lease: Arc<RankLease>,
+    /// What a hit cost at calibration: emulated, then single-stepped.
+    calibrated_ns: [u64; 2],
 }
 
-pub(crate) struct RankProbes {
-    linker: Arc<Linker>,
-    target: Arc<LinkTarget>,
-    /// `None` while a task from [`relink`](Self::relink) holds the links.
-    links: Option<Vec<ProbeLink>>,
-    attached: FunctionSet,
+impl Drop for RankProbes {
+    fn drop(&mut self) {
+        self.lease.unregister(self.pid);
+    }
 }
 
 impl RankProbes {
-    /// Takes a slot for the process, whose MPI library is `file`. Attaches nothing yet.
-    pub fn new(programs: &BpfPrograms, pid: u32, file: File) -> io::Result<Self> {
-        let lease = programs.lease()?;
-        lease.slot.meter.hit_ns[0].set(programs.costs.emulated);
-        lease.slot.meter.hit_ns[1].set(programs.costs.stepped);
+    /// Takes a slot for the process, which has the MPI library `file` at `mapping`. Attaches nothing
+    /// yet.
+    pub fn new(
+        programs: &BpfPrograms,
+        pid: u32,
+        file: Arc<File>,
+        mapping: &Mapping,
+    ) -> io::Result<Self> {
+        let (lease, linker) = (programs.lease()?, &programs.linker);
         lease.slot.request_space.set(new_request_space());
-        Ok(Self {
-            linker: Arc::clone(&programs.linker),
-            target: Arc::new(LinkTarget::new(pid, file, lease)),
-            links: Some(Vec::new()),
-            attached: FunctionSet::default(),
-        })
+        let is_classic = linker.kind == LinkKind::Classic;
+        let code = is_classic.then(|| ProbedCode::open(pid, mapping.clone()).ok()).flatten();
+        let target = LinkTarget::new(file, Some((pid, Arc::clone(&lease))), code);
+        let calibrated_ns = [programs.costs.emulated, programs.costs.stepped];
+        let probes = Self { links: LinkSet::new(linker, target), pid, lease, calibrated_ns };
+        probes.set_slowdown(1.0);
+        Ok(probes)
+    }
+
+    /// Lets shared links find the process's slot. Call it once the slot is set up.
+    pub fn register(&self) -> io::Result<()> {
+        self.lease.register(self.pid)
     }
 
     pub fn lease(&self) -> &Arc<RankLease> {
-        &self.target.lease
+        &self.lease
     }
 
     fn slot(&self) -> &RankSlot {
-        &self.target.lease.slot
+        &self.lease.slot
     }
 
-    pub fn link_kind(&self) -> LinkKind {
-        self.linker.kind
-    }
-
-    /// The functions that have probes now.
-    pub fn attached(&self) -> FunctionSet {
-        self.attached
-    }
-
-    /// A task that attaches and removes probes until only the `wanted` functions have them.
-    /// `None` if that is already so, or if an earlier task has not returned yet.
-    pub fn relink(
-        &mut self,
-        wanted: FunctionSet,
-        plans: &[Arc<ProbePlan>],
-    ) -> Option<impl FnOnce() -> Relinked + Send + use<>> {
-        let mut links = self.links.take_if(|_| wanted != self.attached)?;
-        let plans: Vec<_> =
-            plans.iter().filter(|plan| wanted.contains(plan.function)).cloned().collect();
-        let (linker, target) = (Arc::clone(&self.linker), Arc::clone(&self.target));
-        Some(move || {
-            let (stale, failure) = match linker.relink(&target, &mut links, &plans) {
-                Ok(stale) => (stale, None),
-                Err(error) => (std::mem::take(&mut links), Some(error)),
-            };
-            let had_started = target.lease.slot.block.started_at.get() != 0;
-            Relinked { links, stale, failure, had_started }
-        })
-    }
-
-    pub fn on_relinked(&mut self, relinked: Relinked) {
-        self.attached =
-            relinked.links.iter().fold(FunctionSet::default(), |all, link| all | link.functions);
-        self.links = Some(relinked.links);
-    }
-
-    /// Gives up the links for good, so that the caller can drop them on a worker.
-    pub fn take_links(&mut self) -> Vec<ProbeLink> {
-        self.links.take().unwrap_or_default()
+    /// Charges each hit this many times its calibrated cost.
+    pub fn set_slowdown(&self, factor: f64) {
+        for (word, cost_ns) in self.slot().meter.hit_ns.iter().zip(self.calibrated_ns) {
+            word.set((cost_ns as f64 * factor) as u64);
+        }
     }
 
     /// Whether the probes have been told which MPI ABI the library has.
@@ -139,6 +112,12 @@ impl RankProbes {
     pub fn set_muted(&self, functions: FunctionSet) {
         for (word, bits) in self.slot().muted.iter().zip(functions.words()) {
             word.set(bits);
+        }
+    }
+
+    pub fn mute_too(&self, functions: FunctionSet) {
+        for (word, bits) in self.slot().muted.iter().zip(functions.words()) {
+            word.set(word.get() | bits);
         }
     }
 
@@ -188,7 +167,12 @@ impl RankProbes {
         self.slot().meter.alarmed.set(0);
     }
 
-    /// The calibrated cost of the cheapest hit.
+    /// Lets the probes report that the bucket is empty as soon as it is.
+    pub fn arm_alarm(&self) {
+        self.slot().meter.quiet_hits.set(0);
+    }
+
+    /// What is charged for the cheapest hit.
     pub fn hit_ns(&self) -> u64 {
         self.slot().meter.cost(false)
     }
@@ -198,23 +182,11 @@ impl RankProbes {
         functions.iter().map(spent).filter(|&(_, cost)| cost > 0).collect()
     }
 
-    /// Makes every thread record the time of its next call, as [`ProbeReading::resumed_at`].
-    pub fn mark_window(&self) {
-        for thread in self.lease().threads.lock().iter() {
-            thread.slot.resumed_at.set(0);
-        }
-    }
-
-    /// Leaves the next [`WARM_UP_GAPS`] gaps between calls unmeasured.
-    pub fn warm_up(&self) {
-        self.slot().warm_up.set(WARM_UP_GAPS);
-    }
-
-    /// The index and id of each thread that has begun no call since the window was marked.
-    pub fn silent_threads(&self) -> Vec<(u32, u32)> {
-        let threads = self.lease().threads.lock();
-        let silent = threads.iter().filter(|thread| thread.slot.resumed_at.get() == 0);
-        silent.map(|thread| (thread.index, thread.tid)).collect()
+    /// Makes the probes measure the calls and gaps in this span of the rank's clock.
+    pub fn set_window(&self, span: &Range<u64>) {
+        let [from, until] = &self.slot().window;
+        from.set(span.start);
+        until.set(span.end);
     }
 
     /// Each thread's index, id and totals for these functions.
@@ -232,12 +204,18 @@ impl RankProbes {
 fn read(slot: &ThreadSlot, functions: FunctionSet) -> ProbeReading {
     let tallies = functions.iter().map(|it| (it, &slot.block.tallies[it.index()]));
     let rows = slot.block.messages.rows();
+    let is_timed = slot.block.latest().is_some_and(|tally| tally.time.is_running());
     ProbeReading {
         calls: tallies.map(|(it, tally)| (it, [tally.calls.get(), tally.bytes.get()])).collect(),
+        window_calls: functions
+            .iter()
+            .map(|it| (it, slot.window_calls[it.index()].get()))
+            .collect(),
         messages: rows.map(|row| (Addressee::from_key(row.key), [row.count, row.sum])).collect(),
-        gaps: slot.gaps.iter().map(|bucket| bucket.each_ref().map(Word::get)).collect(),
+        gap_ns: slot.gap_ns.get(),
         gap_cost_ns: slot.gap_cost_ns.get(),
-        resumed_at: slot.resumed_at.get(),
+        left_at: slot.left_at.get(),
+        entered_at: is_timed.then(|| slot.block.since.get()),
     }
 }
 

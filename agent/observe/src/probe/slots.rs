@@ -29,6 +29,7 @@ pub(super) struct SlotPool {
     free_ranks: Mutex<VecDeque<u32>>,
     free_threads: Mutex<Queue<MapData, u32>>,
     thread_by_tid: Mutex<HashMap<MapData, u32, u32>>,
+    rank_by_pid: Mutex<HashMap<MapData, u32, u32>>,
     leases: Mutex<BTreeMap<u32, Weak<RankLease>>>,
     wakeups: Arc<WakeupRing>,
 }
@@ -39,7 +40,7 @@ impl SlotPool {
         (threads, thread_count): (MapData, u32),
         spans: Option<MapData>,
         mut free_threads: Queue<MapData, u32>,
-        thread_by_tid: HashMap<MapData, u32, u32>,
+        [thread_by_tid, rank_by_pid]: [HashMap<MapData, u32, u32>; 2],
         wakeups: WakeupRing,
     ) -> io::Result<Arc<Self>> {
         for index in 0..thread_count {
@@ -52,6 +53,7 @@ impl SlotPool {
             free_ranks: Mutex::new((0..rank_count).collect()),
             free_threads: Mutex::new(free_threads),
             thread_by_tid: Mutex::new(thread_by_tid),
+            rank_by_pid: Mutex::new(rank_by_pid),
             leases: Mutex::default(),
             wakeups: Arc::new(wakeups),
         }))
@@ -96,6 +98,15 @@ pub(crate) struct RankLease {
 }
 
 impl RankLease {
+    pub(super) fn register(&self, pid: u32) -> io::Result<()> {
+        self.slots.rank_by_pid.lock().insert(pid, self.index, 0).map_err(io::Error::other)
+    }
+
+    pub(super) fn unregister(&self, pid: u32) {
+        // The removal fails only if the process was never registered.
+        let _ = self.slots.rank_by_pid.lock().remove(&pid);
+    }
+
     /// Marks the rank as incomplete if the event for some thread's start was lost, since that
     /// thread's calls were never read. Call it after taking the rank's last events.
     pub fn record_lost_threads(&self) {

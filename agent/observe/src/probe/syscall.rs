@@ -99,7 +99,7 @@ pub(super) fn attach_tracepoint(program: BorrowedFd, name: &CStr) -> io::Result<
     unsafe { open(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &[name.as_ptr() as u64, fd_word(program)]) }
 }
 
-/// Probes each offset of a file, with its cookie, in one process. Linux 6.6.
+/// Probes each offset of a file, with its cookie, in one process, or in all if `pid` is 0. Linux 6.6.
 pub(super) fn attach_many(
     program: BorrowedFd,
     path: &CStr,

@@ -9,6 +9,8 @@ mod window;
 
 pub(crate) use self::calls::{CallHistograms, CallReading, CurrentCall, ThreadTables};
 pub(crate) use self::rank::{ClockReading, RankReading, RankStatus, RecordingCost, ThreadReading};
-pub(crate) use self::samples::{PlaceWeights, SampleReading, StackPlace};
+pub(crate) use self::samples::{
+    PlaceWeights, SampleReading, SamplerReading, StackPlace, place_pending,
+};
 pub(crate) use self::trace::{Pause, TraceEnd, TraceReading, TracedCall};
-pub(crate) use self::window::{ProbeReading, Spending, WindowReading};
+pub(crate) use self::window::{ProbeReading, Spending};

@@ -4,7 +4,7 @@ use lockstep_abi::Function;
 use lockstep_model::Phase;
 
 use super::calls::{CallHistograms, CallReading};
-use super::samples::SampleReading;
+use super::samples::{SampleReading, StackPlace};
 
 /// A reading of a [`RankClock`](crate::RankClock).
 #[derive(Clone, Copy, Debug, Default)]
@@ -30,12 +30,16 @@ pub(crate) struct RankReading {
     pub threads: Vec<ThreadReading>,
     /// The time so far in which at least one thread was in a counted call.
     pub any_inside_ns: u64,
+    /// The places that have been found for earlier [pending](StackPlace::Pending) samples.
+    pub placed: Vec<(u32, StackPlace)>,
+    /// The time that taking samples has cost the rank since the previous reading.
+    pub sampling_ns: u64,
 }
 
 /// One thread's part of a [`RankReading`].
 #[derive(Debug, Default)]
 pub(crate) struct ThreadReading {
-    /// The index of the thread's block. A later thread can reuse it.
+    /// The index of the thread's block, or a number that no block has. A later thread can reuse it.
     pub index: u32,
     /// Running totals, for each function that the thread has called.
     pub calls: Vec<(Function, CallReading)>,

@@ -1,4 +1,4 @@
-//! What only the probes measure: their own cost, and the gaps between calls.
+//! What only the probes measure: their own cost, and the calls and gaps within windows.
 
 use std::collections::BTreeMap;
 
@@ -7,25 +7,28 @@ use lockstep_abi::{Addressee, Function};
 /// The cost of each function's probe hits so far, in nanoseconds.
 pub(crate) type Spending = BTreeMap<Function, u64>;
 
-/// The running totals in one thread's BPF slot. Each pair is a count and a sum.
+/// The running totals in one thread's BPF slot.
 #[derive(Debug, Default)]
 pub(crate) struct ProbeReading {
-    /// Calls and their bytes.
+    /// All the calls that were seen, and their bytes.
     pub calls: BTreeMap<Function, [u64; 2]>,
+    /// The calls that began within windows.
+    pub window_calls: BTreeMap<Function, u64>,
     /// Messages and their bytes.
     pub messages: BTreeMap<Addressee, [u64; 2]>,
-    /// A histogram of the times from one call's end to the next call's start, shortest first.
-    pub gaps: Vec<[u64; 2]>,
-    /// The part of those gaps that the probes themselves took, by their calibrated cost.
+    /// The time within windows from one call's end to the next call's start.
+    pub gap_ns: u64,
+    /// The part of those gaps that the probes themselves took.
     pub gap_cost_ns: u64,
-    /// When the thread began its first call in the current window, or 0.
-    pub resumed_at: u64,
+    /// When a call was last seen to end, or 0.
+    pub left_at: u64,
+    /// When the call that is being timed began, if one is.
+    pub entered_at: Option<u64>,
 }
 
-/// One thread at the start or the end of a window: a period in which no probe is shed.
-#[derive(Debug, Default)]
-pub(crate) struct WindowReading {
-    pub probes: ProbeReading,
-    /// The thread's time in the run queue so far, or 0 if it is not being sampled.
-    pub queued_ns: u64,
+impl ProbeReading {
+    /// When a call was last seen to begin or end.
+    pub fn last_hit(&self) -> u64 {
+        self.entered_at.unwrap_or(0).max(self.left_at)
+    }
 }

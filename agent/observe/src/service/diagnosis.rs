@@ -30,7 +30,7 @@ pub struct HostCheck {
 /// What [`diagnose`](crate::diagnose) found.
 #[derive(Clone, Debug)]
 pub struct HostDiagnosis {
-    /// The best way to observe here: `multi-uprobe`, `classic-uprobe` or `pmpi`.
+    /// The best way to observe here: `multi-uprobe`, `classic-uprobe`, `sample` or `pmpi`.
     pub route: Option<&'static str>,
     /// The checks `bpf`, `links`, `discovery`, `sampler`, `priority` and `pmpi`, and one called
     /// `mpi` for each library.
@@ -59,6 +59,20 @@ pub(crate) fn explain(error: &io::Error) -> (String, &'static str) {
     }
 }
 
+/// Why a perf event was refused, and what to do about it.
+pub(crate) fn explain_perf(error: &io::Error) -> (String, &'static str) {
+    match error.kind() {
+        io::ErrorKind::PermissionDenied if !nix::unistd::geteuid().is_root() => {
+            ("it needs root".into(), "Run with sudo")
+        }
+        io::ErrorKind::PermissionDenied => (
+            format!("the kernel refused: {error}"),
+            "Allow perf_event_open(), with CAP_SYS_ADMIN, in the container or service",
+        ),
+        _ => (format!("the kernel lacks it: {error}"), "Use a kernel with CONFIG_PERF_EVENTS"),
+    }
+}
+
 fn works(name: &'static str, detail: String) -> HostCheck {
     HostCheck { name, works: true, detail, fix: None }
 }
@@ -74,7 +88,7 @@ fn microseconds(nanoseconds: u64) -> String {
 /// Tries each thing that observing needs.
 pub fn diagnose() -> HostDiagnosis {
     let finding = |name, result: io::Result<String>| {
-        result.map_or_else(|error| fails(name, explain(&error)), |detail| works(name, detail))
+        result.map_or_else(|error| fails(name, explain_perf(&error)), |detail| works(name, detail))
     };
     let probes = BpfPrograms::load(false);
     let mut findings = match &probes {
@@ -99,6 +113,8 @@ pub fn diagnose() -> HostDiagnosis {
         "sampler",
         sample_cost_ns().map(|cost| format!("a sample costs {}", microseconds(cost))),
     ));
+    let is_needed = |it: &&HostCheck| ["discovery", "sampler"].contains(&it.name);
+    let can_sample = findings.iter().filter(is_needed).all(|finding| finding.works);
     findings.push(check_priority());
     let pmpi = shim::locate();
     let route = match (&probes, &pmpi) {
@@ -106,6 +122,7 @@ pub fn diagnose() -> HostDiagnosis {
             Some("multi-uprobe")
         }
         (Ok(_), _) if is_usable => Some("classic-uprobe"),
+        _ if can_sample => Some("sample"),
         (_, pmpi) => pmpi.is_ok().then_some("pmpi"),
     };
     findings.push(match pmpi {

@@ -1,9 +1,12 @@
 //! The observer's thread: handles messages and ticks until it is stopped.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
+use lockstep_abi::FunctionSet;
 use lockstep_abi::probe::Loss;
-use lockstep_sys::clock::monotonic_ns;
+use lockstep_sys::clock::{monotonic_ns, realtime_ns};
 use tokio::sync::mpsc::Receiver;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until};
@@ -18,12 +21,15 @@ use super::stalls::StallDetector;
 use super::ticks::LoopTick;
 use super::workers::WorkerPool;
 use crate::account::JobView;
-use crate::discover::{OwnedProcess, Ownership, Scope, Unobservable};
+use crate::binary::FileCache;
+use crate::discover::{MmapEvent, OwnedProcess, Ownership, Scope, Unobservable};
 use crate::probe::BpfPrograms;
 
 pub(super) struct EventLoop {
     /// Whether the scope is the whole node, and not only the jobs that our caller launches.
     serves_node: bool,
+    /// Whether ranks are found by their mappings, and not only through the PMPI library.
+    discovers: bool,
     table: ProcessTable,
     scans: Scans,
     stalls: StallDetector,
@@ -33,21 +39,23 @@ impl EventLoop {
     pub fn new(
         config: ObserverConfig,
         programs: Option<BpfPrograms>,
+        discovers: bool,
         ownership: Arc<Ownership>,
         notify: Box<dyn Fn(StageChange) + Send>,
         outbox: Outbox,
     ) -> Self {
-        let workers = WorkerPool::new(outbox);
+        let (workers, files) = (WorkerPool::new(outbox), Arc::<FileCache>::default());
         Self {
             serves_node: matches!(config.scope, Scope::Node { .. }),
-            scans: Scans::new(Arc::clone(&ownership), workers.clone()),
+            discovers,
+            scans: Scans::new(Arc::clone(&files), Arc::clone(&ownership), workers.clone()),
             stalls: StallDetector::new(workers.clone()),
-            table: ProcessTable::new(config, programs, ownership, workers, notify),
+            table: ProcessTable::new(config, programs, files, ownership, workers, notify),
         }
     }
 
     pub async fn run(mut self, mut inbox: Receiver<LoopMessage>) {
-        if self.serves_node && self.table.programs.is_some() {
+        if self.serves_node && self.discovers {
             self.scans.scan_all(&self.table.processes);
         }
         let mut tick: Option<LoopTick> = None;
@@ -55,21 +63,39 @@ impl EventLoop {
             // An observer with no job sets no timer.
             let next = (!self.table.jobs.is_empty()).then(|| LoopTick::next(self.table.ranks()));
             tick = next.into_iter().chain(tick).min();
-            tokio::select! {
+            let window = self.table.processes.values().filter_map(window_deadline).min();
+            let from_now = |at: u64| Duration::from_nanos(at.saturating_sub(realtime_ns()));
+            let wake_at = tick
+                .map(|it| it.at)
+                .into_iter()
+                .chain(window.map(|at| Instant::now() + from_now(at)))
+                .min();
+            let message = tokio::select! {
                 biased;
-                () = sleep_until(tick.map_or_else(Instant::now, |it| it.at)), if tick.is_some() => {
-                    if let Some(tick) = tick.take() {
+                () = sleep_until(wake_at.unwrap_or_else(Instant::now)), if wake_at.is_some() => None,
+                message = inbox.recv() => Some(message.unwrap_or(LoopMessage::Stop)),
+            };
+            if let Some(probes) = &mut self.table.probes {
+                probes.follow_watchdog(&mut self.table.processes);
+            }
+            match message {
+                Some(LoopMessage::Stop) => break,
+                Some(message) => self.on_message(message),
+                None => {
+                    self.run_windows();
+                    if let Some(tick) = tick.take_if(|tick| tick.at <= Instant::now()) {
                         self.on_tick(tick);
                     }
                 }
-                message = inbox.recv() => match message {
-                    None | Some(LoopMessage::Stop) => break,
-                    Some(message) => self.on_message(message),
-                },
+            }
+            if let Some(probes) = &mut self.table.probes {
+                probes.relink(&mut self.table.processes);
             }
         }
         // Close the links in parallel, since each waits for an RCU grace period.
-        let links = self.table.processes.values_mut().flat_map(ObservedProcess::take_links);
+        let shared = self.table.probes.iter_mut().flat_map(|probes| probes.take_links());
+        let links =
+            self.table.processes.values_mut().flat_map(ObservedProcess::take_links).chain(shared);
         for closing in links.map(|link| spawn_blocking(move || drop(link))).collect::<Vec<_>>() {
             let _ = closing.await;
         }
@@ -87,12 +113,12 @@ impl EventLoop {
             LoopMessage::Stop => {}
 
             LoopMessage::Exited(key)
-            | LoopMessage::SamplerStarted(key, _)
+            | LoopMessage::SamplerUpdated(key, _)
             | LoopMessage::Resolved(key, _)
                 if !table.is_current(key) => {}
 
             LoopMessage::ProbeEvents => table.take_probe_events(),
-            LoopMessage::MmapEvents(events) => self.scans.on_events(events, &table.processes),
+            LoopMessage::MmapEvents(events) => self.on_mmap_events(events),
             LoopMessage::ShimConnected(pid, owned, counters) => {
                 table.on_shim_connected(pid, owned, counters);
             }
@@ -107,7 +133,17 @@ impl EventLoop {
             }
             LoopMessage::ScanStalled(pid, owned) => self.on_scan_stalled(pid, owned),
             LoopMessage::Relinked(key, relinked) => table.on_relinked(key, relinked),
-            LoopMessage::SamplerStarted(key, sampler) => table.on_sampler_started(key.pid, sampler),
+            LoopMessage::SharedRelinked(library, relinked) => {
+                if let Some(probes) = &mut table.probes {
+                    probes.on_shared_relinked(library, relinked);
+                }
+            }
+            LoopMessage::Checked(library, bystander, is_whole) => {
+                if let Some(probes) = &mut table.probes {
+                    probes.on_checked(library, bystander, is_whole);
+                }
+            }
+            LoopMessage::SamplerUpdated(key, update) => table.on_sampler_updated(key.pid, update),
             LoopMessage::Resolved(key, resolved) => table.update(key.pid, |process| {
                 if let Ok(rank) = &mut process.rank {
                     rank.resolver.on_resolved(resolved);
@@ -115,6 +151,52 @@ impl EventLoop {
             }),
             LoopMessage::Symbolized(job, names) => table.on_symbolized(job, &names),
             LoopMessage::Inspected(job, result) => self.stalls.on_inspected(job, &result, table),
+        }
+    }
+
+    fn on_mmap_events(&mut self, events: Vec<MmapEvent>) {
+        if let Some(probes) = &self.table.probes {
+            probes.on_mmap_events(&events);
+        }
+        self.scans.on_events(events, &self.table.processes);
+    }
+
+    /// Opens and closes the windows whose time has come.
+    fn run_windows(&mut self) {
+        let now = realtime_ns();
+        let is_due =
+            |process: &&ObservedProcess| window_deadline(process).is_some_and(|at| at <= now);
+        let due: Vec<u32> =
+            self.table.processes.values().filter(is_due).map(|it| it.key.pid).collect();
+        for pid in due {
+            self.table.update(pid, |process| {
+                if let Some((control, rank)) = process.probed() {
+                    control.on_deadline(rank, now);
+                }
+            });
+        }
+    }
+
+    /// Has probes planned for the functions that samples have newly found. The job's other ranks
+    /// are likely to call them too, if more briefly.
+    fn scan_for_found_functions(&mut self) {
+        let (mut by_job, mut requests) = (BTreeMap::<_, FunctionSet>::new(), Vec::new());
+        for process in self.table.processes.values() {
+            if let Ok(rank) = &process.rank {
+                let found = by_job.entry(process.job).or_default();
+                *found = *found | rank.found;
+            }
+        }
+        for process in self.table.processes.values_mut() {
+            let found = by_job.get(&process.job).copied().unwrap_or_default();
+            let Some((control, rank)) = process.probed() else { continue };
+            rank.found = rank.found | (found - rank.functions);
+            if std::mem::replace(&mut control.sought, rank.found) != rank.found {
+                requests.push((rank.pid, rank.found));
+            }
+        }
+        for (pid, found) in requests {
+            self.scans.scan_for(pid, found, &self.table.processes);
         }
     }
 
@@ -126,17 +208,17 @@ impl EventLoop {
     }
 
     fn on_tick(&mut self, tick: LoopTick) {
-        let runs_governors = tick.runs_governors(self.table.ranks());
         self.table.charge_jobs();
-        if tick.opens_window() {
+        if tick.is_second() {
+            self.table.on_second();
             self.mark_suspended_ranks();
         }
-        let is_due = |rank: &&ObservedRank| runs_governors || tick.reads(rank);
+        let is_due = |rank: &&ObservedRank| tick.reads(rank);
         let due: Vec<u32> = self.table.ranks().filter(is_due).map(|rank| rank.pid).collect();
         for pid in due {
             self.table.update(pid, |process| match (&mut process.control, &mut process.rank) {
-                (Some(control), Ok(rank)) if runs_governors && rank.is_running() => {
-                    control.on_tick(rank, tick.opens_window());
+                (Some(control), Ok(rank)) if rank.is_running() => {
+                    control.on_tick(rank);
                 }
                 (_, Ok(rank)) => {
                     rank.advance();
@@ -144,8 +226,9 @@ impl EventLoop {
                 (_, Err(_)) => {}
             });
         }
+        self.scan_for_found_functions();
         self.table.jobs.expire(monotonic_ns());
-        if tick.opens_window() && self.serves_node {
+        if tick.is_second() && self.serves_node {
             self.stalls.on_tick(&self.table);
         }
     }
@@ -177,7 +260,7 @@ impl EventLoop {
     fn snapshot(&mut self) -> ObserverSnapshot {
         let live = self.live_jobs();
         let jobs = self.table.jobs.take_ended().chain(live).collect();
-        let programs = self.table.programs.as_ref();
+        let programs = self.table.probes.as_ref().map(|probes| &probes.programs);
         let in_kernel =
             Loss::ALL.map(|(cause, name)| (name, programs.map_or(0, |it| it.lost(cause))));
         let here = [
@@ -191,4 +274,8 @@ impl EventLoop {
             links: programs.map_or(0, |it| it.linker.open_links()),
         }
     }
+}
+
+fn window_deadline(process: &ObservedProcess) -> Option<u64> {
+    process.control.as_ref().filter(|_| !process.has_finished())?.deadline()
 }

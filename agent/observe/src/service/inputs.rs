@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use lockstep_sys::process::Pidfd;
+use lockstep_sys::process::{Pidfd, stat_of};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::Notify;
@@ -19,6 +19,8 @@ use crate::discover::{
 };
 use crate::shim::{ShimConnection, ShimCounters, ShimListener};
 
+/// How often a process is checked for its exit where there are no pidfds.
+const EXIT_POLL: Duration = Duration::from_millis(200);
 /// The most connections that one user can have open. Further ones are closed at once.
 const MAX_CONNECTIONS: usize = 4096;
 /// The most workers that identify the processes behind one user's connections.
@@ -156,9 +158,25 @@ async fn identify(
 
 /// Sends [`LoopMessage::Exited`] when the process exits. Fails if it has already gone.
 pub(super) fn watch_exit(key: ProcessKey, outbox: Outbox) -> io::Result<AbortHandle> {
-    let process = readable(Pidfd::open(key.pid)?)?;
+    let started =
+        || stat_of(key.pid.cast_signed()).filter(|it| it.state != 'Z').map(|it| it.starttime);
+    let exit = match Pidfd::open(key.pid) {
+        Ok(process) => Ok(readable(process)?),
+        // Linux has pidfds from 5.3 on.
+        Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => Err(started().ok_or(error)?),
+        Err(error) => return Err(error),
+    };
     let watch = async move {
-        drop(process.readable().await);
+        match exit {
+            Ok(process) => drop(process.readable().await),
+            Err(at) => {
+                while stat_of(key.pid.cast_signed())
+                    .is_some_and(|it| it.state != 'Z' && it.starttime == at)
+                {
+                    tokio::time::sleep(EXIT_POLL).await;
+                }
+            }
+        }
         drop(outbox.send(LoopMessage::Exited(key)).await);
     };
     Ok(tokio::spawn(watch).abort_handle())

@@ -1,6 +1,5 @@
 //! Everything that the event loop can be told or asked.
 
-use std::io;
 use std::sync::mpsc::SyncSender;
 
 use lockstep_model::inspection::Inspection;
@@ -8,12 +7,13 @@ use lockstep_model::{JobId, JobTotals};
 
 use super::api::ObserverSnapshot;
 use super::resolver::Resolved;
+use super::sampling::SamplerUpdate;
 use super::symbolize::SiteNames;
 use crate::account::{JobKey, JobView};
-use crate::discover::{MmapEvent, OwnedProcess, ProcessScan};
+use crate::binary::FileVersion;
+use crate::discover::{Bystander, MmapEvent, OwnedProcess, ProcessScan};
 use crate::inspect::RankList;
 use crate::probe::Relinked;
-use crate::sample::Sampler;
 use crate::shim::{BadSegment, ShimCounters};
 
 /// Names one entry of the process table. A task can report after its process has run `exec` or its
@@ -23,6 +23,9 @@ pub(super) struct ProcessKey {
     pub pid: u32,
     pub serial: u64,
 }
+
+/// An MPI library's file, with the inode number that mappings show for it.
+pub(super) type LibraryKey = (u64, FileVersion);
 
 pub(super) type Outbox = tokio::sync::mpsc::Sender<LoopMessage>;
 
@@ -50,7 +53,10 @@ pub(super) enum LoopMessage {
     /// A scan has passed its deadline, and is still running.
     ScanStalled(u32, OwnedProcess),
     Relinked(ProcessKey, Relinked),
-    SamplerStarted(ProcessKey, io::Result<Sampler>),
+    SharedRelinked(LibraryKey, Relinked),
+    /// The result of a search for bystanders, and whether it covered every process.
+    Checked(LibraryKey, Option<Bystander>, bool),
+    SamplerUpdated(ProcessKey, SamplerUpdate),
     Resolved(ProcessKey, Resolved),
     Symbolized(JobKey, SiteNames),
     Inspected(JobKey, Inspection),

@@ -5,8 +5,8 @@
 //! runs on one of the [`workers`], and its result comes back as a [`message`].
 //!
 //! A process is found by [`scans`] or connects through the shim ([`inputs`]), and enters the
-//! [`process_table`]. From then on [`rank`] feeds its account, and [`probe_control`] keeps its
-//! probes within the budget.
+//! [`process_table`]. From then on [`rank`] feeds its account, [`sampling`] runs its sampler, and
+//! [`probe_control`] keeps its probes within the budget. [`probing`] changes the links of all ranks.
 
 mod api;
 mod diagnosis;
@@ -15,12 +15,17 @@ mod inputs;
 mod message;
 mod observer;
 mod probe_control;
+mod probe_windows;
+mod probing;
 mod process;
 mod process_table;
 mod quota;
 mod rank;
 mod resolver;
+mod sampling;
 mod scans;
+mod shared_links;
+mod sources;
 mod stalls;
 mod symbolize;
 mod symbolize_queue;

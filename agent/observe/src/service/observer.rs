@@ -13,13 +13,13 @@ use lockstep_sys::priority;
 use tokio::sync::mpsc;
 
 use super::api::{ObserverConfig, ObserverError, ObserverSnapshot, RouteChoice, StageChange};
-use super::diagnosis;
 use super::event_loop::EventLoop;
 use super::inputs::Inputs;
 use super::message::{LoopMessage, Outbox};
+use super::sources::Sources;
 use crate::account::JobView;
 use crate::budget::Budget;
-use crate::discover::{JOB_VARIABLE, MmapRing, Ownership, Scope, open_mmap_rings};
+use crate::discover::{JOB_VARIABLE, Ownership, Scope};
 use crate::inspect::RankList;
 use crate::probe::BpfPrograms;
 use crate::shim::{self, ShimListener};
@@ -50,38 +50,20 @@ impl Observer {
         config: ObserverConfig,
         notify: impl Fn(StageChange) + Send + 'static,
     ) -> Result<Self, ObserverError> {
-        if config.route == RouteChoice::Sample {
-            return Err(ObserverError("cannot observe with the sampler alone".into()));
-        }
         lockstep_sys::os::raise_file_limit();
-        let mut fallback_reason = None;
-        let (programs, mmap_rings) =
-            match (config.route != RouteChoice::Pmpi).then(|| start_ebpf(config.traces)) {
-                Some(Ok((programs, mmap_rings))) => (Some(programs), mmap_rings),
-                Some(Err(error)) => {
-                    let (cause, fix) = diagnosis::explain(&error);
-                    if config.route == RouteChoice::Ebpf {
-                        return Err(ObserverError(format!(
-                            "cannot use eBPF: {cause}. {fix}, or use --probe pmpi"
-                        )));
-                    }
-                    fallback_reason = Some(cause);
-                    (None, Vec::new())
-                }
-                None => (None, Vec::new()),
-            };
+        let Sources { route, programs, mmap_rings, fallback_reason } = Sources::open(&config)?;
+        let preloads = route != Route::Ebpf && config.route != RouteChoice::Sample;
         let (listener, preload) = match &config.scope {
             Scope::Launched => {
-                let preload =
-                    programs.is_none().then(shim::locate).transpose().map_err(|error| {
-                        let cause = fallback_reason
-                            .iter()
-                            .map(|cause| format!("cannot use eBPF ({cause}), and "));
-                        ObserverError(format!(
-                            "{}cannot use the PMPI library: {error}",
-                            cause.collect::<String>()
-                        ))
-                    })?;
+                let preload = preloads.then(shim::locate).transpose().map_err(|error| {
+                    let cause = fallback_reason
+                        .iter()
+                        .map(|cause| format!("cannot use eBPF ({cause}), and "));
+                    ObserverError(format!(
+                        "{}cannot use the PMPI library: {error}",
+                        cause.collect::<String>()
+                    ))
+                })?;
                 (
                     ShimListener::private()
                         .map_err(|error| ObserverError(format!("cannot make a socket: {error}")))?,
@@ -91,12 +73,12 @@ impl Observer {
             Scope::Node { state_dir, .. } => (
                 ShimListener::public(state_dir)
                     .map_err(|error| cannot_listen(state_dir, &error))?,
-                programs.is_none().then(shim::locate).and_then(Result::ok),
+                preloads.then(shim::locate).and_then(Result::ok),
             ),
         };
         let (outbox, inbox) = mpsc::channel(INBOX_MESSAGES);
         let mut observer = Self {
-            route: if programs.is_some() { Route::Ebpf } else { Route::Pmpi },
+            route,
             budget: config.budget,
             fallback_reason,
             preload,
@@ -112,6 +94,7 @@ impl Observer {
         let event_loop = EventLoop::new(
             config,
             programs,
+            route != Route::Pmpi,
             Arc::clone(&observer.ownership),
             Box::new(notify),
             observer.outbox.clone(),
@@ -147,7 +130,7 @@ impl Observer {
         })
     }
 
-    /// Whether eBPF or the PMPI library is in use.
+    /// How a job with nothing preloaded is seen, or [`Route::Pmpi`] if it is not.
     pub fn route(&self) -> Route {
         self.route
     }
@@ -157,7 +140,7 @@ impl Observer {
         self.budget
     }
 
-    /// Why eBPF could not be used, if [`RouteChoice::Auto`] fell back to the PMPI library.
+    /// Why eBPF could not be used, if [`RouteChoice::Auto`] fell back to another route.
     pub fn fallback_reason(&self) -> Option<&str> {
         self.fallback_reason.as_deref()
     }
@@ -244,10 +227,6 @@ impl Drop for Observer {
         self.send(LoopMessage::Stop);
         drop(self.thread.take().map(JoinHandle::join));
     }
-}
-
-fn start_ebpf(traces: bool) -> io::Result<(BpfPrograms, Vec<MmapRing>)> {
-    Ok((BpfPrograms::load(traces)?, open_mmap_rings()?))
 }
 
 fn cannot_listen(directory: &Path, error: &io::Error) -> ObserverError {

@@ -1,102 +1,121 @@
-//! Carries out the budget's decisions for one probed process: sheds and restores its probes, runs
-//! the sampler in their place, and tells the account which functions each source covers.
-//!
-//! Work that can block is returned as a task, for the caller to run on a worker.
+//! Carries out the budget's decisions for one probed process: says which probes it wants, and tells
+//! the account which functions each source covers.
 
-use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
 use lockstep_abi::FunctionSet;
-use lockstep_sys::clock::{kernel_monotonic_ns, monotonic_ns};
+use lockstep_model::WithoutProbes;
+use lockstep_sys::clock::{kernel_monotonic_ns, realtime_ns};
 
+use super::message::LibraryKey;
+use super::probe_windows::WindowRunner;
 use super::rank::ObservedRank;
+use super::sampling::{RankSampling, mpi_code};
 use crate::account::Coverage;
-use crate::binary::mapping::Inode;
 use crate::binary::{MpiGlobals, ProbePlan};
-use crate::budget::{Budget, DEPTH_NS, FREE_CALLS, Governor, ProbeSelection};
+use crate::budget::{
+    Budget, DEPTH_NS, FREE_CALLS, Governor, HitSlowdown, HotProbes, ProbeDemand, ProbeSelection,
+    Restraint, TRIAL_SAVINGS_NS,
+};
 use crate::discover::MappedMpi;
 use crate::probe::{BpfPrograms, LinkKind, RankProbes, Relinked};
-use crate::reading::{StackPlace, WindowReading};
-use crate::sample::{Sampler, StackUnwinder, UnwindTables, sample_cost_ns};
+use crate::reading::StackPlace;
 
-/// The sampler's unwind tables are reloaded no more often than this.
-const RELOAD_NS: u64 = 5_000_000_000;
-/// While nothing is shed, a new window starts after this long, so that the window before the next
-/// shedding describes the recent past.
-const MAX_WINDOW_NS: u64 = DEPTH_NS / 5;
+/// What the links that a library's ranks share hold for them.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct SharedProbes {
+    /// The functions that have probes and will keep them.
+    pub attached: FunctionSet,
+    /// The functions that are to have probes.
+    pub planned: FunctionSet,
+    /// When probes were last added, on the kernel's `CLOCK_MONOTONIC`.
+    pub attached_at: u64,
+    /// The CPU time that changing those links has taken.
+    pub cpu_ns: u64,
+}
 
 pub(crate) struct ProbeControl {
     pub probes: RankProbes,
-    /// The MPI library's file, and its load bias in the process.
-    library: Inode,
-    bias: u64,
+    pub library: LibraryKey,
+    pub file: Arc<File>,
+    /// The plans for all the functions that the process can call, selected or not.
+    pub plans: Vec<Arc<ProbePlan>>,
+    /// The functions that samples have found, and that a scan has been asked to plan.
+    pub sought: FunctionSet,
+    /// Whether a debugger or another tracer is attached to the process.
+    pub is_traced: bool,
     /// The code from which only MPI itself makes calls. Empty if the library also holds other code.
     internal: Range<u64>,
-    budget: Budget,
     /// `None` under [`Budget::Off`].
     governor: Option<Governor>,
+    windows: WindowRunner,
     selection: ProbeSelection,
-    /// The plans for all the functions that the process can call, selected or not.
-    plans: Vec<Arc<ProbePlan>>,
+    shared: SharedProbes,
+    /// Whether the process must have no probes, because of a debugger.
+    is_paused: bool,
     /// The functions that have probes whenever they are not shed.
     selected: FunctionSet,
     /// The functions that the process can call and that never get probes.
     unprobed: FunctionSet,
+    /// The functions with probes in their callers, which only this process's links can hold.
+    with_return_sites: FunctionSet,
     ever_attached: FunctionSet,
-    is_starting_sampler: bool,
-    /// When the latest task to start the sampler began.
-    sampler_started_at: u64,
+    /// How many times its calibrated cost a hit is charged, and the spending when that was set.
+    slowdown: (f64, u64),
 }
 
 impl ProbeControl {
     /// Takes a slot for the process. The first [`relink`](Self::relink) attaches its probes.
     pub fn start(
         pid: u32,
-        mpi: MappedMpi,
+        mpi: &MappedMpi,
         programs: &BpfPrograms,
         budget: Budget,
     ) -> io::Result<(Self, ObservedRank)> {
-        let probes = RankProbes::new(programs, pid, mpi.file)?;
+        let probes = RankProbes::new(programs, pid, Arc::clone(&mpi.file), &mpi.mapping)?;
         let mut rank = ObservedRank::new(pid, probes.lease().clone());
+        rank.sampling = Some(RankSampling::new(mpi_code(mpi)));
+        rank.functions = FunctionSet::default();
         let mut control = Self {
-            library: mpi.mapping.file,
-            bias: mpi.bias,
-            internal: if mpi.library.holds_only_mpi { mpi.mapping.addresses } else { 0..0 },
-            budget,
+            library: (mpi.mapping.file.1, mpi.library.version),
+            file: Arc::clone(&mpi.file),
+            plans: Vec::new(),
+            sought: FunctionSet::default(),
+            internal: if mpi.library.holds_only_mpi { mpi.mapping.addresses.clone() } else { 0..0 },
             governor: match budget {
                 Budget::Share(share) => Some(Governor::new(share, kernel_monotonic_ns())),
                 Budget::Off => None,
             },
-            selection: ProbeSelection::new(probes.link_kind() == LinkKind::Classic),
+            windows: WindowRunner::default(),
+            selection: ProbeSelection::new(programs.linker.kind == LinkKind::Classic),
             probes,
-            plans: Vec::new(),
+            shared: SharedProbes::default(),
+            is_traced: false,
+            is_paused: false,
             selected: FunctionSet::default(),
             unprobed: FunctionSet::default(),
+            with_return_sites: FunctionSet::default(),
             ever_attached: FunctionSet::default(),
-            is_starting_sampler: false,
-            sampler_started_at: 0,
+            slowdown: (1.0, 0),
         };
         control.probes.start_meter(DEPTH_NS, FREE_CALLS);
-        control.update_price();
-        control.set_globals(&mut rank, mpi.globals);
-        control.add_functions(mpi.functions, mpi.plans, &mpi.callers);
+        control.set_globals(&mut rank, mpi.globals.clone());
+        control.add_functions(&mut rank, mpi);
+        control.apply(&mut rank);
+        control.probes.register()?;
         Ok((control, rank))
     }
 
-    /// Whether `mpi` is the probed library at the same address. If not, the process has run `exec`.
-    pub fn is_for(&self, mpi: &MappedMpi) -> bool {
-        (self.library, self.bias) == (mpi.mapping.file, mpi.bias)
-    }
-
     /// Takes in a later scan of the process, which has loaded more code.
-    pub fn on_rescanned(&mut self, rank: &mut ObservedRank, mpi: MappedMpi) {
+    pub fn on_rescanned(&mut self, rank: &mut ObservedRank, mpi: &MappedMpi) {
         // Open MPI 6 keeps its globals in a second library, which the first scan can have missed.
         if !self.probes.knows_abi() {
-            self.set_globals(rank, mpi.globals);
+            self.set_globals(rank, mpi.globals.clone());
         }
-        self.add_functions(mpi.functions, mpi.plans, &mpi.callers);
+        self.add_functions(rank, mpi);
     }
 
     fn set_globals(&self, rank: &mut ObservedRank, globals: MpiGlobals) {
@@ -104,190 +123,290 @@ impl ProbeControl {
         rank.resolver.probed = Some((Arc::clone(self.probes.lease()), globals));
     }
 
-    /// Selects probes for the `functions` that the code in `callers` can call.
-    fn add_functions(
-        &mut self,
-        functions: FunctionSet,
-        plans: Vec<Arc<ProbePlan>>,
-        callers: &[Range<u64>],
-    ) {
-        self.probes.set_callers(callers);
+    /// Selects probes for the functions that the process can call.
+    fn add_functions(&mut self, rank: &mut ObservedRank, mpi: &MappedMpi) {
+        self.probes.set_callers(&mpi.callers);
         let known = self.selected | self.unprobed;
-        let callable = (known | functions).iter().count();
-        for plan in plans.into_iter().filter(|plan| !known.contains(plan.function)) {
+        let callable = (known | mpi.functions).iter().count();
+        for plan in mpi.plans.iter().filter(|plan| !known.contains(plan.function)) {
             let probes = plan.sites.len() + plan.return_sites.len();
             if self.selection.select(plan.function, probes, callable) {
                 self.selected.insert(plan.function);
             }
-            self.plans.push(plan);
+            if !plan.return_sites.is_empty() {
+                self.with_return_sites.insert(plan.function);
+            }
+            self.plans.push(Arc::clone(plan));
         }
-        let counted: FunctionSet =
-            functions.iter().filter(|function| !function.kind().is_lifecycle()).collect();
-        self.unprobed = (self.unprobed | counted) - self.selected;
+        self.unprobed = (self.unprobed | counted(mpi.functions)) - self.selected;
+        self.note_attached(rank, kernel_monotonic_ns());
+    }
+
+    /// How many probes the process has when none is shed.
+    pub fn probe_count(&self) -> usize {
+        let selected = self.plans.iter().filter(|plan| self.selected.contains(plan.function));
+        selected.map(|plan| plan.sites.len() + plan.return_sites.len()).sum()
     }
 
     /// The probes have reported that their token bucket is empty.
     pub fn on_overspent(&mut self, rank: &mut ObservedRank) {
-        let (now, spent) = (rank.clock.read().now, self.probes.spending(self.selected));
-        if !self.follow_parking(rank)
+        if self.windows.is_open() {
+            self.close_window(rank);
+        } else if !self.follow_parking(rank)
             && let Some(governor) = &mut self.governor
         {
-            governor.on_overspent(now, &spent);
+            let (now, before) = (rank.clock.read().now, governor.shed());
+            governor.on_overspent(now, &self.probes.spending(self.selected));
+            if governor.shed() != before {
+                self.probes.set_paid_until(now.saturating_sub(TRIAL_SAVINGS_NS));
+            }
         }
         self.apply(rank);
         self.probes.rearm_alarm();
     }
 
-    /// Reads the rank and runs its governor. `window_due` is true once a second.
-    pub fn on_tick(&mut self, rank: &mut ObservedRank, window_due: bool) {
+    /// Reads the rank and runs its governor.
+    pub fn on_tick(&mut self, rank: &mut ObservedRank) {
         let (now, spent) = (rank.advance(), self.probes.spending(self.selected));
-        // Parking needs every probe, so it does not wait for the next regular window.
-        let window_due = self.follow_parking(rank) || window_due;
+        self.follow_parking(rank);
         let in_step = self.is_in_step(rank);
-        if rank.account.coverage.shed.is_empty()
-            && now.saturating_sub(rank.account.window_opened()) >= MAX_WINDOW_NS
-        {
-            self.close_window(rank, now);
-            self.open_window(rank, now);
-        }
-        // Hits keep adding debt while a link is being removed. Cap the debt, so that one slow
-        // removal does not delay windows for long. Classic probes are always slow to remove, so
-        // their debt is a real cost of each window and stays.
-        if self.probes.link_kind() == LinkKind::Multi {
-            self.probes.set_paid_until(self.probes.paid_until().min(now + DEPTH_NS / 2));
-        }
         if let Some(governor) = &mut self.governor {
-            governor.on_tick(now, &spent, self.probes.paid_until(), window_due, in_step);
+            governor.on_tick(now, &spent, in_step);
         }
         self.apply(rank);
     }
 
-    fn update_price(&self) {
-        self.probes.set_price(self.governor.as_ref().map_or(0, Governor::price));
+    /// When a window is next to open or close, in nanoseconds since the epoch.
+    pub fn deadline(&self) -> Option<u64> {
+        self.windows.deadline(self.governor.as_ref().filter(|_| !self.is_paused)?)
+    }
+
+    pub fn on_deadline(&mut self, rank: &mut ObservedRank, now: u64) {
+        let Some(governor) = &mut self.governor else { return };
+        if governor.hot_probes() == HotProbes::Shed {
+            let is_idle = rank.clock.read().is_frozen || !rank.is_running();
+            self.windows.request(governor, &self.probes, self.shared.cpu_ns, now, is_idle);
+        } else {
+            self.close_window(rank);
+        }
+        self.apply(rank);
+    }
+
+    fn close_window(&mut self, rank: &mut ObservedRank) {
+        if let Some(governor) = &mut self.governor {
+            self.windows.close(governor, &self.probes, self.shared.cpu_ns, rank);
+        }
+    }
+
+    /// Adds the cost of the hits since the last call to the job's evidence, and charges what that
+    /// shows from now on.
+    pub fn measure_hits(&mut self, rank: &mut ObservedRank, job: &mut HitSlowdown) {
+        let spent_ns: u64 = self.probes.spending(self.selected).values().sum();
+        let (factor, before_ns) = self.slowdown;
+        let trapped_ns = std::mem::take(&mut rank.trapped_ns);
+        if let Some(sampler) = rank.sampler() {
+            let calibrated_ns = (spent_ns.saturating_sub(before_ns) as f64 / factor) as u64;
+            job.add(calibrated_ns, trapped_ns, sampler.rate().period_ns);
+        }
+        self.slowdown = (job.factor(), spent_ns);
+        self.probes.set_slowdown(job.factor());
     }
 
     /// Gives a rank its larger budget while it can be parked, starting with a full bucket.
     /// Returns whether the budget has just been raised.
     fn follow_parking(&mut self, rank: &ObservedRank) -> bool {
         let Some(governor) = &mut self.governor else { return false };
-        let is_raised = governor.set_parking(rank.clock.read().is_monitored);
-        self.update_price();
+        let clock = rank.clock.read();
+        let is_raised = governor.set_parking(clock.is_monitored, clock.now);
         if is_raised {
+            self.probes.set_price(governor.price());
             self.probes.set_paid_until(0);
         }
         is_raised
     }
 
-    /// Whether no thread is still in a call that began while its probes were shed.
+    /// Whether the hot functions have their probes, and no thread is still in a call that began
+    /// without them.
     fn is_in_step(&self, rank: &ObservedRank) -> bool {
+        let Some(governor) = self.governor.as_ref().filter(|it| !it.hot().is_empty()) else {
+            return true;
+        };
+        let HotProbes::Trial(since) = governor.hot_probes() else { return false };
         // The useful share is an average over the past, so it stays high for a thread that has just
         // hung in a call. The latest sample catches that case.
-        self.probes.silent_threads().into_iter().all(|(index, tid)| {
+        let is_outside = |index, tid| {
             rank.last_sample(tid).is_none_or(|place| place == StackPlace::Program)
                 && rank.account.useful_share(index) > 0.5
-        })
+        };
+        let threads = self.probes.read_threads(FunctionSet::default());
+        (governor.hot() - self.attached()).is_empty()
+            && threads
+                .iter()
+                .all(|(index, tid, it)| it.last_hit() >= since || is_outside(*index, *tid))
+    }
+
+    pub fn has_had_probes(&self) -> bool {
+        !self.ever_attached.is_empty() || self.probes.links.is_busy()
+    }
+
+    /// Removes all probes for a debugger's sake, or lets them come back.
+    pub fn set_paused(&mut self, rank: &mut ObservedRank, is_paused: bool) {
+        if std::mem::replace(&mut self.is_paused, is_paused) == is_paused {
+            return;
+        }
+        if is_paused && !rank.has_finished() {
+            rank.account.without_probes.get_or_insert(WithoutProbes::Debugger);
+            rank.is_unprobed = true;
+        }
+        self.note_attached(rank, kernel_monotonic_ns());
+        self.apply(rank);
+    }
+
+    /// The watchdog has removed the probes, at some time since the last reading.
+    pub fn on_strike(&mut self, rank: &mut ObservedRank) {
+        self.shared.attached = self.shared.attached - counted(self.shared.attached);
+        if rank.has_started() {
+            rank.account.without_probes.get_or_insert(WithoutProbes::AgentStopped);
+            let lost = counted(self.selected);
+            rank.account.uncounted = rank.account.uncounted | lost;
+            rank.account.coverage.sampled = rank.account.coverage.sampled | lost;
+        }
+        self.apply(rank);
+        self.probes.rearm_alarm();
+    }
+
+    fn attached(&self) -> FunctionSet {
+        let attached = (self.probes.links.attached() | self.shared.attached) & self.selected;
+        if self.is_paused { FunctionSet::default() } else { attached }
     }
 
     /// Makes the probes and the account follow the governor. A function is muted before its probes
     /// are removed and until they are all back, so that no call is seen at only one of its ends.
     fn apply(&mut self, rank: &mut ObservedRank) {
-        let (hot, shed) = self.governor.as_ref().map(|g| (g.hot(), g.shed())).unwrap_or_default();
-        let (shed, unprobed) = (shed | (hot - self.probes.attached()), self.unprobed);
-        let sampled = hot | unprobed | rank.account.often_untimed();
-        let (before, coverage) = (rank.account.coverage, Coverage { sampled, shed, unprobed });
-        rank.account.uncounted = rank.account.uncounted | unprobed;
-        if coverage == before {
+        if rank.has_finished() {
             return;
         }
-        self.update_price();
-        self.probes.set_remembers_requests(!(shed | unprobed).hides_reused_requests());
-        self.probes.set_muted(shed | before.shed);
-        self.probes.set_internal(if shed.is_empty() { &(0..0) } else { &self.internal });
-
-        let now = rank.advance();
-        self.probes.stop_timers(before.shed - shed, now);
-        if before.shed.is_empty() && !shed.is_empty() {
-            self.close_window(rank, now);
-        } else if !before.shed.is_empty() && shed.is_empty() {
-            self.open_window(rank, now);
-            self.probes.warm_up();
-        }
-        self.probes.set_muted(shed);
-        if sampled.is_empty() {
-            rank.settle();
-            rank.sampler = None;
-        }
-        rank.account.coverage = coverage;
-    }
-
-    fn open_window(&self, rank: &mut ObservedRank, now: u64) {
-        self.probes.mark_window();
-        rank.account.open_window(now, self.read_window(rank));
-    }
-
-    fn close_window(&self, rank: &mut ObservedRank, now: u64) {
-        rank.account.close_window(now, self.read_window(rank), self.probes.hit_ns());
-    }
-
-    fn read_window(&self, rank: &ObservedRank) -> BTreeMap<u32, WindowReading> {
-        let with_queue = |(index, tid, probes)| {
-            let queued_ns = rank.sampler.as_ref().map_or(0, |sampler| sampler.queued_ns(tid));
-            (index, WindowReading { probes, queued_ns })
+        let (hot, shed) = self.governor.as_ref().map(|g| (g.hot(), g.shed())).unwrap_or_default();
+        let absent = counted(self.selected) - self.attached();
+        // Functions that have lost their probes, or have been found by samples and have none yet.
+        let lost = match self.is_paused {
+            true => absent,
+            false => ((absent & self.ever_attached) - hot) | (rank.found - self.attached()),
         };
-        self.probes.read_threads(self.selected).into_iter().map(with_queue).collect()
+        let (shed, unprobed) = ((shed | (hot & absent)) - lost, self.unprobed | lost);
+        let sampled = hot | unprobed | rank.account.often_untimed();
+        let (before, coverage) = (rank.account.coverage, Coverage { sampled, shed, unprobed });
+        let missed = if rank.is_running() { unprobed } else { self.unprobed };
+        rank.account.uncounted = rank.account.uncounted | missed;
+        if self.windows.is_open() && !(hot & (shed | lost)).is_empty() {
+            self.close_window(rank);
+        }
+        self.probes.set_price(self.governor.as_ref().map_or(0, Governor::price));
+        // A shared link can hold functions that only another program imports.
+        let others = (self.shared.attached | self.shared.planned) - self.selected;
+        let [was_muted, muted] =
+            [before, coverage].map(|it| it.shed | (it.unprobed & self.selected));
+        if coverage != before {
+            self.probes.set_remembers_requests(!(shed | unprobed).hides_reused_requests());
+            self.probes.set_muted(muted | was_muted | others);
+            self.probes.set_internal(if muted.is_empty() { &(0..0) } else { &self.internal });
+            let now = rank.advance();
+            self.probes.stop_timers(was_muted - muted, now);
+            if sampled.is_empty() {
+                rank.settle();
+            }
+            rank.account.coverage = coverage;
+        }
+        if let Some(governor) = &self.governor {
+            self.windows.follow(
+                governor,
+                &self.probes,
+                rank,
+                (hot & muted).is_empty(),
+                realtime_ns(),
+            );
+        }
+        self.probes.set_muted(muted | others);
     }
 
-    /// A task that attaches and removes probes as the governor wants, if any must change.
+    /// The functions that should have probes now.
+    fn wanted(&self, rank: &ObservedRank) -> FunctionSet {
+        let shed = self.governor.as_ref().map(Governor::shed).unwrap_or_default();
+        if rank.has_finished() || self.is_paused {
+            FunctionSet::default()
+        } else {
+            self.selected - shed
+        }
+    }
+
+    pub fn demand(&self, rank: &ObservedRank) -> ProbeDemand {
+        if rank.has_finished() {
+            return ProbeDemand::default();
+        }
+        let (hot, shed) = self.governor.as_ref().map(|g| (g.hot(), g.shed())).unwrap_or_default();
+        let refused = shed | self.with_return_sites | self.unprobed;
+        ProbeDemand { wanted: self.wanted(rank) - refused, refused, hot }
+    }
+
+    pub fn restraint(&self) -> Option<Restraint> {
+        self.governor.as_ref().map(Governor::restraint)
+    }
+
+    pub fn obey(&mut self, rank: &mut ObservedRank, restraint: Restraint) {
+        if let Some(governor) = &mut self.governor {
+            let before = governor.restraint();
+            governor.obey(restraint, self.selected);
+            if governor.restraint() != before {
+                self.apply(rank);
+            }
+        }
+    }
+
+    /// Whether the process's own links hold all that it wants of these functions.
+    pub fn can_do_without(&self, rank: &ObservedRank, functions: FunctionSet) -> bool {
+        ((self.wanted(rank) & functions) - self.probes.links.attached()).is_empty()
+    }
+
+    pub(super) fn set_shared(&mut self, rank: &mut ObservedRank, shared: SharedProbes) {
+        if std::mem::replace(&mut self.shared, shared) != shared {
+            self.note_attached(rank, shared.attached_at);
+            self.apply(rank);
+        }
+    }
+
+    /// A task that changes the process's own links, if they must change. They keep a function until
+    /// the shared link has it.
     pub fn relink(
         &mut self,
         rank: &ObservedRank,
     ) -> Option<impl FnOnce() -> Relinked + Send + use<>> {
-        let shed = self.governor.as_ref().map(Governor::shed).unwrap_or_default();
-        let wanted =
-            if rank.has_finished() { FunctionSet::default() } else { self.selected - shed };
-        self.probes.relink(wanted, &self.plans)
+        let SharedProbes { attached, planned, .. } = self.shared;
+        let taken_over = planned - (self.probes.links.attached() - attached);
+        self.probes.links.relink(self.wanted(rank) - taken_over, &mut self.plans.iter())
     }
 
     pub fn on_relinked(&mut self, rank: &mut ObservedRank, relinked: Relinked) {
-        let had_started = relinked.had_started;
-        self.probes.on_relinked(relinked);
-        let attached = self.probes.attached();
-        if had_started {
-            rank.account.attached_late |= self.ever_attached.is_empty();
-            rank.account.uncounted = rank.account.uncounted | (attached - self.ever_attached);
-        }
-        self.ever_attached = self.ever_attached | attached;
-        rank.functions = self.ever_attached;
+        let at = relinked.at;
+        self.probes.links.on_relinked(relinked);
+        self.note_attached(rank, at);
         self.apply(rank);
     }
 
-    /// A task that starts the sampler, or restarts it with fresh unwind tables, if that is needed.
-    pub fn start_sampler(
-        &mut self,
-        rank: &ObservedRank,
-        tables: &Arc<UnwindTables>,
-    ) -> Option<impl FnOnce() -> io::Result<Sampler> + Send + use<>> {
-        let now = monotonic_ns();
-        let is_needed = rank.is_running() && !rank.account.coverage.sampled.is_empty();
-        let may_reload = now - self.sampler_started_at >= RELOAD_NS;
-        let is_due = rank.sampler.as_ref().is_none_or(|it| it.has_stale_tables() && may_reload);
-        if !is_needed || !is_due || self.is_starting_sampler {
-            return None;
+    /// Marks the functions whose first probes came `at` a time when the rank had already started.
+    fn note_attached(&mut self, rank: &mut ObservedRank, at: u64) {
+        let attached = self.attached();
+        let (new, started_at) = (attached - self.ever_attached, rank.block().started_at.get());
+        if !new.is_empty() && started_at != 0 && started_at < at {
+            rank.account.attached_late |= self.ever_attached.is_empty() && !rank.is_unprobed;
+            rank.account.uncounted = rank.account.uncounted | counted(new);
         }
-        (self.is_starting_sampler, self.sampler_started_at) = (true, now);
-        let mut tids = Vec::new();
-        rank.counters().each_thread(|thread| tids.extend(thread.tid));
-        let (pid, bias, internal) = (rank.pid, self.bias, self.internal.clone());
-        let (budget, plans, tables) = (self.budget, self.plans.clone(), Arc::clone(tables));
-        Some(move || {
-            let unwinder = StackUnwinder::load(pid, &plans, bias, internal, &tables);
-            Sampler::start(pid, &tids, budget.sample_period_ns(sample_cost_ns()?), unwinder)
-        })
+        self.ever_attached = self.ever_attached | attached;
+        rank.functions = self.ever_attached;
+        rank.is_unprobed &= attached.is_empty();
     }
+}
 
-    pub fn on_sampler_started(&mut self, rank: &mut ObservedRank, sampler: Sampler) {
-        self.is_starting_sampler = false;
-        rank.advance();
-        rank.sampler = (!rank.account.coverage.sampled.is_empty()).then_some(sampler);
-    }
+/// Those of the functions whose calls are counted.
+fn counted(functions: FunctionSet) -> FunctionSet {
+    functions.iter().filter(|function| !function.kind().is_lifecycle()).collect()
 }

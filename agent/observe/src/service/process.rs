@@ -1,5 +1,6 @@
 //! A process that maps MPI, from its discovery to its exit.
 
+use std::collections::BTreeMap;
 use std::mem::Discriminant;
 
 use lockstep_model::Unobserved;
@@ -14,17 +15,20 @@ use crate::account::{Contribution, JobKey};
 use crate::discover::{NO_CALLS, ProcessIdentity, RankClaim, Unobservable};
 use crate::probe::ProbeLink;
 
+/// By process id.
+pub(super) type Processes = BTreeMap<u32, ObservedProcess>;
+
 pub(super) struct ObservedProcess {
     pub key: ProcessKey,
     pub job: JobKey,
     pub identity: ProcessIdentity,
     pub rank: Result<ObservedRank, Unobservable>,
-    /// Set if the process is observed by probes, and not by the PMPI library.
+    /// Set if the process is observed by probes, and not by the PMPI library or by samples alone.
     pub control: Option<ProbeControl>,
     /// The last stage that was announced in a [`StageChange`](crate::StageChange).
     pub announced: Option<Discriminant<RankStage>>,
-    /// Whether the rank was running when the observer's CPU time was last charged to jobs.
-    pub was_running: bool,
+    /// Whether the process was being observed when the observer's CPU time was last charged to jobs.
+    pub was_observed: bool,
     /// Set on an unobservable process when a new entry replaces it, so that it is not reported.
     pub is_superseded: bool,
     pub exit_watch: AbortHandle,
@@ -38,7 +42,7 @@ impl ObservedProcess {
 
     /// Gives up the process's links for good, so that the caller can drop them on a worker.
     pub fn take_links(&mut self) -> Vec<ProbeLink> {
-        self.control.as_mut().map(|control| control.probes.take_links()).unwrap_or_default()
+        self.control.as_mut().map(|control| control.probes.links.take_links()).unwrap_or_default()
     }
 
     pub fn is_running(&self) -> bool {
@@ -95,6 +99,10 @@ impl ObservedProcess {
             Err(_) if self.is_superseded => return Contribution::Nothing,
             Err(why) => return unobserved(why.cause, &why.reason),
         };
+        if rank.is_unprobed {
+            // Only samples can show that the rank has started.
+            rank.advance();
+        }
         let is_initializing = rank.block().initializing.get() != 0;
         if rank.has_started() || (is_initializing && !is_gone) {
             rank.advance();

@@ -1,29 +1,31 @@
 //! The processes that are being observed, and the jobs that they belong to.
 
-use std::collections::{BTreeMap, HashSet};
-use std::io;
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 
-use lockstep_abi::probe::EventKind;
-use lockstep_model::{JobId, JobTotals};
+use lockstep_abi::probe::{EventKind, ProbeEvent};
+use lockstep_model::{JobId, JobTotals, Route, WithoutProbes};
 use lockstep_sys::clock::{monotonic_ns, process_cpu_ns};
-use tokio::task::spawn_blocking;
+use lockstep_sys::process::is_traced;
+use tokio::task::JoinError;
 
 use super::api::{ObserverConfig, RankStage, StageChange};
 use super::inputs::watch_exit;
 use super::message::{LoopMessage, ProcessKey};
 use super::probe_control::ProbeControl;
-use super::process::ObservedProcess;
+use super::probing::NodeProbes;
+use super::process::{ObservedProcess, Processes};
 use super::rank::ObservedRank;
+use super::sampling::{NodeSampling, SamplerUpdate, mpi_code};
 use super::symbolize::SiteNames;
 use super::symbolize_queue::SymbolizeQueue;
-use super::workers::{WorkerPool, close_links};
+use super::workers::{WorkerPool, close_idle_links, close_links};
 use crate::account::{JobAccounts, JobKey};
-use crate::budget::Budget;
+use crate::binary::FileCache;
 use crate::discover::{MappedMpi, OwnedProcess, Ownership, Scope, Unobservable};
 use crate::probe::{BpfPrograms, Relinked};
-use crate::sample::{Sampler, UnwindTables};
+use crate::sample::CodeFiles;
 use crate::shim::{BadSegment, ShimCounters};
 
 /// The most processes at once without eBPF. With it, the size of a BPF map sets the limit.
@@ -33,16 +35,15 @@ const DEFAULT_CAPACITY: usize = 4096;
 type Admission = Result<(ObservedRank, Option<ProbeControl>), Unobservable>;
 
 pub(super) struct ProcessTable {
-    pub processes: BTreeMap<u32, ObservedProcess>,
+    pub processes: Processes,
     pub jobs: JobAccounts,
     /// `None` if eBPF is not in use.
-    pub programs: Option<BpfPrograms>,
+    pub probes: Option<NodeProbes>,
     pub lost_samples: u64,
-    budget: Budget,
+    sampling: NodeSampling,
     traces: bool,
     ownership: Arc<Ownership>,
     workers: WorkerPool,
-    unwind_tables: Arc<UnwindTables>,
     symbolize: SymbolizeQueue,
     notify: Box<dyn Fn(StageChange) + Send>,
     last_serial: u64,
@@ -54,22 +55,26 @@ impl ProcessTable {
     pub fn new(
         config: ObserverConfig,
         programs: Option<BpfPrograms>,
+        files: Arc<FileCache>,
         ownership: Arc<Ownership>,
         workers: WorkerPool,
         notify: Box<dyn Fn(StageChange) + Send>,
     ) -> Self {
         let serves_node = matches!(config.scope, Scope::Node { .. });
         Self {
-            processes: BTreeMap::new(),
+            processes: Processes::new(),
             jobs: JobAccounts::new(config.host),
-            programs,
+            probes: programs.map(|it| NodeProbes::new(it, Arc::clone(&ownership), workers.clone())),
             lost_samples: 0,
-            budget: config.budget,
+            sampling: NodeSampling {
+                budget: config.budget,
+                files: Arc::new(CodeFiles::new(files)),
+                threads: 0,
+            },
             traces: config.traces,
             ownership,
             symbolize: SymbolizeQueue::new(workers.clone(), serves_node),
             workers,
-            unwind_tables: Arc::default(),
             notify,
             last_serial: 0,
             charged_ns: 0,
@@ -95,26 +100,46 @@ impl ProcessTable {
         owned: OwnedProcess,
         mpi: Result<MappedMpi, Unobservable>,
     ) {
+        let is_same = |mpi: &MappedMpi, rank: &ObservedRank| {
+            rank.sampling.as_ref().is_some_and(|sampling| sampling.is_for(&mpi_code(mpi)))
+        };
+        let has_samples =
+            |it: &ObservedProcess| it.rank.as_ref().is_ok_and(|it| it.sampling.is_some());
         match (mpi, self.processes.get_mut(&pid)) {
-            (Ok(mpi), Some(ObservedProcess { control: Some(control), rank: Ok(rank), .. }))
-                if control.is_for(&mpi) =>
+            (Ok(mpi), Some(ObservedProcess { control, rank: Ok(rank), .. }))
+                if is_same(&mpi, rank) =>
             {
-                control.on_rescanned(rank, mpi);
+                if let Some(control) = control {
+                    control.on_rescanned(rank, &mpi);
+                }
+                if let Some(sampling) = &mut rank.sampling {
+                    sampling.on_rescanned(mpi_code(&mpi));
+                }
                 self.update(pid, |_| {});
             }
             (Err(_), Some(known)) if !known.is_unobservable_as("stalled") => {}
-            (Ok(_), Some(known)) if known.control.is_none() && !known.may_be_retried() => {}
-            (mpi, _) => self.admit(pid, owned, |table| table.probe(pid, mpi?)),
+            (Ok(_), Some(known)) if !has_samples(known) && !known.may_be_retried() => {}
+            (mpi, _) => self.admit(pid, owned, |table| Ok(table.observe(pid, &mpi?))),
         }
     }
 
-    fn probe(&self, pid: u32, mpi: MappedMpi) -> Admission {
-        let Some(programs) = &self.programs else {
-            return Err(Unobservable::new("attach_failed", "eBPF is not in use"));
+    /// Probes a process if it can be, and else only samples it.
+    fn observe(&self, pid: u32, mpi: &MappedMpi) -> (ObservedRank, Option<ProbeControl>) {
+        let Some(probes) = &self.probes else {
+            return (ObservedRank::sampled(pid, Route::Sample, mpi_code(mpi)), None);
         };
-        let (control, rank) = ProbeControl::start(pid, mpi, programs, self.budget)
-            .map_err(|error| Unobservable::new("limit", error))?;
-        Ok((rank, Some(control)))
+        let started = ProbeControl::start(pid, mpi, &probes.programs, self.sampling.budget).ok();
+        match started.filter(|(control, _)| probes.has_room(control, &self.processes)) {
+            Some((mut control, rank)) => {
+                control.is_traced = is_traced(pid);
+                (rank, Some(control))
+            }
+            None => {
+                let mut rank = ObservedRank::sampled(pid, Route::Ebpf, mpi_code(mpi));
+                rank.account.without_probes = Some(WithoutProbes::Limit);
+                (rank, None)
+            }
+        }
     }
 
     pub fn on_shim_connected(
@@ -146,7 +171,8 @@ impl ProcessTable {
             earlier.is_superseded = earlier.rank.is_err();
         }
         self.remove(pid);
-        let capacity = self.programs.as_ref().map_or(DEFAULT_CAPACITY, |it| it.capacity as usize);
+        let capacity =
+            self.probes.as_ref().map_or(DEFAULT_CAPACITY, |it| it.programs.capacity as usize);
         let uid = owned.identity.uid;
         let held = self.processes.values().filter(|process| process.identity.uid == uid).count();
         // A process over its user's limit is still listed as unobserved, up to twice the capacity.
@@ -168,19 +194,25 @@ impl ProcessTable {
         if let (Ok(rank), true) = (&mut rank, self.traces) {
             rank.start_trace(owned.identity.world_size);
         }
+        let job = self.jobs.join(owned.origin, &owned.identity);
+        let peer = self.members(job).find_map(|it| it.rank.as_ref().ok()?.sampling.as_ref());
+        if let (Ok(ObservedRank { sampling: Some(sampling), .. }), Some(peer)) = (&mut rank, peer) {
+            sampling.findings = peer.findings.clone();
+        }
         let process = ObservedProcess {
             key,
-            job: self.jobs.join(owned.origin, &owned.identity),
+            job,
             identity: owned.identity,
             rank,
             control,
             announced: None,
-            was_running: false,
+            was_observed: false,
             is_superseded: false,
             exit_watch,
             _claim: claim,
         };
         self.processes.insert(pid, process);
+        self.sampling.threads = self.sampling.threads.max(self.processes.len());
         self.update(pid, |_| {});
     }
 
@@ -189,20 +221,21 @@ impl ProcessTable {
         let Some(process) = self.processes.get_mut(&pid) else { return };
         change(process);
         let (key, uid) = (process.key, process.identity.uid);
-        if let Some((control, rank)) = process.probed() {
-            if let Some(task) = control.relink(rank) {
-                let outbox = self.workers.outbox.clone();
-                spawn_blocking(move || {
-                    drop(outbox.blocking_send(LoopMessage::Relinked(key, task())));
+        if let (Some(control), Some(probes)) = (&process.control, &mut self.probes) {
+            probes.mark_changed(control);
+        }
+        if let Ok(rank) = &mut process.rank
+            && let (purpose, Some(sampling)) = (rank.sample_use(), &mut rank.sampling)
+        {
+            if let Some(task) =
+                purpose.and_then(|purpose| sampling.task(pid, purpose, &self.sampling))
+            {
+                self.workers.read(uid, task, move |update| {
+                    let failed = |panic: JoinError| SamplerUpdate::Started(Err(panic.into()));
+                    Some(LoopMessage::SamplerUpdated(key, update.unwrap_or_else(failed)))
                 });
             }
-            if let Some(task) = control.start_sampler(rank, &self.unwind_tables) {
-                self.workers.read(uid, task, move |result| {
-                    let sampler = result.unwrap_or_else(|panic| Err(panic.into()));
-                    Some(LoopMessage::SamplerStarted(key, sampler))
-                });
-            }
-            self.lost_samples += rank.sampler.as_mut().map_or(0, Sampler::take_lost);
+            self.lost_samples += sampling.sampler.as_mut().map_or(0, |sampler| sampler.take_lost());
         }
         if let Some(task) = process.rank.as_mut().ok().and_then(ObservedRank::resolve) {
             self.workers.read(uid, task, move |it| Some(LoopMessage::Resolved(key, it.ok()?)));
@@ -217,38 +250,65 @@ impl ProcessTable {
         }
     }
 
+    /// Call once a second.
+    pub fn on_second(&mut self) {
+        let threads = |rank: &ObservedRank| rank.sampler().map_or(1, |it| it.sampled_threads());
+        let sampled = self.ranks().filter(|rank| rank.sampling.is_some() && !rank.has_finished());
+        self.sampling.threads = sampled.map(threads).sum();
+        if let Some(probes) = &mut self.probes {
+            probes.on_second(&mut self.processes);
+        }
+    }
+
     pub fn take_probe_events(&mut self) {
-        let events = self.programs.as_mut().map(BpfPrograms::take_events).unwrap_or_default();
+        let events = self.probes.as_mut().map(|it| it.programs.take_events()).unwrap_or_default();
         // A rank is read once for all its ended threads. With a reading for each, threads could end
         // faster than they are handled, and the backlog would grow without limit.
         let mut already_read = HashSet::new();
         for (kind, event) in events {
-            let owns_slot = |process: &&ObservedProcess| {
-                process.control.as_ref().is_some_and(|it| it.probes.lease().index == event.rank)
-            };
-            let Some(owner) = self.processes.values().find(owns_slot) else { continue };
-            let pid = owner.key.pid;
-            self.update(pid, |process| match (kind, process.probed()) {
-                (EventKind::Overspent, Some((control, rank))) => control.on_overspent(rank),
-                (EventKind::ThreadEnded, Some((control, rank))) => {
-                    if already_read.insert(pid) {
-                        rank.advance();
-                    }
-                    if let Some(thread) = control.probes.take_thread(event.thread, event.tid) {
-                        rank.end_thread(&thread.counters());
-                    }
+            match (kind, &mut self.probes) {
+                (EventKind::Traced, Some(probes)) => {
+                    probes.on_traced(event.rank, &mut self.processes)
                 }
-                _ => {}
-            });
+                (EventKind::StrayHits, Some(probes)) => probes.on_stray_hits(),
+                _ => self.on_rank_event(kind, event, &mut already_read),
+            }
         }
     }
 
+    fn on_rank_event(
+        &mut self,
+        kind: EventKind,
+        event: ProbeEvent,
+        already_read: &mut HashSet<u32>,
+    ) {
+        let owns_slot = |process: &&ObservedProcess| {
+            process.control.as_ref().is_some_and(|it| it.probes.lease().index == event.rank)
+        };
+        let Some(owner) = self.processes.values().find(owns_slot) else { return };
+        let pid = owner.key.pid;
+        self.update(pid, |process| match (kind, process.probed()) {
+            (EventKind::Overspent, Some((control, rank))) => control.on_overspent(rank),
+            (EventKind::ThreadEnded, Some((control, rank))) => {
+                if already_read.insert(pid) {
+                    rank.advance();
+                }
+                if let Some(thread) = control.probes.take_thread(event.thread, event.tid) {
+                    rank.end_thread(&thread.counters());
+                }
+            }
+            _ => {}
+        });
+    }
+
     pub fn on_relinked(&mut self, key: ProcessKey, mut relinked: Relinked) {
-        close_links(std::mem::take(&mut relinked.stale));
-        if !self.is_current(key) {
-            spawn_blocking(move || drop(relinked));
-            return;
-        }
+        let Some(process) = self.processes.get(&key.pid).filter(|it| it.key == key) else {
+            return close_idle_links(relinked.into_links());
+        };
+        let stale = std::mem::take(&mut relinked.stale).into_iter();
+        let (idle, in_use) = stale.partition(|link| link.is_disarmed || process.has_finished());
+        close_idle_links(idle);
+        close_links(in_use);
         match relinked.failure.take() {
             Some(error) if error.raw_os_error() == Some(libc::ESRCH) => self.remove(key.pid),
             Some(error) => {
@@ -262,14 +322,16 @@ impl ProcessTable {
         }
     }
 
-    pub fn on_sampler_started(&mut self, pid: u32, sampler: io::Result<Sampler>) {
-        match sampler {
-            Ok(sampler) => self.update(pid, |process| {
-                if let Some((control, rank)) = process.probed() {
-                    control.on_sampler_started(rank, sampler);
-                }
-            }),
-            Err(error) => self.give_up(pid, "no_sampler", format!("cannot sample it: {error}")),
+    /// A rank with probes does without a sampler. The time that they do not cover is then unknown.
+    pub fn on_sampler_updated(&mut self, pid: u32, update: SamplerUpdate) {
+        let mut failure = None;
+        self.update(pid, |process| {
+            if let Ok(ObservedRank { sampling: Some(sampling), .. }) = &mut process.rank {
+                failure = sampling.on_update(update).err().filter(|_| process.control.is_none());
+            }
+        });
+        if let Some(error) = failure.filter(|error| error.raw_os_error() != Some(libc::ESRCH)) {
+            self.give_up(pid, "no_sampler", format!("cannot sample it: {error}"));
         }
     }
 
@@ -294,7 +356,10 @@ impl ProcessTable {
         if !self.members(process.job).flat_map(|it| &it.rank).any(ObservedRank::has_started) {
             self.symbolize.start(process.job, process.identity.uid, &mut self.jobs);
         }
-        close_links(process.take_links());
+        if let (Some(control), Some(probes)) = (&process.control, &mut self.probes) {
+            probes.mark_changed(control);
+        }
+        close_idle_links(process.take_links());
         if let Some(job) = self.jobs.launched(process.job) {
             (self.notify)(StageChange { job, pid, stage: RankStage::Gone });
         }
@@ -304,16 +369,17 @@ impl ProcessTable {
         self.symbolize.on_symbolized(job, names, &mut self.jobs);
     }
 
-    /// Divides this process's CPU time since the last call between the ranks that ran through it.
+    /// Divides this process's CPU time since the last call between the processes that were
+    /// observed through it, so that attaching their probes is charged too.
     pub fn charge_jobs(&mut self) {
         let used = process_cpu_ns();
         let cpu_s = used.saturating_sub(std::mem::replace(&mut self.charged_ns, used)) as f64 / 1e9;
-        let payers = self.processes.values().filter(|process| process.was_running).count();
+        let payers = self.processes.values().filter(|process| process.was_observed).count();
         for process in self.processes.values_mut() {
-            if process.was_running {
+            if process.was_observed {
                 self.jobs.charge(process.job, cpu_s / payers as f64);
             }
-            process.was_running = process.is_running();
+            process.was_observed = process.rank.is_ok() && !process.has_finished();
         }
     }
 

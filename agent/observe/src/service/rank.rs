@@ -1,29 +1,51 @@
 //! One observed rank: takes readings from its sources and hands them to its account.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use lockstep_abi::{Function, FunctionSet, RankBlock};
-use lockstep_model::{Phase, RankTotals};
+use lockstep_model::{Phase, RankTotals, Route};
 use lockstep_sys::affinity;
 use lockstep_sys::clock::{monotonic_ns, realtime_ns};
+use lockstep_sys::process::stat_of;
 use lockstep_sys::schedstat::SchedstatFile;
+use nix::time::ClockId;
 use procfs::process::Process;
 
 use super::resolver::{Resolved, Resolver};
+use super::sampling::{RankSampling, SampleUse};
 use super::symbolize::UnnamedSites;
-use crate::account::{RankAccount, TimelineBuilder};
+use crate::account::{Coverage, RankAccount, TimelineBuilder};
 use crate::counters::{CallCounters, RankClock, ThreadCounters, TraceReader};
 use crate::discover::ProcessIdentity;
-use crate::reading::{CallHistograms, RankReading, RankStatus, StackPlace, ThreadReading};
-use crate::sample::Sampler;
+use crate::reading::{
+    CallHistograms, RankReading, RankStatus, SamplerReading, StackPlace, ThreadReading,
+    ThreadTables,
+};
+use crate::sample::{MpiCode, NoCounters, Sampler};
+
+/// Added to the id of a thread that has no block, to make its index in the account.
+const WITHOUT_BLOCK: u32 = 1 << 31;
+/// A process that is older than this when its first call is sampled, with no sample in `MPI_Init`,
+/// may have been a rank long before.
+const YOUNG: Duration = Duration::from_secs(2);
 
 pub(crate) struct ObservedRank {
     pub pid: u32,
     pub clock: RankClock,
     /// The functions that the source can have counted. Only their counters are read.
     pub functions: FunctionSet,
-    /// Runs only while the probes do not cover all of the rank's MPI time.
-    pub sampler: Option<Sampler>,
+    /// `None` if the PMPI library times every call.
+    pub sampling: Option<RankSampling>,
+    /// Whether the rank has no probes at all, so that its start and end come from samples.
+    pub is_unprobed: bool,
+    /// The functions that samples have found, and that no source was watching.
+    pub found: FunctionSet,
+    /// The time for which samples have found the kernel handling the rank's probe hits.
+    pub trapped_ns: u64,
+    /// When samples last found the rank outside MPI, on its clock.
+    pub computed_at: u64,
     pub account: RankAccount,
     pub resolver: Resolver,
     trace: Option<(TraceReader, TimelineBuilder)>,
@@ -37,11 +59,39 @@ impl ObservedRank {
             pid,
             clock: RankClock::new(counters),
             functions: Function::all().collect(),
-            sampler: None,
+            sampling: None,
+            is_unprobed: false,
+            found: FunctionSet::default(),
+            trapped_ns: 0,
+            computed_at: 0,
             account: RankAccount::default(),
             resolver: Resolver::default(),
             trace: None,
             main_thread: None,
+        }
+    }
+
+    /// A rank that only the sampler sees. `route` is the observer's.
+    pub fn sampled(pid: u32, route: Route, code: MpiCode) -> Self {
+        let mut rank = Self::new(pid, Arc::new(NoCounters::new(route)));
+        let all = Function::all().filter(|function| !function.kind().is_lifecycle()).collect();
+        (rank.sampling, rank.is_unprobed) = (Some(RankSampling::new(code)), true);
+        rank.account.coverage = Coverage { sampled: all, unprobed: all, ..Coverage::default() };
+        (rank.account.uncounted, rank.functions) = (all, FunctionSet::default());
+        rank
+    }
+
+    pub fn sampler(&self) -> Option<&Sampler> {
+        self.sampling.as_ref()?.sampler.as_deref()
+    }
+
+    /// `None` if the rank needs no samples now.
+    pub(super) fn sample_use(&self) -> Option<SampleUse> {
+        match (self.has_started(), self.account.coverage.sampled.is_empty()) {
+            _ if self.has_finished() => None,
+            (false, _) => self.is_unprobed.then_some(SampleUse::Starting),
+            (true, true) => Some(SampleUse::Checking),
+            (true, false) => Some(SampleUse::Timing),
         }
     }
 
@@ -77,29 +127,103 @@ impl ObservedRank {
 
     /// Reads every source and brings the account up to date. Returns the time on the rank's clock.
     pub fn advance(&mut self) -> u64 {
+        self.collect_samples();
         let started_at = self.block().started_at.get();
         let mut clock = self.clock.read();
         if started_at == 0 {
             return clock.now;
         }
         clock.now = clock.now.max(self.account.now());
-        let elapsed_ns = self.account.elapsed_ns(started_at, clock.now);
-        let mut threads = Vec::new();
+        let mut sampler = self.sampling.as_mut().and_then(|it| it.sampler.as_mut());
+        let mut counted = Vec::new();
         self.clock.counters().each_thread(|thread| {
-            let samples = match (&mut self.sampler, thread.tid) {
-                (Some(sampler), Some(tid)) => sampler.read(tid, elapsed_ns),
-                _ => Default::default(),
-            };
-            let calls = thread.calls(self.functions, clock.now);
-            threads.push(ThreadReading { index: thread.index, calls, samples });
+            let tid = thread.tid.zip(sampler.as_mut()).map(|(tid, sampler)| sampler.follow(tid));
+            counted.push((thread.index, tid, thread.calls(self.functions, clock.now)));
         });
-        let any_inside_ns = self.block().any_inside.read(clock.now);
-        self.account.add(&RankReading { started_at, clock, threads, any_inside_ns });
+        let elapsed_ns = self.account.elapsed_ns(started_at, clock.now);
+        let samples = sampler.map(|sampler| sampler.read(elapsed_ns)).unwrap_or_default();
+        self.note_places(&samples, clock.now);
+
+        let SamplerReading { threads: mut sampled, placed, cost_ns, .. } = samples;
+        let mut threads = Vec::new();
+        for (index, tid, calls) in counted {
+            let samples = tid.and_then(|tid| sampled.remove(&tid)).unwrap_or_default();
+            threads.push(ThreadReading { index, calls, samples });
+        }
+        if threads.is_empty() && sampled.is_empty() && self.sampling.is_some() {
+            // The sampler has not started, and the time must still be accounted for.
+            sampled = BTreeMap::from([(self.pid, Default::default())]);
+        }
+        let uncounted = sampled.into_iter().map(|(tid, samples)| (WITHOUT_BLOCK | tid, samples));
+        threads.extend(uncounted.map(|(index, samples)| ThreadReading {
+            index,
+            samples,
+            calls: Vec::new(),
+        }));
+        let is_gone =
+            |index: &u32| index & WITHOUT_BLOCK != 0 && threads.iter().all(|it| it.index != *index);
+        for index in self.account.thread_indexes().filter(is_gone).collect::<Vec<_>>() {
+            self.account.end_thread(index, &ThreadTables::default(), &CallHistograms::default());
+        }
+        let (any_inside_ns, sampling_ns) = (self.block().any_inside.read(clock.now), cost_ns);
+        self.account.add(&RankReading {
+            started_at,
+            clock,
+            threads,
+            any_inside_ns,
+            placed,
+            sampling_ns,
+        });
         self.read_trace();
         clock.now
     }
 
-    /// Accounts for everything that was waiting for more samples or for the next window.
+    /// Places the new samples. Where no probe does, they also start and finish the rank.
+    fn collect_samples(&mut self) {
+        let Some(sampler) = self.sampling.as_mut().and_then(|it| it.sampler.as_mut()) else {
+            return;
+        };
+        let block = self.clock.counters().block();
+        if block.started_at.get() != 0 {
+            sampler.lifecycle.started_at.get_or_insert(0);
+        }
+        sampler.collect();
+        let (life, frozen_ns) = (sampler.lifecycle, block.frozen_ns.get());
+        if !self.is_unprobed {
+            return;
+        }
+        if life.initializer.is_some() {
+            block.initializing.set(1);
+        }
+        if let Some(at) = life.started_at.filter(|_| block.started_at.get() == 0) {
+            self.account.attached_late = life.initializer.is_none() && !is_young(self.pid);
+            block.start(at.saturating_sub(frozen_ns));
+        }
+        if let Some(at) = life.finished_at {
+            block.finish(at.saturating_sub(frozen_ns));
+        }
+    }
+
+    /// A sample in a function that no source watches makes that function a sampled one.
+    fn note_places(&mut self, samples: &SamplerReading, now: u64) {
+        self.trapped_ns += samples.trapped_ns;
+        let account = &mut self.account;
+        for place in samples.threads.values().flat_map(|thread| thread.profile.keys()) {
+            match *place {
+                StackPlace::Program => self.computed_at = now,
+                StackPlace::Call(it)
+                    if !(self.functions | account.coverage.sampled).contains(it) =>
+                {
+                    self.found.insert(it);
+                    account.coverage.sampled.insert(it);
+                    account.uncounted.insert(it);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Accounts for everything that was waiting for more samples.
     pub fn settle(&mut self) {
         self.account.settle();
         if self.has_started() {
@@ -123,9 +247,6 @@ impl ObservedRank {
             reader.forget(thread.index);
             timeline.forget(thread.index);
         }
-        if let (Some(sampler), Some(tid)) = (&mut self.sampler, thread.tid) {
-            sampler.forget(tid);
-        }
     }
 
     /// Collects what can be learnt only while the process lives, if that is due. Returns the part
@@ -140,7 +261,8 @@ impl ObservedRank {
 
     /// Where the thread's latest sample was, if the thread is being sampled.
     pub fn last_sample(&self, tid: u32) -> Option<StackPlace> {
-        self.sampler.as_ref()?.last_place(tid)
+        let sampler = self.sampler()?;
+        sampler.last_place(tid).or_else(|| sampler.last_place(self.pid))
     }
 
     /// The totals as of the last [`advance`](Self::advance).
@@ -205,6 +327,9 @@ impl ObservedRank {
             let sample = thread.tid.and_then(|tid| self.last_sample(tid));
             phases.extend(self.account.phase_in_mpi(thread.current_call(), sample));
         });
+        if self.is_unprobed {
+            phases.extend(self.account.phase_in_mpi(None, self.last_sample(self.pid)));
+        }
         phases.into_iter().min().unwrap_or_else(|| {
             let stat = Process::new(self.pid.cast_signed()).and_then(|process| process.stat());
             match stat.map(|stat| stat.state) {
@@ -214,6 +339,12 @@ impl ObservedRank {
             }
         })
     }
+}
+
+fn is_young(pid: u32) -> bool {
+    let started = stat_of(pid.cast_signed()).map_or(0, |stat| stat.starttime);
+    let started = Duration::from_secs(started) / procfs::ticks_per_second() as u32;
+    ClockId::CLOCK_BOOTTIME.now().is_ok_and(|now| Duration::from(now) < started + YOUNG)
 }
 
 /// The CPU affinity of a rank's main thread, and its time in the run queue.

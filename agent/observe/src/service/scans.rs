@@ -1,19 +1,20 @@
 //! Decides from mmap events which processes to scan for MPI, and runs the scans on workers.
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use lockstep_abi::FunctionSet;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::api::RankStage;
 use super::message::LoopMessage;
-use super::process::ObservedProcess;
+use super::process::Processes;
 use super::quota::UserQuota;
 use super::workers::{MAX_URGENT_TIME, WorkerPool, urgently};
 use crate::binary::FileCache;
@@ -31,8 +32,6 @@ pub(super) const SCAN_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_QUEUED_MAPPINGS: usize = 256;
 const MAX_FOREIGN: usize = 1 << 16;
 
-type Processes = BTreeMap<u32, ObservedProcess>;
-
 pub(super) struct Scans {
     /// Processes that are being scanned, each with its next request if one has come meanwhile.
     running: HashMap<u32, Option<ScanRequest>>,
@@ -46,9 +45,9 @@ pub(super) struct Scans {
 }
 
 impl Scans {
-    pub fn new(ownership: Arc<Ownership>, workers: WorkerPool) -> Self {
+    pub fn new(files: Arc<FileCache>, ownership: Arc<Ownership>, workers: WorkerPool) -> Self {
         let scanner = Scanner {
-            files: FileCache::default(),
+            files,
             ownership,
             workers,
             turns: Semaphore::new(MAX_SCANS),
@@ -69,6 +68,11 @@ impl Scans {
             let request = ScanRequest { is_whole: true, ..ScanRequest::default() };
             self.request(process.pid.cast_unsigned(), request, known);
         }
+    }
+
+    /// Scans a rank again, to plan probes for the functions that samples have `found`.
+    pub fn scan_for(&mut self, pid: u32, found: FunctionSet, known: &Processes) {
+        self.request(pid, ScanRequest { is_whole: true, found, ..ScanRequest::default() }, known);
     }
 
     pub fn on_events(&mut self, events: Vec<MmapEvent>, known: &Processes) {
@@ -144,6 +148,7 @@ impl Scans {
                 let next = running.get_mut().get_or_insert_default();
                 next.mappings.append(&mut request.mappings);
                 next.is_whole |= request.is_whole || next.mappings.len() > MAX_QUEUED_MAPPINGS;
+                next.found = next.found | request.found;
                 next.mappings.truncate(MAX_QUEUED_MAPPINGS);
             }
             Entry::Vacant(idle) => {
@@ -158,7 +163,7 @@ impl Scans {
 
 /// What the tasks of all scans share.
 struct Scanner {
-    files: FileCache,
+    files: Arc<FileCache>,
     ownership: Arc<Ownership>,
     workers: WorkerPool,
     turns: Semaphore,

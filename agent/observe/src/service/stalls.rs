@@ -64,7 +64,11 @@ impl StallDetector {
                 (ProbeCounters::progress(&rank.clock), rank.account.coverage);
             let new =
                 || QuietPeriod { progress, since: rank.clock.read().now, ..Default::default() };
-            let goes_on = |it: &QuietPeriod| it.progress == progress && coverage.shed.is_empty();
+            // With no probes, only samples show that a rank has left a call.
+            let has_computed = |it: &QuietPeriod| rank.is_unprobed && rank.computed_at > it.since;
+            let goes_on = |it: &QuietPeriod| {
+                it.progress == progress && coverage.shed.is_empty() && !has_computed(it)
+            };
             let mut quiet = before.remove(&process.key).filter(goes_on).unwrap_or_else(new);
             quiet.had_sampling |= !coverage.sampled.is_empty();
             self.quiet.insert(process.key, quiet);

@@ -1,4 +1,4 @@
-//! When the event loop reads each rank, and when it runs the governors.
+//! When the event loop reads each rank.
 
 use std::time::Duration;
 
@@ -9,10 +9,8 @@ use super::rank::ObservedRank;
 
 /// Ticks fall on multiples of this on the wall clock, so they coincide on all machines.
 const TICK_NS: u64 = 62_500_000;
-/// Shed probes come back for a window once a second. Most of the time no other tick is needed.
-const TICKS_PER_WINDOW: u64 = 16;
-/// How often the governors run while any rank is being sampled.
-const TICKS_PER_DECISION: u64 = 4;
+/// Most of the time, one tick a second is enough.
+const TICKS_PER_SECOND: u64 = 16;
 
 /// A time at which the event loop wakes up.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,20 +23,14 @@ pub(super) struct LoopTick {
 impl LoopTick {
     /// The next tick that any of these ranks needs. It is at most a second away.
     pub fn next<'a>(ranks: impl Iterator<Item = &'a ObservedRank>) -> Self {
-        let every = ranks.map(ticks_between_readings).min().unwrap_or(TICKS_PER_WINDOW);
+        let every = ranks.map(ticks_between_readings).min().unwrap_or(TICKS_PER_SECOND);
         let now = realtime_ns();
         let number = (now / TICK_NS + 1).next_multiple_of(every);
         Self { at: Instant::now() + Duration::from_nanos(number * TICK_NS - now), number }
     }
 
-    /// Whether this is the tick, once a second, at which shed probes may come back.
-    pub fn opens_window(self) -> bool {
-        self.number.is_multiple_of(TICKS_PER_WINDOW)
-    }
-
-    pub fn runs_governors<'a>(self, mut ranks: impl Iterator<Item = &'a ObservedRank>) -> bool {
-        self.opens_window()
-            || self.number.is_multiple_of(TICKS_PER_DECISION) && ranks.any(is_sampled)
+    pub fn is_second(self) -> bool {
+        self.number.is_multiple_of(TICKS_PER_SECOND)
     }
 
     pub fn reads(self, rank: &ObservedRank) -> bool {
@@ -46,13 +38,11 @@ impl LoopTick {
     }
 }
 
-fn is_sampled(rank: &ObservedRank) -> bool {
-    !rank.account.coverage.sampled.is_empty()
-}
-
 /// Always a power of two, so that the ticks of a slowly read rank are among a faster one's.
 fn ticks_between_readings(rank: &ObservedRank) -> u64 {
-    let most = if is_sampled(rank) { TICKS_PER_DECISION } else { TICKS_PER_WINDOW };
+    let for_samples = rank.sampling.as_ref().and_then(|sampling| sampling.reading_ns());
+    let for_samples = for_samples.filter(|_| !rank.has_finished()).unwrap_or(u64::MAX) / TICK_NS;
+    let most = 1 << for_samples.clamp(1, TICKS_PER_SECOND).ilog2();
     if !rank.is_running() {
         most
     } else if rank.is_traced() {

@@ -49,6 +49,12 @@ impl WorkerPool {
         drop(self.outbox.send(message).await);
     }
 
+    /// Runs work that attaches probes, and sends its result.
+    pub fn link(&self, work: impl FnOnce() -> LoopMessage + Send + 'static) {
+        let outbox = self.outbox.clone();
+        spawn_blocking(move || drop(outbox.blocking_send(work())));
+    }
+
     /// Runs work that reads the files or memory of user `uid` [`urgently`], and sends the message
     /// that `report` makes of its result.
     pub fn read<T: Send + 'static>(
@@ -71,6 +77,15 @@ impl WorkerPool {
 pub(super) fn close_links(links: Vec<ProbeLink>) {
     for link in links {
         spawn_blocking(move || drop(link));
+    }
+}
+
+/// Removes probes that nothing hits any more.
+pub(super) fn close_idle_links(links: Vec<ProbeLink>) {
+    if links.first().is_some_and(ProbeLink::is_classic) {
+        spawn_blocking(move || ProbeLink::close_lazily(links));
+    } else {
+        close_links(links);
     }
 }
 

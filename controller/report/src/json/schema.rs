@@ -114,6 +114,8 @@ struct RankFields {
     #[serde(skip_serializing_if = "Option::is_none")]
     phases: Option<PhaseSeries>,
     #[serde(skip)]
+    uncounted_s: f64,
+    #[serde(skip)]
     phase: Phase,
     #[serde(skip)]
     timeline: Option<Arc<Timeline>>,

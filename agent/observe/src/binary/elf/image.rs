@@ -37,7 +37,7 @@ impl Section {
 
 /// Identifies one version of one file. Inode numbers are reused and repeat between overlay mounts,
 /// so the size and the change time are compared too.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FileVersion {
     inode: (u64, u64),
     size: u64,

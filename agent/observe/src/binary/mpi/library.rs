@@ -48,12 +48,13 @@ impl ProbePlan {
 
 #[derive(Debug)]
 pub(crate) struct MpiLibrary {
-    version: FileVersion,
+    pub version: FileVersion,
     pub globals: MpiGlobals,
     /// Whether the file holds nothing but MPI, so that a call from its code is always nested in
     /// another MPI call.
     pub holds_only_mpi: bool,
-    starts: BTreeMap<Function, u64>,
+    /// The address of each function in the file.
+    pub starts: BTreeMap<Function, u64>,
     /// The plans made so far. `None` for a function that cannot be probed safely.
     plans: Mutex<BTreeMap<Function, Option<Arc<ProbePlan>>>>,
 }

@@ -25,12 +25,14 @@ pub(crate) struct MpiSymbols {
     /// Set if the file has Open MPI's predefined objects but not its functions, as version 6's
     /// `libopen_mpi` does.
     pub backend: Option<MpiGlobals>,
-    /// The MPI functions that the file imports, by their C or Fortran names.
+    /// The MPI functions that the file imports, by their C or Fortran names, or names for `dlsym`.
     pub imports: FunctionSet,
     /// Whether the file imports a `PMPI_` name, as a profiling tool does.
     pub calls_pmpi: bool,
-    /// Whether the file imports `dlopen` or `dlsym`, so that it may call more than `imports`.
+    /// Whether the file imports `dlopen`, and so may have plug-ins.
     pub loads_code: bool,
+    /// Whether the file imports `MPI_Op_create`, so that MPI may run the program's own code.
+    pub creates_operators: bool,
     /// Whether the file is an MPI's Fortran layer, which imports every function but calls one only
     /// when the program does.
     pub is_binding: bool,
@@ -100,13 +102,21 @@ impl MpiSymbols {
         let mut object = Self {
             imports: dynamic.imported.iter().flat_map(|name| functions_behind(name)).collect(),
             calls_pmpi: dynamic.imported.iter().any(|name| name.starts_with("PMPI_")),
-            loads_code: dynamic.imported.iter().any(|name| name.starts_with("dl")),
+            loads_code: dynamic.imported.iter().any(|name| name.starts_with("dlopen")),
+            creates_operators: (dynamic.imported.iter())
+                .any(|name| name.to_ascii_lowercase().contains("op_create")),
             is_binding: !image.is_program
                 && ["mpi_init_", "mpi_init_f08_"]
                     .iter()
                     .any(|&name| dynamic.defined.contains_key(name)),
             ..Self::default()
         };
+        if object.calls_mpi()
+            && !dynamic.is_mpi()
+            && dynamic.imported.iter().any(|it| it == "dlsym")
+        {
+            object.imports = object.imports | functions_in_strings(image);
+        }
         let is_large = image.section(".text").is_some_and(|text| text.size >= MIN_STATIC_MPI_BYTES);
         if image.is_program && object.imports.is_empty() {
             match MpiNames::read(image, FULL)? {
@@ -142,7 +152,8 @@ impl MpiSymbols {
         !self.imports.is_empty() && self.library.is_none()
     }
 
-    fn calls_mpi(&self) -> bool {
+    /// Whether the file is a part of the program that calls MPI, and not one of MPI's bindings.
+    pub fn calls_mpi(&self) -> bool {
         self.is_caller() && !self.is_binding
     }
 }
@@ -151,6 +162,14 @@ impl MpiSymbols {
 fn mentions_mpi(image: &Image) -> bool {
     let text = image.section(".rodata").and_then(|section| image.read(section).ok());
     text.is_some_and(|text| memchr::memmem::find(&text, b"MPI_Comm_rank").is_some())
+}
+
+/// The functions whose C names are strings of the file, as they are for a call of `dlsym`.
+fn functions_in_strings(image: &Image) -> FunctionSet {
+    let text = image.read_named(".rodata").unwrap_or_default();
+    let names =
+        memchr::memmem::find_iter(&text, b"MPI_").filter_map(|at| name_of_interest(&text[at..]));
+    names.filter_map(function_named).collect()
 }
 
 /// The C functions that a call to this symbol can reach.
@@ -172,13 +191,14 @@ fn functions_behind(symbol: &str) -> impl Iterator<Item = Function> {
 ///
 /// Each probe costs a private copy of a page, and the kernel visits every process that maps the
 /// library to place or remove it. So only what the program imports is probed, where that is known.
+/// A plug-in's imports are added when it is mapped, and a function whose name is put together at run
+/// time when the sampler finds it.
 pub(crate) fn reachable_functions<'a>(
     objects: impl Iterator<Item = &'a MpiSymbols>,
 ) -> FunctionSet {
-    let callers: Vec<_> = objects.filter(|object| object.calls_mpi()).collect();
-    let imports = callers.iter().fold(FunctionSet::default(), |all, object| all | object.imports);
-    let is_complete = imports.iter().any(|function| function.kind() == CallKind::Init)
-        && !callers.iter().any(|object| object.loads_code);
+    let callers = objects.filter(|object| object.calls_mpi());
+    let imports = callers.fold(FunctionSet::default(), |all, object| all | object.imports);
+    let is_complete = imports.iter().any(|function| function.kind() == CallKind::Init);
     Function::all()
         .filter(|&f| !is_complete || imports.contains(f) || f.kind().is_lifecycle())
         .collect()
@@ -219,7 +239,7 @@ mod tests {
         let binding = MpiSymbols { is_binding: true, ..importing(&["PMPI_Init", "PMPI_Bcast"]) };
         assert!(!reaches_bcast(&[program(), binding]));
         assert!(reaches_bcast(&[program(), importing(&["MPI_Bcast"])]));
-        assert!(reaches_bcast(&[MpiSymbols { loads_code: true, ..program() }]));
+        assert!(!reaches_bcast(&[MpiSymbols { loads_code: true, ..program() }]));
         assert!(reaches_bcast(&[importing(&["MPI_Send"])]));
     }
 }

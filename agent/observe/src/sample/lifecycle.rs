@@ -1,0 +1,68 @@
+//! Tells from samples when a rank left `MPI_Init` and entered `MPI_Finalize`, where no probe does.
+
+use lockstep_abi::CallKind;
+
+use crate::reading::StackPlace;
+
+/// Times are on the kernel's `CLOCK_MONOTONIC`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct SampledLifecycle {
+    /// The thread that has been found in `MPI_Init`, if one has.
+    pub initializer: Option<u32>,
+    pub started_at: Option<u64>,
+    pub finished_at: Option<u64>,
+}
+
+impl SampledLifecycle {
+    /// Takes in a sample of thread `tid`. Returns whether the sample is part of the rank's run.
+    pub(super) fn add(&mut self, tid: u32, time: u64, place: StackPlace) -> bool {
+        match place {
+            StackPlace::Call(function) if function.kind() == CallKind::Init => {
+                self.initializer.get_or_insert(tid);
+                return false;
+            }
+            StackPlace::Call(function) if function.kind() == CallKind::Finalize => {
+                self.finished_at.get_or_insert(time);
+            }
+            StackPlace::Call(_) => {
+                self.started_at.get_or_insert(time);
+            }
+            StackPlace::Program if self.initializer == Some(tid) => {
+                self.started_at.get_or_insert(time);
+            }
+            _ => {}
+        }
+        self.started_at.is_some_and(|at| at <= time) && self.finished_at.is_none_or(|at| time < at)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use lockstep_abi::Function;
+
+    use super::*;
+
+    fn run(samples: &[(u32, &str)]) -> (Vec<bool>, [Option<u64>; 2]) {
+        let mut life = SampledLifecycle::default();
+        let place = |stem| Function::from_stem(stem).map_or(StackPlace::Program, StackPlace::Call);
+        let counted =
+            (1..).zip(samples).map(|(time, &(tid, stem))| life.add(tid, time, place(stem)));
+        (counted.collect(), [life.started_at, life.finished_at])
+    }
+
+    #[test]
+    fn a_run_lies_between_init_and_finalize() {
+        let samples =
+            [(1, ""), (1, "Init"), (2, ""), (1, ""), (1, "Send"), (1, "Finalize"), (1, "")];
+        let counted = vec![false, false, false, true, true, false, false];
+        assert_eq!(run(&samples), (counted, [Some(4), Some(6)]));
+    }
+
+    #[test]
+    fn without_a_sample_in_init_the_first_call_starts_the_run() {
+        assert_eq!(
+            run(&[(1, ""), (1, "Send"), (1, "")]),
+            (vec![false, true, true], [Some(2), None])
+        );
+    }
+}

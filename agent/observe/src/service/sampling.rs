@@ -1,0 +1,153 @@
+//! Starts a rank's sampler, keeps its map of the code fresh, and sets its rate.
+
+use std::io;
+use std::sync::Arc;
+
+use lockstep_sys::clock::monotonic_ns;
+
+use crate::budget::Budget;
+use crate::discover::MappedMpi;
+use crate::sample::{
+    CodeFiles, CodeMap, JobFindings, MpiCode, SampleRate, Sampler, sample_cost_ns,
+};
+
+/// The least time between two loads of the code, at first. It grows up to the second value.
+const RELOAD_NS: [u64; 2] = [50_000_000, 5_000_000_000];
+/// The rings have room for the samples of this much time at the usual rate, and for this many.
+const READING_NS: u64 = 250_000_000;
+const MIN_PER_READING: u64 = 14;
+/// The sampler runs this many times slower while probes time every call. It then only looks for
+/// calls that they miss, and for what they cost.
+const CHECKING_SLOWDOWN: u64 = 4;
+/// The period while the sampler looks for the end of `MPI_Init`, and for how long it is that short.
+const STARTING_PERIOD_NS: u64 = 4_513_711;
+const STARTING_NS: u64 = 10_000_000_000;
+
+/// What the samples are needed for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum SampleUse {
+    Starting,
+    Timing,
+    Checking,
+}
+
+/// What the samplers of all ranks share.
+pub(super) struct NodeSampling {
+    pub budget: Budget,
+    pub files: Arc<CodeFiles>,
+    /// How many threads are sampled, or soon will be.
+    pub threads: usize,
+}
+
+/// The result of a task from [`RankSampling::task`].
+pub(crate) enum SamplerUpdate {
+    Started(io::Result<Box<Sampler>>),
+    Reloaded(CodeMap),
+}
+
+pub(super) fn mpi_code(mpi: &MappedMpi) -> MpiCode {
+    MpiCode { library: Arc::clone(&mpi.library), bias: mpi.bias, plans: mpi.plans.clone() }
+}
+
+pub(crate) struct RankSampling {
+    pub sampler: Option<Box<Sampler>>,
+    /// Shared with the job's other ranks.
+    pub findings: JobFindings,
+    code: MpiCode,
+    /// Whether `code` has changed since it was last loaded.
+    has_new_code: bool,
+    created_at: u64,
+    /// When the code may next be loaded. `None` while a task runs, and after a failure.
+    next_load: Option<u64>,
+    reload_ns: u64,
+}
+
+impl RankSampling {
+    pub fn new(code: MpiCode) -> Self {
+        let (created_at, reload_ns) = (monotonic_ns(), RELOAD_NS[0]);
+        Self {
+            sampler: None,
+            findings: JobFindings::default(),
+            code,
+            has_new_code: false,
+            created_at,
+            next_load: Some(0),
+            reload_ns,
+        }
+    }
+
+    /// Whether `code` is the sampled library at the same address. If not, the process has run `exec`.
+    pub fn is_for(&self, code: &MpiCode) -> bool {
+        (self.code.library.version, self.code.bias) == (code.library.version, code.bias)
+    }
+
+    /// Takes in a later scan of the process.
+    pub fn on_rescanned(&mut self, code: MpiCode) {
+        for plan in code.plans {
+            if !self.code.plans.iter().any(|known| known.function == plan.function) {
+                self.code.plans.push(plan);
+                self.has_new_code = true;
+            }
+        }
+    }
+
+    /// Sets the sampler's rate. Returns a task that starts it or loads its code again, if that is due.
+    pub(super) fn task(
+        &mut self,
+        pid: u32,
+        purpose: SampleUse,
+        node: &NodeSampling,
+    ) -> Option<impl FnOnce() -> SamplerUpdate + Send + use<>> {
+        let (now, budget, threads) = (monotonic_ns(), node.budget, node.threads);
+        let is_starting = purpose == SampleUse::Starting && now - self.created_at < STARTING_NS;
+        let period_ns = move |usual_ns: u64| match purpose {
+            _ if is_starting => STARTING_PERIOD_NS,
+            SampleUse::Checking => CHECKING_SLOWDOWN * usual_ns,
+            SampleUse::Starting | SampleUse::Timing => usual_ns,
+        };
+        if let Some(sampler) = &mut self.sampler {
+            let shortest_ns = READING_NS / (sampler.rate().per_reading as u64 + 1);
+            let usual_ns = budget.sample_period_ns(sampler.cost_ns(), threads);
+            sampler.set_period(period_ns(usual_ns.max(shortest_ns)));
+        }
+        let is_stale =
+            self.sampler.as_ref().is_none_or(|it| it.has_stale_code() || self.has_new_code);
+        self.next_load.take_if(|at| is_stale && *at <= now)?;
+        self.has_new_code = false;
+        let (code, files, is_running) =
+            (self.code.clone(), Arc::clone(&node.files), self.sampler.is_some());
+        let findings = self.findings.clone();
+        Some(move || {
+            let load = || CodeMap::load(pid, &code, &files);
+            if is_running {
+                return SamplerUpdate::Reloaded(load());
+            }
+            SamplerUpdate::Started(sample_cost_ns().and_then(|cost_ns| {
+                let usual_ns = budget.sample_period_ns(cost_ns, threads);
+                let per_reading = (READING_NS / usual_ns).max(MIN_PER_READING) as usize;
+                let rate = SampleRate { period_ns: period_ns(usual_ns), per_reading };
+                Sampler::start(pid, rate, findings, load).map(Box::new)
+            }))
+        })
+    }
+
+    /// Fails if the sampler could not be started. It is not tried again.
+    pub fn on_update(&mut self, update: SamplerUpdate) -> io::Result<()> {
+        match (update, &mut self.sampler) {
+            (SamplerUpdate::Started(sampler), slot) => *slot = Some(sampler?),
+            (SamplerUpdate::Reloaded(code), Some(sampler)) => sampler.set_code(code),
+            (SamplerUpdate::Reloaded(_), None) => {}
+        }
+        self.next_load = Some(monotonic_ns() + self.reload_ns);
+        self.reload_ns = (self.reload_ns * 3 / 2).min(RELOAD_NS[1]);
+        Ok(())
+    }
+
+    /// The most time that may pass between two readings.
+    pub fn reading_ns(&self) -> Option<u64> {
+        self.sampler
+            .as_ref()
+            .map(|it| it.rate())
+            .map(|it| it.period_ns * (it.per_reading as u64 + 1))
+    }
+}
