@@ -30,10 +30,18 @@ fn sheds(rig: &Rig, mpi: Mpi, pace: &str) -> Result<()> {
         let truth = ledger.count("MPI_Sendrecv");
         let durations = &rank.histograms.get("send").context("no histogram of sends")?.duration_ns;
         let seen: u64 = durations.iter().map(|bucket| bucket.count).sum();
-        // A lower bound must not exceed the truth, and must exceed what the probes saw. An estimate
-        // must be as close as the manual promises.
-        let allowed = if hot.at_least { seen + 1..=truth } else { truth / 2..=truth * 2 };
-        ensure!(allowed.contains(&hot.count), "{hot:?} is not in {allowed:?}");
+        if let Some([low, high]) = hot.count_range {
+            // One range in twenty may miss the truth, but not by much.
+            ensure!(
+                seen < low && (low * 9 / 10..=high * 11 / 10).contains(&truth),
+                "{truth}: {hot:?}"
+            );
+            ensure!(hot.bytes_range.is_some() && !hot.at_least, "{hot:?}");
+        } else {
+            // The last call of a window can be counted, and end after its probes have gone.
+            ensure!(hot.at_least && (seen..seen + 50).contains(&hot.count), "saw {seen}: {hot:?}");
+        }
+        ensure!(hot.at_least == (pace == "bare"), "{hot:?}");
 
         let traffic = rank.traffic()?;
         let [(peer, messages, _)] = traffic.rows()[..] else { bail!("{traffic:?}") };

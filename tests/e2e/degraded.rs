@@ -136,7 +136,8 @@ fn no_bpf_ebpf_is_refused(rig: &Rig) -> Result<()> {
 }
 
 fn no_bpf_doctor(rig: &Rig) -> Result<()> {
-    ensure!(route_in(&rig.run(&without_bpf(rig, "doctor")?.arg("--json"))?)? == "pmpi");
+    let expected = if need_root().is_ok() { "sample" } else { "pmpi" };
+    ensure!(route_in(&rig.run(&without_bpf(rig, "doctor")?.arg("--json"))?)? == expected);
     Ok(())
 }
 

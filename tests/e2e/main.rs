@@ -17,6 +17,7 @@ mod field;
 mod harmless;
 mod inputs;
 mod kinds;
+mod links;
 mod manual;
 mod mapping;
 mod operations;
@@ -25,6 +26,7 @@ mod placement;
 mod queue;
 mod reports;
 mod run;
+mod sampler;
 mod scancel;
 mod sharing;
 mod shim;
@@ -52,6 +54,8 @@ fn main() -> ExitCode {
         .topic("reports", reports::register)
         .topic("agent", agent::register)
         .topic("budget", budget::register)
+        .topic("sampler", sampler::register)
+        .topic("links", links::register)
         .topic("detail", detail::register)
         .topic("timelines", timelines::register)
         .topic("kinds", kinds::register)

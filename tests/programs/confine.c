@@ -3,6 +3,7 @@
  *   known-calls   kill it for a system call that programs do not make, as container runtimes can.
  *                 The kernel's probe trampolines make such calls (335 and 336 on x86-64).
  *   no-bpf        refuse bpf(2), as on a kernel that is locked down
+ *   linux-4.18    refuse bpf(2) too, and lack every system call that came later
  */
 #include <errno.h>
 #include <linux/filter.h>
@@ -28,8 +29,9 @@ static int filter_range(unsigned first, unsigned last, unsigned action) {
 
 int main(int argc, char **argv) {
     if (argc < 3) return 2;
-    int failed = strcmp(argv[1], "no-bpf") ? filter_range(335, 423, SECCOMP_RET_KILL_PROCESS)
-                                           : filter_range(SYS_bpf, SYS_bpf, SECCOMP_RET_ERRNO | EPERM);
+    int failed = strcmp(argv[1], "known-calls") ? filter_range(SYS_bpf, SYS_bpf, SECCOMP_RET_ERRNO | EPERM)
+                                                : filter_range(335, 423, SECCOMP_RET_KILL_PROCESS);
+    if (!strcmp(argv[1], "linux-4.18")) failed |= filter_range(424, 1023, SECCOMP_RET_ERRNO | ENOSYS);
     if (!failed) execvp(argv[2], argv + 2);
     perror("confine");
     return 99;

@@ -116,6 +116,11 @@ impl Mpi {
 
     /// The launcher command for two ranks. The caller appends the program.
     pub fn launcher(self, rig: &Rig) -> Result<Cmd> {
+        self.launcher_of(rig, 2)
+    }
+
+    /// Like [`launcher`](Self::launcher), for any number of ranks.
+    pub fn launcher_of(self, rig: &Rig, ranks: u32) -> Result<Cmd> {
         let mut launcher = self.tool(if self == Self::Intel { "mpiexec" } else { "mpirun" })?;
         if matches!(self, Self::OpenMpi | Self::OpenMpi5) {
             launcher = launcher.args(["--allow-run-as-root", "--oversubscribe"]);
@@ -123,7 +128,7 @@ impl Mpi {
             // ones.
             launcher = launcher.args(["--mca", "btl", "self,vader"]);
         }
-        Ok(self.with_libraries(rig, launcher)?.args(["-n", "2"]))
+        Ok(self.with_libraries(rig, launcher)?.arg("-n").arg(ranks))
     }
 
     /// Makes a command, and what it starts, find this installation's libraries.

@@ -112,6 +112,11 @@ impl Products {
         Ok(Self { dir, user })
     }
 
+    /// The programs, started through `wrapper`.
+    pub fn under(self, wrapper: Cmd) -> Self {
+        Self { user: self.user.running(&wrapper), ..self }
+    }
+
     /// Runs any command as these products' user.
     pub fn as_user(&self, command: &Cmd) -> Cmd {
         self.user.clone().running(command)

@@ -42,7 +42,7 @@ impl Kernel {
     pub fn route(self) -> &'static str {
         match self {
             Self::Bookworm => "classic-uprobe",
-            Self::Bullseye => "pmpi",
+            Self::Bullseye => "sample",
         }
     }
 
