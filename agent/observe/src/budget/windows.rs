@@ -11,7 +11,7 @@ const MAX_PERIOD_NS: u64 = MIN_PERIOD_NS << 12;
 /// rank has slowed down.
 const SWAMPED_PERIOD_NS: u64 = MIN_PERIOD_NS << 5;
 /// The fraction of the budget for windows.
-const WINDOW_SHARE: f64 = 0.35;
+const WINDOW_SHARE: f64 = 0.25;
 /// A window is given the length in which its hits should cost this much. That is about what it
 /// costs to attach and remove its probes.
 const TARGET_HITS_NS: f64 = 300_000.0;
@@ -126,8 +126,8 @@ mod tests {
             }
             pace.period_ns / 1_000_000
         };
-        assert_eq!(period_ms(400_000, 300_000), 250);
-        assert_eq!(period_ms(20_000_000, 300_000), 8000);
+        assert_eq!(period_ms(300_000, 300_000), 250);
+        assert_eq!(period_ms(19_000_000, 300_000), 8000);
         assert_eq!(period_ms(400_000, 2_000_000), 1000);
     }
 }

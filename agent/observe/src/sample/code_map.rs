@@ -57,6 +57,11 @@ impl CodeMap {
         Self::new(Mapping::all(pid).unwrap_or_default(), |mapping| mapping.path(pid), mpi, files)
     }
 
+    /// A map in which every sample is pending.
+    pub fn empty(mpi: &MpiCode, files: &CodeFiles) -> Self {
+        Self::new(Vec::new(), |_| PathBuf::new(), mpi, files)
+    }
+
     pub fn new(
         mappings: Vec<Mapping>,
         path: impl Fn(&Mapping) -> PathBuf,

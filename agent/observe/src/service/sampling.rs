@@ -13,9 +13,9 @@ use crate::sample::{
 
 /// The least time between two loads of the code, at first. It grows up to the second value.
 const RELOAD_NS: [u64; 2] = [50_000_000, 5_000_000_000];
-/// The rings have room for the samples of this much time at the usual rate, and for this many.
-const READING_NS: u64 = 250_000_000;
-const MIN_PER_READING: u64 = 14;
+/// The rings have room for the samples of this much time at the usual rate, within these numbers.
+const READING_NS: u64 = 500_000_000;
+const PER_READING: [u64; 2] = [14, 100];
 /// The sampler runs this many times slower while probes time every call. It then only looks for
 /// calls that they miss, and for what they cost.
 const CHECKING_SLOWDOWN: u64 = 4;
@@ -54,7 +54,7 @@ pub(crate) struct RankSampling {
     /// Shared with the job's other ranks.
     pub findings: JobFindings,
     code: MpiCode,
-    /// Whether `code` has changed since it was last loaded.
+    /// Whether the sampler's map was made without all of `code`.
     has_new_code: bool,
     created_at: u64,
     /// When the code may next be loaded. `None` while a task runs, and after a failure.
@@ -106,14 +106,16 @@ impl RankSampling {
             SampleUse::Starting | SampleUse::Timing => usual_ns,
         };
         if let Some(sampler) = &mut self.sampler {
-            let shortest_ns = READING_NS / (sampler.rate().per_reading as u64 + 1);
+            let shortest_ns = READING_NS / 2 / (sampler.rate().per_reading as u64 + 1);
             let usual_ns = budget.sample_period_ns(sampler.cost_ns(), threads);
             sampler.set_period(period_ns(usual_ns.max(shortest_ns)));
         }
-        let is_stale =
-            self.sampler.as_ref().is_none_or(|it| it.has_stale_code() || self.has_new_code);
-        self.next_load.take_if(|at| is_stale && *at <= now)?;
-        self.has_new_code = false;
+        // A sampler that only checks needs no map until it has a sample to place.
+        let needs_map = purpose != SampleUse::Checking;
+        let is_stale = |it: &Sampler| it.has_stale_code() || self.has_new_code && needs_map;
+        let is_due = self.sampler.as_deref().is_none_or(is_stale);
+        self.next_load.take_if(|at| is_due && *at <= now)?;
+        self.has_new_code = self.sampler.is_none() && !needs_map;
         let (code, files, is_running) =
             (self.code.clone(), Arc::clone(&node.files), self.sampler.is_some());
         let findings = self.findings.clone();
@@ -124,8 +126,10 @@ impl RankSampling {
             }
             SamplerUpdate::Started(sample_cost_ns().and_then(|cost_ns| {
                 let usual_ns = budget.sample_period_ns(cost_ns, threads);
-                let per_reading = (READING_NS / usual_ns).max(MIN_PER_READING) as usize;
+                let per_reading =
+                    (READING_NS / usual_ns).clamp(PER_READING[0], PER_READING[1]) as usize;
                 let rate = SampleRate { period_ns: period_ns(usual_ns), per_reading };
+                let load = || if needs_map { load() } else { CodeMap::empty(&code, &files) };
                 Sampler::start(pid, rate, findings, load).map(Box::new)
             }))
         })

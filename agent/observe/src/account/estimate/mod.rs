@@ -215,7 +215,7 @@ impl FunctionEvidence {
             + (MISSED_WINDOWS * amount.largest / amount.sum).powi(2))
         .sqrt();
         Estimate {
-            low: amount.sum / self.work_bounds[0] * work_ns * (-error).exp(),
+            low: amount.sum / self.work_bounds[0] * work_ns * (1.0 - error).max(0.0),
             likely: rate * work_ns,
             high: amount.sum / self.work_bounds[1] * (work_ns + unknown_ns) * error.exp(),
         }

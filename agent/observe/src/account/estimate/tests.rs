@@ -115,11 +115,15 @@ fn ranges_hold_the_truth_19_times_in_20_whatever_the_rhythm() {
         &bursts(50, 20e3),
         &bursts(200, 10e3),
     ];
+    let (mut all_held, mut all) = (0, 0);
     for program in programs {
         let ranges: Vec<_> = (0..60).filter_map(|seed| ratios(program, 10, 1.0, seed)).collect();
         let held = ranges.iter().filter(|[low, _, high]| (*low..=*high).contains(&1.0)).count();
-        assert!(ranges.len() >= 45 && held * 20 >= ranges.len() * 19, "{held} of {ranges:.2?}");
+        // Sixty runs cannot tell 19 in 20 from 18 in 20, but all programs together can.
+        assert!(ranges.len() >= 40 && held * 20 >= ranges.len() * 18, "{held} of {ranges:.2?}");
+        (all_held, all) = (all_held + held, all + ranges.len());
     }
+    assert!(all_held * 20 >= all * 19, "{all_held} of {all}");
 }
 
 #[test]
