@@ -26,6 +26,9 @@ use crate::sends::SendRecorder;
 /// coroutine's, say), and so not nested in the other.
 const MAX_NESTING_BYTES: u64 = 1 << 20;
 
+/// How many hits on muted probes make one event.
+const MUTED_HITS_PER_EVENT: u64 = 4096;
+
 /// The kernel allows the tracing helpers only in programs that declare a GPL-compatible licence.
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]
@@ -139,6 +142,10 @@ impl Hit<'_> {
         }
         let is_muted = rank.is_muted(cookie.function());
         let starts_requests = !is_muted && self.record();
+        rank.meter.muted_hits.add(is_muted.into());
+        if is_muted && rank.meter.muted_hits.get() % MUTED_HITS_PER_EVENT == 0 {
+            maps::send_event(EventKind::MutedHits, self.index, 0);
+        }
         if rank.meter.charge(cookie.function(), cookie.stepped(), is_muted, now) {
             // Set the flag first: the agent may get the event and clear the flag at once.
             rank.meter.alarmed.set(1);

@@ -197,7 +197,8 @@ fn job_after_a_large_one(rig: &Rig) -> Result<()> {
     large.finish(running)?;
     let next = rig.job(Mpi::Mpich, "ring.c")?;
     rig.run(&next.command())?.succeeded()?;
-    ensure_counted(&agent, 2, &next.ledgers()?)
+    ensure_counted(&agent, 2, &next.ledgers()?)?;
+    rig.until(|| Ok(links(&agent)? == 0.0))
 }
 
 fn stopped_agent(rig: &Rig, ranks: u32) -> Result<()> {

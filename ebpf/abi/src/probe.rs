@@ -201,6 +201,10 @@ pub struct ProbeMeter {
     pub paid_until: Word,
     /// How many more calls are not charged to the budget.
     pub allowance: Word,
+    /// How many more hits the allowance covers. Nested and unrecorded calls use up only this.
+    pub free_hits: Word,
+    /// The hits on probes that are being attached or removed.
+    pub muted_hits: Word,
     /// Non-zero once [`EventKind::Overspent`] has been sent. The agent clears it.
     pub alarmed: Word,
     /// How many hits must pass before the next [`EventKind::Overspent`], while the earlier
@@ -229,7 +233,9 @@ impl ProbeMeter {
         if let Some(spent) = self.spent_ns.get(function) {
             spent.add(cost);
         }
-        if departing || self.allowance.get() != 0 {
+        let free_hits = self.free_hits.get();
+        self.free_hits.set(free_hits.saturating_sub(1));
+        if departing || self.allowance.get().min(free_hits) != 0 {
             return false;
         }
         let saved_from = self.paid_until.get().max(now.saturating_sub(self.depth_ns.get()));
@@ -370,6 +376,8 @@ pub enum EventKind {
     ThreadEnded,
     /// The rank's probes have exceeded their budget.
     Overspent,
+    /// Probes that record nothing keep being hit, as if their removal had been interrupted.
+    MutedHits,
     /// A process with no slot keeps hitting the probes of a shared link.
     StrayHits,
     /// A thread has stopped for a tracer, such as a debugger. The event's `rank` is its process id.
@@ -378,11 +386,12 @@ pub enum EventKind {
 
 impl EventKind {
     /// Every kind, in the order of the discriminants.
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::Stage,
         Self::ThreadStarted,
         Self::ThreadEnded,
         Self::Overspent,
+        Self::MutedHits,
         Self::StrayHits,
         Self::Traced,
     ];
@@ -391,7 +400,7 @@ impl EventKind {
     /// their own, which the watchdog watches too.
     #[inline(always)]
     pub const fn is_alarm(self) -> bool {
-        matches!(self, Self::Overspent | Self::StrayHits | Self::Traced)
+        matches!(self, Self::Overspent | Self::MutedHits | Self::StrayHits | Self::Traced)
     }
 }
 
@@ -466,6 +475,18 @@ mod tests {
         assert_eq!(hits(true), [false; 4]);
         assert_eq!(hits(false), [false, false, true, true]);
         assert_eq!(meter.spent_ns[0].get(), 12_000);
+    }
+
+    #[test]
+    fn hits_that_begin_no_call_use_up_the_allowance_too() {
+        // SAFETY: all zeroes is a fresh meter.
+        let meter: ProbeMeter = unsafe { core::mem::zeroed() };
+        for (word, value) in [(&meter.hit_ns[0], 1000), (&meter.price, 100), (&meter.allowance, 9)]
+        {
+            word.set(value);
+        }
+        meter.free_hits.set(2);
+        assert_eq!([0; 3].map(|_| meter.charge(0, false, false, 1)), [false, false, true]);
     }
 
     #[test]

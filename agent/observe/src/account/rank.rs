@@ -38,6 +38,8 @@ pub(crate) struct RankAccount {
     pub attached_late: bool,
     /// Why the rank first had to do without its probes, if it has.
     pub without_probes: Option<WithoutProbes>,
+    /// Functions that have been shed at some time, whether or not this rank has called them.
+    pub(super) ever_shed: FunctionSet,
     /// The live threads, by index.
     pub(super) threads: BTreeMap<u32, ThreadAccount>,
     pub(super) ended: EndedThreads,
@@ -79,6 +81,7 @@ impl RankAccount {
     pub fn add(&mut self, reading: &RankReading) {
         let elapsed_ns = self.elapsed_ns(reading.started_at, reading.clock.now);
         self.mpi_time.add(&mut self.threads, reading, elapsed_ns, self.coverage);
+        self.ever_shed = self.ever_shed | self.coverage.shed;
         self.sampling_ns += reading.sampling_ns;
         let frozen_ns = reading.clock.frozen_ns.max(self.clock.frozen_ns);
         self.clock = ClockReading { frozen_ns, ..reading.clock };

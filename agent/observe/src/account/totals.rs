@@ -41,7 +41,7 @@ impl RankAccount {
             overhead_s: (recording_ns / 1e9 + seconds(self.sampling_ns)).min(seconds(running_ns)),
             exact: self.is_whole(status)
                 && !self.clock.disturbed
-                && self.uncounted.is_empty()
+                && (self.uncounted | self.ever_shed).is_empty()
                 && calls.values().all(|call| call.exact),
             partial: self.is_partial(status),
             finalized: status.finalized,
@@ -74,7 +74,8 @@ impl RankAccount {
             }
         }
         let is_whole = self.is_whole(status);
-        let misses_sends = self.uncounted.iter().any(Function::sends_messages);
+        let unlisted = self.ever_shed - calls.keys().copied().collect();
+        let misses_sends = (self.uncounted | unlisted).iter().any(Function::sends_messages);
         let mut call_sites = sites.report(&calls);
         if !is_whole {
             for site in &mut call_sites {
@@ -127,7 +128,10 @@ impl RankAccount {
             // A call that is still open at `MPI_Finalize` ended in a jump that no probe saw.
             let is_timed =
                 !entry.estimated && seen.untimed == 0 && !(status.finalized && seen.in_progress);
-            let exact = is_counted && is_timed && !self.clock.disturbed;
+            let exact = is_counted
+                && is_timed
+                && !self.ever_shed.contains(function)
+                && !self.clock.disturbed;
             let count = entry.unseen.calls.with_seen(seen.calls);
             let count = count.filter(|_| is_counted && seen.calls > 0);
             let has_bytes = function.sends_bytes() && is_sized && seen.calls > 0;
@@ -181,6 +185,41 @@ mod tests {
         CallReading, ClockReading, RankReading, SampleReading, StackPlace, ThreadReading,
     };
 
+    fn status() -> RankStatus {
+        RankStatus {
+            pid: 1,
+            phase: Phase::Computing,
+            is_gone: false,
+            finalized: false,
+            missed_init: false,
+            has_unrecorded_calls: false,
+            cost: RecordingCost::TotalNs(0.0),
+            histograms: CallHistograms::default(),
+            cpus: Vec::new(),
+            queued_ns: None,
+        }
+    }
+
+    #[test]
+    fn a_function_that_was_shed_before_its_first_call_is_not_exact() {
+        let send = Function::from_stem("Send").unwrap();
+        let hot = [send].into_iter().collect();
+        let mut account = RankAccount::default();
+        let mut read = |now, coverage, calls| {
+            let threads = vec![ThreadReading { calls, ..ThreadReading::default() }];
+            let clock = ClockReading { now, ..ClockReading::default() };
+            account.coverage = coverage;
+            account.add(&RankReading { started_at: 1, clock, threads, ..Default::default() });
+            account.totals(&status())
+        };
+        assert!(
+            !read(100, Coverage { sampled: hot, shed: hot, ..Coverage::default() }, vec![]).exact
+        );
+        let later = vec![(send, CallReading { calls: 3, ..CallReading::default() })];
+        let sends = &read(200, Coverage::default(), later).calls["MPI_Send"];
+        assert_eq!((sends.count, sends.exact, sends.at_least), (3, false, true));
+    }
+
     #[test]
     fn a_function_that_has_cooled_keeps_its_lower_bound_and_adds_no_uncounted_time() {
         let send = Function::from_stem("Send").unwrap();
@@ -204,18 +243,7 @@ mod tests {
         };
         second(1, Coverage { sampled: hot, shed: hot, ..Coverage::default() }, 2000, 0);
         second(2, Coverage::default(), 2010, 500_000_000);
-        let totals = account.totals(&RankStatus {
-            pid: 1,
-            phase: Phase::Computing,
-            is_gone: false,
-            finalized: false,
-            missed_init: false,
-            has_unrecorded_calls: false,
-            cost: RecordingCost::TotalNs(0.0),
-            histograms: CallHistograms::default(),
-            cpus: Vec::new(),
-            queued_ns: None,
-        });
+        let totals = account.totals(&status());
         let sends = &totals.calls["MPI_Send"];
         assert_eq!((sends.count, sends.at_least, sends.count_range), (2010, true, None));
         assert_eq!((sends.time_s, totals.uncounted_s), (0.75, 0.25));

@@ -181,8 +181,13 @@ impl Governor {
             && in_step
             && !self.hot.is_empty()
         {
+            // The trial's start stays, in case a rank that shares these probes is still in its own.
             let mark = (now, spent.clone());
-            *self = Self { is_parking: self.is_parking, ..Self::new(self.budget, now) };
+            *self = Self {
+                is_parking: self.is_parking,
+                probes: self.probes,
+                ..Self::new(self.budget, now)
+            };
             self.marks = [mark.clone(), mark];
         }
     }

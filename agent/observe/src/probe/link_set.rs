@@ -33,12 +33,14 @@ pub(crate) struct LinkSet {
     /// `None` while a task from [`relink`](Self::relink) holds the links.
     links: Option<Vec<ProbeLink>>,
     attached: FunctionSet,
+    /// The functions that the latest task was to leave in the links.
+    requested: FunctionSet,
 }
 
 impl LinkSet {
     pub(super) fn new(linker: &Arc<Linker>, target: Arc<LinkTarget>) -> Self {
         let (links, attached) = (Some(Vec::new()), FunctionSet::default());
-        Self { linker: Arc::clone(linker), target, links, attached }
+        Self { linker: Arc::clone(linker), target, links, attached, requested: attached }
     }
 
     /// Links that trap every process which maps the library's `file`.
@@ -49,6 +51,11 @@ impl LinkSet {
     /// The functions that have probes now.
     pub fn attached(&self) -> FunctionSet {
         self.attached
+    }
+
+    /// The functions that have probes, and that no task is taking them from.
+    pub fn kept(&self) -> FunctionSet {
+        self.attached & self.requested
     }
 
     pub fn is_busy(&self) -> bool {
@@ -63,6 +70,7 @@ impl LinkSet {
         plans: &mut dyn Iterator<Item = &Arc<ProbePlan>>,
     ) -> Option<impl FnOnce() -> Relinked + Send + use<>> {
         let mut links = self.links.take_if(|_| wanted != self.attached)?;
+        self.requested = wanted;
         let plans: Vec<_> = plans.filter(|plan| wanted.contains(plan.function)).cloned().collect();
         let (linker, target) = (Arc::clone(&self.linker), Arc::clone(&self.target));
         Some(move || {

@@ -22,6 +22,9 @@ use crate::reading::{ProbeReading, Spending};
 /// would wake the observer at every call until the debt is paid off.
 const QUIET_HITS: u64 = 200;
 
+/// An ordinary call makes two hits. The rest leaves room for the calls that MPI nests in others.
+const FREE_HITS_PER_CALL: u64 = 10;
+
 pub(crate) struct RankProbes {
     /// The links that are scoped to this process.
     pub links: LinkSet,
@@ -145,6 +148,7 @@ impl RankProbes {
     pub fn start_meter(&self, depth_ns: u64, free_calls: u64) {
         self.slot().meter.depth_ns.set(depth_ns);
         self.slot().meter.allowance.set(free_calls + 1);
+        self.slot().meter.free_hits.set(FREE_HITS_PER_CALL * free_calls);
     }
 
     /// Sets the running time that pays for one nanosecond of hits. Zero turns the meter off.

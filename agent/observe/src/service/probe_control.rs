@@ -116,6 +116,7 @@ impl ProbeControl {
             self.set_globals(rank, mpi.globals.clone());
         }
         self.add_functions(rank, mpi);
+        self.apply(rank);
     }
 
     fn set_globals(&self, rank: &mut ObservedRank, globals: MpiGlobals) {
@@ -296,7 +297,7 @@ impl ProbeControl {
         let (shed, unprobed) = ((shed | (hot & absent)) - lost, self.unprobed | lost);
         let sampled = hot | unprobed | rank.account.often_untimed();
         let (before, coverage) = (rank.account.coverage, Coverage { sampled, shed, unprobed });
-        let missed = if rank.is_running() { unprobed } else { self.unprobed };
+        let missed = if rank.is_running() { unprobed | before.unprobed } else { self.unprobed };
         rank.account.uncounted = rank.account.uncounted | missed;
         if self.windows.is_open() && !(hot & (shed | lost)).is_empty() {
             self.close_window(rank);
@@ -364,7 +365,7 @@ impl ProbeControl {
 
     /// Whether the process's own links hold all that it wants of these functions.
     pub fn can_do_without(&self, rank: &ObservedRank, functions: FunctionSet) -> bool {
-        ((self.wanted(rank) & functions) - self.probes.links.attached()).is_empty()
+        ((self.wanted(rank) & functions) - self.probes.links.kept()).is_empty()
     }
 
     pub(super) fn set_shared(&mut self, rank: &mut ObservedRank, shared: SharedProbes) {

@@ -271,6 +271,8 @@ impl ProcessTable {
                     probes.on_traced(event.rank, &mut self.processes)
                 }
                 (EventKind::StrayHits, Some(probes)) => probes.on_stray_hits(),
+                // That is for the watchdog alone.
+                (EventKind::MutedHits, _) => {}
                 _ => self.on_rank_event(kind, event, &mut already_read),
             }
         }
@@ -338,6 +340,10 @@ impl ProcessTable {
     /// Stops observing a process. Its figures so far are dropped, since a reader would take them
     /// for the whole run's.
     fn give_up(&mut self, pid: u32, cause: &'static str, reason: String) {
+        let control = self.processes.get(&pid).and_then(|process| process.control.as_ref());
+        if let (Some(control), Some(probes)) = (control, &mut self.probes) {
+            probes.mark_changed(control);
+        }
         self.update(pid, |process| {
             close_links(process.take_links());
             process.control = None;
