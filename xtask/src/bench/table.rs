@@ -40,6 +40,9 @@ impl fmt::Display for ResultTable {
     }
 }
 
+/// A quantity's name, its value, and the verdict on it.
+pub type QuantityRow = [String; 3];
+
 /// A target, and whether it was reached.
 pub fn verdict(target: impl fmt::Display, is_met: bool) -> String {
     format!("{target}: {}", if is_met { "met" } else { "MISSED" })

@@ -21,7 +21,7 @@ use perf_event_open_sys::bindings::perf_event_attr;
 use super::disarm::ProbedCode;
 use super::slots::RankLease;
 use super::syscall;
-use super::watchdog::{Ticket, Watchdog};
+use super::watchdog::{LinkTicket, LinkWatchdog};
 use crate::binary::ProbePlan;
 
 /// The smallest page size of any supported machine.
@@ -40,7 +40,7 @@ pub(crate) enum LinkKind {
 pub(crate) struct Linker {
     pub kind: LinkKind,
     program: OwnedFd,
-    watchdog: Arc<Watchdog>,
+    watchdog: Arc<LinkWatchdog>,
     /// How often the watchdog has removed the links.
     strikes: AtomicU64,
     /// How many descriptors hold probes, and how many of them wait in [`ProbeLink::close_lazily`].
@@ -101,7 +101,7 @@ pub(crate) struct ProbeLink {
     /// `MPI_Init` and `MPI_Finalize`, which cost nothing.
     descriptors: Vec<OwnedFd>,
     /// The ticket for them, and the watchdog's strikes at the time.
-    held: Option<(Ticket, u64)>,
+    held: Option<(LinkTicket, u64)>,
     count: usize,
     /// Whether the breakpoints have been taken out ahead of the kernel.
     pub is_disarmed: bool,
@@ -164,7 +164,7 @@ impl Drop for ProbeLink {
 }
 
 impl Linker {
-    pub(super) fn new(kind: LinkKind, program: OwnedFd, watchdog: Arc<Watchdog>) -> Arc<Self> {
+    pub(super) fn new(kind: LinkKind, program: OwnedFd, watchdog: Arc<LinkWatchdog>) -> Arc<Self> {
         let (strikes, open, departing, attaching, lazy_closer) = Default::default();
         Arc::new(Self { kind, program, watchdog, strikes, open, departing, attaching, lazy_closer })
     }

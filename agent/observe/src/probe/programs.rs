@@ -17,7 +17,7 @@ use super::links::{LinkKind, Linker};
 use super::slots::{RankLease, SlotPool};
 use super::syscall;
 use super::wakeup::WakeupRing;
-use super::watchdog::Watchdog;
+use super::watchdog::LinkWatchdog;
 
 const OBJECT: &[u8] = cfg_select! {
     target_arch = "aarch64" => aya::include_bytes_aligned!("../../../../ebpf/objects/lockstep-aarch64.bpf.o"),
@@ -39,7 +39,7 @@ pub(crate) struct BpfPrograms {
     slots: Arc<SlotPool>,
     /// The ring of ordinary events, and the ring of alarms.
     events: [RingBuf<MapData>; 2],
-    watchdog: Arc<Watchdog>,
+    watchdog: Arc<LinkWatchdog>,
     losses: Array<MapData, u64>,
     /// Reads what the programs log: the first loss of each cause.
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
@@ -74,7 +74,7 @@ impl BpfPrograms {
             WakeupRing::new(ring(take("WAKEUPS")?)?)?,
         )?;
         let events = [ring(take("EVENTS")?)?, ring(take("ALARMS")?)?];
-        let watchdog = Arc::new(Watchdog::spawn(events[1].as_fd())?);
+        let watchdog = Arc::new(LinkWatchdog::spawn(events[1].as_fd())?);
         let losses = Map::Array(take("LOSSES")?).try_into().map_err(io::Error::other)?;
 
         let try_links = |kind, attach_type| {

@@ -31,18 +31,18 @@ const QUEUE_BYTES: usize = 4 << 20;
 
 /// Names the descriptors of one link in the queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Ticket(u64);
+pub(super) struct LinkTicket(u64);
 
-pub(super) struct Watchdog {
+pub(super) struct LinkWatchdog {
     pid: Pid,
     /// The end into which links are sent. The watchdog reports on it that it has removed them.
     sender: OwnedFd,
     queue: OwnedFd,
     /// The last ticket that was given out, and those that have not been taken back.
-    tickets: Mutex<(u64, BTreeSet<Ticket>)>,
+    tickets: Mutex<(u64, BTreeSet<LinkTicket>)>,
 }
 
-impl Watchdog {
+impl LinkWatchdog {
     /// `alarms` is readable for as long as an alarm has not been read.
     pub fn spawn(alarms: BorrowedFd) -> io::Result<Self> {
         let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
@@ -61,18 +61,20 @@ impl Watchdog {
     }
 
     /// Queues a link's descriptors. They are returned if there is no room.
-    pub fn hold(&self, descriptors: Vec<OwnedFd>) -> Result<Ticket, Vec<OwnedFd>> {
+    pub fn hold(&self, descriptors: Vec<OwnedFd>) -> Result<LinkTicket, Vec<OwnedFd>> {
         let (last, held) = &mut *self.tickets.lock();
         *last += 1;
-        if descriptors.len() > MAX_DESCRIPTORS || self.send(Ticket(*last), &descriptors).is_err() {
+        if descriptors.len() > MAX_DESCRIPTORS
+            || self.send(LinkTicket(*last), &descriptors).is_err()
+        {
             return Err(descriptors);
         }
-        held.insert(Ticket(*last));
-        Ok(Ticket(*last))
+        held.insert(LinkTicket(*last));
+        Ok(LinkTicket(*last))
     }
 
     /// Takes a link's descriptors back. There are none if the watchdog has closed them.
-    pub fn take(&self, ticket: Ticket) -> Vec<OwnedFd> {
+    pub fn take(&self, ticket: LinkTicket) -> Vec<OwnedFd> {
         let (_, held) = &mut *self.tickets.lock();
         // A queue can only be read from its head, so the messages before ours go round again.
         for _ in 0..held.len() {
@@ -96,7 +98,7 @@ impl Watchdog {
         std::iter::from_fn(|| report().ok().filter(|&length| length > 0)).count() > 0
     }
 
-    fn send(&self, Ticket(number): Ticket, descriptors: &[OwnedFd]) -> nix::Result<usize> {
+    fn send(&self, LinkTicket(number): LinkTicket, descriptors: &[OwnedFd]) -> nix::Result<usize> {
         let raw: Vec<RawFd> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
         let (bytes, rights) = (number.to_ne_bytes(), [ControlMessage::ScmRights(&raw)]);
         let sender = self.sender.as_raw_fd();
@@ -109,7 +111,7 @@ impl Watchdog {
         )
     }
 
-    fn receive(&self) -> Option<(Ticket, Vec<OwnedFd>)> {
+    fn receive(&self) -> Option<(LinkTicket, Vec<OwnedFd>)> {
         let (mut bytes, mut space) = ([0; 8], nix::cmsg_space!([RawFd; MAX_DESCRIPTORS]));
         let mut buffers = [IoSliceMut::new(&mut bytes)];
         let (queue, flags) = (self.queue.as_raw_fd(), MsgFlags::MSG_CMSG_CLOEXEC);
@@ -119,18 +121,18 @@ impl Watchdog {
         };
         // SAFETY: the kernel has just made these descriptors for us.
         let descriptors = raw.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }).collect();
-        Some((Ticket(u64::from_ne_bytes(bytes)), descriptors))
+        Some((LinkTicket(u64::from_ne_bytes(bytes)), descriptors))
     }
 }
 
-impl AsFd for Watchdog {
+impl AsFd for LinkWatchdog {
     /// Readable when [`has_struck`](Self::has_struck) would be true.
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.sender.as_fd()
     }
 }
 
-impl Drop for Watchdog {
+impl Drop for LinkWatchdog {
     fn drop(&mut self) {
         let _ = socket::shutdown(self.sender.as_raw_fd(), Shutdown::Both);
         while waitpid(self.pid, None) == Err(Errno::EINTR) {}
@@ -190,7 +192,7 @@ mod tests {
     #[test]
     fn descriptors_come_back_in_any_order_until_an_alarm_goes_unanswered() {
         let (alarms, mut alarm) = pipe().unwrap();
-        let watchdog = Watchdog::spawn(alarms.as_fd()).unwrap();
+        let watchdog = LinkWatchdog::spawn(alarms.as_fd()).unwrap();
         let [(mut first, a), (mut second, b)] = [(); 2].map(|()| {
             let (reader, writer) = pipe().unwrap();
             (reader, watchdog.hold(vec![writer.into()]).unwrap())

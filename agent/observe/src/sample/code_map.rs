@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use lockstep_abi::Function;
 
-use super::owner::{CodeOwner, FileRole, LoadedFile, owners};
+use super::owner::{CodeOwner, FileRole, LinkedFile, owners};
 use super::tables::{CodeFile, CodeFiles};
 use crate::binary::mapping::{Mapping, MappingKind, is_mpi_plugin};
 use crate::binary::{MpiLibrary, ProbePlan};
@@ -81,7 +81,7 @@ impl CodeMap {
         let files: Vec<_> = mappings.iter().map(read).collect();
         let none = Default::default();
         let loaded: Vec<_> = (mappings.iter().zip(&files))
-            .map(|(mapping, file)| LoadedFile {
+            .map(|(mapping, file)| LinkedFile {
                 name: &mapping.name,
                 role: role(mapping, file.as_deref()),
                 dependencies: file.as_ref().map_or(&none, |file| &file.dependencies),

@@ -29,7 +29,7 @@ pub(super) enum FileRole {
     Other,
 }
 
-pub(super) struct LoadedFile<'a> {
+pub(super) struct LinkedFile<'a> {
     pub name: &'a str,
     pub role: FileRole,
     pub dependencies: &'a Dependencies,
@@ -39,7 +39,7 @@ pub(super) struct LoadedFile<'a> {
 ///
 /// The program owns what it needs other than through MPI. MPI owns what it needs, and the plug-ins
 /// of its own libraries: a plug-in is linked to the library that loads it.
-pub(super) fn owners(files: &[LoadedFile]) -> Vec<CodeOwner> {
+pub(super) fn owners(files: &[LinkedFile]) -> Vec<CodeOwner> {
     let mut by_name = HashMap::new();
     for (index, file) in files.iter().enumerate() {
         for name in file.dependencies.soname.as_deref().into_iter().chain([file.name]) {
@@ -106,7 +106,7 @@ mod tests {
             needed: needed.split_whitespace().map(String::from).collect(),
         });
         let files: Vec<_> = (table.iter().zip(&dependencies))
-            .map(|(&(name, role, ..), dependencies)| LoadedFile { name, role, dependencies })
+            .map(|(&(name, role, ..), dependencies)| LinkedFile { name, role, dependencies })
             .collect();
         assert_eq!(owners(&files), table.map(|(.., owner)| owner));
     }

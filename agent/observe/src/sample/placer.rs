@@ -12,7 +12,7 @@ use lockstep_abi::{CallSiteKey, Function};
 use super::code_map::CodeMap;
 use super::findings::{FileFunction, JobFindings};
 use super::owner::CodeOwner;
-use super::unwinder::{SampledRegisters, StackCopy, StackEnd, StackFrame, StackUnwinder};
+use super::unwinder::{SampledFrame, SampledRegisters, StackCopy, StackEnd, StackUnwinder};
 use crate::binary::mapping::MappingKind;
 use crate::reading::StackPlace;
 
@@ -54,7 +54,7 @@ struct MappingUse {
 pub(crate) struct Placer {
     unwinder: StackUnwinder,
     /// The frames of the latest stack.
-    frames: Vec<StackFrame>,
+    frames: Vec<SampledFrame>,
     /// By the mapping's index.
     uses: Vec<MappingUse>,
     known: HashMap<StackContext, Placed>,
@@ -161,7 +161,7 @@ impl Placer {
     fn decide(&mut self, end: StackEnd) -> Result<Placed, StackContext> {
         if let Some((nth, function)) = self.outermost_call() {
             self.learn(nth + 1);
-            let site = |it: &StackFrame| CallSiteKey { function, address: it.address.address() };
+            let site = |it: &SampledFrame| CallSiteKey { function, address: it.address.address() };
             return Ok((StackPlace::Call(function), self.frames.get(nth + 1).map(site)));
         }
         let last = self.frames.last().and_then(|frame| frame.function);
@@ -218,7 +218,7 @@ impl Placer {
     }
 
     /// A frame's function as other processes know it. `None` for code that anyone may call.
-    fn file_function(&self, frame: &StackFrame) -> Option<FileFunction> {
+    fn file_function(&self, frame: &SampledFrame) -> Option<FileFunction> {
         let mapping = &self.unwinder.code.mappings[frame.mapping];
         let file = mapping
             .file
@@ -275,7 +275,7 @@ impl Placer {
     }
 
     /// A frame's owner by how its file was loaded, corrected by where samples have found that file.
-    fn owner(&self, frame: &StackFrame) -> CodeOwner {
+    fn owner(&self, frame: &SampledFrame) -> CodeOwner {
         let MappingUse { in_call, outside } = self.uses[frame.mapping];
         match (self.unwinder.code.mappings[frame.mapping].owner, in_call, outside) {
             (CodeOwner::Unlinked, true, false) => CodeOwner::Mpi,
@@ -285,7 +285,7 @@ impl Placer {
         }
     }
 
-    fn outermost_frame(&self) -> Option<&StackFrame> {
+    fn outermost_frame(&self) -> Option<&SampledFrame> {
         self.frames.iter().rfind(|frame| self.owner(frame) != CodeOwner::Shared)
     }
 
@@ -298,7 +298,7 @@ impl Placer {
         self.place_of(self.outermost_frame()?)
     }
 
-    fn place_of(&self, frame: &StackFrame) -> Option<StackPlace> {
+    fn place_of(&self, frame: &SampledFrame) -> Option<StackPlace> {
         let file = self.unwinder.code.mappings[frame.mapping].file.as_ref();
         // Had MPI loaded a file with an unwind table, samples would find the file inside calls.
         let has_table = file.is_some_and(|file| file.unwinding.is_some());
@@ -312,7 +312,7 @@ impl Placer {
 
     /// The frames that were unwound by the frame pointer, for want of a table. That skips every
     /// caller which keeps no frame pointer. Stubs in shared code are left out: they have no frame.
-    fn guessed(&self) -> impl Iterator<Item = &StackFrame> {
+    fn guessed(&self) -> impl Iterator<Item = &SampledFrame> {
         let inner = &self.frames[..self.frames.len().saturating_sub(1)];
         inner.iter().filter(|it| it.function.is_none() && self.owner(it) != CodeOwner::Shared)
     }

@@ -41,7 +41,7 @@ impl StackCopy<'_> {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct StackFrame {
+pub(super) struct SampledFrame {
     pub address: FrameAddress,
     /// The index of the frame's mapping in the [`CodeMap`].
     pub mapping: usize,
@@ -87,7 +87,7 @@ impl StackUnwinder {
         &mut self,
         copy: StackCopy,
         mut beyond: impl FnMut(u64) -> Option<u64>,
-        frames: &mut Vec<StackFrame>,
+        frames: &mut Vec<SampledFrame>,
     ) -> StackEnd {
         let SampledRegisters { instruction, stack, frame, link } = copy.registers;
         let first = if cfg!(target_arch = "aarch64") { link & ADDRESS_BITS } else { instruction };
@@ -112,7 +112,7 @@ impl StackUnwinder {
                 }
                 _ => None,
             };
-            frames.push(StackFrame { address, mapping, function, is_beyond_copy });
+            frames.push(SampledFrame { address, mapping, function, is_beyond_copy });
             if entry == FrameEntry::Refused {
                 break;
             }

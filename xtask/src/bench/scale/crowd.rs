@@ -4,17 +4,16 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::Quantity;
 use super::footprint::{BUSY_MAX_MB, memory, rank_counts};
 use crate::bench::agent::BenchAgent;
 use crate::bench::mpi::{Mpi, RankLayout};
 use crate::bench::rig::BenchRig;
 use crate::bench::sample::{Measurements, shuffled};
-use crate::bench::table::{percent, verdict};
+use crate::bench::table::{QuantityRow, percent, verdict};
 
 const LIMIT: f64 = 1.05;
 
-pub fn measure(rig: &BenchRig, mpi: Mpi, ranks: usize) -> Result<Vec<Quantity>> {
+pub fn measure(rig: &BenchRig, mpi: Mpi, ranks: usize) -> Result<Vec<QuantityRow>> {
     let line = rig.job(mpi, RankLayout::Crowd(ranks), "crowd", rig.pick("30", "3"));
     let seconds = || {
         let start = Instant::now();

@@ -6,12 +6,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::Quantity;
 use crate::bench::agent::BenchAgent;
 use crate::bench::daemon::Daemon;
 use crate::bench::mpi::{Mpi, RankLayout};
 use crate::bench::rig::BenchRig;
-use crate::bench::table::{percent, verdict};
+use crate::bench::table::{QuantityRow, percent, verdict};
 
 /// The wait before measuring, which leaves start-up out of the agent's load.
 const SETTLING: Duration = Duration::from_secs(1);
@@ -22,13 +21,13 @@ const IDLE_MAX_MB: f64 = 30.0;
 const BUSY_MAX_LOAD: f64 = 0.02;
 pub const BUSY_MAX_MB: f64 = 100.0;
 
-pub fn idle(rig: &BenchRig) -> Result<Vec<Quantity>> {
+pub fn idle(rig: &BenchRig) -> Result<Vec<QuantityRow>> {
     let agent = BenchAgent::start(rig)?;
     let load = load(rig, &agent, false, IDLE_MAX_LOAD)?;
     Ok(vec![load, memory("resident memory", agent.megabytes("VmRSS")?, IDLE_MAX_MB)])
 }
 
-pub fn beside_ranks(rig: &BenchRig, mpi: Mpi, ranks: usize) -> Result<Vec<Quantity>> {
+pub fn beside_ranks(rig: &BenchRig, mpi: Mpi, ranks: usize) -> Result<Vec<QuantityRow>> {
     let agent = BenchAgent::start(rig)?;
     let roll = rig.path("roll");
     fs::write(&roll, "")?;
@@ -51,7 +50,7 @@ pub fn beside_ranks(rig: &BenchRig, mpi: Mpi, ranks: usize) -> Result<Vec<Quanti
 }
 
 /// The share of a core that the agent uses, with one scrape if `is_scraped`.
-fn load(rig: &BenchRig, agent: &BenchAgent, is_scraped: bool, limit: f64) -> Result<Quantity> {
+fn load(rig: &BenchRig, agent: &BenchAgent, is_scraped: bool, limit: f64) -> Result<QuantityRow> {
     let span = Duration::from_secs(rig.pick(10, 1));
     sleep(SETTLING);
     let (start, before) = (Instant::now(), agent.cpu_time()?);
@@ -64,11 +63,11 @@ fn load(rig: &BenchRig, agent: &BenchAgent, is_scraped: bool, limit: f64) -> Res
     Ok([format!("share of a core over {span:?}"), percent(load), target])
 }
 
-pub fn memory(name: &str, mb: f64, limit: f64) -> Quantity {
+pub fn memory(name: &str, mb: f64, limit: f64) -> QuantityRow {
     [name.into(), format!("{mb:.1} MB"), verdict(format!("< {limit} MB"), mb < limit)]
 }
 
-pub fn rank_counts(launched: usize, (seen, partial): (f64, f64)) -> [Quantity; 2] {
+pub fn rank_counts(launched: usize, (seen, partial): (f64, f64)) -> [QuantityRow; 2] {
     [
         ["ranks seen".into(), seen.to_string(), verdict(launched, seen == launched as f64)],
         ["partial ranks".into(), partial.to_string(), verdict(0, partial == 0.0)],

@@ -2,15 +2,14 @@
 
 use anyhow::{Result, ensure};
 
-use super::Quantity;
 use crate::bench::mpi::{Mpi, RankLayout};
 use crate::bench::rig::BenchRig;
 use crate::bench::sample::{Measurements, shuffled};
-use crate::bench::table::verdict;
+use crate::bench::table::{QuantityRow, verdict};
 
 const LIMIT: f64 = 1.5;
 
-pub fn measure(rig: &BenchRig, mpi: Mpi, ranks: usize) -> Result<Vec<Quantity>> {
+pub fn measure(rig: &BenchRig, mpi: Mpi, ranks: usize) -> Result<Vec<QuantityRow>> {
     let [mut pair, mut crowd] = <[Measurements; 2]>::default();
     for _ in 0..rig.rounds(3) {
         for (ranks, costs) in shuffled([(2, &mut pair), (ranks, &mut crowd)]) {

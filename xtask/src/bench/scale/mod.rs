@@ -10,13 +10,10 @@ pub use self::hit::probed_call_us;
 use super::filter::RowFilter;
 use super::mpi::Mpi;
 use super::rig::BenchRig;
-use super::table::ResultTable;
+use super::table::{QuantityRow, ResultTable};
 use crate::shell::step;
 
-/// A quantity's name, its value, and the verdict on it.
-type Quantity = [String; 3];
-
-type Case = fn(&BenchRig, Mpi, usize) -> Result<Vec<Quantity>>;
+type Case = fn(&BenchRig, Mpi, usize) -> Result<Vec<QuantityRow>>;
 
 const IDLE: &str = "idle";
 const CASES: [(&str, Case); 3] =
@@ -26,7 +23,7 @@ pub fn measure(rig: &BenchRig, filter: &RowFilter) -> Result<ResultTable> {
     let ranks = rig.pick(128, 8);
     let caption = format!("The agent alone, and beside jobs of {ranks} ranks that mostly sleep.");
     let mut table = ResultTable::new(caption, &["Case", "MPI", "Quantity", "Measured", "Target"]);
-    let mut add = |case: &str, mpi: String, quantities: Vec<Quantity>| {
+    let mut add = |case: &str, mpi: String, quantities: Vec<QuantityRow>| {
         for quantity in quantities {
             table.row([case.into(), mpi.clone()].into_iter().chain(quantity));
         }

@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 
-use super::MmapEvent;
+use super::event::MmapEvent;
 
 /// Divides events, oldest first, into batches that are each handled at once.
 ///

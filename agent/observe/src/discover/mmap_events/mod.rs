@@ -5,11 +5,11 @@
 //! in any process.
 
 mod batch;
+mod event;
 mod pacing;
 
 use std::collections::HashMap;
 use std::io;
-use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -17,6 +17,7 @@ use bytes::{Buf, TryGetError};
 use lockstep_sys::perf::{PerfRing, PerfTarget};
 use perf_event_open_sys::bindings as sys;
 
+pub(crate) use self::event::{FileId, MmapEvent};
 pub(crate) use self::pacing::{MAX_MMAP_PAUSE, MmapPacer};
 use crate::binary::mapping::is_mpi_plugin;
 
@@ -24,18 +25,6 @@ const RING_BYTES: usize = 128 << 10;
 /// A file can be rewritten in place, so an unrelated file is checked again after this long.
 const FORGET_AFTER: Duration = Duration::from_secs(60);
 const MAX_REMEMBERED: usize = 1 << 16;
-
-/// A file as `PERF_RECORD_MMAP2` names it: device, inode and the inode's generation.
-pub(crate) type FileId = [u64; 3];
-
-#[derive(Debug, PartialEq)]
-pub(crate) enum MmapEvent {
-    Mapped { pid: u32, addresses: Range<u64>, file: FileId },
-    Executed { pid: u32 },
-    Forked { parent: u32, child: u32 },
-    Exited { pid: u32 },
-    Lost(u64),
-}
 
 /// The records of one CPU.
 ///
