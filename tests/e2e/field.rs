@@ -136,7 +136,8 @@ fn a_user_has_a_share_of_the_slots(rig: &Rig) -> Result<()> {
     rig.eventually(|| rig.read("ready"))?;
     let agent = TestAgent::start(rig, Route::Ebpf)?;
     rig.eventually(|| ensure_unobserved(&agent, "limit", 400 - 384))?;
-    rig.until(|| Ok(agent.metrics()?.sum("lockstep_links") >= 384.0))?;
+    // All of them end up with one link for calls, and one for the life cycle.
+    rig.until(|| Ok(agent.metrics()?.sum("lockstep_links") == 2.0))?;
     ensure_another_is_counted(rig, &agent)?;
     touch(rig, "go")?;
     rig.until(|| Ok(agent.metrics()?.sum("lockstep_links") == 0.0))
