@@ -79,7 +79,7 @@ pub fn workload(text: &str) {
     });
     let Ok(log) = lockstep_place::workload::parse(text) else { return };
     let (pattern, divisor) = (CommPattern::Rhvd, NonZeroU64::MIN);
-    let rules = replay::Rules { pattern, divisor, limit: None, comm_share: 0.5 };
+    let rules = replay::ReplayRules { pattern, divisor, limit: None, comm_share: 0.5 };
     let replay = Replay::new(&NETWORK, &log, rules);
     let baseline = replay.as_logged(Algorithm::Default, |_, _| {});
     let times = replay.times(&replay.as_modelled(Algorithm::Search, &baseline, || {}));
