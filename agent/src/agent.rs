@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use lockstep_model::{ClusterEvent, ClusterOrder, FreezerKind, Hardware, Route, SharingEvent};
-use lockstep_observe::{Observer, Scope, StageChange, check_priority};
+use lockstep_observe::{Observer, ParkingBudget, Scope, StageChange, check_priority};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::unistd::geteuid;
 use tokio::sync::mpsc::{self, Receiver, Sender, UnboundedReceiver, UnboundedSender};
@@ -16,10 +16,11 @@ use tokio::sync::watch;
 use crate::freezer::{Freezer, FreezerChoice, FreezerError, cgroup_version};
 use crate::keeper::{Cgroups, link};
 use crate::metrics::{self, SeriesLimits};
+use crate::scavenging::{Scavenging, check_node};
 use crate::sudo::Caller;
 use crate::supervisor::local::{self, LocalEvent, LocalOrder};
-use crate::supervisor::{ManagedJobs, Slicing, Supervisor, SupervisorInput, cluster};
-use crate::time_slicer::{ProcessStage, SlicerCommand, TimeSlicerThread};
+use crate::supervisor::{ManagedJobs, Slicing, Supervisor, SupervisorInput, cluster, scavenging};
+use crate::time_slicer::{SlicerCommand, TimeSlicerThread};
 use crate::uplink::Spool;
 
 const CHANNEL_CAPACITY: usize = 64;
@@ -41,6 +42,8 @@ pub struct AgentOptions {
     pub spool: Option<Spool>,
     /// Whether to run a controller's jobs even if Slurm manages this node.
     pub runs_beside_slurm: bool,
+    /// Makes a [`LocalAgent`] scavenge, and take no orders. It then needs no `freezer`.
+    pub scavenging: Option<Scavenging>,
 }
 
 /// Why an agent could not start.
@@ -84,12 +87,26 @@ impl LocalAgent {
     /// Starts the agent's threads. Jobs run as `caller`, or else as the current user.
     pub fn start(
         observe: lockstep_observe::ObserverConfig,
-        options: AgentOptions,
+        mut options: AgentOptions,
         caller: Option<Caller>,
     ) -> Result<Self, StartError> {
-        Startup::begin(options)?.finish(observe, |supervisor, inputs, orders, events| {
-            local::run(supervisor, caller, inputs, orders, events)
-        })
+        let refusal = options.scavenging.as_ref().and_then(|_| check_node().err());
+        options.scavenging.take_if(|_| refusal.is_some());
+        let scavenging = options.scavenging.clone();
+        if scavenging.is_some() {
+            options.freezer = Some(FreezerChoice::Only(FreezerKind::Signal));
+        }
+        let main_loop = |supervisor, inputs, orders, events| async move {
+            match scavenging {
+                Some(settings) => scavenging::run(supervisor, settings, inputs, orders).await,
+                None => local::run(supervisor, caller, inputs, orders, events).await,
+            }
+        };
+        let mut agent = Startup::begin(options)?.finish(observe, main_loop)?;
+        agent.fallbacks.extend(
+            refusal.map(|why| format!("cannot scavenge, so jobs are only observed: {why}")),
+        );
+        Ok(agent)
     }
 }
 
@@ -149,8 +166,13 @@ impl Startup {
 
         // Unbounded, since its senders must not block. Each process causes only a few inputs.
         let (inputs, inbox) = mpsc::unbounded_channel();
-        let slicing =
-            options.freezer.map(|choice| start_slicing(choice, inputs.clone())).transpose()?;
+        let lending =
+            |it: &Scavenging| ParkingBudget { share: it.max_slowdown / 2.0, spares_polls: false };
+        let budget = options.scavenging.as_ref().map_or(ParkingBudget::SHARING, lending);
+        let slicing = options
+            .freezer
+            .map(|choice| start_slicing(choice, budget, inputs.clone()))
+            .transpose()?;
         Ok(Self { options, slicing, inputs, inbox })
     }
 
@@ -170,8 +192,7 @@ impl Startup {
         let slicer = slicing.as_ref().map(|slicing| slicing.slicer.commands.clone());
         let supervisor = inputs.clone();
         let observer = Observer::start(observe, move |change: StageChange| {
-            let input =
-                SupervisorInput::Process(change.job, change.pid, ProcessStage::of(&change.stage));
+            let input = SupervisorInput::Process(change.clone());
             // The time slicer is told directly, so that a supervisor that is busy moving processes
             // never keeps a rank frozen in `MPI_Init`.
             if let Some(slicer) = &slicer {
@@ -241,10 +262,11 @@ fn fallbacks(observer: &Observer, freezer: Option<&Freezer>) -> Vec<String> {
 
 fn start_slicing(
     choice: FreezerChoice,
+    budget: ParkingBudget,
     inputs: UnboundedSender<SupervisorInput>,
 ) -> Result<Slicing, StartError> {
     let freezer = Freezer::open(choice)?;
-    let slicer = TimeSlicerThread::start(freezer.guardian().heartbeat(), move |event| {
+    let slicer = TimeSlicerThread::start(freezer.guardian().heartbeat(), budget, move |event| {
         let _ = inputs.send(SupervisorInput::Slicer(event));
     })?;
     Ok(Slicing { slicer, freezer })

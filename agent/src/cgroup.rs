@@ -1,5 +1,6 @@
 //! Finding, creating and removing cgroups.
 
+use std::borrow::Cow;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
@@ -126,6 +127,11 @@ impl Cgroup {
             let cause = format!("a {system} job's processes must stay in {system}'s cgroups");
             return Err(io::Error::other(cause));
         }
+        Self::holding(hierarchy, pid)
+    }
+
+    /// The cgroup of a process, whoever made it.
+    pub(crate) fn holding(hierarchy: CgroupHierarchy, pid: u32) -> io::Result<Self> {
         let path = hierarchy.path_of(pid)?;
         // A listed mount may be hidden under a later one.
         let dir = cgroup_mounts()
@@ -153,6 +159,16 @@ impl Cgroup {
     pub(crate) fn parent(&self) -> Self {
         let up = |path: &Path| path.parent().unwrap_or(path).to_owned();
         Self { dir: up(&self.dir), path: up(&self.path) }
+    }
+
+    /// This cgroup and those above it, without the root.
+    pub(crate) fn ancestors(&self) -> impl Iterator<Item = Self> + use<> {
+        std::iter::successors(Some(self.clone()), |it| Some(it.parent()))
+            .take(self.path.iter().count() - 1)
+    }
+
+    pub(crate) fn name(&self) -> Cow<'_, str> {
+        self.path.file_name().unwrap_or_default().to_string_lossy()
     }
 
     /// The child `lockstep-PID`, with a suffix if a process in another PID namespace has taken that

@@ -23,6 +23,7 @@ use nix::sys::time::TimeVal;
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::{Cgroup, CgroupVersion, children, remove_tree, thaw_children};
+use crate::scavenging::lift_quota;
 
 /// A program that starts an agent with a freezer must call [`guard`] when given this argument.
 pub const GUARDIAN_ARGUMENT: &str = "guardian";
@@ -50,6 +51,8 @@ pub(crate) enum ThawTarget {
     Managed(CgroupVersion, Cgroup),
     /// The leaf of an adopted rank. The guardian also moves the rank back to the parent cgroup.
     Adopted(CgroupVersion, Cgroup),
+    /// The cgroup of a scavenger job, which a quota may hold. Under v1 the guardian removes it too.
+    Scavenger(CgroupVersion, PathBuf),
     Process(u32),
     Group(u32),
 }
@@ -277,7 +280,11 @@ pub fn guard() -> io::Result<()> {
         }
     }
     for (target, _) in &targets {
-        while matches!(target, ThawTarget::Tree(_, root) if remove_tree(root).is_err()) {
+        let (ThawTarget::Tree(_, root) | ThawTarget::Scavenger(CgroupVersion::V1, root)) = target
+        else {
+            continue;
+        };
+        while remove_tree(root).is_err() {
             thread::sleep(POLL_INTERVAL);
         }
     }
@@ -297,6 +304,9 @@ fn thaw(targets: &[(ThawTarget, Option<Pidfd>)]) {
             (ThawTarget::Managed(version, job), _) => thaw_children(*version, job.dir()),
             (ThawTarget::Adopted(version, leaf), _) => {
                 let _ = std::fs::write(leaf.dir().join(version.control()), version.word(false));
+            }
+            (ThawTarget::Scavenger(version, job), _) => {
+                let _ = lift_quota(*version, job);
             }
             (ThawTarget::Process(_), Some(process)) => {
                 let _ = process.signal(Some(Signal::SIGCONT));

@@ -13,8 +13,8 @@ use clap::{CommandFactory, Parser, value_parser};
 use lockstep_agent::freezer::FreezerChoice;
 use lockstep_agent::keeper::{ENTER_ARGUMENT, KEEPER_ARGUMENT};
 use lockstep_agent::{
-    Agent, AgentOptions, ApiServer, ClusterAgent, GUARDIAN_ARGUMENT, LocalAgent, Spool, StartError,
-    Uplink, guard, keeper, manuals, metrics,
+    Agent, AgentOptions, ApiServer, ClusterAgent, GUARDIAN_ARGUMENT, LocalAgent, Scavenging, Spool,
+    StartError, Uplink, guard, keeper, manuals, metrics,
 };
 use lockstep_model::{Hello, PROTOCOL, Route};
 use lockstep_observe::{Budget, Observer, ObserverConfig, RouteChoice, Scope};
@@ -43,6 +43,12 @@ struct Options {
     /// Run a controller's jobs even on a node that Slurm manages
     #[arg(long)]
     run_beside_slurm: bool,
+    /// Let the jobs of this Slurm partition run only in other jobs' waiting time
+    #[arg(long, value_name = "PARTITION", value_parser = NonEmptyStringValueParser::new(), conflicts_with = "run_beside_slurm")]
+    scavenge: Option<String>,
+    /// With --scavenge, the most that lending may slow a job
+    #[arg(long, value_name = "PERCENT", default_value = "2%", value_parser = parse_slowdown, requires = "scavenge")]
+    max_slowdown: f64,
     /// Where ended jobs wait for the collector [default: spool in --state-dir]
     #[arg(long, value_name = "DIR")]
     spool: Option<PathBuf>,
@@ -86,6 +92,12 @@ struct Options {
 
 /// An alias, so that clap takes the list for one value.
 type CpuList = Vec<usize>;
+
+fn parse_slowdown(text: &str) -> Result<f64, &'static str> {
+    let percent = text.strip_suffix('%').and_then(|it| it.trim().parse::<f64>().ok());
+    let percent = percent.filter(|it| (0.1..=50.0).contains(it));
+    percent.map(|it| it / 100.0).ok_or("expected a percentage from 0.1% to 50%, such as 2%")
+}
 
 fn route_parser() -> impl TypedValueParser<Value = RouteChoice> {
     PossibleValuesParser::new(["auto", "ebpf", "pmpi", "sample"]).map(|name| match &*name {
@@ -140,6 +152,7 @@ fn give_back_freed_memory() {
 }
 
 async fn serve(options: &Options) -> Result<()> {
+    ensure!(options.scavenge.is_none() || geteuid().is_root(), "--scavenge needs root");
     let stop = daemon::stop_signal()?;
     let node = match &options.name {
         Some(name) => name.clone(),
@@ -157,6 +170,11 @@ async fn serve(options: &Options) -> Result<()> {
         series: Some(series),
         spool: uplink.as_ref().map(|uplink| uplink.spool.clone()),
         runs_beside_slurm: options.run_beside_slurm,
+        scavenging: options.scavenge.clone().map(|partition| Scavenging {
+            partition,
+            max_slowdown: options.max_slowdown,
+            under: options.under,
+        }),
     };
     let (relay, requests) = mpsc::channel(64);
     let api = |observer| ApiServer::new(node.clone(), observer, uplink.is_some().then_some(relay));
@@ -164,7 +182,9 @@ async fn serve(options: &Options) -> Result<()> {
     let close_spool = |observer: &Observer| {
         uplink.iter().for_each(|uplink| uplink.spool.close(&observer.snapshot().jobs));
     };
-    if let Some(uplink) = uplink.as_ref().filter(|uplink| !uplink.key.only_reports()) {
+    if let Some(uplink) =
+        uplink.as_ref().filter(|it| !it.key.only_reports() && options.scavenge.is_none())
+    {
         let parts = AgentOptions { freezer: Some(options.freezer), ..parts };
         let (hardware, cgroup) = (uplink.hello.hardware.clone(), options.cgroup.as_deref());
         let mut agent =

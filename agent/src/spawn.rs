@@ -27,6 +27,8 @@ pub struct SpawnRequest {
     pub program: OsString,
     /// The program's arguments.
     pub args: Vec<OsString>,
+    /// Variables to add to its environment.
+    pub variables: Vec<(OsString, OsString)>,
     /// Whether the job reads the agent's standard input, and not `/dev/null`.
     pub stdin: bool,
     /// The job's description from the user's flags, which nothing overrides.
@@ -68,7 +70,7 @@ pub(crate) fn spawn(
     if let Some(caller) = caller {
         command.env_clear().envs(&caller.environment);
     }
-    command.args(&request.args).envs(environment);
+    command.args(&request.args).envs(request.variables.iter().cloned()).envs(environment);
     if !request.stdin {
         command.stdin(Stdio::null());
     }
@@ -140,8 +142,15 @@ mod tests {
     fn run(program: &str, args: &[&str]) -> Result<Exit, LaunchError> {
         let args = args.iter().map(OsString::from).collect();
         let (program, (flagged, inherited)) = (program.into(), Default::default());
-        let request =
-            SpawnRequest { job: JobId(1), program, args, stdin: false, flagged, inherited };
+        let request = SpawnRequest {
+            job: JobId(1),
+            program,
+            args,
+            variables: Vec::new(),
+            stdin: false,
+            flagged,
+            inherited,
+        };
         let mut child = spawn(&request, Vec::new(), ChildPlacement::Here, None)?;
         let exit = wait_for_exit(child.id()).unwrap();
         child.wait().unwrap();

@@ -30,7 +30,8 @@ pub struct Caller {
     umask: Option<Mode>,
     /// The soft and hard resource limits to restore.
     limits: Vec<(Resource, [rlim_t; 2])>,
-    pub(crate) environment: EnvironmentMap,
+    /// The variables that the jobs get.
+    pub environment: EnvironmentMap,
     /// Whether no sudo process was left to read, so that `environment` is sudo's cleaned one.
     pub has_lost_environment: bool,
 }

@@ -239,7 +239,7 @@ fn a_hang_is_reported_unasked(rig: &Rig) -> Result<()> {
         &["--mail-type=FAIL", "--mail-user=ada"],
         deadlocking(rig)?.command(),
     )?;
-    rig.until(|| Ok(site.collector_log().contains(WRONG_TAG)))?;
+    rig.until(|| Ok(site.daemon(HEAD)?.stderr().contains(WRONG_TAG)))?;
     site.slurm.run(&cmd!["scontrol", "update", format!("JobId={id}"), "EndTime=now+2"])?;
     site.slurm.wait_for(&id, "TIMEOUT")?;
     let json = ask(&site, OWNER, &["report", &id, "--json"])?.succeeded()?.stdout;

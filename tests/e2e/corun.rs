@@ -1,5 +1,8 @@
 //! `lockstep corun` shares the cores by each policy and freezer, and changes no result.
 
+use std::fs;
+use std::path::PathBuf;
+
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::host::{frozen_by, need_freezer};
 use lockstep_tests::{Cmd, Mpi, ReportedJob, Rig, Route, Suite, TestJob};
@@ -25,6 +28,7 @@ pub fn register(suite: &mut Suite) {
         suite.test(format!("frozen_is_not_mpi_time::{route}"), move |rig| frozen_time(rig, route));
     }
     suite.test("the_first_failure_is_the_exit_code", the_first_failure_is_the_exit_code);
+    suite.test("each_job_has_a_temporary_directory", each_job_has_a_temporary_directory);
     suite.test("a_missing_command_spares_the_other", a_missing_command_spares_the_other);
 }
 
@@ -197,4 +201,22 @@ fn a_missing_command_spares_the_other(rig: &Rig) -> Result<()> {
     rig.run(&corun)?.exited(127)?.said(&["no-such-program"])?;
     let [_, report] = rig.report()?;
     report.ensure_exact(&job.ledgers()?)
+}
+
+fn each_job_has_a_temporary_directory(rig: &Rig) -> Result<()> {
+    let line = |more| format!("touch $OMPI_MCA_orte_tmpdir_base/session; echo $TMPDIR {more}");
+    let corun = rig.lockstep("corun")?.args([line("> first"), line("> second; touch $TMPDIR/own")]);
+    rig.run(&corun.after("unset TMPDIR"))?.succeeded()?;
+    let [first, second] =
+        [rig.read("first")?, rig.read("second")?].map(|it| PathBuf::from(it.trim()));
+    // A file of the job's own is kept, and nothing else is.
+    fs::remove_file(second.join("own"))?;
+    fs::remove_dir(&second)?;
+    ensure!(first != second && !first.exists());
+
+    let theirs = rig.path("theirs");
+    fs::create_dir(&theirs)?;
+    rig.run(&corun.env("TMPDIR", theirs.display()))?.succeeded()?;
+    fs::remove_file(theirs.join("own"))?;
+    Ok(fs::remove_dir(theirs)?)
 }

@@ -31,6 +31,7 @@ mod reports;
 mod run;
 mod sampler;
 mod scancel;
+mod scavenging;
 mod sharing;
 mod shim;
 mod slurm;
@@ -77,6 +78,7 @@ fn main() -> ExitCode {
         .topic("collector", collector::register)
         .topic("history", collector::register_history)
         .topic("scancel", scancel::register)
+        .topic("scavenging", scavenging::register)
         .topic("placement", placement::register)
         .topic("inputs", inputs::register)
         .topic("cluster", cluster::register)

@@ -32,14 +32,15 @@ pub fn register(suite: &mut Suite) {
         parked("allreduce", setting);
         parked(&format!("random={seed}"), setting);
     }
-    for pattern in ["rendezvous", "one_sided", "nonblocking", "subcommunicators"] {
+    for pattern in
+        ["rendezvous", "one_sided", "nonblocking", "subcommunicators", "polling", "hot", "threads"]
+    {
         for setting in CROSSED {
             parked(pattern, setting);
         }
     }
     suite.test("parks_are_in_the_timeline", parks_are_in_the_timeline);
     for (mpi, route) in CROSSED {
-        suite.test(format!("threads::{mpi}::{route}"), move |rig| threads(rig, mpi, route));
         suite.test(format!("tight::{mpi}::{route}"), move |rig| tight(rig, mpi, route));
     }
     for freezer in FREEZERS {
@@ -47,6 +48,7 @@ pub fn register(suite: &mut Suite) {
     }
     suite.test("a_sleeper_gives_up_its_slice", a_sleeper_gives_up_its_slice);
     suite.test("an_interactive_job_starves_nobody", an_interactive_job_starves_nobody);
+    suite.test("an_unobserved_job_goes_first", an_unobserved_job_goes_first);
     suite.test("stop_with_never", stop_with_never);
     suite.test("stop_with_a_signal", stop_with_a_signal);
     suite.test("bad_descriptions", bad_descriptions);
@@ -142,18 +144,6 @@ fn parks_are_in_the_timeline(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-/// A threaded rank is never parked, since its other threads may have work. The other job's parks
-/// show that parking was active.
-fn threads(rig: &Rig, mpi: Mpi, route: Route) -> Result<()> {
-    let ([threaded, _], [_, plain]) = (pair(rig, mpi, "threads")?, pair(rig, mpi, "allreduce")?);
-    let jobs = [threaded, plain];
-    let corun = Corun::through(rig, route, &jobs)?;
-    corun.wait_for(MANY, PARKS)?;
-    let [threaded, plain] = corun.finish(&jobs)?;
-    ensure!(parked_s(&threaded) == 0.0 && parked_s(&plain) > 0.0);
-    ensure_results_as_alone(rig, &jobs[..1])
-}
-
 fn tight(rig: &Rig, mpi: Mpi, route: Route) -> Result<()> {
     let jobs = pair(rig, mpi, "tight")?;
     let corun = Corun::through(rig, route, &jobs)?;
@@ -217,6 +207,16 @@ fn an_interactive_job_starves_nobody(rig: &Rig) -> Result<()> {
     rig.eventually(|| jobs[0].ledgers())?;
     corun.finish(&jobs)?;
     ensure_chosen(rig, "interactive")
+}
+
+fn an_unobserved_job_goes_first(rig: &Rig) -> Result<()> {
+    let [observed, unobserved] = pair(rig, Mpi::Mpich, "tight")?;
+    let jobs = [observed, unobserved.launched_under(cmd!["env", "LOCKSTEP_OBSERVE=off"])];
+    let corun = Corun::start(rig, cmd![], &jobs)?;
+    wait_until_frozen(rig, &jobs[0])?;
+    jobs.iter().try_for_each(TestJob::release)?;
+    corun.process.wait()?.succeeded()?;
+    ensure_chosen(rig, "unfreezable")
 }
 
 /// One job opts out of freezing through its environment, while two others take turns.

@@ -118,13 +118,29 @@ static void broadcast(struct lane *lane) {
     absorb(lane);
 }
 
+static void polling(struct lane *lane) {
+    MPI_Request requests[2];
+    MPI_Status statuses[2];
+    compute(lane, 1);
+    MPI_Irecv(lane->in, lane->words, MPI_UNSIGNED, peer, 0, lane->comm, &requests[0]);
+    MPI_Isend(fill(lane), lane->words, MPI_UNSIGNED, peer, 0, lane->comm, &requests[1]);
+    for (int done = 0; !done;) MPI_Testall(2, requests, &done, statuses);
+    absorb(lane);
+}
+
+/* One function is called too often to keep its probe, and the wait is in another. */
+static void hot(struct lane *lane) {
+    for (int i = 0; i < 2000; i++) MPI_Send(NULL, 0, MPI_BYTE, MPI_PROC_NULL, 0, lane->comm);
+    allreduce(lane);
+}
+
 static const struct {
     const char *name;
     void (*step)(struct lane *);
 } patterns[] = {
     {"allreduce", allreduce}, {"exchange", exchange},       {"rendezvous", rendezvous},
     {"one_sided", one_sided}, {"nonblocking", nonblocking}, {"subcommunicators", subcommunicators},
-    {"broadcast", broadcast},
+    {"broadcast", broadcast}, {"polling", polling},         {"hot", hot},
 };
 
 static void *allreduces(void *lane) {
@@ -143,11 +159,12 @@ static void threads(struct lane *lane) {
     lane->state += second.state;
 }
 
+/* Any pattern but the last, whose calls would make the whole job hot. */
 static void random_steps(struct lane *lane, unsigned seed) {
     for (int step = 0; step < STEPS; step++) {
         lane->words = LARGE >> rand_r(&seed) % 18;
         lane->work = WORK / 2 + rand_r(&seed) % WORK;
-        patterns[rand_r(&seed) % COUNT(patterns)].step(lane);
+        patterns[rand_r(&seed) % (COUNT(patterns) - 1)].step(lane);
     }
 }
 

@@ -51,6 +51,11 @@ impl<'rig> TestSite<'rig> {
 
     /// Starts Slurm, the collector and the agents, and waits until those have joined.
     pub fn start(rig: &'rig Rig) -> Result<Self> {
+        Self::start_with(rig, "", &[])
+    }
+
+    /// The same, with more lines for `slurm.conf` and more flags for the agents.
+    pub fn start_with(rig: &'rig Rig, more: &str, flags: &[&str]) -> Result<Self> {
         let ([head, node, settings], dir) = (manual_steps()?, rig.path("").display().to_string());
         let write_script = |name: &str, line: &str| {
             fs::write(rig.path(name), format!("#!/bin/sh\n{line}\n"))?;
@@ -66,13 +71,14 @@ impl<'rig> TestSite<'rig> {
                 format!(r#"{variables} {REPOSITORY}/agent/slurm/{script}.sh "$@" 2>> {dir}errors"#);
             write_script(&format!("slurm-{script}.sh"), &line)?;
         }
-        let mut site = Self::with_settings(rig, &[settings.replace("/usr/share/lockstep/", &dir)])?;
+        let settings = [settings.replace("/usr/share/lockstep/", &dir), more.into()];
+        let mut site = Self::with_settings(rig, &settings)?;
         for (host, steps) in [&head, &node, &node].into_iter().enumerate() {
             let steps =
                 steps.replace("/etc/lockstep", &format!("{dir}etc{host}")).replace("head", "n0");
             let script = format!("HOST={host}; {STAND_INS}\n{steps}");
             rig.run(&site.unconfigured(host, &cmd!["sh", "-ec", script])?)?.succeeded()?;
-            site.start_daemon(host)?;
+            site.start_daemon_with(host, if host == HEAD { &[] } else { flags })?;
         }
         site.wait_until_joined()?;
         Ok(site)
@@ -131,9 +137,9 @@ impl<'rig> TestSite<'rig> {
         self.rig.spawn(&self.unconfigured(HEAD, &agent.env("LOCKSTEP_CONFIG", "etc0"))?).map(drop)
     }
 
-    /// What the collector has logged.
-    pub fn collector_log(&self) -> String {
-        self.daemons[HEAD].as_ref().map(TestProcess::stderr).unwrap_or_default()
+    /// The collector or a node's agent.
+    pub fn daemon(&self, host: usize) -> Result<&TestProcess<'rig>> {
+        self.daemons[host].as_ref().context("it does not run")
     }
 
     /// Kills the collector or a node's agent.

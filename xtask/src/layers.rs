@@ -5,10 +5,11 @@ use anyhow::{Result, ensure};
 use crate::shell::{RunCommand, cargo, step};
 
 /// A crate may depend only on those before it.
-const ORDER: [&str; 15] = [
+const ORDER: [&str; 16] = [
     "lockstep-abi",
     "lockstep-pmpi",
     "lockstep-model",
+    "lockstep-parking",
     "lockstep-sys",
     "lockstep-text",
     "lockstep-config",
@@ -24,7 +25,8 @@ const ORDER: [&str; 15] = [
 ];
 
 /// The crates that only compute, and the libraries that would give them I/O.
-const PURE: [&str; 4] = ["lockstep-model", "lockstep-place", "lockstep-sched", "lockstep-report"];
+const PURE: [&str; 5] =
+    ["lockstep-model", "lockstep-parking", "lockstep-place", "lockstep-sched", "lockstep-report"];
 const IO_LIBRARIES: [&str; 4] = ["tokio", "rustls", "aya", "lockstep-sys"];
 
 /// Fails on each dependency, direct or not, that breaks the order.

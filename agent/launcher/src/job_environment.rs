@@ -40,7 +40,7 @@ const SETTINGS: [(&str, &str); 7] = [
 
 /// The variables that name Open MPI's temporary directory. Each job gets its own: launchers race to
 /// make a shared one, and leave their files behind when they are killed.
-const SCRATCH: [&str; 2] = ["OMPI_MCA_orte_tmpdir_base", "PRTE_MCA_prte_tmpdir_base"];
+pub const SCRATCH: [&str; 2] = ["OMPI_MCA_orte_tmpdir_base", "PRTE_MCA_prte_tmpdir_base"];
 
 /// The variables to set for a job. `host_files_in` is the directory that holds the [`host_files`],
 /// and is `None` for a job of one node.

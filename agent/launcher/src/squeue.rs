@@ -171,6 +171,21 @@ pub(crate) fn slurm_command(program: &str) -> Command {
     command
 }
 
+/// Asks `squeue` for a job's partition. The job's own variables could name any.
+pub fn partition_of(job: u32) -> Option<String> {
+    let listing = JobListing::default();
+    let output = listing.command(Some(job)).output().ok()?;
+    let jobs = listing.parse(&String::from_utf8_lossy(&output.stdout));
+    jobs.into_iter().find(|it| it.id == job)?.partition
+}
+
+/// Asks `scontrol` whether Slurm keeps each step in a cgroup, and suspends it through the freezer.
+pub fn tracks_by_cgroup() -> Option<bool> {
+    let output = slurm_command("scontrol").args(["show", "config"]).output().ok()?;
+    let settings = String::from_utf8_lossy(&output.stdout);
+    Some(settings.lines().find(|it| it.starts_with("ProctrackType"))?.ends_with("proctrack/cgroup"))
+}
+
 /// The command that cancels one job. An array's last task has the number of the whole array.
 pub fn cancel_command(job: &SlurmJob) -> Command {
     let mut scancel = slurm_command("scancel");

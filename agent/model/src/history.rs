@@ -75,6 +75,14 @@ pub struct HistoryRow {
     pub wasted_core_hours: f64,
     /// The part of that in which jobs hung until they ended.
     pub hung_core_hours: f64,
+    /// The core-hours in which scavenger jobs ran on these jobs' cores.
+    pub lent_core_hours: f64,
+    /// The core-hours in which these jobs ran as scavengers on other jobs' cores.
+    pub borrowed_core_hours: f64,
+    /// How much longer the jobs that lent took meanwhile, weighted by their cores.
+    pub slowdown: Option<f64>,
+    /// A forecast of the core-hours that the jobs which had no scavenger could have lent.
+    pub lendable_core_hours: f64,
     /// The main problem of the jobs that wasted most.
     pub main_cause: Option<String>,
 }

@@ -15,6 +15,7 @@ pub mod inspection;
 mod job_cores;
 mod job_result;
 mod launch_request;
+mod lending;
 mod location;
 mod map_rules;
 mod merge;
@@ -53,6 +54,7 @@ pub use ids::{JobId, OWN_PREFIX, SLURM_PREFIX};
 pub use job_cores::{Hotspot, JobCores};
 pub use job_result::{Exit, JobResult};
 pub use launch_request::{Allocation, LaunchRequest, Peer, Share};
+pub use lending::Lending;
 pub use location::Location;
 pub use map_rules::{BindTo, Level, MapBy, MapPolicy, MapRules};
 pub use os_text::OsText;
@@ -75,5 +77,5 @@ pub use totals::{
     Bucket, CallTotals, JobTotals, KindHistograms, Phase, RankTotals, Route, Unobserved,
     WithoutProbes, WorldName,
 };
-pub use usage::{JobUsage, SharingTotals, UsageSample};
+pub use usage::{JobUsage, SharedMemory, SharingTotals, UsageSample};
 pub use worlds::families;

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Add;
 
 use crate::summary::NodeCoverage;
 use crate::totals::{JobTotals, RankTotals, WorldName};
@@ -76,6 +77,7 @@ impl JobTotals {
             all.allocated_cores = all.allocated_cores.max(node.allocated_cores);
             all.route = all.route.or(node.route);
             all.world_size = all.world_size.max(node.world_size);
+            all.lending = all.lending.into_iter().chain(node.lending).reduce(Add::add);
             all.agent_cpu_s += node.agent_cpu_s;
         }
         if !by_key.contains_key(&None) {

@@ -34,7 +34,7 @@ pub struct Plan {
 }
 
 /// A time slot in which some jobs run.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Slot {
     /// The jobs that run.
     pub jobs: BTreeSet<JobId>,
@@ -42,6 +42,9 @@ pub struct Slot {
     pub length: Duration,
     /// Whether a rank that waits in MPI is frozen until it is needed.
     pub parking: bool,
+    /// Whether the jobs' calls are counted as they would be with parking, to measure their speed alone.
+    #[serde(default)]
+    pub counting: bool,
 }
 
 /// One occurrence of a slot.
@@ -94,8 +97,11 @@ mod tests {
     }
 
     fn plan(lengths: &[u64]) -> Plan {
-        let slot =
-            |&ms| Slot { jobs: BTreeSet::new(), length: Duration::from_millis(ms), parking: false };
+        let slot = |&ms| Slot {
+            jobs: BTreeSet::new(),
+            length: Duration::from_millis(ms),
+            ..Slot::default()
+        };
         Plan { epoch: at(1000), slots: lengths.iter().map(slot).collect(), expires: at(2000) }
     }
 

@@ -25,6 +25,7 @@ impl RankTotals {
             mpi_s: sum(|it| it.mpi_s),
             unknown_s: sum(|it| it.unknown_s),
             frozen_s: sum(|it| it.frozen_s),
+            parked_s: sum(|it| it.parked_s),
             overhead_s: before.overhead_s + after.overhead_s,
             runqueue_s: after.runqueue_s.map(|_| sum(|it| it.runqueue_s.unwrap_or(0.0))),
             exact: false,

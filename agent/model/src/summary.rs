@@ -10,6 +10,7 @@ use crate::accuracy::Accuracy;
 use crate::core_time::TimePart;
 use crate::efficiency::Efficiency;
 use crate::job_cores::JobCores;
+use crate::lending::Lending;
 use crate::sums::{FunctionSum, TimeSum, by_function};
 use crate::totals::{JobTotals, Phase, RankTotals};
 
@@ -57,6 +58,8 @@ pub struct JobSummary {
     pub efficiency: Option<Efficiency>,
     /// The cost of observing, the agent's work included, as a fraction of the ranks' unfrozen time.
     pub overhead: Option<f64>,
+    /// What the job has lent to scavenger jobs, or borrowed as one.
+    pub lending: Option<Lending>,
     /// The rank that computes markedly more than the others, if there is one.
     pub straggler: Option<Straggler>,
     /// The calls of each MPI function. The function with the most time comes first.
@@ -97,6 +100,7 @@ impl JobSummary {
             stalled_s: unfinished.map(|rank| rank.stalled_s).reduce(f64::min).unwrap_or(0.0),
             efficiency: Efficiency::of(ranks).filter(|_| !is_part),
             overhead: (time.running_s > 0.0).then(|| (overhead_s / time.running_s).min(1.0)),
+            lending: totals.lending,
             straggler: Straggler::of(ranks).filter(|_| !is_part),
             functions: by_function(ranks, accuracy),
         }

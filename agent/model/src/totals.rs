@@ -10,6 +10,7 @@ use crate::accuracy::Accuracy;
 use crate::core_time::{CoreTime, TimePart};
 use crate::detail::{CallSite, FileBytes, FunctionTime, PhaseSeries, Threading, Traffic};
 use crate::inspection::RankInspection;
+use crate::lending::Lending;
 use crate::timeline::Timeline;
 
 /// How a rank is observed.
@@ -373,6 +374,9 @@ pub struct JobTotals {
     pub unobserved: Vec<Unobserved>,
     /// CPU seconds that the agent spent on observing this job.
     pub agent_cpu_s: f64,
+    /// Present if the job shared its cores with a scavenger job, or was one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lending: Option<Lending>,
 }
 
 impl JobTotals {

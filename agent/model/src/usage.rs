@@ -15,6 +15,9 @@ pub struct UsageSample {
     pub at: Time,
     /// How many cores the jobs share.
     pub cores: u32,
+    /// The memory that the jobs share, if it is known.
+    #[serde(default)]
+    pub memory: Option<SharedMemory>,
     /// The jobs that were sampled.
     pub jobs: BTreeMap<JobId, JobUsage>,
 }
@@ -22,6 +25,22 @@ pub struct UsageSample {
 impl UsageSample {
     /// The usual time between samples. A cluster with many nodes uses a longer one.
     pub const INTERVAL: std::time::Duration = std::time::Duration::from_millis(100);
+}
+
+/// A node's memory, or the part of it that its agent's cgroup may use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SharedMemory {
+    /// All of it.
+    pub total_bytes: u64,
+    /// What can still be allocated without swapping.
+    pub available_bytes: u64,
+}
+
+impl SharedMemory {
+    /// The share that is still available.
+    pub fn available(self) -> f64 {
+        self.available_bytes as f64 / self.total_bytes.max(1) as f64
+    }
 }
 
 /// A job's cumulative usage. Two readings can be subtracted if they have the same number of ranks.
@@ -37,17 +56,32 @@ pub struct JobUsage {
     pub mpi_s: f64,
     /// The part of `mpi_s` for which ranks were parked.
     pub parked_s: f64,
-    /// MPI calls other than polls, summed over ranks. This is the measure of the job's progress.
+    /// MPI calls other than polls, summed over ranks.
     pub calls: u64,
-    /// Seconds in those calls while `calls` had only a lower bound for them, summed over ranks.
+    /// Those of functions that are rare enough to have been counted one by one. This is the measure
+    /// of the job's progress.
+    #[serde(default)]
+    pub steady_calls: u64,
+    /// Seconds in such functions and in polls, summed over ranks. Parking can use only those.
+    #[serde(default)]
+    pub steady_s: f64,
+    /// Seconds in calls for which `calls` has only a lower bound, summed over ranks.
     #[serde(default)]
     pub uncounted_s: f64,
-    /// About how many of those calls one step of the program makes.
+    /// About how many steady calls one step of the program makes.
     pub calls_per_step: u32,
     /// Whether every call was counted. Estimates of `calls` come late, and can fall.
     pub exact: bool,
     /// Whether MPI is starting or ending. The job is then busy, though it uses little CPU time.
     pub in_transit: bool,
+    /// The job's resident memory now.
+    #[serde(default)]
+    pub rss_bytes: u64,
+}
+
+impl JobUsage {
+    /// The probes that parking needs cost too much above this many calls a second in one rank.
+    pub const MAX_CALL_RATE: f64 = 12_000.0;
 }
 
 /// What an agent has done to share its cores, since it started.

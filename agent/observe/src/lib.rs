@@ -35,12 +35,13 @@ pub mod shim;
 
 pub use account::JobView;
 pub use budget::Budget;
-pub use counters::{CallState, RankClock, RankMonitor};
+pub use counters::{RankClock, RankMonitor};
 pub use discover::{
     DescendantReservation, Invitation, JOB_VARIABLE, MissingRanks, RUN_VARIABLE, Scope,
     reserve_descendants,
 };
 pub use inspect::RankList;
+pub use reading::ParkingBudget;
 pub use service::{
     HostCheck, HostDiagnosis, Observer, ObserverConfig, ObserverError, ObserverSnapshot, RankStage,
     RouteChoice, StageChange, check_priority, diagnose,

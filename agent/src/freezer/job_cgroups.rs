@@ -11,7 +11,7 @@
 //!
 //! A batch system's processes are never moved, and are stopped by signals.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 
@@ -20,6 +20,7 @@ use lockstep_model::{FreezerKind, JobId};
 
 use super::choice::{FreezerChoice, cgroup_version};
 use super::freeze::Leaf;
+use super::last_thaw::LastThaw;
 use crate::cgroup;
 use crate::cgroup::{Cgroup, CgroupVersion, thaw_children};
 use crate::guardian::{Guardian, ThawTarget};
@@ -58,7 +59,7 @@ pub(crate) struct Freezer {
     root: Option<(CgroupVersion, Cgroup)>,
     job_cgroups: BTreeMap<JobId, JobCgroups>,
     /// The ranks that are stopped by signals. The guardian has been told of each.
-    signalled: BTreeSet<(JobId, u32)>,
+    signalled: BTreeMap<(JobId, u32), Option<LastThaw>>,
     guardian: Guardian,
     fallback_reason: Option<String>,
 }
@@ -165,14 +166,15 @@ impl Freezer {
 
     fn add_signalled(&mut self, job: JobId, pid: u32) -> io::Result<Leaf> {
         let leaf = Leaf::process(pid)?;
+        let last_thaw = batch_system_of(pid).map(|_| LastThaw::new(pid)).transpose()?;
         self.guardian.watch(ThawTarget::Process(pid))?;
-        self.signalled.insert((job, pid));
+        self.signalled.insert((job, pid), last_thaw);
         Ok(leaf)
     }
 
     /// Undoes [`add_rank`](Self::add_rank). Children that outlive the rank stay in the job.
     pub(crate) fn remove_rank(&mut self, job: JobId, pid: u32) {
-        if self.signalled.remove(&(job, pid)) {
+        if self.signalled.remove(&(job, pid)).is_some() {
             // If this fails, the process at worst gets a needless `SIGCONT`.
             let _ = self.guardian.forget(ThawTarget::Process(pid));
         } else if let Some(JobCgroups::Adopted(leaves)) = self.job_cgroups.get_mut(&job) {
@@ -219,7 +221,7 @@ impl Freezer {
     /// Removes a job's cgroups. Processes that the job left running move to the cgroup that the
     /// agent started in.
     pub(crate) fn remove_job(&mut self, job: JobId) {
-        for (_, pid) in self.signalled.extract_if((job, 0)..=(job, u32::MAX), |_| true) {
+        for ((_, pid), _) in self.signalled.extract_if((job, 0)..=(job, u32::MAX), |_, _| true) {
             let _ = self.guardian.forget(ThawTarget::Process(pid));
         }
         match (self.job_cgroups.remove(&job), &self.root, self.job(job)) {

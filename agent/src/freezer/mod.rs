@@ -6,6 +6,7 @@
 mod choice;
 mod freeze;
 mod job_cgroups;
+mod last_thaw;
 mod self_test;
 mod thaw_all;
 

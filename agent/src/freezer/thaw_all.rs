@@ -8,11 +8,12 @@ use lockstep_sys::process::{Pidfd, Variables, family};
 use nix::sys::signal::Signal;
 
 use crate::cgroup::{CgroupVersion, children, members};
+use crate::scavenging::{held_scavengers, lift_quota};
 
 /// Something that was frozen.
 #[derive(Debug)]
 pub enum Frozen {
-    /// A cgroup that Lockstep created.
+    /// A cgroup that Lockstep created, or that of a scavenger job.
     Cgroup(PathBuf),
     /// A process of one of our jobs, stopped by a signal.
     Process(u32),
@@ -35,6 +36,11 @@ pub fn thaw_all(under: Option<u32>) -> Vec<(Frozen, io::Result<()>)> {
                 let outcome = std::fs::write(leaf.join(version.control()), version.word(false));
                 outcomes.push((Frozen::Cgroup(leaf), outcome));
             }
+        }
+    }
+    for (version, cgroup) in held_scavengers() {
+        if scope.is_none() || members(&cgroup).iter().any(is_meant) {
+            outcomes.push((Frozen::Cgroup(cgroup.clone()), lift_quota(version, &cgroup)));
         }
     }
     let processes = procfs::process::all_processes().into_iter().flatten().flatten();

@@ -1,7 +1,7 @@
 //! External jobs: those that something other than Lockstep started on this node.
 
 use lockstep_launcher::{is_in_batch_job, world_key};
-use lockstep_model::{ClusterEvent, ExternalJob, Hardware, JobId, Phase};
+use lockstep_model::{ExternalJob, Hardware, JobId, Phase, SharingEvent};
 use lockstep_observe::JobView;
 use lockstep_sys::affinity;
 use lockstep_sys::clock::now;
@@ -12,7 +12,7 @@ use super::leader::Leader;
 use super::state::Supervisor;
 use crate::time_slicer::SlicerCommand;
 
-impl Supervisor<ClusterEvent> {
+impl<E: From<SharingEvent>> Supervisor<E> {
     /// Gives the external job that the observer calls `local` the controller's id. Once the job is
     /// `adopted`, its ranks get leaves and can be frozen. Idempotent.
     pub(super) fn track(&mut self, id: JobId, local: String, adopted: bool) {

@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use lockstep_launcher::is_launcher_name;
 use lockstep_model::{Description, Exit, JobUsage, StopWith, Time};
+use lockstep_observe::{RankClock, RankStage};
 use lockstep_sys::process::{Pidfd, Variables, catches, family, pid};
 use nix::sys::signal::Signal;
 use nix::unistd::{getpgid, getpgrp};
 
 use super::leader::Leader;
 use super::meter::UsageMeter;
+use super::progress::{ProgressMeter, SteadyCalls};
 use super::rank_search::RankSearch;
 use crate::keeper::KeeperOrder;
 use crate::time_slicer::{FreezeUnit, MPI_INIT_GRACE, ProcessStage};
@@ -45,6 +47,9 @@ pub(super) struct SupervisedJob {
     /// Whether the user has been warned of a bad value in the job's environment.
     has_warned: bool,
     meter: UsageMeter,
+    progress: ProgressMeter,
+    /// The clocks of the running ranks, by pid.
+    clocks: BTreeMap<u32, RankClock>,
     /// The job's live processes that have an MPI library, by pid.
     processes: BTreeMap<u32, (ProcessStage, Option<Pidfd>)>,
     /// When the job last had a rank or a launcher, or else when it began.
@@ -75,6 +80,8 @@ impl SupervisedJob {
             inherited,
             has_warned: false,
             meter: UsageMeter::default(),
+            progress: ProgressMeter::default(),
+            clocks: BTreeMap::new(),
             processes: BTreeMap::new(),
             last_mpi_sign: began,
             leaving: None,
@@ -122,7 +129,21 @@ impl SupervisedJob {
     /// The usage of the job as a whole. `frozen` is its total frozen time so far.
     pub(super) fn measure(&mut self, now: Time, frozen: Duration) -> JobUsage {
         let running = now.since(self.began).saturating_sub(frozen);
-        self.meter.read(now, self.leader.id(), self.running_ranks(), running)
+        let SteadyCalls { count, time_s, per_step } = self.steady_calls(now);
+        let usage = self.meter.read(now, self.leader.id(), self.running_ranks(), running);
+        JobUsage { steady_calls: count, steady_s: time_s, calls_per_step: per_step, ..usage }
+    }
+
+    pub(super) fn steady_calls(&mut self, now: Time) -> SteadyCalls {
+        self.progress
+            .read(now, &Vec::from_iter(self.clocks.iter().map(|(&pid, clock)| (pid, clock))))
+    }
+
+    pub(super) fn follow_clock(&mut self, pid: u32, stage: RankStage) {
+        match stage {
+            RankStage::Running(clock) => self.clocks.insert(pid, clock),
+            _ => self.clocks.remove(&pid),
+        };
     }
 
     /// Sends the job's `--stop-with` signal to its ranks, or to a plain command's processes.

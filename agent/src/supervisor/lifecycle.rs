@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use lockstep_model::{JobId, JobResult, Plans, SharingEvent, Slot, Time};
+use lockstep_observe::StageChange;
 use lockstep_sys::clock::now;
 use nix::sys::signal::Signal;
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -11,7 +12,7 @@ use tokio::time::{Interval, MissedTickBehavior};
 use super::job::JobEnding;
 use super::leader::Leader;
 use super::state::{Slicing, Supervisor, SupervisorInput};
-use crate::time_slicer::{SlicerCommand, SlicerEvent};
+use crate::time_slicer::{ProcessStage, SlicerCommand, SlicerEvent};
 
 /// How often jobs are polled while they share cores or are ending.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -103,7 +104,10 @@ impl<E: From<SharingEvent>> Supervisor<E> {
 
     fn handle_input(&mut self, input: SupervisorInput) -> Option<(JobResult, Leader)> {
         match input {
-            SupervisorInput::Process(job, pid, step) => self.follow_process(job, pid, step),
+            SupervisorInput::Process(StageChange { job, pid, stage }) => {
+                self.follow_process(job, pid, ProcessStage::of(&stage));
+                self.jobs.entry(job).and_modify(|job| job.follow_clock(pid, stage));
+            }
             SupervisorInput::Exited(id, exit, at) => {
                 self.tell_slicer(SlicerCommand::Release(id));
                 if let Some(job) = self.jobs.get_mut(&id) {
@@ -133,6 +137,7 @@ impl<E: From<SharingEvent>> Supervisor<E> {
                 }
                 self.tell_slicer(SlicerCommand::Warned(id));
             }
+            SlicerEvent::MonitorsChanged => self.observer.follow_monitors(),
             SlicerEvent::LeafRemoved(job, part) => self.remove_leaf_cgroup(job, part),
             SlicerEvent::Retired(job, frozen) => return self.complete(job, frozen),
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use lockstep_abi::{CallKind, Function};
 use lockstep_launcher::is_launcher_name;
 use lockstep_model::{JobTotals, JobUsage, Phase, RankTotals, Time};
-use lockstep_sys::process::{cpu_time, family, family_cpu_time};
+use lockstep_sys::process::{cpu_time, family, family_cpu_time, private_bytes};
 
 /// For how long a launcher with no running rank is assumed to be starting or ending its ranks.
 const MAX_TRANSIT: Duration = Duration::from_secs(2);
@@ -29,11 +29,14 @@ impl UsageMeter {
         ranks: Vec<u32>,
         running: Duration,
     ) -> JobUsage {
-        let (cpu, has_launcher) = if ranks.is_empty() {
+        let (cpu, has_launcher, rss_bytes) = if ranks.is_empty() {
             let family = leader.map(family).unwrap_or_default();
-            (family_cpu_time(&family), family.iter().any(|stat| is_launcher_name(&stat.comm)))
+            let pids = family.iter().map(|stat| stat.pid.cast_unsigned());
+            let has_launcher = family.iter().any(|stat| is_launcher_name(&stat.comm));
+            (family_cpu_time(&family), has_launcher, pids.filter_map(private_bytes).sum())
         } else {
-            (ranks.iter().filter_map(|&pid| cpu_time(pid)).sum(), false)
+            let cpu = ranks.iter().filter_map(|&pid| cpu_time(pid)).sum();
+            (cpu, false, ranks.iter().copied().filter_map(private_bytes).sum())
         };
         let is_comparable = ranks == self.last.0;
         if is_comparable {
@@ -46,6 +49,7 @@ impl UsageMeter {
             running_s: running.as_secs_f64(),
             cpu_s: self.cpu.as_secs_f64(),
             exact: true,
+            rss_bytes,
             in_transit: is_launching || !is_comparable,
             ..JobUsage::default()
         }
@@ -64,12 +68,12 @@ pub(crate) fn with_ranks(whole: JobUsage, totals: &JobTotals) -> JobUsage {
         usage.running_s += rank.running_s() / ranks.len() as f64;
         usage.mpi_s += rank.mpi_s;
         usage.parked_s += rank.parked_s;
-        let counts =
-            || rank.calls.iter().filter(|(name, _)| !is_poll(name)).map(|(_, it)| it.count);
-        usage.calls = counts().fold(usage.calls, u64::saturating_add);
-        // A function counts as part of the main loop if it is called nearly as often as the commonest.
-        let most = counts().max().unwrap_or(0);
-        usage.calls_per_step += counts().filter(|&count| count > most / 4).count() as u32;
+        for (name, calls) in &rank.calls {
+            match is_poll(name) {
+                true => usage.steady_s += calls.time_s,
+                false => usage.calls = usage.calls.saturating_add(calls.count),
+            }
+        }
         usage.uncounted_s += rank.uncounted_s;
         usage.exact &= rank.exact;
     }
@@ -91,8 +95,9 @@ mod tests {
     #[test]
     fn polls_and_finished_ranks_are_not_progress() {
         let counts = [("MPI_Isend", 50), ("MPI_Wait", 49), ("MPI_Bcast", 1), ("MPI_Test", 9000)];
-        let calls =
-            counts.map(|(name, count)| (name.into(), CallTotals { count, ..Default::default() }));
+        let calls = counts.map(|(name, count)| {
+            (name.into(), CallTotals { count, time_s: 0.25, ..Default::default() })
+        });
         let rank = |phase| RankTotals {
             phase,
             wall_s: 3.0,
@@ -102,6 +107,6 @@ mod tests {
         };
         let ranks = [Phase::Computing, Phase::Frozen, Phase::Finished].map(rank).into();
         let seen = with_ranks(JobUsage::default(), &JobTotals { ranks, ..JobTotals::default() });
-        assert_eq!((seen.ranks, seen.running_s, seen.calls, seen.calls_per_step), (2, 2.0, 200, 4));
+        assert_eq!((seen.ranks, seen.running_s, seen.calls, seen.steady_s), (2, 2.0, 200, 0.5));
     }
 }

@@ -9,7 +9,7 @@
 //! | managed | A keeper, on the order of a cluster's controller | [`managed`] |
 //! | external | Anything else, such as a plain `mpirun` | [`external`] |
 //!
-//! [`local`] and [`cluster`] each have a main loop with its own message types. Both loops drive one
+//! [`local`], [`cluster`] and [`scavenging`] each have a main loop. All drive one
 //! [`Supervisor`], which treats every kind of job alike.
 
 pub(crate) mod cluster;
@@ -21,7 +21,9 @@ mod lifecycle;
 pub(crate) mod local;
 mod managed;
 mod meter;
+mod progress;
 mod rank_search;
+pub(crate) mod scavenging;
 mod state;
 mod usage;
 

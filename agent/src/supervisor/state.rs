@@ -6,18 +6,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lockstep_model::{Exit, JobId, SharingEvent, SharingTotals, Slot, Time};
-use lockstep_observe::Observer;
+use lockstep_observe::{Observer, StageChange};
 use tokio::sync::mpsc::{Sender, UnboundedSender};
 use tokio::sync::watch;
 
 use super::job::SupervisedJob;
 use crate::freezer::Freezer;
-use crate::time_slicer::{ProcessStage, SlicerCommand, SlicerEvent, TimeSlicerThread};
+use crate::guardian::Guardian;
+use crate::time_slicer::{SlicerCommand, SlicerEvent, TimeSlicerThread};
 
 /// A message to the supervisor from another thread of the agent.
 pub(crate) enum SupervisorInput {
-    /// The process with this pid reached a new step of MPI's life cycle, or exited (`None`).
-    Process(JobId, u32, Option<ProcessStage>),
+    Process(StageChange),
     /// A child job's command exited at this time.
     Exited(JobId, Exit, Time),
     Slicer(SlicerEvent),
@@ -84,6 +84,10 @@ impl<E: From<SharingEvent>> Supervisor<E> {
         if let Some(slicing) = &self.slicing {
             slicing.slicer.commands.send(order);
         }
+    }
+
+    pub(super) fn guardian(&self) -> Option<&Guardian> {
+        self.slicing.as_ref().map(|slicing| slicing.freezer.guardian())
     }
 
     /// Queues an event for the controller.

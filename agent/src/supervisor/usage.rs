@@ -1,10 +1,14 @@
 //! Takes the usage samples from which the controller's adaptive policy decides.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 use std::time::Duration;
 
-use lockstep_model::{JobId, SharingEvent, Time, UsageSample};
+use lockstep_model::{JobId, SharedMemory, SharingEvent, Time, UsageSample};
+use lockstep_sys::cgroup::MemoryLimit;
 use lockstep_sys::clock::now;
+use lockstep_sys::os::cgroup_mounts;
+use procfs::{Current, Meminfo};
 
 use super::meter::with_ranks;
 use super::state::Supervisor;
@@ -51,6 +55,25 @@ impl<E: From<SharingEvent>> Supervisor<E> {
             let view = views.iter().find(|view| view.launched == Some(id) && !is_interactive);
             jobs.insert(id, view.map_or(whole, |view| with_ranks(whole, &view.totals)));
         }
-        self.emit(SharingEvent::Usage(UsageSample { at, cores: self.cores, jobs }));
+        self.emit(SharingEvent::Usage(UsageSample {
+            at,
+            cores: self.cores,
+            memory: shared_memory(),
+            jobs,
+        }));
     }
+}
+
+/// The machine's memory, or that of the agent's cgroup if less of it is left. Jobs start below that
+/// cgroup.
+fn shared_memory() -> Option<SharedMemory> {
+    static LIMIT: LazyLock<Option<MemoryLimit>> =
+        LazyLock::new(|| MemoryLimit::of(std::process::id(), &cgroup_mounts()));
+    let machine = Meminfo::current().ok()?;
+    let machine =
+        SharedMemory { total_bytes: machine.mem_total, available_bytes: machine.mem_available? };
+    let limited = |it: &MemoryLimit| {
+        Some(SharedMemory { total_bytes: it.bytes, available_bytes: it.available_bytes()? })
+    };
+    LIMIT.iter().filter_map(limited).chain([machine]).min_by_key(|it| it.available_bytes)
 }

@@ -5,11 +5,12 @@ use std::io;
 use std::time::Duration;
 
 use lockstep_model::{Description, StopWith, Time};
-use lockstep_observe::{RankClock, RankStage};
+use lockstep_observe::{ParkingBudget, RankClock, RankStage};
 
 use super::eligibility::{Eligibility, FreezeScope, FreezeUnit, ProcessStage};
 use super::freeze_state::{FreezeReason, FreezeState};
 use super::parking::{ParkCounters, Parking};
+use super::turns::ParkingTurn;
 use super::warning::StopWarning;
 use crate::freezer::Leaf;
 
@@ -67,10 +68,10 @@ impl SlicedJob {
         self.scope.is_some()
     }
 
-    /// Whether other jobs must wait during this job's slot: if it can be frozen in turn, or is
-    /// interactive, even while it is still starting up.
+    /// Whether other jobs must wait during this job's slot. They do until it is ending, whether it
+    /// can be frozen itself or not.
     pub(super) fn has_claim(&self) -> bool {
-        self.is_schedulable() || (self.description.is_interactive() && !self.released)
+        !self.released
     }
 
     pub(super) fn needs_warning(&self) -> bool {
@@ -161,22 +162,37 @@ impl SlicedJob {
         Ok(())
     }
 
-    /// Parks waiting ranks if that is `wanted` and [`Eligibility`] allows it. Idempotent.
+    /// Parks waiting ranks if that is the job's turn and [`Eligibility`] allows it. Idempotent.
     pub(super) fn park(
         &mut self,
         now: Time,
-        wanted: bool,
+        turn: ParkingTurn,
+        budget: ParkingBudget,
         counters: &mut ParkCounters,
     ) -> io::Result<()> {
         // A rank that is in `MPI_Finalize` may need the others at any moment.
-        if !wanted || self.scope != Some(FreezeScope::Ranks) || self.eligibility.is_finishing() {
+        let is_allowed = self.scope == Some(FreezeScope::Ranks) && !self.eligibility.is_finishing();
+        if turn == ParkingTurn::Never || !is_allowed {
             return self.stop_parking();
+        }
+        // A loop that polls as it works would be slowed, and the speed alone must show its full pace.
+        let spares_polls = budget.spares_polls && turn != ParkingTurn::Counting;
+        let budget = ParkingBudget { spares_polls, ..budget };
+        if self.parking_budget().is_some_and(|it| it != budget) {
+            self.stop_parking()?;
         }
         let parking = match &mut self.parking {
             Some(parking) => parking,
-            idle => idle.insert(Parking::start(now, &self.clocks, self.is_spread)?),
+            idle => idle.insert(Parking::start(now, &self.clocks, self.is_spread, budget)?),
         };
+        if turn != ParkingTurn::Now {
+            return parking.pause(&mut self.freeze_states);
+        }
         parking.step(now, &mut self.freeze_states, counters)
+    }
+
+    pub(super) fn parking_budget(&self) -> Option<ParkingBudget> {
+        self.parking.as_ref().map(|parking| parking.budget)
     }
 
     pub(super) fn stop_parking(&mut self) -> io::Result<()> {

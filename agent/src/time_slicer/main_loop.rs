@@ -7,14 +7,14 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use lockstep_model::{JobId, Plans, SharingEvent, SharingTotals, Time};
-use lockstep_observe::StageChange;
+use lockstep_observe::{ParkingBudget, StageChange};
 use lockstep_sys::clock::now;
 
 use super::command_queue::CommandQueue;
 use super::job::SlicedJob;
 use super::messages::{SlicerCommand, SlicerEvent};
 use super::parking::{ParkCounters, Parking};
-use super::turns::CurrentTurns;
+use super::turns::{CurrentTurns, ParkingTurn};
 use super::warning;
 use crate::guardian::{GuardianHeartbeat, HEARTBEAT_TIMEOUT};
 
@@ -45,6 +45,7 @@ impl TimeSlicerThread {
     /// Starts the thread. `report` runs on that real-time thread and must not block.
     pub(crate) fn start(
         heartbeat: GuardianHeartbeat,
+        budget: ParkingBudget,
         report: impl Fn(SlicerEvent) + Send + 'static,
     ) -> io::Result<Self> {
         let queue = Arc::new(CommandQueue::new()?);
@@ -56,6 +57,7 @@ impl TimeSlicerThread {
                 jobs: BTreeMap::new(),
                 plans: Plans::default(),
                 heartbeat,
+                budget,
                 counters: ParkCounters::default(),
                 switches: SharingTotals::default(),
                 next_switch: None,
@@ -84,6 +86,7 @@ struct TimeSlicer {
     jobs: BTreeMap<JobId, SlicedJob>,
     plans: Plans,
     heartbeat: GuardianHeartbeat,
+    budget: ParkingBudget,
     counters: ParkCounters,
     switches: SharingTotals,
     /// When the next switch is due by the plans.
@@ -235,10 +238,12 @@ impl TimeSlicer {
             self.switches.add_switch(lockstep_sys::clock::now().since(due));
         }
         for (&id, job) in &mut self.jobs {
-            note(
-                id,
-                job.park(now, now >= self.paused_until && turns.parks(id), &mut self.counters),
-            );
+            let turn = if now >= self.paused_until { turns.parks(id) } else { ParkingTurn::Never };
+            let budget_before = job.parking_budget();
+            note(id, job.park(now, turn, self.budget, &mut self.counters));
+            if job.parking_budget() != budget_before {
+                (self.report)(SlicerEvent::MonitorsChanged);
+            }
             note(id, job.confirm(now));
         }
 

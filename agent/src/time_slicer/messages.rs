@@ -42,6 +42,8 @@ pub(crate) enum SlicerEvent {
     FrozenTimes(Time, BTreeMap<JobId, Duration>),
     /// The counts of switches and parks. Also sent before each [`Retired`](Self::Retired).
     Totals(SharingTotals),
+    /// Parking has begun or ended for a job, which changes the budget of its probes.
+    MonitorsChanged,
     /// The leaf is thawed and closed.
     LeafRemoved(JobId, FreezeUnit),
     /// The job is thawed and forgotten. The duration is its total frozen time.

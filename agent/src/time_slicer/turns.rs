@@ -2,6 +2,17 @@
 
 use lockstep_model::{JobId, Plan, Plans, Slot, Time};
 
+/// When a job's waiting ranks are parked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum ParkingTurn {
+    Never,
+    /// Not yet, but its calls are counted as if they were.
+    Counting,
+    /// In another slot of its plan.
+    Later,
+    Now,
+}
+
 /// The current turn of each of a node's plans.
 pub(super) struct CurrentTurns<'a>(&'a Plans, Vec<CurrentTurn<'a>>);
 
@@ -19,8 +30,9 @@ impl<'a> CurrentTurns<'a> {
         self.1.iter().filter_map(|turns| turns.until).min()
     }
 
-    pub(super) fn parks(&self, job: JobId) -> bool {
-        !self.0.suspended.contains(&job) && self.1.iter().any(|turns| turns.parks(job))
+    pub(super) fn parks(&self, job: JobId) -> ParkingTurn {
+        let turn = self.1.iter().map(|turns| turns.parks(job)).max();
+        turn.filter(|_| !self.0.suspended.contains(&job)).unwrap_or(ParkingTurn::Never)
     }
 
     pub(super) fn must_wait(&self, job: JobId) -> bool {
@@ -51,8 +63,16 @@ impl<'a> CurrentTurn<'a> {
         Self { plan, slot, until: Some(turn.ends.min(plan.expires)) }
     }
 
-    fn parks(&self, job: JobId) -> bool {
-        self.slot.is_some_and(|slot| slot.parking && slot.jobs.contains(&job))
+    fn parks(&self, job: JobId) -> ParkingTurn {
+        let parks = |slot: &Slot| slot.parking && slot.jobs.contains(&job);
+        match self.slot {
+            Some(slot) if parks(slot) => ParkingTurn::Now,
+            Some(_) if self.plan.slots.iter().any(parks) => ParkingTurn::Later,
+            Some(_) if self.plan.slots.iter().any(|it| it.counting && it.jobs.contains(&job)) => {
+                ParkingTurn::Counting
+            }
+            _ => ParkingTurn::Never,
+        }
     }
 
     fn must_wait(&self, job: JobId) -> bool {
@@ -75,7 +95,7 @@ mod tests {
         let slot = |job| Slot {
             jobs: [JobId(job)].into(),
             length: Duration::from_millis(100),
-            parking: false,
+            ..Slot::default()
         };
         let plan = Plan { epoch: at(1000), slots: vec![slot(1), slot(2)], expires: at(1250) };
         let turns = CurrentTurn::of(&plan, at(now), |job| schedulable.contains(&job.0));
@@ -97,8 +117,11 @@ mod tests {
 
     #[test]
     fn a_job_waits_for_one_elsewhere_and_a_suspension_has_no_lease() {
-        let slot =
-            |job| Slot { jobs: [job].into(), length: Duration::from_millis(100), parking: false };
+        let slot = |job| Slot {
+            jobs: [job].into(),
+            length: Duration::from_millis(100),
+            ..Slot::default()
+        };
         let plan = Plan {
             epoch: at(0),
             slots: vec![slot(JobId::ELSEWHERE), slot(JobId(1))],

@@ -35,15 +35,50 @@ fn directories<'a>(
     cgroups.into_iter().flatten().filter_map(find).collect()
 }
 
-/// The least memory limit of the process's cgroup and of those above it.
-pub fn memory_limit_bytes(pid: u32, mounts: &[MountInfo]) -> Option<u64> {
-    let least = |it: CgroupDirectory| {
-        let file = if it.is_v1 { "memory.limit_in_bytes" } else { "memory.max" };
-        let above = it.path.ancestors().take_while(|path| path.starts_with(it.mount_point));
-        above.filter_map(|path| fs::read_to_string(path.join(file)).ok()?.trim().parse().ok()).min()
-    };
-    let limits = directories(pid, "memory", mounts).into_iter().filter_map(least);
-    limits.min().filter(|&bytes: &u64| bytes < NO_LIMIT_BYTES)
+/// The memory limit of one cgroup.
+pub struct MemoryLimit {
+    /// The limit.
+    pub bytes: u64,
+    directory: PathBuf,
+    is_v1: bool,
+}
+
+impl MemoryLimit {
+    /// The least limit of the process's cgroup and of those above it.
+    pub fn of(pid: u32, mounts: &[MountInfo]) -> Option<Self> {
+        let least = |CgroupDirectory { path, mount_point, is_v1 }| {
+            let file = if is_v1 { "memory.limit_in_bytes" } else { "memory.max" };
+            let limit = |directory: &Path| {
+                Some(Self {
+                    bytes: read_number(&directory.join(file))?,
+                    directory: directory.into(),
+                    is_v1,
+                })
+            };
+            let above = path.ancestors().take_while(|path| path.starts_with(mount_point));
+            above.filter_map(limit).min_by_key(|it| it.bytes)
+        };
+        let limits = directories(pid, "memory", mounts).into_iter().filter_map(least);
+        limits.min_by_key(|it| it.bytes).filter(|it| it.bytes < NO_LIMIT_BYTES)
+    }
+
+    /// What is left below the limit. The kernel can take the page cache back, so that counts too.
+    pub fn available_bytes(&self) -> Option<u64> {
+        let (file, prefix) =
+            if self.is_v1 { ("memory.usage_in_bytes", "total_") } else { ("memory.current", "") };
+        let stat = fs::read_to_string(self.directory.join("memory.stat")).ok()?;
+        let cached = |line: &str| {
+            let (name, bytes) = line.strip_prefix(prefix)?.split_once(' ')?;
+            bytes.parse::<u64>().ok().filter(|_| matches!(name, "active_file" | "inactive_file"))
+        };
+        let cached: u64 = stat.lines().filter_map(cached).sum();
+        let used = read_number(&self.directory.join(file))?.saturating_sub(cached);
+        Some(self.bytes.saturating_sub(used))
+    }
+}
+
+fn read_number(file: &Path) -> Option<u64> {
+    fs::read_to_string(file).ok()?.trim().parse().ok()
 }
 
 /// A cgroup's state file, and the line in it that means frozen.

@@ -15,6 +15,7 @@ use nix::sys::signal::{SigSet, SigmaskHow, Signal, kill};
 use nix::sys::wait::waitpid;
 use nix::time::ClockId;
 use nix::unistd::{ForkResult, Pid, fork, getpid, getppid, pause};
+use procfs::FromRead;
 use procfs::process::{Process, Stat, StatFlags};
 
 use crate::os;
@@ -328,6 +329,12 @@ impl Drop for Sleeper {
         let _ = kill(self.0, Signal::SIGKILL);
         while waitpid(self.0, None) == Err(Errno::EINTR) {}
     }
+}
+
+/// A process's resident memory, less what files and shared memory back.
+pub fn private_bytes(pid: u32) -> Option<u64> {
+    let pages = procfs::process::StatM::from_file(format!("/proc/{pid}/statm")).ok()?;
+    Some(pages.resident.saturating_sub(pages.shared) * procfs::page_size())
 }
 
 #[cfg(test)]

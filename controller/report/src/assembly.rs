@@ -243,6 +243,7 @@ impl JobReport {
             world_size: self.world_size,
             world_names: self.world_names,
             mpi_version: self.mpi_version,
+            lending: self.summary.lending,
             ranks: self.ranks,
             unobserved: self.unobserved,
             ..JobTotals::default()

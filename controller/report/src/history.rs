@@ -13,11 +13,14 @@ pub fn hours(hours: f64) -> String {
     }
 }
 
-/// A row's key, user, program, jobs, core-hours, useful share, wasted and hung core-hours, and main
-/// cause.
-pub fn cells(row: &HistoryRow) -> [String; 9] {
+/// A row's key, user, program, jobs, core-hours, useful share, wasted, hung, lent and borrowed
+/// core-hours, slowdown, and main cause.
+pub fn cells(row: &HistoryRow) -> [String; 12] {
     let accuracy = if row.incomplete_jobs > 0 { Accuracy::Incomplete } else { Accuracy::Estimated };
     let text = |text: &Option<String>| fit(text.as_deref().unwrap_or_default(), 40);
+    let if_any = |accuracy: Accuracy, it: f64| {
+        if it > 0.0 { accuracy.mark(hours(it)) } else { String::new() }
+    };
     [
         fit(&row.key, 40),
         text(&row.user),
@@ -26,11 +29,12 @@ pub fn cells(row: &HistoryRow) -> [String; 9] {
         accuracy.mark(hours(row.core_hours)),
         Accuracy::Estimated.mark(percent(row.useful)),
         accuracy.mark(hours(row.wasted_core_hours)),
-        if row.hung_core_hours > 0.0 {
-            Accuracy::Incomplete.mark(hours(row.hung_core_hours))
-        } else {
-            String::new()
-        },
+        if_any(Accuracy::Incomplete, row.hung_core_hours),
+        if_any(Accuracy::Estimated, row.lent_core_hours),
+        if_any(Accuracy::Estimated, row.borrowed_core_hours),
+        row.slowdown
+            .map(|it| Accuracy::Estimated.mark(format!("{:.1}%", it * 100.0)))
+            .unwrap_or_default(),
         text(&row.main_cause),
     ]
 }
@@ -40,7 +44,17 @@ pub fn headline(total: &HistoryRow) -> String {
     if total.jobs == 0 {
         return "No MPI job has ended in this time.".into();
     }
-    let [.., all, _, wasted, hung, _] = cells(total);
+    let [.., all, _, wasted, hung, lent, _, slowdown, _] = cells(total);
     let in_hangs = if hung.is_empty() { hung } else { format!(", {hung} of them in hangs") };
-    format!("{} wasted {wasted} of {all} core-hours{in_hangs}.", plural(total.jobs as usize, "job"))
+    let jobs = plural(total.jobs as usize, "job");
+    let mut text = format!("{jobs} wasted {wasted} of {all} core-hours{in_hangs}.");
+    if !lent.is_empty() {
+        let cost =
+            if slowdown.is_empty() { slowdown } else { format!(", at a slowdown of {slowdown}") };
+        text += &format!(" Scavengers got {lent} of them{cost}.");
+    } else if total.lendable_core_hours >= total.core_hours / 100.0 {
+        text +=
+            &format!(" Scavenging could use about {} of them.", hours(total.lendable_core_hours));
+    }
+    text
 }

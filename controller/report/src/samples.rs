@@ -56,7 +56,13 @@ pub fn stats() -> AdaptiveStats {
         (AdaptiveMode::Uncontended, 400),
     ];
     let modes = modes.map(|(mode, ms)| (mode, Duration::from_millis(ms))).into();
-    AdaptiveStats { modes, trials: 1, failed_trials: 0, gained_s: 2.1 }
+    AdaptiveStats {
+        modes,
+        trials: 1,
+        failed_trials: 0,
+        gained_s: 2.1,
+        unmeasured: Duration::from_millis(400),
+    }
 }
 
 /// A time slicer's counters, with one switch and some parks.

@@ -56,9 +56,17 @@ pub struct AdaptiveReport {
     pub trials: u32,
     /// How many of those trials were abandoned.
     pub failed_trials: u32,
-    /// The estimated seconds saved over fixed slices, if there was a trial. It can be negative.
+    /// The estimated seconds saved over running in turn, if there was a trial and the estimate is more
+    /// than `unmeasured_s`. It can be negative.
     #[serde(rename = "estimated_gain_s")]
     pub gained_s: Option<f64>,
+    /// The seconds in which jobs ran side by side at speeds that were not measured.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub unmeasured_s: f64,
+}
+
+fn is_zero(seconds: &f64) -> bool {
+    *seconds == 0.0
 }
 
 /// The time that the adaptive policy spent in one mode.
@@ -75,7 +83,9 @@ impl AdaptiveReport {
         let mut modes: Vec<ModeTime> = stats.modes.iter().map(choice).collect();
         modes.sort_by(|a, b| b.time_s.total_cmp(&a.time_s));
         let AdaptiveStats { trials, failed_trials, gained_s, .. } = *stats;
-        Self { modes, trials, failed_trials, gained_s: (trials > 0).then_some(gained_s) }
+        let unmeasured_s = stats.unmeasured.as_secs_f64();
+        let gained_s = Some(gained_s).filter(|it| trials > 0 && it.abs() > unmeasured_s);
+        Self { modes, trials, failed_trials, gained_s, unmeasured_s }
     }
 }
 
@@ -83,6 +93,8 @@ impl ModeTime {
     /// What the policy did in this mode and why, for people.
     pub fn reason(&self) -> &'static str {
         match self.mode {
+            AdaptiveMode::ShortOfMemory => "in turn: the jobs did not fit in memory together",
+            AdaptiveMode::Unfreezable => "in turn: a busy job could not be frozen",
             AdaptiveMode::Interactive => "priority: an interactive job had work",
             AdaptiveMode::Sharing => "sharing: jobs left the cores unused while they waited",
             AdaptiveMode::Measuring => "slices: to measure each job's speed alone",

@@ -78,7 +78,8 @@ impl LocalQueue {
 
     /// How often the agent should take a usage sample, if at all.
     pub fn usage_interval(&self) -> Option<Duration> {
-        self.planner.needs_usage_samples().then_some(UsageSample::INTERVAL)
+        let interval = UsageSample::INTERVAL / if self.planner.is_in_a_hurry() { 4 } else { 1 };
+        self.planner.needs_usage_samples().then_some(interval)
     }
 
     /// What the adaptive policy has chosen so far.

@@ -98,6 +98,11 @@ impl SlicePlanner {
         self.adaptive.is_some() && self.jobs.len() > 1
     }
 
+    /// Whether a decision waits for the next usage sample.
+    pub(crate) fn is_in_a_hurry(&self) -> bool {
+        self.adaptive.as_ref().is_some_and(Adaptive::is_in_a_hurry)
+    }
+
     /// What the adaptive policy has chosen so far.
     pub(crate) fn stats(&self) -> Option<&AdaptiveStats> {
         self.adaptive.as_ref().map(Adaptive::stats)

@@ -55,5 +55,5 @@ impl Rotation {
 
 /// A slot for one job.
 pub(crate) fn own_slot(job: JobId, length: Duration) -> Slot {
-    Slot { jobs: [job].into(), length, parking: false }
+    Slot { jobs: [job].into(), length, ..Slot::default() }
 }

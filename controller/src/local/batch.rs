@@ -1,5 +1,7 @@
 //! Runs a batch of jobs on this machine, from their launch to their report.
 
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::io;
 use std::net::TcpListener;
 use std::path::PathBuf;
@@ -21,6 +23,7 @@ use super::controller::control;
 use super::deadlock;
 use super::interrupt::Interrupts;
 use super::other_nodes::{OtherNodes, SpreadJob};
+use super::scratch::JobScratch;
 use crate::exit::{DEADLOCKED, OWN_FAILURE};
 
 /// Jobs, and how they share this machine.
@@ -60,10 +63,12 @@ pub fn run(batch: LocalBatch, print: impl Fn(&Report) -> io::Result<()> + Send) 
         !traces || batch.observer.route != RouteChoice::Sample,
         "a timeline needs each call, which --probe sample does not see; use --probe pmpi or ebpf"
     );
+    let scratch = as_owner(caller.as_ref(), || Ok(make_scratch(&batch, caller.as_ref())))?;
     let launch = |((job, command), &(flagged, inherited)): ((JobId, &JobCommand), _)| {
         let (program, args) = command.to_exec();
+        let variables = scratch.get(&job).map(JobScratch::variables).unwrap_or_default();
         // Jobs that read the same input would each get a random part of it.
-        SpawnRequest { job, program, args, stdin: job == JobId(1), flagged, inherited }
+        SpawnRequest { job, program, args, variables, stdin: job == JobId(1), flagged, inherited }
     };
     let launches = jobs().zip(&batch.descriptions).map(launch).collect();
     let metrics = batch.metrics.as_deref().map(listen).transpose()?;
@@ -95,6 +100,10 @@ pub fn run(batch: LocalBatch, print: impl Fn(&Report) -> io::Result<()> + Send) 
         1 => deadlock::watching(&mut job, batch.end_deadlock_after, run),
         _ => (run(), false),
     };
+    as_owner(caller.as_ref(), move || {
+        drop(scratch);
+        Ok(())
+    })?;
     let outcome = outcome?;
     let mut others = job.others.map(OtherNodes::finish).unwrap_or_default();
     let has_others = others.iter().any(|totals| !totals.ranks.is_empty());
@@ -124,6 +133,15 @@ pub fn run(batch: LocalBatch, print: impl Fn(&Report) -> io::Result<()> + Send) 
     } else {
         OWN_FAILURE
     }))
+}
+
+/// A directory for each of several jobs. If `TMPDIR` is unusable, they run as they would without us.
+fn make_scratch(batch: &LocalBatch, caller: Option<&Caller>) -> BTreeMap<JobId, JobScratch> {
+    let theirs = |caller: &Caller| caller.environment.get(OsStr::new("TMPDIR")).cloned();
+    let tmpdir = caller.map_or_else(|| std::env::var_os("TMPDIR"), theirs);
+    let tmpdir = tmpdir.filter(|it| !it.is_empty()).map(PathBuf::from);
+    let jobs = (1..).map(JobId).take(batch.commands.len()).filter(|_| batch.commands.len() > 1);
+    jobs.filter_map(|job| Some((job, JobScratch::new(tmpdir.as_deref()).ok()?))).collect()
 }
 
 /// The cores of the Slurm job that we run in. Slurm counts hardware threads, of which its other

@@ -5,6 +5,7 @@ mod controller;
 mod deadlock;
 mod interrupt;
 mod other_nodes;
+mod scratch;
 pub mod site;
 
 pub use batch::{LocalBatch, run};

@@ -43,6 +43,17 @@ pub struct Tally {
     pub untimed: Word,
 }
 
+/// What a rank is doing at one instant.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CallState {
+    /// How many calls other than polls the rank has begun.
+    pub calls: u64,
+    /// How many polls it has begun, such as `MPI_Test`.
+    pub polls: u64,
+    /// The call that the rank is in, unless that is a poll. Of several threads' calls, the latest.
+    pub inside: Option<Function>,
+}
+
 /// The counters that all of a rank's threads share.
 #[derive(Default)]
 #[repr(C)]
@@ -66,10 +77,17 @@ pub struct RankBlock {
     /// For a call that began when the rank had one thread: its function's index plus 1, or 0 once
     /// it has ended. Keeping such calls out of `inside` saves an atomic operation.
     inside_alone: Word,
+    /// The same for the latest call that is counted in `inside`. It stays when the call ends.
+    latest_joined: Word,
     /// Time in which any thread was inside MPI.
     pub any_inside: Stopwatch,
     /// Outermost calls begun. Exact only while there is one thread.
     pub calls: Word,
+    /// The same calls in two counts, so that each can be read at once: polls, and all others.
+    polls: Word,
+    non_polls: Word,
+    /// When the latest outermost call began.
+    pub called_at: Word,
     /// A bit for each [`CallKind`] of call whose entry must wake the agent. The first such call clears
     /// all the bits.
     pub wake_on: Word,
@@ -94,9 +112,12 @@ impl RankBlock {
         }
     }
 
-    /// The function that a single-threaded rank is in, if any.
-    pub fn sole_call(&self) -> Option<Function> {
-        Function::from_index(self.inside_alone.get().checked_sub(1)? as usize)
+    /// What the rank is doing at this instant.
+    pub fn call_state(&self) -> CallState {
+        let word = if self.inside.get() == 0 { &self.inside_alone } else { &self.latest_joined };
+        let function = word.get().checked_sub(1).and_then(|it| Function::from_index(it as usize));
+        let inside = function.filter(|it| it.kind() != CallKind::Poll);
+        CallState { calls: self.non_polls.get(), polls: self.polls.get(), inside }
     }
 
     /// Whether the call just entered must wake the agent. Returns true only once, until the agent
@@ -162,11 +183,16 @@ impl ThreadBlock {
         tally.time.start(now);
         if rank.threads.get() > 1 {
             self.joined.set(1);
+            rank.latest_joined.set(function as u64 + 1);
             rank.inside.add_shared(1);
         } else {
             rank.inside_alone.set(function as u64 + 1);
         }
         rank.any_inside.start(now);
+        rank.called_at.set(now);
+        let is_poll = u64::from(kind == CallKind::Poll as usize);
+        rank.polls.add(is_poll);
+        rank.non_polls.add(is_poll ^ 1);
         rank.calls.add(1);
     }
 

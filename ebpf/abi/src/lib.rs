@@ -22,7 +22,7 @@ mod spans;
 mod table;
 mod word;
 
-pub use blocks::{BUCKETS, Histogram, RankBlock, Tally, ThreadBlock};
+pub use blocks::{BUCKETS, CallState, Histogram, RankBlock, Tally, ThreadBlock};
 pub use function::{Function, FunctionSet};
 pub use keys::{Addressee, CallSiteKey, MessagePeer};
 pub use kind::CallKind;

@@ -13,7 +13,7 @@ use crate::spans::SpanRing;
 use crate::word::Word;
 
 /// The version of [`Segment`]'s layout. An agent refuses a segment with any other.
-pub const VERSION: u64 = 2;
+pub const VERSION: u64 = 3;
 
 /// The library's file name.
 pub const FILE_NAME: &str = "liblockstep_pmpi.so";

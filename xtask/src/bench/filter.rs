@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 
 #[derive(clap::Args)]
 pub struct RowFilter {
-    /// Run only the rows with this in their name, in accuracy, overhead, scale, sharing and storm; may be repeated
+    /// Run only the rows with this in their name, in accuracy, overhead, scale, scavenging, sharing and storm; may be repeated
     #[arg(long, value_name = "TEXT")]
     only: Vec<String>,
     /// The names that were asked about, for the error about a text that matches none.

@@ -16,12 +16,15 @@ mod mapping;
 mod mpi;
 mod outcome;
 mod overhead;
+mod parking;
 mod placement;
 mod rig;
 mod sample;
 mod scale;
+mod scavenging;
 mod sharing;
 mod shim;
+mod slurm;
 mod storm;
 mod table;
 mod verdict;
@@ -67,8 +70,12 @@ pub struct Args {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum BenchSection {
-    /// Two jobs on the same cores, under each policy
+    /// Jobs on the same cores, under each policy
     Sharing,
+    /// A model of parking on a full node
+    Parking,
+    /// A scavenger beside a main job, under Slurm
+    Scavenging,
     /// What observing costs a job
     Overhead,
     /// Estimates against a program's own measurements
@@ -100,6 +107,8 @@ impl BenchSection {
         let filter = &options.filter;
         let table = match self {
             Self::Sharing => return sharing::measure(rig, filter, &options.columns),
+            Self::Parking => parking::measure(rig),
+            Self::Scavenging => scavenging::measure(rig, filter),
             Self::Cluster => cluster::measure(rig),
             Self::Collector => collector::measure(rig),
             Self::Controller => controller::measure(rig),
@@ -176,15 +185,18 @@ fn install(sections: &[BenchSection], filter: &RowFilter, mpis: &[Mpi]) -> Resul
         packages.extend(["libomp-dev", "libpocl2", "ocl-icd-libopencl1"]);
     }
     if overhead {
-        packages.extend(["bpftrace", "gromacs"]);
+        packages.push("bpftrace");
     }
     if overhead || sharing {
-        packages.extend(["hpcc", "lammps"]);
+        packages.extend(["gromacs", "hpcc", "lammps"]);
     }
     if sections.contains(&BenchSection::Mapping) {
         packages.extend(["lammps", "scotch"]);
     }
-    if sections.contains(&BenchSection::Cluster) {
+    if sections.contains(&BenchSection::Scavenging) {
+        packages.push("lammps");
+    }
+    if sections.iter().any(|it| matches!(it, BenchSection::Cluster | BenchSection::Scavenging)) {
         packages.extend(["iproute2", "slurm-wlm-basic-plugins", "util-linux"]);
     }
     apt::install(&packages)?;

@@ -50,6 +50,7 @@ pub struct BenchJob {
     #[serde(default)]
     pub cores: f64,
     pub advice: Vec<BenchAdvice>,
+    pub lending: Option<BenchLending>,
     pub wall_s: f64,
     pub ranks: Vec<BenchRank>,
 }
@@ -84,4 +85,9 @@ pub struct BenchCalls {
 pub struct BenchAdvice {
     pub function: Option<String>,
     pub saving_s: Option<f64>,
+}
+
+#[derive(Deserialize)]
+pub struct BenchLending {
+    pub slowdown: Option<f64>,
 }

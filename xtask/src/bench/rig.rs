@@ -20,15 +20,17 @@ macro_rules! sources {
 type Sources = &'static [(&'static str, &'static str)];
 
 const INPUTS: Sources =
-    sources!["common.h", "marks.h", "melt.in", "slab.in", "water.mdp", "water.top"];
+    sources!["common.h", "marks.h", "melt.in", "slab.in", "timed.in", "water.mdp", "water.top"];
 const MPI_PROGRAMS: Sources = sources![
     "calls.c",
+    "counter.c",
     "crowd.c",
     "doze.c",
     "gaps.c",
     "hit.c",
     "hybrid.c",
     "loop.c",
+    "park.c",
     "phases.c",
     "rate.c",
     "step.c",

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::Arc;
 
-use lockstep_model::{JobId, JobTotals, PartName, RankTotals, Route, Threading, Unobserved};
+use lockstep_model::{
+    JobId, JobTotals, Lending, PartName, RankTotals, Route, Threading, Unobserved,
+};
 
 use crate::discover::{NO_CALLS, ProcessIdentity, ProcessOrigin, UniquePid, WorldKey};
 
@@ -177,6 +179,13 @@ impl JobAccounts {
     pub fn charge(&mut self, key: JobKey, cpu_s: f64) {
         if let Some(job) = self.live.get_mut(&key) {
             job.totals.agent_cpu_s += cpu_s;
+        }
+    }
+
+    /// Adds to the bill of the running job called `id`.
+    pub fn bill(&mut self, id: &str, more: Lending) {
+        if let Some(job) = self.live.values_mut().find(|job| job.id == id) {
+            job.totals.lending = Some(job.totals.lending.unwrap_or_default() + more);
         }
     }
 

@@ -5,10 +5,10 @@
 //! at random moments, from which their calls are estimated. After a few quiet windows they stay for
 //! a *trial*, and if that lasts a second without emptying the bucket, no function is hot any more.
 
-use lockstep_abi::{Function, FunctionSet};
+use lockstep_abi::{CallKind, Function, FunctionSet};
 
 use super::windows::{WindowCost, WindowPace};
-use crate::reading::Spending;
+use crate::reading::{ParkingBudget, Spending};
 
 /// The fraction of the budget for probes while none is shed. The rest pays for the sampler, for the
 /// observer's own CPU time, and for waiting while other ranks are sampled.
@@ -16,8 +16,6 @@ const EXACT_SHARE: f64 = 0.35;
 /// The fraction for the probes that stay once some are shed. It is small because windows now cost
 /// too, and because tightly coupled ranks are also delayed by each other's probes.
 const SHEDDING_SHARE: f64 = 0.07;
-/// The share of a rank's time that probes may take while it can be parked. Parking saves far more.
-const PARKING_BUDGET: f64 = 0.05;
 /// A rank's first calls are not charged, so that short runs are exact.
 pub(crate) const FREE_CALLS: u64 = 2000;
 /// The bucket's depth: the most running time whose budget can be saved up for a burst.
@@ -41,7 +39,7 @@ pub(crate) enum HotProbes {
 #[derive(Debug)]
 pub(crate) struct Governor {
     budget: f64,
-    is_parking: bool,
+    parking: Option<ParkingBudget>,
     hot: FunctionSet,
     probes: HotProbes,
     pub pace: WindowPace,
@@ -59,7 +57,7 @@ impl Governor {
         let mark = (now, Spending::new());
         Self {
             budget,
-            is_parking: false,
+            parking: None,
             hot: FunctionSet::default(),
             probes: HotProbes::Trial(now),
             pace: WindowPace::new(budget),
@@ -89,22 +87,40 @@ impl Governor {
     }
 
     fn price_at(&self, share: f64) -> u64 {
-        let least = if self.is_parking { PARKING_BUDGET } else { 0.0 };
+        let least = self.parking.map_or(0.0, |it| it.share);
         (1.0 / (self.budget * share).max(least)).ceil() as u64
     }
 
-    /// Sets whether the rank can be parked. Returns whether that raises its budget. Parking needs
-    /// every probe, so a trial then starts at once.
-    pub fn set_parking(&mut self, is_parking: bool, now: u64) -> bool {
-        let is_raised = !std::mem::replace(&mut self.is_parking, is_parking) && is_parking;
+    /// Sets the budget that the rank has while it can be parked. Returns whether that raises it.
+    /// Parking needs the probes of the calls that wait, so a trial then starts at once.
+    pub fn set_parking(
+        &mut self,
+        parking: Option<ParkingBudget>,
+        now: u64,
+        spent: &Spending,
+    ) -> bool {
+        let before = std::mem::replace(&mut self.parking, parking);
+        let is_raised = parking
+            .is_some_and(|it| before.is_none_or(|before| it.spares_polls && !before.spares_polls));
         if is_raised {
             self.probes = HotProbes::Trial(now);
+            self.marks = [(now, spent.clone()), (now, spent.clone())];
         }
         is_raised
     }
 
-    /// The bucket is empty outside a window: sheds the functions that cost too much.
-    pub fn on_overspent(&mut self, now: u64, spent: &Spending) {
+    /// Whether the bucket can be emptied by hits that cost the rank nothing.
+    pub fn spares_polls(&self) -> bool {
+        self.parking.is_some_and(|it| it.spares_polls)
+    }
+
+    /// The bucket is empty outside a window: sheds the functions that cost too much. `in_step` is as
+    /// for [`on_tick`](Self::on_tick).
+    pub fn on_overspent(&mut self, now: u64, spent: &Spending, in_step: bool) {
+        // What was too hot for the usual budget may fit the larger one.
+        if self.parking.is_some() && in_step && matches!(self.probes, HotProbes::Trial(_)) {
+            self.hot = FunctionSet::default();
+        }
         if self.probes != HotProbes::Shed && !self.hot.is_empty() {
             self.quiet_windows = [0, (2 * self.quiet_windows[1]).min(QUIET_WINDOWS[1])];
         }
@@ -113,6 +129,7 @@ impl Governor {
         let mut recent: Vec<(u64, Function)> = spent
             .iter()
             .filter(|&(&function, _)| !self.hot.contains(function))
+            .filter(|(function, _)| function.kind() != CallKind::Poll || !self.spares_polls())
             .map(|(function, cost)| {
                 (cost.saturating_sub(before.get(function).copied().unwrap_or(0)), *function)
             })
@@ -122,7 +139,9 @@ impl Governor {
         // The cheapest functions keep their probes. The span has a minimum so that rarely called
         // functions always fit, and keep their probes through a burst early in the run.
         let span = now.saturating_sub(*since).clamp(TRIAL_SAVINGS_NS, 2 * DEPTH_NS);
-        let mut affordable = (span as f64 * self.budget * SHEDDING_SHARE) as u64;
+        let share =
+            (self.budget * SHEDDING_SHARE).max(self.parking.map_or(0.0, |it| it.share * 0.8));
+        let mut affordable = (span as f64 * share) as u64;
         for (cost, function) in recent {
             match affordable.checked_sub(cost) {
                 Some(rest) => affordable = rest,
@@ -172,7 +191,7 @@ impl Governor {
             && !self.hot.is_empty()
         {
             let mark = (now, spent.clone());
-            *self = Self { is_parking: self.is_parking, ..Self::new(self.budget, now) };
+            *self = Self { parking: self.parking, ..Self::new(self.budget, now) };
             self.marks = [mark.clone(), mark];
         }
     }
@@ -246,7 +265,7 @@ mod tests {
                     self.governor.close_window(self.now, cost);
                     self.paid_until = self.now - TRIAL_SAVINGS_NS.min(self.now);
                 } else if self.paid_until > self.now {
-                    self.governor.on_overspent(self.now, &self.spent);
+                    self.governor.on_overspent(self.now, &self.spent, true);
                 }
                 if self.now.is_multiple_of(250 * MS) {
                     self.governor.on_tick(self.now, &self.spent, true);
@@ -272,10 +291,26 @@ mod tests {
     }
 
     #[test]
+    fn a_rank_that_can_be_parked_loses_only_what_is_too_hot_for_that() {
+        let rates = [("Test", 1_000_000), ("Send", 1_000_000), ("Wait", 5000)];
+        let shed = |spares_polls| {
+            let mut rank = SimulatedRank::new();
+            rank.run(2, &rates);
+            assert_eq!(rank.governor.hot().iter().count(), 3);
+            let budget = ParkingBudget { spares_polls, ..ParkingBudget::SHARING };
+            rank.governor.set_parking(Some(budget), rank.now, &rank.spent);
+            rank.paid_until = rank.now - 2 * TRIAL_SAVINGS_NS;
+            rank.run(2, &rates);
+            Vec::from_iter(rank.governor.hot().iter().map(Function::stem))
+        };
+        assert_eq!([shed(true), shed(false)], [vec!["Send"], vec!["Send", "Test"]]);
+    }
+
+    #[test]
     fn quiet_windows_after_shedding_show_a_burst() {
         let shows_burst = |hits_ns| {
             let mut governor = Governor::new(0.01, 0);
-            governor.on_overspent(MS, &[(function("Send"), 10 * MS)].into());
+            governor.on_overspent(MS, &[(function("Send"), 10 * MS)].into(), true);
             [0, hits_ns, 0].map(|hits_ns| {
                 governor.open_window();
                 governor.close_window(MS, WindowCost { length_ns: MS, hits_ns, switching_ns: 0 });

@@ -1,14 +1,15 @@
 //! A rank's clock, which pauses while the rank is frozen, so that frozen time counts in no call.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lockstep_abi::Stopwatch;
+use lockstep_abi::{Function, Stopwatch};
 use parking_lot::Mutex;
 
 use super::source::CallCounters;
-use crate::reading::{ClockReading, Pause};
+use crate::reading::{ClockReading, ParkingBudget, Pause};
 
 /// The most freezes and parks that are buffered between two readings of the trace.
 const MAX_PAUSES: usize = 1 << 14;
@@ -23,7 +24,7 @@ struct ClockState {
     disturbed: bool,
     /// Runs on the rank's clock, so that a freeze during a park is not counted as parked time too.
     parked: Stopwatch,
-    is_monitored: bool,
+    parking: Option<ParkingBudget>,
     parked_at: Option<u64>,
     /// The pauses that have ended and have not been read. `None` unless the rank is traced.
     pauses: Option<Vec<Pause>>,
@@ -42,15 +43,34 @@ impl ClockState {
 pub struct RankClock {
     counters: Arc<dyn CallCounters>,
     state: Arc<Mutex<ClockState>>,
+    /// The rank's number in its world, if its launcher gave it.
+    pub(super) world_rank: Option<u32>,
 }
 
 impl RankClock {
     pub(crate) fn new(counters: Arc<dyn CallCounters>) -> Self {
-        Self { counters, state: Arc::default() }
+        Self { counters, state: Arc::default(), world_rank: None }
+    }
+
+    pub(crate) fn of_rank(&self, world_rank: Option<u32>) -> Self {
+        Self { world_rank, ..self.clone() }
     }
 
     pub(crate) fn counters(&self) -> &Arc<dyn CallCounters> {
         &self.counters
+    }
+
+    /// The number and the seconds of the rank's calls so far, for each function that is being counted.
+    pub fn counted_calls(&self) -> BTreeMap<Function, (u64, f64)> {
+        let counted = Function::all().filter(|&it| !self.counters.is_muted(it)).collect();
+        let (now, mut sums) = (self.read().now, BTreeMap::<_, (u64, f64)>::new());
+        self.counters.each_thread(|thread| {
+            for (function, calls) in thread.calls(counted, now) {
+                let sum = sums.entry(function).or_default();
+                *sum = (sum.0.saturating_add(calls.calls), sum.1 + calls.time_ns as f64 / 1e9);
+            }
+        });
+        sums
     }
 
     /// Call just after freezing the rank.
@@ -97,8 +117,8 @@ impl RankClock {
         self.state.lock().disturbed = true;
     }
 
-    pub(super) fn set_monitored(&self, is_monitored: bool) {
-        self.state.lock().is_monitored = is_monitored;
+    pub(super) fn set_parking(&self, budget: Option<ParkingBudget>) {
+        self.state.lock().parking = budget;
     }
 
     pub(super) fn set_parked(&self, is_parked: bool) {
@@ -141,7 +161,7 @@ impl RankClock {
             now,
             frozen_ns,
             parked_ns: state.parked.read(now),
-            is_monitored: state.is_monitored,
+            parking: state.parking,
             is_frozen: stopped_at.is_some(),
             disturbed: state.disturbed,
         }

@@ -12,7 +12,7 @@ mod trace;
 
 pub use self::clock::RankClock;
 pub(crate) use self::memory::Shared;
-pub use self::monitor::{CallState, RankMonitor};
+pub use self::monitor::RankMonitor;
 pub(crate) use self::source::{CallCounters, Wakeup};
 pub(crate) use self::thread::ThreadCounters;
 pub(crate) use self::trace::TraceReader;

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use lockstep_abi::RankBlock;
+use lockstep_abi::{Function, RankBlock};
 use lockstep_model::Route;
 
 use super::thread::ThreadCounters;
@@ -24,8 +24,8 @@ pub(crate) trait CallCounters: Send + Sync {
 
     fn cost(&self) -> RecordingCost;
 
-    /// Whether the calls of some function go uncounted at the moment.
-    fn is_muted(&self) -> bool;
+    /// Whether the calls of this function go uncounted at the moment.
+    fn is_muted(&self, function: Function) -> bool;
 
     /// Whether the first call that was seen came with no `MPI_Init` before it.
     fn missed_init(&self) -> bool;

@@ -95,7 +95,7 @@ impl<'a> InspectedRank<'a> {
         }
         // A parked rank does not count as frozen: it was parked because it waits in MPI, and is
         // thawed when its peer arrives.
-        let is_parked = moment.is_some_and(|moment| moment.is_monitored);
+        let is_parked = moment.is_some_and(|moment| moment.parking.is_some());
         match self.freezers.iter().find(|freezer| freezer.is_frozen()) {
             Some(freezer) if freezer.is_ours => (!is_parked).then_some(WaitState::Frozen),
             Some(_) => Some(WaitState::FrozenByOther),

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use aya::maps::{HashMap, MapData, Queue};
+use lockstep_abi::Function;
 use lockstep_abi::probe::{ProbeEvent, RankSlot, ThreadSlot};
 use lockstep_abi::{RankBlock, SpanRing};
 use lockstep_model::Route;
@@ -139,8 +140,8 @@ impl CallCounters for RankLease {
         RecordingCost::TotalNs(self.slot.meter.spent_ns.iter().map(|it| it.get() as f64).sum())
     }
 
-    fn is_muted(&self) -> bool {
-        !self.slot.muted.is_empty()
+    fn is_muted(&self, function: Function) -> bool {
+        self.slot.muted.contains(function.index())
     }
 
     fn missed_init(&self) -> bool {

@@ -9,6 +9,7 @@ mod usage;
 mod window;
 
 pub(crate) use self::calls::{CallHistograms, CallReading, CurrentCall, ThreadTables};
+pub use self::rank::ParkingBudget;
 pub(crate) use self::rank::{ClockReading, RankReading, RankStatus, RecordingCost, ThreadReading};
 pub(crate) use self::samples::{
     PlaceWeights, SampleReading, SamplerReading, StackPlace, place_pending,

@@ -15,9 +15,8 @@ pub(crate) struct ClockReading {
     pub frozen_ns: u64,
     pub parked_ns: u64,
     pub is_frozen: bool,
-    /// Whether a [`RankMonitor`](crate::RankMonitor) is open, which means that the rank can be
-    /// parked.
-    pub is_monitored: bool,
+    /// Present while a [`RankMonitor`](crate::RankMonitor) is open, so that the rank can be parked.
+    pub parking: Option<ParkingBudget>,
     /// Whether the rank has been frozen or thawed without its clock, so that its times are inexact.
     pub disturbed: bool,
 }
@@ -77,4 +76,19 @@ pub(crate) struct RankStatus {
     /// The main thread's time in the run queue, if the kernel counts it.
     pub queued_ns: Option<u64>,
     pub resources: RankResources,
+}
+
+/// What a rank's probes may cost while it can be parked, if that is more than their usual budget.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ParkingBudget {
+    /// The share of the rank's time.
+    pub share: f64,
+    /// Whether probes on polls are free, as they are in a loop that only waits. A loop that also
+    /// works is slowed, so this is for a caller that measures the job's speed without a monitor too.
+    pub spares_polls: bool,
+}
+
+impl ParkingBudget {
+    /// For jobs that share cores as equals, where parking saves far more than this.
+    pub const SHARING: Self = Self { share: 0.05, spares_polls: true };
 }

@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use lockstep_abi::Function;
 use lockstep_abi::RankBlock;
 use lockstep_model::Route;
 use lockstep_sys::clock::kernel_monotonic_ns;
@@ -41,7 +42,7 @@ impl CallCounters for NoCounters {
         RecordingCost::TotalNs(0.0)
     }
 
-    fn is_muted(&self) -> bool {
+    fn is_muted(&self, _: Function) -> bool {
         true
     }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::{fs, io};
 
 use lockstep_model::TimePart;
-use lockstep_sys::cgroup::{FreezerState, memory_limit_bytes};
+use lockstep_sys::cgroup::{FreezerState, MemoryLimit};
 use lockstep_sys::clock::kernel_monotonic_ns;
 use lockstep_sys::process::cpu_time;
 use lockstep_sys::{affinity, os};
@@ -107,7 +107,7 @@ impl Sampler {
             cpu_ns: process_cpu_ns(pid).unwrap_or(0),
             unlisted_ns: 0,
             cpus: BTreeSet::new(),
-            resources: ResourceMeter::start(pid, memory_limit_bytes(pid, &mounts)),
+            resources: ResourceMeter::start(pid, MemoryLimit::of(pid, &mounts).map(|it| it.bytes)),
             has_mpi_transfer: false,
             freezers: FreezerState::all(pid, &mounts),
             placer: Placer::new(code(), findings),

@@ -120,6 +120,18 @@ impl EventLoop {
             LoopMessage::RankList(id, reply) => drop(reply.send(self.stalls.rank_list(&id, table))),
             LoopMessage::Track(id, job) => table.track(&id, job),
             LoopMessage::Finish(job, reply) => table.finish(job, reply),
+            LoopMessage::Bill(id, more) => table.jobs.bill(&id, more),
+            LoopMessage::ParkingChanged => {
+                for pid in Vec::from_iter(table.processes.keys().copied()) {
+                    table.update(pid, |process| {
+                        if let Some((control, rank)) =
+                            process.probed().filter(|it| it.1.is_running())
+                        {
+                            control.on_parking_changed(rank);
+                        }
+                    });
+                }
+            }
             LoopMessage::Stop => {}
 
             LoopMessage::Exited(key)

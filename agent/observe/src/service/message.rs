@@ -3,7 +3,7 @@
 use std::sync::mpsc::SyncSender;
 
 use lockstep_model::inspection::Inspection;
-use lockstep_model::{JobId, JobTotals};
+use lockstep_model::{JobId, JobTotals, Lending};
 
 use super::api::ObserverSnapshot;
 use super::resolver::Resolved;
@@ -37,6 +37,8 @@ pub(super) enum LoopMessage {
     RankList(String, SyncSender<Option<RankList>>),
     Track(String, Option<JobId>),
     Finish(JobId, SyncSender<JobTotals>),
+    Bill(String, Lending),
+    ParkingChanged,
     Stop,
 
     // Input from the kernel and from ranks. A bare number is a process id.

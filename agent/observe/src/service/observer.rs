@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use lockstep_abi::shim::SOCKET_VARIABLE;
-use lockstep_model::{JobId, JobTotals, Route};
+use lockstep_model::{JobId, JobTotals, Lending, Route};
 use lockstep_sys::priority;
 use tokio::sync::mpsc;
 
@@ -213,6 +213,17 @@ impl Observer {
     /// each process's current stage. `None` stops that.
     pub fn track(&self, id: &str, job: Option<JobId>) {
         self.send(LoopMessage::Track(id.to_owned(), job));
+    }
+
+    /// Adds to what the running job `id` has lent or borrowed.
+    pub fn bill(&self, id: &str, more: Lending) {
+        self.send(LoopMessage::Bill(id.to_owned(), more));
+    }
+
+    /// Call after opening or closing [`RankMonitor`](crate::RankMonitor)s, so that their ranks' budgets
+    /// change at once.
+    pub fn follow_monitors(&self) {
+        self.send(LoopMessage::ParkingChanged);
     }
 
     /// Stops observing a launched job and returns its final figures, or those of a tracked job

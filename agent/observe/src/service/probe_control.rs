@@ -160,11 +160,12 @@ impl ProbeControl {
         if self.windows.is_open() {
             self.close_window(rank);
         } else if !self.follow_parking(rank)
+            && let in_step = self.is_in_step(rank)
             && let Some(governor) = &mut self.governor
         {
             let (now, before) = (rank.clock.read().now, governor.shed());
-            governor.on_overspent(now, &self.probes.spending(self.selected));
-            if governor.shed() != before {
+            governor.on_overspent(now, &self.probes.spending(self.selected), in_step);
+            if governor.shed() != before || governor.spares_polls() {
                 self.probes.set_paid_until(now.saturating_sub(TRIAL_SAVINGS_NS));
             }
         }
@@ -175,6 +176,12 @@ impl ProbeControl {
     /// Breakpoints that should be out are being hit. Another observer's links can put them back.
     pub fn on_muted_hits(&mut self, rank: &mut ObservedRank) {
         self.probes.breakpoints.invalidate();
+        self.apply(rank);
+    }
+
+    /// Some rank has become one that can be parked, or is so no longer.
+    pub fn on_parking_changed(&mut self, rank: &mut ObservedRank) {
+        self.follow_parking(rank);
         self.apply(rank);
     }
 
@@ -232,15 +239,16 @@ impl ProbeControl {
         self.probes.set_slowdown(factor);
     }
 
-    /// Gives a rank its larger budget while it can be parked, starting with a full bucket.
+    /// Gives a rank its larger budget while it can be parked.
     /// Returns whether the budget has just been raised.
     fn follow_parking(&mut self, rank: &ObservedRank) -> bool {
         let Some(governor) = &mut self.governor else { return false };
         let clock = rank.clock.read();
-        let is_raised = governor.set_parking(clock.is_monitored, clock.now);
+        let is_raised =
+            governor.set_parking(clock.parking, clock.now, &self.probes.spending(self.selected));
         if is_raised {
             self.probes.set_price(governor.price());
-            self.probes.set_paid_until(0);
+            self.probes.set_paid_until(clock.now.saturating_sub(2 * TRIAL_SAVINGS_NS));
         }
         is_raised
     }

@@ -66,7 +66,9 @@ impl ObservedProcess {
         match &self.rank {
             Err(_) => RankStage::Gone,
             Ok(rank) if rank.has_finished() => RankStage::Finished,
-            Ok(rank) if rank.has_started() => RankStage::Running(rank.clock.clone()),
+            Ok(rank) if rank.has_started() => {
+                RankStage::Running(rank.clock.of_rank(self.identity.rank))
+            }
             Ok(rank) if rank.block().initializing.get() != 0 => RankStage::Initializing,
             Ok(_) => RankStage::Candidate,
         }

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use lockstep_abi::Function;
 use lockstep_abi::RankBlock;
 use lockstep_abi::shim::{Segment, VERSION};
 use lockstep_model::Route;
@@ -121,7 +122,7 @@ impl CallCounters for ShimCounters {
         RecordingCost::PerCallPs(self.segment.call_cost_ps.get())
     }
 
-    fn is_muted(&self) -> bool {
+    fn is_muted(&self, _: Function) -> bool {
         false
     }
 

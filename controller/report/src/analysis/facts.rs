@@ -6,6 +6,7 @@ use lockstep_model::{Accuracy, FileBytes, RankTotals};
 use lockstep_text::figures::{bytes, percent, plural};
 use time::OffsetDateTime;
 
+use crate::history::hours;
 use crate::report::JobReport;
 
 /// When the first rank started, such as `2026-03-01 14:05 UTC`.
@@ -39,6 +40,22 @@ pub fn memory(job: &JobReport) -> Option<String> {
         format!("; a host's ranks up to {} of {}", percent(share.min(1.0)), bytes(limit))
     });
     Some(format!("{} in the largest rank{}", bytes(largest), of_limit.unwrap_or_default()))
+}
+
+/// What the job lent to scavenger jobs or borrowed as one, and the slowdown that came of it.
+pub fn lending(job: &JobReport) -> Option<String> {
+    let bill = job.summary.lending?;
+    let (verb, core_s, who) = match bill.borrowed_core_s > bill.lent_core_s {
+        true => ("borrowed", bill.borrowed_core_s, "the lending jobs were"),
+        false => ("lent", bill.lent_core_s, "this job was"),
+    };
+    let slowdown = match bill.slowdown() {
+        Some((slowdown, error)) => {
+            format!("{who} {:.1}% slower meanwhile, ± {:.1}", slowdown * 100.0, error * 100.0)
+        }
+        None => "the slowdown could not be measured".into(),
+    };
+    Some(format!("{verb} about {} core-hours; {slowdown}", hours(core_s / 3600.0)))
 }
 
 /// What all ranks read and wrote, if that was a megabyte or more.

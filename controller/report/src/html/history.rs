@@ -28,14 +28,19 @@ fn ranking(history: &History) -> Markup {
     let name = history.by.name();
     let key = name[..1].to_uppercase() + &name[1..];
     let which: &[&str] = if is_by_job { &["User", "Program"] } else { &[">Jobs"] };
-    let headings =
-        [&[&*key], which, &[">Core-hours", ">Useful", ">Wasted", ">Hung", "Main cause"]].concat();
+    let has_lending = history.total.lent_core_hours + history.total.borrowed_core_hours > 0.0;
+    let lending: &[&str] = if has_lending { &[">Lent", ">Borrowed", ">Slowdown"] } else { &[] };
+    let hours = [">Core-hours", ">Useful", ">Wasted", ">Hung"];
+    let headings = [&[&*key], which, &hours, lending, &["Main cause"]].concat();
     let row = |row: &HistoryRow| {
-        let [key, user, program, jobs, hours, useful, wasted, hung, cause] = cells(row);
+        let [key, user, program, jobs, hours, useful, wasted, hung, lending @ .., cause] =
+            cells(row);
         html! {
             td { (key) }
             @if is_by_job { td { (user) } td { (program) } } @else { td.n { (jobs) } }
-            td.n { (hours) } td.n { (useful) } td.n { (wasted) } td.n { (hung) } td { (cause) }
+            td.n { (hours) } td.n { (useful) } td.n { (wasted) } td.n { (hung) }
+            @if has_lending { @for cell in lending { td.n { (cell) } } }
+            td { (cause) }
         }
     };
     let lead = match history.omitted {

@@ -33,6 +33,7 @@ pub fn header(job: &JobReport, is_alone: bool) -> Markup {
         ("Threads", facts::threads(job)),
         ("Peak memory", facts::memory(job)),
         ("Files", facts::files(job)),
+        ("Scavenging", facts::lending(job)),
         ("Started", facts::date(job)),
         ("MPI", job.mpi_version.as_deref().map(name)),
         ("Frozen", time(job.frozen_s)),
@@ -206,7 +207,7 @@ pub fn choices(report: &Report) -> Markup {
     let Some(adaptive) = &report.sharing.adaptive else { return html! {} };
     let lead = adaptive.gained_s.map(|gained_s| {
         let verb = if gained_s < 0.0 { "lost" } else { "gained" };
-        format!("Sharing {verb} about {} against fixed slices.", seconds(gained_s.abs()))
+        format!("Sharing {verb} about {} against running in turn.", seconds(gained_s.abs()))
     });
     let rows = adaptive.modes.iter().map(|choice| {
         html! { td.n { (seconds(choice.time_s)) } td.rest { (choice.reason()) } }

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use lockstep_model::inspection::RankInspection;
 use lockstep_model::{
     Accuracy, CallSite, CallTotals, CoreTime, Efficiency, FileBytes, FunctionTime, Hotspot,
-    JobSummary, JobTotals, KindHistograms, NodeCoverage, Phase, PhaseSeries, RankTotals, Route,
-    Threading, TimePart, Timeline, Traffic, Unobserved, WithoutProbes, WorldName,
+    JobSummary, JobTotals, KindHistograms, Lending, NodeCoverage, Phase, PhaseSeries, RankTotals,
+    Route, Threading, TimePart, Timeline, Traffic, Unobserved, WithoutProbes, WorldName,
 };
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -68,6 +68,8 @@ pub struct JobJson {
     #[serde(skip_serializing_if = "Option::is_none")]
     mpi_version: Option<String>,
     overhead: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lending: Option<LendingJson>,
     /// These four are absent where threads were not followed. Only `cores` is read back.
     #[serde(skip_serializing_if = "Option::is_none")]
     cores: Option<u32>,
@@ -88,6 +90,24 @@ pub struct JobJson {
     #[serde(default)]
     unobserved: Vec<Unobserved>,
     ranks: Vec<RankJson>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct LendingJson {
+    #[serde(flatten)]
+    bill: Lending,
+    /// These two follow from the bill.
+    #[serde(skip_deserializing)]
+    slowdown: Option<f64>,
+    #[serde(skip_deserializing)]
+    slowdown_range: Option<[f64; 2]>,
+}
+
+impl From<Lending> for LendingJson {
+    fn from(bill: Lending) -> Self {
+        let slowdown_range = bill.slowdown().map(|(it, error)| [it - error, it + error]);
+        Self { bill, slowdown: bill.slowdown().map(|it| it.0), slowdown_range }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -212,6 +232,7 @@ impl From<JobReport> for JobJson {
             stop_with: job.stop_with,
             probe: job.probe,
             overhead: job.summary.overhead,
+            lending: job.summary.lending.map(Into::into),
             efficiency: job.summary.efficiency,
             exact: job.summary.accuracy.is_exact(),
             world_size: job.world_size,
@@ -228,6 +249,7 @@ impl From<JobJson> for JobReport {
         let mut totals = JobTotals {
             program: Some(job.name.clone()),
             allocated_cores: job.cores,
+            lending: job.lending.map(|it| it.bill),
             world_names: job.worlds,
             world_size: job.world_size,
             unobserved: job.unobserved,

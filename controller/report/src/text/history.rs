@@ -22,6 +22,9 @@ pub fn of_history(history: &History) -> String {
         Column::right("USEFUL"),
         Column::right("WASTED"),
         Column::right("HUNG").hide_if_empty(),
+        Column::right("LENT").hide_if_empty(),
+        Column::right("BORROWED").hide_if_empty(),
+        Column::right("SLOWDOWN").hide_if_empty(),
         Column::left("MAIN CAUSE"),
     ];
     let table = Table::new(columns, history.rows.iter().map(cells)).heading_style(BOLD);

@@ -130,6 +130,7 @@ fn resources(page: &mut TextPage, job: &JobReport) {
     page.paragraph("Ran", &Vec::from_iter(ran.into_iter().flatten()).join(" · "));
     page.paragraph("Memory", &facts::memory(job).unwrap_or_default());
     page.paragraph("Files", &facts::files(job).unwrap_or_default());
+    page.paragraph("Scavenging", &facts::lending(job).unwrap_or_default());
     if let (Some(overhead), Some(probe)) = (job.summary.overhead, job.probe) {
         let route = match probe {
             Route::Ebpf => "eBPF",

@@ -94,13 +94,18 @@ fn adaptive_lines(page: &mut TextPage, report: &Report) {
             let text = format!("{:>8}  {}", seconds(choice.time_s), choice.reason());
             page.labelled(if index == 0 { "Chose" } else { "" }, text);
         }
+        let (failed, trials) = (adaptive.failed_trials, plural(adaptive.trials as usize, "trial"));
         if let Some(gained_s) = adaptive.gained_s {
             let label = if gained_s < 0.0 { "Lost" } else { "Gained" };
             let time = page.mark(Accuracy::Estimated, seconds(gained_s.abs()));
-            let (failed, trials) =
-                (adaptive.failed_trials, plural(adaptive.trials as usize, "trial"));
-            let text = format!("{time:>8}  against slices; {trials}, {failed} abandoned");
+            let text = format!("{time:>8}  against running in turn; {trials}, {failed} abandoned");
             page.labelled(label, text);
+        } else if adaptive.trials > 0 {
+            page.labelled("Gained", format!("{:>8}  {trials}, {failed} abandoned", "unknown"));
+        }
+        if adaptive.trials > 0 && adaptive.unmeasured_s > 0.0 {
+            let time = seconds(adaptive.unmeasured_s);
+            page.labelled("", format!("{time:>8}  side by side at unmeasured speeds is left out"));
         }
     }
     if let Some(totals) = report.sharing.totals.as_ref().filter(|totals| totals.parks > 0) {

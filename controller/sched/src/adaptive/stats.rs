@@ -7,6 +7,10 @@ use std::time::Duration;
 /// counts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum AdaptiveMode {
+    /// One job goes first, since the jobs do not fit in memory together.
+    ShortOfMemory,
+    /// A busy job that cannot be frozen goes first.
+    Unfreezable,
     /// An interactive job goes first.
     Interactive,
     /// Jobs share a slot, and their waiting ranks are parked.
@@ -30,7 +34,9 @@ pub enum AdaptiveMode {
 
 impl AdaptiveMode {
     /// Every mode.
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 11] = [
+        Self::ShortOfMemory,
+        Self::Unfreezable,
         Self::Interactive,
         Self::Sharing,
         Self::Measuring,
@@ -45,6 +51,8 @@ impl AdaptiveMode {
     /// The name used in reports.
     pub const fn name(self) -> &'static str {
         match self {
+            Self::ShortOfMemory => "short_of_memory",
+            Self::Unfreezable => "unfreezable",
             Self::Interactive => "interactive",
             Self::Sharing => "sharing",
             Self::Measuring => "measuring",
@@ -67,7 +75,9 @@ pub struct AdaptiveStats {
     pub trials: u32,
     /// How many of those trials were abandoned.
     pub failed_trials: u32,
-    /// An estimate of the seconds that sharing saved over time slices, less what failed trials
+    /// An estimate of the seconds that sharing saved over running in turn, less what failed trials
     /// lost.
     pub gained_s: f64,
+    /// The time in which jobs ran side by side at speeds that were not measured.
+    pub unmeasured: Duration,
 }

@@ -5,13 +5,12 @@ use lockstep_model::JobUsage;
 /// A window holds between one and two times this much running time, in seconds.
 const HALF_WINDOW_S: f64 = 0.4;
 
-/// A job is *hot* above this many calls a second for each rank: the probes that parking needs would
-/// cost too much.
-const MAX_CALL_RATE: f64 = 12_000.0;
-
-/// A job is hot too if its ranks spend this share of their time in calls that cannot be counted. It
-/// is about what calls of a microsecond take at that rate.
+/// A job is *hot* above [`JobUsage::MAX_CALL_RATE`], or if its ranks spend this share of their time in
+/// calls that cannot be counted. It is about what calls of a microsecond take at that rate.
 const MAX_UNCOUNTED: f64 = 0.01;
+
+/// Sharing is tried only if a job leaves this fraction of the cores' time unused.
+pub(super) const WORTHWHILE_SLACK: f64 = 0.15;
 
 /// A call rate measured over fewer of the program's steps than this is not trusted.
 const MIN_STEPS: f64 = 3.0;
@@ -28,6 +27,8 @@ pub(super) struct UsageInterval {
     mpi_s: f64,
     parked_s: f64,
     calls: f64,
+    steady_calls: f64,
+    steady_s: f64,
     uncounted_s: f64,
     /// This field and the next two hold their values at the end of the interval.
     ranks: f64,
@@ -57,6 +58,8 @@ impl UsageInterval {
             mpi_s: (new.mpi_s - old.mpi_s).max(0.0),
             parked_s: (new.parked_s - old.parked_s).max(0.0),
             calls,
+            steady_calls: new.steady_calls.saturating_sub(old.steady_calls) as f64,
+            steady_s: (new.steady_s - old.steady_s).max(0.0),
             uncounted_s: (new.uncounted_s - old.uncounted_s).max(0.0),
             ranks: new.ranks.into(),
             calls_per_step: new.calls_per_step.max(1).into(),
@@ -71,6 +74,8 @@ impl UsageInterval {
             mpi_s: self.mpi_s + later.mpi_s,
             parked_s: self.parked_s + later.parked_s,
             calls: self.calls + later.calls,
+            steady_calls: self.steady_calls + later.steady_calls,
+            steady_s: self.steady_s + later.steady_s,
             uncounted_s: self.uncounted_s + later.uncounted_s,
             ..later
         }
@@ -82,6 +87,11 @@ impl UsageInterval {
         self.rate(self.cpu_s + self.parked_s)
     }
 
+    /// Whether ranks, which spin when they have no work, went without their cores for a while.
+    pub fn was_held_up(&self, cores: u32) -> bool {
+        self.demand() < 0.93 * self.ranks.min(cores.into())
+    }
+
     /// The job's *slack*: the fraction of the cores' time that it spends waiting in MPI, or does
     /// not use at all.
     pub fn slack(&self, cores: u32) -> f64 {
@@ -90,29 +100,55 @@ impl UsageInterval {
     }
 
     /// Whether the job calls MPI too often to be parked. A job whose calls are neither counted nor
-    /// estimated counts as hot too.
+    /// estimated counts as hot too. Hot functions do not matter beside long waits in others.
     pub fn is_hot(&self) -> bool {
-        self.rate(self.calls) > MAX_CALL_RATE * self.ranks
+        let has_hot_functions = self.calls_too_often()
             || self.rate(self.uncounted_s) > MAX_UNCOUNTED * self.ranks
-            || (!self.exact && self.calls == 0.0 && self.ranks > 0.0)
+            || (!self.exact && self.calls == 0.0 && self.ranks > 0.0);
+        let waits_long = self.rate(self.steady_s) >= WORTHWHILE_SLACK * self.ranks
+            && self.steady_calls > 0.0
+            && self.call_rate() <= JobUsage::MAX_CALL_RATE * self.ranks;
+        has_hot_functions && !waits_long
     }
 
-    /// The job's speed relative to `alone`. The call rate is the best measure, if calls are counted
-    /// exactly and are frequent. Otherwise CPU time outside MPI is used, which errs low: a rank
-    /// that waits for a core inside MPI is taken to be spinning.
+    /// Whether the job is known to be hot, and does not only lack counts.
+    pub fn calls_too_often(&self) -> bool {
+        self.rate(self.calls) > JobUsage::MAX_CALL_RATE * self.ranks
+    }
+
+    /// How many of the program's steps the steady calls stand for.
+    pub fn steps(&self) -> f64 {
+        self.steady_calls / self.calls_per_step.max(1.0)
+    }
+
+    pub fn call_rate(&self) -> f64 {
+        self.rate(self.steady_calls)
+    }
+
+    pub fn has_call_rate(&self) -> bool {
+        self.steps() >= MIN_STEPS
+    }
+
+    /// The job's speed relative to `alone`. The rate of steady calls is the best measure, if they are
+    /// frequent. Otherwise CPU time outside MPI is used, which errs low: a rank that waits for a core
+    /// inside MPI is taken to be spinning.
     pub fn speed(&self, alone: &Self) -> Speed {
         let needed = alone.working_cores().max(f64::EPSILON);
-        if !self.exact || alone.calls < MIN_STEPS * alone.calls_per_step {
+        // The steady calls stop growing when their function turns out to be hot.
+        let is_unsteady = !self.exact && self.steady_calls == 0.0;
+        if is_unsteady || !alone.has_call_rate() {
             return Speed {
                 value: (self.working_cores() / needed).min(1.0),
                 error: 0.0,
                 by_calls: 0.0,
             };
         }
-        let expected = (alone.rate(alone.calls) * self.running_s).max(f64::EPSILON);
-        let by_calls = self.calls / expected;
-        let value = by_calls.min(self.rate(self.cpu_s) / needed).min(1.0);
-        let error = alone.calls_per_step / 2.0 * (value / alone.calls + 1.0 / expected);
+        let expected = (alone.call_rate() * self.running_s).max(f64::EPSILON);
+        let by_calls = self.steady_calls / expected;
+        // The sampler's estimate of a short time is too rough to overrule the calls.
+        let by_cpu = if alone.exact { self.rate(self.cpu_s) / needed } else { 1.0 };
+        let value = by_calls.min(by_cpu).min(1.0);
+        let error = alone.calls_per_step / 2.0 * (value / alone.steady_calls + 1.0 / expected);
         Speed { value, error, by_calls }
     }
 

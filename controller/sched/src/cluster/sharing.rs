@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
-use lockstep_model::{Description, JobId, JobUsage, Plan, Plans, Time, UsageSample};
+use lockstep_model::{Description, JobId, JobUsage, Plan, Plans, SharedMemory, Time, UsageSample};
 
 use super::node::NodeIndex;
 use crate::planner::SlicePlanner;
@@ -41,6 +41,8 @@ struct CoreGroup {
     rows: BTreeMap<JobId, SharingRow>,
     nodes: BTreeSet<NodeIndex>,
     cores: u32,
+    /// Each node's memory, as of its latest sample.
+    memory: BTreeMap<NodeIndex, SharedMemory>,
     planner: SlicePlanner,
     /// The latest plan. Its ids name rows, not jobs.
     plan: Plan,
@@ -138,6 +140,7 @@ impl SharedCores {
         }
         for serial in touched {
             let Some(group) = self.groups.get_mut(&serial) else { continue };
+            group.memory.extend(sample.memory.map(|memory| (node, memory)));
             if let Some(sample) = group.take_sample() {
                 group.planner.observe(now, &sample);
                 if group.poll(now) {
@@ -251,7 +254,8 @@ impl SharedCores {
         let cores: BTreeSet<_> =
             parts().flat_map(|(node, cores)| cores.iter().map(move |it| (node, it))).collect();
         let (nodes, cores) = (parts().map(|(&node, _)| node).collect(), cores.len() as u32);
-        let mut group = CoreGroup { rows, nodes, cores, planner, plan: Plan::default() };
+        let (memory, plan) = Default::default();
+        let mut group = CoreGroup { rows, nodes, cores, memory, planner, plan };
         for (&name, row) in &group.rows {
             let any = row.jobs.iter().any(|job| self.members[job].schedulable);
             group.planner.describe(now, name, row.description);
@@ -280,8 +284,14 @@ impl CoreGroup {
         let is_sampled = |row: &SharingRow| row.sampled.len() == row.parts;
         let has_all =
             self.rows.values().all(|row| is_sampled(row) || row.description.is_interactive());
-        let mut sample =
-            UsageSample { at: Time(Duration::MAX), cores: self.cores, jobs: BTreeMap::new() };
+        let memory =
+            self.memory.values().copied().min_by(|a, b| a.available().total_cmp(&b.available()));
+        let mut sample = UsageSample {
+            at: Time(Duration::MAX),
+            cores: self.cores,
+            memory,
+            jobs: BTreeMap::new(),
+        };
         for (&name, row) in &mut self.rows {
             if is_sampled(row) && (has_all || row.description.is_interactive()) {
                 let (times, parts): (Vec<Time>, Vec<JobUsage>) =
@@ -307,6 +317,9 @@ fn sum(parts: &[JobUsage]) -> JobUsage {
         mpi_s: parts.iter().map(|part| part.mpi_s).sum(),
         parked_s: parts.iter().map(|part| part.parked_s).sum(),
         calls: parts.iter().map(|part| part.calls).fold(0, u64::saturating_add),
+        steady_calls: parts.iter().map(|part| part.steady_calls).fold(0, u64::saturating_add),
+        steady_s: parts.iter().map(|part| part.steady_s).sum(),
+        rss_bytes: parts.iter().map(|part| part.rss_bytes).max().unwrap_or(0),
         uncounted_s: parts.iter().map(|part| part.uncounted_s).sum(),
         calls_per_step: parts.iter().map(|part| part.calls_per_step).fold(0, u32::saturating_add),
         exact: parts.iter().all(|part| part.exact),

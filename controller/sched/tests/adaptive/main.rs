@@ -63,6 +63,17 @@ fn a_sleeper_gives_up_its_slice_and_gets_it_back() {
 }
 
 #[test]
+fn a_busy_job_that_cannot_be_frozen_goes_first_and_the_other_is_not_starved() {
+    let mut simulation = Simulation::new(&[Behaviour::HOT; 2]);
+    simulation.tell(QueueEvent::Schedulable(JobId(1), false));
+    simulation.run(200);
+    let speeds = simulation.run(30_000);
+    assert!(speeds[1] > 0.99 && speeds[0] > 0.0, "{speeds:?}");
+    assert!(simulation.jobs[0].longest_freeze <= Duration::from_secs(10));
+    assert!(simulation.stats().modes[&AdaptiveMode::Unfreezable] > Duration::from_secs(29));
+}
+
+#[test]
 fn a_newcomer_gives_a_failed_pair_another_chance() {
     let [a, b] = skewed_pair(0.002);
     let mut simulation = Simulation::new(&[a, a, Behaviour::ASLEEP]);

@@ -124,7 +124,7 @@ impl Simulation {
         let is_urgent = self.jobs.iter().any(|job| job.interactive);
         self.sample_at = self.now + Duration::from_millis(if is_urgent { 25 } else { 100 });
         let jobs = (0..).map(JobId).zip(self.jobs.iter().map(|job| job.activity)).collect();
-        self.queue.observe(self.now, &UsageSample { at: self.now, cores: 2, jobs });
+        self.queue.observe(self.now, &UsageSample { at: self.now, cores: 2, memory: None, jobs });
     }
 
     fn step(&mut self) {
@@ -158,6 +158,10 @@ impl Simulation {
             job.progress_s += speed * dt;
             job.steps += speed * dt / step_s;
             job.activity.calls = 2 * job.steps as u64;
+            if 1.0 / step_s <= JobUsage::MAX_CALL_RATE {
+                job.activity.steady_calls = job.activity.calls;
+                job.activity.steady_s += waiting * dt;
+            }
             job.activity.cpu_s += pace * dt * if parking { useful } else { 2.0 };
             job.activity.mpi_s += waiting * dt;
             job.activity.parked_s += if parking { waiting * dt } else { 0.0 };

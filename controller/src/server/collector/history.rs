@@ -14,28 +14,38 @@ const MAX_ROWS: usize = 100_000;
 /// The key of the jobs that have no account.
 const NO_ACCOUNT: &str = "(none)";
 /// What [`WasteSum::add`] reads.
-const FIGURES: &str = "core_s, useful_s, wasted_s, hung_s, is_whole, cause";
+const FIGURES: &str = "core_s, useful_s, wasted_s, hung_s, lent_s, borrowed_s, lendable_s, slowed_s, \
+    alone_s, is_whole, cause";
+/// How many of those are core-seconds. They come first.
+const TIMES: usize = 9;
 
 #[derive(Default)]
 struct WasteSum {
     jobs: u64,
     incomplete_jobs: u64,
-    /// Core-seconds in all, useful, wasted, and wasted in hangs.
-    seconds: [f64; 4],
+    /// In the order of [`FIGURES`].
+    seconds: [f64; TIMES],
     /// The wasted seconds by the jobs' main problems, of which there are few.
     causes: Vec<(String, f64)>,
 }
 
 struct JobFigures<'a> {
-    seconds: [f64; 4],
+    seconds: [f64; TIMES],
     is_whole: bool,
     cause: Option<&'a str>,
 }
 
 impl<'a> JobFigures<'a> {
     fn of(row: &'a Row) -> Result<Self> {
-        let seconds = [row.get(0)?, row.get(1)?, row.get(2)?, row.get(3)?];
-        Ok(Self { seconds, is_whole: row.get(4)?, cause: row.get_ref(5)?.as_str_or_null()? })
+        let mut seconds = [0.0; TIMES];
+        for (column, seconds) in seconds.iter_mut().enumerate() {
+            *seconds = row.get(column)?;
+        }
+        Ok(Self {
+            seconds,
+            is_whole: row.get(TIMES)?,
+            cause: row.get_ref(TIMES + 1)?.as_str_or_null()?,
+        })
     }
 }
 
@@ -43,7 +53,7 @@ impl WasteSum {
     fn add(&mut self, job: &JobFigures) {
         self.jobs += 1;
         self.incomplete_jobs += u64::from(!job.is_whole);
-        self.seconds = [0, 1, 2, 3].map(|nth| self.seconds[nth] + job.seconds[nth]);
+        self.seconds = std::array::from_fn(|nth| self.seconds[nth] + job.seconds[nth]);
         let Some(cause) = job.cause else { return };
         match self.causes.iter_mut().find(|(known, _)| known == cause) {
             Some((_, wasted_s)) => *wasted_s += job.seconds[2],
@@ -52,7 +62,8 @@ impl WasteSum {
     }
 
     fn into_row(self, key: String) -> HistoryRow {
-        let [core_s, useful_s, wasted_s, hung_s] = self.seconds;
+        let [core_s, useful_s, wasted_s, hung_s, lent_s, borrowed_s, lendable_s, slowed_s, alone_s] =
+            self.seconds;
         HistoryRow {
             key,
             jobs: self.jobs,
@@ -61,6 +72,10 @@ impl WasteSum {
             useful: if core_s > 0.0 { useful_s / core_s } else { 0.0 },
             wasted_core_hours: wasted_s / 3600.0,
             hung_core_hours: hung_s / 3600.0,
+            lent_core_hours: lent_s / 3600.0,
+            borrowed_core_hours: borrowed_s / 3600.0,
+            lendable_core_hours: lendable_s / 3600.0,
+            slowdown: (alone_s > 0.0).then(|| slowed_s / alone_s),
             main_cause: self.causes.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|it| it.0),
             ..HistoryRow::default()
         }
@@ -91,7 +106,7 @@ pub(super) fn rank(
     while let Some(row) = rows.next()? {
         let job = JobFigures::of(row)?;
         total.add(&job);
-        let key: &[u8] = match row.get_ref(6)? {
+        let key: &[u8] = match row.get_ref(TIMES + 2)? {
             ValueRef::Integer(rowid) if by == Grouping::Job => {
                 jobs.push((job.seconds[2], rowid));
                 continue;
@@ -123,9 +138,9 @@ pub(super) fn rank(
         let (Some(row), mut sum) = (rows.next()?, WasteSum::default()) else { continue };
         sum.add(&JobFigures::of(row)?);
         ranked.push(HistoryRow {
-            user: Some(user(row.get(7)?)),
-            program: row.get(8)?,
-            ..sum.into_row(row.get(6)?)
+            user: Some(user(row.get(TIMES + 3)?)),
+            program: row.get(TIMES + 4)?,
+            ..sum.into_row(row.get(TIMES + 2)?)
         });
     }
     Ok(History {
@@ -169,10 +184,10 @@ mod tests {
                 core_s: 2.0 * wasted_s,
                 useful_s: wasted_s,
                 wasted_s,
-                hung_s: 0.0,
                 is_whole: true,
                 cause,
                 program,
+                ..RunSummary::default()
             };
             store
                 .sum_up(&SlurmJob { id, uid, ..SlurmJob::default() }, id.into(), Some(&sum), &[])

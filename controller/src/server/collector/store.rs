@@ -53,6 +53,8 @@ fn to_version_1(transaction: &Transaction) -> Result<()> {
             ended_at INTEGER NOT NULL, core_s REAL NOT NULL, useful_s REAL NOT NULL,
             wasted_s REAL NOT NULL, is_whole INTEGER NOT NULL, cause TEXT, account TEXT,
             program TEXT NOT NULL, name TEXT NOT NULL, hung_s REAL NOT NULL,
+            lent_s REAL NOT NULL, borrowed_s REAL NOT NULL, lendable_s REAL NOT NULL,
+            slowed_s REAL NOT NULL, alone_s REAL NOT NULL,
             UNIQUE (id, started_at, uid));
         CREATE INDEX summaries_by_end ON summaries (ended_at);
         CREATE INDEX summaries_by_user ON summaries (uid);")?)
@@ -79,6 +81,12 @@ pub(super) struct RunSummary {
     pub useful_s: f64,
     pub wasted_s: f64,
     pub hung_s: f64,
+    pub lent_s: f64,
+    pub borrowed_s: f64,
+    pub lendable_s: f64,
+    /// The core-seconds that lending cost the job, and those that it would have taken meanwhile.
+    pub slowed_s: f64,
+    pub alone_s: f64,
     pub is_whole: bool,
     pub cause: Option<&'static str>,
     pub program: String,
@@ -206,7 +214,7 @@ impl CollectorStore {
         self.write(|it| {
             if let Some(sum) = sum {
                 it.execute(
-                    "INSERT OR REPLACE INTO summaries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                    "INSERT OR REPLACE INTO summaries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                     params![
                         job.id,
                         job.started_at,
@@ -220,7 +228,7 @@ impl CollectorStore {
                         job.account,
                         sum.program,
                         job.shown_id(),
-                        sum.hung_s
+                        sum.hung_s, sum.lent_s, sum.borrowed_s, sum.lendable_s, sum.slowed_s, sum.alone_s
                     ],
                 )?;
             }

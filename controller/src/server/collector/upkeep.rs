@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use lockstep_launcher::squeue::SlurmJob;
-use lockstep_model::TimePart;
+use lockstep_model::{Lending, TimePart};
 use lockstep_report::JobReport;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
@@ -115,11 +115,23 @@ fn summarize(report: &JobReport) -> Option<RunSummary> {
     let time = report.summary.cores.seconds.running();
     let (core_s, useful_s) = (time.total(), time[TimePart::Compute]);
     let wasted_s = (core_s - useful_s - time[TimePart::Unknown]).max(0.0);
+    let (summary, bill) = (&report.summary, report.summary.lending.unwrap_or_default());
+    // Each node measures the job's time. A scavenger's bill repeats that of the jobs beside it.
+    let is_lender = bill.lent_core_s >= bill.borrowed_core_s;
+    let cores =
+        if is_lender { f64::from(summary.cores.count) / summary.hosts.max(1) as f64 } else { 0.0 };
     (core_s > 0.0).then(|| RunSummary {
         core_s,
         useful_s,
         wasted_s,
         hung_s: report.hung_core_s().min(wasted_s),
+        lent_s: bill.lent_core_s,
+        borrowed_s: bill.borrowed_core_s,
+        lendable_s: summary
+            .lending
+            .map_or_else(|| Lending::forecast_core_s(summary, &report.ranks), |_| 0.0),
+        slowed_s: bill.lost_s * cores,
+        alone_s: (bill.measured_s - bill.lost_s) * cores,
         is_whole: report.summary.accuracy.is_complete(),
         cause: report.main_cause(),
         program: report.command.clone(),

@@ -8,8 +8,9 @@ use anyhow::{Context, Result, ensure};
 use super::loopback::LoopbackCluster;
 use super::rig::BenchRig;
 use super::sample::Measurements;
+use super::slurm::BenchSlurm;
 use super::table::{ResultTable, verdict};
-use crate::shell::{RunCommand, step};
+use crate::shell::{RunCommand, quote, step};
 
 const SLICE: Duration = Duration::from_millis(20);
 
@@ -113,18 +114,12 @@ fn sharing_gain(rig: &BenchRig) -> Result<Measurements> {
 /// The milliseconds that a trivial job takes under Slurm, and under Lockstep.
 fn latencies(cluster: &LoopbackCluster) -> Result<[Measurements; 2]> {
     let rig = cluster.rig;
-    fs::write(rig.path("slurm.sh"), include_str!("slurm.sh"))?;
-    let inherited = std::env::var_os("PATH").unwrap_or_default();
-    let path = std::env::join_paths(
-        crate::test::fetch_slurm()?.into_iter().chain(std::env::split_paths(&inherited)),
-    )?;
-    let mut script =
-        rig.shell("exec unshare --net --uts --pid --fork --mount-proc bash slurm.sh \"$@\"");
-    script.args(["sh", rig.pick("21", "3")]).arg(rig.product("lockstep").get_program());
+    fs::write(rig.path("latency.sh"), include_str!("latency.sh"))?;
+    let (slurm, lockstep) = (BenchSlurm::start(rig, "pgid")?, rig.product("lockstep"));
+    let lockstep = quote(&lockstep.get_program().to_string_lossy());
+    let mut script = slurm.shell(&format!("bash latency.sh {} {lockstep}", rig.pick(21, 3)));
     let mut samples: [Measurements; 2] = Default::default();
-    for line in
-        script.env("PATH", path).env("LOCKSTEP_STATE_DIR", &cluster.directory).read()?.lines()
-    {
+    for line in script.env("LOCKSTEP_STATE_DIR", &cluster.directory).read()?.lines() {
         let times: Vec<f64> = line.split(' ').map(str::parse).collect::<Result<_, _>>()?;
         for (sample, span) in samples.iter_mut().zip(times.chunks_exact(2)) {
             sample.push((span[1] - span[0]) * 1e3);

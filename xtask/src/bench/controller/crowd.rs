@@ -197,7 +197,7 @@ fn usage_sample(jobs: &Jobs) -> ClusterEvent {
         }
     };
     let jobs = jobs.iter().map(|(&job, (began, _))| (job, activity(began))).collect();
-    SharingEvent::Usage(UsageSample { at: now(), cores: CORES, jobs }).into()
+    SharingEvent::Usage(UsageSample { at: now(), cores: CORES, memory: None, jobs }).into()
 }
 
 fn conclude(jobs: &mut Jobs, job: JobId) -> Option<ClusterEvent> {

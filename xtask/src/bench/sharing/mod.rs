@@ -1,16 +1,16 @@
-//! Two jobs on the same two cores: each mix of jobs under each way of sharing.
+//! Jobs on the same two cores: each mix of jobs under each way of sharing.
 
 mod column;
 mod interactive;
-mod mixes;
+pub mod mixes;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 
 use self::column::{RIVALS, SharingColumn, ratio_cell, yes_or_no};
-use self::mixes::{MIXES, Mix, MixProgram};
+use self::mixes::{MIXES, Mix, MixProgram, MixTarget};
 use super::filter::RowFilter;
 use super::mpi::Mpi;
 use super::rig::BenchRig;
@@ -46,7 +46,7 @@ impl ColumnSelection {
 }
 
 pub fn needs_hpcc(filter: &RowFilter) -> bool {
-    MIXES.iter().any(|mix| matches!(mix.program, MixProgram::Hpcc) && filter.includes(mix.name))
+    MIXES.iter().any(|mix| matches!(mix.programs[0], MixProgram::Hpcc) && filter.includes(mix.name))
 }
 
 pub fn measure(
@@ -54,7 +54,7 @@ pub fn measure(
     filter: &RowFilter,
     selection: &ColumnSelection,
 ) -> Result<Vec<ResultTable>> {
-    let (columns, rounds) = (selection.columns(), rig.rounds(3));
+    let (columns, rounds) = (selection.columns(), rig.rounds(9));
     let mixes = MIXES.iter().filter(|mix| filter.includes(mix.name));
     let mut tables = vec![measure_mixes(rig, mixes, &columns, rounds)?];
     if filter.includes(interactive::NAME) {
@@ -70,7 +70,7 @@ fn measure_mixes<'a>(
     rounds: usize,
 ) -> Result<ResultTable> {
     let caption = format!(
-        "Sharing two cores: time until both jobs end, over their time in turn. \
+        "Sharing two cores: time until all jobs end, over their time in turn. \
          Median and range, rounds: {rounds}. `cut` is a run that was stopped at {CUT_OFF} or later."
     );
     let mut header = vec!["Mix", "MPI", "In turn, s"];
@@ -79,10 +79,11 @@ fn measure_mixes<'a>(
     let mut table = ResultTable::new(caption, &header);
     for mix in mixes {
         for &mpi in &rig.mpis {
-            let cells = match mix.program.executable(rig, mpi) {
-                Ok(_) => MixRuns::take(rig, mix, mpi, columns, rounds)?.cells(mix, columns),
-                Err(error) => vec![format!("skipped: {error}")],
-            };
+            let cells =
+                match mix.programs.iter().try_for_each(|it| it.executable(rig, mpi).map(drop)) {
+                    Ok(()) => MixRuns::take(rig, mix, mpi, columns, rounds)?.cells(mix, columns),
+                    Err(error) => vec![format!("skipped: {error}")],
+                };
             table.row([mix.name.into(), mpi.to_string()].into_iter().chain(cells));
         }
     }
@@ -94,7 +95,7 @@ fn measure_mixes<'a>(
 struct MixRuns {
     /// The times in seconds. A run that was cut off counts as infinite.
     times: BTreeMap<SharingColumn, Measurements>,
-    results: BTreeSet<[String; 2]>,
+    results: BTreeSet<Vec<String>>,
 }
 
 impl MixRuns {
@@ -132,7 +133,20 @@ impl MixRuns {
             Some(verdict(format!("{} ≤ {limit:.2}", column.name()), is_met))
         };
         let targets = [
-            judge(SharingColumn::Adaptive, mix.limit),
+            match mix.target {
+                MixTarget::Median(limit) | MixTarget::AheadOfYield(limit) => {
+                    judge(SharingColumn::Adaptive, limit)
+                }
+                MixTarget::NearlyAlways(limit) => {
+                    over_turn(SharingColumn::Adaptive).map(|ratios| {
+                        let ratios = ratios.sorted();
+                        let (within, all) =
+                            (ratios.partition_point(|&it| it <= limit), ratios.len());
+                        let target = format!("adaptive ≤ {limit:.2} in {within} of {all} rounds");
+                        verdict(target, 9 * within >= 8 * all && is_same)
+                    })
+                }
+            },
             mix.gang_limit.and_then(|limit| judge(SharingColumn::Gang, limit)),
         ];
         let mut cells = vec![self.times[&SharingColumn::Serial].spread(2)];
@@ -142,8 +156,10 @@ impl MixRuns {
         cells.push(yes_or_no(is_same));
         cells.push(targets.into_iter().flatten().collect::<Vec<_>>().join(", "));
         cells.extend(self.against_the_best().map(|(best, ratio)| {
-            let target = format!("{ratio:.2} of {}, ≤ {NEAR_THE_BEST}", best.name());
-            verdict(target, ratio <= NEAR_THE_BEST)
+            let is_race =
+                best == SharingColumn::Yield && matches!(mix.target, MixTarget::AheadOfYield(_));
+            let limit = if is_race { 1.0 } else { NEAR_THE_BEST };
+            verdict(format!("{ratio:.2} of {}, ≤ {limit:.2}", best.name()), ratio <= limit)
         }));
         cells
     }
@@ -159,7 +175,7 @@ impl MixRuns {
     }
 }
 
-/// Runs a mix once. Returns the seconds until both jobs ended and their results, or `None` if the
+/// Runs a mix once. Returns the seconds until all jobs ended and their results, or `None` if the
 /// run was cut off.
 fn run(
     rig: &BenchRig,
@@ -167,7 +183,7 @@ fn run(
     mpi: Mpi,
     column: SharingColumn,
     limit_s: Option<f64>,
-) -> Result<Option<(f64, [String; 2])>> {
+) -> Result<Option<(f64, Vec<String>)>> {
     let setting =
         if column == SharingColumn::Yield { "OMPI_MCA_mpi_yield_when_idle=1" } else { "" };
     let (timeout, excuse) = limit_s.map_or_else(Default::default, |limit_s| {
@@ -175,16 +191,28 @@ fn run(
         (timeout, " || { test $? = 124 && echo ' cut=1'; }")
     });
     let jobs = mix.jobs();
-    let [first, second] = jobs.each_ref().map(|job| {
-        job.prepare(rig, mpi, &format!("{setting} {timeout}")).map(|line| line + excuse)
-    });
-    let run = rig.lockstep("corun", &["--policy", column.policy(), &first?, &second?])?;
+    let lines =
+        jobs.iter().map(|job| Ok(job.prepare(rig, mpi, &format!("{setting} {timeout}"))? + excuse));
+    let lines: Vec<String> = lines.collect::<Result<_>>()?;
+    let arguments =
+        ["--policy", column.policy()].into_iter().chain(lines.iter().map(String::as_str));
+    let run = rig.lockstep("corun", &Vec::from_iter(arguments))?;
     if run.printed.text("cut").is_ok() {
         return Ok(None);
     }
-    run.report.job_with(2)?;
-    let [first, second] = jobs.map(|job| job.result(rig, &run.printed));
-    Ok(Some((run.report.wall_s, [first?, second?])))
+    for (job, reported) in jobs.iter().zip(&run.report.jobs) {
+        let (seen, all) = (reported.ranks.len(), job.program.observed_ranks());
+        ensure!(seen == all, "lockstep saw {seen} of {all} ranks");
+    }
+    let results = jobs.iter().map(|job| job.result(rig, &run.printed));
+    Ok(Some((run.report.wall_s, results.collect::<Result<_>>()?)))
+}
+
+/// The time of a mix under `adaptive`, over its time in turn.
+pub fn adaptive_ratio(rig: &BenchRig, mix: &Mix, rounds: usize) -> Result<Measurements> {
+    let columns = [SharingColumn::Serial, SharingColumn::Adaptive];
+    let runs = MixRuns::take(rig, mix, rig.mpis[rig.mpis.len() - 1], &columns, rounds)?;
+    Ok(runs.ratio(SharingColumn::Adaptive, SharingColumn::Serial).unwrap_or_default())
 }
 
 #[cfg(test)]
@@ -202,6 +230,6 @@ mod tests {
         runs.results.insert(Default::default());
         let cells = runs.cells(&MIXES[0], SharingColumn::value_variants());
         assert_eq!(cells[..3], ["8.00", "cut", "0.50"]);
-        assert_eq!(cells[5..], ["yes", "adaptive ≤ 0.70: met", "1.25 of yield, ≤ 1.05: MISSED"]);
+        assert_eq!(cells[5..], ["yes", "adaptive ≤ 0.66: met", "1.25 of yield, ≤ 1.00: MISSED"]);
     }
 }

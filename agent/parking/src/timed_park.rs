@@ -1,4 +1,4 @@
-//! Timed parks: freezes all of a node's ranks while they wait for ranks on other nodes. Pure.
+//! Timed parks: freezes all of a node's ranks while they wait for ranks on other nodes.
 //!
 //! This node gets no wake-up when a remote rank calls MPI, so a timed park lasts for three quarters
 //! of what the same wait took before.
@@ -6,10 +6,10 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use lockstep_abi::CallState;
 use lockstep_model::Time;
-use lockstep_observe::CallState;
 
-use super::rule::{MAX_PARK, waits};
+use crate::rule::{MAX_PARK, waits};
 
 /// How long ranks run in a wait before a timed park: enough to send their data over a network.
 const SEND_GRACE: Duration = Duration::from_micros(300);
@@ -40,21 +40,27 @@ struct CommonWait {
     wakes: Option<Time>,
 }
 
+/// The timed parks of one job on one node.
 #[derive(Default)]
-pub(super) struct TimedParks {
+pub struct TimedParks {
     common_wait: Option<CommonWait>,
     /// Keyed by the MPI function that the first rank is in.
     forecasts: HashMap<&'static str, WaitForecast>,
 }
 
 fn call_of(states: &[CallState]) -> Option<&'static str> {
-    let all_wait = states.iter().all(|it| it.is_clear && it.inside.is_some_and(waits));
+    let all_wait = states.iter().all(|it| it.inside.is_some_and(waits));
     states.first().filter(|_| all_wait)?.inside.map(|function| function.stem())
 }
 
 impl TimedParks {
+    /// Forgets the wait in progress, whose length will say nothing.
+    pub fn pause(&mut self) {
+        self.common_wait = None;
+    }
+
     /// Returns whether all ranks should be parked now, and when to check again.
-    pub(super) fn check(&mut self, now: Time, states: &[CallState]) -> (bool, Option<Time>) {
+    pub fn check(&mut self, now: Time, states: &[CallState]) -> (bool, Option<Time>) {
         if let Some(over) = self.common_wait.take_if(|common_wait| common_wait.states != states) {
             self.learn(&over, now.since(over.began));
         }
@@ -113,8 +119,7 @@ mod tests {
     fn parked_ms(calls: u64, is_over: impl Fn(u64, u64) -> bool) -> Vec<u64> {
         let (mut timed_parks, mut now) = (TimedParks::default(), Time::default());
         let call = |calls| {
-            let call =
-                CallState { calls, inside: Function::from_stem("Allreduce"), is_clear: true };
+            let call = CallState { calls, inside: Function::from_stem("Allreduce"), polls: 0 };
             let (mut elapsed_us, mut parked_us) = (0, 0);
             loop {
                 let is_timed_park = timed_parks.check(now, &[call]).0;

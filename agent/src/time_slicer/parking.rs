@@ -1,24 +1,25 @@
 //! Parking: freezes a job's waiting ranks individually, so that other jobs get the CPU time that
 //! those ranks would spend spinning.
 
-mod rule;
-mod timed_park;
-
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::time::Duration;
 
+use lockstep_abi::CallState;
 use lockstep_model::Time;
-use lockstep_observe::{CallState, RankClock, RankMonitor};
+use lockstep_observe::{ParkingBudget, RankClock, RankMonitor};
+use lockstep_parking::{Neighbours, ParkingRule, RankStates, TimedParks};
 
-use self::rule::{ParkingRule, RankStates};
-use self::timed_park::TimedParks;
 use super::eligibility::FreezeUnit;
 use super::freeze_state::{FreezeReason, FreezeState};
 
 /// A call can begin before its wake-up is armed, so each check is followed by another until nothing
 /// has changed. This limit keeps busy ranks from holding up the thread.
 const MAX_CHECKS: usize = 3;
+
+/// How often the ranks' traffic is read, to learn their neighbours.
+const TRAFFIC_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Parking counts over all jobs.
 #[derive(Default)]
@@ -34,13 +35,14 @@ struct MonitoredRanks {
 }
 
 impl MonitoredRanks {
-    /// Reads every rank's call state. Returns whether any rank has begun a call since the last
-    /// read, or a parked rank's state has changed.
+    /// Reads every rank's call state. Returns whether a rank has done something that should have
+    /// caused a wake-up, or a parked rank's call has ended.
     fn refresh(&mut self, rule: &ParkingRule) -> bool {
         let mut has_changed = false;
         for (rank, (call, monitor)) in self.states.iter_mut().zip(&self.monitors).enumerate() {
             let before = std::mem::replace(call, monitor.call_state());
-            has_changed |= before.calls != call.calls || rule.is_parked(rank) && before != *call;
+            has_changed |= before.calls != call.calls && !rule.wake_on(rank).is_empty()
+                || before.inside != call.inside && rule.is_parked(rank);
         }
         has_changed
     }
@@ -51,17 +53,23 @@ impl RankStates for MonitoredRanks {
         &self.states
     }
 
+    fn call_age(&self, rank: usize) -> Duration {
+        self.monitors[rank].call_age()
+    }
+
     fn dispatches(&self, rank: usize) -> Option<u64> {
         self.monitors[rank].dispatches()
     }
 }
 
 pub(super) struct Parking {
+    pub(super) budget: ParkingBudget,
     monitored: MonitoredRanks,
     rule: ParkingRule,
     /// Present if the job also runs on other nodes.
     timed_parks: Option<TimedParks>,
     check_at: Option<Time>,
+    read_traffic_at: Time,
 }
 
 impl Parking {
@@ -69,20 +77,23 @@ impl Parking {
         now: Time,
         clocks: &BTreeMap<FreezeUnit, RankClock>,
         is_spread: bool,
+        budget: ParkingBudget,
     ) -> io::Result<Self> {
         let ranks = clocks.iter().filter_map(|(&unit, clock)| match unit {
             FreezeUnit::Process(pid) => {
-                Some(RankMonitor::new(pid, clock).map(|monitor| (unit, monitor)))
+                Some(RankMonitor::new(pid, clock, budget).map(|monitor| (unit, monitor)))
             }
             FreezeUnit::Rest => None,
         });
         let (units, monitors): (Vec<_>, Vec<_>) = ranks.collect::<io::Result<_>>()?;
         let states = vec![CallState::default(); units.len()];
         Ok(Self {
-            rule: ParkingRule::new(units.len(), now),
+            budget,
+            rule: ParkingRule::new(units.len(), is_spread, now),
             monitored: MonitoredRanks { units, monitors, states },
             timed_parks: is_spread.then(TimedParks::default),
             check_at: None,
+            read_traffic_at: now,
         })
     }
 
@@ -102,6 +113,17 @@ impl Parking {
         self.check_at
     }
 
+    /// Wakes every rank, and keeps the monitors and what the rule has learnt for the job's next turn.
+    pub(super) fn pause(
+        &mut self,
+        freeze_states: &mut BTreeMap<FreezeUnit, FreezeState>,
+    ) -> io::Result<()> {
+        self.check_at = None;
+        self.rule.pause();
+        self.timed_parks.iter_mut().for_each(TimedParks::pause);
+        self.apply(false, freeze_states, &mut ParkCounters::default())
+    }
+
     /// Reads the ranks' call states, and parks and wakes them. Idempotent.
     pub(super) fn step(
         &mut self,
@@ -109,6 +131,11 @@ impl Parking {
         freeze_states: &mut BTreeMap<FreezeUnit, FreezeState>,
         counters: &mut ParkCounters,
     ) -> io::Result<()> {
+        if now >= self.read_traffic_at {
+            self.read_traffic_at = now + TRAFFIC_INTERVAL;
+            let traffic = Vec::from_iter(self.monitored.monitors.iter().map(RankMonitor::traffic));
+            self.rule.neighbours = Neighbours::from_traffic(&traffic);
+        }
         self.monitored.refresh(&self.rule);
         for _ in 0..MAX_CHECKS {
             let decision = self.rule.check(now, &self.monitored);
@@ -120,12 +147,9 @@ impl Parking {
             // During a timed park every rank is frozen, so the rule has nothing to check.
             let check_at = decision.check_at.filter(|_| !is_timed_park);
             self.check_at = check_at.into_iter().chain(timed_check_at).min();
-            counters.missed_deadlines += u64::from(decision.missed_deadline);
+            counters.missed_deadlines += decision.missed_deadlines;
             self.apply(is_timed_park, freeze_states, counters)?;
-            for monitor in &self.monitored.monitors {
-                monitor.arm(decision.wake_on);
-            }
-            if decision.wake_on.is_empty() || !self.monitored.refresh(&self.rule) {
+            if !self.monitored.refresh(&self.rule) {
                 break;
             }
         }
@@ -141,6 +165,7 @@ impl Parking {
         for (rank, (unit, monitor)) in
             self.monitored.units.iter().zip(&self.monitored.monitors).enumerate()
         {
+            monitor.arm(self.rule.wake_on(rank));
             let parked = is_timed_park || self.rule.is_parked(rank);
             let Some(state) = freeze_states
                 .get_mut(unit)

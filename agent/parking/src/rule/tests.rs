@@ -1,6 +1,8 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use lockstep_abi::Function;
+
 use super::*;
 
 /// A job's ranks on a virtual clock. The rule is run at the times that it asks for, and on each
@@ -8,19 +10,24 @@ use super::*;
 struct SimulatedJob {
     rule: ParkingRule,
     state: SimulatedRanks,
-    now: Time,
     decision: ParkingDecision,
-    missed: u32,
+    missed: u64,
 }
 
 struct SimulatedRanks {
+    now: Time,
     states: Vec<CallState>,
     dispatches: Vec<u64>,
+    called_at: Vec<Time>,
 }
 
 impl RankStates for SimulatedRanks {
     fn states(&self) -> &[CallState] {
         &self.states
+    }
+
+    fn call_age(&self, rank: usize) -> Duration {
+        self.now.since(self.called_at[rank])
     }
 
     fn dispatches(&self, rank: usize) -> Option<u64> {
@@ -30,41 +37,49 @@ impl RankStates for SimulatedRanks {
 
 impl SimulatedJob {
     fn new(ranks: usize) -> Self {
-        let states = vec![CallState { is_clear: true, ..CallState::default() }; ranks];
-        let (state, now) = (SimulatedRanks { states, dispatches: vec![1; ranks] }, Time::default());
-        let mut job = Self {
-            rule: ParkingRule::new(ranks, now),
-            state,
-            now,
-            decision: ParkingDecision::default(),
-            missed: 0,
-        };
+        let (now, states) = (Time::default(), vec![CallState::default(); ranks]);
+        let state =
+            SimulatedRanks { now, states, dispatches: vec![1; ranks], called_at: vec![now; ranks] };
+        let rule = ParkingRule::new(ranks, false, now);
+        let mut job = Self { rule, state, decision: ParkingDecision::default(), missed: 0 };
         job.check();
         job.pass(1000);
         job
     }
 
     fn check(&mut self) {
-        self.decision = self.rule.check(self.now, &self.state);
-        self.missed += u32::from(self.decision.missed_deadline);
+        self.decision = self.rule.check(self.state.now, &self.state);
+        self.missed += self.decision.missed_deadlines;
     }
 
     fn pass(&mut self, microseconds: u64) {
-        let end = self.now + Duration::from_micros(microseconds);
+        let end = self.state.now + Duration::from_micros(microseconds);
         while let Some(at) = self.decision.check_at.filter(|&at| at <= end) {
-            assert!(at > self.now);
-            self.now = at;
+            assert!(at > self.state.now);
+            self.state.now = at;
             self.check();
         }
-        self.now = end;
+        self.state.now = end;
     }
 
     fn enter(&mut self, rank: usize, stem: &str) {
-        let call = &mut self.state.states[rank];
-        (call.calls, call.inside) = (call.calls + 1, Function::from_stem(stem));
-        if self.decision.wake_on.contains(&Function::from_stem(stem).unwrap().kind()) {
+        let (call, function) = (&mut self.state.states[rank], Function::from_stem(stem).unwrap());
+        match function.kind() {
+            CallKind::Poll => call.polls += 1,
+            _ => (call.calls, call.inside) = (call.calls + 1, Some(function)),
+        }
+        self.state.called_at[rank] = self.state.now;
+        if self.rule.wake_on(rank).contains(&function.kind()) {
             self.check();
         }
+    }
+
+    /// Makes the ranks a line, in which each exchanges messages with those beside it.
+    fn in_a_line(mut self) -> Self {
+        let last = self.state.states.len() as u32 - 1;
+        let sends = |rank| (rank, Some((rank + 1..=last).take(1).collect()));
+        self.rule.neighbours = Neighbours::from_traffic(&Vec::from_iter((0..=last).map(sends)));
+        self
     }
 
     fn leave(&mut self, rank: usize) {
@@ -122,7 +137,7 @@ fn a_woken_rank_is_not_parked_again_before_it_has_run() {
     job.pass(10_000);
     assert!(job.parked().is_empty());
     job.state.dispatches[0] += 1;
-    job.pass(4100);
+    job.pass(12_000);
     assert_eq!(job.parked(), [0]);
 }
 
@@ -135,31 +150,59 @@ fn a_wrong_guess_lengthens_the_grace() {
     job.leave(0);
     job.pass(5000);
     job.enter(0, "Recv");
-    job.pass(200);
+    job.pass(150);
     assert!(job.parked().is_empty());
     job.pass(100);
     assert_eq!(job.parked(), [0]);
 }
 
 #[test]
-fn one_sided_access_and_unclear_ranks_keep_all_running() {
+fn one_sided_access_keeps_all_running() {
     let mut job = SimulatedJob::new(3);
     job.enter(0, "Barrier");
     job.enter(1, "Win_unlock");
     job.pass(10_000);
     assert!(job.parked().is_empty());
     job.leave(1);
-    job.state.states[2].is_clear = false;
-    job.pass(500_000);
+    job.pass(5000);
+    assert_eq!(job.parked(), [0]);
+}
+
+#[test]
+fn a_rank_is_woken_by_its_neighbours_and_not_by_others() {
+    let mut job = SimulatedJob::new(4).in_a_line();
+    job.enter(0, "Waitall");
+    job.pass(1000);
+    job.enter(3, "Isend");
+    job.leave(3);
+    job.pass(1000);
+    assert_eq!(job.parked(), [0]);
+    job.enter(1, "Isend");
     assert!(job.parked().is_empty());
+}
+
+#[test]
+fn a_loop_of_polls_is_a_wait_and_a_poll_between_pieces_of_work_is_not() {
+    for (gap_us, is_parked) in [(5, true), (500, false)] {
+        let mut job = SimulatedJob::new(2);
+        for _ in 0..100 {
+            if !job.rule.is_parked(0) {
+                job.enter(0, "Test");
+                job.pass(gap_us);
+            }
+        }
+        assert_eq!(job.rule.is_parked(0), is_parked);
+        job.enter(1, "Isend");
+        assert!(job.parked().is_empty());
+    }
 }
 
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn every_park_ends_and_some_rank_always_runs(steps in prop::collection::vec((0..4_usize, 0..5_usize, 0..18_u32), 1..80)) {
-        let mut job = SimulatedJob::new(4);
+    fn every_park_ends_and_some_rank_always_runs(steps in prop::collection::vec((0..4_usize, 0..5_usize, 0..18_u32), 1..80), is_line: bool) {
+        let mut job = if is_line { SimulatedJob::new(4).in_a_line() } else { SimulatedJob::new(4) };
         for (rank, call, pause) in steps {
             if !job.rule.is_parked(rank) {
                 job.state.dispatches[rank] += 1;
@@ -173,7 +216,8 @@ proptest! {
             prop_assert!(parked.len() < 4);
             prop_assert!(parked.iter().all(|&rank| job.state.states[rank].inside.is_some()));
             if !parked.is_empty() {
-                prop_assert!(job.decision.wake_on == CallKind::COUNTED && job.now < job.rule.parked_at + MAX_PARK);
+                let began = parked.iter().map(|&rank| job.rule.ranks[rank].park().unwrap().at).min();
+                prop_assert!(job.decision.check_at.unwrap() <= began.unwrap() + MAX_PARK);
             }
         }
     }

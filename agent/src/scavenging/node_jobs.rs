@@ -1,0 +1,123 @@
+//! Finds the processes of each of Slurm's jobs on this node, MPI or not, by their cgroups.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::time::Duration;
+
+use lockstep_launcher::BatchJobId;
+use lockstep_model::{Description, StopWith};
+use lockstep_sys::affinity;
+use lockstep_sys::process::{Variables, family, family_cpu_time, stat_of};
+use procfs::process::{Stat, StatFlags};
+
+/// With the value `off` in any of its processes, a job lends nothing.
+const LEND_VARIABLE: &str = "LOCKSTEP_LEND";
+/// A process is moved into its cgroup after its fork, so it is looked at in this many scans.
+const LOOKS: u8 = 2;
+
+#[derive(Clone, Default)]
+struct KnownProcess {
+    looks: u8,
+    /// Its job and step.
+    step: Option<(u32, String)>,
+    opts_out: bool,
+}
+
+/// One job's processes on this node.
+#[derive(Debug, Default)]
+pub(crate) struct SlurmProcesses {
+    pub by_step: BTreeMap<String, Vec<u32>>,
+    pub opts_out: bool,
+}
+
+/// What a job's processes are doing.
+#[derive(Debug, Default)]
+pub(crate) struct JobLoad {
+    /// The CPUs that they may use.
+    pub cpus: BTreeSet<usize>,
+    /// Their CPU time, with that of the children that they have reaped.
+    pub cpu: Duration,
+    /// Whether a step has only processes that are exiting.
+    pub is_ending: bool,
+}
+
+impl SlurmProcesses {
+    pub fn pids(&self) -> impl Iterator<Item = u32> {
+        self.by_step.values().flatten().copied()
+    }
+
+    pub fn load(&self) -> JobLoad {
+        let mut load = JobLoad::default();
+        for pids in self.by_step.values() {
+            let stats: Vec<Stat> =
+                pids.iter().filter_map(|pid| stat_of(pid.cast_signed())).collect();
+            let live: Vec<&Stat> =
+                stats.iter().filter(|it| it.state != 'Z' || it.num_threads > 1).collect();
+            let is_exiting = |it: &&Stat| {
+                let is_killed = it.signal & 1 << (libc::SIGKILL - 1) != 0;
+                is_killed || it.flags & StatFlags::PF_EXITING.bits() != 0
+            };
+            load.is_ending |= !live.is_empty() && live.iter().all(is_exiting);
+            load.cpu += family_cpu_time(&stats);
+            let threads =
+                stats.iter().flat_map(|it| fs::read_dir(format!("/proc/{}/task", it.pid)));
+            let threads =
+                threads.flatten().flatten().filter_map(|it| it.file_name().to_str()?.parse().ok());
+            load.cpus.extend(threads.flat_map(affinity::get).flatten());
+        }
+        load
+    }
+}
+
+pub(crate) struct NodeJobs {
+    under: Option<u32>,
+    processes: BTreeMap<u32, KnownProcess>,
+}
+
+impl NodeJobs {
+    pub fn new(under: Option<u32>) -> Self {
+        Self { under, processes: BTreeMap::new() }
+    }
+
+    /// The jobs by their numbers.
+    pub fn scan(&mut self) -> BTreeMap<u32, SlurmProcesses> {
+        let pids: Vec<u32> = match self.under {
+            Some(root) => family(root).iter().map(|it| it.pid.cast_unsigned()).collect(),
+            None => {
+                let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+                entries.filter_map(|it| it.file_name().to_str()?.parse().ok()).collect()
+            }
+        };
+        let (mut before, mut jobs) =
+            (std::mem::take(&mut self.processes), BTreeMap::<_, SlurmProcesses>::new());
+        for pid in pids {
+            let mut known = before.remove(&pid).unwrap_or_default();
+            if known.looks < LOOKS {
+                known = KnownProcess { looks: known.looks + 1, ..look_at(pid).unwrap_or_default() };
+            }
+            if let Some((job, step)) = &known.step {
+                let job = jobs.entry(*job).or_default();
+                job.by_step.entry(step.clone()).or_default().push(pid);
+                job.opts_out |= known.opts_out;
+            }
+            self.processes.insert(pid, known);
+        }
+        jobs
+    }
+}
+
+/// `None` unless the process is a user's, in one of Slurm's cgroups.
+fn look_at(pid: u32) -> Option<KnownProcess> {
+    let cgroups =
+        String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/cgroup")).ok()?).into_owned();
+    // Under cgroup v2, `slurmstepd` is in this part of its step.
+    BatchJobId::of(&cgroups, |_| None).filter(|_| !cgroups.trim_end().ends_with("/slurm"))?;
+    let variables = Variables::of(pid);
+    let id = variables.get("SLURM_JOB_ID");
+    let BatchJobId { slurm, step, .. } = BatchJobId::of(&cgroups, |_| id.as_deref())?;
+    let stops_itself = Description::from_environment(|name| variables.get(name))
+        .is_ok_and(|it| it.stop() != StopWith::Freeze);
+    let opts_out = stops_itself
+        || variables.get(LEND_VARIABLE).is_some_and(|it| it.eq_ignore_ascii_case("off"));
+    Some(KnownProcess { looks: 0, step: Some((slurm?, step?.into())), opts_out })
+}
