@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use lockstep_model::{ClusterEvent, ClusterOrder, FreezerKind, Hardware, Route, SharingEvent};
-use lockstep_observe::{Observer, ParkingBudget, Scope, StageChange, check_priority};
+use lockstep_observe::{Observer, Scope, StageChange, check_priority};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::unistd::geteuid;
 use tokio::sync::mpsc::{self, Receiver, Sender, UnboundedReceiver, UnboundedSender};
@@ -20,7 +20,7 @@ use crate::scavenging::{Scavenging, check_node};
 use crate::sudo::Caller;
 use crate::supervisor::local::{self, LocalEvent, LocalOrder};
 use crate::supervisor::{ManagedJobs, Slicing, Supervisor, SupervisorInput, cluster, scavenging};
-use crate::time_slicer::{SlicerCommand, TimeSlicerThread};
+use crate::time_slicer::{ParkingStyle, SlicerCommand, TimeSlicerThread};
 use crate::uplink::Spool;
 
 const CHANNEL_CAPACITY: usize = 64;
@@ -166,12 +166,11 @@ impl Startup {
 
         // Unbounded, since its senders must not block. Each process causes only a few inputs.
         let (inputs, inbox) = mpsc::unbounded_channel();
-        let lending =
-            |it: &Scavenging| ParkingBudget { share: it.max_slowdown / 2.0, spares_polls: false };
-        let budget = options.scavenging.as_ref().map_or(ParkingBudget::SHARING, lending);
+        let lending = options.scavenging.as_ref().map(|it| ParkingStyle::lending(it.max_slowdown));
+        let style = lending.unwrap_or(ParkingStyle::SHARING);
         let slicing = options
             .freezer
-            .map(|choice| start_slicing(choice, budget, inputs.clone()))
+            .map(|choice| start_slicing(choice, style, inputs.clone()))
             .transpose()?;
         Ok(Self { options, slicing, inputs, inbox })
     }
@@ -262,11 +261,11 @@ fn fallbacks(observer: &Observer, freezer: Option<&Freezer>) -> Vec<String> {
 
 fn start_slicing(
     choice: FreezerChoice,
-    budget: ParkingBudget,
+    style: ParkingStyle,
     inputs: UnboundedSender<SupervisorInput>,
 ) -> Result<Slicing, StartError> {
     let freezer = Freezer::open(choice)?;
-    let slicer = TimeSlicerThread::start(freezer.guardian().heartbeat(), budget, move |event| {
+    let slicer = TimeSlicerThread::start(freezer.guardian().heartbeat(), style, move |event| {
         let _ = inputs.send(SupervisorInput::Slicer(event));
     })?;
     Ok(Slicing { slicer, freezer })

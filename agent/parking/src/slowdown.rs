@@ -15,6 +15,10 @@ const PER_ROUND: u64 = 16;
 const NEVER_LENT: u64 = ((1.0 - Lending::MAX_DUTY) * PER_ROUND as f64) as u64;
 /// What is left of a round's evidence after the next, which makes a memory of about five minutes.
 const MEMORY: f64 = 0.99;
+/// The share of the limit that lending may use. The rest is for observing, which no stretch is without.
+const AIM: f64 = 0.75;
+/// Before there is evidence, the cost of lending is taken to be about this near to none.
+const PRIOR_DEVIATION: f64 = 0.02;
 
 /// A stretch's place among those of its round. A job lends in those with the highest places.
 fn place(stretch: u64) -> u64 {
@@ -43,13 +47,22 @@ impl Evidence {
     fn variance(&self) -> f64 {
         self.squares / self.freedom.max(1.0)
     }
+
+    /// The share of its speed that lending costs the job. The few stretches of a young job count for
+    /// little. The error that even a full memory would leave is added, so an erratic job lends less.
+    fn cost(&self) -> f64 {
+        let estimate = self.loss / (self.weight + self.variance() / PRIOR_DEVIATION.powi(2));
+        let full_weight = NEVER_LENT as f64 * Lending::MAX_DUTY / (1.0 - MEMORY);
+        estimate.max(0.0) + (self.variance() / full_weight).sqrt()
+    }
 }
 
 /// Keeps one job's slowdown within a limit, and measures it.
 #[derive(Clone, Debug)]
 pub struct SlowdownGuard {
     is_spread: bool,
-    round: u64,
+    /// The present round, and whether it is the first.
+    round: Option<(u64, bool)>,
     /// The job's speeds in this round, with nothing lent and with lending.
     speeds: [Vec<f64>; 2],
     stretches: u32,
@@ -68,10 +81,10 @@ impl SlowdownGuard {
     pub fn new(is_spread: bool) -> Self {
         Self {
             is_spread,
-            round: 0,
+            round: None,
             speeds: Default::default(),
             stretches: 0,
-            lent: NEVER_LENT,
+            lent: PER_ROUND / 2,
             credit: 0.0,
             recent: Evidence::default(),
             measured_s: 0.0,
@@ -82,8 +95,10 @@ impl SlowdownGuard {
 
     /// Whether the job may lend in the stretch that begins now, if it may lose this share of its time.
     pub fn lends(&mut self, stretch: u64, limit: f64) -> bool {
-        if std::mem::replace(&mut self.round, stretch / PER_ROUND) != self.round {
-            self.end_round(limit);
+        let (round, is_first) = *self.round.get_or_insert((stretch / PER_ROUND, true));
+        if round != stretch / PER_ROUND {
+            self.round = Some((stretch / PER_ROUND, false));
+            self.end_round(limit * AIM, is_first);
         }
         place(stretch) >= PER_ROUND - self.lent
     }
@@ -136,14 +151,15 @@ impl SlowdownGuard {
         self.variance += self.recent.variance() / weight * lent_s.powi(2);
     }
 
-    fn end_round(&mut self, limit: f64) {
+    /// The first round may be too short to show anything.
+    fn end_round(&mut self, limit: f64, is_first: bool) {
+        let measured_before_s = self.measured_s;
         self.weigh_round();
-        let Evidence { loss, weight, freedom, .. } = self.recent;
-        if freedom < NEVER_LENT as f64 {
+        if self.recent.freedom < NEVER_LENT as f64 || self.measured_s == measured_before_s {
+            self.lent = if is_first { self.lent } else { self.lent.min(NEVER_LENT) };
             return;
         }
-        // Assume a cost on the high side, so that a job whose speed is hard to measure lends less.
-        let cost = (loss / weight).max(0.0) + (self.recent.variance() / weight).sqrt();
+        let cost = self.recent.cost();
         let is_in_debt = self.lost_s - self.variance.sqrt() > limit * self.measured_s;
         let duty = if is_in_debt {
             0.0
@@ -185,7 +201,7 @@ mod tests {
     #[test]
     fn a_job_lends_as_much_as_its_limit_allows_and_the_bill_holds_the_truth() {
         for (noise, cost, least) in
-            [(0.05, 0.005, 0.85), (0.05, 0.05, 0.35), (0.05, 0.4, 0.035), (0.8, 0.05, 0.1)]
+            [(0.05, 0.005, 0.85), (0.05, 0.05, 0.25), (0.05, 0.4, 0.03), (0.8, 0.05, 0.1)]
         {
             let (duty, slowdown, (billed, error)) = run(noise, |_| cost);
             assert!(duty > least && slowdown < 0.0215, "{cost}: {duty} {slowdown}");
@@ -194,6 +210,17 @@ mod tests {
                 "{cost}: {billed} {error} {slowdown}"
             );
         }
+    }
+
+    #[test]
+    fn a_job_whose_calls_are_no_longer_counted_lends_little() {
+        let (mut guard, mut lent) = (SlowdownGuard::new(false), [0; 2]);
+        for stretch in 0..320 {
+            let lends = guard.lends(stretch, 0.02);
+            guard.add(stretch, lends, if stretch < 160 { 1.0 } else { 0.0 });
+            lent[stretch as usize / 160] += u32::from(lends);
+        }
+        assert_eq!(lent, [8 + 9 * 14, 14 + 9 * 2]);
     }
 
     #[test]

@@ -129,7 +129,7 @@ impl SupervisedJob {
     /// The usage of the job as a whole. `frozen` is its total frozen time so far.
     pub(super) fn measure(&mut self, now: Time, frozen: Duration) -> JobUsage {
         let running = now.since(self.began).saturating_sub(frozen);
-        let SteadyCalls { count, time_s, per_step } = self.steady_calls(now);
+        let SteadyCalls { count, time_s, per_step, .. } = self.steady_calls(now);
         let usage = self.meter.read(now, self.leader.id(), self.running_ranks(), running);
         JobUsage { steady_calls: count, steady_s: time_s, calls_per_step: per_step, ..usage }
     }

@@ -17,6 +17,8 @@ pub(super) struct SteadyCalls {
     pub(super) time_s: f64,
     /// About how many of them one step of the program makes.
     pub(super) per_step: u32,
+    /// How often the counted functions have changed. Rates before and after that do not compare.
+    pub(super) changes: u32,
 }
 
 /// By rank and function.
@@ -27,6 +29,7 @@ pub(super) struct ProgressMeter {
     last: (Time, CallCounts),
     /// The steady calls so far.
     sums: CallCounts,
+    changes: u32,
 }
 
 impl ProgressMeter {
@@ -37,19 +40,21 @@ impl ProgressMeter {
         let counts = read.flat_map(|&(pid, clock)| {
             clock.counted_calls().into_iter().map(move |(function, it)| ((pid, function), it))
         });
-        let SteadyCalls { count, time_s, per_step } = self.add(now, counts.collect());
+        self.sums.retain(|(pid, _), _| ranks.iter().any(|(other, _)| other == pid));
+        let SteadyCalls { count, time_s, per_step, changes } = self.add(now, counts.collect());
         let scaled = |count: u64| (count as f64 * scale) as u64;
         SteadyCalls {
             count: scaled(count),
             time_s: time_s * scale,
             per_step: scaled(per_step.into()) as u32,
+            changes,
         }
     }
 
     fn add(&mut self, now: Time, counts: CallCounts) -> SteadyCalls {
         let (then, before) = std::mem::replace(&mut self.last, (now, counts));
         let most = JobUsage::MAX_CALL_RATE * now.since(then).as_secs_f64();
-        self.sums.retain(|(pid, _), _| self.last.1.keys().any(|(other, _)| other == pid));
+        self.changes += u32::from(!self.last.1.keys().eq(before.keys()));
         for (key, &(count, time_s)) in
             self.last.1.iter().filter(|(key, _)| key.1.kind() != CallKind::Poll)
         {
@@ -66,6 +71,7 @@ impl ProgressMeter {
             count: counts().sum(),
             time_s: self.sums.values().map(|sum| sum.1).sum(),
             per_step: counts().filter(|&count| count > commonest / 4).count() as u32,
+            changes: self.changes,
         }
     }
 }
@@ -93,6 +99,10 @@ mod tests {
             ("Send", 50_000),
             ("Recv", 9),
         ];
-        assert_eq!(add(2, &later), SteadyCalls { count: 100, time_s: 100.0, per_step: 2 });
+        assert_eq!(
+            add(2, &later),
+            SteadyCalls { count: 100, time_s: 100.0, per_step: 2, changes: 2 }
+        );
+        assert_eq!(add(3, &[]), SteadyCalls { count: 100, time_s: 100.0, per_step: 2, changes: 3 });
     }
 }

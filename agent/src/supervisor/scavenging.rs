@@ -15,6 +15,7 @@ use tracing::{info, warn};
 
 use super::lifecycle::Wakeups;
 use super::local::{LocalEvent, LocalOrder};
+use super::progress::SteadyCalls;
 use super::state::{Supervisor, SupervisorInput};
 use crate::scavenging::{
     CoreSharer, LowPriority, NodeJobs, Scavenging, SlurmProcesses, StretchPlan,
@@ -55,10 +56,8 @@ struct Lender {
     job: u32,
     guard: SlowdownGuard,
     is_spread: bool,
-    /// The share of its time that observing takes, which counts against the limit.
-    overhead: f64,
     /// Its calls at the start of the stretch, and whether it lends in that.
-    stretch: Option<(u64, Time, u64, bool)>,
+    stretch: Option<(u64, Time, SteadyCalls, bool)>,
     /// What its guard had measured at the last bill.
     billed: Lending,
 }
@@ -72,6 +71,8 @@ struct Scavenger {
     last_id: JobId,
     plan: StretchPlan,
     read_at: Time,
+    /// The last stretch in which a job or a step came or went.
+    changed_in: u64,
     questions: JoinSet<(u32, Option<String>)>,
 }
 
@@ -93,6 +94,7 @@ pub(crate) async fn run(
         last_id: JobId(0),
         plan,
         read_at: now(),
+        changed_in: 0,
         questions,
     };
     let (length_ns, mut stretch) = (STRETCH.as_nanos() as u64, 0);
@@ -125,7 +127,12 @@ impl Scavenger {
         let calls = self.measure(stretch, began, supervisor);
         self.lend(stretch, began, &calls, supervisor);
         let has_changed = stretch.is_multiple_of(EVERY[0]) && self.scan(supervisor);
-        if has_changed || stretch.is_multiple_of(EVERY[1]) {
+        if has_changed {
+            self.changed_in = stretch;
+        }
+        // A new step's ranks take a moment to start.
+        let every = EVERY[usize::from(stretch > self.changed_in + EVERY[1])];
+        if stretch.is_multiple_of(every) {
             self.read_jobs(supervisor);
         }
     }
@@ -137,15 +144,16 @@ impl Scavenger {
         stretch: u64,
         at: Time,
         supervisor: &mut Supervisor<LocalEvent>,
-    ) -> BTreeMap<JobId, u64> {
+    ) -> BTreeMap<JobId, SteadyCalls> {
         let mut all = BTreeMap::new();
         for lender in self.lenders.values_mut() {
             let job = supervisor.jobs.get_mut(&lender.id).filter(|job| job.schedulable);
-            let calls = job.map(|job| job.steady_calls(at).count);
+            let calls = job.map(|job| job.steady_calls(at));
             all.extend(calls.map(|calls| (lender.id, calls)));
             if let Some(((number, began, before, was_lent), calls)) =
                 lender.stretch.take().zip(calls)
-                && let Some(new) = calls.checked_sub(before).filter(|_| number + 1 == stretch)
+                && (number + 1, before.changes) == (stretch, calls.changes)
+                && let Some(new) = calls.count.checked_sub(before.count)
             {
                 lender.guard.add(number, was_lent, new as f64 / at.since(began).as_secs_f64());
             }
@@ -158,12 +166,12 @@ impl Scavenger {
         &mut self,
         stretch: u64,
         began: Time,
-        calls: &BTreeMap<JobId, u64>,
+        calls: &BTreeMap<JobId, SteadyCalls>,
         supervisor: &mut Supervisor<LocalEvent>,
     ) {
         let mut refusing = BTreeSet::new();
         for lender in self.lenders.values_mut() {
-            let lends = lender.guard.lends(stretch, self.settings.max_slowdown - lender.overhead);
+            let lends = lender.guard.lends(stretch, self.settings.max_slowdown);
             refusing.extend((!lends).then_some(lender.job));
         }
         let sharers = self.jobs.iter().filter(|(_, job)| !matches!(job.role, Role::Unmanaged));
@@ -341,26 +349,14 @@ impl Scavenger {
             if !self.plan.has_scavenger(number) || job.processes.opts_out {
                 continue;
             }
-            let mut lender = before.remove(&view.id).unwrap_or_else(|| {
+            let lender = before.remove(&view.id).unwrap_or_else(|| {
                 self.last_id.0 += 1;
                 supervisor.track(self.last_id, view.id.clone(), true);
                 let is_spread =
                     view.totals.world_size.is_some_and(|size| size as usize > ranks.len());
                 let (guard, billed) = (SlowdownGuard::new(is_spread), Lending::default());
-                Lender {
-                    id: self.last_id,
-                    job: number,
-                    guard,
-                    is_spread,
-                    overhead: 0.0,
-                    stretch: None,
-                    billed,
-                }
+                Lender { id: self.last_id, job: number, guard, is_spread, stretch: None, billed }
             });
-            // Observing has a budget of its own, so it takes at most half of the limit.
-            let overhead =
-                ranks.iter().map(|it| it.overhead_s / it.running_s().max(1.0)).fold(0.0, f64::max);
-            lender.overhead = overhead.min(self.settings.max_slowdown / 2.0);
             self.lenders.insert(view.id.clone(), lender);
         }
         before.into_values().for_each(|lender| supervisor.untrack(lender.id));

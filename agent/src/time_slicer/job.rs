@@ -9,7 +9,7 @@ use lockstep_observe::{ParkingBudget, RankClock, RankStage};
 
 use super::eligibility::{Eligibility, FreezeScope, FreezeUnit, ProcessStage};
 use super::freeze_state::{FreezeReason, FreezeState};
-use super::parking::{ParkCounters, Parking};
+use super::parking::{ParkCounters, Parking, ParkingStyle};
 use super::turns::ParkingTurn;
 use super::warning::StopWarning;
 use crate::freezer::Leaf;
@@ -167,7 +167,7 @@ impl SlicedJob {
         &mut self,
         now: Time,
         turn: ParkingTurn,
-        budget: ParkingBudget,
+        mut style: ParkingStyle,
         counters: &mut ParkCounters,
     ) -> io::Result<()> {
         // A rank that is in `MPI_Finalize` may need the others at any moment.
@@ -176,14 +176,13 @@ impl SlicedJob {
             return self.stop_parking();
         }
         // A loop that polls as it works would be slowed, and the speed alone must show its full pace.
-        let spares_polls = budget.spares_polls && turn != ParkingTurn::Counting;
-        let budget = ParkingBudget { spares_polls, ..budget };
-        if self.parking_budget().is_some_and(|it| it != budget) {
+        style.budget.spares_polls &= turn != ParkingTurn::Counting;
+        if self.parking_budget().is_some_and(|it| it != style.budget) {
             self.stop_parking()?;
         }
         let parking = match &mut self.parking {
             Some(parking) => parking,
-            idle => idle.insert(Parking::start(now, &self.clocks, self.is_spread, budget)?),
+            idle => idle.insert(Parking::start(now, &self.clocks, self.is_spread, style)?),
         };
         if turn != ParkingTurn::Now {
             return parking.pause(&mut self.freeze_states);

@@ -7,13 +7,13 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use lockstep_model::{JobId, Plans, SharingEvent, SharingTotals, Time};
-use lockstep_observe::{ParkingBudget, StageChange};
+use lockstep_observe::StageChange;
 use lockstep_sys::clock::now;
 
 use super::command_queue::CommandQueue;
 use super::job::SlicedJob;
 use super::messages::{SlicerCommand, SlicerEvent};
-use super::parking::{ParkCounters, Parking};
+use super::parking::{ParkCounters, Parking, ParkingStyle};
 use super::turns::{CurrentTurns, ParkingTurn};
 use super::warning;
 use crate::guardian::{GuardianHeartbeat, HEARTBEAT_TIMEOUT};
@@ -45,7 +45,7 @@ impl TimeSlicerThread {
     /// Starts the thread. `report` runs on that real-time thread and must not block.
     pub(crate) fn start(
         heartbeat: GuardianHeartbeat,
-        budget: ParkingBudget,
+        style: ParkingStyle,
         report: impl Fn(SlicerEvent) + Send + 'static,
     ) -> io::Result<Self> {
         let queue = Arc::new(CommandQueue::new()?);
@@ -57,7 +57,8 @@ impl TimeSlicerThread {
                 jobs: BTreeMap::new(),
                 plans: Plans::default(),
                 heartbeat,
-                budget,
+                style,
+                own_cpus: Vec::new(),
                 counters: ParkCounters::default(),
                 switches: SharingTotals::default(),
                 next_switch: None,
@@ -86,7 +87,9 @@ struct TimeSlicer {
     jobs: BTreeMap<JobId, SlicedJob>,
     plans: Plans,
     heartbeat: GuardianHeartbeat,
-    budget: ParkingBudget,
+    style: ParkingStyle,
+    /// The CPUs of the parked rank that this thread has moved to.
+    own_cpus: Vec<usize>,
     counters: ParkCounters,
     switches: SharingTotals,
     /// When the next switch is due by the plans.
@@ -117,9 +120,26 @@ impl TimeSlicer {
                 }
             }
             let next_switch = self.switch(now);
+            if self.style.is_lending {
+                self.keep_to_free_cpus();
+            }
             let checks = self.jobs.values().filter_map(SlicedJob::deadline);
             wake_at =
                 checks.chain(next_switch).fold(self.last_heartbeat + HEARTBEAT_INTERVAL, Time::min);
+        }
+    }
+
+    /// The kernel leaves a real-time thread where it is, so it would take its time from one rank, and
+    /// with that from the whole job.
+    fn keep_to_free_cpus(&mut self) {
+        let own = &mut self.own_cpus;
+        let mut free = self.jobs.values().flat_map(|job| &job.parking).flat_map(Parking::free_cpus);
+        if !free.clone().any(|cpus| cpus == own)
+            && let Some(cpus) = free.next()
+        {
+            own.clone_from(cpus);
+            // This fails if the agent has cores of its own, which is better still.
+            let _ = lockstep_sys::affinity::set(0, own);
         }
     }
 
@@ -240,7 +260,7 @@ impl TimeSlicer {
         for (&id, job) in &mut self.jobs {
             let turn = if now >= self.paused_until { turns.parks(id) } else { ParkingTurn::Never };
             let budget_before = job.parking_budget();
-            note(id, job.park(now, turn, self.budget, &mut self.counters));
+            note(id, job.park(now, turn, self.style, &mut self.counters));
             if job.parking_budget() != budget_before {
                 (self.report)(SlicerEvent::MonitorsChanged);
             }

@@ -17,3 +17,4 @@ mod warning;
 pub(crate) use eligibility::{FreezeUnit, MPI_INIT_GRACE, ProcessStage};
 pub(crate) use main_loop::TimeSlicerThread;
 pub(crate) use messages::{SlicerCommand, SlicerEvent};
+pub(crate) use parking::ParkingStyle;

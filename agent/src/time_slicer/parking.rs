@@ -10,6 +10,7 @@ use lockstep_abi::CallState;
 use lockstep_model::Time;
 use lockstep_observe::{ParkingBudget, RankClock, RankMonitor};
 use lockstep_parking::{Neighbours, ParkingRule, RankStates, TimedParks};
+use lockstep_sys::affinity;
 
 use super::eligibility::FreezeUnit;
 use super::freeze_state::{FreezeReason, FreezeState};
@@ -18,7 +19,7 @@ use super::freeze_state::{FreezeReason, FreezeState};
 /// has changed. This limit keeps busy ranks from holding up the thread.
 const MAX_CHECKS: usize = 3;
 
-/// How often the ranks' traffic is read, to learn their neighbours.
+/// How often the ranks' traffic is read, to learn their neighbours, and their CPUs with it.
 const TRAFFIC_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Parking counts over all jobs.
@@ -28,10 +29,31 @@ pub(super) struct ParkCounters {
     pub(super) missed_deadlines: u64,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct ParkingStyle {
+    pub(super) budget: ParkingBudget,
+    /// Whether the parked jobs come first, and others get only what they leave.
+    pub(super) is_lending: bool,
+}
+
+impl ParkingStyle {
+    /// For jobs that share cores as equals.
+    pub(crate) const SHARING: Self = Self { budget: ParkingBudget::SHARING, is_lending: false };
+
+    /// For jobs that may be slowed by this share of their time.
+    pub(crate) fn lending(max_slowdown: f64) -> Self {
+        Self {
+            budget: ParkingBudget { share: max_slowdown / 2.0, spares_polls: false },
+            is_lending: true,
+        }
+    }
+}
+
 struct MonitoredRanks {
     units: Vec<FreezeUnit>,
     monitors: Vec<RankMonitor>,
     states: Vec<CallState>,
+    cpus: Vec<Vec<usize>>,
 }
 
 impl MonitoredRanks {
@@ -77,7 +99,7 @@ impl Parking {
         now: Time,
         clocks: &BTreeMap<FreezeUnit, RankClock>,
         is_spread: bool,
-        budget: ParkingBudget,
+        ParkingStyle { budget, is_lending }: ParkingStyle,
     ) -> io::Result<Self> {
         let ranks = clocks.iter().filter_map(|(&unit, clock)| match unit {
             FreezeUnit::Process(pid) => {
@@ -87,10 +109,12 @@ impl Parking {
         });
         let (units, monitors): (Vec<_>, Vec<_>) = ranks.collect::<io::Result<_>>()?;
         let states = vec![CallState::default(); units.len()];
+        let mut rule = ParkingRule::new(units.len(), is_spread, now);
+        rule.wakes_early = is_lending;
         Ok(Self {
             budget,
-            rule: ParkingRule::new(units.len(), is_spread, now),
-            monitored: MonitoredRanks { units, monitors, states },
+            rule,
+            monitored: MonitoredRanks { units, monitors, states, cpus: Vec::new() },
             timed_parks: is_spread.then(TimedParks::default),
             check_at: None,
             read_traffic_at: now,
@@ -111,6 +135,13 @@ impl Parking {
 
     pub(super) fn deadline(&self) -> Option<Time> {
         self.check_at
+    }
+
+    /// The CPUs of each rank that the rule has parked.
+    pub(super) fn free_cpus(&self) -> impl Iterator<Item = &Vec<usize>> + Clone {
+        let parked =
+            self.monitored.cpus.iter().enumerate().filter(|(rank, _)| self.rule.is_parked(*rank));
+        parked.map(|(_, cpus)| cpus)
     }
 
     /// Wakes every rank, and keeps the monitors and what the rule has learnt for the job's next turn.
@@ -135,6 +166,11 @@ impl Parking {
             self.read_traffic_at = now + TRAFFIC_INTERVAL;
             let traffic = Vec::from_iter(self.monitored.monitors.iter().map(RankMonitor::traffic));
             self.rule.neighbours = Neighbours::from_traffic(&traffic);
+            let cpus_of = |unit: &FreezeUnit| match *unit {
+                FreezeUnit::Process(pid) => affinity::get(pid).unwrap_or_default(),
+                FreezeUnit::Rest => Vec::new(),
+            };
+            self.monitored.cpus = self.monitored.units.iter().map(cpus_of).collect();
         }
         self.monitored.refresh(&self.rule);
         for _ in 0..MAX_CHECKS {

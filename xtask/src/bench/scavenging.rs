@@ -25,7 +25,7 @@ enum Company {
     Nobody,
     /// A scavenger under `node-agent --scavenge`.
     Lockstep,
-    /// A scavenger at idle priority, with `mpi_yield_when_idle` in the main job and no agent.
+    /// A scavenger with `cpu.idle`, with `mpi_yield_when_idle` in the main job and no agent.
     IdleAndYield,
 }
 
@@ -128,9 +128,9 @@ fn run(
     let agent = (company == Company::Lockstep).then(|| start_agent(rig, slurm)).transpose()?;
     let yields = company == Company::IdleAndYield;
     if company != Company::Nobody {
-        // `SCHED_IDLE` is to a process what `cpu.idle` is to a cgroup.
-        let (idle, suffix) = (if yields { "chrt --idle 0" } else { "" }, rig.mpis[0].suffix());
-        let script = format!("srun {idle} sh -c 'exec ./counter.{suffix} {} >> counted'", rig.rate);
+        let join = if yields { "echo $$ > idle/cgroup.procs;" } else { "" };
+        let (suffix, rate) = (rig.mpis[0].suffix(), rig.rate);
+        let script = format!("srun sh -c '{join} exec ./counter.{suffix} {rate} >> counted'");
         let line = format!("sbatch -p scavenge -n2 -o /dev/null --wrap {}", quote(&script));
         slurm
             .shell(&format!(

@@ -1,8 +1,8 @@
 # Runs a one-node Slurm in the current namespaces until SIGTERM. $1 is its way of tracking processes.
 set -eu
 declare -r proctrack=$1 dir=$PWD/slurm-$1
-declare cgroup=
-trap 'kill $(jobs -p); wait; test -z "$cgroup" || find "$cgroup" -depth -type d -delete' EXIT
+declare -a cgroups=()
+trap 'kill $(jobs -p); wait; for it in "${cgroups[@]}"; do find "$it" -depth -type d -delete; done' EXIT
 declare -x SLURM_CONF=$dir/slurm.conf
 
 hostname n1
@@ -35,10 +35,15 @@ PartitionName=scavenge Nodes=n1 OverSubscribe=FORCE:1
 END
 # Slurm makes its cgroups at the root of what it sees, so it is shown only one of ours.
 if [ "$proctrack" = cgroup ]; then
-    grep -q :freezer: /proc/self/cgroup || { echo "this needs the cgroup v1 freezer"; exit 1; }
-    cgroup=/sys/fs/cgroup/freezer$(sed -n 's/.*:freezer://p' /proc/self/cgroup)/lockstep-$$
-    mkdir -p "$cgroup" "$dir/cgroup/freezer"
-    mount --bind "$cgroup" "$dir/cgroup/freezer"
+    for controller in freezer cpu; do
+        declare own=$(sed -nE "s/^[0-9]+:$controller(,cpuacct)?://p" /proc/self/cgroup)
+        cgroups+=("/sys/fs/cgroup/$controller${own:?this needs cgroup v1}/lockstep-$$")
+    done
+    mkdir -p "${cgroups[@]}" "$dir/cgroup/freezer"
+    mount --bind "${cgroups[0]}" "$dir/cgroup/freezer"
+    # A process that joins `idle` has the lowest priority.
+    echo 1 >"${cgroups[1]}/cpu.idle"
+    ln -s "${cgroups[1]}" idle
     printf '%s\n' CgroupPlugin=cgroup/v1 "CgroupMountpoint=$dir/cgroup" >"$dir/cgroup.conf"
 fi
 mungekey --create --keyfile "$dir/munge.key"

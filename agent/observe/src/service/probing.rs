@@ -175,11 +175,16 @@ impl NodeProbes {
         }
     }
 
-    /// A thread of the process `pid`, as the kernel numbers it, has stopped for a tracer.
+    /// A thread of the process `pid`, as the kernel numbers it, seems to have stopped for a
+    /// tracer. A `SIGSTOP` looks the same if `SIGCONT` follows at once, as it can in a short park.
     pub fn on_traced(&mut self, pid: u32, processes: &mut Processes) {
         for (&own, process) in processes.iter_mut() {
             if let Some(control) = &mut process.control
-                && if self.sees_all_pids { own == pid } else { is_traced(own) }
+                && if self.sees_all_pids {
+                    own == pid && has_traced_thread(own)
+                } else {
+                    is_traced(own)
+                }
             {
                 control.is_traced = true;
                 self.mark_changed(control);

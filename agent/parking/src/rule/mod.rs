@@ -8,6 +8,7 @@
 //! proved to need every neighbour, it is woken when nobody is awaited any more. In any other wait it
 //! is woken by each call of a neighbour. All ranks are woken when none computes.
 
+mod early_wake;
 mod rank;
 
 use std::time::Duration;
@@ -60,6 +61,8 @@ pub struct ParkingRule {
     changes: Vec<RankChange>,
     /// Replace it when the ranks' traffic has changed.
     pub neighbours: Neighbours,
+    /// Set it if the job's speed matters more than the time that others get.
+    pub wakes_early: bool,
     /// Whether the job also has ranks on other nodes, whose calls cause no wake-up here.
     is_spread: bool,
     checked_at: Time,
@@ -75,6 +78,7 @@ impl ParkingRule {
             ranks: vec![FollowedRank::new(now); ranks],
             changes: vec![RankChange::default(); ranks],
             neighbours: Neighbours::default(),
+            wakes_early: false,
             is_spread,
             checked_at: now,
             wake_on: vec![&[]; ranks],
@@ -114,7 +118,8 @@ impl ParkingRule {
             check_at.extend(self.park_if_quiet(index, now, job, ranks));
         }
         let deadlines = self.ranks.iter().filter_map(|it| Some(it.park()?.at + it.timeout));
-        check_at.extend(deadlines.min());
+        let early_ends = self.ranks.iter().filter_map(|it| it.park()?.ends_early_at);
+        check_at.extend(deadlines.chain(early_ends).min());
         check_at.extend(self.choose_wakeups(now, has_woken));
         ParkingDecision { check_at: check_at.into_iter().min(), ..decision }
     }
@@ -237,6 +242,11 @@ impl ParkingRule {
             // A rank whose collective is complete is not parked again, whether it has run or not.
             let dispatches = if wait.is_completing { None } else { ranks.dispatches(index) };
             self.ranks[index].wake(now, is_overdue, dispatches);
+        } else if park.ends_early_at.is_some_and(|at| at <= now) {
+            self.ranks[index].wake_early(now, ranks.dispatches(index));
+        }
+        if is_needed && self.wakes_early {
+            self.ranks[index].early_wake.on_needed(now.since(wait.began));
         }
         is_overdue
     }
@@ -257,7 +267,7 @@ impl ParkingRule {
         if job.must_all_run || is_unsafe {
             return Some(recheck);
         }
-        let quiet_at = rank.quiet_at(&wait);
+        let quiet_at = rank.quiet_at(&wait).max(wait.rests_until.unwrap_or_default());
         if now < quiet_at {
             return Some(quiet_at);
         }
@@ -271,7 +281,10 @@ impl ParkingRule {
         } else if !awaits_all && !wait.has_asked && self.wake_sleepers(index, &wait, now, ranks) {
             (wait.has_asked, wait.quiet_since) = (true, now);
         } else {
-            wait.park = Some(Park { at: now, awaits_all });
+            let early_at = wait.began + self.ranks[index].early_wake.after();
+            let is_ahead = wait.rests_until.is_none() && early_at > now + MIN_GRACE;
+            wait.park =
+                Some(Park { at: now, awaits_all, ends_early_at: is_ahead.then_some(early_at) });
         }
         self.ranks[index].wait = Some(wait);
         wait.park.is_none().then(|| self.ranks[index].quiet_at(&wait))
@@ -301,6 +314,13 @@ impl ParkingRule {
     /// instead, so that a burst of calls is one wake-up. Returns when the first timer is due.
     fn choose_wakeups(&mut self, now: Time, has_woken: bool) -> Option<Time> {
         let any_parked = self.parked_count() > 0;
+        let rests_until =
+            self.ranks.iter().filter_map(|it| it.wait?.rests_until).filter(|&it| it > now).min();
+        if rests_until.is_some() && !any_parked {
+            // A check in the middle of the exchange would hold it up.
+            self.wake_on.fill(&[]);
+            return rests_until;
+        }
         let least = if has_woken { SETTLING } else { MIN_GRACE * 3 / 2 };
         let mut check_at = None::<Time>;
         for (index, (rank, change)) in self.ranks.iter().zip(&self.changes).enumerate() {

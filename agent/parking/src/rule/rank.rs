@@ -5,6 +5,8 @@ use std::time::Duration;
 use lockstep_abi::{CallKind, CallState, Function};
 use lockstep_model::Time;
 
+use super::early_wake::EarlyWake;
+
 /// The grace period: how long a rank runs in a call before it is parked. It is enough to send the
 /// rank's part of an exchange.
 pub(super) const MIN_GRACE: Duration = Duration::from_micros(40);
@@ -36,6 +38,8 @@ pub(super) struct Park {
     pub at: Time,
     /// Whether the park lasts until every awaited rank has called, and not just any neighbour.
     pub awaits_all: bool,
+    /// When it ends in any case, so that the rank runs before it is needed.
+    pub ends_early_at: Option<Time>,
 }
 
 /// One stay in a waiting call, or in a loop of polls.
@@ -57,6 +61,8 @@ pub(super) struct Wait {
     pub is_overdue: bool,
     /// Whether the rank has had its neighbours woken, in case that it needs them.
     pub has_asked: bool,
+    /// Until when the rank is left alone, if it has been woken early.
+    pub rests_until: Option<Time>,
 }
 
 #[derive(Clone, Debug)]
@@ -73,6 +79,7 @@ pub(super) struct FollowedRank {
     grace: Duration,
     pub timeout: Duration,
     whole_waits: u32,
+    pub early_wake: EarlyWake,
 }
 
 /// What a rank has done between two checks.
@@ -97,6 +104,7 @@ impl FollowedRank {
             grace: MIN_GRACE,
             timeout: MAX_PARK / 4,
             whole_waits: 0,
+            early_wake: EarlyWake::default(),
         }
     }
 
@@ -192,6 +200,14 @@ impl FollowedRank {
     pub fn learn_from_delay(&mut self) {
         self.grace = (self.grace * 4).min(MAX_GRACE);
         (self.timeout, self.whole_waits) = (MIN_PARK, 0);
+    }
+
+    /// Ends the rank's park ahead of the moment at which it will probably be needed.
+    pub fn wake_early(&mut self, now: Time, dispatches: Option<u64>) {
+        self.wake(now, false, dispatches);
+        if let Some(wait) = &mut self.wait {
+            wait.rests_until = Some(now + self.early_wake.on_woken());
+        }
     }
 
     /// Ends the rank's park, because it is needed or because the park `is_overdue`.

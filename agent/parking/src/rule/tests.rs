@@ -197,12 +197,33 @@ fn a_loop_of_polls_is_a_wait_and_a_poll_between_pieces_of_work_is_not() {
     }
 }
 
+#[test]
+fn a_steady_wait_is_mostly_parked_and_over_before_the_rank_is_needed() {
+    let (mut job, mut parked_us, mut late) = (SimulatedJob::new(2), 0, 0);
+    job.rule.wakes_early = true;
+    for step in 0..200 {
+        job.enter(0, "Recv");
+        for _ in 0..if step % 20 == 19 { 400 } else { 200 } {
+            job.pass(10);
+            parked_us += 10 * job.parked().len();
+            job.state.dispatches[0] += u64::from(job.parked().is_empty());
+        }
+        late += job.parked().len();
+        job.enter(1, "Send");
+        job.pass(20);
+        [0, 1].into_iter().for_each(|rank| job.leave(rank));
+        job.pass(300);
+    }
+    assert!(late <= 25 && parked_us > 200 * 1700, "{late} {parked_us}");
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn every_park_ends_and_some_rank_always_runs(steps in prop::collection::vec((0..4_usize, 0..5_usize, 0..18_u32), 1..80), is_line: bool) {
+    fn every_park_ends_and_some_rank_always_runs(steps in prop::collection::vec((0..4_usize, 0..5_usize, 0..18_u32), 1..80), is_line: bool, wakes_early: bool) {
         let mut job = if is_line { SimulatedJob::new(4).in_a_line() } else { SimulatedJob::new(4) };
+        job.rule.wakes_early = wakes_early;
         for (rank, call, pause) in steps {
             if !job.rule.is_parked(rank) {
                 job.state.dispatches[rank] += 1;

@@ -55,7 +55,11 @@ pub fn lending(job: &JobReport) -> Option<String> {
         }
         None => "the slowdown could not be measured".into(),
     };
-    Some(format!("{verb} about {} core-hours; {slowdown}", hours(core_s / 3600.0)))
+    let time = match core_s < 360.0 {
+        true => format!("{core_s:.1} core-seconds"),
+        false => format!("{} core-hours", hours(core_s / 3600.0)),
+    };
+    Some(format!("{verb} about {time}; {slowdown}"))
 }
 
 /// What all ranks read and wrote, if that was a megabyte or more.

@@ -35,6 +35,7 @@ pub fn measure(rig: &BenchRig) -> Result<ResultTable> {
         wake: cost("wake")?,
         wake_cpu: cost("wake_cpu")?,
         look: cost("look")?,
+        migration: cost("migration")?,
     };
     let mut table = ResultTable::new(
         format!("Parking, in a model with these measured costs: {}", printed.0.trim()),

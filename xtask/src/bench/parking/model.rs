@@ -26,6 +26,8 @@ pub struct ParkCosts {
     pub wake_cpu: Duration,
     /// The agent's time for asking whether a rank has run.
     pub look: Duration,
+    /// Its time for moving to another core.
+    pub migration: Duration,
 }
 
 /// The calls that end each step.
@@ -72,6 +74,9 @@ struct ModelNode {
     ranks: Vec<ModelRank>,
     states: Vec<CallState>,
     looks: Cell<u32>,
+    /// The rank whose core the agent is on. It does not run while the agent does.
+    host: usize,
+    busy_until: Time,
 }
 
 impl RankStates for ModelNode {
@@ -92,6 +97,7 @@ impl RankStates for ModelNode {
 impl ModelNode {
     fn runs(&self, rank: usize) -> bool {
         self.ranks[rank].runs_from.is_some_and(|from| from <= self.now)
+            && (rank != self.host || self.now >= self.busy_until)
     }
 }
 
@@ -100,7 +106,6 @@ struct ModelAgent {
     rule: ParkingRule,
     costs: ParkCosts,
     wake_at: Option<Time>,
-    busy_until: Time,
     /// The ranks that it has yet to freeze or thaw after its last check.
     changes: VecDeque<usize>,
     cpu: Duration,
@@ -109,13 +114,18 @@ struct ModelAgent {
 impl ModelAgent {
     fn tick(&mut self, node: &mut ModelNode) {
         let (now, costs) = (node.now, self.costs);
-        let cost = if now < self.busy_until {
+        let cost = if now < node.busy_until {
             return;
         } else if let Some(index) = self.changes.pop_front() {
             let rank = &mut node.ranks[index];
             rank.runs_from = rank.runs_from.xor(Some(now + costs.resume));
             rank.dispatches += u64::from(rank.runs_from.is_none());
             if rank.runs_from.is_none() { costs.freeze } else { costs.thaw }
+        } else if !self.rule.is_parked(node.host)
+            && let Some(parked) = (0..node.ranks.len()).find(|&it| self.rule.is_parked(it))
+        {
+            node.host = parked;
+            costs.migration
         } else if self.wake_at.is_some_and(|at| at <= now) {
             let began = Instant::now();
             self.wake_at = self.rule.check(now, node).check_at;
@@ -129,7 +139,7 @@ impl ModelAgent {
         } else {
             return;
         };
-        (self.busy_until, self.cpu) = (now + cost, self.cpu + cost);
+        (node.busy_until, self.cpu) = (now + cost, self.cpu + cost);
     }
 }
 
@@ -200,6 +210,8 @@ impl ModelJob {
             ranks: (0..count).map(rank).collect(),
             states: vec![CallState::default(); count],
             looks: Cell::new(0),
+            host: 0,
+            busy_until: now,
         }
     }
 
@@ -214,15 +226,9 @@ impl ModelJob {
             rule.neighbours =
                 Neighbours::from_traffic(&Vec::from_iter((0..).zip(&peers).map(sends)));
         }
-        let (busy_until, changes, cpu) = Default::default();
-        let mut agent = ModelAgent {
-            rule,
-            costs,
-            wake_at: parks.then_some(node.now),
-            busy_until,
-            changes,
-            cpu,
-        };
+        let (changes, cpu) = Default::default();
+        let mut agent =
+            ModelAgent { rule, costs, wake_at: parks.then_some(node.now), changes, cpu };
         let (mut totals, mut reduced) = (ModelTotals::default(), 0);
         while node.ranks.iter().all(|rank| rank.ended < steps) {
             agent.tick(&mut node);

@@ -11,7 +11,7 @@
 #include <sys/prctl.h>
 
 enum { ROUNDS = 1000 };
-enum { FREEZE, THAW, RESUME, WAKE, WAKE_CPU, LOOK, COSTS };
+enum { FREEZE, THAW, RESUME, WAKE, WAKE_CPU, LOOK, MIGRATION, COSTS };
 
 static volatile struct shared {
     double call_at, resumed_at;
@@ -82,8 +82,13 @@ int main(void) {
         costs[THAW][round] = now() - began;
         while (shared->resumed_at < began) usleep(200);
         costs[RESUME][round] = shared->resumed_at - began;
+        began = now();
+        pin(1);
+        pin(0);
+        costs[MIGRATION][round] = (now() - began) / 2;
     }
-    static const char *names[COSTS] = {"freeze", "thaw", "resume", "wake", "wake_cpu", "look"};
+    static const char *names[COSTS] = {"freeze",   "thaw", "resume",   "wake",
+                                       "wake_cpu", "look", "migration"};
     for (int cost = 0; cost < COSTS; cost++)
         printf("%s_us=%.2f ", names[cost], median(costs[cost], ROUNDS) * 1e6);
 }
