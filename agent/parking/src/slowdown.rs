@@ -15,8 +15,6 @@ const PER_ROUND: u64 = 16;
 const NEVER_LENT: u64 = ((1.0 - Lending::MAX_DUTY) * PER_ROUND as f64) as u64;
 /// What is left of a round's evidence after the next, which makes a memory of about five minutes.
 const MEMORY: f64 = 0.99;
-/// The share of the limit that lending may use. The rest is for observing, which no stretch is without.
-const AIM: f64 = 0.75;
 /// Before there is evidence, the cost of lending is taken to be about this near to none.
 const PRIOR_DEVIATION: f64 = 0.02;
 
@@ -98,7 +96,7 @@ impl SlowdownGuard {
         let (round, is_first) = *self.round.get_or_insert((stretch / PER_ROUND, true));
         if round != stretch / PER_ROUND {
             self.round = Some((stretch / PER_ROUND, false));
-            self.end_round(limit * AIM, is_first);
+            self.end_round(limit, is_first);
         }
         place(stretch) >= PER_ROUND - self.lent
     }
@@ -201,7 +199,7 @@ mod tests {
     #[test]
     fn a_job_lends_as_much_as_its_limit_allows_and_the_bill_holds_the_truth() {
         for (noise, cost, least) in
-            [(0.05, 0.005, 0.85), (0.05, 0.05, 0.25), (0.05, 0.4, 0.03), (0.8, 0.05, 0.1)]
+            [(0.05, 0.005, 0.85), (0.05, 0.05, 0.35), (0.05, 0.4, 0.035), (0.8, 0.05, 0.1)]
         {
             let (duty, slowdown, (billed, error)) = run(noise, |_| cost);
             assert!(duty > least && slowdown < 0.0215, "{cost}: {duty} {slowdown}");

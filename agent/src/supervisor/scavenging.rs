@@ -24,6 +24,10 @@ use crate::scavenging::{
 /// The node's processes are listed in one stretch of this many. Their CPUs and times are read, and
 /// the bills made, in one of the second many.
 const EVERY: [u64; 2] = [2, 10];
+/// About what the probes at a call's start and end take, and the share of the limit that they and
+/// lending may use. The rest is for sampling.
+const PROBED_CALL_S: f64 = 3e-6;
+const AIM: f64 = 0.9;
 /// How long after a failure `squeue` is asked again.
 const RETRY: Duration = Duration::from_secs(10);
 
@@ -56,6 +60,9 @@ struct Lender {
     job: u32,
     guard: SlowdownGuard,
     is_spread: bool,
+    ranks: usize,
+    /// The share of its time that its probes have lately taken. No stretch is without that cost.
+    probing: f64,
     /// Its calls at the start of the stretch, and whether it lends in that.
     stretch: Option<(u64, Time, SteadyCalls, bool)>,
     /// What its guard had measured at the last bill.
@@ -155,7 +162,9 @@ impl Scavenger {
                 && (number + 1, before.changes) == (stretch, calls.changes)
                 && let Some(new) = calls.count.checked_sub(before.count)
             {
-                lender.guard.add(number, was_lent, new as f64 / at.since(began).as_secs_f64());
+                let speed = new as f64 / at.since(began).as_secs_f64();
+                lender.guard.add(number, was_lent, speed);
+                lender.probing = PROBED_CALL_S * speed / lender.ranks as f64;
             }
         }
         all
@@ -171,7 +180,8 @@ impl Scavenger {
     ) {
         let mut refusing = BTreeSet::new();
         for lender in self.lenders.values_mut() {
-            let lends = lender.guard.lends(stretch, self.settings.max_slowdown);
+            let lends =
+                lender.guard.lends(stretch, self.settings.max_slowdown * AIM - lender.probing);
             refusing.extend((!lends).then_some(lender.job));
         }
         let sharers = self.jobs.iter().filter(|(_, job)| !matches!(job.role, Role::Unmanaged));
@@ -355,7 +365,16 @@ impl Scavenger {
                 let is_spread =
                     view.totals.world_size.is_some_and(|size| size as usize > ranks.len());
                 let (guard, billed) = (SlowdownGuard::new(is_spread), Lending::default());
-                Lender { id: self.last_id, job: number, guard, is_spread, stretch: None, billed }
+                Lender {
+                    id: self.last_id,
+                    job: number,
+                    guard,
+                    is_spread,
+                    ranks: ranks.len(),
+                    probing: 0.0,
+                    stretch: None,
+                    billed,
+                }
             });
             self.lenders.insert(view.id.clone(), lender);
         }

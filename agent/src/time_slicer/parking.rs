@@ -43,7 +43,7 @@ impl ParkingStyle {
     /// For jobs that may be slowed by this share of their time.
     pub(crate) fn lending(max_slowdown: f64) -> Self {
         Self {
-            budget: ParkingBudget { share: max_slowdown / 2.0, spares_polls: false },
+            budget: ParkingBudget { share: max_slowdown * 0.75, spares_polls: false },
             is_lending: true,
         }
     }

@@ -11,8 +11,10 @@ const REST: Duration = Duration::from_micros(400);
 pub(super) struct EarlyWake {
     /// The time from the start of a wait. It grows slowly until a wake-up comes too late.
     after: Duration,
-    /// How many waits in a row have lasted far beyond it.
-    long_waits: u32,
+    /// Whether the last wait, and the one before it, lasted far beyond that.
+    were_long: [bool; 2],
+    /// How many waits in a row have been far shorter.
+    short_waits: u32,
 }
 
 impl EarlyWake {
@@ -23,24 +25,20 @@ impl EarlyWake {
     /// The rank has been woken early. Returns how long it must be left alone.
     pub fn on_woken(&mut self) -> Duration {
         self.after += self.after / 256;
-        self.long_waits = self.long_waits.saturating_sub(1);
+        (self.were_long, self.short_waits) = ([false, self.were_long[0]], 0);
         REST + self.after / 16
     }
 
     /// The rank was still parked, or parked again, when a neighbour needed it.
     pub fn on_needed(&mut self, waited: Duration) {
         let in_time = waited.saturating_sub(MARGIN + waited / 32);
-        if in_time > self.after {
-            // One of these two is taken back by the next early wake-up.
-            self.long_waits += 2;
-            if self.long_waits > 2 {
-                *self = Self { after: in_time, long_waits: 0 };
-            }
-        } else if in_time < self.after / 2 {
-            // A program's short waits say little about its long ones.
-            self.after -= self.after / 128;
-        } else {
-            self.after = in_time;
+        let (is_long, is_short) = (in_time > self.after, in_time < self.after / 2);
+        self.short_waits = if is_short { self.short_waits + 1 } else { 0 };
+        // One odd wait says little about the usual ones.
+        let is_odd = is_long && self.were_long == [false; 2] || is_short && self.short_waits < 4;
+        self.were_long[0] = is_long;
+        if !is_odd {
+            *self = Self { after: in_time, ..Self::default() };
         }
     }
 }
