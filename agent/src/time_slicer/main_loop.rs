@@ -22,6 +22,9 @@ use crate::guardian::{GuardianHeartbeat, HEARTBEAT_TIMEOUT};
 /// periods and pauses need no timers of their own.
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(200);
 
+/// How long the thread stays on one rank's CPUs while jobs share them as equals.
+const MOVE_INTERVAL: Duration = Duration::from_millis(20);
+
 /// How long a job runs freely after a failed freeze or thaw.
 const BACK_OFF: Duration = Duration::from_secs(10);
 
@@ -58,7 +61,7 @@ impl TimeSlicerThread {
                 plans: Plans::default(),
                 heartbeat,
                 style,
-                own_cpus: Vec::new(),
+                own_cpus: Default::default(),
                 counters: ParkCounters::default(),
                 switches: SharingTotals::default(),
                 next_switch: None,
@@ -88,8 +91,8 @@ struct TimeSlicer {
     plans: Plans,
     heartbeat: GuardianHeartbeat,
     style: ParkingStyle,
-    /// The CPUs of the parked rank that this thread has moved to.
-    own_cpus: Vec<usize>,
+    /// The CPUs of the parked rank that this thread has moved to, and when.
+    own_cpus: (Vec<usize>, Time),
     counters: ParkCounters,
     switches: SharingTotals,
     /// When the next switch is due by the plans.
@@ -120,24 +123,25 @@ impl TimeSlicer {
                 }
             }
             let next_switch = self.switch(now);
-            if self.style.is_lending {
-                self.keep_to_free_cpus();
-            }
+            self.choose_cpus(now);
             let checks = self.jobs.values().filter_map(SlicedJob::deadline);
             wake_at =
                 checks.chain(next_switch).fold(self.last_heartbeat + HEARTBEAT_INTERVAL, Time::min);
         }
     }
 
-    /// The kernel leaves a real-time thread where it is, so it would take its time from one rank, and
-    /// with that from the whole job.
-    fn keep_to_free_cpus(&mut self) {
-        let own = &mut self.own_cpus;
+    /// The kernel leaves a real-time thread where it is, so it would take all its time from one rank,
+    /// and with that from the rank's job. While jobs lend, the thread keeps to a parked rank's CPUs.
+    /// Jobs that share as equals take turns at having it.
+    fn choose_cpus(&mut self, now: Time) {
+        let (own, moved_at) = &mut self.own_cpus;
         let mut free = self.jobs.values().flat_map(|job| &job.parking).flat_map(Parking::free_cpus);
-        if !free.clone().any(|cpus| cpus == own)
-            && let Some(cpus) = free.next()
-        {
-            own.clone_from(cpus);
+        let is_due = match self.style.is_lending {
+            true => !free.clone().any(|cpus| cpus == own),
+            false => now >= *moved_at + MOVE_INTERVAL,
+        };
+        if is_due && let Some(cpus) = free.find(|&cpus| cpus != own) {
+            (*own, *moved_at) = (cpus.clone(), now);
             // This fails if the agent has cores of its own, which is better still.
             let _ = lockstep_sys::affinity::set(0, own);
         }

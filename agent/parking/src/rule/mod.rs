@@ -325,7 +325,8 @@ impl ParkingRule {
         let mut check_at = None::<Time>;
         for (index, (rank, change)) in self.ranks.iter().zip(&self.changes).enumerate() {
             let is_completing = rank.wait.is_some_and(|it| it.is_completing);
-            let is_busy = (change.has_called || change.has_polled) && !is_completing;
+            let is_calling = change.has_called && now.since(rank.called_at) < MIN_GRACE;
+            let is_busy = (is_calling || change.has_polled) && !is_completing;
             self.wake_on[index] = match (rank.is_polling, is_busy, any_parked) {
                 (true, ..) => &ALL_BUT_POLLS,
                 (_, true, _) => &[],

@@ -61,7 +61,7 @@ pub(super) struct Wait {
     pub is_overdue: bool,
     /// Whether the rank has had its neighbours woken, in case that it needs them.
     pub has_asked: bool,
-    /// Until when the rank is left alone, if it has been woken early.
+    /// Until when the rank is left alone, after a park.
     pub rests_until: Option<Time>,
 }
 
@@ -220,6 +220,16 @@ impl FollowedRank {
             self.grace = (self.grace * 15 / 16).max(MIN_GRACE);
         }
         let (awake_since, quiet_since, wakes) = (now, now, wait.wakes + 1);
-        *wait = Wait { awake_since, quiet_since, wakes, woken_at: dispatches, is_overdue, ..*wait };
+        // A collective that is completing needs no further check.
+        let rests_until = (!wait.is_completing).then_some(now + SETTLING);
+        *wait = Wait {
+            awake_since,
+            quiet_since,
+            wakes,
+            woken_at: dispatches,
+            is_overdue,
+            rests_until,
+            ..*wait
+        };
     }
 }
