@@ -234,10 +234,10 @@ impl ModelJob {
             agent.tick(&mut node);
             reduced +=
                 u32::from((0..count).all(|it| node.ranks[it].posted > reduced && node.runs(it)));
-            for index in 0..count {
+            for (index, peers) in peers.iter().enumerate() {
                 let step = node.ranks[index].ended;
                 let is_complete = || match self.end {
-                    StepEnd::Halo => peers[index].iter().all(|&it| node.ranks[it].posted > step),
+                    StepEnd::Halo => peers.iter().all(|&it| node.ranks[it].posted > step),
                     StepEnd::Allreduce => reduced > step,
                 };
                 let is_waiting = node.ranks[index].posted > step;
