@@ -10,6 +10,9 @@ pub(crate) struct CoreSharer<'a> {
     pub would_lend: bool,
 }
 
+/// A job's CPUs, and its CPU time in some interval.
+pub(crate) type CpuUse<'a> = (&'a BTreeSet<usize>, f64);
+
 /// By Slurm's job numbers.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct StretchPlan {
@@ -36,6 +39,21 @@ impl StretchPlan {
         self.pairs.iter().any(|pair| pair.0 == main)
     }
 
+    /// The core-seconds that each pair's scavenger has had from its main job, in an interval of
+    /// `elapsed_s`. It may have cores of its own too, so that is at most what the main job left.
+    pub fn lent_s(&self, jobs: &BTreeMap<u32, CpuUse>, elapsed_s: f64) -> Vec<((u32, u32), f64)> {
+        let mut unbilled_s: BTreeMap<u32, f64> = jobs.iter().map(|(&id, it)| (id, it.1)).collect();
+        let lent_s = |&(main, scavenger): &(u32, u32)| {
+            let ((cpus, cpu_s), unbilled_s) = (jobs.get(&main)?, unbilled_s.get_mut(&scavenger)?);
+            let shared = cpus.intersection(jobs[&scavenger].0).count() as f64;
+            let left_s = shared * (elapsed_s - cpu_s / cpus.len().max(1) as f64);
+            let lent_s = unbilled_s.min(left_s.max(0.0));
+            *unbilled_s -= lent_s;
+            Some(((main, scavenger), lent_s))
+        };
+        self.pairs.iter().filter_map(lent_s).collect()
+    }
+
     /// Whether a scavenger can use what this job leaves.
     pub fn lends(&self, main: u32) -> bool {
         self.pairs.iter().any(|&(of, scavenger)| of == main && !self.held.contains(&scavenger))
@@ -54,5 +72,7 @@ mod tests {
         let plan = StretchPlan::of(&(1..).zip(&cpus).map(job).collect());
         assert_eq!(plan, StretchPlan { pairs: vec![(1, 4), (2, 4), (3, 5)], held: [4].into() });
         assert_eq!([1, 2, 3].map(|main| plan.lends(main)), [false, false, true]);
+        let used = (1..).zip(cpus.iter().zip([18.0, 7.0, 5.0, 3.0, 9.0, 10.0])).collect();
+        assert_eq!(plan.lent_s(&used, 10.0), [((1, 4), 1.0), ((2, 4), 2.0), ((3, 5), 5.0)]);
     }
 }

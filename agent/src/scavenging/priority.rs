@@ -18,6 +18,9 @@ use crate::guardian::{Guardian, ThawTarget};
 const V1: CgroupHierarchy = CgroupHierarchy::Legacy("cpu");
 /// What a held job may use of each 100 ms, in microseconds. It is the least that the kernel takes.
 const QUOTA: &str = "1000";
+/// The quota of one that is not held, which is 10,000 cores. The kernel patches its own code, and
+/// interrupts every CPU, whenever the first quota comes or the last one goes.
+const AMPLE: &str = "1000000000";
 
 /// Why this node cannot scavenge, as far as that shows before there is a job.
 pub(crate) fn check_node() -> Result<(), String> {
@@ -84,11 +87,10 @@ fn quota_files(version: CgroupVersion, cgroup: &Path) -> Vec<PathBuf> {
     }
 }
 
-fn set_quota(version: CgroupVersion, cgroup: &Path, is_held: bool) -> io::Result<()> {
-    let unlimited = if version == CgroupVersion::V1 { "-1" } else { "max" };
+fn set_quota(version: CgroupVersion, cgroup: &Path, quota: &str) -> io::Result<()> {
     let mut outcome = Ok(());
     for file in quota_files(version, cgroup) {
-        let written = fs::write(&file, if is_held { QUOTA } else { unlimited });
+        let written = fs::write(&file, quota);
         // A step can end at any moment.
         if written.is_err() && file.parent().is_some_and(Path::exists) {
             outcome = written;
@@ -99,7 +101,7 @@ fn set_quota(version: CgroupVersion, cgroup: &Path, is_held: bool) -> io::Result
 
 /// Lets a held scavenger run again. It keeps its low priority.
 pub(crate) fn lift_quota(version: CgroupVersion, cgroup: &Path) -> io::Result<()> {
-    set_quota(version, cgroup, false)
+    set_quota(version, cgroup, if version == CgroupVersion::V1 { "-1" } else { "max" })
 }
 
 /// The cgroup that keeps one scavenger behind every other job.
@@ -168,10 +170,15 @@ impl LowPriority {
             self.cgroup.write("cpu.idle", if is_idle { "1" } else { "0" })?;
         }
         // The guardian lifts the quota of an agent that stalls, so a hold is written each time.
-        if self.is_held.replace(is_held) != Some(false) || is_held {
-            set_quota(self.version, self.cgroup.dir(), is_held)?;
+        let (version, cgroup) = (self.version, self.cgroup.dir());
+        match (self.is_held.replace(is_held), is_held) {
+            (_, true) => set_quota(version, cgroup, QUOTA),
+            (Some(false), false) => Ok(()),
+            // Under v1, a quota cannot be above that of the parent.
+            (_, false) => {
+                set_quota(version, cgroup, AMPLE).or_else(|_| lift_quota(version, cgroup))
+            }
         }
-        Ok(())
     }
 
     /// Undoes everything, once the job has gone or cannot be managed.

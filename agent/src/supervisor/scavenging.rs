@@ -314,21 +314,8 @@ impl Scavenger {
                 *bill = *bill + new;
             }
         }
-        let mut unbilled_s: BTreeMap<u32, f64> =
-            self.jobs.iter().map(|(&id, job)| (id, job.new_cpu_s)).collect();
-        for &(main, scavenger) in &self.plan.pairs {
-            let (Some(lending), Some(borrowing)) =
-                (self.jobs.get(&main), self.jobs.get(&scavenger))
-            else {
-                continue;
-            };
-            // The scavenger may have cores of its own too, so it got at most what the main job left.
-            let shared = lending.cpus.intersection(&borrowing.cpus).count() as f64;
-            let left_s = shared
-                * (elapsed.as_secs_f64() - lending.new_cpu_s / lending.cpus.len().max(1) as f64);
-            let unbilled_s = unbilled_s.entry(scavenger).or_default();
-            let lent_s = unbilled_s.min(left_s.max(0.0));
-            *unbilled_s -= lent_s;
+        let used = self.jobs.iter().map(|(&id, job)| (id, (&job.cpus, job.new_cpu_s))).collect();
+        for ((main, scavenger), lent_s) in self.plan.lent_s(&used, elapsed.as_secs_f64()) {
             bills.entry(main).or_default().lent_core_s += lent_s;
             bills.entry(scavenger).or_default().borrowed_core_s += lent_s;
         }
