@@ -1,6 +1,7 @@
 //! `lockstep corun` shares the cores by each policy and freezer, and changes no result.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -211,6 +212,7 @@ fn each_job_has_a_temporary_directory(rig: &Rig) -> Result<()> {
         [rig.read("first")?, rig.read("second")?].map(|it| PathBuf::from(it.trim()));
     // A file of the job's own is kept, and nothing else is.
     fs::remove_file(second.join("own"))?;
+    ensure!(fs::metadata(&second)?.mode() & 0o777 == 0o700);
     fs::remove_dir(&second)?;
     ensure!(first != second && !first.exists());
 

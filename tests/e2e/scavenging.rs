@@ -29,6 +29,7 @@ pub fn register(suite: &mut Suite) {
         });
         suite.test(format!("timed_out::{name}"), move |rig| timed_out(rig, which));
     }
+    suite.test("a_mistyped_partition_is_named", a_mistyped_partition_is_named);
     suite.test("an_unsafe_node_only_observes", an_unsafe_node_only_observes);
 }
 
@@ -138,9 +139,10 @@ fn both_jobs_are_billed(rig: &Rig) -> Result<()> {
     nodes.ensure_only_ended(MAIN, "COMPLETED")?;
     let [main, scavenger] = [nodes.report(MAIN)?, nodes.report(SCAVENGER)?];
     let lent_s = main["lending"]["lent_core_s"].as_f64().context("no bill")?;
+    // The scavenger has also had the cores while the main job had no ranks.
     let borrowed_s = scavenger["lending"]["borrowed_core_s"].as_f64().context("no bill")?;
     ensure!(
-        (lent_s - borrowed_s).abs() < 0.01 * lent_s,
+        (1.0..borrowed_s * 1.01).contains(&lent_s),
         "{lent_s} s were lent, and {borrowed_s} s borrowed"
     );
     // The kernel gives an idle cgroup a little time even while nobody is parked.
@@ -174,12 +176,13 @@ fn both_jobs_are_billed(rig: &Rig) -> Result<()> {
 }
 
 fn a_job_can_opt_out(rig: &Rig) -> Result<()> {
-    let nodes = SharedNodes::start(rig, "LOCKSTEP_LEND=off")?;
+    let nodes = SharedNodes::start(rig, "LOCKSTEP_LEND=0")?;
     rig.until(|| Ok(cores_used(nodes.ranks[SCAVENGER])? < 0.05))?;
     // A round of stretches passes, in which any other job would lend.
     sleep(Duration::from_secs(4));
     nodes.complete(MAIN)?;
     let main = nodes.report(MAIN)?;
+    ensure!(main["lending"].is_null(), "{main}");
     ensure!(
         main["ranks"].as_array().context("no ranks")?.iter().all(|it| it["parked_s"] == 0.0),
         "{main}"
@@ -248,4 +251,9 @@ fn an_unsafe_node_only_observes(rig: &Rig) -> Result<()> {
     let log = site.daemon(1)?.stderr();
     ensure!(log.contains("only observed") && log.contains("proctrack/cgroup"), "{log}");
     Ok(())
+}
+
+fn a_mistyped_partition_is_named(rig: &Rig) -> Result<()> {
+    let site = TestSite::start_with(rig, partitions(), &["--scavenge", "scavange"])?;
+    rig.until(|| Ok(site.daemon(1)?.stderr().contains("no partition scavange")))
 }

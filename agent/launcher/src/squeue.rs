@@ -1,5 +1,6 @@
 //! Asks Slurm about its jobs and nodes, and reads the answers.
 
+use std::io;
 use std::process::Command;
 
 use lockstep_model::Exit;
@@ -172,17 +173,35 @@ pub(crate) fn slurm_command(program: &str) -> Command {
 }
 
 /// Asks `squeue` for a job's partition. The job's own variables could name any.
-pub fn partition_of(job: u32) -> Option<String> {
+pub fn partition_of(job: u32) -> io::Result<String> {
     let listing = JobListing::default();
-    let output = listing.command(Some(job)).output().ok()?;
-    let jobs = listing.parse(&String::from_utf8_lossy(&output.stdout));
-    jobs.into_iter().find(|it| it.id == job)?.partition
+    let jobs = listing.parse(&answer_of(listing.command(Some(job)))?);
+    let partition = jobs.into_iter().find(|it| it.id == job).and_then(|it| it.partition);
+    partition.ok_or_else(|| io::Error::other("squeue does not list it"))
+}
+
+/// Asks `sinfo` for the names of all partitions.
+pub fn partitions() -> io::Result<Vec<String>> {
+    let mut sinfo = slurm_command("sinfo");
+    sinfo.args(["--all", "--noheader", "--format=%R"]);
+    Ok(answer_of(sinfo)?.lines().map(Into::into).collect())
+}
+
+fn answer_of(mut command: Command) -> io::Result<String> {
+    let program = command.get_program().display().to_string();
+    let failed = |cause: &str| io::Error::other(format!("{program} failed: {}", cause.trim()));
+    let output = command.output().map_err(|error| failed(&error.to_string()))?;
+    match output.status.success() {
+        true => Ok(String::from_utf8_lossy(&output.stdout).into()),
+        false => Err(failed(&String::from_utf8_lossy(&output.stderr))),
+    }
 }
 
 /// Asks `scontrol` whether Slurm keeps each step in a cgroup, and suspends it through the freezer.
 pub fn tracks_by_cgroup() -> Option<bool> {
-    let output = slurm_command("scontrol").args(["show", "config"]).output().ok()?;
-    let settings = String::from_utf8_lossy(&output.stdout);
+    let mut scontrol = slurm_command("scontrol");
+    scontrol.args(["show", "config"]);
+    let settings = answer_of(scontrol).ok()?;
     Some(settings.lines().find(|it| it.starts_with("ProctrackType"))?.ends_with("proctrack/cgroup"))
 }
 

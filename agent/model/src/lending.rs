@@ -30,6 +30,10 @@ impl Lending {
     /// The largest share of the time in which a job lends. The rest shows its speed alone.
     pub const MAX_DUTY: f64 = 0.875;
 
+    pub(crate) fn is_scavengers(&self) -> bool {
+        self.borrowed_core_s > self.lent_core_s
+    }
+
     /// How much longer the lending jobs took while a scavenger was beside them, with its error.
     pub fn slowdown(&self) -> Option<(f64, f64)> {
         let alone_s = self.measured_s - self.lost_s;

@@ -77,7 +77,12 @@ impl JobSummary {
         let accuracy = accuracy(ranks, may_lack_ranks || !totals.unobserved.is_empty());
         let time = TimeSum::of(ranks);
         let hosts = ranks.iter().map(|rank| &rank.host).collect::<BTreeSet<_>>().len();
-        let cores = JobCores::of(totals, !may_lack_ranks && totals.unobserved.is_empty());
+        let mut cores = JobCores::of(totals, !may_lack_ranks && totals.unobserved.is_empty());
+        // The time in which a scavenger gives way is not its own to waste.
+        if totals.lending.is_some_and(|it| it.is_scavengers()) {
+            cores.seconds[TimePart::Stopped] +=
+                std::mem::take(&mut cores.seconds[TimePart::Starved]);
+        }
         // The agent takes its time from one rank of a node. The others wait for that one, unless
         // they would have slept.
         let awake = 1.0 - cores.seconds.share_of_total(cores.seconds[TimePart::Sleep]);
@@ -104,6 +109,11 @@ impl JobSummary {
             straggler: Straggler::of(ranks).filter(|_| !is_part),
             functions: by_function(ranks, accuracy),
         }
+    }
+
+    /// Whether the job has run in other jobs' waiting time.
+    pub fn is_scavenger(&self) -> bool {
+        self.lending.is_some_and(|it| it.is_scavengers())
     }
 
     /// The share of the job's core time that went to computing, leaving out stopped time.

@@ -114,7 +114,9 @@ impl SlowdownGuard {
         let mut all = self.clone();
         all.weigh_round();
         let (measured_s, lost_s) = (all.measured_s, all.lost_s);
-        Lending { measured_s, lost_s, error_s: 2.0 * all.variance.sqrt(), ..Lending::default() }
+        // About Student's t for 95%, which matters while there are few stretches.
+        let factor = 2.0 + 4.0 / all.recent.freedom.max(0.5);
+        Lending { measured_s, lost_s, error_s: factor * all.variance.sqrt(), ..Lending::default() }
     }
 
     fn weigh_round(&mut self) {

@@ -10,8 +10,9 @@ use lockstep_sys::affinity;
 use lockstep_sys::process::{Variables, family, family_cpu_time, stat_of};
 use procfs::process::{Stat, StatFlags};
 
-/// With the value `off` in any of its processes, a job lends nothing.
+/// With any other value than these in one of its processes, a job lends nothing.
 const LEND_VARIABLE: &str = "LOCKSTEP_LEND";
+const LENDS: [&str; 5] = ["", "on", "1", "yes", "true"];
 /// A process is moved into its cgroup after its fork, so it is looked at in this many scans.
 const LOOKS: u8 = 2;
 
@@ -21,6 +22,7 @@ struct KnownProcess {
     /// Its job and step.
     step: Option<(u32, String)>,
     opts_out: bool,
+    partition: Option<String>,
 }
 
 /// One job's processes on this node.
@@ -28,6 +30,8 @@ struct KnownProcess {
 pub(crate) struct SlurmProcesses {
     pub by_step: BTreeMap<String, Vec<u32>>,
     pub opts_out: bool,
+    /// What its own variables say, which is only a hint.
+    pub partition: Option<String>,
 }
 
 /// What a job's processes are doing.
@@ -99,6 +103,7 @@ impl NodeJobs {
                 let job = jobs.entry(*job).or_default();
                 job.by_step.entry(step.clone()).or_default().push(pid);
                 job.opts_out |= known.opts_out;
+                job.partition = job.partition.take().or_else(|| known.partition.clone());
             }
             self.processes.insert(pid, known);
         }
@@ -118,6 +123,7 @@ fn look_at(pid: u32) -> Option<KnownProcess> {
     let stops_itself = Description::from_environment(|name| variables.get(name))
         .is_ok_and(|it| it.stop() != StopWith::Freeze);
     let opts_out = stops_itself
-        || variables.get(LEND_VARIABLE).is_some_and(|it| it.eq_ignore_ascii_case("off"));
-    Some(KnownProcess { looks: 0, step: Some((slurm?, step?.into())), opts_out })
+        || variables.get(LEND_VARIABLE).is_some_and(|it| !LENDS.contains(&&*it.to_lowercase()));
+    let partition = variables.get("SLURM_JOB_PARTITION");
+    Some(KnownProcess { looks: 0, step: Some((slurm?, step?.into())), opts_out, partition })
 }

@@ -2,9 +2,10 @@
 //! plans. At the start of each stretch it measures the one before, and plans this one.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::time::Duration;
 
-use lockstep_launcher::squeue::partition_of;
+use lockstep_launcher::squeue::{partition_of, partitions};
 use lockstep_model::{JobId, Lending, Phase, Plan, Plans, SharingEvent, Slot, Time};
 use lockstep_observe::JobView;
 use lockstep_parking::{STRETCH, SlowdownGuard};
@@ -32,7 +33,8 @@ const AIM: f64 = 0.9;
 const RETRY: Duration = Duration::from_secs(10);
 
 enum Role {
-    /// Slurm is asked for the job's partition at this time, if the job has company by then.
+    /// Slurm is asked for the job's partition at this time, if the job has company by then or seems
+    /// to be a scavenger. Asking for every job would load `slurmctld`.
     Unknown(Time),
     Asked,
     Main,
@@ -75,12 +77,11 @@ struct Scavenger {
     jobs: BTreeMap<u32, NodeJob>,
     /// By the observer's names for them.
     lenders: BTreeMap<String, Lender>,
-    last_id: JobId,
     plan: StretchPlan,
     read_at: Time,
     /// The last stretch in which a job or a step came or went.
     changed_in: u64,
-    questions: JoinSet<(u32, Option<String>)>,
+    questions: JoinSet<(u32, io::Result<String>)>,
 }
 
 /// Runs until the agent closes `orders`.
@@ -90,20 +91,13 @@ pub(crate) async fn run(
     inputs: UnboundedReceiver<SupervisorInput>,
     mut orders: Receiver<LocalOrder>,
 ) {
+    let announced = settings.clone();
+    tokio::task::spawn_blocking(move || announce(&announced));
     let mut wakeups = Wakeups::new(inputs);
     let (jobs, lenders, plan, questions) = Default::default();
     let node = NodeJobs::new(settings.under);
-    let mut scavenger = Scavenger {
-        settings,
-        node,
-        jobs,
-        lenders,
-        last_id: JobId(0),
-        plan,
-        read_at: now(),
-        changed_in: 0,
-        questions,
-    };
+    let mut scavenger =
+        Scavenger { settings, node, jobs, lenders, plan, read_at: now(), changed_in: 0, questions };
     let (length_ns, mut stretch) = (STRETCH.as_nanos() as u64, 0);
     loop {
         let time_ns = realtime_ns();
@@ -125,6 +119,20 @@ pub(crate) async fn run(
                 warn!("{text}");
             }
         }
+    }
+}
+
+/// A partition that Slurm lacks is no error, since it may be about to get it.
+fn announce(Scavenging { partition, max_slowdown, .. }: &Scavenging) {
+    let percent = max_slowdown * 100.0;
+    info!("the jobs of partition {partition} are scavengers, and may slow others by {percent:.1}%");
+    match partitions() {
+        Ok(all) if all.contains(partition) => {}
+        Ok(all) => warn!(
+            "Slurm has no partition {partition}, so no job is a scavenger; it has {}",
+            all.join(", ")
+        ),
+        Err(cause) => warn!("no job is a scavenger until Slurm answers: {cause}"),
     }
 }
 
@@ -241,7 +249,9 @@ impl Scavenger {
             has_changed |= !job.processes.by_step.keys().eq(processes.by_step.keys());
             job.processes = processes;
             job.manage(id, supervisor, LowPriority::follow);
-            if has_company && matches!(job.role, Role::Unknown(at) if at <= now()) {
+            let may_scavenge = job.processes.partition.as_ref() == Some(&self.settings.partition);
+            if (has_company || may_scavenge) && matches!(job.role, Role::Unknown(at) if at <= now())
+            {
                 job.role = Role::Asked;
                 self.questions.spawn_blocking(move || (id, partition_of(id)));
             }
@@ -252,7 +262,7 @@ impl Scavenger {
     fn on_partition(
         &mut self,
         id: u32,
-        partition: Option<String>,
+        partition: io::Result<String>,
         supervisor: &mut Supervisor<LocalEvent>,
     ) {
         let (Some(job), Some(guardian)) = (self.jobs.get_mut(&id), supervisor.guardian()) else {
@@ -262,11 +272,11 @@ impl Scavenger {
             .processes
             .pids()
             .next()
-            .filter(|_| partition.as_ref() == Some(&self.settings.partition));
+            .filter(|_| partition.as_ref().ok() == Some(&self.settings.partition));
         job.role = match (partition, pid.map(|pid| LowPriority::new(id, pid, guardian))) {
-            (None, _) => {
+            (Err(cause), _) => {
                 warn!(
-                    "squeue does not give the partition of job {id}, so it is no scavenger for now"
+                    "the partition of job {id} is not known, so it is no scavenger for now: {cause}"
                 );
                 Role::Unknown(now() + RETRY)
             }
@@ -319,7 +329,10 @@ impl Scavenger {
             bills.entry(main).or_default().lent_core_s += lent_s;
             bills.entry(scavenger).or_default().borrowed_core_s += lent_s;
         }
-        for (job, bill) in bills {
+        for (job, bill) in bills
+            .into_iter()
+            .filter(|(job, _)| self.jobs.get(job).is_some_and(|it| !it.processes.opts_out))
+        {
             if let Some(launch) = self.jobs.get(&job).and_then(|job| job.launches.first()) {
                 supervisor.observer.bill(launch, bill);
             }
@@ -347,13 +360,17 @@ impl Scavenger {
                 continue;
             }
             let lender = before.remove(&view.id).unwrap_or_else(|| {
-                self.last_id.0 += 1;
-                supervisor.track(self.last_id, view.id.clone(), true);
+                // Warnings name this id, so a job's first launch gets Slurm's number.
+                let mut id = JobId(number.into());
+                while supervisor.jobs.contains_key(&id) {
+                    id.0 += 1 << 32;
+                }
+                supervisor.track(id, view.id.clone(), true);
                 let is_spread =
                     view.totals.world_size.is_some_and(|size| size as usize > ranks.len());
                 let (guard, billed) = (SlowdownGuard::new(is_spread), Lending::default());
                 Lender {
-                    id: self.last_id,
+                    id,
                     job: number,
                     guard,
                     is_spread,
@@ -381,7 +398,7 @@ impl NodeJob {
         &mut self,
         id: u32,
         supervisor: &Supervisor<LocalEvent>,
-        change: impl FnOnce(&mut LowPriority, &SlurmProcesses) -> std::io::Result<()>,
+        change: impl FnOnce(&mut LowPriority, &SlurmProcesses) -> io::Result<()>,
     ) {
         let (Role::Scavenger(low), Some(guardian)) = (&mut self.role, supervisor.guardian()) else {
             return;

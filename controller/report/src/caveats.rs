@@ -108,6 +108,8 @@ impl JobReport {
                  efficiencies can all be higher than shown.",
                 percent(self.summary.time.unknown_share())
             ));
+        } else if self.hides_useful_time() && self.summary.is_scavenger() {
+            caveats.push("A thread that gives way to other jobs gets no samples, so much of the time is unknown.".into());
         } else if self.hides_useful_time() && self.summary.wall_s >= MIN_SAMPLED_S {
             let or = match self.probe {
                 Some(Route::Pmpi) => {

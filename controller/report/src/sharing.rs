@@ -94,7 +94,7 @@ impl ModeTime {
     pub fn reason(&self) -> &'static str {
         match self.mode {
             AdaptiveMode::ShortOfMemory => "in turn: the jobs did not fit in memory together",
-            AdaptiveMode::Unfreezable => "in turn: a busy job could not be frozen",
+            AdaptiveMode::Unfreezable => "in turn: a busy job was starting, or could not be frozen",
             AdaptiveMode::Interactive => "priority: an interactive job had work",
             AdaptiveMode::Sharing => "sharing: jobs left the cores unused while they waited",
             AdaptiveMode::Measuring => "slices: to measure each job's speed alone",

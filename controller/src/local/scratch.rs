@@ -4,6 +4,7 @@
 use std::ffi::OsString;
 use std::fs;
 use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use lockstep_launcher::job_environment::SCRATCH;
@@ -20,7 +21,9 @@ pub struct JobScratch {
 impl JobScratch {
     /// Makes the directory in the user's `TMPDIR`.
     pub fn new(tmpdir: Option<&Path>) -> io::Result<Self> {
-        let directory = TempDir::with_prefix_in("job-", tmpdir.unwrap_or("/tmp".as_ref()))?;
+        let mut private = tempfile::Builder::new();
+        private.prefix("job-").permissions(fs::Permissions::from_mode(0o700));
+        let directory = private.tempdir_in(tmpdir.unwrap_or("/tmp".as_ref()))?;
         let launchers = Some(TempDir::with_prefix_in("", &directory)?);
         Ok(Self { directory: directory.keep(), launchers, keeps_tmpdir: tmpdir.is_some() })
     }

@@ -264,3 +264,19 @@ fn ranks_with_little_work_between_calls_are_too_many() {
     let with = |count| sampled(ranks(&[0.8, 0.8], ("MPI_Send", count, 9000)), &[&time, &time]);
     assert_eq!((problems(with(400_000)), problems(with(4000))), (vec![ScalingLimit], vec![]));
 }
+
+#[test]
+fn a_scavenger_is_not_blamed_for_giving_way_and_no_slowdown_is_negative() {
+    let bill = lockstep_model::Lending {
+        measured_s: 9.0,
+        lost_s: -1.0,
+        error_s: 0.2,
+        ..Default::default()
+    };
+    let bill = Some(lockstep_model::Lending { borrowed_core_s: 2.0, ..bill });
+    let job = samples::job("x", ranks(&[3.0, 0.1], FEW), |it| it.totals.lending = bill);
+    assert!(JobVerdict::of(&job).advice.is_empty());
+    let line =
+        "borrowed about 2.0 core-seconds; the lending jobs were at most 2.0% slower meanwhile";
+    assert_eq!(crate::analysis::facts::lending(&job).unwrap(), line);
+}

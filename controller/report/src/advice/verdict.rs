@@ -31,6 +31,8 @@ impl JobVerdict {
             return plain(&format!("This job hung for at least {lasted}. {}", hang.headline()));
         } else if job.summary.is_part && !job.ranks.is_empty() {
             return plain("This is only a part of the job, and is not judged.");
+        } else if job.summary.is_scavenger() {
+            return plain("This job ran in other jobs' waiting time, and is not judged.");
         }
         let Some(efficiency) = job.summary.efficiency.filter(|_| !job.ranks.is_empty()) else {
             return plain("There are no MPI figures to judge.");
@@ -89,6 +91,7 @@ impl Problem {
         !job.ranks.is_empty()
             && job.hang.is_none()
             && !job.summary.is_part
+            && !job.summary.is_scavenger()
             && !job.summary.time.is_too_unknown()
             && !could_hide
     }

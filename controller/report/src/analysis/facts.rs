@@ -45,11 +45,14 @@ pub fn memory(job: &JobReport) -> Option<String> {
 /// What the job lent to scavenger jobs or borrowed as one, and the slowdown that came of it.
 pub fn lending(job: &JobReport) -> Option<String> {
     let bill = job.summary.lending?;
-    let (verb, core_s, who) = match bill.borrowed_core_s > bill.lent_core_s {
+    let (verb, core_s, who) = match job.summary.is_scavenger() {
         true => ("borrowed", bill.borrowed_core_s, "the lending jobs were"),
         false => ("lent", bill.lent_core_s, "this job was"),
     };
     let slowdown = match bill.slowdown() {
+        Some((slowdown, error)) if slowdown <= error => {
+            format!("{who} at most {:.1}% slower meanwhile", (slowdown.max(0.0) + error) * 100.0)
+        }
         Some((slowdown, error)) => {
             format!("{who} {:.1}% slower meanwhile, ± {:.1}", slowdown * 100.0, error * 100.0)
         }
