@@ -231,7 +231,9 @@ fn suspended_and_cancelled(rig: &Rig, which: usize) -> Result<()> {
     for _ in 0..3 {
         ensure!(cores_used(ranks)? < 0.001, "a suspended rank ran");
     }
-    rig.until(|| Ok(cores_used(nodes.ranks[1 - which])? > 0.5))?;
+    // The other job has the cores, and is not held in any stretch.
+    let other = nodes.ranks[1 - which];
+    rig.until(|| Ok(cores_used(other)? > 0.5 && cores_used(other)? > 0.5))?;
     slurm.run(&cmd!["scontrol", "resume", id])?;
     rig.until(|| Ok(cores_used(ranks)? > 0.05))?;
     nodes.wait_until_parked()?;

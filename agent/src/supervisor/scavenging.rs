@@ -29,6 +29,8 @@ const EVERY: [u64; 2] = [2, 10];
 /// lending may use. The rest is for sampling.
 const PROBED_CALL_S: f64 = 3e-6;
 const AIM: f64 = 0.9;
+/// A job that uses fewer cores than this has no speed to lose.
+const IDLE_CORES: f64 = 0.01;
 /// How long after a failure `squeue` is asked again.
 const RETRY: Duration = Duration::from_secs(10);
 
@@ -51,6 +53,8 @@ struct NodeJob {
     /// The processes' CPU time at the last reading, and the seconds since the one before.
     cpu: Option<Duration>,
     new_cpu_s: f64,
+    /// Whether it has had next to no CPU time since then, as when Slurm has suspended it.
+    is_idle: bool,
     is_ending: bool,
     /// The observer's names for the job's launches that have running ranks.
     launches: Vec<String>,
@@ -194,7 +198,7 @@ impl Scavenger {
         }
         let sharers = self.jobs.iter().filter(|(_, job)| !matches!(job.role, Role::Unmanaged));
         let sharers = sharers.map(|(&id, job)| {
-            let would_lend = !job.processes.opts_out && !refusing.contains(&id);
+            let would_lend = !job.processes.opts_out && (job.is_idle || !refusing.contains(&id));
             (
                 id,
                 CoreSharer {
@@ -209,7 +213,11 @@ impl Scavenger {
         let mut plans = Plans::default();
         for lender in self.lenders.values_mut() {
             let lends = self.plan.lends(lender.job);
-            lender.stretch = calls.get(&lender.id).map(|&calls| (stretch, began, calls, lends));
+            let is_measured = self.jobs.get(&lender.job).is_some_and(|job| !job.is_idle);
+            lender.stretch = calls
+                .get(&lender.id)
+                .filter(|_| is_measured)
+                .map(|&calls| (stretch, began, calls, lends));
             // The second slot is never reached. It keeps the ranks' probes while nothing is lent.
             let slot = |parking| Slot {
                 jobs: [lender.id].into(),
@@ -305,6 +313,7 @@ impl Scavenger {
                 .cpu
                 .zip(before)
                 .map_or(0.0, |(now, then)| now.saturating_sub(then).as_secs_f64());
+            job.is_idle = before.is_some() && job.new_cpu_s < IDLE_CORES * elapsed.as_secs_f64();
             (job.cpus, job.is_ending) = load.map(|it| (it.cpus, it.is_ending)).unwrap_or_default();
         }
         self.bill(elapsed, supervisor);
@@ -390,7 +399,16 @@ impl NodeJob {
     fn new() -> Self {
         let (processes, cpus, launches) = Default::default();
         let role = Role::Unknown(Time::default());
-        Self { role, processes, cpus, cpu: None, new_cpu_s: 0.0, is_ending: false, launches }
+        Self {
+            role,
+            processes,
+            cpus,
+            cpu: None,
+            new_cpu_s: 0.0,
+            is_idle: false,
+            is_ending: false,
+            launches,
+        }
     }
 
     /// Changes a scavenger's cgroup. If that fails, the job is only observed from then on.
