@@ -13,12 +13,14 @@ use procfs::process::{Stat, StatFlags};
 /// With any other value than these in one of its processes, a job lends nothing.
 const LEND_VARIABLE: &str = "LOCKSTEP_LEND";
 const LENDS: [&str; 5] = ["", "on", "1", "yes", "true"];
-/// A process is moved into its cgroup after its fork, so it is looked at in this many scans.
-const LOOKS: u8 = 2;
+/// A process can be moved, or get new variables, at any time, though mostly soon after its fork. So
+/// the scans between looks at it double, up to this many.
+const MAX_GAP: u32 = 64;
 
 #[derive(Clone, Default)]
 struct KnownProcess {
-    looks: u8,
+    /// How many scans have found it.
+    age: u32,
     /// Its job and step.
     step: Option<(u32, String)>,
     opts_out: bool,
@@ -83,6 +85,12 @@ impl NodeJobs {
         Self { under, processes: BTreeMap::new() }
     }
 
+    /// Looks at a process now, and returns whether it has opted out.
+    pub fn opts_out(&mut self, pid: u32) -> bool {
+        let known = look_at(pid).unwrap_or_default();
+        self.processes.entry(pid).insert_entry(known).get().opts_out
+    }
+
     /// The jobs by their numbers.
     pub fn scan(&mut self) -> BTreeMap<u32, SlurmProcesses> {
         let pids: Vec<u32> = match self.under {
@@ -96,9 +104,11 @@ impl NodeJobs {
             (std::mem::take(&mut self.processes), BTreeMap::<_, SlurmProcesses>::new());
         for pid in pids {
             let mut known = before.remove(&pid).unwrap_or_default();
-            if known.looks < LOOKS {
-                known = KnownProcess { looks: known.looks + 1, ..look_at(pid).unwrap_or_default() };
+            let age = known.age.wrapping_add(1);
+            if age.is_power_of_two() || age.is_multiple_of(MAX_GAP) {
+                known = look_at(pid).unwrap_or_default();
             }
+            known.age = age;
             if let Some((job, step)) = &known.step {
                 let job = jobs.entry(*job).or_default();
                 job.by_step.entry(step.clone()).or_default().push(pid);
@@ -125,5 +135,5 @@ fn look_at(pid: u32) -> Option<KnownProcess> {
     let opts_out = stops_itself
         || variables.get(LEND_VARIABLE).is_some_and(|it| !LENDS.contains(&&*it.to_lowercase()));
     let partition = variables.get("SLURM_JOB_PARTITION");
-    Some(KnownProcess { looks: 0, step: Some((slurm?, step?.into())), opts_out, partition })
+    Some(KnownProcess { age: 0, step: Some((slurm?, step?.into())), opts_out, partition })
 }

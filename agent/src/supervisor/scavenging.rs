@@ -365,6 +365,12 @@ impl Scavenger {
                 continue;
             };
             job.launches.push(view.id.clone());
+            if !before.contains_key(&view.id)
+                && self.plan.has_scavenger(number)
+                && !job.processes.opts_out
+            {
+                job.processes.opts_out = ranks.iter().any(|rank| self.node.opts_out(rank.pid));
+            }
             if !self.plan.has_scavenger(number) || job.processes.opts_out {
                 continue;
             }
