@@ -58,6 +58,13 @@ prepare() {
         hostname localhost
 }
 
+# The kernel patches its scheduler when the first CPU quota is set. Under QEMU, another CPU that is
+# busy at that moment can run the old code and panic.
+set_first_quota() {
+    echo +cpu >sys/fs/cgroup/cgroup.subtree_control &&
+        mkdir sys/fs/cgroup/quota && echo 100000 >sys/fs/cgroup/quota/cpu.max
+}
+
 mount_host && { [ ! -e /release ] || use_release; } && { [ ! -e /systemd ] || make_writable; } &&
     prepare || poweroff -f
 if [ -e /systemd ]; then
@@ -65,5 +72,6 @@ if [ -e /systemd ]; then
     printf '[Service]\nExecStart=/bin/sh /run/run-job\nStandardOutput=tty\n' >etc/systemd/system/job.service
     exec switch_root /host /lib/systemd/systemd --unit=job.service --show-status=no
 fi
+[ ! -e /release ] || set_first_quota
 # Unlike chroot, switch_root leaves user namespaces and mount propagation working.
 exec switch_root /host /run/busybox sh /run/run-job
