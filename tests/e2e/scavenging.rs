@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use lockstep_tests::cluster::{HEAD, USERS};
 use lockstep_tests::host::{descendants, frozen_by};
-use lockstep_tests::{Mpi, Rig, Suite, TestJob, TestSite, cmd};
+use lockstep_tests::{Mpi, Rig, Suite, TestJob, TestProcess, TestSite, cmd};
 use nix::sys::signal::{Signal, kill};
 use nix::time::ClockId;
 use nix::unistd::Pid;
@@ -87,7 +87,8 @@ impl<'rig> SharedNodes<'rig> {
 
     /// Waits until the main job's light rank, which is on the second node, is parked.
     fn wait_until_parked(&self) -> Result<()> {
-        self.rig.until(|| Ok(frozen_by(self.ranks[MAIN][1]) == Some("signal")))
+        let parked = self.rig.until(|| Ok(frozen_by(self.ranks[MAIN][1]) == Some("signal")));
+        parked.with_context(|| self.site.daemon(2).map(TestProcess::stderr).unwrap_or_default())
     }
 
     fn report(&self, which: usize) -> Result<Value> {

@@ -12,7 +12,7 @@ use lockstep_launcher::squeue::tracks_by_cgroup;
 use lockstep_sys::process::is_ending;
 
 use super::node_jobs::SlurmProcesses;
-use crate::cgroup::{Cgroup, CgroupHierarchy, CgroupVersion, children};
+use crate::cgroup::{Cgroup, CgroupHierarchy, CgroupVersion, children, members};
 use crate::guardian::{Guardian, ThawTarget};
 
 const V1: CgroupHierarchy = CgroupHierarchy::Legacy("cpu");
@@ -91,8 +91,8 @@ fn set_quota(version: CgroupVersion, cgroup: &Path, quota: &str) -> io::Result<(
     let mut outcome = Ok(());
     for file in quota_files(version, cgroup) {
         let written = fs::write(&file, quota);
-        // A step can end at any moment.
-        if written.is_err() && file.parent().is_some_and(Path::exists) {
+        // A step's cgroup has no quota yet while Slurm is making it, and can go at any moment.
+        if written.is_err() && file.parent().is_some_and(|it| !members(it).is_empty()) {
             outcome = written;
         }
     }
