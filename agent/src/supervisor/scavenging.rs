@@ -255,7 +255,9 @@ impl Scavenger {
         while let Some((id, processes)) = found.pop_first() {
             let job = self.jobs.entry(id).or_insert_with(NodeJob::new);
             has_changed |= !job.processes.by_step.keys().eq(processes.by_step.keys());
-            job.processes = processes;
+            // An opt-out outlasts the process that made it.
+            let opts_out = processes.opts_out || job.processes.opts_out;
+            job.processes = SlurmProcesses { opts_out, ..processes };
             job.manage(id, supervisor, LowPriority::follow);
             let may_scavenge = job.processes.partition.as_ref() == Some(&self.settings.partition);
             if (has_company || may_scavenge) && matches!(job.role, Role::Unknown(at) if at <= now())
