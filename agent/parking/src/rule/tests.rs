@@ -239,6 +239,9 @@ proptest! {
             if !parked.is_empty() {
                 let began = parked.iter().map(|&rank| job.rule.ranks[rank].park().unwrap().at).min();
                 prop_assert!(job.decision.check_at.unwrap() <= began.unwrap() + MAX_PARK);
+                // No call goes unnoticed: it wakes the agent, or a check is about to come.
+                let is_soon = job.decision.check_at.unwrap() <= job.state.now + MAX_BUSY_RECHECK;
+                prop_assert!(is_soon || (0..4).all(|rank| job.rule.wake_on(rank) == CallKind::COUNTED));
             }
         }
     }
