@@ -117,7 +117,7 @@ fn summarize(report: &JobReport) -> Option<RunSummary> {
     let wasted_s = (core_s - useful_s - time[TimePart::Unknown]).max(0.0);
     let (summary, bill) = (&report.summary, report.summary.lending.unwrap_or_default());
     // Each node measures the job's time. A scavenger's bill repeats that of the jobs beside it.
-    let is_lender = bill.lent_core_s >= bill.borrowed_core_s;
+    let is_lender = !summary.is_scavenger();
     let cores =
         if is_lender { f64::from(summary.cores.count) / summary.hosts.max(1) as f64 } else { 0.0 };
     (core_s > 0.0).then(|| RunSummary {
