@@ -73,7 +73,10 @@ fn host_file(args: &Args) -> Result<(File, u32)> {
 
     let source = TrafficSource { report: (&args.traffic).into(), job: None };
     let measured = MeasuredTraffic::find(&args.client, &source)?;
-    let topology = network::of_slurm().unwrap_or_default();
+    let topology = network::of_slurm().unwrap_or_else(|error| {
+        say(format_args!("all nodes count as equally near: {error:#}"));
+        None
+    });
     let map_by = MapBy { policy: MapPolicy::Balance, ..MapBy::default() };
     let programs = [MapProgram::of(ranks)];
     let request = MapRequest {

@@ -116,7 +116,7 @@ impl<'a> PlacementExplanation<'a> {
         });
         Self {
             schema: SCHEMA,
-            algorithm: query.algorithm,
+            algorithm: given.algorithm,
             profile,
             cost: given.cost,
             hostlist: given.hostlist(topology),

@@ -157,7 +157,7 @@ pub fn text(replay: &Replay, scores: &[AlgorithmScore]) -> String {
     text += &format!(
         "\n  {DIM}Times are modelled, and summed over jobs. Utilisation falls as jobs get faster.{DIM:#}\n"
     );
-    if replay.jobs.iter().any(|job| job.record.placed.is_some()) && replay.as_placed().is_none() {
+    if replay.jobs.iter().any(|job| job.record.placed.is_some()) && !replay.has_logged_nodes() {
         text +=
             "  NodeList is not used, since the topology lacks its nodes or --divisor is given.\n";
     }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::allocator::Algorithm;
 use crate::cost::{Fabric, LeafLayout};
 use crate::hostlist;
 use crate::occupancy::Occupancy;
@@ -19,6 +20,8 @@ pub struct NodeAllocation<'t> {
     pub cost: f64,
     /// The switch beneath which the nodes were chosen.
     pub scope: SwitchId,
+    /// The algorithm that chose the nodes.
+    pub algorithm: Algorithm,
     /// Why these nodes were chosen, as a phrase for the user.
     pub reason: String,
 }

@@ -115,12 +115,14 @@ impl Allocator {
                 free.entry(leaf).or_insert_with(|| cluster.free_on(leaf)).take(count as usize),
             );
         }
-        if self.algorithm == Algorithm::Default {
-            nodes.sort_unstable();
-        }
-        let layout = LeafLayout::of(cluster, &nodes, request.profile.class);
-        let cost = layout.cost(request.profile.pattern, Fabric::FatTree);
-        Some(NodeAllocation { nodes, layout, cost, scope, reason })
+        let (algorithm, profile) = (self.algorithm, request.profile);
+        let layout = LeafLayout::of(cluster, &nodes, profile.class);
+        let cost = layout.cost(profile.pattern, Fabric::FatTree);
+        let given = NodeAllocation { nodes, layout, cost, scope, algorithm, reason };
+        Some(match algorithm {
+            Algorithm::Default => given.in_name_order(cluster, profile),
+            _ => given,
+        })
     }
 
     /// Records that a job has ended. A job that never started is ignored.

@@ -19,9 +19,9 @@ pub(super) struct LoggedNodes {
 }
 
 impl LoggedNodes {
-    /// `None` unless the log has all of the job's nodes on one network of `topology`.
+    /// `None` unless the job ran, and the log has all its nodes on one network of `topology`.
     pub fn of(topology: &Topology, record: &WorkloadRecord) -> Option<Self> {
-        let (start, list) = record.placed.as_ref()?;
+        let (start, list) = record.placed.as_ref().filter(|_| record.is_usable())?;
         let names = hostlist::expand(list).ok()?;
         let nodes: Vec<_> = names.iter().map(|name| topology.node(name)).collect::<Option<_>>()?;
         let is_connected = nodes.iter().all(|&it| topology.distance(nodes[0], it).is_some());
@@ -30,39 +30,37 @@ impl LoggedNodes {
     }
 }
 
-/// Finds the one-node jobs that started beside another. A replay gives every job whole nodes, so
-/// with them it would have a fuller cluster than the real one.
-pub(super) struct Sieve(HashSet<usize>);
-
-impl Sieve {
-    /// `None` if the log has no job on the nodes of `topology`.
-    pub fn new(topology: &Topology, log: &[WorkloadRecord]) -> Option<Self> {
-        let usable = log.iter().enumerate().filter(|(_, record)| record.is_usable());
-        let mut jobs = Vec::from_iter(
-            usable.filter_map(|(index, it)| Some((index, LoggedNodes::of(topology, it)?))),
-        );
-        jobs.sort_by_key(|(_, job)| millis(job.start));
-        let (mut sharing, mut busy_until) =
-            (HashSet::new(), vec![f64::MIN; topology.nodes().len()]);
-        for (index, LoggedNodes { start, nodes }) in &jobs {
-            if matches!(nodes[..], [node] if busy_until[node.index()] > *start) {
-                sharing.insert(*index);
-                continue;
-            }
-            for node in nodes {
-                let until = &mut busy_until[node.index()];
-                *until = until.max(start + log[*index].run_time);
-            }
+/// The indices of the one-node jobs that started beside another. A replay gives every job whole nodes,
+/// so with them it would have a fuller cluster than the real one.
+pub(super) fn sharing_a_node(
+    topology: &Topology,
+    log: &[WorkloadRecord],
+    logged: &[Option<LoggedNodes>],
+) -> HashSet<usize> {
+    let mut jobs = Vec::from_iter(
+        logged.iter().enumerate().filter_map(|(index, it)| Some((index, it.as_ref()?))),
+    );
+    jobs.sort_by_key(|(_, job)| millis(job.start));
+    let (mut sharing, mut busy_until) = (HashSet::new(), vec![f64::MIN; topology.nodes().len()]);
+    for (index, LoggedNodes { start, nodes }) in jobs {
+        if matches!(nodes[..], [node] if busy_until[node.index()] > *start) {
+            sharing.insert(index);
+            continue;
         }
-        (!jobs.is_empty()).then_some(Self(sharing))
+        for node in nodes {
+            let until = &mut busy_until[node.index()];
+            *until = until.max(start + log[index].run_time);
+        }
     }
-
-    pub fn shares_a_node(&self, index: usize) -> bool {
-        self.0.contains(&index)
-    }
+    sharing
 }
 
 impl Replay<'_> {
+    /// Whether the jobs have the nodes that the log gives them. Either all do, or none.
+    pub fn has_logged_nodes(&self) -> bool {
+        self.jobs.first().is_some_and(|job| job.logged.is_some())
+    }
+
     /// The jobs' indices by their real starts, or else in the log's order.
     pub(super) fn by_logged_start(&self) -> Vec<usize> {
         let mut order = Vec::from_iter(0..self.jobs.len());

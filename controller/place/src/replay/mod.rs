@@ -8,7 +8,7 @@ use std::num::NonZeroU64;
 
 use serde::Serialize;
 
-use self::logged_nodes::{LoggedNodes, Sieve};
+use self::logged_nodes::{LoggedNodes, sharing_a_node};
 use crate::allocate::{Algorithm, Allocator, NodeAllocation, NodeRequest};
 use crate::occupancy::{NodeUse, Occupancy};
 use crate::profile::{CommClass, CommPattern, CommProfile};
@@ -108,17 +108,20 @@ impl<'a> Replay<'a> {
         let largest = Occupancy::idle(topology).largest_fit();
         let (jobs, unusable, too_large, elsewhere, sharing) = Default::default();
         let mut replay = Self { topology, jobs, unusable, too_large, elsewhere, sharing };
-        let sieve = Sieve::new(topology, log).filter(|_| rules.divisor.get() == 1);
-        for (index, record) in log.iter().enumerate() {
-            let logged = sieve.as_ref().and_then(|_| LoggedNodes::of(topology, record));
+        let nodes_of =
+            |record| (rules.divisor.get() == 1).then(|| LoggedNodes::of(topology, record))?;
+        let all_logged = Vec::from_iter(log.iter().map(nodes_of));
+        let has_logged_nodes = all_logged.iter().any(Option::is_some);
+        let sharing = sharing_a_node(topology, log, &all_logged);
+        for (index, (record, logged)) in log.iter().zip(all_logged).enumerate() {
             let nodes = u32::try_from((record.size / rules.divisor).max(1)).unwrap_or(u32::MAX);
             if Some(replay.jobs.len()) == rules.limit {
                 break;
             } else if !record.is_usable() {
                 replay.unusable += 1;
-            } else if sieve.is_some() && logged.is_none() {
+            } else if has_logged_nodes && logged.is_none() {
                 replay.elsewhere += 1;
-            } else if sieve.as_ref().is_some_and(|it| it.shares_a_node(index)) {
+            } else if sharing.contains(&index) {
                 replay.sharing += 1;
             } else if nodes > largest {
                 replay.too_large += 1;

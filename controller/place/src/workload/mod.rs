@@ -50,7 +50,7 @@ pub fn load(path: &Path) -> Result<Vec<WorkloadRecord>, InputError> {
 /// Reads a log in any of the formats. The first line that is not a comment decides which.
 pub fn parse(log: &str) -> Result<Vec<WorkloadRecord>, InputError> {
     let records =
-        sacct::delimiter(log).map_or_else(|| by_blanks(log), |it| sacct::parse(log, it))?;
+        sacct::Layout::of(log).map_or_else(|| by_blanks(log), |it| sacct::parse(log, &it))?;
     if records.is_empty() {
         return Err(InputError::new("the log has no jobs"));
     }

@@ -25,6 +25,8 @@ const FREE_TEXT: &[&str] = &[
     "SubmitLine",
     "WorkDir",
 ];
+/// How many lines may stand above the header, besides comments.
+const TITLE_LINES: usize = 5;
 /// What `sacct` prints for a time or for nodes that a job does not have.
 const ABSENT: &[&str] = &["", "Unknown", "None", "None assigned", "INVALID"];
 
@@ -32,20 +34,31 @@ fn is_among(names: &[&str], word: &str) -> bool {
     names.iter().any(|name| name.eq_ignore_ascii_case(word))
 }
 
-fn first_line(log: &str) -> &str {
-    text::lines(log).map(|it| it.1).find(|line| !line.starts_with(['#', ';'])).unwrap_or_default()
+/// Where the header of a log from `sacct` is, and how its fields are written.
+pub(super) struct Layout {
+    line: usize,
+    delimiter: u8,
+    /// A spreadsheet quotes fields. In what `sacct` prints, a quote is part of a job's name.
+    has_quotes: bool,
 }
 
-/// What separates the fields, if the log starts with a header of `sacct`'s.
-pub(super) fn delimiter(log: &str) -> Option<u8> {
-    let is_known = |name: &str| {
-        let name = name.trim().trim_matches('"');
-        is_among(JOB_ID, name) || is_among(&["NNodes", "AllocNodes", "NodeList"], name)
-    };
-    b"|,;\t".iter().copied().find(|&it| {
-        let header = first_line(log);
-        header.contains(char::from(it)) && header.split(char::from(it)).any(is_known)
-    })
+impl Layout {
+    /// `None` if the log is not from `sacct`. A title, the command or Excel's `sep=` may come first.
+    pub fn of(log: &str) -> Option<Self> {
+        let is_known = |name: &str| {
+            let name = name.trim().trim_matches('"');
+            is_among(JOB_ID, name) || is_among(&["NNodes", "AllocNodes", "NodeList"], name)
+        };
+        let is_remark = |line: &str| line.starts_with(['#', ';']) || line.contains("sacct -");
+        b"|,;\t".iter().find_map(|&delimiter| {
+            let between = char::from(delimiter);
+            let is_row = |line: &str| line.split(between).filter(|it| !it.is_empty()).count() > 1;
+            let lines = text::lines(log).filter(|it| !is_remark(it.1));
+            let (line, header) = lines.take(TITLE_LINES + 1).find(|it| is_row(it.1))?;
+            let has_quotes = delimiter != b'|' || header.starts_with('"');
+            header.split(between).any(is_known).then_some(Self { line, delimiter, has_quotes })
+        })
+    }
 }
 
 /// Whether a log's first line is from `sacct` with `--noheader`, or without `--parsable2`.
@@ -54,11 +67,12 @@ pub(super) fn is_mangled(line: &str) -> bool {
 }
 
 /// The jobs in the order of their submission.
-pub(super) fn parse(log: &str, delimiter: u8) -> Result<Vec<WorkloadRecord>, InputError> {
+pub(super) fn parse(log: &str, layout: &Layout) -> Result<Vec<WorkloadRecord>, InputError> {
+    let above = layout.line - 1;
+    let log = log.splitn(layout.line, '\n').last().unwrap_or_default();
     let mut reader = ReaderBuilder::new();
-    // A spreadsheet quotes fields. In what `sacct` prints, a quote is part of a job's name.
-    reader.quoting(delimiter != b'|' || first_line(log).starts_with('"'));
-    reader.delimiter(delimiter).has_headers(false).flexible(true).trim(csv::Trim::All);
+    reader.quoting(layout.has_quotes).delimiter(layout.delimiter);
+    reader.has_headers(false).flexible(true).trim(csv::Trim::All);
     let (mut header, mut rows) = (None::<Header>, Vec::new());
     for fields in reader.from_reader(log.as_bytes()).into_records() {
         let fields = fields.map_err(InputError::new)?;
@@ -66,11 +80,10 @@ pub(super) fn parse(log: &str, delimiter: u8) -> Result<Vec<WorkloadRecord>, Inp
             // The reader's position is before the blank lines that it has skipped.
             let (line, byte) = fields.position().map_or((1, 0), |it| (it.line(), it.byte()));
             let blank = log.bytes().skip(byte as usize).take_while(|&it| it == b'\n').count();
-            InputError::at(line as usize + blank, cause)
+            InputError::at(above + line as usize + blank, cause)
         };
-        let is_comment =
-            |first: &str| first.starts_with('#') && (header.is_none() || fields.len() == 1);
-        if fields.iter().all(str::is_empty) || is_comment(&fields[0]) {
+        let is_comment = fields.len() == 1 && fields[0].starts_with('#');
+        if is_comment || fields.iter().all(str::is_empty) {
             continue;
         }
         // Exports that were joined have a header each.
@@ -207,7 +220,8 @@ impl SacctRow<'_> {
     /// Seconds from 1970. Only differences matter, so the time zone is taken to be UTC.
     fn time(&self, column: &str) -> Result<Option<f64>, String> {
         let Some(field) = self.get(&[column])? else { return Ok(None) };
-        let date = PrimitiveDateTime::parse(&field.replacen(' ', "T", 1), &Iso8601::DEFAULT);
+        let iso = field.replacen(' ', "T", 1).replace('/', "-");
+        let date = PrimitiveDateTime::parse(&iso, &Iso8601::DEFAULT);
         let seconds = date.map(|it| it.assume_utc().unix_timestamp() as f64);
         // A smaller number is a spreadsheet's count of days.
         let unix = || number(field, column).ok().filter(|&it| it >= 1e8);

@@ -85,6 +85,9 @@ fn sacct_reads_alike_however_it_was_saved() {
         resaved(|it| it.join("\t")).to_lowercase().replace("01t", "01T"),
         SACCT.replace("|b|", "|\"b | x|"),
         format!("# January\n\n{SACCT}\n{SACCT}"),
+        format!("$ sacct -P -o JobID,Submit | tee log\n{SACCT}"),
+        format!("sep=;\nJobs of January;;;\n{}", resaved(|it| it.join(";"))),
+        SACCT.replace("2025-01-0", "2025/01/0"),
     ] {
         assert_eq!(parse(&log), parse(SACCT), "{log}");
     }
@@ -99,6 +102,8 @@ fn sacct_faults_are_named_with_their_line() {
             "line 6: Submit is \"1/1/25 10:03:00\"",
         ),
         (SACCT.replace("2025-01-01T10:03:00", "45658.42"), "line 5: Submit is \"45658.42\""),
+        (format!("Jobs\n\n{}", SACCT.replace("9|c|", "x|c|")), "line 7: JobID is \"x\""),
+        (format!("6|a|1\n{SACCT}"), "line 1: this looks like the output of sacct"),
         (SACCT.replace("9|c|", "Total|c|"), "line 5: JobID is \"Total\""),
         (SACCT.replace("1-02:03:04", "1 day"), "line 4: Elapsed is \"1 day\""),
         (SACCT.replace("|3|n[1-2,7]", ""), "line 2: the line has 6 fields, and the header 8"),

@@ -55,6 +55,9 @@ pub(super) fn centred(
     runs: &[LeafRun],
     pattern: CommPattern,
 ) -> (f64, Vec<LeafRun>) {
+    if pattern == CommPattern::Rhvd {
+        return (cost::cost(topology, runs, pattern), runs.to_vec());
+    }
     let distance = |a: &LeafRun, b: &LeafRun| topology.leaf_distance(a.leaf, b.leaf).unwrap_or(0);
     let remoteness =
         |a: &&LeafRun| runs.iter().map(|b| u64::from(b.nodes * distance(a, b))).sum::<u64>();
@@ -62,7 +65,7 @@ pub(super) fn centred(
     let mut largest = Vec::from_iter(runs);
     largest.sort_by_key(|it| (Reverse(it.nodes), it.comm));
     let nearest = largest.iter().copied().take(CENTRES).min_by_key(remoteness);
-    for centre in [largest[0]].into_iter().chain(nearest).filter(|_| pattern != CommPattern::Rhvd) {
+    for centre in [largest[0]].into_iter().chain(nearest) {
         let mut near = runs.to_vec();
         near.sort_by(|a, b| {
             distance(centre, a)

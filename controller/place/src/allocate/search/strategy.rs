@@ -125,12 +125,8 @@ impl<'a> Best<'a> {
     }
 
     pub fn cost(&self) -> f64 {
-        reorder::centred(
-            self.scorer.cluster.topology,
-            &self.runs,
-            self.scorer.request.profile.pattern,
-        )
-        .0
+        let Scorer { cluster, request, .. } = self.scorer;
+        reorder::centred(cluster.topology, &self.runs, request.profile.pattern).0
     }
 
     fn consider(&mut self, takes: &[Take], scope: SwitchId) {
