@@ -26,6 +26,9 @@ pub fn register(suite: &mut Suite) {
     {
         suite.test(format!("openmp::{runtime}::{policy}"), move |rig| openmp(rig, runtime, policy));
     }
+    for runtime in ["gomp", "iomp5"] {
+        suite.test(format!("linked_openmp::{runtime}"), move |rig| linked_openmp(rig, runtime));
+    }
     suite.test("a_pool_of_threads", |rig| advised(rig, "pool:100", "idle_threads").map(drop));
     suite.test("opencl", |rig| advised(rig, "compute:50 opencl:100", "device").map(drop));
     suite.test("cuda_and_hip_stubs", gpu_stubs);
@@ -159,6 +162,21 @@ fn intel_openmp() -> Result<PathBuf> {
     let package = std::env::var_os("LOCKSTEP_TEST_INTEL_OPENMP").map_or_else(usual, PathBuf::from);
     let library = package.join("lib/libiomp5.so");
     need(library.exists(), library.display()).map(|()| library)
+}
+
+/// The runtime's threads spin in code that is in the program's own file.
+fn linked_openmp(rig: &Rig, runtime: &str) -> Result<()> {
+    let archive = match runtime {
+        "gomp" => "-l:libgomp.a".into(),
+        _ => intel_openmp()?.with_extension("a").display().to_string(),
+    };
+    let flags = ["-fopenmp", "-Wl,--as-needed", &archive, "-ldl", "-lm"];
+    let program = Mpi::Mpich.compile(rig, "parts.c", &flags)?;
+    let job = Mpi::Mpich.launcher_of(rig, 1)?.args([&program, "2", "serial:200", "even:50"]);
+    let run = Measured::of(rig, Route::best(), &job.env("OMP_WAIT_POLICY", "active"))?;
+    run.ensure_parts()?;
+    ensure!(run.advice("serial_code")?["function"] == "serial_work");
+    Ok(())
 }
 
 fn openmp(rig: &Rig, runtime: &str, policy: &str) -> Result<()> {

@@ -17,6 +17,10 @@ const SYSTEM: &str = "libc.so libm.so libmvec libpthread librt.so libdl.so ld-li
 /// The parts of GPU runtimes that export none of their calls, by the start of their names.
 const DEVICE: &str = "libpocl libnvidia- libhsa-runtime libamdocl libigdrcl libze_";
 const OPENMP_EXPORTS: &str = "GOMP_barrier __kmpc_barrier";
+/// The functions of an OpenMP runtime that is linked into the program, by the start of their names.
+const LINKED_OPENMP: &str = "GOMP_ gomp_ __kmp omp_get_";
+/// Parts of the mangled names of such a runtime's C++ functions.
+const LINKED_OPENMP_CPP: [&str; 2] = ["__kmp_", "kmp_flag"];
 /// The calls of CUDA, HIP and OpenCL that wait for the device, by the start of their names.
 const SYNCHRONISING: &str = "cudaDeviceSynchronize cudaStreamSynchronize cudaEventSynchronize \
     cudaThreadSynchronize cudaMemcpy cuCtxSynchronize cuStreamSynchronize cuEventSynchronize cuMemcpy \
@@ -41,7 +45,7 @@ const C_FUNCTIONS: [(TimePart, &str); 3] = [
 /// Parts of the names of the functions that turn numbers into text or back.
 const FORMATTING: [&str; 4] = ["printf", "scanf", "strtod", "_gfortran_transfer_"];
 /// The most functions that are remembered of one file.
-const MAX_LANDMARKS: usize = 4096;
+const MAX_LANDMARKS: usize = 16_384;
 
 /// What a file's code is to a thread that runs it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -66,6 +70,8 @@ pub(super) struct Landmarks {
     functions: BTreeMap<u64, (u64, TimePart)>,
     /// The C library's functions that turn numbers into text or back, in the same way.
     formatters: BTreeMap<u64, u64>,
+    /// The functions of an OpenMP runtime that is linked into the program, in the same way.
+    linked_openmp: BTreeMap<u64, u64>,
     /// The stubs through which the file calls other files.
     pub stubs: Vec<Range<u64>>,
     /// The name and the version, if the file is an MPI library that gives them.
@@ -74,6 +80,14 @@ pub(super) struct Landmarks {
 
 fn starts_with_any(name: &[u8], prefixes: &str) -> bool {
     prefixes.split(' ').any(|prefix| name.starts_with(prefix.as_bytes()))
+}
+
+fn contains_any(name: &[u8], words: &[&str]) -> bool {
+    words.iter().any(|word| memchr::memmem::find(name, word.as_bytes()).is_some())
+}
+
+fn is_within(functions: &BTreeMap<u64, u64>, address: u64) -> bool {
+    functions.range(..=address).next_back().is_some_and(|(_, &end)| address < end)
 }
 
 fn is_any(name: &[u8], names: &str) -> bool {
@@ -95,7 +109,7 @@ impl Landmarks {
             _ if name.starts_with(shim::FILE_NAME) => CodeKind::Shim,
             name if starts_with_any(name, SYSTEM) => CodeKind::System,
             name if starts_with_any(name, DEVICE) => CodeKind::Device,
-            _ if image.is_program => return Self { stubs, ..Self::default() },
+            _ if image.is_program => return Self { stubs, ..Self::of_program(image) },
             _ => CodeKind::Program,
         };
         let c_functions = C_FUNCTIONS.iter().filter(|_| kind == CodeKind::System);
@@ -106,8 +120,7 @@ impl Landmarks {
         SymbolTable::exports(image, |name, addresses| {
             let part = match name {
                 _ if kind == CodeKind::System => {
-                    let has = |word: &&str| memchr::memmem::find(name, word.as_bytes()).is_some();
-                    if FORMATTING.iter().any(has) && found.formatters.len() < MAX_LANDMARKS {
+                    if contains_any(name, &FORMATTING) && found.formatters.len() < MAX_LANDMARKS {
                         found.formatters.insert(addresses.start, addresses.end);
                     }
                     c_functions.get(name).copied()
@@ -142,6 +155,27 @@ impl Landmarks {
         Self { mpi_version: mpi.read(image), ..found }
     }
 
+    /// Finds an OpenMP runtime that is linked into the program.
+    fn of_program(image: &Image) -> Self {
+        let mut found = Self::default();
+        SymbolTable::definitions(image, |name, Range { start, end }| {
+            let is_runtimes = starts_with_any(name, LINKED_OPENMP)
+                || name.starts_with(b"_Z") && contains_any(name, &LINKED_OPENMP_CPP);
+            if is_runtimes && start < end && found.linked_openmp.len() < MAX_LANDMARKS {
+                found.linked_openmp.insert(start, end);
+                found
+                    .functions
+                    .extend(name.starts_with(b"omp_").then_some((start, (end, TimePart::Compute))));
+            }
+        });
+        found
+    }
+
+    /// What the code at this address of the file is.
+    pub fn kind_at(&self, address: u64) -> CodeKind {
+        if is_within(&self.linked_openmp, address) { CodeKind::OpenMp } else { self.kind }
+    }
+
     /// What a thread is doing in the exported function at this address of the file, if that is known.
     pub fn part_at(&self, address: u64) -> Option<TimePart> {
         let (_, &(end, part)) = self.functions.range(..=address).next_back()?;
@@ -149,7 +183,7 @@ impl Landmarks {
     }
 
     pub fn formats_at(&self, address: u64) -> bool {
-        self.formatters.range(..=address).next_back().is_some_and(|(_, &end)| address < end)
+        is_within(&self.formatters, address)
     }
 }
 

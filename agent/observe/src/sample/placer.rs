@@ -202,7 +202,7 @@ impl Placer {
         let is_mpi = file.is_some_and(|it| {
             !it.is_program && (it.symbols.is_binding || it.symbols.library.is_some())
         });
-        let kind = match file.map(|file| file.landmarks.kind).unwrap_or_default() {
+        let kind = match file.map(|file| file.landmarks.kind_at(in_file)).unwrap_or_default() {
             _ if matches!(mapping.kind, MappingKind::Vdso | MappingKind::Uprobes) => {
                 CodeKind::System
             }

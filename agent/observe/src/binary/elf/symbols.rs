@@ -87,8 +87,17 @@ impl SymbolTable {
     }
 
     /// Each function and variable that the file exports, with its addresses.
-    pub fn exports(image: &Image, mut visit: impl FnMut(&[u8], Range<u64>)) {
-        let raw = RawSymbols::read(image, DYNAMIC).ok().flatten().unwrap_or_default();
+    pub fn exports(image: &Image, visit: impl FnMut(&[u8], Range<u64>)) {
+        Self::each_in(image, DYNAMIC, visit);
+    }
+
+    /// The same of all that the file defines. A stripped file has none.
+    pub fn definitions(image: &Image, visit: impl FnMut(&[u8], Range<u64>)) {
+        Self::each_in(image, FULL, visit);
+    }
+
+    fn each_in(image: &Image, sections: (&str, &str), mut visit: impl FnMut(&[u8], Range<u64>)) {
+        let raw = RawSymbols::read(image, sections).ok().flatten().unwrap_or_default();
         for symbol in raw.entries().iter().filter(|it| it.st_shndx.get(LE) != elf::SHN_UNDEF) {
             let (rest, start) = (raw.name_onwards(symbol), symbol.st_value.get(LE));
             if let Some(length) = memchr::memchr(0, &rest[..rest.len().min(MAX_SYMBOL_BYTES)]) {
