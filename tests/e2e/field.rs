@@ -9,7 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use lockstep_tests::host::{descendants, frozen_by, need_freezer};
+use lockstep_tests::host::{descendants, frozen_by, is_guest, need_freezer};
 use lockstep_tests::metrics::CALLS;
 use lockstep_tests::{Ledger, Mpi, Products, Rig, Route, Suite, TestAgent, TestJob, cmd, need};
 use nix::sys::signal::{Signal, kill};
@@ -26,10 +26,29 @@ pub fn register(suite: &mut Suite) {
         a_lost_event_is_counted_and_marked_inexact,
     );
     suite.test("only_the_first_loss_of_a_cause_is_logged", only_the_first_loss_is_logged);
+    // The test takes a CPU away from the whole machine.
+    if is_guest() {
+        suite.test("portable_a_cpu_that_comes_back_is_watched", a_cpu_that_comes_back_is_watched);
+    }
     for freezer in FREEZERS {
         let name = format!("a_dead_guardian_is_replaced::{freezer}");
         suite.test(name, move |rig| a_dead_guardian_is_replaced(rig, freezer));
     }
+}
+
+fn a_cpu_that_comes_back_is_watched(rig: &Rig) -> Result<()> {
+    let job =
+        rig.job(Mpi::Mpich, "ring.c")?.arg("pause").launched_under(cmd!["taskset", "-c", "3"]);
+    let route = if Route::best() == Route::Ebpf { Route::Ebpf } else { Route::Sample };
+    let agent = TestAgent::start(rig, route)?;
+    for state in ["0", "1"] {
+        fs::write("/sys/devices/system/cpu/cpu3/online", state)?;
+    }
+    let launcher = rig.spawn(&job.command())?;
+    job.wait_until_paused()?;
+    agent.wait_for_ranks(2)?;
+    job.release()?;
+    launcher.wait()?.succeeded().map(drop)
 }
 
 /// Simulates a file server for one file, by fanotify: each `open` of the file blocks until it is

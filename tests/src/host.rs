@@ -201,3 +201,8 @@ impl BpfObject {
         }
     }
 }
+
+/// Whether this is the disposable machine of `cargo xtask vm`.
+pub fn is_guest() -> bool {
+    std::env::var_os("LOCKSTEP_TEST_GUEST").is_some()
+}

@@ -80,7 +80,7 @@ impl<'rig> Slurm<'rig> {
     fn on_host(rig: &'rig Rig, enter: Cmd, holder: Pid) -> Result<Self> {
         let slurm = Self { rig, enter: Self::with_settings(rig, enter)? };
         let clients = need_program("srun")?.with_file_name("");
-        if !is_guest() {
+        if !host::is_guest() {
             let cgroup = host::new_cgroup("freezer", holder)?;
             slurm.run(&cmd!["mount", "--bind", cgroup.display(), "slurm/cgroup/freezer"])?;
         }
@@ -155,14 +155,8 @@ impl<'rig> Slurm<'rig> {
     }
 }
 
-/// Whether this is the machine of `cargo xtask vm`. Under cgroup v2 Slurm makes its cgroups at the
-/// root, which the tests allow only there.
-fn is_guest() -> bool {
-    std::env::var_os("LOCKSTEP_TEST_GUEST").is_some()
-}
-
 fn need_slurm() -> Result<()> {
-    host::need_freezer(if is_guest() { "v2" } else { "v1" })?;
+    host::need_freezer(if host::is_guest() { "v2" } else { "v1" })?;
     need(std::thread::available_parallelism()?.get() >= 2, "two CPUs")?;
     ["slurmd", "slurmctld", "munged", "ip"]
         .into_iter()
@@ -175,7 +169,8 @@ fn configure(rig: &Rig, layout: &str, settings: &[String]) -> Result<()> {
     for subdirectory in ["bin", "state", "spool", "tmp", "cgroup/freezer"] {
         fs::create_dir_all(format!("{dir}/{subdirectory}"))?;
     }
-    let cgroups = if is_guest() {
+    // Under cgroup v2 Slurm makes its cgroups at the root, which the tests allow only in a guest.
+    let cgroups = if host::is_guest() {
         fs::create_dir_all("/sys/fs/cgroup/system.slice")?;
         "CgroupPlugin=cgroup/v2\nIgnoreSystemd=yes\n".into()
     } else {

@@ -18,7 +18,7 @@ pub use self::identity::{JOB_VARIABLE, RUN_VARIABLE};
 pub(crate) use self::identity::{ProcessIdentity, ProcessVariables, WorldKey};
 pub use self::missing_ranks::MissingRanks;
 pub(crate) use self::mmap_events::{
-    MAX_MMAP_PAUSE, MmapEvent, MmapPacer, MmapRing, UnrelatedFiles, open_mmap_rings,
+    MAX_MMAP_PAUSE, MmapEvent, MmapPacer, MmapRing, OnlineCpus, UnrelatedFiles, open_mmap_rings,
     read_mmap_events,
 };
 pub use self::ownership::{DescendantReservation, Invitation, Scope, reserve_descendants};

@@ -1,22 +1,20 @@
 //! The tasks that wait on descriptors and turn what they read into messages for the event loop.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use lockstep_sys::process::{Pidfd, stat_of};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::Notify;
 use tokio::task::{AbortHandle, spawn_blocking};
 use tokio::time::timeout;
 
 use super::message::{LoopMessage, Outbox, ProcessKey};
+use super::mmap_input::MmapInput;
 use super::quota::UserQuota;
-use crate::discover::{
-    MAX_MMAP_PAUSE, MmapPacer, MmapRing, OwnedProcess, Ownership, read_mmap_events,
-};
+use crate::discover::{MmapRing, OwnedProcess, Ownership};
 use crate::shim::{ShimConnection, ShimCounters, ShimListener};
 
 /// How often a process is checked for its exit where there are no pidfds.
@@ -43,9 +41,9 @@ impl Inputs {
         for ring in self.bpf_rings {
             tokio::spawn(forward_probe_events(readable(ring)?, outbox.clone()));
         }
-        let written = any_readable(self.mmap_rings.iter().map(MmapRing::wakeup_fd))?;
-        let half_full = any_readable(self.mmap_rings.iter().map(MmapRing::half_full_fd))?;
-        tokio::spawn(forward_mmap_events(self.mmap_rings, written, half_full, outbox.clone()));
+        if !self.mmap_rings.is_empty() {
+            tokio::spawn(MmapInput::new(self.mmap_rings)?.run(outbox.clone()));
+        }
         tokio::spawn(accept(readable(self.listener)?, Arc::clone(ownership), outbox.clone()));
         Ok(())
     }
@@ -57,54 +55,10 @@ pub(super) fn readable<T: AsFd + AsRawFd + 'static>(source: T) -> io::Result<Asy
     Ok(unsafe { AsyncFd::register_with_interest(source, Interest::READABLE) }?)
 }
 
-/// Returns a [`Notify`] that is notified whenever one of the descriptors becomes readable.
-fn any_readable<'a>(sources: impl Iterator<Item = BorrowedFd<'a>>) -> io::Result<Arc<Notify>> {
-    let notify = Arc::new(Notify::new());
-    for source in sources {
-        let (source, notify) = (readable(source.try_clone_to_owned()?)?, Arc::clone(&notify));
-        tokio::spawn(async move {
-            while let Ok(mut ready) = source.readable().await {
-                ready.clear_ready();
-                notify.notify_one();
-            }
-        });
-    }
-    Ok(notify)
-}
-
 async fn forward_probe_events(ring: AsyncFd<OwnedFd>, outbox: Outbox) {
     while let Ok(mut ready) = ring.readable().await {
         ready.clear_ready();
         drop(outbox.send(LoopMessage::ProbeEvents).await);
-    }
-}
-
-async fn forward_mmap_events(
-    mut rings: Vec<MmapRing>,
-    written: Arc<Notify>,
-    half_full: Arc<Notify>,
-    outbox: Outbox,
-) {
-    let mut pacer = MmapPacer::default();
-    let has_records = |rings: &[MmapRing]| rings.iter().any(MmapRing::has_records);
-    loop {
-        let pause = pacer.pause_after_read(Instant::now(), has_records(&rings));
-        for batch in read_mmap_events(&mut rings) {
-            drop(outbox.send(LoopMessage::MmapEvents(batch)).await);
-        }
-        if let Some(pause) = pause {
-            drop(timeout(pause, half_full.notified()).await);
-            continue;
-        }
-        rings.iter_mut().for_each(MmapRing::rearm);
-        // A record that is written during the rearming can miss its wake-up, so look once more
-        // before waiting without a limit.
-        if !has_records(&rings)
-            && timeout(MAX_MMAP_PAUSE, written.notified()).await.is_err()
-            && !has_records(&rings)
-        {
-            written.notified().await;
-        }
     }
 }
 

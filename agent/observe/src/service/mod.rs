@@ -14,6 +14,7 @@ mod diagnosis;
 mod event_loop;
 mod inputs;
 mod message;
+mod mmap_input;
 mod observer;
 mod probe_control;
 mod probe_windows;

@@ -9,9 +9,10 @@ mod event;
 mod pacing;
 
 use std::collections::HashMap;
-use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use bytes::{Buf, TryGetError};
 use lockstep_sys::perf::{PerfRing, PerfTarget};
@@ -86,6 +87,23 @@ impl MmapRing {
 /// Opens the rings of each online CPU.
 pub(crate) fn open_mmap_rings() -> io::Result<Vec<MmapRing>> {
     aya::util::online_cpus().map_err(|(_, error)| error)?.into_iter().map(MmapRing::open).collect()
+}
+
+/// Differs from an earlier one if a CPU has gone offline or come online, even if it is back as it was.
+#[derive(PartialEq, Eq)]
+pub(crate) struct OnlineCpus(Vec<(u32, Option<u64>)>);
+
+impl OnlineCpus {
+    pub fn now() -> Self {
+        // The kernel makes this directory, with a new inode, each time that the CPU comes online.
+        let inode = |cpu: u32| {
+            fs::metadata(format!("/sys/devices/system/cpu/cpu{cpu}/topology"))
+                .ok()
+                .map(|it| it.ino())
+        };
+        let cpus = aya::util::online_cpus().unwrap_or_default();
+        Self(cpus.into_iter().map(|cpu| (cpu, inode(cpu))).collect())
+    }
 }
 
 /// Consumes all CPUs' records, and returns their events in batches, oldest first. The order matters
