@@ -35,19 +35,27 @@ fn a_job_gets_the_nodes_that_were_chosen(rig: &Rig) -> Result<()> {
     submit("-w n4")?;
     // Three nodes of each leaf are idle, and two of each keep the first step within the leaves.
     let chosen = place("--slurm -N 4")?.succeeded()?;
-    ensure!(
-        chosen.stdout == "--partition=all --nodes=4 --nodelist=n1,n2,n5,n6\n",
-        "{}",
-        chosen.stdout
-    );
+    ensure!(chosen.stdout == "--nodes=4 --nodelist=n1,n2,n5,n6\n", "{}", chosen.stdout);
     ensure!(submit(&chosen.stdout)? == "n[1-2,5-6]");
-    chosen.said(&["will wait for exactly these nodes"])?;
+    chosen.said(&["in partition all", "will wait for exactly these nodes"])?;
+
+    // Only n3 and n7 are idle now.
+    let reserve = ["reservation=r", "start=now+2hours", "duration=60", "nodes=n7", "user=root"];
+    slurm.run(&cmd!["scontrol", "create"].args(reserve))?;
+    place("--slurm -N 2")?.exited(1)?.said(&["could delay the job on n7"])?;
+    let short = place("--slurm -N 2 --time 1h -p all ./app input")?.succeeded()?;
+    ensure!(short.stdout == "--partition=all --nodes=2 --nodelist=n3,n7\n", "{}", short.stdout);
+    ensure!(place("--slurm -N 1")?.succeeded()?.stdout == "--nodes=1\n");
+    slurm.run(&cmd!["scontrol", "delete", "reservation=r"])?;
 
     slurm.run(&cmd!["scontrol", "update", "NodeName=n3", "State=DRAIN", "Reason=test"])?;
     let crowded = place("--slurm -N 2")?.exited(1)?;
-    ensure!(crowded.stdout == "--partition=all --nodes=2\n", "{}", crowded.stdout);
-    crowded.said(&["has 1 connected node idle"])?;
-    place("--slurm -N 8")?.exited(125)?.said(&["has only 7 nodes"])?;
+    ensure!(crowded.stdout == "--nodes=2\n", "{}", crowded.stdout);
+    crowded.said(&["has 1 connected node wholly idle"])?;
+    // The job must not run at another size, which it would with no options.
+    let refused = place("--slurm -N 8")?.exited(125)?;
+    ensure!(refused.stdout == "--nodes=8\n", "{}", refused.stdout);
+    refused.said(&["has only 7 nodes"])?;
     place("--slurm -N 1 -p al")?.exited(125)?.said(&["no partition \"al\"; it has all"])?;
     slurm.run(&cmd!["scancel", "--user=root"])?;
     rig.until(|| Ok(slurm.run(&cmd!["squeue", "--noheader"])?.is_empty()))
@@ -87,6 +95,8 @@ fn ranks_follow_an_earlier_runs_traffic(rig: &Rig) -> Result<()> {
     };
     let leaf: fn(&str) -> &str = |node| if node < "n3" { "a" } else { "b" };
     ensure!((crossing(&mapped, |it| it), crossing(&mapped, leaf)) == (16, 8), "{mapped:?}");
+    ensure!(nodes_by_rank(&["-uN4", "--ntasks-per-node=2"], "mapped by first.json")? == mapped);
+    ensure!(nodes_by_rank(&["--mpi=pmi2"], "would lose their shared memory")? != mapped);
     ensure!(nodes_by_rank(&["-m", "block"], "`-m` lays them out already")? != mapped);
     ensure!(nodes_by_rank(&["-n4"], "the ranks are not mapped")?.len() == 4);
     Ok(())
@@ -94,10 +104,10 @@ fn ranks_follow_an_earlier_runs_traffic(rig: &Rig) -> Result<()> {
 
 fn the_collector_knows_pattern_and_traffic(rig: &Rig) -> Result<()> {
     let site = TestSite::start(rig)?;
-    let program = Mpi::Mpich.compile(rig, "paced_pairs.c", &[])?;
+    let program = Mpi::OpenMpi.compile(rig, "paced_pairs.c", &[])?;
     let run = |srun: Cmd| {
         let script =
-            format!("export LOCKSTEP_STATE_DIR=state1; {}", srun.args(["--mpi=pmi2", &program]));
+            format!("export LOCKSTEP_STATE_DIR=state1; {}", srun.args(["--mpi=pmix", &program]));
         let sbatch = cmd![
             "sbatch",
             "--parsable",

@@ -24,7 +24,7 @@ mod rank_variables;
 pub mod sinfo;
 pub mod slurm_options;
 pub mod squeue;
-mod srun_tasks;
+mod srun_line;
 pub mod variables;
 mod world;
 
@@ -39,5 +39,5 @@ pub use linked_mpi::LinkedMpi;
 pub use mpirun_options::MpirunOptions;
 pub use pin::{CoreTable, NotPinned, pin_rank};
 pub use rank_variables::{RankIdentity, RankVariables};
-pub use srun_tasks::srun_tasks;
+pub use srun_line::SrunLine;
 pub use world::{NAMESPACE_VARIABLE, SPAWN_VARIABLES, identity_variables, world_key};

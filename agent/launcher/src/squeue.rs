@@ -190,7 +190,10 @@ pub fn partitions() -> io::Result<Vec<String>> {
 pub(crate) fn answer_of(mut command: Command) -> io::Result<String> {
     let program = command.get_program().display().to_string();
     let failed = |cause: &str| io::Error::other(format!("{program} failed: {}", cause.trim()));
-    let output = command.output().map_err(|error| failed(&error.to_string()))?;
+    let output = command.output().map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound => failed("it is not on the PATH"),
+        _ => failed(&error.to_string()),
+    })?;
     match output.status.success() {
         true => Ok(String::from_utf8_lossy(&output.stdout).into()),
         false => Err(failed(&String::from_utf8_lossy(&output.stderr))),
@@ -199,11 +202,17 @@ pub(crate) fn answer_of(mut command: Command) -> io::Result<String> {
 
 /// Asks `scontrol` whether Slurm keeps each step in a cgroup, and suspends it through the freezer.
 pub fn tracks_by_cgroup() -> io::Result<bool> {
+    Ok(setting("ProctrackType")?.is_some_and(|it| it == "proctrack/cgroup"))
+}
+
+/// Asks `scontrol` for a value in Slurm's configuration.
+pub fn setting(name: &str) -> io::Result<Option<String>> {
     let mut scontrol = slurm_command("scontrol");
     scontrol.args(["show", "config"]);
-    let is_it =
-        |line: &str| line.starts_with("ProctrackType") && line.ends_with("proctrack/cgroup");
-    Ok(answer_of(scontrol)?.lines().any(is_it))
+    let value = |line: &str| {
+        line.split_once('=').filter(|it| it.0.trim() == name).map(|it| it.1.trim().into())
+    };
+    Ok(answer_of(scontrol)?.lines().find_map(value))
 }
 
 /// The command that cancels one job. An array's last task has the number of the whole array.

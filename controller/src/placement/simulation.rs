@@ -157,9 +157,22 @@ pub fn text(replay: &Replay, scores: &[AlgorithmScore]) -> String {
     text += &format!(
         "\n  {DIM}Times are modelled, and summed over jobs. Utilisation falls as jobs get faster.{DIM:#}\n"
     );
-    if replay.jobs.iter().any(|job| job.record.placed.is_some()) && !replay.has_logged_nodes() {
-        text +=
-            "  NodeList is not used, since the topology lacks its nodes or --divisor is given.\n";
+    if !replay.has_logged_nodes() {
+        if replay.jobs.iter().any(|job| job.record.placed.is_some()) {
+            let why = if replay.is_divided {
+                "--divisor is given"
+            } else {
+                "the topology lacks its nodes"
+            };
+            text += &format!("  NodeList is not used, since {why}.\n");
+        }
+        if replay.jobs.iter().any(|job| job.request.nodes == 1) {
+            text +=
+                "  Every job takes whole nodes, so waits are too long if small jobs shared them.\n";
+        }
+    }
+    if first.mean_cost.is_none() {
+        text += "  There is no cost, since no comm job has two nodes or more.\n";
     }
     if !skipped(replay).is_empty() {
         text += &format!("  Skipped: {}.\n", skipped(replay));

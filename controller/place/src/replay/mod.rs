@@ -100,6 +100,8 @@ pub struct Replay<'a> {
     pub elsewhere: usize,
     /// The number of one-node jobs skipped because another job was on their node.
     pub sharing: usize,
+    /// Whether the jobs' sizes are divided, so that the log's nodes cannot be theirs.
+    pub is_divided: bool,
 }
 
 impl<'a> Replay<'a> {
@@ -107,9 +109,10 @@ impl<'a> Replay<'a> {
     pub fn new(topology: &'a Topology, log: &'a [WorkloadRecord], rules: ReplayRules) -> Self {
         let largest = Occupancy::idle(topology).largest_fit();
         let (jobs, unusable, too_large, elsewhere, sharing) = Default::default();
-        let mut replay = Self { topology, jobs, unusable, too_large, elsewhere, sharing };
-        let nodes_of =
-            |record| (rules.divisor.get() == 1).then(|| LoggedNodes::of(topology, record))?;
+        let is_divided = rules.divisor.get() > 1;
+        let mut replay =
+            Self { topology, jobs, unusable, too_large, elsewhere, sharing, is_divided };
+        let nodes_of = |record| (!is_divided).then(|| LoggedNodes::of(topology, record))?;
         let all_logged = Vec::from_iter(log.iter().map(nodes_of));
         let has_logged_nodes = all_logged.iter().any(Option::is_some);
         let sharing = sharing_a_node(topology, log, &all_logged);

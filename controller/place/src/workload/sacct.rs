@@ -94,28 +94,33 @@ pub(super) fn parse(log: &str, layout: &Layout) -> Result<Vec<WorkloadRecord>, I
         }
     }
     if rows.is_empty() {
-        return Err(InputError::new("the log has no jobs; a JobID with a point in it is a step's"));
+        return Err(InputError::new("the log has no jobs, or only steps, whose JobID has a point"));
     }
     Ok(in_order(rows))
 }
 
-/// Ends the running jobs at the log's last time, and keeps one row of a job that two exports list.
+/// Ends the running jobs at the log's last time, and keeps the later row of a job that two exports list.
 fn in_order(rows: Vec<(WorkloadRecord, Option<f64>)>) -> Vec<WorkloadRecord> {
     let latest = |(job, start): &(WorkloadRecord, Option<f64>)| {
         start.map_or(job.submit, |start| start + job.run_time.max(0.0))
     };
     let last = rows.iter().map(latest).fold(0.0, f64::max);
-    let (mut jobs, mut places) = (Vec::<WorkloadRecord>::new(), HashMap::<_, usize>::new());
+    let (mut jobs, mut places) = (Vec::<WorkloadRecord>::new(), HashMap::<_, (usize, bool)>::new());
     for (mut job, start) in rows {
-        let is_running = job.run_time.is_nan();
-        if is_running {
+        let has_ended = !job.run_time.is_nan();
+        if !has_ended {
             job.run_time = start.map_or(0.0, |start| last - start);
         }
         match places.entry((job.name.clone(), job.submit.to_bits())) {
-            Entry::Occupied(_) if is_running => {}
-            Entry::Occupied(place) => jobs[*place.get()] = job,
+            Entry::Occupied(mut place) => {
+                let (index, had_ended) = *place.get();
+                if (has_ended, job.run_time) > (had_ended, jobs[index].run_time) {
+                    jobs[index] = job;
+                    place.insert((index, has_ended));
+                }
+            }
             Entry::Vacant(place) => {
-                place.insert(jobs.len());
+                place.insert((jobs.len(), has_ended));
                 jobs.push(job);
             }
         }
@@ -172,6 +177,9 @@ impl SacctRow<'_> {
             return Ok(None);
         }
         let start = self.time("Start")?;
+        // A running job has an Elapsed. Without that, its run time is not known.
+        let has_elapsed = self.header.has("Elapsed") || self.header.has("ElapsedRaw");
+        let unended = if has_elapsed { 0.0 } else { f64::NAN };
         let run_time = match (self.get(&["ElapsedRaw"])?, self.get(&["Elapsed"])?) {
             (Some(raw), _) => number(raw, "ElapsedRaw")?,
             (_, Some(clock)) => {
@@ -179,7 +187,7 @@ impl SacctRow<'_> {
                     format!("Elapsed is {}, not a time such as 1-02:03:04", quote(clock))
                 })?
             }
-            _ => self.time("End")?.zip(start).map_or(f64::NAN, |(end, start)| end - start),
+            _ => self.time("End")?.zip(start).map_or(unended, |(end, start)| end - start),
         };
         let nodes = self.get(&["NodeList"])?;
         // NNodes is rounded from 1,024 on, so the list comes first.

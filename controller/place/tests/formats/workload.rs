@@ -75,6 +75,15 @@ fn sacct_gives_jobs_by_submission_and_no_steps() {
 }
 
 #[test]
+fn sacct_gives_no_time_that_it_does_not_have() {
+    assert_eq!(sacct_jobs(&SACCT.replace("00:10:00|3", "INVALID|3"))[1].2, 0.0);
+    let later = SACCT.replace("00:10:00", "05:00:00");
+    for joined in [format!("{SACCT}{later}"), format!("{later}{SACCT}")] {
+        assert_eq!(sacct_jobs(&joined)[1].2, 18_000.0);
+    }
+}
+
+#[test]
 fn sacct_reads_alike_however_it_was_saved() {
     for log in [
         resaved(|it| it.join("|") + "|"),

@@ -28,10 +28,15 @@ pub(super) fn apply(job: &JobReport, in_messages: f64) -> Option<Advice> {
     );
     let remedy = match &job.slurm {
         Some(slurm) => format!(
-            "Start the next run with `lockstep srun --traffic {}` in place of `srun`.",
+            "Start the next run with `lockstep srun --traffic {0}` in place of `srun`. If it needs \
+             --mpi=pmi2, use `mpirun` with a rank file from `lockstep map --traffic {0}`.",
             slurm.id
         ),
-        None => "Map the next run by this one's report, with `lockstep map --traffic FILE`.".into(),
+        None => {
+            "Map the next run by this one's report, with `lockstep map --traffic FILE`, or under \
+                 Slurm with `lockstep srun --traffic FILE`."
+                .into()
+        }
     };
     Some(Advice::new(Problem::Mapping, in_messages * before * cut, evidence, &remedy))
 }

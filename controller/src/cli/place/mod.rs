@@ -4,6 +4,7 @@ mod slurm;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use lockstep_place::hostlist::{self, compress};
@@ -12,7 +13,7 @@ use lockstep_place::{
     Strategy, Topology,
 };
 use lockstep_text::figures::plural;
-use lockstep_text::terminal;
+use lockstep_text::{terminal, units};
 
 use super::json::JsonFlag;
 use super::network::{NetworkArgs, algorithms, one_of, patterns};
@@ -26,7 +27,7 @@ Examples:
   lockstep place --topology topology.conf -N 64 --comment 1:2
   lockstep place --topology topology.conf -N 64 --busy 'cn[01-40]' --comm 'cn[41-80]' --svg job.svg
 
-It exits 1 if the job would have to wait.";
+It exits 1 if too few nodes are free.";
 
 #[derive(clap::Args)]
 #[command(mut_arg("topology", |flag| flag.required(false).required_unless_present("slurm")))]
@@ -37,9 +38,14 @@ pub struct Args {
     /// With --slurm, the job's partition [default: SBATCH_PARTITION, else Slurm's default]
     #[arg(short, long, requires = "slurm")]
     partition: Option<String>,
-    /// With --slurm, take the class and pattern from your last job with this program
+    /// With --slurm, the job's time limit: nodes with a reservation that begins within it are not
+    /// free [default: the partition's longest]
+    #[arg(long, requires = "slurm", value_parser = units::time_limit)]
+    time: Option<Duration>,
+    /// With --slurm, take the class and pattern from your last job with this program. Its arguments
+    /// are not used
     #[arg(requires = "slurm")]
-    program: Option<PathBuf>,
+    program: Vec<PathBuf>,
     #[command(flatten)]
     network: NetworkArgs,
     /// How many nodes the job needs
@@ -73,12 +79,10 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    if let Some(svg) = &args.svg {
-        check_output(svg, &[args.network.path()])?;
-    }
     if args.slurm {
         return slurm::run(args);
     }
+    args.check_svg()?;
     let topology = args.network.load()?;
     let mut cluster = Occupancy::idle(&topology);
     let most = cluster.largest_fit();
@@ -105,6 +109,10 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 }
 
 impl Args {
+    fn check_svg(&self) -> Result<()> {
+        self.svg.iter().try_for_each(|svg| check_output(svg, &[self.network.path()]))
+    }
+
     fn mark_named_nodes(&self, cluster: &mut Occupancy) -> Result<()> {
         let topology = cluster.topology();
         cluster.set(find(topology, &self.busy).context("--busy")?, NodeUse::Busy);

@@ -2,21 +2,25 @@
 //!
 //! The job has waited for its allocation, so if it cannot be mapped it runs as it is.
 
+mod step;
+
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::Path;
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use lockstep_launcher::{BatchAllocation, SlurmAllocation, srun_tasks};
+use anyhow::{Context, Result, anyhow, ensure};
+use lockstep_launcher::{SrunLine, squeue};
 use lockstep_model::{Dialect, MapBy, MapPolicy, MapRules, TrafficSource};
-use lockstep_place::map::{HostLayout, Hosts, MapProgram, MapRequest, TrafficSaving};
+use lockstep_place::map::{MapProgram, MapRequest, TrafficSaving};
 use lockstep_text::figures::percent;
 use lockstep_text::terminal::say;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
+use self::step::Step;
 use super::network;
 use crate::client::Client;
 use crate::launch::traffic::MeasuredTraffic;
@@ -30,9 +34,10 @@ If the ranks cannot be mapped, it says why, and runs srun as it is.";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// An earlier job with as many ranks: its id, or its report
+    /// An earlier job with as many ranks: its id, or its report. It must come before srun's options
     #[arg(long, value_name = "JOB|FILE")]
-    traffic: PathBuf,
+    // Not a path, which may not be empty: an unset variable must not end the job.
+    traffic: OsString,
     #[command(flatten)]
     client: Client,
     /// The options of srun, and the program with its arguments
@@ -42,7 +47,7 @@ pub struct Args {
         trailing_var_arg = true,
         allow_hyphen_values = true
     )]
-    arguments: Vec<std::ffi::OsString>,
+    arguments: Vec<OsString>,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
@@ -59,19 +64,17 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 
 /// A file with the node of each rank, and how many ranks there are.
 fn host_file(args: &Args) -> Result<(File, u32)> {
-    let Some(BatchAllocation::Slurm(SlurmAllocation { node_list: Some(nodes), slots, .. })) =
-        BatchAllocation::current()
-    else {
-        bail!("this is not inside a Slurm allocation")
-    };
-    let hosts = Hosts::from_slurm(&nodes, slots.as_deref(), &HostLayout::default())
-        .map_err(|it| anyhow!(it))?;
     let words = Vec::from_iter(args.arguments.iter().map(|it| it.display().to_string()));
-    let asked = srun_tasks(&words).map_err(|option| anyhow!("`{option}` lays them out already"))?;
-    let inherited = std::env::var("SLURM_NTASKS").ok().and_then(|it| it.parse().ok());
-    let ranks = asked.or(inherited).unwrap_or(hosts.len() as u32);
+    let line = SrunLine::parse(&words).map_err(|word| anyhow!("`{word}` lays them out already"))?;
+    let variable = |name: &str| std::env::var(name).ok().filter(|it| !it.is_empty());
+    let Step { hosts, ranks } = Step::of(&line, variable)?;
+    if ranks as usize > hosts.len() {
+        ensure_shared_memory(line.mpi.or_else(|| variable("SLURM_MPI_TYPE")))?;
+    }
 
-    let source = TrafficSource { report: (&args.traffic).into(), job: None };
+    let report = Path::new(&args.traffic);
+    ensure!(!args.traffic.is_empty(), "--traffic is empty");
+    let source = TrafficSource { report: report.into(), job: None };
     let measured = MeasuredTraffic::find(&args.client, &source)?;
     let topology = network::of_slurm().unwrap_or_else(|error| {
         say(format_args!("all nodes count as equally near: {error:#}"));
@@ -90,12 +93,24 @@ fn host_file(args: &Args) -> Result<(File, u32)> {
     ensure!(after < before, "in blocks, they are as close as they can be put");
     let share = |after: u128, before: u128| percent(after as f64 / before.max(1) as f64);
     say(format_args!(
-        "mapped by {}: against ranks in blocks, about {} as many bytes leave their node, and {} cross links",
-        args.traffic.display(),
+        "mapped by {}: traffic between nodes falls to about {} of what it is with ranks in blocks, \
+         and bytes times links to {}",
+        report.display(),
         share(after.between_hosts, before.between_hosts),
         share(after.byte_hops, before.byte_hops)
     ));
     let mut file = File::from(memfd_create("hosts", MFdFlags::empty())?);
     file.write_all(mapping.rank_file(Dialect::Srun)?.text.as_bytes())?;
     Ok((file, ranks))
+}
+
+/// Under the arbitrary distribution, Slurm's PMI-2 tells MPI that each rank has a node to itself.
+fn ensure_shared_memory(mpi: Option<String>) -> Result<()> {
+    let mpi = mpi.map_or_else(|| squeue::setting("MpiDefault"), |it| Ok(Some(it)))?;
+    ensure!(
+        !mpi.is_some_and(|it| it.ends_with("pmi2")),
+        "with --mpi=pmi2 they would lose their shared memory; use --mpi=pmix, or mpirun with a \
+         rank file from `lockstep map`"
+    );
+    Ok(())
 }
