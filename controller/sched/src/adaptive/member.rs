@@ -16,6 +16,10 @@ const ENOUGH_STEPS: f64 = 8.0;
 /// In this much running time, new ranks may be held up by their own start and by that of their probes.
 const START_S: f64 = 0.25;
 
+/// Ranks that have lost probes get them back only after this much running time. That costs about a
+/// tenth of a second, which a job that is soon over cannot make up.
+const COUNTING_AGE_S: f64 = 0.4;
+
 /// The running time over which CPU use is averaged to decide whether a job is asleep.
 const WATCH_S: f64 = 0.08;
 const WATCH_INTERACTIVE_S: f64 = 0.02;
@@ -178,6 +182,7 @@ impl AdaptiveJob {
             Some(AdaptiveMode::Measuring)
         } else if alone.is_hot()
             && (self.is_counted || alone.calls_too_often() || now < self.recount.0)
+            || !self.is_counted && !alone.exact && self.age_s < COUNTING_AGE_S
         {
             Some(AdaptiveMode::TightlyCoupled)
         } else if now < excluded_until {

@@ -43,6 +43,16 @@ fn hot_jobs_are_never_tried() {
 }
 
 #[test]
+fn a_young_job_that_has_lost_probes_is_not_tried_yet() {
+    let mut simulation = Simulation::new(&skewed_pair(0.002));
+    simulation.jobs.iter_mut().for_each(|job| job.activity.exact = false);
+    simulation.run(700);
+    assert_eq!(simulation.stats().trials, 0);
+    simulation.run(1300);
+    assert_eq!(simulation.stats().trials, 1);
+}
+
+#[test]
 fn a_job_that_must_be_warned_is_never_parked() {
     let mut simulation = Simulation::new(&skewed_pair(0.002));
     let description = Description { interactive: None, stop_with: Some(StopWith::Signal(10)) };

@@ -42,7 +42,7 @@ pub struct ModelJob {
     pub longest_freeze: Duration,
     frozen_for: Duration,
     steps: f64,
-    activity: JobUsage,
+    pub activity: JobUsage,
     interactive: bool,
 }
 
