@@ -95,8 +95,9 @@ fn ranks_follow_an_earlier_runs_traffic(rig: &Rig) -> Result<()> {
     };
     let leaf: fn(&str) -> &str = |node| if node < "n3" { "a" } else { "b" };
     ensure!((crossing(&mapped, |it| it), crossing(&mapped, leaf)) == (16, 8), "{mapped:?}");
-    ensure!(nodes_by_rank(&["-uN4", "--ntasks-per-node=2"], "mapped by first.json")? == mapped);
+    ensure!(nodes_by_rank(&["-un8", "--ntasks-per-node=2"], "mapped by first.json")? == mapped);
     ensure!(nodes_by_rank(&["--mpi=pmi2"], "would lose their shared memory")? != mapped);
+    ensure!(nodes_by_rank(&["-N4"], "`-N4` lays them out already")? != mapped);
     ensure!(nodes_by_rank(&["-m", "block"], "`-m` lays them out already")? != mapped);
     ensure!(nodes_by_rank(&["-n4"], "the ranks are not mapped")?.len() == 4);
     Ok(())

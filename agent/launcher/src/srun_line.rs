@@ -1,13 +1,14 @@
 //! Reads from a user's `srun` line how many tasks it starts, and how it lays them out.
 
-/// The options that are read, by their letters and names. The first five may stand beside a layout
+/// The options that are read, by their letters and names. The first four may stand beside a layout
 /// of ours, and the others say where tasks go.
 const OPTIONS: [(Option<char>, &str); 15] = [
     (Some('n'), "ntasks"),
-    (Some('N'), "nodes"),
     (Some('c'), "cpus-per-task"),
     (None, "ntasks-per-node"),
     (None, "mpi"),
+    // Slurm 24.11 refuses it beside the arbitrary distribution, whatever its value.
+    (Some('N'), "nodes"),
     (Some('w'), "nodelist"),
     (Some('F'), "nodefile"),
     (Some('x'), "exclude"),
@@ -33,8 +34,6 @@ const SWITCH_NAMES: &str = "bcast compress contiguous disable-status exact exclu
 pub struct SrunLine {
     /// `--ntasks`
     pub tasks: Option<u32>,
-    /// `--nodes`
-    pub nodes: Option<u32>,
     /// `--cpus-per-task`
     pub cpus_per_task: Option<u32>,
     /// `--ntasks-per-node`
@@ -57,7 +56,6 @@ impl SrunLine {
             match name {
                 None => {}
                 Some("ntasks") => line.tasks = Some(count()?),
-                Some("nodes") => line.nodes = Some(count()?),
                 Some("cpus-per-task") => line.cpus_per_task = Some(count()?),
                 Some("ntasks-per-node") => line.tasks_per_node = Some(count()?),
                 Some("mpi") => line.mpi = value.map(String::from),
@@ -111,10 +109,10 @@ mod tests {
 
     #[test]
     fn letters_may_be_joined_and_names_cut_short() {
-        let line = parse("-lN 2 --cpus-per-t 3 --ntasks-per-node=4 --mpi pmi2 app").unwrap();
-        assert_eq!([line.nodes, line.cpus_per_task, line.tasks_per_node], [2, 3, 4].map(Some));
+        let line = parse("-ln 2 --cpus-per-t 3 --ntasks-per-node=4 --mpi pmi2 app").unwrap();
+        assert_eq!([line.tasks, line.cpus_per_task, line.tasks_per_node], [2, 3, 4].map(Some));
         assert_eq!(line.mpi.as_deref(), Some("pmi2"));
-        for word in ["-lw", "--distrib=cyclic", "-N1-2", "--multi-prog"] {
+        for word in ["-lw", "--distrib=cyclic", "-lN2", "--multi-prog"] {
             assert_eq!(parse(&format!("{word} x app")), Err(word.into()));
         }
         assert_eq!(parse("a : b"), Err(":".into()));

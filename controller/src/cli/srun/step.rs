@@ -40,9 +40,8 @@ impl Step {
         };
         let hosts: Hosts = tasks.iter().zip(cpus.iter()).map(room).collect();
         let slots = hosts.iter().map(|it| u64::from(it.slots));
-        let uses_all = line.nodes.is_none_or(|it| it == size) && ranks >= size;
         ensure!(
-            uses_all && slots.clone().all(|it| it > 0),
+            ranks >= size && slots.clone().all(|it| it > 0),
             "they do not use all of the job's nodes"
         );
         let slots: u64 = slots.sum();
@@ -72,7 +71,7 @@ mod tests {
 
     #[test]
     fn a_node_gets_no_more_ranks_than_its_cpus_hold() {
-        assert_eq!(step("-N2 app", ("", "")), Ok((8, vec![6, 2])));
+        assert_eq!(step("app", ("", "")), Ok((8, vec![6, 2])));
         assert_eq!(step("-n4 -c2 app", ("", "")), Ok((4, vec![3, 1])));
         assert_eq!(step("-n4 app", ("SRUN_CPUS_PER_TASK", "2")), Ok((4, vec![3, 1])));
         assert_eq!(step("-n4 --ntasks-per-node=2 app", ("", "")), Ok((4, vec![2, 2])));
@@ -81,7 +80,7 @@ mod tests {
     #[test]
     fn a_step_of_another_shape_is_left_alone() {
         for (words, extra, why) in [
-            ("-N1 -n4 app", ("", ""), "do not use all"),
+            ("-n1 app", ("", ""), "do not use all"),
             ("-n2 -c3 app", ("", ""), "do not use all"),
             ("-n9 app", ("", ""), "room for 8"),
             ("--ntasks-per-node=2 app", ("", ""), "--ntasks-per-node"),
