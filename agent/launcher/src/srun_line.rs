@@ -101,6 +101,11 @@ mod tests {
         for line in ["-n8 app", "-J x -n 8 app -n 2", "-l --ntasks=8 app -N 3", "-uln8 -K1 app"] {
             assert_eq!(parse(line), Ok(eight.clone()), "{line}");
         }
+        let with_mpi = SrunLine { mpi: Some("pmix".into()), ..eight.clone() };
+        assert_eq!(parse("--mpi pmix -n 8 app -n 2"), Ok(with_mpi));
+        let with_cpus = SrunLine { cpus_per_task: Some(2), ..eight };
+        assert_eq!(parse("-l --ntasks=8 -c 2 app -N 3"), Ok(with_cpus));
+        assert_eq!(parse("-n 8 -N2 app"), Err("-N2".into()));
         for line in ["app -n 2", "--label app -m x", "--unbuf app -n2", "-O app -n2", "-k app -n2"]
         {
             assert_eq!(parse(line), Ok(SrunLine::default()), "{line}");
