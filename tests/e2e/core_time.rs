@@ -28,6 +28,7 @@ pub fn register(suite: &mut Suite) {
     }
     for runtime in ["gomp", "iomp5"] {
         suite.test(format!("linked_openmp::{runtime}"), move |rig| linked_openmp(rig, runtime));
+        suite.test(format!("stripped_openmp::{runtime}"), move |rig| stripped_openmp(rig, runtime));
     }
     suite.test("a_pool_of_threads", |rig| advised(rig, "pool:100", "idle_threads").map(drop));
     suite.test("opencl", |rig| advised(rig, "compute:50 opencl:100", "device").map(drop));
@@ -164,19 +165,29 @@ fn intel_openmp() -> Result<PathBuf> {
     need(library.exists(), library.display()).map(|()| library)
 }
 
-/// The runtime's threads spin in code that is in the program's own file.
-fn linked_openmp(rig: &Rig, runtime: &str) -> Result<()> {
+/// Runs a program whose threads spin in a runtime that is in the program's own file.
+fn with_linked_openmp(rig: &Rig, runtime: &str, flags: &[&str]) -> Result<Measured> {
     let archive = match runtime {
         "gomp" => "-l:libgomp.a".into(),
         _ => intel_openmp()?.with_extension("a").display().to_string(),
     };
-    let flags = ["-fopenmp", "-Wl,--as-needed", &archive, "-ldl", "-lm"];
+    let flags = [flags, &["-fopenmp", "-Wl,--as-needed", &archive, "-ldl", "-lm"]].concat();
     let program = Mpi::Mpich.compile(rig, "parts.c", &flags)?;
     let job = Mpi::Mpich.launcher_of(rig, 1)?.args([&program, "2", "serial:200", "even:50"]);
-    let run = Measured::of(rig, Route::best(), &job.env("OMP_WAIT_POLICY", "active"))?;
+    Measured::of(rig, Route::best(), &job.env("OMP_WAIT_POLICY", "active"))
+}
+
+fn linked_openmp(rig: &Rig, runtime: &str) -> Result<()> {
+    let run = with_linked_openmp(rig, runtime, &[])?;
     run.ensure_parts()?;
     ensure!(run.advice("serial_code")?["function"] == "serial_work");
     Ok(())
+}
+
+fn stripped_openmp(rig: &Rig, runtime: &str) -> Result<()> {
+    let run = with_linked_openmp(rig, runtime, &["-s"])?;
+    ensure!(run.job["cores"] == 2 && run.summary.contains("Useful      ≥"), "{}", run.summary);
+    run.ensure_near("/useful", run.own("compute_0")?)
 }
 
 fn openmp(rig: &Rig, runtime: &str, policy: &str) -> Result<()> {

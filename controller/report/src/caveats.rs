@@ -119,7 +119,8 @@ impl JobReport {
             };
             caveats.push(format!(
                 "Much of the threads' time could not be sampled, and is not counted as useful. \
-                 Threads may have lived for under half a second{or}."
+                 Threads may have lived for under half a second, or spun in an OpenMP runtime inside \
+                 a stripped program{or}."
             ));
         }
         let mut reasons = BTreeMap::new();

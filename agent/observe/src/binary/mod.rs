@@ -29,4 +29,5 @@ pub(crate) use self::mpi::globals::MpiGlobals;
 pub(crate) use self::mpi::library::{MpiLibrary, ProbePlan};
 pub(crate) use self::mpi::page_cache::{MAX_PAGES, PAGE, PageCache};
 pub(crate) use self::mpi::symbols::{MpiSymbols, defines_mpi, function_named, reachable_functions};
+pub(crate) use self::sites::decode::has_pause;
 pub(crate) use self::sites::return_sites::return_sites;

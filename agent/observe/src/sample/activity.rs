@@ -74,7 +74,10 @@ impl KnownStack<'_> {
         // A runtime is judged by the function through which it was entered.
         let openmp = self.below_program().iter().rfind(|frame| frame.kind == CodeKind::OpenMp);
         let openmp = openmp.map(|entry| entry.part.unwrap_or(TimePart::ThreadIdle));
-        Some(openmp.or(self.system_part()).unwrap_or(TimePart::Compute))
+        // A nameless waiting loop calls small helpers, which look like the program's code.
+        let own = self.frames[self.below_program().len()..].iter().take(2);
+        let in_doubt = own.filter_map(|frame| frame.part).find(|&it| it == TimePart::Unknown);
+        Some(openmp.or(self.system_part()).or(in_doubt).unwrap_or(TimePart::Compute))
     }
 
     fn waits_for_device(&self, is_asleep: bool) -> bool {
@@ -147,13 +150,15 @@ mod tests {
 
     #[test]
     fn the_innermost_runtime_says_what_a_thread_does() {
-        let main = (Program, None);
+        let (main, may_spin) = ((Program, None), (Program, Some(TimePart::Unknown)));
         for (kinds, asleep, part) in [
             (&[(System, None), main][..], None, Compute),
             (&[(System, None), (System, Some(Io)), main], None, Io),
             (&[(System, Some(ThreadIdle)), (OpenMp, None), main], None, ThreadIdle),
             (&[(System, None), (OpenMp, Some(Compute)), main, (OpenMp, None)], None, Compute),
             (&[main, (OpenMp, None), main], None, Compute),
+            (&[(System, None), main, may_spin, main], None, TimePart::Unknown),
+            (&[main, main, may_spin], None, Compute),
             (&[(System, None), (GPU, None), main], Some(ThreadIdle), TimePart::Device),
             (&[(GPU, None), (GPU, Some(TimePart::Device)), main], None, TimePart::Device),
             (&[(GPU, None), (GPU, Some(Compute)), main], None, Compute),

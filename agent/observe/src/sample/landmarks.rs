@@ -9,6 +9,7 @@ use std::ops::Range;
 use lockstep_abi::shim;
 use lockstep_model::TimePart;
 
+use super::linked_openmp::{self, RuntimeCode};
 use crate::binary::{Image, SymbolTable};
 
 /// The libraries whose time belongs to their caller, by the start of their names.
@@ -17,10 +18,6 @@ const SYSTEM: &str = "libc.so libm.so libmvec libpthread librt.so libdl.so ld-li
 /// The parts of GPU runtimes that export none of their calls, by the start of their names.
 const DEVICE: &str = "libpocl libnvidia- libhsa-runtime libamdocl libigdrcl libze_";
 const OPENMP_EXPORTS: &str = "GOMP_barrier __kmpc_barrier";
-/// The functions of an OpenMP runtime that is linked into the program, by the start of their names.
-const LINKED_OPENMP: &str = "GOMP_ gomp_ __kmp omp_get_";
-/// Parts of the mangled names of such a runtime's C++ functions.
-const LINKED_OPENMP_CPP: [&str; 2] = ["__kmp_", "kmp_flag"];
 /// The calls of CUDA, HIP and OpenCL that wait for the device, by the start of their names.
 const SYNCHRONISING: &str = "cudaDeviceSynchronize cudaStreamSynchronize cudaEventSynchronize \
     cudaThreadSynchronize cudaMemcpy cuCtxSynchronize cuStreamSynchronize cuEventSynchronize cuMemcpy \
@@ -66,7 +63,7 @@ pub(super) enum CodeKind {
 #[derive(Debug, Default)]
 pub(super) struct Landmarks {
     pub kind: CodeKind,
-    /// What some exported functions mean, by their start in the file, each with its end.
+    /// What some functions mean, by their start in the file, each with its end.
     functions: BTreeMap<u64, (u64, TimePart)>,
     /// The C library's functions that turn numbers into text or back, in the same way.
     formatters: BTreeMap<u64, u64>,
@@ -155,19 +152,21 @@ impl Landmarks {
         Self { mpi_version: mpi.read(image), ..found }
     }
 
-    /// Finds an OpenMP runtime that is linked into the program.
     fn of_program(image: &Image) -> Self {
         let mut found = Self::default();
-        SymbolTable::definitions(image, |name, Range { start, end }| {
-            let is_runtimes = starts_with_any(name, LINKED_OPENMP)
-                || name.starts_with(b"_Z") && contains_any(name, &LINKED_OPENMP_CPP);
-            if is_runtimes && start < end && found.linked_openmp.len() < MAX_LANDMARKS {
+        for (Range { start, end }, code) in
+            linked_openmp::functions(image).into_iter().take(MAX_LANDMARKS)
+        {
+            if code != RuntimeCode::MaySpin {
                 found.linked_openmp.insert(start, end);
-                found
-                    .functions
-                    .extend(name.starts_with(b"omp_").then_some((start, (end, TimePart::Compute))));
             }
-        });
+            let part = match code {
+                RuntimeCode::Query => TimePart::Compute,
+                RuntimeCode::MaySpin => TimePart::Unknown,
+                RuntimeCode::Internal => continue,
+            };
+            found.functions.insert(start, (end, part));
+        }
         found
     }
 
@@ -176,7 +175,7 @@ impl Landmarks {
         if is_within(&self.linked_openmp, address) { CodeKind::OpenMp } else { self.kind }
     }
 
-    /// What a thread is doing in the exported function at this address of the file, if that is known.
+    /// What a thread is doing in the function at this address of the file, if that is known.
     pub fn part_at(&self, address: u64) -> Option<TimePart> {
         let (_, &(end, part)) = self.functions.range(..=address).next_back()?;
         (address < end).then_some(part)

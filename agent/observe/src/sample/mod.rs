@@ -11,6 +11,7 @@ mod findings;
 mod followed;
 mod landmarks;
 mod lifecycle;
+mod linked_openmp;
 mod no_counters;
 mod owner;
 mod placer;

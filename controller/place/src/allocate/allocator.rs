@@ -116,13 +116,13 @@ impl Allocator {
             );
         }
         let (algorithm, profile) = (self.algorithm, request.profile);
+        if algorithm == Algorithm::Default {
+            // Slurm numbers the ranks in the order of the nodes' names.
+            nodes.sort_unstable();
+        }
         let layout = LeafLayout::of(cluster, &nodes, profile.class);
         let cost = layout.cost(profile.pattern, Fabric::FatTree);
-        let given = NodeAllocation { nodes, layout, cost, scope, algorithm, reason };
-        Some(match algorithm {
-            Algorithm::Default => given.in_name_order(cluster, profile),
-            _ => given,
-        })
+        Some(NodeAllocation { nodes, layout, cost, scope, algorithm, reason })
     }
 
     /// Records that a job has ended. A job that never started is ignored.

@@ -88,17 +88,28 @@ impl SymbolTable {
 
     /// Each function and variable that the file exports, with its addresses.
     pub fn exports(image: &Image, visit: impl FnMut(&[u8], Range<u64>)) {
-        Self::each_in(image, DYNAMIC, visit);
+        Self::each_in(image, DYNAMIC, true, visit);
     }
 
     /// The same of all that the file defines. A stripped file has none.
     pub fn definitions(image: &Image, visit: impl FnMut(&[u8], Range<u64>)) {
-        Self::each_in(image, FULL, visit);
+        Self::each_in(image, FULL, true, visit);
     }
 
-    fn each_in(image: &Image, sections: (&str, &str), mut visit: impl FnMut(&[u8], Range<u64>)) {
+    /// The name of each function and variable that the file imports.
+    pub fn imports(image: &Image, mut visit: impl FnMut(&[u8])) {
+        Self::each_in(image, DYNAMIC, false, |name, _| visit(name));
+    }
+
+    fn each_in(
+        image: &Image,
+        sections: (&str, &str),
+        defined: bool,
+        mut visit: impl FnMut(&[u8], Range<u64>),
+    ) {
         let raw = RawSymbols::read(image, sections).ok().flatten().unwrap_or_default();
-        for symbol in raw.entries().iter().filter(|it| it.st_shndx.get(LE) != elf::SHN_UNDEF) {
+        let is_wanted = |it: &&elf::Sym64<LE>| (it.st_shndx.get(LE) != elf::SHN_UNDEF) == defined;
+        for symbol in raw.entries().iter().filter(is_wanted) {
             let (rest, start) = (raw.name_onwards(symbol), symbol.st_value.get(LE));
             if let Some(length) = memchr::memchr(0, &rest[..rest.len().min(MAX_SYMBOL_BYTES)]) {
                 visit(&rest[..length], start..start.saturating_add(symbol.st_size.get(LE)));

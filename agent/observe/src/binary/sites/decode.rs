@@ -41,6 +41,17 @@ pub fn decode(bytes: &[u8], address: u64) -> Option<Vec<Instruction>> {
     if ARM { Some(decode_arm64(bytes, address)) } else { decode_x86(bytes, address) }
 }
 
+/// Whether an x86-64 function has a `pause`, the hint that a loop is spinning.
+pub fn has_pause(function: &[u8]) -> bool {
+    use iced_x86::{Code, Decoder, DecoderOptions};
+
+    // The search is much faster than decoding, but also finds these bytes inside other instructions.
+    memchr::memmem::find(function, b"\xf3\x90").is_some()
+        && Decoder::new(64, function, DecoderOptions::NONE)
+            .iter()
+            .any(|op| op.code() == Code::Pause)
+}
+
 /// Decodes x86-64. The instructions that the kernel emulates are in `branch_setup_xol_ops` and
 /// `push_setup_xol_ops`, and those that it refuses are in `is_prefix_bad`, all in
 /// `arch/x86/kernel/uprobes.c`.
@@ -181,6 +192,12 @@ mod tests {
             InstructionFlow::Call,
         ];
         assert_eq!(found, flows.map(|flow| (flow, false)));
+    }
+
+    #[test]
+    fn the_bytes_of_a_pause_count_only_as_an_instruction() {
+        let (pause, load) = ([0xf3, 0x90, 0xc3], [0x48, 0x8b, 0x44, 0xf3, 0x90, 0xc3]);
+        assert_eq!((has_pause(&pause), has_pause(&load)), (true, false));
     }
 
     #[test]
