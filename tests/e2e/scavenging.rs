@@ -175,7 +175,8 @@ fn both_jobs_are_billed(rig: &Rig) -> Result<()> {
         let total = serde_json::from_str::<Value>(&history)?["total"].take();
         let hours = total["lent_core_hours"].as_f64().context("no bill")?;
         ensure!(
-            (hours * 3600.0 - lent_s).abs() < 0.01 * lent_s && total["slowdown"].is_number(),
+            (hours * 3600.0 - lent_s).abs() < 0.01 * lent_s
+                && total["slowdown_range"][1].as_f64() > total["slowdown"].as_f64(),
             "{history}"
         );
         Ok(())

@@ -81,6 +81,8 @@ pub struct HistoryRow {
     pub borrowed_core_hours: f64,
     /// How much longer the jobs that lent took meanwhile, weighted by their cores.
     pub slowdown: Option<f64>,
+    /// The range that holds the true slowdown 19 times in 20.
+    pub slowdown_range: Option<[f64; 2]>,
     /// A forecast of the core-hours that the jobs which had no scavenger could have lent.
     pub lendable_core_hours: f64,
     /// The main problem of the jobs that wasted most.

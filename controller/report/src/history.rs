@@ -32,11 +32,18 @@ pub fn cells(row: &HistoryRow) -> [String; 12] {
         if_any(Accuracy::Incomplete, row.hung_core_hours),
         if_any(Accuracy::Estimated, row.lent_core_hours),
         if_any(Accuracy::Estimated, row.borrowed_core_hours),
-        row.slowdown
-            .map(|it| Accuracy::Estimated.mark(format!("{:.1}%", it * 100.0)))
-            .unwrap_or_default(),
+        slowdown(row).unwrap_or_default(),
         text(&row.main_cause),
     ]
+}
+
+/// A slowdown that cannot be told from none is given as a bound, as in a job's summary.
+fn slowdown(row: &HistoryRow) -> Option<String> {
+    let (slowdown, [low, high]) = row.slowdown.zip(row.slowdown_range)?;
+    Some(match low > 0.0 {
+        true => Accuracy::Estimated.mark(format!("{:.1}%", slowdown * 100.0)),
+        false => format!("≤{:.1}%", (high - slowdown.min(0.0)) * 100.0),
+    })
 }
 
 /// A sentence on all jobs together.

@@ -15,9 +15,10 @@ const MAX_ROWS: usize = 100_000;
 const NO_ACCOUNT: &str = "(none)";
 /// What [`WasteSum::add`] reads.
 const FIGURES: &str = "core_s, useful_s, wasted_s, hung_s, lent_s, borrowed_s, lendable_s, slowed_s, \
-    alone_s, is_whole, cause";
-/// How many of those are core-seconds. They come first.
-const TIMES: usize = 9;
+    alone_s, slowed_error_s * slowed_error_s, is_whole, cause";
+/// How many of those are summed. They come first. Jobs err independently, so the squares of their
+/// errors add up.
+const TIMES: usize = 10;
 
 #[derive(Default)]
 struct WasteSum {
@@ -62,8 +63,9 @@ impl WasteSum {
     }
 
     fn into_row(self, key: String) -> HistoryRow {
-        let [core_s, useful_s, wasted_s, hung_s, lent_s, borrowed_s, lendable_s, slowed_s, alone_s] =
-            self.seconds;
+        let [core_s, useful_s, wasted_s, hung_s, lent_s, borrowed_s, lendable_s, ..] = self.seconds;
+        let [.., slowed_s, alone_s, squared_error] = self.seconds;
+        let ends = [-1.0, 1.0].map(|sign: f64| (slowed_s + sign * squared_error.sqrt()) / alone_s);
         HistoryRow {
             key,
             jobs: self.jobs,
@@ -76,6 +78,7 @@ impl WasteSum {
             borrowed_core_hours: borrowed_s / 3600.0,
             lendable_core_hours: lendable_s / 3600.0,
             slowdown: (alone_s > 0.0).then(|| slowed_s / alone_s),
+            slowdown_range: (alone_s > 0.0).then_some(ends),
             main_cause: self.causes.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|it| it.0),
             ..HistoryRow::default()
         }
@@ -207,6 +210,30 @@ mod tests {
         assert_eq!(ranking(Grouping::Program, None, 0.0, 9), "b 2 4 Sleep, a 2 3.5 I/O, 0");
         assert_eq!(ranking(Grouping::Account, None, 0.0, 9), "(none) 4 7.5 I/O, 0");
         assert_eq!(ranking(Grouping::Job, None, 0.0, 2), "2 1 3 Sleep, 3 1 2.5 I/O, 2");
+    }
+
+    #[test]
+    fn a_slowdown_within_its_error_is_shown_as_a_bound() {
+        let shown = |bills: &[(f64, f64)]| {
+            let (store, _directory) = store();
+            for (id, &(slowed_s, slowed_error_s)) in (1..).zip(bills) {
+                let sum = RunSummary {
+                    slowed_s,
+                    slowed_error_s,
+                    alone_s: 100.0,
+                    lent_s: 1.0,
+                    ..Default::default()
+                };
+                store.sum_up(&SlurmJob { id, ..SlurmJob::default() }, 1, Some(&sum), &[]).unwrap();
+            }
+            let wanted = HistoryRequest { since: 0.0, by: Grouping::Job, limit: 9 };
+            let text = lockstep_report::text::of_history(&rank(&store, None, wanted).unwrap());
+            let (_, rest) = text.split_once("at a slowdown of ").unwrap();
+            rest.split_inclusive('%').next().unwrap().to_owned()
+        };
+        assert_eq!(shown(&[(-35.0, 60.0)]), "≤60.0%");
+        assert_eq!(shown(&[(1.0, 3.0), (1.0, 4.0)]), "≤3.5%");
+        assert_eq!(shown(&[(3.0, 3.0), (3.0, 4.0)]), "~3.0%");
     }
 
     #[test]

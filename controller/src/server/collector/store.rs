@@ -29,7 +29,7 @@ const PRUNE_BATCH: u32 = 2000;
 const PLAIN_JOB_S: f64 = 86_400.0;
 
 /// Entry N takes the schema from version N to N + 1. A released entry must never change.
-const MIGRATIONS: [Migration; 2] = [to_version_1, to_version_2];
+const MIGRATIONS: [Migration; 3] = [to_version_1, to_version_2, to_version_3];
 
 fn to_version_1(transaction: &Transaction) -> Result<()> {
     Ok(transaction.execute_batch("
@@ -68,6 +68,11 @@ fn to_version_2(transaction: &Transaction) -> Result<()> {
             profile TEXT NOT NULL, PRIMARY KEY (uid, program));")?)
 }
 
+fn to_version_3(transaction: &Transaction) -> Result<()> {
+    let column = "ALTER TABLE summaries ADD COLUMN slowed_error_s REAL NOT NULL DEFAULT 0";
+    Ok(transaction.execute_batch(column)?)
+}
+
 pub(super) fn unix_time() -> f64 {
     realtime_ns() as f64 / 1e9
 }
@@ -95,6 +100,8 @@ pub(super) struct RunSummary {
     /// The core-seconds that lending cost the job, and those that it would have taken meanwhile.
     pub slowed_s: f64,
     pub alone_s: f64,
+    /// The true cost is within this of `slowed_s`, 19 times in 20.
+    pub slowed_error_s: f64,
     pub is_whole: bool,
     pub cause: Option<&'static str>,
     pub program: String,
@@ -224,7 +231,7 @@ impl CollectorStore {
         self.write(|it| {
             if let Some(sum) = sum {
                 it.execute(
-                    "INSERT OR REPLACE INTO summaries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                    "INSERT OR REPLACE INTO summaries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                     params![
                         job.id,
                         job.started_at,
@@ -238,7 +245,8 @@ impl CollectorStore {
                         job.account,
                         sum.program,
                         job.shown_id(),
-                        sum.hung_s, sum.lent_s, sum.borrowed_s, sum.lendable_s, sum.slowed_s, sum.alone_s
+                        sum.hung_s, sum.lent_s, sum.borrowed_s, sum.lendable_s, sum.slowed_s, sum.alone_s,
+                        sum.slowed_error_s
                     ],
                 )?;
             }

@@ -133,6 +133,7 @@ fn summarize(report: &JobReport) -> Option<RunSummary> {
             .map_or_else(|| Lending::forecast_core_s(summary, &report.ranks), |_| 0.0),
         slowed_s: bill.lost_s * cores,
         alone_s: (bill.measured_s - bill.lost_s) * cores,
+        slowed_error_s: bill.error_s * cores,
         is_whole: report.summary.accuracy.is_complete(),
         cause: report.main_cause(),
         program: report.command.clone(),

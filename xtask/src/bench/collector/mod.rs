@@ -81,7 +81,7 @@ fn plant_history(store: &Connection, jobs: u32) -> Result<()> {
         "WITH RECURSIVE ids (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM ids WHERE n < ?1)
          INSERT INTO summaries SELECT n, n, 2000 + n % 1000, unixepoch() - 20 * (?1 - n), 7200,
              7200 - n % 7200, n % 7200, 1, 'Load imbalance', 'account' || (n % 100),
-             'program' || (n % 300), n, 0, 0, 0, n % 7200, 0, 0 FROM ids",
+             'program' || (n % 300), n, 0, 0, 0, n % 7200, 0, 0, 0 FROM ids",
         [jobs],
     )?;
     Ok(())
