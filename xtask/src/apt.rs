@@ -1,8 +1,8 @@
 //! Installing and unpacking Debian and Ubuntu packages.
 
-use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 
@@ -43,7 +43,8 @@ fn apt_get(arguments: &[&str]) -> Command {
     apt.args(["-qq", "-o", "DPkg::Lock::Timeout=300"]).args(arguments);
     apt.env("DEBIAN_FRONTEND", "noninteractive");
     let mut apt = root::elevate(apt);
-    apt.stdin(Stdio::null());
+    // dpkg's progress stays out of standard output, where `bench` prints its tables.
+    apt.stdin(Stdio::null()).stdout(io::stderr());
     apt
 }
 

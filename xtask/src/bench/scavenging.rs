@@ -38,8 +38,8 @@ struct MainRun {
     waiting_s: f64,
     /// The scavenger's work meanwhile.
     scavenged_s: f64,
-    /// The slowdown in its report.
-    billed: f64,
+    /// The slowdown in its report, if that has a figure.
+    billed: Option<f64>,
 }
 
 pub fn measure(rig: &BenchRig, filter: &RowFilter) -> Result<ResultTable> {
@@ -79,9 +79,8 @@ fn measure_cases(rig: &BenchRig, slurm: &BenchSlurm, filter: &RowFilter) -> Resu
             let used = of(arm, |it| it.scavenged_s).over(&of(0, |it| it.waiting_s));
             let targets =
                 [verdict("≤ 1.02", time.median() <= 1.02), verdict("≥ 0.70", used.median() >= 0.7)];
-            let billed = of(arm, |it| 1.0 + it.billed).spread(3);
             let (billed, target) = if ARMS[arm] == Company::Lockstep {
-                (billed, targets.join(", "))
+                (billed_times(&runs[arm]), targets.join(", "))
             } else {
                 Default::default()
             };
@@ -99,6 +98,16 @@ fn measure_cases(rig: &BenchRig, slurm: &BenchSlurm, filter: &RowFilter) -> Resu
     Ok(table)
 }
 
+/// The main job's time over its time alone, by those of its reports that have a figure.
+fn billed_times(runs: &[MainRun]) -> String {
+    let times = Measurements::from_iter(runs.iter().filter_map(|it| Some(1.0 + it.billed?)));
+    match times.sorted().len() {
+        0 => "no figure".into(),
+        count if count == runs.len() => times.spread(3),
+        count => format!("{}, in {count} of {}", times.spread(3), runs.len()),
+    }
+}
+
 fn start_agent(rig: &BenchRig, slurm: &BenchSlurm) -> Result<Daemon> {
     let agent = quote(&rig.product("node-agent").get_program().to_string_lossy());
     let flags =
@@ -110,11 +119,11 @@ fn start_agent(rig: &BenchRig, slurm: &BenchSlurm) -> Result<Daemon> {
 }
 
 /// The slowdown in the report of the latest job.
-fn billed_slowdown(rig: &BenchRig, slurm: &BenchSlurm) -> Result<f64> {
+fn billed_slowdown(rig: &BenchRig, slurm: &BenchSlurm) -> Result<Option<f64>> {
     let id =
         slurm.shell("squeue --noheader --states=all --sort=-i --format=%A | head -1").read()?;
     let run = rig.lockstep("report", &["--state-dir", "scavenging", id.trim()])?;
-    Ok(run.report.job_with(2)?.lending.as_ref().and_then(|it| it.slowdown).unwrap_or(f64::NAN))
+    Ok(run.report.job_with(2)?.lending.as_ref().and_then(|it| it.slowdown))
 }
 
 fn run(
@@ -148,7 +157,7 @@ fn run(
     let log = slurm
         .shell(&format!("{variables} srun --mpi=pmix -n2 --cpu-bind=cores lmp {input}"))
         .read()?;
-    let billed = agent.iter().map(|_| billed_slowdown(rig, slurm)).sum::<Result<f64>>()?;
+    let billed = if agent.is_some() { billed_slowdown(rig, slurm)? } else { None };
     slurm.clear()?;
 
     let time = |name| {

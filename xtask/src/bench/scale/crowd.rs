@@ -32,7 +32,9 @@ pub fn measure(rig: &BenchRig, mpi: Mpi, ranks: usize) -> Result<Vec<QuantityRow
         let metrics = agent.scrape()?;
         let (its_ranks, its_partial) = metrics.ranks_and_partial();
         (seen, partial) = (seen + its_ranks, partial + its_partial);
-        reported.push(metrics.sum("lockstep_job_overhead_ratio").unwrap_or(f64::NAN));
+        if let Some(ratio) = metrics.sum("lockstep_job_overhead_ratio") {
+            reported.push(ratio);
+        }
         peak_mb = peak_mb.max(agent.megabytes("VmHWM")?);
     }
 
