@@ -7,6 +7,7 @@
 
 mod activity;
 mod code_map;
+mod dispatches;
 mod findings;
 mod followed;
 mod landmarks;

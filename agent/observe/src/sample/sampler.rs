@@ -10,6 +10,7 @@ use lockstep_sys::process::cpu_time;
 use lockstep_sys::{affinity, os};
 
 use super::code_map::CodeMap;
+use super::dispatches;
 use super::findings::JobFindings;
 use super::followed::{FollowedThread, live_memory};
 use super::lifecycle::SampledLifecycle;
@@ -28,9 +29,6 @@ const BUSY_NS: u64 = 10_000_000;
 const LISTING_NS: u64 = 2_000_000_000;
 /// Sleeps are polled for this long after a thread has last slept, and for half as long at first.
 const POLLING_NS: u64 = 1_100_000_000;
-/// A running event has its timer set and cancelled each time that its thread gets a CPU. This many
-/// of those cost about as much as a sample.
-const DISPATCHES_PER_SAMPLE: u64 = 3;
 /// A shorter time says too little about how often a thread is dispatched.
 const MIN_JUDGED_NS: u64 = 50_000_000;
 
@@ -283,7 +281,7 @@ impl Sampler {
         };
         let (dispatches, was_on_request) =
             (thread.take_dispatches(), thread.is_sampled_on_request());
-        let affordable = DISPATCHES_PER_SAMPLE * elapsed_ns / self.rate.period_ns;
+        let affordable = dispatches::affordable(elapsed_ns, self.rate.period_ns);
         match &mut thread.ring {
             _ if elapsed_ns < MIN_JUDGED_NS => {}
             Some(ring) if !was_on_request && dispatches > affordable => ring.sample_on_request(),
@@ -297,7 +295,7 @@ impl Sampler {
         if thread.is_sampled_on_request() {
             self.polled.insert(tid, now + POLLING_NS);
         }
-        if was_on_request { 0 } else { dispatches * access.cost_ns / DISPATCHES_PER_SAMPLE }
+        dispatches::cost_ns(dispatches, access.cost_ns, was_on_request)
     }
 
     /// Where each thread has been since the previous reading, which was `elapsed_ns` of running time
