@@ -186,7 +186,9 @@ impl JobReport {
             slurm: Some(run.details),
             ..ReportInputs::default()
         };
-        assemble(&JobCommand::Shell(program.into()), inputs)
+        let job = assemble(&JobCommand::Shell(program.into()), inputs);
+        // Slurm gives a job's start and end in whole seconds, so a rank can seem to outlast it.
+        Self { wall_s: job.wall_s.max(job.summary.wall_s), ..job }
     }
 
     /// One report from those that a job's nodes made of their own parts.
@@ -393,6 +395,18 @@ mod tests {
         let [parts, checkpoints] = [0, 1].map(|number| vec![part("7.0", number, 1.0).totals]);
         let job = JobReport::of_slurm_job(SlurmRun { parts, checkpoints, ..SlurmRun::default() });
         assert!(job.ranks.iter().map(|rank| rank.partial).eq([false, true]));
+    }
+
+    #[test]
+    fn a_slurm_job_lasts_at_least_as_long_as_its_ranks() {
+        let wall_s = |by_slurm| {
+            let mut totals = part("7.0", 0, 1.0).totals;
+            totals.ranks[0].wall_s = 6.45;
+            let run =
+                SlurmRun { wall_s: Some(by_slurm), parts: vec![totals], ..SlurmRun::default() };
+            JobReport::of_slurm_job(run).wall_s
+        };
+        assert_eq!([6.0, 7.0].map(wall_s), [6.45, 7.0]);
     }
 
     #[test]
