@@ -7,7 +7,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use lockstep_tests::host::need_root;
+use lockstep_tests::host::{BpfObject, descendants, need_root};
 use lockstep_tests::{Cmd, Mpi, Products, Rig, Route, Suite, cmd, need};
 use nix::sys::signal::{Signal, killpg};
 use serde_json::Value;
@@ -38,6 +38,8 @@ pub fn register(suite: &mut Suite) {
     suite.test("a_slow_function_is_named", slow_function);
     suite.test("a_busy_neighbour_is_blamed_on_the_core", busy_neighbour);
     suite.test("threads_on_one_core", threads_on_one_core);
+    suite.test("short_regions::sampled_by_cpu", |rig| short_regions(rig, true));
+    suite.test("short_regions::sampled_on_request", |rig| short_regions(rig, false));
     suite.test("unused_cores_of_a_slurm_job", unused_cores);
     suite.test("a_stop_is_neither_useful_nor_lost", stopped);
     suite.test("a_parent_is_judged_with_its_children", spawned);
@@ -54,8 +56,12 @@ pub fn register(suite: &mut Suite) {
 
 /// `parts.c` for two seconds, on unbound ranks.
 fn parts(rig: &Rig, ranks: u32, phases: &str) -> Result<Cmd> {
+    parts_for(rig, ranks, 2, phases)
+}
+
+fn parts_for(rig: &Rig, ranks: u32, seconds: u32, phases: &str) -> Result<Cmd> {
     let program = Mpi::Mpich.compile(rig, "parts.c", &["-g", "-fopenmp", "-ldl"])?;
-    Ok(Mpi::Mpich.launcher_of(rig, ranks)?.arg(program).arg(2).args(phases.split(' ')))
+    Ok(Mpi::Mpich.launcher_of(rig, ranks)?.arg(program).arg(seconds).args(phases.split(' ')))
 }
 
 /// A job's report, with what its program printed.
@@ -292,6 +298,34 @@ fn threads_on_one_core(rig: &Rig) -> Result<()> {
     ensure!(
         run.advice("crowded_threads")?["evidence"].as_str().is_some_and(|it| it.contains("idle"))
     );
+    Ok(())
+}
+
+/// Two threads wake each other thousands of times a second, on the core that the observer has too.
+/// Without BPF, no event of a CPU can be kept to the rank.
+fn short_regions(rig: &Rig, has_bpf: bool) -> Result<()> {
+    Route::Sample.need()?;
+    let mut wrapper = cmd!["taskset", "-c", "0"];
+    if !has_bpf {
+        wrapper = wrapper.arg(rig.compile_plain("confine.c", &[])?).arg("no-bpf");
+    }
+    let job = parts_for(rig, 1, 8, "uneven:0.2 serial:0.15")?.env("OMP_WAIT_POLICY", "passive");
+    let observer = Products::built()?.under(wrapper).lockstep("run");
+    let options = ["--probe", "sample", "--report", "report.json", "--"];
+    let running = rig.spawn(&observer.args(options).running(&job))?;
+    if has_bpf {
+        // With `--probe sample`, the only BPF program is the filter of a CPU's samples.
+        rig.until(|| Ok(descendants().into_iter().any(|it| !BpfObject::held_by(it).is_empty())))?;
+    }
+    let output = running.wait()?.succeeded()?;
+    let run = Measured::read(rig, output.stdout, output.stderr)?;
+    let share = |function| {
+        let mut hotspots = run.job["hotspots"].as_array().into_iter().flatten();
+        hotspots.find(|it| it["function"] == function).and_then(|it| it["share"].as_f64())
+    };
+    let [serial, common] = ["serial_work", "common_work"].map(|it| share(it).unwrap_or(0.0));
+    let (found, truth) = (serial / (serial + common), 0.15 / (0.15 + 0.2 + 0.04));
+    ensure!((found - truth).abs() < TOLERANCE, "{found}, not {truth}: {}", run.summary);
     Ok(())
 }
 

@@ -10,8 +10,7 @@ const PRIOR_SAMPLES: f64 = 8.0;
 /// Older evidence is halved whenever there is more than this many samples' worth.
 const MAX_SAMPLES: f64 = 200.0;
 const MAX_FACTOR: f64 = 64.0;
-/// The least factor for a thread that is sampled too seldom to measure it. Such a thread is switched
-/// out between its calls, so its hits find the caches cold.
+/// The least factor for a thread that is switched out between its calls, and so finds the caches cold.
 pub(crate) const COLD_FACTOR: f64 = 2.0;
 
 #[derive(Debug, Default)]

@@ -1,19 +1,51 @@
 //! What a thread's perf event costs each time that the thread gets a CPU.
 
-/// A running event has its timer set and cancelled at each dispatch. This many of those cost about
-/// as much as a sample.
-const PER_SAMPLE: u64 = 3;
-/// The same for an event that is off, whose context the kernel still switches with its thread.
-const PER_SAMPLE_WHILE_OFF: u64 = 15;
+/// A thread's event is given up once it costs more than this part of the time even while it is off.
+const MOST_WHILE_OFF: u64 = 1000;
+/// Requested samples are spread over this many dispatches, to fall anywhere in a short loop. They
+/// must still come before the next request.
+const SPREAD_DISPATCHES: u64 = 8;
+const MAX_SPREAD_NS: u64 = 4_000_000;
+
+#[derive(Clone, Copy)]
+pub(super) enum EventState {
+    /// The event's timer is set and cancelled at each dispatch.
+    On,
+    /// The kernel still switches the event's context with its thread.
+    Off,
+    /// The thread keeps its empty context, which the kernel visits while any thread has an event.
+    Closed,
+}
+
+impl EventState {
+    /// This many dispatches cost about as much as a sample.
+    fn per_sample(self) -> u64 {
+        match self {
+            Self::On => 3,
+            Self::Off => 15,
+            Self::Closed => 40,
+        }
+    }
+
+    /// The time that `dispatches` take from a thread, where one sample takes `sample_ns`.
+    pub fn cost_ns(self, dispatches: u64, sample_ns: u64) -> u64 {
+        dispatches * sample_ns / self.per_sample()
+    }
+}
 
 /// The dispatches in `elapsed_ns` that cost as much as a sample every `period_ns`.
 pub(super) fn affordable(elapsed_ns: u64, period_ns: u64) -> u64 {
-    PER_SAMPLE * elapsed_ns / period_ns
+    EventState::On.per_sample() * elapsed_ns / period_ns
 }
 
-/// The time that `dispatches` take from a thread, where one sample takes `sample_ns`.
-pub(super) fn cost_ns(dispatches: u64, sample_ns: u64, is_event_off: bool) -> u64 {
-    dispatches * sample_ns / if is_event_off { PER_SAMPLE_WHILE_OFF } else { PER_SAMPLE }
+/// Whether a thread cannot afford an event of its own at all.
+pub(super) fn are_too_many(dispatches: u64, elapsed_ns: u64, sample_ns: u64) -> bool {
+    EventState::Off.cost_ns(dispatches, sample_ns) > elapsed_ns / MOST_WHILE_OFF
+}
+
+/// The time over which to spread the samples that are requested of a thread.
+pub(super) fn request_spread_ns(dispatches: u64, elapsed_ns: u64) -> u64 {
+    MAX_SPREAD_NS.min(SPREAD_DISPATCHES * elapsed_ns / dispatches.max(1))
 }
 
 #[cfg(test)]
@@ -21,13 +53,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_event_that_is_off_still_costs_its_thread() {
-        assert_eq!(cost_ns(25_000, 12_000, true), 20_000_000);
+    fn an_event_that_is_off_or_closed_still_costs_its_thread() {
+        assert_eq!(EventState::Off.cost_ns(25_000, 12_000), 20_000_000);
+        assert_eq!(EventState::Closed.cost_ns(25_000, 12_000), 7_500_000);
     }
 
     #[test]
     fn affordable_dispatches_cost_as_much_as_the_samples() {
         let dispatches = affordable(1_000_000_000, 10_000_000);
-        assert_eq!(cost_ns(dispatches, 12_000, false), 100 * 12_000);
+        assert_eq!(EventState::On.cost_ns(dispatches, 12_000), 100 * 12_000);
+    }
+
+    #[test]
+    fn dispatches_may_take_a_thousandth_of_the_time() {
+        assert!(!are_too_many(1250, 1_000_000_000, 12_000));
+        assert!(are_too_many(1251, 1_000_000_000, 12_000));
     }
 }

@@ -7,8 +7,8 @@ use lockstep_sys::schedstat::{Schedstat, SchedstatFile};
 
 use super::placer::{LiveMemory, Placed, Placer, StackFindings};
 use super::poll_bias::{MissedWaits, RequestedSamples};
+use super::ring::with_sleeping_stack;
 use super::sleeper::{is_stopped, sleep_part};
-use super::thread::{SampleRing, with_sleeping_stack};
 use crate::reading::{
     Activity, PlaceWeights, SampleReading, StackPlace, ThreadUsage, place_pending,
 };
@@ -38,8 +38,6 @@ pub(super) struct Sleep {
 pub(super) struct FollowedThread {
     pid: u32,
     tid: u32,
-    /// `None` while the thread has been idle, or if the kernel has refused the event.
-    pub ring: Option<SampleRing>,
     schedstat: SchedstatFile,
     /// The thread's total time on a CPU and in the run queue, as far as it has been reported.
     reported_ns: [u64; 2],
@@ -78,7 +76,6 @@ impl FollowedThread {
         Self {
             pid,
             tid,
-            ring: None,
             schedstat: SchedstatFile::open(pid, tid),
             reported_ns: [0; 2],
             dispatches: [0; 2],
@@ -121,10 +118,6 @@ impl FollowedThread {
         let [all, reported] = self.dispatches;
         self.dispatches[1] = all;
         all.saturating_sub(reported)
-    }
-
-    pub fn is_sampled_on_request(&self) -> bool {
-        self.ring.as_ref().is_some_and(|ring| ring.is_on_request)
     }
 
     /// Makes samples that were requested stand for the time that they could have fallen in.
@@ -220,17 +213,18 @@ impl FollowedThread {
         ThreadUsage { tid: self.tid, elapsed_ns, running_ns, queued_ns, asleep, ..usage }
     }
 
-    /// The thread's samples, with the time that they do not show: asleep, and with no room for
-    /// samples. Also returns the sleeps, each with the time that it stands for.
+    /// The thread's samples, with the time that they do not show: asleep, and running unless that
+    /// `is_covered`. Also returns the sleeps, each with the time that it stands for.
     pub fn take_samples(
         &mut self,
         elapsed_ns: u64,
         awake: Option<[u64; 2]>,
+        is_covered: bool,
     ) -> (SampleReading, Vec<(Sleep, u64)>) {
         let asleep_ns = self.asleep_ns(elapsed_ns, awake).unwrap_or(0);
         let (mut new, sleeps) =
             (std::mem::take(&mut self.new), std::mem::take(&mut self.new_sleeps));
-        if self.ring.as_ref().is_none_or(|ring| new.count + 1 >= ring.capacity) {
+        if !is_covered {
             let running_ns = awake.map_or(elapsed_ns, |[running_ns, _]| running_ns);
             let unsampled_ns = running_ns as f64 - new.profile.values().sum::<f64>();
             *new.profile.entry(StackPlace::Unknown).or_default() += unsampled_ns.max(1.0);

@@ -10,13 +10,13 @@ use lockstep_sys::process::cpu_time;
 use lockstep_sys::{affinity, os};
 
 use super::code_map::CodeMap;
-use super::dispatches;
+use super::events::{RankEvents, SampleRate};
 use super::findings::JobFindings;
 use super::followed::{FollowedThread, live_memory};
 use super::lifecycle::SampledLifecycle;
 use super::placer::Placer;
 use super::resources::ResourceMeter;
-use super::thread::{SampleAccess, SampleRing};
+use super::ring::SampleAccess;
 use crate::reading::{RankResources, SamplerReading, StackPlace};
 
 /// The most threads of one rank that are followed.
@@ -29,23 +29,10 @@ const BUSY_NS: u64 = 10_000_000;
 const LISTING_NS: u64 = 2_000_000_000;
 /// Sleeps are polled for this long after a thread has last slept, and for half as long at first.
 const POLLING_NS: u64 = 1_100_000_000;
-/// A shorter time says too little about how often a thread is dispatched.
-const MIN_JUDGED_NS: u64 = 50_000_000;
-
-/// How often each thread is sampled and read.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct SampleRate {
-    /// The CPU time between two samples.
-    pub period_ns: u64,
-    /// The most samples that come between two readings, at any period that may be set later.
-    pub per_reading: usize,
-}
 
 pub(crate) struct Sampler {
     pid: u32,
-    rate: SampleRate,
-    /// `None` where perf events are forbidden. The time on a CPU is then not divided.
-    access: Option<SampleAccess>,
+    events: RankEvents,
     placer: Placer,
     threads: BTreeMap<u32, FollowedThread>,
     /// When the threads were last listed, and when they were last read.
@@ -64,6 +51,8 @@ pub(crate) struct Sampler {
     pub lifecycle: SampledLifecycle,
     /// The rank's part of the next reading.
     next: SamplerReading,
+    /// How many samples have been taken since the last reading.
+    taken: u64,
     /// How many samples have been lost since the last call of `take_lost`.
     lost: u64,
 }
@@ -79,7 +68,8 @@ impl Sampler {
         code: impl FnOnce() -> CodeMap,
     ) -> io::Result<Self> {
         // The ring fills while the files are read.
-        let ring = access.map(|access| open_ring(pid, rate, access)).transpose()?;
+        let mut events = RankEvents::new(pid, rate, access);
+        events.add_thread(pid)?;
         let mut threads: BTreeMap<_, _> = thread_ids(pid)
             .into_iter()
             .chain([pid])
@@ -90,14 +80,13 @@ impl Sampler {
             thread.take_dispatches();
         }
         if let Some(main) = threads.get_mut(&pid) {
-            (main.ring, main.is_active, main.calls_mpi) = (ring, true, true);
+            (main.is_active, main.calls_mpi) = (true, true);
             main.has_slept();
         }
         let (now, mounts) = (kernel_monotonic_ns(), os::cgroup_mounts());
         Ok(Self {
             pid,
-            rate,
-            access,
+            events,
             threads,
             listed_at: 0,
             read_at: now,
@@ -111,6 +100,7 @@ impl Sampler {
             placer: Placer::new(code(), findings),
             lifecycle: SampledLifecycle::default(),
             next: SamplerReading::default(),
+            taken: 0,
             lost: 0,
         })
     }
@@ -129,28 +119,39 @@ impl Sampler {
     }
 
     pub fn access(&self) -> Option<SampleAccess> {
-        self.access
+        self.events.access
     }
 
     pub fn rate(&self) -> SampleRate {
-        self.rate
+        self.events.rate
     }
 
     pub fn set_period(&mut self, period_ns: u64) {
-        if std::mem::replace(&mut self.rate.period_ns, period_ns) != period_ns {
-            let rings = self.threads.values().flat_map(|thread| &thread.ring);
-            rings.filter(|ring| !ring.is_on_request).for_each(|ring| ring.set_period(period_ns));
-        }
+        self.events.set_period(period_ns);
     }
 
-    /// How many threads are being sampled.
+    /// How many threads are being sampled, or CPUs in their place.
     pub fn sampled_threads(&self) -> usize {
-        self.threads.values().flat_map(|thread| &thread.ring).count()
+        self.events.count()
+    }
+
+    pub fn has_thread_events(&self) -> bool {
+        self.events.has_thread_events()
+    }
+
+    /// Takes in whether any rank of the node [has events of threads](Self::has_thread_events).
+    pub fn set_node_has_thread_events(&mut self, has_any: bool) {
+        self.events.node_has_thread_events = has_any;
     }
 
     /// Whether a thread that calls MPI is sampled only at polls.
     pub fn samples_on_request(&self) -> bool {
-        self.threads.values().any(|thread| thread.calls_mpi && thread.is_sampled_on_request())
+        self.threads.iter().any(|(&tid, thread)| thread.calls_mpi && self.events.is_on_request(tid))
+    }
+
+    /// Whether the threads switch so often that their CPUs are sampled in their place.
+    pub fn samples_cpus(&self) -> bool {
+        self.events.has_cpu_events()
     }
 
     pub fn take_lost(&mut self) -> u64 {
@@ -184,7 +185,7 @@ impl Sampler {
     fn activate(&mut self, tid: u32) {
         if let Some(thread) = self.threads.get_mut(&tid).filter(|thread| !thread.is_active) {
             thread.is_active = true;
-            thread.ring = self.access.and_then(|access| open_ring(tid, self.rate, access).ok());
+            drop(self.events.add_thread(tid));
             self.cpus.extend(affinity::get(tid).unwrap_or_default());
         }
     }
@@ -192,44 +193,43 @@ impl Sampler {
     /// Places the samples that have been taken, and follows the rank's [`lifecycle`](Self::lifecycle).
     pub fn collect(&mut self) {
         let now = kernel_monotonic_ns();
-        let Self { placer, lifecycle, next, rate, .. } = self;
-        for (&tid, thread) in &mut self.threads {
-            let Some(ring) = &mut thread.ring else { continue };
-            let is_requested = ring.is_on_request;
-            self.lost += ring.drain(|sample| {
-                next.cost_ns += self.access.map_or(0, |access| access.cost_ns);
-                let instruction = sample.copy.registers.instruction;
-                let is_stepping = placer.is_stepping(instruction);
-                if is_stepping || sample.is_in_kernel && placer.is_in_function(instruction) {
-                    next.trapped_ns += rate.period_ns;
+        let Self { events, placer, lifecycle, next, .. } = self;
+        let period_ns = events.rate.period_ns;
+        self.lost += events.drain(|sample| {
+            self.taken += 1;
+            let tid = sample.tid;
+            let Some(thread) = self.threads.get_mut(&tid).filter(|it| it.is_active) else { return };
+            let instruction = sample.copy.registers.instruction;
+            let is_stepping = placer.is_stepping(instruction);
+            if is_stepping || sample.is_in_kernel && placer.is_in_function(instruction) {
+                next.trapped_ns += period_ns;
+            }
+            if is_stepping {
+                return;
+            }
+            let (place, caller) = placer.place(sample.copy);
+            thread.last_place = place;
+            let call = placer.call_digest(sample.copy);
+            let is_same_call = std::mem::replace(&mut thread.last_call, call) == call;
+            if lifecycle.add(tid, sample.time, place) {
+                thread.calls_mpi |= matches!(place, StackPlace::Call(_));
+                thread.new.callers.extend(caller.map(|caller| (caller, period_ns)));
+                *thread.new.profile.entry(place).or_default() += period_ns as f64;
+                thread.new.count += 1;
+                if call.is_none() || !is_same_call {
+                    thread.new.calls.push(caller);
                 }
-                if is_stepping {
-                    return;
-                }
-                let (place, caller) = placer.place(sample.copy);
-                thread.last_place = place;
-                let call = placer.call_digest(sample.copy);
-                let is_same_call = std::mem::replace(&mut thread.last_call, call) == call;
-                if lifecycle.add(tid, sample.time, place) {
-                    thread.calls_mpi |= matches!(place, StackPlace::Call(_));
-                    thread.new.callers.extend(caller.map(|caller| (caller, rate.period_ns)));
-                    *thread.new.profile.entry(place).or_default() += rate.period_ns as f64;
-                    thread.new.count += 1;
-                    if call.is_none() || !is_same_call {
-                        thread.new.calls.push(caller);
+                let found = placer.describe(place, None);
+                match found.activity {
+                    Some(it) if sample.is_requested => {
+                        thread.requested.add(it, sample.is_in_kernel)
                     }
-                    let found = placer.describe(place, None);
-                    match found.activity {
-                        Some(it) if is_requested => thread.requested.add(it, sample.is_in_kernel),
-                        activity => {
-                            thread.usage.running.extend(activity.map(|it| (it, rate.period_ns)))
-                        }
-                    }
-                    next.usage.chains.extend(found.chain.map(|it| (it, rate.period_ns)));
-                    self.has_mpi_transfer |= found.is_mpi_transfer;
+                    activity => thread.usage.running.extend(activity.map(|it| (it, period_ns))),
                 }
-            });
-        }
+                next.usage.chains.extend(found.chain.map(|it| (it, period_ns)));
+                self.has_mpi_transfer |= found.is_mpi_transfer;
+            }
+        });
         // `MPI_Init` mostly sleeps.
         if lifecycle.started_at.is_none()
             && let Some(main) = self.threads.get_mut(&self.pid)
@@ -253,11 +253,8 @@ impl Sampler {
         let now = kernel_monotonic_ns();
         self.polled.retain(|_, until| now < *until);
         for tid in self.polled.keys().copied().collect::<Vec<_>>() {
-            if !self.add_sleep(tid, now)
-                && let Some(ring) = self.threads.get(&tid).and_then(|thread| thread.ring.as_ref())
-                && ring.is_on_request
-            {
-                ring.request();
+            if !self.add_sleep(tid, now) {
+                self.events.request(tid);
             }
         }
     }
@@ -273,29 +270,18 @@ impl Sampler {
         true
     }
 
-    /// Has a thread sampled only at polls while its dispatches would cost more than its samples.
-    /// Returns what they have cost since the previous reading, `elapsed_ns` ago.
-    fn follow_dispatches(&mut self, tid: u32, elapsed_ns: u64, now: u64) -> u64 {
-        let (Some(thread), Some(access)) = (self.threads.get_mut(&tid), self.access) else {
-            return 0;
-        };
-        let (dispatches, was_on_request) =
-            (thread.take_dispatches(), thread.is_sampled_on_request());
-        let affordable = dispatches::affordable(elapsed_ns, self.rate.period_ns);
-        match &mut thread.ring {
-            _ if elapsed_ns < MIN_JUDGED_NS => {}
-            Some(ring) if !was_on_request && dispatches > affordable => ring.sample_on_request(),
-            // A new event is free of any request that is still open.
-            Some(_) if was_on_request && dispatches < affordable / 2 => {
-                thread.ring = None;
-                thread.ring = open_ring(tid, self.rate, access).ok();
-            }
-            _ => {}
+    /// Chooses the events by the threads' dispatches since the previous reading, `elapsed_ns` ago.
+    /// Returns what those have cost.
+    fn follow_dispatches(&mut self, elapsed_ns: u64, now: u64) -> u64 {
+        let (mut cost_ns, mut active) = (0, Vec::new());
+        for (&tid, thread) in self.threads.iter_mut().filter(|(_, thread)| thread.is_active) {
+            cost_ns += self.events.follow_dispatches(tid, thread.take_dispatches(), elapsed_ns);
+            active.push(tid);
         }
-        if thread.is_sampled_on_request() {
-            self.polled.insert(tid, now + POLLING_NS);
-        }
-        dispatches::cost_ns(dispatches, access.cost_ns, was_on_request)
+        self.events.follow_cpus(&self.cpus, &active);
+        let on_request = active.into_iter().filter(|&tid| self.events.is_on_request(tid));
+        self.polled.extend(on_request.map(|tid| (tid, now + POLLING_NS)));
+        cost_ns
     }
 
     /// Where each thread has been since the previous reading, which was `elapsed_ns` of running time
@@ -321,11 +307,14 @@ impl Sampler {
             self.read_thread(tid, followed_ns, awake, has_exited, &mut reading);
             if has_exited {
                 self.threads.remove(&tid);
-            } else if elapsed_ns > 0 {
-                reading.cost_ns += self.follow_dispatches(tid, followed_ns, now);
+                self.events.remove_thread(tid);
             }
         }
-        if elapsed_ns > 0 && self.access.is_some_and(|access| !access.sees_kernel) {
+        reading.cost_ns = self.events.interrupts_ns(std::mem::take(&mut self.taken), followed_ns);
+        if elapsed_ns > 0 {
+            reading.cost_ns += self.follow_dispatches(followed_ns, now);
+        }
+        if elapsed_ns > 0 && self.events.access.is_some_and(|access| !access.sees_kernel) {
             reading.usage.kernel_work = Some(self.resources.read_kernel_work());
         } else if is_due {
             self.resources.read_files();
@@ -368,7 +357,7 @@ impl Sampler {
     ) {
         let Some(thread) = self.threads.get_mut(&tid) else { return };
         let mut usage = thread.take_usage(elapsed_ns, awake);
-        if thread.is_sampled_on_request() {
+        if self.events.is_on_request(tid) {
             thread.weigh_requested(&mut usage);
         }
         if has_exited {
@@ -376,7 +365,8 @@ impl Sampler {
         }
         let position = if tid == self.pid { 0 } else { reading.usage.threads.len() };
         reading.usage.threads.insert(position, usage);
-        let (samples, sleeps) = thread.take_samples(elapsed_ns, awake);
+        let (samples, sleeps) =
+            thread.take_samples(elapsed_ns, awake, self.events.has_covered(tid));
         let chains = sleeps.iter().filter_map(|(it, time_ns)| Some((it.findings.chain?, *time_ns)));
         reading.usage.chains.extend(chains);
         if thread.calls_mpi {
@@ -439,12 +429,6 @@ impl Sampler {
         self.unlisted_ns -= unseen_ns;
         unseen_ns as u64
     }
-}
-
-/// An ordinary user may lock little memory, so a ring of the least size stands in for a refused one.
-fn open_ring(tid: u32, rate: SampleRate, access: SampleAccess) -> io::Result<SampleRing> {
-    let open = |samples| SampleRing::open(tid, rate.period_ns, samples, access.sees_kernel);
-    open(rate.per_reading).or_else(|_| open(0))
 }
 
 fn thread_ids(pid: u32) -> BTreeSet<u32> {

@@ -233,8 +233,8 @@ impl ProbeControl {
             let calibrated_ns = (spent_ns.saturating_sub(before_ns) as f64 / factor) as u64;
             job.add(calibrated_ns, trapped_ns, sampler.rate().period_ns);
         }
-        let is_on_request = rank.sampler().is_some() && sampler.is_none();
-        let factor = if is_on_request { job.factor().max(COLD_FACTOR) } else { job.factor() };
+        let is_cold = rank.sampler().is_some_and(|it| it.samples_on_request() || it.samples_cpus());
+        let factor = if is_cold { job.factor().max(COLD_FACTOR) } else { job.factor() };
         self.slowdown = (factor, spent_ns);
         self.probes.set_slowdown(factor);
     }

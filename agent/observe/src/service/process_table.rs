@@ -73,6 +73,7 @@ impl ProcessTable {
                 budget: config.budget,
                 files: Arc::new(CodeFiles::new(files)),
                 threads: 0,
+                has_thread_events: true,
                 pace: ReadingPace::new(config.budget),
             },
             traces: config.traces,
@@ -258,6 +259,9 @@ impl ProcessTable {
         let threads = |rank: &ObservedRank| rank.sampler().map_or(1, |it| it.sampled_threads());
         let sampled = self.ranks().filter(|rank| !rank.has_finished());
         self.sampling.threads = sampled.map(threads).sum();
+        let has_any =
+            self.ranks().filter_map(ObservedRank::sampler).any(|it| it.has_thread_events());
+        self.sampling.has_thread_events = has_any;
         self.sampling.pace.on_second();
         if let Some(probes) = &mut self.probes {
             probes.on_second(&mut self.processes);

@@ -31,6 +31,8 @@ pub(super) struct NodeSampling {
     pub files: Arc<CodeFiles>,
     /// How many threads are sampled, or soon will be.
     pub threads: usize,
+    /// Whether any of them has a perf event of its own.
+    pub has_thread_events: bool,
     pub pace: ReadingPace,
 }
 
@@ -122,6 +124,7 @@ impl RankSampling {
         };
         if let Some(sampler) = &mut self.sampler {
             let shortest_ns = READING_NS / 2 / (sampler.rate().per_reading as u64 + 1);
+            sampler.set_node_has_thread_events(node.has_thread_events);
             sampler.set_period(period_ns(usual_ns(sampler.access()).max(shortest_ns)));
         }
         let is_stale =
