@@ -8,6 +8,7 @@
 //! | `counters` | The shared memory in which probes and the shim count calls, and the rank's clock |
 //! | `binary` | Parses the ELF files that a process maps, and chooses the instructions to probe |
 //! | `discover` | Finds the processes that map MPI, and tells which job each belongs to |
+//! | `bpf` | The `bpf` system call, for the sources that load programs |
 //! | `sample` | Source: samples of a thread's stack |
 //! | `probe` | Source: eBPF uprobes |
 //! | `shim` | Source: the PMPI library |
@@ -21,6 +22,7 @@
 
 mod account;
 mod binary;
+mod bpf;
 mod budget;
 mod counters;
 mod discover;

@@ -14,9 +14,9 @@ use std::sync::Arc;
 use lockstep_abi::FunctionSet;
 use nix::unistd::setfsuid;
 
-use super::syscall;
 use crate::binary::ProbePlan;
 use crate::binary::mapping::Mapping;
+use crate::bpf;
 
 const BREAKPOINT: &[u8] =
     if cfg!(target_arch = "aarch64") { &[0xa0, 0, 0x20, 0xd4] } else { &[0xcc] };
@@ -172,7 +172,7 @@ fn arm(code: &ProbedCode, link: &LinkSites, offsets: Vec<u64>) -> Vec<u64> {
     if offsets.is_empty() {
         return offsets;
     }
-    let held: io::Result<Vec<_>> = link.ids.iter().map(|&id| syscall::open_link(id)).collect();
+    let held: io::Result<Vec<_>> = link.ids.iter().map(|&id| bpf::open_link(id)).collect();
     let sites: Vec<_> = offsets.into_iter().map(|at| (at, &link.code[&at])).collect();
     if held.is_ok() { code.write(&sites, |_| BREAKPOINT) } else { Vec::new() }
 }

@@ -20,9 +20,9 @@ use perf_event_open_sys::bindings::perf_event_attr;
 
 use super::breakpoints::{LinkSites, ProbedCode, SiteCode};
 use super::slots::RankLease;
-use super::syscall;
 use super::watchdog::{LinkTicket, LinkWatchdog};
 use crate::binary::ProbePlan;
+use crate::bpf;
 
 /// How probes are attached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -267,7 +267,7 @@ impl Linker {
                 sites.iter().map(|&(.., offset, cookie)| (offset, cookie)).collect();
             descriptors.extend(self.attach_in_file(&path, pid, &probes)?);
         }
-        let ids = descriptors.iter().map(|it| syscall::link_id(it.as_fd()));
+        let ids = descriptors.iter().map(|it| bpf::link_id(it.as_fd()));
         let sites = Arc::new(LinkSites { ids: ids.collect::<io::Result<_>>()?, code });
         let count = descriptors.len();
         self.open.fetch_add(count, Relaxed);
@@ -295,10 +295,10 @@ impl Linker {
     ) -> io::Result<Vec<OwnedFd>> {
         let program = self.program.as_fd();
         let attach_one = |&(offset, cookie): &(u64, u64)| {
-            syscall::attach_to_event(program, open_uprobe(path, offset, pid)?.as_fd(), cookie)
+            bpf::attach_to_event(program, open_uprobe(path, offset, pid)?.as_fd(), cookie)
         };
         match self.kind {
-            LinkKind::Multi => Ok(vec![syscall::attach_many(program, path, pid, probes)?]),
+            LinkKind::Multi => Ok(vec![bpf::attach_many(program, path, pid, probes)?]),
             LinkKind::Classic => probes.iter().map(attach_one).collect(),
         }
     }

@@ -8,9 +8,7 @@ mod link_set;
 mod links;
 mod programs;
 mod rank;
-mod sample_filter;
 mod slots;
-mod syscall;
 mod wakeup;
 mod watchdog;
 
@@ -19,5 +17,4 @@ pub(crate) use self::link_set::{LinkSet, Relinked};
 pub(crate) use self::links::{LinkKind, ProbeLink};
 pub(crate) use self::programs::BpfPrograms;
 pub(crate) use self::rank::RankProbes;
-pub(crate) use self::sample_filter::sample_filter;
 pub(crate) use self::slots::RankLease;

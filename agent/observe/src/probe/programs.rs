@@ -15,9 +15,9 @@ use lockstep_abi::probe::{Cookie, EventKind, Loss, ProbeEvent};
 use super::calibrate::{HitCosts, calibrate};
 use super::links::{LinkKind, Linker};
 use super::slots::{RankLease, SlotPool};
-use super::syscall;
 use super::wakeup::WakeupRing;
 use super::watchdog::LinkWatchdog;
+use crate::bpf;
 
 const OBJECT: &[u8] = cfg_select! {
     target_arch = "aarch64" => aya::include_bytes_aligned!("../../../../ebpf/objects/lockstep-aarch64.bpf.o"),
@@ -87,7 +87,7 @@ impl BpfPrograms {
             let load = |name| load(&object, name, bpf_prog_type::BPF_PROG_TYPE_KPROBE, attach_type);
             let linker = Linker::new(kind, load("on_site")?, Arc::clone(&watchdog));
             let costs = calibrate(&linker, slots.lease()?)?;
-            syscall::set_program(on_starts.fd().as_fd(), load("on_starts")?.as_fd())?;
+            bpf::set_program(on_starts.fd().as_fd(), load("on_starts")?.as_fd())?;
             io::Result::Ok((linker, costs, on_starts))
         };
         let ((linker, costs, on_starts), without_multi) =
@@ -98,7 +98,7 @@ impl BpfPrograms {
         let object = relocated(&object, &descriptors)?;
         let trace = |name, tracepoint| {
             let program = load(&object, name, bpf_prog_type::BPF_PROG_TYPE_RAW_TRACEPOINT, None)?;
-            syscall::attach_tracepoint(program.as_fd(), tracepoint)
+            bpf::attach_tracepoint(program.as_fd(), tracepoint)
         };
         Ok(Self {
             logger: open_log(&linker),
@@ -194,7 +194,7 @@ fn create_map(name: &str, definition: &aya_obj::Map) -> io::Result<MapData> {
         other => io::Error::other(other),
     })?;
     if definition.section_kind() == EbpfSectionKind::Rodata {
-        syscall::fill_constants(map.fd().as_fd(), definition.data())?;
+        bpf::fill_constants(map.fd().as_fd(), definition.data())?;
     }
     Ok(map)
 }
@@ -222,7 +222,7 @@ fn load(
     let missing = || io::Error::other(format!("no program {name}"));
     let program = object.programs.get(name).ok_or_else(missing)?;
     let function = object.functions.get(&program.function_key()).ok_or_else(missing)?;
-    syscall::load_program(
+    bpf::load_program(
         &format!("lockstep_{name}"),
         program_type,
         attach_type,

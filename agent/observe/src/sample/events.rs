@@ -10,8 +10,8 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use super::dispatches::{self, EventState};
+use super::filter::sample_filter;
 use super::ring::{SampleAccess, SampleRing, StackSample};
-use crate::probe::sample_filter;
 
 /// A shorter time says too little about how often a thread is dispatched.
 const MIN_JUDGED_NS: u64 = 50_000_000;

@@ -10,6 +10,7 @@ mod activity;
 mod code_map;
 mod dispatches;
 mod events;
+mod filter;
 mod findings;
 mod followed;
 mod landmarks;

@@ -225,7 +225,7 @@ mod tests {
     use nix::time::{ClockId, clock_gettime};
 
     use super::*;
-    use crate::probe::sample_filter;
+    use crate::sample::filter::sample_filter;
 
     /// The threads that a CPU's event samples for `pid`, while this thread spins on that CPU.
     fn sampled_threads(pid: u32) -> io::Result<Vec<u32>> {

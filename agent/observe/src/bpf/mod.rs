@@ -33,7 +33,7 @@ fn pair(first: u64, second: u64) -> u64 {
     first | second << 32
 }
 
-pub(super) fn load_program(
+pub(crate) fn load_program(
     name: &str,
     program_type: bpf_prog_type,
     attach_type: Option<bpf_attach_type>,
@@ -81,26 +81,26 @@ unsafe fn set_first(map: BorrowedFd, value: &[u8]) -> io::Result<()> {
 }
 
 /// Fills a one-element array of programs.
-pub(super) fn set_program(map: BorrowedFd, program: BorrowedFd) -> io::Result<()> {
+pub(crate) fn set_program(map: BorrowedFd, program: BorrowedFd) -> io::Result<()> {
     // SAFETY: the values of a program array are descriptors, which is what is passed.
     unsafe { set_first(map, &program.as_raw_fd().to_ne_bytes()) }
 }
 
 /// Fills a one-element map of constants and makes it read-only.
-pub(super) fn fill_constants(map: BorrowedFd, value: &[u8]) -> io::Result<()> {
+pub(crate) fn fill_constants(map: BorrowedFd, value: &[u8]) -> io::Result<()> {
     // SAFETY: the map was created from the section that `value` holds, so the sizes agree.
     unsafe { set_first(map, value) }?;
     // SAFETY: the attributes hold no address.
     unsafe { bpf(bpf_cmd::BPF_MAP_FREEZE, &[fd_word(map)]) }.map(drop)
 }
 
-pub(super) fn attach_tracepoint(program: BorrowedFd, name: &CStr) -> io::Result<OwnedFd> {
+pub(crate) fn attach_tracepoint(program: BorrowedFd, name: &CStr) -> io::Result<OwnedFd> {
     // SAFETY: the name outlives the call.
     unsafe { open(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &[name.as_ptr() as u64, fd_word(program)]) }
 }
 
 /// Probes each offset of a file, with its cookie, in one process, or in all if `pid` is 0. Linux 6.6.
-pub(super) fn attach_many(
+pub(crate) fn attach_many(
     program: BorrowedFd,
     path: &CStr,
     pid: u32,
@@ -122,7 +122,7 @@ pub(super) fn attach_many(
 }
 
 /// Runs a program, with a cookie, on a perf event. The link keeps the event open. Linux 5.15.
-pub(super) fn attach_to_event(
+pub(crate) fn attach_to_event(
     program: BorrowedFd,
     event: BorrowedFd,
     cookie: u64,
@@ -134,7 +134,7 @@ pub(super) fn attach_to_event(
 }
 
 /// The number by which any process can open this link, for as long as it exists.
-pub(super) fn link_id(link: BorrowedFd) -> io::Result<u32> {
+pub(crate) fn link_id(link: BorrowedFd) -> io::Result<u32> {
     let mut type_and_id = [0_u32; 2];
     let attributes = [pair(fd_word(link), 8), type_and_id.as_mut_ptr() as u64];
     // SAFETY: the kernel writes at most the eight bytes that it is told of.
@@ -143,7 +143,7 @@ pub(super) fn link_id(link: BorrowedFd) -> io::Result<u32> {
 }
 
 /// Fails once the link's last descriptor has been closed.
-pub(super) fn open_link(id: u32) -> io::Result<OwnedFd> {
+pub(crate) fn open_link(id: u32) -> io::Result<OwnedFd> {
     // SAFETY: the attributes hold no address.
     unsafe { open(bpf_cmd::BPF_LINK_GET_FD_BY_ID, &[u64::from(id)]) }
 }

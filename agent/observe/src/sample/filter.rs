@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use aya_obj::generated::{bpf_func_id, bpf_insn, bpf_prog_type};
 use lockstep_sys::process::sees_all_pids;
 
-use super::syscall::load_program;
+use crate::bpf::load_program;
 
 /// Opcodes, from RFC 9669. All of them act on `r0` and an immediate.
 const CALL: u8 = 0x85;
@@ -17,7 +17,7 @@ const EXIT: u8 = 0x95;
 
 /// The kernel drops a sample, before it copies anything, if the event's program returns 0. The
 /// program is written out here since it needs no maps, and must also load where the probes cannot.
-pub(crate) fn sample_filter(pid: u32) -> io::Result<OwnedFd> {
+pub(super) fn sample_filter(pid: u32) -> io::Result<OwnedFd> {
     if !sees_all_pids() {
         return Err(io::Error::new(
             io::ErrorKind::Unsupported,
