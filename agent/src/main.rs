@@ -18,7 +18,7 @@ use lockstep_agent::{
 };
 use lockstep_model::{Hello, PROTOCOL, Route};
 use lockstep_observe::{Budget, Observer, ObserverConfig, RouteChoice, Scope};
-use lockstep_sys::{daemon, hardware};
+use lockstep_sys::{daemon, hardware, heap};
 use lockstep_wire::{Key, socket, with_port};
 use nix::unistd::{geteuid, gethostname};
 use tokio::net::UnixListener;
@@ -132,23 +132,13 @@ fn main() -> ExitCode {
 fn run(options: &Options) -> Result<()> {
     daemon::log_to_stderr();
     daemon::restrict_umask();
-    give_back_freed_memory();
+    heap::fix_thresholds();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.spawn(heap::trim_regularly());
     let result = runtime.block_on(serve(options));
     // Do not wait for blocking tasks: looking up a host's or a user's name can hang.
     runtime.shutdown_background();
     result
-}
-
-/// Fixes glibc's mmap and trim thresholds. By default it raises both after the first large free, and
-/// each thread's arena then stays at its peak: some 20 MB for each worker that has answered a `why`.
-fn give_back_freed_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: the calls take integers, and no other thread runs yet.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 256 << 10);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 1 << 20);
-    }
 }
 
 async fn serve(options: &Options) -> Result<()> {

@@ -5,6 +5,7 @@ pub mod cgroup;
 pub mod clock;
 pub mod daemon;
 pub mod hardware;
+pub mod heap;
 pub mod os;
 pub mod perf;
 pub mod priority;
