@@ -304,7 +304,7 @@ fn threads_on_one_core(rig: &Rig) -> Result<()> {
 /// Two threads wake each other thousands of times a second, on the core that the observer has too.
 /// Without BPF, no event of a CPU can be kept to the rank.
 fn short_regions(rig: &Rig, has_bpf: bool) -> Result<()> {
-    Route::Sample.need()?;
+    if has_bpf { Route::Ebpf } else { Route::Sample }.need()?;
     let mut wrapper = cmd!["taskset", "-c", "0"];
     if !has_bpf {
         wrapper = wrapper.arg(rig.compile_plain("confine.c", &[])?).arg("no-bpf");

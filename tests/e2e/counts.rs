@@ -9,7 +9,8 @@ pub fn register(suite: &mut Suite) {
         suite.test(format!("portable_common_calls::{mpi}"), move |rig| common_calls(rig, mpi));
     }
     suite.test("portable_threads", |rig| threads(rig, Mpi::Mpich, Route::best()));
-    suite.test("portable_killed_rank", |rig| killed_rank(rig, Mpi::Mpich, Route::best()));
+    // Debian 13's MPICH 4.2.1 often exits with 0 after a rank was killed.
+    suite.test("portable_killed_rank", |rig| killed_rank(rig, Mpi::OpenMpi, Route::best()));
     for (mpi, route) in each_mpi_and_route() {
         let mut test = |name: &str, body: fn(&Rig, Mpi, Route) -> Result<()>| {
             suite.test(format!("{name}::{mpi}::{route}"), move |rig| body(rig, mpi, route));

@@ -167,6 +167,9 @@ fn rank_file(rig: &Rig, options: &str, format: &str) -> Result<Vec<String>> {
 /// The expected CPUs of each logical core come from hwloc, so they are independent of Lockstep.
 fn ranks_are_bound_as_printed(rig: &Rig, mpi: Mpi, format: &str) -> Result<()> {
     let everything = all_cpus(rig)?;
+    // The distribution's Open MPI is version 5 from Debian 13 on.
+    let is_five = printed(rig, mpirun(rig, mpi)?.arg("--version"))?.contains("(Open MPI) 5.");
+    let format = if mpi == Mpi::OpenMpi && is_five { "openmpi5" } else { format };
     for options in [
         "-n 5 --map-by socket --bind-to core",
         "-n 3 --map-by numa --bind-to numa",
