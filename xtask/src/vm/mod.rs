@@ -17,8 +17,9 @@ use crate::test::{EndToEnd, OnMissing};
 use crate::{apt, host};
 
 const QEMU: &str = "qemu-system-x86_64";
-/// Two sockets of two cores, each socket with its own memory.
-const MACHINE: &str = "-accel tcg -cpu max -m 2G -smp 4,sockets=2,cores=2,threads=1 \
+/// Two sockets of two cores, each socket with its own memory. One thread runs all four: with more,
+/// QEMU 7.2 can run a breakpoint that the guest's kernel has just patched away, and the guest dies.
+const MACHINE: &str = "-accel tcg,thread=single -cpu max -m 2G -smp 4,sockets=2,cores=2,threads=1 \
     -object memory-backend-ram,id=m0,size=1G -numa node,nodeid=0,cpus=0-1,memdev=m0 \
     -object memory-backend-ram,id=m1,size=1G -numa node,nodeid=1,cpus=2-3,memdev=m1 \
     -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
