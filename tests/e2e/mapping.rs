@@ -241,12 +241,22 @@ fn submit_maps_and_binds(rig: &Rig, mpi: Mpi) -> Result<()> {
     let show =
         "echo ${PMI_RANK:-$OMPI_COMM_WORLD_RANK} $0 $(hostname) $(hwloc-bind --get --taskset)";
     let programs = ["sh", "-c", show, "A", ":", "-n", "3", "sh", "-c", show, "B"];
-    let flags = ["-np", "1", "-bynode", "-npernode", "2", "--mpirun", &launcher];
-    let shown = cluster.finish(&cluster.submit(user, "two", &flags, &programs)?)?;
-    let expected = format!("0 A n1 {first}\n1 B n2 {first}\n2 B n1 {second}\n3 B n2 {second}");
-    // A launcher may have warnings of its own.
-    let ranks = sorted_lines(&shown).into_iter().filter(|line| line.contains(" 0x"));
-    ensure!(ranks.eq(sorted_lines(&expected)), "{shown}");
+    let all = all_cpus(rig)?;
+    let one_program = ["sh", "-c", show, "A"];
+    for (mapping, programs, [other, first, second]) in [
+        (["-np", "1", "-npernode", "2"], &programs[..], ["B", &first, &second]),
+        (["-np", "1", "--bind-to", "none"], &programs, ["B", &all, &all]),
+        (["-np", "4", "--bind-to", "none"], &one_program, ["A", &all, &all]),
+    ] {
+        let flags = [&["-bynode", "--mpirun", &launcher][..], &mapping].concat();
+        let shown = cluster.finish(&cluster.submit(user, "two", &flags, programs)?)?;
+        let expected = format!(
+            "0 A n1 {first}\n1 {other} n2 {first}\n2 {other} n1 {second}\n3 {other} n2 {second}"
+        );
+        // A launcher may have warnings of its own.
+        let ranks = sorted_lines(&shown).into_iter().filter(|line| line.contains(" 0x"));
+        ensure!(ranks.eq(sorted_lines(&expected)), "{mapping:?}: {shown}");
+    }
     cluster.shut_down()
 }
 

@@ -148,6 +148,13 @@ impl MpirunOptions {
                 self.add_with(["--default-hostfile"], path);
                 self.add(["--map-by", "seq", "--bind-to", "none"]);
             }
+            RankFileFormat::OpenMpi5Sequential { hosts } => {
+                // Version 5.0.7 finds no nodes in a default host file either.
+                let mut map_by = OsString::from("seq:file=");
+                map_by.push(path);
+                self.add_with(["--host", hosts, "--map-by"], map_by);
+                self.add(["--bind-to", "none"]);
+            }
             RankFileFormat::HydraMachines { is_bound, rank_map } => {
                 self.add_with(["-f"], path);
                 if let Some(rank_map) = rank_map {

@@ -64,6 +64,11 @@ pub enum RankFileFormat {
     },
     /// One host name for each rank, for Open MPI's sequential mapper. The ranks are not bound.
     OpenMpiSequential,
+    /// The same lines for a single program under Open MPI 5.
+    OpenMpi5Sequential {
+        /// `HOST:RANKS` for each host, joined by commas.
+        hosts: String,
+    },
     /// Hydra's lines of `HOST:COUNT`.
     HydraMachines {
         /// Whether the lines bind ranks to CPUs.

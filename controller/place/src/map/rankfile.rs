@@ -16,17 +16,19 @@ impl RankMapping<'_> {
     /// The rank file for a launcher of this dialect.
     pub fn rank_file(&self, dialect: Dialect) -> Result<RankFile, MapError> {
         let is_bound = self.ranks.iter().any(|rank| rank.cores.is_some());
+        let hosts = || joined(self.by_host().map(|(host, ranks)| host.counted(ranks.len())), ",");
+        let logins = || self.lines(|host| self.login(host));
         let (text, format) = match dialect {
             Dialect::OpenMpi4 if is_bound => (self.slots(), RankFileFormat::OpenMpi4Slots),
             Dialect::OpenMpi5 if is_bound => {
-                let counted = |(host, ranks): (&Host, Vec<_>)| host.counted(ranks.len());
-                let hosts = joined(self.by_host().map(counted), ",");
-                (self.slots(), RankFileFormat::OpenMpi5Slots { hosts })
+                (self.slots(), RankFileFormat::OpenMpi5Slots { hosts: hosts() })
             }
             // Open MPI's rank file always binds, so unbound ranks go to its sequential mapper.
-            Dialect::OpenMpi4 | Dialect::OpenMpi5 => {
-                (self.lines(|host| self.login(host)), RankFileFormat::OpenMpiSequential)
+            // Given `seq:file=`, version 5 misplaces the ranks of a second program.
+            Dialect::OpenMpi5 if self.ranks.iter().all(|rank| rank.program == 0) => {
+                (logins(), RankFileFormat::OpenMpi5Sequential { hosts: hosts() })
             }
+            Dialect::OpenMpi4 | Dialect::OpenMpi5 => (logins(), RankFileFormat::OpenMpiSequential),
             Dialect::Hydra5 if self.runs().count() != self.by_host().count() => {
                 let (text, blocks) = self.machines_and_blocks();
                 (text, RankFileFormat::HydraMachines { is_bound, rank_map: Some(blocks) })
