@@ -222,7 +222,7 @@ mod tests {
     use std::process::{Command, Stdio};
 
     use lockstep_sys::affinity;
-    use nix::time::{ClockId, clock_gettime};
+    use lockstep_sys::clock::thread_cpu_ns;
 
     use super::*;
     use crate::sample::filter::sample_filter;
@@ -232,10 +232,8 @@ mod tests {
         let cpu = nix::sched::sched_getcpu()?;
         affinity::set(0, &[cpu])?;
         let mut ring = SampleRing::of_cpu(cpu, sample_filter(pid)?.as_fd(), 1_000_003, 100)?;
-        let spun =
-            || std::time::Duration::from(clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).unwrap());
-        let start = spun();
-        while (spun() - start).as_millis() < 30 {}
+        let start = thread_cpu_ns();
+        while thread_cpu_ns() - start < 30_000_000 {}
         let mut tids = Vec::new();
         ring.drain(|sample| tids.push(sample.tid));
         Ok(tids)
