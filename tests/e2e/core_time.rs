@@ -33,6 +33,9 @@ pub fn register(suite: &mut Suite) {
     suite.test("a_pool_of_threads", |rig| advised(rig, "pool:100", "idle_threads").map(drop));
     suite.test("opencl", |rig| advised(rig, "compute:50 opencl:100", "device").map(drop));
     suite.test("cuda_and_hip_stubs", gpu_stubs);
+    for (wait, call) in [("spins", "cudaDeviceSynchronize"), ("sleeps", "hipStreamSynchronize")] {
+        suite.test(format!("a_runtime_loaded_late::{wait}"), move |rig| loaded_late(rig, call));
+    }
     suite.test("an_ordinary_user", ordinary_user);
     suite.test("without_perf_events_nothing_is_useful", without_perf_events);
     suite.test("a_slow_function_is_named", slow_function);
@@ -233,6 +236,17 @@ fn gpu_stubs(rig: &Rig) -> Result<()> {
         ensure!(run.advice("device")?["function"] == "wait_for_stub");
     }
     with("cudaLaunchKernel")?.ensure_near("/time/device", 0.0)
+}
+
+/// The only wait for the GPU begins with loading its runtime, long after the rank's start.
+fn loaded_late(rig: &Rig, call: &str) -> Result<()> {
+    let runtime = rig.compile_plain("gpu_stub.c", &["-shared", "-fPIC"])?;
+    let job = parts(rig, 1, "compute:1100 stub:400 compute:1100")?.env("RUNTIME", &runtime);
+    let run = Measured::of(rig, Route::best(), &job.env("WAIT", call))?;
+    let found = run.number("/time/device")? / run.own("device_0")?;
+    ensure!((found - 1.0).abs() < TOLERANCE, "{found} of the wait: {}", run.summary);
+    ensure!(run.advice("device")?["function"] == "wait_for_stub");
+    Ok(())
 }
 
 fn run_by(products: &Products) -> Cmd {

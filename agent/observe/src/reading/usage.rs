@@ -23,12 +23,21 @@ pub(crate) struct Activity {
     pub is_under_openmp: Option<bool>,
     /// Whether the thread was started by MPI or by a GPU's runtime, and so is not the program's.
     pub is_helper: bool,
+    /// The stack's number, if the activity is unknown until a reading has it as `released`.
+    pub held: Option<u32>,
 }
 
 impl Activity {
     /// An activity that no stack was needed to tell.
     pub fn of(part: TimePart) -> Self {
-        Self { part, function: None, is_formatting: false, is_under_openmp: None, is_helper: false }
+        Self {
+            part,
+            function: None,
+            is_formatting: false,
+            is_under_openmp: None,
+            is_helper: false,
+            held: None,
+        }
     }
 }
 
@@ -80,6 +89,8 @@ pub(crate) struct UsageReading {
     pub chains: Vec<(CallChain, u64)>,
     /// Functions whose samples so far passed for computing, but which MPI had called.
     pub callbacks: Vec<ProgramFunction>,
+    /// What the held stacks with these numbers have turned out to show.
+    pub released: Vec<(u32, Activity)>,
 }
 
 /// What a rank has used so far. What could not be read is `None`.

@@ -50,6 +50,7 @@ impl KnownStack<'_> {
             is_under_openmp: (has_openmp || self.is_whole || self.ends_in_serial_code)
                 .then_some(has_openmp),
             is_helper: self.is_whole && others.next_back().is_some_and(is_helpers),
+            held: None,
         })
     }
 

@@ -164,9 +164,10 @@ impl FollowedThread {
             return self.last_disk_wait.filter(|_| was_on_disk);
         };
         let part = sleep_part(pid, tid, &blocked, freezers);
-        let placed =
-            with_sleeping_stack(pid, &blocked, |copy| placer.place_asleep(copy, live_memory(pid)));
-        let findings = placer.describe(placed.0, Some(part));
+        let (placed, findings) = with_sleeping_stack(pid, &blocked, |copy| {
+            let placed = placer.place_asleep(copy, live_memory(pid));
+            (placed, placer.describe_or_hold(copy, placed.0, Some(part)))
+        });
         // A stack that waits for a newer map of the code must be read again.
         let dispatches = dispatches.filter(|_| !matches!(placed.0, StackPlace::Pending(_)));
         self.last_sleep = Some(Sleep { placed, findings, dispatches });
@@ -180,7 +181,8 @@ impl FollowedThread {
     pub fn add_sleep(&mut self, sleep: Sleep) {
         self.new_sleeps.push(sleep);
         self.last_place = sleep.placed.0;
-        let part = sleep.findings.activity.map(|it| it.part).filter(|&it| it != TimePart::Stopped);
+        let part = sleep.findings.activity.filter(|it| it.held.is_none()).map(|it| it.part);
+        let part = part.filter(|&it| it != TimePart::Stopped);
         self.only_sleep = match (self.only_sleep, part) {
             (Some((only, count)), Some(part)) => {
                 (count == 0 || only == part).then_some((part, count.saturating_add(1)))

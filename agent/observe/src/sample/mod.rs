@@ -4,7 +4,7 @@
 //! perf events, a [`ring`] takes the copies, and [`unwinder`] turns a copy into frames by the files'
 //! [`tables`]. [`placer`] decides from the frames and from each file's [`owner`] whether the thread
 //! was in MPI. [`activity`] decides what else it did, by the files' [`landmarks`], and [`sleeper`]
-//! why it was off the CPU.
+//! why it was off the CPU. A stack in newly loaded code is [`held`] until that code has been read.
 
 mod activity;
 mod code_map;
@@ -13,6 +13,7 @@ mod events;
 mod filter;
 mod findings;
 mod followed;
+mod held;
 mod landmarks;
 mod lifecycle;
 mod linked_openmp;

@@ -14,6 +14,7 @@ use lockstep_model::TimePart;
 use super::activity::{KnownFrame, KnownStack};
 use super::code_map::CodeMap;
 use super::findings::{FileFunction, JobFindings};
+use super::held::HeldStacks;
 use super::landmarks::CodeKind;
 use super::owner::CodeOwner;
 use super::unwinder::{SampledFrame, SampledRegisters, StackCopy, StackEnd, StackUnwinder};
@@ -76,8 +77,8 @@ pub(crate) struct Placer {
     frames: Vec<SampledFrame>,
     /// The index of the outermost of them that is in an MPI function.
     call_frame: Option<usize>,
-    /// Whether the latest sample's outermost function was reached.
-    is_whole: bool,
+    /// Why the latest sample has no more frames.
+    end: StackEnd,
     /// By the mapping's index.
     uses: Vec<MappingUse>,
     known: HashMap<StackContext, Placed>,
@@ -92,6 +93,9 @@ pub(crate) struct Placer {
     /// The functions of pending stacks that have turned out to be inside MPI.
     pub callbacks: Vec<ProgramFunction>,
     last_number: u32,
+    held: HeldStacks,
+    /// What the held stacks with these numbers have turned out to show.
+    pub released: Vec<(u32, Activity)>,
     findings: JobFindings,
     /// Whether a thread has been seen in code that was mapped after the map was made, or the map
     /// lacks a file that a second try may read.
@@ -106,7 +110,7 @@ impl Placer {
             unwinder: StackUnwinder::new(code),
             frames: Vec::new(),
             call_frame: None,
-            is_whole: false,
+            end: StackEnd::Broken,
             known: HashMap::new(),
             program_functions: HashSet::new(),
             internal_calls: HashSet::new(),
@@ -114,16 +118,28 @@ impl Placer {
             pending: BTreeMap::new(),
             callbacks: Vec::new(),
             last_number: 0,
+            held: HeldStacks::default(),
+            released: Vec::new(),
             findings,
         }
     }
 
-    /// Takes a newer map of the process's code. Pending samples stay pending.
+    /// Takes a newer map of the process's code. Pending samples stay pending, and held stacks are
+    /// [`released`](Self::released).
     pub fn set_code(&mut self, code: CodeMap) {
-        let (pending, last_number) = (std::mem::take(&mut self.pending), self.last_number);
         let is_no_better = code.unread() == self.code().unread();
-        *self = Self { pending, last_number, ..Self::new(code, self.findings.clone()) };
+        let fresh = Self::new(code, self.findings.clone());
+        let Self { pending, last_number, held, released, .. } = std::mem::replace(self, fresh);
+        (self.pending, self.last_number) = (pending, last_number);
+        (self.held, self.released) = (held, released);
         self.is_stale &= !is_no_better;
+        for stack in self.held.take() {
+            self.end = self.unwinder.unwind(stack.copy(), |_| None, &mut self.frames);
+            let place = self.decide(self.end).map_or(StackPlace::Unknown, |(place, _)| place);
+            let activity = self.describe(place, stack.asleep).activity;
+            let activity = activity.filter(|_| self.missing_code(activity).is_none());
+            self.released.push((stack.number, activity.unwrap_or(Activity::of(TimePart::Unknown))));
+        }
     }
 
     /// Whether a thread at this instruction is on the page where the kernel steps over a probe.
@@ -140,16 +156,41 @@ impl Placer {
 
     /// Where a running thread was when this copy was taken.
     pub fn place(&mut self, copy: StackCopy) -> (StackPlace, Option<CallSiteKey>) {
-        let end = self.unwinder.unwind(copy, |_| None, &mut self.frames);
-        self.is_whole = end == StackEnd::Whole;
-        self.decide(end).unwrap_or_else(|context| (self.defer(context, copy), None))
+        self.end = self.unwinder.unwind(copy, |_| None, &mut self.frames);
+        self.decide(self.end).unwrap_or_else(|context| (self.defer(context, copy), None))
     }
 
     /// Where a sleeping thread is. Its whole stack can be read, since it does not change.
     pub(super) fn place_asleep(&mut self, copy: StackCopy, memory: impl LiveMemory) -> Placed {
-        let end = self.unwinder.unwind(copy, memory, &mut self.frames);
-        self.is_whole = end == StackEnd::Whole;
-        self.decide(end).unwrap_or_else(|context| (self.defer(context, copy), None))
+        self.end = self.unwinder.unwind(copy, memory, &mut self.frames);
+        self.decide(self.end).unwrap_or_else(|context| (self.defer(context, copy), None))
+    }
+
+    /// Like [`describe`](Self::describe), but holds the latest sample's `copy` if it takes a newer
+    /// map to tell the activity.
+    pub(super) fn describe_or_hold(
+        &mut self,
+        copy: StackCopy,
+        place: StackPlace,
+        asleep: Option<TimePart>,
+    ) -> StackFindings {
+        let mut found = self.describe(place, asleep);
+        if let Some(address) = self.missing_code(found.activity) {
+            let held = self.held.add(copy, address, asleep);
+            found.activity = Some(Activity { held, ..Activity::of(TimePart::Unknown) });
+        }
+        found
+    }
+
+    /// The address in unknown code at which the latest sample's frames end, unless they have settled
+    /// its `activity` before that.
+    fn missing_code(&self, activity: Option<Activity>) -> Option<u64> {
+        let StackEnd::Unmapped(address) = self.end else { return None };
+        let is_settled = activity.is_some_and(|it| {
+            it.function.is_some()
+                || matches!(it.part, TimePart::Mpi | TimePart::Io | TimePart::Stopped)
+        });
+        (!is_settled).then_some(address)
     }
 
     /// What the thread of the latest sample was doing, given its `place`, and why it was `asleep`
@@ -164,7 +205,7 @@ impl Placer {
         let inside = || self.call_frame.map_or(frames.len(), |nth| nth + 1);
         let stack = KnownStack {
             frames: &frames,
-            is_whole: self.is_whole,
+            is_whole: self.end == StackEnd::Whole,
             ends_in_serial_code: frames
                 .last()
                 .is_some_and(|it| self.serial_functions.contains(&it.function)),

@@ -25,7 +25,7 @@ impl RequestedSamples {
         let mut pieces = Vec::new();
         for ((new, latest), time_ns) in self.new.iter_mut().zip(&mut self.latest).zip(times_ns) {
             new.extend(latest.filter(|_| new.is_empty()));
-            *latest = new.last().copied();
+            *latest = new.last().copied().filter(|it| it.held.is_none());
             let each_ns = time_ns / new.len().max(1) as u64;
             pieces.extend(new.drain(..).map(|activity| (activity, each_ns)));
         }

@@ -219,7 +219,7 @@ impl Sampler {
                 if call.is_none() || !is_same_call {
                     thread.new.calls.push(caller);
                 }
-                let found = placer.describe(place, None);
+                let found = placer.describe_or_hold(sample.copy, place, None);
                 match found.activity {
                     Some(it) if sample.is_requested => {
                         thread.requested.add(it, sample.is_in_kernel)
@@ -327,6 +327,7 @@ impl Sampler {
         }
         reading.placed = self.placer.retry(live_memory(self.pid));
         reading.usage.callbacks = std::mem::take(&mut self.placer.callbacks);
+        reading.usage.released = std::mem::take(&mut self.placer.released);
         for thread in self.threads.values_mut() {
             reading.placed.iter().for_each(|&(number, place)| thread.place_pending(number, place));
         }

@@ -91,7 +91,7 @@ impl CoreAccount {
                     .entry(usage.tid)
                     .or_insert(before.remove(&usage.tid).unwrap_or_default()),
             };
-            for (activity, time_ns) in thread.add(usage, interval) {
+            for (activity, time_ns) in thread.add(usage, interval, &reading.released) {
                 let key =
                     activity.function.filter(|_| !activity.is_helper).map(|it| (activity.part, it));
                 if let Some([all, serial, formatting]) =

@@ -43,6 +43,25 @@ fn time_off_the_cpu_goes_to_where_the_thread_was_found() {
 }
 
 #[test]
+fn a_held_stacks_time_is_unknown_until_it_is_released() {
+    let held = |number| Activity { held: Some(number), ..Activity::of(Unknown) };
+    let mut first = thread(1, &[(Compute, 500), (Unknown, 200)], None);
+    (first.running[1].0, first.asleep) = (held(1), vec![held(2)]);
+    let mut account = CoreAccount::default();
+    let mut parts_after = |main, released, running_ns| {
+        let reading = UsageReading { threads: vec![main], released, ..UsageReading::default() };
+        account.add(&reading, RankInterval::default());
+        milliseconds(account.totals(MeasuredTimes { running_ns, ..Default::default() })).1
+    };
+    assert_eq!(parts_after(first, Vec::new(), 1e9), [(Compute, 500), (Unknown, 500)]);
+    let released = vec![(1, Activity::of(Device)), (2, Activity::of(Sleep))];
+    assert_eq!(
+        parts_after(thread(1, &[(Compute, 1000)], None), released, 2e9),
+        [(Compute, 1500), (Device, 200), (Sleep, 300)]
+    );
+}
+
+#[test]
 fn the_measured_time_in_mpi_replaces_the_sampled() {
     let main = thread(1, &[(Compute, 600), (Mpi, 400)], None);
     assert_eq!(parts(vec![main], 350, 8), (1, vec![(Compute, 650), (Mpi, 350)]));

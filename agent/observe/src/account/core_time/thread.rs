@@ -3,6 +3,8 @@
 //! The scheduler says exactly for how long a thread ran, stood in line and slept. Samples divide the
 //! first, and the places in which the thread was found asleep divide the last.
 
+use std::collections::BTreeMap;
+
 use lockstep_model::{CoreTime, TimePart};
 
 use crate::reading::{Activity, KernelWork, ThreadUsage};
@@ -21,9 +23,11 @@ const KERNEL_COSTS_NS: [f64; 3] = [1000.0, 1000.0, 0.5];
 const MAX_UNDERESTIMATE: f64 = 20.0;
 
 /// Time that samples divide.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 struct Division {
     divided: CoreTime,
+    /// The time of each held stack, by its number. It is unknown until the stack is released.
+    held_ns: BTreeMap<u32, f64>,
     /// The time of the readings that had no sample.
     undivided_ns: f64,
     samples: usize,
@@ -31,7 +35,7 @@ struct Division {
 
 impl Division {
     fn total_ns(&self) -> f64 {
-        self.divided.total() + self.undivided_ns
+        self.divided.total() + self.held_ns.values().sum::<f64>() + self.undivided_ns
     }
 
     /// Divides `time_ns` in the ratio of the samples' weights, and returns each one's piece.
@@ -40,11 +44,21 @@ impl Division {
         let sum: f64 = samples.iter().map(|(_, weight)| weight).sum();
         for (activity, weight) in &mut samples {
             *weight *= time_ns / sum;
-            self.divided[activity.part] += *weight;
+            match activity.held {
+                Some(number) => *self.held_ns.entry(number).or_default() += *weight,
+                None => self.divided[activity.part] += *weight,
+            }
         }
         self.undivided_ns += if samples.is_empty() { time_ns } else { 0.0 };
         self.samples += samples.len();
         samples
+    }
+
+    /// Gives a held stack's time to its activity, and returns that piece.
+    fn release(&mut self, number: u32, activity: Activity) -> Option<(Activity, f64)> {
+        let time_ns = self.held_ns.remove(&number)?;
+        self.divided[activity.part] += time_ns;
+        Some((activity, time_ns))
     }
 
     fn parts(&self) -> CoreTime {
@@ -54,6 +68,7 @@ impl Division {
         let spread = known.shares().unwrap_or_default().times(self.undivided_ns.min(most_ns));
         let mut parts = self.divided + spread;
         parts[TimePart::Unknown] += (self.undivided_ns - spread.total()).max(0.0);
+        parts[TimePart::Unknown] += self.held_ns.values().sum::<f64>();
         parts
     }
 }
@@ -91,8 +106,13 @@ fn without_lag(time_ns: f64, lag_ns: &mut f64) -> f64 {
 }
 
 impl ThreadTime {
-    /// Returns the pieces into which the new time was divided.
-    pub fn add(&mut self, usage: &ThreadUsage, rank: RankInterval) -> Vec<(Activity, f64)> {
+    /// Returns the pieces into which the new time, and that of the `released` stacks, was divided.
+    pub fn add(
+        &mut self,
+        usage: &ThreadUsage,
+        rank: RankInterval,
+        released: &[(u32, Activity)],
+    ) -> Vec<(Activity, f64)> {
         let [elapsed_ns, running_ns, queued_ns] =
             [usage.elapsed_ns, usage.running_ns, usage.queued_ns].map(|it| it as f64);
         let mut samples: Vec<_> =
@@ -119,6 +139,9 @@ impl ThreadTime {
             false => usage.asleep.iter().filter(|it| !is_ours(it)).map(|&it| (it, 1.0)).collect(),
         };
         pieces.extend(self.asleep.add(asleep_ns - parked_ns, sleeps));
+        for division in [&mut self.running, &mut self.asleep] {
+            pieces.extend(released.iter().filter_map(|&(number, it)| division.release(number, it)));
+        }
 
         self.life_ns += elapsed_ns;
         self.queued_ns += queued_ns;
@@ -135,7 +158,7 @@ impl ThreadTime {
     pub fn parts(&self) -> CoreTime {
         let is_stolen =
             self.asleep.samples == 0 && self.asleep.undivided_ns <= STOLEN_SHARE * self.life_ns;
-        let (mut running, mut asleep) = (self.running, self.asleep);
+        let (mut running, mut asleep) = (self.running.clone(), self.asleep.clone());
         if is_stolen {
             running.undivided_ns += std::mem::take(&mut asleep.undivided_ns);
         }
