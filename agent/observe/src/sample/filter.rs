@@ -39,5 +39,5 @@ pub(super) fn sample_filter(pid: u32) -> io::Result<OwnedFd> {
         imm,
     });
     let program_type = bpf_prog_type::BPF_PROG_TYPE_PERF_EVENT;
-    load_program("sample_filter", program_type, None, &instructions, c"")
+    load_program("lockstep_filter", program_type, None, &instructions, c"")
 }
