@@ -33,9 +33,12 @@ pub fn register(suite: &mut Suite) {
     suite.test("a_pool_of_threads", |rig| advised(rig, "pool:100", "idle_threads").map(drop));
     suite.test("opencl", |rig| advised(rig, "compute:50 opencl:100", "device").map(drop));
     suite.test("cuda_and_hip_stubs", gpu_stubs);
-    for (wait, call) in [("spins", "cudaDeviceSynchronize"), ("sleeps", "hipStreamSynchronize")] {
-        suite.test(format!("a_runtime_loaded_late::{wait}"), move |rig| loaded_late(rig, call));
-    }
+    suite
+        .test("a_runtime_loaded_late::spins", |rig| loaded_late(rig, "cudaDeviceSynchronize", 400));
+    // A lone sleep is only sure to be found if it outlasts the second between two readings.
+    suite.test("a_runtime_loaded_late::sleeps", |rig| {
+        loaded_late(rig, "hipStreamSynchronize", 1200)
+    });
     suite.test("an_ordinary_user", ordinary_user);
     suite.test("without_perf_events_nothing_is_useful", without_perf_events);
     suite.test("a_slow_function_is_named", slow_function);
@@ -239,10 +242,11 @@ fn gpu_stubs(rig: &Rig) -> Result<()> {
 }
 
 /// The only wait for the GPU begins with loading its runtime, long after the rank's start.
-fn loaded_late(rig: &Rig, call: &str) -> Result<()> {
+fn loaded_late(rig: &Rig, call: &str, wait_ms: u32) -> Result<()> {
     let runtime = rig.compile_plain("gpu_stub.c", &["-shared", "-fPIC"])?;
-    let job = parts(rig, 1, "compute:1100 stub:400 compute:1100")?.env("RUNTIME", &runtime);
-    let run = Measured::of(rig, Route::best(), &job.env("WAIT", call))?;
+    let job = parts(rig, 1, &format!("compute:1100 stub:{wait_ms} compute:1100"))?;
+    let run = Measured::of(rig, Route::best(), &job.env("RUNTIME", &runtime).env("WAIT", call))?;
+    ensure!(run.number("/time/sleep")? == 0.0, "the wait passed for sleep: {}", run.summary);
     let found = run.number("/time/device")? / run.own("device_0")?;
     ensure!((found - 1.0).abs() < TOLERANCE, "{found} of the wait: {}", run.summary);
     ensure!(run.advice("device")?["function"] == "wait_for_stub");
