@@ -35,7 +35,7 @@ pub fn register(suite: &mut Suite) {
     suite.test("cuda_and_hip_stubs", gpu_stubs);
     suite
         .test("a_runtime_loaded_late::spins", |rig| loaded_late(rig, "cudaDeviceSynchronize", 400));
-    // A lone sleep is only sure to be found if it outlasts the second between two readings.
+    // Readings can be a second apart, so a shorter sleep could fall between two and go unseen.
     suite.test("a_runtime_loaded_late::sleeps", |rig| {
         loaded_late(rig, "hipStreamSynchronize", 1200)
     });
